@@ -1,0 +1,1 @@
+"""Tuned matrix products for PyTorch."""

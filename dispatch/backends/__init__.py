@@ -1,0 +1,24 @@
+"""The kernels. Each folder here is one backend; torch's own call needs none."""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from tuning_tables import InputError
+
+from .base import ALIGNMENT, Backend, Call, Candidate, Launch
+
+BACKEND_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg))
+
+
+@cache
+def get_backend(name: str) -> Backend[Any]:
+    """The backend that configs of this name belong to. It is imported on first use."""
+    if name not in BACKEND_NAMES:
+        raise InputError(f"unknown backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
+    backend: Backend[Any] = import_module(f"{__name__}.{name}").BACKEND
+    return backend
+
+
+__all__ = ["ALIGNMENT", "BACKEND_NAMES", "Backend", "Call", "Candidate", "Launch", "get_backend"]

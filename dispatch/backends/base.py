@@ -1,0 +1,104 @@
+"""The interface that every backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from tuning_tables import Config, DeviceLimits, Op, Problem
+
+from ..cuda.cache import Binary
+
+ALIGNMENT = 16
+"""A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
+
+
+class Call(NamedTuple):
+    """All that a launch needs besides addresses. Rows of A, W and D are contiguous; strides count elements."""
+
+    op: Op
+    m: int
+    n: int
+    k: int
+    stride_a: int
+    stride_w: int
+    stride_d: int
+    half_out: bool = False
+    """D and the bias are fp16 rather than bf16. For a 16-bit op they have the operands' type."""
+    scale_a_step: int = 0
+    """1 for a contiguous fp32 scale per token, 0 for a single one. The 16-bit ops have no scales."""
+    scale_w_step: int = 0
+    bias: bool = False
+    """Whether a contiguous bias of D's type is added."""
+
+    @classmethod
+    def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
+        """The call for contiguous operands, with the scales that the op is named for."""
+        op, m, n, k = problem
+        step = int(op.is_rowwise)
+        return cls(op, m, n, k, k, k, n, half_out or op is Op.FP16, step, step, bias)
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.op, self.m, self.n, self.k)
+
+
+Launch = Callable[[int, int, int, int, int, int, int], None]
+"""Takes the addresses of A, W, D, scale_a, scale_w and the bias (0 where absent), then the raw stream.
+
+It is safe from any thread and during graph capture, and never synchronises. Scratch memory, if it needs any,
+comes from torch's allocator at each call. It raises CudaError if the driver refuses.
+"""
+
+ConfigT = TypeVar("ConfigT", bound=Config)
+
+
+class Candidate(NamedTuple):
+    """A legal config, as the search sees it."""
+
+    config: Config
+    estimate_us: float
+    """A guess from waves and the roofline. Only its ratio to the same backend's other guesses matters."""
+    axes: Mapping[str, float]
+    """Its place in the search space. Configs that differ by about 1 on an axis are unlike; names are the backend's."""
+
+
+class Backend(ABC, Generic[ConfigT]):
+    """A family of kernels. Its folder in `dispatch/backends/` has its name and exports an instance as `BACKEND`."""
+
+    @abstractmethod
+    def versions(self) -> Mapping[str, str]:
+        """What its rows depend on, by name: its own kernel, and its compiler or library."""
+
+    @abstractmethod
+    def space(self, problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
+        """The configs worth trying, best guess first; none where it cannot run the problem."""
+
+    @abstractmethod
+    def build_key(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Hashable:
+        """Equal wherever `build` gives the same binary. It does not depend on M."""
+
+    @abstractmethod
+    def build(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Binary | None:
+        """Compile for a card with these limits, through the disk cache, with no card needed.
+
+        None where there is nothing to compile. Raises BuildError, also for a kernel that spills.
+        """
+
+    @abstractmethod
+    def is_built(self, config: ConfigT, call: Call, limits: DeviceLimits) -> bool:
+        """Whether `build` would return without compiling."""
+
+    @abstractmethod
+    def prepare(self, config: ConfigT, call: Call, index: int, limits: DeviceLimits) -> Launch:
+        """A ready launch on card `index`, building first if need be. It may be called during graph capture.
+
+        Raises BuildError, CudaError, or UnsupportedCallError.
+        """
+
+    def preferred_on(self, limits: DeviceLimits) -> bool:
+        """Whether sweeps on such a card include this backend without being asked to."""
+        return True
+
+    def space_needs_card(self) -> bool:
+        """Whether `space` asks the card that is current, and so must run in the measuring process."""
+        return False

@@ -1,0 +1,91 @@
+"""Compiled kernels on disk, keyed by everything that went into them."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tuning_tables.files import cache_dir, write_atomically
+
+_log = logging.getLogger("dispatch")
+_LOCK_SECONDS = 120
+_folder: Path | None = None
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, and what the compiler said of it."""
+
+    image: bytes
+    entry: str
+    shared_bytes: int = 0
+    registers: int = 0
+    spill_bytes: int = 0
+    notes: Mapping[str, int] = field(default_factory=dict)
+    """Whatever else a backend needs in order to launch it."""
+
+
+def set_folder(folder: Path | None) -> None:
+    """Use `folder` as the cache, or the default again."""
+    global _folder
+    _folder = folder
+
+
+def kernel_folder() -> Path:
+    return (_folder or cache_dir()) / "kernels"
+
+
+def cache_key(*parts: object) -> str:
+    """A key from JSON values: the source, the flags and the compiler's version."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:40]
+
+
+def peek(key: str) -> Binary | None:
+    """The cached binary, if there is a sound one."""
+    path = kernel_folder() / f"{key}.bin"
+    try:
+        digest, _, body = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if digest != hashlib.sha256(body).hexdigest().encode():
+        _warn_once(f"the cached kernel {path} is damaged, and is built again")
+        return None
+    facts, _, image = body.partition(b"\n")
+    return Binary(image, **json.loads(facts))
+
+
+def cached(key: str, build: Callable[[], Binary]) -> Binary:
+    """The binary for `key`. Of all the processes that ask at once, one builds it and the others wait."""
+    if binary := peek(key):
+        return binary
+    folder = kernel_folder()
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / f".{key}.lock", timeout=_LOCK_SECONDS))
+        except Timeout:
+            _warn_once(f"another process has held a lock in {folder} for {_LOCK_SECONDS} s; building without it")
+        except (OSError, NotImplementedError):
+            pass  # the write below meets the same fault, and reports it
+        if binary := peek(key):
+            return binary
+        binary = build()
+        facts = {name: value for name, value in vars(binary).items() if name != "image"}
+        body = json.dumps(facts).encode() + b"\n" + binary.image
+        try:
+            digest = hashlib.sha256(body).hexdigest().encode()
+            write_atomically(folder / f"{key}.bin", digest + b"\n" + body, durable=False)
+        except OSError as error:
+            _warn_once(f"kernels cannot be kept in {folder} ({error.strerror}); set DISPATCH_CACHE_DIR")
+        return binary
+
+
+@cache
+def _warn_once(message: str) -> None:
+    _log.warning(message)

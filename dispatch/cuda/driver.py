@@ -1,0 +1,102 @@
+"""Cards and loaded kernels, through the CUDA driver."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tuning_tables import DeviceLimits, device_slug
+
+from ..errors import CudaError
+
+
+@cache
+def api() -> Any:
+    """`cuda.bindings.driver`, initialised. It is imported late, so that hosts with no card never need it."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CudaError(f"the CUDA driver cannot be loaded: {str(error).splitlines()[0]}") from None
+    if status:
+        raise CudaError(f"the CUDA driver did not start: {status.name}")
+    return driver
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, if it succeeded."""
+    if result[0]:
+        raise CudaError(result[0].name)
+    return result[1] if len(result) > 1 else None
+
+
+@dataclass(frozen=True)
+class Card:
+    """A card that is present. `index` counts as torch does."""
+
+    index: int
+    name: str
+    slug: str
+    limits: DeviceLimits
+
+
+def card_count() -> int:
+    """How many cards the driver offers; 0 where there is no driver."""
+    with suppress(CudaError):
+        return int(checked(api().cuDeviceGetCount()))
+    return 0
+
+
+@cache
+def card(index: int) -> Card:
+    cu = api()
+    device = checked(cu.cuDeviceGet(index))
+
+    def attribute(name: str) -> int:
+        return int(checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+
+    name = checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip()
+    limits = DeviceLimits(
+        arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+    )
+    return Card(index, name, device_slug(name), limits)
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    cu = api()
+    return checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(index))))
+
+
+@contextmanager
+def on_card(index: int) -> Iterator[None]:
+    """Make torch's context for a card current in this thread, and allow set-up calls during graph capture."""
+    cu = api()
+    checked(cu.cuCtxPushCurrent(_primary_context(index)))
+    mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
+        cu.cuCtxPopCurrent()
+
+
+@cache
+def load_function(image: bytes, entry: str, index: int) -> Any:
+    """The `CUfunction` in a cubin or PTX image, allowed all the card's shared memory.
+
+    Modules are never unloaded: a captured graph may launch from one for as long as the process lives.
+    """
+    cu = api()
+    attribute = cu.CUfunction_attribute
+    with on_card(index):
+        function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(image + b"\0")), entry.encode()))
+        static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+        dynamic = card(index).limits.shared_bytes - static
+        checked(cu.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
+    return function

@@ -1,0 +1,81 @@
+"""CUDA C++ to cubin, with the NVRTC that came with torch. No card and no toolkit is needed."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ..errors import BuildError
+from .cache import Binary, cache_key, cached
+
+
+@cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        cause = str(error).splitlines()[0]
+        raise BuildError(f"NVRTC cannot be loaded; it comes with a CUDA build of torch ({cause})") from None
+    return nvrtc
+
+
+@cache
+def version() -> str:
+    _, major, minor = _api().nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that goes into one kernel. Macros are numbers, so no outside text can reach the compiler."""
+
+    source: str
+    entry: str
+    arch: str
+    """Such as "sm_90a"."""
+    macros: Mapping[str, int]
+    headers: Mapping[str, str]
+
+    @property
+    def options(self) -> list[str]:
+        macros = (f"-D{name}={int(value)}" for name, value in self.macros.items())
+        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v", *macros]
+
+    @property
+    def key(self) -> str:
+        return cache_key("nvrtc", version(), self.source, dict(self.headers), self.options)
+
+    def build(self) -> Binary:
+        """The cubin, from the cache if it is there."""
+        return cached(self.key, self._compile)
+
+    def _compile(self) -> Binary:
+        nvrtc = _api()
+        texts, names = [text.encode() for text in self.headers.values()], [name.encode() for name in self.headers]
+        _, program = nvrtc.nvrtcCreateProgram(self.source.encode(), b"kernel.cu", len(names), texts, names)
+        try:
+            options = [option.encode() for option in self.options]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            raw_log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, raw_log)
+            log = raw_log.rstrip(b"\0").decode(errors="replace")
+            if status:
+                raise BuildError(f"NVRTC failed with {status.name}: {log.strip()}")
+            image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+            nvrtc.nvrtcGetCUBIN(program, image)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+        return Binary(
+            bytes(image),
+            self.entry,
+            registers=_largest(r"Used (\d+) registers", log),
+            spill_bytes=_largest(r"(\d+) bytes spill stores", log),
+            notes={"serialized_wgmma": int("instructions are serialized" in log)},
+        )
+
+
+def _largest(pattern: str, log: str) -> int:
+    return max(map(int, re.findall(pattern, log)), default=0)

@@ -1,0 +1,19 @@
+"""Errors of the runtime."""
+
+from tuning_tables import GemmDispatchError
+
+
+class CudaError(GemmDispatchError, RuntimeError):
+    """The CUDA driver is missing or refused a call."""
+
+
+class BuildError(GemmDispatchError, RuntimeError):
+    """A kernel did not compile, or it spills registers."""
+
+
+class UnsupportedCallError(GemmDispatchError, RuntimeError):
+    """A legal config cannot run this call, for instance because of its strides."""
+
+
+class MissError(GemmDispatchError, RuntimeError):
+    """No row covers a call, and misses are configured to raise."""

@@ -1,0 +1,37 @@
+"""The versions that a measurement depends on. A row records them, and is stale where they have changed."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from tuning_tables import GemmDispatchError
+
+from .backends import BACKEND_NAMES, get_backend
+from .cuda import driver
+
+
+@cache
+def driver_version() -> str | None:
+    """The kernel module's release, or else the CUDA level that the driver offers; None with no driver."""
+    with suppress(OSError):
+        if found := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", Path("/proc/driver/nvidia/version").read_text()):
+            return found[0]
+    with suppress(GemmDispatchError):
+        level = driver.checked(driver.api().cuDriverGetVersion())
+        return f"CUDA {level // 1000}.{level % 1000 // 10}"
+    return None
+
+
+def current_versions(backends: Iterable[str] = BACKEND_NAMES) -> dict[str, str]:
+    """Of the driver, torch and these backends. What cannot be loaded here is left out."""
+    versions = {"torch": version("torch").partition("+")[0]}
+    if release := driver_version():
+        versions["driver"] = release
+    for name in backends:
+        if name in BACKEND_NAMES:
+            with suppress(GemmDispatchError):
+                versions |= get_backend(name).versions()
+    return versions

@@ -1,0 +1,1 @@
+"""The REST service that shares tables across a fleet."""

@@ -1,0 +1,55 @@
+"""Every test gets folders of its own, and none sees the user's settings."""
+
+import os
+from collections import namedtuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+Result = namedtuple("Result", "status out err")
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing:
+        from dispatch.cuda.driver import card_count
+
+        if not card_count():
+            for item in needing:
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+
+
+@pytest.fixture(scope="session")
+def kernel_cache(tmp_path_factory):
+    """One cache for the whole run, so that each kernel compiles once. TEST_KERNEL_CACHE keeps it between runs."""
+    return os.environ.get("TEST_KERNEL_CACHE") or str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch, kernel_cache):
+    for name in list(os.environ):
+        if name.startswith(("DISPATCH_", "TUNER_")):
+            monkeypatch.delenv(name)
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("DISPATCH_HOME", str(home))
+    monkeypatch.setenv("DISPATCH_CACHE_DIR", kernel_cache)
+    return home
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `tuner` in this process, and gives its exit status, standard output and standard error."""
+    from tuner.cli.app import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Result(stopped.value.code or 0, *capsys.readouterr())
+
+    return run

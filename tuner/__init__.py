@@ -1,0 +1,1 @@
+"""Workloads, search, measurement, reports and the command line."""

@@ -1,0 +1,66 @@
+"""The entry point: it gathers the commands, and turns our errors into one line and an exit status."""
+
+import os
+import pkgutil
+import sys
+from importlib import import_module
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from tuning_tables import GemmDispatchError, InputError
+
+from . import commands
+
+app = typer.Typer(
+    name="tuner",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gemm-dispatch {version('gemm-dispatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tune matrix products for your GPU, and look after the tables that dispatch reads.
+
+    \b
+    Examples:
+      tuner sweep --model llama-8b-fp8
+      tuner lookup 16 4096 4096 --op fp8_row --device h100
+    """
+
+
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.command(_module.name.rstrip("_"))(import_module(f"{commands.__name__}.{_module.name}").command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input exits with 2, and any other failure of ours with 1."""
+    try:
+        app(arguments, prog_name="tuner")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    except GemmDispatchError as error:
+        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)

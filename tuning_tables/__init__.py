@@ -1,0 +1,48 @@
+"""Ops, devices, configs, tables and lookup. Nothing here imports torch or CUDA."""
+
+from .buckets import MAX_M, STANDARD_BUCKETS, Bucket, standard_bucket
+from .catalog import Catalog, Entry, find_table, load_catalog
+from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig, illegal_reason
+from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
+from .errors import GemmDispatchError, InputError, TableError
+from .lookup import Decision, Index, Match
+from .ops import Op, Problem, parse_op
+from .rows import Origin, OriginKind, Row
+from .store import merge_table, read_table, write_table
+from .table import Table
+
+__all__ = [
+    "KNOWN_LIMITS",
+    "MAX_M",
+    "STANDARD_BUCKETS",
+    "Bucket",
+    "Catalog",
+    "Config",
+    "Decision",
+    "DeviceLimits",
+    "Entry",
+    "GemmDispatchError",
+    "Index",
+    "InputError",
+    "Match",
+    "Op",
+    "Origin",
+    "OriginKind",
+    "Problem",
+    "RasterOrder",
+    "Row",
+    "Schedule",
+    "Sm90Config",
+    "Table",
+    "TableError",
+    "TorchConfig",
+    "device_slug",
+    "find_table",
+    "illegal_reason",
+    "load_catalog",
+    "merge_table",
+    "parse_op",
+    "read_table",
+    "standard_bucket",
+    "write_table",
+]

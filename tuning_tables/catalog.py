@@ -1,0 +1,139 @@
+"""Finding tables: those that the user names, then the user's folder, then the shipped ones."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+
+from .devices import device_slug
+from .errors import GemmDispatchError, InputError
+from .files import SHIPPED_TABLES, user_tables_dir
+from .store import read_table
+from .table import Table
+
+_SOURCE = re.compile(r"https?://[^,;\s]+|[^,;:\s][^,;:]*")
+
+
+class Tier(IntEnum):
+    """Where a table was found. A lower tier wins."""
+
+    CONFIGURED = 0
+    USER = 1
+    SHIPPED = 2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A table, and its place in the search order."""
+
+    table: Table
+    location: str
+    tier: Tier = Tier.CONFIGURED
+    position: int = 0
+    """Which of the configured sources it came from; an earlier one wins."""
+    named: bool = False
+    """Asked for by its name or its file, so that it serves even if it is opt-in or replayed."""
+
+
+@dataclass
+class Catalog:
+    entries: list[Entry] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    """A message for each source or file that could not be read."""
+
+
+Fetcher = Callable[[str], Iterable[Table]]
+"""Gives the tables of a server URL."""
+
+
+def split_sources(text: str) -> list[str]:
+    """The files, folders, table names and URLs in a `DISPATCH_TABLES` value, parted by commas or colons."""
+    return [source.strip() for source in _SOURCE.findall(text)]
+
+
+def is_url(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = None) -> Catalog:
+    """Every table in the search order. `sources` defaults to `DISPATCH_TABLES`. A bad one is a fault, not an error."""
+    if sources is None:
+        sources = split_sources(os.environ.get("DISPATCH_TABLES", ""))
+    catalog = Catalog()
+    names: list[tuple[int, str]] = []
+    for position, source in enumerate(sources):
+        path = Path(os.path.expanduser(source))
+        if is_url(source):
+            _add_server(catalog, source, position, fetch)
+        elif os.path.isdir(path):
+            _add_folder(catalog, path, Tier.CONFIGURED, position)
+        elif os.path.exists(path):
+            _add_file(catalog, path, Tier.CONFIGURED, position, named=True)
+        else:
+            names.append((position, source))
+    _add_folder(catalog, user_tables_dir(), Tier.USER)
+    _add_folder(catalog, SHIPPED_TABLES, Tier.SHIPPED)
+    for position, name in names:
+        _promote(catalog, name, position)
+    catalog.entries.sort(key=lambda entry: (entry.tier, entry.position))
+    return catalog
+
+
+def find_table(name_or_file: str, device: str | None = None, fetch: Fetcher | None = None) -> Entry:
+    """The table in a file, or the first of that name in the search order."""
+    path = Path(os.path.expanduser(name_or_file))
+    if os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1:
+        return Entry(read_table(path), str(path), named=True)
+    catalog = load_catalog(fetch=fetch)
+    for fault in catalog.faults:  # a damaged copy must not pass for an absent one
+        if f"{os.sep}{name_or_file}.json:" in fault:
+            raise InputError(fault)
+    found = [entry for entry in catalog.entries if entry.table.name == name_or_file]
+    if not found:
+        known = ", ".join(sorted({entry.table.name for entry in catalog.entries}))
+        raise InputError(f"no table or file is named {name_or_file[:120]!r}; the tables are {known}")
+    for entry in found:
+        if device is None or entry.table.device == device_slug(device):
+            return replace(entry, named=True)
+    devices = ", ".join(sorted({entry.table.device for entry in found}))
+    raise InputError(f"there is no table {name_or_file} for {device}, only for {devices}")
+
+
+def _add_server(catalog: Catalog, url: str, position: int, fetch: Fetcher | None) -> None:
+    try:
+        if fetch is None:
+            raise InputError("a table server is not consulted here; `tuner pull` copies its tables")
+        catalog.entries += [Entry(table, url, Tier.CONFIGURED, position) for table in fetch(url)]
+    except GemmDispatchError as error:
+        catalog.faults.append(f"{url}: {error}")
+
+
+def _add_folder(catalog: Catalog, folder: Path, tier: Tier, position: int = 0) -> None:
+    try:
+        paths = sorted([*folder.glob("*.json"), *folder.glob("*/*.json")])
+    except OSError as error:
+        catalog.faults.append(f"{folder}: {error.strerror}")
+        return
+    for path in paths:
+        if not path.name.startswith("."):
+            _add_file(catalog, path, tier, position)
+
+
+def _add_file(catalog: Catalog, path: Path, tier: Tier, position: int, *, named: bool = False) -> None:
+    try:
+        catalog.entries.append(Entry(read_table(path), str(path), tier, position, named))
+    except InputError as error:
+        catalog.faults.append(str(error))
+
+
+def _promote(catalog: Catalog, name: str, position: int) -> None:
+    """Move the first table of this name for each device to the name's place in the order."""
+    devices: set[str] = set()
+    for at, entry in enumerate(catalog.entries):
+        if entry.table.name == name and entry.table.device not in devices:
+            devices.add(entry.table.device)
+            catalog.entries[at] = replace(entry, tier=Tier.CONFIGURED, position=position, named=True)
+    if not devices:
+        catalog.faults.append(f"{name}: no such file, folder or table")

@@ -1,0 +1,202 @@
+"""The JSON form of a table."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, NoReturn, NotRequired
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from .configs import CONFIG_TYPES, Config, config_from_json
+from .configs.base import Flag
+from .devices import DeviceLimits, device_slug
+from .errors import InputError, TableError
+from .ops import MAX_DIMENSION, Op
+from .rows import Dimension, ForeignRow, Origin, Row, Text
+from .table import FORMAT, Table, check_name
+
+MAX_BYTES = 256 << 20
+MAX_ROWS = 500_000
+MAX_NESTING = 16
+
+_Extent = Annotated[int, Field(strict=True, ge=-1, le=MAX_DIMENSION)]
+_Micros = Annotated[float, Field(strict=True, ge=1e-6, le=1e12)]
+
+
+class _Header(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: Text
+    device: Text
+    limits: DeviceLimits
+    shapes: list[tuple[Dimension, Dimension]] = []
+    opt_in: Flag = False
+
+
+class _StoredRow(TypedDict):
+    op: Text
+    m_min: NotRequired[Dimension]
+    m: Dimension | None
+    n: _Extent
+    k: _Extent
+    batch_invariant: NotRequired[Flag]
+    config: dict[str, Any]
+    time_us: NotRequired[_Micros | None]
+    baseline_us: NotRequired[_Micros | None]
+    origin: NotRequired[dict[str, Any]]
+
+
+_ROW = TypeAdapter(_StoredRow)
+_ROW_FIELDS = frozenset(_StoredRow.__annotations__)
+_OPS = {op.value: op for op in Op}
+
+
+def loads(text: str | bytes, where: str = "table") -> Table:
+    """The checked table in a JSON text. `where` names it in errors."""
+    if len(text) > MAX_BYTES:
+        raise TableError(f"{where}: larger than the limit of {MAX_BYTES >> 20} MB")
+    try:
+        stored = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, parse_constant=_refuse)
+    except RecursionError:
+        raise TableError(f"{where}: nested deeper than the limit of {MAX_NESTING} levels") from None
+    except ValueError as error:
+        raise TableError(f"{where}: not valid JSON: {error}") from None
+    return from_json(stored, where)
+
+
+def from_json(stored: object, where: str = "table") -> Table:
+    """The checked table in parsed JSON. `where` names it in errors."""
+    try:
+        return _table(stored)
+    except InputError as error:
+        raise TableError(f"{where}: {error}") from None
+
+
+def to_json(table: Table) -> dict[str, Any]:
+    """The stored form."""
+    return {
+        "format": FORMAT,
+        "name": table.name,
+        "device": table.device,
+        "limits": table.limits.model_dump(),
+        **({"shapes": [list(shape) for shape in table.shapes]} if table.shapes else {}),
+        **({"opt_in": True} if table.opt_in else {}),
+        **table.extra,
+        "rows": [row.to_json() for row in table.rows] + [row.to_json() for row in table.foreign_rows],
+    }
+
+
+def dumps(table: Table) -> str:
+    """The stored text, one row to a line."""
+    stored = to_json(table)
+    rows = ",\n".join(f"    {json.dumps(row)}" for row in stored.pop("rows"))
+    head = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in stored.items())
+    return f'{{\n{head}  "rows": [\n{rows}\n  ]\n}}\n'
+
+
+def explain(error: ValidationError) -> str:
+    """The first fault that pydantic found, as "field: cause"."""
+    first = error.errors(include_url=False)[0]
+    place = ".".join(str(part)[:60] for part in first["loc"])
+    return f"{place}: {first['msg']}" if place else first["msg"]
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a number")
+
+
+def _table(stored: object) -> Table:
+    if not isinstance(stored, dict) or "format" not in stored:
+        raise TableError('not a table: expected a JSON object with "format", "name", "device", "limits" and "rows"')
+    version, stored_rows = stored["format"], stored.get("rows")
+    if type(version) is not int or version < 1:
+        raise TableError("format must be a positive whole number")
+    if version > FORMAT:
+        raise TableError(f"format {version} is newer than this release reads ({FORMAT}); upgrade gemm-dispatch")
+    if not isinstance(stored_rows, list):
+        raise TableError("rows must be a list")
+    if len(stored_rows) > MAX_ROWS:
+        raise TableError(f"more rows than the limit of {MAX_ROWS}")
+    head = {key: value for key, value in stored.items() if key not in ("format", "rows")}
+    _check_kept(head)
+    try:
+        header = _Header.model_validate(head)
+    except ValidationError as error:
+        raise TableError(explain(error)) from None
+    reader = RowReader()
+    read = [(number, reader.read(row, number)) for number, row in enumerate(stored_rows, 1)]
+    table = Table(
+        name=check_name(header.name),
+        device=device_slug(header.device),
+        limits=header.limits,
+        rows=tuple(row for _, row in read if isinstance(row, Row)),
+        shapes=tuple(header.shapes),
+        opt_in=header.opt_in,
+        foreign_rows=tuple(row for _, row in read if isinstance(row, ForeignRow)),
+        extra=header.model_extra or {},
+    )
+    table.check([number for number, row in read if isinstance(row, Row)])
+    return table
+
+
+def _check_kept(value: object, depth: int = 0) -> None:
+    """Check what is kept without being understood, so that it can be written again."""
+    if depth > MAX_NESTING:
+        raise TableError(f"nested deeper than the limit of {MAX_NESTING} levels")
+    if isinstance(value, float) and value - value != 0:
+        raise TableError("a number is out of range")
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            _check_kept(inner, depth + 1)
+
+
+class RowReader:
+    """Reads stored rows. Equal configs and origins share one object, which keeps large tables small."""
+
+    def __init__(self) -> None:
+        self._configs: dict[str, Config] = {}
+        self._origins: dict[str, Origin] = {}
+
+    def read(self, stored: Any, number: int) -> Row | ForeignRow:
+        """The row, checked field by field. `number` names it in errors."""
+        part = ""
+        try:
+            fields = _ROW.validate_python(stored)
+            key = (fields["op"], fields["n"], fields["k"], fields.get("batch_invariant", False))
+            if unknown := _unknown(stored):
+                _check_kept(stored)
+                return ForeignRow(stored, unknown, key if stored.keys() <= _ROW_FIELDS else None)
+            part = "config."
+            if (config := self._configs.get(text := json.dumps(fields["config"]))) is None:
+                config = self._configs[text] = config_from_json(fields["config"])
+            part = "origin."
+            if (origin := self._origins.get(text := json.dumps(fields.get("origin", {})))) is None:
+                origin = self._origins[text] = Origin.model_validate(fields.get("origin", {}))
+        except ValidationError as error:
+            raise TableError(f"row {number}: {part}{explain(error)}") from None
+        except RecursionError:
+            raise TableError(f"row {number}: nested deeper than the limit of {MAX_NESTING} levels") from None
+        except TableError as error:
+            raise TableError(f"row {number}: {error}") from None
+        times = fields.get("time_us"), fields.get("baseline_us")
+        return Row(_OPS[key[0]], fields.get("m_min", 1), fields["m"], key[1], key[2], config, *times, origin, key[3])
+
+
+_CONFIG_FIELDS = {backend: {"backend", *kind.model_fields} for backend, kind in CONFIG_TYPES.items()}
+_ORIGIN_FIELDS = set(Origin.model_fields)
+
+
+def _unknown(stored: Mapping[str, Any]) -> str | None:
+    backend = stored["config"].get("backend")
+    if not isinstance(backend, str):
+        raise TableError("config.backend: the backend's name is required")
+    if stored["op"] not in _OPS:
+        return f"op {stored['op']!r}"
+    if backend not in CONFIG_TYPES:
+        return f"backend {backend[:60]!r}"
+    fields = (
+        stored.keys() - _ROW_FIELDS
+        or stored["config"].keys() - _CONFIG_FIELDS[backend]
+        or stored.get("origin", {}).keys() - _ORIGIN_FIELDS
+    )
+    return f"field {min(fields)[:60]!r}" if fields else None

@@ -1,0 +1,41 @@
+"""Config types, one for each backend, and the one rule of legality."""
+
+import pkgutil
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+from ..devices import DeviceLimits
+from ..ops import Op
+from .base import Config
+from .sm90 import RasterOrder, Schedule, Sm90Config
+from .torch import TorchConfig
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+
+CONFIG_TYPES: dict[str, type[Config]] = {kind.backend: kind for kind in Config.__subclasses__()}
+
+
+def config_from_json(stored: Mapping[str, Any]) -> Config:
+    """The config for a stored form whose backend is known. Raises pydantic's ValidationError on a bad value."""
+    return CONFIG_TYPES[stored["backend"]].model_validate({key: stored[key] for key in stored if key != "backend"})
+
+
+def illegal_reason(
+    config: Config, op: Op, limits: DeviceLimits, n: int | None = None, k: int | None = None
+) -> str | None:
+    """Why `config` cannot run this op on this card, or None. Search, import, server and dispatcher all ask here."""
+    return config.illegal_reason(op, limits, n, k)
+
+
+__all__ = [
+    "CONFIG_TYPES",
+    "Config",
+    "RasterOrder",
+    "Schedule",
+    "Sm90Config",
+    "TorchConfig",
+    "config_from_json",
+    "illegal_reason",
+]

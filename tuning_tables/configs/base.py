@@ -1,0 +1,43 @@
+"""What all configs have in common."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..devices import DeviceLimits
+from ..ops import Op
+
+Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
+Natural = Annotated[int, Field(strict=True, ge=0, lt=1 << 63)]
+Flag = Annotated[bool, Field(strict=True)]
+
+
+class Config(BaseModel):
+    """How one backend runs a problem. It holds only numbers, booleans and enumerations."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backend: ClassVar[str]
+    always_stored: ClassVar[frozenset[str]] = frozenset()
+    """Fields written even at their default. The rest are left out then, so that older hosts can run the row."""
+
+    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        """Why this config cannot run, or None. `n` and `k` are None where a wildcard row leaves them open."""
+        raise NotImplementedError
+
+    def summary(self) -> str:
+        """One short line for people."""
+        return self.backend
+
+    def summation_order(self) -> tuple[object, ...] | None:
+        """Equal for two configs that give each output the same bits at any M; None where that is not promised."""
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form."""
+        fields = type(self).model_fields
+        return {"backend": self.backend} | {
+            name: value
+            for name, value in self.model_dump(mode="json").items()
+            if name in self.always_stored or getattr(self, name) != fields[name].default
+        }

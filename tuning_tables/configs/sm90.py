@@ -1,0 +1,137 @@
+"""The config of our Hopper kernel: MAX's fields under MAX's names, and ours after them."""
+
+from enum import StrEnum
+
+from ..devices import DeviceLimits
+from ..ops import TUNABLE_OPS, Op
+from .base import Config, Count, Flag, Natural
+from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
+
+
+class Schedule(StrEnum):
+    """How tiles are dealt to blocks. MAX numbers these 0 to 3, in this order."""
+
+    NONE = "NONE"
+    TILE1D = "TILE1D"
+    TILE2D = "TILE2D"
+    DS_SCHEDULER = "DS_SCHEDULER"
+
+
+class RasterOrder(StrEnum):
+    """The axis along which tiles follow each other fastest. MAX numbers these 0 and 1."""
+
+    AlongN = "AlongN"
+    AlongM = "AlongM"
+
+
+MAX_FIELDS = (
+    "mma_shape",
+    "block_tile_shape",
+    "num_pipeline_stages",
+    "cluster_shape",
+    "num_consumer",
+    "partitioned_multicast",
+    "grid_shape",
+    "schedule",
+    "splits",
+    "raster_order",
+)
+
+
+class Sm90Config(Config):
+    """See docs/kernel.md for the meaning of each field."""
+
+    backend = "sm90"
+    always_stored = frozenset(MAX_FIELDS)
+
+    mma_shape: tuple[Count, Count, Count]
+    block_tile_shape: tuple[Count, Count, Count]
+    num_pipeline_stages: Count
+    cluster_shape: tuple[Count, Count, Count] = (1, 1, 1)
+    num_consumer: Count = 1
+    partitioned_multicast: Flag = False
+    grid_shape: tuple[Count, Count] | None = None
+    schedule: Schedule = Schedule.NONE
+    splits: Count | None = None
+    raster_order: RasterOrder | None = None
+
+    swap_operands: Flag = False
+    ping_pong: Flag = False
+    overlap_promotion: Flag = False
+    direct_store: Flag = False
+    raster_group: Natural = 0
+    evict_weights_first: Flag = False
+    prefetch_bytes: Natural = 0
+    prefetch_run: Natural = 0
+    dependent_launch: Flag = False
+
+    def layout(self, op: Op) -> Layout:
+        """How this config divides a block's threads, registers and shared memory."""
+        tile_m, tile_n, tile_k = self.block_tile_shape
+        tile_p, tile_q = (tile_n, tile_m) if self.swap_operands else (tile_m, tile_n)
+        return Layout(
+            tile_p=tile_p,
+            tile_q=tile_q,
+            slices=tile_k * op.element_bytes // SLICE_BYTES,
+            mma_n=self.mma_shape[1],
+            stages=self.num_pipeline_stages,
+            consumers=self.num_consumer,
+            swapped=self.swap_operands,
+            ping_pong=self.ping_pong,
+            partial_sums=(2 if self.overlap_promotion else 1) if op.promotes else 0,
+            split=(self.splits or 1) > 1,
+            direct_store=self.direct_store,
+        )
+
+    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        if limits.arch != 90:
+            return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
+        if op not in TUNABLE_OPS:
+            return f"the sm90 backend has no kernel for {op}"
+        return self._shape_fault(op) or self._problem_fault(op, n, k) or self.layout(op).fault(limits.shared_bytes)
+
+    def _shape_fault(self, op: Op) -> str | None:
+        mma_m, mma_n, mma_k = self.mma_shape
+        tile_m, tile_n, tile_k = self.block_tile_shape
+        along_n, along_m, along_k = self.cluster_shape
+        if mma_m != 64 or mma_k != 32 // op.element_bytes or mma_n % 8 or mma_n > 256:
+            return f"mma_shape must be (64, n, {32 // op.element_bytes}) for {op}, with n a multiple of 8 up to 256"
+        if tile_k * op.element_bytes % SLICE_BYTES:
+            return f"the tile's K must be a multiple of {SLICE_BYTES // op.element_bytes} for {op}"
+        if along_k != 1:
+            return "cluster_shape must end in 1"
+        if along_n * along_m * (self.splits or 1) > MAX_CLUSTER:
+            return f"cluster_shape times splits must not exceed {MAX_CLUSTER} blocks"
+        if self.partitioned_multicast and (tile_m % (8 * along_n) or tile_n % (8 * along_m)):
+            return "partitioned_multicast needs each block's slice of a shared tile to be a multiple of 8 rows"
+        if self.grid_shape and self.grid_shape[0] * self.grid_shape[1] > 1 << 16:
+            return "grid_shape must not exceed 65536 blocks"
+        if self.prefetch_bytes % SLICE_BYTES or self.prefetch_bytes > 1 << 16:
+            return f"prefetch_bytes must be a multiple of {SLICE_BYTES} up to 65536"
+        return None
+
+    def _problem_fault(self, op: Op, n: int | None, k: int | None) -> str | None:
+        if n is not None and n % 8:
+            return "N must be a multiple of 8"
+        if k is not None and k * op.element_bytes % 16:
+            return f"K must be a multiple of {16 // op.element_bytes} for {op}"
+        if k is not None and (self.splits or 1) > -(-k // self.block_tile_shape[2]):
+            return "splits exceeds the number of K tiles"
+        return None
+
+    def summation_order(self) -> tuple[object, ...]:
+        splits = self.splits or 1
+        return (self.backend, splits, self.block_tile_shape[2] if splits > 1 else None)
+
+    def summary(self) -> str:
+        along_n, along_m, _ = self.cluster_shape
+        parts = (
+            "x".join(map(str, self.block_tile_shape)),
+            f"{self.num_pipeline_stages} stages",
+            self.schedule.value,
+            along_n * along_m > 1 and f"cluster {along_n}x{along_m}",
+            (self.splits or 1) > 1 and f"split {self.splits}",
+            self.swap_operands and "swapped",
+            self.ping_pong and "ping-pong",
+        )
+        return f"sm90 {', '.join(part for part in parts if part)}"

@@ -1,0 +1,42 @@
+"""Where the project keeps its files, and how it writes one so that nobody sees it half done."""
+
+import os
+import secrets
+from pathlib import Path
+
+import platformdirs
+
+_APPLICATION = "gemm-dispatch"
+
+SHIPPED_TABLES = Path(__file__).with_name("shipped")
+
+
+def data_dir() -> Path:
+    """The home of the user's tables and of the tuner's studies: `DISPATCH_HOME`, or the platform's data folder."""
+    return Path(os.environ.get("DISPATCH_HOME") or platformdirs.user_data_dir(_APPLICATION)).expanduser()
+
+
+def user_tables_dir() -> Path:
+    """Where sweeps write by default, and where dispatch finds their tables."""
+    return data_dir() / "tables"
+
+
+def cache_dir() -> Path:
+    """The home of what can be made again: `DISPATCH_CACHE_DIR`, or the platform's cache folder."""
+    return Path(os.environ.get("DISPATCH_CACHE_DIR") or platformdirs.user_cache_dir(_APPLICATION)).expanduser()
+
+
+def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
+    """Replace `path` in one step. With `durable`, the content is on disk before the name points to it."""
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
+    try:
+        with scratch.open("xb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

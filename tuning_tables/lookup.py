@@ -1,0 +1,172 @@
+"""Choosing the row for a problem. The command line, the server and the dispatcher all ask here."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from .catalog import Entry
+from .configs import illegal_reason
+from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
+from .ops import Op
+from .rows import WILDCARD, OriginKind, Row, RowKey
+
+_MAX_RESOLVED_ROWS = 300_000
+_MAX_UNKNOWN_WEIGHTS = 10_000
+
+
+class Match(NamedTuple):
+    """A row that covers a problem, and the table that it is in."""
+
+    row: Row
+    entry: Entry
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """What dispatch does with a problem, and why."""
+
+    reason: str
+    matches: tuple[Match, ...] = ()
+    """Every row that can serve, best first. A later one is used if those before it fail to build or launch."""
+    stale: tuple[str, ...] = ()
+    """The versions that have changed since the best row was tuned."""
+
+    @property
+    def hit(self) -> bool:
+        return bool(self.matches)
+
+    @property
+    def status(self) -> Literal["hit", "miss"]:
+        return "hit" if self.matches else "miss"
+
+    @property
+    def row(self) -> Row | None:
+        return self.matches[0].row if self.matches else None
+
+    @property
+    def table(self) -> str | None:
+        return self.matches[0].entry.table.name if self.matches else None
+
+    def to_json(self) -> dict[str, Any]:
+        row = self.row
+        return {
+            "status": self.status,
+            "table": self.table,
+            "row": row.to_json() if row else None,
+            "reason": self.reason,
+        }
+
+
+class Index:
+    """The rows of some tables, arranged for one device.
+
+    Precedence is settled once for each weight, on first use. After that a lookup is one hash and one bisection.
+    `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale.
+    """
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        device: str,
+        limits: DeviceLimits | None = None,
+        versions: Mapping[str, str] | None = None,
+        *,
+        allow_replayed: bool = False,
+    ) -> None:
+        self.entries = tuple(entries)
+        self.device = device_slug(device)
+        own = (entry.table.limits for entry in self.entries if entry.table.device == self.device)
+        self.limits = limits or KNOWN_LIMITS.get(self.device) or next(own, None)
+        self._versions = versions or {}
+        self._allow_replayed = allow_replayed
+        self._matches: dict[RowKey, list[Match]] = defaultdict(list)
+        self._resolved: dict[RowKey, tuple[list[int], list[Decision]]] = {}
+        for entry in self.entries:
+            for row in entry.table.rows:
+                self._matches[row.key].append(Match(row, entry))
+        self._most_resolved = min(len(self._matches), _MAX_RESOLVED_ROWS) + _MAX_UNKNOWN_WEIGHTS
+
+    def lookup(self, m: int, n: int, k: int, op: Op | str, batch_invariant: bool = False) -> Decision:
+        """The decision for a problem. `op` is an Op or its exact name."""
+        key = (op, n, k, batch_invariant)
+        edges, decisions = self._resolved.get(key) or self._resolve(key)
+        return decisions[bisect_left(edges, m)]
+
+    def serving(self, weights: Iterable[tuple[int, int]] = ()) -> list[Match]:
+        """Each row that wins somewhere. Wildcard rows are tried on their table's shapes and on `weights`."""
+        keys = {key for key in self._matches if key[1] != WILDCARD}
+        shapes = {*weights, *(shape for entry in self.entries for shape in entry.table.shapes)}
+        keys |= {(op, *shape, alike) for op, n, _, alike in self._matches if n == WILDCARD for shape in shapes}
+        winners = (d.matches[0] for key in sorted(keys) for d in self._resolve(key)[1] if d.matches)
+        return list({id(match.row): match for match in winners}.values())
+
+    def _resolve(self, key: RowKey) -> tuple[list[int], list[Decision]]:
+        op, n, k, batch_invariant = key
+        wildcards = self._matches.get((op, WILDCARD, WILDCARD, batch_invariant), [])
+        matches = self._matches.get(key, []) + [
+            match for match in wildcards if (n, k) in (match.entry.table.shapes or [(n, k)])
+        ]
+        matches.sort(key=self._precedence)
+        judged = [(match, self._refusal(match, n, k)) for match in matches]
+        if batch_invariant:
+            judged = list(_from_one_table(judged))
+        edges = sorted({0} | {edge for row, _ in matches for edge in (row.m_min - 1, row.m) if edge is not None})
+        covering: list[list[tuple[Match, str | None]]] = [[] for _ in range(len(edges) + 1)]
+        for match, refusal in judged:
+            last = len(edges) if match.row.m is None else bisect_left(edges, match.row.m)
+            for segment in covering[bisect_left(edges, match.row.m_min) : last + 1]:
+                segment.append((match, refusal))
+        tuned = any(refusal is None for _, refusal in judged)
+        absent = f"no {'batch-invariant ' * batch_invariant}row for {op} N={n} K={k} on {self.device}"
+        absent += " covers this M" * tuned
+        if len(self._resolved) >= self._most_resolved:
+            self._resolved.clear()
+        resolved = self._resolved[key] = (edges, [self._decide(segment, absent) for segment in covering])
+        return resolved
+
+    def _precedence(self, match: Match) -> tuple[object, ...]:
+        row, entry = match
+        borrowed = entry.table.device != self.device
+        return (borrowed, entry.tier, entry.position, row.is_wildcard, -row.origin.timestamp, entry.table.name)
+
+    def _refusal(self, match: Match, n: int, k: int) -> str | None:
+        row, entry = match
+        table = entry.table
+        if self.limits is None or table.limits.arch != self.limits.arch:
+            mine = f"sm_{self.limits.arch}" if self.limits else "of unknown architecture"
+            return f"{table.name} is for {table.device} (sm_{table.limits.arch}), and {self.device} is {mine}"
+        if table.opt_in and not entry.named:
+            return f"{table.name} has one, but serves only when named in DISPATCH_TABLES"
+        if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):
+            return f"{table.name} has a replayed one, which serves only when its file is named in DISPATCH_TABLES"
+        if reason := illegal_reason(row.config, row.op, self.limits, n, k):
+            return f"the one in {table.name} cannot run: {reason}"
+        return None
+
+    def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:
+        usable = tuple(match for match, refusal in covering if refusal is None)
+        if not usable:
+            return Decision(f"{absent}; {covering[0][1]}" if covering else absent)
+        row, entry = usable[0]
+        stale = row.origin.changes(self._versions)
+        reason = f"{entry.table.name} covers {row}"
+        if entry.table.device != self.device:
+            reason += f"; borrowed from {entry.table.device}"
+        if stale:
+            reason += f"; stale: {', '.join(stale)}"
+        return Decision(reason, usable, stale)
+
+
+def _from_one_table(judged: Sequence[tuple[Match, str | None]]) -> Iterator[tuple[Match, str | None]]:
+    """Batch invariance needs one order of summation, so the best table's rows shut out all others."""
+    best = next((match for match, refusal in judged if refusal is None), None)
+    for match, refusal in judged:
+        if best and refusal is None and (match.entry is not best.entry or match.row.key != best.row.key):
+            yield (
+                match,
+                f"{best.entry.table.name} gives this weight's other M, and {match.entry.table.name} may sum unlike it",
+            )
+        else:
+            yield match, refusal

@@ -1,0 +1,138 @@
+"""Rows: one config for one range of M of one weight, and where it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+
+from .buckets import Bucket
+from .configs import Config
+from .ops import MAX_DIMENSION, Op
+
+WILDCARD = -1
+
+Text = Annotated[str, StringConstraints(strict=True, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
+Dimension = Annotated[int, Field(strict=True, ge=1, le=MAX_DIMENSION)]
+RowKey = tuple[str, int, int, bool]
+"""Op, N, K and batch invariance: rows with one key must not overlap in M."""
+
+
+def _check_date(text: str) -> str:
+    datetime.fromisoformat(text)
+    return text
+
+
+class OriginKind(StrEnum):
+    MEASURED = "measured"
+    REPLAYED = "replayed"
+    IMPORTED = "imported"
+
+
+class Origin(BaseModel):
+    """Where a row came from."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: OriginKind = OriginKind.IMPORTED
+    m: Dimension | None = None
+    """The M at which the row's times were measured."""
+    card: Text | None = None
+    versions: Annotated[dict[Text, Text], Field(max_length=32)] = {}
+    """Of the driver, the libraries and the kernel, by name."""
+    date: Annotated[Text, AfterValidator(_check_date)] | None = None
+    """ISO 8601; UTC where it names no zone."""
+    source: Text | None = None
+    """Whom to credit for an imported row."""
+
+    @property
+    def timestamp(self) -> float:
+        """Seconds since 1970, or 0 for a row with no date."""
+        if self.date is None:
+            return 0.0
+        moment = datetime.fromisoformat(self.date)
+        return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+    def changes(self, versions: Mapping[str, str]) -> tuple[str, ...]:
+        """How `versions` differ from those that the row was tuned under. A row with any is stale."""
+        return tuple(
+            f"{name} {then} is now {versions[name]}"
+            for name, then in self.versions.items()
+            if versions.get(name, then) != then
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    op: Op
+    m_min: int
+    m: int | None
+    n: int
+    k: int
+    config: Config
+    time_us: float | None = None
+    baseline_us: float | None = None
+    origin: Origin = field(default_factory=Origin)
+    batch_invariant: bool = False
+
+    @property
+    def key(self) -> RowKey:
+        return (self.op, self.n, self.k, self.batch_invariant)
+
+    @property
+    def bucket(self) -> Bucket:
+        return Bucket(self.m_min, self.m)
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.n == WILDCARD
+
+    @property
+    def speedup(self) -> float | None:
+        """Torch's time over the row's, where both were measured."""
+        return self.baseline_us / self.time_us if self.time_us and self.baseline_us else None
+
+    def with_bucket(self, bucket: Bucket) -> Self:
+        return replace(self, m_min=bucket.m_min, m=bucket.m)
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form."""
+        return {
+            "op": self.op.value,
+            "m_min": self.m_min,
+            "m": self.m,
+            "n": self.n,
+            "k": self.k,
+            **({"batch_invariant": True} if self.batch_invariant else {}),
+            "config": self.config.to_json(),
+            "time_us": self.time_us,
+            "baseline_us": self.baseline_us,
+            "origin": {"kind": self.origin.kind.value} | self.origin.model_dump(mode="json", exclude_defaults=True),
+        }
+
+    def __str__(self) -> str:
+        shape = "any N and K" if self.is_wildcard else f"N={self.n} K={self.k}"
+        return f"{self.op} M={self.bucket} {shape}"
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignRow:
+    """A row from a later release. It is kept on rewrite and never dispatched."""
+
+    stored: Mapping[str, Any]
+    unknown: str
+    """What this release does not know, such as "backend 'sm100'"."""
+    key: RowKey | None = None
+    """None where the row's own fields are unknown, since those may be part of its key."""
+
+    @property
+    def bucket(self) -> Bucket:
+        return Bucket(self.stored.get("m_min", 1), self.stored["m"])
+
+    def with_bucket(self, bucket: Bucket) -> Self:
+        return replace(self, stored={**self.stored, "m_min": bucket.m_min, "m": bucket.m})
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(self.stored)

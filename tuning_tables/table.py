@@ -1,0 +1,106 @@
+"""A table: the rows for one device under one name, and the rules that hold among them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, Self, TypeVar
+
+from .buckets import Bucket
+from .configs import illegal_reason
+from .devices import DeviceLimits
+from .errors import InputError, TableError
+from .rows import WILDCARD, ForeignRow, Row, RowKey
+
+FORMAT = 1
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+
+_AnyRow = TypeVar("_AnyRow", Row, ForeignRow)
+
+
+def check_name(name: str) -> str:
+    """`name`, if it is safe as a file name and in a URL."""
+    if not _NAME.fullmatch(name) or ".." in name:
+        raise InputError(
+            f"{name[:120]!r} is not a table name: use up to 100 letters, digits, '_', '-' and single dots, "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    device: str
+    limits: DeviceLimits
+    rows: tuple[Row, ...] = ()
+    shapes: tuple[tuple[int, int], ...] = ()
+    """The (N, K) that wildcard rows apply to; all of them if there are none."""
+    opt_in: bool = False
+    foreign_rows: tuple[ForeignRow, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Top-level fields from a later release, kept on rewrite."""
+
+    def merged(self, rows: Iterable[Row]) -> Self:
+        """This table with `rows` added. They replace only the ranges of M that they cover."""
+        new = tuple(rows)
+        cuts: dict[RowKey | None, list[Bucket]] = defaultdict(list)
+        for row in new:
+            cuts[row.key].append(row.bucket)
+        return replace(
+            self,
+            rows=tuple(sorted((*_trimmed(self.rows, cuts), *new), key=lambda row: (row.key, row.m_min))),
+            foreign_rows=tuple(_trimmed(self.foreign_rows, cuts)),
+        )
+
+    def check(self, numbers: Sequence[int] | None = None) -> None:
+        """Raise TableError for the first row that is illegal or at odds with another.
+
+        `numbers` are the rows' places in their file, for the message.
+        """
+        by_key: dict[RowKey, list[tuple[int, Row]]] = defaultdict(list)
+        verdicts: dict[tuple[object, ...], str | None] = {}
+        for number, row in zip(numbers or range(1, len(self.rows) + 1), self.rows, strict=True):
+            case = (id(row.config), row.key)
+            if case not in verdicts:
+                shape = (None, None) if row.is_wildcard else (row.n, row.k)
+                verdicts[case] = illegal_reason(row.config, row.op, self.limits, *shape)
+            if fault := _range_fault(row) or verdicts[case]:
+                raise TableError(f"row {number} ({row}): {fault}")
+            by_key[row.key].append((number, row))
+        for group in by_key.values():
+            group.sort(key=lambda entry: entry[1].m_min)
+            for (first, low), (second, high) in pairwise(group):
+                if low.m is None or low.m >= high.m_min:
+                    raise TableError(f"row {second} ({high}): it overlaps row {first} (M={low.bucket})")
+                if low.batch_invariant and low.config.summation_order() != high.config.summation_order():
+                    raise TableError(f"row {second} ({high}): it is batch-invariant but sums unlike row {first}")
+
+
+def _range_fault(row: Row) -> str | None:
+    if row.m is not None and row.m < row.m_min:
+        return "m_min is above m"
+    if (row.n == WILDCARD) != (row.k == WILDCARD) or 0 in (row.n, row.k):
+        return "n and k must both be positive, or both be -1"
+    if row.batch_invariant and row.config.summation_order() is None:
+        return f"the {row.config.backend} backend cannot be batch-invariant"
+    return None
+
+
+def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[RowKey | None, list[Bucket]]) -> Iterator[_AnyRow]:
+    for row in rows:
+        if row.key not in cuts:
+            yield row
+            continue
+        pieces = [row.bucket]
+        for cut in cuts[row.key]:
+            pieces = [rest for piece in pieces for rest in _outside(piece, cut)]
+        yield from (row if piece == row.bucket else row.with_bucket(piece) for piece in pieces)
+
+
+def _outside(bucket: Bucket, cut: Bucket) -> Iterator[Bucket]:
+    if bucket.m_min < cut.m_min:
+        yield Bucket(bucket.m_min, cut.m_min - 1 if bucket.holds(cut.m_min) else bucket.m)
+    if cut.m is not None and (bucket.m is None or bucket.m > cut.m):
+        yield Bucket(max(bucket.m_min, cut.m + 1), bucket.m)
