@@ -29,6 +29,11 @@ def check_name(name: str) -> str:
     return name
 
 
+def name_from(text: str) -> str:
+    """A valid table name made from any text, such as a model's or a file's name."""
+    return "_".join(re.findall(r"[a-z0-9]+", text.lower()))[:100] or "table"
+
+
 @dataclass(frozen=True)
 class Table:
     name: str

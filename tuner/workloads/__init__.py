@@ -1,5 +1,7 @@
 """Workloads: the shapes of a model, or of a list that another tool recorded."""
 
+from .models import from_model
+from .presets import PRESETS
 from .workload import Shape, Workload
 
-__all__ = ["Shape", "Workload"]
+__all__ = ["PRESETS", "Shape", "Workload", "from_model"]
