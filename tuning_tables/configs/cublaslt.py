@@ -1,0 +1,56 @@
+"""One of cuBLASLt's own algorithms, as the numbers that the library describes it with."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ..devices import DeviceLimits
+from ..ops import TUNABLE_OPS, Op
+from .base import Config, Flag
+
+NO_REDUCTION = 0
+FP32_REDUCTION = 2
+"""The library's other schemes round each partial sum of a split to the output's type."""
+
+_Id = Annotated[int, Field(strict=True, ge=0, lt=1 << 31)]
+_ShortId = Annotated[int, Field(strict=True, ge=0, lt=1 << 16)]
+
+
+class CublasLtConfig(Config):
+    """The fields from `algorithm` on are those of `cublasLtMatmulAlgoConfigAttributes_t`. See docs/backends.md."""
+
+    backend = "cublaslt"
+
+    library_version: _Id
+    """`cublasLtGetVersion()` of the library that suggested it."""
+    fast_accumulation: Flag = False
+    """Whether it was suggested for a `_fast` op."""
+
+    algorithm: _Id
+    tile_id: _Id = 0
+    splits: Annotated[int, Field(strict=True, ge=-(1 << 31), lt=1 << 31)] = 1
+    reduction_scheme: _Id = NO_REDUCTION
+    swizzling: _Id = 0
+    custom_option: _Id = 0
+    stages_id: _Id = 0
+    inner_shape_id: _ShortId = 0
+    cluster_shape_id: _ShortId = 0
+
+    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        if op not in TUNABLE_OPS:
+            return f"the cublaslt backend does not run {op}"
+        if limits.arch < (oldest := 89 if op.is_fp8 else 80):
+            return f"the cublaslt backend needs sm_{oldest} or later for {op}, and this card is sm_{limits.arch}"
+        if op.is_rowwise and (limits.arch != 90 or self.library_version < 12_09_00):
+            return "cuBLASLt has row-wise scales only on Hopper, from version 12.9"
+        if self.fast_accumulation and not op.is_fast:
+            return f"{op} must not use an algorithm with fast accumulation"
+        if self.reduction_scheme not in (NO_REDUCTION, FP32_REDUCTION):
+            return "split sums must be reduced in fp32, not in the output's type"
+        if op.is_fp8 and ((n or 0) % 8 or (k or 0) % 16):
+            return f"N must be a multiple of 8 and K of 16 for {op}"
+        return None
+
+    def summary(self) -> str:
+        split = f", split {self.splits}" if self.splits not in (0, 1) else ""
+        return f"cublaslt algorithm {self.algorithm}, tile {self.tile_id}, stages {self.stages_id}{split}"
