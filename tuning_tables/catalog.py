@@ -82,10 +82,20 @@ def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = N
 
 
 def find_table(name_or_file: str, device: str | None = None, fetch: Fetcher | None = None) -> Entry:
-    """The table in a file, or the first of that name in the search order."""
+    """The table in a file, or the first of that name in the search order; for `device`, if one is given."""
+    found = find_tables(name_or_file, fetch)
+    for entry in found:
+        if device is None or entry.table.device == device_slug(device):
+            return entry
+    devices = ", ".join(sorted({entry.table.device for entry in found}))
+    raise InputError(f"there is no table {name_or_file} for {device}, only for {devices}")
+
+
+def find_tables(name_or_file: str, fetch: Fetcher | None = None) -> list[Entry]:
+    """The table in a file, or every table of that name, in the search order."""
     path = Path(os.path.expanduser(name_or_file))
     if os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1:
-        return Entry(read_table(path), str(path), named=True)
+        return [Entry(read_table(path), str(path), named=True)]
     catalog = load_catalog(fetch=fetch)
     for fault in catalog.faults:  # a damaged copy must not pass for an absent one
         if f"{os.sep}{name_or_file}.json:" in fault:
@@ -94,11 +104,7 @@ def find_table(name_or_file: str, device: str | None = None, fetch: Fetcher | No
     if not found:
         known = ", ".join(sorted({entry.table.name for entry in catalog.entries}))
         raise InputError(f"no table or file is named {name_or_file[:120]!r}; the tables are {known}")
-    for entry in found:
-        if device is None or entry.table.device == device_slug(device):
-            return replace(entry, named=True)
-    devices = ", ".join(sorted({entry.table.device for entry in found}))
-    raise InputError(f"there is no table {name_or_file} for {device}, only for {devices}")
+    return [replace(entry, named=True) for entry in found]
 
 
 def _add_server(catalog: Catalog, url: str, position: int, fetch: Fetcher | None) -> None:
@@ -129,11 +135,12 @@ def _add_file(catalog: Catalog, path: Path, tier: Tier, position: int, *, named:
 
 
 def _promote(catalog: Catalog, name: str, position: int) -> None:
-    """Move the first table of this name for each device to the name's place in the order."""
+    """Move the first table of this name for each device to the name's place in the order, unless it is earlier."""
     devices: set[str] = set()
     for at, entry in enumerate(catalog.entries):
         if entry.table.name == name and entry.table.device not in devices:
             devices.add(entry.table.device)
-            catalog.entries[at] = replace(entry, tier=Tier.CONFIGURED, position=position, named=True)
+            tier, place = min((entry.tier, entry.position), (Tier.CONFIGURED, position))
+            catalog.entries[at] = replace(entry, tier=tier, position=place, named=True)
     if not devices:
         catalog.faults.append(f"{name}: no such file, folder or table")

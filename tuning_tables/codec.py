@@ -12,7 +12,7 @@ from .configs.base import Flag
 from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
 from .ops import MAX_DIMENSION, Op
-from .rows import Dimension, ForeignRow, Origin, Row, Text
+from .rows import MAX_TIME_US, MIN_TIME_US, Dimension, ForeignRow, Origin, Row, Text
 from .table import FORMAT, Table, check_name
 
 MAX_BYTES = 256 << 20
@@ -20,7 +20,7 @@ MAX_ROWS = 500_000
 MAX_NESTING = 16
 
 _Extent = Annotated[int, Field(strict=True, ge=-1, le=MAX_DIMENSION)]
-_Micros = Annotated[float, Field(strict=True, ge=1e-6, le=1e12)]
+_Micros = Annotated[float, Field(strict=True, ge=MIN_TIME_US, le=MAX_TIME_US)]
 
 
 class _Header(BaseModel):

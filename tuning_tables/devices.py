@@ -70,3 +70,10 @@ def device_slug(name: str) -> str:
     if not slug or len(slug) > _MAX_SLUG or re.search(r"\.\.|[/\\]", name):
         raise InputError(f"{name[:80]!r} is not a device name; known devices are {', '.join(KNOWN_LIMITS)}")
     return _ALIASES.get(slug, slug)
+
+
+def known_limits(device: str) -> DeviceLimits:
+    """The limits of a card that need not be present."""
+    if (limits := KNOWN_LIMITS.get(device_slug(device))) is None:
+        raise InputError(f"the limits of {device} are not known; choose from {', '.join(KNOWN_LIMITS)}")
+    return limits

@@ -1,5 +1,6 @@
 """Where the project keeps its files, and how it writes one so that nobody sees it half done."""
 
+import glob
 import os
 import secrets
 from pathlib import Path
@@ -39,4 +40,10 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
                 os.fsync(file.fileno())
         scratch.replace(path)
     finally:
+        scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(path: Path) -> None:
+    """Remove what killed writers of `path` left behind. Only the holder of a lock on `path` may call this."""
+    for scratch in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 12}.tmp"):
         scratch.unlink(missing_ok=True)

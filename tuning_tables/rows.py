@@ -1,5 +1,6 @@
 """Rows: one config for one range of M of one weight, and where it came from."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from .configs import Config
 from .ops import MAX_DIMENSION, Op
 
 WILDCARD = -1
+MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
 
 Text = Annotated[str, StringConstraints(strict=True, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 Dimension = Annotated[int, Field(strict=True, ge=1, le=MAX_DIMENSION)]
@@ -130,6 +132,12 @@ class ForeignRow:
     @property
     def bucket(self) -> Bucket:
         return Bucket(self.stored.get("m_min", 1), self.stored["m"])
+
+    @property
+    def identity(self) -> str:
+        """All but its config and its measurement: a row of equal identity replaces it."""
+        outcome = ("config", "time_us", "baseline_us", "origin")
+        return json.dumps({name: self.stored[name] for name in self.stored if name not in outcome}, sort_keys=True)
 
     def with_bucket(self, bucket: Bucket) -> Self:
         return replace(self, stored={**self.stored, "m_min": bucket.m_min, "m": bucket.m})

@@ -1,18 +1,20 @@
 """Tables on disk."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
 from . import codec
+from .devices import device_slug
 from .errors import TableError
-from .files import write_atomically
+from .files import remove_scratch, write_atomically
 from .table import Table, check_name
 
 
 def table_path(folder: Path, device: str, name: str) -> Path:
-    return folder / check_name(device) / f"{check_name(name)}.json"
+    return folder / device_slug(device) / f"{check_name(name)}.json"
 
 
 def read_table(path: Path | str) -> Table:
@@ -40,14 +42,15 @@ def merge_table(table: Table, folder: Path) -> Path:
     path = table_path(folder, table.device, table.name)
     with _lock(path):
         if path.exists():
-            stored = read_table(path).merged(table.rows)
-            arrived = tuple(row for row in table.foreign_rows if row not in stored.foreign_rows)
-            table = replace(stored, foreign_rows=stored.foreign_rows + arrived)
+            table = read_table(path).merged_with(table)
             table.check()
         write_atomically(path, codec.dumps(table).encode())
     return path
 
 
-def _lock(path: Path) -> FileLock:
+@contextmanager
+def _lock(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(f".{path.name}.lock"))
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        remove_scratch(path)
+        yield

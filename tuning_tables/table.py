@@ -11,7 +11,8 @@ from .buckets import Bucket
 from .configs import illegal_reason
 from .devices import DeviceLimits
 from .errors import InputError, TableError
-from .rows import WILDCARD, ForeignRow, Row, RowKey
+from .ops import MAX_DIMENSION
+from .rows import MAX_TIME_US, MIN_TIME_US, WILDCARD, ForeignRow, Row, RowKey
 
 FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -47,17 +48,30 @@ class Table:
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Top-level fields from a later release, kept on rewrite."""
 
-    def merged(self, rows: Iterable[Row]) -> Self:
-        """This table with `rows` added. They replace only the ranges of M that they cover."""
-        new = tuple(rows)
+    def merged(self, rows: Iterable[Row], foreign_rows: Iterable[ForeignRow] = ()) -> Self:
+        """This table with these rows added. They replace only the ranges of M that they cover."""
+        new, foreign = tuple(rows), tuple(foreign_rows)
         cuts: dict[RowKey | None, list[Bucket]] = defaultdict(list)
-        for row in new:
-            cuts[row.key].append(row.bucket)
+        for key, bucket in [(row.key, row.bucket) for row in new] + [(row.key, row.bucket) for row in foreign]:
+            if key is not None:
+                cuts[key].append(bucket)
+        arriving = {row.identity for row in foreign if row.key is None}
+        kept = (row for row in _trimmed(self.foreign_rows, cuts) if row.key or row.identity not in arriving)
         return replace(
             self,
             rows=tuple(sorted((*_trimmed(self.rows, cuts), *new), key=lambda row: (row.key, row.m_min))),
-            foreign_rows=tuple(_trimmed(self.foreign_rows, cuts)),
+            foreign_rows=(*kept, *foreign),
         )
+
+    def merged_with(self, other: "Table") -> Self:
+        """This table with all that `other` brings: its rows, and the shapes that its wildcard rows are for."""
+        table = replace(self.merged(other.rows, other.foreign_rows), extra={**self.extra, **other.extra})
+        arriving = sum(row.is_wildcard for row in other.rows)
+        if not arriving or set(other.shapes) == set(self.shapes):
+            return table
+        if sum(row.is_wildcard for row in table.rows) > arriving:
+            raise TableError(f"{self.name} has wildcard rows for other shapes than the new ones; use another name")
+        return replace(table, shapes=other.shapes)
 
     def check(self, numbers: Sequence[int] | None = None) -> None:
         """Raise TableError for the first row that is illegal or at odds with another.
@@ -71,7 +85,7 @@ class Table:
             if case not in verdicts:
                 shape = (None, None) if row.is_wildcard else (row.n, row.k)
                 verdicts[case] = illegal_reason(row.config, row.op, self.limits, *shape)
-            if fault := _range_fault(row) or verdicts[case]:
+            if fault := range_fault(row) or verdicts[case]:
                 raise TableError(f"row {number} ({row}): {fault}")
             by_key[row.key].append((number, row))
         for group in by_key.values():
@@ -83,7 +97,12 @@ class Table:
                     raise TableError(f"row {second} ({high}): it is batch-invariant but sums unlike row {first}")
 
 
-def _range_fault(row: Row) -> str | None:
+def range_fault(row: Row) -> str | None:
+    """What is wrong with a row's own numbers, or None. A row that passes can be read again once it is written."""
+    if row.m_min < 1 or min(row.n, row.k) < WILDCARD or max(row.m_min, row.m or 1, row.n, row.k) > MAX_DIMENSION:
+        return f"m_min, m, n and k must be 1 to {MAX_DIMENSION}"
+    if not all(time is None or MIN_TIME_US <= time <= MAX_TIME_US for time in (row.time_us, row.baseline_us)):
+        return f"a time must be {MIN_TIME_US} to {MAX_TIME_US:.0e} µs, or null"
     if row.m is not None and row.m < row.m_min:
         return "m_min is above m"
     if (row.n == WILDCARD) != (row.k == WILDCARD) or 0 in (row.n, row.k):

@@ -29,11 +29,16 @@ class Call(NamedTuple):
     scale_w_step: int = 0
     bias: bool = False
     """Whether a contiguous bias of D's type is added."""
+    scale_a_k_step: int = 0
+    """With block scales, the steps are strides: from one token or block of weights to the next, and these along K."""
+    scale_w_k_step: int = 0
 
     @classmethod
     def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
         """The call for contiguous operands, with the scales that the op is named for."""
         op, m, n, k = problem
+        if op is Op.FP8_BLOCK:  # the layouts that torch asks for
+            return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // 128), bias, m, 1)
         step = int(op.is_rowwise)
         return cls(op, m, n, k, k, k, n, half_out or op is Op.FP16, step, step, bias)
 

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from ..devices import DeviceLimits
-from ..ops import TUNABLE_OPS, Op
+from ..ops import HALF_OPS, Op
 from .base import Config, Count, Flag, Natural
 from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
 
@@ -79,14 +79,20 @@ class Sm90Config(Config):
             swapped=self.swap_operands,
             ping_pong=self.ping_pong,
             partial_sums=(2 if self.overlap_promotion else 1) if op.promotes else 0,
-            split=(self.splits or 1) > 1,
+            splits=self.splits or 1,
             direct_store=self.direct_store,
+            block_scaled=op is Op.FP8_BLOCK,
         )
+
+    @property
+    def cluster_blocks(self) -> int:
+        """The blocks in one cluster: those that share tiles, for each split."""
+        return self.cluster_shape[0] * self.cluster_shape[1] * (self.splits or 1)
 
     def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch != 90:
             return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
-        if op not in TUNABLE_OPS:
+        if not (op.is_fp8 or op in HALF_OPS):
             return f"the sm90 backend has no kernel for {op}"
         return self._shape_fault(op) or self._problem_fault(op, n, k) or self.layout(op).fault(limits.shared_bytes)
 
@@ -100,7 +106,7 @@ class Sm90Config(Config):
             return f"the tile's K must be a multiple of {SLICE_BYTES // op.element_bytes} for {op}"
         if along_k != 1:
             return "cluster_shape must end in 1"
-        if along_n * along_m * (self.splits or 1) > MAX_CLUSTER:
+        if self.cluster_blocks > MAX_CLUSTER:
             return f"cluster_shape times splits must not exceed {MAX_CLUSTER} blocks"
         if self.partitioned_multicast and (tile_m % (8 * along_n) or tile_n % (8 * along_m)):
             return "partitioned_multicast needs each block's slice of a shared tile to be a multiple of 8 rows"

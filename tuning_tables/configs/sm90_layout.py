@@ -3,18 +3,32 @@
 P is the operand on `wgmma`'s 64-row side and Q the other: tokens and weights, or the reverse when swapped.
 """
 
+from math import gcd
 from typing import NamedTuple
 
 MAX_CLUSTER = 8
+MAX_STAGES = 32
 SLICE_BYTES = 128
 """K is cut into slices of this many bytes: one row of a swizzled tile, and the step of promotion."""
+STORE_BOX = 64
+"""The side of the square pieces in which output goes through shared memory."""
 
-_STORE_BUFFER_BYTES = 64 * 64 * 2
-_FIXED_BARRIERS = 4
-_MAX_STAGES = 32
+_MAX_SLICES = 8
+_STORE_BUFFER_BYTES = STORE_BOX * STORE_BOX * 2
+_FIXED_BARRIERS = 6
 _WORKING_REGISTERS = 24
 _CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 104}
 _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
+
+
+class Offsets(NamedTuple):
+    """Where each part of shared memory starts. The ring comes first."""
+
+    outbox: int
+    factors: int
+    block_scales: int
+    barriers: int
+    end: int
 
 
 class Layout(NamedTuple):
@@ -27,8 +41,9 @@ class Layout(NamedTuple):
     swapped: bool
     ping_pong: bool
     partial_sums: int
-    split: bool
+    splits: int
     direct_store: bool
+    block_scaled: bool
 
     @property
     def team(self) -> int:
@@ -38,11 +53,23 @@ class Layout(NamedTuple):
     @property
     def bands(self) -> int:
         """Bands of 64 P rows that each warpgroup owns."""
-        return self.tile_p // 64 // self.team
+        return -(-self.tile_p // (64 * self.team))
+
+    @property
+    def padded_p(self) -> int:
+        """The P rows that are multiplied. Those past `tile_p` are neither loaded nor stored."""
+        return 64 * self.bands * self.team
 
     @property
     def stage_bytes(self) -> int:
         return (self.tile_p + self.tile_q) * SLICE_BYTES * self.slices
+
+    @property
+    def scale_span(self) -> int:
+        """How many neighbouring rows of a weight tile always share one block scale; 0 without block scales."""
+        if not self.block_scaled:
+            return 0
+        return gcd(128, self.tile_p if self.swapped else self.mma_n)
 
     @property
     def sum_registers(self) -> int:
@@ -59,40 +86,53 @@ class Layout(NamedTuple):
     def threads(self) -> int:
         return self.consumers * 128 + (128 if self.consumer_registers else 64)
 
-    @property
-    def _needed_bytes(self) -> int:
-        factors = 8 * self.tile_p + 4 * self.tile_q if self.swapped else 4 * self.tile_p + 8 * self.tile_q
-        return self.stages * (self.stage_bytes + 16) + factors + 8 * _FIXED_BARRIERS
-
     def store_buffers(self, shared_limit: int) -> int:
-        """64x64 output buffers for each consumer: as many as its tile fills and the ring leaves room for."""
-        if self.direct_store or self.split:
+        """Output buffers for each consumer: as many as its tile fills and the ring leaves room for."""
+        if self.direct_store or self.splits > 1 or self.tile_p != self.padded_p:
             return 0
-        room = (shared_limit - self._needed_bytes) // (self.consumers * _STORE_BUFFER_BYTES)
-        return max(0, min(room, self.bands * (self.tile_q // 64)))
+        room = (shared_limit - self._offsets(0).end) // (self.consumers * _STORE_BUFFER_BYTES)
+        return max(0, min(room, self.bands * (self.tile_q // STORE_BOX)))
 
-    def shared_bytes(self, shared_limit: int) -> int:
-        return self._needed_bytes + self.consumers * self.store_buffers(shared_limit) * _STORE_BUFFER_BYTES
+    def offsets(self, shared_limit: int) -> Offsets:
+        return self._offsets(self.store_buffers(shared_limit))
+
+    def _offsets(self, store_buffers: int) -> Offsets:
+        rows_m, rows_n = (self.tile_q, self.padded_p) if self.swapped else (self.padded_p, self.tile_q)
+        outbox = self.stages * self.stage_bytes
+        factors = outbox + self.consumers * store_buffers * _STORE_BUFFER_BYTES + self._inbox_bytes
+        # The last slice's padding rows are read too, and should not lie where other warps write.
+        factors = max(factors, outbox + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
+        block_scales = factors + 4 * rows_m + 8 * rows_n
+        barriers = block_scales + self.block_scaled * self.stages * self.slices * 4 * (rows_m + 32)
+        return Offsets(outbox, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
+
+    @property
+    def _inbox_bytes(self) -> int:
+        """Room for the fragments that this split finishes, as each of the others sends them."""
+        rounds = -(-self.bands * -(-self.tile_q // 16) // self.splits)
+        return rounds * (self.splits - 1) * min(self.tile_q, 16) * 64 * 4 * self.team
 
     def fault(self, shared_limit: int) -> str | None:
         """Why no block can be laid out like this, or None."""
         side_p, side_q = ("N", "M") if self.swapped else ("M", "N")
         if self.consumers not in _CONSUMER_REGISTERS:
             return "num_consumer must be 1 to 4"
-        if self.ping_pong and (self.consumers != 2 or self.split):
+        if self.ping_pong and (self.consumers != 2 or self.splits > 1):
             return "ping_pong needs two consumers and no split"
-        if self.tile_p % (64 * self.team) or self.tile_p > 256:
-            return f"the tile's {side_p} must be a multiple of {64 * self.team}, up to 256"
+        if self.tile_p % 8 or self.padded_p > 256:
+            return f"the tile's {side_p} must be a multiple of 8, and at most 256 once shared among the consumers"
+        if self.tile_p <= 64 * self.bands * (self.team - 1):
+            return f"the tile's {side_p} leaves a consumer with no rows"
         if self.tile_q % self.mma_n or self.tile_q > 256:
             return f"the tile's {side_q} must be a multiple of mma_shape's n, up to 256"
-        if not 2 <= self.stages <= _MAX_STAGES:
-            return f"num_pipeline_stages must be 2 to {_MAX_STAGES}"
+        if self.slices > _MAX_SLICES:
+            return f"the tile's K must be at most {_MAX_SLICES * SLICE_BYTES} bytes"
+        if self.block_scaled and self.scale_span < 16:
+            return f"block scales need {'the tile' if self.swapped else 'mma_shape'}'s N to be a multiple of 16"
+        if not 2 <= self.stages <= MAX_STAGES:
+            return f"num_pipeline_stages must be 2 to {MAX_STAGES}"
         if self.sum_registers + _WORKING_REGISTERS > _CONSUMER_REGISTERS[self.consumers]:
             return f"the sums need {self.sum_registers} registers a thread, which leaves too few"
-        if self._needed_bytes > shared_limit:
-            return f"it needs {self._needed_bytes} bytes of shared memory, and the card has {shared_limit}"
-        # The owner of a fragment receives it from every split, and ownership is rounded up to whole fragments.
-        inbox_bytes = (self.bands * -(-self.tile_q // 16) + MAX_CLUSTER) * 4096 * self.consumers
-        if self.split and inbox_bytes > self.stages * self.stage_bytes:
-            return "the pipeline is too small to hold the partial sums of a split"
+        if (needed := self._offsets(0).end) > shared_limit:
+            return f"it needs {needed} bytes of shared memory, and the card has {shared_limit}"
         return None

@@ -53,11 +53,18 @@ class Product:
         def scales(count, size):
             return vector(size * (0.5 + torch.rand(count, generator=generator, device=device)), torch.float32)
 
+        def grid(rows, steps, size):
+            shape = (rows, -(-call.k // 128))
+            return scales(1 + (shape[0] - 1) * steps[0] + (shape[1] - 1) * steps[1], size).as_strided(shape, steps)
+
         self.a, _ = guarded(normal(call.m, call.k), in_type, call.stride_a, device)
         self.w, _ = guarded(normal(call.n, call.k), in_type, call.stride_w, device)
         self.d, self._d_buffer = guarded(torch.full((call.m, call.n), math.nan), out_type, call.stride_d, device)
         self.scale_a = scales(call.m if call.scale_a_step else 1, 0.3) if call.op.is_fp8 else None
         self.scale_w = scales(call.n if call.scale_w_step else 1, 1.7) if call.op.is_fp8 else None
+        if call.op is Op.FP8_BLOCK:
+            self.scale_a = grid(call.m, (call.scale_a_step, call.scale_a_k_step), 0.3)
+            self.scale_w = grid(-(-call.n // 128), (call.scale_w_step, call.scale_w_k_step), 1.7)
         self.bias = vector(normal(call.n) * math.sqrt(call.k) / 2, out_type) if call.bias else None
 
     @property
@@ -77,7 +84,11 @@ class Product:
     def reference(self):
         """The float64 result, and the size that each of its sums has when nothing cancels by chance."""
         a, w = self.a.double(), self.w.double()
-        if self.call.op.is_fp8:
+        if self.call.op is Op.FP8_BLOCK:
+            n, k = w.shape
+            a = a * self.scale_a.repeat_interleave(128, 1)[:, :k]
+            w = w * self.scale_w.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n, :k]
+        elif self.call.op.is_fp8:
             a, w = a * self.scale_a.double()[:, None], w * self.scale_w.double()[:, None]
         exact = a @ w.T
         return exact if self.bias is None else exact + self.bias.double(), (a.square() @ w.square().T).sqrt()

@@ -1,0 +1,38 @@
+"""The Hopper kernel behind the backend interface."""
+
+from collections.abc import Mapping, Sequence
+
+from tuning_tables import DeviceLimits, Problem, Sm90Config
+
+from ...cuda import cache, nvrtc
+from ...errors import BuildError, UnsupportedCallError
+from ..base import Backend, Call, Candidate, Launch
+from .launch import Sm90Launch
+from .program import Variant, kernel_version, program
+
+
+class Sm90Backend(Backend[Sm90Config]):
+    def versions(self) -> Mapping[str, str]:
+        return {"sm90": kernel_version(), "nvrtc": nvrtc.version()}
+
+    def space(self, problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
+        from .space import candidates
+
+        return candidates(problem, limits)
+
+    def build_key(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Variant:
+        return Variant.of(config, call.op, call.half_out, limits)
+
+    def build(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> cache.Binary:
+        binary = program(self.build_key(config, call, limits)).build()
+        if binary.spill_bytes:
+            raise BuildError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
+        return binary
+
+    def is_built(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> bool:
+        return cache.peek(program(self.build_key(config, call, limits)).key) is not None
+
+    def prepare(self, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> Launch:
+        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+            raise UnsupportedCallError(reason)
+        return Sm90Launch(self.build(config, call, limits), config, call, index, limits)

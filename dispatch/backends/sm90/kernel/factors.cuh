@@ -1,0 +1,52 @@
+// The warp that brings scales and biases to shared memory, so that consumers never wait on global memory.
+// Indices past the edge of D are clamped: their results are not stored.
+#pragma once
+#include "schedule.cuh"
+#include "shared.cuh"
+
+DEVICE void feed_block_scales(const Params& p, const Place& place, const Tiles& tile, Cursor& at, int lane) {
+  const Shared shared{p};
+  const int first = place.first_k_tile(p), last_slice = (p.k_bytes - 1) / SLICE_BYTES;
+  const float* weights = p.scale_w + i64(min(tile.n + lane * SCALE_SPAN, p.n - 1) / 128) * p.scale_w_step;
+  ROLLED for (int k = first; k < first + place.k_tiles(p); ++k, at.advance(p)) {
+    shared.empty(at.stage).wait(at.parity);
+    ROLLED for (int s = 0; s < SLICES; ++s) {
+      const i64 slice = min(k * SLICES + s, last_slice);
+      const u32 to = shared.block_scales(at.stage, s) + 4 * lane;
+      const float* tokens = p.scale_a + slice * p.scale_a_k_step;
+      UNROLLED for (int row = 0; row < TILE_M; row += 32)
+        if (row + lane < TILE_M) copy_float(to + 4 * row, tokens + i64(min(tile.m + row + lane, p.m - 1)) * p.scale_a_step);
+      if (lane * SCALE_SPAN < TILE_N) copy_float(to + 4 * TILE_M, weights + slice * p.scale_w_k_step);
+    }
+    shared.full(at.stage).arrive_after_copies();
+  }
+}
+
+// Each batch of loads is in flight together. The copies are plain loads because the scales may be new.
+template <int COUNT, typename Load>
+DEVICE void fill(u32 to, int lane, Load load) {
+  float values[(COUNT + 31) / 32];
+  UNROLLED for (int i = 0; i < COUNT; i += 32) values[i / 32] = load(i + lane);
+  UNROLLED for (int i = 0; i < COUNT; i += 32)
+    if (i + lane < COUNT) store_shared(to + 4 * (i + lane), values[i / 32]);
+}
+
+DEVICE void feed_factors(const Params& p, int lane) {
+  const Shared shared{p};
+  const Place place(p);
+  Cursor at{0, 1};
+  Tiles tile;
+  wait_for_earlier_kernel();
+  for (u32 count = 0; tile.next(p, place); ++count) {
+    if constexpr (BLOCK_SCALED) feed_block_scales(p, place, tile, at, lane);
+    shared.factors_empty().wait(~count & 1);
+    const auto column = [&](int i) { return min(tile.n + i, p.n - 1); };
+    if constexpr (SCALED_AT_END) {
+      fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return p.scale_w[column(i) * p.scale_w_step]; });
+      fill<TILE_M>(shared.token_scales(), lane, [&](int i) { return p.scale_a[min(tile.m + i, p.m - 1) * p.scale_a_step]; });
+    }
+    // Adding minus zero changes no number, not even the sign of a zero.
+    fill<TILE_N>(shared.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
+    shared.factors_full(PING_PONG ? count & 1 : 0).arrive();
+  }
+}

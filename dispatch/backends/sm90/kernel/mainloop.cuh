@@ -1,0 +1,146 @@
+// One warpgroup's walk along K for one tile.
+#pragma once
+#include "schedule.cuh"
+#include "shared.cuh"
+#include "wgmma_instruction.cuh"  // generated: wgmma(sums, p, q, accumulate) for this build's width and type
+
+constexpr int CHUNKS = TILE_Q / MMA_N;
+constexpr int UNITS = SLICES * BANDS * CHUNKS;  // a unit is 64 x MMA_N sums over one slice of K
+constexpr int STEPS = SLICE_BYTES / 32;
+
+DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// The compiler does not know that wgmma writes late. This keeps reads of the registers behind the wait.
+template <int COUNT>
+DEVICE void pin(float* registers) {
+  UNROLLED for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+// A K-major tile with the 128-byte swizzle, whose groups of 8 rows are 1024 bytes apart. `address` counts 16 bytes.
+DEVICE u64 descriptor(u32 address) { return u64(0x40000040) << 32 | address; }
+
+struct Mainloop {
+  const Params& p;
+  const Place& place;
+  int member;  // this warpgroup's place in its team
+  int team;
+  Cursor at{0, 0};
+
+  DEVICE void step(float* sums, int slice, int band, int chunk, int index, bool accumulate) const {
+    const u32 start = (Shared{p}.slice(at.stage, slice) & 0x3ffff) / 16 + 2 * index;
+    wgmma(sums, descriptor(start + (member * BANDS + band) * 64 * SLICE_BYTES / 16),
+          descriptor(start + p.q_offset / 16 + chunk * MMA_N * SLICE_BYTES / 16), accumulate);
+  }
+
+  // A stage is free when every block that its tiles were multicast to has read it, so each of them is told.
+  DEVICE void release(int stage) const {
+    const int lane = threadIdx.x % 32, sharers = p.cluster_n * p.cluster_m;
+    if (lane < sharers) Shared{p}.empty(stage).arrive_on(place.split * sharers + lane);
+  }
+
+  DEVICE void pass_turn() const {
+    if (PING_PONG && threadIdx.x % 32 == 0) Shared{p}.turn(team ^ 1).arrive();
+  }
+
+  // Sums stay in the tensor cores, and one stage's wgmmas run while the next stage's are issued.
+  DEVICE void accumulate(Sums& sums) {
+    int previous = -1;
+    ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p)) {
+      Shared{p}.full(at.stage).wait(at.parity);
+      begin_wgmmas();
+      UNROLLED for (int i = 0; i < SLICES * STEPS; ++i)
+        UNROLLED for (int band = 0; band < BANDS; ++band)
+          UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk)
+            step(sums[band] + chunk * MMA_N / 2, i / STEPS, band, chunk, i % STEPS, i || previous >= 0);
+      commit_wgmmas();
+      wait_for_wgmmas<1>();
+      if (previous >= 0) release(previous);
+      previous = at.stage;
+    }
+    pass_turn();
+    wait_for_wgmmas<0>();
+    release(previous);
+    UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
+  }
+
+  DEVICE void start_unit(float* partial, int unit) const {
+    begin_wgmmas();
+    UNROLLED for (int i = 0; i < STEPS; ++i)
+      step(partial, unit / (BANDS * CHUNKS), unit / CHUNKS % BANDS, unit % CHUNKS, i, i);
+    commit_wgmmas();
+  }
+
+  DEVICE static float* unit_sums(Sums& sums, int unit) { return sums[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2; }
+
+  // FP8 tensor cores keep too few bits for a long sum, so each unit starts from zero and is added up in fp32.
+  // With two sets of partial sums, one is added while the tensor cores fill the other.
+  DEVICE void promote(Sums& sums) {
+    constexpr int SETS = PARTIAL_SUMS > 1 ? 2 : 1, AHEAD = SETS - 1;
+    UNROLLED for (int band = 0; band < BANDS; ++band)
+      UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) sums[band][i] = 0;
+    ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p)) {
+      float partials[SETS][MMA_N / 2];
+      Shared{p}.full(at.stage).wait(at.parity);
+      if constexpr (AHEAD) start_unit(partials[0], 0);
+      UNROLLED for (int unit = 0; unit < UNITS; ++unit) {
+        float* partial = partials[unit % SETS];
+        if (unit + AHEAD < UNITS) start_unit(partials[(unit + AHEAD) % SETS], unit + AHEAD);
+        const BlockScales scales(*this, unit);
+        if (unit + AHEAD < UNITS)
+          wait_for_wgmmas<AHEAD>();
+        else
+          wait_for_wgmmas<0>();
+        pin<MMA_N / 2>(partial);
+        if (unit == UNITS - 1) {
+          if constexpr (BLOCK_SCALED) __syncwarp();  // every lane has read its scales
+          release(at.stage);
+        }
+        float* total = unit_sums(sums, unit);
+        UNROLLED for (int i = 0; i < MMA_N / 2; ++i)
+          total[i] = BLOCK_SCALED ? fmaf(partial[i], scales.of(i), total[i]) : total[i] + partial[i];
+        pin<MMA_N / 2>(total);
+      }
+    }
+    pass_turn();
+  }
+
+  // The scales of one unit in this thread's rows and columns, read while its wgmmas run.
+  struct BlockScales {
+    static constexpr int SPAN = BLOCK_SCALED ? SCALE_SPAN : 8;
+    float2 tokens[SWAPPED ? MMA_N / 8 : 1];
+    float weights[SWAPPED ? 1 : (MMA_N + SPAN - 1) / SPAN];
+
+    DEVICE BlockScales(const Mainloop& loop, int unit) {
+      if constexpr (BLOCK_SCALED) {
+        const u32 scales = Shared{loop.p}.block_scales(loop.at.stage, unit / (BANDS * CHUNKS));
+        const int lane = threadIdx.x % 32, q = unit % CHUNKS * MMA_N;
+        const int row = (loop.member * BANDS + unit / CHUNKS % BANDS) * 64 + threadIdx.x % 128 / 32 * 16;
+        if constexpr (SWAPPED) {
+          weights[0] = load_shared(scales + 4 * (TILE_M + row / SPAN));
+          UNROLLED for (int j = 0; j < MMA_N / 8; ++j) tokens[j] = load_shared2(scales + 4 * (q + 8 * j + lane % 4 * 2));
+        } else {
+          tokens[0] = {load_shared(scales + 4 * (row + lane / 4)), load_shared(scales + 4 * (row + lane / 4 + 8))};
+          UNROLLED for (int j = 0; j * SPAN < MMA_N; ++j) weights[j] = load_shared(scales + 4 * (TILE_M + q / SPAN + j));
+        }
+      }
+    }
+
+    DEVICE float of(int i) const {
+      const float2 pair = tokens[SWAPPED ? i / 4 : 0];
+      return ((SWAPPED ? i % 2 : i / 2 % 2) ? pair.y : pair.x) * weights[SWAPPED ? 0 : i / 4 * 8 / SPAN];
+    }
+  };
+
+  DEVICE void run(Sums& sums) {
+    if constexpr (PARTIAL_SUMS)
+      promote(sums);
+    else
+      accumulate(sums);
+  }
+};

@@ -1,0 +1,64 @@
+// The block's shared memory: the ring of operand tiles, and the barriers between the roles.
+#pragma once
+#include "barrier.cuh"
+#include "params.cuh"
+
+constexpr int BLOCK_SCALES = BLOCK_SCALED ? TILE_M + 32 : 0;  // floats for each slice: the tokens', then the weights'
+
+extern __shared__ __align__(1024) char shared_memory[];
+
+struct Shared {
+  const Params& p;
+
+  DEVICE u32 base() const { return __cvta_generic_to_shared(shared_memory); }
+  DEVICE u32 slice(int stage, int index) const { return base() + (stage * SLICES + index) * p.slice_stride; }
+  DEVICE u32 outbox() const { return base() + p.outbox_offset; }  // output buffers, or the sums sent by other splits
+  DEVICE u32 biases() const { return base() + p.factors_offset; }
+  DEVICE u32 weight_scales() const { return biases() + 4 * TILE_N; }
+  DEVICE u32 token_scales() const { return biases() + 8 * TILE_N; }
+
+  DEVICE u32 block_scales(int stage, int index) const {
+    return base() + p.block_scales_offset + (stage * SLICES + index) * 4 * BLOCK_SCALES;
+  }
+
+  DEVICE Barrier barrier(int index) const { return {base() + p.barriers_offset + 8 * index}; }
+  DEVICE Barrier factors_full(int team) const { return barrier(team); }
+  DEVICE Barrier factors_empty() const { return barrier(2); }
+  // Ping-pong and split-K exclude each other, so they use the same two barriers.
+  DEVICE Barrier turn(int team) const { return barrier(3 + team); }
+  DEVICE Barrier sums_full() const { return barrier(3); }
+  DEVICE Barrier sums_empty() const { return barrier(4); }
+  DEVICE Barrier full(int stage) const { return barrier(6 + 2 * stage); }
+  DEVICE Barrier empty(int stage) const { return barrier(7 + 2 * stage); }
+
+  // For one whole warp. Consumers arrive once for each warp.
+  DEVICE void init_barriers(int lane) const {
+    if (lane < p.stages) {
+      full(lane).init(BLOCK_SCALED ? 33 : 1);
+      empty(lane).init(4 * TEAM * p.cluster_n * p.cluster_m);
+    }
+    if (lane < 2) factors_full(lane).init(32);
+    if (lane == 2) factors_empty().init(4 * TEAM);
+    if (PING_PONG && lane < 2) turn(lane).init(4);
+    if (SPLIT && lane == 3) sums_full().init(1);
+    if (SPLIT && lane == 4) sums_empty().init(4 * TEAM * p.splits);
+    publish_barriers();
+    __syncwarp();
+  }
+};
+
+// A position in the ring.
+struct Cursor {
+  int stage;
+  u32 parity;
+
+  DEVICE void advance(const Params& p) {
+    if (++stage == p.stages) stage = 0, parity ^= 1;
+  }
+
+  // Passes over the stages of a tile that the other warpgroup computes.
+  DEVICE void skip_tile(const Params& p) {
+    stage += p.skipped_stages, parity ^= p.skipped_parity;
+    if (stage >= p.stages) stage -= p.stages, parity ^= 1;
+  }
+};

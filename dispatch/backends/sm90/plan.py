@@ -1,0 +1,124 @@
+"""The numbers of one launch: the kernel's `Params`, its grid, and the boxes of its tensor maps. No card is needed."""
+
+import ctypes
+from typing import NamedTuple
+
+from tuning_tables import DeviceLimits, Sm90Config
+from tuning_tables.configs.sm90_layout import SLICE_BYTES
+
+from ...errors import UnsupportedCallError
+from ..base import ALIGNMENT, Call
+from .schedule import ceil_div, walk
+
+# What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
+_EVICT_NORMAL = 0x1000000000000000
+_EVICT_FIRST = 0x12F0000000000000
+_MAX_EXTENT = 2**31 - 2**16
+"""Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
+
+
+class Divisor(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint32) for name in ("value", "multiplier", "shift"))
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        shift = (value - 1).bit_length()
+        return cls(value, (((1 << shift) - value) << 32) // value + 1, shift)
+
+
+def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Params(ctypes.Structure):
+    """Mirrors `kernel/params.cuh`."""
+
+    _fields_ = (
+        *_fields(ctypes.c_uint64, "w d scale_a scale_w bias stride_w_bytes stride_d policy_a policy_w"),
+        *_fields(
+            ctypes.c_uint32,
+            """m n k_bytes tile_m tile_n scale_a_step scale_w_step scale_a_k_step scale_w_k_step
+            stages slice_stride q_offset expected_bytes outbox_offset factors_offset block_scales_offset barriers_offset
+            skipped_stages skipped_parity cluster_n cluster_m splits place_n_table place_m_table split_table column_mask
+            share_a share_w k_tiles_each k_tiles_over
+            slots clusters along_m fast_tiles slow_tiles strip_height last_group snake""",
+        ),
+        *_fields(Divisor, "strip_slots group_slots group_width last_width"),
+        *_fields(ctypes.c_uint32, "prefetch_bytes prefetch_run"),
+    )
+
+
+class Plan(NamedTuple):
+    params: Params
+    blocks: int
+    box_rows_a: int
+    box_rows_w: int
+
+
+def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters: int) -> Plan:
+    _check(call)
+    layout = config.layout(call.op)
+    offsets = layout.offsets(limits.shared_bytes)
+    tile_m, tile_n, tile_k = config.block_tile_shape
+    cluster_n, cluster_m, _ = config.cluster_shape
+    share_a = tile_m // cluster_n if config.partitioned_multicast else tile_m
+    share_w = tile_n // cluster_m if config.partitioned_multicast else tile_n
+    # The copy engine is slow to fill rows past the edge with zeros, and nothing reads what they would give.
+    box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
+    rows_a = box_rows_a if share_a == tile_m else tile_m
+    k_tiles = ceil_div(call.k, tile_k)
+    route = walk(config, call.m, call.n, resident_clusters)
+    if route.slots * config.cluster_blocks >= 2**30:
+        raise UnsupportedCallError("the output has too many tiles")
+    ranks = range(config.cluster_blocks)
+    numbers = route._asdict()
+    params = Params(
+        stride_w_bytes=call.stride_w * call.op.element_bytes,
+        stride_d=call.stride_d,
+        policy_a=_EVICT_NORMAL,
+        policy_w=_EVICT_FIRST if config.evict_weights_first else _EVICT_NORMAL,
+        m=call.m,
+        n=call.n,
+        k_bytes=call.k * call.op.element_bytes,
+        tile_m=tile_m,
+        tile_n=tile_n,
+        scale_a_step=call.scale_a_step,
+        scale_w_step=call.scale_w_step,
+        scale_a_k_step=call.scale_a_k_step,
+        scale_w_k_step=call.scale_w_k_step,
+        stages=layout.stages,
+        slice_stride=(tile_m + tile_n) * SLICE_BYTES,
+        q_offset=layout.tile_p * SLICE_BYTES,
+        expected_bytes=(rows_a + tile_n) * SLICE_BYTES * layout.slices,
+        outbox_offset=offsets.outbox,
+        factors_offset=offsets.factors,
+        block_scales_offset=offsets.block_scales,
+        barriers_offset=offsets.barriers,
+        skipped_stages=k_tiles % layout.stages,
+        skipped_parity=k_tiles // layout.stages % 2,
+        cluster_n=cluster_n,
+        cluster_m=cluster_m,
+        splits=layout.splits,
+        place_n_table=sum(rank % cluster_n << 4 * rank for rank in ranks),
+        place_m_table=sum(rank // cluster_n % cluster_m << 4 * rank for rank in ranks),
+        split_table=sum(rank // (cluster_n * cluster_m) << 4 * rank for rank in ranks),
+        column_mask=sum(1 << place * cluster_n for place in range(cluster_m)),
+        share_a=share_a,
+        share_w=share_w,
+        k_tiles_each=k_tiles // layout.splits,
+        k_tiles_over=k_tiles % layout.splits,
+        prefetch_bytes=config.prefetch_bytes,
+        prefetch_run=config.prefetch_run,
+        **{name: Divisor.of(numbers.pop(name)) for name, kind in Params._fields_ if kind is Divisor},  # type: ignore[misc]
+        **numbers,
+    )
+    return Plan(params, route.clusters * config.cluster_blocks, box_rows_a, share_w)
+
+
+def _check(call: Call) -> None:
+    size = call.op.element_bytes
+    strides = (call.stride_a * size, call.stride_w * size, call.stride_d * 2)
+    if any(stride % ALIGNMENT or not 0 < stride < 2**40 for stride in strides):
+        raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
+    if max(call.m, call.n, call.k * size) > _MAX_EXTENT:
+        raise UnsupportedCallError("a dimension is too large")

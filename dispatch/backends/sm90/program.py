@@ -1,0 +1,93 @@
+"""The kernel's source and macros for a config."""
+
+import hashlib
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tuning_tables import DeviceLimits, Op, Sm90Config
+
+from ...cuda.nvrtc import Program
+
+_MAIN = "gemm.cu"
+
+
+class Variant(NamedTuple):
+    """All that a binary depends on; each field is a macro. Stages, schedule, cluster and hints are launch arguments."""
+
+    fp8: bool
+    half_out: bool
+    bands: int
+    tile_q: int
+    slices: int
+    mma_n: int
+    consumers: int
+    consumer_registers: int
+    swapped: bool
+    ping_pong: bool
+    partial_sums: int
+    split: bool
+    store_buffers: int
+    scale_span: int
+    trap_waits: bool
+
+    @classmethod
+    def of(cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
+        layout = config.layout(op)
+        return cls(
+            fp8=op.is_fp8,
+            half_out=half_out,
+            bands=layout.bands,
+            tile_q=layout.tile_q,
+            slices=layout.slices,
+            mma_n=layout.mma_n,
+            consumers=layout.consumers,
+            consumer_registers=layout.consumer_registers,
+            swapped=layout.swapped,
+            ping_pong=layout.ping_pong,
+            partial_sums=layout.partial_sums,
+            split=layout.splits > 1,
+            store_buffers=layout.store_buffers(limits.shared_bytes),
+            scale_span=layout.scale_span,
+            trap_waits=os.environ.get("TUNER_TRAP_WAITS") == "1",
+        )
+
+
+@cache
+def program(variant: Variant) -> Program:
+    headers = {name: text for name, text in _sources().items() if name != _MAIN}
+    headers["wgmma_instruction.cuh"] = _wgmma_instruction(variant)
+    macros = {name.upper(): int(value) for name, value in variant._asdict().items()}
+    return Program(_sources()[_MAIN], "gemm", "sm_90a", macros, headers)
+
+
+@cache
+def kernel_version() -> str:
+    """A digest of the source that comments and layout do not change."""
+    code = re.sub(r"//.*|\s", "", "\n".join(_sources().values()))
+    return hashlib.sha256(code.encode()).hexdigest()[:10]
+
+
+@cache
+def _sources() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("kernel").glob("*.cu*"))}
+
+
+def _wgmma_instruction(variant: Variant) -> str:
+    """Inline PTX needs each register spelled out, which no template can do."""
+    count = variant.mma_n // 2
+    kind = "e4m3" if variant.fp8 else "f16" if variant.half_out else "bf16"
+    shape = f"m64n{variant.mma_n}k{32 if variant.fp8 else 16}"
+    registers = ", ".join(f"%{index}" for index in range(count))
+    bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    flags = "1, 1" if variant.fp8 else "1, 1, 0, 0"
+    return f"""
+DEVICE void wgmma(float* sums, u64 p, u64 q, int accumulate) {{
+  asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
+               "wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}"
+               " {{{registers}}}, %{count}, %{count + 1}, keep, {flags};}}"
+               : {bindings} : "l"(p), "l"(q), "r"(accumulate));
+}}
+"""

@@ -1,0 +1,29 @@
+"""Tensor maps: what the copy engine needs to know of a matrix."""
+
+from typing import Any
+
+from .driver import api, checked
+
+_STAND_IN = 1 << 20
+PROMOTION = 3
+
+
+def tensor_map(rows: int, columns: int, stride: int, element_bytes: int, box_rows: int, box_columns: int) -> Any:
+    """A map with no address yet, swizzled over the whole width of its box. A context must be current."""
+    cu = api()
+    kind = cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"]
+    return checked(
+        cu.cuTensorMapEncodeTiled(
+            kind,
+            2,
+            _STAND_IN,
+            [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
+            [cu.cuuint64_t(stride * element_bytes)],
+            [cu.cuuint32_t(box_columns), cu.cuuint32_t(box_rows)],
+            [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{box_columns * element_bytes}B"],
+            cu.CUtensorMapL2promotion(PROMOTION),
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )

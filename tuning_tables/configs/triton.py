@@ -1,0 +1,93 @@
+"""The config of the Triton kernel, which serves Ampere and Ada and may also race on Hopper."""
+
+from ..devices import DeviceLimits
+from ..ops import TUNABLE_OPS, Op
+from .base import Config, Count, Flag
+
+MAX_SPLITS = 16
+PROMOTION_INTERVAL = 128
+_MAX_STAGES = 16
+_MAX_SUMS = 128
+"""For each thread. Twice as many cannot fit under the cap of 255 registers."""
+
+
+class TritonConfig(Config):
+    """See docs/backends.md for the meaning of each field."""
+
+    backend = "triton"
+    always_stored = frozenset({"num_warps", "num_stages"})
+
+    block_tile_shape: tuple[Count, Count, Count]
+    num_warps: Count = 4
+    num_stages: Count = 3
+    group_m: Count = 8
+    persistent_blocks: Count | None = None
+    splits: Count = 1
+    swap_operands: Flag = False
+    evict_weights_first: Flag = False
+    tensor_maps: Flag = False
+
+    def uses_wgmma(self, limits: DeviceLimits) -> bool:
+        """Triton takes Hopper's instruction for 64 rows and a whole warpgroup, and otherwise `mma.sync`."""
+        return limits.arch == 90 and self._fills_warpgroup
+
+    @property
+    def _fills_warpgroup(self) -> bool:
+        return self.block_tile_shape[self.swap_operands] >= 64 and self.num_warps >= 4
+
+    def stage_bytes(self, op: Op) -> int:
+        tile_m, tile_n, tile_k = self.block_tile_shape
+        return (tile_m + tile_n) * tile_k * op.element_bytes
+
+    def shared_bytes(self, op: Op, limits: DeviceLimits) -> int:
+        """The pipeline's buffers and barriers. With `mma.sync` one stage lives in registers."""
+        buffers = self.num_stages - (not self.uses_wgmma(limits))
+        return buffers * self.stage_bytes(op) + 1024 * self.tensor_maps
+
+    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        if op not in TUNABLE_OPS:
+            return f"the triton backend has no kernel for {op}"
+        if not (oldest := 89 if op.is_fp8 else 80) <= limits.arch <= 90:
+            return f"the triton backend needs sm_{oldest} to sm_90 for {op}, and this card is sm_{limits.arch}"
+        tile_m, tile_n, tile_k = self.block_tile_shape
+        if not {tile_m, tile_n} <= {16, 32, 64, 128, 256} or tile_k not in (32, 64, 128, 256, 512):
+            return "the tile's sides must be powers of two: M and N from 16 to 256, K from 32 to 512"
+        if op.promotes and tile_k < PROMOTION_INTERVAL // 2:
+            return f"the tile's K must be at least {PROMOTION_INTERVAL // 2} for {op}"
+        if self.num_warps not in (2, 4, 8, 16):
+            return "num_warps must be 2, 4, 8 or 16"
+        if not 2 <= self.num_stages <= _MAX_STAGES:
+            return f"num_stages must be 2 to {_MAX_STAGES}"
+        if self.splits > MAX_SPLITS:
+            return f"splits must be at most {MAX_SPLITS}"
+        if (sums := tile_m * tile_n // (32 * self.num_warps)) > _MAX_SUMS:
+            return f"the sums need {sums} registers a thread, which leaves too few"
+        if self.tensor_maps and (reason := self._tensor_map_fault(op, limits, k)):
+            return reason
+        if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
+            return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
+        return None
+
+    def _tensor_map_fault(self, op: Op, limits: DeviceLimits, k: int | None) -> str | None:
+        if limits.arch != 90:
+            return f"tensor_maps needs a Hopper card, and this one is sm_{limits.arch}"
+        if self.block_tile_shape[2] * op.element_bytes < 128:
+            return "tensor_maps needs a tile of 128 bytes or more along K"
+        if (k or 0) * op.element_bytes % 16:
+            return "tensor_maps needs K to be a multiple of 16 bytes"
+        return None
+
+    def summary(self) -> str:
+        extras = {
+            f"split {self.splits}": self.splits > 1,
+            f"{self.persistent_blocks} blocks": self.persistent_blocks,
+            "swapped": self.swap_operands,
+            "evict first": self.evict_weights_first,
+            "TMA": self.tensor_maps,
+        }
+        tile = "x".join(map(str, self.block_tile_shape))
+        parts = [f"triton {tile}", f"{self.num_stages} stages", f"{self.num_warps} warps"]
+        return ", ".join(parts + [name for name, present in extras.items() if present])
+
+    def summation_order(self) -> tuple[object, ...]:
+        return self.backend, self.block_tile_shape[2], self.splits, self.swap_operands, self._fills_warpgroup

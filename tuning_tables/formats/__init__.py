@@ -1,0 +1,7 @@
+"""Tables in other formats: MAX's Mojo, CSV and Parquet."""
+
+from .convert import EXPORT_FORMATS, export_table, import_tables
+from .mojo import max_can_express
+from .outcomes import Exported, Imported, LeftOut
+
+__all__ = ["EXPORT_FORMATS", "Exported", "Imported", "LeftOut", "export_table", "import_tables", "max_can_express"]

@@ -1,0 +1,70 @@
+"""Choosing the reader or the writer for a format."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .. import codec
+from ..devices import device_slug, known_limits
+from ..errors import InputError
+from ..ops import Op
+from ..table import Table
+from . import flat, mojo
+from .outcomes import Exported, Imported
+from .records import delimited_records, parquet_records
+from .text import Source, open_source
+
+_WRITERS: dict[str, Callable[[Table], Exported]] = {
+    "mojo": mojo.write_mojo,
+    "parquet": lambda table: Exported(flat.to_parquet(table)),
+    "csv": lambda table: Exported(flat.to_csv(table)),
+    "json": lambda table: Exported(codec.dumps(table).encode()),
+}
+EXPORT_FORMATS = tuple(_WRITERS)
+
+_UNKNOWN = f"neither MAX's TuningConfigSM90 rows nor a table with the columns {', '.join(flat.REQUIRED)}"
+
+
+def export_table(table: Table, format: str) -> Exported:
+    """The table in one of `EXPORT_FORMATS`. Only Mojo leaves rows out."""
+    if (writer := _WRITERS.get(format.strip().lower())) is None:
+        raise InputError(f"unknown format {format[:40]!r}; choose from {', '.join(EXPORT_FORMATS)}")
+    return writer(table)
+
+
+def import_tables(
+    path: Path | str, *, ops: Sequence[Op] = (), device: str | None = None, skip_illegal: bool = False
+) -> Imported:
+    """The checked tables in a file of any export format, or in MAX's reference page.
+
+    `ops` are given to rows that name none, and select among those that do. `device` replaces the file's own.
+    """
+    ops, device = tuple(dict.fromkeys(ops)), None if device is None else device_slug(device)
+    with open_source(path) as source:
+        if source.is_parquet or not mojo.is_mojo(source.head):
+            imported = Imported(tuple(_adapted(table, ops, device) for table in _whole_tables(source)))
+        else:
+            text, name = source.whole(mojo.MAX_BYTES), source.path.stem
+            imported = mojo.read_mojo(text, ops=ops, device=device, skip_illegal=skip_illegal, default_name=name)
+        if not imported.tables or (ops and not any(table.rows for table in imported.tables)):
+            cause = f"; {imported.left_out[0]}" if imported.left_out else f" for {', '.join(ops)}" * bool(ops)
+            raise InputError(f"it has no rows to import{cause}")
+        for table in imported.tables:
+            table.check()
+    return imported
+
+
+def _whole_tables(source: Source) -> list[Table]:
+    if source.is_parquet:
+        return flat.from_records(parquet_records(source.path, codec.MAX_ROWS, flat.COLUMNS))
+    if source.head.lstrip().startswith("{"):
+        return [codec.loads(source.whole(codec.MAX_BYTES), "as a table")]
+    return flat.from_records(delimited_records(source.lines(), flat.REQUIRED, _UNKNOWN))
+
+
+def _adapted(table: Table, ops: Sequence[Op], device: str | None) -> Table:
+    if ops:
+        table = replace(table, rows=tuple(row for row in table.rows if row.op in ops), foreign_rows=())
+    if device and device != table.device:
+        table = replace(table, device=device, limits=known_limits(device))
+    return table

@@ -1,0 +1,81 @@
+"""Opening files as people save them: compressed, with a byte-order mark, in UTF-16, with any line ending."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+
+MAX_LINE = 1 << 20
+_HEAD = 1 << 20
+_PARQUET = b"PAR1"
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+Line = tuple[int, str]
+"""A line's number, and its text with its ending."""
+
+
+class Source(NamedTuple):
+    """An open file. Its start has been read, to tell its format by; `lines` or `whole` reads it once."""
+
+    path: Path
+    head: str
+    rest: io.TextIOBase
+
+    @property
+    def is_parquet(self) -> bool:
+        return self.head.startswith(_PARQUET.decode())
+
+    def lines(self) -> Iterator[Line]:
+        """Each line that is not blank."""
+        start = io.StringIO(self.head + self.rest.readline(MAX_LINE + 1))
+        for number, line in enumerate(chain(start, iter(lambda: self.rest.readline(MAX_LINE + 1), "")), 1):
+            if len(line) > MAX_LINE:
+                raise InputError(f"line {number} is longer than the limit of {MAX_LINE >> 20} MB")
+            if not line.isspace():
+                yield number, line
+
+    def whole(self, limit: int) -> str:
+        text = self.head + self.rest.read(limit)
+        if len(text) > limit:
+            raise InputError(f"larger than the limit of {limit >> 20} MB for its format")
+        return text
+
+
+@contextmanager
+def open_source(path: Path | str) -> Iterator[Source]:
+    """The file as text. Any fault met while it is open becomes an InputError that names it."""
+    try:
+        with ExitStack() as stack:
+            raw: Any = stack.enter_context(open(Path(path).expanduser(), "rb"))
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                raw = stack.enter_context(gzip.open(raw))
+            start = raw.peek(4)[:4]
+            if start in _WORKBOOKS:
+                raise InputError("it is a workbook or an archive; save it as CSV")
+            text = stack.enter_context(io.TextIOWrapper(raw, _encoding(start), errors="replace"))
+            head = text.read(_HEAD).lstrip("\ufeff")
+            if not head.strip():
+                raise InputError("the file is empty")
+            yield Source(Path(path).expanduser(), head, text)
+    except InputError as error:
+        raise type(error)(f"{path}: {error}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def bad_line(line: Line, cause: str) -> InputError:
+    return InputError(f"line {line[0]}: {cause}: {line[1].strip()[:120]!r}")
+
+
+def _encoding(start: bytes) -> str:
+    if start == b"\xff\xfe\0\0":
+        return "utf-32-le"
+    if start.startswith(b"\xff\xfe") or start[1::2] == b"\0\0":
+        return "utf-16-le"
+    return "utf-16-be" if start.startswith(b"\xfe\xff") or start[::2] == b"\0\0" else "utf-8"
