@@ -6,6 +6,8 @@ from typing import NamedTuple
 from .errors import InputError
 
 MAX_DIMENSION = 2**31 - 1
+SCALE_BLOCK = 128
+"""`fp8_block` has a scale for each 1 x 128 activations and each 128 x 128 weights."""
 
 
 class Op(StrEnum):

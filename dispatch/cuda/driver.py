@@ -55,7 +55,7 @@ def card(index: int) -> Card:
     device = checked(cu.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        return int(checked(cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)))
+        return int(checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)))
 
     name = checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip()
     limits = DeviceLimits(

@@ -11,7 +11,7 @@ PROMOTION = 3
 def tensor_map(rows: int, columns: int, stride: int, element_bytes: int, box_rows: int, box_columns: int) -> Any:
     """A map with no address yet, swizzled over the whole width of its box. A context must be current."""
     cu = api()
-    kind = cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}"]
+    kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
     return checked(
         cu.cuTensorMapEncodeTiled(
             kind,
@@ -22,7 +22,7 @@ def tensor_map(rows: int, columns: int, stride: int, element_bytes: int, box_row
             [cu.cuuint32_t(box_columns), cu.cuuint32_t(box_rows)],
             [cu.cuuint32_t(1), cu.cuuint32_t(1)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{box_columns * element_bytes}B"],
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_columns * element_bytes}B"),
             cu.CUtensorMapL2promotion(PROMOTION),
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -109,7 +109,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         k_tiles_over=k_tiles % layout.splits,
         prefetch_bytes=config.prefetch_bytes,
         prefetch_run=config.prefetch_run,
-        **{name: Divisor.of(numbers.pop(name)) for name, kind in Params._fields_ if kind is Divisor},  # type: ignore[misc]
+        **{name: Divisor.of(numbers.pop(name)) for name, kind in Params._fields_ if kind is Divisor},
         **numbers,
     )
     return Plan(params, route.clusters * config.cluster_blocks, box_rows_a, share_w)

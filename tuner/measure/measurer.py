@@ -1,0 +1,90 @@
+"""All that the search knows of measurement."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from dispatch.backends import Candidate, get_backend
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, OriginKind, Problem
+
+FINAL_ROUNDS = 20
+"""A race of this many rounds follows the whole protocol, control included. Shorter ones only screen."""
+
+
+class MeasureError(GemmDispatchError, RuntimeError):
+    """A problem cannot be measured at all, whatever the config."""
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    UNBUILT = "unbuilt"
+    """It did not compile, or it spills."""
+    REFUSED = "refused"
+    CRASHED = "crashed"
+    HUNG = "hung"
+
+
+class Outcome(NamedTuple):
+    """How one config did in one race. Only an OK one has times."""
+
+    config: Config
+    status: Status
+    time_us: float | None = None
+    baseline_us: float | None = None
+    """Torch's own call in the same race."""
+    noise: float = 0.0
+    """The share by which the ratio of the two times may be off."""
+    error: float | None = None
+    """Against float64, relative and in norm."""
+    rounds: int = 0
+    message: str = ""
+
+    @property
+    def speedup(self) -> float:
+        return self.baseline_us / self.time_us if self.time_us and self.baseline_us else 0.0
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Where times come from."""
+
+    device: str
+    limits: DeviceLimits
+    card: str
+    versions: Mapping[str, str]
+    kind: OriginKind = OriginKind.MEASURED
+
+    @property
+    def fingerprint(self) -> str:
+        """Trials are reused only under an equal one."""
+        facts = [self.device, self.limits.model_dump(), self.card, dict(self.versions), self.kind]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+class Measurer(ABC):
+    """Its methods may be called from several threads."""
+
+    environment: Environment
+
+    @abstractmethod
+    def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
+        """Check each config, and time the right ones against torch. One outcome each, in order."""
+
+    def space(self, problem: Problem, backend: str) -> Sequence[Candidate]:
+        """The backend's configs that `race` can be asked about."""
+        return get_backend(backend).space(problem, self.environment.limits)
+
+    def knows(self, problem: Problem, config: Config | None = None) -> bool:
+        """Whether the problem, and the config on it, can be raced. A recording holds only some."""
+        return True
+
+    def expect(self, problem: Problem, configs: Sequence[Config]) -> None:  # noqa: B027
+        """A hint that these will be raced later."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up the card and any processes."""

@@ -1,0 +1,112 @@
+"""Random operands for one weight, and their product in float64. Every M uses the first rows of one A."""
+
+from typing import NamedTuple
+
+import torch
+
+from tuning_tables import Op, Problem
+from tuning_tables.ops import SCALE_BLOCK
+
+_L2_WALKS = 5.2
+_MAX_COPIES = 96
+_MANY_COPIES_UP_TO = 1024
+_CHUNK_ELEMENTS = 1 << 25
+
+
+class Family(NamedTuple):
+    """Problems of one family share their operands and their unscaled product."""
+
+    dtype: torch.dtype
+    block_scaled: bool
+    n: int
+    k: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Family":
+        dtype = {Op.BF16: torch.bfloat16, Op.FP16: torch.float16}.get(problem.op, torch.float8_e4m3fn)
+        return cls(dtype, problem.op is Op.FP8_BLOCK, problem.n, problem.k)
+
+
+class Case(NamedTuple):
+    """The tensors of one problem, with scales shaped as torch takes them."""
+
+    problem: Problem
+    a: torch.Tensor
+    weights: list[torch.Tensor]
+    scale_a: torch.Tensor | None
+    scale_w: torch.Tensor | None
+    guarded_d: torch.Tensor
+    """D, and one more row that nothing may write."""
+    sums: torch.Tensor
+    """The product with the first weight, before any scales that apply at the end."""
+
+    @property
+    def d(self) -> torch.Tensor:
+        return self.guarded_d[:-1]
+
+    def torch_call(self, weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        if self.scale_a is None or self.scale_w is None:
+            return torch.mm(self.a, weight.t(), out=out)
+        fast = self.problem.op.is_fast
+        return torch._scaled_mm(
+            self.a, weight.t(), self.scale_a, self.scale_w, out_dtype=out.dtype, use_fast_accum=fast, out=out
+        )
+
+
+class Operands:
+    def __init__(self, family: Family, l2_bytes: int, device: str = "cuda") -> None:
+        self._family, self._device = family, device
+        self._generator = torch.Generator(device).manual_seed(family.n + family.k)
+        weight = self._normal(family.n)
+        copies = min(_MAX_COPIES, max(2, -int(-_L2_WALKS * l2_bytes // weight.nbytes)))
+        self._weights = [weight, *(weight.clone() for _ in range(copies - 1))]
+        self._k_blocks = -(-family.k // SCALE_BLOCK)
+        blocks = (-(-family.n // SCALE_BLOCK), self._k_blocks)
+        self._scale_w = self._scales(1.7, *(blocks if family.block_scaled else (family.n, 1)))
+        self._grow(1)
+
+    def case(self, problem: Problem) -> Case:
+        op, m, _, _ = problem
+        if m > len(self._a):
+            self._grow(m)
+        scale_a: torch.Tensor | None = None
+        scale_w: torch.Tensor | None = None
+        if op is Op.FP8_BLOCK:
+            scale_a = torch.empty(self._k_blocks, m, device=self._device).t().copy_(self._scale_a[:m])
+            scale_w = self._scale_w.t()
+        elif op.is_rowwise:
+            scale_a, scale_w = self._scale_a[:m], self._scale_w.view(1, -1)
+        elif op.is_fp8:
+            scale_a, scale_w = self._scale_a[0, 0], self._scale_w[0, 0]
+        weights = self._weights if m <= _MANY_COPIES_UP_TO else self._weights[:2]
+        return Case(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
+
+    def _grow(self, m: int) -> None:
+        dtype, block_scaled, n, k = self._family
+        rows = m if m > 2048 else max(256, 1 << (m - 1).bit_length())
+        self._sums = self._d = torch.empty(0)
+        if self._device != "cpu":
+            torch.cuda.empty_cache()
+        self._a = self._normal(rows)
+        self._scale_a = self._scales(0.3, rows, self._k_blocks if block_scaled else 1)
+        self._d = torch.empty(rows + 1, n, dtype=dtype if dtype.itemsize == 2 else torch.bfloat16, device=self._device)
+        self._sums = torch.empty(rows, n, device=self._device)
+        step = max(1, min(4096, _CHUNK_ELEMENTS // k // SCALE_BLOCK * SCALE_BLOCK or SCALE_BLOCK))
+        for column in range(0, n, step):
+            w = self._weights[0][column : column + step].double()
+            if block_scaled:
+                scales = self._scale_w[column // SCALE_BLOCK : (column + step) // SCALE_BLOCK]
+                w *= scales.repeat_interleave(SCALE_BLOCK, 0)[: len(w)].repeat_interleave(SCALE_BLOCK, 1)[:, :k]
+            for row in range(0, rows, step):
+                a = self._a[row : row + step].double()
+                if block_scaled:
+                    a *= self._scale_a[row : row + step].repeat_interleave(SCALE_BLOCK, 1)[:, :k]
+                self._sums[row : row + step, column : column + step] = a @ w.t()
+
+    def _normal(self, rows: int) -> torch.Tensor:
+        shape = (rows, self._family.k)
+        values = torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.float16)
+        return values.to(self._family.dtype)
+
+    def _scales(self, size: float, *shape: int) -> torch.Tensor:
+        return size * (0.5 + torch.rand(shape, generator=self._generator, device=self._device))

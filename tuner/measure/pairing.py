@@ -1,0 +1,21 @@
+"""Comparing two contenders round by round, which cancels the drift of clocks and power."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_LEAST_NOISE = 0.002
+
+
+class Paired(NamedTuple):
+    speedup: float
+    noise: float
+    """About two standard errors of `speedup`, as a share of it."""
+
+
+def paired(times: Sequence[float], baseline: Sequence[float]) -> Paired:
+    logs = [math.log(theirs / ours) for ours, theirs in zip(times, baseline, strict=True)]
+    middle = statistics.median(logs)
+    deviation = 1.4826 * statistics.median(abs(log - middle) for log in logs)
+    return Paired(math.exp(middle), max(_LEAST_NOISE, 2 * 1.2533 * deviation / math.sqrt(len(logs))))

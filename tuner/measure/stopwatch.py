@@ -1,0 +1,69 @@
+"""The timing protocol. docs/tuning.md gives the reason for each step."""
+
+import random
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+Product = Callable[[torch.Tensor], object]
+"""Runs one product with the given copy of the weight, on the current stream."""
+
+_L2_CLEARS = 4
+
+
+class Stopwatch:
+    """Times CUDA graphs on the current card. It makes a stream of its own current, since capture needs one."""
+
+    def __init__(self, l2_bytes: int) -> None:
+        torch.cuda.set_stream(torch.cuda.Stream())
+        self._spacer = torch.zeros(4096, device="cuda")
+        self._other = torch.randn(_L2_CLEARS * l2_bytes // 4, device="cuda")
+        self._pool = torch.cuda.graph_pool_handle()
+        self._events: list[torch.cuda.Event] = []
+        self._empty: dict[int, tuple[torch.cuda.CUDAGraph, float]] = {}
+        self._random = random.Random(0)
+        self._spacers_us(1)  # its graph keeps the shared pool alive
+
+    def capture(self, product: Product, weights: Sequence[torch.Tensor]) -> torch.cuda.CUDAGraph:
+        """A graph that walks the copies with a small ordinary kernel before each product, as a model has."""
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool)
+        try:
+            for weight in weights:
+                self._spacer.add_(1)
+                product(weight)
+        finally:
+            graph.capture_end()
+        return graph
+
+    def race(self, graphs: Sequence[torch.cuda.CUDAGraph], copies: int, rounds: int) -> list[list[float]]:
+        """For each graph, the µs of one product in each round."""
+        spacers = self._spacers_us(copies)
+        return [[max(0.01, (time - spacers) / copies) for time in times] for times in self._replay(graphs, rounds)]
+
+    def _spacers_us(self, copies: int) -> float:
+        if copies not in self._empty:
+            self._spacer.add_(1)
+            graph = self.capture(lambda _: None, [self._spacer] * copies)
+            self._empty[copies] = graph, statistics.median(self._replay([graph], 31)[0])
+        return self._empty[copies][1]
+
+    def _replay(self, graphs: Sequence[torch.cuda.CUDAGraph], rounds: int) -> list[list[float]]:
+        """Queued with no pause, in a new order each round, each from a cleared L2. A first replay uploads the graph."""
+        order = [at for _ in range(rounds) for at in self._random.sample(range(len(graphs)), len(graphs))]
+        self._events += [torch.cuda.Event(enable_timing=True) for _ in range(2 * len(order) - len(self._events))]
+        marks = list(zip(order, self._events[::2], self._events[1::2], strict=False))
+        stream = torch.cuda.current_stream()
+        for graph in graphs:
+            graph.replay()
+        for at, start, end in marks:
+            self._other.sum()
+            start.record(stream)
+            graphs[at].replay()
+            end.record(stream)
+        stream.synchronize()
+        times: list[list[float]] = [[] for _ in graphs]
+        for at, start, end in marks:
+            times[at].append(1e3 * start.elapsed_time(end))
+        return times

@@ -1,0 +1,118 @@
+"""Races on the card, in this process. A kernel that crashes takes the process with it."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import torch
+
+from dispatch.backends import Call, get_backend
+from dispatch.cuda import driver
+from dispatch.errors import BuildError, CudaError, UnsupportedCallError
+from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
+
+from .check import Checker
+from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
+from .operands import Case, Family, Operands
+from .pairing import paired
+from .stopwatch import Product, Stopwatch
+
+_KEPT_WEIGHTS, _KEPT_PROBLEMS = 2, 4
+
+
+@dataclass
+class _Heat:
+    """One problem, and the graph and error of each config that has passed the check on it."""
+
+    case: Case
+    torch_error: float
+    passed: dict[Config, tuple[torch.cuda.CUDAGraph, float]] = field(default_factory=dict)
+
+
+class Workbench:
+    def __init__(self, index: int, limits: DeviceLimits | None = None) -> None:
+        """`limits` are those that kernels are built for, where they are not the card's own."""
+        torch.cuda.set_device(index)
+        self._index, self._l2_bytes = index, driver.card(index).limits.l2_bytes
+        self._limits = limits or driver.card(index).limits
+        self.stopwatch, self.checker = Stopwatch(self._l2_bytes), Checker(index)
+        self._operands: dict[Family, Operands] = {}
+        self._heat = lru_cache(_KEPT_PROBLEMS)(self._new_heat)
+
+    def case(self, problem: Problem) -> Case:
+        family = Family.of(problem)
+        operands = self._operands.pop(family, None)
+        if operands is None:
+            if len(self._operands) >= _KEPT_WEIGHTS:
+                self._heat.cache_clear()
+                del self._operands[next(iter(self._operands))]
+            operands = Operands(family, self._l2_bytes)
+        self._operands[family] = operands
+        return operands.case(problem)
+
+    def product(self, case: Case, config: Config) -> Product:
+        if isinstance(config, TorchConfig):
+            return partial(case.torch_call, out=case.d)
+        launch = get_backend(config.backend).prepare(config, Call.dense(case.problem), self._index, self._limits)
+        a, d, stream = case.a.data_ptr(), case.d.data_ptr(), torch.cuda.current_stream().cuda_stream
+        scale_a, scale_w = (0 if scale is None else scale.data_ptr() for scale in (case.scale_a, case.scale_w))
+        return lambda weight: launch(a, weight.data_ptr(), d, scale_a, scale_w, 0, stream)
+
+    def race(
+        self,
+        problem: Problem,
+        configs: Sequence[Config],
+        rounds: int,
+        announce: Callable[[int | None], None] = lambda _: None,
+    ) -> list[Outcome]:
+        """`announce` is told which config is about to run for the first time, and None before all run together."""
+        heat = self._heat(problem)
+        failures: dict[Config, Outcome] = {}
+        for at, config in enumerate(configs):
+            if config not in heat.passed:
+                announce(at)
+                if failure := self._admit(heat, config):
+                    failures[config] = failure
+        announce(None)
+        field = list(dict.fromkeys([TorchConfig(), *(config for config in configs if config not in failures)]))
+        graphs = [heat.passed[config][0] for config in field]
+        controlled = rounds >= FINAL_ROUNDS
+        times = self.stopwatch.race(graphs + graphs[:controlled], len(heat.case.weights), rounds)
+        baseline_us = statistics.median(times[0])
+        control = abs(paired(times[-1], times[0]).speedup - 1) if controlled else 0.0
+        outcomes = dict(failures)
+        for config, own in zip(field, times, strict=False):
+            speedup, noise = paired(own, times[0])
+            error = heat.passed[config][1]
+            outcomes[config] = Outcome(
+                config, Status.OK, baseline_us / speedup, baseline_us, max(noise, control), error, rounds
+            )
+        return [outcomes[config] for config in configs]
+
+    def _new_heat(self, problem: Problem) -> _Heat:
+        try:
+            case = self.case(problem)
+            product = self.product(case, TorchConfig())
+            error = self.checker.compare(case, partial(product, case.weights[0])).error
+        except (RuntimeError, ValueError) as refusal:
+            cause = "it does not fit" if isinstance(refusal, torch.OutOfMemoryError) else "torch's own call fails"
+            raise MeasureError(f"{problem}: {cause}: {str(refusal).splitlines()[0]}") from None
+        if not error < 0.1:
+            raise MeasureError(f"{problem}: torch's own result is wrong, with a relative error of {error:.3f}")
+        return _Heat(case, error, {TorchConfig(): (self.stopwatch.capture(product, case.weights), error)})
+
+    def _admit(self, heat: _Heat, config: Config) -> Outcome | None:
+        case = heat.case
+        try:
+            product = self.product(case, config)
+            comparison = self.checker.compare(case, partial(product, case.weights[0]), heat.torch_error)
+        except BuildError as error:
+            return Outcome(config, Status.UNBUILT, message=str(error))
+        except (UnsupportedCallError, CudaError) as error:
+            torch.cuda.synchronize()  # raises if the fault has spoilt the context
+            return Outcome(config, Status.REFUSED, message=str(error))
+        if fault := comparison.fault(heat.torch_error, case.problem.m * case.problem.n):
+            return Outcome(config, Status.WRONG, error=comparison.error, message=fault)
+        heat.passed[config] = self.stopwatch.capture(product, case.weights), comparison.error
+        return None
