@@ -51,7 +51,7 @@ class Op(StrEnum):
 
 FP8_OPS = (Op.FP8_TENSOR, Op.FP8_ROW, Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
 HALF_OPS = (Op.BF16, Op.FP16)
-TUNABLE_OPS = HALF_OPS + FP8_OPS
+TUNABLE_OPS = (*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK)
 """The ops that have kernels. The others can be named in shape lists and tables, and always go to torch."""
 
 

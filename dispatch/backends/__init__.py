@@ -7,7 +7,7 @@ from typing import Any
 
 from tuning_tables import InputError
 
-from .base import ALIGNMENT, Backend, Call, Candidate, Launch
+from .base import ALIGNMENT, SPACE_SIZE, Backend, Call, Candidate, Launch
 
 BACKEND_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg))
 
@@ -21,4 +21,4 @@ def get_backend(name: str) -> Backend[Any]:
     return backend
 
 
-__all__ = ["ALIGNMENT", "BACKEND_NAMES", "Backend", "Call", "Candidate", "Launch", "get_backend"]
+__all__ = ["ALIGNMENT", "BACKEND_NAMES", "SPACE_SIZE", "Backend", "Call", "Candidate", "Launch", "get_backend"]

@@ -11,6 +11,8 @@ from ..cuda.cache import Binary
 ALIGNMENT = 16
 """A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
 
+SPACE_SIZE = 400
+
 
 class Call(NamedTuple):
     """All that a launch needs besides addresses. Rows of A, W and D are contiguous; strides count elements."""
@@ -32,6 +34,8 @@ class Call(NamedTuple):
     scale_a_k_step: int = 0
     """With block scales, the steps are strides: from one token or block of weights to the next, and these along K."""
     scale_w_k_step: int = 0
+    dependent: bool = False
+    """The kernel before is one of ours, so this one may start while that one ends. A backend may ignore it."""
 
     @classmethod
     def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
@@ -63,20 +67,27 @@ class Candidate(NamedTuple):
     config: Config
     estimate_us: float
     """A guess from waves and the roofline. Only its ratio to the same backend's other guesses matters."""
-    axes: Mapping[str, float]
-    """Its place in the search space. Configs that differ by about 1 on an axis are unlike; names are the backend's."""
+    axes: Mapping[str, int]
+    """Its place in the search space, under the backend's own names. Values twice apart, or 0 and 1, are unlike."""
 
 
 class Backend(ABC, Generic[ConfigT]):
     """A family of kernels. Its folder in `dispatch/backends/` has its name and exports an instance as `BACKEND`."""
+
+    version_names: tuple[str, ...]
+    """The keys of `versions`."""
 
     @abstractmethod
     def versions(self) -> Mapping[str, str]:
         """What its rows depend on, by name: its own kernel, and its compiler or library."""
 
     @abstractmethod
-    def space(self, problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
-        """The configs worth trying, best guess first; none where it cannot run the problem."""
+    def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
+        """Up to `size` configs worth trying, best guess first; none where it cannot run the problem."""
+
+    @abstractmethod
+    def assess(self, configs: Sequence[ConfigT], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+        """Any legal configs as the search sees them, with no card needed."""
 
     @abstractmethod
     def build_key(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Hashable:

@@ -5,7 +5,6 @@ from typing import Any
 from .driver import api, checked
 
 _STAND_IN = 1 << 20
-PROMOTION = 3
 
 
 def tensor_map(rows: int, columns: int, stride: int, element_bytes: int, box_rows: int, box_columns: int) -> Any:
@@ -23,7 +22,7 @@ def tensor_map(rows: int, columns: int, stride: int, element_bytes: int, box_row
             [cu.cuuint32_t(1), cu.cuuint32_t(1)],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box_columns * element_bytes}B"),
-            cu.CUtensorMapL2promotion(PROMOTION),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )

@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from dispatch.backends import Candidate, get_backend
+from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Config, DeviceLimits, GemmDispatchError, OriginKind, Problem
+from tuning_tables.configs import config_from_json
 
 FINAL_ROUNDS = 20
 """A race of this many rounds follows the whole protocol, control included. Shorter ones only screen."""
@@ -17,6 +18,10 @@ FINAL_ROUNDS = 20
 
 class MeasureError(GemmDispatchError, RuntimeError):
     """A problem cannot be measured at all, whatever the config."""
+
+
+class CardLostError(GemmDispatchError, RuntimeError):
+    """This measurer can measure nothing more. Another may take over its work."""
 
 
 class Status(StrEnum):
@@ -48,6 +53,14 @@ class Outcome(NamedTuple):
     def speedup(self) -> float:
         return self.baseline_us / self.time_us if self.time_us and self.baseline_us else 0.0
 
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"config": self.config.to_json(), "status": self.status.value}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Outcome":
+        fields = {name: stored[name] for name in cls._fields}
+        return cls(**fields | {"config": config_from_json(stored["config"]), "status": Status(stored["status"])})
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -58,6 +71,11 @@ class Environment:
     card: str
     versions: Mapping[str, str]
     kind: OriginKind = OriginKind.MEASURED
+
+    def versions_for(self, backend: str) -> dict[str, str]:
+        """Those that a row of this backend depends on."""
+        own = get_backend(backend).version_names if backend in BACKEND_NAMES else ()
+        return {name: value for name, value in self.versions.items() if name in ("driver", "torch", *own)}
 
     @property
     def fingerprint(self) -> str:
@@ -70,14 +88,16 @@ class Measurer(ABC):
     """Its methods may be called from several threads."""
 
     environment: Environment
+    compiles = False
+    """Whether `expect` is of any use."""
 
     @abstractmethod
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
         """Check each config, and time the right ones against torch. One outcome each, in order."""
 
-    def space(self, problem: Problem, backend: str) -> Sequence[Candidate]:
+    def space(self, problem: Problem, backend: str, size: int = SPACE_SIZE) -> Sequence[Candidate]:
         """The backend's configs that `race` can be asked about."""
-        return get_backend(backend).space(problem, self.environment.limits)
+        return get_backend(backend).space(problem, self.environment.limits, size)
 
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
         """Whether the problem, and the config on it, can be raced. A recording holds only some."""

@@ -18,7 +18,7 @@ from .operands import Case, Family, Operands
 from .pairing import paired
 from .stopwatch import Product, Stopwatch
 
-_KEPT_WEIGHTS, _KEPT_PROBLEMS = 2, 4
+_KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from ..devices import DeviceLimits
-from ..ops import TUNABLE_OPS, Op
+from ..ops import FP8_OPS, HALF_OPS, Op
 from .base import Config, Flag
 
 NO_REDUCTION = 0
@@ -37,7 +37,7 @@ class CublasLtConfig(Config):
     cluster_shape_id: _ShortId = 0
 
     def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        if op not in TUNABLE_OPS:
+        if op not in HALF_OPS + FP8_OPS:
             return f"the cublaslt backend does not run {op}"
         if limits.arch < (oldest := 89 if op.is_fp8 else 80):
             return f"the cublaslt backend needs sm_{oldest} or later for {op}, and this card is sm_{limits.arch}"

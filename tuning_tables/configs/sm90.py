@@ -62,8 +62,6 @@ class Sm90Config(Config):
     raster_group: Natural = 0
     evict_weights_first: Flag = False
     prefetch_bytes: Natural = 0
-    prefetch_run: Natural = 0
-    dependent_launch: Flag = False
 
     def layout(self, op: Op) -> Layout:
         """How this config divides a block's threads, registers and shared memory."""

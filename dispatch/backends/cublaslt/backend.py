@@ -8,16 +8,18 @@ from tuning_tables.configs.cublaslt import CublasLtConfig
 
 from ...cuda import driver
 from ...errors import UnsupportedCallError
-from ..base import Backend, Call, Candidate, Launch
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch
 from . import library as lt
 from .description import Description
 
 
 class CublasLtBackend(Backend[CublasLtConfig]):
+    version_names = ("cublaslt",)
+
     def versions(self) -> Mapping[str, str]:
         return {"cublaslt": lt.release()}
 
-    def space(self, problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
+    def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
         def is_legal(config: CublasLtConfig) -> bool:
             return not config.illegal_reason(problem.op, limits, problem.n, problem.k)
 
@@ -37,7 +39,10 @@ class CublasLtBackend(Backend[CublasLtConfig]):
                     description.rebuild(config, handle)
                     configs.append(config)
         # The library gives an order and no times.
-        return [Candidate(config, 1 + rank / 50, {"rank": rank / 2}) for rank, config in enumerate(configs)]
+        return [Candidate(config, 1 + rank / 50, _axes(config)) for rank, config in enumerate(configs[:size])]
+
+    def assess(self, configs: Sequence[CublasLtConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+        return [Candidate(config, 1.0, _axes(config)) for config in configs]
 
     def space_needs_card(self) -> bool:
         return True
@@ -60,3 +65,10 @@ class CublasLtBackend(Backend[CublasLtConfig]):
         with driver.on_card(index):
             algorithm, workspace_bytes = description.rebuild(config, lt.handle(index))
         return MatmulLaunch(description, algorithm, workspace_bytes, index)
+
+
+def _axes(config: CublasLtConfig) -> dict[str, int]:
+    """An id is a name and not a size, so each of its low bits is an axis."""
+    ids = {"tile": config.tile_id, "cluster": config.cluster_shape_id}
+    bits = {f"{name}_bit_{bit}": number >> bit & 1 for name, number in ids.items() for bit in range(3)}
+    return bits | {"library_splits": abs(config.splits)}

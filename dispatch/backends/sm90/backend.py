@@ -6,19 +6,23 @@ from tuning_tables import DeviceLimits, Problem, Sm90Config
 
 from ...cuda import cache, nvrtc
 from ...errors import BuildError, UnsupportedCallError
-from ..base import Backend, Call, Candidate, Launch
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch
+from . import space
 from .launch import Sm90Launch
 from .program import Variant, kernel_version, program
 
 
 class Sm90Backend(Backend[Sm90Config]):
+    version_names = ("sm90", "nvrtc")
+
     def versions(self) -> Mapping[str, str]:
         return {"sm90": kernel_version(), "nvrtc": nvrtc.version()}
 
-    def space(self, problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
-        from .space import candidates
+    def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
+        return space.candidates(problem, limits, size)
 
-        return candidates(problem, limits)
+    def assess(self, configs: Sequence[Sm90Config], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+        return space.assess(configs, problem, limits)
 
     def build_key(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Variant:
         return Variant.of(config, call.op, call.half_out, limits)

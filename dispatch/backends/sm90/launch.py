@@ -41,7 +41,7 @@ class Sm90Launch:
         self._launcher = Launcher(
             function,
             launch_config(
-                [ready.blocks], layout.threads, shared_bytes, cluster=cluster, dependent=config.dependent_launch
+                [ready.blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent
             ),
             [*(each.getPtr() for each in self._maps), ctypes.addressof(self._params)],
             index,
@@ -59,7 +59,7 @@ class Sm90Launch:
                 self._w = self._point(1, w)
             if d != self._d:
                 self._d = self._point(2, d)
-            _write_addresses(self._params, 0, w, d, scale_a, scale_w, bias)
+            _write_addresses(self._params, 0, d, scale_a, scale_w, bias, w)
             self._launcher(stream)
 
     def _point(self, which: int, address: int) -> int:

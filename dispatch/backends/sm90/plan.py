@@ -34,17 +34,17 @@ class Params(ctypes.Structure):
     """Mirrors `kernel/params.cuh`."""
 
     _fields_ = (
-        *_fields(ctypes.c_uint64, "w d scale_a scale_w bias stride_w_bytes stride_d policy_a policy_w"),
+        *_fields(ctypes.c_uint64, "d scale_a scale_w bias w stride_w_bytes stride_d policy_w policy_a"),
         *_fields(
             ctypes.c_uint32,
-            """m n k_bytes tile_m tile_n scale_a_step scale_w_step scale_a_k_step scale_w_k_step
+            """prefetch_rows_each prefetch_rows prefetch_bytes
+            m n k_bytes tile_m tile_n scale_a_step scale_w_step scale_a_k_step scale_w_k_step
             stages slice_stride q_offset expected_bytes outbox_offset factors_offset block_scales_offset barriers_offset
             skipped_stages skipped_parity cluster_n cluster_m splits place_n_table place_m_table split_table column_mask
             share_a share_w k_tiles_each k_tiles_over
             slots clusters along_m fast_tiles slow_tiles strip_height last_group snake""",
         ),
         *_fields(Divisor, "strip_slots group_slots group_width last_width"),
-        *_fields(ctypes.c_uint32, "prefetch_bytes prefetch_run"),
     )
 
 
@@ -70,6 +70,11 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
     route = walk(config, call.m, call.n, resident_clusters)
     if route.slots * config.cluster_blocks >= 2**30:
         raise UnsupportedCallError("the output has too many tiles")
+    first_wave = min(route.clusters, resident_clusters)
+    columns = ceil_div(first_wave, route.group_width) if route.along_m else min(first_wave, route.group_width)
+    shortest_split = (call.k - (k_tiles - k_tiles // layout.splits) * tile_k) * call.op.element_bytes
+    prefetch_bytes = min(config.prefetch_bytes, shortest_split)
+    prefetch_rows = min(call.n, columns * cluster_n * tile_n) if prefetch_bytes else 0
     ranks = range(config.cluster_blocks)
     numbers = route._asdict()
     params = Params(
@@ -107,8 +112,9 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         share_w=share_w,
         k_tiles_each=k_tiles // layout.splits,
         k_tiles_over=k_tiles % layout.splits,
-        prefetch_bytes=config.prefetch_bytes,
-        prefetch_run=config.prefetch_run,
+        prefetch_rows_each=ceil_div(prefetch_rows, first_wave * config.cluster_blocks),
+        prefetch_rows=prefetch_rows,
+        prefetch_bytes=prefetch_bytes,
         **{name: Divisor.of(numbers.pop(name)) for name, kind in Params._fields_ if kind is Divisor},
         **numbers,
     )

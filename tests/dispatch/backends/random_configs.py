@@ -52,11 +52,11 @@ def random_use(rng, kernel, op, half_out):
             "raster_group": rng.choice([0, 1, 3, 8]),
             "evict_weights_first": rng.random() < 0.5,
             "prefetch_bytes": rng.choice([0, 128, 1024]),
-            "dependent_launch": rng.random() < 0.5,
         }
         return kernel.model_copy(update=changes)
 
     call = make_call(op, m, n, k, pad=rng.choice([0, 0, 16]), half_out=half_out, bias=rng.random() < 0.5)
+    call = call._replace(dependent=rng.random() < 0.5)
     if op.is_rowwise and rng.random() < 0.3:
         call = call._replace(**{rng.choice(["scale_a_step", "scale_w_step"]): 0})
     if op is Op.FP8_BLOCK and rng.random() < 0.5:

@@ -5,7 +5,8 @@
 #include "shared.cuh"
 
 constexpr int FRAGMENTS = (TILE_Q + 15) / 16;
-constexpr int BOXED_FRAGMENTS = STORE_BUFFERS ? TILE_Q / 64 * 4 : 0;
+constexpr int BOXES_IN_BAND = STORE_BUFFERS ? TILE_Q / 64 : 0;
+constexpr int BOXES = BANDS * BOXES_IN_BAND;
 constexpr int BOX_BYTES = 64 * 64 * 2;
 
 DEVICE constexpr int fragment_sums(int fragment) { return 16 * fragment + 8 < TILE_Q ? 8 : 4; }
@@ -15,8 +16,15 @@ struct Rounded {
   u32 matrices[2][2];
 };
 
+// What a call needs done to its sums. Reading a factor for each column is much of an epilogue's time, so calls
+// that need fewer have a way of their own.
+enum class Finish { ONE_SCALE, VECTOR_SCALES, WITH_BIAS };
+
 // The factors that go with one thread's two P rows of a band.
+template <Finish FINISH>
 struct Band {
+  static constexpr bool BIASED = FINISH == Finish::WITH_BIAS, VECTORS = SCALED_AT_END && FINISH != Finish::ONE_SCALE;
+
   const Params& p;
   int row;  // the first P row of this warp, within the tile
   float scales[2], biases[2];
@@ -25,15 +33,17 @@ struct Band {
     const Shared shared{p};
     UNROLLED for (int h = 0; h < 2; ++h) {
       const int offset = 4 * (row + 8 * h + threadIdx.x % 32 / 4);
-      if constexpr (SCALED_AT_END) scales[h] = load_shared((SWAPPED ? shared.weight_scales() : shared.token_scales()) + offset);
-      if constexpr (SWAPPED) biases[h] = load_shared(shared.biases() + offset);
+      if constexpr (VECTORS) scales[h] = load_shared((SWAPPED ? shared.weight_scales() : shared.token_scales()) + offset);
+      if constexpr (SCALED_AT_END && !VECTORS) scales[h] = h ? scales[0] : load_shared(shared.weight_scales());
+      if constexpr (BIASED && SWAPPED) biases[h] = load_shared(shared.biases() + offset);
     }
   }
 
   // Swapped or not, the operations and their order are the same, and so are the bits.
   DEVICE float finish(float sum, int h, float q_scale, float q_bias) const {
-    const float bias = SWAPPED ? biases[h] : q_bias;
-    if constexpr (!SCALED_AT_END) return sum + bias;
+    const float bias = !BIASED ? -0.f : SWAPPED ? biases[h] : q_bias;
+    if constexpr (!SCALED_AT_END) return BIASED ? sum + bias : sum;
+    if constexpr (!VECTORS) return sum * scales[h];
     return fmaf(sum * (SWAPPED ? q_scale : scales[h]), SWAPPED ? scales[h] : q_scale, bias);
   }
 
@@ -43,8 +53,8 @@ struct Band {
     UNROLLED for (int j = 0; j < fragment_sums(fragment) / 4; ++j) {
       const int offset = 4 * (16 * fragment + 8 * j + threadIdx.x % 4 * 2);
       float2 scale{}, bias{};
-      if constexpr (SCALED_AT_END) scale = load_shared2((SWAPPED ? shared.token_scales() : shared.weight_scales()) + offset);
-      if constexpr (!SWAPPED) bias = load_shared2(shared.biases() + offset);
+      if constexpr (VECTORS) scale = load_shared2((SWAPPED ? shared.token_scales() : shared.weight_scales()) + offset);
+      if constexpr (BIASED && !SWAPPED) bias = load_shared2(shared.biases() + offset);
       UNROLLED for (int h = 0; h < 2; ++h) {
         const float* pair = sums + 4 * j + 2 * h;
         out.matrices[j][h] = pack<HALF_OUT>(finish(pair[0], h, scale.x, bias.x), finish(pair[1], h, scale.y, bias.y));
@@ -81,34 +91,55 @@ struct Epilogue {
   const Params& p;
   const TensorMap& map_d;
   int warpgroup, member;
-  int buffer = 0;
 
-  DEVICE void run(const Sums& sums, const Tiles& tile) {
+  DEVICE void run(const Sums& sums, const Tiles& tile) const {
+    if (p.bias)
+      store<Finish::WITH_BIAS>(sums, tile);
+    else if (SCALED_AT_END && !p.has_one_scale())
+      store<Finish::VECTOR_SCALES>(sums, tile);
+    else
+      store<Finish::ONE_SCALE>(sums, tile);
+  }
+
+  template <Finish FINISH>
+  DEVICE void store(const Sums& sums, const Tiles& tile) const {
+    if constexpr (BOXES > 0) {
+      UNROLLED for (int first = 0; first < BOXES; first += STORE_BUFFERS) store_boxes<FINISH>(sums, tile, first);
+    }
     UNROLLED for (int index = 0; index < BANDS; ++index) {
-      const Band band(p, member * BANDS + index);
-      UNROLLED for (int first = 0; first < BOXED_FRAGMENTS; first += 4) store_boxed(sums[index], band, tile, first);
-      UNROLLED for (int fragment = BOXED_FRAGMENTS; fragment < FRAGMENTS; ++fragment)
+      const Band<FINISH> band(p, member * BANDS + index);
+      UNROLLED for (int fragment = 4 * BOXES_IN_BAND; fragment < FRAGMENTS; ++fragment)
         band.store(tile, band.round(sums[index] + 8 * fragment, fragment), fragment);
     }
   }
 
-  DEVICE void store_boxed(const float* sums, const Band& band, const Tiles& tile, int first) {
-    const bool leader = threadIdx.x % 128 == 0;
-    const u32 box = Shared{p}.outbox() + (warpgroup * STORE_BUFFERS + buffer) * BOX_BYTES;
-    if (++buffer == STORE_BUFFERS) buffer = 0;
-    Rounded out[4];
-    UNROLLED for (int i = 0; i < 4; ++i) out[i] = band.round(sums + 8 * (first + i), first + i);
-    if (leader) wait_until_stores_have_read<STORE_BUFFERS ? STORE_BUFFERS - 1 : 0>();
+  // Fills every buffer, and hands them all over behind one fence.
+  template <Finish FINISH>
+  DEVICE void store_boxes(const Sums& sums, const Tiles& tile, int first) const {
+    constexpr int ACROSS = BOXES_IN_BAND ? BOXES_IN_BAND : 1;
+    const u32 buffers = Shared{p}.outbox() + warpgroup * STORE_BUFFERS * BOX_BYTES;
+    drain();
     named_sync(2 + warpgroup, 128);
-    UNROLLED for (int i = 0; i < 4; ++i) band.stage(box, out[i], first + i);
+    UNROLLED for (int box = first; box < min(BOXES, first + STORE_BUFFERS); ++box) {
+      const Band<FINISH> band(p, member * BANDS + box / ACROSS);
+      Rounded out[4];
+      UNROLLED for (int i = 0; i < 4; ++i) out[i] = band.round(sums[box / ACROSS] + 32 * (box % ACROSS) + 8 * i, box % ACROSS * 4 + i);
+      UNROLLED for (int i = 0; i < 4; ++i) band.stage(buffers + (box - first) * BOX_BYTES, out[i], i);
+    }
     publish_to_copy_engine();
     named_sync(2 + warpgroup, 128);
-    const int in_p = band.row, in_q = 16 * first;
-    if (leader) store_box(map_d, tile.n + (SWAPPED ? in_p : in_q), tile.m + (SWAPPED ? in_q : in_p), box);
+    if (leads()) {
+      UNROLLED for (int box = first; box < min(BOXES, first + STORE_BUFFERS); ++box) {
+        const int in_p = 64 * (member * BANDS + box / ACROSS), in_q = 64 * (box % ACROSS);
+        store_box(map_d, tile.n + (SWAPPED ? in_p : in_q), tile.m + (SWAPPED ? in_q : in_p), buffers + (box - first) * BOX_BYTES);
+      }
+    }
   }
+
+  DEVICE static bool leads() { return __shfl_sync(~0u, threadIdx.x % 128 / 32, 0) == 0 && elect_one(); }
 
   // The block's shared memory must last until the copy engine has read it.
   DEVICE void drain() const {
-    if (BOXED_FRAGMENTS && threadIdx.x % 128 == 0) wait_until_stores_have_read<0>();
+    if (BOXES && leads()) wait_until_stores_have_read<0>();
   }
 };

@@ -7,6 +7,7 @@
 constexpr int SLICE_BYTES = 128;                  // of K: one row of a swizzled tile, and the step of promotion
 constexpr int TEAM = PING_PONG ? 1 : CONSUMERS;   // warpgroups that share one tile
 constexpr int TILE_P = 64 * BANDS * TEAM;         // a launch may use fewer rows; the rest hold rubbish and are not stored
+constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 64);
 constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
 constexpr int SLICE_ELEMENTS = FP8 ? SLICE_BYTES : SLICE_BYTES / 2;
@@ -25,18 +26,16 @@ struct Divisor {
 };
 
 struct Params {
-  const char* w;
   u16* d;
   const float* scale_a;
   const float* scale_w;
   const u16* bias;
-  i64 stride_w_bytes;
-  i64 stride_d;
-  u64 policy_a;
-  u64 policy_w;
+  const char* w;
+  i64 stride_w_bytes, stride_d;
+  u64 policy_w, policy_a;
 
-  int m, n, k_bytes;
-  int tile_m, tile_n;
+  int prefetch_rows_each, prefetch_rows, prefetch_bytes;
+  int m, n, k_bytes, tile_m, tile_n;
   int scale_a_step, scale_w_step, scale_a_k_step, scale_w_k_step;
 
   // The ring, and the places of all else in shared memory.
@@ -54,5 +53,5 @@ struct Params {
   int slots, clusters, along_m, fast_tiles, slow_tiles, strip_height, last_group, snake;
   Divisor strip_slots, group_slots, group_width, last_width;
 
-  int prefetch_bytes, prefetch_run;
+  DEVICE bool has_one_scale() const { return !(scale_a_step | scale_w_step); }
 };

@@ -11,15 +11,21 @@ struct Feed {
   bool loads, shared;
   u16 ranks;
 
-  DEVICE void load(u32 slice, int column, int tile_row, Barrier full) const {
-    if (!shared)
-      load_box(slice + offset, map, column, tile_row, full.address, policy);
-    else if (loads)
-      multicast_box(slice + offset, map, column, tile_row + first_row, full.address, policy, ranks);
+  DEVICE void load(const Params& p, int stage, int k_tile, int tile_row) const {
+    const u32 full = Shared{p}.full(stage).address;
+    const auto to = [&](int s) { return Shared{p}.slice(stage, s) + offset; };
+    const auto column = [&](int s) { return (k_tile * SLICES + s) * SLICE_ELEMENTS; };
+    if (!shared) {
+      UNROLLED for (int s = 0; s < SLICES; ++s) load_box(to(s), map, column(s), tile_row, full, policy);
+    } else if (loads) {
+      ROLLED for (int s = 0; s < SLICES; ++s) multicast_box(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
+    }
   }
 };
 
+// For one whole warp. All that needs no barrier is done first, while the other warps set the barriers up.
 DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w) {
+  if (elect_one()) prefetch_map(map_w), prefetch_map(map_a);
   const Shared shared{p};
   const Place place(p);
   const int row_a = place.n * p.share_a, row_w = place.m * p.share_w;
@@ -27,44 +33,40 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
                row_a < p.tile_m, p.cluster_n > 1, u16(((1 << p.cluster_n) - 1) << (place.rank - place.n))};
   const Feed w{map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES,
                row_w < p.tile_n, p.cluster_m > 1, u16(p.column_mask << (place.rank - place.m * p.cluster_n))};
+  const bool multicast = a.shared || w.shared;
   const int first = place.first_k_tile(p), end = first + place.k_tiles(p);
-  Cursor at{0, 1};
   Tiles tile;
   bool more = tile.next(p, place);
+  shared.meet(multicast);
   wait_for_earlier_kernel();
-  for (; more; more = tile.next(p, place)) {
-    ROLLED for (int k = first; k < end; ++k, at.advance(p)) {
-      shared.empty(at.stage).watched_wait(at.parity);
-      const Barrier full = shared.full(at.stage);
-      full.arrive_expecting(p.expected_bytes);
-      UNROLLED for (int s = 0; s < SLICES; ++s)
-        w.load(shared.slice(at.stage, s), (k * SLICES + s) * SLICE_ELEMENTS, tile.n, full);
-      UNROLLED for (int s = 0; s < SLICES; ++s)
-        a.load(shared.slice(at.stage, s), (k * SLICES + s) * SLICE_ELEMENTS, tile.m, full);
-      if (p.prefetch_run && ((k - first) * SLICES * SLICE_BYTES & (p.prefetch_run - 1)) == 0) {
-        const int from = k * SLICES * SLICE_BYTES + p.prefetch_bytes;
-        const int bytes = min(p.prefetch_run, min(end * SLICES * SLICE_BYTES, p.k_bytes) - from);
-        if (bytes > 0)
-          ROLLED for (int row = tile.n; row < min(p.n, tile.n + p.tile_n); ++row)
-            prefetch_to_l2(p.w + row * p.stride_w_bytes + from, bytes, p.policy_w);
+  if (elect_one()) {
+    Cursor at{0, 1};
+    for (; more; more = tile.next(p, place)) {
+      ROLLED for (int k = first; k < end; ++k, at.advance(p)) {
+        shared.empty(at.stage).watched_wait(at.parity);
+        shared.full(at.stage).arrive_expecting(p.expected_bytes);
+        w.load(p, at.stage, k, tile.n);
+        a.load(p, at.stage, k, tile.m);
       }
     }
+    // Other blocks' consumers arrive on this block's barriers, so it must outlive their last arrival.
+    if (TRAP_WAITS || multicast)
+      ROLLED for (int left = p.stages; left; --left, at.advance(p)) shared.empty(at.stage).watched_wait(at.parity);
   }
-  // Other blocks' consumers arrive on this block's barriers, so it must outlive their last arrival.
-  if (TRAP_WAITS || a.shared || w.shared)
-    ROLLED for (int left = p.stages; left; --left, at.advance(p)) shared.empty(at.stage).watched_wait(at.parity);
+  __syncwarp();
+  if (SPLIT && !multicast) cluster_wait();
 }
 
-// Asks L2 for the start of the first weight tile. It needs no tensor map and no barrier, so it goes out first, and
-// it is right even while an earlier kernel still writes the weights: L2 is where those writes land.
-DEVICE void prefetch_weights(const Params& p, int warp, int warps) {
-  const Place place(p);
-  Tiles tile;
-  if (!p.prefetch_bytes || !tile.next(p, place) || tile.m) return;
-  const int from = place.first_k_tile(p) * SLICES * SLICE_BYTES;
-  const int bytes = min(min(p.prefetch_bytes, place.k_tiles(p) * SLICES * SLICE_BYTES), p.k_bytes - from);
+// Asks L2 for the first bytes of the weight rows that the first wave reads. It needs no tensor map, barrier or
+// schedule, so it goes out well before the first load; any block may ask for any row. It is right even while an
+// earlier kernel still writes the weights, since L2 is where those writes land.
+DEVICE void prefetch_weights(const Params& p, int warp) {
+  const int first = blockIdx.x * p.prefetch_rows_each, end = min(first + p.prefetch_rows_each, p.prefetch_rows);
   if (elect_one())
-    ROLLED for (int row = tile.n + warp; row < min(p.n, tile.n + p.tile_n); row += warps)
-      prefetch_to_l2(p.w + row * p.stride_w_bytes + from, bytes, p.policy_w);
+    ROLLED for (int split = 0; split < (SPLIT ? p.splits : 1); ++split) {
+      const int from = SPLIT ? (split * p.k_tiles_each + min(split, p.k_tiles_over)) * SLICES * SLICE_BYTES : 0;
+      ROLLED for (int row = first + warp; row < end; row += 4 * CONSUMERS)
+        prefetch_to_l2(p.w + row * p.stride_w_bytes + from, p.prefetch_bytes, p.policy_w);
+    }
   __syncwarp();
 }

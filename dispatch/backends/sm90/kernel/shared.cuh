@@ -31,19 +31,37 @@ struct Shared {
   DEVICE Barrier full(int stage) const { return barrier(6 + 2 * stage); }
   DEVICE Barrier empty(int stage) const { return barrier(7 + 2 * stage); }
 
-  // For one whole warp. Consumers arrive once for each warp.
-  DEVICE void init_barriers(int lane) const {
-    if (lane < p.stages) {
-      full(lane).init(BLOCK_SCALED ? 33 : 1);
-      empty(lane).init(4 * TEAM * p.cluster_n * p.cluster_m);
+  // Setting up one barrier takes about 30 ns, so the warps that would otherwise idle share the work.
+  DEVICE void init_full_barriers() const {
+    if (elect_one()) {
+      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALED ? 33 : 1);
     }
-    if (lane < 2) factors_full(lane).init(32);
-    if (lane == 2) factors_empty().init(4 * TEAM);
-    if (PING_PONG && lane < 2) turn(lane).init(4);
-    if (SPLIT && lane == 3) sums_full().init(1);
-    if (SPLIT && lane == 4) sums_empty().init(4 * TEAM * p.splits);
-    publish_barriers();
     __syncwarp();
+  }
+
+  // Consumers arrive once for each warp.
+  DEVICE void init_other_barriers(int warp) const {
+    if (elect_one()) {
+      ROLLED for (int stage = 4 * CONSUMERS - 1 - warp; stage < p.stages; stage += 4 * CONSUMERS)
+        empty(stage).init(4 * TEAM * p.cluster_n * p.cluster_m);
+      if (warp < 1 + PING_PONG) factors_full(warp).init(32);
+      if (warp == 2) factors_empty().init(4 * TEAM);
+      if (PING_PONG && warp < 2) turn(warp).init(4);
+      if (SPLIT && warp == 0) sums_full().init(1);
+      if (SPLIT && warp == 1) sums_empty().init(4 * TEAM * p.splits);
+    }
+    __syncwarp();
+  }
+
+  // Every warp calls this once. After it the block's barriers are ready, and with `with_cluster` its peers' too.
+  DEVICE void meet(bool with_cluster = true) const {
+    if (SPLIT || p.cluster_n * p.cluster_m > 1) {
+      publish_barriers();
+      cluster_arrive();
+      if (with_cluster) cluster_wait();
+    }
+    named_sync(1, THREADS);
+    let_next_kernel_start();
   }
 };
 

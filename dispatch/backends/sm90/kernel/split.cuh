@@ -46,7 +46,7 @@ struct Reduction {
     Shared{p}.sums_full().wait(count & 1);
     int owner = 0, round = 0;
     UNROLLED for (int index = 0; index < BANDS; ++index) {
-      const Band band(p, member * BANDS + index);
+      const Band<Finish::WITH_BIAS> band(p, member * BANDS + index);
       UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         if (owner == place.split) {
           float total[8] = {};

@@ -1,0 +1,103 @@
+"""A guess at the kernel's time from waves and the roofline, for many tilings at once.
+
+The constants are rough readings from an H100. They only order the candidates: the search learns their errors.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuning_tables import DeviceLimits, Problem
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
+
+_CYCLES_PER_US = 1600
+_MEMORY_BYTES_PER_US = 3.1e6
+_SM_BYTES_PER_US = 120e3
+_LOAD_LATENCY_US = 0.9
+_START_US = 2.1
+_TILE_AREA = 128 * 128
+
+Numbers = NDArray[np.float64]
+
+
+class Tilings(NamedTuple):
+    """Columns of numbers, one row for each layout and cluster."""
+
+    tile_m: Numbers
+    tile_n: Numbers
+    cluster_n: Numbers
+    cluster_m: Numbers
+    splits: Numbers
+    slices: Numbers
+    stages: Numbers
+    tensor_cycles: Numbers
+    serial_cycles: Numbers
+    ping_pong: Numbers
+    unbuffered: Numbers
+    resident: Numbers
+
+    @classmethod
+    def of(cls, blocks: Sequence[tuple[Layout, int, int]], limits: DeviceLimits) -> "Tilings":
+        """From layouts, each with its cluster's size along N and along M."""
+        rows = [
+            (
+                *((layout.tile_q, layout.tile_p) if layout.swapped else (layout.tile_p, layout.tile_q)),
+                *(cluster_n, cluster_m, layout.splits, layout.slices, layout.stages),
+                *_cycles(layout),
+                layout.ping_pong,
+                1 - layout.store_buffers(limits.shared_bytes) * 64 / (layout.bands * layout.tile_q),
+                resident_blocks(layout, limits),
+            )
+            for layout, cluster_n, cluster_m in blocks
+        ]
+        return cls(*np.array(rows, dtype=np.float64).reshape(-1, len(cls._fields)).T)
+
+
+def resident_blocks(layout: Layout, limits: DeviceLimits) -> int:
+    by_memory = (limits.shared_bytes + 1024) // (layout.offsets(limits.shared_bytes).end + 1024)
+    return max(1, min(by_memory, 65536 // (layout.threads * (layout.sum_registers + 40))))
+
+
+def _cycles(layout: Layout) -> tuple[float, float]:
+    """For one slice of K: how long the tensor cores are busy, and how long one warpgroup takes on its own."""
+    units = layout.bands * layout.tile_q // layout.mma_n
+    unit = 4 * max(layout.mma_n / 2, 18 + layout.mma_n / 4)  # narrow ones wait for shared memory
+    if not layout.partial_sums:
+        return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
+    promotion = 110 + (1.5 + 0.3 * layout.block_scaled) * layout.mma_n
+    stalls = units if layout.partial_sums == 1 else 1 / layout.slices
+    return units * layout.team * unit * (1 + 5 / layout.mma_n), units * unit + stalls * promotion
+
+
+def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
+    op, m, n, k = problem
+    sharers = t.cluster_n * t.cluster_m
+    cluster = sharers * t.splits
+    tiles_m = np.ceil(m / (t.tile_m * t.cluster_m)) * t.cluster_m
+    blocks = tiles_m * np.ceil(n / (t.tile_n * t.cluster_n)) * t.cluster_n * t.splits
+    # Clusters must fit inside a group of 16 or 18 SMs, so large ones leave some idle.
+    sms = np.where((cluster > 2) & (t.resident == 1), limits.sm_count * 10 // 11 // cluster * cluster, limits.sm_count)
+    waves = np.ceil(blocks / np.maximum(sms, 1))
+    together = np.minimum(waves, t.resident)
+    slices = np.ceil(np.ceil(k * op.element_bytes / (SLICE_BYTES * t.slices)) / t.splits) * t.slices
+    rows = np.minimum(t.tile_m, m) + t.tile_n
+
+    math_us = np.maximum(t.tensor_cycles, t.serial_cycles / together) / _CYCLES_PER_US
+    feed_us = rows * SLICE_BYTES / _SM_BYTES_PER_US
+    latency_us = _LOAD_LATENCY_US / ((t.stages - 1) * t.slices * together)
+    slice_us = _soft_max(math_us, feed_us, latency_us) * np.where((sharers > 1) & (waves > 2), 0.99, 1)
+
+    area = t.tile_m * t.tile_n / _TILE_AREA
+    epilogue_us = 0.15 + area * (0.45 + 0.3 * t.unbuffered) + (t.splits > 1) * (0.3 + 0.8 * area)
+    epilogues = np.where(t.ping_pong, 1.3, waves / together)
+    compute_us = 0.4 + waves * slices * slice_us + (epilogues - 1) * epilogue_us
+    memory_us = problem.traffic_bytes / _MEMORY_BYTES_PER_US * (1 + 0.04 / t.slices + 0.01 * (tiles_m > 1))
+    clustering_us = 0.25 * (sharers > 1) + 0.03 * t.splits
+    return _START_US + _soft_max(compute_us, memory_us) + epilogue_us + clustering_us + 0.01 * t.stages
+
+
+def _soft_max(*limits: Numbers) -> Numbers:
+    """Two limits that are close cost more than either alone."""
+    return np.asarray(sum(limit**10 for limit in limits) ** 0.1)

@@ -1,0 +1,92 @@
+"""The block layouts that the search draws on. They do not depend on the problem's size."""
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+
+from tuning_tables import DeviceLimits, Op
+from tuning_tables.configs.sm90_layout import STORE_BOX, Layout
+
+from .estimate import Tilings
+
+# Each Q width is a kernel of its own, so there are few. P is a launch argument, and may be any multiple of 8.
+_TOKEN_WIDTHS = (8, 16, 24, 32, *range(48, 257, 16))
+_WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 257, 16))
+_NARROW = 64
+_MOST_STAGES = 12
+_SPLITS = (1, 2, 3, 4, 8)
+
+
+@cache
+def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], Tilings]:
+    """Each layout at its deepest sound ring, with the clusters that suit it."""
+    blocks = []
+    for layout in _shapes(op):
+        if depths := ring_depths(layout, shared_bytes):
+            large = layout.tile_p >= 128 and layout.tile_q >= 96 and layout.splits == 1
+            clusters = [(1, 1), (1, 2), (2, 1)] if large and layout.tile_p == layout.padded_p else [(1, 1)]
+            blocks += [(layout._replace(stages=depth), *cluster) for depth in depths for cluster in clusters]
+    return blocks, Tilings.of(blocks, DeviceLimits(arch=90, sm_count=1, shared_bytes=shared_bytes, l2_bytes=1))
+
+
+def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
+    """The deepest rings that leave room for a second block, for every output buffer, and for nothing."""
+    spare = shared_bytes - layout._replace(stages=0, direct_store=True).offsets(shared_bytes).end
+    per_stage = layout.stage_bytes + 16 + layout.block_scaled * layout.slices * 4 * (256 + 32)
+    boxed = layout.splits == 1 and layout.tile_p == layout.padded_p
+    buffers = boxed * layout.consumers * layout.bands * (layout.tile_q // STORE_BOX) * STORE_BOX * STORE_BOX * 2
+    reserves = [buffers, 0] + [shared_bytes // 2 + 1024 + buffers] * (layout.tile_q <= 128 and layout.tile_p <= 128)
+    depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
+    return [depth for depth in depths if depth >= 3 and not layout._replace(stages=depth).fault(shared_bytes)]
+
+
+def _shapes(op: Op) -> Iterator[Layout]:
+    for swapped, tile_q in [*product([False], _WEIGHT_WIDTHS), *product([True], _TOKEN_WIDTHS)]:
+        for tile_p, consumers, ping_pong in _teams(swapped, tile_q):
+            if swapped and tile_p == tile_q:
+                continue  # the same work as its unswapped twin
+            area = max(tile_p, 64) * tile_q
+            for slices, splits in product((1, 2, 4), _SPLITS):
+                if (splits > 1 and (ping_pong or consumers > 2)) or (splits > 4 and area > 64 * 64):
+                    continue
+                if (slices == 1 and tile_p + tile_q < 160) or (slices == 2 and tile_p + tile_q < 56):
+                    continue  # longer runs of each row read faster, and small stages have room for them
+                plain = Layout(
+                    *(tile_p, tile_q, slices, tile_q, 0, consumers, swapped, ping_pong),
+                    *(0, splits, False, op is Op.FP8_BLOCK),
+                )
+                yield from (layout for layout in _promotions(plain, op) if _has_registers(layout))
+
+
+def _teams(swapped: bool, tile_q: int) -> Iterator[tuple[int, int, bool]]:
+    """The P side, the consumers, and whether they play ping-pong."""
+    yield from [(64, 1, False), (128, 2, False)]
+    if swapped and tile_q <= 2 * _NARROW:
+        rows = (*range(16, 64, 8), 80, 96, 104, 112, *range(144, 257, 16))
+        yield from ((tile_p, 1 + (tile_p > 64), False) for tile_p in rows if tile_p > 64 or tile_q <= _NARROW)
+    elif tile_q >= 32:
+        yield from [(192, 3, False), (256, 2, False)]
+    if tile_q >= 96:
+        yield 128, 2, True
+    if tile_q >= 192:
+        yield 64, 2, True
+
+
+def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
+    if not op.promotes:
+        yield layout
+    elif not layout.ping_pong:  # one warpgroup alone cannot keep the tensor cores busy while it promotes
+        overlapped = layout._replace(partial_sums=2)
+        whole = layout._replace(partial_sums=1)
+        if layout.slices * layout.bands > 1 and _has_registers(overlapped):
+            yield overlapped
+        elif _has_registers(whole):
+            yield whole
+        elif layout.tile_q % 16 == 0:
+            yield whole._replace(mma_n=layout.tile_q // 2)
+
+
+def _has_registers(layout: Layout) -> bool:
+    """Tighter than legality: these are the sizes that compile without spilling."""
+    most = {1: 224, 2: 208, 3: 128}[layout.consumers] - 16 * layout.block_scaled
+    return layout.sum_registers <= most and (layout.bands == 1 or layout.bands * layout.tile_q <= 320)

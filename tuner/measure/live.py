@@ -1,0 +1,123 @@
+"""Measuring on a card, through a process that is replaced when a kernel crashes or hangs."""
+
+import multiprocessing
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from dispatch.backends import SPACE_SIZE, Call, Candidate, get_backend
+from tuning_tables import Config, Problem
+
+from . import worker
+from .builder import Builder
+from .measurer import CardLostError, Environment, MeasureError, Measurer, Outcome, Status
+
+_START_SECONDS = 180
+_SLOWEST_FLOPS_PER_SECOND = 2e13
+
+
+class _WorkerLostError(Exception):
+    def __init__(self, status: Status, message: str, culprit: int) -> None:
+        self.status, self.message, self.culprit = status, message, culprit
+
+
+class LiveMeasurer(Measurer):
+    compiles = True
+
+    def __init__(
+        self,
+        index: int,
+        environment: Environment,
+        builder: Builder,
+        *,
+        factory: worker.BenchFactory = worker.open_workbench,
+        patience_seconds: float = 30,
+    ) -> None:
+        self.environment = environment
+        self._index, self._builder, self._factory, self._patience = index, builder, factory, patience_seconds
+        self._lock = threading.Lock()
+        self._closed = False
+        self._start()
+
+    def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
+        builds = [self._builder.submit(config, Call.dense(problem)) for config in configs]
+        outcomes = {
+            config: Outcome(config, Status.UNBUILT, message=fault)
+            for config, build in zip(configs, builds, strict=True)
+            if (fault := build.result().fault)
+        }
+        outcomes |= self._race(problem, [config for config in configs if config not in outcomes], rounds)
+        return [outcomes[config] for config in configs]
+
+    def space(self, problem: Problem, backend: str, size: int = SPACE_SIZE) -> Sequence[Candidate]:
+        if not get_backend(backend).space_needs_card():
+            return super().space(problem, backend, size)
+        try:
+            return list(self._ask(self._patience, "space", problem, backend, size))
+        except _WorkerLostError:
+            return []
+
+    def expect(self, problem: Problem, configs: Sequence[Config]) -> None:
+        for config in configs:
+            self._builder.submit(config, Call.dense(problem), urgent=False)
+
+    def close(self) -> None:
+        self._closed = True
+        self._process.kill()
+        self._process.join(10)
+
+    def _race(self, problem: Problem, configs: list[Config], rounds: int) -> dict[Config, Outcome]:
+        if not configs:
+            return {}
+        seconds = self._patience + (len(configs) + 2) * (rounds + 2) * problem.flops / _SLOWEST_FLOPS_PER_SECOND
+        try:
+            return dict(zip(configs, self._ask(seconds, "race", problem, configs, rounds), strict=True))
+        except _WorkerLostError as loss:
+            if loss.culprit == worker.NOBODY and len(configs) > 1:  # it happened while all ran: try each alone
+                return {config: self._race(problem, [config], rounds)[config] for config in configs}
+            culprit = configs[max(loss.culprit, 0)]
+            rest = self._race(problem, [config for config in configs if config != culprit], rounds)
+            return rest | {culprit: Outcome(culprit, loss.status, message=loss.message)}
+
+    def _ask(self, seconds: float, *request: object) -> Any:
+        with self._lock:
+            if not self._ready:
+                try:
+                    self._answer(_START_SECONDS)
+                except _WorkerLostError as loss:
+                    self._closed = True
+                    raise CardLostError(f"card {self._index} cannot be used: {loss.message}") from None
+                self._ready = True
+            self._running.value = worker.NOBODY
+            try:
+                return self._answer(seconds, request)
+            except _WorkerLostError:
+                self._process.kill()
+                self._process.join(30)
+                self._start()
+                raise
+
+    def _answer(self, seconds: float, request: tuple[object, ...] = ()) -> Any:
+        try:
+            if request:
+                self._pipe.send(request)
+            kind, value = self._pipe.recv() if self._pipe.poll(seconds) else ("hung", f"no answer in {seconds:.0f} s")
+        except (EOFError, OSError):
+            kind, value = "fatal", "the measuring process died"
+        if self._closed:
+            raise CardLostError(f"card {self._index} is no longer in use")
+        if kind == "error":
+            raise MeasureError(value)
+        if kind != "ok":
+            raise _WorkerLostError(Status.HUNG if kind == "hung" else Status.CRASHED, value, self._running.value)
+        return value
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._running = context.RawValue("i", worker.NOBODY)
+        arguments = (far_end, self._running, self._factory, self._index, self.environment.limits)
+        self._process = context.Process(target=worker.serve, args=arguments, daemon=True)
+        self._process.start()
+        far_end.close()
+        self._ready = False

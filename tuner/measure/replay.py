@@ -1,0 +1,81 @@
+"""Measuring with no card: answers come from trials that were recorded on one."""
+
+import json
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+
+from dispatch.backends import SPACE_SIZE, Candidate, get_backend
+from tuning_tables import Config, InputError, OriginKind, Problem
+from tuning_tables.configs import config_from_json
+
+from .measurer import MeasureError, Measurer, Outcome, Status
+from .trials import environment_of, problem_of, read_trials
+
+RECORDINGS = Path(__file__).with_name("recordings")
+_WALK_US = 160
+"""What a replay of a small product's graph takes on the card, with the clearing of L2."""
+
+
+@cache
+def _config(stored: str) -> Config:
+    return config_from_json(json.loads(stored))
+
+
+def recorded_devices() -> list[str]:
+    return sorted(path.stem for path in RECORDINGS.glob("*.parquet"))
+
+
+class ReplayMeasurer(Measurer):
+    """Gives each config the outcome of the longest race that it ran in, and knows no other config."""
+
+    def __init__(self, trials: pd.DataFrame, pace: float = 0) -> None:
+        """With a `pace` of 1, a race takes as long as it did on the card, and one runs at a time."""
+        if trials.empty:
+            raise InputError("the recording holds no trials")
+        self.environment = replace(environment_of(trials), kind=OriginKind.REPLAYED)
+        self._trials = trials.sort_values("rounds", kind="stable")
+        groups = self._trials.groupby(["op", "m", "n", "k"]).indices
+        self._places = {problem_of(key): places for key, places in groups.items()}
+        self._outcomes: dict[Problem, dict[Config, Outcome]] = {}
+        self._pace, self._card = pace, threading.Lock()
+
+    @classmethod
+    def shipped(cls, device: str, pace: float = 0) -> "ReplayMeasurer":
+        if device not in recorded_devices():
+            known = ", ".join(recorded_devices())
+            raise InputError(f"there is no NVIDIA card here, and no recorded trials for {device}, only for {known}")
+        return cls(read_trials([RECORDINGS / f"{device}.parquet"]), pace)
+
+    def knows(self, problem: Problem, config: Config | None = None) -> bool:
+        return problem in self._places and (config is None or config in self.recorded(problem))
+
+    def space(self, problem: Problem, backend: str, size: int = SPACE_SIZE) -> Sequence[Candidate]:
+        configs = (config for config in self.recorded(problem) if config.backend == backend)
+        assessed = get_backend(backend).assess(list(configs), problem, self.environment.limits)
+        return sorted(assessed, key=lambda candidate: candidate.estimate_us)[:size]
+
+    def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
+        if unknown := [config for config in configs if not self.knows(problem, config)]:
+            raise MeasureError(f"{problem}: {unknown[0].summary()} was not recorded")
+        outcomes = [self.recorded(problem)[config] for config in configs]
+        if self._pace:
+            with self._card:
+                time.sleep(self._pace * rounds * sum(_WALK_US + 2 * (each.time_us or 0) for each in outcomes) / 1e6)
+        return outcomes
+
+    def recorded(self, problem: Problem) -> dict[Config, Outcome]:
+        if problem not in self._outcomes:
+            trials = self._trials.iloc[self._places.get(problem, [])]
+            outcomes = {}
+            for stored, status, *numbers, rounds, message in zip(*(trials[name] for name in Outcome._fields), strict=True):
+                time_us, baseline_us, noise, error = (None if pd.isna(each) else float(each) for each in numbers)
+                config = _config(stored)
+                outcomes[config] = Outcome(config, Status(status), time_us, baseline_us, noise or 0, error, rounds, message)
+            self._outcomes[problem] = outcomes
+        return self._outcomes[problem]

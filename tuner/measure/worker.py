@@ -1,0 +1,62 @@
+"""The measuring process. It answers requests from a pipe until a kernel spoils its CUDA context."""
+
+import os
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+from dispatch.backends import get_backend
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, Problem
+
+from .lifeline import follow_parent
+from .measurer import MeasureError, Outcome
+
+NOBODY = -1
+
+
+class Bench(Protocol):
+    def race(
+        self, problem: Problem, configs: Sequence[Config], rounds: int, announce: Callable[[int | None], None]
+    ) -> list[Outcome]: ...
+
+
+BenchFactory = Callable[[int, DeviceLimits], Bench]
+
+
+def open_workbench(index: int, limits: DeviceLimits) -> Bench:
+    from .workbench import Workbench
+
+    return Workbench(index, limits)
+
+
+def serve(pipe: Connection, running: Any, factory: BenchFactory, index: int, limits: DeviceLimits) -> None:
+    """Each answer is ("ok", value), ("error", message), or ("fatal", message) just before the process ends.
+
+    `running` is shared memory that names the config now on its first run, so a crash can be blamed on it.
+    """
+    follow_parent()
+
+    def announce(at: int | None) -> None:
+        running.value = NOBODY if at is None else at
+
+    try:
+        bench = factory(index, limits)
+        pipe.send(("ok", None))
+        while True:
+            verb, problem, *rest = pipe.recv()
+            try:
+                if verb == "race":
+                    pipe.send(("ok", bench.race(problem, rest[0], rest[1], announce)))
+                else:
+                    pipe.send(("ok", get_backend(rest[0]).space(problem, limits, rest[1])))
+            except MeasureError as error:
+                pipe.send(("error", str(error)))
+            except GemmDispatchError:
+                if verb == "race":
+                    raise
+                pipe.send(("ok", []))  # the backend's library is missing
+    except EOFError:
+        pass
+    except Exception as error:
+        pipe.send(("fatal", f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"))
+    os._exit(0)  # tearing a spoilt context down may hang

@@ -1,0 +1,119 @@
+"""The rows of one bucket: tuned at its upper edge, and split where another config pays or torch is faster."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from dispatch.backends import get_backend
+from tuning_tables import Bucket, Config, Op, Problem, TorchConfig
+
+from ..measure import Outcome, Status
+from .contest import Referee, Verdict
+
+_LIKELY_GAIN = 1.03
+"""An inner edge is measured if the estimate says that another config may gain this much there."""
+_REAL_GAIN = 1.012
+_TOLERATED_SPEEDUP = 0.985
+_UNMODELLED_STEP = 0.8
+_BISECTIONS = 3
+_STEPS = ((64, 16), (256, 32), (512, 64), (2048, 128), (8192, 256), (1 << 31, 512))
+"""Up to each M, the spacing of inner edges. A kernel's time is flat between multiples of its tile."""
+
+
+class Span(NamedTuple):
+    """A range of M, its config's outcome, and the M at which that was measured."""
+
+    bucket: Bucket
+    outcome: Outcome
+    m: int
+
+
+def top_m(bucket: Bucket, n: int, wanted: Collection[int] = ()) -> int:
+    """Where a bucket is tuned. For the open one, an M so large that a partly filled last wave hardly matters."""
+    usual = 16384 if n < 8192 else 8192 if n <= 32768 else 4352
+    return bucket.m or max([usual, *wanted])
+
+
+def inner_edges(bucket: Bucket, top: int) -> list[int]:
+    """From the top down."""
+    edges, below = {1, 24}, 0
+    for bound, step in _STEPS:
+        edges |= set(range(below + step, min(bound, top, 16384) + 1, step))
+        below = bound
+    return sorted((edge for edge in edges if bucket.m_min <= edge < top), reverse=True)
+
+
+def tune_bucket(
+    referee: Referee,
+    weight: tuple[Op, int, int],
+    bucket: Bucket,
+    trials: int,
+    seeds: Sequence[Config] = (),
+    wanted: Collection[int] = (),
+) -> list[Span]:
+    """`wanted` are values of M that the user named. Each is measured."""
+    op, n, k = weight
+    top = Problem(op, top_m(bucket, n, wanted), n, k)
+    verdict = latest = referee.contest(top, trials // 2 + 1 if referee.experience.has_sibling(top) else trials, seeds)
+    referee.adopt(verdict)
+    spans: list[Span] = []
+    upper = bucket.m
+    for edge in sorted({*inner_edges(bucket, top.m), *wanted} - {top.m}, reverse=True):
+        problem = top._replace(m=edge)
+        if not referee.measurer.knows(problem) or not (edge in wanted or _is_due(referee, verdict, latest, problem)):
+            continue
+        incumbent = verdict.winner.config
+        latest = referee.contest(problem, max(3, trials // 3), rival=incumbent)
+        held = 1.0 if isinstance(incumbent, TorchConfig) else _speedup(latest.finalists, incumbent)
+        if latest.winner.speedup > _REAL_GAIN * held:
+            spans += _guarded(referee, Bucket(edge + 1, upper), verdict)
+            upper, verdict = edge, latest
+            referee.adopt(verdict)
+    return sorted([*spans, *_guarded(referee, Bucket(bucket.m_min, upper), verdict)], key=lambda span: span.bucket.m_min)
+
+
+def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:
+    return next((outcome.speedup for outcome in outcomes if outcome.config == config), 0.0)
+
+
+def _is_due(referee: Referee, verdict: Verdict, latest: Verdict, problem: Problem) -> bool:
+    if not referee.may_go_on():
+        return False
+    config = verdict.winner.config
+    if isinstance(config, TorchConfig) or get_backend(config.backend).space_needs_card():
+        return problem.m <= _UNMODELLED_STEP * latest.problem.m
+    return _regret(referee, config, problem) > _LIKELY_GAIN * _regret(referee, config, latest.problem)
+
+
+def _regret(referee: Referee, config: Config, problem: Problem) -> float:
+    """The config's estimate over the best estimate."""
+    backend, limits = get_backend(config.backend), referee.measurer.environment.limits
+    own = backend.assess([config], problem, limits)[0].estimate_us
+    return own / min([own, *(each.estimate_us for each in backend.space(problem, limits, 1))])
+
+
+def _guarded(referee: Referee, bucket: Bucket, verdict: Verdict) -> Iterator[Span]:
+    """The verdict's span, once it is checked at its low end. The part where it loses goes to torch."""
+    config, top = verdict.winner.config, verdict.problem
+
+    def loss_at(m: int) -> Outcome | None:
+        """Torch's outcome, if the config loses to it."""
+        if not referee.measurer.knows(top._replace(m=m), config):
+            return None
+        ours, torch = referee.race(top._replace(m=m), [config, TorchConfig()])
+        return torch if torch.status is Status.OK and ours.speedup + ours.noise / 2 < _TOLERATED_SPEEDUP else None
+
+    checked = referee.scope.allows_torch and bucket.m_min < top.m and not isinstance(config, TorchConfig)
+    if not checked or not (torch := loss_at(bucket.m_min)):
+        yield Span(bucket, verdict.winner, top.m)
+        return
+    losing, winning = bucket.m_min, top.m
+    for _ in range(_BISECTIONS):
+        middle = (losing + winning) // 2
+        if middle == losing or not referee.measurer.knows(top._replace(m=middle), config):
+            break
+        if loss := loss_at(middle):
+            losing, torch = middle, loss
+        else:
+            winning = middle
+    yield Span(Bucket(bucket.m_min, winning - 1), torch, losing)
+    yield Span(Bucket(winning, bucket.m), verdict.winner, top.m)

@@ -1,0 +1,122 @@
+"""One M of one weight: a search, and then a race of its finalists against torch."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dispatch.backends import SPACE_SIZE, Call, get_backend
+from tuning_tables import Config, Problem, TorchConfig
+
+from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
+from ..measure.measurer import MeasureError
+from .sampler import ModelSampler
+from .scope import Scope
+from .studies import Studies
+from .surrogate import Observation
+from .trial_run import run_trials
+
+_FINALISTS = 4
+_FINALIST_REACH = 0.95
+_SEEDS_FROM_EACH = 3
+_KNOWN_KERNEL_ALLOWANCE = 1.006
+"""A kernel that the table already has wins if it is this close, since each new one is compile time for the user."""
+
+
+class Verdict(NamedTuple):
+    problem: Problem
+    winner: Outcome
+    finalists: tuple[Outcome, ...]
+    """Fastest first. Torch is not among them."""
+
+
+@dataclass
+class Experience:
+    """What earlier contests pass on to later ones."""
+
+    observations: dict[Problem, list[Observation]] = field(default_factory=dict)
+    kernels: set[Hashable] = field(default_factory=set)
+
+    def related(self, problem: Problem) -> list[list[Observation]]:
+        """From the same problem in a sibling op, and from the nearest other M, each fastest first."""
+        kin = [other for other in self.observations if other[2:] == problem[2:] and other != problem]
+        kin.sort(key=lambda other: (max(other.m, problem.m) / min(other.m, problem.m), other.op != problem.op))
+        return [self.observations[other] for other in kin[:2]]
+
+    def has_sibling(self, problem: Problem) -> bool:
+        return any(other[1:] == problem[1:] and other.op != problem.op for other in self.observations)
+
+
+@dataclass
+class Referee:
+    """Runs the contests of one weight in one op."""
+
+    measurer: Measurer
+    studies: Studies
+    scope: Scope
+    experience: Experience
+    may_go_on: Callable[[], bool] = lambda: True
+
+    def contest(self, problem: Problem, trials: int, seeds: Sequence[Config] = (), rival: Config | None = None) -> Verdict:
+        """`rival` takes part in the final race whatever its screening time."""
+        screened = self._search(problem, trials, [*filter(None, [rival]), *seeds])
+        ranked = sorted((each for each in screened if each.status is Status.OK), key=lambda each: -each.speedup)
+        close = [each.config for each in ranked if each.speedup >= _FINALIST_REACH * ranked[0].speedup]
+        known = [config for config in close if self._kernel(config, problem) in self.experience.kernels]
+        count = _FINALISTS if rival is None else _FINALISTS - 2
+        entrants = [*close[:count], *known[:1], *(each.config for each in ranked if each.config == rival)]
+        *others, torch = self.race(problem, [*dict.fromkeys(entrants), TorchConfig()])
+        finalists = tuple(sorted((each for each in others if each.status is Status.OK), key=lambda each: -each.speedup))
+        winner = self._winner(problem, finalists, torch)
+        return Verdict(problem, winner, finalists)
+
+    def race(self, problem: Problem, configs: Sequence[Config]) -> list[Outcome]:
+        outcomes = self.measurer.race(problem, configs, FINAL_ROUNDS)
+        self.studies.note_race(problem.m, outcomes)
+        return outcomes
+
+    def adopt(self, verdict: Verdict) -> None:
+        self.experience.kernels.add(self._kernel(verdict.winner.config, verdict.problem))
+
+    def _search(self, problem: Problem, trials: int, seeds: Sequence[Config]) -> list[Outcome]:
+        related = self.experience.related(problem)
+        near = [each.candidate.config for observations in related for each in observations[:_SEEDS_FROM_EACH]]
+        pool = self.scope.pool(self.measurer, problem, [*seeds, *near], SPACE_SIZE * (1 + trials // 100))
+        if not pool:
+            return []
+        # A neighbour's winner that cannot suit this M would only waste a trial.
+        estimates = {each.config: each.estimate_us for each in pool}
+        best = {each.config.backend: each.estimate_us for each in sorted(pool, key=lambda each: -each.estimate_us)}
+        near = [config for config in near if estimates.get(config, 1e30) < 1.1 * best.get(config.backend, 0)]
+        earlier = [each._replace(source=at) for at, observations in enumerate(related, 1) for each in observations]
+        sampler = ModelSampler(pool, [*seeds, *near], earlier)
+
+        def after_batch() -> bool:
+            self.studies.save()
+            return self.may_go_on()
+
+        study = self.studies.of(problem.m, sampler)
+        outcomes = run_trials(study, sampler, self.measurer, problem, trials, after_batch=after_batch)
+        timed = [each for each in outcomes if each.speedup and each.config in sampler.pool]
+        self.experience.observations[problem] = [
+            Observation(sampler.pool[each.config], 1 / each.speedup)
+            for each in sorted(timed, key=lambda each: -each.speedup)[:40]
+        ]
+        return outcomes
+
+    def _winner(self, problem: Problem, finalists: Sequence[Outcome], torch: Outcome) -> Outcome:
+        allowed = [each for each in finalists if not self.scope.allows_torch or each.speedup > 1 + each.noise]
+        if not allowed:
+            if self.scope.allows_torch and torch.status is Status.OK:
+                return torch
+            raise MeasureError(f"{problem}: no config within the sweep's limits ran correctly")
+
+        def merit(outcome: Outcome) -> float:
+            known = self._kernel(outcome.config, problem) in self.experience.kernels
+            return outcome.speedup * (_KNOWN_KERNEL_ALLOWANCE if known else 1)
+
+        return max(allowed, key=merit)
+
+    def _kernel(self, config: Config, problem: Problem) -> Hashable:
+        if isinstance(config, TorchConfig):
+            return None
+        return get_backend(config.backend).build_key(config, Call.dense(problem), self.measurer.environment.limits)

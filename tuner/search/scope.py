@@ -1,0 +1,66 @@
+"""Which configs a sweep may use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dispatch.backends import SPACE_SIZE, Candidate, get_backend
+from tuning_tables import Config, Problem, Sm90Config, illegal_reason
+from tuning_tables.configs.sm90 import MAX_FIELDS
+from tuning_tables.formats import max_can_express
+
+from ..measure import Measurer
+
+_ORDER_SETTING_M = 4096
+
+
+@dataclass(frozen=True)
+class Scope:
+    backends: tuple[str, ...]
+    batch_invariant: bool = False
+    max_compatible: bool = False
+
+    @property
+    def label(self) -> str:
+        """Tells the studies of unlike sweeps apart."""
+        return "+".join((*self.backends, *["invariant"] * self.batch_invariant, *["max"] * self.max_compatible))
+
+    @property
+    def allows_torch(self) -> bool:
+        return not (self.batch_invariant or self.max_compatible)
+
+    def pool(
+        self, measurer: Measurer, problem: Problem, seeds: Sequence[Config] = (), size: int = SPACE_SIZE
+    ) -> list[Candidate]:
+        """Each backend's space, best guess first, then the seeds that it lacks."""
+        limits = measurer.environment.limits
+        size = size if self.allows_torch else 4 * SPACE_SIZE
+        pool = {each.config: each for backend in self.backends for each in measurer.space(problem, backend, size)}
+        if self.max_compatible:
+            seeds = [*seeds, *(_in_max_terms(config) for config in pool if isinstance(config, Sm90Config))]
+        for backend in self.backends:
+            extra = [
+                config
+                for config in dict.fromkeys(seeds)
+                if config.backend == backend
+                and config not in pool
+                and not illegal_reason(config, problem.op, limits, problem.n, problem.k)
+                and measurer.knows(problem, config)
+            ]
+            pool |= {each.config: each for each in get_backend(backend).assess(extra, problem, limits)}
+        if self.max_compatible:
+            return [each for each in pool.values() if max_can_express(each.config)]
+        if self.batch_invariant:
+            order = self._summation_order(measurer, problem)
+            return [each for each in pool.values() if order and each.config.summation_order() == order]
+        return list(pool.values())
+
+    def _summation_order(self, measurer: Measurer, problem: Problem) -> tuple[object, ...] | None:
+        """That of the best guess for a large M, where a wrong order would cost most. It is the same for every M."""
+        large = problem._replace(m=_ORDER_SETTING_M)
+        backends = (get_backend(name) for name in self.backends)
+        spaces = (each.space(large, measurer.environment.limits, 1) for each in backends if not each.space_needs_card())
+        return next(filter(None, (each.config.summation_order() for space in spaces for each in space)), None)
+
+
+def _in_max_terms(config: Sm90Config) -> Sm90Config:
+    return Sm90Config(**{name: getattr(config, name) for name in MAX_FIELDS})

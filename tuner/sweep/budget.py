@@ -1,0 +1,44 @@
+"""A limit on a sweep's time, shared out among its tasks."""
+
+import math
+import re
+import threading
+import time
+from collections.abc import Callable
+
+from tuning_tables import InputError
+
+_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in such as "90s", "5m" or "1h30m"."""
+    cleaned = text.strip().lower().replace(" ", "").replace("min", "m")
+    parts = re.findall(r"(\d+(?:\.\d+)?)([smh]?)", cleaned) if len(cleaned) < 40 else []
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
+    if "".join(number + unit for number, unit in parts) != cleaned or not seconds:
+        raise InputError(f"{text[:40]!r} is not a length of time; write it as 90s, 5m or 1h30m")
+    return seconds
+
+
+class Budget:
+    def __init__(self, seconds: float | None, tasks: int, lanes: int) -> None:
+        """`lanes` tasks run at once."""
+        self._deadline = time.monotonic() + (seconds or math.inf)
+        self._tasks, self._lanes = tasks, lanes
+        self._lock = threading.Lock()
+
+    @property
+    def spent(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def stop(self) -> None:
+        self._deadline = -math.inf
+
+    def share(self) -> Callable[[], bool]:
+        """For a task that starts now: whether it may still do optional work."""
+        with self._lock:
+            start, part = time.monotonic(), min(1, self._lanes / max(1, self._tasks))
+            self._tasks -= 1
+        until = start + (self._deadline - start) * part * 0.7  # the final races come after the optional work
+        return lambda: time.monotonic() < min(until, self._deadline)

@@ -1,0 +1,105 @@
+"""One job on one measurer, from its studies to its rows."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+
+from optuna.storages import BaseStorage
+
+from tuning_tables import Config, Index, Origin, Problem, Row, load_catalog
+from tuning_tables.catalog import Entry
+from tuning_tables.codec import RowReader
+
+from ..measure import Environment, Measurer
+from ..measure.measurer import MeasureError
+from ..measure.trials import trials_dir, write_trials
+from ..search.bucket import Span, tune_bucket
+from ..search.contest import Experience, Referee
+from ..search.scope import Scope
+from ..search.studies import Studies, now, open_studies
+from .budget import Budget
+from .jobs import Job, Task
+
+DEFAULT_TRIALS = 24
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    scope: Scope
+    trials: int = DEFAULT_TRIALS
+    fresh: bool = False
+    database: BaseStorage | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    task: Task
+    rows: tuple[Row, ...] = ()
+    resumed: bool = False
+    fault: str | None = None
+
+
+def run_job(
+    job: Job, measurer: Measurer, settings: Settings, budget: Budget, kernels: set[Hashable]
+) -> Iterator[Finished]:
+    """Stops early once the budget is spent. `kernels` are those that the sweep's rows use so far."""
+    environment, experience = measurer.environment, Experience(kernels=kernels)
+    for (op, n, k), tasks in groupby(job, key=lambda task: task[:3]):
+        subject = f"{op}_{n}x{k}_{settings.scope.label}"
+        with open_studies(environment, subject, settings.database, fresh=settings.fresh) as studies:
+            try:
+                for task in tasks:
+                    if budget.spent:
+                        return
+                    yield _run_task(task, measurer, studies, settings, experience, budget.share())
+            finally:
+                if trials := list(studies.trials(op, n, k)):
+                    file = f"{subject}_{studies.ledger.user_attrs['started']}.parquet"
+                    write_trials(trials_dir(environment.device, settings.name) / file, trials, environment)
+
+
+def _run_task(
+    task: Task,
+    measurer: Measurer,
+    studies: Studies,
+    settings: Settings,
+    experience: Experience,
+    may_go_on: Callable[[], bool],
+) -> Finished:
+    entry = f"M={task.bucket} wanted={list(task.wanted)} trials={settings.trials}"
+    if stored := studies.ledger.user_attrs.get(entry):
+        read = (RowReader().read(row, number) for number, row in enumerate(stored, 1))
+        return Finished(task, tuple(row for row in read if isinstance(row, Row)), resumed=True)
+    referee = Referee(measurer, studies, settings.scope, experience, may_go_on)
+    try:
+        spans = tune_bucket(referee, task[:3], task.bucket, settings.trials, max_configs(task.top), task.wanted)
+    except MeasureError as error:
+        return Finished(task, fault=str(error))
+    rows = tuple(_row(task, span, measurer.environment, settings.scope) for span in spans)
+    if may_go_on():  # what a budget cut short is taken further next time
+        studies.ledger.set_user_attr(entry, [row.to_json() for row in rows])
+        studies.save()
+    return Finished(task, rows)
+
+
+def _row(task: Task, span: Span, environment: Environment, scope: Scope) -> Row:
+    outcome = span.outcome
+    versions = environment.versions_for(outcome.config.backend)
+    origin = Origin(kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now())
+    time_us, baseline_us = (time and round(time, 3) for time in (outcome.time_us, outcome.baseline_us))
+    op, n, k, _, _ = task
+    return Row(op, *span.bucket, n, k, outcome.config, time_us, baseline_us, origin, scope.batch_invariant)
+
+
+def max_configs(problem: Problem) -> list[Config]:
+    """The config that MAX publishes for the problem, if there is one."""
+    row = _max_index().lookup(problem.m, problem.n, problem.k, problem.op.removesuffix("_fast")).row
+    return [row.config] if row else []
+
+
+@cache
+def _max_index() -> Index:
+    tables = (entry.table for entry in load_catalog([]).entries if entry.table.name.startswith("max_llama_"))
+    return Index([Entry(table, table.name, named=True) for table in tables], "h100-sxm")
