@@ -1,1 +1,51 @@
-"""Tuned matrix products for PyTorch."""
+"""Matrix products that pick a tuned kernel from tables, and otherwise go to torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import nn
+    from .calls import linear, matmul, scaled_mm
+    from .control import configure, lookup, reload, reset_stats, stats
+    from .nn.patching import patch
+    from .warming import warmup
+
+DISPATCH_HIT = 1
+DISPATCH_MISS = 0
+
+# Names are imported on first use, so that compiler processes and `tuner lookup` do not wait for torch.
+_HOMES = {
+    **dict.fromkeys(("linear", "matmul", "scaled_mm"), "calls"),
+    **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "control"),
+    "patch": "nn.patching",
+    "warmup": "warming",
+}
+
+__all__ = [
+    "DISPATCH_HIT",
+    "DISPATCH_MISS",
+    "configure",
+    "linear",
+    "lookup",
+    "matmul",
+    "nn",
+    "patch",
+    "reload",
+    "reset_stats",
+    "scaled_mm",
+    "stats",
+    "warmup",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return import_module(".nn", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

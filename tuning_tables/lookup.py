@@ -41,6 +41,10 @@ class Decision:
     def status(self) -> Literal["hit", "miss"]:
         return "hit" if self.matches else "miss"
 
+    def __int__(self) -> int:
+        """`DISPATCH_HIT` or `DISPATCH_MISS`."""
+        return int(self.hit)
+
     @property
     def row(self) -> Row | None:
         return self.matches[0].row if self.matches else None

@@ -2,18 +2,17 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from tuning_tables.files import cache_dir, write_atomically
 
-_log = logging.getLogger("dispatch")
+from ..logs import warn_once
+
 _LOCK_SECONDS = 120
 _folder: Path | None = None
 
@@ -54,7 +53,7 @@ def peek(key: str) -> Binary | None:
     except OSError:
         return None
     if digest != hashlib.sha256(body).hexdigest().encode():
-        _warn_once(f"the cached kernel {path} is damaged, and is built again")
+        warn_once(f"the cached kernel {path} is damaged, and is built again")
         return None
     facts, _, image = body.partition(b"\n")
     return Binary(image, **json.loads(facts))
@@ -70,7 +69,7 @@ def cached(key: str, build: Callable[[], Binary]) -> Binary:
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(folder / f".{key}.lock", timeout=_LOCK_SECONDS))
         except Timeout:
-            _warn_once(f"another process has held a lock in {folder} for {_LOCK_SECONDS} s; building without it")
+            warn_once(f"another process has held a lock in {folder} for {_LOCK_SECONDS} s; building without it")
         except (OSError, NotImplementedError):
             pass  # the write below meets the same fault, and reports it
         if binary := peek(key):
@@ -82,10 +81,5 @@ def cached(key: str, build: Callable[[], Binary]) -> Binary:
             digest = hashlib.sha256(body).hexdigest().encode()
             write_atomically(folder / f"{key}.bin", digest + b"\n" + body, durable=False)
         except OSError as error:
-            _warn_once(f"kernels cannot be kept in {folder} ({error.strerror}); set DISPATCH_CACHE_DIR")
+            warn_once(f"kernels cannot be kept in {folder} ({error.strerror}); set DISPATCH_CACHE_DIR")
         return binary
-
-
-@cache
-def _warn_once(message: str) -> None:
-    _log.warning(message)

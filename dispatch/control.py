@@ -1,0 +1,80 @@
+"""The public calls that launch nothing."""
+
+import sys
+from typing import Any
+
+from tuning_tables import Decision, Index, InputError, Op, parse_op
+
+from . import runtime
+from .cuda import driver
+from .records import Stats
+from .runtime import INDEXES
+from .settings import Settings
+
+_OPS = {op.value: op for op in Op}
+
+
+def configure(**options: Any) -> Settings:
+    """Set options, which win over their environment variables, and give all the settings now in force.
+
+    None takes an option back. Tables are read again on the next call. docs/dispatch.md lists the options.
+    """
+    merged = (runtime.options() | options).items()
+    kept = {name: value for name, value in merged if value is not None or name not in Settings.model_fields}
+    return runtime.replace(kept).settings
+
+
+def reload() -> None:
+    """Read the tables again. Graphs that were captured before stay valid, and keep their kernels."""
+    runtime.current().reload()
+
+
+def stats() -> Stats:
+    """The hits and misses of this process."""
+    return runtime.current().records.stats()
+
+
+def reset_stats() -> None:
+    """Count from zero again. What was counted so far is first written to the miss file or reported."""
+    runtime.replace(runtime.options(), keep_records=False)
+
+
+def lookup(m: int, n: int, k: int, op: Op | str = "fp8_row", device: Any = None) -> Decision:
+    """What dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
+
+    `device` is a name such as "h100", a card's number or a `torch.device`. The default is the current card.
+    """
+    if m < 0 or n < 1 or k < 1:
+        raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
+    index = INDEXES.get(device) or _index(device)
+    if index is _ASK_RUNTIME:
+        return runtime.current().decide(resolve_device(device), (_OPS.get(op) or parse_op(op), m, n, k))[1]
+    return index.lookup(m, n, k, _OPS.get(op) or parse_op(op))
+
+
+_ASK_RUNTIME = Index((), "none")
+
+
+def resolve_device(device: Any) -> str | int:
+    """A card's number, or the name of a device that need not be present."""
+    name = str(device)
+    if device is None or name == "cuda":
+        if not driver.card_count():
+            return "cpu"
+        torch = sys.modules.get("torch")
+        return int(torch.cuda.current_device()) if torch and torch.cuda.is_initialized() else 0
+    if not (number := name.removeprefix("cuda:")).isdecimal():
+        return name
+    if int(number) >= driver.card_count():
+        raise InputError(f"there is no card {number} here; name a device, such as h100-sxm")
+    return int(number)
+
+
+def _index(device: Any) -> Index:
+    now = runtime.current()
+    with now.lock:
+        index = now.library.index(resolve_device(device))
+        # The current card can change, which matters only on a host with unlike cards.
+        movable = str(device) in ("None", "cuda") and len({driver.card(at).slug for at in range(driver.card_count())}) > 1
+        INDEXES[device] = index = _ASK_RUNTIME if movable or now.settings.batch_invariant else index
+        return index

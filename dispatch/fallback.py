@@ -1,0 +1,69 @@
+"""Scaled products on torch's own call, from every form of scales that we take."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tuning_tables import Op
+from tuning_tables.ops import SCALE_BLOCK
+
+_BLOCK_PADDING = 4
+"""cuBLASLt wants M, and the number of K blocks in a row of weight scales, to be multiples of this."""
+
+
+def needs_adapting(op: str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> bool:
+    """Whether torch's call may refuse these as they are."""
+    if op == Op.FP8_BLOCK or not a.shape[0]:
+        return op.startswith("fp8_")
+    as_torch = scale_a.shape == (a.shape[0], 1) and scale_b.shape == (1, b.shape[1])
+    return op.startswith("fp8_row") and not (as_torch and a.is_cuda)
+
+
+def adapted_scaled_mm(
+    op: str,
+    operands: tuple[Tensor, Tensor, Tensor, Tensor],
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype | None,
+    fast: bool,
+    out: Tensor | None,
+) -> Tensor:
+    a, b, scale_a, scale_b = operands
+    m, n = a.shape[0], b.shape[1]
+    sound = all(each.dtype == torch.float32 for each in (scale_a, scale_b)) and b.dtype == a.dtype
+    lacking = not a.is_cuda or (op == Op.FP8_BLOCK and torch.cuda.get_device_capability(a.device)[0] != 9)
+    if sound and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):
+        result = reference_scaled_mm(op, a, b, scale_a, scale_b, bias).to(dtype)
+    elif op == Op.FP8_BLOCK:
+        padded_a, scale_a, scale_b = block_operands(a, scale_a, scale_b)
+        result = torch._scaled_mm(padded_a, b, scale_a, scale_b, None, scale_result, dtype)[:m]
+        result = result if bias is None else result + bias
+    else:
+        scale_a, scale_b = scale_a.reshape(-1, 1).expand(m, 1), scale_b.reshape(1, -1).expand(1, n)
+        result = torch._scaled_mm(a, b, scale_a.contiguous(), scale_b.contiguous(), bias, scale_result, dtype, fast)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def block_operands(a: Tensor, scale_a: Tensor, scale_b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A and the block scales in the one layout that torch takes. What is already so is not copied."""
+    if rows := -a.shape[0] % _BLOCK_PADDING:
+        a = functional.pad(a.view(torch.uint8), (0, 0, 0, rows)).view(a.dtype)
+        scale_a = functional.pad(scale_a, (0, 0, 0, rows))
+    k_blocks, by_weight = scale_b.shape[0], scale_b.t()
+    if spare := -k_blocks % _BLOCK_PADDING:
+        by_weight = functional.pad(by_weight, (0, spare))
+    return a, scale_a.t().contiguous().t(), by_weight.contiguous()[:, :k_blocks].t()
+
+
+def reference_scaled_mm(
+    op: str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """The product in plain fp32, on any device."""
+    with torch.autocast(a.device.type, enabled=False):
+        if op == Op.FP8_BLOCK:
+            k, n = b.shape
+            scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0)[:k].repeat_interleave(SCALE_BLOCK, 1)[:, :n]
+            result = (a.float() * scale_a.repeat_interleave(SCALE_BLOCK, 1)[:, :k]) @ (b.float() * scale_b)
+        else:
+            result = (a.float() @ b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+    return result if bias is None else result + bias

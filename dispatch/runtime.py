@@ -1,0 +1,151 @@
+"""The dispatcher's state in this process: its settings, tables, records and ready routes."""
+
+import atexit
+import os
+import threading
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from tuning_tables import Decision, Index, Op
+from tuning_tables.catalog import is_url
+
+from . import logs
+from .cuda import cache
+from .library import Library
+from .miss_writer import MissWriter
+from .records import Records
+from .settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from .fleet import Fleet
+
+SLOTS: dict[Hashable, Any] = {}
+"""By the signature of a call. It is emptied whenever a decision may have changed."""
+INDEXES: dict[Hashable, Index] = {}
+"""By whatever `lookup` was given as the device."""
+
+
+class Runtime:
+    def __init__(self, options: dict[str, Any], earlier: "Runtime | None", records: Records | None) -> None:
+        self.options = options
+        self.settings: Settings = read_settings(options)
+        self.lock = threading.RLock()
+        self.records = records or Records(_wake_writer)
+        self._pinned: dict[tuple[object, ...], Index] = earlier._pinned if earlier else {}
+        self._library: Library | None = None
+        self.writer: MissWriter | None = None
+        self.fleets: dict[str, Fleet] = {}
+        self.wanted: set[tuple[int, tuple[Op, int, int, int]]] = set()
+        """The problems seen so far, each with its card: what new tables are built for before they serve."""
+
+    def start(self) -> None:
+        settings = self.settings
+        logs.show(settings.log)
+        cache.set_folder(settings.cache_dir)
+        self.writer = MissWriter(settings.miss_file, self.records) if settings.miss_file else None
+        for url in filter(is_url, () if settings.disable else settings.tables):
+            from .fleet import Fleet
+
+            self.fleets[url] = Fleet(url, settings, self.records, self.reload, reports=not self.fleets)
+
+    def stop(self) -> None:
+        for part in filter(None, (self.writer, *self.fleets.values())):
+            part.close()
+
+    @property
+    def reports_misses(self) -> bool:
+        return bool(self.writer or self.fleets)
+
+    @property
+    def library(self) -> Library:
+        with self.lock:
+            self._library = self._library or self._load()
+            return self._library
+
+    def reload(self) -> None:
+        """Read the tables again, build what the calls seen so far will need, and only then swap."""
+        from .warming import build_for_problems
+
+        library = self._load()
+        with self.lock:
+            wanted = list(self.wanted)
+        build_for_problems(library, wanted)
+        with self.lock:
+            self._library = library
+            forget_routes()
+
+    def decide(self, device: str | int, problem: tuple[str, int, int, int]) -> tuple[Index, Decision]:
+        """In batch-invariant mode a weight keeps the tables of its first hit, so that its bits never change."""
+        op, m, n, k = problem
+        index, invariant = self.library.index(device), self.settings.batch_invariant
+        weight = (index.device, op, n, k)
+        if invariant:
+            index = self._pinned.get(weight, index)
+        decision = index.lookup(m, n, k, op, invariant)
+        if invariant and decision.hit:
+            self._pinned[weight] = index
+        return index, decision
+
+    def _load(self) -> Library:
+        return Library(self.settings, lambda url: self.fleets[url].tables() if url in self.fleets else ())
+
+
+_current: Runtime | None = None
+_forked_from: Runtime | None = None
+_lock = threading.RLock()
+
+
+def current() -> Runtime:
+    if runtime := _current:
+        return runtime
+    with _lock:
+        return _current or replace(_forked_from.options if _forked_from else {})
+
+
+def options() -> dict[str, Any]:
+    """Those that `configure` has been given so far."""
+    return dict(runtime.options) if (runtime := _current or _forked_from) else {}
+
+
+def replace(options: dict[str, Any], *, keep_records: bool = True) -> Runtime:
+    """Put a runtime with these options in force. Bad options change nothing."""
+    global _current
+    with _lock:
+        runtime = Runtime(options, _current or _forked_from, _current.records if _current and keep_records else None)
+        if _current:
+            _current.stop()
+        runtime.start()
+        _current = runtime
+        forget_routes()
+        return runtime
+
+
+def reset() -> None:
+    """Back to the state before the first call."""
+    global _current, _forked_from
+    with _lock:
+        if _current:
+            _current.stop()
+        _current = _forked_from = None
+        forget_routes()
+
+
+def forget_routes() -> None:
+    SLOTS.clear()
+    INDEXES.clear()
+
+
+def _wake_writer() -> None:
+    if _current and _current.writer:
+        _current.writer.wake()
+
+
+def _after_fork() -> None:
+    """Threads do not survive a fork, and the counts so far are the parent's to report."""
+    global _current, _forked_from, _lock
+    _current, _forked_from, _lock = None, _current or _forked_from, threading.RLock()
+    forget_routes()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(reset)

@@ -1,0 +1,71 @@
+"""The options of `configure`. Each is also read from the environment, as DISPATCH_ and its name in capitals."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+
+from tuning_tables import InputError
+from tuning_tables.catalog import split_sources
+from tuning_tables.codec import explain
+
+_Seconds = Annotated[float, Field(ge=0, le=86400)]
+_LOG_WORDS = {"1": "info", "true": "info", "on": "info", "yes": "info", "0": "off", "false": "off", "no": "off"}
+
+
+class Settings(BaseModel):
+    """See docs/dispatch.md for the meaning of each option."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    tables: tuple[str, ...] = ()
+    disable: bool = False
+    on_miss: Literal["torch", "heuristic", "error"] = "torch"
+    batch_invariant: bool = False
+    allow_replayed: bool = False
+    background_compile: bool = False
+    log: Literal["off", "error", "warning", "info", "debug"] | None = None
+    miss_file: Path | None = None
+    cache_dir: Path | None = None
+    token: SecretStr | None = None
+    poll_seconds: Annotated[float, Field(ge=0.05, le=86400)] = 30
+    startup_seconds: _Seconds = 2
+
+    @field_validator("tables", mode="before")
+    @classmethod
+    def _as_sources(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return split_sources(value)
+        if isinstance(value, os.PathLike):
+            value = [value]
+        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value] if value else ()
+
+    @field_validator("on_miss", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("log", mode="before")
+    @classmethod
+    def _as_level(cls, value: Any) -> Any:
+        word = str(value).strip().lower()
+        return None if value is None else _LOG_WORDS.get(word, word)
+
+    @field_validator("miss_file", "cache_dir")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+
+def read_settings(options: Mapping[str, Any]) -> Settings:
+    """The environment's settings, with `options` over them."""
+    if unknown := options.keys() - Settings.model_fields.keys():
+        raise InputError(f"unknown option {min(unknown)!r}; choose from {', '.join(Settings.model_fields)}")
+    found = {name: text for name in Settings.model_fields if (text := os.environ.get(f"DISPATCH_{name.upper()}"))}
+    try:
+        return Settings.model_validate(found | dict(options))
+    except ValidationError as error:
+        name, _, cause = explain(error).partition(":")
+        raise InputError(f"{name if name in options else f'DISPATCH_{name.upper()}'}:{cause}") from None

@@ -1,0 +1,65 @@
+"""The miss file: one JSON object to a line, each with a count. Any number of processes may append to it."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from .codec import explain
+from .errors import InputError
+from .formats.text import Line, bad_line, open_source
+from .misses import Miss, ranked
+
+MAX_FILE_BYTES = 256 << 20
+
+
+class MissLog(NamedTuple):
+    misses: list[Miss]
+    """Added up, costliest first."""
+    torn: int = 0
+    """Lines that a killed writer left unfinished."""
+
+
+def append_misses(path: Path, misses: Iterable[Miss]) -> bool:
+    """Append in one write, which the system does not interleave with another's. False if the file is full."""
+    text = "".join(json.dumps(miss.to_json()) + "\n" for miss in misses).encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+    try:
+        size = os.fstat(descriptor).st_size
+        if size + len(text) > MAX_FILE_BYTES:
+            return False
+        after_torn_line = size and os.pread(descriptor, 1, size - 1) != b"\n"
+        os.write(descriptor, b"\n" + text if after_torn_line else text)
+    finally:
+        os.close(descriptor)
+    return True
+
+
+def read_misses(path: Path | str) -> MissLog:
+    if os.path.isfile(path) and not os.path.getsize(path):
+        return MissLog([])
+    with open_source(path) as source:
+        return parse_misses(source.lines())
+
+
+def parse_misses(lines: Iterable[Line]) -> MissLog:
+    torn = 0
+
+    def each() -> Iterator[Miss]:
+        nonlocal torn
+        for line in lines:
+            text = line[1].strip()
+            try:
+                yield Miss.model_validate_json(text)
+            except (ValidationError, InputError) as error:
+                if '{"device'.startswith(text[:8]) and not text.endswith("}"):
+                    torn += 1
+                elif not text.startswith("#"):
+                    cause = explain(error) if isinstance(error, ValidationError) else error
+                    raise bad_line(line, f"not a miss record ({cause})") from None
+
+    return MissLog(ranked(each()), torn)
