@@ -142,7 +142,14 @@ def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
         slot.missed("autocast wants another dtype").note()
         return None
     try:
-        details = (type(x), x.stride(), type(weight), weight.dtype, weight.device, None if bias is None else _signature(bias))
+        details = (
+            type(x),
+            x.stride(),
+            type(weight),
+            weight.dtype,
+            weight.device,
+            None if bias is None else _signature(bias),
+        )
     except _UNREADABLE:
         return None
     if (route := slot.routes.get(details)) is None:

@@ -75,6 +75,8 @@ def _index(device: Any) -> Index:
     with now.lock:
         index = now.library.index(resolve_device(device))
         # The current card can change, which matters only on a host with unlike cards.
-        movable = str(device) in ("None", "cuda") and len({driver.card(at).slug for at in range(driver.card_count())}) > 1
+        movable = (
+            str(device) in ("None", "cuda") and len({driver.card(at).slug for at in range(driver.card_count())}) > 1
+        )
         INDEXES[device] = index = _ASK_RUNTIME if movable or now.settings.batch_invariant else index
         return index

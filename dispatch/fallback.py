@@ -35,24 +35,31 @@ def adapted_scaled_mm(
     if sound and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):
         result = reference_scaled_mm(op, a, b, scale_a, scale_b, bias).to(dtype)
     elif op == Op.FP8_BLOCK:
-        padded_a, scale_a, scale_b = block_operands(a, scale_a, scale_b)
-        result = torch._scaled_mm(padded_a, b, scale_a, scale_b, None, scale_result, dtype)[:m]
+        result = _block_product(a, b, scale_a, scale_b, dtype, out)
         result = result if bias is None else result + bias
     else:
         scale_a, scale_b = scale_a.reshape(-1, 1).expand(m, 1), scale_b.reshape(1, -1).expand(1, n)
         result = torch._scaled_mm(a, b, scale_a.contiguous(), scale_b.contiguous(), bias, scale_result, dtype, fast)
-    return result if out is None else out.resize_(result.shape).copy_(result)
+    return result if out is None or result is out else out.resize_(result.shape).copy_(result)
 
 
-def block_operands(a: Tensor, scale_a: Tensor, scale_b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A and the block scales in the one layout that torch takes. What is already so is not copied."""
-    if rows := -a.shape[0] % _BLOCK_PADDING:
-        a = functional.pad(a.view(torch.uint8), (0, 0, 0, rows)).view(a.dtype)
-        scale_a = functional.pad(scale_a, (0, 0, 0, rows))
-    k_blocks, by_weight = scale_b.shape[0], scale_b.t()
-    if spare := -k_blocks % _BLOCK_PADDING:
-        by_weight = functional.pad(by_weight, (0, spare))
-    return a, scale_a.t().contiguous().t(), by_weight.contiguous()[:, :k_blocks].t()
+def _block_product(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype | None, out: Tensor | None
+) -> Tensor:
+    """Torch takes one layout of scales, and only some sizes. What already suits it is not copied."""
+    m, k = a.shape
+    rows, blocks = -m % _BLOCK_PADDING, -scale_a.shape[1] % _BLOCK_PADDING
+    columns = (scale_a.shape[1] + blocks) * SCALE_BLOCK - k if blocks else 0
+    if rows or blocks:
+        a = functional.pad(a.view(torch.uint8), (0, columns, 0, rows)).view(a.dtype)
+        scale_a = functional.pad(scale_a, (0, blocks, 0, rows))
+    if blocks:
+        b = functional.pad(b.t().view(torch.uint8), (0, columns)).view(b.dtype).t()
+        scale_b = functional.pad(scale_b, (0, 0, 0, blocks))
+    scales = (scale_a.t().contiguous().t(), scale_b.t().contiguous().t())
+    if out is None or rows:
+        return torch._scaled_mm(a, b, *scales, out_dtype=dtype)[:m]
+    return torch._scaled_mm(a, b, *scales, out_dtype=dtype, out=out)
 
 
 def reference_scaled_mm(

@@ -1,1 +1,3 @@
 """Workloads, search, measurement, reports and the command line."""
+
+DEFAULT_TRIALS = 24

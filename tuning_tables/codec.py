@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, NoReturn, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -12,7 +13,7 @@ from .configs.base import Flag
 from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
 from .ops import MAX_DIMENSION, Op
-from .rows import MAX_TIME_US, MIN_TIME_US, Dimension, ForeignRow, Origin, Row, Text
+from .rows import Dimension, ForeignRow, Micros, Origin, Row, Text
 from .table import FORMAT, Table, check_name
 
 MAX_BYTES = 256 << 20
@@ -20,7 +21,6 @@ MAX_ROWS = 500_000
 MAX_NESTING = 16
 
 _Extent = Annotated[int, Field(strict=True, ge=-1, le=MAX_DIMENSION)]
-_Micros = Annotated[float, Field(strict=True, ge=MIN_TIME_US, le=MAX_TIME_US)]
 
 
 class _Header(BaseModel):
@@ -41,8 +41,8 @@ class _StoredRow(TypedDict):
     k: _Extent
     batch_invariant: NotRequired[Flag]
     config: dict[str, Any]
-    time_us: NotRequired[_Micros | None]
-    baseline_us: NotRequired[_Micros | None]
+    time_us: NotRequired[Micros | None]
+    baseline_us: NotRequired[Micros | None]
     origin: NotRequired[dict[str, Any]]
 
 
@@ -56,7 +56,11 @@ def loads(text: str | bytes, where: str = "table") -> Table:
     if len(text) > MAX_BYTES:
         raise TableError(f"{where}: larger than the limit of {MAX_BYTES >> 20} MB")
     try:
-        stored = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, parse_constant=_refuse)
+        text = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        stored = json.loads(text, parse_constant=_refuse, object_hook=(early := _EarlyReader()))
+        rows = stored.get("rows") if isinstance(stored, dict) else None
+        if early.count != sum(isinstance(row, Row) for row in (rows if isinstance(rows, list) else ())):
+            stored = json.loads(text, parse_constant=_refuse)  # something else looked like a row
     except RecursionError:
         raise TableError(f"{where}: nested deeper than the limit of {MAX_NESTING} levels") from None
     except ValueError as error:
@@ -124,7 +128,7 @@ def _table(stored: object) -> Table:
     except ValidationError as error:
         raise TableError(explain(error)) from None
     reader = RowReader()
-    read = [(number, reader.read(row, number)) for number, row in enumerate(stored_rows, 1)]
+    read = [(at, row if isinstance(row, Row) else reader.read(row, at)) for at, row in enumerate(stored_rows, 1)]
     table = Table(
         name=check_name(header.name),
         device=device_slug(header.device),
@@ -180,6 +184,22 @@ class RowReader:
             raise TableError(f"row {number}: {error}") from None
         times = fields.get("time_us"), fields.get("baseline_us")
         return Row(_OPS[key[0]], fields.get("m_min", 1), fields["m"], key[1], key[2], config, *times, origin, key[3])
+
+
+class _EarlyReader:
+    """Turns sound rows into Rows as they are parsed, so that a large table is never held as dictionaries."""
+
+    def __init__(self) -> None:
+        self._reader = RowReader()
+        self.count = 0
+
+    def __call__(self, stored: dict[str, Any]) -> object:
+        if "config" in stored:
+            with suppress(TableError, TypeError):  # it is read again, in its turn and with its number
+                if isinstance(row := self._reader.read(stored, 0), Row):
+                    self.count += 1
+                    return row
+        return stored
 
 
 _CONFIG_FIELDS = {backend: {"backend", *kind.model_fields} for backend, kind in CONFIG_TYPES.items()}

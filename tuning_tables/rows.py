@@ -18,6 +18,7 @@ MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
 
 Text = Annotated[str, StringConstraints(strict=True, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 Dimension = Annotated[int, Field(strict=True, ge=1, le=MAX_DIMENSION)]
+Micros = Annotated[float, Field(strict=True, ge=MIN_TIME_US, le=MAX_TIME_US)]
 RowKey = tuple[str, int, int, bool]
 """Op, N, K and batch invariance: rows with one key must not overlap in M."""
 
@@ -48,6 +49,8 @@ class Origin(BaseModel):
     """ISO 8601; UTC where it names no zone."""
     source: Text | None = None
     """Whom to credit for an imported row."""
+    rivals_us: Annotated[dict[Text, Micros], Field(max_length=32)] = {}
+    """The times of other libraries' kernels in the same race, by name."""
 
     @property
     def timestamp(self) -> float:

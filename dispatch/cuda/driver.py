@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from uuid import UUID
 
 from tuning_tables import DeviceLimits, device_slug
 
@@ -40,6 +41,7 @@ class Card:
     name: str
     slug: str
     limits: DeviceLimits
+    uuid: str
 
 
 def card_count() -> int:
@@ -55,7 +57,9 @@ def card(index: int) -> Card:
     device = checked(cu.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        return int(checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)))
+        return int(
+            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        )
 
     name = checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip()
     limits = DeviceLimits(
@@ -64,7 +68,7 @@ def card(index: int) -> Card:
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
     )
-    return Card(index, name, device_slug(name), limits)
+    return Card(index, name, device_slug(name), limits, str(UUID(bytes=checked(cu.cuDeviceGetUuid(device)).bytes)))
 
 
 @cache

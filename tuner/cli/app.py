@@ -13,6 +13,9 @@ from tuning_tables import GemmDispatchError, InputError
 
 from . import commands
 
+_OUR_FAULT = (400, 401, 403, 404, 409, 413, 422)
+"""The answers of a server that mean bad input."""
+
 app = typer.Typer(
     name="tuner",
     no_args_is_help=True,
@@ -58,7 +61,7 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except GemmDispatchError as error:
-        _fail(str(error), 2 if isinstance(error, InputError) else 1)
+        _fail(str(error), 2 if isinstance(error, InputError) or getattr(error, "status", 0) in _OUR_FAULT else 1)
 
 
 def _fail(message: str, status: int) -> None:

@@ -1,12 +1,15 @@
 """How commands print. Results go to standard output; notes and progress go to standard error."""
 
 import json
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
@@ -32,7 +35,7 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
-def print_grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_grid(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """A table with numbers to the right, floats to two places, and None as a dash."""
     cells = [list(row) for row in rows]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
@@ -44,3 +47,32 @@ def print_grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
             *("-" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
         )
     console().print(grid)
+
+
+def note_skipped(skipped: Mapping[str, int]) -> None:
+    for cause, count in sorted(skipped.items(), key=lambda item: -item[1]):
+        note(f"skipped {count} that cannot be tuned: {cause}")
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
+    """A bar with the time left. Call what it gives after each step, or with the steps done and their total.
+
+    Where standard error is no terminal, a line is printed for each tenth instead.
+    """
+    screen = console(stderr=True)
+    columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left"))
+    with Progress(
+        *columns, console=screen, transient=True, disable=not screen.is_terminal, redirect_stdout=False
+    ) as bar:
+        bar.add_task(title, total=total)
+        task, start = bar.tasks[0], time.monotonic()
+
+        def advance(done: int | None = None, total: int | None = None) -> None:
+            before = task.completed
+            bar.update(task.id, completed=before + 1 if done is None else done, total=total)
+            whole, elapsed = task.total or 1, time.monotonic() - start
+            if not screen.is_terminal and elapsed > 2 and 10 * task.completed // whole > 10 * before // whole:
+                note(f"{title}: {task.completed:.0f}/{whole:.0f}, {elapsed * (whole / task.completed - 1):.0f} s left")
+
+        yield advance

@@ -48,6 +48,8 @@ class Outcome(NamedTuple):
     """Against float64, relative and in norm."""
     rounds: int = 0
     message: str = ""
+    rivals_us: dict[str, float] | None = None
+    """Other libraries' kernels in the same race, where they are installed."""
 
     @property
     def speedup(self) -> float:

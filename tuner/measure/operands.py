@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from dispatch.fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import SCALE_BLOCK
 
@@ -47,7 +48,10 @@ class Case(NamedTuple):
     def torch_call(self, weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         if self.scale_a is None or self.scale_w is None:
             return torch.mm(self.a, weight.t(), out=out)
-        fast = self.problem.op.is_fast
+        op, fast = self.problem.op, self.problem.op.is_fast
+        if op is Op.FP8_BLOCK:  # torch needs some sizes padded, as a miss would do
+            operands = (self.a, weight.t(), self.scale_a, self.scale_w)
+            return adapted_scaled_mm(op, operands, None, None, out.dtype, False, out)
         return torch._scaled_mm(
             self.a, weight.t(), self.scale_a, self.scale_w, out_dtype=out.dtype, use_fast_accum=fast, out=out
         )

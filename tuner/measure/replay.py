@@ -1,12 +1,14 @@
 """Measuring with no card: answers come from trials that were recorded on one."""
 
 import json
+import math
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -72,10 +74,13 @@ class ReplayMeasurer(Measurer):
     def recorded(self, problem: Problem) -> dict[Config, Outcome]:
         if problem not in self._outcomes:
             trials = self._trials.iloc[self._places.get(problem, [])]
-            outcomes = {}
-            for stored, status, *numbers, rounds, message in zip(*(trials[name] for name in Outcome._fields), strict=True):
-                time_us, baseline_us, noise, error = (None if pd.isna(each) else float(each) for each in numbers)
-                config = _config(stored)
-                outcomes[config] = Outcome(config, Status(status), time_us, baseline_us, noise or 0, error, rounds, message)
-            self._outcomes[problem] = outcomes
+            outcomes = (_outcome(*cells) for cells in zip(*(trials[name] for name in Outcome._fields), strict=True))
+            self._outcomes[problem] = {outcome.config: outcome for outcome in outcomes}
         return self._outcomes[problem]
+
+
+def _outcome(config: str, status: str, *cells: Any) -> Outcome:
+    *numbers, rounds, message, rivals = cells
+    time_us, baseline_us, noise, error = (None if math.isnan(each) else float(each) for each in numbers)
+    facts = (noise or 0.0, error, int(rounds), message, json.loads(rivals))
+    return Outcome(_config(config), Status(status), time_us, baseline_us, *facts)

@@ -22,7 +22,10 @@ SCHEMA = pa.schema(
         *((name, pa.string()) for name in ("phase", "config", "status")),
         *((name, pa.float32()) for name in ("time_us", "baseline_us", "noise", "error")),
         ("rounds", pa.int32()),
-        *((name, pa.string()) for name in ("message", "device", "limits", "card", "versions", "kind", "date")),
+        *(
+            (name, pa.string())
+            for name in ("message", "rivals_us", "device", "limits", "card", "versions", "kind", "date")
+        ),
     ]
 )
 
@@ -31,7 +34,7 @@ class Trial(NamedTuple):
     problem: Problem
     number: int
     phase: str
-    """"search" for Optuna's trials, in order, and "race" for the finalists."""
+    """Either "search", for Optuna's trials in their order, or "race"."""
     outcome: Outcome
     date: str
 
@@ -52,6 +55,7 @@ def write_trials(path: Path, trials: Iterable[Trial], environment: Environment) 
         trial.problem._asdict()
         | trial.outcome.to_json()
         | {"config": json.dumps(trial.outcome.config.to_json()), "op": trial.problem.op.value}
+        | {"rivals_us": json.dumps(trial.outcome.rivals_us)}
         | {"number": trial.number, "phase": trial.phase, "date": trial.date}
         | shared
         for trial in trials

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 
 import torch
@@ -16,6 +16,7 @@ from .check import Checker
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
 from .operands import Case, Family, Operands
 from .pairing import paired
+from .rivals import rival_products
 from .stopwatch import Product, Stopwatch
 
 _KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
@@ -27,7 +28,8 @@ class _Heat:
 
     case: Case
     torch_error: float
-    passed: dict[Config, tuple[torch.cuda.CUDAGraph, float]] = field(default_factory=dict)
+    passed: dict[Config, tuple[torch.cuda.CUDAGraph, float]]
+    rivals: dict[str, torch.cuda.CUDAGraph]
 
 
 class Workbench:
@@ -78,15 +80,18 @@ class Workbench:
         field = list(dict.fromkeys([TorchConfig(), *(config for config in configs if config not in failures)]))
         graphs = [heat.passed[config][0] for config in field]
         controlled = rounds >= FINAL_ROUNDS
-        times = self.stopwatch.race(graphs + graphs[:controlled], len(heat.case.weights), rounds)
+        rivals = heat.rivals if controlled else {}
+        times = self.stopwatch.race([*graphs, *rivals.values(), *graphs[:controlled]], len(heat.case.weights), rounds)
         baseline_us = statistics.median(times[0])
         control = abs(paired(times[-1], times[0]).speedup - 1) if controlled else 0.0
+        rival_times = zip(rivals, times[len(field) :], strict=False)
+        rivals_us = {name: baseline_us / paired(own, times[0]).speedup for name, own in rival_times} or None
         outcomes = dict(failures)
         for config, own in zip(field, times, strict=False):
             speedup, noise = paired(own, times[0])
             error = heat.passed[config][1]
             outcomes[config] = Outcome(
-                config, Status.OK, baseline_us / speedup, baseline_us, max(noise, control), error, rounds
+                config, Status.OK, baseline_us / speedup, baseline_us, max(noise, control), error, rounds, "", rivals_us
             )
         return [outcomes[config] for config in configs]
 
@@ -100,7 +105,8 @@ class Workbench:
             raise MeasureError(f"{problem}: {cause}: {str(refusal).splitlines()[0]}") from None
         if not error < 0.1:
             raise MeasureError(f"{problem}: torch's own result is wrong, with a relative error of {error:.3f}")
-        return _Heat(case, error, {TorchConfig(): (self.stopwatch.capture(product, case.weights), error)})
+        rivals = {name: self.stopwatch.capture(rival, case.weights) for name, rival in rival_products(case).items()}
+        return _Heat(case, error, {TorchConfig(): (self.stopwatch.capture(product, case.weights), error)}, rivals)
 
     def _admit(self, heat: _Heat, config: Config) -> Outcome | None:
         case = heat.case

@@ -68,7 +68,9 @@ def tune_bucket(
             spans += _guarded(referee, Bucket(edge + 1, upper), verdict)
             upper, verdict = edge, latest
             referee.adopt(verdict)
-    return sorted([*spans, *_guarded(referee, Bucket(bucket.m_min, upper), verdict)], key=lambda span: span.bucket.m_min)
+    return sorted(
+        [*spans, *_guarded(referee, Bucket(bucket.m_min, upper), verdict)], key=lambda span: span.bucket.m_min
+    )
 
 
 def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:

@@ -56,7 +56,9 @@ class Referee:
     experience: Experience
     may_go_on: Callable[[], bool] = lambda: True
 
-    def contest(self, problem: Problem, trials: int, seeds: Sequence[Config] = (), rival: Config | None = None) -> Verdict:
+    def contest(
+        self, problem: Problem, trials: int, seeds: Sequence[Config] = (), rival: Config | None = None
+    ) -> Verdict:
         """`rival` takes part in the final race whatever its screening time."""
         screened = self._search(problem, trials, [*filter(None, [rival]), *seeds])
         ranked = sorted((each for each in screened if each.status is Status.OK), key=lambda each: -each.speedup)

@@ -98,8 +98,11 @@ class ModelSampler(PoolSampler):
     def _choose(self, count: int) -> list[Candidate]:
         chosen = {seed.config: seed for seed in self._seeds if seed.config in self.untried}
         # Estimates from different backends do not compare, so each is measured before any is preferred.
-        unmeasured = (self._hopeful([backend], _FIRST_OF_EACH_BACKEND, chosen) for backend in self._pools
-                      if backend not in self._measured)
+        unmeasured = (
+            self._hopeful([backend], _FIRST_OF_EACH_BACKEND, chosen)
+            for backend in self._pools
+            if backend not in self._measured
+        )
         chosen |= {each.config: each for rank in zip_longest(*unmeasured) for each in rank if each}
         backends = self._measured or [max(self._pools, key=lambda backend: len(self._pools[backend]))]
         chosen |= {each.config: each for each in self._hopeful(sorted(backends), count - len(chosen), chosen)}

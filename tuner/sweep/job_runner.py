@@ -11,6 +11,7 @@ from tuning_tables import Config, Index, Origin, Problem, Row, load_catalog
 from tuning_tables.catalog import Entry
 from tuning_tables.codec import RowReader
 
+from .. import DEFAULT_TRIALS
 from ..measure import Environment, Measurer
 from ..measure.measurer import MeasureError
 from ..measure.trials import trials_dir, write_trials
@@ -20,8 +21,6 @@ from ..search.scope import Scope
 from ..search.studies import Studies, now, open_studies
 from .budget import Budget
 from .jobs import Job, Task
-
-DEFAULT_TRIALS = 24
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,10 @@ def _run_task(
 def _row(task: Task, span: Span, environment: Environment, scope: Scope) -> Row:
     outcome = span.outcome
     versions = environment.versions_for(outcome.config.backend)
-    origin = Origin(kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now())
+    rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
+    origin = Origin(
+        kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now(), rivals_us=rivals_us
+    )
     time_us, baseline_us = (time and round(time, 3) for time in (outcome.time_us, outcome.baseline_us))
     op, n, k, _, _ = task
     return Row(op, *span.bucket, n, k, outcome.config, time_us, baseline_us, origin, scope.batch_invariant)

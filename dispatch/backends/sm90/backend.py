@@ -1,6 +1,7 @@
 """The Hopper kernel behind the backend interface."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tuning_tables import DeviceLimits, Problem, Sm90Config
 
@@ -18,6 +19,9 @@ class Sm90Backend(Backend[Sm90Config]):
     def versions(self) -> Mapping[str, str]:
         return {"sm90": kernel_version(), "nvrtc": nvrtc.version()}
 
+    def preferred_on(self, limits: DeviceLimits) -> bool:
+        return limits.arch == 90
+
     def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
         return space.candidates(problem, limits, size)
 
@@ -31,7 +35,7 @@ class Sm90Backend(Backend[Sm90Config]):
         binary = program(self.build_key(config, call, limits)).build()
         if binary.spill_bytes:
             raise BuildError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
-        return binary
+        return replace(binary, shared_bytes=config.layout(call.op).offsets(limits.shared_bytes).end)
 
     def is_built(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> bool:
         return cache.peek(program(self.build_key(config, call, limits)).key) is not None

@@ -40,9 +40,7 @@ class Sm90Launch:
         self._params = ready.params
         self._launcher = Launcher(
             function,
-            launch_config(
-                [ready.blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent
-            ),
+            launch_config([ready.blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent),
             [*(each.getPtr() for each in self._maps), ctypes.addressof(self._params)],
             index,
         )

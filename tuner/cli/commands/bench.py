@@ -1,0 +1,103 @@
+"""`tuner bench`."""
+
+import random
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from tuning_tables import InputError, Op, Problem
+from tuning_tables.devices import KNOWN_PEAKS
+
+from ...reports.bench_cases import GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
+from .. import options
+from ..output import JsonFlag, note, print_grid, print_json, progress, say
+
+
+def command(
+    model: options.Model = None,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
+    shapes: options.ShapesFile = None,
+    weight: options.Weights = None,
+    op: options.Ops = None,
+    m: options.Ms = None,
+    off_edge: Annotated[int, typer.Option(min=0, max=1000, help="Also this many random M for each weight.")] = 0,
+    up_to: Annotated[int, typer.Option(min=3, max=1 << 20, help="The largest random M.")] = 4096,
+    table: Annotated[list[str] | None, typer.Option(help="Tables to search first, by name or file.")] = None,
+    heuristic: Annotated[bool, typer.Option("--heuristic", help='Run misses as on_miss="heuristic" does.')] = False,
+    device: options.Device = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Race the public dispatch calls against torch's on this card. It exits with 1 if a result is wrong.
+
+    With no workload it runs the grid: the weights of Llama-3.1-8B, and of 405B at TP 8, in fp8_tensor and fp8_row.
+
+    \b
+    Examples:
+      tuner bench
+      tuner bench --model llama-8b-bf16 --off-edge 8
+      tuner bench --weight 4096x4096 --op fp8_row --m 1,64 --json
+    """
+    from ...measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
+    from ...workloads import Workload, from_model
+    from ..sweeping import tunable
+
+    ops, ms = options.parse_ops(op), options.parse_ms(m) or GRID_MS
+    if model or shapes or weight or tp or unfused:
+        workload = options.load_workload(model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight)
+    else:
+        grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
+        workload = Workload(
+            "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
+        )
+    cases = []
+    for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
+        drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []
+        cases += [(Problem(shape.op, size, shape.n, shape.k), False) for size in ([shape.m] if shape.m else ms)]
+        cases += [(Problem(shape.op, size, shape.n, shape.k), True) for size in drawn]
+    for name in table or ():
+        options.open_table(name, None)
+    (card,) = choose_cards(usable_cards(), device)
+    for warning in crowding_warnings([card]):
+        note(warning)
+
+    import dispatch
+
+    from ...measure.workbench import Workbench
+    from ...reports.bench import bench_case
+
+    if dispatch.configure(tables=table or None, on_miss="heuristic" if heuristic else "torch").disable:
+        raise InputError("DISPATCH_DISABLE is set, so there is nothing to measure")
+    dispatch.warmup(device=card.index, ops=[case[0].op for case in cases], weights=[case[0][2:] for case in cases])
+    bench, results = Workbench(card.index), []
+    with progress("Racing", len(cases)) as advance:
+        for case in cases:
+            results.append(bench_case(bench, *case))
+            advance()
+    report = {"card": card.name, "versions": environment_of(card).versions, **summarise(results)}
+    report["cases"] = [result.to_json(KNOWN_PEAKS.get(card.slug)) for result in results]
+    print_json(report) if as_json else _print(report)
+    raise typer.Exit(bool(report["wrong"]))
+
+
+_GRID_OPS = (Op.FP8_TENSOR, Op.FP8_ROW)
+
+
+def _print(report: dict[str, Any]) -> None:
+    rivals = list(dict.fromkeys(name for case in report["cases"] for name in case["ratios"] if name != "control"))
+    titles = [f"vs {name}" for name in rivals]
+    keys = ("op", "m", "n", "k", "time_us", "tflops", "gb_per_s", "roofline_share")
+    cells = (
+        [*(case[key] for key in keys), *map(case["ratios"].get, rivals), case["fault"] or case["choice"]]
+        for case in report["cases"]
+    )
+    print_grid(("op", "M", "N", "K", "µs", "TFLOP/s", "GB/s", "of roofline", *titles, "config"), cells)
+    say(f"\nGeometric means on {report['card']}:")
+    columns = ("op", "phase", "cases", *rivals, "control", "worst")
+    print_grid(
+        ("op", "phase", "cases", *titles, "control", "worst"), (map(mean.get, columns) for mean in report["means"])
+    )
+    say("\nfast_p: " + ", ".join(f"{share:.2f} at p = {p}" for p, share in report["fast_p"].items()))
+    say(f"Wrong: {report['wrong']}. Misses: {report['misses']}.")
+    say(f"Below {LOSS} of torch in three more races: {'; '.join(report['repeated_losses']) or 'none'}.")

@@ -1,0 +1,50 @@
+"""`tuner diff`."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from tuning_tables import InputError
+from tuning_tables.diff import NOISE, diff_tables
+
+from .. import options
+from ..output import JsonFlag, print_grid, print_json, say
+
+
+def command(
+    old: Annotated[str, typer.Argument(help="A table's name or file.")],
+    new: Annotated[str, typer.Argument(help="Another.")],
+    device: options.Device = None,
+    noise: Annotated[float, typer.Option(help="A speed-up that moves by less than this share is noise.")] = NOISE,
+    everything: Annotated[bool, typer.Option("--all", help="List the noise too.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare two tables range by range, and tell change from noise.
+
+    \b
+    Examples:
+      tuner diff max_llama_8b_fp8 llama_8b_fp8 --device h100
+      tuner diff before/h100-sxm/mine.json after/h100-sxm/mine.json --json
+    """
+    if not 0 <= noise <= 1:
+        raise InputError("--noise must be a share from 0 to 1, such as 0.03")
+    changes = diff_tables(options.open_table(old, device).table, options.open_table(new, device).table, noise)
+    counts = Counter(change.kind for change in changes)
+    if as_json:
+        print_json({"counts": counts, "changes": [change.to_json() for change in changes]})
+        return
+    cells = [
+        [
+            *each.key[:3],
+            each.bucket,
+            each.kind,
+            each.ratio,
+            *(row and row.config.summary() for row in (each.old, each.new)),
+        ]
+        for each in changes
+        if everything or each.kind != "noise"
+    ]
+    if cells:
+        print_grid(("op", "N", "K", "M", "change", "ratio", "old", "new"), cells)
+    say(", ".join(f"{count} {kind}" for kind, count in counts.items()) or "The tables have the same rows.")

@@ -1,0 +1,43 @@
+"""`tuner export`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuning_tables import InputError
+from tuning_tables.files import write_atomically
+from tuning_tables.formats import export_table
+
+from .. import options
+from ..output import note, say
+
+
+def command(
+    table: options.TableName,
+    out: Annotated[Path, typer.Option(help="The file to write.")],
+    format: Annotated[str | None, typer.Option(help="mojo, parquet, csv or json; by default as --out ends.")] = None,
+    device: options.Device = None,
+    op: options.Ops = None,
+) -> None:
+    """Write a table in another format. Only Mojo leaves rows out, and it names each.
+
+    \b
+    Examples:
+      tuner export llama_8b_fp8 --format parquet --out llama_8b_fp8.parquet
+      tuner export max_llama_405b_fp8 --format mojo --out rows.mojo
+    """
+    entry, ops = options.open_table(table, device), options.parse_ops(op)
+    chosen = entry.table
+    if ops:
+        chosen = replace(chosen, rows=tuple(row for row in chosen.rows if row.op in ops), foreign_rows=())
+    if out.resolve() == Path(entry.location).resolve():
+        raise InputError("--out is the table's own file")
+    content, left_out = export_table(chosen, format or out.suffix.removeprefix("."))
+    write_atomically(out.expanduser(), content)
+    for each in left_out:
+        note(f"left out: {each}")
+    if left_out:
+        note("`tuner sweep --max-compatible` searches only what MAX can express.")
+    say(f"{len(chosen.rows) + len(chosen.foreign_rows) - len(left_out)} rows written to {out}")

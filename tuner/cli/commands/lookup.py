@@ -1,0 +1,54 @@
+"""`tuner lookup`."""
+
+from typing import Annotated
+
+import typer
+
+from tuning_tables import Index, device_slug, load_catalog, parse_op
+from tuning_tables.catalog import find_tables
+
+from .. import options
+from ..output import JsonFlag, note, print_json, say
+
+
+def command(
+    m: Annotated[int, typer.Argument(help="Tokens.")],
+    n: Annotated[int, typer.Argument(help="Output features.")],
+    k: Annotated[int, typer.Argument(help="Input features.")],
+    op: Annotated[str, typer.Option(help="The op.")] = "fp8_row",
+    device: Annotated[str | None, typer.Option(help="By default the card here, or else h100-sxm.")] = None,
+    table: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Search only this table.")] = None,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Look among those rows.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say which row dispatch would use for a problem, and why. A miss is an answer too, and exits with 0.
+
+    \b
+    Examples:
+      tuner lookup 16 4096 4096 --op fp8_row --device h100
+      tuner lookup 300 2304 16384 --op fp8_tensor --device h100 --table max_llama_405b_fp8 --json
+    """
+    from dispatch.library import present_cards
+    from dispatch.versions import current_versions
+
+    m, n, k = (options.dimension(size, what) for size, what in zip((m, n, k), "MNK", strict=True))
+    known_op, cards = parse_op(op), present_cards()
+    slug = device_slug(device) if device is not None else cards[0].slug if cards else "h100-sxm"
+    if table is None:
+        catalog = load_catalog(fetch=options.fetch_tables)
+        entries = catalog.entries
+        for fault in catalog.faults:
+            note(f"left out: {fault}")
+    else:
+        entries = find_tables(table, options.fetch_tables)
+    card = next((card for card in cards if card.slug == slug), None)
+    index = Index(entries, slug, card.limits, current_versions()) if card else Index(entries, slug)
+    decision = index.lookup(m, n, k, known_op, batch_invariant)
+    if as_json:
+        print_json(decision.to_json())
+        return
+    say(f"{decision.status}: {decision.reason}")
+    if row := decision.row:
+        say(row.config.summary())
+        if row.speedup:
+            say(f"{row.time_us:.2f} µs at M={row.origin.m or row.m}, {row.speedup:.2f} times torch")

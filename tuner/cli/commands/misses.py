@@ -1,0 +1,64 @@
+"""`tuner misses`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from tuning_tables import InputError, device_slug
+from tuning_tables.catalog import is_url
+from tuning_tables.miss_file import read_misses
+from tuning_tables.misses import ranked
+
+from .. import options
+from ..output import JsonFlag, note, print_grid, print_json, say
+
+
+def command(
+    sources: Annotated[
+        list[str] | None, typer.Argument(metavar="FILE_OR_URL", help="By default DISPATCH_MISS_FILE.")
+    ] = None,
+    device: options.Device = None,
+    top: Annotated[int, typer.Option(min=1, help="How many to list.")] = 50,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank misses by the GPU time that their calls take at the roofline.
+
+    Misses met during CUDA graph capture are listed apart, since one count stands for any number of replays.
+
+    \b
+    Examples:
+      tuner misses misses.jsonl
+      tuner misses http://127.0.0.1:8642 --device h100 --json
+    """
+    if not (sources := sources or list(filter(None, [os.environ.get("DISPATCH_MISS_FILE")]))):
+        raise InputError("name a miss file or a server, or set DISPATCH_MISS_FILE")
+    found = []
+    for source in sources:
+        misses, torn = (options.connect(source).misses(device), 0) if is_url(source) else read_misses(source)
+        found += [miss for miss in misses if device is None or miss.device == device_slug(device)]
+        if torn:
+            note(f"{source}: {torn} unfinished lines were passed over")
+    eager, captured = (ranked(miss for miss in found if miss.captured == kind)[:top] for kind in (False, True))
+    if as_json:
+        print_json([miss.to_json() | {"cost_us": miss.cost_us, "cure": miss.cure} for miss in eager + captured])
+        return
+    for title, group in (("Eager calls", eager), ("Met during graph capture", captured)):
+        if group:
+            say(title)
+            cells = (
+                (
+                    each.device,
+                    each.op,
+                    each.bucket,
+                    each.n,
+                    each.k,
+                    each.count,
+                    each.cost_us / 1e3,
+                    each.cure or each.reason,
+                )
+                for each in group
+            )
+            print_grid(("device", "op", "M", "N", "K", "calls", "ms", "cure, or why there is none"), cells)
+    if not found:
+        say("There are no misses.")

@@ -1,0 +1,31 @@
+"""`tuner push`."""
+
+from typing import Annotated
+
+import typer
+
+from .. import options
+from ..output import JsonFlag, print_json, say
+
+
+def command(
+    table: options.TableName,
+    server: options.Server,
+    device: options.Device = None,
+    channel: options.Channel = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Drop the server's rows instead of merging.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Publish a table as a new revision. It needs TUNER_TOKEN.
+
+    \b
+    Examples:
+      tuner push llama_8b_fp8 --server http://127.0.0.1:8642
+      tuner push h100-sxm/mine.json --server http://127.0.0.1:8642 --channel canary
+    """
+    client = options.connect(server, channel)
+    done = client.publish(options.open_table(table, device).table, merge=not replace)
+    if as_json:
+        print_json(done.model_dump())
+    else:
+        say(f"{done.device}/{done.name} is at revision {done.revision} on {client.address.channel}.")

@@ -1,0 +1,144 @@
+"""`tuner sweep`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tuning_tables import InputError, device_slug
+from tuning_tables.catalog import is_url
+from tuning_tables.devices import known_limits
+from tuning_tables.table import check_name
+
+from ... import DEFAULT_TRIALS
+from .. import options
+from ..output import JsonFlag, note, note_skipped, print_json, progress, say
+
+if TYPE_CHECKING:
+    from tuning_tables.remote import Client
+
+    from ...sweep.jobs import Job
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+def command(
+    model: options.Model = None,
+    tp: options.Tp = None,
+    unfused: options.Unfused = False,
+    shapes: options.ShapesFile = None,
+    from_misses: Annotated[str | None, typer.Option(metavar="FILE_OR_URL", help="A miss file, or a server.")] = None,
+    weight: options.Weights = None,
+    op: options.Ops = None,
+    m: options.Ms = None,
+    trials: Annotated[int, typer.Option(min=1, max=10_000, help="Trials for each bucket.")] = DEFAULT_TRIALS,
+    budget: Annotated[str | None, typer.Option(help="A limit on the time, such as 90s or 5m.")] = None,
+    device: options.Device = None,
+    out: Annotated[Path | None, typer.Option(help="The folder of tables; by default the one dispatch reads.")] = None,
+    name: Annotated[str | None, typer.Option(help="The table to merge into; by default the workload's.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Only these of sm90, triton and cublaslt.")] = None,
+    batch_invariant: Annotated[bool, _flag("--batch-invariant", "Rows that give the same bits at every M.")] = False,
+    max_compatible: Annotated[bool, _flag("--max-compatible", "Only configs that MAX can express.")] = False,
+    fresh: Annotated[bool, _flag("--fresh", "Measure again what an earlier sweep finished.")] = False,
+    compile_only: Annotated[bool, _flag("--compile-only", "Build the candidates for --device; no GPU needed.")] = False,
+    emulate: Annotated[str | None, typer.Option(help="Build within this device's limits, and run here.")] = None,
+    gpus: Annotated[str | None, typer.Option(help="all, or cards such as 0,2.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster.")] = None,
+    storage: Annotated[str | None, typer.Option(metavar="URL", help="Keep the studies in this database.")] = None,
+    push: Annotated[bool, _flag("--push", "Publish the rows to the server of --from-misses or --server.")] = False,
+    server: Annotated[str | None, typer.Option(envvar="TUNER_SERVER", help="The server for --push.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Find the fastest config for each (op, M bucket, N, K), and merge the winners into a table.
+
+    With no NVIDIA card, it replays recorded H100 trials. After a stop, the same command goes on where it was.
+
+    \b
+    Examples:
+      tuner sweep --model llama-8b-fp8
+      tuner sweep --model llama-70b-fp8 --tp 4 --op fp8_row --m 1,16,64 --budget 2m
+      tuner sweep --shapes tunableop_untuned0.csv
+      tuner sweep --from-misses http://127.0.0.1:8642 --push
+      tuner sweep --model llama-8b-fp8 --device l40s --compile-only
+    """
+    from ...search.scope import Scope
+    from ...search.studies import open_database
+    from ...sweep.budget import parse_duration
+    from ...sweep.campaign import Campaign
+    from ...sweep.job_runner import Settings
+    from ...sweep.jobs import plan_jobs
+    from ...sweep.venue import DEFAULT_DEVICE, choose_backends, open_venue
+    from .. import sweeping
+
+    ops, ms, backends = options.parse_ops(op), options.parse_ms(m), options.words(backend, "--backend")
+    seconds = None if budget is None else parse_duration(budget)
+    device = None if device is None else device_slug(device)
+    name = None if name is None else check_name(name)
+    if ray is not None and (gpus or emulate):
+        raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
+    if from_misses is not None and (model or shapes or weight or tp or unfused or compile_only):
+        raise InputError("--from-misses is a whole workload, for the card that is here")
+    if compile_only and not (model or shapes or weight):
+        model = "llama-8b-fp8"
+    client = _publisher(from_misses if from_misses and is_url(from_misses) else server) if push else None
+
+    with ExitStack() as stack:
+        if from_misses is None:
+            workload = options.load_workload(model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight)
+            jobs = plan_jobs(sweeping.tunable(workload).shapes, ms)
+            if compile_only:
+                return _compile(jobs, device or DEFAULT_DEVICE, backends, trials, as_json)
+        most = len(jobs) if from_misses is None else 1 << 16
+        venue = stack.enter_context(open_venue(device, gpus=gpus, ray=ray, emulate=emulate, jobs=most))
+        for line in venue.notes:
+            note(line) if as_json else say(line)
+        if from_misses is not None:
+            if not (missed := sweeping.missed_workload(from_misses, venue.environment.device, ops, batch_invariant)):
+                return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
+            workload, jobs = missed, plan_jobs(sweeping.tunable(missed).shapes)
+        note_skipped(sweeping.tunable(workload).skipped)
+        scope = Scope(choose_backends(backends, venue.environment.limits), batch_invariant, max_compatible)
+        name = name or workload.name[:96] + "_max" * max_compatible
+        settings = Settings(name, scope, trials, fresh, None if storage is None else open_database(storage))
+        campaign = Campaign(jobs, venue, settings, (out or venue.default_folder).expanduser())
+        campaign.check()
+        sweeping.run_campaign(campaign, seconds)
+
+    report = sweeping.report_of(campaign)
+    if not as_json:
+        sweeping.print_report(campaign, report)
+    if client and report["rows"]:
+        report["revision"] = client.publish(campaign.table).revision
+        note(f"Published as revision {report['revision']} on {client.address.channel}.")
+    if as_json:
+        print_json(report)
+    raise typer.Exit(bool(report["faults"]))
+
+
+def _publisher(url: str | None) -> "Client":
+    if url is None:
+        raise InputError("--push needs a server: --server URL, or --from-misses URL")
+    client = options.connect(url)
+    client.check_can_publish()
+    return client
+
+
+def _compile(jobs: "list[Job]", device: str, backends: list[str], trials: int, as_json: bool) -> None:
+    from ...sweep.compile_only import compile_candidates
+    from ...sweep.venue import choose_backends
+
+    limits = known_limits(device)
+    with progress("Compiling", 1) as advance:
+        report = {"device": device} | compile_candidates(
+            jobs, choose_backends(backends, limits), limits, trials, advance
+        )
+    if not report["compiled"] + report["rejected"]:
+        raise InputError(f"no backend has a kernel to compile for this workload on {device}")
+    if as_json:
+        return print_json(report)
+    for rejection in report["rejections"]:
+        note(f"rejected: {rejection}")
+    return say(", ".join(f"{key} {report[key]}" for key in ("device", "compiled", "rejected", "max_shared_bytes")))

@@ -1,0 +1,107 @@
+"""Options that several commands share, and how their text is read."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuning_tables import Entry, InputError, Op, Table, parse_op
+from tuning_tables.ops import MAX_DIMENSION
+
+if TYPE_CHECKING:
+    from tuning_tables.remote import Client
+
+    from ..workloads import Workload
+
+Model = Annotated[
+    str | None, typer.Option(help="A preset such as llama-8b-fp8, a config.json, a model folder or a Hugging Face id.")
+]
+Tp = Annotated[int | None, typer.Option(help="Tensor-parallel ranks. The shapes are those of one rank.")]
+Unfused = Annotated[bool, typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does.")]
+Ops = Annotated[list[str] | None, typer.Option("--op", help="Ops, such as fp8_row or bf16. Repeat it or use commas.")]
+Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128.")]
+Weights = Annotated[list[str] | None, typer.Option("--weight", help="A weight as NxK. Needs --op. May be repeated.")]
+ShapesFile = Annotated[Path | None, typer.Option("--shapes", help="A shape list or log; see `tuner shapes --help`.")]
+Device = Annotated[str | None, typer.Option(help="A device, such as h100, h200 or l40s.")]
+TableName = Annotated[str, typer.Argument(metavar="NAME_OR_FILE", help="A table's name, or its file.")]
+Server = Annotated[
+    str,
+    typer.Option("--server", "--url", envvar="TUNER_SERVER", help="The server's URL, such as http://127.0.0.1:8642."),
+]
+Channel = Annotated[str | None, typer.Option(help="stable or canary.")]
+
+_MAX_VALUES = 1000
+
+
+def words(texts: Sequence[str] | None, option: str) -> list[str]:
+    found = list(dict.fromkeys(word for text in texts or () for word in re.split(r"[,;\s]+", text) if word))
+    if (texts and not found) or len(found) > _MAX_VALUES:
+        raise InputError(f"{option} takes 1 to {_MAX_VALUES} values")
+    return found
+
+
+def parse_ops(texts: Sequence[str] | None) -> list[Op]:
+    return list(dict.fromkeys(parse_op(word) for word in words(texts, "--op")))
+
+
+def parse_ms(texts: Sequence[str] | None) -> list[int]:
+    return [dimension(word, "each value of --m") for word in words(texts, "--m")]
+
+
+def dimension(text: str | int, what: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,10}", str(text)) or not 1 <= int(text) <= MAX_DIMENSION:
+        raise InputError(f"{what} must be a whole number from 1 to {MAX_DIMENSION}, not {str(text)[:40]!r}")
+    return int(text)
+
+
+def load_workload(
+    *,
+    model: str | None,
+    tp: int | None,
+    unfused: bool,
+    file: Path | None,
+    ops: Sequence[Op],
+    weights: Sequence[str] | None = None,
+) -> "Workload":
+    from ..workloads import Shape, Workload, from_file, from_model
+
+    if (model is not None) + (file is not None) + bool(weights) != 1:
+        raise InputError("name one workload, such as --model llama-8b-fp8 or a shape list; see --help")
+    if model is not None:
+        return from_model(model, tp=tp, ops=ops, unfused=unfused)
+    if tp is not None or unfused:
+        raise InputError("--tp and --unfused go with --model")
+    if file is not None:
+        return from_file(file, ops=ops)
+    if not ops:
+        raise InputError("--weight needs --op, such as --op fp8_row")
+    sizes = (word.lower().partition("x")[::2] for word in words(weights, "--weight"))
+    pairs = [(dimension(n, "N in --weight NxK"), dimension(k, "K in --weight NxK")) for n, k in sizes]
+    return Workload("weights", tuple(Shape(op, n, k) for n, k in pairs for op in ops))
+
+
+def connect(url: str, channel: str | None = None) -> "Client":
+    from tuning_tables.remote import Client
+
+    if channel is not None:
+        url += f"{'&' if '?' in url else '?'}channel={channel.strip().lower()}"
+    return Client(url, os.environ.get("TUNER_TOKEN") or os.environ.get("DISPATCH_TOKEN"))
+
+
+def fetch_tables(url: str) -> list[Table]:
+    return connect(url).tables()
+
+
+def open_table(name_or_file: str, device: str | None) -> Entry:
+    """With no device named, a table for the card here is preferred, and then one for the H100."""
+    from dispatch.cuda import driver
+    from tuning_tables.catalog import find_table, find_tables
+
+    if device is not None:
+        return find_table(name_or_file, device, fetch_tables)
+    found = find_tables(name_or_file, fetch_tables)
+    liked = [driver.card(0).slug] if len(found) > 1 and driver.card_count() else []
+    return next((entry for slug in (*liked, "h100-sxm") for entry in found if entry.table.device == slug), found[0])

@@ -1,0 +1,1 @@
+"""What is told of tables and sweeps: summaries, benchmarks, checks and plots."""

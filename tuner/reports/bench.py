@@ -1,0 +1,66 @@
+"""Racing the public calls against torch's, on the card."""
+
+import statistics
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+import dispatch
+from tuning_tables import GemmDispatchError, Op, Problem
+
+from ..measure import FINAL_ROUNDS
+from ..measure.operands import Case
+from ..measure.pairing import paired
+from ..measure.rivals import rival_products
+from ..measure.stopwatch import Product
+from ..measure.workbench import Workbench
+from ..sweep.job_runner import max_configs
+from .bench_cases import LOSS, Result
+
+_ROUNDS = FINAL_ROUNDS + 4
+_REPEATS = 3
+
+
+def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Result:
+    case = bench.case(problem)
+    ours = partial(_dispatch_call, case)
+    theirs: Product = partial(case.torch_call, out=case.d) if problem.op.is_fp8 else partial(functional.linear, case.a)
+    torch_error = bench.checker.compare(case, partial(case.torch_call, case.weights[0], case.d)).error
+    hits = dispatch.stats().hits
+    comparison = bench.checker.compare(case, lambda: case.d.copy_(ours(case.weights[0])), torch_error)
+    row = dispatch.lookup(*problem[1:], problem.op).row if dispatch.stats().hits > hits else None
+
+    contenders = {"ours": ours, "torch": theirs, "control": theirs, **rival_products(case)}
+    if problem.op.is_rowwise and case.scale_a is not None and case.scale_w is not None:
+        single = case._replace(scale_a=case.scale_a[0, 0], scale_w=case.scale_w[0, 0])
+        contenders["tensorwise"] = partial(single.torch_call, out=case.d)
+    for config in max_configs(problem) if problem.op in (Op.FP8_TENSOR, Op.FP8_ROW) else ():
+        with suppress(GemmDispatchError):  # it is for Hopper
+            contenders["max"] = bench.product(case, config)
+    for product in contenders.values():
+        product(case.weights[0])
+
+    def race(*names: str) -> dict[str, list[float]]:
+        graphs = [bench.stopwatch.capture(contenders[name], case.weights) for name in names]
+        return dict(zip(names, bench.stopwatch.race(graphs, len(case.weights), _ROUNDS), strict=True))
+
+    times = race(*contenders)
+    ratios = {name: paired(times["ours"], times[name]).speedup for name in contenders if name != "ours"}
+    ratios["control"] = paired(times["control"], times["torch"]).speedup
+    fault = comparison.fault(torch_error, problem.m * problem.n)
+    choice, time_us = row.config.summary() if row else "miss", statistics.median(times["ours"])
+    result = Result(problem, off_edge, choice, time_us, ratios, comparison.error, torch_error, fault)
+    repeats: list[float] = []
+    while len(repeats) < _REPEATS and max([ratios["torch"], *repeats]) < LOSS:
+        repeats.append(paired(*race("ours", "torch").values()).speedup)
+    return replace(result, repeats=tuple(repeats))
+
+
+def _dispatch_call(case: Case, weight: torch.Tensor) -> torch.Tensor:
+    if case.scale_a is None or case.scale_w is None:
+        return dispatch.linear(case.a, weight)
+    fast = case.problem.op.is_fast
+    return dispatch.scaled_mm(case.a, weight.t(), case.scale_a, case.scale_w, use_fast_accum=fast, out=case.d)

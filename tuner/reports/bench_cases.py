@@ -1,0 +1,89 @@
+"""The cases of a benchmark, and its figures. Nothing here needs a card."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuning_tables import Problem
+from tuning_tables.buckets import STANDARD_EDGES
+from tuning_tables.devices import Peaks
+
+from .summary import DECODE_UP_TO, geometric_mean
+
+GRID_MODELS = ("llama-8b-fp8", "llama-405b-fp8")
+GRID_MS = (1, 16, 64, 128, 256, 512, 1024, 4096)
+FAST_P = (1.0, 1.1, 1.25)
+LOSS = 0.97
+
+
+def off_edge_ms(count: int, highest: int, chance: random.Random) -> list[int]:
+    """One M from each of `count` equal steps of a log scale from 2 to `highest`, none on a standard edge."""
+    drawn = (round(2 * (highest / 2) ** ((step + chance.random()) / count)) for step in range(count))
+    return [m - 1 if m in STANDARD_EDGES else m for m in drawn]
+
+
+@dataclass(frozen=True)
+class Result:
+    problem: Problem
+    off_edge: bool
+    choice: str
+    """The config that dispatch ran, or "miss"."""
+    time_us: float
+    ratios: dict[str, float] = field(default_factory=dict)
+    """Each other contender's time over ours. "control" is torch's over its own."""
+    error: float = 0.0
+    torch_error: float = 0.0
+    fault: str | None = None
+    repeats: tuple[float, ...] = ()
+    """The ratio to torch in fresh races, where the first showed a loss."""
+
+    @property
+    def phase(self) -> str:
+        return "off-edge" if self.off_edge else "decode" if self.problem.m <= DECODE_UP_TO else "prefill"
+
+    @property
+    def is_repeated_loss(self) -> bool:
+        return bool(self.repeats) and max(self.repeats) < LOSS
+
+    def to_json(self, peaks: Peaks | None) -> dict[str, Any]:
+        return self.problem._asdict() | {
+            "phase": self.phase,
+            "choice": self.choice,
+            "time_us": self.time_us,
+            "tflops": self.problem.flops / self.time_us / 1e6,
+            "gb_per_s": self.problem.traffic_bytes / self.time_us / 1e3,
+            "roofline_share": peaks and peaks.floor_us(self.problem) / self.time_us,
+            "ratios": self.ratios,
+            "repeats": self.repeats,
+            "error": self.error if math.isfinite(self.error) else None,
+            "torch_error": self.torch_error,
+            "fault": self.fault,
+        }
+
+
+def summarise(results: Sequence[Result]) -> dict[str, Any]:
+    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in results:
+        groups[result.problem.op, result.phase].append(result)
+    means = [
+        {"op": op, "phase": phase, "cases": len(group), "worst": min(each.ratios["torch"] for each in group)}
+        | {
+            name: geometric_mean(each.ratios.get(name) for each in group)
+            for name in dict.fromkeys(name for each in group for name in each.ratios)
+        }
+        for (op, phase), group in sorted(groups.items())
+    ]
+    right = [each for each in results if not each.fault]
+    return {
+        "means": means,
+        "fast_p": {str(p): sum(each.ratios["torch"] > p for each in right) / len(results) for p in FAST_P},
+        "wrong": len(results) - len(right),
+        "misses": sum(each.choice == "miss" for each in results),
+        "repeated_losses": [str(each.problem) for each in results if each.is_repeated_loss],
+        "worst_error_over_torch": max(
+            (each.error / each.torch_error for each in right if each.torch_error), default=None
+        ),
+    }

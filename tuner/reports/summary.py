@@ -1,0 +1,33 @@
+"""Speed-ups by shape, from the times that rows were stored with."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from tuning_tables import Row, TorchConfig
+
+DECODE_UP_TO = 256
+
+
+def geometric_mean(ratios: Iterable[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio]
+    return statistics.geometric_mean(known) if known else None
+
+
+def by_shape(rows: Iterable[Row]) -> list[dict[str, Any]]:
+    groups: dict[tuple[int, int, str], list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row.n, row.k, row.op].append(row)
+    return [
+        {
+            "op": op,
+            "n": n,
+            "k": k,
+            "rows": len(group),
+            "torch_rows": sum(isinstance(row.config, TorchConfig) for row in group),
+            "decode_speedup": geometric_mean(row.speedup for row in group if row.m_min <= DECODE_UP_TO),
+            "prefill_speedup": geometric_mean(row.speedup for row in group if row.m_min > DECODE_UP_TO),
+        }
+        for (n, k, op), group in sorted(groups.items())
+    ]

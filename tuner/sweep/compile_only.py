@@ -1,0 +1,44 @@
+"""Building a sweep's candidates for a card that need not be here."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import as_completed
+from contextlib import closing
+from typing import Any
+
+from dispatch.backends import Call, get_backend
+from tuning_tables import DeviceLimits
+
+from ..measure.builder import Builder
+from .jobs import Job
+
+
+def compile_candidates(
+    jobs: Sequence[Job],
+    backends: Sequence[str],
+    limits: DeviceLimits,
+    each: int,
+    progress: Callable[[int, int], object],
+) -> dict[str, Any]:
+    """The `each` likeliest candidates of every problem. Candidates that share a kernel count once."""
+    own = [backend for backend in map(get_backend, backends) if not backend.space_needs_card()]
+    problems = [task.top for job in jobs for task in job]
+    with closing(Builder(limits)) as builder:
+        futures = {
+            builder.submit(candidate.config, Call.dense(problem))
+            for problem in problems
+            for backend in own
+            for candidate in backend.space(problem, limits)[:each]
+        }
+        builds = []
+        for future in as_completed(futures):
+            builds.append(future.result())
+            progress(len(builds), len(futures))
+    faults = sorted(build.fault for build in builds if build.fault)
+    return {
+        "problems": len(problems),
+        "compiled": len(builds) - len(faults),
+        "rejected": len(faults),
+        "max_shared_bytes": max((build.shared_bytes for build in builds), default=0),
+        "shared_bytes_limit": limits.shared_bytes,
+        "rejections": faults,
+    }

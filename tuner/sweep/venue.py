@@ -1,0 +1,96 @@
+"""Where a sweep is measured: on cards here, on a Ray cluster, or from the recording."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dispatch.backends import BACKEND_NAMES, get_backend
+from tuning_tables import DeviceLimits, InputError, OriginKind, device_slug
+from tuning_tables.devices import known_limits
+from tuning_tables.files import data_dir, user_tables_dir
+
+from ..measure import Environment, Measurer
+from ..measure.builder import Builder
+from ..measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
+from ..measure.live import LiveMeasurer
+
+DEFAULT_DEVICE = "h100-sxm"
+
+
+@dataclass(frozen=True)
+class Venue:
+    measurers: Sequence[Measurer]
+    notes: Sequence[str] = ()
+    """What the user should hear before the sweep starts."""
+    emulated: bool = False
+
+    @property
+    def environment(self) -> Environment:
+        return self.measurers[0].environment
+
+    @property
+    def replayed(self) -> bool:
+        return self.environment.kind is OriginKind.REPLAYED
+
+    @property
+    def default_folder(self) -> Path:
+        """Dispatch reads only the last of these."""
+        return (
+            data_dir() / "replayed"
+            if self.replayed
+            else data_dir() / "emulated"
+            if self.emulated
+            else user_tables_dir()
+        )
+
+
+@contextmanager
+def open_venue(
+    device: str | None, *, gpus: str | None = None, ray: str | None = None, emulate: str | None = None, jobs: int = 1
+) -> Iterator[Venue]:
+    with ExitStack() as stack:
+        venue = _on_cluster(ray, device, jobs) if ray is not None else _here(stack, device, gpus, emulate, jobs)
+        for measurer in venue.measurers:
+            stack.enter_context(closing(measurer))
+        yield venue
+
+
+def choose_backends(names: Sequence[str], limits: DeviceLimits) -> tuple[str, ...]:
+    """Those named, or else those that suit the card. Torch always races."""
+    for name in names:
+        get_backend(name)
+    return tuple(sorted(set(names))) or tuple(name for name in BACKEND_NAMES if get_backend(name).preferred_on(limits))
+
+
+def _on_cluster(address: str, device: str | None, jobs: int) -> Venue:
+    from ..measure.cluster import open_cluster
+
+    measurers = open_cluster(address, device, jobs)
+    notes = [f"Measuring on {len(measurers)} x {measurers[0].environment.card} through Ray."]
+    return Venue(measurers, notes + [warning for each in measurers for warning in each.warnings])
+
+
+def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str | None, jobs: int) -> Venue:
+    if not (cards := usable_cards()) and gpus is None and emulate is None:
+        from ..measure.replay import ReplayMeasurer
+
+        recording = ReplayMeasurer.shipped(device_slug(device or DEFAULT_DEVICE))
+        notice = (
+            f"No NVIDIA card was found, so this sweep replays trials recorded on an {recording.environment.card}. "
+            "Nothing is measured here, and its rows are marked replayed."
+        )
+        return Venue([recording], [notice])
+    chosen = choose_cards(cards, device, gpus)[:jobs]
+    environment = environment_of(chosen[0])
+    notes = [f"Measuring on {len(chosen)} x {environment.card}.", *crowding_warnings(chosen)]
+    if emulate:
+        limits = known_limits(emulate)
+        if limits.arch > environment.limits.arch or limits.shared_bytes > environment.limits.shared_bytes:
+            raise InputError(f"{environment.device} cannot run what is built for {device_slug(emulate)}")
+        environment = replace(environment, device=f"{device_slug(emulate)}-on-{environment.device}", limits=limits)
+        notes.append(
+            f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that card."
+        )
+    builder = stack.enter_context(closing(Builder(environment.limits)))
+    return Venue([LiveMeasurer(card.index, environment, builder) for card in chosen], notes, bool(emulate))

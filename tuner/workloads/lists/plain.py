@@ -1,0 +1,86 @@
+"""Tables with the columns M, N and K: CSV, TSV, JSON and Parquet, AITER's lists among them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tuning_tables import InputError, Op
+from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
+from tuning_tables.formats.text import Source, bad_line
+
+from .entries import FP8, Entry, checked, kind_of
+
+MAX_JSON_BYTES = 32 << 20
+_MAX_PARQUET_ROWS = 100_000_000
+_DTYPES = ("op", "q_dtype_w", "dtype", "data_type", "in_dtype", "precision")
+_BATCHES = ("b", "batch", "batch_count", "batch_size")
+_COUNTS = ("count", "calls")
+_COLUMNS = ("m", "n", "k", "scaleab", *_DTYPES, *_BATCHES, *_COUNTS)
+UNKNOWN = "not a shape list: expected the columns M, N and K, or a TunableOp, vLLM, cuBLASLt or miss file"
+
+
+def read_delimited(source: Source) -> Iterator[Entry]:
+    return _entries(delimited_records(source.lines(), ("m", "n", "k"), UNKNOWN), needs_m=True)
+
+
+def read_parquet(source: Source) -> Iterator[Entry]:
+    return _entries(parquet_records(source.path, _MAX_PARQUET_ROWS, _COLUMNS))
+
+
+def read_json(source: Source) -> Iterator[Entry]:
+    parsed = parse_json(source.whole(MAX_JSON_BYTES))
+    if isinstance(parsed, dict):
+        columns = {column_name(name): cells for name, cells in parsed.items() if isinstance(cells, list)}
+        if {"n", "k"} <= columns.keys() and len(set(map(len, columns.values()))) == 1:
+            parsed = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+        else:
+            parsed = columns.get("shapes", columns.get("problems", [parsed]))
+    return _entries(_record(f"entry {at}", each) for at, each in enumerate(parsed, 1))
+
+
+def read_json_lines(source: Source) -> Iterator[Entry]:
+    def records() -> Iterator[Record]:
+        for line in source.lines():
+            try:
+                yield _record(f"line {line[0]}", json.loads(line[1]))
+            except (json.JSONDecodeError, RecursionError):
+                raise bad_line(line, "not valid JSON") from None
+
+    return _entries(records())
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}") from None
+
+
+def _record(place: str, parsed: object) -> Record:
+    if not isinstance(parsed, dict):
+        raise InputError(f"{place}: expected an object with M, N and K by name")
+    return place, {column_name(name): value for name, value in parsed.items()}
+
+
+def _entries(records: Iterable[Record], needs_m: bool = False) -> Iterator[Entry]:
+    for place, record in records:
+        try:
+            if not {"n", "k"} <= record.keys():
+                raise InputError("N or K is missing" if needs_m or {"m", "n", "k"} & record.keys() else UNKNOWN)
+            m = whole_number(record.get("m"), "M") if needs_m or record.get("m") is not None else None
+            sizes = (whole_number(record[name], name.upper()) for name in ("n", "k"))
+            calls = whole_number(count, "the count") if (count := _first(record, _COUNTS)) is not None else 1
+            yield checked(Entry(_kind(record), m, next(sizes), next(sizes), calls))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+
+
+def _first(record: Mapping[str, Any], names: Iterable[str]) -> Any:
+    return next((record[name] for name in names if record.get(name) not in (None, "")), None)
+
+
+def _kind(record: Mapping[str, Any]) -> str | None:
+    if (batch := _first(record, _BATCHES)) is not None and whole_number(batch, "the batch") > 1:
+        return "batched"
+    kind = kind_of(_first(record, _DTYPES))
+    return Op.FP8_TENSOR if kind == FP8 and truth(record.get("scaleab"), "scaleAB") else kind

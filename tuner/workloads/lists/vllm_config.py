@@ -1,0 +1,29 @@
+"""vLLM's tuned config files. The name holds N, K and the dtype; the keys are values of M; the tiles are not ours."""
+
+import re
+from collections.abc import Iterator
+
+from tuning_tables import InputError, Op
+from tuning_tables.formats.records import whole_number
+from tuning_tables.formats.text import Source
+
+from .entries import FP8, Entry, checked, kind_of
+from .plain import MAX_JSON_BYTES, parse_json
+
+NAME = re.compile(r"N=(\d{1,10}),\s*K=(\d{1,10})\b", re.I)
+CONTENT = re.compile(r'"\d+"\s*:\s*\{\s*"BLOCK_SIZE', re.I)
+
+
+def read(source: Source) -> Iterator[Entry]:
+    name = source.path.name
+    if not (sizes := NAME.match(name)):
+        cause = "its name has no K, as those for fused experts do not" if name.startswith("E=") else "it was renamed"
+        raise InputError(f"a vLLM config needs its name, N=...,K=...,dtype=....json, and {cause}")
+    kind = kind_of(found[1]) if (found := re.search(r"dtype=(\w+)", name, re.I)) else None
+    if kind == FP8 and (block := re.search(r"block_shape=\[(\d+),\s*(\d+)\]", name, re.I)):
+        kind = Op.FP8_BLOCK if block.groups() == ("128", "128") else f"blocks of {block[1]} x {block[2]}"
+    if not isinstance(tiles := parse_json(source.whole(MAX_JSON_BYTES)), dict):
+        raise InputError("a vLLM config must be an object with a key for each M")
+    for key in tiles:
+        if key != "triton_version":
+            yield checked(Entry(kind, whole_number(key, "each key"), int(sizes[1]), int(sizes[2])))

@@ -1,0 +1,214 @@
+"""The client of a table server. Whatever the server says is checked as a file would be."""
+
+import json
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import parse_qs, urlsplit, urlunsplit
+
+import httpx
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
+
+from . import codec
+from .devices import device_slug
+from .errors import GemmDispatchError, InputError
+from .misses import Miss
+from .table import Table, check_name
+
+CHANNELS = ("stable", "canary")
+_PAGE = 1000
+_MAX_TABLES = 10_000
+_MAX_ANSWER_BYTES = 32 << 20
+_MERGE_ATTEMPTS = 20
+
+_Shape = TypeVar("_Shape")
+
+
+class ServerError(GemmDispatchError, RuntimeError):
+    """The server cannot be reached, refused a request, or gave an answer that makes no sense."""
+
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+
+class Revision(BaseModel):
+    """One stored version of one table."""
+
+    device: Annotated[str, AfterValidator(device_slug)]
+    name: Annotated[str, AfterValidator(check_name)]
+    revision: Annotated[int, Field(ge=1)]
+    digest: Annotated[str, Field(pattern="^[0-9a-f]{16,64}$")]
+
+
+class Address(NamedTuple):
+    """A server's URL, which may end in `?channel=canary`, and in any number of `&pin=DEVICE/NAME@REVISION`."""
+
+    base: str
+    channel: str
+    pins: Mapping[tuple[str, str], int]
+
+    @classmethod
+    def parse(cls, url: str) -> "Address":
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("it must start with http:// or https:// and name a host")
+            if "@" in parts.netloc:
+                raise InputError("a server's URL takes no password; set TUNER_TOKEN or DISPATCH_TOKEN")
+            query, pins = parse_qs(parts.query), {}
+            for pin in query.pop("pin", []):
+                (device, name), revision = pin.rpartition("@")[0].split("/"), int(pin.rpartition("@")[2])
+                pins[device_slug(device), check_name(name)] = revision
+            if (channel := query.pop("channel", ["stable"])[-1]) not in CHANNELS or query:
+                raise ValueError(f"it may set only channel ({' or '.join(CHANNELS)}) and pin")
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{url[:200]!r} is not a server's URL: {error}") from None
+        return cls(urlunsplit((parts.scheme, parts.netloc, parts.path.rstrip("/"), "", "")), channel, pins)
+
+
+class _Answer(NamedTuple):
+    status: int
+    etag: str | None
+    body: bytes
+
+
+class Client:
+    def __init__(self, url: str, token: str | None = None, seconds: float = 60) -> None:
+        """No request takes much longer than `seconds`, however slowly the answer trickles in."""
+        self.address, self._seconds = Address.parse(url), seconds
+        if token and not (token.isascii() and token.strip().isprintable()):
+            raise InputError("the token must be printable ASCII")
+        headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+        self._http = httpx.Client(headers=headers, timeout=seconds, trust_env=not local)
+        self._pages: dict[int, _Answer] = {}
+
+    def close(self) -> None:
+        self._http.close()
+
+    def revisions(self) -> list[Revision]:
+        """What the address's channel and pins select. An unchanged list costs the server no work."""
+        found: list[Revision] = []
+        for offset in range(0, _MAX_TABLES, _PAGE):
+            known = self._pages.get(offset)
+            query = {"channel": self.address.channel, "limit": _PAGE, "offset": offset}
+            answer = self._ask(
+                "GET", "/v1/tables", query, {"If-None-Match": known.etag} if known and known.etag else {}
+            )
+            answer = known if known and answer.status == 304 else answer
+            page = _parsed(list[Revision], answer)
+            self._pages[offset] = answer
+            found += page
+            if len(page) < _PAGE:
+                break
+        found = [each for each in found if (each.device, each.name) not in self.address.pins]
+        pinned = (f"{_path(*table)}/revisions/{number}" for table, number in self.address.pins.items())
+        return found + [_parsed(Revision, self._ask("GET", path)) for path in pinned]
+
+    def table(self, revision: Revision) -> Table:
+        return self._table(revision.device, revision.name, {"revision": revision.revision})[0]
+
+    def tables(self) -> list[Table]:
+        return [self.table(revision) for revision in self.revisions()]
+
+    def publish(self, table: Table, *, merge: bool = True) -> Revision:
+        """To the address's channel. A merge keeps the rows that others publish, even while it runs."""
+        query = {"channel": self.address.channel}
+        for _ in range(_MERGE_ATTEMPTS):
+            try:
+                theirs, etag = self._table(table.device, table.name, query)
+            except ServerError as error:
+                if error.status != 404:
+                    raise
+                theirs, etag = None, None
+            body = codec.dumps(theirs.merged_with(table) if theirs and merge else table).encode()
+            headers = {"Content-Type": "application/json"} | ({"If-Match": etag} if etag else {"If-None-Match": "*"})
+            try:
+                return _parsed(Revision, self._ask("PUT", _path(table.device, table.name), query, headers, body))
+            except ServerError as error:
+                if error.status != 412:
+                    raise
+        raise ServerError(f"{table.name} kept changing on the server; try again")
+
+    def check_can_publish(self) -> None:
+        if _parsed(dict[str, Any], self._ask("GET", "/v1/access")).get("publish") is not True:
+            raise InputError(f"{self.address.base} does not let this client publish; set TUNER_TOKEN on both sides")
+
+    def move(self, verb: str, device: str, name: str, body: Mapping[str, Any]) -> Revision:
+        """`verb` is "promote" or "rollback"."""
+        return _parsed(Revision, self._post(f"{_path(device, name)}/{verb}", body))
+
+    def misses(self, device: str | None = None, limit: int = _PAGE) -> list[Miss]:
+        """The costliest that no table cures yet: those of eager calls, then those met during graph capture."""
+        query = {"limit": limit} | ({"device": device_slug(device)} if device else {})
+        answers = (self._ask("GET", "/v1/misses", query | {"captured": captured}) for captured in (False, True))
+        return [miss for answer in answers for miss in _parsed(list[Miss], answer)]
+
+    def report(self, report: Mapping[str, Any]) -> None:
+        if "accepted" not in _parsed(dict[str, Any], self._post("/v1/misses", report)):
+            raise ServerError("the server's answer makes no sense: it does not acknowledge the report")
+
+    def _table(self, device: str, name: str, query: Mapping[str, Any]) -> tuple[Table, str | None]:
+        answer = self._ask("GET", _path(device, name), query, most=codec.MAX_BYTES)
+        table = codec.loads(answer.body, f"{self.address.base}{_path(device, name)}")
+        if (table.device, table.name) != (device_slug(device), name):
+            raise ServerError(f"the server gave {table.device}/{table.name} for {device}/{name}")
+        return table, answer.etag
+
+    def _post(self, path: str, body: Mapping[str, Any]) -> _Answer:
+        return self._ask("POST", path, {}, {"Content-Type": "application/json"}, json.dumps(body).encode())
+
+    def _ask(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        content: bytes | None = None,
+        most: int = _MAX_ANSWER_BYTES,
+    ) -> _Answer:
+        base, deadline, body = self.address.base, time.monotonic() + self._seconds, bytearray()
+        try:
+            with self._http.stream(method, base + path, params=query, headers=headers, content=content) as response:
+                for piece in response.iter_bytes():
+                    body += piece
+                    if len(body) > most or time.monotonic() > deadline:
+                        raise ServerError(f"{base} answers too slowly or at too great a length")
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise ServerError(f"{base} cannot be reached: {error or type(error).__name__}") from None
+        if response.status_code not in (200, 201, 304):
+            message = f"{base} answered {response.status_code}: {_detail(bytes(body))}"
+            raise ServerError(message, response.status_code, _retry_seconds(response.headers.get("Retry-After", "")))
+        return _Answer(response.status_code, response.headers.get("ETag"), bytes(body))
+
+
+def _path(device: str, name: str) -> str:
+    return f"/v1/tables/{device_slug(device)}/{check_name(name)}"
+
+
+def _parsed(shape: type[_Shape], answer: _Answer) -> _Shape:
+    try:
+        return TypeAdapter(shape).validate_json(answer.body)
+    except ValidationError as error:
+        raise ServerError(f"the server's answer makes no sense: {codec.explain(error)}") from None
+
+
+def _detail(body: bytes) -> str:
+    try:
+        detail = str(json.loads(body)["detail"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        detail = body[:100].decode(errors="replace")
+    return "".join(letter if letter.isprintable() else " " for letter in detail[:400])
+
+
+def _retry_seconds(text: str) -> float:
+    from email.utils import parsedate_to_datetime
+
+    try:
+        seconds = int(text) if text.isdecimal() else parsedate_to_datetime(text).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0
+    return max(0, min(seconds, 3600))
