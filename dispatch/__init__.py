@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import nn
-    from .calls import linear, matmul, scaled_mm
+    from . import mx, nn
+    from .calls import linear, matmul, mx_linear, scaled_mm
     from .control import configure, lookup, reload, reset_stats, stats
     from .nn.patching import patch
     from .warming import warmup
@@ -15,7 +15,7 @@ DISPATCH_MISS = 0
 
 # Names are imported on first use, so that compiler processes and `tuner lookup` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("linear", "matmul", "scaled_mm"), "calls"),
+    **dict.fromkeys(("linear", "matmul", "mx_linear", "scaled_mm"), "calls"),
     **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "control"),
     "patch": "nn.patching",
     "warmup": "warming",
@@ -28,6 +28,8 @@ __all__ = [
     "linear",
     "lookup",
     "matmul",
+    "mx",
+    "mx_linear",
     "nn",
     "patch",
     "reload",
@@ -39,8 +41,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module(".nn", __name__)
+    if name in ("mx", "nn"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)

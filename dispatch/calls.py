@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.functional import linear as torch_linear
 
-from . import fallback, forms, traced
+from . import fallback, forms, mx, traced
 from .backends import ALIGNMENT
 from .errors import CudaError
 from .routes import Route, Slot, add_slot
@@ -19,7 +19,7 @@ _UNREADABLE = (AttributeError, RuntimeError, TypeError)
 """Raised on reading what is not a plain strided tensor. Torch then runs the call, or says what is wrong."""
 
 # These are what torch.compile's own generated code calls, and each is several µs faster than its public form.
-_empty = torch._C._dynamo.guards._empty_strided_cuda
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
 _current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
@@ -59,6 +59,24 @@ def scaled_mm(
     if is_compiling():
         return traced.scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out)
     return scaled_product(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
+
+
+def mx_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, for a weight and its scales as `dispatch.mx.quantize` gives them. Only bf16 input can hit."""
+    if is_compiling():
+        return traced.mx_linear(x, weight, scales, bias)
+    key = (x.shape, x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, scales.shape)
+    slot: Slot = SLOTS.get(key) or add_slot(key, forms.mx_subject(x, weight, scales))
+    out = None
+    if route := slot.only:
+        route.note()
+    else:
+        details = (type(x), x.stride(), weight.device, _signature(scales), None if bias is None else _signature(bias))
+        route = slot.routes.get(details) or slot.route(details, forms.mx_target(slot.subject, x, weight, scales, bias))
+        if scales.data_ptr() % 4:
+            route = slot.missed("the scales do not start on a multiple of 4 bytes")
+        out = _run(slot, route, details, x, weight, scales, scales, bias, None)
+    return torch_linear(x, mx.dequantize(weight, scales, x.dtype), bias) if out is None else out
 
 
 def scaled_product(
@@ -214,4 +232,4 @@ def is_observed(a: Tensor, w: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-traced.register(linear, scaled_product)
+traced.register(linear, scaled_product, mx_linear)

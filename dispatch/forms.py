@@ -9,6 +9,7 @@ from torch import Tensor
 from tuning_tables import Op
 from tuning_tables.ops import SCALE_BLOCK
 
+from . import mx
 from .backends import ALIGNMENT, Call
 from .routes import Subject, Target
 
@@ -43,6 +44,24 @@ def scaled_subject(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, fast:
         return Subject(dtype_name(a.dtype), m, n, k, a.device, "there are no kernels for this dtype and scaling")
     op = Op(f"{op}_fast") if fast and op is not Op.FP8_BLOCK else op
     return Subject(op, m, n, k, a.device, _weight_flaw(b.detach().t()))
+
+
+def mx_subject(x: Tensor, weight: Tensor, scales: Tensor) -> Subject | None:
+    op, n, k = mx.format_of(weight, scales)
+    if not x.dim() or x.shape[-1] != k:
+        return None
+    flaw = None if x.dtype == torch.bfloat16 else "the input is not bf16"
+    return Subject(op, math.prod(x.shape[:-1]), n, k, x.device, flaw or _weight_flaw(weight))
+
+
+def mx_target(subject: Subject, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Target | str:
+    op, _, _ = mx.format_of(weight, scales)
+    if scales.stride(1) != 1:
+        return "the rows of scales are not contiguous"
+    target = _target(subject, x, weight.stride(0) * op.widening // 2, bias, x.dtype, None, [weight, scales])
+    return (
+        target if isinstance(target, str) else target._replace(call=target.call._replace(scale_w_step=scales.stride(0)))
+    )
 
 
 def scaling(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence[int]) -> Op | None:

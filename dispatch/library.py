@@ -28,7 +28,9 @@ class Library:
         key = (card.slug, card.limits) if card else (device_slug(str(device)), None)
         if key not in self._indexes:
             versions = current_versions() if card else None
-            self._indexes[key] = Index(self.catalog.entries, *key, versions, allow_replayed=self._allow_replayed)
+            self._indexes[key] = Index(
+                self.catalog.entries, key[0], key[1], versions, allow_replayed=self._allow_replayed
+            )
         return self._indexes[key]
 
 

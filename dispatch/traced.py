@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import mx
 from .forms import HALF_OPS, PLAIN_TYPES
 
 # A plain Library op costs 2 µs a call, and `custom_op` 11.
@@ -21,7 +22,14 @@ def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> No
     torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=LIBRARY)
 
 
-def register(run_linear: Callable[..., Tensor], run_scaled: Callable[..., Tensor]) -> None:
+def register(
+    run_linear: Callable[..., Tensor], run_scaled: Callable[..., Tensor], run_mx: Callable[..., Tensor]
+) -> None:
+    define(
+        "mx_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias) -> Tensor",
+        lambda *arguments: run_mx(*arguments).contiguous(),
+        lambda x, weight, scales, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
+    )
     define(
         "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
         lambda x, weight, bias: run_linear(x, weight, bias).contiguous(),
@@ -58,6 +66,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if needs_grad or not plain or not autocast_agrees(weight):
         return functional.linear(x, weight, bias)
     result: Tensor = _ops.linear.default(x, weight, bias)
+    return result
+
+
+def mx_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return functional.linear(x, mx.dequantize_reference(weight, scales, x.dtype), bias)
+    result: Tensor = _ops.mx_linear.default(x, weight, scales, bias)
     return result
 
 

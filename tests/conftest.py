@@ -6,6 +6,9 @@ from collections import namedtuple
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dispatch import logs, runtime
+from dispatch.cuda import cache
+
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -38,7 +41,11 @@ def private_home(tmp_path_factory, monkeypatch, kernel_cache):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("DISPATCH_HOME", str(home))
     monkeypatch.setenv("DISPATCH_CACHE_DIR", kernel_cache)
-    return home
+    yield home
+    runtime.reset()
+    cache.set_folder(None)
+    logs.warn_once.cache_clear()
+    logs.log.setLevel(0)
 
 
 @pytest.fixture

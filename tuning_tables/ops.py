@@ -8,6 +8,8 @@ from .errors import InputError
 MAX_DIMENSION = 2**31 - 1
 SCALE_BLOCK = 128
 """`fp8_block` has a scale for each 1 x 128 activations and each 128 x 128 weights."""
+MX_BLOCK = 32
+"""The MX ops have a scale for each 32 weights of a row."""
 
 
 class Op(StrEnum):
@@ -48,11 +50,25 @@ class Op(StrEnum):
         """Size of one activation element."""
         return 1 if self.is_fp8 else 2
 
+    @property
+    def widening(self) -> int:
+        """How many times wider a weight element is when multiplied than when stored. Only MX weights are packed."""
+        return 2 if self is Op.MXFP8 else 4 if self is Op.MXFP4 else 1
+
+    @property
+    def is_mx(self) -> bool:
+        return self.widening > 1
+
+    def weight_bytes(self, elements: int) -> int:
+        """Without the scales."""
+        return elements * self.element_bytes // self.widening
+
 
 FP8_OPS = (Op.FP8_TENSOR, Op.FP8_ROW, Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
 HALF_OPS = (Op.BF16, Op.FP16)
-TUNABLE_OPS = (*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK)
-"""The ops that have kernels. The others can be named in shape lists and tables, and always go to torch."""
+MX_OPS = (Op.MXFP8, Op.MXFP4)
+TUNABLE_OPS = frozenset(Op)
+"""Unlike the enumeration, this can be asked whether it holds any text."""
 
 
 def parse_op(text: str) -> Op:
@@ -78,7 +94,8 @@ class Problem(NamedTuple):
     @property
     def traffic_bytes(self) -> int:
         """Each operand read once and a 16-bit output written once."""
-        return (self.m + self.n) * self.k * self.op.element_bytes + 2 * self.m * self.n
+        weights = self.op.weight_bytes(self.n * self.k) + self.op.is_mx * self.n * self.k // MX_BLOCK
+        return self.m * self.k * self.op.element_bytes + weights + 2 * self.m * self.n
 
     def __str__(self) -> str:
         return f"{self.op} M={self.m} N={self.n} K={self.k}"

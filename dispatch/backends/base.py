@@ -29,6 +29,7 @@ class Call(NamedTuple):
     scale_a_step: int = 0
     """1 for a contiguous fp32 scale per token, 0 for a single one. The 16-bit ops have no scales."""
     scale_w_step: int = 0
+    """Likewise. For an MX op, the bytes from one row of scales to the next."""
     bias: bool = False
     """Whether a contiguous bias of D's type is added."""
     scale_a_k_step: int = 0
@@ -43,6 +44,8 @@ class Call(NamedTuple):
         op, m, n, k = problem
         if op is Op.FP8_BLOCK:  # the layouts that torch asks for
             return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // 128), bias, m, 1)
+        if op.is_mx:
+            return cls(op, m, n, k, k, k, n, scale_w_step=k // 32, bias=bias)
         step = int(op.is_rowwise)
         return cls(op, m, n, k, k, k, n, half_out or op is Op.FP16, step, step, bias)
 

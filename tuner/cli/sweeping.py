@@ -10,7 +10,7 @@ from tuning_tables import InputError, Op
 from tuning_tables.catalog import is_url
 from tuning_tables.files import user_tables_dir
 from tuning_tables.miss_file import read_misses
-from tuning_tables.ops import TUNABLE_OPS
+from tuning_tables.ops import MX_BLOCK
 
 from ..measure.trials import trials_dir
 from ..reports.summary import by_shape
@@ -38,8 +38,8 @@ def tunable(workload: Workload) -> Workload:
     """Without the shapes that neither torch nor a kernel of ours can run."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
-        if shape.op not in TUNABLE_OPS:
-            skipped[f"there are no kernels for {shape.op}"] += shape.count
+        if shape.op.is_mx and shape.k % MX_BLOCK:
+            skipped[f"MX needs K to be a multiple of {MX_BLOCK}"] += shape.count
         elif shape.op.is_fp8 and (shape.n % 16 or shape.k % 16):
             skipped["FP8 needs N and K to be multiples of 16"] += shape.count
         else:

@@ -36,7 +36,7 @@ class LiveMeasurer(Measurer):
         self.environment = environment
         self._index, self._builder, self._factory, self._patience = index, builder, factory, patience_seconds
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = self._ready = False
         self._start()
 
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:

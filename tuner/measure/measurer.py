@@ -60,8 +60,8 @@ class Outcome(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Outcome":
-        fields = {name: stored[name] for name in cls._fields}
-        return cls(**fields | {"config": config_from_json(stored["config"]), "status": Status(stored["status"])})
+        config, status, *facts = (stored[name] for name in cls._fields)
+        return cls(config_from_json(config), Status(status), *facts)
 
 
 @dataclass(frozen=True)

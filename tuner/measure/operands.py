@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from dispatch import mx
 from dispatch.fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.ops import FP8_OPS, SCALE_BLOCK
 
 _L2_WALKS = 5.2
 _MAX_COPIES = 96
@@ -17,15 +18,18 @@ _CHUNK_ELEMENTS = 1 << 25
 class Family(NamedTuple):
     """Problems of one family share their operands and their unscaled product."""
 
-    dtype: torch.dtype
-    block_scaled: bool
+    op: Op
     n: int
     k: int
 
     @classmethod
     def of(cls, problem: Problem) -> "Family":
-        dtype = {Op.BF16: torch.bfloat16, Op.FP16: torch.float16}.get(problem.op, torch.float8_e4m3fn)
-        return cls(dtype, problem.op is Op.FP8_BLOCK, problem.n, problem.k)
+        return cls(Op.FP8_ROW if problem.op in FP8_OPS else problem.op, problem.n, problem.k)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations."""
+        return torch.float8_e4m3fn if self.op.is_fp8 else torch.float16 if self.op is Op.FP16 else torch.bfloat16
 
 
 class Case(NamedTuple):
@@ -45,7 +49,15 @@ class Case(NamedTuple):
     def d(self) -> torch.Tensor:
         return self.guarded_d[:-1]
 
+    def mx_parts(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A copy of an MX weight holds its scales too, so that those are as cold as the elements."""
+        op, _, n, k = self.problem
+        elements, scales = (part.view(n, -1) for part in weight.split(op.weight_bytes(n * k)))
+        return elements.view(torch.float8_e4m3fn) if op is Op.MXFP8 else elements, scales
+
     def torch_call(self, weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+        if self.problem.op.is_mx:
+            return torch.mm(self.a, mx.dequantize(*self.mx_parts(weight)).t(), out=out)
         if self.scale_a is None or self.scale_w is None:
             return torch.mm(self.a, weight.t(), out=out)
         op, fast = self.problem.op, self.problem.op.is_fast
@@ -61,12 +73,16 @@ class Operands:
     def __init__(self, family: Family, l2_bytes: int, device: str = "cuda") -> None:
         self._family, self._device = family, device
         self._generator = torch.Generator(device).manual_seed(family.n + family.k)
-        weight = self._normal(family.n)
+        self._plain = weight = self._normal(family.n)
+        if family.op.is_mx:
+            parts = mx.quantize(weight.mul_(self._scales(1, family.n, 1)), family.op)
+            self._plain = mx.dequantize_reference(*parts)
+            weight = torch.cat([part.view(torch.uint8).flatten() for part in parts])
         copies = min(_MAX_COPIES, max(2, -int(-_L2_WALKS * l2_bytes // weight.nbytes)))
         self._weights = [weight, *(weight.clone() for _ in range(copies - 1))]
         self._k_blocks = -(-family.k // SCALE_BLOCK)
         blocks = (-(-family.n // SCALE_BLOCK), self._k_blocks)
-        self._scale_w = self._scales(1.7, *(blocks if family.block_scaled else (family.n, 1)))
+        self._scale_w = self._scales(1.7, *(blocks if family.op is Op.FP8_BLOCK else (family.n, 1)))
         self._grow(1)
 
     def case(self, problem: Problem) -> Case:
@@ -86,7 +102,8 @@ class Operands:
         return Case(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
 
     def _grow(self, m: int) -> None:
-        dtype, block_scaled, n, k = self._family
+        op, n, k = self._family
+        dtype, block_scaled = self._family.dtype, op is Op.FP8_BLOCK
         rows = m if m > 2048 else max(256, 1 << (m - 1).bit_length())
         self._sums = self._d = torch.empty(0)
         if self._device != "cpu":
@@ -97,7 +114,7 @@ class Operands:
         self._sums = torch.empty(rows, n, device=self._device)
         step = max(1, min(4096, _CHUNK_ELEMENTS // k // SCALE_BLOCK * SCALE_BLOCK or SCALE_BLOCK))
         for column in range(0, n, step):
-            w = self._weights[0][column : column + step].double()
+            w = self._plain[column : column + step].double()
             if block_scaled:
                 scales = self._scale_w[column // SCALE_BLOCK : (column + step) // SCALE_BLOCK]
                 w *= scales.repeat_interleave(SCALE_BLOCK, 0)[: len(w)].repeat_interleave(SCALE_BLOCK, 1)[:, :k]

@@ -59,6 +59,9 @@ class Workbench:
         launch = get_backend(config.backend).prepare(config, Call.dense(case.problem), self._index, self._limits)
         a, d, stream = case.a.data_ptr(), case.d.data_ptr(), torch.cuda.current_stream().cuda_stream
         scale_a, scale_w = (0 if scale is None else scale.data_ptr() for scale in (case.scale_a, case.scale_w))
+        if case.problem.op.is_mx:
+            to_scales = case.mx_parts(case.weights[0])[0].nbytes
+            return lambda weight: launch(a, weight.data_ptr(), d, 0, weight.data_ptr() + to_scales, 0, stream)
         return lambda weight: launch(a, weight.data_ptr(), d, scale_a, scale_w, 0, stream)
 
     def race(

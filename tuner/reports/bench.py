@@ -1,5 +1,6 @@
 """Racing the public calls against torch's, on the card."""
 
+import itertools
 import statistics
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from torch.nn import functional
 
 import dispatch
 from tuning_tables import GemmDispatchError, Op, Problem
+from tuning_tables.ops import HALF_OPS
 
 from ..measure import FINAL_ROUNDS
 from ..measure.operands import Case
@@ -27,16 +29,21 @@ _REPEATS = 3
 def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Result:
     case = bench.case(problem)
     ours = partial(_dispatch_call, case)
-    theirs: Product = partial(case.torch_call, out=case.d) if problem.op.is_fp8 else partial(functional.linear, case.a)
+    theirs: Product = partial(case.torch_call, out=case.d)
+    if problem.op in HALF_OPS:
+        theirs = partial(functional.linear, case.a)
     torch_error = bench.checker.compare(case, partial(case.torch_call, case.weights[0], case.d)).error
     hits = dispatch.stats().hits
     comparison = bench.checker.compare(case, lambda: case.d.copy_(ours(case.weights[0])), torch_error)
     row = dispatch.lookup(*problem[1:], problem.op).row if dispatch.stats().hits > hits else None
 
-    contenders = {"ours": ours, "torch": theirs, "control": theirs, **rival_products(case)}
+    contenders: dict[str, Product] = {"ours": ours, "torch": theirs, "control": theirs, **rival_products(case)}
     if problem.op.is_rowwise and case.scale_a is not None and case.scale_w is not None:
         single = case._replace(scale_a=case.scale_a[0, 0], scale_w=case.scale_w[0, 0])
         contenders["tensorwise"] = partial(single.torch_call, out=case.d)
+    if problem.op.is_mx:
+        wide = itertools.cycle(bench.case(problem._replace(op=Op.BF16)).weights)
+        contenders["bf16"] = lambda _: functional.linear(case.a, next(wide))
     for config in max_configs(problem) if problem.op in (Op.FP8_TENSOR, Op.FP8_ROW) else ():
         with suppress(GemmDispatchError):  # it is for Hopper
             contenders["max"] = bench.product(case, config)
@@ -60,6 +67,8 @@ def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Re
 
 
 def _dispatch_call(case: Case, weight: torch.Tensor) -> torch.Tensor:
+    if case.problem.op.is_mx:
+        return dispatch.mx_linear(case.a, *case.mx_parts(weight))
     if case.scale_a is None or case.scale_w is None:
         return dispatch.linear(case.a, weight)
     fast = case.problem.op.is_fast

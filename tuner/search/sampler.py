@@ -60,7 +60,7 @@ class PoolSampler(BaseSampler):
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        return {name: int(value) for name, value in self.drawn[trial.number].axes.items()}
+        return {name: int(self.drawn[trial.number].axes[name]) for name in search_space}
 
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
@@ -69,7 +69,8 @@ class PoolSampler(BaseSampler):
 
 
 def distributions(candidate: Candidate) -> dict[str, BaseDistribution]:
-    return dict.fromkeys(candidate.axes, _AXIS)
+    """An axis at 0 is left out, as a parameter that the trial does not use."""
+    return {name: _AXIS for name, value in candidate.axes.items() if value}
 
 
 class ModelSampler(PoolSampler):

@@ -49,7 +49,7 @@ class Belief:
 
     @property
     def deviation(self) -> Numbers:
-        return np.sqrt(np.maximum(self._prior - (self._explained**2).sum(0), 1e-10))
+        return np.asarray(np.sqrt(np.maximum(self._prior - (self._explained**2).sum(0), 1e-10)))
 
     def assume_measured(self, at: int) -> None:
         """Make candidates like this one less unsure, so that a batch spreads out before any result is in."""

@@ -88,6 +88,7 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
         limits = known_limits(emulate)
         if limits.arch > environment.limits.arch or limits.shared_bytes > environment.limits.shared_bytes:
             raise InputError(f"{environment.device} cannot run what is built for {device_slug(emulate)}")
+        limits = limits.model_copy(update={"host_arch": environment.limits.arch})
         environment = replace(environment, device=f"{device_slug(emulate)}-on-{environment.device}", limits=limits)
         notes.append(
             f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that card."

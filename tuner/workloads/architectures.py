@@ -15,7 +15,7 @@ class Weight(NamedTuple):
     label: str
     n: int
     k: int
-    count: int
+    layers: int
     quantised: bool = True
     """False for the output head and the routers, which quantised checkpoints keep in 16 bits."""
 

@@ -42,7 +42,7 @@ def from_model(model: str, *, tp: int | None = None, ops: Sequence[Op] = (), unf
 
 def _workload(name: str, config: Mapping[str, Any], tp: int, ops: Sequence[Op], unfused: bool) -> Workload:
     shapes = distinct(
-        Shape(op, weight.n, weight.k, None, weight.count, weight.label)
+        Shape(op, weight.n, weight.k, None, weight.layers, weight.label)
         for op in dict.fromkeys(ops)
         for weight in weights(config, tp, unfused)
         if weight.quantised or op in HALF_OPS

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from tuning_tables import Op
-from tuning_tables.ops import FP8_OPS
+from tuning_tables.ops import FP8_OPS, MX_OPS
 
 
 class Preset(NamedTuple):
@@ -29,7 +29,7 @@ _MODELS = {
     "llama-70b": (_llama(8192, 28672, 64, 80), 1),
     "llama-405b": (_llama(16384, 53248, 128, 126), 8),
 }
-_FORMS = {"fp8": FP8_OPS, "bf16": (Op.BF16,), "fp16": (Op.FP16,)}
+_FORMS = {"fp8": FP8_OPS, "bf16": (Op.BF16,), "fp16": (Op.FP16,), "mx": MX_OPS}
 
 PRESETS = {
     f"{model}-{form}": Preset(config, tp, ops)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from ..devices import DeviceLimits
-from ..ops import HALF_OPS, Op
+from ..ops import Op
 from .base import Config, Count, Flag, Natural
 from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
 
@@ -70,7 +70,7 @@ class Sm90Config(Config):
         return Layout(
             tile_p=tile_p,
             tile_q=tile_q,
-            slices=tile_k * op.element_bytes // SLICE_BYTES,
+            slices=op.weight_bytes(tile_k) // SLICE_BYTES,
             mma_n=self.mma_shape[1],
             stages=self.num_pipeline_stages,
             consumers=self.num_consumer,
@@ -80,6 +80,7 @@ class Sm90Config(Config):
             splits=self.splits or 1,
             direct_store=self.direct_store,
             block_scaled=op is Op.FP8_BLOCK,
+            widening=op.widening,
         )
 
     @property
@@ -90,8 +91,8 @@ class Sm90Config(Config):
     def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch != 90:
             return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
-        if not (op.is_fp8 or op in HALF_OPS):
-            return f"the sm90 backend has no kernel for {op}"
+        if op.is_mx and not self.swap_operands:
+            return f"{op} needs swap_operands, since only wgmma's 64-row side can come from registers"
         return self._shape_fault(op) or self._problem_fault(op, n, k) or self.layout(op).fault(limits.shared_bytes)
 
     def _shape_fault(self, op: Op) -> str | None:
@@ -100,8 +101,8 @@ class Sm90Config(Config):
         along_n, along_m, along_k = self.cluster_shape
         if mma_m != 64 or mma_k != 32 // op.element_bytes or mma_n % 8 or mma_n > 256:
             return f"mma_shape must be (64, n, {32 // op.element_bytes}) for {op}, with n a multiple of 8 up to 256"
-        if tile_k * op.element_bytes % SLICE_BYTES:
-            return f"the tile's K must be a multiple of {SLICE_BYTES // op.element_bytes} for {op}"
+        if tile_k % (slice_elements := SLICE_BYTES * op.widening // op.element_bytes):
+            return f"the tile's K must be a multiple of {slice_elements} for {op}"
         if along_k != 1:
             return "cluster_shape must end in 1"
         if self.cluster_blocks > MAX_CLUSTER:
@@ -117,8 +118,8 @@ class Sm90Config(Config):
     def _problem_fault(self, op: Op, n: int | None, k: int | None) -> str | None:
         if n is not None and n % 8:
             return "N must be a multiple of 8"
-        if k is not None and k * op.element_bytes % 16:
-            return f"K must be a multiple of {16 // op.element_bytes} for {op}"
+        if k is not None and k % (multiple := 128 if op.is_mx else 16 // op.element_bytes):
+            return f"K must be a multiple of {multiple} for {op}"
         if k is not None and (self.splits or 1) > -(-k // self.block_tile_shape[2]):
             return "splits exceeds the number of K tiles"
         return None

@@ -44,6 +44,8 @@ class Layout(NamedTuple):
     splits: int
     direct_store: bool
     block_scaled: bool
+    widening: int = 1
+    """Slices of Q for each slice of P."""
 
     @property
     def team(self) -> int:
@@ -62,7 +64,13 @@ class Layout(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tile_p + self.tile_q) * SLICE_BYTES * self.slices
+        return (self.tile_p + self.tile_q * self.widening) * SLICE_BYTES * self.slices
+
+    @property
+    def stage_scale_bytes(self) -> int:
+        """Of the scales that change along K."""
+        rows_m = self.tile_q if self.swapped else self.padded_p
+        return 4 * self.slices * (rows_m + 32 if self.block_scaled else self.widening // 2 * self.padded_p)
 
     @property
     def scale_span(self) -> int:
@@ -73,7 +81,8 @@ class Layout(NamedTuple):
 
     @property
     def sum_registers(self) -> int:
-        return (self.bands * self.tile_q + self.partial_sums * self.mma_n) // 2
+        """With those that widened weights pass through."""
+        return (self.bands * self.tile_q + self.partial_sums * self.mma_n) // 2 + 48 * (self.widening > 1)
 
     @property
     def consumer_registers(self) -> int:
@@ -103,7 +112,7 @@ class Layout(NamedTuple):
         # The last slice's padding rows are read too, and should not lie where other warps write.
         factors = max(factors, outbox + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
         block_scales = factors + 4 * rows_m + 8 * rows_n
-        barriers = block_scales + self.block_scaled * self.stages * self.slices * 4 * (rows_m + 32)
+        barriers = block_scales + self.stages * self.stage_scale_bytes
         return Offsets(outbox, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
 
     @property

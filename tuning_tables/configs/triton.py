@@ -1,7 +1,7 @@
 """The config of the Triton kernel, which serves Ampere and Ada and may also race on Hopper."""
 
 from ..devices import DeviceLimits
-from ..ops import TUNABLE_OPS, Op
+from ..ops import Op
 from .base import Config, Count, Flag
 
 MAX_SPLITS = 16
@@ -25,7 +25,6 @@ class TritonConfig(Config):
     splits: Count = 1
     swap_operands: Flag = False
     evict_weights_first: Flag = False
-    tensor_maps: Flag = False
 
     def uses_wgmma(self, limits: DeviceLimits) -> bool:
         """Triton takes Hopper's instruction for 64 rows and a whole warpgroup, and otherwise `mma.sync`."""
@@ -40,20 +39,20 @@ class TritonConfig(Config):
         return (tile_m + tile_n) * tile_k * op.element_bytes
 
     def shared_bytes(self, op: Op, limits: DeviceLimits) -> int:
-        """The pipeline's buffers and barriers. With `mma.sync` one stage lives in registers."""
+        """The pipeline's buffers. With `mma.sync` one stage lives in registers."""
         buffers = self.num_stages - (not self.uses_wgmma(limits))
-        return buffers * self.stage_bytes(op) + 1024 * self.tensor_maps
+        return buffers * self.stage_bytes(op)
 
     def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        if op not in TUNABLE_OPS:
+        if op.is_mx:
             return f"the triton backend has no kernel for {op}"
         if not (oldest := 89 if op.is_fp8 else 80) <= limits.arch <= 90:
             return f"the triton backend needs sm_{oldest} to sm_90 for {op}, and this card is sm_{limits.arch}"
         tile_m, tile_n, tile_k = self.block_tile_shape
         if not {tile_m, tile_n} <= {16, 32, 64, 128, 256} or tile_k not in (32, 64, 128, 256, 512):
             return "the tile's sides must be powers of two: M and N from 16 to 256, K from 32 to 512"
-        if op.promotes and tile_k < PROMOTION_INTERVAL // 2:
-            return f"the tile's K must be at least {PROMOTION_INTERVAL // 2} for {op}"
+        if op.promotes and tile_k < PROMOTION_INTERVAL:
+            return f"the tile's K must be at least {PROMOTION_INTERVAL} for {op}"
         if self.num_warps not in (2, 4, 8, 16):
             return "num_warps must be 2, 4, 8 or 16"
         if not 2 <= self.num_stages <= _MAX_STAGES:
@@ -62,19 +61,10 @@ class TritonConfig(Config):
             return f"splits must be at most {MAX_SPLITS}"
         if (sums := tile_m * tile_n // (32 * self.num_warps)) > _MAX_SUMS:
             return f"the sums need {sums} registers a thread, which leaves too few"
-        if self.tensor_maps and (reason := self._tensor_map_fault(op, limits, k)):
-            return reason
+        if (n or 0) % 8 or (k or 0) * op.element_bytes % 16:
+            return f"N must be a multiple of 8 and K of {16 // op.element_bytes} for {op}"
         if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
             return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
-        return None
-
-    def _tensor_map_fault(self, op: Op, limits: DeviceLimits, k: int | None) -> str | None:
-        if limits.arch != 90:
-            return f"tensor_maps needs a Hopper card, and this one is sm_{limits.arch}"
-        if self.block_tile_shape[2] * op.element_bytes < 128:
-            return "tensor_maps needs a tile of 128 bytes or more along K"
-        if (k or 0) * op.element_bytes % 16:
-            return "tensor_maps needs K to be a multiple of 16 bytes"
         return None
 
     def summary(self) -> str:
@@ -83,7 +73,6 @@ class TritonConfig(Config):
             f"{self.persistent_blocks} blocks": self.persistent_blocks,
             "swapped": self.swap_operands,
             "evict first": self.evict_weights_first,
-            "TMA": self.tensor_maps,
         }
         tile = "x".join(map(str, self.block_tile_shape))
         parts = [f"triton {tile}", f"{self.num_stages} stages", f"{self.num_warps} warps"]

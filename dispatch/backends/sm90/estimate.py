@@ -64,6 +64,10 @@ def _cycles(layout: Layout) -> tuple[float, float]:
     """For one slice of K: how long the tensor cores are busy, and how long one warpgroup takes on its own."""
     units = layout.bands * layout.tile_q // layout.mma_n
     unit = 4 * max(layout.mma_n / 2, 18 + layout.mma_n / 4)  # narrow ones wait for shared memory
+    if layout.widening > 1:  # for each 64 elements of K, a warp issues this many instructions
+        widen = (190 if layout.widening == 2 else 170) * layout.bands
+        busy, alone = layout.team * max(widen, units * 2 * layout.mma_n), 1.7 * widen + units * layout.mma_n
+        return layout.widening * busy, layout.widening * alone + 150 / layout.slices
     if not layout.partial_sums:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
     promotion = 110 + (1.5 + 0.3 * layout.block_scaled) * layout.mma_n
@@ -81,8 +85,8 @@ def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
     sms = np.where((cluster > 2) & (t.resident == 1), limits.sm_count * 10 // 11 // cluster * cluster, limits.sm_count)
     waves = np.ceil(blocks / np.maximum(sms, 1))
     together = np.minimum(waves, t.resident)
-    slices = np.ceil(np.ceil(k * op.element_bytes / (SLICE_BYTES * t.slices)) / t.splits) * t.slices
-    rows = np.minimum(t.tile_m, m) + t.tile_n
+    slices = np.ceil(np.ceil(op.weight_bytes(k) / (SLICE_BYTES * t.slices)) / t.splits) * t.slices
+    rows = np.minimum(t.tile_m, m) * op.widening + t.tile_n
 
     math_us = np.maximum(t.tensor_cycles, t.serial_cycles / together) / _CYCLES_PER_US
     feed_us = rows * SLICE_BYTES / _SM_BYTES_PER_US

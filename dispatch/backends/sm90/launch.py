@@ -30,11 +30,12 @@ class Sm90Launch:
         shared_bytes, cluster = layout.offsets(limits.shared_bytes).end, config.cluster_blocks
         function = driver.load_function(binary.image, binary.entry, index)
         ready = plan(config, call, limits, _resident_clusters(function, layout.threads, shared_bytes, cluster, index))
-        size = call.op.element_bytes
+        size, size_w = call.op.element_bytes, max(1, call.op.weight_bytes(1))
+        columns_w, stride_w = (call.op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))
         with driver.on_card(index):
             self._maps = (
                 tensor_map(call.m, call.k, call.stride_a, size, ready.box_rows_a, SLICE_BYTES // size),
-                tensor_map(call.n, call.k, call.stride_w, size, ready.box_rows_w, SLICE_BYTES // size),
+                tensor_map(call.n, columns_w, stride_w, size_w, ready.box_rows_w, SLICE_BYTES // size_w),
                 tensor_map(call.m, call.n, call.stride_d, 2, STORE_BOX, STORE_BOX),
             )
         self._params = ready.params

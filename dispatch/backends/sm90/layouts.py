@@ -32,28 +32,34 @@ def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], T
 def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
     """The deepest rings that leave room for a second block, for every output buffer, and for nothing."""
     spare = shared_bytes - layout._replace(stages=0, direct_store=True).offsets(shared_bytes).end
-    per_stage = layout.stage_bytes + 16 + layout.block_scaled * layout.slices * 4 * (256 + 32)
+    per_stage = layout.stage_bytes + 16 + layout.stage_scale_bytes
     boxed = layout.splits == 1 and layout.tile_p == layout.padded_p
     buffers = boxed * layout.consumers * layout.bands * (layout.tile_q // STORE_BOX) * STORE_BOX * STORE_BOX * 2
     reserves = [buffers, 0] + [shared_bytes // 2 + 1024 + buffers] * (layout.tile_q <= 128 and layout.tile_p <= 128)
     depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
+    if layout.widening > 1:  # widening needs many warps, and so many blocks
+        depths |= {
+            min(4, (spare - shared_bytes * (blocks - 1) // blocks - 1024 - buffers) // per_stage) for blocks in (3, 4)
+        }
     return [depth for depth in depths if depth >= 3 and not layout._replace(stages=depth).fault(shared_bytes)]
 
 
 def _shapes(op: Op) -> Iterator[Layout]:
     for swapped, tile_q in [*product([False], _WEIGHT_WIDTHS), *product([True], _TOKEN_WIDTHS)]:
         for tile_p, consumers, ping_pong in _teams(swapped, tile_q):
-            if swapped and tile_p == tile_q:
+            if op.is_mx and (not swapped or ping_pong):
+                continue
+            if swapped and tile_p == tile_q and not op.is_mx:
                 continue  # the same work as its unswapped twin
             area = max(tile_p, 64) * tile_q
             for slices, splits in product((1, 2, 4), _SPLITS):
                 if (splits > 1 and (ping_pong or consumers > 2)) or (splits > 4 and area > 64 * 64):
                     continue
-                if (slices == 1 and tile_p + tile_q < 160) or (slices == 2 and tile_p + tile_q < 56):
+                if tile_p + tile_q < {1: 160, 2: 56, 4: 0}[slices] and not op.is_mx:
                     continue  # longer runs of each row read faster, and small stages have room for them
                 plain = Layout(
                     *(tile_p, tile_q, slices, tile_q, 0, consumers, swapped, ping_pong),
-                    *(0, splits, False, op is Op.FP8_BLOCK),
+                    *(0, splits, False, op is Op.FP8_BLOCK, op.widening),
                 )
                 yield from (layout for layout in _promotions(plain, op) if _has_registers(layout))
 

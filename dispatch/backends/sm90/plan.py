@@ -72,19 +72,19 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         raise UnsupportedCallError("the output has too many tiles")
     first_wave = min(route.clusters, resident_clusters)
     columns = ceil_div(first_wave, route.group_width) if route.along_m else min(first_wave, route.group_width)
-    shortest_split = (call.k - (k_tiles - k_tiles // layout.splits) * tile_k) * call.op.element_bytes
+    shortest_split = call.op.weight_bytes(call.k - (k_tiles - k_tiles // layout.splits) * tile_k)
     prefetch_bytes = min(config.prefetch_bytes, shortest_split)
     prefetch_rows = min(call.n, columns * cluster_n * tile_n) if prefetch_bytes else 0
     ranks = range(config.cluster_blocks)
     numbers = route._asdict()
     params = Params(
-        stride_w_bytes=call.stride_w * call.op.element_bytes,
+        stride_w_bytes=call.op.weight_bytes(call.stride_w),
         stride_d=call.stride_d,
         policy_a=_EVICT_NORMAL,
         policy_w=_EVICT_FIRST if config.evict_weights_first else _EVICT_NORMAL,
         m=call.m,
         n=call.n,
-        k_bytes=call.k * call.op.element_bytes,
+        k_bytes=call.op.weight_bytes(call.k),
         tile_m=tile_m,
         tile_n=tile_n,
         scale_a_step=call.scale_a_step,
@@ -92,9 +92,9 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         scale_a_k_step=call.scale_a_k_step,
         scale_w_k_step=call.scale_w_k_step,
         stages=layout.stages,
-        slice_stride=(tile_m + tile_n) * SLICE_BYTES,
+        slice_stride=layout.stage_bytes // layout.slices,
         q_offset=layout.tile_p * SLICE_BYTES,
-        expected_bytes=(rows_a + tile_n) * SLICE_BYTES * layout.slices,
+        expected_bytes=(rows_a * layout.widening + tile_n) * SLICE_BYTES * layout.slices,
         outbox_offset=offsets.outbox,
         factors_offset=offsets.factors,
         block_scales_offset=offsets.block_scales,
@@ -123,8 +123,10 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
 
 def _check(call: Call) -> None:
     size = call.op.element_bytes
-    strides = (call.stride_a * size, call.stride_w * size, call.stride_d * 2)
+    strides = (call.stride_a * size, call.op.weight_bytes(call.stride_w), call.stride_d * 2)
     if any(stride % ALIGNMENT or not 0 < stride < 2**40 for stride in strides):
         raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
+    if call.op.is_mx and call.scale_w_step % 4:
+        raise UnsupportedCallError("rows of scales must be a multiple of 4 bytes apart")
     if max(call.m, call.n, call.k * size) > _MAX_EXTENT:
         raise UnsupportedCallError("a dimension is too large")

@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     split: bool
     store_buffers: int
     scale_span: int
+    widening: int
     trap_waits: bool
 
     @classmethod
@@ -51,6 +52,7 @@ class Variant(NamedTuple):
             split=layout.splits > 1,
             store_buffers=layout.store_buffers(limits.shared_bytes),
             scale_span=layout.scale_span,
+            widening=layout.widening,
             trap_waits=os.environ.get("TUNER_TRAP_WAITS") == "1",
         )
 
@@ -79,15 +81,20 @@ def _wgmma_instruction(variant: Variant) -> str:
     """Inline PTX needs each register spelled out, which no template can do."""
     count = variant.mma_n // 2
     kind = "e4m3" if variant.fp8 else "f16" if variant.half_out else "bf16"
-    shape = f"m64n{variant.mma_n}k{32 if variant.fp8 else 16}"
+    name = f"wgmma.mma_async.sync.aligned.m64n{variant.mma_n}k{32 if variant.fp8 else 16}.f32.{kind}.{kind}"
     registers = ", ".join(f"%{index}" for index in range(count))
     bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
-    flags = "1, 1" if variant.fp8 else "1, 1, 0, 0"
-    return f"""
-DEVICE void wgmma(float* sums, u64 p, u64 q, int accumulate) {{
-  asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
-               "wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind}"
-               " {{{registers}}}, %{count}, %{count + 1}, keep, {flags};}}"
-               : {bindings} : "l"(p), "l"(q), "r"(accumulate));
+
+    def overload(parameter: str, operand: str, inputs: str, untransposed: int) -> str:
+        flags = "1, 1" + ", 0" * (0 if variant.fp8 else untransposed)
+        return f"""
+DEVICE void wgmma(float* sums, {parameter}, u64 q, int accumulate) {{
+  asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"
+               "{name} {{{registers}}}, {operand}, %{count}, keep, {flags};}}"
+               : {bindings} : "l"(q), "r"(accumulate), {inputs});
 }}
 """
+
+    four = ", ".join(f"%{count + 2 + index}" for index in range(4))
+    in_registers = overload("const u32 (&p)[4]", f"{{{four}}}", ", ".join(f'"r"(p[{at}])' for at in range(4)), 1)
+    return overload("u64 p", f"%{count + 2}", '"l"(p)', 2) + in_registers

@@ -10,7 +10,6 @@ import numpy as np
 
 from tuning_tables import DeviceLimits, Op, Problem, RasterOrder, Schedule, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
-from tuning_tables.ops import TUNABLE_OPS
 
 from ..base import Candidate
 from .estimate import Tilings, estimate_us, resident_blocks
@@ -28,7 +27,7 @@ _PREFETCH_TOTALS = (4.3e6, 2.2e6)
 
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
     op, _, n, k = problem
-    if limits.arch != 90 or op not in TUNABLE_OPS or n % 8 or k * op.element_bytes % 16:
+    if limits.arch != 90 or n % 8 or k % (128 if op.is_mx else 16 // op.element_bytes):
         return ()
     return _candidates(problem._replace(op=_ALIKE.get(op, op)), limits, size)
 
@@ -73,7 +72,7 @@ def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[
     blocks, t = layouts(op, limits.shared_bytes)
     # A tile that is mostly padding has a smaller twin, and a split needs K tiles to share out.
     sensible = (t.tile_m * t.cluster_m < 2 * m + 64) & (t.tile_n * t.cluster_n < 2 * n + 64)
-    sensible &= (t.splits == 1) | (2 * t.splits * t.slices * SLICE_BYTES <= k * op.element_bytes)
+    sensible &= (t.splits == 1) | (2 * t.splits * t.slices * SLICE_BYTES <= op.weight_bytes(k))
     times = np.where(sensible, estimate_us(t, problem, limits), np.inf)
     taken: Counter[tuple[object, ...]] = Counter()
     scored = []
@@ -98,7 +97,7 @@ def _configs(
     group = ceil_div(2048, tile_m)
     fixed: dict[str, Any] = {
         "mma_shape": (64, layout.mma_n, 32 // op.element_bytes),
-        "block_tile_shape": (tile_m, tile_n, layout.slices * SLICE_BYTES // op.element_bytes),
+        "block_tile_shape": (tile_m, tile_n, layout.slices * SLICE_BYTES * op.widening // op.element_bytes),
         "num_pipeline_stages": layout.stages,
         "cluster_shape": (cluster_n, cluster_m, 1),
         "num_consumer": layout.consumers,

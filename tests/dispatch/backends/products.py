@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from dispatch import mx
 from dispatch.backends import Call, get_backend
 from dispatch.errors import BuildError
 from tuning_tables import Op, Problem
@@ -33,6 +34,12 @@ def guarded(values, dtype, stride, device, offset=0):
     buffer.as_strided((rows, columns), (stride, 1), GUARD + offset).copy_(values)
     buffer = buffer.to(dtype)
     return buffer.as_strided((rows, columns), (stride, 1), GUARD + offset), buffer
+
+
+def padded(values, stride):
+    """Bytes as rows `stride` apart, with the NaN of both e4m3 and E8M0 between them."""
+    rows = torch.full((len(values), stride), 255, dtype=torch.uint8, device=values.device)
+    return rows[:, : values.shape[1]].copy_(values)
 
 
 class Product:
@@ -65,6 +72,11 @@ class Product:
         if call.op is Op.FP8_BLOCK:
             self.scale_a = grid(call.m, (call.scale_a_step, call.scale_a_k_step), 0.3)
             self.scale_w = grid(-(-call.n // 128), (call.scale_w_step, call.scale_w_k_step), 1.7)
+        if call.op.is_mx:
+            elements, exponents = mx.quantize(normal(call.n, call.k) * normal(call.n, 1).exp(), call.op)
+            self.plain_w = mx.dequantize_reference(elements, exponents)
+            self.w = padded(elements.view(torch.uint8), call.op.weight_bytes(call.stride_w)).view(elements.dtype)
+            self.scale_w = padded(exponents, call.scale_w_step)
         self.bias = vector(normal(call.n) * math.sqrt(call.k) / 2, out_type) if call.bias else None
 
     @property
@@ -83,7 +95,7 @@ class Product:
 
     def reference(self):
         """The float64 result, and the size that each of its sums has when nothing cancels by chance."""
-        a, w = self.a.double(), self.w.double()
+        a, w = self.a.double(), (self.plain_w if self.call.op.is_mx else self.w).double()
         if self.call.op is Op.FP8_BLOCK:
             n, k = w.shape
             a = a * self.scale_a.repeat_interleave(128, 1)[:, :k]

@@ -4,7 +4,7 @@ from tests.dispatch.backends.products import make_call
 from tuning_tables import KNOWN_LIMITS, Op, RasterOrder, Schedule, Sm90Config
 
 H100 = KNOWN_LIMITS["h100-sxm"]
-OPS = [Op.BF16, Op.FP16, Op.FP8_TENSOR, Op.FP8_ROW, Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST, Op.FP8_BLOCK]
+OPS = list(Op)
 
 
 def _until_legal(draw, op, n=None, k=None):
@@ -19,7 +19,7 @@ def random_kernel(rng, op):
     def draw():
         swap, mma_n = rng.random() < 0.5, rng.choice([8, 16, 24, 32, 40, 48, 64, 64, 72, 96, 128, 128, 144, 192, 256])
         tile_p, tile_q = rng.choice([16, 48, 64, 64, 104, 128, 128, 192, 224, 256]), mma_n * rng.choice([1, 1, 1, 2, 3])
-        tile_k = rng.choice([1, 1, 2, 3, 4]) * 128 // op.element_bytes
+        tile_k = rng.choice([1, 1, 2, 3, 4]) * 128 * op.widening // op.element_bytes
         return Sm90Config(
             mma_shape=(64, mma_n, 32 // op.element_bytes),
             block_tile_shape=(*((tile_q, tile_p) if swap else (tile_p, tile_q)), tile_k),
@@ -40,6 +40,7 @@ def random_use(rng, kernel, op, half_out):
     m = rng.choice([1, rng.randint(2, 70), rng.randint(2, 400), rng.randint(400, 2100)])
     n = 8 * rng.choice([rng.randint(1, 20), rng.randint(20, 400)])
     k = 16 * rng.choice([rng.randint(1, 30), rng.randint(30, 200)]) + (kernel.splits or 0) * kernel.block_tile_shape[2]
+    k += -k % 128 * op.is_mx
 
     def draw():
         changes = {

@@ -34,7 +34,7 @@ BUILT_IN: dict[str, Any] = {
 _REQUIRED = 9
 _GROUP = "dispatch_group"
 _WRAPPERS = ("Int", "UInt", "Int8", "Int32", "UInt32", "Int64", "Bool", "Optional", "OptionalReg", "NoneType")
-_ENUMERATIONS = {"MatmulSchedule": list(Schedule), "RasterOrder": list(RasterOrder)}
+_ENUMERATIONS: dict[str, list[object]] = {"MatmulSchedule": list(Schedule), "RasterOrder": list(RasterOrder)}
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 
 

@@ -10,7 +10,7 @@ constexpr int TILE_P = 64 * BANDS * TEAM;         // a launch may use fewer rows
 constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 64);
 constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
-constexpr int SLICE_ELEMENTS = FP8 ? SLICE_BYTES : SLICE_BYTES / 2;
+constexpr bool MX = WIDENING > 1;                 // one slice of packed weights goes with WIDENING slices of tokens
 constexpr bool BLOCK_SCALED = SCALE_SPAN > 0;     // SCALE_SPAN rows of W in a tile always share a block's scale
 constexpr bool SCALED_AT_END = FP8 && !BLOCK_SCALED;
 

@@ -4,6 +4,8 @@
 #include "shared.cuh"
 
 // One block's duty for one operand. The blocks that share a tile each load `share` rows of it, as far as it goes.
+// A slice of the ring holds PARTS boxes of it, each COLUMNS wide.
+template <int PARTS, int COLUMNS>
 struct Feed {
   const TensorMap& map;
   u64 policy;
@@ -13,12 +15,12 @@ struct Feed {
 
   DEVICE void load(const Params& p, int stage, int k_tile, int tile_row) const {
     const u32 full = Shared{p}.full(stage).address;
-    const auto to = [&](int s) { return Shared{p}.slice(stage, s) + offset; };
-    const auto column = [&](int s) { return (k_tile * SLICES + s) * SLICE_ELEMENTS; };
+    const auto to = [&](int s) { return Shared{p}.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
+    const auto column = [&](int s) { return (k_tile * SLICES * PARTS + s) * COLUMNS; };
     if (!shared) {
-      UNROLLED for (int s = 0; s < SLICES; ++s) load_box(to(s), map, column(s), tile_row, full, policy);
+      UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) load_box(to(s), map, column(s), tile_row, full, policy);
     } else if (loads) {
-      ROLLED for (int s = 0; s < SLICES; ++s) multicast_box(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
+      ROLLED for (int s = 0; s < SLICES * PARTS; ++s) multicast_box(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
     }
   }
 };
@@ -29,10 +31,12 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
   const Shared shared{p};
   const Place place(p);
   const int row_a = place.n * p.share_a, row_w = place.m * p.share_w;
-  const Feed a{map_a, p.policy_a, row_a, (SWAPPED ? p.q_offset : 0) + row_a * SLICE_BYTES,
-               row_a < p.tile_m, p.cluster_n > 1, u16(((1 << p.cluster_n) - 1) << (place.rank - place.n))};
-  const Feed w{map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES,
-               row_w < p.tile_n, p.cluster_m > 1, u16(p.column_mask << (place.rank - place.m * p.cluster_n))};
+  const Feed<WIDENING, FP8 ? 128 : 64> a{
+      map_a, p.policy_a, row_a, (SWAPPED ? p.q_offset : 0) + row_a * SLICE_BYTES, row_a < p.tile_m, p.cluster_n > 1,
+      u16(((1 << p.cluster_n) - 1) << (place.rank - place.n))};
+  const Feed<1, FP8 || MX ? 128 : 64> w{
+      map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES, row_w < p.tile_n, p.cluster_m > 1,
+      u16(p.column_mask << (place.rank - place.m * p.cluster_n))};
   const bool multicast = a.shared || w.shared;
   const int first = place.first_k_tile(p), end = first + place.k_tiles(p);
   Tiles tile;

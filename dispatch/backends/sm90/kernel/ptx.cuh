@@ -145,7 +145,7 @@ DEVICE void wait_until_stores_have_read() {
 // Ordinary writes to shared memory are unseen by the copy engine until each writer has passed this fence.
 DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void copy_float(u32 to, const float* from) {
+DEVICE void copy_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 

@@ -3,7 +3,9 @@
 #include "barrier.cuh"
 #include "params.cuh"
 
-constexpr int BLOCK_SCALES = BLOCK_SCALED ? TILE_M + 32 : 0;  // floats for each slice: the tokens', then the weights'
+// Words of scales for each slice. With block scales they are the tokens' and then the weights'. With MX each word
+// holds four scales of one weight row.
+constexpr int BLOCK_SCALES = BLOCK_SCALED ? TILE_M + 32 : WIDENING / 2 * TILE_N;
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -34,7 +36,7 @@ struct Shared {
   // Setting up one barrier takes about 30 ns, so the warps that would otherwise idle share the work.
   DEVICE void init_full_barriers() const {
     if (elect_one()) {
-      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALED ? 33 : 1);
+      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALES ? 33 : 1);
     }
     __syncwarp();
   }

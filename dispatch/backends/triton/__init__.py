@@ -1,0 +1,5 @@
+"""The Triton kernel, for cards with no TMA or `wgmma`: Ampere and Ada. It also runs on Hopper."""
+
+from .backend import TritonBackend
+
+BACKEND = TritonBackend()

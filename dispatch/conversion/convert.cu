@@ -1,0 +1,109 @@
+// MODE 0: activations to e4m3 with a scale for each token. 1: with a given scale. 2: with one for each 128 elements.
+// MODE 3 and 4: MXFP8 and MXFP4 weights to 16 bits. HALF chooses fp16 over bf16. Each thread takes 8 elements a step.
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+
+constexpr float E4M3_MAX = 448;
+constexpr float SMALLEST_PEAK = 1e-12f;  // keeps a row of zeros from dividing by zero
+
+DEVICE float from_half(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+struct Eight {
+  float values[8] = {};
+
+  DEVICE Eight() {}
+
+  DEVICE explicit Eight(uint4 packed) {
+    const u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+    for (int i = 0; i < 8; ++i) {
+      const u16 bits = pairs[i / 2] >> i % 2 * 16;
+      values[i] = HALF ? from_half(bits) : __uint_as_float(u32(bits) << 16);
+    }
+  }
+
+  DEVICE float peak() const {
+    float peak = SMALLEST_PEAK;
+    for (float value : values) peak = fmaxf(peak, fabsf(value));
+    return peak;
+  }
+
+  DEVICE uint2 as_e4m3(float scale) const {
+    const float inverse = 1 / scale;
+    u16 pairs[4];
+    for (int i = 0; i < 4; ++i)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(values[2 * i + 1] * inverse), "f"(values[2 * i] * inverse));
+    return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
+  }
+
+  DEVICE uint4 as_16_bits() const {
+    u32 pairs[4];
+    for (int i = 0; i < 4; ++i)
+      if (HALF)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+};
+
+DEVICE float peak_across(int lanes, float peak) {
+  for (int distance = lanes / 2; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
+  return peak;
+}
+
+#if MODE < 3
+// A block takes one row of `width` steps, `stride` steps from the last. Scales for groups are stored token-fastest.
+extern "C" __global__ void __launch_bounds__(1024) convert(const uint4* x, uint2* out, float* scales, i64 width, i64 stride) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");  // the product sets itself up while this runs
+#endif
+  x += blockIdx.x * stride, out += blockIdx.x * width;
+  float scale = MODE == 1 ? *scales : 0;
+  if (MODE == 0) {
+    __shared__ float peaks[32];
+    float peak = SMALLEST_PEAK;
+#pragma unroll 4
+    for (int at = threadIdx.x; at < width; at += blockDim.x) peak = fmaxf(peak, Eight(x[at]).peak());
+    peak = peak_across(32, peak);
+    if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = peak;
+    __syncthreads();
+    scale = peak_across(32, threadIdx.x % 32 < blockDim.x / 32 ? peaks[threadIdx.x % 32] : 0) * (1 / E4M3_MAX);
+    if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+  }
+#pragma unroll 2
+  for (int at = threadIdx.x; at - int(threadIdx.x % 32) < width; at += blockDim.x) {
+    const Eight eight = at < width ? Eight(x[at]) : Eight();
+    if (MODE == 2) scale = peak_across(16, eight.peak()) * (1 / E4M3_MAX);
+    if (MODE == 2 && at % 16 == 0 && at < width) scales[i64(at / 16) * gridDim.x + blockIdx.x] = scale;
+    if (at < width) out[at] = eight.as_e4m3(scale);
+  }
+}
+#else
+extern "C" __global__ void convert(const u32* elements, uint4* out, const u8* scales, i64 steps) {
+  const i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (at >= steps) return;
+  const u32 byte = scales[at / 4];
+  const float scale = __uint_as_float(byte << 23 | (byte == 0 || byte == 255 ? 1 << 22 : 0));
+  Eight eight;
+  for (int i = 0; i < 8; ++i) {
+    // An element's bits, laid into fp16's, read as its value times a power of two.
+    if (MODE == 3) {
+      const u32 bits = elements[2 * at + i / 4] >> i % 4 * 8;
+      const u16 half = (bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7;
+      eight.values[i] = from_half(half) * 256 * scale;
+    } else {
+      const u32 bits = elements[at] >> 4 * i;
+      eight.values[i] = from_half((bits & 8) << 12 | (bits & 7) << 9) * 16384 * scale;
+    }
+  }
+  out[at] = eight.as_16_bits();
+}
+#endif

@@ -1,0 +1,180 @@
+"""The FP8 layer: one kernel quantises the input, and the product follows it by dependent launch."""
+
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import functional
+
+from tuning_tables import InputError, Op
+from tuning_tables.ops import SCALE_BLOCK
+
+from .. import traced
+from ..calls import scaled_product
+from ..conversion.fp8 import E4M3_MAX, quantize_activations, quantize_weight
+from ..forms import FP8, HALF_OPS
+from .quantized import QuantizedLinear
+
+Scaling = Literal["channel", "tensor", "block"]
+
+
+class Fp8Linear(QuantizedLinear):
+    """A linear layer with e4m3 weights, which takes and gives bf16 or fp16.
+
+    `scaling` says what shares a weight scale. Each token gets a scale of its own (with "block", each 128 of its
+    elements), unless there is an `input_scale`. Loading a checkpoint sets both from the tensors that it holds:
+    `weight_scale` or `weight_scale_inv`, and `input_scale`.
+    """
+
+    input_scale: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        scaling: Scaling = "channel",
+        input_scale: float | None = None,
+        use_fast_accum: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        if scaling not in self._scale_shapes:
+            raise InputError(f"scaling must be channel, tensor or block, not {scaling!r}")
+        if input_scale is not None and (scaling == "block" or not input_scale > 0):
+            raise InputError("input_scale must be positive, and does not go with block scaling")
+        self.use_fast_accum = use_fast_accum
+        self.register_buffer("weight", torch.zeros(out_features, in_features, device=device, dtype=FP8))
+        self._use(scaling)
+        static = None if input_scale is None else torch.tensor(float(input_scale), device=device, dtype=torch.float32)
+        self.register_buffer("input_scale", static)
+
+    @classmethod
+    def from_linear(cls, source: torch.nn.Linear, *, scaling: Scaling = "channel", **options: Any) -> Self:
+        """A quantised copy. `options` are `input_scale` and `use_fast_accum`."""
+        weight = source.weight.detach()
+        layer = cls(weight.shape[1], weight.shape[0], False, weight.device, scaling=scaling, **options)
+        if scaling == "tensor":
+            layer.scales.copy_(weight.abs().max().float().clamp(min=1e-12) / E4M3_MAX)
+            layer.weight = (weight.float() / layer.scales).clamp(-E4M3_MAX, E4M3_MAX).to(FP8).contiguous()
+        else:
+            layer.weight, scales = quantize_weight(weight, blocks=scaling == "block")
+            layer.scales.copy_(scales)
+        layer.bias = source.bias
+        return layer
+
+    @property
+    def scales(self) -> Tensor:
+        """The weight's, whichever name they go by."""
+        scales: Tensor = getattr(self, _scale_name(self.scaling))
+        return scales
+
+    @property
+    def op(self) -> Op:
+        if self.scaling == "block":
+            return Op.FP8_BLOCK
+        single = self.scaling == "tensor" and self.input_scale is not None
+        return Op(f"fp8_{'tensor' if single else 'row'}{'_fast' * self.use_fast_accum}")
+
+    def forward(self, input: Tensor) -> Tensor:
+        blocks, kind = self.scaling == "block", input.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            input = input.to(torch.get_autocast_dtype(kind))
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
+            # The quantised result, with the gradients of a plain layer that has the same weights.
+            plain = functional.linear(input, self.dequantized().to(input.dtype), bias)
+            with torch.no_grad():
+                quantised = self.forward(input)
+            return quantised + (plain - plain.detach())
+        run = torch.ops.gemm_dispatch.fp8_linear.default if is_compiling() else fp8_linear
+        result: Tensor = run(input, self.weight, self.scales, self.input_scale, bias, blocks, self.use_fast_accum)
+        return result
+
+    def dequantized(self) -> Tensor:
+        """The weight in fp32."""
+        scales = self.scales
+        if self.scaling == "block":
+            scales = scales.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
+            scales = scales[: self.out_features, : self.in_features]
+        return self.weight.float() * scales
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, op={self.op}"
+
+    @property
+    def _scale_shapes(self) -> dict[str, tuple[int, ...]]:
+        blocks = (-(-self.out_features // SCALE_BLOCK), -(-self.in_features // SCALE_BLOCK))
+        return {"channel": (self.out_features, 1), "tensor": (), "block": blocks}
+
+    def _use(self, scaling: Scaling) -> None:
+        self.scaling = scaling
+        for name in ("weight_scale", "weight_scale_inv"):
+            self._buffers.pop(name, None)
+        ones = torch.ones(self._scale_shapes[scaling], device=self.weight.device, dtype=torch.float32)
+        self.register_buffer(_scale_name(scaling), ones)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """`load_state_dict` hands each module a copy of the state, so it may be changed here."""
+        errors: list[str] = rest[-1]
+        weight = state.get(f"{prefix}weight")
+        if weight is not None and weight.dtype != FP8:
+            errors.append(
+                f"{prefix}weight is {weight.dtype}, not float8_e4m3fn; quantise it with Fp8Linear.from_linear"
+            )
+            return
+        if key := next(
+            (prefix + name for name in ("weight_scale_inv", "weight_scale") if prefix + name in state), None
+        ):
+            scales = state.pop(key)
+            forms: dict[Scaling, bool] = {
+                "block": scales.shape == self._scale_shapes["block"] and (key.endswith("_inv") or scales.numel() > 1),
+                "tensor": scales.numel() == 1,
+                "channel": scales.squeeze().shape == (self.out_features,),
+            }
+            if (scaling := next((form for form in forms if forms[form]), None)) is None:
+                errors.append(f"{key} has the shape {tuple(scales.shape)}, which is not per tensor, channel or block")
+                return
+            if scaling != self.scaling:
+                self._use(scaling)
+            state[prefix + _scale_name(scaling)] = scales.float().reshape(self._scale_shapes[scaling])
+        if (static := state.get(f"{prefix}input_scale")) is not None:
+            if static.numel() != 1 or self.scaling == "block":
+                errors.append(f"{prefix}input_scale must be one number, and does not go with block scales")
+                return
+            state[f"{prefix}input_scale"] = static.float().reshape(())
+            if self.input_scale is None:
+                self.input_scale = torch.ones((), device=self.weight.device, dtype=torch.float32)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _scale_name(scaling: str) -> str:
+    """Checkpoints call block scales inverse, though they multiply the weight as the others do."""
+    return "weight_scale_inv" if scaling == "block" else "weight_scale"
+
+
+def fp8_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, input_scale: Tensor | None, bias: Tensor | None, blocks: bool, fast: bool
+) -> Tensor:
+    if not x.dim() or x.shape[-1] != weight.shape[1] or not x.is_floating_point():
+        raise RuntimeError(
+            f"expected floating-point input with {weight.shape[1]} features, not {x.dtype} {tuple(x.shape)}"
+        )
+    rows, scale_a, ours = quantize_activations(x.reshape(-1, x.shape[-1]), input_scale, groups=blocks)
+    dtype = x.dtype if x.dtype in HALF_OPS else torch.bfloat16
+    fused = bias if dtype == x.dtype else None
+    out = scaled_product(rows, weight.t(), scale_a, scales.t(), fused, None, dtype, fast, None, ours)
+    if dtype != x.dtype:
+        out = out.to(x.dtype) if bias is None else out.to(x.dtype) + bias
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+traced.define(
+    "fp8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? input_scale, Tensor? bias,"
+    " bool blocks, bool fast) -> Tensor",
+    fp8_linear,
+    lambda x, weight, *_: x.new_empty((*x.shape[:-1], weight.shape[0])),
+)

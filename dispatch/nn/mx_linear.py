@@ -1,0 +1,69 @@
+"""The layer with MXFP8 or MXFP4 weights."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from tuning_tables import InputError, Op, parse_op
+from tuning_tables.ops import MX_BLOCK
+
+from .. import mx
+from ..calls import mx_linear
+from .quantized import QuantizedLinear
+
+
+class MxLinear(QuantizedLinear):
+    """`weight` and `weight_scale` are laid out as `dispatch.mx` describes. Activations stay in bf16."""
+
+    weight_scale: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        format: Op | str = "mxfp4",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.op = parse_op(format)
+        if not self.op.is_mx or in_features % MX_BLOCK:
+            raise InputError(f"an MX layer is mxfp8 or mxfp4, and its in_features is a multiple of {MX_BLOCK}")
+        stored = torch.float8_e4m3fn if self.op is Op.MXFP8 else torch.uint8
+        self.register_buffer(
+            "weight", torch.zeros(out_features, self.op.weight_bytes(in_features), device=device, dtype=stored)
+        )
+        self.register_buffer(
+            "weight_scale", torch.zeros(out_features, in_features // MX_BLOCK, device=device, dtype=torch.uint8)
+        )
+
+    @classmethod
+    def from_linear(cls, source: torch.nn.Linear, *, format: Op | str = "mxfp4") -> Self:
+        """A quantised copy."""
+        layer = cls(source.in_features, source.out_features, False, "meta", format=format)
+        layer.weight, layer.weight_scale = mx.quantize(source.weight, format)
+        layer.bias = source.bias
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        if (kind := input.device.type) != "meta" and torch.is_autocast_enabled(kind):
+            input = input.to(torch.get_autocast_dtype(kind))
+        return mx_linear(
+            input, self.weight, self.weight_scale, None if self.bias is None else self.bias.to(input.dtype)
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, op={self.op}"
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Loading copies values, so tensors of torch's own MX dtypes are taken by their bits."""
+        for name, own in (("weight", self.weight), ("weight_scale", self.weight_scale)):
+            if (tensor := state.get(prefix + name)) is not None:
+                if tensor.dtype.itemsize != 1:
+                    rest[-1].append(f"{prefix}{name} is {tensor.dtype}; quantise it with MxLinear.from_linear")
+                    return
+                state[prefix + name] = tensor.view(own.dtype)
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -1,0 +1,154 @@
+"""Swapping a model's linear layers for ours."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch.nn import Module
+
+from tuning_tables import STANDARD_BUCKETS, Bucket, InputError
+from tuning_tables.ops import MX_BLOCK
+
+from ..control import lookup
+from ..forms import HALF_OPS, PLAIN_TYPES, dtype_name
+from .fp8_linear import Fp8Linear
+from .linear import Linear
+from .mx_linear import MxLinear
+
+_QUANTIZERS: dict[str, tuple[int, Callable[[torch.nn.Linear], Module]]] = {
+    "fp8": (16, Fp8Linear.from_linear),
+    "fp8_fast": (16, lambda layer: Fp8Linear.from_linear(layer, use_fast_accum=True)),
+    "fp8_block": (16, lambda layer: Fp8Linear.from_linear(layer, scaling="block")),
+    "mxfp8": (MX_BLOCK, lambda layer: MxLinear.from_linear(layer, format="mxfp8")),
+    "mxfp4": (MX_BLOCK, lambda layer: MxLinear.from_linear(layer, format="mxfp4")),
+}
+"""Each with the number that a layer's sizes must be multiples of."""
+
+
+class Product(NamedTuple):
+    name: str
+    op: str
+    """An op's name, or else the dtype's."""
+    n: int
+    k: int
+    device: torch.device
+    fp16_out: bool
+
+
+class Coverage(NamedTuple):
+    """The layers of one op and size, and the standard buckets of M in which they miss."""
+
+    op: str
+    n: int
+    k: int
+    layers: tuple[str, ...]
+    missing: tuple[Bucket, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    shapes: tuple[Coverage, ...]
+    untouched: dict[str, str]
+    """Linear layers that were not swapped, or not quantised, and why."""
+
+    @property
+    def patched(self) -> int:
+        return sum(len(shape.layers) for shape in self.shapes)
+
+    @property
+    def hits(self) -> int:
+        """The layers that hit at every M."""
+        return sum(len(shape.layers) for shape in self.shapes if not shape.missing)
+
+    @property
+    def misses(self) -> int:
+        return self.patched - self.hits
+
+    def __str__(self) -> str:
+        lines = [f"{self.patched} layers patched: {self.hits} hit at every M, and {self.misses} may miss"]
+        for op, n, k, layers, missing, reason in self.shapes:
+            where = "every M" if len(missing) == len(STANDARD_BUCKETS) else f"M={', '.join(map(str, missing))}"
+            lines.append(f"  {len(layers)} x {op} N={n} K={k}: " + (f"miss at {where}: {reason}" if missing else "hit"))
+        return "\n".join(lines + [f"  {count} x {why}" for why, count in Counter(self.untouched.values()).items()])
+
+
+def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = ()) -> PatchReport:
+    """Make the model's `torch.nn.Linear` layers call the dispatcher, in place, and say what will hit.
+
+    Parameters, hooks, tied weights and state-dict keys stay as they are. `quantize` may be "fp8", "fp8_fast",
+    "fp8_block", "mxfp8" or "mxfp4"; it adds a key for each layer's scales, and leaves the output head and tied
+    weights in 16 bits. `skip` holds patterns of layer names to leave alone, such as "*.gate".
+    """
+    if quantize is not None and quantize not in _QUANTIZERS:
+        raise InputError(f"quantize must be one of {', '.join(_QUANTIZERS)}, not {quantize!r}")
+    patterns = [skip] if isinstance(skip, str) else skip
+    owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
+    head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
+    read_directly = {
+        id(each) for part in model.modules() if isinstance(part, _READ_WEIGHTS) for each in part.children()
+    }
+    untouched = {}
+    for name, layer in list(model.named_modules()):
+        if not isinstance(layer, torch.nn.Linear):
+            continue
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            untouched[name] = "skipped"
+        elif type(layer) not in (torch.nn.Linear, Linear) or type(layer.weight) not in PLAIN_TYPES:
+            untouched[name] = f"left alone: a {type(layer).__name__} may compute in a way of its own"
+        elif "forward" in vars(layer):
+            untouched[name] = "left alone: its forward is wrapped, as by device_map"
+        else:
+            layer.__class__ = Linear
+            if quantize:
+                kept = layer is head or owners[id(layer.weight)] > 1 or id(layer) in read_directly
+                if why := _quantize(layer, quantize, kept):
+                    untouched[name] = f"not quantised: {why}"
+    return PatchReport(tuple(_coverage(model)), untouched)
+
+
+_READ_WEIGHTS = (torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
+
+
+def products_of(model: Module) -> Iterator[Product]:
+    """Of the layers that are ours."""
+    half = any(each.dtype == torch.float16 for each in model.parameters())
+    for name, layer in model.named_modules():
+        if isinstance(layer, Linear | Fp8Linear | MxLinear):
+            dtype = layer.weight.dtype
+            op = HALF_OPS.get(dtype) or dtype_name(dtype) if isinstance(layer, Linear) else layer.op
+            yield Product(
+                name, op, layer.out_features, layer.in_features, layer.weight.device, half and op.startswith("fp8")
+            )
+
+
+def _quantize(layer: torch.nn.Linear, form: str, kept: bool) -> str | None:
+    """The module itself changes class, so that every reference to it, and its hooks, stay good."""
+    multiple, convert = _QUANTIZERS[form]
+    if kept:
+        return "the output head, or a weight that is tied or read directly"
+    if layer.in_features % multiple or layer.out_features % 16:
+        return f"K is not a multiple of {multiple}, or N of 16"
+    if layer.weight.is_meta or layer.weight.dtype.itemsize == 1:
+        return "its weight is not loaded, or is quantised already"
+    converted = convert(layer)
+    kept_state = {name: value for name, value in vars(layer).items() if "hook" in name or name == "training"}
+    vars(layer).update(vars(converted) | kept_state)
+    layer.__class__ = type(converted)  # type: ignore[assignment]
+    return None
+
+
+def _coverage(model: Module) -> Iterator[Coverage]:
+    groups: dict[tuple[str, int, int, torch.device], list[str]] = defaultdict(list)
+    for product in products_of(model):
+        groups[product[1:5]].append(product.name)
+    for (op, n, k, device), names in groups.items():
+        if not op.startswith(("bf16", "fp", "mx")) or not n * k:
+            yield Coverage(op, n, k, tuple(names), STANDARD_BUCKETS, f"there are no kernels for {op}")
+            continue
+        ends = ((bucket, m) for bucket in STANDARD_BUCKETS for m in (bucket.m_min, bucket.m or 1 << 30))
+        misses = {bucket: found.reason for bucket, m in ends if not (found := lookup(m, n, k, op, device)).hit}
+        yield Coverage(op, n, k, tuple(names), tuple(misses), next(iter(misses.values()), ""))

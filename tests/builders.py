@@ -1,0 +1,24 @@
+"""Small configs, rows and tables for tests."""
+
+from tuning_tables import KNOWN_LIMITS, Op, Origin, Row, Sm90Config, Table
+
+H100, L40S = KNOWN_LIMITS["h100-sxm"], KNOWN_LIMITS["l40s"]
+
+
+def sm90(tile_m=64, tile_n=64, op=Op.FP8_ROW, **fields):
+    op = Op(op)
+    usual = {
+        "mma_shape": (64, tile_m if fields.get("swap_operands") else tile_n, 32 // op.element_bytes),
+        "block_tile_shape": (tile_m, tile_n, 128 * op.widening // op.element_bytes),
+        "num_pipeline_stages": 4,
+    }
+    return Sm90Config(**usual | fields)
+
+
+def row(m_min=1, m=64, n=512, k=256, op="fp8_row", config=None, speedup=1.25, invariant=False, **origin):
+    origin = Origin(**{"kind": "measured", "m": m or m_min, "date": "2026-01-01T00:00:00+00:00"} | origin)
+    return Row(Op(op), m_min, m, n, k, config or sm90(op=op), 10.0, 10.0 * speedup, origin, invariant)
+
+
+def table(*rows, name="mine", device="h100-sxm", **fields):
+    return Table(name, device, fields.pop("limits", None) or KNOWN_LIMITS[device], tuple(rows), **fields)

@@ -1,0 +1,203 @@
+import ctypes
+import os
+import random
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dispatch.backends import get_backend
+from dispatch.backends import sm90 as package
+from dispatch.backends.sm90.plan import Divisor, Params, plan
+from dispatch.cuda import driver
+from dispatch.errors import BuildError, UnsupportedCallError
+from tests.builders import H100, sm90
+from tests.dispatch.backends.products import Product, build_all, make_call
+from tests.dispatch.backends.random_configs import random_cases
+from tuning_tables import Op, RasterOrder, Schedule, find_table
+
+BACKEND = get_backend("sm90")
+MAX_ROWS = [row for name in ("max_llama_405b_fp8", "max_llama_8b_fp8") for row in find_table(name).table.rows]
+
+
+def quotient(divisor, number):
+    return ((number * divisor.multiplier >> 32) + number & 0xFFFFFFFF) >> divisor.shift
+
+
+def tiles_of(p, cluster):
+    """`Tiles::next` of schedule.cuh, in tiles of whole clusters."""
+    for slot in range(cluster, p.slots, p.clusters):
+        strip = quotient(p.strip_slots, slot)
+        in_strip = slot - strip * p.strip_slots.value
+        group = quotient(p.group_slots, in_strip)
+        in_group = in_strip - group * p.group_slots.value
+        width = p.last_width if group == p.last_group else p.group_width
+        line = quotient(width, in_group)
+        fast = group * p.group_width.value + in_group - line * width.value
+        slow = strip * p.strip_height + (p.strip_height - 1 - line if group & p.snake else line)
+        if fast < p.fast_tiles and slow < p.slow_tiles:
+            yield (fast, slow) if p.along_m else (slow, fast)
+
+
+def planned(m, n, resident=132, **fields):
+    return plan(sm90(**fields), make_call("fp8_row", m, n, 1024), H100, resident)
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_division_by_multiplication_is_exact(value, number):
+    for each in (number, 2**31 - 1, value, value - 1):
+        assert quotient(Divisor.of(value), each) == each // value
+
+
+@pytest.mark.parametrize("schedule", Schedule)
+@given(
+    m=st.integers(1, 3000),
+    n=st.integers(1, 300).map(lambda eighths: 8 * eighths),
+    resident=st.integers(1, 140),
+    cluster=st.sampled_from([(1, 1), (2, 1), (1, 2), (2, 2), (3, 1)]),
+    splits=st.sampled_from([None, 2]),
+    grid_shape=st.none() | st.tuples(st.integers(1, 140), st.integers(1, 20)),
+    raster_order=st.sampled_from([None, *RasterOrder]),
+    raster_group=st.integers(0, 9),
+)
+def test_a_schedule_visits_every_tile_once_for_each_split(schedule, m, n, resident, cluster, **fields):
+    p, blocks, _, _ = planned(m, n, resident, schedule=schedule, cluster_shape=(*cluster, 1), **fields)
+    size, visits = p.cluster_n * p.cluster_m * p.splits, Counter()
+    for block in range(blocks):
+        at_m, at_n, split = (
+            table >> 4 * (block % size) & 15 for table in (p.place_m_table, p.place_n_table, p.split_table)
+        )
+        origins = (
+            (64 * (i * p.cluster_m + at_m), 64 * (j * p.cluster_n + at_n)) for i, j in tiles_of(p, block // size)
+        )
+        visits.update((i, j, split) for i, j in origins if i < m and j < n)
+    assert visits == Counter(
+        (i, j, split) for i in range(0, m, 64) for j in range(0, n, 64) for split in range(p.splits)
+    )
+
+
+def test_each_schedule_has_the_order_that_max_gives_it():
+    def first_wave(**fields):
+        p = planned(64 * 40, 64 * 20, **fields).params
+        return [next(tiles_of(p, cluster)) for cluster in range(p.clusters)], p
+
+    assert first_wave(schedule="NONE", grid_shape=(2, 2))[1].clusters == 800
+    assert first_wave(schedule="TILE1D", grid_shape=(3, 1))[0] == [(0, 0), (0, 1), (0, 2)]
+    assert first_wave(schedule="TILE1D", grid_shape=(3, 1), raster_order="AlongM")[0] == [(0, 0), (1, 0), (2, 0)]
+    assert first_wave(schedule="DS_SCHEDULER")[0][14:18] == [(14, 0), (15, 0), (0, 1), (1, 1)]
+    wave, p = first_wave(schedule="TILE2D", grid_shape=(3, 2))
+    assert wave == [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2)]
+    assert list(tiles_of(p, 0))[:2] == [(0, 0), (0, 3)]
+
+
+@given(st.integers(1, 200), st.integers(1, 4), st.sampled_from([128, 1024, 65536]))
+def test_a_prefetch_stays_inside_the_weight(sixteenths, splits, prefetch):
+    k = 16 * sixteenths + 128 * (splits - 1)
+    p = plan(sm90(splits=splits, prefetch_bytes=prefetch), make_call("fp8_row", 5, 200, k), H100, 132).params
+    last_start = ((splits - 1) * p.k_tiles_each + min(splits - 1, p.k_tiles_over)) * 128
+    assert 0 < p.prefetch_bytes <= k - last_start
+    assert p.prefetch_bytes % 16 == 0
+    assert p.prefetch_rows <= 200
+
+
+def test_the_parameters_match_the_kernels_structure():
+    text = (Path(package.__file__).with_name("kernel") / "params.cuh").read_text()
+    body = re.sub(r"//.*|DEVICE.*", "", text.partition("struct Params {")[2].partition("};")[0])
+    declared = []
+    for kind, names in re.findall(r"((?:const )?\w+\*?) ([\w, ]+);", body):
+        size = 12 if kind == "Divisor" else 8 if kind.endswith(("*", "64")) else 4
+        declared += [(name, size) for name in names.split(", ")]
+    assert declared == [(name, ctypes.sizeof(kind)) for name, kind in Params._fields_]
+
+
+def test_strides_that_the_copy_engine_cannot_take_are_refused():
+    with pytest.raises(UnsupportedCallError, match="16 bytes apart"):
+        plan(sm90(), make_call("fp8_row", 4, 64, 128, pad=8), H100, 132)
+
+
+def test_all_of_maxs_rows_compile():
+    jobs = [(row.config, make_call(row.op, 64, 2304, 4096), H100) for row in MAX_ROWS]
+    assert build_all(jobs) == [None] * 50
+
+
+def test_a_kernel_that_spills_is_refused():
+    config = sm90(128, 208, "bf16", num_consumer=2, ping_pong=True)
+    with pytest.raises(BuildError, match="spills"):
+        BACKEND.build(config, make_call("bf16", 64, 256, 256), H100)
+
+
+def test_launch_time_fields_need_no_new_kernel():
+    call, plain = make_call("fp8_row", 64, 256, 256), sm90(direct_store=True)
+    other = plain.model_copy(update={"num_pipeline_stages": 7, "cluster_shape": (2, 1, 1), "schedule": Schedule.TILE2D})
+    assert BACKEND.build_key(plain, call, H100) == BACKEND.build_key(other, call._replace(op=Op.FP8_TENSOR, m=9), H100)
+    assert BACKEND.build_key(plain, call, H100) != BACKEND.build_key(plain, call._replace(op=Op.FP8_ROW_FAST), H100)
+
+
+@pytest.fixture
+def hopper():
+    if (limits := driver.card(0).limits).arch != 90:
+        pytest.skip("needs a Hopper card")
+    return limits
+
+
+@pytest.mark.gpu
+def test_all_of_maxs_rows_run_as_written(hopper):
+    calls = [
+        make_call(row.op, row.m or 2500, *((4096, 4096) if row.is_wildcard else (row.n, row.k))) for row in MAX_ROWS
+    ]
+    build_all([(row.config, call, hopper) for row, call in zip(MAX_ROWS, calls, strict=True)])
+    for row, call in zip(MAX_ROWS, calls, strict=True):
+        product = Product(call)
+        product.run(BACKEND.prepare(row.config, call, 0, hopper))
+        product.check(str(row))
+
+
+@pytest.mark.gpu
+def test_random_configs_on_random_problems(hopper):
+    """TEST_RANDOM_KERNELS makes the run longer or shorter. Each kernel meets 20 problems."""
+    cases = random_cases(random.Random(2), int(os.environ.get("TEST_RANDOM_KERNELS", "110")), 20)
+    faults = build_all([(config, call, hopper) for config, call in cases])
+    assert all("spills" in fault for fault in faults if fault)
+    built = [case for case, fault in zip(cases, faults, strict=True) if not fault]
+    assert len(built) > 0.9 * len(cases)
+    for config, call in built:
+        product = Product(call)
+        product.run(BACKEND.prepare(config, call, 0, hopper))
+        product.check(repr(config))
+    print(f"{len(built)} cases are right")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["bf16", "fp8_tensor", "fp8_row", "fp8_row_fast", "fp8_block"])
+def test_one_order_of_summation_gives_the_same_bits(hopper, op):
+    configs = [
+        sm90(8, 48, op, swap_operands=True),
+        sm90(64, 32, op, overlap_promotion=True),
+        sm90(128, 128, op, num_consumer=2, cluster_shape=(1, 2, 1)),
+        sm90(64, 128, op, num_consumer=2, ping_pong=True, schedule="TILE1D"),
+    ]
+    assert len({config.summation_order() for config in configs}) == 1
+    product = Product(make_call(op, 300, 1040, 2064, bias=op == "fp8_row"))
+    build_all([(config, product.call, hopper) for config in configs])
+    first, *others = (product.run(BACKEND.prepare(config, product.call, 0, hopper)).clone() for config in configs)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [Op.MXFP8, Op.MXFP4])
+def test_every_mx_element_and_scale_is_widened_exactly(hopper, op):
+    from dispatch import mx
+
+    product = Product(make_call(op, 256, 256, 256))
+    product.a.copy_(torch.eye(256))
+    codes = torch.arange(product.w.shape[1], device="cuda") * (1 if op is Op.MXFP8 else 3) % 256
+    product.w.view(torch.uint8).copy_(codes.where((codes % 128 != 127) | (op is Op.MXFP4), 0).expand(256, -1))
+    product.scale_w.copy_(torch.arange(256, device="cuda").where(torch.arange(256, device="cuda") < 246, 255)[:, None])
+    out = product.run(BACKEND.prepare(sm90(64, 64, op, swap_operands=True), product.call, 0, hopper))
+    expected = mx.dequantize_reference(product.w, product.scale_w)
+    torch.testing.assert_close(out.T, expected, rtol=0, atol=2.0**-126, equal_nan=True)
+    torch.testing.assert_close(mx.dequantize(product.w, product.scale_w), expected, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,69 @@
+"""A made-up card, for testing the search's logic: times follow the estimate, bent by effects that it does not know."""
+
+import hashlib
+import os
+import time
+
+from dispatch.backends import get_backend
+from tests.builders import H100
+from tuner.measure import Environment, Measurer, Outcome, Status
+from tuning_tables import TorchConfig
+from tuning_tables.devices import KNOWN_PEAKS
+
+ENVIRONMENT = Environment("h100-sxm", H100, "Synthetic", {"driver": "1", "sm90": "a", "triton": "3"})
+
+
+def usual_torch_us(problem):
+    return 4 + 1.4 * KNOWN_PEAKS["h100-sxm"].floor_us(problem)
+
+
+def true_us(problem, config):
+    (candidate,) = get_backend(config.backend).assess([config], problem, H100)
+    luck = hashlib.sha256(repr(config).encode()).digest()[0] / 255
+    return candidate.estimate_us * (1 + 0.04 * abs(candidate.axes["stages"] - 5) + 0.01 * luck)
+
+
+class SyntheticMeasurer(Measurer):
+    def __init__(self, torch_us=usual_torch_us, status=lambda problem, config: Status.OK, environment=ENVIRONMENT):
+        self.environment, self.torch_us, self.status = environment, torch_us, status
+        self.raced = []
+
+    def race(self, problem, configs, rounds, announce=None):
+        self.raced += [(problem, config, rounds) for config in configs]
+        return [self._outcome(problem, config, rounds) for config in configs]
+
+    def _outcome(self, problem, config, rounds):
+        baseline = self.torch_us(problem)
+        if isinstance(config, TorchConfig):
+            return Outcome(config, Status.OK, baseline, baseline, 0.002, 0.0017, rounds)
+        if (status := self.status(problem, config)) is not Status.OK:
+            return Outcome(config, status, message="planted")
+        return Outcome(config, Status.OK, true_us(problem, config), baseline, 0.004, 0.0017, rounds)
+
+
+class FragileBench(SyntheticMeasurer):
+    """Stands in for the workbench inside a real measuring process. A config's ring depth says how it fails."""
+
+    DIES, HANGS, SPOILS, DIES_IN_COMPANY = 3, 5, 6, 7
+
+    def __init__(self, index, limits):
+        super().__init__()
+
+    def race(self, problem, configs, rounds, announce):
+        depths = [config.num_pipeline_stages for config in configs]
+        for at, depth in enumerate(depths):
+            announce(at)
+            if depth == self.DIES:
+                os._exit(11)
+            if depth == self.HANGS:
+                time.sleep(600)
+            if depth == self.SPOILS:
+                raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        announce(None)
+        if self.DIES_IN_COMPANY in depths:
+            os._exit(11)
+        return super().race(problem, configs, rounds)
+
+
+def no_card(index, limits):
+    raise RuntimeError("the card has fallen off the bus")

@@ -1,0 +1,84 @@
+"""The check must be able to fail, so wrong kernels are planted."""
+
+import pytest
+import torch
+
+from dispatch.backends import BACKEND_NAMES, get_backend
+from dispatch.cuda import driver
+from tuner.measure import FINAL_ROUNDS, Status
+from tuner.measure.check import Comparison, compare_program
+from tuner.measure.operands import Family, Operands
+from tuner.measure.pairing import paired
+from tuner.measure.workbench import Workbench
+from tuning_tables import Op, Problem, TorchConfig
+
+FAULTS = {
+    "a flipped bit": lambda case: case.d.view(torch.int16)[3, 5:6].bitwise_xor_(1 << 14),
+    "a tile left unwritten": lambda case: case.d[64:128, :64].fill_(torch.nan),
+    "a hundred wrong elements": lambda case: case.d[7, :100].mul_(1.25),
+    "a slight error everywhere": lambda case: case.d.mul_(1.005),
+    "a write past the end": lambda case: case.guarded_d[-1, :8].fill_(1),
+}
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+def test_the_comparing_kernel_compiles(arch):
+    assert compare_program(arch).build().image.startswith(b"\x7fELF")
+
+
+def test_a_verdict_looks_at_the_norm_the_elements_and_the_guard():
+    assert Comparison(0.0019, 0, 0).fault(0.0017, 10**6) is None
+    assert "torch's 0.00170" in Comparison(0.0021, 0, 0).fault(0.0017, 10**6)
+    assert "100 of" in Comparison(0.0017, 100, 0).fault(0.0017, 10**6)
+    assert "past the end" in Comparison(0.0017, 0, 8).fault(0.0017, 10**6)
+    assert Comparison(float("nan"), 0, 0).fault(0.0017, 10**6)
+
+
+def test_pairing_cancels_drift_and_ignores_one_outlier():
+    baseline = [10 + step for step in range(20)]
+    speedup, noise = paired([time / 1.1 for time in baseline[:-1]] + [500], baseline)
+    assert (speedup, noise) == (pytest.approx(1.1), 0.002)
+    assert paired([9, 11] * 10, [10] * 20).noise > 0.05
+
+
+@pytest.mark.parametrize("op", Op)
+def test_the_reference_agrees_with_torchs_call(op):
+    problem = Problem(op, 20, 272, 384)
+    case = Operands(Family.of(problem), 1 << 18, "cpu").case(problem)
+    scaled = op.is_fp8 and op is not Op.FP8_BLOCK
+    reference = case.sums * case.scale_a * case.scale_w if scaled else case.sums
+    if op.is_rowwise:
+        out = (case.a.float() * case.scale_a) @ (case.weights[0].float().T * case.scale_w)
+    else:
+        out = case.torch_call(case.weights[1], case.d)
+    assert (out - reference).norm() < 0.004 * reference.norm()
+    assert sum(weight.nbytes for weight in case.weights) >= 5.2 * (1 << 18)
+
+
+@pytest.fixture
+def bench():
+    yield Workbench(0)
+    torch.cuda.set_stream(torch.cuda.default_stream())
+
+
+def best_guess(problem):
+    limits = driver.card(0).limits
+    backends = [
+        each for each in map(get_backend, BACKEND_NAMES) if each.preferred_on(limits) and not each.space_needs_card()
+    ]
+    return backends[0].space(problem, limits)[0].config
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_a_wrong_kernel_is_never_timed(bench, monkeypatch, fault):
+    problem, right = Problem(Op.FP8_ROW, 1024, 4096, 1024), bench.product
+
+    def planted(case, config):
+        product = right(case, config)
+        return product if isinstance(config, TorchConfig) or not fault else lambda w: (product(w), FAULTS[fault](case))
+
+    monkeypatch.setattr(bench, "product", planted)
+    (outcome,) = bench.race(problem, [best_guess(problem)], FINAL_ROUNDS)
+    assert outcome.status is (Status.WRONG if fault else Status.OK)
+    assert (outcome.time_us is None) == bool(fault)
