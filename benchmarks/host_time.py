@@ -50,7 +50,7 @@ def main() -> None:
             ours, theirs = race(contenders(op, n)).values()
             print(
                 f"{op:10} {status:4} {ours:5.1f} µs, torch {theirs:5.1f} µs: "
- f"{ours / theirs:.2f} times, {ours - theirs:+.1f} µs"
+                f"{ours / theirs:.2f} times, {ours - theirs:+.1f} µs"
             )
 
 

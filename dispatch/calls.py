@@ -4,9 +4,11 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, is_grad_enabled
+from torch._C import _are_functorch_transforms_active as _in_transform
+from torch._C import _is_any_autocast_enabled, _is_tracing, is_grad_enabled
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
 from . import fallback, forms, mx, traced
@@ -26,7 +28,7 @@ _current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return traced.linear(x, weight, bias)
     out = _half_product(x, weight, bias, False)
     return torch_linear(x, weight, bias) if out is None else out
@@ -34,7 +36,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As `torch.matmul`. It can hit where `b` is a transposed weight."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return traced.matmul(a, b)
     out = _half_product(a, b, None, True)
     return torch.matmul(a, b) if out is None else out
@@ -56,14 +58,19 @@ def scaled_mm(
 
     Row-wise scales may also be flat, or a single number on one side. Block scales may have either memory layout.
     """
-    if is_compiling():
+    if is_dynamo_compiling():
         return traced.scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out)
-    return scaled_product(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
+    slot, result = try_scaled(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
+    if result is not None:
+        return result
+    if out is None and not (slot and slot.extra):
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+    return _to_torch(slot, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
 
 
 def mx_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `linear`, for a weight and its scales as `dispatch.mx.quantize` gives them. Only bf16 input can hit."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return traced.mx_linear(x, weight, scales, bias)
     key = (x.shape, x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, scales.shape)
     slot: Slot = SLOTS.get(key) or add_slot(key, forms.mx_subject(x, weight, scales))
@@ -93,13 +100,21 @@ def scaled_product(
 ) -> Tensor:
     """`dependent` says that the kernel just before is one of ours."""
     slot, result = try_scaled(a, b, scale_a, scale_b, bias, scale_result, dtype, fast, out, dependent)
-    if result is not None:
-        return result
+    return _to_torch(slot, (a, b, scale_a, scale_b), bias, scale_result, dtype, fast, out) if result is None else result
+
+
+def _to_torch(
+    slot: Slot | None,
+    operands: tuple[Tensor, Tensor, Tensor, Tensor],
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype | None,
+    fast: bool,
+    out: Tensor | None,
+) -> Tensor:
     if slot and slot.extra:
-        return fallback.adapted_scaled_mm(slot.extra, (a, b, scale_a, scale_b), bias, scale_result, dtype, fast, out)
-    if out is None:
-        return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, dtype, fast)
-    return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, dtype, fast, out=out)
+        return fallback.adapted_scaled_mm(slot.extra, operands, bias, scale_result, dtype, fast, out)
+    return torch._scaled_mm(*operands, bias, scale_result, dtype, fast, out=out)
 
 
 def try_scaled(
@@ -129,12 +144,12 @@ def try_scaled(
         return slot, None
     try:
         details = (
-            *(type(a), a.stride(), type(b), b.dtype, b.device, dtype, dependent, scale_result is None),
-            *(type(scale_a), scale_a.dtype, scale_a.device, scale_a.stride()),
-            *(type(scale_b), scale_b.dtype, scale_b.device, scale_b.stride()),
+            type(a), a.stride(), type(b), b.dtype, b.get_device(), dtype, dependent, scale_result is None,
+            type(scale_a), scale_a.dtype, scale_a.get_device(), scale_a.stride(),
+            type(scale_b), scale_b.dtype, scale_b.get_device(), scale_b.stride(),
             None if bias is None else _signature(bias),
             None if out is None else _signature(out),
-        )
+        )  # fmt: skip
     except _UNREADABLE:
         return slot, None
     if (route := slot.routes.get(details)) is None:
@@ -224,12 +239,7 @@ def is_observed(a: Tensor, w: Tensor, bias: Tensor | None) -> bool:
     """Whether anything records torch's ops just now, and so would not see a kernel of ours."""
     if is_grad_enabled() and (a.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)):
         return True
-    return bool(
-        forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
+    return forward_ad._current_level >= 0 or _in_transform() or _dispatch_modes() > 0 or _is_tracing()
 
 
 traced.register(linear, scaled_product, mx_linear)

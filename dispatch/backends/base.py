@@ -77,8 +77,9 @@ class Candidate(NamedTuple):
 class Backend(ABC, Generic[ConfigT]):
     """A family of kernels. Its folder in `dispatch/backends/` has its name and exports an instance as `BACKEND`."""
 
-    version_names: tuple[str, ...]
-    """The keys of `versions`."""
+    @abstractmethod
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        """The keys of `versions` that a row of this op depends on."""
 
     @abstractmethod
     def versions(self) -> Mapping[str, str]:

@@ -19,9 +19,8 @@ def tuned():
         spaces = [own.space(Problem(Op(op), m, n, k), card.limits) for m in (64, 2048)]
         if not all(spaces):
             pytest.skip(f"this card has no kernel for {op}")
-        small, large = configs or [
-            next(each.config for each in space if (each.config.splits or 1) == 1) for space in spaces
-        ]
+        guesses = (space[0].config for space in spaces)
+        small, large = configs or [each.model_copy(update={"splits": 1}) for each in guesses]
         rows = row(1, 64, n, k, op, small, invariant=invariant), row(65, None, n, k, op, large, invariant=invariant)
         merge_table(table(*rows, device=card.slug, limits=card.limits), user_tables_dir())
         dispatch.reload()

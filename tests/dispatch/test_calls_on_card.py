@@ -265,7 +265,7 @@ def test_torch_serves_while_a_kernel_builds(tuned, tmp_path):
 def test_the_heuristic_runs_our_kernel_and_still_counts_a_miss(monkeypatch):
     dispatch.configure(on_miss="heuristic")
     x, weight = normal(70, 264), normal(520, 264)
-    monkeypatch.setattr(dispatch.calls, "torch_linear", None)
+    monkeypatch.setattr("dispatch.calls.torch_linear", None)
     close(dispatch.linear(x, weight), x @ weight.T)
     assert counts() == (0, 1)
 

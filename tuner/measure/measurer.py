@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, OriginKind, Problem
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem
 from tuning_tables.configs import config_from_json
 
 FINAL_ROUNDS = 20
@@ -74,9 +74,9 @@ class Environment:
     versions: Mapping[str, str]
     kind: OriginKind = OriginKind.MEASURED
 
-    def versions_for(self, backend: str) -> dict[str, str]:
+    def versions_for(self, backend: str, op: Op) -> dict[str, str]:
         """Those that a row of this backend depends on."""
-        own = get_backend(backend).version_names if backend in BACKEND_NAMES else ()
+        own = get_backend(backend).version_names(op) if backend in BACKEND_NAMES else ()
         return {name: value for name, value in self.versions.items() if name in ("driver", "torch", *own)}
 
     @property

@@ -35,8 +35,11 @@ class Scope:
         limits = measurer.environment.limits
         size = size if self.allows_torch else 4 * SPACE_SIZE
         pool = {each.config: each for backend in self.backends for each in measurer.space(problem, backend, size)}
-        if self.max_compatible:
-            seeds = [*seeds, *(_in_max_terms(config) for config in pool if isinstance(config, Sm90Config))]
+        if self.max_compatible:  # MAX has no tiles of fewer than 64 tokens
+            wider = get_backend("sm90").space(problem._replace(m=max(64, problem.m)), limits, size)
+            seeds = [*seeds, *(_in_max_terms(each.config) for each in wider if not vars(each.config)["swap_operands"])]
+        if model := self.batch_invariant and self._order_setter(measurer, problem):
+            seeds = [config.summing_like(model) for config in (*seeds, *pool)]
         for backend in self.backends:
             extra = [
                 config
@@ -47,20 +50,17 @@ class Scope:
                 and measurer.knows(problem, config)
             ]
             pool |= {each.config: each for each in get_backend(backend).assess(extra, problem, limits)}
-        if self.max_compatible:
-            return [each for each in pool.values() if max_can_express(each.config)]
-        if self.batch_invariant:
-            order = self._summation_order(measurer, problem)
-            return [each for each in pool.values() if order and each.config.summation_order() == order]
-        return list(pool.values())
+        order = model.summation_order() if model else None
+        kept = (each for each in pool.values() if not self.max_compatible or max_can_express(each.config))
+        return [each for each in kept if not self.batch_invariant or (order and each.config.summation_order() == order)]
 
-    def _summation_order(self, measurer: Measurer, problem: Problem) -> tuple[object, ...] | None:
-        """That of the best guess for a large M, where a wrong order would cost most. It is the same for every M."""
+    def _order_setter(self, measurer: Measurer, problem: Problem) -> Config | None:
+        """The best guess for a large M, where a wrong order of summation would cost most."""
         large = problem._replace(m=_ORDER_SETTING_M)
         backends = (get_backend(name) for name in self.backends)
         spaces = (each.space(large, measurer.environment.limits, 1) for each in backends if not each.space_needs_card())
-        return next(filter(None, (each.config.summation_order() for space in spaces for each in space)), None)
+        return next((each.config for space in spaces for each in space), None)
 
 
-def _in_max_terms(config: Sm90Config) -> Sm90Config:
+def _in_max_terms(config: Config) -> Sm90Config:
     return Sm90Config(**{name: getattr(config, name) for name in MAX_FIELDS})

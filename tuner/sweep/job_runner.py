@@ -85,7 +85,7 @@ def _run_task(
 
 def _row(task: Task, span: Span, environment: Environment, scope: Scope) -> Row:
     outcome = span.outcome
-    versions = environment.versions_for(outcome.config.backend)
+    versions = environment.versions_for(outcome.config.backend, task.op)
     rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
     origin = Origin(
         kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now(), rivals_us=rivals_us

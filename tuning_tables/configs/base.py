@@ -33,6 +33,12 @@ class Config(BaseModel):
         """Equal for two configs that give each output the same bits at any M; None where that is not promised."""
         return None
 
+    def summing_like(self, other: "Config") -> "Config":
+        """The nearest config that may have `other`'s order of summation."""
+        if type(other) is type(self) and "splits" in type(self).model_fields:
+            return self.model_copy(update={"splits": vars(other)["splits"]})
+        return self
+
     def to_json(self) -> dict[str, Any]:
         """The stored form."""
         fields = type(self).model_fields

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 
-from tuning_tables import DeviceLimits, Problem
+from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.cublaslt import CublasLtConfig
 
 from ...cuda import driver
@@ -14,7 +14,8 @@ from .description import Description
 
 
 class CublasLtBackend(Backend[CublasLtConfig]):
-    version_names = ("cublaslt",)
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        return ("cublaslt",)
 
     def versions(self) -> Mapping[str, str]:
         return {"cublaslt": lt.release()}

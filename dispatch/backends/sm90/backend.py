@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tuning_tables import DeviceLimits, Problem, Sm90Config
+from tuning_tables import DeviceLimits, Op, Problem, Sm90Config
 
 from ...cuda import cache, nvrtc
 from ...errors import BuildError, UnsupportedCallError
@@ -14,10 +14,11 @@ from .program import Variant, kernel_version, program
 
 
 class Sm90Backend(Backend[Sm90Config]):
-    version_names = ("sm90", "nvrtc")
-
     def versions(self) -> Mapping[str, str]:
-        return {"sm90": kernel_version(), "nvrtc": nvrtc.version()}
+        return {"sm90": kernel_version(), "sm90_mx": kernel_version(mx=True), "nvrtc": nvrtc.version()}
+
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        return ("sm90", "sm90_mx", "nvrtc") if op.is_mx else ("sm90", "nvrtc")
 
     def preferred_on(self, limits: DeviceLimits) -> bool:
         return limits.arch == 90

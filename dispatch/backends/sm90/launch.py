@@ -23,7 +23,7 @@ _write_addresses = struct.Struct("5Q").pack_into
 class Sm90Launch:
     """A `Launch`. Its tensor maps and parameters are patched in place, under a lock."""
 
-    __slots__ = ("_a", "_d", "_index", "_launcher", "_lock", "_maps", "_params", "_replace", "_w")
+    __slots__ = ("_index", "_launcher", "_lock", "_maps", "_params", "_replace")
 
     def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
         layout = config.layout(call.op)
@@ -46,26 +46,18 @@ class Sm90Launch:
             index,
         )
         self._replace = driver.api().cuTensorMapReplaceAddress
-        self._a = self._w = self._d = 0
         self._index = index
         self._lock = threading.Lock()
 
     def __call__(self, a: int, w: int, d: int, scale_a: int, scale_w: int, bias: int, stream: int) -> None:
         with self._lock:
-            if a != self._a:
-                self._a = self._point(0, a)
-            if w != self._w:
-                self._w = self._point(1, w)
-            if d != self._d:
-                self._d = self._point(2, d)
+            (map_a, map_w, map_d), replace = self._maps, self._replace
+            if replace(map_a, a)[0] or replace(map_w, w)[0] or replace(map_d, d)[0]:
+                with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
+                    for each, address in zip(self._maps, (a, w, d), strict=True):
+                        driver.checked(replace(each, address))
             _write_addresses(self._params, 0, d, scale_a, scale_w, bias, w)
             self._launcher(stream)
-
-    def _point(self, which: int, address: int) -> int:
-        if self._replace(self._maps[which], address)[0]:  # a thread that has not used CUDA yet has no context
-            with driver.on_card(self._index):
-                driver.checked(self._replace(self._maps[which], address))
-        return address
 
 
 @cache

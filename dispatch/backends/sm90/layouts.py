@@ -84,12 +84,15 @@ def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
     elif not layout.ping_pong:  # one warpgroup alone cannot keep the tensor cores busy while it promotes
         overlapped = layout._replace(partial_sums=2)
         whole = layout._replace(partial_sums=1)
+        halves = overlapped._replace(mma_n=layout.tile_q // 2)
         if layout.slices * layout.bands > 1 and _has_registers(overlapped):
             yield overlapped
         elif _has_registers(whole):
             yield whole
+            if layout.tile_q > 128 and layout.slices > 1:
+                yield halves
         elif layout.tile_q % 16 == 0:
-            yield whole._replace(mma_n=layout.tile_q // 2)
+            yield halves._replace(partial_sums=1)
 
 
 def _has_registers(layout: Layout) -> bool:

@@ -38,7 +38,8 @@ class Params(ctypes.Structure):
         *_fields(
             ctypes.c_uint32,
             """prefetch_rows_each prefetch_rows prefetch_bytes
-            m n k_bytes tile_m tile_n scale_a_step scale_w_step scale_a_k_step scale_w_k_step
+            m n k_bytes tile_m tile_n last_m last_n
+            scale_a_step scale_w_step scale_a_k_step scale_w_k_step
             stages slice_stride q_offset expected_bytes outbox_offset factors_offset block_scales_offset barriers_offset
             skipped_stages skipped_parity cluster_n cluster_m splits place_n_table place_m_table split_table column_mask
             share_a share_w k_tiles_each k_tiles_over
@@ -66,6 +67,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
     # The copy engine is slow to fill rows past the edge with zeros, and nothing reads what they would give.
     box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
     rows_a = box_rows_a if share_a == tile_m else tile_m
+    step_n = layout.scale_span or 8
     k_tiles = ceil_div(call.k, tile_k)
     route = walk(config, call.m, call.n, resident_clusters)
     if route.slots * config.cluster_blocks >= 2**30:
@@ -87,6 +89,8 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         k_bytes=call.op.weight_bytes(call.k),
         tile_m=tile_m,
         tile_n=tile_n,
+        last_m=max(0, call.m - tile_m),
+        last_n=ceil_div(max(0, call.n - tile_n), step_n) * step_n,
         scale_a_step=call.scale_a_step,
         scale_w_step=call.scale_w_step,
         scale_a_k_step=call.scale_a_k_step,

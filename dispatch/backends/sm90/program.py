@@ -11,7 +11,7 @@ from tuning_tables import DeviceLimits, Op, Sm90Config
 
 from ...cuda.nvrtc import Program
 
-_MAIN = "gemm.cu"
+_MAIN, _MX = "gemm.cu", "mx.cuh"
 
 
 class Variant(NamedTuple):
@@ -59,16 +59,18 @@ class Variant(NamedTuple):
 
 @cache
 def program(variant: Variant) -> Program:
-    headers = {name: text for name, text in _sources().items() if name != _MAIN}
+    headers = {
+        name: text for name, text in _sources().items() if name != _MAIN and (name != _MX or variant.widening > 1)
+    }
     headers["wgmma_instruction.cuh"] = _wgmma_instruction(variant)
     macros = {name.upper(): int(value) for name, value in variant._asdict().items()}
     return Program(_sources()[_MAIN], "gemm", "sm_90a", macros, headers)
 
 
 @cache
-def kernel_version() -> str:
-    """A digest of the source that comments and layout do not change."""
-    code = re.sub(r"//.*|\s", "", "\n".join(_sources().values()))
+def kernel_version(mx: bool = False) -> str:
+    """A digest of the source that comments and layout do not change. The part for MX weights has its own."""
+    code = re.sub(r"//.*|\s", "", "\n".join(text for name, text in _sources().items() if (name == _MX) == mx))
     return hashlib.sha256(code.encode()).hexdigest()[:10]
 
 

@@ -56,6 +56,7 @@ def _axes(config: Sm90Config) -> dict[str, int]:
         "cluster_n_peers": config.cluster_shape[0] - 1,
         "cluster_m_peers": config.cluster_shape[1] - 1,
         "extra_splits": (config.splits or 1) - 1,
+        "overlapped": config.overlap_promotion,
         "swapped": config.swap_operands,
         "ping_pong": config.ping_pong,
         "direct_store": config.direct_store,

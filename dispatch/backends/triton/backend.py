@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tuning_tables import DeviceLimits, Problem
+from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.triton import TritonConfig
 
 from ...cuda import cache
@@ -15,7 +15,8 @@ from .program import Variant, compile_binary, kernel_version, triton_version
 
 
 class TritonBackend(Backend[TritonConfig]):
-    version_names = ("triton", "triton_kernel")
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        return ("triton", "triton_kernel")
 
     def versions(self) -> Mapping[str, str]:
         return {"triton": triton_version(), "triton_kernel": kernel_version()}

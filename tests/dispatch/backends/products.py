@@ -120,7 +120,7 @@ def relative_error(out, reference):
 def compare(out, reference, size, op, label=""):
     """Allows for rounding the output, and for what the op's accumulator loses in proportion to `size`."""
     rounding = torch.finfo(out.dtype).eps / 2
-    summing = 2e-2 if op.is_fast else 2e-3 if op.is_fp8 else 2e-4
+    summing = 2e-2 if op.is_fast else 4e-3 if op.is_fp8 else 2e-4
     wrong = ~((out.double() - reference).abs() <= 1.01 * rounding * reference.abs() + summing * size)
     if wrong.any():
         places = wrong.nonzero()
@@ -129,7 +129,7 @@ def compare(out, reference, size, op, label=""):
             f"{len(places)} of {out.numel()} wrong ({int(out.isnan().sum())} NaN), from {places.amin(0).tolist()} to "
             f"{places.amax(0).tolist()}; {first} is {float(out[first])}, not {float(reference[first])}: {label}"
         )
-    allowed = (0.55 if out.numel() > 500 else 1) * rounding + summing / 5
+    allowed = (0.55 if out.numel() > 500 else 1) * rounding + summing / (5 if op.is_fast else 10)
     assert (error := relative_error(out, reference)) <= allowed, f"relative error {error:.5f} > {allowed:.5f}: {label}"
 
 

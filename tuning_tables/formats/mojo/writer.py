@@ -44,6 +44,8 @@ def write_mojo(table: Table) -> Exported:
 def _beyond_max(config: Config) -> str | None:
     if not isinstance(config, Sm90Config):
         return f"MAX has no {config.backend} backend"
+    if not config.swap_operands and config.block_tile_shape[0] % (64 * config.num_consumer):
+        return "MAX has no tiles that leave a consumer fewer than 64 rows"
     ours = [name for name in config.to_json() if name not in ("backend", *MAX_FIELDS)]
     return f"MAX has no {', '.join(ours)}" if ours else None
 

@@ -13,15 +13,7 @@ DEVICE void copy_block_scales(const Params& p, const Tiles& tile, u32 to, int sl
   if (lane * SCALE_SPAN < TILE_N) copy_word(to + 4 * (TILE_M + lane), weights + block * p.scale_w_k_step);
 }
 
-// Neighbouring lanes take neighbouring words of a row, since the sectors that a copy touches set its cost.
-DEVICE void copy_mx_scales(const Params& p, const Tiles& tile, u32 to, int k_tile, int lane) {
-  constexpr int WORDS = MX ? SLICES * WIDENING / 2 : 1;
-  const int last = p.k_bytes / (256 / WIDENING) - 1;
-  UNROLLED for (int i = lane; i - lane < WORDS * TILE_N; i += 32) {
-    const float* row = p.scale_w + i64(min(tile.n + i / WORDS, p.n - 1)) * (p.scale_w_step / 4);
-    copy_word(to + 4 * (i % WORDS * TILE_N + i / WORDS), row + min(k_tile * WORDS + i % WORDS, last));
-  }
-}
+DEVICE void copy_mx_scales(const Params& p, const Tiles& tile, u32 to, int k_tile, int lane);  // in mx.cuh
 
 // Scales that change along K travel through the ring with their tiles.
 DEVICE void feed_ring(const Params& p, const Place& place, const Tiles& tile, Cursor& at, int lane) {

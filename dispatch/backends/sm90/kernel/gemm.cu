@@ -6,6 +6,9 @@
 #include "mainloop.cuh"
 #include "producer.cuh"
 #include "split.cuh"
+#if WIDENING > 1
+#include "mx.cuh"
+#endif
 
 constexpr int PRODUCER_WARP = 4 * CONSUMERS;
 

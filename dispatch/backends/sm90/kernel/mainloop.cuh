@@ -2,7 +2,6 @@
 #pragma once
 #include "schedule.cuh"
 #include "shared.cuh"
-#include "widen.cuh"
 #include "wgmma_instruction.cuh"  // generated: wgmma(sums, p, q, accumulate) for this build's width and type
 
 constexpr int CHUNKS = TILE_Q / MMA_N;
@@ -72,37 +71,7 @@ struct Mainloop {
     UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
   }
 
-  // The weights pass through registers, 64 elements of K at a time: one set is filled while the other is multiplied.
-  DEVICE void accumulate_widened(Sums& sums) {
-    const Shared shared{p};
-    const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    bool started = false;
-    ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p), started = true) {
-      shared.full(at.stage).wait(at.parity);
-      u32 weights[2][2][2][4];
-      UNROLLED for (int i = 0; i < SLICES * WIDENING * BANDS; ++i) {
-        const int band = i % BANDS, part = i / BANDS % WIDENING, slice = i / BANDS / WIDENING, row = first_row + 64 * band;
-        const u32 scales = shared.block_scales(at.stage, slice) + 4 * (part / 2 * TILE_N + row);
-        const u32 words[2] = {__float_as_uint(load_shared(scales)), __float_as_uint(load_shared(scales + 32))};
-        UNROLLED for (int j = 0; j < 2; ++j)
-          widen_block(weights[i % 2][j], shared.slice(at.stage, slice) + row * SLICE_BYTES, 2 * part + j, words);
-        begin_wgmmas();
-        UNROLLED for (int j = 0; j < STEPS; ++j)
-          UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            const int offset = p.q_offset + (part * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
-            wgmma(sums[band] + chunk * MMA_N / 2, weights[i % 2][j / 2][j % 2], descriptor(slice_start(slice) + offset / 16),
-                  started || i >= BANDS || j);
-          }
-        commit_wgmmas();
-        wait_for_wgmmas<1>();
-      }
-      wait_for_wgmmas<0>();
-      __syncwarp();
-      release(at.stage);
-    }
-    pass_turn();
-    UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
-  }
+  DEVICE void accumulate_widened(Sums& sums);  // in mx.cuh
 
   DEVICE void start_unit(float* partial, int unit) const {
     begin_wgmmas();

@@ -35,7 +35,7 @@ struct Params {
   u64 policy_w, policy_a;
 
   int prefetch_rows_each, prefetch_rows, prefetch_bytes;
-  int m, n, k_bytes, tile_m, tile_n;
+  int m, n, k_bytes, tile_m, tile_n, last_m, last_n;
   int scale_a_step, scale_w_step, scale_a_k_step, scale_w_k_step;
 
   // The ring, and the places of all else in shared memory.

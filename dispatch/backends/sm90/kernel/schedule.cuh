@@ -20,7 +20,7 @@ struct Place {
 // slots number the tiles group by group, and cluster c takes slots c, c + clusters, and so on.
 struct Tiles {
   u32 slot = cluster_index();
-  int m, n;  // the first row and column of this block's tile, which may lie past the edge of D
+  int m, n;  // the first row and column of this block's tile
 
   DEVICE bool next(const Params& p, const Place& place) {
     while (slot < p.slots) {
@@ -33,8 +33,10 @@ struct Tiles {
       const int slow = strip * p.strip_height + (group & p.snake ? p.strip_height - 1 - line : line);
       slot += p.clusters;
       if (fast < p.fast_tiles && slow < p.slow_tiles) {
-        m = ((p.along_m ? fast : slow) * p.cluster_m + place.m) * p.tile_m;
-        n = ((p.along_m ? slow : fast) * p.cluster_n + place.n) * p.tile_n;
+        // The copy engine is slow to fill rows past the edge, so the last tile steps back over its neighbour.
+        // Both then store the same bits to the rows that they share.
+        m = min(((p.along_m ? fast : slow) * p.cluster_m + place.m) * p.tile_m, p.last_m);
+        n = min(((p.along_m ? slow : fast) * p.cluster_n + place.n) * p.tile_n, p.last_n);
         return true;
       }
     }
