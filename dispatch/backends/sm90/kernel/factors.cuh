@@ -21,11 +21,11 @@ DEVICE void feed_ring(const Params& p, const Place& place, const Tiles& tile, Cu
   const int first = place.first_k_tile(p);
   ROLLED for (int k = first; k < first + place.k_tiles(p); ++k, at.advance(p)) {
     shared.empty(at.stage).wait(at.parity);
-    if constexpr (MX) {
-      copy_mx_scales(p, tile, shared.block_scales(at.stage, 0), k, lane);
-    } else {
-      ROLLED for (int s = 0; s < SLICES; ++s) copy_block_scales(p, tile, shared.block_scales(at.stage, s), k * SLICES + s, lane);
-    }
+#if WIDENING > 1
+    copy_mx_scales(p, tile, shared.block_scales(at.stage, 0), k, lane);
+#else
+    ROLLED for (int s = 0; s < SLICES; ++s) copy_block_scales(p, tile, shared.block_scales(at.stage, s), k * SLICES + s, lane);
+#endif
     shared.full(at.stage).arrive_after_copies();
   }
 }

@@ -142,11 +142,12 @@ struct Mainloop {
   };
 
   DEVICE void run(Sums& sums) {
-    if constexpr (MX)
-      accumulate_widened(sums);
-    else if constexpr (PARTIAL_SUMS)
-      promote(sums);
-    else
-      accumulate(sums);
+#if WIDENING > 1
+    accumulate_widened(sums);
+#elif PARTIAL_SUMS
+    promote(sums);
+#else
+    accumulate(sums);
+#endif
   }
 };
