@@ -72,7 +72,9 @@ def _cycles(layout: Layout) -> tuple[float, float]:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
     promotion = 110 + (1.5 + 0.3 * layout.block_scaled) * layout.mma_n
     stalls = units if layout.partial_sums == 1 else 1 / layout.slices
-    return units * layout.team * unit * (1 + 5 / layout.mma_n), units * unit + stalls * promotion
+    # With more than two units in turn, one warpgroup's additions rarely leave the tensor cores idle.
+    gaps = (2 if units * layout.team > 2 * layout.slices else 6) / layout.mma_n
+    return units * layout.team * unit * (1 + gaps), units * unit + stalls * promotion
 
 
 def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
@@ -91,11 +93,11 @@ def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
     math_us = np.maximum(t.tensor_cycles, t.serial_cycles / together) / _CYCLES_PER_US
     feed_us = rows * SLICE_BYTES / _SM_BYTES_PER_US
     latency_us = _LOAD_LATENCY_US / ((t.stages - 1) * t.slices * together)
-    slice_us = _soft_max(math_us, feed_us, latency_us) * np.where((sharers > 1) & (waves > 2), 0.99, 1)
+    slice_us = _soft_max(math_us, feed_us, latency_us) * np.where(sharers == 1, 1, np.where(waves > 2, 0.995, 1.03))
 
     area = t.tile_m * t.tile_n / _TILE_AREA
     epilogue_us = 0.15 + area * (0.45 + 0.3 * t.unbuffered) + (t.splits > 1) * (0.3 + 0.8 * area)
-    epilogues = np.where(t.ping_pong, 1.3, waves / together)
+    epilogues = np.where(t.ping_pong, 1.3 + 0.4 * waves * t.unbuffered**2, waves / together)
     compute_us = 0.4 + waves * slices * slice_us + (epilogues - 1) * epilogue_us
     memory_us = problem.traffic_bytes / _MEMORY_BYTES_PER_US * (1 + 0.04 / t.slices + 0.01 * (tiles_m > 1))
     clustering_us = 0.25 * (sharers > 1) + 0.03 * t.splits

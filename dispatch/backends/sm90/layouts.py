@@ -10,8 +10,9 @@ from tuning_tables.configs.sm90_layout import STORE_BOX, Layout
 from .estimate import Tilings
 
 # Each Q width is a kernel of its own, so there are few. P is a launch argument, and may be any multiple of 8.
-_TOKEN_WIDTHS = (8, 16, 24, 32, *range(48, 257, 16))
-_WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 257, 16))
+_TOKEN_WIDTHS = (8, 16, 24, 32, *range(48, 225, 16), 256)
+_WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 225, 16), 256)
+_BOX_BYTES = STORE_BOX * STORE_BOX * 2
 _NARROW = 64
 _MOST_STAGES = 12
 _SPLITS = (1, 2, 3, 4, 8)
@@ -30,12 +31,14 @@ def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], T
 
 
 def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
-    """The deepest rings that leave room for a second block, for every output buffer, and for nothing."""
+    """The deepest rings that leave room for a second block, for all output buffers, for two each, and for none."""
     spare = shared_bytes - layout._replace(stages=0, direct_store=True).offsets(shared_bytes).end
     per_stage = layout.stage_bytes + 16 + layout.stage_scale_bytes
     boxed = layout.splits == 1 and layout.tile_p == layout.padded_p
-    buffers = boxed * layout.consumers * layout.bands * (layout.tile_q // STORE_BOX) * STORE_BOX * STORE_BOX * 2
-    reserves = [buffers, 0] + [shared_bytes // 2 + 1024 + buffers] * (layout.tile_q <= 128 and layout.tile_p <= 128)
+    buffers = boxed * layout.consumers * layout.bands * (layout.tile_q // STORE_BOX) * _BOX_BYTES
+    reserves = [buffers, min(buffers, layout.consumers * 2 * _BOX_BYTES), 0] + [shared_bytes // 2 + 1024 + buffers] * (
+        layout.tile_q <= 128 and layout.tile_p <= 128
+    )
     depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
     if layout.widening > 1:  # widening needs many warps, and so many blocks
         depths |= {
@@ -53,7 +56,11 @@ def _shapes(op: Op) -> Iterator[Layout]:
                 continue  # the same work as its unswapped twin
             area = max(tile_p, 64) * tile_q
             for slices, splits in product((1, 2, 4), _SPLITS):
-                if (splits > 1 and (ping_pong or consumers > 2)) or (splits > 4 and area > 64 * 64):
+                if (
+                    (ping_pong and slices > 1)
+                    or (splits > 1 and (ping_pong or consumers > 2))
+                    or (splits > 4 and area > 64 * 64)
+                ):
                     continue
                 if tile_p + tile_q < {1: 160, 2: 56, 4: 0}[slices] and not op.is_mx:
                     continue  # longer runs of each row read faster, and small stages have room for them
@@ -98,4 +105,6 @@ def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
 def _has_registers(layout: Layout) -> bool:
     """Tighter than legality: these are the sizes that compile without spilling."""
     most = {1: 224, 2: 208, 3: 128}[layout.consumers] - 16 * layout.block_scaled
-    return layout.sum_registers <= most and (layout.bands == 1 or layout.bands * layout.tile_q <= 320)
+    widest = 192 if layout.consumers == 3 else 256
+    sums = layout.bands * layout.tile_q
+    return layout.sum_registers <= most and layout.mma_n <= widest and sums <= 288

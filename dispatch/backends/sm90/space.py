@@ -43,7 +43,11 @@ def assess(configs: Sequence[Sm90Config], problem: Problem, limits: DeviceLimits
     distinct = list(dict.fromkeys(blocks))
     times = dict(zip(distinct, estimate_us(Tilings.of(distinct, limits), problem, limits).tolist(), strict=True))
     return [
-        Candidate(config, times[block] + 0.2 * (not config.prefetch_bytes), _axes(config))
+        Candidate(
+            config,
+            times[block] * (1 + 0.02 * (config.schedule is Schedule.TILE2D)) + 0.2 * (not config.prefetch_bytes),
+            _axes(config),
+        )
         for config, block in zip(configs, blocks, strict=True)
     ]
 

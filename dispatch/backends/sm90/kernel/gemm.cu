@@ -20,7 +20,7 @@ DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
   const Epilogue epilogue{p, map_d, warpgroup, member};
   const Reduction reduction{p, place, member};
   Tiles tile;
-  const auto skip_tile = [&] { tile.next(p, place), mainloop.at.skip_tile(p); };
+  const auto skip_tile = [&] { tile.next(p, place), mainloop.skip_tile(); };
   if (team) skip_tile();
   // Consumers store only after loads that the producer made behind its wait, so they need no wait of their own.
   for (u32 count = 0; tile.next(p, place); ++count) {

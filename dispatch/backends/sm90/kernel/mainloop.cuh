@@ -30,31 +30,40 @@ struct Mainloop {
   const Place& place;
   int member;  // this warpgroup's place in its team
   int team;
+  const Shared shared = Shared::pinned(p);
   Cursor at{0, 0};
+  // Where the current stage's tiles start, as descriptors count. It is worked out while the stage before still runs.
+  u32 start_p = first_p(), start_q = start_p + p_to_q();
 
-  DEVICE u32 slice_start(int slice) const { return (Shared{p}.slice(at.stage, slice) & 0x3ffff) / 16; }
+  DEVICE u32 first_p() const { return (shared.base & 0x3ffff) / 16 + member * BANDS * 64 * SLICE_BYTES / 16; }
+  DEVICE u32 p_to_q() const { return u32(p.q_offset) / 16 - member * BANDS * 64 * SLICE_BYTES / 16; }
+  DEVICE u32 slice_step() const { return u32(p.slice_stride) / 16; }
+
+  DEVICE void aim() { start_p = first_p() + at.stage * SLICES * slice_step(), start_q = start_p + p_to_q(); }
+  DEVICE void advance() { at.advance(p), aim(); }
+  DEVICE void skip_tile() { at.skip_tile(p), aim(); }
 
   DEVICE void step(float* sums, int slice, int band, int chunk, int index, bool accumulate) const {
-    const u32 start = slice_start(slice) + 2 * index;
-    wgmma(sums, descriptor(start + (member * BANDS + band) * 64 * SLICE_BYTES / 16),
-          descriptor(start + p.q_offset / 16 + chunk * MMA_N * SLICE_BYTES / 16), accumulate);
+    const u32 along = slice * slice_step() + 2 * index;
+    wgmma(sums, descriptor(start_p + along + band * 64 * SLICE_BYTES / 16),
+          descriptor(start_q + along + chunk * MMA_N * SLICE_BYTES / 16), accumulate);
   }
 
   // A stage is free when every block that its tiles were multicast to has read it, so each of them is told.
   DEVICE void release(int stage) const {
     const int lane = threadIdx.x % 32, sharers = p.cluster_n * p.cluster_m;
-    if (lane < sharers) Shared{p}.empty(stage).arrive_on(place.split * sharers + lane);
+    if (lane < sharers) shared.empty(stage).arrive_on(place.split * sharers + lane);
   }
 
   DEVICE void pass_turn() const {
-    if (PING_PONG && threadIdx.x % 32 == 0) Shared{p}.turn(team ^ 1).arrive();
+    if (PING_PONG && threadIdx.x % 32 == 0) shared.turn(team ^ 1).arrive();
   }
 
   // Sums stay in the tensor cores, and one stage's wgmmas run while the next stage's are issued.
   DEVICE void accumulate(Sums& sums) {
     int previous = -1;
-    ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p)) {
-      Shared{p}.full(at.stage).wait(at.parity);
+    ROLLED for (int left = place.k_tiles(p); left; --left, advance()) {
+      shared.full(at.stage).wait(at.parity);
       begin_wgmmas();
       UNROLLED for (int i = 0; i < SLICES * STEPS; ++i)
         UNROLLED for (int band = 0; band < BANDS; ++band)
@@ -88,14 +97,20 @@ struct Mainloop {
     constexpr int SETS = PARTIAL_SUMS > 1 ? 2 : 1, AHEAD = SETS - 1;
     UNROLLED for (int band = 0; band < BANDS; ++band)
       UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) sums[band][i] = 0;
-    ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p)) {
+    bool ready = false;
+    ROLLED for (int left = place.k_tiles(p); left; --left) {
       float partials[SETS][MMA_N / 2];
-      Shared{p}.full(at.stage).wait(at.parity);
+      if (!ready) shared.full(at.stage).wait(at.parity);
       if constexpr (AHEAD) start_unit(partials[0], 0);
       UNROLLED for (int unit = 0; unit < UNITS; ++unit) {
         float* partial = partials[unit % SETS];
         if (unit + AHEAD < UNITS) start_unit(partials[(unit + AHEAD) % SETS], unit + AHEAD);
         const BlockScales scales(*this, unit);
+        const int stage = at.stage;
+        if (unit == UNITS - 1) {  // asking now takes the barrier's latency out of the gap between two wgmmas
+          advance();
+          ready = shared.full(at.stage).test(at.parity);
+        }
         if (unit + AHEAD < UNITS)
           wait_for_wgmmas<AHEAD>();
         else
@@ -103,7 +118,7 @@ struct Mainloop {
         pin<MMA_N / 2>(partial);
         if (unit == UNITS - 1) {
           if constexpr (BLOCK_SCALED) __syncwarp();  // every lane has read its scales
-          release(at.stage);
+          release(stage);
         }
         float* total = unit_sums(sums, unit);
         UNROLLED for (int i = 0; i < MMA_N / 2; ++i)
@@ -122,7 +137,7 @@ struct Mainloop {
 
     DEVICE BlockScales(const Mainloop& loop, int unit) {
       if constexpr (BLOCK_SCALED) {
-        const u32 scales = Shared{loop.p}.block_scales(loop.at.stage, unit / (BANDS * CHUNKS));
+        const u32 scales = loop.shared.block_scales(loop.at.stage, unit / (BANDS * CHUNKS));
         const int lane = threadIdx.x % 32, q = unit % CHUNKS * MMA_N;
         const int row = (loop.member * BANDS + unit / CHUNKS % BANDS) * 64 + threadIdx.x % 128 / 32 * 16;
         if constexpr (SWAPPED) {

@@ -2,46 +2,53 @@
 #pragma once
 #include "mainloop.cuh"
 
-// The scale 2^(byte - 127) in the form that `widen_pair` multiplies by: a float for e4m3, and two bf16 for e2m1.
-// Byte 0 is a subnormal and byte 255 is NaN, and the same mantissa bit makes both.
-DEVICE u32 mx_scale(u32 byte) {
-  constexpr u32 ONE = WIDENING == 2 ? 0x00800000 : 0x00800080;
-  return byte * ONE | ((byte + 1) & 0xfe ? 0 : ONE / 2);
-}
+constexpr u32 TWO_EXPONENTS = 0x00800080;
+
+// 2^(byte - 127), twice in bf16. Byte 0 is a subnormal and byte 255 is NaN, and the same mantissa bit makes both.
+DEVICE u32 powers(u32 byte) { return byte * TWO_EXPONENTS | ((byte + 1) & 0xfe ? 0 : TWO_EXPONENTS / 2); }
 
 DEVICE u32 times(u32 pair, u32 factors) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
   return pair;
 }
 
-// Two neighbouring elements at `address`, scaled.
-DEVICE u32 widen_pair(u32 address, u32 scale) {
+// Two neighbouring elements in bf16. An e2m1's exponent and mantissa go to the low end of bf16's exponent, so it
+// comes out 2^126 too small.
+DEVICE u32 widen_pair(u32 address) {
   if constexpr (WIDENING == 2) {
     u16 packed;
     u32 halves;
     asm volatile("ld.shared.u16 %0, [%1];" : "=h"(packed) : "r"(address));
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(packed));
-    return pack<false>(widen<true>(halves) * __uint_as_float(scale), widen<true>(halves >> 16) * __uint_as_float(scale));
+    return pack<false>(widen<true>(halves), widen<true>(halves >> 16));
   } else {
     u32 packed;
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(packed) : "r"(address));
-    // Each nibble's exponent and mantissa go to the low end of bf16's exponent, which reads as the value times 2^-126.
-    const u32 small = (packed * 0x00040040 & 0x01c001c0) | (packed * 0x01001000 & 0x80008000);
-    return times(times(small, 0x7e807e80), scale);
+    return (packed * 0x00040040 & 0x01c001c0) | (packed * 0x01001000 & 0x80008000);
   }
 }
 
-// One thread's share of 16 rows by 32 elements: wgmma's register operand for two steps.
-// `row` is the address of its upper row in a swizzled slice, and `block` counts scale blocks within the slice.
-DEVICE void widen_block(u32 (&steps)[2][4], u32 row, int block, const u32 (&scale_words)[2]) {
+// One thread's share of 16 rows by 64 elements: wgmma's register operand for four steps. `row` is the address of
+// its upper row in a swizzled slice, `part` counts within the slice, and `words` hold the scales of its two rows.
+DEVICE void widen_part(u32 (&steps)[STEPS][4], u32 row, int part, const u32 (&words)[2]) {
   constexpr int PAIR_BYTES = 4 / WIDENING;
   const int lane = threadIdx.x % 32;
-  UNROLLED for (int h = 0; h < 2; ++h) {
-    const u32 scale = mx_scale(scale_words[h] >> block % 4 * 8 & 0xff);
+  const auto byte = [&](int step, int i) { return __byte_perm(words[i % 2], 0, 0x4440 + part % 2 * 2 + step / 2); };
+  UNROLLED for (int step = 0; step < STEPS; ++step)
     UNROLLED for (int i = 0; i < 4; ++i) {
-      const int byte = (16 * block + 4 * i) * PAIR_BYTES;
-      const u32 piece = row + (byte / 16 ^ lane / 4) * 16 + lane % 4 * PAIR_BYTES;
-      steps[i / 2][i % 2 * 2 + h] = widen_pair(piece + byte % 16 + h * 8 * SLICE_BYTES, scale);
+      const int offset = (32 * part + 8 * step + i / 2 * 4) * PAIR_BYTES;
+      const u32 piece = row + (offset / 16 ^ lane / 4) * 16 + lane % 4 * PAIR_BYTES;
+      steps[step][i] = widen_pair(piece + offset % 16 + i % 2 * 8 * SLICE_BYTES);
+    }
+  // Scales up to 1, which real weights have, leave room to fold the 2^126 into them.
+  const bool folded = WIDENING == 4 && !__any_sync(~0u, (words[0] | words[1]) & 0x80808080);
+  if (folded) {
+    UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
+      steps[i / 4][i % 4] = times(steps[i / 4][i % 4], (byte(i / 4, i) + 126) * TWO_EXPONENTS);
+  } else {
+    UNROLLED for (int i = 0; i < 4 * STEPS; ++i) {
+      u32& pair = steps[i / 4][i % 4];
+      pair = times(WIDENING == 4 ? times(pair, 253 * TWO_EXPONENTS) : pair, powers(byte(i / 4, i)));
     }
   }
 }
@@ -58,23 +65,21 @@ DEVICE void copy_mx_scales(const Params& p, const Tiles& tile, u32 to, int k_til
 
 // The weights pass through registers, 64 elements of K at a time: one set is filled while the other is multiplied.
 DEVICE void Mainloop::accumulate_widened(Sums& sums) {
-  const Shared shared{p};
   const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   bool started = false;
-  ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p), started = true) {
+  ROLLED for (int left = place.k_tiles(p); left; --left, advance(), started = true) {
     shared.full(at.stage).wait(at.parity);
-    u32 weights[2][2][2][4];
+    u32 weights[2][STEPS][4];
     UNROLLED for (int i = 0; i < SLICES * WIDENING * BANDS; ++i) {
       const int band = i % BANDS, part = i / BANDS % WIDENING, slice = i / BANDS / WIDENING, row = first_row + 64 * band;
       const u32 scales = shared.block_scales(at.stage, slice) + 4 * (part / 2 * TILE_N + row);
       const u32 words[2] = {__float_as_uint(load_shared(scales)), __float_as_uint(load_shared(scales + 32))};
-      UNROLLED for (int j = 0; j < 2; ++j)
-        widen_block(weights[i % 2][j], shared.slice(at.stage, slice) + row * SLICE_BYTES, 2 * part + j, words);
+      widen_part(weights[i % 2], shared.slice(at.stage, slice) + row * SLICE_BYTES, part, words);
       begin_wgmmas();
       UNROLLED for (int j = 0; j < STEPS; ++j)
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-          const int offset = p.q_offset + (part * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
-          wgmma(sums[band] + chunk * MMA_N / 2, weights[i % 2][j / 2][j % 2], descriptor(slice_start(slice) + offset / 16),
+          const int offset = (part * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
+          wgmma(sums[band] + chunk * MMA_N / 2, weights[i % 2][j], descriptor(start_q + slice * slice_step() + offset / 16),
                 started || i >= BANDS || j);
         }
       commit_wgmmas();

@@ -13,9 +13,9 @@ struct Feed {
   bool loads, shared;
   u16 ranks;
 
-  DEVICE void load(const Params& p, int stage, int k_tile, int tile_row) const {
-    const u32 full = Shared{p}.full(stage).address;
-    const auto to = [&](int s) { return Shared{p}.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
+  DEVICE void load(const Shared& ring, int stage, int k_tile, int tile_row) const {
+    const u32 full = ring.full(stage).address;
+    const auto to = [&](int s) { return ring.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
     const auto column = [&](int s) { return (k_tile * SLICES * PARTS + s) * COLUMNS; };
     if (!shared) {
       UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) load_box(to(s), map, column(s), tile_row, full, policy);
@@ -28,7 +28,7 @@ struct Feed {
 // For one whole warp. All that needs no barrier is done first, while the other warps set the barriers up.
 DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w) {
   if (elect_one()) prefetch_map(map_w), prefetch_map(map_a);
-  const Shared shared{p};
+  const Shared shared = Shared::pinned(p);
   const Place place(p);
   const int row_a = place.n * p.share_a, row_w = place.m * p.share_w;
   const Feed<WIDENING, FP8 ? 128 : 64> a{
@@ -49,8 +49,8 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
       ROLLED for (int k = first; k < end; ++k, at.advance(p)) {
         shared.empty(at.stage).watched_wait(at.parity);
         shared.full(at.stage).arrive_expecting(p.expected_bytes);
-        w.load(p, at.stage, k, tile.n);
-        a.load(p, at.stage, k, tile.m);
+        w.load(shared, at.stage, k, tile.n);
+        a.load(shared, at.stage, k, tile.m);
       }
     }
     // Other blocks' consumers arrive on this block's barriers, so it must outlive their last arrival.

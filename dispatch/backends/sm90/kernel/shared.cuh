@@ -11,19 +11,22 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 struct Shared {
   const Params& p;
+  u32 base = __cvta_generic_to_shared(shared_memory);
 
-  DEVICE u32 base() const { return __cvta_generic_to_shared(shared_memory); }
-  DEVICE u32 slice(int stage, int index) const { return base() + (stage * SLICES + index) * p.slice_stride; }
-  DEVICE u32 outbox() const { return base() + p.outbox_offset; }  // output buffers, or the sums sent by other splits
-  DEVICE u32 biases() const { return base() + p.factors_offset; }
+  // For one whole warp. The compiler would otherwise read the base from a slow special register inside hot loops.
+  DEVICE static Shared pinned(const Params& p) { return {p, __shfl_sync(~0u, Shared{p}.base, 0)}; }
+
+  DEVICE u32 slice(int stage, int index) const { return base + (stage * SLICES + index) * p.slice_stride; }
+  DEVICE u32 outbox() const { return base + p.outbox_offset; }  // output buffers, or the sums sent by other splits
+  DEVICE u32 biases() const { return base + p.factors_offset; }
   DEVICE u32 weight_scales() const { return biases() + 4 * TILE_N; }
   DEVICE u32 token_scales() const { return biases() + 8 * TILE_N; }
 
   DEVICE u32 block_scales(int stage, int index) const {
-    return base() + p.block_scales_offset + (stage * SLICES + index) * 4 * BLOCK_SCALES;
+    return base + p.block_scales_offset + (stage * SLICES + index) * 4 * BLOCK_SCALES;
   }
 
-  DEVICE Barrier barrier(int index) const { return {base() + p.barriers_offset + 8 * index}; }
+  DEVICE Barrier barrier(int index) const { return {base + p.barriers_offset + 8 * index}; }
   DEVICE Barrier factors_full(int team) const { return barrier(team); }
   DEVICE Barrier factors_empty() const { return barrier(2); }
   // Ping-pong and split-K exclude each other, so they use the same two barriers.

@@ -1,0 +1,56 @@
+"""Runs each family of kernels once, for compute-sanitizer:
+
+    compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name regex='^(gemm|product|convert)$' \\
+        python -m benchmarks.sanitize
+
+Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor is an allocation of its own. Use --tool racecheck likewise.
+"""
+
+import torch
+
+from dispatch import mx
+from dispatch.backends import Call, get_backend
+from dispatch.conversion.fp8 import quantize_activations
+from dispatch.cuda import driver
+from tests.builders import sm90
+from tuning_tables import Op, Problem
+from tuning_tables.configs.triton import TritonConfig
+
+PERSISTENT = {"schedule": "TILE1D", "grid_shape": (2, 1)}
+FAMILIES = [
+    ("fp8_row", sm90(8, 40, swap_operands=True, prefetch_bytes=256)),
+    ("fp8_row", sm90(16, 64, swap_operands=True, splits=3, **PERSISTENT)),
+    ("fp8_row", sm90(128, 208, num_consumer=2, cluster_shape=(1, 2, 1), partitioned_multicast=True, **PERSISTENT)),
+    ("fp8_tensor", sm90(256, 64, num_consumer=2, overlap_promotion=True, cluster_shape=(2, 1, 1))),
+    ("fp8_row_fast", sm90(128, 128, num_consumer=2, ping_pong=True, **PERSISTENT)),
+    ("bf16", sm90(128, 128, "bf16", num_consumer=2, swap_operands=True, **PERSISTENT)),
+    ("fp8_block", sm90(128, 96, num_consumer=2, **PERSISTENT)),
+    ("mxfp4", sm90(16, 64, "mxfp4", swap_operands=True, splits=2)),
+    ("mxfp8", sm90(32, 128, "mxfp8", swap_operands=True, num_consumer=2)),
+    ("fp8_row", TritonConfig(block_tile_shape=(16, 64, 128), swap_operands=True, splits=2)),
+    ("bf16", TritonConfig(block_tile_shape=(64, 64, 64), persistent_blocks=3)),
+]
+
+
+def main() -> None:
+    m, n, k = 150, 424, 896
+    for name, config in FAMILIES:
+        op = Op(name)
+        call = Call.dense(Problem(op, m, n, k), bias=True)
+        scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
+        sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
+        tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
+        launch = get_backend(config.backend).prepare(config, call, 0, driver.card(0).limits)
+        launch(*(tensor.data_ptr() for tensor in tensors), torch.cuda.current_stream().cuda_stream)
+        torch.cuda.synchronize()
+        print(op, config.summary())
+    x = torch.randn(5, 1056).bfloat16()
+    for options in ({}, {"groups": True}, {"scale": torch.ones(1).cuda()}):
+        quantize_activations(x.cuda(), **options)
+    for form in ("mxfp8", "mxfp4"):
+        mx.dequantize(*(part.cuda() for part in mx.quantize(x, form)))
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()
