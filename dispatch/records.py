@@ -54,15 +54,14 @@ class Totals(NamedTuple):
     hits: Counter[tuple[str, str]]
     """By device and op."""
     misses: dict[tuple[object, ...], Miss]
+    captured: int = 0
+    """Of the hits and misses, how many came during CUDA graph capture."""
 
     def since(self, earlier: "Totals") -> "Totals":
         before = {key: miss.count for key, miss in earlier.misses.items()}
         grown = ((key, miss, miss.count - before.get(key, 0)) for key, miss in self.misses.items())
         new = {key: miss.model_copy(update={"count": count}) for key, miss, count in grown if count > 0}
-        return Totals(self.hits - earlier.hits, new)
-
-
-NOTHING = Totals(Counter(), {})
+        return Totals(self.hits - earlier.hits, new, self.captured - earlier.captured)
 
 
 class Records:
@@ -110,7 +109,7 @@ class Records:
             for captured, count in ((True, tally.captured), (False, tally.count - tally.captured))
             if count > 0
         )
-        return Totals(by_op, {miss.key: miss for miss in split})
+        return Totals(by_op, {miss.key: miss for miss in split}, sum(tally.captured for _, tally in (*hits, *misses)))
 
     def stats(self) -> Stats:
         with self._lock:

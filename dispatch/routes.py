@@ -132,7 +132,7 @@ class Slot:
             launch = None if isinstance(config, TorchConfig) else self._prepare(config, target.call, card)
             if not isinstance(launch, str):
                 tally = self._runtime.records.hit(self._device, match, self._decision)
-                return _launching(Route(tally), launch, target, card)
+                return _launching(Route(tally, watched=bool(self._runtime.fleets)), launch, target, card)
             reason = launch
         missed = self.missed(reason, curable=True)
         if self._guesses and (guess := _best_guess(target.call, card.limits)):

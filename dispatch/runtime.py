@@ -46,7 +46,7 @@ class Runtime:
         for url in filter(is_url, () if settings.disable else settings.tables):
             from .fleet import Fleet
 
-            self.fleets[url] = Fleet(url, settings, self.records, self.reload, reports=not self.fleets)
+            self.fleets[url] = Fleet(url, settings, None if self.fleets else self.records, self.reload)
 
     def stop(self) -> None:
         for part in filter(None, (self.writer, *self.fleets.values())):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cache
 from pathlib import Path
 
 from .devices import device_slug
@@ -14,6 +15,7 @@ from .store import read_table
 from .table import Table
 
 _SOURCE = re.compile(r"https?://[^,;\s]+|[^,;:\s][^,;:]*")
+_read_shipped = cache(read_table)
 
 
 class Tier(IntEnum):
@@ -128,8 +130,9 @@ def _add_folder(catalog: Catalog, folder: Path, tier: Tier, position: int = 0) -
 
 
 def _add_file(catalog: Catalog, path: Path, tier: Tier, position: int, *, named: bool = False) -> None:
+    read = _read_shipped if tier is Tier.SHIPPED else read_table
     try:
-        catalog.entries.append(Entry(read_table(path), str(path), tier, position, named))
+        catalog.entries.append(Entry(read(path), str(path), tier, position, named))
     except InputError as error:
         catalog.faults.append(str(error))
 

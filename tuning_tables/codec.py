@@ -1,8 +1,10 @@
 """The JSON form of a table."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 from typing import Annotated, Any, NoReturn, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
@@ -92,10 +94,18 @@ def to_json(table: Table) -> dict[str, Any]:
 
 def dumps(table: Table) -> str:
     """The stored text, one row to a line."""
-    stored = to_json(table)
-    rows = ",\n".join(f"    {json.dumps(row)}" for row in stored.pop("rows"))
-    head = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in stored.items())
-    return f'{{\n{head}  "rows": [\n{rows}\n  ]\n}}\n'
+    return "".join(lines(table))
+
+
+def lines(table: Table) -> Iterator[str]:
+    """The stored text in pieces."""
+    yield "{\n"
+    for key, value in to_json(replace(table, rows=(), foreign_rows=())).items():
+        yield '  "rows": [' if key == "rows" else f"  {json.dumps(key)}: {json.dumps(value)},\n"
+    rows: Iterable[Row | ForeignRow] = chain(table.rows, table.foreign_rows)
+    for at, row in enumerate(rows):
+        yield f"{',' * bool(at)}\n    {json.dumps(row.to_json())}"
+    yield "\n  ]\n}\n"
 
 
 def explain(error: ValidationError) -> str:

@@ -89,6 +89,11 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
+    def hurry(self, seconds: float) -> None:
+        """Shorten the time that later requests may take."""
+        self._seconds = seconds
+        self._http.timeout = httpx.Timeout(seconds)
+
     def revisions(self) -> list[Revision]:
         """What the address's channel and pins select. An unchanged list costs the server no work."""
         found: list[Revision] = []

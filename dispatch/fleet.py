@@ -1,0 +1,145 @@
+"""Following a table server in the background: fetching its tables, and reporting counts to it."""
+
+import hashlib
+import os
+import random
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tuning_tables import GemmDispatchError, Table
+from tuning_tables.files import cache_dir
+from tuning_tables.remote import Client, ServerError
+
+from .logs import log, warn_once
+from .records import Records
+from .settings import Settings
+from .table_copy import TableCopy
+from .versions import current_versions
+
+_REQUEST_SECONDS = 30
+_CLOSING_SECONDS = 1.5
+_LONGEST_BACKOFF = 16
+_MISSES_IN_A_REPORT = 5000
+_NEVER_ACCEPTED = (400, 413, 422)
+
+
+class Fleet:
+    """No call of this class is on the path of a product, except that the first waits a bounded time for tables."""
+
+    def __init__(self, url: str, settings: Settings, records: Records | None, on_change: Callable[[], object]) -> None:
+        """Counts are reported if there are `records`. `on_change` is called after new tables have come."""
+        token = settings.token.get_secret_value() if settings.token else os.environ.get("TUNER_TOKEN")
+        self._client = Client(url, token, _REQUEST_SECONDS)
+        self._settings, self._records, self._on_change = settings, records, on_change
+        folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(url.encode()).hexdigest()[:16]
+        self._copy = TableCopy(folder)
+        self._patient_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
+        self._host, self._sequence = secrets.token_hex(8), 0
+        self._counted = records.totals() if records else None
+        self._unsent: list[dict[str, Any]] = []
+        self._running = self._copy.revisions
+        self._captured_under: dict[str, int] | None = None
+        self._asked = False
+        self._polled, self._stopped, self._reporting = threading.Event(), threading.Event(), threading.Lock()
+        threading.Thread(target=self._run, name="dispatch-fleet", daemon=True).start()
+
+    def tables(self) -> list[Table]:
+        self._polled.wait(max(0.0, self._patient_until - time.monotonic()))
+        self._asked = True
+        return self._copy.tables
+
+    def close(self) -> None:
+        """Send the last counts, but not at the cost of a slow exit."""
+        self._stopped.set()
+        last = threading.Thread(target=self._attempt, args=[self._report], daemon=True)
+        try:
+            last.start()
+        except RuntimeError:  # Python 3.12 and later start no thread while exiting
+            self._client.hurry(_CLOSING_SECONDS / 2)
+            last.run()
+        else:
+            last.join(_CLOSING_SECONDS)
+
+    def _run(self) -> None:
+        failures = 0
+        while True:
+            delay = self._attempt(self._poll)
+            self._polled.set()
+            if not delay:  # a server that asks for patience gets no report either
+                delay = max((each for each in (delay, self._attempt(self._report)) if each is not None), default=None)
+            failures = 0 if delay is None else failures + 1
+            pause = self._settings.poll_seconds * min(2 ** min(failures // 2, 10), _LONGEST_BACKOFF)
+            if self._stopped.wait(max(pause * random.uniform(0.8, 1.2), (delay or 0) * random.uniform(1, 1.2))):
+                return
+
+    def _attempt(self, step: Callable[[], None]) -> float | None:
+        """None if it went well, and otherwise how long the server asks us to stay away."""
+        try:
+            step()
+        except Exception as error:  # whatever happens here, products must go on
+            cause = str(error) if isinstance(error, GemmDispatchError) else f"{type(error).__name__}: {error}"
+            warn_once(f"the table server is passed over for now: {cause}")
+            return error.retry_after if isinstance(error, ServerError) else 0
+        return None
+
+    def _poll(self) -> None:
+        try:
+            self._copy.follow(self._client.revisions(), self._client.table)
+        finally:
+            revisions, asked = self._copy.revisions, self._asked
+            self._polled.set()
+            if revisions != self._running and asked and not self._stopped.is_set():
+                self._on_change()
+                log.info("new tables from %s are in force", self._client.address.base)
+            self._running = revisions
+
+    def _report(self) -> None:
+        """A report is sent again unchanged until it is acknowledged, so that the server can tell a retry."""
+        if not self._reporting.acquire(timeout=_CLOSING_SECONDS / 2):
+            return
+        try:
+            self._send()
+            self._unsent = self._new_reports()
+            self._send()
+        finally:
+            self._reporting.release()
+
+    def _send(self) -> None:
+        while self._unsent:
+            try:
+                self._client.report(self._unsent[0])
+            except ServerError as error:
+                if error.status not in _NEVER_ACCEPTED or not self._records:
+                    raise
+                self._records.dropped += sum(miss["count"] for miss in self._unsent[0]["misses"])
+                warn_once(f"a report was dropped: {error}")
+            del self._unsent[0]
+
+    def _new_reports(self) -> list[dict[str, Any]]:
+        if not self._records or not self._counted:
+            return []
+        totals = self._records.totals()
+        new, self._counted = totals.since(self._counted), totals
+        self._captured_under = self._running if new.captured else self._captured_under
+        devices = sorted({device for device, _ in totals.hits} | {miss.device for miss in totals.misses.values()})
+        state = {
+            "name": f"{socket.gethostname()[:100]}:{os.getpid()}",
+            "channel": self._client.address.channel,
+            "devices": devices,
+            "versions": current_versions() if set(devices) - {"cpu", "meta"} else {},
+            "revisions": self._running,
+            "graph_revisions": self._captured_under,
+            "dropped": self._records.stats().dropped,
+        }
+        misses = [miss.to_json() for miss in new.misses.values()]
+        hits = [{"device": device, "op": op, "count": count} for (device, op), count in new.hits.items()]
+        reports = []
+        for start in range(0, max(1, len(misses)), _MISSES_IN_A_REPORT):
+            self._sequence += 1
+            part = {"misses": misses[start : start + _MISSES_IN_A_REPORT], "hits": [] if start else hits}
+            reports.append({"host": self._host, "sequence": self._sequence, "state": state} | part)
+        return reports

@@ -1,0 +1,66 @@
+"""A server's tables as last fetched, in memory and on disk, so that a host starts with them while it is down."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from tuning_tables import Table, TableError, codec, read_table
+from tuning_tables.files import write_atomically
+from tuning_tables.remote import Revision
+
+from .logs import warn_once
+
+_LISTING = TypeAdapter(list[Revision])
+
+
+class TableCopy:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: dict[str, tuple[Revision, Table]] = {}
+        with suppress(OSError, ValueError):
+            for revision in _LISTING.validate_json((folder / "listing").read_bytes()):
+                with suppress(TableError):
+                    self._held[_key(revision)] = revision, read_table(folder / f"{revision.digest}.json")
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for _, table in self._held.values()]
+
+    @property
+    def revisions(self) -> dict[str, int]:
+        return {key: revision.revision for key, (revision, _) in self._held.items()}
+
+    def follow(self, listing: Sequence[Revision], fetch: Callable[[Revision], Table]) -> None:
+        """Where a revision cannot be read, as one in a later format, the one before it stays."""
+        held = {}
+        for revision in listing:
+            if before := self._held.get(_key(revision)):
+                held[_key(revision)] = before
+            if before and before[0].digest == revision.digest:
+                held[_key(revision)] = revision, before[1]
+                continue
+            try:
+                held[_key(revision)] = revision, fetch(revision)
+            except TableError as error:
+                warn_once(f"a table from the server is left out: {error}")
+        changed = [each for each, _ in held.values()] != [each for each, _ in self._held.values()]
+        self._held = held
+        if changed:
+            self._save()
+
+    def _save(self) -> None:
+        files = {self._folder / f"{revision.digest}.json": table for revision, table in self._held.values()}
+        try:
+            for path, table in files.items():
+                write_atomically(path, codec.dumps(table).encode(), durable=False)
+            write_atomically(self._folder / "listing", _LISTING.dump_json([each for each, _ in self._held.values()]))
+            for path in set(self._folder.glob("*.json")) - files.keys():
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            warn_once(f"the server's tables cannot be kept in {self._folder}: {error.strerror}")
+
+
+def _key(revision: Revision) -> str:
+    return f"{revision.device}/{revision.name}"

@@ -1,0 +1,39 @@
+"""What the routes share."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Query, Request, Response
+from fastapi.security import HTTPBearer
+
+from ..schemas import Refusal
+from ..service import Service
+from ..settings import MAX_PAGE
+
+_Item = TypeVar("_Item")
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+State = Annotated[Service, Depends(_service)]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Offset = Annotated[int, Query(ge=0, le=2**31)]
+TOKEN = [Depends(HTTPBearer(auto_error=False))]
+"""For the schema alone: the gate checks tokens."""
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Refusal} for status in (400, 401, 403, 404, 409, 412, 413, 422, 429, 503)
+}
+
+
+def page(items: Sequence[_Item], limit: int, offset: int, response: Response) -> list[_Item]:
+    response.headers["X-Total-Count"] = str(len(items))
+    return list(items[offset : offset + limit])
+
+
+def matches(header: str | None, tag: str) -> bool:
+    """Whether an If-Match or If-None-Match header names the tag."""
+    named = (each.strip().removeprefix("W/").strip('"') for each in (header or "").split(","))
+    return any(each in ("*", tag) for each in named)

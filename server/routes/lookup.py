@@ -1,0 +1,67 @@
+"""Lookups, one at a time and in batches."""
+
+import re
+
+from fastapi import APIRouter, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tuning_tables import Op
+from tuning_tables.ops import TUNABLE_OPS
+
+from ..schemas import Answer, Batch, Channel, Device, Name, Number, Questions
+from ..service import Service
+from .common import State
+
+router = APIRouter(prefix="/v1/lookup", tags=["lookup"])
+
+_PLAIN = re.compile(
+    r"(?:(?:m=(?P<m>[1-9]\d{0,8})|n=(?P<n>[1-9]\d{0,8})|k=(?P<k>[1-9]\d{0,8})|op=(?P<op>\w+)"
+    r"|device=(?P<device>[a-z]\d[a-z0-9-]{0,40}))(?:&|$)){5}",
+    re.ASCII,
+)
+
+
+@router.get("", response_model=Answer)
+async def lookup(
+    service: State,
+    m: Number,
+    n: Number,
+    k: Number,
+    op: Op = Op.FP8_ROW,
+    device: Device = "h100-sxm",
+    table: Name | None = None,
+    channel: Channel = "stable",
+    batch_invariant: bool = False,
+) -> Response:
+    """The same answer as `tuner lookup`. With `table`, only that one is searched, even if it is opt-in."""
+    view = service.views[channel]
+    decision = view.index(device, table).lookup(m, n, k, op, batch_invariant)
+    return Response(view.answer(decision), media_type="application/json")
+
+
+@router.post("", response_model=list[Answer])
+def lookup_batch(
+    service: State, batch: Batch | Questions, table: Name | None = None, channel: Channel = "stable"
+) -> Response:
+    """One answer for each problem, in order."""
+    view, questions = service.views[channel], batch.problems if isinstance(batch, Batch) else batch
+    decisions = (view.index(q.device, table).lookup(q.m, q.n, q.k, q.op, q.batch_invariant) for q in questions)
+    return Response(b"[%b]" % b",".join(map(view.answer, decisions)), media_type="application/json")
+
+
+class PlainLookups:
+    """Answers the usual form of a single lookup ahead of the router, whose parsing takes most of a request's time."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service = app, service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_lookup = scope.get("path") == router.prefix and scope.get("method") == "GET"
+        asked = _PLAIN.fullmatch(scope["query_string"].decode("latin-1")) if is_lookup else None
+        if not asked or not all(asked.groups()) or asked["op"] not in TUNABLE_OPS:
+            return await self._app(scope, receive, send)
+        view, (m, n, k, op, device) = self._service.views["stable"], asked.groups()
+        body = view.answer(view.index(device).lookup(int(m), int(n), int(k), op))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        return await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,176 @@
+"""Tables, their revisions and their channels."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from tuning_tables.diff import diff_tables
+from tuning_tables.formats import export_table
+
+from ..errors import RefusalError
+from ..schemas import Channel, Device, Difference, Name, Number, Promotion, RevisionInfo, Rollback, StoredTable
+from ..settings import MAX_PAGE
+from .common import TOKEN, Limit, Offset, State, matches, page
+
+router = APIRouter(prefix="/v1/tables", tags=["tables"])
+
+Condition = Annotated[str | None, Header()]
+_MEDIA = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet", "mojo": "text/plain"}
+_UNCHANGED: dict[int | str, dict[str, Any]] = {304: {"description": "It still has the ETag in If-None-Match."}}
+_TABLE_BODY = {
+    "required": True,
+    "content": {"application/json": {"schema": {"$ref": "#/components/schemas/StoredTable"}}},
+}
+
+
+@router.get("", response_model=list[RevisionInfo], responses=_UNCHANGED)
+async def list_tables(
+    service: State,
+    response: Response,
+    device: Device | None = None,
+    name: Name | None = None,
+    channel: Channel = "stable",
+    limit: Limit = MAX_PAGE,
+    offset: Offset = 0,
+    if_none_match: Condition = None,
+) -> Any:
+    """The revision that a channel has of each table."""
+    listing = [
+        each for each in service.views[channel].listing if device in (None, each.device) and name in (None, each.name)
+    ]
+    facts = [(each.digest, each.revision, each.channels) for each in listing]
+    tag = hashlib.sha256(json.dumps([facts, limit, offset]).encode()).hexdigest()[:32]
+    response.headers["ETag"] = f'"{tag}"'
+    if matches(if_none_match, tag):
+        return Response(status_code=304, headers=response.headers)
+    return page(listing, limit, offset, response)
+
+
+@router.get(
+    "/{device}/{name}",
+    response_model=StoredTable,
+    responses=_UNCHANGED | {200: {"content": {media: {} for media in _MEDIA.values()}}},
+)
+def get_table(
+    service: State,
+    device: Device,
+    name: Name,
+    channel: Channel = "stable",
+    revision: Number | None = None,
+    format: Literal["json", "csv", "parquet", "mojo"] = "json",
+    if_none_match: Condition = None,
+) -> Response:
+    """A table as it is stored, or in another format. X-Rows-Left-Out counts the rows that Mojo cannot express."""
+    info = service.tables.find(device, name, channel, revision)
+    tag = info.digest if format == "json" else f"{info.digest}-{format}"
+    headers = {"ETag": f'"{tag}"', "X-Revision": str(info.revision), "X-Content-Type-Options": "nosniff"}
+    if matches(if_none_match, tag):
+        return Response(status_code=304, headers=headers)
+    if format == "json":
+        return StreamingResponse(
+            _unpacked(service.tables.compressed(info)), headers=headers, media_type="application/json"
+        )
+    content, left_out = export_table(service.table(info), format)
+    headers |= {"Content-Disposition": f'attachment; filename="{name}.{format}"', "X-Rows-Left-Out": str(len(left_out))}
+    return Response(content, headers=headers, media_type=_MEDIA[format])
+
+
+@router.put(
+    "/{device}/{name}",
+    dependencies=TOKEN,
+    responses={201: {"model": RevisionInfo}},
+    openapi_extra={"requestBody": _TABLE_BODY},
+)
+def put_table(
+    service: State,
+    request: Request,
+    response: Response,
+    device: Device,
+    name: Name,
+    channel: Channel = "stable",
+    if_match: Condition = None,
+    if_none_match: Condition = None,
+) -> RevisionInfo:
+    """Publish a revision: 201 if it is new, and 200 if the channel has this very table already."""
+
+    def agreed(present: RevisionInfo | None) -> bool:
+        if present is None:
+            return if_match is None
+        return (if_match is None or matches(if_match, present.digest)) and not matches(if_none_match, present.digest)
+
+    table = service.checked(_text(request.scope.pop("table")), device, name)
+    info, created = service.tables.publish(table, channel, agreed)
+    service.refresh((info, table))
+    response.status_code, response.headers["ETag"] = 201 if created else 200, f'"{info.digest}"'
+    return info
+
+
+@router.get("/{device}/{name}/revisions")
+def list_revisions(
+    service: State, device: Device, name: Name, limit: Limit = 100, offset: Offset = 0
+) -> list[RevisionInfo]:
+    """Newest first."""
+    return service.tables.history(device, name, limit, offset)
+
+
+@router.get("/{device}/{name}/revisions/{revision}")
+def get_revision(service: State, device: Device, name: Name, revision: Number) -> RevisionInfo:
+    return service.tables.find(device, name, revision=revision)
+
+
+@router.get("/{device}/{name}/diff")
+def diff(
+    service: State,
+    response: Response,
+    device: Device,
+    name: Name,
+    old: Annotated[Number, Query(alias="from")],
+    new: Annotated[Number, Query(alias="to")],
+    limit: Limit = MAX_PAGE,
+    offset: Offset = 0,
+) -> Difference:
+    """What changed between two revisions, as `tuner diff` tells it."""
+    before, after = (service.table(service.tables.find(device, name, revision=number)) for number in (old, new))
+    changes = diff_tables(before, after)
+    shown = [change.to_json() for change in page(changes, limit, offset, response)]
+    return Difference(counts=Counter(str(change.kind) for change in changes), changes=shown)
+
+
+@router.post("/{device}/{name}/promote", dependencies=TOKEN)
+def promote(service: State, device: Device, name: Name, move: Promotion | None = None) -> RevisionInfo:
+    """Point a channel at a revision."""
+    move = move or Promotion(revision=None)
+    info = service.tables.promote(device, name, move.channel, move.revision)
+    service.refresh()
+    return info
+
+
+@router.post("/{device}/{name}/rollback", dependencies=TOKEN)
+def rollback(service: State, device: Device, name: Name, move: Rollback | None = None) -> RevisionInfo:
+    """Point a channel back at the revision that it had before."""
+    info = service.tables.rollback(device, name, (move or Rollback()).channel)
+    service.refresh()
+    return info
+
+
+def _text(body: bytearray) -> str:
+    """It empties `body`, since a table may be large."""
+    try:
+        return body.decode(json.detect_encoding(bytes(body[:4])))
+    except UnicodeError as error:
+        raise RefusalError(422, f"the upload is not text: {error}") from None
+    finally:
+        body.clear()
+
+
+def _unpacked(compressed: bytes) -> Iterator[bytes]:
+    unpacker = zlib.decompressobj()
+    while not unpacker.eof:
+        yield unpacker.decompress(compressed, 1 << 20)
+        compressed = unpacker.unconsumed_tail

@@ -1,0 +1,42 @@
+"""Starting the server."""
+
+import json
+import os
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from pydantic import SecretStr
+
+from tuning_tables import InputError
+
+from .app import SETTINGS_VARIABLE, create_app, from_environment
+from .service import Service
+from .settings import Settings
+
+
+def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Callable[[str], object]) -> None:
+    """Port 0 takes any free one. Requests are not logged, so nothing in one can reach a log."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, TypeError) as error:
+        raise InputError(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    if workers == 1:
+        config = uvicorn.Config(
+            create_app(settings), log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=5
+        )
+        on_ready(url)
+        uvicorn.Server(config).run([listener])
+        return
+    Service(settings).close()  # faults are told once, and the workers find the database set up
+    plain = {name: value.get_secret_value() if isinstance(value, SecretStr) else value for name, value in settings}
+    os.environ[SETTINGS_VARIABLE] = json.dumps(plain, default=str)
+    factory = f"{from_environment.__module__}:{from_environment.__name__}"
+    on_ready(url)
+    listener.set_inheritable(True)
+    uvicorn.run(
+        factory, factory=True, fd=listener.fileno(), workers=workers, log_level="warning", access_log=False, ws="none"
+    )

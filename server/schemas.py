@@ -1,0 +1,137 @@
+"""What requests and answers hold."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+
+from tuning_tables import DeviceLimits, Op, device_slug
+from tuning_tables.misses import MAX_COUNT, Miss
+from tuning_tables.ops import MAX_DIMENSION
+from tuning_tables.rows import Dimension, Text
+from tuning_tables.table import check_name
+
+from .settings import MAX_BATCH
+
+Channel = Literal["stable", "canary"]
+Device = Annotated[str, StringConstraints(max_length=100), AfterValidator(device_slug), Field(examples=["h100-sxm"])]
+Name = Annotated[str, AfterValidator(check_name), Field(examples=["llama_8b_fp8"])]
+Number = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
+Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+class RevisionInfo(BaseModel):
+    device: str
+    name: str
+    revision: int
+    digest: str = Field(description="Of the stored JSON. It is the table's ETag too.")
+    rows: int
+    opt_in: bool
+    shipped: bool
+    created: float = Field(description="Seconds since 1970.")
+    channels: list[Channel]
+
+
+class StoredTable(BaseModel):
+    """A table as it is stored; docs/tables.md has the whole format."""
+
+    model_config = ConfigDict(extra="allow")
+
+    format: int
+    name: str
+    device: str
+    limits: DeviceLimits
+    rows: list[dict[str, Any]]
+
+
+class Promotion(BaseModel):
+    channel: Channel = "stable"
+    revision: Dimension | None = Field(None, description="By default the one on canary.")
+
+
+class Rollback(BaseModel):
+    channel: Channel = "stable"
+
+
+class Difference(BaseModel):
+    counts: dict[str, int]
+    changes: list[dict[str, Any]]
+
+
+class Question(BaseModel):
+    m: Dimension
+    n: Dimension
+    k: Dimension
+    op: Op = Op.FP8_ROW
+    device: Annotated[str, StringConstraints(max_length=100)] = "h100-sxm"
+    batch_invariant: bool = False
+
+
+Questions = Annotated[list[Question], Field(max_length=MAX_BATCH)]
+
+
+class Batch(BaseModel):
+    problems: Questions
+
+
+class Answer(BaseModel):
+    status: Literal["hit", "miss"]
+    table: str | None
+    row: dict[str, Any] | None
+    reason: str
+
+
+class Hits(BaseModel):
+    device: Device
+    op: Text
+    count: Count
+
+
+Revisions = Annotated[dict[Text, Dimension], Field(max_length=10_000)]
+
+
+class HostState(BaseModel):
+    """What a dispatcher says of itself. Revisions are keyed by DEVICE/NAME."""
+
+    name: Text = ""
+    channel: Channel = "stable"
+    devices: Annotated[list[Device], Field(max_length=64)] = []
+    versions: Annotated[dict[Text, Text], Field(max_length=32)] = {}
+    revisions: Revisions = {}
+    graph_revisions: Revisions | None = Field(None, description="Those in force when it last captured a CUDA graph.")
+    dropped: Count = 0
+
+
+class Report(BaseModel):
+    host: Text | None = Field(None, description="Unique to one process. With it, a repeated sequence counts once.")
+    sequence: Count = 0
+    state: HostState = HostState()
+    misses: Annotated[list[Miss], Field(max_length=MAX_BATCH)] = []
+    hits: Annotated[list[Hits], Field(max_length=1000)] = []
+
+
+class Receipt(BaseModel):
+    accepted: bool = Field(description="False for a report that was counted before.")
+
+
+class RankedMiss(Miss):
+    model_config = ConfigDict(populate_by_name=True)
+
+    cost: float = Field(alias="cost_us", description="The calls' GPU time at the roofline.")
+    command: str | None = Field(alias="cure")
+
+
+class Host(HostState):
+    id: str
+    last_seen: float
+    behind: list[str] = Field([], description="Tables for its devices whose channel has another revision.")
+    graphs_behind: list[str] = Field([], description="The same, for the graphs that it last captured.")
+
+
+class Access(BaseModel):
+    read: bool
+    report: bool
+    publish: bool

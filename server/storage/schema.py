@@ -1,0 +1,58 @@
+"""The database's tables as they are now. A change here needs a migration, and a test holds the two together."""
+
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+
+metadata = MetaData()
+
+counters = Table(
+    "counters", metadata, Column("name", Text, primary_key=True), Column("value", BigInteger, nullable=False)
+)
+
+revisions = Table(
+    "revisions",
+    metadata,
+    Column("device", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("revision", Integer, primary_key=True, autoincrement=False),
+    Column("digest", Text, nullable=False),
+    Column("rows", Integer, nullable=False),
+    Column("opt_in", Boolean, nullable=False),
+    Column("shipped", Boolean, nullable=False),
+    Column("created", Double, nullable=False),
+    Column("content", LargeBinary, nullable=False),  # the stored JSON, compressed by zlib
+)
+
+channels = Table(
+    "channels",
+    metadata,
+    Column("device", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("channel", Text, primary_key=True),
+    Column("trail", JSON, nullable=False),  # the revisions that it has pointed at, the present one last
+)
+
+misses = Table(
+    "misses",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("miss", JSON, nullable=False),
+    Column("last_seen", Double, nullable=False),
+)
+
+hosts = Table(
+    "hosts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("sequence", BigInteger, nullable=False),
+    Column("state", JSON, nullable=False),
+    Column("last_seen", Double, nullable=False),
+)
+
+totals = Table(
+    "totals",
+    metadata,
+    Column("outcome", Text, primary_key=True),
+    Column("device", Text, primary_key=True),
+    Column("op", Text, primary_key=True),
+    Column("calls", Double, nullable=False),
+)

@@ -1,0 +1,54 @@
+"""Speed-up against M, as coordinates for an inline SVG."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tuning_tables import Row
+
+WIDTH, HEIGHT = 380, 190
+_LEFT, _RIGHT, _TOP, _BOTTOM = 36, 18, 8, 22
+_MOST_LINES = 12
+
+
+class Chart(NamedTuple):
+    op: str
+    lines: list[tuple[str, str]]
+    """Each weight's label and points."""
+    x_ticks: list[tuple[float, int]]
+    y_ticks: list[tuple[float, float]]
+    left_out: int
+
+
+def charts(rows: Iterable[Row]) -> list[Chart]:
+    """One for each op that has measured rows."""
+    by_op: dict[str, dict[tuple[int, int], list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        if row.speedup and not row.batch_invariant:
+            by_op[row.op][row.n, row.k].append((row.origin.m or row.m or row.m_min, min(row.speedup, 100)))
+    return [_chart(op, weights) for op, weights in sorted(by_op.items())]
+
+
+def _chart(op: str, weights: dict[tuple[int, int], list[tuple[int, float]]]) -> Chart:
+    shown = {
+        weight: sorted(points)[:: 1 + len(points) // 200] for weight, points in sorted(weights.items())[:_MOST_LINES]
+    }
+    sizes, speedups = zip(*(point for points in shown.values() for point in points), strict=True)
+    step = next(step for step in (0.1, 0.2, 0.5, 1, 5, 25) if max(*speedups, 1) - min(*speedups, 1) <= 5 * step)
+    low, high = math.floor(min(*speedups, 1) / step), math.ceil(max(*speedups, 1.01) / step)
+    first, last = math.floor(math.log2(min(sizes))), math.ceil(math.log2(max(sizes) + 0.5))
+
+    def x(m: float) -> float:
+        return round(_LEFT + (math.log2(m) - first) / (last - first) * (WIDTH - _LEFT - _RIGHT), 1)
+
+    def y(speedup: float) -> float:
+        return round(_TOP + (high - speedup / step) / (high - low) * (HEIGHT - _TOP - _BOTTOM), 1)
+
+    # The first point is doubled, so that a line of one point still shows as a dot.
+    lines = [
+        (f"{n} x {k}", " ".join(f"{x(m)},{y(s)}" for m, s in points[:1] + points)) for (n, k), points in shown.items()
+    ]
+    x_ticks = [(x(2**power), 2**power) for power in range(first, last + 1, 1 + (last - first) // 7)]
+    y_ticks = [(y(level * step), round(level * step, 1)) for level in range(low, high + 1)]
+    return Chart(op, lines, x_ticks, y_ticks, len(weights) - len(shown))
