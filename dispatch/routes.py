@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, TorchConfig
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, Row, TorchConfig
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
 
@@ -79,7 +79,7 @@ class Slot:
         index, self._decision = now.decide(place, subject[:4])
         self._device = index.device
         flaw = subject.flaw or (None if subject.op in TUNABLE_OPS else f"there are no kernels for {subject.op}")
-        if flaw:
+        if flaw := flaw or _lost_to(now.settings.rival, self._decision.row):
             self.only = self.missed(flaw)
         elif not _is_card(subject.device):
             self.only = self.missed(f"the tensors are on the {subject.device.type}", curable=True)
@@ -168,6 +168,12 @@ def add_slot(key: Hashable, subject: Subject | None, extra: Any = None) -> Slot:
         if subject and subject.op in TUNABLE_OPS and _is_card(subject.device):
             now.wanted.add((subject.device.index, (Op(subject.op), *subject[1:4])))
         return slot
+
+
+def _lost_to(rival: str | None, row: Row | None) -> str | None:
+    """Where an engine's own kernel is the fallback, a row that was slower than it is not used."""
+    theirs = row.origin.rivals_us.get(rival) if row and rival else None
+    return f"its row was slower than {rival}'s kernel" if theirs and row and theirs <= (row.time_us or 0) else None
 
 
 def _is_card(device: torch.device) -> bool:

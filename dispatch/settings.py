@@ -26,6 +26,7 @@ class Settings(BaseModel):
     batch_invariant: bool = False
     allow_replayed: bool = False
     background_compile: bool = False
+    rival: str | None = None
     log: Literal["off", "error", "warning", "info", "debug"] | None = None
     miss_file: Path | None = None
     cache_dir: Path | None = None

@@ -345,3 +345,29 @@ def test_the_mx_layer(tuned, form, hit):
             exact = x.double() @ weight.T + layer.bias
             assert (layer(x) - exact).norm() < 0.002 * exact.norm()
     assert counts() == ((2, 0) if hit else (0, 2))
+
+
+def test_an_engines_call_forms_hit_unless_the_row_lost_to_its_kernel(tuned):
+    """As vLLM passes them: parameters, weight scales [N, 1] or [1], and token scales [M, 1] or [1]."""
+    from dataclasses import replace
+
+    from dispatch.calls import try_scaled
+    from tuning_tables import find_table, write_table
+    from tuning_tables.files import user_tables_dir
+
+    def parameter(tensor):
+        return torch.nn.Parameter(tensor, requires_grad=False)
+
+    tuned("fp8_row_fast"), tuned("fp8_tensor_fast")
+    dispatch.configure(rival="vllm")
+    b, bias = parameter(normal(512, 256, dtype=FP8).t()), parameter(normal(512))
+    for m, per_token, shape_b in itertools.product((1, 40, 300), (True, False), ((512, 1), (1,), ())):
+        operands = (normal(m, 256, dtype=FP8), b, scales(m, 1) if per_token else scales(1), parameter(scales(*shape_b)))
+        _, out = try_scaled(*operands, bias, None, torch.bfloat16, True, None, False)
+        close(out, reference_scaled_mm("fp8_row", *operands, bias))
+    mine = find_table("mine").table
+    lost = [replace(row, origin=row.origin.model_copy(update={"rivals_us": {"vllm": 9.0}})) for row in mine.rows]
+    write_table(mine.merged(lost), user_tables_dir())
+    dispatch.reload()
+    assert try_scaled(*operands, bias, None, torch.bfloat16, True, None, False)[1] is None
+    assert counts() == (18, 1)
