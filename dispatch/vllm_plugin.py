@@ -68,7 +68,8 @@ def _kernel_class(base: type, envs: Any) -> type:
         return engine_product()(a, b, scale_a, scale_b, dtype, bias) if out is None else out
 
     traced.define(
-        "engine_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias) -> Tensor",
+        "engine_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias)"
+        " -> Tensor",
         run,
         lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[2]),
     )

@@ -84,7 +84,8 @@ class ReportStore:
         self, connection: sa.Connection, report: Report, now: float, is_cured: Callable[[Miss], bool]
     ) -> int:
         arriving = {json.dumps(miss.key): miss for miss in ranked(report.misses)}
-        keys, known = list(arriving), {}
+        keys = list(arriving)
+        known: dict[str, Miss] = {}
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             rows = connection.execute(misses.select().where(misses.c.key.in_(keys[start : start + _KEYS_AT_ONCE])))
             known |= {row.key: Miss.model_validate(row.miss).plus(arriving[row.key]) for row in rows}

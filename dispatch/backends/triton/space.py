@@ -38,7 +38,7 @@ def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
     ranked = sorted(assess(configs, problem, limits), key=lambda candidate: candidate.estimate_us)
     # The estimate is rough, so each tile is offered before any tile's third variation is.
     seen: dict[object, int] = {}
-    crowded = []
+    crowded: list[tuple[float, int]] = []
     for candidate in ranked:
         tile = (candidate.axes["tile_m"], candidate.axes["tile_n"])
         seen[tile] = seen.get(tile, 0) + 1
