@@ -11,7 +11,7 @@ from .contest import Referee, Verdict
 
 _LIKELY_GAIN = 1.03
 """An inner edge is measured if the estimate says that another config may gain this much there."""
-_REAL_GAIN = 1.012
+_GUARD_ROUNDS = 8
 _TOLERATED_SPEEDUP = 0.985
 _UNMODELLED_STEP = 0.8
 _BISECTIONS = 3
@@ -53,37 +53,31 @@ def tune_bucket(
     """`wanted` are values of M that the user named. Each is measured."""
     op, n, k = weight
     top = Problem(op, top_m(bucket, n, wanted), n, k)
-    verdict = latest = referee.contest(top, trials // 2 + 1 if referee.experience.has_sibling(top) else trials, seeds)
+    verdict = referee.contest(top, trials // 2 + 1 if referee.experience.has_sibling(top) else trials, seeds)
     referee.adopt(verdict)
     spans: list[Span] = []
-    upper = bucket.m
+    upper, latest = bucket.m, top
     for edge in sorted({*inner_edges(bucket, top.m), *wanted} - {top.m}, reverse=True):
-        problem = top._replace(m=edge)
-        if not referee.measurer.knows(problem) or not (edge in wanted or _is_due(referee, verdict, latest, problem)):
-            continue
-        incumbent = verdict.winner.config
-        latest = referee.contest(problem, max(3, trials // 3), rival=incumbent)
-        held = 1.0 if isinstance(incumbent, TorchConfig) else _speedup(latest.finalists, incumbent)
-        if latest.winner.speedup > _REAL_GAIN * held:
-            spans += _guarded(referee, Bucket(edge + 1, upper), verdict)
-            upper, verdict = edge, latest
-            referee.adopt(verdict)
+        problem, incumbent = top._replace(m=edge), verdict.winner.config
+        if referee.measurer.knows(problem) and (edge in wanted or _is_due(referee, incumbent, latest, problem)):
+            latest = problem
+            if better := referee.challenge(problem, max(3, trials // 3), incumbent):
+                spans += _guarded(referee, Bucket(edge + 1, upper), verdict)
+                upper, verdict = edge, better
+                referee.adopt(verdict)
     return sorted(
         [*spans, *_guarded(referee, Bucket(bucket.m_min, upper), verdict)], key=lambda span: span.bucket.m_min
     )
 
 
-def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:
-    return next((outcome.speedup for outcome in outcomes if outcome.config == config), 0.0)
-
-
-def _is_due(referee: Referee, verdict: Verdict, latest: Verdict, problem: Problem) -> bool:
+def _is_due(referee: Referee, config: Config, latest: Problem, problem: Problem) -> bool:
+    """Whether much may have changed for the config since the last M that was measured."""
     if not referee.may_go_on():
         return False
-    config = verdict.winner.config
     if isinstance(config, TorchConfig) or get_backend(config.backend).space_needs_card():
-        return problem.m <= _UNMODELLED_STEP * latest.problem.m
-    return _regret(referee, config, problem) > _LIKELY_GAIN * _regret(referee, config, latest.problem)
+        return problem.m <= _UNMODELLED_STEP * latest.m
+    gain = _LIKELY_GAIN if problem.m <= 4096 else _LIKELY_GAIN**1.5  # power caps such products, which softens waves
+    return _regret(referee, config, problem) > gain * _regret(referee, config, latest)
 
 
 def _regret(referee: Referee, config: Config, problem: Problem) -> float:
@@ -101,7 +95,7 @@ def _guarded(referee: Referee, bucket: Bucket, verdict: Verdict) -> Iterator[Spa
         """Torch's outcome, if the config loses to it."""
         if not referee.measurer.knows(top._replace(m=m), config):
             return None
-        ours, torch = referee.race(top._replace(m=m), [config, TorchConfig()])
+        ours, torch = referee.race(top._replace(m=m), [config, TorchConfig()], _GUARD_ROUNDS)
         return torch if torch.status is Status.OK and ours.speedup + ours.noise / 2 < _TOLERATED_SPEEDUP else None
 
     checked = referee.scope.allows_torch and bucket.m_min < top.m and not isinstance(config, TorchConfig)

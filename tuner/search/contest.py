@@ -17,6 +17,7 @@ from .trial_run import run_trials
 
 _FINALISTS = 4
 _FINALIST_REACH = 0.95
+_REAL_GAIN = 1.012
 _SEEDS_FROM_EACH = 3
 _KNOWN_KERNEL_ALLOWANCE = 1.006
 """A kernel that the table already has wins if it is this close, since each new one is compile time for the user."""
@@ -56,25 +57,32 @@ class Referee:
     experience: Experience
     may_go_on: Callable[[], bool] = lambda: True
 
-    def contest(
-        self, problem: Problem, trials: int, seeds: Sequence[Config] = (), rival: Config | None = None
+    def contest(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> Verdict:
+        return self._final(problem, self._search(problem, trials, seeds), _FINALISTS)
+
+    def challenge(self, problem: Problem, trials: int, incumbent: Config) -> Verdict | None:
+        """The verdict at this M, if its winner beats the incumbent by enough to be worth a boundary."""
+        screened = self._search(problem, trials, [incumbent])
+        if max((each.speedup for each in screened), default=0) < _REAL_GAIN * _speedup(screened, incumbent):
+            return None
+        verdict = self._final(problem, screened, _FINALISTS // 2, incumbent)
+        return verdict if verdict.winner.speedup > _REAL_GAIN * _speedup(verdict.finalists, incumbent) else None
+
+    def race(self, problem: Problem, configs: Sequence[Config], rounds: int = FINAL_ROUNDS) -> list[Outcome]:
+        outcomes = self.measurer.race(problem, configs, rounds)
+        self.studies.note_race(problem.m, outcomes)
+        return outcomes
+
+    def _final(
+        self, problem: Problem, screened: Sequence[Outcome], count: int, incumbent: Config | None = None
     ) -> Verdict:
-        """`rival` takes part in the final race whatever its screening time."""
-        screened = self._search(problem, trials, [*filter(None, [rival]), *seeds])
         ranked = sorted((each for each in screened if each.status is Status.OK), key=lambda each: -each.speedup)
         close = [each.config for each in ranked if each.speedup >= _FINALIST_REACH * ranked[0].speedup]
         known = [config for config in close if self._kernel(config, problem) in self.experience.kernels]
-        count = _FINALISTS if rival is None else _FINALISTS - 2
-        entrants = [*close[:count], *known[:1], *(each.config for each in ranked if each.config == rival)]
+        entrants = [*close[:count], *known[:1], *(each.config for each in ranked if each.config == incumbent)]
         *others, torch = self.race(problem, [*dict.fromkeys(entrants), TorchConfig()])
         finalists = tuple(sorted((each for each in others if each.status is Status.OK), key=lambda each: -each.speedup))
-        winner = self._winner(problem, finalists, torch)
-        return Verdict(problem, winner, finalists)
-
-    def race(self, problem: Problem, configs: Sequence[Config]) -> list[Outcome]:
-        outcomes = self.measurer.race(problem, configs, FINAL_ROUNDS)
-        self.studies.note_race(problem.m, outcomes)
-        return outcomes
+        return Verdict(problem, self._winner(problem, finalists, torch), finalists)
 
     def adopt(self, verdict: Verdict) -> None:
         self.experience.kernels.add(self._kernel(verdict.winner.config, verdict.problem))
@@ -122,3 +130,8 @@ class Referee:
         if isinstance(config, TorchConfig):
             return None
         return get_backend(config.backend).build_key(config, Call.dense(problem), self.measurer.environment.limits)
+
+
+def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:
+    """Zero for a config that failed."""
+    return next((outcome.speedup for outcome in outcomes if outcome.config == config), float(config == TorchConfig()))
