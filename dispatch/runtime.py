@@ -1,6 +1,7 @@
 """The dispatcher's state in this process: its settings, tables, records and ready routes."""
 
 import atexit
+import multiprocessing.util
 import os
 import threading
 from collections.abc import Hashable
@@ -40,6 +41,9 @@ class Runtime:
 
     def start(self) -> None:
         settings = self.settings
+        if settings.miss_file or any(map(is_url, settings.tables)):
+            # A worker of `multiprocessing` ends without running what `atexit` holds.
+            multiprocessing.util.Finalize(None, reset, exitpriority=0)
         logs.show(settings.log)
         cache.set_folder(settings.cache_dir)
         self.writer = MissWriter(settings.miss_file, self.records) if settings.miss_file else None

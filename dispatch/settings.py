@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
 from tuning_tables import InputError
-from tuning_tables.catalog import split_sources
+from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
 
 _Seconds = Annotated[float, Field(ge=0, le=86400)]
@@ -41,7 +41,18 @@ class Settings(BaseModel):
             return split_sources(value)
         if isinstance(value, os.PathLike):
             value = [value]
-        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value] if value else ()
+        if not isinstance(value, list | tuple):
+            return value
+        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
+
+    @field_validator("tables")
+    @classmethod
+    def _with_sound_urls(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
+        for url in filter(is_url, sources):
+            from tuning_tables.remote import Address
+
+            Address.parse(url)
+        return sources
 
     @field_validator("on_miss", mode="before")
     @classmethod

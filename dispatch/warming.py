@@ -12,6 +12,7 @@ from tuning_tables import Config, DeviceLimits, GemmDispatchError, InputError, O
 from . import runtime
 from .backends import Call, get_backend
 from .control import resolve_device
+from .conversion import kernels as conversions
 from .cuda import driver
 from .library import Library
 from .logs import warn_once
@@ -71,6 +72,10 @@ def warmup(
     jobs = _distinct((config, call, index.limits) for config, call in calls if index.limits)
     compiled = sum(not get_backend(job[0].backend).is_built(*job) for job in jobs)
     failures = _build(jobs, place if isinstance(place, int) else None)
+    if index.limits and not failures:
+        failures = _build_conversions(
+            {call[1].op for call in calls}, any(call[1].half_out for call in calls), index.limits
+        )
     return Warmed(index.device, len(jobs), compiled, failures, time.monotonic() - start)
 
 
@@ -81,6 +86,16 @@ def build_for_problems(library: Library, wanted: Iterable[tuple[int, tuple[Op, i
         if row := library.index(card).lookup(m, n, k, op).row:
             jobs.append((row.config, Call.dense(Problem(op, m, n, k)), driver.card(card).limits))
     _build(_distinct(jobs), None)
+
+
+def _build_conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> tuple[str, ...]:
+    """The small kernels that the layers of these ops run beside their products."""
+    try:
+        for mode in {mode for op in ops for mode in conversions.modes_of(op) if mode.runs_on(limits.arch)}:
+            conversions.program(mode, half and mode < conversions.Mode.FROM_MXFP8, limits.arch).build()
+    except GemmDispatchError as error:
+        return (str(error),)
+    return ()
 
 
 def _call(row: Row, fp16_out: bool) -> Call:

@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import lru_cache
 from pathlib import Path
 
-from tuning_tables import GemmDispatchError
+from tuning_tables import GemmDispatchError, Op
 
 from ..cuda import driver
 from ..cuda.launcher import Launcher, launch_config
@@ -24,6 +24,11 @@ class Mode(IntEnum):
 
     def runs_on(self, arch: int) -> bool:
         return arch >= (80 if self >= Mode.FROM_MXFP8 else 89)
+
+
+def modes_of(op: Op) -> tuple[Mode, ...]:
+    own = {Op.FP8_BLOCK: Mode.PER_GROUP, Op.MXFP8: Mode.FROM_MXFP8, Op.MXFP4: Mode.FROM_MXFP4}
+    return (own[op],) if op in own else (Mode.PER_TOKEN, Mode.STATIC) if op.is_fp8 else ()
 
 
 Conversion = Callable[[int, int, int, int], None]

@@ -1,0 +1,85 @@
+import multiprocessing
+import time
+from functools import partial
+
+import pytest
+
+import dispatch
+from dispatch.conversion import kernels
+from dispatch.cuda import cache
+from dispatch.cuda.nvrtc import Program
+from dispatch.errors import BuildError
+from tests.builders import row, sm90, table
+from tuning_tables import InputError, TorchConfig, write_table
+from tuning_tables.files import user_tables_dir
+
+SOURCE = 'extern "C" __global__ void fill(int* out) { *out = VALUE; }'
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DISPATCH_CACHE_DIR", str(tmp_path / "cache"))
+
+
+def noted_build(log):
+    with log.open("a") as file:
+        file.write("built\n")
+    time.sleep(0.3)
+    return cache.Binary(b"image", "entry")
+
+
+def rank(start, log):
+    start.wait()
+    assert cache.cached("key", partial(noted_build, log)).image == b"image"
+
+
+def test_eight_ranks_build_a_kernel_once_between_them(tmp_path):
+    context = multiprocessing.get_context("fork")
+    start = context.Barrier(8)
+    ranks = [context.Process(target=rank, args=(start, tmp_path / "log")) for _ in range(8)]
+    for each in ranks:
+        each.start()
+    assert [(each.join(), each.exitcode)[1] for each in ranks] == [0] * 8
+    assert (tmp_path / "log").read_text() == "built\n"
+
+
+def test_the_key_holds_the_source_the_flags_and_the_target():
+    programs = [(SOURCE, "sm_89", 1), (SOURCE + " ", "sm_89", 1), (SOURCE, "sm_90a", 1), (SOURCE, "sm_89", 2)]
+    assert len({Program(source, "fill", arch, {"VALUE": value}, {}).key for source, arch, value in programs}) == 4
+
+
+def test_a_damaged_entry_costs_one_warning_and_is_built_again(caplog):
+    program = Program(SOURCE, "fill", "sm_89", {"VALUE": 1}, {})
+    sound, path = program.build(), cache.kernel_folder() / f"{program.key}.bin"
+    path.write_bytes(path.read_bytes()[:-9])
+    assert program.build() == cache.peek(program.key) == sound
+    assert len(caplog.records) == 1
+
+
+def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file is in the way")
+    for value in (1, 2):
+        assert Program(SOURCE, "fill", "sm_89", {"VALUE": value}, {}).build().image
+    assert len(caplog.records) == 1
+
+
+def test_a_compiler_error_is_ours():
+    with pytest.raises(BuildError, match="VALUE"):
+        Program(SOURCE, "fill", "sm_89", {}, {}).build()
+
+
+@pytest.mark.parametrize("mode", kernels.Mode)
+def test_the_conversion_kernels_compile(mode):
+    assert [kernels.program(mode, half, arch).build().spill_bytes for half, arch in ((False, 89), (True, 90))] == [0, 0]
+
+
+def test_warmup_builds_each_serving_kernel_once_with_no_card():
+    same = sm90(schedule="TILE1D")
+    rows = row(1, 8), row(9, 16, config=same), row(17, 32, config=sm90(64, 32)), row(33, 64, config=TorchConfig())
+    write_table(table(*rows), user_tables_dir())
+    runs = [dispatch.warmup(device="h100", tables="mine") for _ in range(2)]
+    assert [(run.kernels, run.compiled, run.failures) for run in runs] == [(2, 2, ()), (2, 0, ())]
+    assert cache.peek(kernels.program(kernels.Mode.PER_TOKEN, False, 90).key)
+    assert dispatch.warmup(device="l40s").kernels == 0
+    with pytest.raises(InputError, match="nowhere"):
+        dispatch.warmup(device="h100", tables="nowhere")

@@ -1,0 +1,78 @@
+"""Rules that hold for the project as a whole."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dispatch
+import tuning_tables
+from tuner.cli.app import app
+
+ROOT = Path(__file__).parents[1]
+OURS = {"tuning_tables", "dispatch", "tuner", "server", "gemm_dispatch_server"}
+FORBIDDEN = {
+    "tuning_tables": OURS - {"tuning_tables"} | {"torch", "triton", "cuda"},
+    "dispatch": OURS - {"tuning_tables", "dispatch"} | {"optuna", "pandas", "fastapi"},
+    "server": OURS - {"tuning_tables"} | {"torch", "triton", "cuda"},
+    "tuner": {"server", "gemm_dispatch_server"},
+}
+COMMANDS = "sweep shapes tables show lookup bench verify diff plot misses warmup doctor import export serve push pull"
+COMMANDS += " promote rollback"
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_a_package_imports_only_what_it_may(package):
+    found = {(path.name, name) for path in (ROOT / package).rglob("*.py") for name in imported(path)}
+    breaches = {(file, name) for file, name in found if name in FORBIDDEN[package]}
+    assert breaches == ({("serve.py", "gemm_dispatch_server")} if package == "tuner" else set())
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import gemm_dispatch_server, tuner.cli.app", "torch optuna pandas"),
+        ("import dispatch; dispatch.lookup(1, 8, 16, device='h100')", "torch"),
+        ("import dispatch.vllm_plugin as plugin; plugin.register()", "torch vllm tuning_tables"),
+        ("import dispatch; dispatch.linear, dispatch.nn", "optuna pandas fastapi httpx"),
+    ],
+)
+def test_heavy_libraries_stay_unloaded(code, absent):
+    check = f"{code}; import sys; print(sorted(set({absent.split()}) & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
+
+
+def test_the_public_names_stay():
+    promised = "linear matmul scaled_mm mx_linear lookup stats reset_stats warmup patch configure reload nn mx"
+    assert set(dir(dispatch)) == {*promised.split(), "DISPATCH_HIT", "DISPATCH_MISS"}
+    assert all(getattr(package, name) is not None for package in (dispatch, tuning_tables) for name in package.__all__)
+    assert (dispatch.DISPATCH_HIT, dispatch.DISPATCH_MISS) == (1, 0)
+    assert {command.name for command in app.registered_commands} == set(COMMANDS.split())
+
+
+@pytest.mark.parametrize("command", COMMANDS.split())
+def test_each_command_has_examples(cli, command):
+    status, out, _ = cli(command, "--help")
+    assert status == 0
+    assert re.search(rf"Examples:\n.*tuner {command}", out)
+
+
+def test_docs_name_only_files_that_exist():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    linked = [page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
+    sources = [*pages, *(path for package in FORBIDDEN for path in (ROOT / package).rglob("*.py"))]
+    cited = r"\b((?:docs|benchmarks|examples|tools|tests)/[\w/]+\.\w+)"
+    named = [ROOT / name for source in sources for name in re.findall(cited, source.read_text())]
+    assert linked
+    assert [str(path) for path in linked + named if not path.exists()] == []

@@ -1,0 +1,139 @@
+import json
+from itertools import pairwise
+
+import optuna
+import pytest
+
+from dispatch.backends import Call, get_backend
+from tests.builders import H100
+from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer, true_us, usual_torch_us
+from tuner.measure import Status
+from tuner.measure.measurer import MeasureError
+from tuner.search.bucket import tune_bucket
+from tuner.search.contest import Experience, Referee
+from tuner.search.sampler import ModelSampler, PoolSampler
+from tuner.search.scope import Scope
+from tuner.search.studies import open_studies
+from tuner.search.trial_run import run_trials
+from tuner.sweep.job_runner import max_configs
+from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, TorchConfig, illegal_reason
+from tuning_tables.formats import max_can_express
+
+SM90 = Scope(("sm90",))
+WEIGHT = (Op.FP8_ROW, 4096, 4096)
+PROBLEM = Problem(Op.FP8_ROW, 128, 4096, 4096)
+
+
+@pytest.fixture
+def referee():
+    with open_studies(ENVIRONMENT, "test") as studies:
+        yield lambda measurer, scope=SM90: Referee(measurer, studies, scope, Experience())
+
+
+def searched(sampler_for, problem):
+    measurer = SyntheticMeasurer()
+    sampler = sampler_for(SM90.pool(measurer, problem))
+    outcomes = run_trials(optuna.create_study(sampler=sampler), sampler, measurer, problem, 24)
+    assert len({outcome.config for outcome in outcomes}) == 24
+    return min(outcome.time_us for outcome in outcomes) / min(true_us(problem, config) for config in sampler.pool)
+
+
+def test_the_model_learns_what_the_estimate_lacks_and_beats_chance():
+    problems = [PROBLEM._replace(m=m, n=n) for m in (8, 64, 256) for n in (2560, 7168)]
+    ours, chance = ([searched(kind, problem) for problem in problems] for kind in (ModelSampler, PoolSampler))
+    assert max(ours) < 1.02
+    assert sum(ours) < sum(chance)
+
+
+def test_a_search_starts_from_maxs_row_and_its_neighbours_winners(referee):
+    judge = referee(measurer := SyntheticMeasurer())
+    first = judge.contest(PROBLEM, 12, max_configs(PROBLEM))
+    assert measurer.raced[0][1] == max_configs(PROBLEM)[0]
+    measurer.raced.clear()
+    judge.contest(PROBLEM._replace(m=120), 12)
+    assert measurer.raced[0][1] == first.winner.config
+    assert not any(illegal_reason(config, PROBLEM.op, H100, 4096, 4096) for _, config, _ in measurer.raced)
+
+
+def test_a_failed_config_is_recorded_and_never_wins(referee):
+    judge = referee(SyntheticMeasurer(status=lambda _, config: Status.OK if config.splits else Status.WRONG))
+    verdict = judge.contest(PROBLEM._replace(k=16384, n=1024), 24)
+    trials = judge.studies.of(128).trials
+    assert verdict.winner.config.splits
+    assert {trial.state.name for trial in trials} == {"COMPLETE", "FAIL"}
+    assert all(
+        trial.params["tile_m"] == trial.user_attrs["outcome"]["config"]["block_tile_shape"][0] for trial in trials
+    )
+
+
+@pytest.mark.parametrize(("margin", "is_torch"), [(1.002, True), (1.05, False)])
+def test_a_win_within_the_noise_goes_to_torch(referee, margin, is_torch):
+    best = min(true_us(PROBLEM, each.config) for each in SM90.pool(SyntheticMeasurer(), PROBLEM))
+    verdict = referee(SyntheticMeasurer(lambda _: best * margin)).contest(PROBLEM, 40)
+    assert isinstance(verdict.winner.config, TorchConfig) == is_torch
+
+
+def test_a_kernel_that_the_table_has_wins_a_close_race(referee):
+    problem = PROBLEM._replace(m=8, n=28672)
+    judge = referee(SyntheticMeasurer())
+
+    def kernel(outcome):
+        return get_backend("sm90").build_key(outcome.config, Call.dense(problem), H100)
+
+    best, *others = judge.contest(problem, 60).finalists
+    runner_up = next(each for each in others if kernel(each) != kernel(best))
+    judge.experience.kernels.add(kernel(runner_up))
+    assert kernel(judge.contest(problem, 60).winner) == kernel(runner_up)
+
+
+@pytest.mark.parametrize("bucket", [STANDARD_BUCKETS[0], Bucket(513, 1024), STANDARD_BUCKETS[-1]])
+def test_a_buckets_rows_cover_it_exactly(referee, bucket):
+    spans = tune_bucket(referee(SyntheticMeasurer()), WEIGHT, bucket, 12)
+    assert (spans[0].bucket.m_min, spans[-1].bucket.m) == bucket
+    assert all(low.bucket.m + 1 == high.bucket.m_min for low, high in pairwise(spans))
+    assert all(span.bucket.holds(span.m) for span in spans)
+
+
+def test_a_boundary_is_added_where_it_pays(referee):
+    low, *_, high = tune_bucket(referee(SyntheticMeasurer()), WEIGHT, Bucket(513, 1024), 12)
+    problem = PROBLEM._replace(m=low.m)
+    assert true_us(problem, low.outcome.config) < 0.9 * true_us(problem, high.outcome.config)
+
+
+def test_the_low_end_goes_to_torch_where_it_loses(referee):
+    measurer = SyntheticMeasurer(lambda problem: 1 if problem.m <= 3 else usual_torch_us(problem))
+    spans = tune_bucket(referee(measurer), WEIGHT, Bucket(1, 8), 12)
+    assert [(span.bucket, span.outcome.config.backend) for span in spans] == [((1, 3), "torch"), ((4, 8), "sm90")]
+
+
+def test_batch_invariant_rows_sum_alike_even_where_torch_is_faster(referee):
+    judge = referee(SyntheticMeasurer(lambda _: 1), Scope(("sm90",), batch_invariant=True))
+    spans = [span for bucket in STANDARD_BUCKETS[::3] for span in tune_bucket(judge, (Op.BF16, 512, 8192), bucket, 6)]
+    assert {span.outcome.config.summation_order() for span in spans} == {("sm90", 1, None)}
+
+
+def test_a_max_compatible_sweep_tries_only_what_max_can_express(referee):
+    measurer = SyntheticMeasurer()
+    for m in (8, 2048):
+        referee(measurer, Scope(("sm90",), max_compatible=True)).contest(PROBLEM._replace(m=m), 12)
+    tried = {config for _, config, _ in measurer.raced} - {TorchConfig()}
+    assert len(tried) == 24
+    assert all(map(max_can_express, tried))
+
+
+def test_with_torch_ruled_out_and_nothing_right_it_is_an_error(referee):
+    judge = referee(SyntheticMeasurer(status=lambda *_: Status.WRONG), Scope(("sm90",), batch_invariant=True))
+    with pytest.raises(MeasureError, match="no config"):
+        judge.contest(PROBLEM, 4)
+
+
+def test_the_journal_is_optunas_own_and_survives_a_torn_line(private_home):
+    with open_studies(ENVIRONMENT, "test") as studies:
+        Referee(SyntheticMeasurer(), studies, SM90, Experience()).contest(PROBLEM, 5)
+    (path,) = private_home.rglob("test.log")
+    path.write_bytes(path.read_bytes() + json.dumps({"op_code": 4}).encode())
+    with open_studies(ENVIRONMENT, "test") as studies:
+        Referee(measurer := SyntheticMeasurer(), studies, SM90, Experience()).contest(PROBLEM, 7)
+    assert sum(rounds < 20 for *_, rounds in measurer.raced) == 2
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(path)))
+    assert sorted(summary.n_trials for summary in optuna.get_all_study_summaries(storage)) == [0, 7]

@@ -1,0 +1,142 @@
+import gzip
+import json
+from contextlib import suppress
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tuner.workloads import from_file
+from tuner.workloads.lists import reading
+from tuning_tables import InputError, Op
+
+RECORDS = [{"M": 16, "N": 4096, "K": 1024}, {"M": 1, "N": 512, "K": 2048}]
+TUNABLEOP = """Validator,PT_VERSION,2.11.0
+GemmTunableOp_BFloat16_TN,tn_4096_16_1024_ld_1024_1024_4096,Default,inf
+GemmAndBiasTunableOp_Half_TN,tn_512_7_256,Gemm_1,0.1,more
+ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,tn_2048_3_512_ld_512_512_2048_rw_1_bias_None
+ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,tn_2048_3_512_ld_512_512_2048_rw_0_bias_Half
+ScaledGemmTunableOp_Float8_e5m2_Float8_e4m3fn_Half_TN,tn_16_16_16_rw_0
+GemmStridedBatchedTunableOp_Half_TN,tn_64_64_64_B_8_ld_64_64_64
+GemmTunableOp_float_TN,tn_8_8_8
+GemmTunableOp_Half_NN,nn_8_8_8
+"""
+
+
+def call(kind, rows, columns, extra="", stamp=""):
+    operand = f"[type={kind} rows=1024 cols={{}} ld=1024]"
+    return (
+        f"{stamp}[cublasLt][77][Trace][cublasLtTSTMatmul] A=0X7F00 Adesc={operand.format(rows)} Bdesc={operand.format(columns)} "
+        f"Ddesc=[type=R_16BF rows={rows} cols={columns} ld={rows}] computeDesc=[computeType=COMPUTE_32F transa=OP_T{extra}]\n"
+    )
+
+
+CUBLASLT = (
+    "loading the model\n[cublasLt][77][Api][cublasLtMatmul] A=0X1\n"
+    + call("R_16BF", 4096, 16, stamp="[2026-01-01 10:00:00]") * 3
+    + call("R_8F_E4M3", 512, 2, " fastAccumulationMode=1")
+    + call("R_32F", 8, 8)
+)
+
+
+def read(folder, content, name="list", ops=()):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    workload = from_file(folder / name, ops=ops)
+    return [(each.op, each.m, each.n, each.k, each.count) for each in workload.shapes], dict(workload.skipped)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "M,N,K\n16,4096,1024\n1,512,2048",
+        "\ufeffOur shapes\r\n\r\nk;n;m;note\r\n1024;4096.0;16;a\r\n;;;\r\n2048; 512;1;\r\n",
+        'M\tN\tK\n16\t"4,096"\t1024\t\n\n1\t512\t2048\n'.encode("utf-16"),
+        gzip.compress(b"M,N,K\n16,4096,1024\n1,512,2048"),
+        json.dumps(RECORDS),
+        json.dumps({"shapes": RECORDS}, indent=2),
+        "\n".join(map(json.dumps, RECORDS)),
+        pd.DataFrame(RECORDS).to_parquet(),
+    ],
+    ids=range(8),
+)
+def test_a_plain_table_in_any_form(tmp_path, content):
+    assert read(tmp_path, content, ops=[Op.BF16]) == ([("bf16", 16, 4096, 1024, 1), ("bf16", 1, 512, 2048, 1)], {})
+    with pytest.raises(InputError, match="--op"):
+        read(tmp_path, content)
+
+
+def test_an_aiter_list_names_what_cannot_be_tuned(tmp_path):
+    text = "M,N,K,dtype,q_dtype_w\n1, 64,32,torch.bfloat16,\n2,64,32,torch.bfloat16,torch.int8\t\n3,64,32,torch.float32,\n0,8,8,half,\n"
+    assert read(tmp_path, text) == ([("bf16", 1, 64, 32, 1)], {"int8": 1, "fp32": 1, "empty": 1})
+
+
+def test_tunableops_m_is_our_n(tmp_path):
+    shapes, skipped = read(tmp_path, TUNABLEOP)
+    assert [shape[:4] for shape in shapes] == [
+        ("bf16", 16, 4096, 1024),
+        ("fp16", 7, 512, 256),
+        ("fp8_row", 3, 2048, 512),
+        ("fp8_tensor", 3, 2048, 512),
+    ]
+    assert [cause.split()[0] for cause in skipped] == ["float8_e5m2", "batched", "fp32", "layout"]
+    assert [shape[0] for shape in read(tmp_path, TUNABLEOP, ops=[Op.FP8_ROW_FAST])[0]] == ["fp8_row_fast"]
+
+
+def test_a_cublaslt_log_gives_counts(tmp_path):
+    assert read(tmp_path, CUBLASLT) == (
+        [("bf16", 16, 4096, 1024, 3), ("fp8_tensor_fast", 2, 512, 1024, 1)],
+        {"fp32": 1},
+    )
+
+
+def test_a_vllm_config_is_known_by_its_name(tmp_path):
+    text = json.dumps({"triton_version": "3", "1": {"BLOCK_SIZE_M": 16}, "64": {"BLOCK_SIZE_M": 64}})
+    name = "N=576,K=7168,device_name=NVIDIA_H100,dtype=fp8_w8a8,block_shape=[128, 128].json"
+    assert read(tmp_path, text, name)[0] == [("fp8_block", m, 576, 7168, 1) for m in (1, 64)]
+    with pytest.raises(InputError, match="renamed"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("name,age\nx,3", "line 1: not a shape list"),
+        ("M,N,K\n1,2,3\n1,2.5,3", "line 3: N must be a whole number"),
+        ("M,N,K\n1,2", "line 2"),
+        ("M,N,K\n-1,2,3", "line 2"),
+        ("M,N,K\n", "no products"),
+        (TUNABLEOP + "GemmTunableOp_Half_TN,Float16 256x256\n", "line 10: not a TunableOp entry"),
+        (CUBLASLT.replace("cols=2 ld=512", "ld=512"), "line 6"),
+        ("[[1, 2, 3]]", "entry 1"),
+        ("[" * 100_000, "not valid JSON"),
+        ("", "empty"),
+        (b"PK\x03\x04", "workbook"),
+    ],
+    ids=range(11),
+)
+def test_a_look_alike_is_refused_with_its_first_bad_line(tmp_path, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, content, ops=[Op.BF16])
+
+
+def test_distinct_shapes_have_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "MAX_DISTINCT", 1)
+    with pytest.raises(InputError, match="limit of 1"):
+        read(tmp_path, json.dumps(RECORDS))
+
+
+@pytest.mark.parametrize(
+    "text", [TUNABLEOP, CUBLASLT, json.dumps(RECORDS), "M,N,K,dtype,count\n1,8,8,half,2\n"], ids=range(4)
+)
+@given(
+    edits=st.lists(
+        st.tuples(st.floats(0, 1), st.integers(0, 9), st.text('[]{},_=";\n-09e.\x00²', max_size=4)), max_size=4
+    )
+)
+def test_damaged_input_gives_sound_shapes_or_a_clear_error(tmp_path, text, edits):
+    for share, cut, insert in edits:
+        at = int(share * len(text))
+        text = text[:at] + insert + text[at + cut :]
+    with suppress(InputError):
+        assert all(min(n, k, count) > 0 for _, _, n, k, count in read(tmp_path, text, ops=[Op.BF16])[0])

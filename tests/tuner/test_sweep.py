@@ -1,0 +1,202 @@
+import json
+import signal
+import subprocess
+import sys
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+
+from dispatch.cuda import driver
+from tests.builders import H100, row, sm90, table
+from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer
+from tests.waiting import wait_until
+from tuner.measure import Status
+from tuner.measure.measurer import CardLostError
+from tuner.measure.replay import RECORDINGS, ReplayMeasurer
+from tuner.measure.trials import read_trials, trials_dir
+from tuner.search.scope import Scope
+from tuner.sweep.budget import parse_duration
+from tuner.sweep.campaign import Campaign
+from tuner.sweep.job_runner import Settings
+from tuner.sweep.jobs import plan_jobs
+from tuner.sweep.venue import Venue
+from tuner.workloads import Shape
+from tuning_tables import STANDARD_BUCKETS, Index, InputError, Op, Problem, find_table, read_table, write_table
+from tuning_tables.files import user_tables_dir
+
+SHAPES = [Shape(Op.FP8_ROW, n, 4096) for n in (1024, 2048)]
+REPLAY = ("sweep", "--model", "llama-8b-fp8")
+
+
+@pytest.fixture(autouse=True)
+def no_card(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(driver, "card_count", lambda: 0)
+
+
+def swept(*measurers, seconds=None, ms=(8, 16, 64), **settings):
+    settings = Settings("mine", Scope(("sm90",)), **{"trials": 8} | settings)
+    campaign = Campaign(plan_jobs(SHAPES, ms), Venue(measurers), settings, user_tables_dir())
+    campaign.run(seconds)
+    return campaign
+
+
+class Lost(SyntheticMeasurer):
+    def race(self, problem, configs, rounds):
+        if problem.m > 8:
+            raise CardLostError("gone")
+        return super().race(problem, configs, rounds)
+
+
+def test_a_sweep_of_a_few_m_takes_only_their_buckets():
+    (job,) = plan_jobs([Shape(Op.FP8_ROW, 8, 16), Shape(Op.FP8_TENSOR, 8, 16, 9000)], [3, 5, 100])
+    assert [(task.bucket, task.wanted) for task in job] == [
+        ((1, 8), (3, 5)),
+        ((65, 128), (100,)),
+        ((4097, None), (9000,)),
+    ]
+    assert [task.bucket for task in plan_jobs(SHAPES)[0]] == list(STANDARD_BUCKETS)
+
+
+def test_finished_work_is_reused_only_on_the_same_card_and_versions():
+    first = swept(SyntheticMeasurer())
+    assert {each.origin.versions == {"driver": "1", "sm90": "a"} for each in first.table.rows} == {True}
+    assert (swept(again := SyntheticMeasurer()).table, again.raced) == (first.table, [])
+    for changes in ({"card": "Another"}, {"versions": {"driver": "2"}}):
+        assert not any(
+            each.resumed for each in swept(SyntheticMeasurer(environment=replace(ENVIRONMENT, **changes))).finished
+        )
+    assert not any(each.resumed for each in swept(SyntheticMeasurer(), fresh=True).finished)
+
+
+def test_what_crashed_is_kept_as_a_trial_and_not_tried_again():
+    crashing = SyntheticMeasurer(status=lambda _, config: Status.CRASHED if config.prefetch_bytes > 1500 else Status.OK)
+    swept(crashing)
+    swept(longer := SyntheticMeasurer(), trials=12)
+    crashed = {
+        (problem, config) for problem, config, _ in crashing.raced if getattr(config, "prefetch_bytes", 0) > 1500
+    }
+    assert crashed
+    assert not crashed & {(problem, config) for problem, config, _ in longer.raced}
+    assert (read_trials([trials_dir("h100-sxm", "mine")])["status"] == "crashed").sum() == len(crashed)
+
+
+def test_the_work_of_a_lost_card_goes_to_another():
+    with pytest.raises(CardLostError):
+        swept(Lost())
+    campaign = swept(Lost(), SyntheticMeasurer(), fresh=True)
+    assert len(campaign.finished) == campaign.tasks == 6
+    assert read_table(campaign.path) == campaign.table
+
+
+def test_a_spent_budget_stops_the_sweep_and_the_next_goes_on():
+    assert not swept(SyntheticMeasurer(), seconds=1e-9).finished
+    assert len(swept(SyntheticMeasurer(), seconds=3600).finished) == 6
+    assert [parse_duration(text) for text in ("90", "5m", "1h 30M", "2.5min")] == [90, 300, 5400, 150]
+    for text in ("", "soon", "-5m", "0s", "5d"):
+        with pytest.raises(InputError):
+            parse_duration(text)
+
+
+def test_with_no_card_it_replays_and_invents_nothing(cli, private_home):
+    status, out, _ = cli(*REPLAY, "--op", "fp8_row")
+    assert (status, out.startswith("No NVIDIA card was found")) == (0, True)
+    assert not user_tables_dir().exists()
+    made = find_table(str(private_home / "replayed" / "h100-sxm" / "llama_8b_fp8.json"))
+    recording, index = ReplayMeasurer.shipped("h100-sxm"), Index([made], "h100")
+    for each in made.table.rows:
+        outcome = recording.recorded(Problem(each.op, each.origin.m, each.n, each.k))[each.config]
+        assert (each.origin.kind, each.time_us) == ("replayed", round(outcome.time_us, 3))
+    assert all(index.lookup(m, 28672, 4096, "fp8_row").hit for m in (*range(1, 5000), 10**6))
+    assert sum(path.stat().st_size for path in RECORDINGS.iterdir()) < 5e6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("sweep",), "name one workload"),
+        (("sweep", "--model", "llama-9b"), "no such preset"),
+        (("sweep", "--weight", "48x4096", "--op", "bf16"), "no recording"),
+        (("sweep", "--weight", "40x4096", "--op", "fp8_row"), "multiples of 16"),
+        (("sweep", "--weight", "4096", "--op", "bf16"), "NxK"),
+        ((*REPLAY, "--device", "l40s"), "no recorded trials for l40s"),
+        ((*REPLAY, "--tp", "3"), "3"),
+        ((*REPLAY, "--m", "0"), "--m"),
+        ((*REPLAY, "--op", "int8"), "unknown op"),
+        ((*REPLAY, "--budget", "soon"), "length of time"),
+        ((*REPLAY, "--name", "../x"), "not a table name"),
+        ((*REPLAY, "--backend", "cutlass"), "unknown backend"),
+        ((*REPLAY, "--gpus", "all"), "needs an NVIDIA card"),
+        ((*REPLAY, "--push"), "needs a server"),
+        (("sweep", "--from-misses", "absent.jsonl"), "absent.jsonl"),
+        (("bench",), "needs an NVIDIA card"),
+        (("verify", "llama_8b_fp8"), "needs an NVIDIA card"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(cli, private_home, arguments, cause):
+    status, _, err = cli(*arguments)
+    assert (status, err.count("\n"), list(private_home.iterdir())) == (2, 1, [])
+    assert cause in err
+
+
+def test_replayed_rows_never_replace_real_ones(cli, tmp_path):
+    write_table(table(row(), name="llama_8b_fp8"), tmp_path)
+    assert "would replace real ones" in cli(*REPLAY, "--out", tmp_path).err
+    assert "which dispatch reads" in cli(*REPLAY, "--out", user_tables_dir()).err
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_sweeps_into_one_table_all_survive_and_a_stopped_one_goes_on(cli, tmp_path, stop):
+    ops, path = (
+        ["fp8_row", "fp8_row_fast", "fp8_tensor", "fp8_tensor_fast"],
+        tmp_path / "h100-sxm" / "llama_8b_fp8.json",
+    )
+    commands = [[*REPLAY, "--op", op, "--out", tmp_path, "--json", *["--m", "1"] * (op != ops[0])] for op in ops]
+    commands = commands if stop == signal.SIGKILL else commands[:1]
+    sweeps = [
+        subprocess.Popen([sys.executable, "-m", "tuner", *command], stdout=subprocess.DEVNULL) for command in commands
+    ]
+    finished = wait_until(lambda: path.exists() and [each for each in read_table(path).rows if each.op == ops[0]])
+    sweeps[0].send_signal(stop)
+    assert [sweep.wait() for sweep in sweeps] == [-9 if stop == signal.SIGKILL else 130, 0, 0, 0][: len(sweeps)]
+    report = json.loads(cli(*commands[0]).out)
+    assert 0 < report["resumed"] < report["buckets"]
+    rows = read_table(path).rows
+    assert all(each in rows for each in finished)
+    assert len({each.key for each in rows}) == 4 * len(commands)
+
+
+def test_misses_are_swept_for_this_card(cli, tmp_path):
+    lines = [
+        {"device": "h100", "op": "fp8_row", "m": 40, "n": 4096, "k": 4096, "curable": True},
+        {"device": "l40s", "op": "fp8_row", "m": 1, "n": 4096, "k": 4096, "count": 3},
+        {"device": "cpu", "op": "float32", "m": 1, "n": 8, "k": 8, "curable": False, "reason": "no kernels"},
+    ]
+    (tmp_path / "misses").write_text("\n".join(map(json.dumps, lines)))
+    status, out, err = cli("sweep", "--from-misses", tmp_path / "misses", "--json")
+    rows = read_table(json.loads(out)["path"]).rows
+    assert (status, rows[0].m_min, rows[-1].m) == (0, 33, 64)
+    assert "skipped 3 that cannot be tuned: missed on l40s" in err
+    assert "skipped 1 that cannot be tuned: no kernels" in err
+
+
+def test_compile_only_needs_no_card(cli):
+    status, out, _ = cli(
+        "sweep", "--device", "l40s", "--compile-only", "--op", "fp8_row", "--m", "16", "--trials", "3", "--json"
+    )
+    report = json.loads(out)
+    assert (status, report["rejected"]) == (0, 0)
+    assert report["compiled"] >= 3
+    assert 0 < report["max_shared_bytes"] <= 99 << 10
+
+
+def test_verify_fails_on_a_bad_row_and_fix_retunes_only_that(cli, monkeypatch, tmp_path):
+    bad = sm90(64, 8)
+    path = write_table(table(row(1, 8), row(9, 40, config=bad)), tmp_path)
+    measurer = SyntheticMeasurer(lambda _: 99, lambda _, config: Status.WRONG if config == bad else Status.OK)
+    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Card(0, "H100", "h100-sxm", H100, "")])
+    monkeypatch.setattr("tuner.sweep.venue.open_venue", lambda _: nullcontext(Venue([measurer])))
+    assert [cli("verify", path, *flags).status for flags in ([], ["--fix"], [])] == [1, 0, 0]
+    kept, *mended = read_table(path).rows
+    assert (kept, mended[0].m_min, mended[-1].m) == (row(1, 8), 9, 40)

@@ -1,0 +1,113 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.builders import H100, row, sm90, table
+from tuning_tables import Entry, Index, InputError, TorchConfig, device_slug, find_table, load_catalog, write_table
+from tuning_tables.catalog import Tier, split_sources
+from tuning_tables.files import user_tables_dir
+
+
+def winner(*entries, m=8, device="h100", **options):
+    return Index(entries, device, **options).lookup(m, 512, 256, "fp8_row")
+
+
+def entry(name, *rows, tier=Tier.USER, named=False, **fields):
+    return Entry(table(*(rows or [row()]), name=name, **fields), name, tier, named=named)
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=12, unique=True), st.booleans(), st.integers(1, 70))
+def test_lookup_agrees_with_a_plain_search(edges, open_ended, m):
+    edges.sort()
+    rows = [row(low, high - 1) for low, high in zip(edges[::2], edges[1::2], strict=False)]
+    rows[-1] = replace(rows[-1], m=None) if open_ended else rows[-1]
+    assert winner(entry("a", *rows), m=m).row == next((each for each in rows if each.bucket.holds(m)), None)
+
+
+def test_precedence_is_device_then_source_then_exactness_then_age():
+    old, new = row(date="2020-01-01"), row(date="2026-06-01")
+    order = [
+        entry("configured wildcard", row(n=-1, k=-1), tier=Tier.CONFIGURED),
+        entry("user new", new),
+        entry("user old", old),
+        entry("user wildcard", row(n=-1, k=-1, date="2027-01-01")),
+        entry("shipped", new, tier=Tier.SHIPPED),
+        entry("borrowed", new, tier=Tier.CONFIGURED, device="h200"),
+    ]
+    assert [match.entry for match in winner(*reversed(order)).matches] == order
+    assert "borrowed from h200" in winner(order[-1]).reason
+
+
+def test_a_row_that_cannot_run_falls_through():
+    small = H100.model_copy(update={"shared_bytes": 100_000})
+    deep = entry("deep", row(config=sm90(num_pipeline_stages=12)), tier=Tier.CONFIGURED)
+    assert winner(deep, entry("shallow"), limits=small).table == "shallow"
+    assert "bytes of shared memory" in winner(deep, limits=small).reason
+
+
+def test_opt_in_tables_and_replayed_rows_serve_only_when_asked_for():
+    assert "only when named" in winner(entry("a", opt_in=True)).reason
+    assert winner(entry("a", opt_in=True, named=True)).hit
+    assert not winner(entry("a", row(kind="replayed"))).hit
+    assert winner(entry("a", row(kind="replayed")), allow_replayed=True).hit
+
+
+def test_a_hopper_row_is_a_miss_on_ada_with_its_reason():
+    for config in (sm90(), TorchConfig()):
+        found = winner(entry("a", row(config=config)), device="NVIDIA L40S")
+        assert (found.status, int(found)) == ("miss", 0)
+        assert "is for h100-sxm (sm_90), and l40s is sm_89" in found.reason
+
+
+def test_a_row_from_other_versions_serves_and_is_stale():
+    found = winner(
+        entry("a", row(versions={"driver": "570", "torch": "2.11"})), versions={"driver": "580", "torch": "2.11"}
+    )
+    assert (found.hit, found.stale) == (True, ("driver 570 is now 580",))
+
+
+def test_batch_invariant_rows_are_apart_and_come_from_one_table():
+    first = entry("first", row(1, 64, invariant=True), tier=Tier.CONFIGURED)
+    index = Index([first, entry("second", row(1, None, invariant=True))], "h100")
+    assert [index.lookup(m, 512, 256, "fp8_row", True).table for m in (64, 65)] == ["first", None]
+    assert not index.lookup(8, 512, 256, "fp8_row").hit
+
+
+def test_maxs_wildcards_admit_only_the_llama_8b_shapes():
+    index = Index([find_table("max_llama_8b_fp8")], "h100")
+    assert [index.lookup(m, 6144, 4096, "fp8_tensor").row.m for m in (128, 129, 1025)] == [128, 1024, None]
+    assert not index.lookup(128, 5120, 4096, "fp8_tensor").hit
+
+
+@pytest.mark.parametrize(
+    ("name", "slug"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100-sxm"),
+        ("H100", "h100-sxm"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA L40", "l40"),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "h100-80gb-hbm3-mig-1g-10gb"),
+    ],
+)
+def test_device_names(name, slug):
+    assert device_slug(name) == device_slug(slug) == slug
+
+
+@pytest.mark.parametrize("name", ["", "../h100", "a/b", "x" * 100])
+def test_a_device_name_cannot_be_a_path(name):
+    with pytest.raises(InputError):
+        device_slug(name)
+
+
+def test_the_search_order_and_its_faults(tmp_path):
+    write_table(table(row(), name="given"), tmp_path)
+    write_table(table(row(), name="own"), user_tables_dir())
+    (tmp_path / "h100-sxm" / "broken.json").write_text("{")
+    catalog = load_catalog(split_sources(f"{tmp_path}:max_llama_8b_fp8, nowhere"))
+    assert [each.table.name for each in catalog.entries[:3]] == ["given", "max_llama_8b_fp8", "own"]
+    assert [fault.partition(":")[0].rpartition("/")[2] for fault in catalog.faults] == ["broken.json", "nowhere"]
+    assert split_sources("http://127.0.0.1:1?channel=canary,/a b") == ["http://127.0.0.1:1?channel=canary", "/a b"]

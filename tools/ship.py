@@ -1,0 +1,42 @@
+"""Makes the sweeps under a DISPATCH_HOME the shipped ones: `python tools/ship.py HOME`.
+
+Each table is merged into the shipped one of its name, and its trials replace those of the same weights in the
+recording that machines with no card replay.
+"""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tuner.measure.replay import RECORDINGS
+from tuner.measure.trials import SCHEMA, read_trials
+from tuning_tables import OriginKind, read_table
+from tuning_tables.codec import dumps
+from tuning_tables.files import SHIPPED_TABLES, write_atomically
+
+WEIGHT = ["op", "n", "k"]
+
+
+def main(home: Path) -> None:
+    for path in sorted((home / "tables").glob("*/*.json")):
+        table = read_table(path)
+        if any(row.origin.kind is not OriginKind.MEASURED for row in table.rows):
+            raise SystemExit(f"{path} has rows that were not measured")
+        shipped = SHIPPED_TABLES / table.device / path.name
+        write_atomically(shipped, dumps(read_table(shipped).merged_with(table) if shipped.exists() else table).encode())
+        recording = RECORDINGS / f"{table.device}.parquet"
+        new = read_trials([home / "trials" / table.device / table.name]).drop_duplicates()
+        old = read_trials([recording] if recording.exists() else [])
+        kept = old[~old.set_index(WEIGHT).index.isin(new.set_index(WEIGHT).index)]
+        trials = pd.concat([kept, new]).sort_values([*WEIGHT, "m"], kind="stable")
+        RECORDINGS.mkdir(exist_ok=True)
+        columns = pa.Table.from_pandas(trials, SCHEMA, preserve_index=False).replace_schema_metadata()
+        pq.write_table(columns, recording, compression="zstd", compression_level=19, dictionary_pagesize_limit=1 << 24)
+        print(f"{shipped}: {len(table.rows)} rows, {len(new)} trials")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
