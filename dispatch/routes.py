@@ -72,7 +72,7 @@ class Slot:
         self._runtime, self.extra = now, extra
         self.routes: dict[Hashable, Route] = {}
         self.only: Route | None = Route(Tally())
-        if subject is None or now.settings.disable or not all(0 < size <= MAX_DIMENSION for size in subject[1:4]):
+        if subject is None or now.settings.disable or not all(map(_is_extent, subject[1:4])):
             return  # not counted: torch gives the empty result, or the error
         self.subject = subject
         place = subject.device.index if _is_card(subject.device) else subject.device.type
@@ -168,6 +168,11 @@ def add_slot(key: Hashable, subject: Subject | None, extra: Any = None) -> Slot:
         if subject and subject.op in TUNABLE_OPS and _is_card(subject.device):
             now.wanted.add((subject.device.index, (Op(subject.op), *subject[1:4])))
         return slot
+
+
+def _is_extent(size: object) -> bool:
+    """A nested tensor's sizes are symbols."""
+    return type(size) is int and 0 < size <= MAX_DIMENSION
 
 
 def _lost_to(rival: str | None, row: Row | None) -> str | None:

@@ -154,7 +154,7 @@ def test_options_win_over_the_environment_and_bad_ones_change_nothing(monkeypatc
     with pytest.raises(MissError, match="tuner sweep --weight 8x16"):
         dispatch.linear(normal(2, 16), normal(8, 16))
     dispatch.configure(disable=True)
-    for bad in ({"on_miss": "guess"}, {"table": "x"}, {"tables": "http://"}, {"tables": 5}):
+    for bad in ({"on_miss": "guess"}, {"table": "x"}, {"tables": "http://host?channel=beta"}, {"tables": 5}):
         with pytest.raises(InputError):
             dispatch.configure(**bad)
     dispatch.linear(normal(2, 16), normal(8, 16))
@@ -185,7 +185,8 @@ def test_lookup_follows_the_tables_and_the_settings(tmp_path, caplog):
 
 
 def test_the_miss_file_survives_a_kill(tmp_path):
-    code = "import dispatch, time, torch; x = torch.ones(4, 8).bfloat16(); dispatch.linear(x, x.repeat(2, 1)); time.sleep(99)"
+    code = "import dispatch, time, torch; x = torch.ones(4, 8).bfloat16()\n"
+    code += "dispatch.linear(x, x.repeat(2, 1)); time.sleep(99)"
     path = tmp_path / "new folder" / "misses"
     with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"DISPATCH_MISS_FILE": str(path)}) as child:
         wait_until(lambda: path.exists() and path.stat().st_size)
@@ -197,9 +198,16 @@ def test_a_forked_worker_writes_its_own_counts_and_not_its_parents(tmp_path):
     dispatch.configure(miss_file=tmp_path / "misses")
     x = normal(8, 8)
     dispatch.linear(x, x)
-    child = multiprocessing.get_context("fork").Process(target=lambda: [dispatch.linear(x, x) for _ in range(5)])
+
+    def work():
+        torch.set_num_threads(1)  # OpenMP's own threads do not survive a fork
+        for _ in range(5):
+            dispatch.linear(x, x)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
     child.start()
-    child.join()
+    child.join(60)
+    child.kill()
     runtime.reset()
     assert [miss.count for miss in read_misses(tmp_path / "misses").misses] == [6]
 

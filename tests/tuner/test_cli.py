@@ -38,7 +38,7 @@ def test_show_and_tables(cli):
     write_table(mine := table(row(card="[bold]x[/]")), user_tables_dir())
     assert answer(cli, "show", "mine") == codec.to_json(mine)
     assert "sm90 64x64x128" in cli("show", "mine").out
-    assert [(each["name"], each["source"]) for each in answer(cli, "tables")][0] == ("mine", "user")
+    assert answer(cli, "tables")[0].items() >= {("name", "mine"), ("source", "user")}
     assert {each["device"] for each in answer(cli, "tables", "--device", "h200")} == {"h200"}
 
 

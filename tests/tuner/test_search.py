@@ -56,10 +56,10 @@ def test_a_search_starts_from_maxs_row_and_its_neighbours_winners(referee):
 
 
 def test_a_failed_config_is_recorded_and_never_wins(referee):
-    judge = referee(SyntheticMeasurer(status=lambda _, config: Status.OK if config.splits else Status.WRONG))
+    judge = referee(SyntheticMeasurer(status=lambda _, config: Status.WRONG if config.swap_operands else Status.OK))
     verdict = judge.contest(PROBLEM._replace(k=16384, n=1024), 24)
     trials = judge.studies.of(128).trials
-    assert verdict.winner.config.splits
+    assert not verdict.winner.config.swap_operands
     assert {trial.state.name for trial in trials} == {"COMPLETE", "FAIL"}
     assert all(
         trial.params["tile_m"] == trial.user_attrs["outcome"]["config"]["block_tile_shape"][0] for trial in trials

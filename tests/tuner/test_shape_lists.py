@@ -27,8 +27,10 @@ GemmTunableOp_Half_NN,nn_8_8_8
 def call(kind, rows, columns, extra="", stamp=""):
     operand = f"[type={kind} rows=1024 cols={{}} ld=1024]"
     return (
-        f"{stamp}[cublasLt][77][Trace][cublasLtTSTMatmul] A=0X7F00 Adesc={operand.format(rows)} Bdesc={operand.format(columns)} "
-        f"Ddesc=[type=R_16BF rows={rows} cols={columns} ld={rows}] computeDesc=[computeType=COMPUTE_32F transa=OP_T{extra}]\n"
+        f"{stamp}[cublasLt][77][Trace][cublasLtTSTMatmul] A=0X7F00 "
+        f"Adesc={operand.format(rows)} Bdesc={operand.format(columns)} "
+        f"Ddesc=[type=R_16BF rows={rows} cols={columns} ld={rows}] "
+        f"computeDesc=[computeType=COMPUTE_32F transa=OP_T{extra}]\n"
     )
 
 
@@ -67,7 +69,8 @@ def test_a_plain_table_in_any_form(tmp_path, content):
 
 
 def test_an_aiter_list_names_what_cannot_be_tuned(tmp_path):
-    text = "M,N,K,dtype,q_dtype_w\n1, 64,32,torch.bfloat16,\n2,64,32,torch.bfloat16,torch.int8\t\n3,64,32,torch.float32,\n0,8,8,half,\n"
+    text = "M,N,K,dtype,q_dtype_w\n1, 64,32,torch.bfloat16,\n2,64,32,torch.bfloat16,torch.int8\t\n"
+    text += "3,64,32,torch.float32,\n0,8,8,half,\n"
     assert read(tmp_path, text) == ([("bf16", 1, 64, 32, 1)], {"int8": 1, "fp32": 1, "empty": 1})
 
 

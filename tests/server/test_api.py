@@ -1,0 +1,141 @@
+import json
+
+import pytest
+
+from tests.builders import row, sm90, table
+from tests.serving import HOST_TOKEN, bearer
+from tuning_tables import codec, write_table
+from tuning_tables.formats import import_tables
+
+MINE = "/v1/tables/h100-sxm/mine"
+ASKED = {"m": 8, "n": 512, "k": 256, "op": "fp8_row", "device": "h100"}
+MISS = ASKED | {"count": 3}
+
+
+def put(client, content, path=MINE, **options):
+    return client.put(path, content=codec.dumps(content), **options)
+
+
+def test_an_upload_comes_back_in_every_format(start, tmp_path):
+    client, mine = start(), table(row())
+    assert [put(client, mine).status_code for _ in range(2)] == [201, 200]
+    assert client.get("/v1/tables/H100/mine").text == codec.dumps(mine)
+    for format in ("csv", "parquet", "mojo"):
+        (tmp_path / "file").write_bytes(client.get(MINE, params={"format": format}).content)
+        assert import_tables(tmp_path / "file").tables[0].rows[0].config == sm90()
+    second = client.get("/v1/tables", params={"limit": 1, "offset": 1, "device": "h100"})
+    assert ([each["name"] for each in second.json()], second.headers["X-Total-Count"]) == (["shipped"], "2")
+
+
+def test_etags_make_polling_cheap_and_stop_overwrites(start):
+    client = start()
+    tag = put(client, table(row()), headers={"If-None-Match": "*"}).headers["ETag"]
+    polls = [(path, {"If-None-Match": client.get(path).headers["ETag"]}) for path in (MINE, "/v1/tables")]
+    assert [client.get(path, headers=known).status_code for path, known in polls] == [304, 304]
+    assert [put(client, table(row(1, m)), headers={"If-Match": tag}).status_code for m in (8, 9)] == [201, 412]
+    assert put(client, table(row()), headers={"If-None-Match": "*"}).status_code == 412
+    assert [client.get(path, headers=known).status_code for path, known in polls] == [200, 200]
+    assert client.get(f"{MINE}/diff?from=1&to=2").json()["counts"] == {"removed": 1}
+
+
+def test_lookups_answer_as_the_command_line_does(start, cli, tmp_path):
+    client, path = start(), write_table(table(row()), tmp_path)
+    put(client, table(row()))
+    for asked in (ASKED, ASKED | {"m": 99}, ASKED | {"device": "l40s"}):
+        options = ("--op", asked["op"], "--device", asked["device"], "--table", path, "--json")
+        expected = json.loads(cli("lookup", asked["m"], 512, 256, *options).out)
+        answers = [client.get("/v1/lookup", params=asked | more).json() for more in ({}, {"channel": "stable"})]
+        answers += [
+            client.post("/v1/lookup", json=body).json()[1] for body in ([ASKED, asked], {"problems": [ASKED, asked]})
+        ]
+        assert answers == [expected] * 4
+
+
+def test_a_cured_miss_leaves_the_list_and_captured_ones_rank_apart(start):
+    client = start()
+    client.post(
+        "/v1/misses",
+        json=[
+            MISS,
+            MISS | {"n": 4096},
+            MISS | {"captured": True, "n": 16},
+            MISS | {"op": 'x"}', "device": "a1", "count": 1},
+        ],
+    )
+    assert [(each["n"], bool(each["cure"])) for each in client.get("/v1/misses").json()] == [
+        (4096, True),
+        (512, True),
+        (512, False),
+    ]
+    put(client, table(row()))
+    assert [
+        [each["n"] for each in client.get(f"/v1/misses?device=h100&captured={kind}").json()] for kind in (0, 1)
+    ] == [[4096], [16]]
+    metrics = client.get("/metrics").text
+    assert 'gemm_dispatch_misses_total{device="h100-sxm",op="fp8_row"} 9.0' in metrics
+    assert 'gemm_dispatch_misses_total{device="other",op="other"} 1.0' in metrics
+
+
+@pytest.mark.parametrize(
+    ("settings", "token", "statuses"),
+    [
+        ({}, "wrong", [200, 401, 401]),
+        ({}, HOST_TOKEN, [200, 200, 403]),
+        ({"private_reads": True}, "wrong", [401, 401, 401]),
+        ({"private_reads": True}, HOST_TOKEN, [200, 200, 403]),
+        ({"token": None, "host_token": None}, "any", [200, 200, 403]),
+    ],
+)
+def test_who_may_read_report_and_publish(start, settings, token, statuses):
+    client = start(**settings)
+    client.headers.update(bearer(token))
+    answers = (
+        client.get("/v1/lookup", params=ASKED),
+        client.post("/v1/misses", json=[MISS]),
+        put(client, table(row())),
+    )
+    assert [answer.status_code for answer in answers] == statuses
+    assert (client.post(f"{MINE}/rollback").status_code, client.get("/healthz").status_code) == (statuses[2], 200)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "status", "cause"),
+    [
+        ("PUT", MINE, codec.dumps(table(row(config=sm90(num_pipeline_stages=30)))), 422, "row 1"),
+        ("PUT", MINE, codec.dumps(table(row(kind="replayed"))), 422, "--allow-replayed"),
+        ("PUT", MINE, codec.dumps(table(name="other")), 422, "the path says"),
+        ("PUT", MINE, "[" * 100_000, 422, "limit of 16"),
+        ("PUT", MINE, b"\xff\xff\xff\xff\xff", 422, "not text"),
+        ("PUT", "/v1/tables/h100/..%5Cx", "{}", 422, "not a table name"),
+        ("POST", "/v1/lookup", "[" * 17 + "]" * 17, 422, "limit of 16"),
+        ("POST", "/v1/lookup", json.dumps([ASKED] * 10_001), 422, "limit of 10000"),
+        ("POST", "/v1/lookup", '[{"m": NaN, "n": 1, "k": 1}]', 422, "m"),
+        ("POST", "/v1/misses", " " * (9 << 20), 413, "limit of 8 MB"),
+        ("POST", "/v1/misses", '{"host": "\\ud800"}', 422, "host"),
+        ("GET", "/v1/lookup?m=0&n=1&k=1", None, 422, "query.m"),
+        ("GET", "/v1/lookup?m=1&m=1&n=1&op=bf16&device=h100", None, 422, "query.k"),
+        ("GET", MINE, None, 404, "no table"),
+    ],
+    ids=range(14),
+)
+def test_a_refusal_names_its_cause(start, method, path, body, status, cause):
+    client = start()
+    answer = client.request(method, path, content=body, headers={"Content-Type": "application/json"})
+    assert (answer.status_code, len(client.get("/v1/tables").json())) == (status, 1)
+    assert cause in answer.json()["detail"]
+
+
+def test_the_rate_has_a_limit(start):
+    client = start(writes_per_second=1)
+    *_, last = (client.post("/v1/misses", json=[]) for _ in range(30))
+    assert (last.status_code, last.headers["Retry-After"], client.get("/v1/tables").status_code) == (429, "1", 200)
+
+
+def test_a_shipped_table_follows_the_release_until_somebody_publishes_it(start, tmp_path):
+    path = "/v1/tables/h100-sxm/shipped"
+    start()
+    write_table(table(row(n=72), name="shipped"), tmp_path / "shipped")
+    put(client := start(), table(name="shipped"), path)
+    assert [each["shipped"] for each in client.get(f"{path}/revisions").json()] == [False, True, True]
+    write_table(table(row(n=80), name="shipped"), tmp_path / "shipped")
+    assert start().get(path).json()["rows"] == []

@@ -1,0 +1,175 @@
+"""Real server processes, and real dispatchers that follow them."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+import torch
+
+import dispatch
+from dispatch import runtime
+from tests.builders import row, table
+from tests.serving import HOST_TOKEN, TOKEN, bearer, running_server
+from tests.waiting import wait_until
+from tuning_tables import read_table, write_table
+from tuning_tables.misses import Miss
+from tuning_tables.remote import Client, ServerError
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNER_TOKEN", TOKEN)
+    monkeypatch.setenv("DISPATCH_CACHE_DIR", str(tmp_path / "cache"))
+    with running_server(tmp_path / "data", "--allow-replayed") as server:
+        yield server
+        runtime.reset()
+
+
+def follow(url, **options):
+    dispatch.configure(tables=url, token=HOST_TOKEN, poll_seconds=0.1, **options)
+
+
+def served_m():
+    found = dispatch.lookup(1, 512, 256, device="h100")
+    return found.row and found.row.m
+
+
+def test_the_whole_loop_on_replayed_trials(server, cli, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.venue.usable_cards", list)
+    client, x = Client(server.url, TOKEN), torch.ones(8, 8, dtype=torch.bfloat16)
+    client.publish(table(name="llama_8b_fp8"), merge=False)
+    follow(server.url, allow_replayed=True)
+    for _ in range(3):
+        dispatch.linear(x, x)
+    runtime.current().records.miss(Miss(device="h100", op="fp8_row", m=20, n=6144, k=4096)).count += 5
+    wait_until(lambda: sorted(miss.count for miss in client.misses()) == [3, 5])
+    client.publish(table(row(), name="misses"))
+    assert cli("sweep", "--from-misses", server.url, "--push").status == 0
+    wait_until(lambda: dispatch.lookup(20, 6144, 4096, device="h100").table == "misses")
+    assert (served_m(), [miss.device for miss in client.misses()]) == (64, ["cpu"])
+
+
+@pytest.mark.gpu
+def test_the_whole_loop_on_the_card(server):
+    follow(server.url)
+    a, weight = (torch.randn(rows, 3072, device="cuda").to(torch.float8_e4m3fn) for rows in (12, 5136))
+    operands = (a, weight.t(), torch.ones(12, 1, device="cuda"), torch.ones(1, 5136, device="cuda"))
+    missed, client = dispatch.scaled_mm(*operands), Client(server.url)
+    wait_until(client.misses)
+    subprocess.run(
+        [sys.executable, "-m", "tuner", "sweep", "--from-misses", server.url, "--push", "--trials", "6"], check=True
+    )
+    wait_until(lambda: dispatch.scaled_mm(*operands) is not None and dispatch.stats().hits)
+    torch.testing.assert_close(dispatch.scaled_mm(*operands), missed, rtol=0.02, atol=0.5)
+    assert (dispatch.stats().by_row[0].table, client.misses()) == ("misses", [])
+
+
+def test_hosts_follow_channels_and_pins_and_outlive_the_server(server, cli, tmp_path):
+    where = ("--server", server.url)
+    for m, channel in ((8, "stable"), (16, "canary")):
+        assert cli("push", write_table(table(row(1, m)), tmp_path), *where, "--channel", channel).status == 0
+    for query, m in (("?channel=canary", 16), ("?pin=h100/mine@2", 16), ("", 8)):
+        follow(server.url + query, startup_seconds=60)
+        assert served_m() == m
+    for command, m in (("promote", 16), ("rollback", 8)):
+        assert cli(command, "mine", *where).status == 0
+        wait_until(lambda m=m: served_m() == m)
+    assert cli("rollback", "mine", *where).status == 2
+    (pulled,) = json.loads(
+        cli("pull", "mine", *where, "--channel", "canary", "--out", tmp_path / "pulled", "--json").out
+    )
+    assert read_table(pulled["path"]) == table(row(1, 8))
+    server.kill()
+    follow(server.url)
+    assert served_m() == 8
+
+
+def test_publishers_at_once_merge_and_what_was_acknowledged_survives_a_kill(tmp_path, database_url):
+    flags = ("--database", database_url) if database_url else ()
+    with running_server(tmp_path, *flags) as server, ThreadPoolExecutor(5) as pool:
+        list(pool.map(lambda m: Client(server.url, TOKEN).publish(table(row(m, m))), range(1, 6)))
+        server.kill()
+    with running_server(tmp_path, *flags, "--workers", "2") as server:
+        assert len(httpx.get(f"{server.url}/v1/tables/h100/mine").json()["rows"]) == 5
+
+
+def test_200_hosts_at_once_lose_no_count(server):
+    start = threading.Barrier(200)
+    with httpx.Client(headers=bearer(HOST_TOKEN), limits=httpx.Limits(max_connections=200), timeout=120) as http:
+
+        def host(number):
+            start.wait()
+            for sequence in (1, 1, 2):
+                misses = [{"device": "h100", "op": "bf16", "m": 1, "n": n, "k": 8, "count": 7} for n in (8, 16)]
+                http.post(
+                    f"{server.url}/v1/misses", json={"host": str(number), "sequence": sequence, "misses": misses}
+                ).raise_for_status()
+
+        with ThreadPoolExecutor(200) as pool:
+            list(pool.map(host, range(200)))
+    assert [miss.count for miss in Client(server.url).misses()] == [2800, 2800]
+
+
+def test_a_report_whose_answer_is_lost_counts_once(server, monkeypatch):
+    real, sent = Client.report, []
+
+    def lossy(self, report):
+        real(self, report)
+        sent.append(report)
+        if len(sent) % 2:
+            raise ServerError("the answer was lost")
+
+    monkeypatch.setattr(Client, "report", lossy)
+    follow(server.url)
+    dispatch.linear(*[torch.ones(8, 8).bfloat16()] * 2)
+    wait_until(lambda: sum(bool(report["misses"]) for report in sent) == 2)
+    assert [miss.count for miss in Client(server.url).misses()] == [1]
+
+
+@pytest.mark.parametrize("manner", ["nonsense", "silence", "patience"])
+def test_a_bad_server_never_breaks_a_product(manner, caplog):
+    requests, done = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.command)
+            if manner == "silence":
+                done.wait()
+            self.send_response(429 if manner == "patience" else 200)
+            self.send_header("Retry-After", "600")
+            self.end_headers()
+            self.wfile.write(b'[{"device": "../x"}]')
+
+        do_POST = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        follow(f"http://127.0.0.1:{mock.server_port}", startup_seconds=0.2)
+        x = torch.ones(8, 8).bfloat16()
+        assert dispatch.linear(x, x).sum() == 512
+        wait_until(lambda: requests and (manner == "silence" or caplog.records))
+        done.wait(0.5)
+        assert manner != "patience" or requests == ["GET"]
+        assert len(caplog.records) <= 2
+        done.set()
+        runtime.reset()
+        mock.shutdown()
+
+
+def test_no_request_gives_a_server_error(server, tmp_path):
+    command = [
+        sys.executable,
+        "-c",
+        "from schemathesis.cli import schemathesis; schemathesis()",
+        "run",
+        f"{server.url}/openapi.json",
+    ]
+    command += ["--checks", "not_a_server_error,status_code_conformance,response_schema_conformance", "--seed", "1"]
+    command += ["--max-examples", "25", "--phases", "examples,coverage,fuzzing", "-H", f"Authorization: Bearer {TOKEN}"]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stdout[-6000:]

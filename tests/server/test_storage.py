@@ -1,0 +1,118 @@
+"""One suite for SQLite and PostgreSQL."""
+
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from gemm_dispatch_server.errors import RefusalError
+from gemm_dispatch_server.schemas import Report
+from gemm_dispatch_server.storage import Database, ReportStore, TableStore
+from gemm_dispatch_server.storage.schema import metadata
+from tests.builders import row, table
+from tuning_tables import InputError
+from tuning_tables.misses import Miss
+
+MINE = ("h100-sxm", "mine")
+
+
+@pytest.fixture
+def replicas(tmp_path, database_url):
+    """Two that start together on one database."""
+    with ThreadPoolExecutor(2) as pool:
+        databases = list(pool.map(lambda _: Database(tmp_path, database_url), range(2)))
+    yield databases
+    for database in databases:
+        database.engine.dispose()
+
+
+def version(m):
+    return table(row(1, m))
+
+
+def report(host, sequence, *sizes):
+    return Report(
+        host=host, sequence=sequence, misses=[Miss(device="h100", op="bf16", m=1, n=n, k=8, count=2) for n in sizes]
+    )
+
+
+def test_migrations_make_the_schema_and_a_later_one_is_refused(replicas, tmp_path, database_url):
+    with replicas[0].engine.begin() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(InputError, match="later release"):
+        Database(tmp_path, database_url)
+
+
+def test_a_database_of_the_first_schema_opens_whole(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "server.sqlite")) as connection:
+        connection.executescript((Path(__file__).parents[1] / "fixtures" / "server_schema_0001.sql").read_text())
+    tables, reports = TableStore(database := Database(tmp_path)), ReportStore(database, 9, 9)
+    assert [tables.table(tables.find(*MINE, channel)) for channel in ("stable", "canary")] == [version(1), version(2)]
+    assert (reports.totals(), [host.id for host in reports.hosts()]) == ({("miss", "h100-sxm", "bf16"): 2}, ["a"])
+
+
+def test_channels_move_and_revisions_stay(replicas):
+    store, other = map(TableStore, replicas)
+
+    def heads():
+        return [other.find(*MINE, channel).revision for channel in ("stable", "canary")]
+
+    assert [store.publish(version(m))[1] for m in (1, 2, 2)] == [True, True, False]
+    store.publish(version(3), "canary")
+    assert heads() == [2, 3]
+    store.promote(*MINE, "stable", None)
+    store.publish(version(4))
+    assert heads() == [4, 4]
+    assert [store.rollback(*MINE, "stable").revision for _ in range(3)] == [3, 2, 1]
+    for move in (lambda: store.rollback(*MINE, "stable"), lambda: store.promote(*MINE, "stable", 9)):
+        with pytest.raises(RefusalError):
+            move()
+    assert [other.table(info) for info in other.history(*MINE, 10)] == [version(m) for m in (4, 3, 2, 1)]
+    assert heads() == [1, 1]
+
+
+def test_of_publishers_who_saw_one_revision_only_one_wins(replicas):
+    seen, _ = TableStore(replicas[0]).publish(version(1))
+
+    def publish(m):
+        try:
+            return TableStore(replicas[m % 2]).publish(version(m), agreed=lambda now: now.digest == seen.digest)[1]
+        except RefusalError as refusal:
+            return refusal.status
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(publish, range(2, 8))) == [True] + [412] * 5
+
+
+def test_reports_at_once_lose_no_count_and_a_retry_adds_none(replicas):
+    stores = [ReportStore(database, 100, 100) for database in replicas]
+    with ThreadPoolExecutor(8) as pool:
+        accepted = list(pool.map(lambda at: stores[at % 2].add(report(f"host {at // 2}", 1, 8, 16)), range(80)))
+    assert (sum(accepted), [miss.count for miss in stores[0].misses()]) == (40, [80, 80])
+
+
+def test_past_the_limit_known_misses_still_count_and_cured_ones_make_room(replicas):
+    store = ReportStore(replicas[0], max_misses=2, max_hosts=1)
+    store.add(report("a", 1, 8, 16))
+    with pytest.raises(RefusalError, match="limit of 2"):
+        store.add(report("b", 1, 16, 24))
+    ReportStore(replicas[1], 2, 1).add(report("c", 1, 24), lambda miss: miss.n == 8)
+    assert ([(miss.n, miss.count) for miss in store.misses()], len(store.hosts())) == ([(16, 4), (24, 2)], 1)
+
+
+def test_studies_can_be_kept_in_a_database(cli, tmp_path, database_url, monkeypatch):
+    import optuna
+
+    from tuner.search.studies import open_database
+
+    monkeypatch.setattr("tuner.sweep.venue.usable_cards", list)
+    url = database_url or f"sqlite:///{tmp_path}/studies"
+    command = ("sweep", "--weight", "4096x4096", "--op", "fp8_row", "--m", "16", "--trials", "4", "--storage", url)
+    assert "already done" not in cli(*command).out
+    assert "already done" in cli(*command).out
+    assert max(study.n_trials for study in optuna.get_all_study_summaries(open_database(url))) == 4
