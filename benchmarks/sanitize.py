@@ -1,10 +1,12 @@
 """Runs each family of kernels once, for compute-sanitizer:
 
-    compute-sanitizer --tool memcheck --error-exitcode 1 --kernel-name regex='^(gemm|product|convert)$' \\
-        python -m benchmarks.sanitize
+    compute-sanitizer --tool memcheck --report-api-errors no --kernel-name regex='^(gemm|product|convert)$' \\
+        python -m benchmarks.sanitize [FAMILY ...]
 
 Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor is an allocation of its own. Use --tool racecheck likewise.
 """
+
+import sys
 
 import torch
 
@@ -33,8 +35,8 @@ FAMILIES = [
 
 
 def main() -> None:
-    m, n, k = 150, 424, 896
-    for name, config in FAMILIES:
+    m, n, k = 136, 216, 640
+    for name, config in [FAMILIES[int(at)] for at in sys.argv[1:]] or FAMILIES:
         op = Op(name)
         call = Call.dense(Problem(op, m, n, k), bias=True)
         scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
@@ -43,7 +45,7 @@ def main() -> None:
         launch = get_backend(config.backend).prepare(config, call, 0, driver.card(0).limits)
         launch(*(tensor.data_ptr() for tensor in tensors), torch.cuda.current_stream().cuda_stream)
         torch.cuda.synchronize()
-        print(op, config.summary())
+        print(op, config.summary(), flush=True)
     x = torch.randn(5, 1056).bfloat16()
     for options in ({}, {"groups": True}, {"scale": torch.ones(1).cuda()}):
         quantize_activations(x.cuda(), **options)

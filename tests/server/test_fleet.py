@@ -42,7 +42,8 @@ def served_m():
 def test_the_whole_loop_on_replayed_trials(server, cli, monkeypatch):
     monkeypatch.setattr("tuner.sweep.venue.usable_cards", list)
     client, x = Client(server.url, TOKEN), torch.ones(8, 8, dtype=torch.bfloat16)
-    client.publish(table(name="llama_8b_fp8"), merge=False)
+    for device in ("h100-sxm", "h200"):  # or their rows would cure the miss below
+        client.publish(table(name="llama_8b_fp8", device=device), merge=False)
     follow(server.url, allow_replayed=True)
     for _ in range(3):
         dispatch.linear(x, x)
