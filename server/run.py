@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 from pydantic import SecretStr
@@ -13,6 +14,14 @@ from tuning_tables import InputError
 from .app import SETTINGS_VARIABLE, create_app, from_environment
 from .service import Service
 from .settings import Settings
+
+_OPTIONS: dict[str, Any] = {
+    "log_level": "warning",
+    "access_log": False,
+    "ws": "none",
+    "timeout_keep_alive": 75,  # longer than a client's, so that the client is the one to hang up
+    "timeout_graceful_shutdown": 5,
+}
 
 
 def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Callable[[str], object]) -> None:
@@ -25,9 +34,7 @@ def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Call
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     if workers == 1:
-        config = uvicorn.Config(
-            create_app(settings), log_level="warning", access_log=False, ws="none", timeout_graceful_shutdown=5
-        )
+        config = uvicorn.Config(create_app(settings), **_OPTIONS)
         on_ready(url)
         uvicorn.Server(config).run([listener])
         return
@@ -37,6 +44,4 @@ def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Call
     factory = f"{from_environment.__module__}:{from_environment.__name__}"
     on_ready(url)
     listener.set_inheritable(True)
-    uvicorn.run(
-        factory, factory=True, fd=listener.fileno(), workers=workers, log_level="warning", access_log=False, ws="none"
-    )
+    uvicorn.run(factory, factory=True, fd=listener.fileno(), workers=workers, **_OPTIONS)

@@ -42,6 +42,11 @@ def swept(*measurers, seconds=None, ms=(8, 16, 64), **settings):
     return campaign
 
 
+def hear_ctrl_c():
+    """A test run in the background passes on that it ignores it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 class Lost(SyntheticMeasurer):
     def race(self, problem, configs, rounds):
         if problem.m > 8:
@@ -155,7 +160,8 @@ def test_sweeps_into_one_table_all_survive_and_a_stopped_one_goes_on(cli, tmp_pa
     commands = [[*REPLAY, "--op", op, "--out", tmp_path, "--json", *["--m", "1"] * (op != ops[0])] for op in ops]
     commands = commands if stop == signal.SIGKILL else commands[:1]
     sweeps = [
-        subprocess.Popen([sys.executable, "-m", "tuner", *command], stdout=subprocess.DEVNULL) for command in commands
+        subprocess.Popen([sys.executable, "-m", "tuner", *command], stdout=subprocess.DEVNULL, preexec_fn=hear_ctrl_c)
+        for command in commands
     ]
     finished = wait_until(lambda: path.exists() and [each for each in read_table(path).rows if each.op == ops[0]])
     sweeps[0].send_signal(stop)

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, InputError, OriginKind, Problem
+from tuning_tables import Config, InputError, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 
 from .measurer import MeasureError, Measurer, Outcome, Status
@@ -75,7 +75,11 @@ class ReplayMeasurer(Measurer):
         if problem not in self._outcomes:
             trials = self._trials.iloc[self._places.get(problem, [])]
             outcomes = (_outcome(*cells) for cells in zip(*(trials[name] for name in Outcome._fields), strict=True))
-            self._outcomes[problem] = {outcome.config: outcome for outcome in outcomes}
+            found = {outcome.config: outcome for outcome in outcomes}
+            if timed := [outcome for outcome in found.values() if outcome.baseline_us]:  # torch ran in every race
+                last = timed[-1]
+                found.setdefault(TorchConfig(), last._replace(config=TorchConfig(), time_us=last.baseline_us))
+            self._outcomes[problem] = found
         return self._outcomes[problem]
 
 

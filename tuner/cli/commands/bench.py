@@ -78,7 +78,7 @@ def command(
     report = {"card": card.name, "versions": environment_of(card).versions, **summarise(results)}
     report["cases"] = [result.to_json(KNOWN_PEAKS.get(card.slug)) for result in results]
     print_json(report) if as_json else _print(report)
-    raise typer.Exit(bool(report["wrong"]))
+    raise typer.Exit(1 if report["wrong"] else 0)
 
 
 _GRID_OPS = (Op.FP8_TENSOR, Op.FP8_ROW)

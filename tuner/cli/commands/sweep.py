@@ -115,7 +115,7 @@ def command(
         note(f"Published as revision {report['revision']} on {client.address.channel}.")
     if as_json:
         print_json(report)
-    raise typer.Exit(bool(report["faults"]))
+    raise typer.Exit(1 if report["faults"] else 0)
 
 
 def _publisher(url: str | None) -> "Client":

@@ -74,7 +74,7 @@ def command(
         say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
         if path:
             say(f"{len(failed) - left} tuned again, and merged into {path}")
-    raise typer.Exit(bool(left))
+    raise typer.Exit(1 if left else 0)
 
 
 def _retune(entry: Entry, failed: "Sequence[Finding]", venue: "Venue") -> tuple[str, int]:

@@ -44,4 +44,4 @@ def command(
         say(f"The cache is {kernel_folder()}")
     else:
         say(f"No row for {warmed.device} needs a kernel. `tuner sweep` makes a table for it.")
-    raise typer.Exit(bool(warmed.failures))
+    raise typer.Exit(1 if warmed.failures else 0)

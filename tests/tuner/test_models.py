@@ -1,0 +1,91 @@
+"""The shapes of each architecture, against `transformers` models built on the meta device."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+
+from tuner.workloads import from_model
+from tuning_tables import InputError, Op
+
+SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 8, "num_key_value_heads": 2}
+SIZES |= {"num_hidden_layers": 3, "vocab_size": 1024, "pad_token_id": 0}
+LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24}
+ARCHITECTURES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "phi3"), SIZES),
+    **dict.fromkeys(("qwen3", "gemma2", "gemma3_text"), SIZES | {"head_dim": 48}),
+    "gpt2": {"n_embd": 256, "n_head": 8, "n_layer": 3, "vocab_size": 1024},
+    "mixtral": SIZES | {"num_local_experts": 4},
+    "qwen3_moe": SIZES | {"num_experts": 8, "moe_intermediate_size": 80, "mlp_only_layers": [1]},
+    "deepseek_v3": SIZES
+    | LATENT
+    | {"n_routed_experts": 8, "moe_intermediate_size": 80, "first_k_dense_replace": 1, "num_key_value_heads": 8},
+}
+
+
+def weights_of(model):
+    found = Counter()
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if weight.dim() == 3:  # all of a layer's experts, with gate and up as one
+                halves = 2 if "gate_up" in name else 1
+                found[weight.shape[1] // halves, weight.shape[2]] += halves * len(weight)
+            elif weight.dim() == 2 and not isinstance(module, torch.nn.Embedding):
+                found[tuple(weight.t().shape if isinstance(module, Conv1D) else weight.shape)] += 1
+    return found
+
+
+def saved(folder, **config):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "torch_dtype": "bfloat16"} | SIZES | config))
+    return str(folder)
+
+
+def sizes(*arguments, **options):
+    return [(shape.n, shape.k) for shape in from_model(*arguments, **options).shapes]
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_shapes_match_the_real_layers(tmp_path, kind):
+    config = transformers.AutoConfig.for_model(kind, **ARCHITECTURES[kind])
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        expected = weights_of(transformers.AutoModelForCausalLM.from_config(config))
+    assert {
+        (each.n, each.k): each.count for each in from_model(str(tmp_path), ops=[Op.BF16], unfused=True).shapes
+    } == expected
+
+
+def test_presets():
+    assert sizes("llama-8b-bf16") == [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)]
+    assert sizes("llama-405b-fp8") == [(2304, 16384), (16384, 2048), (13312, 16384), (16384, 6656)] * 4
+    assert sizes("llama-405b-fp8", tp=16, ops=[Op.FP8_ROW])[0] == (8 * 128 + 2 * 128, 16384)
+
+
+@pytest.mark.parametrize(
+    ("config", "op"),
+    [
+        ({}, Op.BF16),
+        ({"dtype": "float16"}, Op.FP16),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, Op.FP8_BLOCK),
+        ({"quantization_config": {"quant_method": "fbgemm_fp8"}}, Op.FP8_ROW),
+    ],
+)
+def test_the_op_follows_the_checkpoint(tmp_path, config, op):
+    assert {shape.op for shape in from_model(saved(tmp_path, **config)).shapes} == {op}
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "cause"),
+    [
+        ({}, 3, "does not divide"),
+        ({"model_type": "mamba"}, 1, "unknown architecture"),
+        ({"torch_dtype": "float32"}, 1, "--op"),
+        ({"hidden_size": "big"}, 1, "whole number"),
+    ],
+)
+def test_nothing_is_guessed(tmp_path, config, tp, cause):
+    with pytest.raises(InputError, match=cause):
+        from_model(saved(tmp_path, **config), tp=tp)
