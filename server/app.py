@@ -1,5 +1,6 @@
 """The application, put together."""
 
+import gc
 import inspect
 import os
 from collections.abc import AsyncIterator
@@ -30,6 +31,8 @@ def create_app(settings: Settings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        # A full collection walks every row, which stalls requests for a fifth of a second. Rows hold no cycles.
+        gc.set_threshold(20_000, 20, 1000)
         yield
         service.close()
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from tuning_tables import Decision, Entry, Index, Table, device_slug
 from tuning_tables.misses import Miss
@@ -22,7 +21,6 @@ class View:
         self.tables = {info.digest: tables[info.digest] for info in listing}
         self._entries = [Entry(table, "server") for table in self.tables.values()]
         self._allow_replayed = allow_replayed
-        self._index = lru_cache(_MAX_INDEXES)(self._new_index)
         self._indexes: dict[tuple[str, str | None], Index] = {}
         self._answers: dict[int, tuple[Decision, bytes]] = {}
 
@@ -30,7 +28,8 @@ class View:
         if (index := self._indexes.get((device, table))) is None:
             if len(self._indexes) >= _MAX_INDEXES:
                 self._indexes.clear()
-            index = self._indexes[device, table] = self._index(device_slug(device), table)
+            key = (device_slug(device), table)
+            index = self._indexes[device, table] = self._indexes[key] = self._indexes.get(key) or self._new_index(*key)
         return index
 
     def answer(self, decision: Decision) -> bytes:

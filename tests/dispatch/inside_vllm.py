@@ -36,10 +36,7 @@ def layer_and_kernel(static, n):
         input_dtype=torch.bfloat16,
         out_dtype=torch.bfloat16,
     )
-    with (
-        mock.patch.object(type(current_platform), "_enum", PlatformEnum.CUDA),
-        mock.patch("vllm.model_executor.kernels.linear.scaled_mm.cutlass.cutlass_fp8_supported", lambda: True),
-    ):
+    with mock.patch.object(type(current_platform), "_enum", PlatformEnum.CUDA):
         chosen = linear.choose_scaled_mm_linear_kernel(
             config, linear._POSSIBLE_FP8_KERNELS, 90, quantization="fp8_w8a8"
         )
@@ -56,6 +53,7 @@ def layer_and_kernel(static, n):
 
 
 arrived = []
+mock.patch("vllm.model_executor.kernels.linear.scaled_mm.cutlass.cutlass_fp8_supported", lambda: True).start()
 with (
     set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))),
     mock.patch.object(_custom_ops, "cutlass_scaled_mm", cutlass),
