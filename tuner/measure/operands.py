@@ -9,9 +9,8 @@ from dispatch.fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import FP8_OPS, SCALE_BLOCK
 
-_L2_WALKS = 5.2
-_MAX_COPIES = 96
-_MANY_COPIES_UP_TO = 1024
+from .protocol import copies_walked
+
 _CHUNK_ELEMENTS = 1 << 25
 
 
@@ -78,7 +77,7 @@ class Operands:
             parts = mx.quantize(weight.mul_(self._scales(1, family.n, 1)), family.op)
             self._plain = mx.dequantize_reference(*parts)
             weight = torch.cat([part.view(torch.uint8).flatten() for part in parts])
-        copies = min(_MAX_COPIES, max(2, -int(-_L2_WALKS * l2_bytes // weight.nbytes)))
+        self._l2_bytes, copies = l2_bytes, copies_walked(1, weight.nbytes, l2_bytes)
         self._weights = [weight, *(weight.clone() for _ in range(copies - 1))]
         self._k_blocks = -(-family.k // SCALE_BLOCK)
         blocks = (-(-family.n // SCALE_BLOCK), self._k_blocks)
@@ -98,7 +97,7 @@ class Operands:
             scale_a, scale_w = self._scale_a[:m], self._scale_w.view(1, -1)
         elif op.is_fp8:
             scale_a, scale_w = self._scale_a[0, 0], self._scale_w[0, 0]
-        weights = self._weights if m <= _MANY_COPIES_UP_TO else self._weights[:2]
+        weights = self._weights[: copies_walked(m, self._weights[0].nbytes, self._l2_bytes)]
         return Case(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
 
     def _grow(self, m: int) -> None:

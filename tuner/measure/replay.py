@@ -15,13 +15,13 @@ import pandas as pd
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Config, InputError, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
+from tuning_tables.devices import KNOWN_PEAKS
 
-from .measurer import MeasureError, Measurer, Outcome, Status
+from .measurer import FINAL_ROUNDS, MeasureError, Measurer, Outcome, Status
+from .protocol import L2_CLEARS, copies_walked
 from .trials import environment_of, problem_of, read_trials
 
 RECORDINGS = Path(__file__).with_name("recordings")
-_WALK_US = 160
-"""What a replay of a small product's graph takes on the card, with the clearing of L2."""
 
 
 @cache
@@ -68,8 +68,17 @@ class ReplayMeasurer(Measurer):
         outcomes = [self.recorded(problem)[config] for config in configs]
         if self._pace:
             with self._card:
-                time.sleep(self._pace * rounds * sum(_WALK_US + 2 * (each.time_us or 0) for each in outcomes) / 1e6)
+                time.sleep(self._pace * self._seconds_on_card(problem, outcomes, rounds))
         return outcomes
+
+    def _seconds_on_card(self, problem: Problem, outcomes: Sequence[Outcome], rounds: int) -> float:
+        """Of each config's graph, torch's and the control's, with a first replay and the clearing of L2."""
+        l2_bytes = self.environment.limits.l2_bytes
+        copies = copies_walked(problem.m, problem.op.weight_bytes(problem.n * problem.k), l2_bytes)
+        times = [each.time_us for each in outcomes if each.time_us and each.config != TorchConfig()]
+        times += [max(each.baseline_us or 0 for each in outcomes)] * (1 + (rounds >= FINAL_ROUNDS))
+        clearing_us = L2_CLEARS * l2_bytes / KNOWN_PEAKS[self.environment.device].bytes_per_us
+        return sum((rounds + 1) * copies * time_us + rounds * clearing_us for time_us in times) / 1e6
 
     def recorded(self, problem: Problem) -> dict[Config, Outcome]:
         if problem not in self._outcomes:

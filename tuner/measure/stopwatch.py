@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from .protocol import L2_CLEARS
+
 Product = Callable[[torch.Tensor], object]
 """Runs one product with the given copy of the weight, on the current stream."""
-
-_L2_CLEARS = 4
 
 
 class Stopwatch:
@@ -18,7 +18,7 @@ class Stopwatch:
     def __init__(self, l2_bytes: int) -> None:
         torch.cuda.set_stream(torch.cuda.Stream())
         self._spacer = torch.zeros(4096, device="cuda")
-        self._other = torch.randn(_L2_CLEARS * l2_bytes // 4, device="cuda")
+        self._other = torch.randn(L2_CLEARS * l2_bytes // 4, device="cuda")
         self._pool = torch.cuda.graph_pool_handle()
         self._events: list[torch.cuda.Event] = []
         self._empty: dict[int, tuple[torch.cuda.CUDAGraph, float]] = {}

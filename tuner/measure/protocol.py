@@ -1,0 +1,15 @@
+"""The sizes that the timing protocol takes from a card's L2."""
+
+import math
+
+L2_CLEARS = 4
+"""L2 is cleared by reading this many times its size."""
+
+_L2_WALKS = 5.2
+_MAX_COPIES = 96
+_MANY_COPIES_UP_TO = 1024
+
+
+def copies_walked(m: int, weight_bytes: int, l2_bytes: int) -> int:
+    """How many copies of the weight one graph walks."""
+    return 2 if m > _MANY_COPIES_UP_TO else min(_MAX_COPIES, max(2, math.ceil(_L2_WALKS * l2_bytes / weight_bytes)))
