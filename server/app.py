@@ -32,7 +32,7 @@ def create_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # A full collection walks every row, which stalls requests for a fifth of a second. Rows hold no cycles.
-        gc.set_threshold(20_000, 20, 1000)
+        gc.set_threshold(2000, 5, 100_000)
         yield
         service.close()
 

@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 from vllm import _custom_ops, envs
-from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.config import DeviceConfig, LoggingConfig, VllmConfig, set_current_vllm_config
+from vllm.logger import configure_logging
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 from vllm.platforms import PlatformEnum, current_platform
@@ -17,6 +18,7 @@ from dispatch.fallback import reference_scaled_mm
 
 FP8 = torch.float8_e4m3fn
 enabled = os.environ["DISPATCH_ENABLE"] == "1"
+configure_logging(LoggingConfig())  # as each worker does
 load_general_plugins()
 assert ("DISPATCH_ENABLE" in envs.compile_factors()) == enabled
 

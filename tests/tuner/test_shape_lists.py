@@ -107,6 +107,8 @@ def test_a_vllm_config_is_known_by_its_name(tmp_path):
         ("name,age\nx,3", "line 1: not a shape list"),
         ("M,N,K\n1,2,3\n1,2.5,3", "line 3: N must be a whole number"),
         ("M,N,K\n1,2", "line 2"),
+        ("M,N,K\n# fine\n#DIV/0!,2,3", "line 3: M must"),
+        ("M;N;K\n#####;2;3", "line 2: M must"),
         ("M,N,K\n-1,2,3", "line 2"),
         ("M,N,K\n", "no products"),
         (TUNABLEOP + "GemmTunableOp_Half_TN,Float16 256x256\n", "line 10: not a TunableOp entry"),
@@ -116,7 +118,7 @@ def test_a_vllm_config_is_known_by_its_name(tmp_path):
         ("", "empty"),
         (b"PK\x03\x04", "workbook"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_look_alike_is_refused_with_its_first_bad_line(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):

@@ -1,6 +1,6 @@
 """One job on one measurer, from its studies to its rows."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
@@ -42,7 +42,7 @@ class Finished:
 
 def run_job(
     job: Job, measurer: Measurer, settings: Settings, budget: Budget, kernels: set[Hashable]
-) -> Iterator[Finished]:
+) -> Generator[Finished, None, None]:
     """Stops early once the budget is spent. `kernels` are those that the sweep's rows use so far."""
     environment, experience = measurer.environment, Experience(kernels=kernels)
     for (op, n, k), tasks in groupby(job, key=lambda task: task[:3]):

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from dispatch.backends import get_backend
@@ -25,21 +26,28 @@ def run_jobs(
     """Each task as it finishes. The unfinished tasks of a measurer that is lost go to the others."""
     lanes = max(1, min(_LANES, len(jobs) // len(measurers)))
     budget = Budget(seconds, sum(map(len, jobs)), lanes * len(measurers))
-    board = _Board(jobs, settings)
+    board = _Board(jobs, settings, measurers)
     results: queue.Queue[Finished | BaseException | None] = queue.Queue()
     kernels: set[Hashable] = set()
 
     def work(measurer: Measurer) -> None:
         try:
-            while taken := board.take():
+            while taken := board.take(measurer):
                 left = list(taken[0])
                 try:
-                    for finished in run_job(taken[0], measurer, taken[1], budget, kernels):
-                        left.remove(finished.task)
-                        results.put(finished)
-                    left = []
+                    with closing(run_job(taken[0], measurer, taken[1], budget, kernels)) as tasks:
+                        for finished in tasks:
+                            left.remove(finished.task)
+                            results.put(finished)
+                            if board.is_overloaded(measurer):
+                                break
+                        else:
+                            left = []
+                except CardLostError:
+                    board.retire(measurer)
+                    raise
                 finally:
-                    board.give_back(left)
+                    board.give_back(measurer, left)
         except BaseException as error:
             results.put(error)
         finally:
@@ -71,26 +79,46 @@ def run_jobs(
 
 
 class _Board:
-    """The jobs that nobody has. A worker waits while another's job may yet come back."""
+    """The jobs that nobody has. Each goes to the measurer with the fewest, which may take one over near the end."""
 
-    def __init__(self, jobs: Sequence[Job], settings: Settings) -> None:
+    def __init__(self, jobs: Sequence[Job], settings: Settings, measurers: Sequence[Measurer]) -> None:
         self.waiting = deque((job, settings) for job in jobs)
         self._again = replace(settings, fresh=False)
-        self._out = 0
+        self._held = dict.fromkeys(measurers, 0)
+        self._working = set(measurers)
         self._changed = threading.Condition()
 
-    def take(self) -> tuple[Job, Settings] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.waiting or not self._out)
-            self._out += bool(self.waiting)
-            return self.waiting.popleft() if self.waiting else None
+    def take(self, measurer: Measurer) -> tuple[Job, Settings] | None:
+        """It waits while another's job may yet come back."""
 
-    def give_back(self, unfinished: Sequence[Task]) -> None:
+        def is_over() -> bool:
+            return measurer not in self._working or not (self.waiting or any(self._held.values()))
+
+        with self._changed:
+            self._changed.wait_for(lambda: is_over() or (self.waiting and self._held[measurer] == self._fewest()))
+            if is_over():
+                return None
+            self._held[measurer] += 1
+            self._changed.notify_all()
+            return self.waiting.popleft()
+
+    def is_overloaded(self, measurer: Measurer) -> bool:
+        with self._changed:
+            return not self.waiting and self._held[measurer] >= self._fewest() + 2
+
+    def give_back(self, measurer: Measurer, unfinished: Sequence[Task]) -> None:
         with self._changed:
             if unfinished:
                 self.waiting.appendleft((tuple(unfinished), self._again))
-            self._out -= 1
+            self._held[measurer] -= 1
             self._changed.notify_all()
+
+    def retire(self, measurer: Measurer) -> None:
+        with self._changed:
+            self._working.discard(measurer)
+
+    def _fewest(self) -> int:
+        return min((self._held[measurer] for measurer in self._working), default=0)
 
 
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, budget: Budget) -> None:

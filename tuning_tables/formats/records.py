@@ -16,7 +16,8 @@ Record = tuple[str, dict[str, Any]]
 
 MAX_TITLE_LINES = 50
 _SEPARATORS = ",\t;| "
-_NO_DATA = re.compile(r"""\s*#|[\s,;|:="'+-]*$""")
+_NO_DATA = re.compile(r"""\s*#(?!DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|##+\s*[,;\t|])|[\s,;|:="'+-]*$""")
+"""A comment, or a line with only separators. A spreadsheet's error in the first cell is no comment."""
 _WHOLE = re.compile(r"(-?[0-9]{1,19})(?:[.,]0{1,2}|[.,]0{4,})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[,_' \u00a0\u202f\u2019][0-9]{3}){1,5}(?:\.0+)?")
 _BATCH_ROWS = 8192
