@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -15,10 +16,11 @@ from tuner.measure import Status
 from tuner.measure.measurer import CardLostError
 from tuner.measure.replay import RECORDINGS, ReplayMeasurer
 from tuner.measure.trials import read_trials, trials_dir
+from tuner.search.contest import Experience
 from tuner.search.scope import Scope
-from tuner.sweep.budget import parse_duration
+from tuner.sweep.budget import Budget, parse_duration
 from tuner.sweep.campaign import Campaign
-from tuner.sweep.job_runner import Settings
+from tuner.sweep.job_runner import Assignment, Settings, run_job
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.venue import Venue
 from tuner.workloads import Shape
@@ -93,6 +95,17 @@ def test_the_work_of_a_lost_card_goes_to_another():
     campaign = swept(Lost(), SyntheticMeasurer(), fresh=True)
     assert len(campaign.finished) == campaign.tasks == 6
     assert read_table(campaign.path) == campaign.table
+
+
+def test_a_fresh_sweep_stays_fresh_when_a_job_changes_cards():
+    jobs = plan_jobs([Shape(op, 1024, 4096) for op in (Op.FP8_ROW, Op.FP8_TENSOR)], (8, 16))
+    settings, budget = Settings("mine", Scope(("sm90",)), 4, fresh=True), Budget(None, 4, 1)
+    Campaign(jobs, Venue([SyntheticMeasurer()]), settings, user_tables_dir()).run(None)
+    assignment, finished = Assignment(deque(jobs[0]), Experience()), []
+    with pytest.raises(CardLostError):
+        finished += run_job(assignment, Lost(), settings, budget)
+    finished += run_job(assignment, SyntheticMeasurer(), settings, budget)
+    assert [(each.task, each.resumed) for each in finished] == [(task, False) for task in jobs[0]]
 
 
 def test_a_spent_budget_stops_the_sweep_and_the_next_goes_on():

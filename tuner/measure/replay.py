@@ -41,8 +41,9 @@ class ReplayMeasurer(Measurer):
         if trials.empty:
             raise InputError("the recording holds no trials")
         self.environment = replace(environment_of(trials), kind=OriginKind.REPLAYED)
-        self._trials = trials.sort_values("rounds", kind="stable")
-        groups = self._trials.groupby(["op", "m", "n", "k"]).indices
+        trials = trials.sort_values("rounds", kind="stable")
+        self._columns = [trials[name].tolist() for name in Outcome._fields]
+        groups = trials.groupby(["op", "m", "n", "k"]).indices
         self._places = {problem_of(key): places for key, places in groups.items()}
         self._outcomes: dict[Problem, dict[Config, Outcome]] = {}
         self._pace, self._card = pace, threading.Lock()
@@ -82,8 +83,7 @@ class ReplayMeasurer(Measurer):
 
     def recorded(self, problem: Problem) -> dict[Config, Outcome]:
         if problem not in self._outcomes:
-            trials = self._trials.iloc[self._places.get(problem, [])]
-            outcomes = (_outcome(*cells) for cells in zip(*(trials[name] for name in Outcome._fields), strict=True))
+            outcomes = (_outcome(*(column[at] for column in self._columns)) for at in self._places.get(problem, ()))
             found = {outcome.config: outcome for outcome in outcomes}
             if timed := [outcome for outcome in found.values() if outcome.baseline_us]:  # torch ran in every race
                 last = timed[-1]

@@ -17,7 +17,7 @@ from .venue import Venue
 
 @dataclass
 class Campaign:
-    """Each task's rows are merged into the table as it finishes, so a sweep that is killed keeps them."""
+    """A task counts as finished once its rows are in the table on disk, so a sweep that is killed keeps them."""
 
     jobs: Sequence[Job]
     venue: Venue
@@ -59,11 +59,12 @@ class Campaign:
         start = time.monotonic()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            for finished in run_jobs(self.jobs, self.venue.measurers, self.settings, seconds):
-                if finished.rows:
-                    merge_table(self._table_of(finished.rows), self.folder)
-                self.finished.append(finished)
-                on_finished(finished)
+            for batch in run_jobs(self.jobs, self.venue.measurers, self.settings, seconds):
+                if rows := [row for finished in batch for row in finished.rows]:
+                    merge_table(self._table_of(rows), self.folder)
+                for finished in batch:
+                    self.finished.append(finished)
+                    on_finished(finished)
         finally:
             self.seconds = time.monotonic() - start
 

@@ -1,13 +1,14 @@
 """One job on one measurer, from its studies to its rows."""
 
-from collections.abc import Callable, Generator, Hashable
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 
 from optuna.storages import BaseStorage
 
-from tuning_tables import Config, Index, Origin, Problem, Row, load_catalog
+from tuning_tables import Config, Index, Op, Origin, Problem, Row, load_catalog
 from tuning_tables.catalog import Entry
 from tuning_tables.codec import RowReader
 
@@ -20,7 +21,7 @@ from ..search.contest import Experience, Referee
 from ..search.scope import Scope
 from ..search.studies import Studies, now, open_studies
 from .budget import Budget
-from .jobs import Job, Task
+from .jobs import Task
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,35 @@ class Finished:
     fault: str | None = None
 
 
+@dataclass
+class Assignment:
+    """A job in progress. All of it goes along when another measurer takes the job over."""
+
+    left: deque[Task]
+    experience: Experience
+    begun: set[Op] = field(default_factory=set)
+    """A fresh sweep has already dropped the earlier studies of these."""
+
+
 def run_job(
-    job: Job, measurer: Measurer, settings: Settings, budget: Budget, kernels: set[Hashable]
+    assignment: Assignment, measurer: Measurer, settings: Settings, budget: Budget
 ) -> Generator[Finished, None, None]:
-    """Stops early once the budget is spent. `kernels` are those that the sweep's rows use so far."""
-    environment, experience = measurer.environment, Experience(kernels=kernels)
-    for (op, n, k), tasks in groupby(job, key=lambda task: task[:3]):
+    """Takes each task off the assignment as it finishes. Stops early once the budget is spent."""
+    environment = measurer.environment
+    for (op, n, k), tasks in groupby(tuple(assignment.left), key=lambda task: task[:3]):
         subject = f"{op}_{n}x{k}_{settings.scope.label}"
-        with open_studies(environment, subject, settings.database, fresh=settings.fresh) as studies:
+        if budget.spent:
+            return
+        fresh = settings.fresh and op not in assignment.begun
+        assignment.begun.add(op)
+        with open_studies(environment, subject, settings.database, fresh=fresh) as studies:
             try:
                 for task in tasks:
                     if budget.spent:
                         return
-                    yield _run_task(task, measurer, studies, settings, experience, budget.share())
+                    finished = _run_task(task, measurer, studies, settings, assignment.experience, budget.share())
+                    assignment.left.popleft()
+                    yield finished
             finally:
                 if trials := list(studies.trials(op, n, k)):
                     file = f"{subject}_{studies.ledger.user_attrs['started']}.parquet"

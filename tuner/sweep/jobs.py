@@ -40,11 +40,11 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
             buckets[standard_bucket(m)][m] = buckets[standard_bucket(m)].get(m, 0) + shape.count
         if not shape.m and not ms:
             buckets.update({bucket: buckets[bucket] for bucket in STANDARD_BUCKETS})
-    weights = list(dict.fromkeys(key[1:] for key in counts))
+    places = {weight: at for at, weight in enumerate(dict.fromkeys(key[1:] for key in counts))}
     jobs: dict[tuple[int, object], list[Task]] = defaultdict(list)
     for (op, n, k), buckets in counts.items():
         family = op.replace("tensor", "row")
         for bucket in sorted(buckets, key=lambda bucket: bucket.m_min):
             commonest = sorted(buckets[bucket], key=lambda m: (-buckets[bucket][m], -m))[:_MOST_WANTED]
-            jobs[weights.index((n, k)), family].append(Task(op, n, k, bucket, tuple(sorted(commonest))))
+            jobs[places[n, k], family].append(Task(op, n, k, bucket, tuple(sorted(commonest))))
     return [tuple(jobs[key]) for key in sorted(jobs, key=lambda key: key[0])]

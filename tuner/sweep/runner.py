@@ -2,52 +2,56 @@
 
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Generator, Hashable, Iterator, Sequence
+from contextlib import closing, suppress
 
 from dispatch.backends import get_backend
 
 from ..measure import Measurer
 from ..measure.measurer import CardLostError
+from ..search.contest import Experience
+from .board import Board
 from .budget import Budget
-from .job_runner import Finished, Settings, run_job
-from .jobs import Job, Task
+from .job_runner import Assignment, Finished, Settings, run_job
+from .jobs import Job
 
 _LANES = 3
 """Jobs in hand for each measurer: while one is on the card, the others think or wait for the compiler."""
 _EXPECTED = 48
+_GATHERING, _LONGEST_GATHERING = 30, 2.0
+
+_Results = queue.Queue[Finished | BaseException | None]
+"""None says that a thread has ended."""
 
 
 def run_jobs(
     jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, seconds: float | None = None
-) -> Iterator[Finished]:
-    """Each task as it finishes. The unfinished tasks of a measurer that is lost go to the others."""
+) -> Iterator[list[Finished]]:
+    """The tasks as they finish, in batches. The unfinished tasks of a measurer that is lost go to the others."""
     lanes = max(1, min(_LANES, len(jobs) // len(measurers)))
     budget = Budget(seconds, sum(map(len, jobs)), lanes * len(measurers))
-    board = _Board(jobs, settings, measurers)
-    results: queue.Queue[Finished | BaseException | None] = queue.Queue()
     kernels: set[Hashable] = set()
+    board = Board([Assignment(deque(job), Experience(kernels=kernels)) for job in jobs], measurers)
+    results: _Results = queue.Queue()
 
     def work(measurer: Measurer) -> None:
         try:
-            while taken := board.take(measurer):
-                left = list(taken[0])
+            while assignment := board.take(measurer):
                 try:
-                    with closing(run_job(taken[0], measurer, taken[1], budget, kernels)) as tasks:
+                    with closing(run_job(assignment, measurer, settings, budget)) as tasks:
                         for finished in tasks:
-                            left.remove(finished.task)
                             results.put(finished)
                             if board.is_overloaded(measurer):
                                 break
                         else:
-                            left = []
+                            assignment.left.clear()
                 except CardLostError:
                     board.retire(measurer)
                     raise
                 finally:
-                    board.give_back(measurer, left)
+                    board.give_back(measurer, assignment)
         except BaseException as error:
             results.put(error)
         finally:
@@ -58,16 +62,7 @@ def run_jobs(
     for thread in threads:
         thread.start()
     try:
-        running, loss = len(threads), None
-        while running:
-            if (result := results.get()) is None:
-                running -= 1
-            elif isinstance(result, CardLostError):
-                loss = loss or result
-            elif isinstance(result, BaseException):
-                raise result
-            else:
-                yield result
+        loss = yield from _batches(results, len(threads))
         if loss and board.waiting:
             raise loss
     finally:
@@ -78,47 +73,30 @@ def run_jobs(
             thread.join(5)
 
 
-class _Board:
-    """The jobs that nobody has. Each goes to the measurer with the fewest, which may take one over near the end."""
+def _batches(results: _Results, running: int) -> Generator[list[Finished], None, CardLostError | None]:
+    """Until every thread has ended. It returns the first loss of a card, and raises any other error.
 
-    def __init__(self, jobs: Sequence[Job], settings: Settings, measurers: Sequence[Measurer]) -> None:
-        self.waiting = deque((job, settings) for job in jobs)
-        self._again = replace(settings, fresh=False)
-        self._held = dict.fromkeys(measurers, 0)
-        self._working = set(measurers)
-        self._changed = threading.Condition()
-
-    def take(self, measurer: Measurer) -> tuple[Job, Settings] | None:
-        """It waits while another's job may yet come back."""
-
-        def is_over() -> bool:
-            return measurer not in self._working or not (self.waiting or any(self._held.values()))
-
-        with self._changed:
-            self._changed.wait_for(lambda: is_over() or (self.waiting and self._held[measurer] == self._fewest()))
-            if is_over():
-                return None
-            self._held[measurer] += 1
-            self._changed.notify_all()
-            return self.waiting.popleft()
-
-    def is_overloaded(self, measurer: Measurer) -> bool:
-        with self._changed:
-            return not self.waiting and self._held[measurer] >= self._fewest() + 2
-
-    def give_back(self, measurer: Measurer, unfinished: Sequence[Task]) -> None:
-        with self._changed:
-            if unfinished:
-                self.waiting.appendleft((tuple(unfinished), self._again))
-            self._held[measurer] -= 1
-            self._changed.notify_all()
-
-    def retire(self, measurer: Measurer) -> None:
-        with self._changed:
-            self._working.discard(measurer)
-
-    def _fewest(self) -> int:
-        return min((self._held[measurer] for measurer in self._working), default=0)
+    The caller's work on a batch takes the interpreter from the search, so the next one gathers for a multiple of it.
+    """
+    batch: list[Finished] = []
+    loss, due = None, 0.0
+    while running:
+        with suppress(queue.Empty):
+            result = results.get(timeout=max(0, due - time.monotonic()) if batch else None)
+            if result is None:
+                running -= 1
+            elif isinstance(result, Finished):
+                batch.append(result)
+            elif isinstance(result, CardLostError):
+                loss = loss or result
+            else:
+                yield batch
+                raise result
+        if batch and (not running or (time.monotonic() >= due and results.empty())):
+            start = time.thread_time()
+            yield batch
+            batch, due = [], time.monotonic() + min(_LONGEST_GATHERING, _GATHERING * (time.thread_time() - start))
+    return loss
 
 
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, budget: Budget) -> None:
