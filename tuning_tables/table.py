@@ -48,7 +48,7 @@ class Table:
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Top-level fields from a later release, kept on rewrite."""
 
-    def merged(self, rows: Iterable[Row], foreign_rows: Iterable[ForeignRow] = ()) -> Self:
+    def with_rows(self, rows: Iterable[Row], foreign_rows: Iterable[ForeignRow] = ()) -> Self:
         """This table with these rows added. They replace only the ranges of M that they cover."""
         new, foreign = tuple(rows), tuple(foreign_rows)
         cuts: dict[RowKey | None, list[Bucket]] = defaultdict(list)
@@ -65,7 +65,7 @@ class Table:
 
     def merged_with(self, other: "Table") -> Self:
         """This table with all that `other` brings: its rows, and the shapes that its wildcard rows are for."""
-        table = replace(self.merged(other.rows, other.foreign_rows), extra={**self.extra, **other.extra})
+        table = replace(self.with_rows(other.rows, other.foreign_rows), extra={**self.extra, **other.extra})
         arriving = sum(row.is_wildcard for row in other.rows)
         if not arriving or set(other.shapes) == set(self.shapes):
             return table

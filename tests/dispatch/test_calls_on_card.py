@@ -367,7 +367,7 @@ def test_an_engines_call_forms_hit_unless_the_row_lost_to_its_kernel(tuned):
         close(out, reference_scaled_mm("fp8_row", *operands, bias))
     mine = find_table("mine").table
     lost = [replace(row, origin=row.origin.model_copy(update={"rivals_us": {"vllm": 9.0}})) for row in mine.rows]
-    write_table(mine.merged(lost), user_tables_dir())
+    write_table(mine.with_rows(lost), user_tables_dir())
     dispatch.reload()
     assert try_scaled(*operands, bias, None, torch.bfloat16, True, None, False)[1] is None
     assert counts() == (18, 1)

@@ -15,7 +15,7 @@ from tuner.search.sampler import ModelSampler, PoolSampler
 from tuner.search.scope import Scope
 from tuner.search.studies import open_studies
 from tuner.search.trial_run import run_trials
-from tuner.sweep.job_runner import max_configs
+from tuner.sweep.job_runner import published_configs
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, TorchConfig, illegal_reason
 from tuning_tables.formats import max_can_express
 
@@ -47,8 +47,8 @@ def test_the_model_learns_what_the_estimate_lacks_and_beats_chance():
 
 def test_a_search_starts_from_maxs_row_and_its_neighbours_winners(referee):
     judge = referee(measurer := SyntheticMeasurer())
-    first = judge.contest(PROBLEM, 12, max_configs(PROBLEM))
-    assert measurer.raced[0][1] == max_configs(PROBLEM)[0]
+    first = judge.contest(PROBLEM, 12, published_configs(PROBLEM))
+    assert measurer.raced[0][1] == published_configs(PROBLEM)[0]
     measurer.raced.clear()
     judge.contest(PROBLEM._replace(m=120), 12)
     assert measurer.raced[0][1] == first.winner.config

@@ -49,7 +49,7 @@ def test_a_file_saved_by_another_editor_reads_alike(tmp_path, encoding):
 def test_a_merge_replaces_just_the_range_that_it_brings(buckets, m):
     merged = table()
     for at, bucket in enumerate(buckets, 1):
-        merged = merged.merged([row(*bucket, speedup=at)])
+        merged = merged.with_rows([row(*bucket, speedup=at)])
     merged.check()
     latest = [at for at, (low, high) in enumerate(buckets, 1) if low <= m <= (high or m)][-1:]
     assert [each.speedup for each in merged.rows if each.bucket.holds(m)] == latest
@@ -108,7 +108,7 @@ def test_a_bad_table_is_named_with_its_row_and_cause(whole, cause):
 )
 def test_what_a_later_release_wrote_is_kept_on_rewrite(changes):
     whole = stored(**changes) | {"note": {"like a row": row().to_json()}}
-    again = codec.to_json(codec.loads(json.dumps(whole)).merged([row(200, 300)]))
+    again = codec.to_json(codec.loads(json.dumps(whole)).with_rows([row(200, 300)]))
     assert whole["rows"][1] in again["rows"]
     assert (len(again["rows"]), again["note"]) == (3, whole["note"])
 

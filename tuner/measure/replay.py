@@ -19,7 +19,7 @@ from tuning_tables.devices import KNOWN_PEAKS
 
 from .measurer import FINAL_ROUNDS, MeasureError, Measurer, Outcome, Status
 from .protocol import L2_CLEARS, copies_walked
-from .trials import environment_of, problem_of, read_trials
+from .trials import problem_of, read_trials, recorded_environment
 
 RECORDINGS = Path(__file__).with_name("recordings")
 
@@ -40,7 +40,7 @@ class ReplayMeasurer(Measurer):
         """With a `pace` of 1, a race takes as long as it did on the card, and one runs at a time."""
         if trials.empty:
             raise InputError("the recording holds no trials")
-        self.environment = replace(environment_of(trials), kind=OriginKind.REPLAYED)
+        self.environment = replace(recorded_environment(trials), kind=OriginKind.REPLAYED)
         trials = trials.sort_values("rounds", kind="stable")
         self._columns = [trials[name].tolist() for name in Outcome._fields]
         groups = trials.groupby(["op", "m", "n", "k"]).indices

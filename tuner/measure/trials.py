@@ -83,7 +83,7 @@ def problem_of(key: Sequence[object]) -> Problem:
     return Problem(Op(str(op)), *(int(str(size)) for size in sizes))
 
 
-def environment_of(trials: pd.DataFrame) -> Environment:
+def recorded_environment(trials: pd.DataFrame) -> Environment:
     """Of the last of these trials."""
     last = trials.iloc[-1]
     limits = DeviceLimits.model_validate_json(last["limits"])

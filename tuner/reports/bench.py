@@ -19,7 +19,7 @@ from ..measure.pairing import paired
 from ..measure.rivals import rival_products
 from ..measure.stopwatch import Product
 from ..measure.workbench import Workbench
-from ..sweep.job_runner import max_configs
+from ..sweep.job_runner import published_configs
 from .bench_cases import LOSS, Result
 
 _ROUNDS = FINAL_ROUNDS + 4
@@ -44,7 +44,7 @@ def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Re
     if problem.op.is_mx:
         wide = itertools.cycle(bench.case(problem._replace(op=Op.BF16)).weights)
         contenders["bf16"] = lambda _: functional.linear(case.a, next(wide))
-    for config in max_configs(problem) if problem.op in (Op.FP8_TENSOR, Op.FP8_ROW) else ():
+    for config in published_configs(problem) if problem.op in (Op.FP8_TENSOR, Op.FP8_ROW) else ():
         with suppress(GemmDispatchError):  # it is for Hopper
             contenders["max"] = bench.product(case, config)
     for product in contenders.values():

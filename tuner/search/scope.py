@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Config, Problem, Sm90Config, illegal_reason
-from tuning_tables.configs.sm90 import MAX_FIELDS
+from tuning_tables.configs.sm90 import MOJO_FIELDS
 from tuning_tables.formats import max_can_express
 
 from ..measure import Measurer
@@ -63,4 +63,4 @@ class Scope:
 
 
 def _in_max_terms(config: Config) -> Sm90Config:
-    return Sm90Config(**{name: getattr(config, name) for name in MAX_FIELDS})
+    return Sm90Config(**{name: getattr(config, name) for name in MOJO_FIELDS})

@@ -71,4 +71,4 @@ class Campaign:
     def _table_of(self, rows: Sequence[Row]) -> Table:
         environment = self.venue.environment
         table = Table(self.settings.name, environment.device, environment.limits)
-        return replace(table.merged(rows), opt_in=self.venue.emulated)
+        return replace(table.with_rows(rows), opt_in=self.venue.emulated)

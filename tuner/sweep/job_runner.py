@@ -90,7 +90,7 @@ def _run_task(
         return Finished(task, tuple(row for row in read if isinstance(row, Row)), resumed=True)
     referee = Referee(measurer, studies, settings.scope, experience, may_go_on)
     try:
-        spans = tune_bucket(referee, task[:3], task.bucket, settings.trials, max_configs(task.top), task.wanted)
+        spans = tune_bucket(referee, task[:3], task.bucket, settings.trials, published_configs(task.top), task.wanted)
     except MeasureError as error:
         return Finished(task, fault=str(error))
     rows = tuple(_row(task, span, measurer.environment, settings.scope) for span in spans)
@@ -112,13 +112,13 @@ def _row(task: Task, span: Span, environment: Environment, scope: Scope) -> Row:
     return Row(op, *span.bucket, n, k, outcome.config, time_us, baseline_us, origin, scope.batch_invariant)
 
 
-def max_configs(problem: Problem) -> list[Config]:
+def published_configs(problem: Problem) -> list[Config]:
     """The config that MAX publishes for the problem, if there is one."""
-    row = _max_index().lookup(problem.m, problem.n, problem.k, problem.op.removesuffix("_fast")).row
+    row = _published_index().lookup(problem.m, problem.n, problem.k, problem.op.removesuffix("_fast")).row
     return [row.config] if row else []
 
 
 @cache
-def _max_index() -> Index:
+def _published_index() -> Index:
     tables = (entry.table for entry in load_catalog([]).entries if entry.table.name.startswith("max_llama_"))
     return Index([Entry(table, table.name, named=True) for table in tables], "h100-sxm")

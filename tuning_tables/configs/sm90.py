@@ -24,7 +24,7 @@ class RasterOrder(StrEnum):
     AlongM = "AlongM"
 
 
-MAX_FIELDS = (
+MOJO_FIELDS = (
     "mma_shape",
     "block_tile_shape",
     "num_pipeline_stages",
@@ -42,7 +42,7 @@ class Sm90Config(Config):
     """See docs/kernel.md for the meaning of each field."""
 
     backend = "sm90"
-    always_stored = frozenset(MAX_FIELDS)
+    always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
     block_tile_shape: tuple[Count, Count, Count]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import Source, bad_line
 
-from .entries import Entry, checked
+from .entries import Listed, checked
 
 MARK = re.compile(r"\[cublasLt\]\[\d+\]", re.I)
 _CALL = re.compile(r"\[Trace\]\[cublasLt\w*Matmul\]", re.I)
@@ -16,7 +16,7 @@ _KINDS = {"r_16bf": Op.BF16, "r_16f": Op.FP16, "r_32f": "fp32", "r_64f": "fp64",
 _ADDRESS = re.compile(r"0[xX][0-9A-Fa-f]+")
 
 
-def read(source: Source) -> Iterator[Entry]:
+def read(source: Source) -> Iterator[Listed]:
     """The log may share its stream with the program's own output, so other lines are passed over."""
     for line in source.lines():
         if found := _CALL.search(line[1]):
@@ -28,7 +28,7 @@ def read(source: Source) -> Iterator[Entry]:
 
 
 @lru_cache(4096)
-def _entry(text: str) -> Entry:
+def _entry(text: str) -> Listed:
     described = {
         name.lower(): dict(field.partition("=")[::2] for field in fields.lower().split())
         for name, fields in _DESCRIPTION.findall(text)
@@ -43,7 +43,7 @@ def _entry(text: str) -> Entry:
         kind = "batched"
     elif isinstance(kind, Op) and (not transposed or compute.get("transb") == "op_t"):
         kind = "a layout where the weight is not stored [N, K]"
-    return checked(Entry(kind, int(d["cols"]), int(d["rows"]), int(a["rows" if transposed else "cols"])))
+    return checked(Listed(kind, int(d["cols"]), int(d["rows"]), int(a["rows" if transposed else "cols"])))
 
 
 def _fp8_kind(compute: dict[str, str]) -> str:

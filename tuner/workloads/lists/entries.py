@@ -13,7 +13,7 @@ _E4M3 = ("fp8", "f8", "e4m3", "float8", "fp8_e4m3", "fp8_w8a8", "float8_e4m3", "
 _OTHER_NAMES = {"float": "fp32", "float32": "fp32", "double": "fp64", "float64": "fp64", "i8": "int8"}
 
 
-class Entry(NamedTuple):
+class Listed(NamedTuple):
     kind: str | None
     """An op, FP8, None where no dtype is named, or else why it cannot be tuned."""
     m: int | None
@@ -30,7 +30,7 @@ def kind_of(dtype: object) -> str | None:
     return _HALF.get(name) or (FP8 if name in _E4M3 else _OTHER_NAMES.get(name, name[:40]) or None)
 
 
-def checked(entry: Entry) -> Entry:
+def checked(entry: Listed) -> Listed:
     sizes = (1 if entry.m is None else entry.m, entry.n, entry.k)
     if not all(0 <= size <= MAX_DIMENSION for size in sizes) or entry.calls < 1:
         raise InputError(f"M, N and K must be 0 to {MAX_DIMENSION}, and a count at least 1")

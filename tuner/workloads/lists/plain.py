@@ -8,7 +8,7 @@ from tuning_tables import InputError, Op
 from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
 from tuning_tables.formats.text import Source, bad_line
 
-from .entries import FP8, Entry, checked, kind_of
+from .entries import FP8, Listed, checked, kind_of
 
 MAX_JSON_BYTES = 32 << 20
 _MAX_PARQUET_ROWS = 100_000_000
@@ -19,15 +19,15 @@ _COLUMNS = ("m", "n", "k", "scaleab", *_DTYPES, *_BATCHES, *_COUNTS)
 UNKNOWN = "not a shape list: expected the columns M, N and K, or a TunableOp, vLLM, cuBLASLt or miss file"
 
 
-def read_delimited(source: Source) -> Iterator[Entry]:
+def read_delimited(source: Source) -> Iterator[Listed]:
     return _entries(delimited_records(source.lines(), ("m", "n", "k"), UNKNOWN), needs_m=True)
 
 
-def read_parquet(source: Source) -> Iterator[Entry]:
+def read_parquet(source: Source) -> Iterator[Listed]:
     return _entries(parquet_records(source.path, _MAX_PARQUET_ROWS, _COLUMNS))
 
 
-def read_json(source: Source) -> Iterator[Entry]:
+def read_json(source: Source) -> Iterator[Listed]:
     parsed = parse_json(source.whole(MAX_JSON_BYTES))
     if isinstance(parsed, dict):
         columns = {column_name(name): cells for name, cells in parsed.items() if isinstance(cells, list)}
@@ -38,7 +38,7 @@ def read_json(source: Source) -> Iterator[Entry]:
     return _entries(_record(f"entry {at}", each) for at, each in enumerate(parsed, 1))
 
 
-def read_json_lines(source: Source) -> Iterator[Entry]:
+def read_json_lines(source: Source) -> Iterator[Listed]:
     def records() -> Iterator[Record]:
         for line in source.lines():
             try:
@@ -62,7 +62,7 @@ def _record(place: str, parsed: object) -> Record:
     return place, {column_name(name): value for name, value in parsed.items()}
 
 
-def _entries(records: Iterable[Record], needs_m: bool = False) -> Iterator[Entry]:
+def _entries(records: Iterable[Record], needs_m: bool = False) -> Iterator[Listed]:
     for place, record in records:
         try:
             if not {"n", "k"} <= record.keys():
@@ -70,7 +70,7 @@ def _entries(records: Iterable[Record], needs_m: bool = False) -> Iterator[Entry
             m = whole_number(record.get("m"), "M") if needs_m or record.get("m") is not None else None
             sizes = (whole_number(record[name], name.upper()) for name in ("n", "k"))
             calls = whole_number(count, "the count") if (count := _first(record, _COUNTS)) is not None else 1
-            yield checked(Entry(_kind(record), m, next(sizes), next(sizes), calls))
+            yield checked(Listed(_kind(record), m, next(sizes), next(sizes), calls))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
 

@@ -13,7 +13,7 @@ from tuning_tables.table import name_from
 
 from ..workload import Shape, Workload, distinct
 from . import cublaslt_log, plain, tunableop, vllm_config
-from .entries import FP8, Entry
+from .entries import FP8, Listed
 
 MAX_DISTINCT = 200_000
 _MAX_CAUSES = 100
@@ -31,13 +31,13 @@ def from_misses(misses: Iterable[Miss], *, ops: Sequence[Op] = ()) -> Workload:
     return _workload("misses", _missed(misses), ops)
 
 
-def _missed(misses: Iterable[Miss]) -> Iterator[Entry]:
+def _missed(misses: Iterable[Miss]) -> Iterator[Listed]:
     for miss in misses:
         kind = Op(miss.op) if miss.tunable else miss.reason[:100] or "no row could serve it"
-        yield Entry(kind, miss.m, miss.n, miss.k, miss.count)
+        yield Listed(kind, miss.m, miss.n, miss.k, miss.count)
 
 
-def _entries(source: Source) -> Iterator[Entry]:
+def _entries(source: Source) -> Iterator[Listed]:
     head = source.head.lstrip()
     if source.is_parquet:
         return plain.read_parquet(source)
@@ -52,7 +52,7 @@ def _entries(source: Source) -> Iterator[Entry]:
     return tunableop.read(source) if tunableop.MARK.search(head[:65536]) else plain.read_delimited(source)
 
 
-def _workload(name: str, entries: Iterable[Entry], ops: Sequence[Op]) -> Workload:
+def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Workload:
     calls: Counter[tuple[str | None, int | None, int, int]] = Counter()
     skipped: Counter[str] = Counter()
     for entry in entries:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import Source, bad_line
 
-from .entries import Entry, checked, kind_of
+from .entries import Listed, checked, kind_of
 
 MARK = re.compile(r"""^\W*(Validator["']?\s*[,;\t|]|\w*Gemm\w*TunableOp_)""", re.I | re.M)
 _NO_DATA = re.compile(r"""\W*Validator\b|\s*#|\W*$""", re.I)
@@ -17,7 +17,7 @@ _ENTRY = re.compile(
 )
 
 
-def read(source: Source) -> Iterator[Entry]:
+def read(source: Source) -> Iterator[Listed]:
     started = False
     for line in source.lines():
         if found := _ENTRY.match(line[1]):
@@ -31,7 +31,7 @@ def read(source: Source) -> Iterator[Entry]:
 
 
 @lru_cache(4096)
-def _entry(family: str, dtypes: str, layout: str, m: str, n: str, k: str, rest: str) -> Entry:
+def _entry(family: str, dtypes: str, layout: str, m: str, n: str, k: str, rest: str) -> Listed:
     kind = kind_of(dtypes)
     if "batched" in family.lower():
         kind = "batched"
@@ -41,4 +41,4 @@ def _entry(family: str, dtypes: str, layout: str, m: str, n: str, k: str, rest: 
         kind = scaled if operands == ["float8_e4m3"] * 2 else " with ".join(dict.fromkeys(operands)) or dtypes[:40]
     if isinstance(kind, Op) and layout.upper() != "TN":
         kind = f"layout {layout.upper()}, where the weight is not stored [N, K]"
-    return checked(Entry(kind, int(n), int(m), int(k)))
+    return checked(Listed(kind, int(n), int(m), int(k)))

@@ -7,14 +7,14 @@ from tuning_tables import InputError, Op
 from tuning_tables.formats.records import whole_number
 from tuning_tables.formats.text import Source
 
-from .entries import FP8, Entry, checked, kind_of
+from .entries import FP8, Listed, checked, kind_of
 from .plain import MAX_JSON_BYTES, parse_json
 
 NAME = re.compile(r"N=(\d{1,10}),\s*K=(\d{1,10})\b", re.I)
 CONTENT = re.compile(r'"\d+"\s*:\s*\{\s*"BLOCK_SIZE', re.I)
 
 
-def read(source: Source) -> Iterator[Entry]:
+def read(source: Source) -> Iterator[Listed]:
     name = source.path.name
     if not (sizes := NAME.match(name)):
         cause = "its name has no K, as those for fused experts do not" if name.startswith("E=") else "it was renamed"
@@ -26,4 +26,4 @@ def read(source: Source) -> Iterator[Entry]:
         raise InputError("a vLLM config must be an object with a key for each M")
     for key in tiles:
         if key != "triton_version":
-            yield checked(Entry(kind, whole_number(key, "each key"), int(sizes[1]), int(sizes[2])))
+            yield checked(Listed(kind, whole_number(key, "each key"), int(sizes[1]), int(sizes[2])))

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ...codec import explain
 from ...configs import Sm90Config, illegal_reason
-from ...configs.sm90 import MAX_FIELDS
+from ...configs.sm90 import MOJO_FIELDS
 from ...devices import DeviceLimits, device_slug, known_limits
 from ...errors import InputError
 from ...ops import MAX_DIMENSION, TUNABLE_OPS, Op
@@ -89,7 +89,7 @@ def _empty_table(listing: Listing, mark: _ListMark, device: str | None, default_
 
 def _rows(found: MaxRow, ops: Sequence[Op], origin: Origin) -> list[tuple[int, Row]]:
     extent = _validated(_Extent, found.marked | found.arguments, found.line)
-    fields = {name: value for name, value in found.arguments.items() if name in MAX_FIELDS}
+    fields = {name: value for name, value in found.arguments.items() if name in MOJO_FIELDS}
     config = _validated(Sm90Config, fields, found.line)
     ops = ops or ([Op.FP8_TENSOR, Op.FP8_ROW] if config.mma_shape[2] == _FP8_MMA_K else [Op.BF16])
     m = extent.M if extent.M <= MAX_DIMENSION else None

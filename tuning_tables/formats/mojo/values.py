@@ -12,11 +12,11 @@ from contextlib import suppress
 from typing import Any
 
 from ...configs import RasterOrder, Schedule
-from ...configs.sm90 import MAX_FIELDS
+from ...configs.sm90 import MOJO_FIELDS
 from ...errors import InputError
 
 INT_MAX = 2**63 - 1
-ARGUMENTS = ("M", "N", "K", *MAX_FIELDS)
+ARGUMENTS = ("M", "N", "K", *MOJO_FIELDS)
 """Those of `TuningConfigSM90`, in order. The first nine are required."""
 
 BUILT_IN: dict[str, Any] = {

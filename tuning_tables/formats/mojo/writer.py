@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...configs import Config, RasterOrder, Schedule, Sm90Config
-from ...configs.sm90 import MAX_FIELDS
+from ...configs.sm90 import MOJO_FIELDS
 from ...ops import Op
 from ...rows import Row
 from ...table import Table
@@ -46,7 +46,7 @@ def _beyond_max(config: Config) -> str | None:
         return f"MAX has no {config.backend} backend"
     if not config.swap_operands and config.block_tile_shape[0] % (64 * config.num_consumer):
         return "MAX has no tiles that leave a consumer fewer than 64 rows"
-    ours = [name for name in config.to_json() if name not in ("backend", *MAX_FIELDS)]
+    ours = [name for name in config.to_json() if name not in ("backend", *MOJO_FIELDS)]
     return f"MAX has no {', '.join(ours)}" if ours else None
 
 
@@ -67,7 +67,7 @@ def _list(table: Table, op: Op, rows: list[Row]) -> Iterator[str]:
         if row.m_min > 1 and (row.key, row.m_min) not in starts:
             yield f"    {_mark(m_min=row.m_min)}"
         arguments = {"M": row.m or "MAX_M", "N": row.n, "K": row.k}
-        arguments |= {name: _spelt(value) for name in MAX_FIELDS if (value := getattr(row.config, name)) is not None}
+        arguments |= {name: _spelt(value) for name in MOJO_FIELDS if (value := getattr(row.config, name)) is not None}
         yield "    TuningConfigSM90("
         yield from (f"        {name}={value}," for name, value in arguments.items())
         yield "    ),"
