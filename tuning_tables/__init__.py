@@ -1,7 +1,7 @@
 """Ops, devices, configs, tables and lookup. Nothing here imports torch or CUDA."""
 
 from .buckets import MAX_M, STANDARD_BUCKETS, Bucket, standard_bucket
-from .catalog import Catalog, Entry, find_table, load_catalog
+from .catalog import Catalog, Entry, find_table, find_tables, load_catalog
 from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig, illegal_reason
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
 from .errors import GemmDispatchError, InputError, TableError
@@ -38,6 +38,7 @@ __all__ = [
     "TorchConfig",
     "device_slug",
     "find_table",
+    "find_tables",
     "illegal_reason",
     "load_catalog",
     "merge_table",

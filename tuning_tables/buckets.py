@@ -18,6 +18,9 @@ class Bucket(NamedTuple):
     def holds(self, m: int) -> bool:
         return self.m_min <= m and (self.m is None or m <= self.m)
 
+    def overlaps(self, other: "Bucket") -> bool:
+        return self.holds(other.m_min) or other.holds(self.m_min)
+
     def __str__(self) -> str:
         return f"{self.m_min}..{'MAX_M' if self.m is None else self.m}"
 

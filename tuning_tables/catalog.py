@@ -11,7 +11,7 @@ from pathlib import Path
 from .devices import device_slug
 from .errors import GemmDispatchError, InputError
 from .files import SHIPPED_TABLES, user_tables_dir
-from .store import read_table
+from .store import read_table, table_path
 from .table import Table
 
 _SOURCE = re.compile(r"https?://[^,;\s]+|[^,;:\s][^,;:]*")
@@ -44,6 +44,8 @@ class Catalog:
     entries: list[Entry] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """A message for each source or file that could not be read."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    """Those of the messages that are about files, by the file's stem."""
 
 
 Fetcher = Callable[[str], Iterable[Table]]
@@ -85,28 +87,36 @@ def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = N
 
 def find_table(name_or_file: str, device: str | None = None, fetch: Fetcher | None = None) -> Entry:
     """The table in a file, or the first of that name in the search order; for `device`, if one is given."""
-    found = find_tables(name_or_file, fetch)
-    for entry in found:
-        if device is None or entry.table.device == device_slug(device):
-            return entry
+    return find_tables(name_or_file, device, fetch)[0]
+
+
+def find_tables(name_or_file: str, device: str | None = None, fetch: Fetcher | None = None) -> list[Entry]:
+    """The table in a file, or every table of that name in the search order; for `device`, if one is given."""
+    found = _named(name_or_file, fetch)
+    if own := [entry for entry in found if device is None or entry.table.device == device_slug(device)]:
+        return own
     devices = ", ".join(sorted({entry.table.device for entry in found}))
     raise InputError(f"there is no table {name_or_file} for {device}, only for {devices}")
 
 
-def find_tables(name_or_file: str, fetch: Fetcher | None = None) -> list[Entry]:
-    """The table in a file, or every table of that name, in the search order."""
+def _named(name_or_file: str, fetch: Fetcher | None) -> list[Entry]:
     path = Path(os.path.expanduser(name_or_file))
     if os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1:
         return [Entry(read_table(path), str(path), named=True)]
     catalog = load_catalog(fetch=fetch)
-    for fault in catalog.faults:  # a damaged copy must not pass for an absent one
-        if f"{os.sep}{name_or_file}.json:" in fault:
-            raise InputError(fault)
+    if fault := catalog.damaged.get(name_or_file):  # a damaged copy must not pass for an absent one
+        raise InputError(fault)
     found = [entry for entry in catalog.entries if entry.table.name == name_or_file]
     if not found:
         known = ", ".join(sorted({entry.table.name for entry in catalog.entries}))
         raise InputError(f"no table or file is named {name_or_file[:120]!r}; the tables are {known}")
     return [replace(entry, named=True) for entry in found]
+
+
+def is_shipped(table: Table) -> bool:
+    """Whether this release ships the very same table."""
+    path = table_path(SHIPPED_TABLES, table.device, table.name)
+    return path.exists() and _read_shipped(path) == table
 
 
 def _add_server(catalog: Catalog, url: str, position: int, fetch: Fetcher | None) -> None:
@@ -135,13 +145,19 @@ def _add_file(catalog: Catalog, path: Path, tier: Tier, position: int, *, named:
         catalog.entries.append(Entry(read(path), str(path), tier, position, named))
     except InputError as error:
         catalog.faults.append(str(error))
+        catalog.damaged.setdefault(path.stem, str(error))
 
 
 def _promote(catalog: Catalog, name: str, position: int) -> None:
-    """Move the first table of this name for each device to the name's place in the order, unless it is earlier."""
+    """Move the first table of this name for each device to the name's place in the order, unless it is earlier.
+
+    Later ones of the name stay where they are, and serve the rows that it lacks.
+    """
     devices: set[str] = set()
     for at, entry in enumerate(catalog.entries):
-        if entry.table.name == name and entry.table.device not in devices:
+        if entry.table.name == name and entry.table.device in devices:
+            catalog.entries[at] = replace(entry, named=True)
+        elif entry.table.name == name:
             devices.add(entry.table.device)
             tier, place = min((entry.tier, entry.position), (Tier.CONFIGURED, position))
             catalog.entries[at] = replace(entry, tier=tier, position=place, named=True)

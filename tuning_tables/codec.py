@@ -1,6 +1,7 @@
 """The JSON form of a table."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -187,6 +188,9 @@ class RowReader:
             if (origin := self._origins.get(text := json.dumps(fields.get("origin", {})))) is None:
                 origin = self._origins[text] = Origin.model_validate(fields.get("origin", {}))
         except ValidationError as error:
+            if unknown := _unknown_member(error):
+                _check_kept(stored)
+                return ForeignRow(stored, unknown, key)
             raise TableError(f"row {number}: {part}{explain(error)}") from None
         except RecursionError:
             raise TableError(f"row {number}: nested deeper than the limit of {MAX_NESTING} levels") from None
@@ -230,3 +234,15 @@ def _unknown(stored: Mapping[str, Any]) -> str | None:
         or stored.get("origin", {}).keys() - _ORIGIN_FIELDS
     )
     return f"field {min(fields)[:60]!r}" if fields else None
+
+
+def _unknown_member(error: ValidationError) -> str | None:
+    """A name that a later release may have added to an enumeration, if nothing else is wrong."""
+    faults = error.errors(include_url=False)
+    for fault in faults:
+        name = fault["input"]
+        if fault["type"] != "enum" or not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.A):
+            return None
+        if f"'{name.lower()}'" in fault["ctx"]["expected"].lower():  # a known name, mistyped
+            return None
+    return f"{faults[0]['loc'][0]} {faults[0]['input']!r}"

@@ -40,6 +40,9 @@ def _limits(arch: int, sm_count: int, shared_kb: int, l2_mb: int) -> DeviceLimit
     return DeviceLimits(arch=arch, sm_count=sm_count, shared_bytes=shared_kb << 10, l2_bytes=l2_mb << 20)
 
 
+DEFAULT_DEVICE = "h100-sxm"
+"""What a command means when it names no device and finds no card."""
+
 KNOWN_LIMITS = {
     "h100-sxm": _limits(90, 132, 227, 50),
     "h100-pcie": _limits(90, 114, 227, 50),

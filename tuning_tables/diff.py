@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -43,10 +44,24 @@ class Change(NamedTuple):
 def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
     sides: dict[RowKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
     for side, table in enumerate((old, new)):
-        for row in table.rows:
+        for row in _spelt_out(table):
             sides[row.key][side].append(row)
     changes = (_change(key, *piece, noise) for key in sorted(sides) for piece in _pieces(*sides[key]))
     return [change for change in changes if change]
+
+
+def header_changes(old: Table, new: Table) -> list[str]:
+    """What differs beside the rows, and changes where they serve or whether their times compare."""
+    pairs = {"device": (old.device, new.device), "opt_in": (old.opt_in, new.opt_in)}
+    return [f"{name} was {then}, and is {now}" for name, (then, now) in pairs.items() if then != now]
+
+
+def _spelt_out(table: Table) -> Sequence[Row]:
+    """Wildcard rows stand for each of the table's shapes, where no exact row comes first."""
+    if not table.shapes:
+        return table.rows
+    copies = (replace(row, n=n, k=k) for row in table.rows if row.is_wildcard for n, k in dict.fromkeys(table.shapes))
+    return replace(table, rows=tuple(copies)).with_rows(row for row in table.rows if not row.is_wildcard).rows
 
 
 def _pieces(old: Sequence[Row], new: Sequence[Row]) -> Iterator[tuple[Bucket, Row | None, Row | None]]:

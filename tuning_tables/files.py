@@ -3,6 +3,8 @@
 import glob
 import os
 import secrets
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -29,6 +31,9 @@ def cache_dir() -> Path:
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
     """Replace `path` in one step. With `durable`, the content is on disk before the name points to it."""
+    if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
+        path.write_bytes(content)
+        return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
@@ -38,6 +43,8 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

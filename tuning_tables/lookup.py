@@ -113,7 +113,7 @@ class Index:
             match for match in wildcards if (n, k) in (match.entry.table.shapes or [(n, k)])
         ]
         matches.sort(key=self._precedence)
-        judged = [(match, self._refusal(match, n, k)) for match in matches]
+        judged = [(match, self.refusal(match, n, k)) for match in matches]
         if batch_invariant:
             judged = list(_from_one_table(judged))
         edges = sorted({0} | {edge for row, _ in matches for edge in (row.m_min - 1, row.m) if edge is not None})
@@ -135,7 +135,8 @@ class Index:
         borrowed = entry.table.device != self.device
         return (borrowed, entry.tier, entry.position, row.is_wildcard, -row.origin.timestamp, entry.table.name)
 
-    def _refusal(self, match: Match, n: int, k: int) -> str | None:
+    def refusal(self, match: Match, n: int | None = None, k: int | None = None) -> str | None:
+        """Why a row cannot serve this weight here, whatever other rows there are."""
         row, entry = match
         table = entry.table
         if self.limits is None or table.limits.arch != self.limits.arch:

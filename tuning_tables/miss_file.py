@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from .formats.text import Line, bad_line, open_source
 from .misses import Miss, ranked
 
 MAX_FILE_BYTES = 256 << 20
+_BEFORE_RECORD = re.compile(r'(?<=.)(?=\{"device":)')
 
 
 class MissLog(NamedTuple):
@@ -52,14 +54,16 @@ def parse_misses(lines: Iterable[Line]) -> MissLog:
     def each() -> Iterator[Miss]:
         nonlocal torn
         for line in lines:
-            text = line[1].strip()
-            try:
-                yield Miss.model_validate_json(text)
-            except (ValidationError, InputError) as error:
-                if '{"device'.startswith(text[:8]) and not text.endswith("}"):
+            # A crash may leave zeros, and another writer may append straight after an unfinished record.
+            if (text := line[1].replace("\0", "").strip()).startswith("#"):
+                continue
+            for record in _BEFORE_RECORD.split(text):
+                try:
+                    yield Miss.model_validate_json(record)
+                except (ValidationError, InputError) as error:
+                    if not '{"device'.startswith(record[:8]) or record.endswith("}"):
+                        cause = explain(error) if isinstance(error, ValidationError) else error
+                        raise bad_line(line, f"not a miss record ({cause})") from None
                     torn += 1
-                elif not text.startswith("#"):
-                    cause = explain(error) if isinstance(error, ValidationError) else error
-                    raise bad_line(line, f"not a miss record ({cause})") from None
 
     return MissLog(ranked(each()), torn)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -10,7 +12,14 @@ from . import codec
 from .devices import device_slug
 from .errors import TableError
 from .files import remove_scratch, write_atomically
+from .rows import OriginKind
 from .table import Table, check_name
+
+
+class Merge(NamedTuple):
+    table: Table
+    outdated: int = 0
+    """Arriving rows that gave way, in whole or in part, to later measurements."""
 
 
 def table_path(folder: Path, device: str, name: str) -> Path:
@@ -38,14 +47,37 @@ def write_table(table: Table, folder: Path) -> Path:
 
 def merge_table(table: Table, folder: Path) -> Path:
     """Merge the rows of `table` into the one stored under `folder`. Any number of processes may do so at once."""
-    table.check()
     path = table_path(folder, table.device, table.name)
-    with _lock(path):
-        if path.exists():
-            table = read_table(path).merged_with(table)
-            table.check()
-        write_atomically(path, codec.dumps(table).encode())
+    merge_into(path, table)
     return path
+
+
+def merge_into(path: Path, table: Table, *, keep_later: bool = False) -> Merge:
+    """Merge into a file of any name. With `keep_later`, stored rows that were measured later stay."""
+    table.check()
+    with _lock(path):
+        merge = preview_merge(path, table, keep_later=keep_later)
+        write_atomically(path, codec.dumps(merge.table).encode())
+    return merge
+
+
+def preview_merge(path: Path, table: Table, *, keep_later: bool = False) -> Merge:
+    """What `merge_into` would write. It refuses a merge that would take rows out of service."""
+    if not path.exists():
+        return Merge(table)
+    stored = read_table(path)
+    if (stored.device, stored.name) != (table.device, table.name):
+        raise TableError(f"{path} holds {stored.device}/{stored.name}, and not {table.device}/{table.name}")
+    if table.opt_in and not stored.opt_in:
+        raise TableError(f"{path} holds tuned rows, which opt-in ones would replace; choose another folder or name")
+    arriving = table.yielding_to(stored) if keep_later else table
+    if replayed := [row for row in arriving.rows if row.origin.kind is OriginKind.REPLAYED]:
+        real = replace(stored, rows=tuple(row for row in stored.rows if row.origin.kind is not OriginKind.REPLAYED))
+        if not set(map(id, real.rows)) <= set(map(id, real.with_rows(replayed).rows)):
+            raise TableError(f"replayed rows would replace real ones in {path}; choose another folder or name")
+    merged = stored.merged_with(arriving)
+    merged.check()
+    return Merge(merged, len(set(map(id, table.rows)) - set(map(id, arriving.rows))))
 
 
 @contextmanager

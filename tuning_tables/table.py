@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Self, TypeVar
@@ -73,6 +73,32 @@ class Table:
             raise TableError(f"{self.name} has wildcard rows for other shapes than the new ones; use another name")
         return replace(table, shapes=other.shapes)
 
+    def only(self, ops: Collection[str]) -> Self:
+        """This table with just the rows of these ops, or all of it if there are none."""
+        return replace(self, rows=tuple(row for row in self.rows if row.op in ops), foreign_rows=()) if ops else self
+
+    def yielding_to(self, other: "Table") -> Self:
+        """This table without the ranges of M that `other` has measured later."""
+        theirs: dict[RowKey, list[Row]] = defaultdict(list)
+        for row in other.rows:
+            theirs[row.key].append(row)
+
+        def rest(row: Row) -> Iterator[Row]:
+            rivals = (each for each in theirs[row.key] if each.bucket.overlaps(row.bucket))
+            later = [each.bucket for each in rivals if each.origin.timestamp > row.origin.timestamp]
+            return _trimmed([row], {row.key: later})
+
+        return replace(self, rows=tuple(piece for row in self.rows for piece in rest(row)))
+
+    def weights_of(self, row: Row) -> Sequence[tuple[int, int]]:
+        """The (N, K) that a row serves. None are listed for a wildcard row that serves them all."""
+        return self.shapes if row.is_wildcard else [(row.n, row.k)]
+
+    def illegal_reason(self, row: Row) -> str | None:
+        """Why the row's config cannot run on this table's device, or None."""
+        shape = (None, None) if row.is_wildcard else (row.n, row.k)
+        return illegal_reason(row.config, row.op, self.limits, *shape)
+
     def check(self, numbers: Sequence[int] | None = None) -> None:
         """Raise TableError for the first row that is illegal or at odds with another.
 
@@ -83,8 +109,7 @@ class Table:
         for number, row in zip(numbers or range(1, len(self.rows) + 1), self.rows, strict=True):
             case = (id(row.config), row.key)
             if case not in verdicts:
-                shape = (None, None) if row.is_wildcard else (row.n, row.k)
-                verdicts[case] = illegal_reason(row.config, row.op, self.limits, *shape)
+                verdicts[case] = self.illegal_reason(row)
             if fault := range_fault(row) or verdicts[case]:
                 raise TableError(f"row {number} ({row}): {fault}")
             by_key[row.key].append((number, row))

@@ -6,7 +6,7 @@ import pytest
 
 from tests.builders import row, table
 from tuner.reports.bench_cases import Result, off_edge_ms, summarise
-from tuning_tables import Op, Problem, codec, find_table, write_table
+from tuning_tables import Index, Op, Problem, codec, find_table, load_catalog, write_table
 from tuning_tables.buckets import STANDARD_EDGES
 from tuning_tables.devices import KNOWN_PEAKS
 from tuning_tables.files import user_tables_dir
@@ -56,7 +56,25 @@ def test_doctor_counts_stale_and_hidden_rows_and_names_faults(cli):
 def test_export_then_import_changes_nothing(cli, tmp_path, format):
     assert cli("export", "max_llama_405b_fp8", "--format", format, "--out", tmp_path / "rows").status == 0
     (written,) = answer(cli, "import", tmp_path / "rows", "--out", tmp_path)
-    assert answer(cli, "diff", "max_llama_405b_fp8", written["path"]) == {"counts": {}, "changes": []}
+    assert answer(cli, "diff", "max_llama_405b_fp8", written["path"]) == {"header": [], "counts": {}, "changes": []}
+
+
+def test_an_import_keeps_later_measurements_unless_told_to_replace(cli, tmp_path):
+    old = write_table(table(row(date="2020-01-01"), row(65, 99)), tmp_path)
+    write_table(table(row()), user_tables_dir())
+    assert "keeps later measurements in place of 1 rows" in cli("import", old).err
+    assert find_table("mine").table == table(row(), row(65, 99))
+    assert cli("import", old, "--replace").status == 0
+    assert find_table("mine").table == find_table(str(old)).table
+
+
+def test_a_name_in_two_places_is_pointed_out_and_both_serve(cli, monkeypatch):
+    write_table(table(row(), name="max_llama_8b_fp8"), user_tables_dir())
+    assert "also in" in cli("show", "max_llama_8b_fp8").err
+    monkeypatch.setenv("DISPATCH_TABLES", "max_llama_8b_fp8")
+    assert answer(cli, "lookup", 1, 512, 256)["table"] == "max_llama_8b_fp8"
+    shipped = [each for each in load_catalog().entries if each.table.name == "max_llama_8b_fp8"][-1]
+    assert Index([shipped], "h100").lookup(1, 4096, 4096, "fp8_row").hit
 
 
 def test_an_import_does_not_replace_tuned_rows(cli):
@@ -89,6 +107,7 @@ def test_misses_are_ranked(cli, monkeypatch):
         ("lookup", 1, 8, 8, "--device", "../x"),
         ("export", "max_llama_8b_fp8", "--out", "x.xlsx"),
         ("import", FIXTURES / "misses_format_1.jsonl"),
+        ("export", "max_llama_8b_fp8", "--op", "bf16", "--out", "x.csv"),
         ("import", FIXTURES),
         ("plot", "max_llama_8b_fp8", "--out", "x.png"),
         ("diff", "max_llama_8b_fp8", "max_llama_8b_fp8", "--noise", "nan"),

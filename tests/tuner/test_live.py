@@ -12,8 +12,8 @@ from tuner.measure import Status, cards
 from tuner.measure.builder import Builder
 from tuner.measure.live import LiveMeasurer
 from tuner.measure.measurer import CardLostError
-from tuner.reports.verify import problems_of, verify_rows
-from tuning_tables import InputError, Op, Problem, TorchConfig
+from tuner.reports.verify import cases_of, verify_rows
+from tuning_tables import Entry, InputError, Op, Problem, TorchConfig
 
 PROBLEM = Problem(Op.FP8_ROW, 64, 512, 256)
 CARDS = [
@@ -86,6 +86,6 @@ def test_verify_tells_wrong_from_slower_from_unusable():
         lambda problem: 1 if problem.m == 32 else 99, lambda problem, _: statuses.get(problem.m, Status.OK)
     )
     rows = [row(m - 7, m) for m in (8, 16, 24, 32)] + [row(33, 64, config=TorchConfig())]
-    findings = list(verify_rows(problems_of(table(*rows)), measurer))
+    findings = list(verify_rows(cases_of([Entry(table(*rows), "here")]), measurer))
     assert [finding.verdict for finding in findings] == ["ok", "wrong", "unusable", "slower", "ok"]
     assert sum(problem.m == 32 for problem, *_ in measurer.raced) == 3

@@ -26,8 +26,8 @@ PROBLEM = Problem(Op.FP8_ROW, 128, 4096, 4096)
 
 @pytest.fixture
 def referee():
-    with open_studies(ENVIRONMENT, "test") as studies:
-        yield lambda measurer, scope=SM90: Referee(measurer, studies, scope, Experience())
+    studies = open_studies(ENVIRONMENT, "test")
+    return lambda measurer, scope=SM90: Referee(measurer, studies, scope, Experience())
 
 
 def searched(sampler_for, problem):
@@ -128,12 +128,10 @@ def test_with_torch_ruled_out_and_nothing_right_it_is_an_error(referee):
 
 
 def test_the_journal_is_optunas_own_and_survives_a_torn_line(private_home):
-    with open_studies(ENVIRONMENT, "test") as studies:
-        Referee(SyntheticMeasurer(), studies, SM90, Experience()).contest(PROBLEM, 5)
+    Referee(SyntheticMeasurer(), open_studies(ENVIRONMENT, "test"), SM90, Experience()).contest(PROBLEM, 5)
     (path,) = private_home.rglob("test.log")
     path.write_bytes(path.read_bytes() + json.dumps({"op_code": 4}).encode())
-    with open_studies(ENVIRONMENT, "test") as studies:
-        Referee(measurer := SyntheticMeasurer(), studies, SM90, Experience()).contest(PROBLEM, 7)
+    Referee(measurer := SyntheticMeasurer(), open_studies(ENVIRONMENT, "test"), SM90, Experience()).contest(PROBLEM, 7)
     assert sum(rounds < 20 for *_, rounds in measurer.raced) == 2
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(path)))
     assert sorted(summary.n_trials for summary in optuna.get_all_study_summaries(storage)) == [0, 7]

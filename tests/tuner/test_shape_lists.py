@@ -1,6 +1,7 @@
 import gzip
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from tuner.workloads.lists import reading
 from tuning_tables import InputError, Op
 
 RECORDS = [{"M": 16, "N": 4096, "K": 1024}, {"M": 1, "N": 512, "K": 2048}]
+MISSES = (Path(__file__).parents[1] / "fixtures" / "misses_format_1.jsonl").read_text()
 TUNABLEOP = """Validator,PT_VERSION,2.11.0
 GemmTunableOp_BFloat16_TN,tn_4096_16_1024_ld_1024_1024_4096,Default,inf
 GemmAndBiasTunableOp_Half_TN,tn_512_7_256,Gemm_1,0.1,more
@@ -59,13 +61,47 @@ def read(folder, content, name="list", ops=()):
         json.dumps({"shapes": RECORDS}, indent=2),
         "\n".join(map(json.dumps, RECORDS)),
         pd.DataFrame(RECORDS).to_parquet(),
+        pd.DataFrame(RECORDS).to_json(),
+        json.dumps(pd.DataFrame(RECORDS).to_dict("list") | {"notes": ["x"]}),
+        "op,batch_size,M,N,K\nqkv_proj,8,16,4096,1024\nfc1,1,1,512,2048",
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_plain_table_in_any_form(tmp_path, content):
     assert read(tmp_path, content, ops=[Op.BF16]) == ([("bf16", 16, 4096, 1024, 1), ("bf16", 1, 512, 2048, 1)], {})
     with pytest.raises(InputError, match="--op"):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "shapes", "skipped"),
+    [
+        (json.dumps({"dtype": "int8", "shapes": RECORDS}), [], {"int8": 2}),
+        ('{"m": [1], "n": [8], "k": [8], "dtype": "fp32"}', [], {"fp32": 1}),
+        ('{"m": 16, "n": [8, 24], "k": 32}', [("bf16", 16, 8, 32, 1), ("bf16", 16, 24, 32, 1)], {}),
+        ("op,M,N,K,dtype\nqkv,1,8,8,bf16\nint8,1,8,8,bf16", [("bf16", 1, 8, 8, 1)], {"int8": 1}),
+        ("M,N,K,count\n1,8,8,0\n2,8,8,3", [("bf16", 2, 8, 8, 3)], {"a count of 0": 1}),
+        ("M,N,K,dtype\n1,8,8,\x1b[2j", [], {"'\\x1b[2j'": 1}),
+    ],
+    ids=range(6),
+)
+def test_nothing_that_a_list_says_of_a_shape_is_dropped(tmp_path, content, shapes, skipped):
+    assert read(tmp_path, content, ops=[Op.BF16]) == (shapes, skipped)
+
+
+@pytest.mark.parametrize("kept", [60, 150, -30, -2])
+def test_a_log_that_a_kill_cut_short_keeps_its_whole_lines(tmp_path, kept):
+    line = call("R_16BF", 4096, 16)
+    expected = ([("bf16", 16, 4096, 1024, 2)], {"the last line, which is cut short": 1})
+    assert read(tmp_path, line * 2 + line[:kept]) == expected
+
+
+def test_a_log_may_start_with_much_other_output(tmp_path):
+    assert read(tmp_path, "loading a shard\n" * 100_000 + CUBLASLT) == read(tmp_path, CUBLASLT)
+
+
+def test_a_miss_file_is_known_though_its_first_line_is_torn(tmp_path):
+    assert read(tmp_path, MISSES[:30] + "\n" + MISSES) == read(tmp_path, MISSES)
 
 
 def test_an_aiter_list_names_what_cannot_be_tuned(tmp_path):
@@ -115,10 +151,13 @@ def test_a_vllm_config_is_known_by_its_name(tmp_path):
         (CUBLASLT.replace("cols=2 ld=512", "ld=512"), "line 6"),
         ("[[1, 2, 3]]", "entry 1"),
         ("[" * 100_000, "not valid JSON"),
+        ('{"n": [1, 2], "k": [3]}', "one length"),
+        ('{"shapes": 4}', "not a shape list"),
+        ('{"n": 1, "k": 1}\n{"n": ' + "9" * 5000 + "}", "line 2: not valid JSON"),
         ("", "empty"),
         (b"PK\x03\x04", "workbook"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_look_alike_is_refused_with_its_first_bad_line(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
@@ -132,7 +171,12 @@ def test_distinct_shapes_have_a_limit(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", [TUNABLEOP, CUBLASLT, json.dumps(RECORDS), "M,N,K,dtype,count\n1,8,8,half,2\n"], ids=range(4)
+    "text",
+    [
+        *(TUNABLEOP, CUBLASLT, MISSES, json.dumps(RECORDS), "\n".join(map(json.dumps, RECORDS))),
+        *(pd.DataFrame(RECORDS).to_json(), "M,N,K,dtype,count\n1,8,8,half,2\n", '{"1": {"BLOCK_SIZE_M": 16}}'),
+    ],
+    ids=range(8),
 )
 @given(
     edits=st.lists(
@@ -140,8 +184,9 @@ def test_distinct_shapes_have_a_limit(tmp_path, monkeypatch):
     )
 )
 def test_damaged_input_gives_sound_shapes_or_a_clear_error(tmp_path, text, edits):
+    name = "N=8,K=8.json" if "BLOCK_SIZE" in text else "list"
     for share, cut, insert in edits:
         at = int(share * len(text))
         text = text[:at] + insert + text[at + cut :]
     with suppress(InputError):
-        assert all(min(n, k, count) > 0 for _, _, n, k, count in read(tmp_path, text, ops=[Op.BF16])[0])
+        assert all(min(n, k, count) > 0 for _, _, n, k, count in read(tmp_path, text, name, [Op.BF16])[0])

@@ -3,13 +3,12 @@ import signal
 import subprocess
 import sys
 from collections import deque
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 
 from dispatch.cuda import driver
-from tests.builders import H100, row, sm90, table
+from tests.builders import row, table
 from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer
 from tests.waiting import wait_until
 from tuner.measure import Status
@@ -18,13 +17,24 @@ from tuner.measure.replay import RECORDINGS, ReplayMeasurer
 from tuner.measure.trials import read_trials, trials_dir
 from tuner.search.contest import Experience
 from tuner.search.scope import Scope
+from tuner.search.studies import studies_lock
 from tuner.sweep.budget import Budget, parse_duration
 from tuner.sweep.campaign import Campaign
 from tuner.sweep.job_runner import Assignment, Settings, run_job
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.venue import Venue
 from tuner.workloads import Shape
-from tuning_tables import STANDARD_BUCKETS, Index, InputError, Op, Problem, find_table, read_table, write_table
+from tuning_tables import (
+    STANDARD_BUCKETS,
+    Index,
+    InputError,
+    Op,
+    Problem,
+    find_table,
+    merge_table,
+    read_table,
+    write_table,
+)
 from tuning_tables.files import user_tables_dir
 
 SHAPES = [Shape(Op.FP8_ROW, n, 4096) for n in (1024, 2048)]
@@ -97,6 +107,21 @@ def test_the_work_of_a_lost_card_goes_to_another():
     assert read_table(campaign.path) == campaign.table
 
 
+def test_resumed_rows_do_not_replace_later_ones():
+    first = swept(SyntheticMeasurer())
+    merge_table(table(later := row(1, 8, 1024, 4096, date="2999-01-01")), user_tables_dir())
+    assert all(each.resumed for each in swept(SyntheticMeasurer()).finished)
+    assert later in read_table(first.path).rows
+
+
+def test_waiting_for_another_sweep_is_told_and_ends_with_the_budget():
+    heard = []
+    with studies_lock(ENVIRONMENT, "fp8_row_1024x4096_sm90"):
+        campaign = swept(SyntheticMeasurer(), seconds=1, on_wait=heard.append)
+    assert heard == ["Waiting for another sweep that is tuning fp8_row N=1024 K=4096."]
+    assert 1024 not in {each.task.n for each in campaign.finished}
+
+
 def test_a_fresh_sweep_stays_fresh_when_a_job_changes_cards():
     jobs = plan_jobs([Shape(op, 1024, 4096) for op in (Op.FP8_ROW, Op.FP8_TENSOR)], (8, 16))
     settings, budget = Settings("mine", Scope(("sm90",)), 4, fresh=True), Budget(None, 4, 1)
@@ -146,6 +171,7 @@ def test_with_no_card_it_replays_and_invents_nothing(cli, private_home):
         ((*REPLAY, "--name", "../x"), "not a table name"),
         ((*REPLAY, "--backend", "cutlass"), "unknown backend"),
         ((*REPLAY, "--gpus", "all"), "needs an NVIDIA card"),
+        ((*REPLAY, "--out", __file__), "cannot be written"),
         ((*REPLAY, "--push"), "needs a server"),
         (("sweep", "--from-misses", "absent.jsonl"), "absent.jsonl"),
         (("bench",), "needs an NVIDIA card"),
@@ -210,12 +236,7 @@ def test_compile_only_needs_no_card(cli):
     assert 0 < report["max_shared_bytes"] <= 99 << 10
 
 
-def test_verify_fails_on_a_bad_row_and_fix_retunes_only_that(cli, monkeypatch, tmp_path):
-    bad = sm90(64, 8)
-    path = write_table(table(row(1, 8), row(9, 40, config=bad)), tmp_path)
-    measurer = SyntheticMeasurer(lambda _: 99, lambda _, config: Status.WRONG if config == bad else Status.OK)
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Card(0, "H100", "h100-sxm", H100, "")])
-    monkeypatch.setattr("tuner.sweep.venue.open_venue", lambda _: nullcontext(Venue([measurer])))
-    assert [cli("verify", path, *flags).status for flags in ([], ["--fix"], [])] == [1, 0, 0]
-    kept, *mended = read_table(path).rows
-    assert (kept, mended[0].m_min, mended[-1].m) == (row(1, 8), 9, 40)
+def test_named_values_of_m_replace_a_files(cli, tmp_path):
+    (tmp_path / "shapes").write_text("M,N,K,op\n1,4096,4096,fp8_row")
+    rows = read_table(json.loads(cli("sweep", "--shapes", tmp_path / "shapes", "--m", 64, "--json").out)["path"]).rows
+    assert (rows[0].m_min, rows[-1].m) == (33, 64)

@@ -121,3 +121,11 @@ def test_damaged_input_gives_a_legal_table_or_a_clear_error(tmp_path, text, edit
         text = text[:at] + insert + text[at + cut :]
     with suppress(InputError):
         assert all(codec.loads(codec.dumps(each)) == each for each in imported(tmp_path, text).tables)
+
+
+def test_a_table_given_to_another_device_is_opt_in_and_may_leave_rows_out(tmp_path):
+    content = export_table(table(row(), kept := row(65, None, config=TorchConfig())), "csv").content
+    with pytest.raises(InputError, match="Hopper"):
+        imported(tmp_path, content, device="l40s")
+    (moved,), left_out = imported(tmp_path, content, device="l40s", skip_illegal=True)
+    assert (moved.rows, moved.opt_in, len(left_out)) == ((kept,), True, 1)

@@ -35,6 +35,13 @@ def test_a_torn_line_costs_only_itself(tmp_path, kept):
     assert read_misses(path) == ([miss(7, count=2)], 1)
 
 
+@pytest.mark.parametrize("between", ['{"device": "h1', '{"', "\0" * 99 + "\n", '{"device": "h1\0\0'])
+def test_what_a_crash_left_between_records_costs_only_itself(tmp_path, between):
+    append_misses(path := tmp_path / "m", [miss(reason='{"device": 1')])
+    path.write_text(path.read_text() + between + path.read_text())
+    assert read_misses(path) == ([miss(reason='{"device": 1', count=2)], 1)
+
+
 def test_another_kind_of_file_is_refused_with_its_line(tmp_path):
     (tmp_path / "m").write_text("\nM,N,K\n")
     with pytest.raises(InputError, match="line 2: not a miss record"):

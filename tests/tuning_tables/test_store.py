@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from tests.builders import H100, L40S, row, sm90, table
 from tuning_tables import Op, TableError, TorchConfig, codec, illegal_reason, merge_table, read_table, write_table
 from tuning_tables.configs import CONFIG_TYPES
-from tuning_tables.diff import diff_tables
-from tuning_tables.files import SHIPPED_TABLES
+from tuning_tables.diff import diff_tables, header_changes
+from tuning_tables.files import SHIPPED_TABLES, write_atomically
+from tuning_tables.store import merge_into
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "table_format_1.json"
 ranges = st.tuples(st.integers(1, 30), st.none() | st.integers(0, 30)).map(
@@ -71,6 +73,38 @@ def test_writers_at_once_all_survive(tmp_path):
     assert len(read_table(tmp_path / "h100-sxm" / "mine.json").rows) == 60
 
 
+def test_a_merge_may_keep_what_was_measured_later(tmp_path):
+    path = write_table(table(later := row(9, 16, date="2027-01-01"), row(17, 32, date="2020-01-01")), tmp_path)
+    assert merge_into(path, table(row(1, 64), row(65, 99)), keep_later=True).outdated == 1
+    rows = read_table(path).rows
+    assert ([each.bucket for each in rows], rows[1]) == ([(1, 8), (9, 16), (17, 64), (65, 99)], later)
+
+
+@pytest.mark.parametrize(
+    ("arriving", "cause"),
+    [
+        (table(row(), device="h200"), "holds h100-sxm/mine, and not h200/mine"),
+        (table(row(), name="other"), "and not h100-sxm/other"),
+        (table(row(), opt_in=True), "opt-in"),
+        (table(row(64, 99, kind="replayed")), "replayed rows would replace"),
+    ],
+)
+def test_a_merge_takes_no_row_out_of_service(tmp_path, arriving, cause):
+    path = write_table(mine := table(row()), tmp_path)
+    with pytest.raises(TableError, match=cause):
+        merge_into(path, arriving)
+    assert read_table(path) == mine
+
+
+def test_a_write_keeps_a_files_mode_and_a_pipes_nature(tmp_path):
+    write_table(table(row()), tmp_path).chmod(0o600)
+    assert merge_table(table(row(65, 99)), tmp_path).stat().st_mode & 0o777 == 0o600
+    os.mkfifo(path := tmp_path / "pipe")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_atomically(path, b"rows")
+        assert (reader.read(), path.is_fifo()) == (b"rows", True)
+
+
 def test_a_merge_leaves_a_damaged_file_alone(tmp_path):
     path = write_table(table(row()), tmp_path)
     path.write_text(text := path.read_text()[:-30])
@@ -89,6 +123,7 @@ def test_a_merge_leaves_a_damaged_file_alone(tmp_path):
         (stored(time_us=-1.0), "row 2: time_us"),
         (stored(config=sm90(num_pipeline_stages=30).to_json()), "row 2 .*shared memory"),
         (stored(config=sm90().to_json() | {"schedule": "1; evil()"}), "row 2: config.schedule"),
+        (stored(config=sm90().to_json() | {"schedule": "tile1d"}), "row 2: config.schedule"),
         (stored(config=5), "row 2: config"),
         (stored(config={"backend": "torch"}, batch_invariant=True), "cannot be batch-invariant"),
         (stored() | {"format": 2}, "format 2 is newer"),
@@ -104,7 +139,10 @@ def test_a_bad_table_is_named_with_its_row_and_cause(whole, cause):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"op": "nvfp4"}, {"config": {"backend": "sm100"}}, {"config": sm90().to_json() | {"new": 1}}, {"new": 1}],
+    [
+        *({"op": "nvfp4"}, {"config": {"backend": "sm100"}}, {"config": sm90().to_json() | {"new": 1}}, {"new": 1}),
+        *({"config": sm90().to_json() | {"schedule": "STREAM_K"}}, {"origin": {"kind": "predicted"}}),
+    ],
 )
 def test_what_a_later_release_wrote_is_kept_on_rewrite(changes):
     whole = stored(**changes) | {"note": {"like a row": row().to_json()}}
@@ -150,3 +188,10 @@ def test_a_diff_tells_change_from_noise():
         ("129..256", "removed"),
         ("257..MAX_M", "added"),
     ]
+
+
+def test_a_diff_sees_wildcards_as_the_shapes_that_they_serve():
+    old = table(row(n=-1, k=-1), shapes=((512, 256), (1024, 256)), opt_in=True)
+    new = table(row(), device="h200")
+    assert [(change.key[1], change.kind) for change in diff_tables(old, new)] == [(1024, "removed")]
+    assert header_changes(old, new) == ["device was h100-sxm, and is h200", "opt_in was True, and is False"]

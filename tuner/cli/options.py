@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuning_tables import Entry, InputError, Op, Table, parse_op
+from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
+from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.ops import MAX_DIMENSION
+
+from .output import note
 
 if TYPE_CHECKING:
     from tuning_tables.remote import Client
@@ -22,7 +25,7 @@ Model = Annotated[
 Tp = Annotated[int | None, typer.Option(help="Tensor-parallel ranks. The shapes are those of one rank.")]
 Unfused = Annotated[bool, typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does.")]
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Ops, such as fp8_row or bf16. Repeat it or use commas.")]
-Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128.")]
+Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128, in place of the workload's.")]
 Weights = Annotated[list[str] | None, typer.Option("--weight", help="A weight as NxK. Needs --op. May be repeated.")]
 ShapesFile = Annotated[Path | None, typer.Option("--shapes", help="A shape list or log; see `tuner shapes --help`.")]
 Device = Annotated[str | None, typer.Option(help="A device, such as h100, h200 or l40s.")]
@@ -95,13 +98,28 @@ def fetch_tables(url: str) -> list[Table]:
     return connect(url).tables()
 
 
-def open_table(name_or_file: str, device: str | None) -> Entry:
-    """With no device named, a table for the card here is preferred, and then one for the H100."""
-    from dispatch.cuda import driver
-    from tuning_tables.catalog import find_table, find_tables
+def default_device(device: str | None) -> str:
+    """The one named, or else the card here, or else the H100."""
+    from dispatch.library import present_cards
 
     if device is not None:
-        return find_table(name_or_file, device, fetch_tables)
-    found = find_tables(name_or_file, fetch_tables)
-    liked = [driver.card(0).slug] if len(found) > 1 and driver.card_count() else []
-    return next((entry for slug in (*liked, "h100-sxm") for entry in found if entry.table.device == slug), found[0])
+        return device_slug(device)
+    return next((card.slug for card in present_cards()), DEFAULT_DEVICE)
+
+
+def open_tables(name_or_file: str, device: str | None) -> list[Entry]:
+    """Every table of that name for one device, in the search order. With none named, the default one is preferred."""
+    found = find_tables(name_or_file, device, fetch_tables)
+    devices = [entry.table.device for entry in found]
+    liked = (default_device(device), DEFAULT_DEVICE) if len(set(devices)) > 1 else ()
+    chosen = next((slug for slug in liked if slug in devices), devices[0])
+    return [entry for entry in found if entry.table.device == chosen]
+
+
+def open_table(name_or_file: str, device: str | None) -> Entry:
+    """The first of them. The user hears of any others, since they serve the rows that it lacks."""
+    first, *others = open_tables(name_or_file, device)
+    if others:
+        rest = " and ".join(entry.location for entry in others)
+        note(f"Using {first.location}. The same name is also in {rest}; give a file to choose that.")
+    return first

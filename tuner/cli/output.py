@@ -51,7 +51,7 @@ def print_grid(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
 
 def note_skipped(skipped: Mapping[str, int]) -> None:
     for cause, count in sorted(skipped.items(), key=lambda item: -item[1]):
-        note(f"skipped {count} that cannot be tuned: {cause if cause.isprintable() else repr(cause)}")
+        note(f"skipped {count} that cannot be tuned: {cause}")
 
 
 @contextmanager

@@ -1,16 +1,13 @@
 """Running a sweep in front of the user, for `sweep` and for `verify --fix`."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from tuning_tables import InputError, Op
+from tuning_tables import Op
 from tuning_tables.catalog import is_url
 from tuning_tables.files import user_tables_dir
 from tuning_tables.miss_file import read_misses
-from tuning_tables.ops import MX_BLOCK
 
 from ..measure.trials import trials_dir
 from ..reports.summary import by_shape
@@ -21,33 +18,9 @@ from .output import note, print_grid, progress, say
 
 
 def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant: bool) -> Workload | None:
-    """The misses of this device, and of runs on the CPU, costliest first. None if there are none at all."""
+    """From a miss file or a server. None if it has no misses at all."""
     misses = connect(source).misses(device) if is_url(source) else read_misses(os.path.expanduser(source)).misses
-    others = Counter[str]()
-    for miss in misses:
-        if miss.device not in (device, "cpu"):
-            others[f"missed on {miss.device}"] += miss.count
-        elif miss.batch_invariant != batch_invariant:
-            others[f"needs a sweep {'with' if miss.batch_invariant else 'without'} --batch-invariant"] += miss.count
-    own = [miss for miss in misses if miss.device in (device, "cpu") and miss.batch_invariant == batch_invariant]
-    workload = from_misses(own, ops=ops) if own else Workload("misses", ())
-    return replace(workload, skipped={**workload.skipped, **others}) if misses else None
-
-
-def tunable(workload: Workload) -> Workload:
-    """Without the shapes that neither torch nor a kernel of ours can run."""
-    skipped, shapes = Counter(workload.skipped), []
-    for shape in workload.shapes:
-        if shape.op.is_mx and shape.k % MX_BLOCK:
-            skipped[f"MX needs K to be a multiple of {MX_BLOCK}"] += shape.count
-        elif shape.op.is_fp8 and (shape.n % 16 or shape.k % 16):
-            skipped["FP8 needs N and K to be multiples of 16"] += shape.count
-        else:
-            shapes.append(shape)
-    if not shapes:
-        causes = "; ".join(f"{count}: {cause}" for cause, count in skipped.most_common(5))
-        raise InputError(f"nothing in this workload can be tuned ({causes})")
-    return Workload(workload.name, tuple(shapes), skipped)
+    return from_misses(misses, ops=ops, device=device, batch_invariant=batch_invariant) if misses else None
 
 
 def run_campaign(campaign: Campaign, seconds: float | None) -> None:
@@ -90,5 +63,5 @@ def print_report(campaign: Campaign, report: dict[str, Any]) -> None:
         kind = "replayed rows" if report["replayed"] else "rows"
         say(f"{report['rows']} {kind} in {report['seconds']:.0f} s, merged into {report['path']}")
         say(f"Trials are in {report['trials']}")
-        if campaign.folder.resolve() != user_tables_dir().resolve():
+        if campaign.opt_in or campaign.folder.resolve() != user_tables_dir().resolve():
             say("Dispatch uses this table only if DISPATCH_TABLES names its file.")

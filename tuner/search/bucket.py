@@ -50,7 +50,7 @@ def tune_bucket(
     seeds: Sequence[Config] = (),
     wanted: Collection[int] = (),
 ) -> list[Span]:
-    """`wanted` are values of M that the user named. Each is measured."""
+    """Each of the `wanted` values of M is measured."""
     op, n, k = weight
     top = Problem(op, top_m(bucket, n, wanted), n, k)
     verdict = referee.contest(top, trials // 2 + 1 if referee.experience.has_sibling(top) else trials, seeds)

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import optuna
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend
@@ -112,22 +111,29 @@ def open_database(url: str) -> BaseStorage:
         raise InputError(f"--storage cannot be opened: {str(error).splitlines()[0]}") from None
 
 
-@contextmanager
+def studies_lock(environment: Environment, subject: str) -> BaseFileLock:
+    """Whoever opens these studies must hold it. `subject` names the op, the weight and any restriction."""
+    path = _journal_path(environment, subject)
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
 def open_studies(
     environment: Environment, subject: str, database: BaseStorage | None = None, *, fresh: bool = False
-) -> Iterator[Studies]:
-    """`subject` names the op, the weight and any restriction. A second sweep of it waits for the first."""
+) -> Studies:
     prefix = f"{environment.device} {environment.fingerprint} {subject} "
-    path = data_dir() / "studies" / environment.device / environment.fingerprint / f"{subject}.log"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        if database:
-            for name in optuna.get_all_study_names(database) if fresh else ():
-                if name.startswith(prefix):
-                    optuna.delete_study(study_name=name, storage=database)
-            yield Studies(database, prefix)
-        else:
-            if fresh:
-                path.unlink(missing_ok=True)
-            journal = _Journal(path)
-            yield Studies(JournalStorage(journal), prefix, journal)
+    if database:
+        for name in optuna.get_all_study_names(database) if fresh else ():
+            if name.startswith(prefix):
+                optuna.delete_study(study_name=name, storage=database)
+        return Studies(database, prefix)
+    path = _journal_path(environment, subject)
+    if fresh:
+        path.unlink(missing_ok=True)
+    journal = _Journal(path)
+    return Studies(JournalStorage(journal), prefix, journal)
+
+
+def _journal_path(environment: Environment, subject: str) -> Path:
+    folder = data_dir() / "studies" / environment.device / environment.fingerprint
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{subject}.log"

@@ -1,13 +1,14 @@
 """A whole sweep, from its jobs to its table on disk."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tuning_tables import InputError, OriginKind, Row, Table, merge_table, read_table
+from tuning_tables import InputError, OriginKind, Row, Table
 from tuning_tables.files import user_tables_dir
-from tuning_tables.store import table_path
+from tuning_tables.store import merge_into, preview_merge, table_path
 
 from .job_runner import Finished, Settings
 from .jobs import Job
@@ -23,12 +24,16 @@ class Campaign:
     venue: Venue
     settings: Settings
     folder: Path
+    file: Path | None = None
+    """The table's file, where that is not its usual place in the folder."""
     finished: list[Finished] = field(default_factory=list)
     seconds: float = 0.0
+    opt_in: bool = False
+    """Whether the table on disk serves only when it is named."""
 
     @property
     def path(self) -> Path:
-        return table_path(self.folder, self.venue.environment.device, self.settings.name)
+        return self.file or table_path(self.folder, self.venue.environment.device, self.settings.name)
 
     @property
     def tasks(self) -> int:
@@ -41,12 +46,15 @@ class Campaign:
 
     def check(self) -> None:
         """Refuse now whatever would stop the sweep later."""
-        stored = read_table(self.path) if self.path.exists() else None
+        nearest = next(folder for folder in self.path.absolute().parents if folder.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"{self.path} cannot be written: {nearest} is not a folder that you may write to")
+        stored = preview_merge(self.path, self._table_of(())).table
         if not self.venue.replayed:
             return
         if self.folder.resolve() == user_tables_dir().resolve():
             raise InputError(f"replayed rows stay out of {self.folder}, which dispatch reads; choose another --out")
-        if stored and any(row.origin.kind is not OriginKind.REPLAYED for row in stored.rows):
+        if any(row.origin.kind is not OriginKind.REPLAYED for row in stored.rows):
             raise InputError(f"replayed rows would replace real ones in {self.path}; choose another --out or --name")
         recording = self.venue.measurers[0]
         if unknown := [task.top for job in self.jobs for task in job if not recording.knows(task.top)]:
@@ -60,8 +68,9 @@ class Campaign:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
             for batch in run_jobs(self.jobs, self.venue.measurers, self.settings, seconds):
-                if rows := [row for finished in batch for row in finished.rows]:
-                    merge_table(self._table_of(rows), self.folder)
+                for resumed in (True, False):  # another sweep may have bettered what an earlier one found
+                    if rows := [row for each in batch if each.resumed == resumed for row in each.rows]:
+                        self.opt_in = merge_into(self.path, self._table_of(rows), keep_later=resumed).table.opt_in
                 for finished in batch:
                     self.finished.append(finished)
                     on_finished(finished)

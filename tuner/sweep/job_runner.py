@@ -1,11 +1,13 @@
 """One job on one measurer, from its studies to its rows."""
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import groupby
+from itertools import count, groupby
 
+from filelock import BaseFileLock, Timeout
 from optuna.storages import BaseStorage
 
 from tuning_tables import Config, Index, Op, Origin, Problem, Row, load_catalog
@@ -19,7 +21,7 @@ from ..measure.trials import trials_dir, write_trials
 from ..search.bucket import Span, tune_bucket
 from ..search.contest import Experience, Referee
 from ..search.scope import Scope
-from ..search.studies import Studies, now, open_studies
+from ..search.studies import Studies, now, open_studies, studies_lock
 from .budget import Budget
 from .jobs import Task
 
@@ -31,6 +33,8 @@ class Settings:
     trials: int = DEFAULT_TRIALS
     fresh: bool = False
     database: BaseStorage | None = None
+    on_wait: Callable[[str], object] = lambda _: None
+    """Is told when another sweep holds a weight's studies."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,12 @@ def run_job(
     environment = measurer.environment
     for (op, n, k), tasks in groupby(tuple(assignment.left), key=lambda task: task[:3]):
         subject = f"{op}_{n}x{k}_{settings.scope.label}"
-        if budget.spent:
-            return
-        fresh = settings.fresh and op not in assignment.begun
-        assignment.begun.add(op)
-        with open_studies(environment, subject, settings.database, fresh=fresh) as studies:
+        with _turn(studies_lock(environment, subject), budget, f"{op} N={n} K={k}", settings) as ours:
+            if not ours:
+                return
+            fresh = settings.fresh and op not in assignment.begun
+            assignment.begun.add(op)
+            studies = open_studies(environment, subject, settings.database, fresh=fresh)
             try:
                 for task in tasks:
                     if budget.spent:
@@ -74,6 +79,23 @@ def run_job(
                 if trials := list(studies.trials(op, n, k)):
                     file = f"{subject}_{studies.ledger.user_attrs['started']}.parquet"
                     write_trials(trials_dir(environment.device, settings.name) / file, trials, environment)
+
+
+@contextmanager
+def _turn(lock: BaseFileLock, budget: Budget, what: str, settings: Settings) -> Iterator[bool]:
+    """Holds the lock, or gives False if the budget is spent first."""
+    for attempt in count():
+        if budget.spent:
+            break
+        with suppress(Timeout):
+            lock.acquire(timeout=0.5)
+            break
+        if not attempt:
+            settings.on_wait(f"Waiting for another sweep that is tuning {what}.")
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
 
 
 def _run_task(

@@ -18,7 +18,7 @@ class Task(NamedTuple):
     k: int
     bucket: Bucket
     wanted: tuple[int, ...] = ()
-    """The values of M in it that were asked for by name."""
+    """The commonest of the values of M in it that were asked for by name."""
 
     @property
     def top(self) -> Problem:

@@ -7,15 +7,13 @@ from pathlib import Path
 
 from dispatch.backends import BACKEND_NAMES, get_backend
 from tuning_tables import DeviceLimits, InputError, OriginKind, device_slug
-from tuning_tables.devices import known_limits
+from tuning_tables.devices import DEFAULT_DEVICE, known_limits
 from tuning_tables.files import data_dir, user_tables_dir
 
 from ..measure import Environment, Measurer
 from ..measure.builder import Builder
 from ..measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
 from ..measure.live import LiveMeasurer
-
-DEFAULT_DEVICE = "h100-sxm"
 
 
 @dataclass(frozen=True)

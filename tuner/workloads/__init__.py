@@ -3,6 +3,6 @@
 from .lists import from_file, from_misses
 from .models import from_model
 from .presets import PRESETS
-from .workload import Shape, Workload
+from .workload import Shape, Workload, tunable, weights_only
 
-__all__ = ["PRESETS", "Shape", "Workload", "from_file", "from_misses", "from_model"]
+__all__ = ["PRESETS", "Shape", "Workload", "from_file", "from_misses", "from_model", "tunable", "weights_only"]

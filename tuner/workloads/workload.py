@@ -1,10 +1,12 @@
 """What a sweep is asked to tune."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tuning_tables import Op
+from tuning_tables import InputError, Op
+from tuning_tables.ops import MX_BLOCK
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,3 +53,25 @@ def distinct(shapes: Iterable[Shape]) -> tuple[Shape, ...]:
             shape = replace(earlier, count=earlier.count + shape.count, label=label)
         found[key] = shape
     return tuple(found.values())
+
+
+def tunable(workload: Workload) -> Workload:
+    """Without the shapes that neither torch nor a kernel of ours can run."""
+    skipped, shapes = Counter(workload.skipped), []
+    for shape in workload.shapes:
+        if shape.op.is_mx and shape.k % MX_BLOCK:
+            skipped[f"MX needs K to be a multiple of {MX_BLOCK}"] += shape.count
+        elif shape.op.is_fp8 and (shape.n % 16 or shape.k % 16):
+            skipped["FP8 needs N and K to be multiples of 16"] += shape.count
+        else:
+            shapes.append(shape)
+    if not shapes:
+        causes = "; ".join(f"{count}: {cause}" for cause, count in skipped.most_common(5))
+        raise InputError(f"nothing in this workload can be tuned ({causes})")
+    return Workload(workload.name, tuple(shapes), skipped)
+
+
+def weights_only(workload: Workload) -> Workload:
+    """Its weights, without the values of M that it names."""
+    weights = distinct(replace(shape, m=None) for shape in workload.shapes)
+    return replace(workload, shapes=weights)

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..ops import Op
 from ..table import Table
 from . import flat, mojo
-from .outcomes import Exported, Imported
+from .outcomes import Exported, Imported, LeftOut
 from .records import delimited_records, parquet_records
 from .text import Source, open_source
 
@@ -42,11 +42,11 @@ def import_tables(
     ops, device = tuple(dict.fromkeys(ops)), None if device is None else device_slug(device)
     with open_source(path) as source:
         if source.is_parquet or not mojo.is_mojo(source.head):
-            imported = Imported(tuple(_adapted(table, ops, device) for table in _whole_tables(source)))
+            imported = _adapted(_whole_tables(source), ops, device, skip_illegal)
         else:
             text, name = source.whole(mojo.MAX_BYTES), source.path.stem
             imported = mojo.read_mojo(text, ops=ops, device=device, skip_illegal=skip_illegal, default_name=name)
-        if not imported.tables or (ops and not any(table.rows for table in imported.tables)):
+        if not imported.tables or ((ops or imported.left_out) and not any(table.rows for table in imported.tables)):
             cause = f"; {imported.left_out[0]}" if imported.left_out else f" for {', '.join(ops)}" * bool(ops)
             raise InputError(f"it has no rows to import{cause}")
         for table in imported.tables:
@@ -62,9 +62,15 @@ def _whole_tables(source: Source) -> list[Table]:
     return flat.from_records(delimited_records(source.lines(), flat.REQUIRED, _UNKNOWN))
 
 
-def _adapted(table: Table, ops: Sequence[Op], device: str | None) -> Table:
-    if ops:
-        table = replace(table, rows=tuple(row for row in table.rows if row.op in ops), foreign_rows=())
-    if device and device != table.device:
-        table = replace(table, device=device, limits=known_limits(device))
-    return table
+def _adapted(tables: Sequence[Table], ops: Sequence[Op], device: str | None, skip_illegal: bool) -> Imported:
+    """A table that is given to another device becomes opt-in, since its times were not measured there."""
+    adapted, left_out = [], []
+    for table in (table.only(ops) for table in tables):
+        if device and device != table.device:
+            table = replace(table, device=device, limits=known_limits(device), opt_in=True)
+        if skip_illegal:
+            judged = [(row, table.illegal_reason(row)) for row in table.rows]
+            left_out += [LeftOut(str(row), reason) for row, reason in judged if reason]
+            table = replace(table, rows=tuple(row for row, reason in judged if not reason))
+        adapted.append(table)
+    return Imported(tuple(adapted), tuple(left_out))

@@ -23,6 +23,10 @@ _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[,_' \u00a0\u202f\u2019][0-9]{3}){1,5}
 _BATCH_ROWS = 8192
 
 
+class NoHeaderError(InputError):
+    """None of the first lines names the columns."""
+
+
 @lru_cache(maxsize=1024)
 def column_name(title: str) -> str:
     """The name that a column goes by: "Batch size (B)" is `batch_size`."""
@@ -96,7 +100,7 @@ def _header(lines: Iterator[Line], required: Collection[str], expected: str) -> 
             if not prose and set(required) <= set(columns):
                 _check_distinct(columns)
                 return separator, columns
-    raise bad_line(seen[0], expected)
+    raise NoHeaderError(str(bad_line(seen[0], expected)))
 
 
 def _check_distinct(columns: Iterable[str]) -> None:

@@ -40,8 +40,7 @@ def command(
       tuner bench --weight 4096x4096 --op fp8_row --m 1,64 --json
     """
     from ...measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
-    from ...workloads import Workload, from_model
-    from ..sweeping import tunable
+    from ...workloads import Workload, from_model, tunable, weights_only
 
     ops, ms = options.parse_ops(op), options.parse_ms(m) or GRID_MS
     if model or shapes or weight or tp or unfused:
@@ -51,13 +50,13 @@ def command(
         workload = Workload(
             "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
         )
-    cases = []
+    workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []
         cases += [(Problem(shape.op, size, shape.n, shape.k), False) for size in ([shape.m] if shape.m else ms)]
         cases += [(Problem(shape.op, size, shape.n, shape.k), True) for size in drawn]
     for name in table or ():
-        options.open_table(name, None)
+        options.open_tables(name, None)
     (card,) = choose_cards(usable_cards(), device)
     for warning in crowding_warnings([card]):
         note(warning)

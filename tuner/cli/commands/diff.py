@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tuning_tables import InputError
-from tuning_tables.diff import NOISE, diff_tables
+from tuning_tables.diff import NOISE, diff_tables, header_changes
 
 from .. import options
 from ..output import JsonFlag, print_grid, print_json, say
@@ -29,10 +29,11 @@ def command(
     """
     if not 0 <= noise <= 1:
         raise InputError("--noise must be a share from 0 to 1, such as 0.03")
-    changes = diff_tables(options.open_table(old, device).table, options.open_table(new, device).table, noise)
+    before, after = (options.open_table(name, device).table for name in (old, new))
+    changes, header = diff_tables(before, after, noise), header_changes(before, after)
     counts = Counter(change.kind for change in changes)
     if as_json:
-        print_json({"counts": counts, "changes": [change.to_json() for change in changes]})
+        print_json({"header": header, "counts": counts, "changes": [change.to_json() for change in changes]})
         return
     cells = [
         [
@@ -48,3 +49,5 @@ def command(
     if cells:
         print_grid(("op", "N", "K", "M", "change", "ratio", "old", "new"), cells)
     say(", ".join(f"{count} {kind}" for kind, count in counts.items()) or "The tables have the same rows.")
+    for change in header:
+        say(f"The table's {change}.")

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
-from tuning_tables import GemmDispatchError, Index, device_slug, load_catalog
+from tuning_tables import GemmDispatchError, Index, Match, load_catalog
 from tuning_tables.files import cache_dir, user_tables_dir
 
 from .. import options
 from ..output import JsonFlag, print_grid, print_json, say
 from .tables import describe
+
+_MOST_REASONS = 3
 
 
 def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
@@ -34,7 +36,7 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
             check()
         except GemmDispatchError as error:
             faults.append(str(error))
-    slug = device_slug(device) if device is not None else cards[0].slug if cards else "h100-sxm"
+    slug = options.default_device(device)
     limits = next((card.limits for card in cards if card.slug == slug), None)
     versions = current_versions()
     report: dict[str, Any] = {
@@ -71,12 +73,9 @@ def _health(index: Index, versions: Mapping[str, str]) -> list[dict[str, Any]]:
         used = [row for row in table.rows if id(row) in serving]
         changes = [row.origin.changes(versions) for row in used]
         because = sorted({change for each in changes for change in each})
-        if len(used) < len(table.rows):
-            alien = index.limits is None or table.limits.arch != index.limits.arch
-            unasked = table.opt_in and not entry.named
-            because.append(
-                "another architecture" if alien else "opt-in" if unasked else "other rows come first, or it is replayed"
-            )
+        hidden = (row for row in table.rows if id(row) not in serving)
+        refusals = (index.refusal(Match(row, entry), *next(iter(table.weights_of(row)), ())) for row in hidden)
+        because += list(dict.fromkeys(refusal or "other rows come first" for refusal in refusals))[:_MOST_REASONS]
         counts = {"serving": len(used), "hidden": len(table.rows) - len(used), "stale": sum(map(bool, changes))}
         health.append(
             describe(entry) | counts | {"because": because + ["rows from a later release"] * bool(table.foreign_rows)}

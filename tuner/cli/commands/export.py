@@ -1,6 +1,5 @@
 """`tuner export`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +11,8 @@ from tuning_tables.formats import export_table
 
 from .. import options
 from ..output import note, say
+
+_HINT = "`tuner sweep --max-compatible` searches only what MAX can express."
 
 
 def command(
@@ -29,15 +30,18 @@ def command(
       tuner export max_llama_405b_fp8 --format mojo --out rows.mojo
     """
     entry, ops = options.open_table(table, device), options.parse_ops(op)
-    chosen = entry.table
-    if ops:
-        chosen = replace(chosen, rows=tuple(row for row in chosen.rows if row.op in ops), foreign_rows=())
+    chosen, out = entry.table.only(ops), out.expanduser()
+    if ops and not chosen.rows:
+        raise InputError(f"{chosen.name} has no rows for {', '.join(ops)}")
     if out.resolve() == Path(entry.location).resolve():
         raise InputError("--out is the table's own file")
     content, left_out = export_table(chosen, format or out.suffix.removeprefix("."))
-    write_atomically(out.expanduser(), content)
+    written = len(chosen.rows) + len(chosen.foreign_rows) - len(left_out)
+    if left_out and not written:
+        raise InputError(f"MAX can express none of its rows ({left_out[0]}). {_HINT}")
+    write_atomically(out, content)
     for each in left_out:
         note(f"left out: {each}")
     if left_out:
-        note("`tuner sweep --max-compatible` searches only what MAX can express.")
-    say(f"{len(chosen.rows) + len(chosen.foreign_rows) - len(left_out)} rows written to {out}")
+        note(_HINT)
+    (say if out.is_file() else note)(f"{written} rows written to {out}")

@@ -1,18 +1,16 @@
 """`tuner import`."""
 
-from dataclasses import replace
+import dataclasses
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tuning_tables import InputError, merge_table, read_table
-from tuning_tables.files import user_tables_dir
+from tuning_tables import InputError
 from tuning_tables.formats import import_tables
-from tuning_tables.store import table_path
 from tuning_tables.table import check_name
 
-from .. import options
+from .. import options, storing
 from ..output import JsonFlag, note, print_json, say
 
 
@@ -20,9 +18,10 @@ def command(
     file: Annotated[Path, typer.Argument(help="MAX's reference page or .mojo source, or a file from `tuner export`.")],
     op: options.Ops = None,
     device: options.Device = None,
-    out: Annotated[Path | None, typer.Option(help="The folder of tables; by default the one dispatch reads.")] = None,
+    out: storing.Out = None,
     name: Annotated[str | None, typer.Option(help="Another name, where the file holds one table.")] = None,
     skip_illegal: Annotated[bool, typer.Option("--skip-illegal", help="Leave out rows that cannot run.")] = False,
+    replace: storing.Replace = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Read tables from another format, and merge them into a folder.
@@ -39,20 +38,15 @@ def command(
     if name is not None:
         if len(tables) > 1:
             raise InputError(f"--name needs one table, and the file holds {', '.join(each.name for each in tables)}")
-        tables = (replace(tables[0], name=check_name(name)),)
-    folder = (out or user_tables_dir()).expanduser()
-    for table in tables:  # all are checked before any is written
-        if (path := table_path(folder, table.device, table.name)).exists():
-            if table.opt_in and not read_table(path).opt_in:
-                raise InputError(f"{path} holds tuned rows, which the import would replace; choose another --out")
-            read_table(path).merged_with(table).check()
+        tables = (dataclasses.replace(tables[0], name=check_name(name)),)
     written = [
-        {"name": table.name, "device": table.device, "rows": len(table.rows), "path": str(merge_table(table, folder))}
-        for table in tables
+        {"name": table.name, "device": table.device, "rows": len(table.rows), "path": str(path)}
+        for table, path in zip(tables, storing.store_tables(tables, out, replace), strict=True)
     ]
     for each in left_out:
         note(f"left out: {each}")
     if as_json:
         print_json(written)
     else:
-        say("\n".join(f"{each['rows']} rows merged into {each['path']}" for each in written))
+        verb = "written to" if replace else "merged into"
+        say("\n".join(f"{each['rows']} rows {verb} {each['path']}" for each in written))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tuning_tables import Index, device_slug, load_catalog, parse_op
+from tuning_tables import Index, load_catalog, parse_op
 from tuning_tables.catalog import find_tables
 
 from .. import options
@@ -33,14 +33,14 @@ def command(
 
     m, n, k = (options.dimension(size, what) for size, what in zip((m, n, k), "MNK", strict=True))
     known_op, cards = parse_op(op), present_cards()
-    slug = device_slug(device) if device is not None else cards[0].slug if cards else "h100-sxm"
+    slug = options.default_device(device)
     if table is None:
         catalog = load_catalog(fetch=options.fetch_tables)
         entries = catalog.entries
         for fault in catalog.faults:
             note(f"left out: {fault}")
     else:
-        entries = find_tables(table, options.fetch_tables)
+        entries = find_tables(table, fetch=options.fetch_tables)
     card = next((card for card in cards if card.slug == slug), None)
     index = Index(entries, slug, card.limits, current_versions()) if card else Index(entries, slug)
     decision = index.lookup(m, n, k, known_op, batch_invariant)

@@ -1,6 +1,5 @@
 """`tuner plot`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +38,7 @@ def command(
     if (suffix := out.suffix.lower()) not in (".png", ".svg", ".html"):
         raise InputError("--out must end in .png, .svg or .html")
     entry = options.open_table(table, device)
-    chosen = replace(entry.table, rows=tuple(row for row in entry.table.rows if not ops or row.op in ops))
+    chosen = entry.table.only(ops)
     shipped = entry.tier is Tier.SHIPPED
     usual = RECORDINGS / f"{chosen.device}.parquet" if shipped else trials_dir(chosen.device, chosen.name)
     found = read_trials([trials] if trials else [usual] if usual.exists() else [])

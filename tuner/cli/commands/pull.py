@@ -1,15 +1,14 @@
 """`tuner pull`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tuning_tables import InputError, device_slug, merge_table, write_table
-from tuning_tables.files import user_tables_dir
+from tuning_tables import InputError, device_slug
+from tuning_tables.catalog import is_shipped
 
-from .. import options
-from ..output import JsonFlag, print_json, say
+from .. import options, storing
+from ..output import JsonFlag, note, print_json, say
 
 
 def command(
@@ -17,11 +16,11 @@ def command(
     names: Annotated[list[str] | None, typer.Argument(help="Tables by name; by default all.")] = None,
     device: options.Device = None,
     channel: options.Channel = None,
-    out: Annotated[Path | None, typer.Option(help="The folder of tables; by default the one dispatch reads.")] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Drop the local rows instead of merging.")] = False,
+    out: storing.Out = None,
+    replace: storing.Replace = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Copy a server's tables into a folder.
+    """Copy a server's tables into a folder. Local rows that were measured later stay.
 
     \b
     Examples:
@@ -34,10 +33,15 @@ def command(
     ]
     if missing := set(names or ()) - {each.name for each in chosen}:
         raise InputError(f"the server has no table {min(missing)}{f' for {slug}' if slug else ''}")
-    tables, store = [client.table(each) for each in chosen], write_table if replace else merge_table
-    paths = [store(table, (out or user_tables_dir()).expanduser()) for table in tables]
+    tables = [client.table(each) for each in chosen]
+    if not (out or names):  # a copy in the user's folder would outrank the shipped tables of later releases
+        own = [(each, table) for each, table in zip(chosen, tables, strict=True) if not is_shipped(table)]
+        if len(own) < len(chosen):
+            note(f"{len(chosen) - len(own)} of the server's tables ship with this package, and are not copied.")
+        chosen, tables = [each for each, _ in own], [table for _, table in own]
+    paths = storing.store_tables(tables, out, replace)
     written = [each.model_dump() | {"path": str(path)} for each, path in zip(chosen, paths, strict=True)]
     if as_json:
         print_json(written)
     else:
-        say("\n".join(f"revision {each['revision']} to {each['path']}" for each in written) or "There are no tables.")
+        say("\n".join(f"revision {each['revision']} to {each['path']}" for each in written) or "Nothing to copy.")

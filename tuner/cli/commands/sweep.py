@@ -1,6 +1,7 @@
 """`tuner sweep`."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +9,7 @@ import typer
 
 from tuning_tables import InputError, device_slug
 from tuning_tables.catalog import is_url
-from tuning_tables.devices import known_limits
+from tuning_tables.devices import DEFAULT_DEVICE, known_limits
 from tuning_tables.table import check_name
 
 from ... import DEFAULT_TRIALS
@@ -70,7 +71,8 @@ def command(
     from ...sweep.campaign import Campaign
     from ...sweep.job_runner import Settings
     from ...sweep.jobs import plan_jobs
-    from ...sweep.venue import DEFAULT_DEVICE, choose_backends, open_venue
+    from ...sweep.venue import choose_backends, open_venue
+    from ...workloads import Workload, tunable, weights_only
     from .. import sweeping
 
     ops, ms, backends = options.parse_ops(op), options.parse_ms(m), options.words(backend, "--backend")
@@ -85,10 +87,13 @@ def command(
         model = "llama-8b-fp8"
     client = _publisher(from_misses if from_misses and is_url(from_misses) else server) if push else None
 
+    def jobs_of(workload: Workload) -> "list[Job]":
+        return plan_jobs(tunable(weights_only(workload) if ms else workload).shapes, ms)
+
     with ExitStack() as stack:
         if from_misses is None:
             workload = options.load_workload(model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight)
-            jobs = plan_jobs(sweeping.tunable(workload).shapes, ms)
+            jobs = jobs_of(workload)
             if compile_only:
                 return _compile(jobs, device or DEFAULT_DEVICE, backends, trials, as_json)
         most = len(jobs) if from_misses is None else 1 << 16
@@ -98,13 +103,15 @@ def command(
         if from_misses is not None:
             if not (missed := sweeping.missed_workload(from_misses, venue.environment.device, ops, batch_invariant)):
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
-            workload, jobs = missed, plan_jobs(sweeping.tunable(missed).shapes)
-        note_skipped(sweeping.tunable(workload).skipped)
+            workload, jobs = missed, jobs_of(missed)
+        note_skipped(tunable(workload).skipped)
         scope = Scope(choose_backends(backends, venue.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible
-        settings = Settings(name, scope, trials, fresh, None if storage is None else open_database(storage))
+        settings = Settings(name, scope, trials, fresh, on_wait=note)
         campaign = Campaign(jobs, venue, settings, (out or venue.default_folder).expanduser())
         campaign.check()
+        if storage is not None:
+            campaign.settings = replace(settings, database=open_database(storage))
         sweeping.run_campaign(campaign, seconds)
 
     report = sweeping.report_of(campaign)

@@ -1,25 +1,30 @@
 """cuBLASLt's own log, as CUBLASLT_LOG_LEVEL writes it: one Trace line for each call."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.text import Source, bad_line
+from tuning_tables.formats.text import Line, bad_line
 
 from .entries import Listed, checked
 
 MARK = re.compile(r"\[cublasLt\]\[\d+\]", re.I)
 _CALL = re.compile(r"\[Trace\]\[cublasLt\w*Matmul\]", re.I)
 _DESCRIPTION = re.compile(r"\b([ABD]desc|computeDesc)=\[([^\]]*)\]", re.I)
+_WHOLE = re.compile(r"computeDesc=\[[^\]]*\]", re.I)
 _KINDS = {"r_16bf": Op.BF16, "r_16f": Op.FP16, "r_32f": "fp32", "r_64f": "fp64", "r_8i": "int8"}
 _ADDRESS = re.compile(r"0[xX][0-9A-Fa-f]+")
 
 
-def read(source: Source) -> Iterator[Listed]:
+def read(lines: Iterable[Line]) -> Iterator[Listed]:
     """The log may share its stream with the program's own output, so other lines are passed over."""
-    for line in source.lines():
-        if found := _CALL.search(line[1]):
+    for line in lines:
+        if not (found := _CALL.search(line[1])):
+            continue
+        if not line[1].endswith("\n") and not _WHOLE.search(line[1]):
+            yield Listed("the last line, which is cut short", None, 0, 0)
+        else:
             try:
                 yield _entry(_ADDRESS.sub("0", line[1][found.end() :][:8192]))
             except (KeyError, ValueError) as error:

@@ -1,5 +1,6 @@
 """What every grammar yields."""
 
+import re
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
@@ -11,6 +12,7 @@ FP8 = "fp8"
 _HALF = {"bf16": Op.BF16, "bfloat16": Op.BF16, "fp16": Op.FP16, "float16": Op.FP16, "half": Op.FP16, "f16": Op.FP16}
 _E4M3 = ("fp8", "f8", "e4m3", "float8", "fp8_e4m3", "fp8_w8a8", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz")
 _OTHER_NAMES = {"float": "fp32", "float32": "fp32", "double": "fp64", "float64": "fp64", "i8": "int8"}
+_NUMBER_FORMAT = re.compile(r"(?:(?:mx|nv)?fp|b?float|u?int|[tbn]f|[fiuwe])\d")
 
 
 class Listed(NamedTuple):
@@ -30,8 +32,15 @@ def kind_of(dtype: object) -> str | None:
     return _HALF.get(name) or (FP8 if name in _E4M3 else _OTHER_NAMES.get(name, name[:40]) or None)
 
 
+def is_dtype(kind: str | None) -> bool:
+    """Whether `kind_of` was given an op or a number format, be it one that we cannot tune."""
+    return isinstance(kind, Op) or bool(_NUMBER_FORMAT.match(kind or ""))
+
+
 def checked(entry: Listed) -> Listed:
     sizes = (1 if entry.m is None else entry.m, entry.n, entry.k)
-    if not all(0 <= size <= MAX_DIMENSION for size in sizes) or entry.calls < 1:
-        raise InputError(f"M, N and K must be 0 to {MAX_DIMENSION}, and a count at least 1")
+    if not all(0 <= size <= MAX_DIMENSION for size in sizes) or entry.calls < 0:
+        raise InputError(f"M, N and K must be 0 to {MAX_DIMENSION}, and a count must not be negative")
+    if not entry.calls:
+        return entry._replace(kind="a count of 0", calls=1)
     return entry if all(sizes) else entry._replace(kind="empty")

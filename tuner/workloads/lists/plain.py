@@ -6,21 +6,22 @@ from typing import Any
 
 from tuning_tables import InputError, Op
 from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
-from tuning_tables.formats.text import Source, bad_line
+from tuning_tables.formats.text import Line, Source, bad_line
 
-from .entries import FP8, Listed, checked, kind_of
+from .entries import FP8, Listed, checked, is_dtype, kind_of
 
 MAX_JSON_BYTES = 32 << 20
 _MAX_PARQUET_ROWS = 100_000_000
-_DTYPES = ("op", "q_dtype_w", "dtype", "data_type", "in_dtype", "precision")
-_BATCHES = ("b", "batch", "batch_count", "batch_size")
+_DTYPES = ("q_dtype_w", "dtype", "data_type", "in_dtype", "precision")
+_BATCHES = ("b", "batch", "batch_count")
+"""Of products. A `batch_size` counts requests, which are already part of M."""
 _COUNTS = ("count", "calls")
-_COLUMNS = ("m", "n", "k", "scaleab", *_DTYPES, *_BATCHES, *_COUNTS)
+_COLUMNS = ("m", "n", "k", "op", "scaleab", *_DTYPES, *_BATCHES, *_COUNTS)
 UNKNOWN = "not a shape list: expected the columns M, N and K, or a TunableOp, vLLM, cuBLASLt or miss file"
 
 
-def read_delimited(source: Source) -> Iterator[Listed]:
-    return _entries(delimited_records(source.lines(), ("m", "n", "k"), UNKNOWN), needs_m=True)
+def read_delimited(lines: Iterator[Line]) -> Iterator[Listed]:
+    return _entries(delimited_records(lines, ("m", "n", "k"), UNKNOWN), needs_m=True)
 
 
 def read_parquet(source: Source) -> Iterator[Listed]:
@@ -29,22 +30,40 @@ def read_parquet(source: Source) -> Iterator[Listed]:
 
 def read_json(source: Source) -> Iterator[Listed]:
     parsed = parse_json(source.whole(MAX_JSON_BYTES))
+    shared: dict[str, Any] = {}
     if isinstance(parsed, dict):
-        columns = {column_name(name): cells for name, cells in parsed.items() if isinstance(cells, list)}
-        if {"n", "k"} <= columns.keys() and len(set(map(len, columns.values()))) == 1:
-            parsed = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-        else:
-            parsed = columns.get("shapes", columns.get("problems", [parsed]))
-    return _entries(_record(f"entry {at}", each) for at, each in enumerate(parsed, 1))
+        fields = _record("the object", parsed)[1]
+        shared = {name: value for name, value in fields.items() if not isinstance(value, list | dict)}
+        parsed = _by_rows(fields) or fields.get("shapes", fields.get("problems", [parsed]))
+    if not isinstance(parsed, list):
+        raise InputError(UNKNOWN)
+    records = (_record(f"entry {at}", each) for at, each in enumerate(parsed, 1))
+    return _entries((place, shared | record) for place, record in records)
+
+
+def _by_rows(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The records of an object that holds columns: lists, or objects by row label as pandas writes them."""
+    columns = {
+        name: cells if isinstance(cells, dict) else dict(enumerate(cells))
+        for name, cells in fields.items()
+        if name in _COLUMNS and isinstance(cells, list | dict)
+    }
+    if not {"n", "k"} <= fields.keys() or not columns.keys() & {"m", "n", "k"}:
+        return []
+    labels = next(iter(columns.values())).keys()
+    if any(cells.keys() != labels for cells in columns.values()):
+        raise InputError(f"the columns {', '.join(columns)} are not of one length")
+    return [{name: cells[label] for name, cells in columns.items()} for label in labels]
 
 
 def read_json_lines(source: Source) -> Iterator[Listed]:
     def records() -> Iterator[Record]:
         for line in source.lines():
             try:
-                yield _record(f"line {line[0]}", json.loads(line[1]))
-            except (json.JSONDecodeError, RecursionError):
+                parsed = json.loads(line[1])
+            except (ValueError, RecursionError):
                 raise bad_line(line, "not valid JSON") from None
+            yield _record(f"line {line[0]}", parsed)
 
     return _entries(records())
 
@@ -82,5 +101,6 @@ def _first(record: Mapping[str, Any], names: Iterable[str]) -> Any:
 def _kind(record: Mapping[str, Any]) -> str | None:
     if (batch := _first(record, _BATCHES)) is not None and whole_number(batch, "the batch") > 1:
         return "batched"
-    kind = kind_of(_first(record, _DTYPES))
+    named = kind_of(record.get("op"))  # which may as well be a layer's name
+    kind = named if is_dtype(named) else kind_of(_first(record, _DTYPES))
     return Op.FP8_TENSOR if kind == FP8 and truth(record.get("scaleab"), "scaleAB") else kind
