@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     from . import mx, nn
     from .calls import linear, matmul, mx_linear, scaled_mm
     from .control import configure, lookup, reload, reset_stats, stats
-    from .nn.patching import patch
-    from .warming import warmup
+    from .errors import GemmDispatchError, InputError, MissError
+    from .nn.patching import PatchReport, patch
+    from .records import Stats
+    from .settings import Settings
+    from .warming import Warmed, warmup
 
 DISPATCH_HIT = 1
 DISPATCH_MISS = 0
@@ -17,13 +20,23 @@ DISPATCH_MISS = 0
 _HOMES = {
     **dict.fromkeys(("linear", "matmul", "mx_linear", "scaled_mm"), "calls"),
     **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "control"),
-    "patch": "nn.patching",
-    "warmup": "warming",
+    **dict.fromkeys(("GemmDispatchError", "InputError", "MissError"), "errors"),
+    **dict.fromkeys(("PatchReport", "patch"), "nn.patching"),
+    **dict.fromkeys(("Warmed", "warmup"), "warming"),
+    "Settings": "settings",
+    "Stats": "records",
 }
 
 __all__ = [
     "DISPATCH_HIT",
     "DISPATCH_MISS",
+    "GemmDispatchError",
+    "InputError",
+    "MissError",
+    "PatchReport",
+    "Settings",
+    "Stats",
+    "Warmed",
     "configure",
     "linear",
     "lookup",

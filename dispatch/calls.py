@@ -4,16 +4,14 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active as _in_transform
-from torch._C import _is_any_autocast_enabled, _is_tracing, is_grad_enabled
-from torch._C import _len_torch_dispatch_stack as _dispatch_modes
-from torch.autograd import forward_ad
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
-from . import fallback, forms, mx, traced
+from . import autocast, fallback, forms, mx, traced
 from .backends import ALIGNMENT
 from .errors import CudaError
+from .observers import is_observed
 from .routes import Route, Slot, add_slot
 from .runtime import SLOTS
 
@@ -63,7 +61,7 @@ def scaled_mm(
     slot, result = try_scaled(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
     if result is not None:
         return result
-    if out is None and not (slot and slot.extra):
+    if out is None and not (slot and slot.adapted_op):
         return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
     return _to_torch(slot, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
 
@@ -73,7 +71,11 @@ def mx_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = N
     if is_dynamo_compiling():
         return traced.mx_linear(x, weight, scales, bias)
     key = (x.shape, x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, scales.shape)
-    slot: Slot = SLOTS.get(key) or add_slot(key, forms.mx_subject(x, weight, scales))
+    try:
+        known: Slot | None = SLOTS.get(key)
+    except _UNREADABLE:
+        return torch_linear(x, mx.dequantize(weight, scales, x.dtype), bias)
+    slot = known or add_slot(key, forms.mx_subject(x, weight, scales))
     out = None
     if route := slot.only:
         route.note()
@@ -112,8 +114,8 @@ def _to_torch(
     fast: bool,
     out: Tensor | None,
 ) -> Tensor:
-    if slot and slot.extra:
-        return fallback.adapted_scaled_mm(slot.extra, operands, bias, scale_result, dtype, fast, out)
+    if slot and slot.adapted_op:
+        return fallback.adapted_scaled_mm(slot.adapted_op, operands, bias, scale_result, dtype, fast, out)
     return torch._scaled_mm(*operands, bias, scale_result, dtype, fast, out=out)
 
 
@@ -137,7 +139,7 @@ def try_scaled(
         return None, None
     if slot is None:
         subject = forms.scaled_subject(a, b, scale_a, scale_b, fast)
-        adapted = subject and fallback.needs_adapting(subject.op, a, b, scale_a, scale_b) and subject.op
+        adapted = subject.op if subject and fallback.needs_adapting(subject.op, a, b, scale_a, scale_b) else None
         slot = add_slot(key, subject, adapted)
     if route := slot.only:
         route.note()
@@ -160,7 +162,7 @@ def try_scaled(
 
 def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
     if _is_any_autocast_enabled() and isinstance(x, Tensor) and isinstance(weight, Tensor):
-        x, bias = traced.autocast(x, weight, bias)
+        x, bias = autocast.cast(x, weight, bias)
     try:
         key = (x.shape, weight.shape, weight.stride(), x.dtype, x.device, transposed)
         slot: Slot | None = SLOTS.get(key)
@@ -171,7 +173,7 @@ def _half_product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bo
     if route := slot.only:
         route.note()
         return None
-    if _is_any_autocast_enabled() and not traced.autocast_agrees(x):
+    if _is_any_autocast_enabled() and not autocast.agrees(x):
         slot.missed("autocast wants another dtype").note()
         return None
     try:
@@ -233,13 +235,6 @@ def _run(
         torch.autograd.graph.increment_version(out)
     route.note()
     return result
-
-
-def is_observed(a: Tensor, w: Tensor, bias: Tensor | None) -> bool:
-    """Whether anything records torch's ops just now, and so would not see a kernel of ours."""
-    if is_grad_enabled() and (a.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)):
-        return True
-    return forward_ad._current_level >= 0 or _in_transform() or _dispatch_modes() > 0 or _is_tracing()
 
 
 traced.register(linear, scaled_product, mx_linear)

@@ -48,7 +48,10 @@ def lookup(m: int, n: int, k: int, op: Op | str = "fp8_row", device: Any = None)
         raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
     index = INDEXES.get(device) or _index(device)
     if index is _ASK_RUNTIME:
-        return runtime.current().decide(resolve_device(device), (_OPS.get(op) or parse_op(op), m, n, k))[1]
+        now = runtime.current()
+        _, decision = now.decide(resolve_device(device), (_OPS.get(op) or parse_op(op), m, n, k))
+        refusal = "dispatch is disabled" if now.settings.disable else now.settings.outraced(decision.row)
+        return Decision(refusal) if refusal else decision
     return index.lookup(m, n, k, _OPS.get(op) or parse_op(op))
 
 
@@ -78,5 +81,7 @@ def _index(device: Any) -> Index:
         movable = (
             str(device) in ("None", "cuda") and len({driver.card(at).slug for at in range(driver.card_count())}) > 1
         )
-        INDEXES[device] = index = _ASK_RUNTIME if movable or now.settings.batch_invariant else index
+        special = now.settings.batch_invariant or now.settings.disable or now.settings.rival
+        index = _ASK_RUNTIME if movable or special else index
+        now.remember(INDEXES, device, index)
         return index

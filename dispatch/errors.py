@@ -1,6 +1,8 @@
 """Errors of the runtime."""
 
-from tuning_tables import GemmDispatchError
+from tuning_tables import GemmDispatchError, InputError
+
+__all__ = ["BuildError", "CudaError", "GemmDispatchError", "InputError", "MissError", "UnsupportedCallError"]
 
 
 class CudaError(GemmDispatchError, RuntimeError):

@@ -19,6 +19,12 @@ def needs_adapting(op: str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tens
     return op.startswith("fp8_row") and not (as_torch and a.is_cuda)
 
 
+def check_out(out: Tensor | None, dtype: torch.dtype | None) -> None:
+    """A copy into `out` would convert what torch's own call refuses."""
+    if out is not None and dtype is not None and out.dtype != dtype:
+        raise RuntimeError(f"out_dtype is {dtype}, and must match that of `out`, {out.dtype}")
+
+
 def adapted_scaled_mm(
     op: str,
     operands: tuple[Tensor, Tensor, Tensor, Tensor],
@@ -30,6 +36,11 @@ def adapted_scaled_mm(
 ) -> Tensor:
     a, b, scale_a, scale_b = operands
     m, n = a.shape[0], b.shape[1]
+    check_out(out, dtype)
+    if bias is not None:
+        if bias.numel() != n:
+            raise RuntimeError(f"the bias must have {n} elements, not {bias.numel()}")
+        bias = bias.reshape(n)
     sound = all(each.dtype == torch.float32 for each in (scale_a, scale_b)) and b.dtype == a.dtype
     lacking = not a.is_cuda or (op == Op.FP8_BLOCK and torch.cuda.get_device_capability(a.device)[0] != 9)
     if sound and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):

@@ -7,7 +7,9 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import count
 from typing import Any
 
 from tuning_tables import GemmDispatchError, Table
@@ -15,7 +17,7 @@ from tuning_tables.files import cache_dir
 from tuning_tables.remote import Client, ServerError
 
 from .logs import log, warn_once
-from .records import Records
+from .records import Records, Totals
 from .settings import Settings
 from .table_copy import TableCopy
 from .versions import current_versions
@@ -27,21 +29,30 @@ _MISSES_IN_A_REPORT = 5000
 _NEVER_ACCEPTED = (400, 413, 422)
 
 
+@cache
+def _identity() -> tuple[str, Iterator[int]]:
+    """A process is one host however often it is configured. Its reports are numbered throughout."""
+    return secrets.token_hex(8), count(1)
+
+
+os.register_at_fork(after_in_child=_identity.cache_clear)
+
+
 class Fleet:
     """No call of this class is on the path of a product, except that the first waits a bounded time for tables."""
 
     def __init__(self, url: str, settings: Settings, records: Records | None, on_change: Callable[[], object]) -> None:
         """Counts are reported if there are `records`. `on_change` is called after new tables have come."""
-        token = settings.token.get_secret_value() if settings.token else os.environ.get("TUNER_TOKEN")
-        self._client = Client(url, token, _REQUEST_SECONDS)
+        self._client = Client(url, settings.server_token, _REQUEST_SECONDS)
         self._settings, self._records, self._on_change = settings, records, on_change
         folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(url.encode()).hexdigest()[:16]
         self._copy = TableCopy(folder)
         self._patient_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
-        self._host, self._sequence = secrets.token_hex(8), 0
+        self._host, self._sequence = _identity()
         self._counted = records.totals() if records else None
         self._unsent: list[dict[str, Any]] = []
-        self._running = self._copy.revisions
+        self._running, self._running_digests = self._copy.revisions, self._copy.digests
+        self._captures = self._counted.captured if self._counted else 0
         self._captured_under: dict[str, int] | None = None
         self._asked = False
         self._polled, self._stopped, self._reporting = threading.Event(), threading.Event(), threading.Lock()
@@ -90,12 +101,19 @@ class Fleet:
         try:
             self._copy.follow(self._client.revisions(), self._client.table)
         finally:
-            revisions, asked = self._copy.revisions, self._asked
+            digests, asked = self._copy.digests, self._asked
             self._polled.set()
-            if revisions != self._running and asked and not self._stopped.is_set():
+            if digests != self._running_digests and asked and not self._stopped.is_set():
                 self._on_change()
                 log.info("new tables from %s are in force", self._client.address.base)
-            self._running = revisions
+                if self._records:
+                    self._note_captures(self._records.totals())
+            self._running, self._running_digests = self._copy.revisions, digests
+
+    def _note_captures(self, totals: Totals) -> None:
+        """Graphs that were captured since the last look hold the kernels of the revisions running until now."""
+        if totals.captured > self._captures:
+            self._captures, self._captured_under = totals.captured, self._running
 
     def _report(self) -> None:
         """A report is sent again unchanged until it is acknowledged, so that the server can tell a retry."""
@@ -115,8 +133,9 @@ class Fleet:
             except ServerError as error:
                 if error.status not in _NEVER_ACCEPTED or not self._records:
                     raise
-                self._records.dropped += sum(miss["count"] for miss in self._unsent[0]["misses"])
-                warn_once(f"a report was dropped: {error}")
+                calls = sum(miss["count"] for miss in self._unsent[0]["misses"])
+                self._records.dropped += calls if error.dropped is None else min(calls, error.dropped)
+                warn_once(f"a report was refused: {error}")
             del self._unsent[0]
 
     def _new_reports(self) -> list[dict[str, Any]]:
@@ -124,7 +143,7 @@ class Fleet:
             return []
         totals = self._records.totals()
         new, self._counted = totals.since(self._counted), totals
-        self._captured_under = self._running if new.captured else self._captured_under
+        self._note_captures(totals)
         devices = sorted({device for device, _ in totals.hits} | {miss.device for miss in totals.misses.values()})
         state = {
             "name": f"{socket.gethostname()[:100]}:{os.getpid()}",
@@ -136,10 +155,9 @@ class Fleet:
             "dropped": self._records.stats().dropped,
         }
         misses = [miss.to_json() for miss in new.misses.values()]
-        hits = [{"device": device, "op": op, "count": count} for (device, op), count in new.hits.items()]
+        hits = [{"device": device, "op": op, "count": calls} for (device, op), calls in new.hits.items()]
         reports = []
         for start in range(0, max(1, len(misses)), _MISSES_IN_A_REPORT):
-            self._sequence += 1
             part = {"misses": misses[start : start + _MISSES_IN_A_REPORT], "hits": [] if start else hits}
-            reports.append({"host": self._host, "sequence": self._sequence, "state": state} | part)
+            reports.append({"host": self._host, "sequence": next(self._sequence), "state": state} | part)
         return reports

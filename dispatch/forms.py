@@ -11,11 +11,11 @@ from tuning_tables.ops import SCALE_BLOCK
 
 from . import mx
 from .backends import ALIGNMENT, Call
+from .observers import PLAIN_TYPES
 from .routes import Subject, Target
 
 HALF_OPS = {torch.bfloat16: Op.BF16, torch.float16: Op.FP16}
 FP8 = torch.float8_e4m3fn
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -11,6 +11,7 @@ from tuning_tables import InputError, Op, parse_op
 from tuning_tables.ops import MX_BLOCK
 
 from .conversion.kernels import Mode, conversion
+from .observers import may_convert
 
 __all__ = ["dequantize", "dequantize_reference", "quantize"]
 
@@ -39,13 +40,8 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bflo
     """The matrix that they stand for. In bf16 and fp32 it is exact, short of overflow and underflow."""
     op, n, k = format_of(elements, scales)
     plain = elements.is_contiguous() and scales.is_contiguous() and scales.device == elements.device
-    if (
-        elements.is_cuda
-        and plain
-        and n * k
-        and dtype in (torch.bfloat16, torch.float16)
-        and not elements.data_ptr() % 4
-    ):
+    half = dtype in (torch.bfloat16, torch.float16)
+    if may_convert(elements) and plain and n * k and half and not elements.data_ptr() % 4:
         mode, index = Mode.FROM_MXFP8 if op is Op.MXFP8 else Mode.FROM_MXFP4, elements.get_device()
         if launch := conversion(mode, dtype == torch.float16, index, n, k // 8):
             out = torch.empty((n, k), dtype=dtype, device=elements.device)
@@ -57,6 +53,8 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bflo
 def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """`dequantize` in plain PyTorch."""
     op, n, k = format_of(elements, scales)
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise InputError(f"MX weights go with floating point of 16 bits or more, not {dtype}")
     if op is Op.MXFP8:
         values = elements.float()
     else:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, Row, TorchConfig
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, TorchConfig
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
 
@@ -66,10 +66,11 @@ class Subject(NamedTuple):
 class Slot:
     """The calls of one problem on one card. `only` is set where none of them can reach a kernel of ours."""
 
-    __slots__ = ("_decision", "_device", "_runtime", "extra", "only", "routes", "subject")
+    __slots__ = ("_decision", "_device", "_runtime", "adapted_op", "only", "routes", "subject")
 
-    def __init__(self, now: runtime.Runtime, subject: Subject | None, extra: Any = None) -> None:
-        self._runtime, self.extra = now, extra
+    def __init__(self, now: runtime.Runtime, subject: Subject | None, adapted_op: str | None = None) -> None:
+        """`adapted_op` is the op, where torch's own call takes its scales only once they are adapted."""
+        self._runtime, self.adapted_op = now, adapted_op
         self.routes: dict[Hashable, Route] = {}
         self.only: Route | None = Route(Tally())
         if subject is None or now.settings.disable or not all(map(_is_extent, subject[1:4])):
@@ -79,7 +80,7 @@ class Slot:
         index, self._decision = now.decide(place, subject[:4])
         self._device = index.device
         flaw = subject.flaw or (None if subject.op in TUNABLE_OPS else f"there are no kernels for {subject.op}")
-        if flaw := flaw or _lost_to(now.settings.rival, self._decision.row):
+        if flaw := flaw or now.settings.outraced(self._decision.row):
             self.only = self.missed(flaw)
         elif not _is_card(subject.device):
             self.only = self.missed(f"the tensors are on the {subject.device.type}", curable=True)
@@ -134,7 +135,7 @@ class Slot:
                 tally = self._runtime.records.hit(self._device, match, self._decision)
                 return _launching(Route(tally, watched=bool(self._runtime.fleets)), launch, target, card)
             reason = launch
-        missed = self.missed(reason, curable=True)
+        missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
         if self._guesses and (guess := _best_guess(target.call, card.limits)):
             launch = self._prepare(guess, target.call, card)
             if not isinstance(launch, str):
@@ -158,13 +159,13 @@ class _StillBuildingError(Exception):
         self.build = build
 
 
-def add_slot(key: Hashable, subject: Subject | None, extra: Any = None) -> Slot:
+def add_slot(key: Hashable, subject: Subject | None, adapted_op: str | None = None) -> Slot:
     now = runtime.current()
     with now.lock:
         if len(runtime.SLOTS) >= MAX_SLOTS:
             runtime.SLOTS.clear()
             now.wanted.clear()
-        slot = runtime.SLOTS[key] = Slot(now, subject, extra)
+        now.remember(runtime.SLOTS, key, slot := Slot(now, subject, adapted_op))
         if subject and subject.op in TUNABLE_OPS and _is_card(subject.device):
             now.wanted.add((subject.device.index, (Op(subject.op), *subject[1:4])))
         return slot
@@ -173,12 +174,6 @@ def add_slot(key: Hashable, subject: Subject | None, extra: Any = None) -> Slot:
 def _is_extent(size: object) -> bool:
     """A nested tensor's sizes are symbols."""
     return type(size) is int and 0 < size <= MAX_DIMENSION
-
-
-def _lost_to(rival: str | None, row: Row | None) -> str | None:
-    """Where an engine's own kernel is the fallback, a row that was slower than it is not used."""
-    theirs = row.origin.rivals_us.get(rival) if row and rival else None
-    return f"its row was slower than {rival}'s kernel" if theirs and row and theirs <= (row.time_us or 0) else None
 
 
 def _is_card(device: torch.device) -> bool:

@@ -73,10 +73,16 @@ class Runtime:
         library = self._load()
         with self.lock:
             wanted = list(self.wanted)
-        build_for_problems(library, wanted)
+        build_for_problems(library, wanted, self.settings.batch_invariant)
         with self.lock:
             self._library = library
             forget_routes()
+
+    def remember(self, ready: dict[Hashable, Any], key: Hashable, value: object) -> None:
+        """Put what this runtime has decided into `SLOTS` or `INDEXES`, unless another has replaced it meanwhile."""
+        ready[key] = value
+        if self is not _current:
+            ready.pop(key, None)
 
     def decide(self, device: str | int, problem: tuple[str, int, int, int]) -> tuple[Index, Decision]:
         """In batch-invariant mode a weight keeps the tables of its first hit, so that its bits never change."""

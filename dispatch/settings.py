@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
 
-from tuning_tables import InputError
+from tuning_tables import InputError, Row
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
 
 _Seconds = Annotated[float, Field(ge=0, le=86400)]
-_LOG_WORDS = {"1": "info", "true": "info", "on": "info", "yes": "info", "0": "off", "false": "off", "no": "off"}
+_YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "no")
+_LOG_WORDS = dict.fromkeys(_YES, "info") | dict.fromkeys(_NO, "off") | {"warn": "warning"}
 
 
 class Settings(BaseModel):
@@ -33,6 +34,16 @@ class Settings(BaseModel):
     token: SecretStr | None = None
     poll_seconds: Annotated[float, Field(ge=0.05, le=86400)] = 30
     startup_seconds: _Seconds = 2
+
+    @property
+    def server_token(self) -> str | None:
+        return self.token.get_secret_value() if self.token else os.environ.get("TUNER_TOKEN")
+
+    def outraced(self, row: Row | None) -> str | None:
+        """Where an engine's own kernel is the fallback, a row that was slower than it is not used."""
+        theirs = row.origin.rivals_us.get(self.rival) if row and self.rival else None
+        lost = theirs and row and theirs <= (row.time_us or 0)
+        return f"its row was slower than {self.rival}'s kernel" if lost else None
 
     @field_validator("tables", mode="before")
     @classmethod
@@ -77,7 +88,14 @@ def read_settings(options: Mapping[str, Any]) -> Settings:
         raise InputError(f"unknown option {min(unknown)!r}; choose from {', '.join(Settings.model_fields)}")
     found = {name: text for name in Settings.model_fields if (text := os.environ.get(f"DISPATCH_{name.upper()}"))}
     try:
-        return Settings.model_validate(found | dict(options))
+        settings = Settings.model_validate(found | dict(options))
     except ValidationError as error:
+        if not options and found.get("disable", "").strip().lower() in _YES:
+            return Settings(disable=True)  # the off switch works whatever else is mistyped
         name, _, cause = explain(error).partition(":")
         raise InputError(f"{name if name in options else f'DISPATCH_{name.upper()}'}:{cause}") from None
+    if any(map(is_url, settings.tables)) and not settings.disable:
+        from tuning_tables.remote import check_token
+
+        check_token(settings.server_token or "")
+    return settings

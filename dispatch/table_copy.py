@@ -32,6 +32,11 @@ class TableCopy:
     def revisions(self) -> dict[str, int]:
         return {key: revision.revision for key, (revision, _) in self._held.items()}
 
+    @property
+    def digests(self) -> list[str]:
+        """Unlike the numbers of revisions, these differ for other rows also after a server has lost its data."""
+        return [revision.digest for revision, _ in self._held.values()]
+
     def follow(self, listing: Sequence[Revision], fetch: Callable[[Revision], Table]) -> None:
         """Where a revision cannot be read, as one in a later format, the one before it stays."""
         held = {}

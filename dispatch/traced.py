@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import mx
-from .forms import HALF_OPS, PLAIN_TYPES
+from . import autocast, fallback, mx
+from .forms import HALF_OPS
+from .observers import PLAIN_TYPES
 
 # A plain Library op costs 2 µs a call, and `custom_op` 11.
 LIBRARY = torch.library.Library("gemm_dispatch", "FRAGMENT")
@@ -43,27 +44,12 @@ def register(
     )
 
 
-def autocast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The input and the bias as autocast would make them, where the weight already has its dtype."""
-    kind = x.device.type
-    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind) or not autocast_agrees(weight):
-        return x, bias
-    castable = (torch.float32, *HALF_OPS)
-    x = x.to(weight.dtype) if x.dtype in castable else x
-    return x, bias.to(weight.dtype) if isinstance(bias, Tensor) and bias.dtype in castable else bias
-
-
-def autocast_agrees(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == tensor.dtype
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    x, bias = autocast(x, weight, bias)
+    x, bias = autocast.cast(x, weight, bias)
     tensors = [x, weight] if bias is None else [x, weight, bias]
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    plain = type(weight) in PLAIN_TYPES and weight.dtype in HALF_OPS and x.device.type != "meta"
-    if needs_grad or not plain or not autocast_agrees(weight):
+    plain = type(weight) in PLAIN_TYPES and not x.is_nested and weight.dtype in HALF_OPS and x.device.type != "meta"
+    if needs_grad or not plain or not autocast.agrees(weight):
         return functional.linear(x, weight, bias)
     result: Tensor = _ops.linear.default(x, weight, bias)
     return result
@@ -82,5 +68,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def scaled_mm(*arguments: Any) -> Tensor:
     *inputs, out = arguments
+    fallback.check_out(out, inputs[6])
     result: Tensor = _ops.scaled_mm.default(*inputs)
     return result if out is None else out.copy_(result)

@@ -79,12 +79,18 @@ def warmup(
     return Warmed(index.device, len(jobs), compiled, failures, time.monotonic() - start)
 
 
-def build_for_problems(library: Library, wanted: Iterable[tuple[int, tuple[Op, int, int, int]]]) -> None:
-    """Build what these problems, each on its card, will launch under `library`."""
+def build_for_problems(
+    library: Library, wanted: Iterable[tuple[int, tuple[Op, int, int, int]]], batch_invariant: bool
+) -> None:
+    """Build what these problems, each on its card, will launch under `library`.
+
+    A call that missed never told its output's dtype, so FP8 kernels are built for both.
+    """
     jobs = []
     for card, (op, m, n, k) in wanted:
-        if row := library.index(card).lookup(m, n, k, op).row:
-            jobs.append((row.config, Call.dense(Problem(op, m, n, k)), driver.card(card).limits))
+        if row := library.index(card).lookup(m, n, k, op, batch_invariant).row:
+            calls = (Call.dense(Problem(op, m, n, k), half_out=half) for half in {False, op.is_fp8})
+            jobs += [(row.config, call, driver.card(card).limits) for call in calls]
     _build(_distinct(jobs), None)
 
 

@@ -65,9 +65,11 @@ class Gate:
         rate = self._settings.reads_per_second if reading else self._settings.writes_per_second
         self._spend(client, "reads" if reading else "writes", rate)
         role = scope["role"] = self._role(authorization, method == "GET") if authorization else Role.ANYONE
-        if role >= (needed := needed_role(self._settings, method, path)):
+        needed = needed_role(self._settings, method, path)
+        if role < needed or (path == "/v1/access" and authorization and not role):  # either tells a wrong token
+            self._spend(client, "refused requests", _REFUSALS_PER_SECOND)
+        if role >= needed:
             return
-        self._spend(client, "refused requests", _REFUSALS_PER_SECOND)
         if needed is Role.PUBLISHER and not self._settings.token:
             raise RefusalError(403, "nobody can publish, since the server was started without TUNER_TOKEN")
         if role is Role.HOST:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tuning_tables import OriginKind, Table, codec, read_table
+from tuning_tables import OriginKind, Table, TableError, codec, read_table
 from tuning_tables.files import SHIPPED_TABLES
 from tuning_tables.misses import Miss
 
@@ -51,7 +51,10 @@ class Service:
             known |= {info.digest: table for info, table in parsed}
             listings = {channel: self.tables.current(channel) for channel in _CHANNELS}
             for info in (info for listing in listings.values() for info in listing if info.digest not in known):
-                known[info.digest] = self.tables.table(info)
+                try:
+                    known[info.digest] = self.tables.table(info)
+                except TableError as error:  # as one from a replica of a later release; it can be rolled back
+                    _log.warning("revision %d answers no lookup here: %s", info.revision, error)
             self.views = {channel: View(listings[channel], known, self.settings.allow_replayed) for channel in listings}
             self._generation = generation
 
@@ -104,6 +107,9 @@ class Service:
                 self.refresh()
             except SQLAlchemyError as error:
                 _log.warning("the database does not answer, so lookups use the last tables: %s", type(error).__name__)
+                self._stopped.wait(5)
+            except Exception:  # this thread must outlive anything, or lookups would never change again
+                _log.exception("the tables cannot be followed")
                 self._stopped.wait(5)
 
 

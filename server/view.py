@@ -16,12 +16,13 @@ _MAX_ANSWERS = 10_000
 
 class View:
     def __init__(self, listing: Sequence[RevisionInfo], tables: Mapping[str, Table], allow_replayed: bool) -> None:
-        """`tables` are by digest."""
+        """`tables` are by digest. One that is not among them is listed for hosts, and answers no lookup."""
         self.listing = listing
-        self.tables = {info.digest: tables[info.digest] for info in listing}
+        self.tables = {info.digest: tables[info.digest] for info in listing if info.digest in tables}
         self._entries = [Entry(table, "server") for table in self.tables.values()]
         self._allow_replayed = allow_replayed
         self._indexes: dict[tuple[str, str | None], Index] = {}
+        self._arranged: dict[str | None, Index] = {}
         self._answers: dict[int, tuple[Decision, bytes]] = {}
 
     def index(self, device: str, table: str | None = None) -> Index:
@@ -46,9 +47,9 @@ class View:
         )
 
     def _new_index(self, device: str, table: str | None) -> Index:
-        entries = self._entries
-        if table is not None and not (
-            entries := [replace(each, named=True) for each in entries if each.table.name == table]
-        ):
-            raise RefusalError(404, f"there is no table {table}")
-        return Index(entries, device, allow_replayed=self._allow_replayed)
+        if table not in self._arranged:
+            named = [replace(each, named=True) for each in self._entries if each.table.name == table]
+            if table is not None and not named:
+                raise RefusalError(404, f"there is no table {table}")
+            self._arranged[table] = Index(named or self._entries, device, allow_replayed=self._allow_replayed)
+        return self._arranged[table].for_device(device)

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -80,17 +81,26 @@ class Index:
         allow_replayed: bool = False,
     ) -> None:
         self.entries = tuple(entries)
-        self.device = device_slug(device)
-        own = (entry.table.limits for entry in self.entries if entry.table.device == self.device)
-        self.limits = limits or KNOWN_LIMITS.get(self.device) or next(own, None)
-        self._versions = versions or {}
+        self._aim_at(device, limits, versions or {})
         self._allow_replayed = allow_replayed
         self._matches: dict[RowKey, list[Match]] = defaultdict(list)
-        self._resolved: dict[RowKey, tuple[list[int], list[Decision]]] = {}
         for entry in self.entries:
             for row in entry.table.rows:
                 self._matches[row.key].append(Match(row, entry))
         self._most_resolved = min(len(self._matches), _MAX_RESOLVED_ROWS) + _MAX_UNKNOWN_WEIGHTS
+
+    def for_device(self, device: str) -> "Index":
+        """The same tables for another device, at no cost for each row."""
+        other = copy(self)
+        other._aim_at(device, None, {})
+        return other
+
+    def _aim_at(self, device: str, limits: DeviceLimits | None, versions: Mapping[str, str]) -> None:
+        self.device = device_slug(device)
+        own = (entry.table.limits for entry in self.entries if entry.table.device == self.device)
+        self.limits = limits or KNOWN_LIMITS.get(self.device) or next(own, None)
+        self._versions = versions
+        self._resolved: dict[RowKey, tuple[list[int], list[Decision]]] = {}
 
     def lookup(self, m: int, n: int, k: int, op: Op | str, batch_invariant: bool = False) -> Decision:
         """The decision for a problem. `op` is an Op or its exact name."""

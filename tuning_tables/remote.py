@@ -1,6 +1,7 @@
 """The client of a table server. Whatever the server says is checked as a file would be."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -27,9 +28,13 @@ _Shape = TypeVar("_Shape")
 class ServerError(GemmDispatchError, RuntimeError):
     """The server cannot be reached, refused a request, or gave an answer that makes no sense."""
 
-    def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
+    def __init__(self, message: str, status: int = 0, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.status, self.retry_after = status, retry_after
+        headers = headers or {}
+        self.status, self.retry_after = status, _retry_seconds(headers.get("Retry-After", ""))
+        dropped = re.fullmatch(r"[0-9]{1,30}", headers.get("X-Calls-Dropped", ""))
+        self.dropped = int(dropped[0]) if dropped else None
+        """Of a report that was counted in part, the calls that were not."""
 
 
 class Revision(BaseModel):
@@ -69,6 +74,13 @@ class Address(NamedTuple):
         return cls(urlunsplit((parts.scheme, parts.netloc, parts.path.rstrip("/"), "", "")), channel, pins)
 
 
+def check_token(token: str) -> str:
+    """As it is sent."""
+    if not (token.isascii() and token.strip().isprintable()):
+        raise InputError("the token must be printable ASCII")
+    return token.strip()
+
+
 class _Answer(NamedTuple):
     status: int
     etag: str | None
@@ -79,9 +91,7 @@ class Client:
     def __init__(self, url: str, token: str | None = None, seconds: float = 60) -> None:
         """No request takes much longer than `seconds`, however slowly the answer trickles in."""
         self.address, self._seconds = Address.parse(url), seconds
-        if token and not (token.isascii() and token.strip().isprintable()):
-            raise InputError("the token must be printable ASCII")
-        headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+        headers = {"Authorization": f"Bearer {check_token(token)}"} if token else {}
         local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
         self._http = httpx.Client(headers=headers, timeout=seconds, trust_env=not local)
         self._pages: dict[int, _Answer] = {}
@@ -138,6 +148,11 @@ class Client:
                     raise
         raise ServerError(f"{table.name} kept changing on the server; try again")
 
+    def withdraw(self, device: str, name: str) -> Revision:
+        """Publish a revision with no rows to the address's channel. A rollback brings the rows back."""
+        table, _ = self._table(device, name, {"channel": self.address.channel})
+        return self.publish(Table(table.name, table.device, table.limits), merge=False)
+
     def check_can_publish(self) -> None:
         if _parsed(dict[str, Any], self._ask("GET", "/v1/access")).get("publish") is not True:
             raise InputError(f"{self.address.base} does not let this client publish; set TUNER_TOKEN on both sides")
@@ -186,7 +201,7 @@ class Client:
             raise ServerError(f"{base} cannot be reached: {error or type(error).__name__}") from None
         if response.status_code not in (200, 201, 304):
             message = f"{base} answered {response.status_code}: {_detail(bytes(body))}"
-            raise ServerError(message, response.status_code, _retry_seconds(response.headers.get("Retry-After", "")))
+            raise ServerError(message, response.status_code, response.headers)
         return _Answer(response.status_code, response.headers.get("ETag"), bytes(body))
 
 

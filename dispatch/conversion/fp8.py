@@ -6,7 +6,8 @@ from torch.nn import functional
 
 from tuning_tables.ops import SCALE_BLOCK
 
-from ..forms import FP8, HALF_OPS, PLAIN_TYPES
+from ..forms import FP8, HALF_OPS
+from ..observers import may_convert
 from .kernels import Mode, conversion
 
 E4M3_MAX = 448.0
@@ -22,7 +23,7 @@ def quantize_activations(
     """
     m, k = x.shape
     mode = Mode.STATIC if scale is not None else Mode.PER_GROUP if groups else Mode.PER_TOKEN
-    if x.is_cuda and type(x) in PLAIN_TYPES and x.dtype in HALF_OPS and m and k and not k % 8:
+    if may_convert(x) and x.dtype in HALF_OPS and m and k and not k % 8:
         if x.stride(1) != 1 or (x.stride(0) * 2 | x.data_ptr()) % 16:
             x = x.clone(memory_format=torch.contiguous_format)
         index = x.get_device()
@@ -54,6 +55,14 @@ def quantize_weight(weight: Tensor, *, blocks: bool = False) -> tuple[Tensor, Te
     return torch.cat([piece.view(torch.uint8) for piece, _ in pieces]).view(FP8), torch.cat(
         [scale for _, scale in pieces]
     )
+
+
+def dequantize_weight(weight: Tensor, scales: Tensor, blocks: bool) -> Tensor:
+    """In fp32."""
+    if blocks:
+        n, k = weight.shape
+        scales = scales.repeat_interleave(SCALE_BLOCK, 0)[:n].repeat_interleave(SCALE_BLOCK, 1)[:, :k]
+    return weight.float() * scales
 
 
 def _quantize_rows(weight: Tensor, blocks: bool) -> tuple[Tensor, Tensor]:

@@ -1,20 +1,19 @@
-"""The FP8 layer: one kernel quantises the input, and the product follows it by dependent launch."""
+"""The FP8 layer, and the forms of checkpoint that it loads."""
 
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.nn import functional
 
 from tuning_tables import InputError, Op
 from tuning_tables.ops import SCALE_BLOCK
 
-from .. import traced
-from ..calls import scaled_product
-from ..conversion.fp8 import E4M3_MAX, quantize_activations, quantize_weight
-from ..forms import FP8, HALF_OPS
+from ..conversion.fp8 import E4M3_MAX, dequantize_weight, quantize_weight
+from ..forms import FP8
+from .fp8_product import fp8_forward
 from .quantized import QuantizedLinear
+
+torch.fx.wrap("fp8_forward")
 
 Scaling = Literal["channel", "tensor", "block"]
 
@@ -80,27 +79,12 @@ class Fp8Linear(QuantizedLinear):
         return Op(f"fp8_{'tensor' if single else 'row'}{'_fast' * self.use_fast_accum}")
 
     def forward(self, input: Tensor) -> Tensor:
-        blocks, kind = self.scaling == "block", input.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            input = input.to(torch.get_autocast_dtype(kind))
-        bias = None if self.bias is None else self.bias.to(input.dtype)
-        if torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad)):
-            # The quantised result, with the gradients of a plain layer that has the same weights.
-            plain = functional.linear(input, self.dequantized().to(input.dtype), bias)
-            with torch.no_grad():
-                quantised = self.forward(input)
-            return quantised + (plain - plain.detach())
-        run = torch.ops.gemm_dispatch.fp8_linear.default if is_compiling() else fp8_linear
-        result: Tensor = run(input, self.weight, self.scales, self.input_scale, bias, blocks, self.use_fast_accum)
-        return result
+        blocks = self.scaling == "block"
+        return fp8_forward(input, self.weight, self.scales, self.input_scale, self.bias, blocks, self.use_fast_accum)
 
     def dequantized(self) -> Tensor:
         """The weight in fp32."""
-        scales = self.scales
-        if self.scaling == "block":
-            scales = scales.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)
-            scales = scales[: self.out_features, : self.in_features]
-        return self.weight.float() * scales
+        return dequantize_weight(self.weight, self.scales, self.scaling == "block")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, op={self.op}"
@@ -154,27 +138,3 @@ class Fp8Linear(QuantizedLinear):
 def _scale_name(scaling: str) -> str:
     """Checkpoints call block scales inverse, though they multiply the weight as the others do."""
     return "weight_scale_inv" if scaling == "block" else "weight_scale"
-
-
-def fp8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, input_scale: Tensor | None, bias: Tensor | None, blocks: bool, fast: bool
-) -> Tensor:
-    if not x.dim() or x.shape[-1] != weight.shape[1] or not x.is_floating_point():
-        raise RuntimeError(
-            f"expected floating-point input with {weight.shape[1]} features, not {x.dtype} {tuple(x.shape)}"
-        )
-    rows, scale_a, ours = quantize_activations(x.reshape(-1, x.shape[-1]), input_scale, groups=blocks)
-    dtype = x.dtype if x.dtype in HALF_OPS else torch.bfloat16
-    fused = bias if dtype == x.dtype else None
-    out = scaled_product(rows, weight.t(), scale_a, scales.t(), fused, None, dtype, fast, None, ours)
-    if dtype != x.dtype:
-        out = out.to(x.dtype) if bias is None else out.to(x.dtype) + bias
-    return out.view(*x.shape[:-1], weight.shape[0])
-
-
-traced.define(
-    "fp8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? input_scale, Tensor? bias,"
-    " bool blocks, bool fast) -> Tensor",
-    fp8_linear,
-    lambda x, weight, *_: x.new_empty((*x.shape[:-1], weight.shape[0])),
-)

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ..calls import linear
 
+torch.fx.wrap("linear")
+
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear`, through `dispatch.linear`."""

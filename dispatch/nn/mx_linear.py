@@ -10,7 +10,9 @@ from tuning_tables.ops import MX_BLOCK
 
 from .. import mx
 from ..calls import mx_linear
-from .quantized import QuantizedLinear
+from .quantized import QuantizedLinear, operands
+
+_SAME_BITS = {Op.MXFP8: torch.float8_e4m3fn, Op.MXFP4: torch.float4_e2m1fn_x2}
 
 
 class MxLinear(QuantizedLinear):
@@ -49,21 +51,25 @@ class MxLinear(QuantizedLinear):
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
-        if (kind := input.device.type) != "meta" and torch.is_autocast_enabled(kind):
-            input = input.to(torch.get_autocast_dtype(kind))
-        return mx_linear(
-            input, self.weight, self.weight_scale, None if self.bias is None else self.bias.to(input.dtype)
-        )
+        return _forward(input, self.weight, self.weight_scale, self.bias)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, op={self.op}"
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Loading copies values, so tensors of torch's own MX dtypes are taken by their bits."""
-        for name, own in (("weight", self.weight), ("weight_scale", self.weight_scale)):
+        for name, alike in (("weight", _SAME_BITS[self.op]), ("weight_scale", torch.float8_e8m0fnu)):
             if (tensor := state.get(prefix + name)) is not None:
-                if tensor.dtype.itemsize != 1:
+                if tensor.dtype not in (torch.uint8, alike):
                     rest[-1].append(f"{prefix}{name} is {tensor.dtype}; quantise it with MxLinear.from_linear")
                     return
-                state[prefix + name] = tensor.view(own.dtype)
+                state[prefix + name] = tensor.view(getattr(self, name).dtype)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _forward(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    input, bias = operands(input, bias)
+    return mx_linear(input, weight, scales, bias)
+
+
+torch.fx.wrap("_forward")

@@ -13,7 +13,8 @@ from tuning_tables import STANDARD_BUCKETS, Bucket, InputError
 from tuning_tables.ops import MX_BLOCK
 
 from ..control import lookup
-from ..forms import HALF_OPS, PLAIN_TYPES, dtype_name
+from ..forms import HALF_OPS, dtype_name
+from ..observers import PLAIN_TYPES
 from .fp8_linear import Fp8Linear
 from .linear import Linear
 from .mx_linear import MxLinear
@@ -91,6 +92,8 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
     read_directly = {
         id(each) for part in model.modules() if isinstance(part, _READ_WEIGHTS) for each in part.children()
     }
+    # Hugging Face models list the layers whose input they cast to the weight's dtype.
+    wide = {part for module in model.modules() for part in getattr(module, "_keep_in_fp32_modules", None) or ()}
     untouched = {}
     for name, layer in list(model.named_modules()):
         if not isinstance(layer, torch.nn.Linear):
@@ -105,7 +108,7 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
             layer.__class__ = Linear
             if quantize:
                 kept = layer is head or owners[id(layer.weight)] > 1 or id(layer) in read_directly
-                if why := _quantize(layer, quantize, kept):
+                if why := _quantize(layer, quantize, kept or not wide.isdisjoint(name.split("."))):
                     untouched[name] = f"not quantised: {why}"
     return PatchReport(tuple(_coverage(model)), untouched)
 
@@ -134,6 +137,8 @@ def _quantize(layer: torch.nn.Linear, form: str, kept: bool) -> str | None:
         return f"K is not a multiple of {multiple}, or N of 16"
     if layer.weight.is_meta or layer.weight.dtype.itemsize == 1:
         return "its weight is not loaded, or is quantised already"
+    if "weight" not in layer._parameters:
+        return "its weight is computed at each call, as by pruning"
     converted = convert(layer)
     kept_state = {name: value for name, value in vars(layer).items() if "hook" in name or name == "training"}
     vars(layer).update(vars(converted) | kept_state)

@@ -23,13 +23,27 @@ class QuantizedLinear(torch.nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Casts leave integers alone, so the buffers pass through as integers of their own width.
-        dtypes = {name: buffer.dtype for name, buffer in self._buffers.items() if buffer is not None}
-        try:
-            for name, dtype in dtypes.items():
-                setattr(self, name, getattr(self, name).view(torch.uint8 if dtype.itemsize == 1 else torch.int32))
-            super()._apply(fn, recurse)
-        finally:
-            for name, dtype in dtypes.items():
-                setattr(self, name, getattr(self, name).view(dtype))
+        buffers = {id(buffer) for buffer in self._buffers.values()}
+
+        def keeping_dtypes(tensor: Tensor) -> Tensor:
+            if id(tensor) not in buffers:
+                return fn(tensor)
+            # Casts leave integers alone, so a buffer passes as integers of its own width. Only `type` casts those.
+            bits = tensor.view(torch.uint8 if tensor.dtype.itemsize == 1 else torch.int32)
+            changed = fn(bits)
+            return changed.view(tensor.dtype) if changed.dtype == bits.dtype else tensor.to(changed.device)
+
+        super()._apply(keeping_dtypes, recurse)
         return self
+
+
+def operands(input: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The input as autocast wants it, and the bias in the input's dtype."""
+    if not input.is_floating_point() or input.dtype.itemsize < 2:
+        raise RuntimeError(
+            f"a quantised layer takes floating point of 16 bits or more, not {input.dtype}. If the model casts the "
+            "input to the weight's dtype, leave this layer out with patch(..., skip=[...])"
+        )
+    if (kind := input.device.type) != "meta" and torch.is_autocast_enabled(kind):
+        input = input.to(torch.get_autocast_dtype(kind))
+    return input, None if bias is None else bias.to(input.dtype)

@@ -40,6 +40,7 @@ class _Fleet(Collector):
 
 
 @router.get("/healthz")
+@router.head("/healthz", include_in_schema=False)
 def health(service: State) -> dict[str, str]:
     """503 while the database does not answer."""
     service.database.generation()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import sqlalchemy as sa
+from filelock import FileLock
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from tuning_tables import InputError
@@ -80,9 +81,11 @@ def _sqlite(data: Path) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def durably(connection: Any, _: Any) -> None:
-        connection.execute("PRAGMA journal_mode=WAL")
         connection.execute("PRAGMA synchronous=FULL")
 
+    # The file remembers its mode. SQLite refuses at once, with no wait, one of two that switch it together.
+    with FileLock(data / ".server.lock"), engine.connect() as connection:
+        connection.exec_driver_sql("PRAGMA journal_mode=WAL")
     return engine
 
 

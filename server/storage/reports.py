@@ -36,7 +36,9 @@ class ReportStore:
         if refused:
             raise RefusalError(
                 422,
-                f"{refused} new misses are past the limit of {self._max_misses} distinct ones; the rest was counted",
+                f"{len(refused)} new misses are past the limit of {self._max_misses} distinct ones; "
+                "the rest was counted",
+                {"X-Calls-Dropped": str(sum(miss.count for miss in refused))},
             )
         return True
 
@@ -82,7 +84,8 @@ class ReportStore:
 
     def _add_misses(
         self, connection: sa.Connection, report: Report, now: float, is_cured: Callable[[Miss], bool]
-    ) -> int:
+    ) -> list[Miss]:
+        """Gives those that there is no room for."""
         arriving = {json.dumps(miss.key): miss for miss in ranked(report.misses)}
         keys = list(arriving)
         known: dict[str, Miss] = {}
@@ -103,7 +106,7 @@ class ReportStore:
         self._database.upsert(
             connection, misses, [{"key": key, "miss": kept[key].to_json(), "last_seen": now} for key in kept]
         )
-        return len(new[room:])
+        return [arriving[key] for key in new[room:]]
 
 
 def _count(connection: sa.Connection, table: sa.Table) -> int:

@@ -41,14 +41,10 @@ def overview(service: State, request: Request, offset: Offset = 0) -> HTMLRespon
     ordered = sorted(listing.values(), key=lambda info: (info.device, info.opt_in, info.name))
     tables = []
     for info in ordered[offset : offset + _TABLES]:
-        table, staleness = service.table(info), _staleness(hosts, info.device)
+        table = stable.tables.get(info.digest) or canary.tables.get(info.digest)
+        rows, staleness = table.rows if table else (), _staleness(hosts, info.device)
         tables.append(
-            {
-                "device": info.device,
-                "info": info,
-                "rows": table.rows,
-                "stale": sum(map(bool, map(staleness, table.rows))),
-            }
+            {"device": info.device, "info": info, "rows": rows, "stale": sum(map(bool, map(staleness, rows)))}
         )
     form = {"m": "", "n": "", "k": "", "op": "fp8_row", "device": "h100-sxm"} | dict(request.query_params)
     answer, fault = None, None

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 import dispatch
+import dispatch.nn
 from dispatch import forms, records, runtime
 from dispatch.errors import MissError
 from tests.builders import row, table
@@ -81,6 +82,14 @@ def test_scales_choose_the_op(shape_a, shape_b, op, fast):
     assert out.dtype == torch.bfloat16
     assert (out - exact).norm() < 0.005 * exact.norm()
     assert [miss.op for miss in dispatch.stats().by_miss] == [op + "_fast" * fast]
+
+
+@pytest.mark.parametrize("extra", [{"bias": normal(5, 32)}, {"bias": normal(1)}, {"out": torch.empty(5, 32).int()}])
+def test_adapted_scales_do_not_let_through_what_torch_refuses(extra):
+    with pytest.raises(RuntimeError, match=next(iter(extra))):
+        dispatch.scaled_mm(
+            normal(5, 48, dtype=FP8), normal(32, 48, dtype=FP8).t(), torch.ones(5), torch.ones(32), **extra
+        )
 
 
 def test_block_scales_are_told_by_their_shapes():
@@ -165,6 +174,43 @@ def test_options_win_over_the_environment_and_bad_ones_change_nothing(monkeypatc
         dispatch.configure()
 
 
+def test_a_refused_token_leaves_the_miss_file_in_use(tmp_path):
+    dispatch.configure(miss_file=tmp_path / "misses")
+    with pytest.raises(InputError, match="ASCII"):
+        dispatch.configure(tables="http://127.0.0.1:1", token="é")
+    dispatch.linear(normal(2, 16), normal(8, 16))
+    wait_until((tmp_path / "misses").exists)
+
+
+def test_the_off_switch_works_beside_a_mistyped_variable(monkeypatch):
+    monkeypatch.setenv("DISPATCH_LOG", "loud")
+    monkeypatch.setenv("DISPATCH_DISABLE", "1")
+    assert dispatch.linear(normal(2, 16), normal(8, 16)).shape == (2, 8)
+
+
+def test_a_decision_made_under_replaced_options_is_not_kept(monkeypatch):
+    decide = runtime.Runtime.decide
+
+    def overtaken(self, *arguments):
+        monkeypatch.setattr(runtime.Runtime, "decide", decide)
+        dispatch.configure(on_miss="error")
+        return decide(self, *arguments)
+
+    monkeypatch.setattr(runtime.Runtime, "decide", overtaken)
+    dispatch.linear(normal(2, 16), normal(8, 16))
+    with pytest.raises(MissError):
+        dispatch.linear(normal(2, 16), normal(8, 16))
+
+
+def test_lookup_knows_of_the_off_switch_and_of_rivals():
+    write_table(table(row(rivals_us={"vllm": 9.0})), user_tables_dir())
+    verdicts = []
+    for options in ({}, {"rival": "vllm"}, {"rival": "other"}, {"disable": True}):
+        dispatch.configure(**options)
+        verdicts.append(dispatch.lookup(8, 512, 256, device="h100").hit)
+    assert verdicts == [True, False, True, False]
+
+
 def test_lookup_follows_the_tables_and_the_settings(tmp_path, caplog):
     assert int(dispatch.lookup(8, 512, 256, device="h100")) == dispatch.DISPATCH_MISS
     write_table(table(row(), row(n=64, invariant=True)), user_tables_dir())
@@ -241,6 +287,12 @@ def test_a_compiled_graph_has_no_break_and_decides_at_run_time():
     }
 
 
+def test_a_compiled_call_takes_a_jagged_input():
+    nested = torch.nested.nested_tensor([normal(2, 16), normal(3, 16)], layout=torch.jagged)
+    compiled, weight = torch.compile(dispatch.linear, fullgraph=True, backend="aot_eager"), normal(8, 16)
+    assert torch.equal(compiled(nested, weight).values(), functional.linear(nested, weight).values())
+
+
 def test_gradients_flow_eagerly_and_compiled():
     for run in (dispatch.linear, torch.compile(dispatch.linear, fullgraph=True, backend="aot_eager")):
         x, weight = torch.ones(3, 8, dtype=torch.bfloat16, requires_grad=True), normal(8, 8).requires_grad_()
@@ -250,7 +302,6 @@ def test_gradients_flow_eagerly_and_compiled():
 
 def test_the_ops_pass_opcheck():
     ops, x, weight, one = torch.ops.gemm_dispatch, normal(4, 32), normal(16, 32), torch.ones(1)
-    assert dispatch.nn.Fp8Linear
     # The schema check compares inputs before and after, which torch cannot do in FP8.
     in_fp8 = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     results = [

@@ -7,9 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.utils import prune
 
 import dispatch
 from dispatch.nn import Fp8Linear, Linear, MxLinear
+from dispatch.observers import may_convert
 from tuner.workloads import from_file
 from tuning_tables import InputError
 
@@ -34,7 +37,7 @@ def tiny_llama():
 
 
 def error(out, expected):
-    return float((out.float() - expected.float()).norm() / expected.float().norm())
+    return ((out.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def test_patch_keeps_results_keys_ties_and_hooks():
@@ -71,10 +74,7 @@ def test_patch_quantises_all_but_the_head_and_the_result_can_be_saved(form, kind
     dispatch.patch(other := tiny_llama(), quantize=form)
     other.load_state_dict(torch.load(saved))
     assert torch.equal(other(tokens).logits, out)
-    assert torch.equal(
-        copy.deepcopy(model).float().bfloat16().lm_head(torch.ones(64).bfloat16()),
-        model.lm_head(torch.ones(64).bfloat16()),
-    )
+    assert torch.equal(copy.deepcopy(model).float().type(torch.float64).bfloat16()(tokens).logits, out)
     assert {buffer.dtype for buffer in model.half().model.layers.buffers()} <= {FP8, torch.float32, torch.uint8}
 
 
@@ -83,11 +83,50 @@ def test_patch_leaves_alone_what_it_cannot_know():
         pass
 
     model = torch.nn.Sequential(Custom(16, 16), torch.nn.Linear(16, 10), torch.nn.TransformerEncoderLayer(16, 2, 32))
+    model.append(prune.l1_unstructured(torch.nn.Linear(16, 16), "weight", 0.5))
     report = dispatch.patch(model, quantize="fp8")
     assert not any(isinstance(layer, Fp8Linear) for layer in model.modules())
-    assert len(report.untouched) == 5
+    assert len(report.untouched) == 6
     with pytest.raises(InputError, match="int4"):
         dispatch.patch(model, quantize="int4")
+
+
+@pytest.mark.parametrize("form", ["fp8", "mxfp4"])
+def test_a_model_that_casts_its_input_to_the_weights_dtype_keeps_those_layers(form):
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_kv=32, d_ff=128, num_layers=1, num_heads=2)
+    model, tokens = transformers.T5EncoderModel(config).bfloat16().eval(), torch.tensor([[1, 2, 3]])
+    expected = model(tokens).last_hidden_state
+    assert [name[-3:] for name in dispatch.patch(model, quantize=form).untouched] == [".wo"]
+    assert 0 < error(model(tokens).last_hidden_state, expected) < 0.3
+
+
+def test_an_mx_checkpoint_in_another_format_is_refused():
+    layer = MxLinear(32, 16, format="mxfp8")
+    layer.load_state_dict(layer.state_dict() | {"weight_scale": torch.ones(16, 1).to(torch.float8_e8m0fnu)})
+    assert layer.weight_scale.unique().tolist() == [127]
+    for name, shape in (("weight", (16, 32)), ("weight_scale", (16, 1))):
+        with pytest.raises(RuntimeError, match="e5m2"):
+            layer.load_state_dict(layer.state_dict() | {name: torch.ones(shape).to(torch.float8_e5m2)})
+
+
+@pytest.mark.parametrize("form", [None, "fp8", "mxfp4"])
+def test_a_patched_model_can_be_exported_and_traced(form):
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(32, 16)).bfloat16().requires_grad_(False),
+        torch.randn(5, 32).bfloat16(),
+    )
+    dispatch.patch(model, quantize=form)
+    exported = torch.export.export(model, (x[:3],), dynamic_shapes=[{0: torch.export.Dim("m")}]).module()
+    assert torch.equal(exported(x), model(x))
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))
+
+
+def test_a_watched_tensor_never_reaches_a_conversion_kernel(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    verdicts = []
+    for run in (lambda call: call, make_fx):
+        run(lambda x: verdicts.append(may_convert(x)) or x + 1)(torch.ones(2))
+    assert (*verdicts, may_convert(torch.ones(2).as_subclass(type("Own", (torch.Tensor,), {})))) == (True, False, False)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +176,9 @@ def test_a_quantised_layer_at_its_edges(quantise):
             assert layer(x.float()).dtype == torch.bfloat16
         with pytest.raises(RuntimeError):
             layer(x[:, :16])
+        for dtype in (torch.uint8, FP8):
+            with pytest.raises(RuntimeError, match="skip="):
+                layer(x.to(dtype))
 
 
 def test_a_pretrained_model_says_the_same_and_its_misses_can_be_swept(tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
 import json
+import zlib
 
 import pytest
 
+from gemm_dispatch_server.storage.schema import revisions
 from tests.builders import row, sm90, table
 from tests.serving import HOST_TOKEN, bearer
-from tuning_tables import codec, write_table
+from tuning_tables import Index, codec, write_table
 from tuning_tables.formats import import_tables
+from tuning_tables.remote import ServerError
 
 MINE = "/v1/tables/h100-sxm/mine"
 ASKED = {"m": 8, "n": 512, "k": 256, "op": "fp8_row", "device": "h100"}
@@ -139,3 +142,37 @@ def test_a_shipped_table_follows_the_release_until_somebody_publishes_it(start, 
     assert [each["shipped"] for each in client.get(f"{path}/revisions").json()] == [False, True, True]
     write_table(table(row(n=80), name="shipped"), tmp_path / "shipped")
     assert start().get(path).json()["rows"] == []
+
+
+def test_a_revision_that_cannot_be_read_costs_only_itself_and_can_be_rolled_back(start):
+    client = start()
+    put(client, table(row(1, 8))), put(client, table(row(1, 16)))
+    later = zlib.compress(codec.dumps(table(row())).replace('"format": 1', '"format": 2').encode())
+    with client.app.state.service.database.writing("tables") as connection:
+        connection.execute(revisions.update().where(revisions.c.revision == 2).values(content=later))
+    client = start()
+    assert (client.get("/").status_code, client.get("/v1/lookup", params=ASKED).json()["status"]) == (200, "miss")
+    assert client.get("/v1/lookup", params=ASKED | {"n": 64}).json()["table"] == "shipped"
+    assert client.post(f"{MINE}/rollback").status_code == 200
+    assert client.get("/v1/lookup", params=ASKED).json()["row"]["m"] == 8
+
+
+def test_rows_are_arranged_once_for_any_number_of_devices(start, monkeypatch):
+    client, made, make = start(), [], Index.__init__
+    monkeypatch.setattr(Index, "__init__", lambda *arguments, **options: made.append(make(*arguments, **options)))
+    devices = [*(f"card{number}" for number in range(40)), "h200", "l40s", "h100"]
+    answers = client.post("/v1/lookup", json=[ASKED | {"n": 64, "device": device} for device in devices]).json()
+    assert ([answer["status"] for answer in answers[-4:]], len(made)) == (["miss", "hit", "miss", "hit"], 1)
+
+
+def test_guessing_tokens_is_limited_wherever_a_wrong_one_shows(start, monkeypatch):
+    monkeypatch.setattr("gemm_dispatch_server.gate._REFUSALS_PER_SECOND", 1)
+    client = start()
+    assert client.head("/healthz").status_code == 200
+    assert {client.get("/v1/access", headers=bearer("wrong")).status_code for _ in range(30)} == {200, 429}
+    assert client.get("/v1/access").json()["publish"]
+
+
+def test_a_report_past_the_limit_says_how_many_calls_it_lost(start):
+    answer = start(max_misses=1).post("/v1/misses", json=[MISS | {"count": 900}, MISS | {"n": 1024}])
+    assert (answer.status_code, ServerError("", 422, answer.headers).dropped) == (422, 3)

@@ -17,6 +17,7 @@ from tests.builders import row, table
 from tests.serving import HOST_TOKEN, TOKEN, bearer, running_server
 from tests.waiting import wait_until
 from tuning_tables import read_table, write_table
+from tuning_tables.files import user_tables_dir
 from tuning_tables.misses import Miss
 from tuning_tables.remote import Client, ServerError
 
@@ -88,6 +89,51 @@ def test_hosts_follow_channels_and_pins_and_outlive_the_server(server, cli, tmp_
     server.kill()
     follow(server.url)
     assert served_m() == 8
+
+
+def test_a_first_publication_can_be_withdrawn_and_brought_back(server, cli):
+    Client(server.url, TOKEN).publish(table(row()))
+    follow(server.url, startup_seconds=60)
+    assert "--withdraw" in cli("rollback", "mine", "--server", server.url).err
+    for flags, m in ((["--withdraw"], None), ([], 64)):
+        assert cli("rollback", "mine", "--server", server.url, *flags).status == 0
+        wait_until(lambda m=m: served_m() == m)
+
+
+def test_a_pull_keeps_later_sweeps_and_copies_no_shipped_table(server, cli):
+    path = write_table(mine := table(row(date="2999-01-01"), name="llama_8b_fp8"), user_tables_dir())
+    Client(server.url, TOKEN).publish(table(row()))
+    assert [each["name"] for each in json.loads(cli("pull", "--server", server.url, "--json").out)] == ["mine"]
+    assert read_table(path) == mine
+
+
+def test_other_rows_under_the_same_revision_number_are_swapped_in(server, monkeypatch):
+    client, revisions = Client(server.url, TOKEN), Client.revisions
+    monkeypatch.setattr(
+        Client, "revisions", lambda self: [each.model_copy(update={"revision": 1}) for each in revisions(self)]
+    )
+    monkeypatch.setattr(Client, "table", lambda self, each: self._table(each.device, each.name, {})[0])
+    follow(server.url)
+    for m in (8, 16):
+        client.publish(table(row(1, m)), merge=False)
+        wait_until(lambda m=m: served_m() == m)
+
+
+def test_a_process_is_one_host_and_its_graphs_keep_their_revision(server):
+    client = Client(server.url, TOKEN)
+    client.publish(table(row(1, 8)))
+    for _ in range(3):
+        dispatch.reset_stats()
+        dispatch.configure(tables=server.url, token=HOST_TOKEN, poll_seconds=3600, startup_seconds=60)
+    (fleet,) = runtime.current().fleets.values()
+    assert served_m() == 8
+    wait_until(lambda: httpx.get(f"{server.url}/v1/hosts").json())
+    tally = runtime.current().records.miss(Miss(device="h100", op="bf16", m=1, n=8, k=8))
+    tally.count = tally.captured = 1
+    client.publish(table(row(1, 16)))
+    fleet._poll(), fleet._report()
+    (host,) = httpx.get(f"{server.url}/v1/hosts").json()
+    assert (host["behind"], host["graphs_behind"]) == ([], ["h100-sxm/mine"])
 
 
 def test_publishers_at_once_merge_and_what_was_acknowledged_survives_a_kill(tmp_path, database_url):

@@ -1,6 +1,7 @@
 """One suite for SQLite and PostgreSQL."""
 
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -28,6 +29,19 @@ def replicas(tmp_path, database_url):
     yield databases
     for database in databases:
         database.engine.dispose()
+
+
+def test_many_that_start_together_on_a_new_file_all_open_it(tmp_path):
+    def journal_mode(folder):
+        start.wait()
+        with (engine := Database(folder).engine).connect() as connection:
+            mode = connection.exec_driver_sql("PRAGMA journal_mode").scalar()
+        engine.dispose()
+        return mode
+
+    start = threading.Barrier(4)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(journal_mode, [tmp_path / str(at // 4) for at in range(80)])) == {"wal"}
 
 
 def version(m):

@@ -40,7 +40,10 @@ def move(verb: str, server: str, device: str | None, name: str, body: dict[str, 
                 f"choose --device from {', '.join(devices)}" if devices else f"the server has no table {name}"
             )
         (device,) = devices
-    done = client.move(verb, device, name, body)
+    if verb == "withdraw":
+        done = options.connect(server, body["channel"]).withdraw(device, name)
+    else:
+        done = client.move(verb, device, name, body)
     if as_json:
         print_json(done.model_dump())
     else:

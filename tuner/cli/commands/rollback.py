@@ -1,5 +1,9 @@
 """`tuner rollback`."""
 
+from typing import Annotated
+
+import typer
+
 from .. import options
 from ..output import JsonFlag
 from .promote import Moved, Name, move
@@ -10,6 +14,7 @@ def command(
     server: options.Server,
     device: options.Device = None,
     channel: Moved = "stable",
+    withdraw: Annotated[bool, typer.Option("--withdraw", help="Publish it with no rows instead.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Point a channel back at the revision that it had before. Each further rollback goes further back.
@@ -17,5 +22,6 @@ def command(
     \b
     Examples:
       tuner rollback llama_8b_fp8 --device h100 --server http://127.0.0.1:8642
+      tuner rollback misses --withdraw --server http://127.0.0.1:8642
     """
-    move("rollback", server, device, name, {"channel": channel}, as_json)
+    move("withdraw" if withdraw else "rollback", server, device, name, {"channel": channel}, as_json)

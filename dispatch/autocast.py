@@ -1,0 +1,20 @@
+"""What autocast would do to the operands of a product."""
+
+import torch
+from torch import Tensor
+
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The input and the bias as autocast would make them, where the weight already has its dtype."""
+    kind = x.device.type
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind) or not agrees(weight):
+        return x, bias
+    x = x.to(weight.dtype) if x.dtype in _CASTABLE else x
+    return x, bias.to(weight.dtype) if isinstance(bias, Tensor) and bias.dtype in _CASTABLE else bias
+
+
+def agrees(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == tensor.dtype

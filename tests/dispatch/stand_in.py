@@ -1,0 +1,67 @@
+"""The CPU standing in for an H100, so that all of a hit but the kernel runs with no card.
+
+Its launch is given what a kernel is given, raw addresses and a `Call`, and works the product out from those alone.
+"""
+
+import ctypes
+
+import torch
+
+from dispatch import calls, mx, routes
+from dispatch.backends import get_backend
+from dispatch.cuda import driver
+from dispatch.fallback import reference_scaled_mm
+from dispatch.library import Library
+from tests.builders import H100
+from tuning_tables import Op
+
+CARD = driver.Card(0, "A stand-in", "h100-sxm", H100, "")
+
+
+def matrix(address, dtype, shape, strides):
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (extent * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).as_strided(shape, strides)
+
+
+def product(call, a, w, scale_a, scale_w):
+    op, m, n, k = call.problem
+    dtype = torch.float8_e4m3fn if op.is_fp8 else torch.float16 if op is Op.FP16 else torch.bfloat16
+    a = matrix(a, dtype, (m, k), (call.stride_a, 1))
+    if op.is_mx:
+        stored = torch.float8_e4m3fn if op is Op.MXFP8 else torch.uint8
+        w = matrix(w, stored, (n, op.weight_bytes(k)), (op.weight_bytes(call.stride_w), 1))
+        scales = matrix(scale_w, torch.uint8, (n, k // 32), (call.scale_w_step, 1))
+        return a.float() @ mx.dequantize_reference(w, scales, torch.float32).T
+    w = matrix(w, dtype, (n, k), (call.stride_w, 1))
+    if not op.is_fp8:
+        return a.float() @ w.float().T
+    along_k, along_n = (-(-k // 128), -(-n // 128)) if op is Op.FP8_BLOCK else (1, n)
+    scale_a = matrix(scale_a, torch.float32, (m, along_k), (call.scale_a_step, call.scale_a_k_step))
+    scale_w = matrix(scale_w, torch.float32, (along_k, along_n), (call.scale_w_k_step, call.scale_w_step))
+    return reference_scaled_mm(op, a, w.T, scale_a, scale_w)
+
+
+def prepare(config, call, index, limits):
+    get_backend("sm90").build(config, call, limits)
+    dtype = torch.float16 if call.half_out else torch.bfloat16
+
+    def launch(a, w, d, scale_a, scale_w, bias, stream):
+        with torch.autocast("cpu", enabled=False):
+            result = product(call, a, w, scale_a, scale_w)
+        result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
+        matrix(d, dtype, (call.m, call.n), (call.stride_d, 1)).copy_(result)
+
+    return launch
+
+
+def install(monkeypatch):
+    backend, index = get_backend("sm90"), Library.index
+    monkeypatch.setattr(backend, "build", lambda *_: None)
+    monkeypatch.setattr(backend, "prepare", prepare)
+    monkeypatch.setattr(driver, "card", lambda _: CARD)
+    monkeypatch.setattr(Library, "index", lambda self, _: index(self, 0))
+    monkeypatch.setattr(routes, "_is_card", lambda device: device.type == "cpu")
+    monkeypatch.setattr(calls, "_current_card", lambda: 0)
+    monkeypatch.setattr(calls, "_raw_stream", lambda _: 0)
+    monkeypatch.setattr(calls, "_empty", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype))
