@@ -153,11 +153,11 @@ class Index:
             mine = f"sm_{self.limits.arch}" if self.limits else "of unknown architecture"
             return f"{table.name} is for {table.device} (sm_{table.limits.arch}), and {self.device} is {mine}"
         if table.opt_in and not entry.named:
-            return f"{table.name} has one, but serves only when named in DISPATCH_TABLES"
+            return f"the rows of {table.name} serve only when it is named in DISPATCH_TABLES"
         if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):
-            return f"{table.name} has a replayed one, which serves only when its file is named in DISPATCH_TABLES"
+            return f"the replayed rows of {table.name} serve only when its file is named in DISPATCH_TABLES"
         if reason := illegal_reason(row.config, row.op, self.limits, n, k):
-            return f"the one in {table.name} cannot run: {reason}"
+            return f"the row in {table.name} cannot run: {reason}"
         return None
 
     def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:

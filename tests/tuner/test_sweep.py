@@ -190,6 +190,11 @@ def test_replayed_rows_never_replace_real_ones(cli, tmp_path):
     assert "which dispatch reads" in cli(*REPLAY, "--out", user_tables_dir()).err
 
 
+def test_a_sweep_into_an_imported_table_is_refused_before_it_starts(cli, tmp_path):
+    write_table(table(row(), name="llama_8b_fp8", opt_in=True), tmp_path)
+    assert "is opt-in" in cli(*REPLAY, "--out", tmp_path).err
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_sweeps_into_one_table_all_survive_and_a_stopped_one_goes_on(cli, tmp_path, stop):
     ops, path = (

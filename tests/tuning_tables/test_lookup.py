@@ -48,7 +48,7 @@ def test_a_row_that_cannot_run_falls_through():
 
 
 def test_opt_in_tables_and_replayed_rows_serve_only_when_asked_for():
-    assert "only when named" in winner(entry("a", opt_in=True)).reason
+    assert "only when it is named" in winner(entry("a", opt_in=True)).reason
     assert winner(entry("a", opt_in=True, named=True)).hit
     assert not winner(entry("a", row(kind="replayed"))).hit
     assert winner(entry("a", row(kind="replayed")), allow_replayed=True).hit

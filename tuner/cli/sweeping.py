@@ -63,5 +63,5 @@ def print_report(campaign: Campaign, report: dict[str, Any]) -> None:
         kind = "replayed rows" if report["replayed"] else "rows"
         say(f"{report['rows']} {kind} in {report['seconds']:.0f} s, merged into {report['path']}")
         say(f"Trials are in {report['trials']}")
-        if campaign.opt_in or campaign.folder.resolve() != user_tables_dir().resolve():
+        if campaign.venue.emulated or campaign.folder.resolve() != user_tables_dir().resolve():
             say("Dispatch uses this table only if DISPATCH_TABLES names its file.")

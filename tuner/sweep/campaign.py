@@ -28,8 +28,6 @@ class Campaign:
     """The table's file, where that is not its usual place in the folder."""
     finished: list[Finished] = field(default_factory=list)
     seconds: float = 0.0
-    opt_in: bool = False
-    """Whether the table on disk serves only when it is named."""
 
     @property
     def path(self) -> Path:
@@ -50,6 +48,10 @@ class Campaign:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{self.path} cannot be written: {nearest} is not a folder that you may write to")
         stored = preview_merge(self.path, self._table_of(())).table
+        if stored.opt_in and not (self.file or self.venue.emulated):
+            raise InputError(
+                f"{self.path} is opt-in, so new rows in it would not serve; choose another --out or --name"
+            )
         if not self.venue.replayed:
             return
         if self.folder.resolve() == user_tables_dir().resolve():
@@ -70,7 +72,7 @@ class Campaign:
             for batch in run_jobs(self.jobs, self.venue.measurers, self.settings, seconds):
                 for resumed in (True, False):  # another sweep may have bettered what an earlier one found
                     if rows := [row for each in batch if each.resumed == resumed for row in each.rows]:
-                        self.opt_in = merge_into(self.path, self._table_of(rows), keep_later=resumed).table.opt_in
+                        merge_into(self.path, self._table_of(rows), keep_later=resumed)
                 for finished in batch:
                     self.finished.append(finished)
                     on_finished(finished)
