@@ -3,7 +3,8 @@
     compute-sanitizer --tool memcheck --report-api-errors no --kernel-name regex='^(gemm|product|convert)$' \\
         python -m benchmarks.sanitize [FAMILY ...]
 
-Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor is an allocation of its own. Use --tool racecheck likewise.
+Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor is an allocation of its own. For --tool racecheck, set
+TUNER_TRAP_WAITS=1 too.
 """
 
 import sys
@@ -19,6 +20,7 @@ from tuning_tables import Op, Problem
 from tuning_tables.configs.triton import TritonConfig
 
 PERSISTENT = {"schedule": "TILE1D", "grid_shape": (2, 1)}
+SHARING = {"swap_operands": True, "num_consumer": 2, "consumers_share_k": True}
 FAMILIES = [
     ("fp8_row", sm90(8, 40, swap_operands=True, prefetch_bytes=256)),
     ("fp8_row", sm90(16, 64, swap_operands=True, splits=3, **PERSISTENT)),
@@ -27,7 +29,8 @@ FAMILIES = [
     ("fp8_row_fast", sm90(128, 128, num_consumer=2, ping_pong=True, **PERSISTENT)),
     ("bf16", sm90(128, 128, "bf16", num_consumer=2, swap_operands=True, **PERSISTENT)),
     ("fp8_block", sm90(128, 96, num_consumer=2, **PERSISTENT)),
-    ("mxfp4", sm90(16, 64, "mxfp4", swap_operands=True, splits=2)),
+    ("fp8_block", sm90(144, 64, swap_operands=True, splits=2)),
+    ("mxfp4", sm90(16, 64, "mxfp4", **SHARING, splits=2, **PERSISTENT)),
     ("mxfp8", sm90(32, 128, "mxfp8", swap_operands=True, num_consumer=2)),
     ("fp8_row", TritonConfig(block_tile_shape=(16, 64, 128), swap_operands=True, splits=2)),
     ("bf16", TritonConfig(block_tile_shape=(64, 64, 64), persistent_blocks=3)),
@@ -35,7 +38,7 @@ FAMILIES = [
 
 
 def main() -> None:
-    m, n, k = 136, 216, 640
+    m, n, k = 136, 216, 1152
     for name, config in [FAMILIES[int(at)] for at in sys.argv[1:]] or FAMILIES:
         op = Op(name)
         call = Call.dense(Problem(op, m, n, k), bias=True)

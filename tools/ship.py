@@ -27,6 +27,9 @@ def main(home: Path) -> None:
             raise SystemExit(f"{path} has rows that were not measured")
         shipped = SHIPPED_TABLES / table.device / path.name
         write_atomically(shipped, dumps(read_table(shipped).merged_with(table) if shipped.exists() else table).encode())
+        print(f"{shipped}: {len(table.rows)} rows")
+        if not (home / "trials" / table.device / table.name).exists():
+            continue
         recording = RECORDINGS / f"{table.device}.parquet"
         new = read_trials([home / "trials" / table.device / table.name]).drop_duplicates()
         old = read_trials([recording] if recording.exists() else [])
@@ -35,7 +38,6 @@ def main(home: Path) -> None:
         RECORDINGS.mkdir(exist_ok=True)
         columns = pa.Table.from_pandas(trials, SCHEMA, preserve_index=False).replace_schema_metadata()
         pq.write_table(columns, recording, compression="zstd", compression_level=19, dictionary_pagesize_limit=1 << 24)
-        print(f"{shipped}: {len(table.rows)} rows, {len(new)} trials")
 
 
 if __name__ == "__main__":

@@ -60,10 +60,12 @@ DEVICE float peak_across(int lanes, float peak) {
 }
 
 #if MODE < 3
-// A block takes one row of `width` steps, `stride` steps from the last. Scales for groups are stored token-fastest.
+// A block takes one row of `width` steps, `stride` steps from the last. Scales for groups are stored token-fastest,
+// in columns a multiple of 16 bytes apart, which the product can copy in bulk.
 extern "C" __global__ void __launch_bounds__(1024) convert(const uint4* x, uint2* out, float* scales, i64 width, i64 stride) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");  // the product sets itself up while this runs
+  asm volatile("griddepcontrol.wait;" ::: "memory");    // and this may start under the product before it
 #endif
   x += blockIdx.x * stride, out += blockIdx.x * width;
   float scale = MODE == 1 ? *scales : 0;
@@ -82,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(1024) convert(const uint4* x, uint2
   for (int at = threadIdx.x; at - int(threadIdx.x % 32) < width; at += blockDim.x) {
     const Eight eight = at < width ? Eight(x[at]) : Eight();
     if (MODE == 2) scale = peak_across(16, eight.peak()) * (1 / E4M3_MAX);
-    if (MODE == 2 && at % 16 == 0 && at < width) scales[i64(at / 16) * gridDim.x + blockIdx.x] = scale;
+    if (MODE == 2 && at % 16 == 0 && at < width) scales[i64(at / 16) * (gridDim.x + 3 & ~3) + blockIdx.x] = scale;
     if (at < width) out[at] = eight.as_e4m3(scale);
   }
 }

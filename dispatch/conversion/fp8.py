@@ -32,7 +32,7 @@ def quantize_activations(
             out = x.new_empty((m, k), dtype=FP8)
             if scale is None:
                 shape = (m, -(-k // SCALE_BLOCK) if groups else 1)
-                scale = x.new_empty_strided(shape, (1, m if groups else 1), dtype=torch.float32)
+                scale = x.new_empty_strided(shape, (1, m + -m % 4 if groups else 1), dtype=torch.float32)
             stream = torch._C._cuda_getCurrentRawStream(index)
             launch(x.data_ptr(), out.data_ptr(), scale.data_ptr(), stream)
             return out, scale, True

@@ -49,7 +49,8 @@ def conversion(mode: Mode, half: bool, index: int, rows: int, steps: int, stride
         steps *= rows
         shape = launch_config([-(-steps // 256)], 256)
     else:  # few rows want every load in flight at once, and many rows want small blocks
-        shape = launch_config([rows], min(1024 if rows <= 256 else 256, -(-steps // 32) * 32))
+        threads = min(1024 if rows <= 256 else 256, -(-steps // 32) * 32)
+        shape = launch_config([rows], threads, dependent=driver.card(index).limits.arch >= 90)
     values = (ctypes.c_int64 * 5)(0, 0, 0, steps, stride)
     launcher = Launcher(function, shape, [ctypes.addressof(values) + 8 * at for at in range(5)], index)
     lock = threading.Lock()

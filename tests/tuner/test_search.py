@@ -106,10 +106,27 @@ def test_the_low_end_goes_to_torch_where_it_loses(referee):
     assert [(span.bucket, span.outcome.config.backend) for span in spans] == [((1, 3), "torch"), ((4, 8), "sm90")]
 
 
+def test_an_m_that_suits_torch_inside_a_row_goes_to_torch(referee):
+    def torch_us(problem):
+        return (
+            1.02 * min(true_us(problem._replace(m=640), each.config) for each in pool) * (1 - 0.3 * (problem.m == 560))
+        )
+
+    pool = SM90.pool(SyntheticMeasurer(), Problem(WEIGHT[0], 640, *WEIGHT[1:]))
+    spans = tune_bucket(referee(SyntheticMeasurer(torch_us)), WEIGHT, Bucket(513, 640), 40)
+    assert [span.bucket for span in spans if span.outcome.config == TorchConfig()] == [(545, 575)]
+
+
+def test_a_wide_margin_needs_few_probes(referee):
+    measurer = SyntheticMeasurer(lambda problem: 100 * problem.m)
+    spans = tune_bucket(referee(measurer), WEIGHT, Bucket(513, 1024), 12)
+    assert {problem.m for problem, _, rounds in measurer.raced if rounds == 6} == {span.bucket.m_min for span in spans}
+
+
 def test_batch_invariant_rows_sum_alike_even_where_torch_is_faster(referee):
     judge = referee(SyntheticMeasurer(lambda _: 1), Scope(("sm90",), batch_invariant=True))
     spans = [span for bucket in STANDARD_BUCKETS[::3] for span in tune_bucket(judge, (Op.BF16, 512, 8192), bucket, 6)]
-    assert {span.outcome.config.summation_order() for span in spans} == {("sm90", 1, None)}
+    assert {span.outcome.config.summation_order() for span in spans} == {("sm90", 1, 1, None)}
 
 
 def test_a_max_compatible_sweep_tries_only_what_max_can_express(referee):

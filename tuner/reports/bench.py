@@ -19,7 +19,7 @@ from ..measure.pairing import paired
 from ..measure.rivals import rival_products
 from ..measure.stopwatch import Product
 from ..measure.workbench import Workbench
-from ..sweep.job_runner import published_configs
+from ..search.published import published_configs
 from .bench_cases import LOSS, Result
 
 _ROUNDS = FINAL_ROUNDS + 4

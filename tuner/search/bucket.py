@@ -1,30 +1,18 @@
 """The rows of one bucket: tuned at its upper edge, and split where another config pays or torch is faster."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
 from dispatch.backends import get_backend
 from tuning_tables import Bucket, Config, Op, Problem, TorchConfig
 
-from ..measure import Outcome, Status
 from .contest import Referee, Verdict
+from .guard import Span, guarded_spans, probe_down, spaced
 
 _LIKELY_GAIN = 1.03
 """An inner edge is measured if the estimate says that another config may gain this much there."""
-_GUARD_ROUNDS = 8
-_TOLERATED_SPEEDUP = 0.985
 _UNMODELLED_STEP = 0.8
-_BISECTIONS = 3
-_STEPS = ((64, 16), (256, 32), (512, 64), (2048, 128), (8192, 256), (1 << 31, 512))
+_STEPS = ((1, 1), (32, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (8192, 256), (16384, 512))
 """Up to each M, the spacing of inner edges. A kernel's time is flat between multiples of its tile."""
-
-
-class Span(NamedTuple):
-    """A range of M, its config's outcome, and the M at which that was measured."""
-
-    bucket: Bucket
-    outcome: Outcome
-    m: int
 
 
 def top_m(bucket: Bucket, n: int, wanted: Collection[int] = ()) -> int:
@@ -35,11 +23,7 @@ def top_m(bucket: Bucket, n: int, wanted: Collection[int] = ()) -> int:
 
 def inner_edges(bucket: Bucket, top: int) -> list[int]:
     """From the top down."""
-    edges, below = {1, 24}, 0
-    for bound, step in _STEPS:
-        edges |= set(range(below + step, min(bound, top, 16384) + 1, step))
-        below = bound
-    return sorted((edge for edge in edges if bucket.m_min <= edge < top), reverse=True)
+    return sorted(spaced(_STEPS, bucket, top), reverse=True)
 
 
 def tune_bucket(
@@ -87,29 +71,8 @@ def _regret(referee: Referee, config: Config, problem: Problem) -> float:
     return own / min([own, *(each.estimate_us for each in backend.space(problem, limits, 1))])
 
 
-def _guarded(referee: Referee, bucket: Bucket, verdict: Verdict) -> Iterator[Span]:
-    """The verdict's span, once it is checked at its low end. The part where it loses goes to torch."""
-    config, top = verdict.winner.config, verdict.problem
-
-    def loss_at(m: int) -> Outcome | None:
-        """Torch's outcome, if the config loses to it."""
-        if not referee.measurer.knows(top._replace(m=m), config):
-            return None
-        ours, torch = referee.race(top._replace(m=m), [config, TorchConfig()], _GUARD_ROUNDS)
-        return torch if torch.status is Status.OK and ours.speedup + ours.noise / 2 < _TOLERATED_SPEEDUP else None
-
-    checked = referee.scope.allows_torch and bucket.m_min < top.m and not isinstance(config, TorchConfig)
-    if not checked or not (torch := loss_at(bucket.m_min)):
-        yield Span(bucket, verdict.winner, top.m)
-        return
-    losing, winning = bucket.m_min, top.m
-    for _ in range(_BISECTIONS):
-        middle = (losing + winning) // 2
-        if middle == losing or not referee.measurer.knows(top._replace(m=middle), config):
-            break
-        if loss := loss_at(middle):
-            losing, torch = middle, loss
-        else:
-            winning = middle
-    yield Span(Bucket(bucket.m_min, winning - 1), torch, losing)
-    yield Span(Bucket(winning, bucket.m), verdict.winner, top.m)
+def _guarded(referee: Referee, bucket: Bucket, verdict: Verdict) -> list[Span]:
+    winner, top = verdict.winner, verdict.problem
+    if not referee.scope.allows_torch or isinstance(winner.config, TorchConfig):
+        return [Span(bucket, winner, top.m)]
+    return guarded_spans(bucket, probe_down(referee.measurer, referee.race, bucket, top, winner))

@@ -4,22 +4,22 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import count, groupby
 
 from filelock import BaseFileLock, Timeout
 from optuna.storages import BaseStorage
 
-from tuning_tables import Config, Index, Op, Origin, Problem, Row, load_catalog
-from tuning_tables.catalog import Entry
+from tuning_tables import Op, Origin, Problem, Row
 from tuning_tables.codec import RowReader
 
 from .. import DEFAULT_TRIALS
 from ..measure import Environment, Measurer
 from ..measure.measurer import MeasureError
 from ..measure.trials import trials_dir, write_trials
-from ..search.bucket import Span, tune_bucket
+from ..search.bucket import tune_bucket
 from ..search.contest import Experience, Referee
+from ..search.guard import Span
+from ..search.published import published_configs
 from ..search.scope import Scope
 from ..search.studies import Studies, now, open_studies, studies_lock
 from .budget import Budget
@@ -115,32 +115,19 @@ def _run_task(
         spans = tune_bucket(referee, task[:3], task.bucket, settings.trials, published_configs(task.top), task.wanted)
     except MeasureError as error:
         return Finished(task, fault=str(error))
-    rows = tuple(_row(task, span, measurer.environment, settings.scope) for span in spans)
+    rows = tuple(row_of(task.top, span, measurer.environment, settings.scope.batch_invariant) for span in spans)
     if may_go_on():  # what a budget cut short is taken further next time
         studies.ledger.set_user_attr(entry, [row.to_json() for row in rows])
         studies.save()
     return Finished(task, rows)
 
 
-def _row(task: Task, span: Span, environment: Environment, scope: Scope) -> Row:
-    outcome = span.outcome
-    versions = environment.versions_for(outcome.config.backend, task.op)
+def row_of(problem: Problem, span: Span, environment: Environment, batch_invariant: bool) -> Row:
+    (op, _, n, k), outcome = problem, span.outcome
+    versions = environment.versions_for(outcome.config.backend, op)
     rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
     origin = Origin(
         kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now(), rivals_us=rivals_us
     )
     time_us, baseline_us = (time and round(time, 3) for time in (outcome.time_us, outcome.baseline_us))
-    op, n, k, _, _ = task
-    return Row(op, *span.bucket, n, k, outcome.config, time_us, baseline_us, origin, scope.batch_invariant)
-
-
-def published_configs(problem: Problem) -> list[Config]:
-    """The config that MAX publishes for the problem, if there is one."""
-    row = _published_index().lookup(problem.m, problem.n, problem.k, problem.op.removesuffix("_fast")).row
-    return [row.config] if row else []
-
-
-@cache
-def _published_index() -> Index:
-    tables = (entry.table for entry in load_catalog([]).entries if entry.table.name.startswith("max_llama_"))
-    return Index([Entry(table, table.name, named=True) for table in tables], "h100-sxm")
+    return Row(op, *span.bucket, n, k, outcome.config, time_us, baseline_us, origin, batch_invariant)

@@ -59,6 +59,7 @@ class Sm90Config(Config):
     ping_pong: Flag = False
     overlap_promotion: Flag = False
     direct_store: Flag = False
+    consumers_share_k: Flag = False
     raster_group: Natural = 0
     evict_weights_first: Flag = False
     prefetch_bytes: Natural = 0
@@ -81,6 +82,7 @@ class Sm90Config(Config):
             direct_store=self.direct_store,
             block_scaled=op is Op.FP8_BLOCK,
             widening=op.widening,
+            shares_k=self.consumers_share_k and op.is_mx,
         )
 
     @property
@@ -125,8 +127,8 @@ class Sm90Config(Config):
         return None
 
     def summation_order(self) -> tuple[object, ...]:
-        splits = self.splits or 1
-        return (self.backend, splits, self.block_tile_shape[2] if splits > 1 else None)
+        splits, sharers = self.splits or 1, self.num_consumer if self.consumers_share_k else 1
+        return (self.backend, splits, sharers, self.block_tile_shape[2] if splits * sharers > 1 else None)
 
     def summary(self) -> str:
         along_n, along_m, _ = self.cluster_shape
@@ -138,5 +140,6 @@ class Sm90Config(Config):
             (self.splits or 1) > 1 and f"split {self.splits}",
             self.swap_operands and "swapped",
             self.ping_pong and "ping-pong",
+            self.consumers_share_k and f"K shared by {self.num_consumer}",
         )
         return f"sm90 {', '.join(part for part in parts if part)}"

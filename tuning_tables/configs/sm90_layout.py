@@ -17,7 +17,7 @@ _MAX_SLICES = 8
 _STORE_BUFFER_BYTES = STORE_BOX * STORE_BOX * 2
 _FIXED_BARRIERS = 6
 _WORKING_REGISTERS = 24
-_CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 104}
+_CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 112}
 _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 
 
@@ -46,11 +46,17 @@ class Layout(NamedTuple):
     block_scaled: bool
     widening: int = 1
     """Slices of Q for each slice of P."""
+    shares_k: bool = False
+
+    @property
+    def k_sharers(self) -> int:
+        """Warpgroups that each take a part of every stage's K."""
+        return self.consumers if self.shares_k else 1
 
     @property
     def team(self) -> int:
-        """Warpgroups that share one tile."""
-        return 1 if self.ping_pong else self.consumers
+        """Warpgroups that share the rows of one tile."""
+        return 1 if self.ping_pong or self.shares_k else self.consumers
 
     @property
     def bands(self) -> int:
@@ -68,9 +74,9 @@ class Layout(NamedTuple):
 
     @property
     def stage_scale_bytes(self) -> int:
-        """Of the scales that change along K."""
+        """Of the block scales, which travel through the ring."""
         rows_m = self.tile_q if self.swapped else self.padded_p
-        return 4 * self.slices * (rows_m + 32 if self.block_scaled else self.widening // 2 * self.padded_p)
+        return 4 * self.slices * (rows_m + 32) * self.block_scaled
 
     @property
     def scale_span(self) -> int:
@@ -97,7 +103,7 @@ class Layout(NamedTuple):
 
     def store_buffers(self, shared_limit: int) -> int:
         """Output buffers for each consumer: as many as its tile fills and the ring leaves room for."""
-        if self.direct_store or self.splits > 1 or self.tile_p != self.padded_p:
+        if self.direct_store or self.splits > 1 or self.k_sharers > 1 or self.tile_p != self.padded_p:
             return 0
         room = (shared_limit - self._offsets(0).end) // (self.consumers * _STORE_BUFFER_BYTES)
         return max(0, min(room, self.bands * (self.tile_q // STORE_BOX)))
@@ -111,6 +117,7 @@ class Layout(NamedTuple):
         factors = outbox + self.consumers * store_buffers * _STORE_BUFFER_BYTES + self._inbox_bytes
         # The last slice's padding rows are read too, and should not lie where other warps write.
         factors = max(factors, outbox + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
+        factors += (self.k_sharers - 1) * self.padded_p * self.tile_q * 4  # the other sharers' sums come just before
         block_scales = factors + 4 * rows_m + 8 * rows_n
         barriers = block_scales + self.stages * self.stage_scale_bytes
         return Offsets(outbox, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
@@ -128,6 +135,8 @@ class Layout(NamedTuple):
             return "num_consumer must be 1 to 4"
         if self.ping_pong and (self.consumers != 2 or self.splits > 1):
             return "ping_pong needs two consumers and no split"
+        if self.shares_k and (self.ping_pong or self.slices * self.widening // 2 % self.consumers):
+            return "consumers_share_k needs a multiple of 128 of the tile's K for each consumer, and no ping_pong"
         if self.tile_p % 8 or self.padded_p > 256:
             return f"the tile's {side_p} must be a multiple of 8, and at most 256 once shared among the consumers"
         if self.tile_p <= 64 * self.bands * (self.team - 1):

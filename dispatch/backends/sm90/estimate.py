@@ -64,16 +64,17 @@ def _cycles(layout: Layout) -> tuple[float, float]:
     """For one slice of K: how long the tensor cores are busy, and how long one warpgroup takes on its own."""
     units = layout.bands * layout.tile_q // layout.mma_n
     unit = 4 * max(layout.mma_n / 2, 18 + layout.mma_n / 4)  # narrow ones wait for shared memory
-    if layout.widening > 1:  # for each 64 elements of K, a warp issues this many instructions
-        widen = (190 if layout.widening == 2 else 170) * layout.bands
-        busy, alone = layout.team * max(widen, units * 2 * layout.mma_n), 1.7 * widen + units * layout.mma_n
-        return layout.widening * busy, layout.widening * alone + 150 / layout.slices
+    if layout.widening > 1:  # for each part of 64 rows by 64 elements
+        parts = layout.widening * layout.bands / layout.k_sharers
+        busy, alone = max(185 + 0.55 * layout.tile_q, 30 + 2 * layout.tile_q), 240 + 1.4 * layout.tile_q
+        return parts * layout.consumers * busy, parts * alone + 60 / layout.slices
     if not layout.partial_sums:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
     promotion = 110 + (1.5 + 0.3 * layout.block_scaled) * layout.mma_n
     stalls = units if layout.partial_sums == 1 else 1 / layout.slices
     # With more than two units in turn, one warpgroup's additions rarely leave the tensor cores idle.
     gaps = (2 if units * layout.team > 2 * layout.slices else 6) / layout.mma_n
+    gaps += layout.block_scaled * (10 / (layout.bands * layout.tile_q) + 0.02 * (layout.partial_sums > 1))
     return units * layout.team * unit * (1 + gaps), units * unit + stalls * promotion
 
 

@@ -15,7 +15,13 @@ _WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 225, 16), 256)
 _BOX_BYTES = STORE_BOX * STORE_BOX * 2
 _NARROW = 64
 _MOST_STAGES = 12
-_SPLITS = (1, 2, 3, 4, 8)
+_SLICES = (1, 2, 4)
+_MX_TEAMS = (
+    *((tile_p, consumers, consumers > 1) for tile_p in (48, 64) for consumers in (1, 2, 4)),
+    *((tile_p, 2, False) for tile_p in (96, 112, 128, 224, 256)),
+    *((192, 3, False), (224, 4, False), (256, 4, False)),
+)
+"""The P side, the consumers, and whether they share K."""
 
 
 @cache
@@ -34,41 +40,52 @@ def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
     """The deepest rings that leave room for a second block, for all output buffers, for two each, and for none."""
     spare = shared_bytes - layout._replace(stages=0, direct_store=True).offsets(shared_bytes).end
     per_stage = layout.stage_bytes + 16 + layout.stage_scale_bytes
-    boxed = layout.splits == 1 and layout.tile_p == layout.padded_p
+    boxed = layout.splits == layout.k_sharers == 1 and layout.tile_p == layout.padded_p
     buffers = boxed * layout.consumers * layout.bands * (layout.tile_q // STORE_BOX) * _BOX_BYTES
     reserves = [buffers, min(buffers, layout.consumers * 2 * _BOX_BYTES), 0] + [shared_bytes // 2 + 1024 + buffers] * (
         layout.tile_q <= 128 and layout.tile_p <= 128
     )
     depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
-    if layout.widening > 1:  # widening needs many warps, and so many blocks
-        depths |= {
-            min(4, (spare - shared_bytes * (blocks - 1) // blocks - 1024 - buffers) // per_stage) for blocks in (3, 4)
-        }
+    if layout.widening > 1:  # the scales' loads queue behind those that fill a deep ring
+        depths.add(min(4, max(depths)))
     return [depth for depth in depths if depth >= 3 and not layout._replace(stages=depth).fault(shared_bytes)]
 
 
 def _shapes(op: Op) -> Iterator[Layout]:
+    return _mx_shapes(op) if op.is_mx else _plain_shapes(op)
+
+
+def _plain_shapes(op: Op) -> Iterator[Layout]:
     for swapped, tile_q in [*product([False], _WEIGHT_WIDTHS), *product([True], _TOKEN_WIDTHS)]:
         for tile_p, consumers, ping_pong in _teams(swapped, tile_q):
-            if op.is_mx and (not swapped or ping_pong):
-                continue
-            if swapped and tile_p == tile_q and not op.is_mx:
+            if swapped and tile_p == tile_q:
                 continue  # the same work as its unswapped twin
-            area = max(tile_p, 64) * tile_q
-            for slices, splits in product((1, 2, 4), _SPLITS):
-                if (
-                    (ping_pong and slices > 1)
-                    or (splits > 1 and (ping_pong or consumers > 2))
-                    or (splits > 4 and area > 64 * 64)
-                ):
+            for slices, splits in product(_SLICES, _splits(tile_p, tile_q)):
+                if (ping_pong and slices > 1) or (splits > 1 and (ping_pong or consumers > 2)):
                     continue
-                if tile_p + tile_q < {1: 160, 2: 56, 4: 0}[slices] and not op.is_mx:
+                if tile_p + tile_q < {1: 160, 2: 56, 4: 0}[slices]:
                     continue  # longer runs of each row read faster, and small stages have room for them
                 plain = Layout(
                     *(tile_p, tile_q, slices, tile_q, 0, consumers, swapped, ping_pong),
-                    *(0, splits, False, op is Op.FP8_BLOCK, op.widening),
+                    *(0, splits, False, op is Op.FP8_BLOCK),
                 )
                 yield from (layout for layout in _promotions(plain, op) if _has_registers(layout))
+
+
+def _mx_shapes(op: Op) -> Iterator[Layout]:
+    """Widening costs as much for a padding row as for a real one, and needs many warps to hide its latency."""
+    for tile_q, (tile_p, consumers, shares_k) in product(_TOKEN_WIDTHS, _MX_TEAMS):
+        for slices, splits in product(_SLICES, _splits(tile_p, tile_q)):
+            layout = Layout(
+                *(tile_p, tile_q, slices, tile_q, 0, consumers, True, False),
+                *(0, splits, False, False, op.widening, shares_k),
+            )
+            if _has_registers(layout) and (tile_q <= 2 * _NARROW or (tile_p == layout.padded_p and not shares_k)):
+                yield layout
+
+
+def _splits(tile_p: int, tile_q: int) -> tuple[int, ...]:
+    return (1, 2, 3, 4, 8) if max(tile_p, 64) * tile_q <= 64 * 64 else (1, 2, 3, 4)
 
 
 def _teams(swapped: bool, tile_q: int) -> Iterator[tuple[int, int, bool]]:
@@ -104,7 +121,7 @@ def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
 
 def _has_registers(layout: Layout) -> bool:
     """Tighter than legality: these are the sizes that compile without spilling."""
-    most = {1: 224, 2: 208, 3: 128}[layout.consumers] - 16 * layout.block_scaled
+    most = {1: 224, 2: 208, 3: 128, 4: 80}[layout.consumers] - 16 * layout.block_scaled
     widest = 192 if layout.consumers == 3 else 256
     sums = layout.bands * layout.tile_q
     return layout.sum_registers <= most and layout.mma_n <= widest and sums <= 288

@@ -25,6 +25,7 @@ class Variant(NamedTuple):
     mma_n: int
     consumers: int
     consumer_registers: int
+    k_sharers: int
     swapped: bool
     ping_pong: bool
     partial_sums: int
@@ -46,6 +47,7 @@ class Variant(NamedTuple):
             mma_n=layout.mma_n,
             consumers=layout.consumers,
             consumer_registers=layout.consumer_registers,
+            k_sharers=layout.k_sharers,
             swapped=layout.swapped,
             ping_pong=layout.ping_pong,
             partial_sums=layout.partial_sums,

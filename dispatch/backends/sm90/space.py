@@ -63,6 +63,7 @@ def _axes(config: Sm90Config) -> dict[str, int]:
         "overlapped": config.overlap_promotion,
         "swapped": config.swap_operands,
         "ping_pong": config.ping_pong,
+        "shares_k": config.consumers_share_k,
         "direct_store": config.direct_store,
         "evict_first": config.evict_weights_first,
         "prefetch_256": ceil_div(config.prefetch_bytes, 256),
@@ -84,7 +85,7 @@ def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[
     hopeful = max(int((times < _HOPELESS * times.min()).sum()), min(_FEWEST_LAYOUTS, int(sensible.sum())))
     for at in np.argsort(times)[: min(hopeful, 2 * size)].tolist():
         layout = blocks[at][0]
-        family = (layout.swapped, layout.ping_pong, layout.splits > 1, layout.consumers)
+        family = (layout.swapped, layout.ping_pong, layout.splits > 1, layout.consumers, layout.shares_k)
         tile = (*family, layout.tile_p, layout.tile_q)
         scored.append((times[at] * _CROWDING ** (taken[family] / 2 + taken[tile] / 2), at))
         taken.update((family, tile))
@@ -110,6 +111,7 @@ def _configs(
         "splits": layout.splits if layout.splits > 1 else None,
         "swap_operands": layout.swapped,
         "ping_pong": layout.ping_pong,
+        "consumers_share_k": layout.shares_k,
         "overlap_promotion": layout.partial_sums == 2,
     }
     along_m: dict[str, Any] = {"raster_order": RasterOrder.AlongM, "raster_group": group * (tiles_m > 1.5 * group)}

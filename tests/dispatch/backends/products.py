@@ -129,7 +129,8 @@ def compare(out, reference, size, op, label=""):
             f"{len(places)} of {out.numel()} wrong ({int(out.isnan().sum())} NaN), from {places.amin(0).tolist()} to "
             f"{places.amax(0).tolist()}; {first} is {float(out[first])}, not {float(reference[first])}: {label}"
         )
-    allowed = (0.55 if out.numel() > 500 else 1) * rounding + summing / (5 if op.is_fast else 10)
+    weighty = reference.square().sum().square() / reference.pow(4).sum()  # how many elements the norm averages over
+    allowed = (0.55 if weighty > 500 else 1) * rounding + summing / (5 if op.is_fast else 10)
     assert (error := relative_error(out, reference)) <= allowed, f"relative error {error:.5f} > {allowed:.5f}: {label}"
 
 

@@ -30,6 +30,7 @@ def random_kernel(rng, op):
             ping_pong=rng.random() < 0.4,
             overlap_promotion=rng.random() < 0.5,
             direct_store=rng.random() < 0.2,
+            consumers_share_k=rng.random() < 0.4,
         )
 
     return _until_legal(draw, op)

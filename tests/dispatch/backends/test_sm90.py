@@ -201,3 +201,24 @@ def test_every_mx_element_and_scale_is_widened_exactly(hopper, op):
     expected = mx.dequantize_reference(product.w, product.scale_w)
     torch.testing.assert_close(out.T, expected, rtol=0, atol=2.0**-126, equal_nan=True)
     torch.testing.assert_close(mx.dequantize(product.w, product.scale_w), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [Op.MXFP8, Op.MXFP4])
+@pytest.mark.parametrize(("consumers", "splits"), [(2, None), (2, 3), (4, 2)])
+def test_consumers_that_share_k_give_the_whole_sum(hopper, op, consumers, splits):
+    fields = {"num_consumer": consumers, "splits": splits, "schedule": "TILE1D", "grid_shape": (2, 1)}
+    config = sm90(24, 48, op, swap_operands=True, consumers_share_k=True, block_tile_shape=(24, 48, 512), **fields)
+    for m, k in ((1, 1536), (70, 2176)):
+        product = Product(make_call(op, m, 328, k, bias=True))
+        product.run(BACKEND.prepare(config, product.call, 0, hopper))
+        product.check(config.summary())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "k_step", "offset"), [(300, 300, 0), (301, 304, 0), (301, 301, 0), (300, 300, 1)])
+def test_block_scales_arrive_in_bulk_or_word_by_word(hopper, m, k_step, offset):
+    config = sm90(128, 96, num_consumer=2, num_pipeline_stages=3, schedule="TILE1D", grid_shape=(2, 1))
+    product = Product(make_call("fp8_block", m, 584, 1664, scale_a_k_step=k_step), vector_offset=offset)
+    product.run(BACKEND.prepare(config, product.call, 0, hopper))
+    product.check()

@@ -16,6 +16,7 @@ def command(
     device: options.Device = None,
     op: options.Ops = None,
     fix: Annotated[bool, typer.Option("--fix", help="Tune the rows that fail again, and only those.")] = False,
+    renew: Annotated[bool, typer.Option("--renew", help="Give the rows that pass today's times and versions.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check and time a table's rows on this card. Run it after upgrading the driver or torch.
@@ -26,17 +27,17 @@ def command(
     \b
     Examples:
       tuner verify llama_8b_fp8
-      tuner verify llama_8b_fp8 --op fp8_row --fix
+      tuner verify llama_8b_fp8 --op fp8_row --fix --renew
     """
     from ...measure.cards import choose_cards, usable_cards
-    from ...reports.repair import plan_repair, repair_groups, why_unmended
+    from ...reports.repair import plan_repair, renew_rows, repair_groups, why_unmended
     from ...reports.verify import cases_of, verify_rows
     from ...sweep.venue import open_venue
     from ..sweeping import run_campaign
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table
-    if not (cases := [case for case in cases_of(entries) if not ops or case[1].op in ops]):
+    if not (cases := [case for case in cases_of(entries) if not ops or case.problem.op in ops]):
         raise InputError(f"{first.name} has no rows to check")
     cards = usable_cards()
     (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)
@@ -48,6 +49,7 @@ def command(
             for finding in verify_rows(cases, venue.measurers[0]):
                 findings.append(finding)
                 advance()
+    renewed = [str(path) for path in renew_rows(findings, venue.environment)] if renew else []
     failed = [finding for finding in findings if finding.verdict != "ok"]
     paths, left = [], len(failed)
     for group in repair_groups(failed) if fix else ():
@@ -63,11 +65,13 @@ def command(
     counts, paths = Counter(finding.verdict for finding in findings), list(dict.fromkeys(paths))
     if as_json:
         rows = [each.to_json() for each in findings]
-        print_json({"counts": counts, "unmended": left, "fixed_in": paths, "rows": rows})
+        print_json({"counts": counts, "unmended": left, "fixed_in": paths, "renewed_in": renewed, "rows": rows})
     else:
         if failed:
             print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
         say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
+        if renewed:
+            say(f"Renewed in {' and '.join(renewed)}")
         if paths:
             say(f"{len(failed) - left} mended, in {' and '.join(paths)}")
     raise typer.Exit(1 if left else 0)

@@ -1,34 +1,7 @@
 // The warp that brings scales and biases to shared memory, so that consumers never wait on global memory.
 // Indices past the edge of D are clamped: their results are not stored.
 #pragma once
-#include "schedule.cuh"
-#include "shared.cuh"
-
-DEVICE void copy_block_scales(const Params& p, const Tiles& tile, u32 to, int slice, int lane) {
-  const i64 block = min(slice, (p.k_bytes - 1) / SLICE_BYTES);
-  const float* tokens = p.scale_a + block * p.scale_a_k_step;
-  UNROLLED for (int row = lane; row - lane < TILE_M; row += 32)
-    if (row < TILE_M) copy_word(to + 4 * row, tokens + i64(min(tile.m + row, p.m - 1)) * p.scale_a_step);
-  const float* weights = p.scale_w + i64(min(tile.n + lane * SCALE_SPAN, p.n - 1) / 128) * p.scale_w_step;
-  if (lane * SCALE_SPAN < TILE_N) copy_word(to + 4 * (TILE_M + lane), weights + block * p.scale_w_k_step);
-}
-
-DEVICE void copy_mx_scales(const Params& p, const Tiles& tile, u32 to, int k_tile, int lane);  // in mx.cuh
-
-// Scales that change along K travel through the ring with their tiles.
-DEVICE void feed_ring(const Params& p, const Place& place, const Tiles& tile, Cursor& at, int lane) {
-  const Shared shared{p};
-  const int first = place.first_k_tile(p);
-  ROLLED for (int k = first; k < first + place.k_tiles(p); ++k, at.advance(p)) {
-    shared.empty(at.stage).wait(at.parity);
-#if WIDENING > 1
-    copy_mx_scales(p, tile, shared.block_scales(at.stage, 0), k, lane);
-#else
-    ROLLED for (int s = 0; s < SLICES; ++s) copy_block_scales(p, tile, shared.block_scales(at.stage, s), k * SLICES + s, lane);
-#endif
-    shared.full(at.stage).arrive_after_copies();
-  }
-}
+#include "block_scales.cuh"
 
 // All loads are in flight together.
 template <int COUNT, typename Load>
@@ -46,7 +19,7 @@ DEVICE void feed_factors(const Params& p, const TensorMap& map_d, int lane) {
   Tiles tile;
   wait_for_earlier_kernel();
   for (u32 count = 0; tile.next(p, place); ++count) {
-    if constexpr (BLOCK_SCALES > 0) feed_ring(p, place, tile, at, lane);
+    if constexpr (BLOCK_SCALED) feed_block_scales(p, place, tile, at, lane);
     shared.factors_empty().wait(~count & 1);
     const auto column = [&](int i) { return min(tile.n + i, p.n - 1); };
     if constexpr (SCALED_AT_END) {

@@ -15,8 +15,9 @@ constexpr int PRODUCER_WARP = 4 * CONSUMERS;
 DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
   const Shared shared{p};
   const Place place(p);
-  const int team = PING_PONG ? warpgroup : 0, member = PING_PONG ? 0 : warpgroup;
-  Mainloop mainloop{p, place, member, team};
+  const int team = PING_PONG ? warpgroup : 0, member = TEAM > 1 ? warpgroup : 0;
+  const int k_share = K_SHARERS > 1 ? warpgroup : 0;
+  Mainloop mainloop{p, place, member, team, k_share};
   const Epilogue epilogue{p, map_d, warpgroup, member};
   const Reduction reduction{p, place, member};
   Tiles tile;
@@ -27,16 +28,19 @@ DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
     Sums sums;
     // Taking turns keeps the tensor cores for one team, and keeps a team from waiting a whole lap ahead in the ring.
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
-    if (SPLIT && count) reduction.reopen();
-    mainloop.run(sums);
+    if (SPLIT && count && !k_share) reduction.reopen();
+    mainloop.run(sums, tile);
+#if K_SHARERS > 1
+    gather_shares(p, sums, k_share, count);
+    if (k_share) continue;
+#endif
     if constexpr (SPLIT) reduction.send(sums, count);
     shared.factors_full(team).wait(count & 1);
     if constexpr (SPLIT)
       reduction.finish(sums, tile, count);
     else
       epilogue.run(sums, tile);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) shared.factors_empty().arrive();
+    shared.factors_empty().arrive();
     if constexpr (PING_PONG) skip_tile();
   }
   epilogue.drain();
@@ -48,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const Shared shared{p};
   if (warp >= PRODUCER_WARP) {
-    if constexpr (CONSUMER_REGISTERS) yield_registers<40>();
+    if constexpr (CONSUMER_REGISTERS) yield_registers<CONSUMERS == 4 ? 32 : 40>();
     if (warp == PRODUCER_WARP) {
       produce(p, map_a, map_w);
     } else {

@@ -1,10 +1,8 @@
 // One warpgroup's walk along K for one tile.
 #pragma once
-#include "schedule.cuh"
-#include "shared.cuh"
+#include "block_scales.cuh"
 #include "wgmma_instruction.cuh"  // generated: wgmma(sums, p, q, accumulate) for this build's width and type
 
-constexpr int CHUNKS = TILE_Q / MMA_N;
 constexpr int UNITS = SLICES * BANDS * CHUNKS;  // a unit is 64 x MMA_N sums over one slice of K
 constexpr int STEPS = SLICE_BYTES / 32;
 
@@ -29,7 +27,7 @@ struct Mainloop {
   const Params& p;
   const Place& place;
   int member;  // this warpgroup's place in its team
-  int team;
+  int team, k_share;
   const Shared shared = Shared::pinned(p);
   Cursor at{0, 0};
   // Where the current stage's tiles start, as descriptors count. It is worked out while the stage before still runs.
@@ -52,7 +50,10 @@ struct Mainloop {
   // A stage is free when every block that its tiles were multicast to has read it, so each of them is told.
   DEVICE void release(int stage) const {
     const int lane = threadIdx.x % 32, sharers = p.cluster_n * p.cluster_m;
-    if (lane < sharers) shared.empty(stage).arrive_on(place.split * sharers + lane);
+    if (lane < sharers)
+      shared.empty(stage).arrive_on(place.split * sharers + lane);
+    else if (EVERY_LANE_RELEASES)
+      shared.empty(stage).arrive();
   }
 
   DEVICE void pass_turn() const {
@@ -80,7 +81,7 @@ struct Mainloop {
     UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
   }
 
-  DEVICE void accumulate_widened(Sums& sums);  // in mx.cuh
+  DEVICE void accumulate_widened(Sums& sums, const Tiles& tile);  // in mx.cuh
 
   DEVICE void start_unit(float* partial, int unit) const {
     begin_wgmmas();
@@ -100,12 +101,13 @@ struct Mainloop {
     bool ready = false;
     ROLLED for (int left = place.k_tiles(p); left; --left) {
       float partials[SETS][MMA_N / 2];
+      BlockScales scales;
       if (!ready) shared.full(at.stage).wait(at.parity);
       if constexpr (AHEAD) start_unit(partials[0], 0);
       UNROLLED for (int unit = 0; unit < UNITS; ++unit) {
         float* partial = partials[unit % SETS];
+        if constexpr (BLOCK_SCALED) scales.read(shared, at, member, unit);  // behind a wgmma, reads would wait for it
         if (unit + AHEAD < UNITS) start_unit(partials[(unit + AHEAD) % SETS], unit + AHEAD);
-        const BlockScales scales(*this, unit);
         const int stage = at.stage;
         if (unit == UNITS - 1) {  // asking now takes the barrier's latency out of the gap between two wgmmas
           advance();
@@ -122,43 +124,16 @@ struct Mainloop {
         }
         float* total = unit_sums(sums, unit);
         UNROLLED for (int i = 0; i < MMA_N / 2; ++i)
-          total[i] = BLOCK_SCALED ? fmaf(partial[i], scales.of(i), total[i]) : total[i] + partial[i];
+          total[i] = BLOCK_SCALED ? fmaf(partial[i], scales.of(unit, i), total[i]) : total[i] + partial[i];
         pin<MMA_N / 2>(total);
       }
     }
     pass_turn();
   }
 
-  // The scales of one unit in this thread's rows and columns, read while its wgmmas run.
-  struct BlockScales {
-    static constexpr int SPAN = BLOCK_SCALED ? SCALE_SPAN : 8;
-    float2 tokens[SWAPPED ? MMA_N / 8 : 1];
-    float weights[SWAPPED ? 1 : (MMA_N + SPAN - 1) / SPAN];
-
-    DEVICE BlockScales(const Mainloop& loop, int unit) {
-      if constexpr (BLOCK_SCALED) {
-        const u32 scales = loop.shared.block_scales(loop.at.stage, unit / (BANDS * CHUNKS));
-        const int lane = threadIdx.x % 32, q = unit % CHUNKS * MMA_N;
-        const int row = (loop.member * BANDS + unit / CHUNKS % BANDS) * 64 + threadIdx.x % 128 / 32 * 16;
-        if constexpr (SWAPPED) {
-          weights[0] = load_shared(scales + 4 * (TILE_M + row / SPAN));
-          UNROLLED for (int j = 0; j < MMA_N / 8; ++j) tokens[j] = load_shared2(scales + 4 * (q + 8 * j + lane % 4 * 2));
-        } else {
-          tokens[0] = {load_shared(scales + 4 * (row + lane / 4)), load_shared(scales + 4 * (row + lane / 4 + 8))};
-          UNROLLED for (int j = 0; j * SPAN < MMA_N; ++j) weights[j] = load_shared(scales + 4 * (TILE_M + q / SPAN + j));
-        }
-      }
-    }
-
-    DEVICE float of(int i) const {
-      const float2 pair = tokens[SWAPPED ? i / 4 : 0];
-      return ((SWAPPED ? i % 2 : i / 2 % 2) ? pair.y : pair.x) * weights[SWAPPED ? 0 : i / 4 * 8 / SPAN];
-    }
-  };
-
-  DEVICE void run(Sums& sums) {
+  DEVICE void run(Sums& sums, const Tiles& tile) {
 #if WIDENING > 1
-    accumulate_widened(sums);
+    accumulate_widened(sums, tile);
 #elif PARTIAL_SUMS
     promote(sums);
 #else

@@ -1,8 +1,13 @@
 // MX weights to bf16, on the way from the ring to the tensor cores. WIDENING is 2 for e4m3 and 4 for e2m1.
+// A part is 64 rows by 64 elements: wgmma's register operand for four steps. A word of scales covers two parts.
 #pragma once
 #include "mainloop.cuh"
 
+constexpr int STAGE_WORDS = SLICES * WIDENING / 2;  // of each row's scales
+constexpr int OWN_WORDS = STAGE_WORDS / K_SHARERS;
 constexpr u32 TWO_EXPONENTS = 0x00800080;
+
+using Part = u32[STEPS][4];  // odd registers belong to a thread's lower row
 
 // 2^(byte - 127), twice in bf16. Byte 0 is a subnormal and byte 255 is NaN, and the same mantissa bit makes both.
 DEVICE u32 powers(u32 byte) { return byte * TWO_EXPONENTS | ((byte + 1) & 0xfe ? 0 : TWO_EXPONENTS / 2); }
@@ -12,83 +17,144 @@ DEVICE u32 times(u32 pair, u32 factors) {
   return pair;
 }
 
+DEVICE u32 twice(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
 // Two neighbouring elements in bf16. An e2m1's exponent and mantissa go to the low end of bf16's exponent, so it
 // comes out 2^126 too small.
-DEVICE u32 widen_pair(u32 address) {
-  if constexpr (WIDENING == 2) {
-    u16 packed;
-    u32 halves;
-    asm volatile("ld.shared.u16 %0, [%1];" : "=h"(packed) : "r"(address));
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(packed));
-    return pack<false>(widen<true>(halves), widen<true>(halves >> 16));
-  } else {
-    u32 packed;
-    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(packed) : "r"(address));
-    return (packed * 0x00040040 & 0x01c001c0) | (packed * 0x01001000 & 0x80008000);
-  }
+DEVICE u32 widen_pair(u32 packed) {
+  if constexpr (WIDENING == 4) return (packed * 0x00040040 & 0x01c001c0) | (packed * 0x01001000 & 0x80008000);
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(packed)));
+  return pack<false>(widen<true>(halves), widen<true>(halves >> 16));
 }
 
-// One thread's share of 16 rows by 64 elements: wgmma's register operand for four steps. `row` is the address of
-// its upper row in a swizzled slice, `part` counts within the slice, and `words` hold the scales of its two rows.
-DEVICE void widen_part(u32 (&steps)[STEPS][4], u32 row, int part, const u32 (&words)[2]) {
+// `row` is the address of the thread's upper row in a swizzled slice, and `index` counts the parts of that slice.
+DEVICE void widen_part(Part& part, u32 row, int index) {
   constexpr int PAIR_BYTES = 4 / WIDENING;
   const int lane = threadIdx.x % 32;
-  const auto byte = [&](int step, int i) { return __byte_perm(words[i % 2], 0, 0x4440 + part % 2 * 2 + step / 2); };
-  UNROLLED for (int step = 0; step < STEPS; ++step)
-    UNROLLED for (int i = 0; i < 4; ++i) {
-      const int offset = (32 * part + 8 * step + i / 2 * 4) * PAIR_BYTES;
-      const u32 piece = row + (offset / 16 ^ lane / 4) * 16 + lane % 4 * PAIR_BYTES;
-      steps[step][i] = widen_pair(piece + offset % 16 + i % 2 * 8 * SLICE_BYTES);
-    }
-  // Scales up to 1, which real weights have, leave room to fold the 2^126 into them.
-  const bool folded = WIDENING == 4 && !__any_sync(~0u, (words[0] | words[1]) & 0x80808080);
-  if (folded) {
-    UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
-      steps[i / 4][i % 4] = times(steps[i / 4][i % 4], (byte(i / 4, i) + 126) * TWO_EXPONENTS);
-  } else {
+  const u32 start = row + lane / 4 * 16 + lane % 4 * PAIR_BYTES ^ 32 * index * PAIR_BYTES;
+  UNROLLED for (int i = 0; i < 4 * STEPS; ++i) {
+    const int offset = i / 2 * 4 * PAIR_BYTES;
+    const u32 address = (start ^ offset / 16 * 16) + offset % 16 + i % 2 * 8 * SLICE_BYTES;
+    part[i / 4][i % 4] = widen_pair(load_shared_bytes<PAIR_BYTES>(address));
+  }
+}
+
+// Whether one of four scales cannot simply become an exponent. For e2m1 it must leave room for the 2^126.
+DEVICE bool has_rare_scale(u32 word) {
+  return (WIDENING == 4 ? word : (word - 0x01010101 & ~word) | (~word - 0x01010101 & word)) & 0x80808080;
+}
+
+// Multiplies a part by the scales in one half of each row's word. Instruction slots limit the main loop, so the
+// rare scales have a branch of their own.
+DEVICE void scale_part(Part& part, const u32 (&words)[2], int half, bool rare) {
+  u32 factors[2];
+  UNROLLED for (int row = 0; row < 2; ++row)
+    factors[row] = __byte_perm(words[row], 0, 0x4140 + half * 0x202) * 128 + (WIDENING == 4) * 126 * TWO_EXPONENTS;
+  if (rare) {
     UNROLLED for (int i = 0; i < 4 * STEPS; ++i) {
-      u32& pair = steps[i / 4][i % 4];
-      pair = times(WIDENING == 4 ? times(pair, 253 * TWO_EXPONENTS) : pair, powers(byte(i / 4, i)));
+      u32& pair = part[i / 4][i % 4];
+      if constexpr (WIDENING == 4) pair = times(pair, 253 * TWO_EXPONENTS);
+      pair = times(pair, powers(words[i % 2] >> 8 * (2 * half + i / 8) & 255));
     }
+    factors[0] = factors[1] = 127 * TWO_EXPONENTS;
   }
+  UNROLLED for (int i = 0; i < 4 * STEPS; ++i)
+    part[i / 4][i % 4] = times(part[i / 4][i % 4], twice(factors[i % 2], i / 8));
 }
 
-// Neighbouring lanes take neighbouring words of a row, since the sectors that a copy touches set its cost.
-DEVICE void copy_mx_scales(const Params& p, const Tiles& tile, u32 to, int k_tile, int lane) {
-  constexpr int WORDS = SLICES * WIDENING / 2;
-  const int last = p.k_bytes / (256 / WIDENING) - 1;
-  UNROLLED for (int i = lane; i - lane < WORDS * TILE_N; i += 32) {
-    const float* row = p.scale_w + i64(min(tile.n + i / WORDS, p.n - 1)) * (p.scale_w_step / 4);
-    copy_word(to + 4 * (i % WORDS * TILE_N + i / WORDS), row + min(k_tile * WORDS + i % WORDS, last));
-  }
-}
+// The scales of one thread's rows, read a stage before they are needed. The four lanes of a row take a word each.
+struct MxScales {
+  static constexpr int HELD = (OWN_WORDS + 3) / 4;
 
-// The weights pass through registers, 64 elements of K at a time: one set is filled while the other is multiplied.
-DEVICE void Mainloop::accumulate_widened(Sums& sums) {
+  const u32* rows[2 * BANDS];
+  int word, last;
+  u32 now[2 * BANDS][HELD], next[2 * BANDS][HELD];
+  bool rare;
+
+  DEVICE MxScales(const Params& p, int first_row, int first_word)
+      : word(first_word + threadIdx.x % 4 % OWN_WORDS), last(p.k_bytes / (256 / WIDENING) - 1) {
+    UNROLLED for (int i = 0; i < 2 * BANDS; ++i) {
+      const i64 row = min(first_row + i / 2 * 64 + i % 2 * 8, p.n - 1);
+      rows[i] = reinterpret_cast<const u32*>(p.scale_w) + row * (p.scale_w_step / 4);
+    }
+    fetch();
+  }
+
+  DEVICE void fetch() {
+    UNROLLED for (int i = 0; i < 2 * BANDS; ++i)
+      UNROLLED for (int j = 0; j < HELD; ++j) next[i][j] = load_global(rows[i] + u32(min(word + 4 * j, last)));
+    word += STAGE_WORDS;
+  }
+
+  DEVICE void advance() {
+    rare = false;
+    UNROLLED for (int i = 0; i < 2 * BANDS; ++i)
+      UNROLLED for (int j = 0; j < HELD; ++j) rare |= has_rare_scale(now[i][j] = next[i][j]);
+    rare = __any_sync(~0u, rare);
+    fetch();
+  }
+
+  DEVICE u32 of(int row, int index) const {
+    return OWN_WORDS == 1 ? now[row][0] : __shfl_sync(~0u, now[row][index / 4], index % 4, 4);
+  }
+};
+
+// One part is widened while the one before is multiplied.
+DEVICE void Mainloop::accumulate_widened(Sums& sums, const Tiles& tile) {
   const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-  bool started = false;
-  ROLLED for (int left = place.k_tiles(p); left; --left, advance(), started = true) {
+  wait_for_earlier_kernel();
+  MxScales scales(p, tile.n + first_row, place.first_k_tile(p) * STAGE_WORDS + k_share * OWN_WORDS);
+  Part parts[2];
+  int previous = -1;
+  ROLLED for (int left = place.k_tiles(p); left; --left, previous = at.stage, advance()) {
+    u32 words[BANDS][2];
+    scales.advance();
     shared.full(at.stage).wait(at.parity);
-    u32 weights[2][STEPS][4];
-    UNROLLED for (int i = 0; i < SLICES * WIDENING * BANDS; ++i) {
-      const int band = i % BANDS, part = i / BANDS % WIDENING, slice = i / BANDS / WIDENING, row = first_row + 64 * band;
-      const u32 scales = shared.block_scales(at.stage, slice) + 4 * (part / 2 * TILE_N + row);
-      const u32 words[2] = {__float_as_uint(load_shared(scales)), __float_as_uint(load_shared(scales + 32))};
-      widen_part(weights[i % 2], shared.slice(at.stage, slice) + row * SLICE_BYTES, part, words);
+    UNROLLED for (int i = 0; i < 2 * OWN_WORDS * BANDS; ++i) {
+      const int band = i % BANDS, own = i / BANDS;
+      const u32 along = 2 * OWN_WORDS * k_share + own, slice = along / WIDENING, index = along % WIDENING;
+      Part& part = parts[i % 2];
+      if (own % 2 == 0) UNROLLED for (int row = 0; row < 2; ++row) words[band][row] = scales.of(2 * band + row, own / 2);
+      widen_part(part, shared.slice(at.stage, slice) + (first_row + 64 * band) * SLICE_BYTES, index);
+      scale_part(part, words[band], own % 2, scales.rare);
       begin_wgmmas();
       UNROLLED for (int j = 0; j < STEPS; ++j)
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-          const int offset = (part * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
-          wgmma(sums[band] + chunk * MMA_N / 2, weights[i % 2][j], descriptor(start_q + slice * slice_step() + offset / 16),
-                started || i >= BANDS || j);
+          const u32 offset = (index * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
+          const u64 tokens = descriptor(start_q + slice * slice_step() + offset / 16);
+          wgmma(sums[band] + chunk * MMA_N / 2, part[j], tokens, previous >= 0 || own || j);
         }
       commit_wgmmas();
       wait_for_wgmmas<1>();
+      if (!i && previous >= 0) release(previous);
     }
-    wait_for_wgmmas<0>();
-    __syncwarp();
-    release(at.stage);
   }
   pass_turn();
+  wait_for_wgmmas<0>();
+  release(previous);
   UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
+}
+
+// The first warpgroup adds up what the others found over their shares of K, in a fixed order.
+DEVICE void gather_shares(const Params& p, Sums& sums, int k_share, bool again) {
+  constexpr int QUADS = BANDS * TILE_Q / 8, SHARE_BYTES = QUADS * 128 * 16;
+  const auto address = [&](int share, int quad) {
+    return Shared{p}.biases() - share * SHARE_BYTES + 16 * (128 * quad + threadIdx.x % 128);
+  };
+  const auto own = [&](int quad) { return sums[quad / (TILE_Q / 8)] + quad % (TILE_Q / 8) * 4; };
+  if (again) named_sync(0, 128 * CONSUMERS);
+  if (k_share) UNROLLED for (int quad = 0; quad < QUADS; ++quad) store_shared4(address(k_share, quad), own(quad));
+  named_sync(0, 128 * CONSUMERS);
+  if (!k_share)
+    UNROLLED for (int i = 0; i < (K_SHARERS - 1) * QUADS; ++i) {
+      const float4 part = load_shared4(address(1 + i / QUADS, i % QUADS));
+      float* total = own(i % QUADS);
+      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    }
 }

@@ -4,14 +4,16 @@
 #pragma once
 #include "ptx.cuh"
 
-constexpr int SLICE_BYTES = 128;                  // of K: one row of a swizzled tile, and the step of promotion
-constexpr int TEAM = PING_PONG ? 1 : CONSUMERS;   // warpgroups that share one tile
-constexpr int TILE_P = 64 * BANDS * TEAM;         // a launch may use fewer rows; the rest hold rubbish and are not stored
+constexpr int SLICE_BYTES = 128;  // of K: one row of a swizzled tile, and the step of promotion
+constexpr int TEAM = PING_PONG ? 1 : CONSUMERS / K_SHARERS;  // warpgroups that share the rows of one tile
+constexpr int TILE_P = 64 * BANDS * TEAM;  // a launch may use fewer rows; the rest hold rubbish and are not stored
 constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 64);
 constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
-constexpr bool MX = WIDENING > 1;                 // one slice of packed weights goes with WIDENING slices of tokens
-constexpr bool BLOCK_SCALED = SCALE_SPAN > 0;     // SCALE_SPAN rows of W in a tile always share a block's scale
+constexpr int CHUNKS = TILE_Q / MMA_N;
+constexpr bool MX = WIDENING > 1;  // one slice of packed weights goes with WIDENING slices of tokens
+constexpr bool BLOCK_SCALED = SCALE_SPAN > 0;
+constexpr int SPAN = BLOCK_SCALED ? SCALE_SPAN : 8;  // this many rows of W in a tile always share a block's scale
 constexpr bool SCALED_AT_END = FP8 && !BLOCK_SCALED;
 
 // A thread's share of its warpgroup's sums. In each band, element 4 * j + 2 * h + i is at

@@ -41,7 +41,7 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
   const int first = place.first_k_tile(p), end = first + place.k_tiles(p);
   Tiles tile;
   bool more = tile.next(p, place);
-  shared.meet(multicast);
+  shared.meet();
   wait_for_earlier_kernel();
   if (elect_one()) {
     Cursor at{0, 1};
@@ -58,7 +58,6 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
       ROLLED for (int left = p.stages; left; --left, at.advance(p)) shared.empty(at.stage).watched_wait(at.parity);
   }
   __syncwarp();
-  if (SPLIT && !multicast) cluster_wait();
 }
 
 // Asks L2 for the first bytes of the weight rows that the first wave reads. It needs no tensor map, barrier or

@@ -78,8 +78,21 @@ DEVICE float4 load_shared4(u32 address) {
   return value;
 }
 
+template <int BYTES>
+DEVICE u32 load_shared_bytes(u32 address) {
+  u32 value;
+  if constexpr (BYTES == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address));
+  if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
 DEVICE void store_shared(u32 address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+DEVICE void store_shared4(u32 address, const float* v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3])
+               : "memory");
 }
 
 // Sends four floats to another block, and counts their bytes on that block's barrier.
@@ -103,6 +116,14 @@ DEVICE u32 transposed(u32 matrix) {
   u32 result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
   return result;
+}
+
+// ---- Global memory
+
+DEVICE u32 load_global(const u32* address) {
+  u32 value;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
 }
 
 // ---- Asynchronous copies
@@ -144,6 +165,12 @@ DEVICE void wait_until_stores_have_read() {
 
 // Ordinary writes to shared memory are unseen by the copy engine until each writer has passed this fence.
 DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
 
 DEVICE void copy_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");

@@ -3,9 +3,8 @@
 #include "barrier.cuh"
 #include "params.cuh"
 
-// Words of scales for each slice. With block scales they are the tokens' and then the weights'. With MX each word
-// holds four scales of one weight row.
-constexpr int BLOCK_SCALES = BLOCK_SCALED ? TILE_M + 32 : WIDENING / 2 * TILE_N;
+// Racecheck cannot see that one lane's arrival speaks for its warp's reads of block scales. Checking builds spell it out.
+constexpr bool EVERY_LANE_RELEASES = TRAP_WAITS && BLOCK_SCALED;
 
 extern __shared__ __align__(1024) char shared_memory[];
 
@@ -22,8 +21,13 @@ struct Shared {
   DEVICE u32 weight_scales() const { return biases() + 4 * TILE_N; }
   DEVICE u32 token_scales() const { return biases() + 8 * TILE_N; }
 
-  DEVICE u32 block_scales(int stage, int index) const {
-    return base + p.block_scales_offset + (stage * SLICES + index) * 4 * BLOCK_SCALES;
+  // Each slice has the tokens' scales, and then two sets of 16 for the weights.
+  DEVICE u32 token_block_scales(int stage, int index) const {
+    return base + p.block_scales_offset + (stage * SLICES + index) * 4 * (TILE_M + 32);
+  }
+
+  DEVICE u32 weight_block_scales(int stage, int index, u32 parity) const {
+    return token_block_scales(stage, index) + 4 * (TILE_M + 16 * parity);
   }
 
   DEVICE Barrier barrier(int index) const { return {base + p.barriers_offset + 8 * index}; }
@@ -39,18 +43,18 @@ struct Shared {
   // Setting up one barrier takes about 30 ns, so the warps that would otherwise idle share the work.
   DEVICE void init_full_barriers() const {
     if (elect_one()) {
-      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALES ? 33 : 1);
+      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALED ? 33 : 1);
     }
     __syncwarp();
   }
 
-  // Consumers arrive once for each warp.
+  // Consumers arrive once for each warp, except that each thread answers for the factors that it read.
   DEVICE void init_other_barriers(int warp) const {
     if (elect_one()) {
       ROLLED for (int stage = 4 * CONSUMERS - 1 - warp; stage < p.stages; stage += 4 * CONSUMERS)
-        empty(stage).init(4 * TEAM * p.cluster_n * p.cluster_m);
+        empty(stage).init(4 * TEAM * K_SHARERS * (EVERY_LANE_RELEASES ? 32 : p.cluster_n * p.cluster_m));
       if (warp < 1 + PING_PONG) factors_full(warp).init(32);
-      if (warp == 2) factors_empty().init(4 * TEAM);
+      if (warp == 2) factors_empty().init(128 * TEAM);
       if (PING_PONG && warp < 2) turn(warp).init(4);
       if (SPLIT && warp == 0) sums_full().init(1);
       if (SPLIT && warp == 1) sums_empty().init(4 * TEAM * p.splits);
@@ -58,12 +62,12 @@ struct Shared {
     __syncwarp();
   }
 
-  // Every warp calls this once. After it the block's barriers are ready, and with `with_cluster` its peers' too.
-  DEVICE void meet(bool with_cluster = true) const {
+  // Every warp calls this once. After it the block's barriers are ready, and its peers' too.
+  DEVICE void meet() const {
     if (SPLIT || p.cluster_n * p.cluster_m > 1) {
       publish_barriers();
       cluster_arrive();
-      if (with_cluster) cluster_wait();
+      cluster_wait();
     }
     named_sync(1, THREADS);
     let_next_kernel_start();

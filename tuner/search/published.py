@@ -1,0 +1,20 @@
+"""MAX's published configs: where a search starts, and a rival in benchmarks."""
+
+from functools import cache
+
+from tuning_tables import Config, Entry, Index, Problem, read_table
+from tuning_tables.files import SHIPPED_TABLES
+
+_DEVICE = "h100-sxm"
+
+
+def published_configs(problem: Problem) -> list[Config]:
+    """The config that MAX publishes for the problem, if there is one."""
+    row = _index().lookup(problem.m, problem.n, problem.k, problem.op.removesuffix("_fast")).row
+    return [row.config] if row else []
+
+
+@cache
+def _index() -> Index:
+    tables = map(read_table, sorted((SHIPPED_TABLES / _DEVICE).glob("max_*.json")))
+    return Index([Entry(table, table.name, named=True) for table in tables], _DEVICE)
