@@ -7,6 +7,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from .buckets import Bucket
 from .catalog import Entry
 from .configs import illegal_reason
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
@@ -107,6 +108,11 @@ class Index:
         key = (op, n, k, batch_invariant)
         edges, decisions = self._resolved.get(key) or self._resolve(key)
         return decisions[bisect_left(edges, m)]
+
+    def across(self, key: RowKey, bucket: Bucket) -> list[Decision]:
+        """Every decision within a range of M."""
+        edges, decisions = self._resolved.get(key) or self._resolve(key)
+        return decisions[bisect_left(edges, bucket.m_min) : bucket.m and bisect_left(edges, bucket.m) + 1]
 
     def serving(self, weights: Iterable[tuple[int, int]] = ()) -> list[Match]:
         """Each row that wins somewhere. Wildcard rows are tried on their table's shapes and on `weights`."""

@@ -42,8 +42,8 @@ class Call(NamedTuple):
     def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
         """The call for contiguous operands, with the scales that the op is named for."""
         op, m, n, k = problem
-        if op is Op.FP8_BLOCK:  # the layouts that torch asks for
-            return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // 128), bias, m, 1)
+        if op is Op.FP8_BLOCK:  # the layouts that torch asks for, with M padded as torch and our layer pad it
+            return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // 128), bias, m + -m % 4, 1)
         if op.is_mx:
             return cls(op, m, n, k, k, k, n, scale_w_step=k // 32, bias=bias)
         step = int(op.is_rowwise)

@@ -17,7 +17,8 @@ def fp8_forward(
 ) -> Tensor:
     """`fp8_linear` under autocast, autograd and the compiler."""
     x, bias = operands(x, bias)
-    run = torch.ops.gemm_dispatch.fp8_linear.default if is_compiling() else fp8_linear
+    opaque = is_compiling() or torch._C._is_tracing()  # TorchScript's fuser fails on FP8 casts
+    run = torch.ops.gemm_dispatch.fp8_linear.default if opaque else fp8_linear
     if not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
         result: Tensor = run(x, weight, scales, input_scale, bias, blocks, fast)
         return result

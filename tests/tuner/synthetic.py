@@ -20,7 +20,7 @@ def usual_torch_us(problem):
 def true_us(problem, config):
     (candidate,) = get_backend(config.backend).assess([config], problem, H100)
     luck = hashlib.sha256(repr(config).encode()).digest()[0] / 255
-    return candidate.estimate_us * (1 + 0.04 * abs(candidate.axes["stages"] - 5) + 0.01 * luck)
+    return candidate.estimate_us * (1 + 0.04 * abs(candidate.axes.get("stages", 5) - 5) + 0.01 * luck)
 
 
 class SyntheticMeasurer(Measurer):

@@ -86,7 +86,7 @@ def test_a_kernel_that_the_table_has_wins_a_close_race(referee):
     assert kernel(judge.contest(problem, 60).winner) == kernel(runner_up)
 
 
-@pytest.mark.parametrize("bucket", [STANDARD_BUCKETS[0], Bucket(513, 1024), STANDARD_BUCKETS[-1]])
+@pytest.mark.parametrize("bucket", [STANDARD_BUCKETS[0], Bucket(513, 1024), STANDARD_BUCKETS[-1], Bucket(20000, None)])
 def test_a_buckets_rows_cover_it_exactly(referee, bucket):
     spans = tune_bucket(referee(SyntheticMeasurer()), WEIGHT, bucket, 12)
     assert (spans[0].bucket.m_min, spans[-1].bucket.m) == bucket

@@ -9,7 +9,7 @@ from tests.builders import H100, row, sm90, table
 from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer, true_us
 from tuner.measure import Status
 from tuner.sweep.venue import Venue
-from tuning_tables import TorchConfig, codec, find_table, read_table, write_table
+from tuning_tables import Index, TorchConfig, codec, find_table, load_catalog, read_table, write_table
 from tuning_tables.files import user_tables_dir
 
 BAD = sm90(64, 8)
@@ -61,13 +61,33 @@ def test_a_loss_inside_a_rows_range_is_found(cli, card, tmp_path):
     assert (status, json.loads(out)["rows"][0]["message"][:8]) == (1, "at M=208")
 
 
-def test_renewed_rows_are_not_stale_and_hide_no_newer_row(cli, tmp_path, monkeypatch):
-    old = {"versions": {"driver": "0"}}
-    ours = write_table(table(row(1, 8, **old), row(9, 64, **old)), tmp_path / "under")
-    theirs = write_table(table(row(20, 30, config=TorchConfig(), **old)), tmp_path / "over")
-    monkeypatch.setenv("DISPATCH_TABLES", f"{theirs},{ours}")
-    before = read_table(theirs)
-    assert cli("verify", "mine", "--renew").status == 0
-    renewed, cut_into = read_table(ours).rows
+def test_renewed_rows_are_not_stale(cli, tmp_path):
+    path = write_table(table(row(1, 8, versions={"driver": "0"}), row(9, 64, config=TorchConfig())), tmp_path)
+    assert json.loads(cli("verify", path, "--renew", "--json").out)["renewed"] == {str(path): 1}
+    renewed, kept = read_table(path).rows
     assert (renewed.bucket, renewed.config, renewed.origin.changes(ENVIRONMENT.versions)) == ((1, 8), sm90(), ())
-    assert (cut_into, read_table(theirs)) == (row(9, 64, **old), before)
+    assert kept == row(9, 64, config=TorchConfig())
+
+
+@pytest.mark.parametrize("weight", [(1024, 4096), (-1, -1)])
+def test_renewing_shipped_rows_hides_none_of_the_users(cli, weight):
+    mine = row(2, 3, *weight)
+    write_table(table(mine, shapes=((1024, 4096),)), user_tables_dir())
+    assert json.loads(cli("verify", "llama_8b_fp8", "--op", "fp8_row", "--renew", "--json").out)["renewed"]
+    index = Index(load_catalog().entries, "h100-sxm")
+    assert index.lookup(2, 1024, 4096, "fp8_row").row == mine
+    assert index.lookup(4096, 1024, 4096, "fp8_row").row.origin.card == ENVIRONMENT.card
+
+
+@pytest.mark.parametrize("name", ["borrowed", "max_llama_8b_fp8"])
+def test_borrowed_and_opt_in_rows_are_not_copied_into_service(cli, name):
+    path = write_table(table(row(), name="borrowed", device="h200"), user_tables_dir())
+    assert json.loads(cli("verify", name, "--renew", "--json").out)["renewed"] == {}
+    assert list(user_tables_dir().rglob("*.json")) == [path]
+
+
+def test_one_bad_race_does_not_cost_a_row_its_kernel(cli, card, tmp_path):
+    times = iter([1])
+    card.torch_us = lambda _: next(times, 1e9)
+    assert cli("verify", path := write_table(table(row(1, 8)), tmp_path), "--renew").status == 0
+    assert [each.config for each in read_table(path).rows] == [sm90()]

@@ -91,7 +91,7 @@ class Operands:
         scale_a: torch.Tensor | None = None
         scale_w: torch.Tensor | None = None
         if op is Op.FP8_BLOCK:
-            scale_a = torch.empty(self._k_blocks, m, device=self._device).t().copy_(self._scale_a[:m])
+            scale_a = torch.empty(self._k_blocks, m + -m % 4, device=self._device).t()[:m].copy_(self._scale_a[:m])
             scale_w = self._scale_w.t()
         elif op.is_rowwise:
             scale_a, scale_w = self._scale_a[:m], self._scale_w.view(1, -1)

@@ -1,35 +1,19 @@
-"""Writing back what a check found: new times for the rows that passed, and new tuning for those that failed."""
+"""Tuning again the rows that failed their check, and telling whether that took them out of service."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuning_tables import Entry, Row, Table
+from tuning_tables import Entry
 from tuning_tables.catalog import Tier, is_url
 from tuning_tables.files import user_tables_dir
-from tuning_tables.store import merge_into, table_path
 
-from ..measure import Environment
 from ..search.scope import Scope
 from ..sweep.campaign import Campaign
-from ..sweep.job_runner import Settings, row_of
+from ..sweep.job_runner import Settings
 from ..sweep.jobs import Task
 from ..sweep.venue import Venue, choose_backends
 from .verify import Finding
-
-
-def renew_rows(findings: Sequence[Finding], environment: Environment) -> list[Path]:
-    """Record today's times and versions, in the files that `plan_repair` would choose. Gives those files."""
-    rows: dict[tuple[Path, str], list[Row]] = defaultdict(list)
-    for finding in findings:
-        entry, name = finding.entry, finding.entry.table.name
-        own = _is_own_file(entry, environment.device)
-        path = Path(entry.location) if own else table_path(user_tables_dir(), environment.device, name)
-        for span in finding.spans if own or not entry.table.opt_in else ():  # elsewhere they would serve unasked
-            rows[path, name].append(row_of(finding.problem, span, environment, finding.row.batch_invariant))
-    for (path, name), new in rows.items():
-        merge_into(path, Table(name, environment.device, environment.limits).with_rows(new))
-    return [path for path, _ in rows]
 
 
 def repair_groups(failed: Sequence[Finding]) -> list[list[Finding]]:
@@ -48,7 +32,7 @@ def plan_repair(group: Sequence[Finding], venue: Venue) -> Campaign:
         op, _, n, k = finding.problem
         jobs[op, n, k].append(Task(op, n, k, finding.row.bucket))
     scope = Scope(choose_backends((), environment.limits), group[0].row.batch_invariant)
-    file = Path(entry.location) if _is_own_file(entry, environment.device) else None
+    file = Path(entry.location) if is_own_file(entry, environment.device) else None
     settings = Settings(entry.table.name, scope, fresh=True)
     return Campaign([tuple(job) for job in jobs.values()], venue, settings, user_tables_dir(), file)
 
@@ -67,5 +51,5 @@ def why_unmended(finding: Finding, campaign: Campaign) -> str | None:
     return None
 
 
-def _is_own_file(entry: Entry, device: str) -> bool:
+def is_own_file(entry: Entry, device: str) -> bool:
     return entry.tier is not Tier.SHIPPED and not is_url(entry.location) and entry.table.device == device

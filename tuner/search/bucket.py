@@ -18,7 +18,7 @@ _STEPS = ((1, 1), (32, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (8192, 2
 def top_m(bucket: Bucket, n: int, wanted: Collection[int] = ()) -> int:
     """Where a bucket is tuned. For the open one, an M so large that a partly filled last wave hardly matters."""
     usual = 16384 if n < 8192 else 8192 if n <= 32768 else 4352
-    return bucket.m or max([usual, *wanted])
+    return bucket.m or max([usual, bucket.m_min, *wanted])
 
 
 def inner_edges(bucket: Bucket, top: int) -> list[int]:

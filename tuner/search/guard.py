@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
 
-from ..measure import Measurer, Outcome, Status
+from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 
 Race = Callable[[Problem, Sequence[Config], int], list[Outcome]]
 
@@ -54,6 +54,8 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
         safe = m > bucket.m_min and above_us is not None and above_us < m * us_per_token
         if not safe and measurer.knows(problem, config):
             ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
+            if ours.speedup < 1 and ours.speedup + ours.noise > _CLEAR_WIN:
+                ours, torch = race(problem, [config, TorchConfig()], FINAL_ROUNDS)
             if torch.status is Status.OK and torch.time_us:
                 probes.append(Probe(m, ours, torch))
                 us_per_token = min(us_per_token, torch.time_us / m)

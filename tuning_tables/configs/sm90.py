@@ -140,6 +140,6 @@ class Sm90Config(Config):
             (self.splits or 1) > 1 and f"split {self.splits}",
             self.swap_operands and "swapped",
             self.ping_pong and "ping-pong",
-            self.consumers_share_k and f"K shared by {self.num_consumer}",
+            self.consumers_share_k and self.num_consumer > 1 and f"K shared by {self.num_consumer}",
         )
         return f"sm90 {', '.join(part for part in parts if part)}"

@@ -30,14 +30,15 @@ def command(
       tuner verify llama_8b_fp8 --op fp8_row --fix --renew
     """
     from ...measure.cards import choose_cards, usable_cards
-    from ...reports.repair import plan_repair, renew_rows, repair_groups, why_unmended
+    from ...reports.renewal import renew_rows
+    from ...reports.repair import plan_repair, repair_groups, why_unmended
     from ...reports.verify import cases_of, verify_rows
     from ...sweep.venue import open_venue
     from ..sweeping import run_campaign
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table
-    if not (cases := [case for case in cases_of(entries) if not ops or case.problem.op in ops]):
+    if not (cases := [case for case in cases_of(entries) if not ops or case[1].op in ops]):
         raise InputError(f"{first.name} has no rows to check")
     cards = usable_cards()
     (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)
@@ -49,7 +50,7 @@ def command(
             for finding in verify_rows(cases, venue.measurers[0]):
                 findings.append(finding)
                 advance()
-    renewed = [str(path) for path in renew_rows(findings, venue.environment)] if renew else []
+    renewed = {str(path): count for path, count in renew_rows(findings, venue.environment).items()} if renew else {}
     failed = [finding for finding in findings if finding.verdict != "ok"]
     paths, left = [], len(failed)
     for group in repair_groups(failed) if fix else ():
@@ -65,13 +66,13 @@ def command(
     counts, paths = Counter(finding.verdict for finding in findings), list(dict.fromkeys(paths))
     if as_json:
         rows = [each.to_json() for each in findings]
-        print_json({"counts": counts, "unmended": left, "fixed_in": paths, "renewed_in": renewed, "rows": rows})
+        print_json({"counts": counts, "unmended": left, "fixed_in": paths, "renewed": renewed, "rows": rows})
     else:
         if failed:
             print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
         say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
-        if renewed:
-            say(f"Renewed in {' and '.join(renewed)}")
+        for path, count in renewed.items():
+            say(f"{count} renewed, in {path}")
         if paths:
             say(f"{len(failed) - left} mended, in {' and '.join(paths)}")
     raise typer.Exit(1 if left else 0)

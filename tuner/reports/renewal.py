@@ -1,0 +1,47 @@
+"""Recording today's times and versions in the rows that passed their check."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuning_tables import Index, Row, Table, load_catalog
+from tuning_tables.catalog import Tier
+from tuning_tables.files import user_tables_dir
+from tuning_tables.store import merge_into, table_path
+
+from ..measure import Environment
+from ..sweep.job_runner import row_of
+from .repair import is_own_file
+from .verify import Finding
+
+
+def renew_rows(findings: Sequence[Finding], environment: Environment) -> dict[Path, int]:
+    """How many rows were renewed in each file: their own, or for shipped rows the user's table of that name."""
+    index = Index(load_catalog().entries, environment.device, environment.limits, allow_replayed=True)
+    renewed: dict[tuple[Path, str], list[Finding]] = defaultdict(list)
+    for finding in findings:
+        if finding.spans and (path := _destination(finding, index)):
+            renewed[path, finding.entry.table.name].append(finding)
+    for (path, name), group in renewed.items():
+        rows = [
+            row_of(each.problem, span, environment, each.row.batch_invariant) for each in group for span in each.spans
+        ]
+        merge_into(path, Table(name, environment.device, environment.limits).with_rows(rows))
+    return {path: len(group) for (path, _), group in renewed.items()}
+
+
+def _destination(finding: Finding, index: Index) -> Path | None:
+    """None where a newer date, or a copy in the user's folder, would change which table serves."""
+    row, entry = finding.row, finding.entry
+    if _is_outranked(row, index):
+        return None
+    if is_own_file(entry, index.device):
+        return Path(entry.location)
+    copyable = entry.tier is Tier.SHIPPED and entry.table.device == index.device and not entry.table.opt_in
+    return table_path(user_tables_dir(), index.device, entry.table.name) if copyable else None
+
+
+def _is_outranked(row: Row, index: Index) -> bool:
+    """Whether it is among the rows that dispatch sees, and another comes first somewhere in its range."""
+    decisions = index.across(row.key, row.bucket)
+    return any(each.row != row and row in (match.row for match in each.matches) for each in decisions)
