@@ -70,11 +70,12 @@ def _cycles(layout: Layout) -> tuple[float, float]:
         return parts * layout.consumers * busy, parts * alone + 60 / layout.slices
     if not layout.partial_sums:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
-    promotion = 110 + (1.5 + 0.3 * layout.block_scaled) * layout.mma_n
+    promotion = 110 + (1.5 + layout.block_scaled * (0.3 + layout.swapped)) * layout.mma_n
     stalls = units if layout.partial_sums == 1 else 1 / layout.slices
     # With more than two units in turn, one warpgroup's additions rarely leave the tensor cores idle.
     gaps = (2 if units * layout.team > 2 * layout.slices else 6) / layout.mma_n
-    gaps += layout.block_scaled * (10 / (layout.bands * layout.tile_q) + 0.02 * (layout.partial_sums > 1))
+    if layout.block_scaled:  # each scale that is read takes shared memory from the tensor cores
+        gaps += (0.2 if layout.swapped else 0.03 + 2 / layout.scale_span) + 0.06 * (layout.partial_sums > 1)
     return units * layout.team * unit * (1 + gaps), units * unit + stalls * promotion
 
 

@@ -121,7 +121,8 @@ def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
 
 def _has_registers(layout: Layout) -> bool:
     """Tighter than legality: these are the sizes that compile without spilling."""
-    most = {1: 224, 2: 208, 3: 128, 4: 80}[layout.consumers] - 16 * layout.block_scaled
+    most = {1: 224, 2: 208, 3: 128, 4: 80}[layout.consumers]
+    most -= layout.mma_n // 4 * (layout.block_scaled and layout.swapped)  # a scale for each token
     widest = 192 if layout.consumers == 3 else 256
     sums = layout.bands * layout.tile_q
     return layout.sum_registers <= most and layout.mma_n <= widest and sums <= 288
