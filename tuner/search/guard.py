@@ -14,7 +14,7 @@ from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 Race = Callable[[Problem, Sequence[Config], int], list[Outcome]]
 
 _ROUNDS = 6
-_STEPS = ((8, 1), (1024, 16), (2048, 32), (4096, 128), (8192, 256), (16384, 1024))
+_STEPS = ((8, 1), (1024, 16), (2048, 32), (4096, 64), (8192, 128), (16384, 256))
 """Up to each M, the spacing of the values that may be probed."""
 _CLEAR_WIN = 1.015
 """Beside a loss, a smaller gain than this is not worth a row."""
