@@ -1,8 +1,10 @@
 """A replayed sweep at its recorded pace, on one worker and on two: `python benchmarks/two_workers.py`."""
 
+import multiprocessing
 import os
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tuner.measure.replay import ReplayMeasurer
@@ -15,6 +17,7 @@ from tuner.workloads import from_model
 
 
 def seconds(workers: int) -> float:
+    sys.setswitchinterval(0.0005)  # as the `tuner` command does
     with tempfile.TemporaryDirectory() as home:
         os.environ["DISPATCH_HOME"] = home
         venue = Venue([ReplayMeasurer.shipped("h100-sxm", pace=1) for _ in range(workers)])
@@ -24,7 +27,13 @@ def seconds(workers: int) -> float:
     return campaign.seconds
 
 
+def in_new_process(workers: int) -> float:
+    """So that neither run finds what the other has cached."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(seconds, workers).result()
+
+
 if __name__ == "__main__":
-    sys.setswitchinterval(0.0005)  # as the `tuner` command does
-    two, one = seconds(2), seconds(1)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the `tuner` command does
+    two, one = in_new_process(2), in_new_process(1)
     print(f"One worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from sqlalchemy.exc import SQLAlchemyError
 
 from tuning_tables import OriginKind, Table, TableError, codec, read_table
+from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.files import SHIPPED_TABLES
 from tuning_tables.misses import Miss
 
@@ -31,7 +32,7 @@ class Service:
         self.database = Database(settings.data, settings.database.get_secret_value() if settings.database else None)
         self.tables = TableStore(self.database)
         self.reports = ReportStore(self.database, settings.max_misses, settings.max_hosts)
-        self.views: dict[str, View] = {}
+        self.views: dict[Channel, View] = {}
         self._generation = -1
         self._refreshing = threading.Lock()
         self._stopped = threading.Event()
@@ -55,8 +56,11 @@ class Service:
                     known[info.digest] = self.tables.table(info)
                 except TableError as error:  # as one from a replica of a later release; it can be rolled back
                     _log.warning("revision %d answers no lookup here: %s", info.revision, error)
-            self.views = {channel: View(listings[channel], known, self.settings.allow_replayed) for channel in listings}
-            self._generation = generation
+            views = {channel: View(listings[channel], known, self.settings.allow_replayed) for channel in listings}
+            views["stable"].index(
+                DEFAULT_DEVICE
+            )  # or the first lookup would hold up all others while rows are arranged
+            self.views, self._generation = views, generation
 
     def table(self, info: RevisionInfo) -> Table:
         return self.views["stable"].tables.get(info.digest) or self.tables.table(info)
@@ -90,13 +94,13 @@ class Service:
         """A shipped table is added, or brought up to this release, until somebody publishes under its name."""
         seeded = []
         for path in sorted(SHIPPED_TABLES.glob("*/*.json")):
-            table, digest = read_table(path), digest_of(path.read_bytes())
+            table, digest = read_table(path), digest_of(text := path.read_bytes())
             history = []
             with suppress(RefusalError):
                 history = self.tables.history(table.device, table.name, limit=1000)
             info = next((each for each in history if each.digest == digest), None)
             if info is None and all(each.shipped for each in history):
-                info, _ = self.tables.publish(table, shipped=True)
+                info, _ = self.tables.publish(table, shipped_text=text)
             seeded += [(info, table)] if info else []
         return seeded
 

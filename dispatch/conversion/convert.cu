@@ -39,7 +39,9 @@ struct Eight {
     const float inverse = 1 / scale;
     u16 pairs[4];
     for (int i = 0; i < 4; ++i)
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(values[2 * i + 1] * inverse), "f"(values[2 * i] * inverse));
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(pairs[i])
+          : "f"(values[2 * i + 1] * inverse), "f"(values[2 * i] * inverse));
     return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
   }
 
@@ -62,7 +64,8 @@ DEVICE float peak_across(int lanes, float peak) {
 #if MODE < 3
 // A block takes one row of `width` steps, `stride` steps from the last. Scales for groups are stored token-fastest,
 // in columns a multiple of 16 bytes apart, which the product can copy in bulk.
-extern "C" __global__ void __launch_bounds__(1024) convert(const uint4* x, uint2* out, float* scales, i64 width, i64 stride) {
+extern "C" __global__ void __launch_bounds__(1024)
+    convert(const uint4* x, uint2* out, float* scales, i64 width, i64 stride) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");  // the product sets itself up while this runs
   asm volatile("griddepcontrol.wait;" ::: "memory");    // and this may start under the product before it

@@ -6,7 +6,7 @@ Canary follows stable, except while it has a later revision of its own.
 import hashlib
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -67,10 +67,14 @@ class TableStore:
         channel: Channel = "stable",
         agreed: Callable[[RevisionInfo | None], bool] = lambda _: True,
         *,
-        shipped: bool = False,
+        shipped_text: bytes | None = None,
     ) -> tuple[RevisionInfo, bool]:
-        """The revision, and whether it is new. `agreed` is asked of the channel's present one, under the lock."""
-        digest, content = _packed(table)
+        """The revision, and whether it is new. `agreed` is asked of the channel's present one, under the lock.
+
+        `shipped_text` is the stored form of a table that came with the package.
+        """
+        shipped = shipped_text is not None
+        digest, content = _packed([shipped_text] if shipped_text else map(str.encode, codec.lines(table)))
         device, name = table.device, table.name
         with self._database.writing("tables") as connection:
             trails = _trails(connection, device, name)
@@ -130,11 +134,11 @@ def digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 
 
-def _packed(table: Table) -> tuple[str, bytes]:
+def _packed(text: Iterable[bytes]) -> tuple[str, bytes]:
     digest, packer, pieces = hashlib.sha256(), zlib.compressobj(), []
-    for line in codec.lines(table):
-        digest.update(encoded := line.encode())
-        pieces.append(packer.compress(encoded))
+    for piece in text:
+        digest.update(piece)
+        pieces.append(packer.compress(piece))
     return digest.hexdigest()[:32], b"".join([*pieces, packer.flush()])
 
 

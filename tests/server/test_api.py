@@ -157,12 +157,12 @@ def test_a_revision_that_cannot_be_read_costs_only_itself_and_can_be_rolled_back
     assert client.get("/v1/lookup", params=ASKED).json()["row"]["m"] == 8
 
 
-def test_rows_are_arranged_once_for_any_number_of_devices(start, monkeypatch):
+def test_rows_are_arranged_before_any_lookup_for_any_number_of_devices(start, monkeypatch):
     client, made, make = start(), [], Index.__init__
     monkeypatch.setattr(Index, "__init__", lambda *arguments, **options: made.append(make(*arguments, **options)))
     devices = [*(f"card{number}" for number in range(40)), "h200", "l40s", "h100"]
     answers = client.post("/v1/lookup", json=[ASKED | {"n": 64, "device": device} for device in devices]).json()
-    assert ([answer["status"] for answer in answers[-4:]], len(made)) == (["miss", "hit", "miss", "hit"], 1)
+    assert ([answer["status"] for answer in answers[-4:]], len(made)) == (["miss", "hit", "miss", "hit"], 0)
 
 
 def test_guessing_tokens_is_limited_wherever_a_wrong_one_shows(start, monkeypatch):

@@ -30,6 +30,8 @@ def run_jobs(
     jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, seconds: float | None = None
 ) -> Iterator[list[Finished]]:
     """The tasks as they finish, in batches. The unfinished tasks of a measurer that is lost go to the others."""
+    if seconds is None and len(measurers) > 1:  # short jobs last, so that the cards finish together
+        jobs = sorted(jobs, key=lambda job: -sum(task.top.flops for task in job))
     lanes = max(1, min(_LANES, len(jobs) // len(measurers)))
     budget = Budget(seconds, sum(map(len, jobs)), lanes * len(measurers))
     kernels: set[Hashable] = set()

@@ -1,5 +1,6 @@
 """The configs that the search may propose: the layouts that promise most, each with its launch-time choices."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -23,6 +24,8 @@ _CROWDING = 1.01
 """Each layout already taken from a family makes its next one look this much slower, which keeps the space varied."""
 _PREFETCH_TOTALS = (4.3e6, 2.2e6)
 """What memory delivers while a block starts up is about the first of these, in bytes."""
+_LISTING = threading.Lock()
+"""Or each of a sweep's threads would list the layouts for itself."""
 
 
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
@@ -75,7 +78,8 @@ def _axes(config: Sm90Config) -> dict[str, int]:
 
 def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[Layout, int, int]]:
     op, m, n, k = problem
-    blocks, t = layouts(op, limits.shared_bytes)
+    with _LISTING:
+        blocks, t = layouts(op, limits.shared_bytes)
     # A tile that is mostly padding has a smaller twin, and a split needs K tiles to share out.
     sensible = (t.tile_m * t.cluster_m < 2 * m + 64) & (t.tile_n * t.cluster_n < 2 * n + 64)
     sensible &= (t.splits == 1) | (2 * t.splits * t.slices * SLICE_BYTES <= op.weight_bytes(k))

@@ -33,7 +33,8 @@ struct Band {
     const Shared shared{p};
     UNROLLED for (int h = 0; h < 2; ++h) {
       const int offset = 4 * (row + 8 * h + threadIdx.x % 32 / 4);
-      if constexpr (VECTORS) scales[h] = load_shared((SWAPPED ? shared.weight_scales() : shared.token_scales()) + offset);
+      if constexpr (VECTORS)
+        scales[h] = load_shared((SWAPPED ? shared.weight_scales() : shared.token_scales()) + offset);
       if constexpr (SCALED_AT_END && !VECTORS) scales[h] = h ? scales[0] : load_shared(shared.weight_scales());
       if constexpr (BIASED && SWAPPED) biases[h] = load_shared(shared.biases() + offset);
     }
@@ -73,7 +74,8 @@ struct Band {
       const u32 right = SWAPPED ? transposed(out.matrices[half][1]) : out.matrices[1][half];
       const u32 traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
       if (m + 8 * half < min(p.m, tile.m + p.tile_m) && n < min(p.n, tile.n + p.tile_n))
-        *reinterpret_cast<uint2*>(p.d + (m + 8 * half) * p.stride_d + n) = odd ? uint2{traded, right} : uint2{left, traded};
+        *reinterpret_cast<uint2*>(p.d + (m + 8 * half) * p.stride_d + n) =
+            odd ? uint2{traded, right} : uint2{left, traded};
     }
   }
 
@@ -123,7 +125,8 @@ struct Epilogue {
     UNROLLED for (int box = first; box < min(BOXES, first + STORE_BUFFERS); ++box) {
       const Band<FINISH> band(p, member * BANDS + box / ACROSS);
       Rounded out[4];
-      UNROLLED for (int i = 0; i < 4; ++i) out[i] = band.round(sums[box / ACROSS] + 32 * (box % ACROSS) + 8 * i, box % ACROSS * 4 + i);
+      UNROLLED for (int i = 0; i < 4; ++i)
+        out[i] = band.round(sums[box / ACROSS] + 32 * (box % ACROSS) + 8 * i, box % ACROSS * 4 + i);
       UNROLLED for (int i = 0; i < 4; ++i) band.stage(buffers + (box - first) * BOX_BYTES, out[i], i);
     }
     publish_to_copy_engine();
@@ -131,7 +134,8 @@ struct Epilogue {
     if (leads()) {
       UNROLLED for (int box = first; box < min(BOXES, first + STORE_BUFFERS); ++box) {
         const int in_p = 64 * (member * BANDS + box / ACROSS), in_q = 64 * (box % ACROSS);
-        store_box(map_d, tile.n + (SWAPPED ? in_p : in_q), tile.m + (SWAPPED ? in_q : in_p), buffers + (box - first) * BOX_BYTES);
+        store_box(map_d, tile.n + (SWAPPED ? in_p : in_q), tile.m + (SWAPPED ? in_q : in_p),
+                  buffers + (box - first) * BOX_BYTES);
       }
     }
   }

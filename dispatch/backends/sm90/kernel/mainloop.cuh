@@ -90,7 +90,9 @@ struct Mainloop {
     commit_wgmmas();
   }
 
-  DEVICE static float* unit_sums(Sums& sums, int unit) { return sums[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2; }
+  DEVICE static float* unit_sums(Sums& sums, int unit) {
+    return sums[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2;
+  }
 
   // FP8 tensor cores keep too few bits for a long sum, so each unit starts from zero and is added up in fp32.
   // With two sets of partial sums, one is added while the tensor cores fill the other.

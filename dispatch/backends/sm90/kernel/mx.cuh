@@ -120,7 +120,8 @@ DEVICE void Mainloop::accumulate_widened(Sums& sums, const Tiles& tile) {
       const int band = i % BANDS, own = i / BANDS;
       const u32 along = 2 * OWN_WORDS * k_share + own, slice = along / WIDENING, index = along % WIDENING;
       Part& part = parts[i % 2];
-      if (own % 2 == 0) UNROLLED for (int row = 0; row < 2; ++row) words[band][row] = scales.of(2 * band + row, own / 2);
+      if (own % 2 == 0)
+        UNROLLED for (int row = 0; row < 2; ++row) words[band][row] = scales.of(2 * band + row, own / 2);
       widen_part(part, shared.slice(at.stage, slice) + (first_row + 64 * band) * SLICE_BYTES, index);
       scale_part(part, words[band], own % 2, scales.rare);
       begin_wgmmas();

@@ -20,7 +20,8 @@ struct Feed {
     if (!shared) {
       UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) load_box(to(s), map, column(s), tile_row, full, policy);
     } else if (loads) {
-      ROLLED for (int s = 0; s < SLICES * PARTS; ++s) multicast_box(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
+      ROLLED for (int s = 0; s < SLICES * PARTS; ++s)
+        multicast_box(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
     }
   }
 };

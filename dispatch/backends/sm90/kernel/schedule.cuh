@@ -28,7 +28,8 @@ struct Tiles {
       const u32 group = p.group_slots.quotient(in_strip), in_group = in_strip - group * p.group_slots.value;
       const bool last = group == p.last_group;
       const u32 line = last ? p.last_width.quotient(in_group) : p.group_width.quotient(in_group);
-      const int fast = group * p.group_width.value + in_group - line * (last ? p.last_width.value : p.group_width.value);
+      const int fast =
+          group * p.group_width.value + in_group - line * (last ? p.last_width.value : p.group_width.value);
       // Odd groups run backwards, and so start on what the group before left in L2.
       const int slow = strip * p.strip_height + (group & p.snake ? p.strip_height - 1 - line : line);
       slot += p.clusters;

@@ -3,7 +3,8 @@
 #include "barrier.cuh"
 #include "params.cuh"
 
-// Racecheck cannot see that one lane's arrival speaks for its warp's reads of block scales. Checking builds spell it out.
+// Racecheck cannot see that one lane's arrival speaks for its warp's reads of block scales.
+// Checking builds spell it out.
 constexpr bool EVERY_LANE_RELEASES = TRAP_WAITS && BLOCK_SCALED;
 
 extern __shared__ __align__(1024) char shared_memory[];

@@ -35,7 +35,8 @@ struct Reduction {
       } else {
         const u32 to = on_rank(letter(round, owner, place.split), rank_of(owner));
         UNROLLED for (int j = 0; j < parcels; ++j)
-          send4(to + j * PARCEL_BYTES, sums[i / FRAGMENTS] + 8 * fragment + 4 * j, on_rank(shared.sums_full().address, rank_of(owner)));
+          send4(to + j * PARCEL_BYTES, sums[i / FRAGMENTS] + 8 * fragment + 4 * j,
+                on_rank(shared.sums_full().address, rank_of(owner)));
       }
       if (++owner == p.splits) owner = 0, ++round;
     }
