@@ -140,7 +140,7 @@ def test_a_max_compatible_sweep_tries_only_what_max_can_express(referee):
 
 def test_with_torch_ruled_out_and_nothing_right_it_is_an_error(referee):
     judge = referee(SyntheticMeasurer(status=lambda *_: Status.WRONG), Scope(("sm90",), batch_invariant=True))
-    with pytest.raises(MeasureError, match="no config"):
+    with pytest.raises(MeasureError, match=r"no config.*planted"):
         judge.contest(PROBLEM, 4)
 
 
@@ -152,3 +152,8 @@ def test_the_journal_is_optunas_own_and_survives_a_torn_line(private_home):
     assert sum(rounds < 20 for *_, rounds in measurer.raced) == 2
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(path)))
     assert sorted(summary.n_trials for summary in optuna.get_all_study_summaries(storage)) == [0, 7]
+
+
+def test_an_m_with_nothing_to_try_leaves_the_incumbent_in_place(referee):
+    judge = referee(SyntheticMeasurer(), Scope((), batch_invariant=True))
+    assert judge.challenge(PROBLEM, 4, TorchConfig()) is None

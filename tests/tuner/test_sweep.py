@@ -170,6 +170,7 @@ def test_with_no_card_it_replays_and_invents_nothing(cli, private_home):
         ((*REPLAY, "--budget", "soon"), "length of time"),
         ((*REPLAY, "--name", "../x"), "not a table name"),
         ((*REPLAY, "--backend", "cutlass"), "unknown backend"),
+        ((*REPLAY, "--backend", "triton"), "no recorded trial"),
         ((*REPLAY, "--gpus", "all"), "needs an NVIDIA card"),
         ((*REPLAY, "--out", __file__), "cannot be written"),
         ((*REPLAY, "--push"), "needs a server"),

@@ -63,7 +63,7 @@ class Referee:
     def challenge(self, problem: Problem, trials: int, incumbent: Config) -> Verdict | None:
         """The verdict at this M, if its winner beats the incumbent by enough to be worth a boundary."""
         screened = self._search(problem, trials, [incumbent])
-        if max((each.speedup for each in screened), default=0) < _REAL_GAIN * _speedup(screened, incumbent):
+        if not screened or max(each.speedup for each in screened) < _REAL_GAIN * _speedup(screened, incumbent):
             return None
         verdict = self._final(problem, screened, _FINALISTS // 2, incumbent)
         return verdict if verdict.winner.speedup > _REAL_GAIN * _speedup(verdict.finalists, incumbent) else None
@@ -82,7 +82,10 @@ class Referee:
         entrants = [*close[:count], *known[:1], *(each.config for each in ranked if each.config == incumbent)]
         *others, torch = self.race(problem, [*dict.fromkeys(entrants), TorchConfig()])
         finalists = tuple(sorted((each for each in others if each.status is Status.OK), key=lambda each: -each.speedup))
-        return Verdict(problem, self._winner(problem, finalists, torch), finalists)
+        if winner := self._winner(problem, finalists, torch):
+            return Verdict(problem, winner, finalists)
+        cause = next((f"; for one, {each.message}" for each in (*others, *screened) if each.message), "")
+        raise MeasureError(f"{problem}: no config within the sweep's limits passed its check{cause}")
 
     def adopt(self, verdict: Verdict) -> None:
         self.experience.kernels.add(self._kernel(verdict.winner.config, verdict.problem))
@@ -113,12 +116,10 @@ class Referee:
         ]
         return outcomes
 
-    def _winner(self, problem: Problem, finalists: Sequence[Outcome], torch: Outcome) -> Outcome:
+    def _winner(self, problem: Problem, finalists: Sequence[Outcome], torch: Outcome) -> Outcome | None:
         allowed = [each for each in finalists if not self.scope.allows_torch or each.speedup > 1 + each.noise]
         if not allowed:
-            if self.scope.allows_torch and torch.status is Status.OK:
-                return torch
-            raise MeasureError(f"{problem}: no config within the sweep's limits ran correctly")
+            return torch if self.scope.allows_torch and torch.status is Status.OK else None
 
         def merit(outcome: Outcome) -> float:
             known = self._kernel(outcome.config, problem) in self.experience.kernels

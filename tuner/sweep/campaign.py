@@ -64,6 +64,11 @@ class Campaign:
                 f"there is no NVIDIA card here, and no recording for {len(unknown)} of this sweep's {self.tasks} "
                 f"problems, such as {unknown[0]}; try --model llama-8b-fp8"
             )
+        tops = (task.top for job in self.jobs for task in job)
+        if bare := next((top for top in tops if not self.settings.scope.pool(recording, top)), None):
+            raise InputError(
+                f"there is no NVIDIA card here, and no recorded trial of {bare} suits this sweep's options"
+            )
 
     def run(self, seconds: float | None, on_finished: Callable[[Finished], object] = lambda _: None) -> None:
         start = time.monotonic()

@@ -24,7 +24,7 @@ def command(
 
     \b
     Examples:
-      tuner diff max_llama_8b_fp8 llama_8b_fp8 --device h100
+      tuner diff tuning_tables/shipped/h100-sxm/llama_8b_fp8.json tuning_tables/shipped/h200/llama_8b_fp8.json
       tuner diff before/h100-sxm/mine.json after/h100-sxm/mine.json --json
     """
     if not 0 <= noise <= 1:

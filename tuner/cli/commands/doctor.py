@@ -61,6 +61,8 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
     print_grid(
         (*keys, "because"), ([*(each[key] for key in keys), "; ".join(each["because"])] for each in report["tables"])
     )
+    if any(each["stale"] for each in report["tables"]):
+        say("Stale rows still serve. On a card, `tuner verify TABLE --fix --renew` checks and refreshes them.")
     for fault in faults:
         say(f"Fault: {fault}")
 

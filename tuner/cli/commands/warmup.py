@@ -9,7 +9,7 @@ from tuning_tables import InputError
 from tuning_tables.devices import known_limits
 
 from .. import options
-from ..output import JsonFlag, print_json, say
+from ..output import JsonFlag, note, print_json, say
 
 
 def command(
@@ -32,6 +32,7 @@ def command(
 
     if device is None and not present_cards():
         raise InputError("there is no card here, so name one with --device, such as --device h100")
+    note("Each kernel that is not in the cache takes about a second of one core; --table and --op narrow the set.")
     warmed = dispatch.warmup(
         device=device, tables=options.words(table, "--table"), ops=options.parse_ops(op), fp16_out=fp16_out
     )
