@@ -1,5 +1,6 @@
 """`tuner warmup`."""
 
+import threading
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,6 +11,9 @@ from tuning_tables.devices import known_limits
 
 from .. import options
 from ..output import JsonFlag, note, print_json, say
+
+_PATIENCE_SECONDS = 10
+_STILL_BUILDING = "Still building. Each new kernel takes about a second of one core; --table and --op narrow the set."
 
 
 def command(
@@ -32,10 +36,14 @@ def command(
 
     if device is None and not present_cards():
         raise InputError("there is no card here, so name one with --device, such as --device h100")
-    note("Each kernel that is not in the cache takes about a second of one core; --table and --op narrow the set.")
-    warmed = dispatch.warmup(
-        device=device, tables=options.words(table, "--table"), ops=options.parse_ops(op), fp16_out=fp16_out
-    )
+    reassurance = threading.Timer(_PATIENCE_SECONDS, note, [_STILL_BUILDING])
+    reassurance.start()
+    try:
+        warmed = dispatch.warmup(
+            device=device, tables=options.words(table, "--table"), ops=options.parse_ops(op), fp16_out=fp16_out
+        )
+    finally:
+        reassurance.cancel()
     if not warmed.kernels and device and warmed.device not in [card.slug for card in present_cards()]:
         known_limits(device)
     if as_json:
