@@ -195,3 +195,9 @@ def test_a_diff_sees_wildcards_as_the_shapes_that_they_serve():
     new = table(row(), device="h200")
     assert [(change.key[1], change.kind) for change in diff_tables(old, new)] == [(1024, "removed")]
     assert header_changes(old, new) == ["device was h100-sxm, and is h200", "opt_in was True, and is False"]
+
+
+def test_the_fixture_holds_every_field_of_every_config():
+    stored = [each.config.to_json() for each in read_table(FIXTURE).rows]
+    held = {(config["backend"], name) for config in stored for name in config}
+    assert {(backend, name) for backend, kind in CONFIG_TYPES.items() for name in kind.model_fields} <= held
