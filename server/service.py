@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from tuning_tables import OriginKind, Table, TableError, codec, read_table
+from tuning_tables import OriginKind, Table, TableError, codec
 from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.files import SHIPPED_TABLES
 from tuning_tables.misses import Miss
@@ -57,9 +57,8 @@ class Service:
                 except TableError as error:  # as one from a replica of a later release; it can be rolled back
                     _log.warning("revision %d answers no lookup here: %s", info.revision, error)
             views = {channel: View(listings[channel], known, self.settings.allow_replayed) for channel in listings}
-            views["stable"].index(
-                DEFAULT_DEVICE
-            )  # or the first lookup would hold up all others while rows are arranged
+            # Arranged now, or the first lookup would hold up all the others.
+            views["stable"].index(DEFAULT_DEVICE)
             self.views, self._generation = views, generation
 
     def table(self, info: RevisionInfo) -> Table:
@@ -94,7 +93,8 @@ class Service:
         """A shipped table is added, or brought up to this release, until somebody publishes under its name."""
         seeded = []
         for path in sorted(SHIPPED_TABLES.glob("*/*.json")):
-            table, digest = read_table(path), digest_of(text := path.read_bytes())
+            text = path.read_bytes()
+            table, digest = codec.loads(text, str(path)), digest_of(text)
             history = []
             with suppress(RefusalError):
                 history = self.tables.history(table.device, table.name, limit=1000)

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 
 FINAL_ROUNDS = 20
@@ -54,6 +54,10 @@ class Outcome(NamedTuple):
     @property
     def speedup(self) -> float:
         return self.baseline_us / self.time_us if self.time_us and self.baseline_us else 0.0
+
+    def for_torch(self) -> "Outcome":
+        """Torch's side of the same race."""
+        return self._replace(config=TorchConfig(), time_us=self.baseline_us)
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"config": self.config.to_json(), "status": self.status.value}

@@ -86,8 +86,7 @@ class ReplayMeasurer(Measurer):
             outcomes = (_outcome(*(column[at] for column in self._columns)) for at in self._places.get(problem, ()))
             found = {outcome.config: outcome for outcome in outcomes}
             if timed := [outcome for outcome in found.values() if outcome.baseline_us]:  # torch ran in every race
-                last = timed[-1]
-                found.setdefault(TorchConfig(), last._replace(config=TorchConfig(), time_us=last.baseline_us))
+                found.setdefault(TorchConfig(), timed[-1].for_torch())
             self._outcomes[problem] = found
         return self._outcomes[problem]
 

@@ -42,7 +42,7 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
     for match in index.serving([untaken]):
         row = match.row
         for n, k in match.entry.table.weights_of(row) or [untaken]:
-            ms = (row.origin.m or 0, max(row.m_min, top_m(row.bucket, n)), row.m_min)
+            ms = (row.origin.m or 0, top_m(row.bucket, n), row.m_min)
             m = next((m for m in ms if index.lookup(m, n, k, row.op, row.batch_invariant).row is row), None)
             if m or not row.is_wildcard:  # other rows may have taken a shape over, or both ends of a range
                 cases.append((match, Problem(row.op, m or ms[1], n, k)))
@@ -57,17 +57,16 @@ def verify_rows(cases: Sequence[tuple[Match, Problem]], measurer: Measurer) -> I
     for (match, problem), reason in zip(cases, reasons, strict=True):
         passed = Finding(*match, problem, "ok", 1.0)
         try:
-            if reason:
-                raise MeasureError(reason)
-            finding = passed if isinstance(match.row.config, TorchConfig) else _check(passed, measurer)
+            yield _unusable(passed, reason) if reason else _check(passed, measurer)
         except MeasureError as error:
-            finding = Finding(*match, problem, "unusable", None, str(error))
-        yield finding
+            yield _unusable(passed, str(error))
 
 
 def _check(passed: Finding, measurer: Measurer) -> Finding:
     """A batch-invariant row may lose, since torch is no choice there."""
     row, _, problem = passed[:3]
+    if isinstance(row.config, TorchConfig):
+        return passed
     (top,) = measurer.race(problem, [row.config], FINAL_ROUNDS)
     if top.status is not Status.OK:
         return _failed(passed, problem.m, top)
@@ -89,6 +88,10 @@ def _repeated(probe: Probe, top: Problem, measurer: Measurer) -> Probe:
             (outcome,) = measurer.race(top._replace(m=probe.m), [probe.outcome.config], FINAL_ROUNDS)
             probe = probe._replace(outcome=outcome)
     return probe
+
+
+def _unusable(passed: Finding, message: str) -> Finding:
+    return passed._replace(verdict="unusable", speedup=None, message=message)
 
 
 def _failed(passed: Finding, m: int, outcome: Outcome) -> Finding:

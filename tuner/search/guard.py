@@ -46,9 +46,8 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
 
     An M is passed over if torch would be slower there, even at its best rate so far, than the config was above it.
     """
-    config, baseline_us = outcome.config, outcome.baseline_us or 0
-    probes = [Probe(top.m, outcome, outcome._replace(config=TorchConfig(), time_us=baseline_us))]
-    us_per_token = baseline_us / top.m
+    config, probes = outcome.config, [Probe(top.m, outcome, outcome.for_torch())]
+    us_per_token = (outcome.baseline_us or 0) / top.m
     for m in sorted({*spaced(_STEPS, bucket, top.m), bucket.m_min} - {top.m}, reverse=True):
         problem, above_us = top._replace(m=m), probes[-1].outcome.time_us
         safe = m > bucket.m_min and above_us is not None and above_us < m * us_per_token
