@@ -2,9 +2,10 @@
 
 import os
 import time
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tuning_tables import Config, DeviceLimits, GemmDispatchError, InputError, Op, Problem, Row, TorchConfig, parse_op
@@ -14,6 +15,7 @@ from .backends import Call, get_backend
 from .control import resolve_device
 from .conversion import kernels as conversions
 from .cuda import driver
+from .cuda.nvrtc import Program
 from .library import Library
 from .logs import warn_once
 
@@ -71,11 +73,9 @@ def warmup(
     calls = [(row.config, _call(row, (layers or {}).get(row.key[:3], fp16_out))) for row in rows]
     jobs = _distinct((config, call, index.limits) for config, call in calls if index.limits)
     compiled = sum(not get_backend(job[0].backend).is_built(*job) for job in jobs)
-    failures = _build(jobs, place if isinstance(place, int) else None)
-    if index.limits and not failures:
-        failures = _build_conversions(
-            {call[1].op for call in calls}, any(call[1].half_out for call in calls), index.limits
-        )
+    ops_used, half = {call.op for _, call in calls}, any(call.half_out for _, call in calls)
+    small = _conversions(ops_used, half, index.limits) if index.limits else []
+    failures = _run([*_builds(jobs, place if isinstance(place, int) else None), *(each.build for each in small)])
     return Warmed(index.device, len(jobs), compiled, failures, time.monotonic() - start)
 
 
@@ -91,17 +91,13 @@ def build_for_problems(
         if row := library.index(card).lookup(m, n, k, op, batch_invariant).row:
             calls = (Call.dense(Problem(op, m, n, k), half_out=half) for half in {False, op.is_fp8})
             jobs += [(row.config, call, driver.card(card).limits) for call in calls]
-    _build(_distinct(jobs), None)
+    _run(_builds(_distinct(jobs), None))
 
 
-def _build_conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> tuple[str, ...]:
+def _conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> list[Program]:
     """The small kernels that the layers of these ops run beside their products."""
-    try:
-        for mode in {mode for op in ops for mode in conversions.modes_of(op) if mode.runs_on(limits.arch)}:
-            conversions.program(mode, half and mode < conversions.Mode.FROM_MXFP8, limits.arch).build()
-    except GemmDispatchError as error:
-        return (str(error),)
-    return ()
+    modes = {mode for op in ops for mode in conversions.modes_of(op) if mode.runs_on(limits.arch)}
+    return [conversions.program(mode, half and mode < conversions.Mode.FROM_MXFP8, limits.arch) for mode in modes]
 
 
 def _call(row: Row, fp16_out: bool) -> Call:
@@ -117,16 +113,27 @@ def _distinct(jobs: Iterable[_Job]) -> list[_Job]:
     return list(found.values())
 
 
-def _build(jobs: Sequence[_Job], card: int | None) -> tuple[str, ...]:
-    def build(job: _Job) -> str | None:
+def _builds(jobs: Sequence[_Job], card: int | None) -> list[Callable[[], None]]:
+    """Large M first: those kernels take longest, and would leave the other cores idle at the end."""
+
+    def build(job: _Job) -> None:
+        binary = get_backend(job[0].backend).build(*job)
+        if binary and card is not None:
+            driver.load_function(binary.image, binary.entry, card)
+
+    return [partial(build, job) for job in sorted(jobs, key=lambda job: -job[1].m)]
+
+
+def _run(builds: Sequence[Callable[[], object]]) -> tuple[str, ...]:
+    """The messages of those that fail."""
+
+    def attempt(build: Callable[[], object]) -> str | None:
         try:
-            binary = get_backend(job[0].backend).build(*job)
-            if binary and card is not None:
-                driver.load_function(binary.image, binary.entry, card)
+            build()
         except GemmDispatchError as error:
             warn_once(f"a kernel cannot be used, so its calls fall back: {error}")
             return str(error)
         return None
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # the compilers let go of the interpreter
-        return tuple(filter(None, pool.map(build, jobs)))
+        return tuple(filter(None, pool.map(attempt, builds)))

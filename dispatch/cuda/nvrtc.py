@@ -28,6 +28,15 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
+def _release_options() -> list[str]:
+    """Threads take turns to parse the built-in headers, so the unused ones are left out.
+
+    A hit in NVRTC's own cache comes with no log, and so would hide a spill.
+    """
+    release = tuple(map(int, version().split(".")))
+    return [option for option, since in (("--minimal", (12, 4)), ("--no-cache", (12, 9))) if release >= since]
+
+
 @dataclass(frozen=True)
 class Program:
     """All that goes into one kernel. Macros are numbers, so no outside text can reach the compiler."""
@@ -42,7 +51,7 @@ class Program:
     @property
     def options(self) -> list[str]:
         macros = (f"-D{name}={int(value)}" for name, value in self.macros.items())
-        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v", *macros]
+        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v", *_release_options(), *macros]
 
     @property
     def key(self) -> str:

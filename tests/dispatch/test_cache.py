@@ -63,6 +63,20 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
     assert len(caplog.records) == 1
 
 
+@pytest.mark.gpu
+def test_a_kernel_built_again_still_has_the_compilers_report():
+    program = Program(SOURCE, "fill", "sm_89", {"VALUE": 1}, {})
+    first = program.build()
+    (cache.kernel_folder() / f"{program.key}.bin").unlink()
+    assert program.build().registers == first.registers > 0
+
+
+@pytest.mark.parametrize(("release", "expected"), [("12.8", False), ("12.9", True), ("12.10", True), ("13.0", True)])
+def test_the_compilers_own_cache_is_off_where_it_has_one(monkeypatch, release, expected):
+    monkeypatch.setattr("dispatch.cuda.nvrtc.version", lambda: release)
+    assert ("--no-cache" in Program(SOURCE, "fill", "sm_89", {}, {}).options) == expected
+
+
 def test_a_compiler_error_is_ours():
     with pytest.raises(BuildError, match="VALUE"):
         Program(SOURCE, "fill", "sm_89", {}, {}).build()
