@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuning_tables import Op
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
 
-_BLOCK_PADDING = 4
-"""cuBLASLt wants M, and the number of K blocks in a row of weight scales, to be multiples of this."""
+from .block_scales import spread_blocks, spread_groups
 
 
 def needs_adapting(op: str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> bool:
@@ -59,7 +58,7 @@ def _block_product(
 ) -> Tensor:
     """Torch takes one layout of scales, and only some sizes. What already suits it is not copied."""
     m, k = a.shape
-    rows, blocks = -m % _BLOCK_PADDING, -scale_a.shape[1] % _BLOCK_PADDING
+    rows, blocks = -m % SCALE_PADDING, -scale_a.shape[1] % SCALE_PADDING
     columns = (scale_a.shape[1] + blocks) * SCALE_BLOCK - k if blocks else 0
     if rows or blocks:
         a = functional.pad(a.view(torch.uint8), (0, columns, 0, rows)).view(a.dtype)
@@ -79,9 +78,7 @@ def reference_scaled_mm(
     """The product in plain fp32, on any device."""
     with torch.autocast(a.device.type, enabled=False):
         if op == Op.FP8_BLOCK:
-            k, n = b.shape
-            scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0)[:k].repeat_interleave(SCALE_BLOCK, 1)[:, :n]
-            result = (a.float() * scale_a.repeat_interleave(SCALE_BLOCK, 1)[:, :k]) @ (b.float() * scale_b)
+            result = (a.float() * spread_groups(scale_a, a)) @ (b.float() * spread_blocks(scale_b, b))
         else:
             result = (a.float() @ b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     return result if bias is None else result + bias

@@ -8,6 +8,8 @@ from .errors import InputError
 MAX_DIMENSION = 2**31 - 1
 SCALE_BLOCK = 128
 """`fp8_block` has a scale for each 1 x 128 activations and each 128 x 128 weights."""
+SCALE_PADDING = 4
+"""Each run of block scales is padded to a multiple of this many, as cuBLASLt and bulk copies want."""
 MX_BLOCK = 32
 """The MX ops have a scale for each 32 weights of a row."""
 

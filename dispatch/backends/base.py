@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
+from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING
 
 from ..cuda.cache import Binary
 
@@ -43,9 +44,9 @@ class Call(NamedTuple):
         """The call for contiguous operands, with the scales that the op is named for."""
         op, m, n, k = problem
         if op is Op.FP8_BLOCK:  # the layouts that torch asks for, with M padded as torch and our layer pad it
-            return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // 128), bias, m + -m % 4, 1)
+            return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // SCALE_BLOCK), bias, m + -m % SCALE_PADDING, 1)
         if op.is_mx:
-            return cls(op, m, n, k, k, k, n, scale_w_step=k // 32, bias=bias)
+            return cls(op, m, n, k, k, k, n, scale_w_step=k // MX_BLOCK, bias=bias)
         step = int(op.is_rowwise)
         return cls(op, m, n, k, k, k, n, half_out or op is Op.FP16, step, step, bias)
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
 
+from ..block_scales import spread_blocks, spread_groups
 from ..forms import FP8, HALF_OPS
 from ..observers import may_convert
 from .kernels import Mode, conversion
@@ -32,7 +33,7 @@ def quantize_activations(
             out = x.new_empty((m, k), dtype=FP8)
             if scale is None:
                 shape = (m, -(-k // SCALE_BLOCK) if groups else 1)
-                scale = x.new_empty_strided(shape, (1, m + -m % 4 if groups else 1), dtype=torch.float32)
+                scale = x.new_empty_strided(shape, (1, m + -m % SCALE_PADDING if groups else 1), dtype=torch.float32)
             stream = torch._C._cuda_getCurrentRawStream(index)
             launch(x.data_ptr(), out.data_ptr(), scale.data_ptr(), stream)
             return out, scale, True
@@ -44,7 +45,7 @@ def quantize_reference(x: Tensor, scale: Tensor | None = None, *, groups: bool =
     if scale is None and groups:
         padded = functional.pad(wide, (0, -k % SCALE_BLOCK))
         scale = _scale_for(padded.unflatten(1, (-(-k // SCALE_BLOCK), SCALE_BLOCK)).abs().amax(2))
-        return _rounded(wide, scale.repeat_interleave(SCALE_BLOCK, 1)[:, :k]), scale
+        return _rounded(wide, spread_groups(scale, x)), scale
     scale = _scale_for(wide.abs().amax(1, keepdim=True)) if scale is None else scale
     return _rounded(wide, scale), scale
 
@@ -59,10 +60,7 @@ def quantize_weight(weight: Tensor, *, blocks: bool = False) -> tuple[Tensor, Te
 
 def dequantize_weight(weight: Tensor, scales: Tensor, blocks: bool) -> Tensor:
     """In fp32."""
-    if blocks:
-        n, k = weight.shape
-        scales = scales.repeat_interleave(SCALE_BLOCK, 0)[:n].repeat_interleave(SCALE_BLOCK, 1)[:, :k]
-    return weight.float() * scales
+    return weight.float() * (spread_blocks(scales, weight) if blocks else scales)
 
 
 def _quantize_rows(weight: Tensor, blocks: bool) -> tuple[Tensor, Tensor]:
@@ -72,9 +70,7 @@ def _quantize_rows(weight: Tensor, blocks: bool) -> tuple[Tensor, Tensor]:
     padded = functional.pad(weight.float().abs(), (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
     peaks = padded.unflatten(1, (-1, SCALE_BLOCK)).unflatten(0, (-1, SCALE_BLOCK)).amax((1, 3))
     scale = _scale_for(peaks)
-    return _rounded(
-        weight.float(), scale.repeat_interleave(SCALE_BLOCK, 0)[:n].repeat_interleave(SCALE_BLOCK, 1)[:, :k]
-    ), scale
+    return _rounded(weight.float(), spread_blocks(scale, weight)), scale
 
 
 def _scale_for(peaks: Tensor) -> Tensor:

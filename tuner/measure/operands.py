@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from dispatch import mx
+from dispatch.backends import Call
 from dispatch.fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import FP8_OPS, SCALE_BLOCK
@@ -91,7 +92,8 @@ class Operands:
         scale_a: torch.Tensor | None = None
         scale_w: torch.Tensor | None = None
         if op is Op.FP8_BLOCK:
-            scale_a = torch.empty(self._k_blocks, m + -m % 4, device=self._device).t()[:m].copy_(self._scale_a[:m])
+            padded = Call.dense(problem).scale_a_k_step
+            scale_a = torch.empty(self._k_blocks, padded, device=self._device).t()[:m].copy_(self._scale_a[:m])
             scale_w = self._scale_w.t()
         elif op.is_rowwise:
             scale_a, scale_w = self._scale_a[:m], self._scale_w.view(1, -1)
