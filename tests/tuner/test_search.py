@@ -106,21 +106,35 @@ def test_the_low_end_goes_to_torch_where_it_loses(referee):
     assert [(span.bucket, span.outcome.config.backend) for span in spans] == [((1, 3), "torch"), ((4, 8), "sm90")]
 
 
-def test_an_m_that_suits_torch_inside_a_row_goes_to_torch(referee):
-    def torch_us(problem):
-        return (
-            1.02 * min(true_us(problem._replace(m=640), each.config) for each in pool) * (1 - 0.3 * (problem.m == 560))
-        )
+def bucket_with_dips(referee, dips, status=lambda *_: Status.OK):
+    """Torch is 2% slower than the best config, except at these M."""
+    top = Problem(WEIGHT[0], 640, *WEIGHT[1:])
+    best_us = min(true_us(top, each.config) for each in SM90.pool(SyntheticMeasurer(), top))
+    measurer = SyntheticMeasurer(lambda problem: best_us * (0.7 if problem.m in dips else 1.02), status)
+    return tune_bucket(referee(measurer), WEIGHT, Bucket(513, 640), 40)
 
-    pool = SM90.pool(SyntheticMeasurer(), Problem(WEIGHT[0], 640, *WEIGHT[1:]))
-    spans = tune_bucket(referee(SyntheticMeasurer(torch_us)), WEIGHT, Bucket(513, 640), 40)
-    assert [span.bucket for span in spans if span.outcome.config == TorchConfig()] == [(545, 575)]
+
+@pytest.mark.parametrize(
+    ("dips", "expected"),
+    [({560}, [(560, 574)]), (range(545, 560), [(545, 559)]), (range(625, 640), [(625, 639)])],
+)
+def test_an_m_that_suits_torch_inside_a_row_goes_to_torch_be_it_round_or_not(referee, dips, expected):
+    spans = bucket_with_dips(referee, dips)
+    assert [span.bucket for span in spans if span.outcome.config == TorchConfig()] == expected
+    assert {span.outcome.rounds for span in spans} == {20}
+
+
+def test_a_config_that_is_wrong_once_gets_no_second_try_at_that_m(referee):
+    faults = iter([Status.WRONG])
+    spans = bucket_with_dips(referee, (), lambda problem, _: next(faults, Status.OK) if problem.m == 639 else Status.OK)
+    assert [(span.m, span.outcome.rounds) for span in spans if span.outcome.config == TorchConfig()] == [(639, 20)]
 
 
 def test_a_wide_margin_needs_few_probes(referee):
     measurer = SyntheticMeasurer(lambda problem: 100 * problem.m)
     spans = tune_bucket(referee(measurer), WEIGHT, Bucket(513, 1024), 12)
-    assert {problem.m for problem, _, rounds in measurer.raced if rounds == 6} == {span.bucket.m_min for span in spans}
+    probed = {problem.m for problem, _, rounds in measurer.raced if rounds == 6}
+    assert probed == {m for span in spans for m in (span.bucket.m_min, span.m - 1)}
 
 
 def test_batch_invariant_rows_sum_alike_even_where_torch_is_faster(referee):

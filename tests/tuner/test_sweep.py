@@ -15,7 +15,7 @@ from tuner.measure import Status
 from tuner.measure.measurer import CardLostError
 from tuner.measure.replay import RECORDINGS, ReplayMeasurer
 from tuner.measure.trials import read_trials, trials_dir
-from tuner.search.contest import Experience
+from tuner.search.contest import Experience, kernel_of
 from tuner.search.scope import Scope
 from tuner.search.studies import studies_lock
 from tuner.sweep.budget import Budget, parse_duration
@@ -30,6 +30,7 @@ from tuning_tables import (
     InputError,
     Op,
     Problem,
+    TorchConfig,
     find_table,
     merge_table,
     read_table,
@@ -52,6 +53,29 @@ def swept(*measurers, seconds=None, ms=(8, 16, 64), **settings):
     campaign = Campaign(plan_jobs(SHAPES, ms), Venue(measurers), settings, user_tables_dir())
     campaign.run(seconds)
     return campaign
+
+
+def test_a_later_sweep_prefers_the_kernels_of_the_rows_that_stay():
+    class Even(SyntheticMeasurer):
+        def _outcome(self, problem, config, rounds):
+            return super()._outcome(problem, config, rounds)._replace(time_us=1, baseline_us=1 + (config != torch))
+
+    def kernels(rows):
+        return {kernel_of(each.config, problem, ENVIRONMENT.limits) for each in rows}
+
+    torch, problem = TorchConfig(), Problem(Op.FP8_ROW, 8, 1024, 4096)
+    shapes, settings = [Shape(Op.FP8_ROW, 1024, 4096, 8)], Settings("mine", Scope(("sm90",)), fresh=True)
+
+    def winners(measurer):
+        campaign = Campaign(plan_jobs(shapes), Venue([measurer]), settings, user_tables_dir())
+        campaign.run(None)
+        return kernels(campaign.table.rows)
+
+    usual = winners(first := Even())
+    tried = (row(1, 8, 512, 4096, config=config) for at, config, _ in first.raced if at == problem and config != torch)
+    staying = next(each for each in tried if not kernels([each]) <= usual)
+    merge_table(table(staying), user_tables_dir())
+    assert winners(Even()) == kernels([staying])
 
 
 def hear_ctrl_c():

@@ -61,12 +61,14 @@ def test_a_loss_inside_a_rows_range_is_found(cli, card, tmp_path):
     assert (status, json.loads(out)["rows"][0]["message"][:8]) == (1, "at M=208")
 
 
-def test_renewed_rows_are_not_stale(cli, tmp_path):
-    path = write_table(table(row(1, 8, versions={"driver": "0"}), row(9, 64, config=TorchConfig())), tmp_path)
-    assert json.loads(cli("verify", path, "--renew", "--json").out)["renewed"] == {str(path): 1}
-    renewed, kept = read_table(path).rows
-    assert (renewed.bucket, renewed.config, renewed.origin.changes(ENVIRONMENT.versions)) == ((1, 8), sm90(), ())
-    assert kept == row(9, 64, config=TorchConfig())
+def test_renewed_rows_are_not_stale_and_have_times_by_the_protocol(cli, card, tmp_path):
+    old = row(1, 8, versions={"driver": "0"}), row(9, 64, config=TorchConfig(), versions={"driver": "0"})
+    path = write_table(table(*old), tmp_path)
+    assert json.loads(cli("verify", path, "--renew", "--json").out)["renewed"] == {str(path): 2}
+    rows = read_table(path).rows
+    assert [(each.bucket, each.config) for each in rows] == [(each.bucket, each.config) for each in old]
+    assert [(each.origin.changes(ENVIRONMENT.versions), each.baseline_us) for each in rows] == [((), 1e9)] * 2
+    assert {(8, 20), (64, 20)} <= {(problem.m, rounds) for problem, _, rounds in card.raced}
 
 
 @pytest.mark.parametrize("weight", [(1024, 4096), (-1, -1)])

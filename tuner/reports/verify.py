@@ -1,15 +1,16 @@
 """Checking a table's rows on this card."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from tuning_tables import Bucket, Entry, Index, Match, Problem, Row, TorchConfig, illegal_reason
+from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, TorchConfig, illegal_reason
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
 from ..search.bucket import top_m
-from ..search.guard import Probe, Span, guarded_spans, probe_down
+from ..search.guard import Span, guarded_spans, probe_down
 from .bench_cases import LOSS
 
 _REPEATS = 3
@@ -49,15 +50,17 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
     return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].m))
 
 
-def verify_rows(cases: Sequence[tuple[Match, Problem]], measurer: Measurer) -> Iterator[Finding]:
+def verify_rows(cases: Sequence[tuple[Match, Problem]], measurer: Measurer, time_torch: bool) -> Iterator[Finding]:
+    """`torch` rows pass as they are, unless their times are wanted."""
     limits = measurer.environment.limits
     reasons = [illegal_reason(match.row.config, problem.op, limits, *problem[2:]) for match, problem in cases]
     for (match, problem), reason in zip(cases, reasons, strict=True):
         measurer.expect(problem, [] if reason else [match.row.config])
     for (match, problem), reason in zip(cases, reasons, strict=True):
         passed = Finding(*match, problem, "ok", 1.0)
+        skipped = isinstance(match.row.config, TorchConfig) and not time_torch
         try:
-            yield _unusable(passed, reason) if reason else _check(passed, measurer)
+            yield _unusable(passed, reason) if reason else passed if skipped else _check(passed, measurer)
         except MeasureError as error:
             yield _unusable(passed, str(error))
 
@@ -65,29 +68,28 @@ def verify_rows(cases: Sequence[tuple[Match, Problem]], measurer: Measurer) -> I
 def _check(passed: Finding, measurer: Measurer) -> Finding:
     """A batch-invariant row may lose, since torch is no choice there."""
     row, _, problem = passed[:3]
-    if isinstance(row.config, TorchConfig):
-        return passed
-    (top,) = measurer.race(problem, [row.config], FINAL_ROUNDS)
+    raced = not (row.batch_invariant or isinstance(row.config, TorchConfig))
+    race = partial(_race_again_if_lost, measurer) if raced else measurer.race
+    (top,) = race(problem, [row.config], FINAL_ROUNDS)
     if top.status is not Status.OK:
         return _failed(passed, problem.m, top)
-    spans, probes = [Span(row.bucket, top, problem.m)], []
-    if not row.batch_invariant:
+    spans = [Span(row.bucket, top, problem.m)]
+    if raced:
         reach = Bucket(problem.m, problem.m) if row.is_wildcard else row.bucket
-        for probe in probe_down(measurer, measurer.race, reach, problem, top):
-            probes.append(_repeated(probe, problem, measurer))
-            if probes[-1].outcome.speedup < LOSS:
-                return _failed(passed, probe.m, probes[-1].outcome)
+        probes = probe_down(measurer, race, reach, problem, top)
+        if lost := next((probe for probe in probes if probe.outcome.speedup < LOSS), None):
+            return _failed(passed, lost.m, lost.outcome)
         spans = guarded_spans(reach, probes)
     return passed._replace(speedup=top.speedup, spans=() if row.is_wildcard else spans)
 
 
-def _repeated(probe: Probe, top: Problem, measurer: Measurer) -> Probe:
-    """A loss counts only if it repeats."""
+def _race_again_if_lost(measurer: Measurer, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
+    """A loss of the first config counts only if it repeats."""
+    outcomes = measurer.race(problem, configs, rounds)
     for _ in range(_REPEATS - 1):
-        if probe.outcome.status is Status.OK and probe.outcome.speedup < LOSS:
-            (outcome,) = measurer.race(top._replace(m=probe.m), [probe.outcome.config], FINAL_ROUNDS)
-            probe = probe._replace(outcome=outcome)
-    return probe
+        if outcomes[0].status is Status.OK and outcomes[0].speedup < LOSS:
+            outcomes = measurer.race(problem, configs, FINAL_ROUNDS)
+    return outcomes
 
 
 def _unusable(passed: Finding, message: str) -> Finding:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dispatch.backends import SPACE_SIZE, Call, get_backend
-from tuning_tables import Config, Problem, TorchConfig
+from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
@@ -128,9 +128,14 @@ class Referee:
         return max(allowed, key=merit)
 
     def _kernel(self, config: Config, problem: Problem) -> Hashable:
-        if isinstance(config, TorchConfig):
-            return None
-        return get_backend(config.backend).build_key(config, Call.dense(problem), self.measurer.environment.limits)
+        return kernel_of(config, problem, self.measurer.environment.limits)
+
+
+def kernel_of(config: Config, problem: Problem, limits: DeviceLimits) -> Hashable:
+    """Equal for configs that share a binary."""
+    if isinstance(config, TorchConfig):
+        return None
+    return get_backend(config.backend).build_key(config, Call.dense(problem), limits)
 
 
 def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:

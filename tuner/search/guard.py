@@ -1,6 +1,7 @@
 """Racing a row's config against torch down its whole range of M, and giving torch the parts where it loses.
 
-Torch's time does not fall smoothly with M: its library changes tile, and some M suit a tile exactly.
+Torch's time does not fall smoothly with M. Some M suit one of its tiles exactly, and its library often gives a
+round M another kernel than the M just below, which may be much faster or much slower.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ Race = Callable[[Problem, Sequence[Config], int], list[Outcome]]
 
 _ROUNDS = 6
 _STEPS = ((8, 1), (1024, 16), (2048, 32), (4096, 64), (8192, 128), (16384, 256))
-"""Up to each M, the spacing of the values that may be probed."""
+"""Up to each M, the spacing of the round values that may be probed, each with the M just below it."""
 _CLEAR_WIN = 1.015
 """Beside a loss, a smaller gain than this is not worth a row."""
 
@@ -32,6 +33,7 @@ class Probe(NamedTuple):
     m: int
     outcome: Outcome
     torch: Outcome
+    wins: bool
 
 
 def spaced(steps: Sequence[tuple[int, int]], bucket: Bucket, top: int) -> set[int]:
@@ -46,27 +48,35 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
 
     An M is passed over if torch would be slower there, even at its best rate so far, than the config was above it.
     """
-    config, probes = outcome.config, [Probe(top.m, outcome, outcome.for_torch())]
+    config, probes = outcome.config, [Probe(top.m, outcome, outcome.for_torch(), outcome.speedup >= 1)]
     us_per_token = (outcome.baseline_us or 0) / top.m
-    for m in sorted({*spaced(_STEPS, bucket, top.m), bucket.m_min} - {top.m}, reverse=True):
+    rounded, required = spaced(_STEPS, bucket, top.m), {top.m - 1, bucket.m_min}
+    for m in sorted({*rounded, *(each - 1 for each in rounded), *required}, reverse=True):
         problem, above_us = top._replace(m=m), probes[-1].outcome.time_us
-        safe = m > bucket.m_min and above_us is not None and above_us < m * us_per_token
-        if not safe and measurer.knows(problem, config):
-            ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
-            if ours.speedup < 1 and ours.speedup + ours.noise > _CLEAR_WIN:
-                ours, torch = race(problem, [config, TorchConfig()], FINAL_ROUNDS)
-            if torch.status is Status.OK and torch.time_us:
-                probes.append(Probe(m, ours, torch))
-                us_per_token = min(us_per_token, torch.time_us / m)
+        safe = m not in required and above_us is not None and above_us < m * us_per_token
+        if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
+            probe = _probe(race, problem, config, probes[-1].wins)
+            if probe.torch.status is Status.OK and probe.torch.time_us:
+                probes.append(probe)
+                us_per_token = min(us_per_token, probe.torch.time_us / m)
     return probes
+
+
+def _probe(race: Race, problem: Problem, config: Config, wins_above: bool) -> Probe:
+    """One that would start a span is raced again by the whole protocol, since a row will keep its times."""
+    needed = 1 if wins_above else _CLEAR_WIN
+    ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
+    if (ours.speedup >= needed) != wins_above and torch.rounds < FINAL_ROUNDS:
+        if ours.status is Status.OK:
+            ours, torch = race(problem, [config, TorchConfig()], FINAL_ROUNDS)
+        else:  # a second try could hide a fault that comes and goes
+            (torch,) = race(problem, [TorchConfig()], FINAL_ROUNDS)
+    return Probe(problem.m, ours, torch, ours.speedup >= needed)
 
 
 def guarded_spans(bucket: Bucket, probes: Sequence[Probe]) -> list[Span]:
     """They cover the bucket, from the top down. The M between a win and a loss go to torch."""
-    wins: list[bool] = []
-    for probe in probes:
-        wins.append(probe.outcome.speedup >= (1 if not wins or wins[-1] else _CLEAR_WIN))
-    runs = [(won, [probe for _, probe in run]) for won, run in groupby(zip(wins, probes, strict=True), lambda x: x[0])]
+    runs = [(won, list(run)) for won, run in groupby(probes, lambda probe: probe.wins)]
     spans, upper = [], bucket.m
     for at, (won, run) in enumerate(runs):
         lower = bucket.m_min if at == len(runs) - 1 else run[-1].m if won else runs[at + 1][1][0].m + 1

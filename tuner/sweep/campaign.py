@@ -2,14 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tuning_tables import InputError, OriginKind, Row, Table
+from tuning_tables import InputError, OriginKind, Problem, Row, Table, standard_bucket
 from tuning_tables.files import user_tables_dir
 from tuning_tables.store import merge_into, preview_merge, table_path
 
+from ..search.contest import kernel_of
 from .job_runner import Finished, Settings
 from .jobs import Job
 from .runner import run_jobs
@@ -74,7 +75,7 @@ class Campaign:
         start = time.monotonic()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            for batch in run_jobs(self.jobs, self.venue.measurers, self.settings, seconds):
+            for batch in run_jobs(self.jobs, self.venue.measurers, self.settings, self._kept_kernels(), seconds):
                 for resumed in (True, False):  # another sweep may have bettered what an earlier one found
                     if rows := [row for each in batch if each.resumed == resumed for row in each.rows]:
                         merge_into(self.path, self._table_of(rows), keep_later=resumed)
@@ -83,6 +84,16 @@ class Campaign:
                     on_finished(finished)
         finally:
             self.seconds = time.monotonic() - start
+
+    def _kept_kernels(self) -> set[Hashable]:
+        """Of the stored rows that this sweep leaves in place."""
+        stored = preview_merge(self.path, self._table_of(())).table
+        swept = {task[:4] for job in self.jobs for task in job}
+        return {
+            kernel_of(row.config, Problem(row.op, row.m_min, row.n, row.k), self.venue.environment.limits)
+            for row in stored.rows
+            if not row.is_wildcard and (row.op, row.n, row.k, standard_bucket(row.m_min)) not in swept
+        }
 
     def _table_of(self, rows: Sequence[Row]) -> Table:
         environment = self.venue.environment

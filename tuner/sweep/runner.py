@@ -27,14 +27,20 @@ _Results = queue.Queue[Finished | BaseException | None]
 
 
 def run_jobs(
-    jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, seconds: float | None = None
+    jobs: Sequence[Job],
+    measurers: Sequence[Measurer],
+    settings: Settings,
+    kernels: set[Hashable],
+    seconds: float | None,
 ) -> Iterator[list[Finished]]:
-    """The tasks as they finish, in batches. The unfinished tasks of a measurer that is lost go to the others."""
+    """The tasks as they finish, in batches. The unfinished tasks of a measurer that is lost go to the others.
+
+    `kernels` are those that the table has, and the winners' are added.
+    """
     if seconds is None and len(measurers) > 1:  # short jobs last, so that the cards finish together
         jobs = sorted(jobs, key=lambda job: -sum(task.top.flops for task in job))
     lanes = max(1, min(_LANES, len(jobs) // len(measurers)))
     budget = Budget(seconds, sum(map(len, jobs)), lanes * len(measurers))
-    kernels: set[Hashable] = set()
     board = Board([Assignment(deque(job), Experience(kernels=kernels)) for job in jobs], measurers)
     results: _Results = queue.Queue()
 

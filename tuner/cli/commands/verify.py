@@ -47,7 +47,7 @@ def command(
         for line in venue.notes:
             note(line)
         with progress("Checking", len(cases)) as advance:
-            for finding in verify_rows(cases, venue.measurers[0]):
+            for finding in verify_rows(cases, venue.measurers[0], time_torch=renew):
                 findings.append(finding)
                 advance()
     renewed = {str(path): count for path, count in renew_rows(findings, venue.environment).items()} if renew else {}
