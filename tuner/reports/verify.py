@@ -50,7 +50,9 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
     return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].m))
 
 
-def verify_rows(cases: Sequence[tuple[Match, Problem]], measurer: Measurer, time_torch: bool) -> Iterator[Finding]:
+def verify_rows(
+    cases: Sequence[tuple[Match, Problem]], measurer: Measurer, *, time_torch: bool = False
+) -> Iterator[Finding]:
     """`torch` rows pass as they are, unless their times are wanted."""
     limits = measurer.environment.limits
     reasons = [illegal_reason(match.row.config, problem.op, limits, *problem[2:]) for match, problem in cases]
