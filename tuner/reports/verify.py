@@ -60,11 +60,15 @@ def verify_rows(
         measurer.expect(problem, [] if reason else [match.row.config])
     for (match, problem), reason in zip(cases, reasons, strict=True):
         passed = Finding(*match, problem, "ok", 1.0)
-        skipped = isinstance(match.row.config, TorchConfig) and not time_torch
-        try:
-            yield _unusable(passed, reason) if reason else passed if skipped else _check(passed, measurer)
-        except MeasureError as error:
-            yield _unusable(passed, str(error))
+        if reason:
+            yield _unusable(passed, reason)
+        elif isinstance(match.row.config, TorchConfig) and not time_torch:
+            yield passed
+        else:
+            try:
+                yield _check(passed, measurer)
+            except MeasureError as error:
+                yield _unusable(passed, str(error))
 
 
 def _check(passed: Finding, measurer: Measurer) -> Finding:
@@ -78,9 +82,11 @@ def _check(passed: Finding, measurer: Measurer) -> Finding:
     spans = [Span(row.bucket, top, problem.m)]
     if raced:
         reach = Bucket(problem.m, problem.m) if row.is_wildcard else row.bucket
-        probes = probe_down(measurer, race, reach, problem, top)
-        if lost := next((probe for probe in probes if probe.outcome.speedup < LOSS), None):
-            return _failed(passed, lost.m, lost.outcome)
+        probes = []
+        for probe in probe_down(measurer, race, reach, problem, top):
+            if probe.outcome.speedup < LOSS:
+                return _failed(passed, probe.m, probe.outcome)
+            probes.append(probe)
         spans = guarded_spans(reach, probes)
     return passed._replace(speedup=top.speedup, spans=() if row.is_wildcard else spans)
 

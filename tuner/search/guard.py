@@ -4,7 +4,7 @@ Torch's time does not fall smoothly with M. Some M suit one of its tiles exactly
 round M another kernel than the M just below, which may be much faster or much slower.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -43,23 +43,23 @@ def spaced(steps: Sequence[tuple[int, int]], bucket: Bucket, top: int) -> set[in
     return {m for m in every if bucket.m_min <= m < top}
 
 
-def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> list[Probe]:
+def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> Iterator[Probe]:
     """From `top`, where the config had this outcome, to the bucket's low end.
 
     An M is passed over if torch would be slower there, even at its best rate so far, than the config was above it.
     """
-    config, probes = outcome.config, [Probe(top.m, outcome, outcome.for_torch(), outcome.speedup >= 1)]
+    config, above = outcome.config, Probe(top.m, outcome, outcome.for_torch(), outcome.speedup >= 1)
+    yield above
     us_per_token = (outcome.baseline_us or 0) / top.m
     rounded, required = spaced(_STEPS, bucket, top.m), {top.m - 1, bucket.m_min}
     for m in sorted({*rounded, *(each - 1 for each in rounded), *required}, reverse=True):
-        problem, above_us = top._replace(m=m), probes[-1].outcome.time_us
+        problem, above_us = top._replace(m=m), above.outcome.time_us
         safe = m not in required and above_us is not None and above_us < m * us_per_token
         if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
-            probe = _probe(race, problem, config, probes[-1].wins)
+            probe = _probe(race, problem, config, above.wins)
             if probe.torch.status is Status.OK and probe.torch.time_us:
-                probes.append(probe)
-                us_per_token = min(us_per_token, probe.torch.time_us / m)
-    return probes
+                above, us_per_token = probe, min(us_per_token, probe.torch.time_us / m)
+                yield probe
 
 
 def _probe(race: Race, problem: Problem, config: Config, wins_above: bool) -> Probe:
@@ -74,7 +74,7 @@ def _probe(race: Race, problem: Problem, config: Config, wins_above: bool) -> Pr
     return Probe(problem.m, ours, torch, ours.speedup >= needed)
 
 
-def guarded_spans(bucket: Bucket, probes: Sequence[Probe]) -> list[Span]:
+def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:
     """They cover the bucket, from the top down. The M between a win and a loss go to torch."""
     runs = [(won, list(run)) for won, run in groupby(probes, lambda probe: probe.wins)]
     spans, upper = [], bucket.m

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from tuning_tables import InputError, OriginKind, Problem, Row, Table, standard_bucket
@@ -48,8 +49,7 @@ class Campaign:
         nearest = next(folder for folder in self.path.absolute().parents if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{self.path} cannot be written: {nearest} is not a folder that you may write to")
-        stored = preview_merge(self.path, self._table_of(())).table
-        if stored.opt_in and not (self.file or self.venue.emulated):
+        if self._stored.opt_in and not (self.file or self.venue.emulated):
             raise InputError(
                 f"{self.path} is opt-in, so new rows in it would not serve; choose another --out or --name"
             )
@@ -57,7 +57,7 @@ class Campaign:
             return
         if self.folder.resolve() == user_tables_dir().resolve():
             raise InputError(f"replayed rows stay out of {self.folder}, which dispatch reads; choose another --out")
-        if any(row.origin.kind is not OriginKind.REPLAYED for row in stored.rows):
+        if any(row.origin.kind is not OriginKind.REPLAYED for row in self._stored.rows):
             raise InputError(f"replayed rows would replace real ones in {self.path}; choose another --out or --name")
         recording = self.venue.measurers[0]
         if unknown := [task.top for job in self.jobs for task in job if not recording.knows(task.top)]:
@@ -85,13 +85,17 @@ class Campaign:
         finally:
             self.seconds = time.monotonic() - start
 
+    @cached_property
+    def _stored(self) -> Table:
+        """The table on disk before this sweep."""
+        return preview_merge(self.path, self._table_of(())).table
+
     def _kept_kernels(self) -> set[Hashable]:
         """Of the stored rows that this sweep leaves in place."""
-        stored = preview_merge(self.path, self._table_of(())).table
         swept = {task[:4] for job in self.jobs for task in job}
         return {
             kernel_of(row.config, Problem(row.op, row.m_min, row.n, row.k), self.venue.environment.limits)
-            for row in stored.rows
+            for row in self._stored.rows
             if not row.is_wildcard and (row.op, row.n, row.k, standard_bucket(row.m_min)) not in swept
         }
 
