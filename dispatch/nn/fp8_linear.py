@@ -23,7 +23,7 @@ class Fp8Linear(QuantizedLinear):
 
     `scaling` says what shares a weight scale. Each token gets a scale of its own (with "block", each 128 of its
     elements), unless there is an `input_scale`. Loading a checkpoint sets both from the tensors that it holds:
-    `weight_scale` or `weight_scale_inv`, and `input_scale`.
+    `weight_scale` or `weight_scale_inv`, and `input_scale` or `activation_scale`.
     """
 
     input_scale: Tensor | None
@@ -84,7 +84,10 @@ class Fp8Linear(QuantizedLinear):
 
     def dequantized(self) -> Tensor:
         """The weight in fp32."""
-        return dequantize_weight(self.weight, self.scales, self.scaling == "block")
+        return self.dequantize_state(dict(self.named_buffers()))
+
+    def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
+        return dequantize_weight(buffers["weight"], buffers[_scale_name(self.scaling)], self.scaling == "block")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, op={self.op}"
@@ -103,36 +106,56 @@ class Fp8Linear(QuantizedLinear):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """`load_state_dict` hands each module a copy of the state, so it may be changed here."""
-        errors: list[str] = rest[-1]
-        weight = state.get(f"{prefix}weight")
-        if weight is not None and weight.dtype != FP8:
-            errors.append(
+        try:
+            self._adopt_form(state, prefix)
+        except InputError as error:
+            rest[-1].append(str(error))
+        else:
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    def _adopt_form(self, state: dict[str, Any], prefix: str) -> None:
+        """Take the checkpoint's scaling, and give its scales our names, shapes and type."""
+        if (weight := state.get(f"{prefix}weight")) is not None and weight.dtype != FP8:
+            raise InputError(
                 f"{prefix}weight is {weight.dtype}, not float8_e4m3fn; quantise it with Fp8Linear.from_linear"
             )
-            return
-        if key := next(
-            (prefix + name for name in ("weight_scale_inv", "weight_scale") if prefix + name in state), None
-        ):
-            scales = state.pop(key)
-            forms: dict[Scaling, bool] = {
-                "block": scales.shape == self._scale_shapes["block"] and (key.endswith("_inv") or scales.numel() > 1),
-                "tensor": scales.numel() == 1,
-                "channel": scales.squeeze().shape == (self.out_features,),
-            }
-            if (scaling := next((form for form in forms if forms[form]), None)) is None:
-                errors.append(f"{key} has the shape {tuple(scales.shape)}, which is not per tensor, channel or block")
-                return
-            if scaling != self.scaling:
-                self._use(scaling)
-            state[prefix + _scale_name(scaling)] = scales.float().reshape(self._scale_shapes[scaling])
-        if (static := state.get(f"{prefix}input_scale")) is not None:
-            if static.numel() != 1 or self.scaling == "block":
-                errors.append(f"{prefix}input_scale must be one number, and does not go with block scales")
-                return
-            state[f"{prefix}input_scale"] = static.float().reshape(())
+        key, scales = _pop_scales(state, prefix, "weight_scale_inv", "weight_scale")
+        static_key, static = _pop_scales(state, prefix, "input_scale", "activation_scale")
+        has_static = static is not None or self.input_scale is not None
+        scaling = self.scaling if scales is None else self._scaling_of(key, scales, has_static)
+        if (has_static and scaling == "block") or (static is not None and static.numel() != 1):
+            raise InputError(f"{static_key} must be one number, and does not go with block scales")
+        if scaling != self.scaling:
+            self._use(scaling)
+        if scales is not None:
+            state[prefix + _scale_name(scaling)] = scales.reshape(self._scale_shapes[scaling])
+        if static is not None:
+            state[f"{prefix}input_scale"] = static.reshape(())
             if self.input_scale is None:
                 self.input_scale = torch.ones((), device=self.weight.device, dtype=torch.float32)
-        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _scaling_of(self, key: str, scales: Tensor, has_static: bool) -> Scaling:
+        rows, columns = self._scale_shapes["block"]
+        blocks = scales.shape in ((rows, columns), (rows, 1, columns, 1))  # the second is ModelOpt's
+        if scales.numel() == 1:
+            return "block" if blocks and not has_static and (key.endswith("_inv") or scales.dim() == 4) else "tensor"
+        if blocks:
+            return "block"
+        if scales.squeeze().shape == (self.out_features,):
+            return "channel"
+        raise InputError(f"{key} has the shape {tuple(scales.shape)}, which is not per tensor, channel or block")
+
+
+def _pop_scales(state: dict[str, Any], prefix: str, *names: str) -> tuple[str, Tensor | None]:
+    """The key of whichever name is there, and its values in fp32. Bytes are E8M0 exponents."""
+    key = next((prefix + name for name in names if prefix + name in state), prefix + names[0])
+    if (scales := state.pop(key, None)) is None:
+        return key, None
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    if not scales.is_floating_point():
+        raise InputError(f"{key} is {scales.dtype}; scales are floating point, or E8M0 exponents in uint8")
+    return key, scales.float()
 
 
 def _scale_name(scaling: str) -> str:

@@ -53,6 +53,9 @@ class MxLinear(QuantizedLinear):
     def forward(self, input: Tensor) -> Tensor:
         return _forward(input, self.weight, self.weight_scale, self.bias)
 
+    def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
+        return mx.dequantize(buffers["weight"], buffers["weight_scale"], torch.float32)
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, op={self.op}"
 

@@ -15,6 +15,7 @@ from tuning_tables.ops import MX_BLOCK
 from ..control import lookup
 from ..forms import HALF_OPS, dtype_name
 from ..observers import PLAIN_TYPES
+from .exemptions import exempt_layers, other_products
 from .fp8_linear import Fp8Linear
 from .linear import Linear
 from .mx_linear import MxLinear
@@ -54,7 +55,7 @@ class Coverage(NamedTuple):
 class PatchReport:
     shapes: tuple[Coverage, ...]
     untouched: dict[str, str]
-    """Linear layers that were not swapped, or not quantised, and why."""
+    """Layers that were not swapped, or not quantised, and why."""
 
     @property
     def patched(self) -> int:
@@ -81,20 +82,14 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
     """Make the model's `torch.nn.Linear` layers call the dispatcher, in place, and say what will hit.
 
     Parameters, hooks, tied weights and state-dict keys stay as they are. `quantize` may be "fp8", "fp8_fast",
-    "fp8_block", "mxfp8" or "mxfp4"; it adds a key for each layer's scales, and leaves the output head and tied
-    weights in 16 bits. `skip` holds patterns of layer names to leave alone, such as "*.gate".
+    "fp8_block", "mxfp8" or "mxfp4"; it adds a key for each layer's scales, and leaves the output head, adapters
+    and tied weights as they are. `skip` holds patterns of layer names to leave alone, such as "*.gate".
     """
     if quantize is not None and quantize not in _QUANTIZERS:
         raise InputError(f"quantize must be one of {', '.join(_QUANTIZERS)}, not {quantize!r}")
     patterns = [skip] if isinstance(skip, str) else skip
-    owners = Counter(id(tensor) for module in model.modules() for tensor in module.parameters(recurse=False))
-    head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
-    read_directly = {
-        id(each) for part in model.modules() if isinstance(part, _READ_WEIGHTS) for each in part.children()
-    }
-    # Hugging Face models list the layers whose input they cast to the weight's dtype.
-    wide = {part for module in model.modules() for part in getattr(module, "_keep_in_fp32_modules", None) or ()}
-    untouched = {}
+    exempt = exempt_layers(model) if quantize else {}
+    untouched = dict(other_products(model))
     for name, layer in list(model.named_modules()):
         if not isinstance(layer, torch.nn.Linear):
             continue
@@ -106,14 +101,9 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
             untouched[name] = "left alone: its forward is wrapped, as by device_map"
         else:
             layer.__class__ = Linear
-            if quantize:
-                kept = layer is head or owners[id(layer.weight)] > 1 or id(layer) in read_directly
-                if why := _quantize(layer, quantize, kept or not wide.isdisjoint(name.split("."))):
-                    untouched[name] = f"not quantised: {why}"
+            if quantize and (why := exempt.get(id(layer)) or _quantize(layer, quantize)):
+                untouched[name] = f"not quantised: {why}"
     return PatchReport(tuple(_coverage(model)), untouched)
-
-
-_READ_WEIGHTS = (torch.nn.TransformerEncoderLayer, torch.nn.MultiheadAttention)
 
 
 def products_of(model: Module) -> Iterator[Product]:
@@ -128,11 +118,9 @@ def products_of(model: Module) -> Iterator[Product]:
             )
 
 
-def _quantize(layer: torch.nn.Linear, form: str, kept: bool) -> str | None:
+def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
     """The module itself changes class, so that every reference to it, and its hooks, stay good."""
     multiple, convert = _QUANTIZERS[form]
-    if kept:
-        return "the output head, or a weight that is tied or read directly"
     if layer.in_features % multiple or layer.out_features % 16:
         return f"K is not a multiple of {multiple}, or N of 16"
     if layer.weight.is_meta or layer.weight.dtype.itemsize == 1:

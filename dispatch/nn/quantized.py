@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .saving import adapt_save_pretrained
+
 
 class QuantizedLinear(torch.nn.Module):
     """Its buffers keep their dtypes when a model is cast, as by `model.to(torch.bfloat16)`. Only the bias follows."""
@@ -18,6 +20,15 @@ class QuantizedLinear(torch.nn.Module):
         self.in_features, self.out_features = in_features, out_features
         zeros = torch.zeros(out_features, device=device, dtype=dtype or torch.bfloat16)
         self.register_parameter("bias", torch.nn.Parameter(zeros, requires_grad=False) if bias else None)
+        adapt_save_pretrained(QuantizedLinear)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        adapt_save_pretrained(QuantizedLinear)
+
+    def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
+        """The fp32 weight that these values of the layer's buffers stand for."""
+        raise NotImplementedError
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

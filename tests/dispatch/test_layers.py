@@ -148,11 +148,30 @@ def test_checkpoints_load_in_their_usual_forms(tensors, op):
 
 
 @pytest.mark.parametrize(
+    ("tensors", "op"),
+    [
+        ({"weight_scale_inv": torch.full((2, 2), 119, dtype=torch.uint8)}, "fp8_block"),
+        ({"weight_scale": torch.full((144, 1), 2**-8).to(torch.float8_e8m0fnu)}, "fp8_row"),
+        ({"weight_scale": torch.full((2, 1, 2, 1), 2**-8)}, "fp8_block"),
+        ({"weight_scale_inv": torch.tensor(2**-8), "activation_scale": torch.tensor(0.02)}, "fp8_tensor"),
+    ],
+)
+def test_exponents_and_other_libraries_forms_load_with_their_values(tensors, op):
+    weight, x, layer = torch.randn(144, 256).to(FP8), torch.randn(3, 256).bfloat16(), Fp8Linear(256, 144, bias=False)
+    layer.load_state_dict(tensors | {"weight": weight})
+    assert layer.op == op
+    assert torch.equal(layer.dequantized(), weight.float() / 256)
+    assert error(layer(x), x.float() @ weight.float().T / 256) < 0.04
+
+
+@pytest.mark.parametrize(
     ("state", "cause"),
     [
         ({"weight": torch.ones(32, 16)}, "not float8"),
         ({"weight_scale": torch.ones(3)}, "per tensor"),
         ({"input_scale": torch.ones(2)}, "one number"),
+        ({"activation_scale": torch.ones(2)}, "activation_scale must be one number"),
+        ({"weight_scale": torch.ones(32, 1, dtype=torch.int32)}, "int32"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(state, cause):
