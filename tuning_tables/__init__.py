@@ -5,6 +5,7 @@ from .catalog import Catalog, Entry, find_table, find_tables, load_catalog
 from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig, illegal_reason
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
 from .errors import GemmDispatchError, InputError, TableError
+from .keys import WeightKey
 from .lookup import Decision, Index, Match
 from .ops import Op, Problem, parse_op
 from .rows import Origin, OriginKind, Row
@@ -36,6 +37,7 @@ __all__ = [
     "Table",
     "TableError",
     "TorchConfig",
+    "WeightKey",
     "device_slug",
     "find_table",
     "find_tables",

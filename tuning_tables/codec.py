@@ -15,6 +15,7 @@ from .configs import CONFIG_TYPES, Config, config_from_json
 from .configs.base import Flag
 from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
+from .keys import DIMENSIONS, WeightKey, dims_of
 from .ops import MAX_DIMENSION, Op
 from .rows import Dimension, ForeignRow, Micros, Origin, Row, Text
 from .table import FORMAT, Table, check_name
@@ -177,10 +178,11 @@ class RowReader:
         part = ""
         try:
             fields = _ROW.validate_python(stored)
-            key = (fields["op"], fields["n"], fields["k"], fields.get("batch_invariant", False))
-            if unknown := _unknown(stored):
+            invariant, dims = fields.get("batch_invariant", False), dims_of(stored)
+            key = WeightKey(fields["op"], fields["n"], fields["k"], invariant, dims)
+            if unknown := _unknown(stored, key):
                 _check_kept(stored)
-                return ForeignRow(stored, unknown, key if stored.keys() <= _ROW_FIELDS else None)
+                return ForeignRow(stored, unknown, None if _unknown_fields(stored, key) else key)
             part = "config."
             if (config := self._configs.get(text := json.dumps(fields["config"]))) is None:
                 config = self._configs[text] = config_from_json(fields["config"])
@@ -197,7 +199,9 @@ class RowReader:
         except TableError as error:
             raise TableError(f"row {number}: {error}") from None
         times = fields.get("time_us"), fields.get("baseline_us")
-        return Row(_OPS[key[0]], fields.get("m_min", 1), fields["m"], key[1], key[2], config, *times, origin, key[3])
+        return Row(
+            _OPS[key.op], fields.get("m_min", 1), fields["m"], *key.shape, config, *times, origin, invariant, dims
+        )
 
 
 class _EarlyReader:
@@ -220,7 +224,12 @@ _CONFIG_FIELDS = {backend: {"backend", *kind.model_fields} for backend, kind in 
 _ORIGIN_FIELDS = set(Origin.model_fields)
 
 
-def _unknown(stored: Mapping[str, Any]) -> str | None:
+def _unknown_fields(stored: Mapping[str, Any], key: WeightKey) -> set[str]:
+    """Any of them may be a dimension, so a row that has one has no key here."""
+    return {*(stored.keys() - _ROW_FIELDS - DIMENSIONS.keys()), *key.unknown_dims}
+
+
+def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
     backend = stored["config"].get("backend")
     if not isinstance(backend, str):
         raise TableError("config.backend: the backend's name is required")
@@ -229,7 +238,7 @@ def _unknown(stored: Mapping[str, Any]) -> str | None:
     if backend not in CONFIG_TYPES:
         return f"backend {backend[:60]!r}"
     fields = (
-        stored.keys() - _ROW_FIELDS
+        _unknown_fields(stored, key)
         or stored["config"].keys() - _CONFIG_FIELDS[backend]
         or stored.get("origin", {}).keys() - _ORIGIN_FIELDS
     )

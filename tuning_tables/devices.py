@@ -43,25 +43,43 @@ def _limits(arch: int, sm_count: int, shared_kb: int, l2_mb: int) -> DeviceLimit
 DEFAULT_DEVICE = "h100-sxm"
 """What a command means when it names no device and finds no card."""
 
-KNOWN_LIMITS = {
-    "h100-sxm": _limits(90, 132, 227, 50),
-    "h100-pcie": _limits(90, 114, 227, 50),
-    "h100-nvl": _limits(90, 132, 227, 60),
-    "h200": _limits(90, 132, 227, 60),
-    "l40s": _limits(89, 142, 99, 96),
+
+class _Known(NamedTuple):
+    limits: DeviceLimits
+    peaks: Peaks
+    nearest: str
+    """The device whose rows it borrows first."""
+
+
+_ADA = _limits(89, 142, 99, 96)
+# The first two have sustained rates, and the others those of their data sheets.
+_KNOWN = {
+    "h100-sxm": _Known(_limits(90, 132, 227, 50), Peaks(3.1e6, 800e6), "h800"),
+    "h200": _Known(_limits(90, 132, 227, 60), Peaks(4.3e6, 800e6), "h200-nvl"),
+    "h100-pcie": _Known(_limits(90, 114, 227, 50), Peaks(2.0e6, 756e6), "h100-sxm"),
+    "h100-nvl": _Known(_limits(90, 132, 227, 60), Peaks(3.9e6, 835e6), "h100-sxm"),
+    "h200-nvl": _Known(_limits(90, 132, 227, 60), Peaks(4.8e6, 835e6), "h200"),
+    "h800": _Known(_limits(90, 132, 227, 50), Peaks(3.35e6, 989e6), "h100-sxm"),
+    "h800-pcie": _Known(_limits(90, 114, 227, 50), Peaks(2.0e6, 756e6), "h100-sxm"),
+    "h20": _Known(_limits(90, 78, 227, 60), Peaks(4.0e6, 148e6), "h20-3e"),
+    "gh200-480gb": _Known(_limits(90, 132, 227, 60), Peaks(4.0e6, 989e6), "h200"),
+    "gh200-144g-hbm3e": _Known(_limits(90, 132, 227, 60), Peaks(4.9e6, 989e6), "h200"),
+    "l40s": _Known(_ADA, Peaks(0.864e6, 362e6), "rtx-6000-ada-generation"),
+    "l40": _Known(_ADA, Peaks(0.864e6, 181e6), "l40s"),
+    "rtx-6000-ada-generation": _Known(_ADA, Peaks(0.96e6, 364e6), "l40s"),
 }
+
+KNOWN_LIMITS = {slug: known.limits for slug, known in _KNOWN.items()}
 """Stand-ins for the driver's answer, for when the card is absent."""
+KNOWN_PEAKS = {slug: known.peaks for slug, known in _KNOWN.items()}
 
-KNOWN_PEAKS = {
-    "h100-sxm": Peaks(3.1e6, 800e6),  # sustained rates
-    "h200": Peaks(4.3e6, 800e6),  # sustained rates
-    "h100-pcie": Peaks(2.0e6, 756e6),  # data sheet, as are those below
-    "h100-nvl": Peaks(3.9e6, 835e6),
-    "l40s": Peaks(0.864e6, 362e6),
+_ALIASES = {
+    **dict.fromkeys(("h100", "h100-80gb-hbm3", "h100-sxm5", "h100-sxm5-80gb"), "h100-sxm"),
+    "gh200": "gh200-480gb",
+    "rtx-6000-ada": "rtx-6000-ada-generation",
 }
-
-_ALIASES = {"h100": "h100-sxm", "h100-80gb-hbm3": "h100-sxm", "h100-sxm5": "h100-sxm", "h100-sxm5-80gb": "h100-sxm"}
 _MAX_SLUG = 64
+_LEAST_SM_SHARE = 0.85
 
 
 def device_slug(name: str) -> str:
@@ -73,6 +91,22 @@ def device_slug(name: str) -> str:
     if not slug or len(slug) > _MAX_SLUG or re.search(r"\.\.|[/\\]", name):
         raise InputError(f"{name[:80]!r} is not a device name; known devices are {', '.join(KNOWN_LIMITS)}")
     return _ALIASES.get(slug, slug)
+
+
+def card_slug(name: str, sm_count: int) -> str:
+    """For a card that is present. Part of a known card, as under an MPS limit, is a device of its own."""
+    slug = device_slug(name)
+    return f"{slug}-{sm_count}sm" if slug in _KNOWN and sm_count < KNOWN_LIMITS[slug].sm_count else slug
+
+
+def nearest_device(device: str) -> str:
+    """The device whose rows this one borrows first."""
+    return _KNOWN[device].nearest if device in _KNOWN else DEFAULT_DEVICE
+
+
+def have_like_sm_counts(one: DeviceLimits, other: DeviceLimits) -> bool:
+    """Tiles are chosen to fill the SMs, so a row is of no use on a card with a very different count."""
+    return min(one.sm_count, other.sm_count) >= _LEAST_SM_SHARE * max(one.sm_count, other.sm_count)
 
 
 def known_limits(device: str) -> DeviceLimits:

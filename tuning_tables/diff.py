@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from .buckets import Bucket
-from .rows import Row, RowKey
+from .keys import WeightKey
+from .rows import Row
 from .table import Table
 
 NOISE = 0.03
@@ -19,7 +20,7 @@ Kind = Literal["added", "removed", "faster", "slower", "noise", "unmeasured"]
 class Change(NamedTuple):
     """One range of M that two tables serve differently."""
 
-    key: RowKey
+    key: WeightKey
     bucket: Bucket
     kind: Kind
     """`unmeasured` is another config, with no times at one M to compare."""
@@ -29,11 +30,11 @@ class Change(NamedTuple):
     """The new speed-up over the old. Each is against torch in its own race, which cancels the card's drift."""
 
     def to_json(self) -> dict[str, Any]:
-        op, n, k, batch_invariant = self.key
+        key = self.key
         old, new = (row and row.to_json() for row in (self.old, self.new))
-        place = {"op": op, "m_min": self.bucket.m_min, "m": self.bucket.m, "n": n, "k": k}
+        place = {"op": key.op, "m_min": self.bucket.m_min, "m": self.bucket.m, "n": key.n, "k": key.k, **dict(key.dims)}
         return place | {
-            "batch_invariant": batch_invariant,
+            "batch_invariant": key.batch_invariant,
             "kind": self.kind,
             "ratio": self.ratio,
             "old": old,
@@ -42,7 +43,7 @@ class Change(NamedTuple):
 
 
 def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
-    sides: dict[RowKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+    sides: dict[WeightKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
     for side, table in enumerate((old, new)):
         for row in _spelt_out(table):
             sides[row.key][side].append(row)
@@ -76,7 +77,7 @@ def _pieces(old: Sequence[Row], new: Sequence[Row]) -> Iterator[tuple[Bucket, Ro
         yield Bucket(start, end and end - 1), before, after
 
 
-def _change(key: RowKey, bucket: Bucket, old: Row | None, new: Row | None, noise: float) -> Change | None:
+def _change(key: WeightKey, bucket: Bucket, old: Row | None, new: Row | None, noise: float) -> Change | None:
     if old is None or new is None:
         return Change(key, bucket, "added" if new else "removed", old, new) if old or new else None
     if (old.config, old.time_us, old.baseline_us) == (new.config, new.time_us, new.baseline_us):

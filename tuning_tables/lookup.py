@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -10,9 +10,11 @@ from typing import Any, Literal, NamedTuple
 from .buckets import Bucket
 from .catalog import Entry
 from .configs import illegal_reason
-from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
+from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
+from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
-from .rows import WILDCARD, OriginKind, Row, RowKey
+from .rivals import speedup_over
+from .rows import OriginKind, Row
 
 _MAX_RESOLVED_ROWS = 300_000
 _MAX_UNKNOWN_WEIGHTS = 10_000
@@ -34,6 +36,8 @@ class Decision:
     """Every row that can serve, best first. A later one is used if those before it fail to build or launch."""
     stale: tuple[str, ...] = ()
     """The versions that have changed since the best row was tuned."""
+    lost: bool = False
+    """A miss because the row was slower than the engine's own kernel, which no sweep would cure."""
 
     @property
     def hit(self) -> bool:
@@ -69,7 +73,9 @@ class Index:
     """The rows of some tables, arranged for one device.
 
     Precedence is settled once for each weight, on first use. After that a lookup is one hash and one bisection.
-    `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale.
+    `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale,
+    and so are those for which `kernel_changes` gives anything. With a `rival`, an engine's name, a row serves only if
+    it beat that engine's kernel.
     """
 
     def __init__(
@@ -80,11 +86,13 @@ class Index:
         versions: Mapping[str, str] | None = None,
         *,
         allow_replayed: bool = False,
+        rival: str | None = None,
+        kernel_changes: Callable[[Match], tuple[str, ...]] = lambda _: (),
     ) -> None:
         self.entries = tuple(entries)
         self._aim_at(device, limits, versions or {})
-        self._allow_replayed = allow_replayed
-        self._matches: dict[RowKey, list[Match]] = defaultdict(list)
+        self._allow_replayed, self._rival, self._kernel_changes = allow_replayed, rival, kernel_changes
+        self._matches: dict[WeightKey, list[Match]] = defaultdict(list)
         for entry in self.entries:
             for row in entry.table.rows:
                 self._matches[row.key].append(Match(row, entry))
@@ -101,36 +109,40 @@ class Index:
         own = (entry.table.limits for entry in self.entries if entry.table.device == self.device)
         self.limits = limits or KNOWN_LIMITS.get(self.device) or next(own, None)
         self._versions = versions
-        self._resolved: dict[RowKey, tuple[list[int], list[Decision]]] = {}
+        self._resolved: dict[WeightKey, tuple[list[int], list[Decision]]] = {}
 
-    def lookup(self, m: int, n: int, k: int, op: Op | str, batch_invariant: bool = False) -> Decision:
+    def lookup(self, m: int, n: int, k: int, op: Op | str, batch_invariant: bool = False, dims: Dims = ()) -> Decision:
         """The decision for a problem. `op` is an Op or its exact name."""
-        key = (op, n, k, batch_invariant)
+        key: Any = (op, n, k, batch_invariant, dims)  # equal to its WeightKey, and quicker to make
+        edges, decisions = self._resolved.get(key) or self._resolve(WeightKey(*key))
+        return decisions[bisect_left(edges, m)]
+
+    def decide(self, key: WeightKey, m: int) -> Decision:
+        """As `lookup`, for a weight's key."""
         edges, decisions = self._resolved.get(key) or self._resolve(key)
         return decisions[bisect_left(edges, m)]
 
-    def across(self, key: RowKey, bucket: Bucket) -> list[Decision]:
+    def across(self, key: WeightKey, bucket: Bucket) -> list[Decision]:
         """Every decision within a range of M."""
-        edges, decisions = self._resolved.get(key) or self._resolve(key)
+        edges, decisions = self._resolved.get(key) or self._resolve(WeightKey(*key))
         return decisions[bisect_left(edges, bucket.m_min) : bucket.m and bisect_left(edges, bucket.m) + 1]
 
     def serving(self, weights: Iterable[tuple[int, int]] = ()) -> list[Match]:
         """Each row that wins somewhere. Wildcard rows are tried on their table's shapes and on `weights`."""
-        keys = {key for key in self._matches if key[1] != WILDCARD}
+        keys = {key for key in self._matches if key.n != WILDCARD}
         shapes = {*weights, *(shape for entry in self.entries for shape in entry.table.shapes)}
-        keys |= {(op, *shape, alike) for op, n, _, alike in self._matches if n == WILDCARD for shape in shapes}
+        keys |= {key._replace(n=n, k=k) for key in self._matches if key.n == WILDCARD for n, k in shapes}
         winners = (d.matches[0] for key in sorted(keys) for d in self._resolve(key)[1] if d.matches)
         return list({id(match.row): match for match in winners}.values())
 
-    def _resolve(self, key: RowKey) -> tuple[list[int], list[Decision]]:
-        op, n, k, batch_invariant = key
-        wildcards = self._matches.get((op, WILDCARD, WILDCARD, batch_invariant), [])
+    def _resolve(self, key: WeightKey) -> tuple[list[int], list[Decision]]:
+        wildcards = self._matches.get(key.wildcard, [])
         matches = self._matches.get(key, []) + [
-            match for match in wildcards if (n, k) in (match.entry.table.shapes or [(n, k)])
+            match for match in wildcards if key.shape in (match.entry.table.shapes or [key.shape])
         ]
         matches.sort(key=self._precedence)
-        judged = [(match, self.refusal(match, n, k)) for match in matches]
-        if batch_invariant:
+        judged = [(match, self.refusal(match, *key.shape)) for match in matches]
+        if key.batch_invariant:
             judged = list(_from_one_table(judged))
         edges = sorted({0} | {edge for row, _ in matches for edge in (row.m_min - 1, row.m) if edge is not None})
         covering: list[list[tuple[Match, str | None]]] = [[] for _ in range(len(edges) + 1)]
@@ -139,7 +151,7 @@ class Index:
             for segment in covering[bisect_left(edges, match.row.m_min) : last + 1]:
                 segment.append((match, refusal))
         tuned = any(refusal is None for _, refusal in judged)
-        absent = f"no {'batch-invariant ' * batch_invariant}row for {op} N={n} K={k} on {self.device}"
+        absent = f"no {'batch-invariant ' * key.batch_invariant}row for {key} on {self.device}"
         absent += " covers this M" * tuned
         if len(self._resolved) >= self._most_resolved:
             self._resolved.clear()
@@ -149,7 +161,8 @@ class Index:
     def _precedence(self, match: Match) -> tuple[object, ...]:
         row, entry = match
         borrowed = entry.table.device != self.device
-        return (borrowed, entry.tier, entry.position, row.is_wildcard, -row.origin.timestamp, entry.table.name)
+        far = borrowed and entry.table.device != nearest_device(self.device)
+        return (borrowed, entry.tier, entry.position, far, row.is_wildcard, -row.origin.timestamp, entry.table.name)
 
     def refusal(self, match: Match, n: int | None = None, k: int | None = None) -> str | None:
         """Why a row cannot serve this weight here, whatever other rows there are."""
@@ -158,20 +171,30 @@ class Index:
         if self.limits is None or table.limits.arch != self.limits.arch:
             mine = f"sm_{self.limits.arch}" if self.limits else "of unknown architecture"
             return f"{table.name} is for {table.device} (sm_{table.limits.arch}), and {self.device} is {mine}"
+        if not have_like_sm_counts(table.limits, self.limits):
+            return f"{table.name} is for {table.limits.sm_count} SMs, and {self.device} has {self.limits.sm_count}"
         if table.opt_in and not entry.named:
             return f"the rows of {table.name} serve only when it is named in DISPATCH_TABLES"
         if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):
             return f"the replayed rows of {table.name} serve only when its file is named in DISPATCH_TABLES"
-        if reason := illegal_reason(row.config, row.op, self.limits, n, k):
+        if reason := illegal_reason(row.config, row.op, self.limits, n, k) or row.config.version_fault(self._versions):
             return f"the row in {table.name} cannot run: {reason}"
-        return None
+        if self._rival is None or row.batch_invariant or (speedup := speedup_over(row, self._rival) or 0) >= 1:
+            return None
+        return self._loss if speedup else f"the row in {table.name} has not raced {self._rival}'s kernel"
+
+    @property
+    def _loss(self) -> str:
+        return f"its row was slower than {self._rival}'s kernel"
 
     def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:
         usable = tuple(match for match, refusal in covering if refusal is None)
+        if not usable and any(refusal == self._loss for _, refusal in covering):
+            return Decision(self._loss, lost=True)
         if not usable:
             return Decision(f"{absent}; {covering[0][1]}" if covering else absent)
         row, entry = usable[0]
-        stale = row.origin.changes(self._versions)
+        stale = row.origin.changes(self._versions) or self._kernel_changes(usable[0])
         reason = f"{entry.table.name} covers {row}"
         if entry.table.device != self.device:
             reason += f"; borrowed from {entry.table.device}"

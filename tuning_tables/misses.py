@@ -3,21 +3,29 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
 from .devices import KNOWN_PEAKS, device_slug
+from .keys import WeightKey, dims_of
 from .ops import TUNABLE_OPS, Op, Problem
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
+MAX_DIMENSIONS = 32
+_DERIVED = ("cost_us", "cure")
+"""Listings add these to a miss, and are read back as misses."""
 
 
 class Miss(BaseModel):
-    """The missed calls of one weight in one standard bucket of M. Fields from a later release are ignored."""
+    """The missed calls of one weight in one standard bucket of M.
 
-    model_config = ConfigDict(frozen=True)
+    Any further field with a whole number, a flag or a short text is a dimension of the weight, be it one from a later
+    release. Fields of any other kind are dropped.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow")
 
     device: Text
     op: Text
@@ -39,13 +47,32 @@ class Miss(BaseModel):
     def _as_slug(cls, name: str) -> str:
         return device_slug(name)
 
+    @model_validator(mode="after")
+    def _keep_only_dimensions(self) -> Self:
+        if extra := self.__pydantic_extra__:
+            if len(extra) > MAX_DIMENSIONS:
+                raise ValueError(f"more unknown fields than the limit of {MAX_DIMENSIONS}")
+            for name in [name for name, value in extra.items() if not _is_dimension(name, value)]:
+                del extra[name]
+        return self
+
+    @classmethod
+    def of(cls, weight: WeightKey, **fields: Any) -> Self:
+        named = weight._asdict()
+        return cls(**dict(named.pop("dims")), **named, **fields)
+
+    @property
+    def weight(self) -> WeightKey:
+        extra = self.__pydantic_extra__
+        return WeightKey(self.op, self.n, self.k, self.batch_invariant, dims_of(extra, extra) if extra else ())
+
     @property
     def bucket(self) -> Bucket:
         return standard_bucket(self.m)
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Misses with one key are added up."""
+        """Misses with one key are added up. The server stores it, so it may only grow at its end."""
         return (
             self.device,
             self.op,
@@ -55,11 +82,12 @@ class Miss(BaseModel):
             self.curable,
             self.captured,
             self.batch_invariant,
+            *self.weight.dims,
         )
 
     @property
     def tunable(self) -> bool:
-        return self.curable and self.op in TUNABLE_OPS
+        return self.curable and self.op in TUNABLE_OPS and not self.weight.unknown_dims
 
     @property
     def cost_us(self) -> float:
@@ -80,6 +108,13 @@ class Miss(BaseModel):
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+
+def _is_dimension(name: str, value: object) -> bool:
+    """Names and texts reach terminals and pages, so they are plain words."""
+    plain = isinstance(value, int) and abs(value) <= MAX_COUNT
+    plain = plain or (isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable())
+    return plain and name not in _DERIVED and len(name) <= 60 and name.isidentifier()
 
 
 def ranked(misses: Iterable[Miss]) -> list[Miss]:

@@ -1,9 +1,11 @@
 """Ops, which fix the numerics of a product, and the problems that are posed in them."""
 
-from enum import StrEnum
-from typing import NamedTuple
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
+from typing import Any, NamedTuple, Self
 
 from .errors import InputError
+from .keys import Dims, WeightKey, dims_text
 
 MAX_DIMENSION = 2**31 - 1
 SCALE_BLOCK = 128
@@ -14,56 +16,129 @@ MX_BLOCK = 32
 """The MX ops have a scale for each 32 weights of a row."""
 
 
-class Op(StrEnum):
-    """The number format, the scaling and the accumulation of a product."""
+class Family(Enum):
+    """The ops of one family share a public call, and a file in `dispatch/ops/`."""
 
-    BF16 = "bf16"
-    FP16 = "fp16"
-    FP8_TENSOR = "fp8_tensor"
-    FP8_ROW = "fp8_row"
-    FP8_TENSOR_FAST = "fp8_tensor_fast"
-    FP8_ROW_FAST = "fp8_row_fast"
-    FP8_BLOCK = "fp8_block"
-    MXFP8 = "mxfp8"
-    MXFP4 = "mxfp4"
+    DENSE = auto()
+    SCALED = auto()
+    MX = auto()
+
+
+class DType(Enum):
+    """A number format, by its name in PTX and its bits."""
+
+    BF16 = "bf16", 16
+    FP16 = "f16", 16
+    E4M3 = "e4m3", 8
+    E2M1 = "e2m1", 4
+
+    def __init__(self, ptx: str, bits: int) -> None:
+        self.ptx, self.bits = ptx, bits
+
+
+class Scaling(Enum):
+    """What shares a scale."""
+
+    NONE = auto()
+    TENSOR = auto()
+    ROW = auto()
+    """A token, and an output channel."""
+    BLOCK = auto()
+    MX = auto()
+
+
+class Accumulation(Enum):
+    FP32 = auto()
+    """The tensor cores add 16-bit products in fp32."""
+    PROMOTED = auto()
+    """Partial sums move to fp32 every 128 K elements."""
+    FAST = auto()
+    """Sums stay in the tensor cores' short accumulator."""
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """All that an op fixes."""
+
+    family: Family
+    input: DType
+    weight: DType
+    outputs: tuple[DType, ...]
+    """The usual one first."""
+    scaling: Scaling
+    accumulation: Accumulation
+
+
+def _dense(dtype: DType) -> Numerics:
+    return Numerics(Family.DENSE, dtype, dtype, (dtype,), Scaling.NONE, Accumulation.FP32)
+
+
+def _scaled(scaling: Scaling, accumulation: Accumulation) -> Numerics:
+    return Numerics(Family.SCALED, DType.E4M3, DType.E4M3, (DType.BF16, DType.FP16), scaling, accumulation)
+
+
+def _mx(weight: DType) -> Numerics:
+    return Numerics(Family.MX, DType.BF16, weight, (DType.BF16,), Scaling.MX, Accumulation.FP32)
+
+
+class Op(StrEnum):
+    """The stored name of some `Numerics`. Nothing is ever read out of the name itself."""
+
+    numerics: Numerics
+
+    def __new__(cls, name: str, *numerics: Numerics) -> Self:
+        op = str.__new__(cls, name)
+        op._value_, (op.numerics,) = name, numerics
+        return op
+
+    BF16 = "bf16", _dense(DType.BF16)
+    FP16 = "fp16", _dense(DType.FP16)
+    FP8_TENSOR = "fp8_tensor", _scaled(Scaling.TENSOR, Accumulation.PROMOTED)
+    FP8_ROW = "fp8_row", _scaled(Scaling.ROW, Accumulation.PROMOTED)
+    FP8_TENSOR_FAST = "fp8_tensor_fast", _scaled(Scaling.TENSOR, Accumulation.FAST)
+    FP8_ROW_FAST = "fp8_row_fast", _scaled(Scaling.ROW, Accumulation.FAST)
+    FP8_BLOCK = "fp8_block", _scaled(Scaling.BLOCK, Accumulation.PROMOTED)
+    MXFP8 = "mxfp8", _mx(DType.E4M3)
+    MXFP4 = "mxfp4", _mx(DType.E2M1)
 
     @property
     def is_fp8(self) -> bool:
         """Whether both operands are e4m3."""
-        return self.startswith("fp8_")
+        return self.numerics.input is self.numerics.weight is DType.E4M3
 
     @property
     def is_fast(self) -> bool:
-        """Whether sums stay in the tensor cores' short accumulator."""
-        return self.endswith("_fast")
+        return self.numerics.accumulation is Accumulation.FAST
 
     @property
     def promotes(self) -> bool:
-        """Whether partial sums move to fp32 every 128 K elements."""
-        return self.is_fp8 and not self.is_fast
+        return self.numerics.accumulation is Accumulation.PROMOTED
 
     @property
     def is_rowwise(self) -> bool:
-        """Whether there is a scale for each token and each output channel."""
-        return self.startswith("fp8_row")
+        return self.numerics.scaling is Scaling.ROW
+
+    @property
+    def is_blockwise(self) -> bool:
+        return self.numerics.scaling is Scaling.BLOCK
+
+    @property
+    def is_mx(self) -> bool:
+        return self.numerics.scaling is Scaling.MX
 
     @property
     def element_bytes(self) -> int:
         """Size of one activation element."""
-        return 1 if self.is_fp8 else 2
+        return self.numerics.input.bits // 8
 
     @property
     def widening(self) -> int:
-        """How many times wider a weight element is when multiplied than when stored. Only MX weights are packed."""
-        return 2 if self is Op.MXFP8 else 4 if self is Op.MXFP4 else 1
-
-    @property
-    def is_mx(self) -> bool:
-        return self.widening > 1
+        """How many times wider a weight element is when multiplied than when stored."""
+        return self.numerics.input.bits // self.numerics.weight.bits
 
     def weight_bytes(self, elements: int) -> int:
         """Without the scales."""
-        return elements * self.element_bytes // self.widening
+        return elements * self.numerics.weight.bits // 8
 
 
 FP8_OPS = (Op.FP8_TENSOR, Op.FP8_ROW, Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
@@ -71,6 +146,19 @@ HALF_OPS = (Op.BF16, Op.FP16)
 MX_OPS = (Op.MXFP8, Op.MXFP4)
 TUNABLE_OPS = frozenset(Op)
 """Unlike the enumeration, this can be asked whether it holds any text."""
+
+_BY_NUMERICS = {op.numerics: op for op in Op}
+
+
+def scaled_op(scaling: Scaling, fast: bool) -> Op:
+    """The FP8 op with these scales. Block scales always promote, so they have no fast form."""
+    accumulation = Accumulation.FAST if fast and scaling is not Scaling.BLOCK else Accumulation.PROMOTED
+    return _BY_NUMERICS[_scaled(scaling, accumulation)]
+
+
+def rowwise_twin(op: Op) -> Op:
+    """One scale for a tensor runs the kernels of row-wise scales. Any other op is its own twin."""
+    return scaled_op(Scaling.ROW, op.is_fast) if op.numerics.scaling is Scaling.TENSOR else op
 
 
 def parse_op(text: str) -> Op:
@@ -81,13 +169,30 @@ def parse_op(text: str) -> Op:
         raise InputError(f"unknown op {text!r}; choose from {', '.join(Op)}") from None
 
 
-class Problem(NamedTuple):
-    """D[m, n] = A[m, k] . W[n, k]^T in one op."""
-
+class _Sizes(NamedTuple):
     op: Op
     m: int
     n: int
     k: int
+
+
+class Problem(_Sizes):
+    """D[m, n] = A[m, k] . W[n, k]^T in one op. It unpacks as those four; the weight's `dims` go by name only."""
+
+    dims: Dims = ()
+
+    def __new__(cls, op: Op, m: int, n: int, k: int, dims: Dims = ()) -> Self:
+        problem = super().__new__(cls, op, m, n, k)
+        problem.dims = dims
+        return problem
+
+    @classmethod
+    def of(cls, weight: WeightKey, m: int) -> Self:
+        return cls(Op(weight.op), m, weight.n, weight.k, weight.dims)
+
+    @property
+    def weight(self) -> WeightKey:
+        return WeightKey(self.op, self.n, self.k, dims=self.dims)
 
     @property
     def flops(self) -> int:
@@ -95,9 +200,25 @@ class Problem(NamedTuple):
 
     @property
     def traffic_bytes(self) -> int:
-        """Each operand read once and a 16-bit output written once."""
-        weights = self.op.weight_bytes(self.n * self.k) + self.op.is_mx * self.n * self.k // MX_BLOCK
-        return self.m * self.k * self.op.element_bytes + weights + 2 * self.m * self.n
+        """Each operand read once and the output written once."""
+        op, m, n, k = self
+        weights = op.weight_bytes(n * k) + op.is_mx * n * k // MX_BLOCK
+        return m * k * op.element_bytes + weights + m * n * op.numerics.outputs[0].bits // 8
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | dict(self.dims)
+
+    def _replace(self, **changes: Any) -> Self:
+        fields: dict[str, Any] = {**self._asdict(), "dims": self.dims, **changes}
+        return type(self)(**fields)
+
+    def __eq__(self, other: object) -> bool:
+        return tuple.__eq__(self, other) is True and self.dims == getattr(other, "dims", ())
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
 
     def __str__(self) -> str:
-        return f"{self.op} M={self.m} N={self.n} K={self.k}"
+        return f"{self.op} M={self.m} N={self.n} K={self.k}{dims_text(self.dims)}"

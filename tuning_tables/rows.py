@@ -11,16 +11,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from .buckets import Bucket
 from .configs import Config
-from .ops import MAX_DIMENSION, Op
+from .keys import WILDCARD, Dims, WeightKey, dims_text
+from .ops import MAX_DIMENSION, Op, Problem
 
-WILDCARD = -1
 MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
 
 Text = Annotated[str, StringConstraints(strict=True, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 Dimension = Annotated[int, Field(strict=True, ge=1, le=MAX_DIMENSION)]
 Micros = Annotated[float, Field(strict=True, ge=MIN_TIME_US, le=MAX_TIME_US)]
-RowKey = tuple[str, int, int, bool]
-"""Op, N, K and batch invariance: rows with one key must not overlap in M."""
 
 
 def _check_date(text: str) -> str:
@@ -81,10 +79,22 @@ class Row:
     baseline_us: float | None = None
     origin: Origin = field(default_factory=Origin)
     batch_invariant: bool = False
+    dims: Dims = ()
+
+    @classmethod
+    def of(cls, key: WeightKey, bucket: Bucket, config: Config, **measurement: Any) -> Self:
+        """`measurement` is any of `time_us`, `baseline_us` and `origin`."""
+        fields: dict[str, Any] = {**key._asdict(), "op": Op(key.op), **bucket._asdict(), **measurement}
+        return cls(config=config, **fields)
 
     @property
-    def key(self) -> RowKey:
-        return (self.op, self.n, self.k, self.batch_invariant)
+    def key(self) -> WeightKey:
+        return WeightKey(self.op, self.n, self.k, self.batch_invariant, self.dims)
+
+    @property
+    def problem(self) -> Problem:
+        """The one that it was measured on, or else the first that it serves."""
+        return Problem.of(self.key, self.origin.m or self.m_min)
 
     @property
     def bucket(self) -> Bucket:
@@ -110,6 +120,7 @@ class Row:
             "m": self.m,
             "n": self.n,
             "k": self.k,
+            **dict(self.dims),
             **({"batch_invariant": True} if self.batch_invariant else {}),
             "config": self.config.to_json(),
             "time_us": self.time_us,
@@ -119,7 +130,7 @@ class Row:
 
     def __str__(self) -> str:
         shape = "any N and K" if self.is_wildcard else f"N={self.n} K={self.k}"
-        return f"{self.op} M={self.bucket} {shape}"
+        return f"{self.op} M={self.bucket} {shape}{dims_text(self.dims)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +140,7 @@ class ForeignRow:
     stored: Mapping[str, Any]
     unknown: str
     """What this release does not know, such as "backend 'sm100'"."""
-    key: RowKey | None = None
+    key: WeightKey | None = None
     """None where the row's own fields are unknown, since those may be part of its key."""
 
     @property

@@ -68,6 +68,9 @@ def preview_merge(path: Path, table: Table, *, keep_later: bool = False) -> Merg
     stored = read_table(path)
     if (stored.device, stored.name) != (table.device, table.name):
         raise TableError(f"{path} holds {stored.device}/{stored.name}, and not {table.device}/{table.name}")
+    if stored.rows and stored.limits.sm_count != table.limits.sm_count:
+        counts = f"{stored.limits.sm_count} SMs, and the new rows for {table.limits.sm_count}"
+        raise TableError(f"{path} is for a card with {counts}; choose another folder or name")
     if table.opt_in and not stored.opt_in:
         raise TableError(f"{path} holds tuned rows, which opt-in ones would replace; choose another folder or name")
     arriving = table.yielding_to(stored) if keep_later else table

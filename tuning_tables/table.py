@@ -11,8 +11,9 @@ from .buckets import Bucket
 from .configs import illegal_reason
 from .devices import DeviceLimits
 from .errors import InputError, TableError
+from .keys import WILDCARD, WeightKey
 from .ops import MAX_DIMENSION
-from .rows import MAX_TIME_US, MIN_TIME_US, WILDCARD, ForeignRow, Row, RowKey
+from .rows import MAX_TIME_US, MIN_TIME_US, ForeignRow, Row
 
 FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -51,7 +52,7 @@ class Table:
     def with_rows(self, rows: Iterable[Row], foreign_rows: Iterable[ForeignRow] = ()) -> Self:
         """This table with these rows added. They replace only the ranges of M that they cover."""
         new, foreign = tuple(rows), tuple(foreign_rows)
-        cuts: dict[RowKey | None, list[Bucket]] = defaultdict(list)
+        cuts: dict[WeightKey | None, list[Bucket]] = defaultdict(list)
         for key, bucket in [(row.key, row.bucket) for row in new] + [(row.key, row.bucket) for row in foreign]:
             if key is not None:
                 cuts[key].append(bucket)
@@ -79,7 +80,7 @@ class Table:
 
     def yielding_to(self, other: "Table") -> Self:
         """This table without the ranges of M that `other` has measured later."""
-        theirs: dict[RowKey, list[Row]] = defaultdict(list)
+        theirs: dict[WeightKey, list[Row]] = defaultdict(list)
         for row in other.rows:
             theirs[row.key].append(row)
 
@@ -104,7 +105,7 @@ class Table:
 
         `numbers` are the rows' places in their file, for the message.
         """
-        by_key: dict[RowKey, list[tuple[int, Row]]] = defaultdict(list)
+        by_key: dict[WeightKey, list[tuple[int, Row]]] = defaultdict(list)
         verdicts: dict[tuple[object, ...], str | None] = {}
         for number, row in zip(numbers or range(1, len(self.rows) + 1), self.rows, strict=True):
             case = (id(row.config), row.key)
@@ -132,12 +133,14 @@ def range_fault(row: Row) -> str | None:
         return "m_min is above m"
     if (row.n == WILDCARD) != (row.k == WILDCARD) or 0 in (row.n, row.k):
         return "n and k must both be positive, or both be -1"
+    if unknown := row.key.unknown_dims:
+        return f"{unknown[0]} is not a dimension, or its value has the wrong type"
     if row.batch_invariant and row.config.summation_order() is None:
         return f"the {row.config.backend} backend cannot be batch-invariant"
     return None
 
 
-def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[RowKey | None, list[Bucket]]) -> Iterator[_AnyRow]:
+def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[WeightKey | None, list[Bucket]]) -> Iterator[_AnyRow]:
     for row in rows:
         if row.key not in cuts:
             yield row

@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any
 from uuid import UUID
 
-from tuning_tables import DeviceLimits, device_slug
+from tuning_tables import DeviceLimits
+from tuning_tables.devices import card_slug
 
 from ..errors import CudaError
 
@@ -68,7 +69,8 @@ def card(index: int) -> Card:
         shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
     )
-    return Card(index, name, device_slug(name), limits, str(UUID(bytes=checked(cu.cuDeviceGetUuid(device)).bytes)))
+    uuid = UUID(bytes=checked(cu.cuDeviceGetUuid(device)).bytes)
+    return Card(index, name, card_slug(name, limits.sm_count), limits, str(uuid))
 
 
 @cache

@@ -5,8 +5,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.builders import H100, row, sm90, table
-from tuning_tables import Entry, Index, InputError, TorchConfig, device_slug, find_table, load_catalog, write_table
+from tuning_tables import (
+    KNOWN_LIMITS,
+    Entry,
+    Index,
+    InputError,
+    TorchConfig,
+    device_slug,
+    find_table,
+    load_catalog,
+    merge_table,
+    write_table,
+)
 from tuning_tables.catalog import Tier, split_sources
+from tuning_tables.configs.cublaslt import CublasLtConfig
+from tuning_tables.devices import card_slug
 from tuning_tables.files import user_tables_dir
 
 
@@ -111,3 +124,60 @@ def test_the_search_order_and_its_faults(tmp_path):
     assert [each.table.name for each in catalog.entries[:3]] == ["given", "max_llama_8b_fp8", "own"]
     assert [fault.partition(":")[0].rpartition("/")[2] for fault in catalog.faults] == ["broken.json", "nowhere"]
     assert split_sources("http://127.0.0.1:1?channel=canary,/a b") == ["http://127.0.0.1:1?channel=canary", "/a b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "lender"),
+    [
+        ("NVIDIA H100 PCIe", "h100-sxm"),
+        ("NVIDIA H100 NVL", "h100-sxm"),
+        ("NVIDIA H800", "h100-sxm"),
+        ("NVIDIA H200 NVL", "h200"),
+        ("NVIDIA GH200 480GB", "h200"),
+        ("gh200", "h200"),
+        ("NVIDIA L40", "l40s"),
+        ("NVIDIA RTX 6000 Ada Generation", "l40s"),
+        ("NVIDIA H20", None),
+    ],
+)
+def test_a_card_borrows_from_its_nearest_kin(name, lender):
+    dated = {"h100-sxm": "2026-01-01", "h200": "2026-02-01", "l40s": "2026-01-01"}
+    entries = [entry(device, row(config=TorchConfig(), date=date), device=device) for device, date in dated.items()]
+    assert (device_slug(name) in KNOWN_LIMITS, winner(*entries, device=name).table) == (True, lender)
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA H100 80GB HBM3"])
+def test_part_of_a_card_is_not_the_card(name):
+    part, slug = H100.model_copy(update={"sm_count": 60}), card_slug(name, 60)
+    assert slug != card_slug("NVIDIA H100 80GB HBM3", 132) == "h100-sxm"
+    assert "is for 132 SMs" in winner(entry("whole"), device=slug, limits=part).reason
+    assert "is for 60 SMs" in winner(entry("part", limits=part)).reason
+    write_table(table(row()), user_tables_dir())
+    with pytest.raises(InputError, match="132 SMs, and the new rows for 60"):
+        merge_table(table(row(), limits=part), user_tables_dir())
+
+
+def test_a_cublaslt_algorithm_serves_only_under_the_release_that_made_it():
+    mine = entry("a", row(config=CublasLtConfig(library_version=130100, algorithm=66)))
+    assert winner(mine, versions={"cublaslt": "13.1.0"}).hit
+    assert "from cuBLASLt 13.1.0, and 12.8.4 is loaded" in winner(mine, versions={"cublaslt": "12.8.4"}).reason
+
+
+@pytest.mark.parametrize(
+    ("rivals_us", "hit", "lost"),
+    [
+        ({"vllm": 11.0}, True, False),
+        ({"vllm": 9.0, "tensorwise": 11.0}, False, True),
+        ({"sglang": 11.0}, False, False),
+        ({"tensorwise": 11.0}, True, False),
+        ({"tensorwise": 9.0}, False, True),
+    ],
+)
+def test_in_an_engine_a_row_serves_only_if_it_beat_that_engine(rivals_us, hit, lost):
+    found = winner(entry("a", row(rivals_us=rivals_us)), rival="vllm")
+    assert (found.hit, found.lost) == (hit, lost)
+
+
+def test_a_row_that_lost_to_the_engine_hides_none_that_won():
+    lost = entry("lost", row(config=TorchConfig(), rivals_us={"vllm": 9.0}), tier=Tier.CONFIGURED)
+    assert winner(lost, entry("won", row(rivals_us={"vllm": 11.0})), rival="vllm").table == "won"

@@ -1,5 +1,6 @@
 """What all configs have in common."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -18,12 +19,24 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     backend: ClassVar[str]
+    ops: ClassVar[frozenset[Op]] = frozenset()
+    """Those that its backend has kernels for. Every other is refused."""
     always_stored: ClassVar[frozenset[str]] = frozenset()
     """Fields written even at their default. The rest are left out then, so that older hosts can run the row."""
 
     def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         """Why this config cannot run, or None. `n` and `k` are None where a wildcard row leaves them open."""
-        raise NotImplementedError
+        if op not in self.ops:
+            return f"the {self.backend} backend has no kernel for {op}"
+        return self._fault(op, limits, n, k)
+
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        """The backend's own rules, for one of its `ops`."""
+        return None
+
+    def version_fault(self, versions: Mapping[str, str]) -> str | None:
+        """Why it cannot run on a host with these versions, or None. Most configs run under any."""
+        return None
 
     def summary(self) -> str:
         """One short line for people."""

@@ -1,5 +1,6 @@
 """One of cuBLASLt's own algorithms, as the numbers that the library describes it with."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -16,10 +17,16 @@ _Id = Annotated[int, Field(strict=True, ge=0, lt=1 << 31)]
 _ShortId = Annotated[int, Field(strict=True, ge=0, lt=1 << 16)]
 
 
+def release_of(version: int) -> str:
+    """Such as "13.1.1" for 130101."""
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
 class CublasLtConfig(Config):
     """The fields from `algorithm` on are those of `cublasLtMatmulAlgoConfigAttributes_t`. See docs/backends.md."""
 
     backend = "cublaslt"
+    ops = frozenset({*HALF_OPS, *FP8_OPS})
 
     library_version: _Id
     """`cublasLtGetVersion()` of the library that suggested it."""
@@ -36,9 +43,7 @@ class CublasLtConfig(Config):
     inner_shape_id: _ShortId = 0
     cluster_shape_id: _ShortId = 0
 
-    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        if op not in HALF_OPS + FP8_OPS:
-            return f"the cublaslt backend does not run {op}"
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch < (oldest := 89 if op.is_fp8 else 80):
             return f"the cublaslt backend needs sm_{oldest} or later for {op}, and this card is sm_{limits.arch}"
         if op.is_rowwise and (limits.arch != 90 or self.library_version < 12_09_00):
@@ -50,6 +55,12 @@ class CublasLtConfig(Config):
         if op.is_fp8 and ((n or 0) % 8 or (k or 0) % 16):
             return f"N must be a multiple of 8 and K of 16 for {op}"
         return None
+
+    def version_fault(self, versions: Mapping[str, str]) -> str | None:
+        """NVIDIA allows a stored algorithm only under the release that suggested it."""
+        own = release_of(self.library_version)
+        loaded = versions.get("cublaslt", own)
+        return None if loaded == own else f"its algorithm is from cuBLASLt {own}, and {loaded} is loaded"
 
     def summary(self) -> str:
         split = f", split {self.splits}" if self.splits not in (0, 1) else ""

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from ..devices import DeviceLimits
-from ..ops import Op
+from ..ops import FP8_OPS, HALF_OPS, MX_OPS, Op
 from .base import Config, Count, Flag, Natural
 from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
 
@@ -42,6 +42,7 @@ class Sm90Config(Config):
     """See docs/kernel.md for the meaning of each field."""
 
     backend = "sm90"
+    ops = frozenset({*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK, *MX_OPS})
     always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
@@ -80,7 +81,7 @@ class Sm90Config(Config):
             partial_sums=(2 if self.overlap_promotion else 1) if op.promotes else 0,
             splits=self.splits or 1,
             direct_store=self.direct_store,
-            block_scaled=op is Op.FP8_BLOCK,
+            block_scaled=op.is_blockwise,
             widening=op.widening,
             shares_k=self.consumers_share_k and op.is_mx,
         )
@@ -90,7 +91,7 @@ class Sm90Config(Config):
         """The blocks in one cluster: those that share tiles, for each split."""
         return self.cluster_shape[0] * self.cluster_shape[1] * (self.splits or 1)
 
-    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch != 90:
             return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
         if op.is_mx and not self.swap_operands:

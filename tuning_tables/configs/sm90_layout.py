@@ -24,7 +24,8 @@ _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 class Offsets(NamedTuple):
     """Where each part of shared memory starts. The ring comes first."""
 
-    outbox: int
+    staging: int
+    """The output's staging buffers, or the partial sums that other splits send."""
     factors: int
     block_scales: int
     barriers: int
@@ -113,17 +114,17 @@ class Layout(NamedTuple):
 
     def _offsets(self, store_buffers: int) -> Offsets:
         rows_m, rows_n = (self.tile_q, self.padded_p) if self.swapped else (self.padded_p, self.tile_q)
-        outbox = self.stages * self.stage_bytes
-        factors = outbox + self.consumers * store_buffers * _STORE_BUFFER_BYTES + self._inbox_bytes
+        staging = self.stages * self.stage_bytes
+        factors = staging + self.consumers * store_buffers * _STORE_BUFFER_BYTES + self._reduction_bytes
         # The last slice's padding rows are read too, and should not lie where other warps write.
-        factors = max(factors, outbox + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
+        factors = max(factors, staging + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
         factors += (self.k_sharers - 1) * self.padded_p * self.tile_q * 4  # the other sharers' sums come just before
         block_scales = factors + 4 * rows_m + 8 * rows_n
         barriers = block_scales + self.stages * self.stage_scale_bytes
-        return Offsets(outbox, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
+        return Offsets(staging, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
 
     @property
-    def _inbox_bytes(self) -> int:
+    def _reduction_bytes(self) -> int:
         """Room for the fragments that this split finishes, as each of the others sends them."""
         rounds = -(-self.bands * -(-self.tile_q // 16) // self.splits)
         return rounds * (self.splits - 1) * min(self.tile_q, 16) * 64 * 4 * self.team

@@ -1,7 +1,6 @@
 """The config that leaves a problem to torch."""
 
-from ..devices import DeviceLimits
-from ..ops import Op
+from ..ops import TUNABLE_OPS
 from .base import Config
 
 
@@ -9,6 +8,4 @@ class TorchConfig(Config):
     """Torch's own call won the race, or nothing beat it by more than the noise."""
 
     backend = "torch"
-
-    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        return None
+    ops = TUNABLE_OPS

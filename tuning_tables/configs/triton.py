@@ -1,7 +1,7 @@
 """The config of the Triton kernel, which serves Ampere and Ada and may also race on Hopper."""
 
 from ..devices import DeviceLimits
-from ..ops import Op
+from ..ops import FP8_OPS, HALF_OPS, Op
 from .base import Config, Count, Flag
 
 MAX_SPLITS = 16
@@ -15,6 +15,7 @@ class TritonConfig(Config):
     """See docs/backends.md for the meaning of each field."""
 
     backend = "triton"
+    ops = frozenset({*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK})
     always_stored = frozenset({"num_warps", "num_stages"})
 
     block_tile_shape: tuple[Count, Count, Count]
@@ -43,9 +44,7 @@ class TritonConfig(Config):
         buffers = self.num_stages - (not self.uses_wgmma(limits))
         return buffers * self.stage_bytes(op)
 
-    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        if op.is_mx:
-            return f"the triton backend has no kernel for {op}"
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if not (oldest := 89 if op.is_fp8 else 80) <= limits.arch <= 90:
             return f"the triton backend needs sm_{oldest} to sm_90 for {op}, and this card is sm_{limits.arch}"
         tile_m, tile_n, tile_k = self.block_tile_shape

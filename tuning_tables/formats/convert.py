@@ -56,7 +56,7 @@ def import_tables(
 
 def _whole_tables(source: Source) -> list[Table]:
     if source.is_parquet:
-        return flat.from_records(parquet_records(source.path, codec.MAX_ROWS, flat.COLUMNS))
+        return flat.from_records(parquet_records(source.path, codec.MAX_ROWS, flat.columns()))
     if source.head.lstrip().startswith("{"):
         return [codec.loads(source.whole(codec.MAX_BYTES), "as a table")]
     return flat.from_records(delimited_records(source.lines(), flat.REQUIRED, _UNKNOWN))

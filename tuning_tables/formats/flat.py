@@ -12,10 +12,11 @@ from typing import Any
 from .. import codec
 from ..devices import device_slug, known_limits
 from ..errors import InputError
+from ..keys import DIMENSIONS
 from ..table import FORMAT, Table
 from .records import Record, truth, whole_number
 
-COLUMNS = {
+_COLUMNS = {
     "table": "string",
     "device": "string",
     "op": "string",
@@ -34,9 +35,14 @@ COLUMNS = {
 REQUIRED = ("table", "device", "op", "m", "n", "k", "config")
 
 
+def columns() -> dict[str, str]:
+    """With their Arrow types."""
+    return _COLUMNS | {name: "int64" if kind is int else "string" for name, kind in DIMENSIONS.items()}
+
+
 def to_csv(table: Table) -> bytes:
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(COLUMNS), lineterminator="\n")
+    writer = csv.DictWriter(text, list(columns()), lineterminator="\n")
     writer.writeheader()
     writer.writerows(_records(table))
     return text.getvalue().encode()
@@ -47,8 +53,8 @@ def to_parquet(table: Table) -> bytes:
     import pyarrow.parquet
 
     content = io.BytesIO()
-    columns = pyarrow.Table.from_pylist(list(_records(table)), pyarrow.schema(list(COLUMNS.items())))
-    pyarrow.parquet.write_table(columns, content, compression="zstd")
+    records = pyarrow.Table.from_pylist(list(_records(table)), pyarrow.schema(list(columns().items())))
+    pyarrow.parquet.write_table(records, content, compression="zstd")
     return content.getvalue()
 
 
@@ -94,7 +100,9 @@ def _header(cells: Mapping[str, Any], device: str) -> dict[str, Any]:
 
 def _row(cells: Mapping[str, Any]) -> dict[str, Any]:
     unbounded = str(cells.get("m", "MAX_M")).upper() == "MAX_M"
+    dims = {name: kind for name, kind in DIMENSIONS.items() if name in cells}
     return {
+        **{name: whole_number(cells[name], name) if kind is int else str(cells[name]) for name, kind in dims.items()},
         "op": str(_needed(cells, "op")).lower(),
         "m_min": whole_number(cells.get("m_min", 1), "m_min"),
         "m": None if unbounded else whole_number(cells["m"], "m"),

@@ -99,7 +99,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         slice_stride=layout.stage_bytes // layout.slices,
         q_offset=layout.tile_p * SLICE_BYTES,
         expected_bytes=(rows_a * layout.widening + tile_n) * SLICE_BYTES * layout.slices,
-        outbox_offset=offsets.outbox,
+        outbox_offset=offsets.staging,
         factors_offset=offsets.factors,
         block_scales_offset=offsets.block_scales,
         barriers_offset=offsets.barriers,

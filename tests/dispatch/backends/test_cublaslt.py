@@ -101,7 +101,7 @@ def test_a_scalar_on_one_side_is_refused_unless_it_is_a_vector_of_one():
         ({"fast_accumulation": True}, "fp8_tensor", H100, "fast accumulation"),
         ({"splits": 2, "reduction_scheme": 1}, "bf16", H100, "fp32"),
         ({"splits": 2, "reduction_scheme": 4}, "fp8_tensor", H100, "fp32"),
-        ({}, "mxfp4", H100, "does not run"),
+        ({}, "mxfp4", H100, "no kernel"),
     ],
 )
 def test_illegal_configs(changes, op, limits, reason):

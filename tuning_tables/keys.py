@@ -1,0 +1,55 @@
+"""The one key of a weight. Tables, misses, trials and the server all carry it whole."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+WILDCARD = -1
+
+DIMENSIONS: dict[str, type[int] | type[str]] = {}
+"""What tells weights apart besides op, N and K, with the type of its value. A family adds its own here, and only here.
+
+Each is stored as a field or a column of that name, and is absent where it does not apply.
+"""
+
+Dims = tuple[tuple[str, Any], ...]
+"""Further dimensions, as names and values in the order of the names."""
+
+
+class WeightKey(NamedTuple):
+    """Rows with one key must not overlap in M."""
+
+    op: str
+    """An op's name. For a miss that has no op, its dtype."""
+    n: int
+    k: int
+    batch_invariant: bool = False
+    dims: Dims = ()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.n, self.k
+
+    @property
+    def wildcard(self) -> "WeightKey":
+        """The key of the rows for any N and K that may serve this weight."""
+        return self._replace(n=WILDCARD, k=WILDCARD)
+
+    @property
+    def unknown_dims(self) -> list[str]:
+        """The dimensions of a later release. Such a weight is kept apart, and is neither served nor tuned."""
+        return [name for name, value in self.dims if type(value) is not DIMENSIONS.get(name)]
+
+    def __str__(self) -> str:
+        shape = "any N and K" if self.n == WILDCARD else f"N={self.n} K={self.k}"
+        return f"{self.op} {shape}{dims_text(self.dims)}"
+
+
+def dims_of(fields: Mapping[str, Any], names: Iterable[str] | None = None) -> Dims:
+    """Those of `names` that a stored record has a value for; by default the dimensions of this release."""
+    present = (name for name in (DIMENSIONS if names is None else names) if fields.get(name) is not None)
+    return tuple((name, fields[name]) for name in sorted(present))
+
+
+def dims_text(dims: Dims) -> str:
+    """With a space before each, so that it can follow N and K."""
+    return "".join(f" {name}={value}" for name, value in dims)

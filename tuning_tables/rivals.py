@@ -1,0 +1,25 @@
+"""Inside a serving engine, the kernel to beat is the engine's own."""
+
+from .ops import Family
+from .rows import Row
+
+ENGINES = ("vllm", "sglang")
+
+STAND_IN = "tensorwise"
+"""cuBLASLt with one scale on each side. A sweep races it in the engines' place where neither is installed."""
+
+
+def rival_us(row: Row, engine: str) -> float | None:
+    """The time of the engine's kernel in the row's own race, or None if they never raced.
+
+    For 16-bit weights the engines call torch.
+    """
+    if row.op.numerics.family is Family.DENSE:
+        return row.origin.rivals_us.get(engine, row.baseline_us)
+    return row.origin.rivals_us.get(engine)
+
+
+def speedup_over(row: Row, engine: str) -> float | None:
+    """The engine's time over the row's, or else the stand-in's. None if the row raced neither."""
+    theirs = rival_us(row, engine) or row.origin.rivals_us.get(STAND_IN)
+    return theirs / row.time_us if theirs and row.time_us else None
