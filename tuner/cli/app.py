@@ -3,11 +3,13 @@
 import os
 import pkgutil
 import sys
+from collections import Counter
 from importlib import import_module
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from tuning_tables import GemmDispatchError, InputError
 
@@ -47,8 +49,19 @@ def _options(
     """
 
 
+class _Command(TyperCommand):
+    """Refuses a second use of an option that takes one value, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise InputError(f"{option.opts[0]} takes one value, but is given {times} times")
+        return super().parse_args(ctx, args)
+
+
 for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name.rstrip("_"))(import_module(f"{commands.__name__}.{_module.name}").command)
+    app.command(_module.name.rstrip("_"), cls=_Command)(import_module(f"{commands.__name__}.{_module.name}").command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -27,7 +27,13 @@ Unfused = Annotated[bool, typer.Option("--unfused", help="Keep q, k, v, gate and
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Ops, such as fp8_row or bf16. Repeat it or use commas.")]
 Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128, in place of the workload's.")]
 Weights = Annotated[list[str] | None, typer.Option("--weight", help="A weight as NxK. Needs --op. May be repeated.")]
-ShapesFile = Annotated[Path | None, typer.Option("--shapes", help="A shape list or log; see `tuner shapes --help`.")]
+ShapesFile = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--shapes", help="A shape list, a log or a folder of them; see `tuner shapes --help`. May be repeated."
+    ),
+]
+ListFormat = Annotated[str | None, typer.Option("--format", help="The shape lists' format, where the guess is wrong.")]
 Device = Annotated[str | None, typer.Option(help="A device, such as h100, h200 or l40s.")]
 TableName = Annotated[str, typer.Argument(metavar="NAME_OR_FILE", help="A table's name, or its file.")]
 Server = Annotated[
@@ -65,20 +71,33 @@ def load_workload(
     model: str | None,
     tp: int | None,
     unfused: bool,
-    file: Path | None,
+    file: Path | Sequence[Path] | None,
     ops: Sequence[Op],
     weights: Sequence[str] | None = None,
+    format: str | None = None,
 ) -> "Workload":
-    from ..workloads import Shape, Workload, from_file, from_model
+    """The workload that a command's options name. Its notes are printed."""
+    from ..workloads import from_files, from_model
 
-    if (model is not None) + (file is not None) + bool(weights) != 1:
+    files = [file] if isinstance(file, Path) else file
+    if (model is not None) + bool(files) + bool(weights) != 1:
         raise InputError("name one workload, such as --model llama-8b-fp8 or a shape list; see --help")
-    if model is not None:
-        return from_model(model, tp=tp, ops=ops, unfused=unfused)
-    if tp is not None or unfused:
+    if model is None and (tp is not None or unfused):
         raise InputError("--tp and --unfused go with --model")
-    if file is not None:
-        return from_file(file, ops=ops)
+    if format is not None and not files:
+        raise InputError("--format goes with a shape list")
+    if model is not None:
+        workload = from_model(model, tp=tp, ops=ops, unfused=unfused)
+    else:
+        workload = from_files(files, ops=ops, format=format) if files else _named_weights(weights, ops)
+    for text in workload.notes:
+        note(text)
+    return workload
+
+
+def _named_weights(weights: Sequence[str] | None, ops: Sequence[Op]) -> "Workload":
+    from ..workloads import Shape, Workload
+
     if not ops:
         raise InputError("--weight needs --op, such as --op fp8_row")
     sizes = (word.lower().partition("x")[::2] for word in words(weights, "--weight"))

@@ -41,6 +41,8 @@ class Workload:
     shapes: tuple[Shape, ...]
     skipped: Mapping[str, int] = field(default_factory=dict)
     """How many entries cannot be tuned, by cause."""
+    notes: tuple[str, ...] = ()
+    """What the user should know of it, such as a guess."""
 
 
 def distinct(shapes: Iterable[Shape]) -> tuple[Shape, ...]:
@@ -68,7 +70,7 @@ def tunable(workload: Workload) -> Workload:
     if not shapes:
         causes = "; ".join(f"{count}: {cause}" for cause, count in skipped.most_common(5))
         raise InputError(f"nothing in this workload can be tuned ({causes})")
-    return Workload(workload.name, tuple(shapes), skipped)
+    return replace(workload, shapes=tuple(shapes), skipped=skipped)
 
 
 def weights_only(workload: Workload) -> Workload:

@@ -20,6 +20,7 @@ _NO_DATA = re.compile(r"""\s*#(?!DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|##+\s*
 """A comment, or a line with only separators. A spreadsheet's error in the first cell is no comment."""
 _WHOLE = re.compile(r"(-?[0-9]{1,19})(?:[.,]0{1,2}|[.,]0{4,})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[,_' \u00a0\u202f\u2019][0-9]{3}){1,5}(?:\.0+)?")
+_SCIENTIFIC = re.compile(r"([1-9])(?:[.,]([0-9]{1,19}))?[eE]\+?([0-9]{1,2})")
 _BATCH_ROWS = 8192
 
 
@@ -34,7 +35,7 @@ def column_name(title: str) -> str:
 
 
 def whole_number(value: object, what: str) -> int:
-    """The integer in a cell, which a spreadsheet may have saved as 4096.0 or "4,096"."""
+    """The integer in a cell, which a spreadsheet may have saved as 4096.0, "4,096" or 4.096E+03."""
     if type(value) is int:
         return value
     text = str(value).strip()
@@ -42,6 +43,12 @@ def whole_number(value: object, what: str) -> int:
         return int(found[1])
     if _GROUPED.fullmatch(text):
         return int(re.sub(r"\D", "", text.partition(".")[0]))
+    if found := _SCIENTIFIC.fullmatch(text):
+        digits, length = found[1] + (found[2] or ""), int(found[3]) + 1
+        if len(digits) < length:
+            raise InputError(f"{what} is {text}, which a spreadsheet may have rounded; save it in plain digits")
+        if not digits[length:].strip("0"):
+            return int(digits[:length])
     raise InputError(f"{what} must be a whole number in plain digits, not {'' if value is None else text[:40]!r}")
 
 
@@ -100,7 +107,7 @@ def _header(lines: Iterator[Line], required: Collection[str], expected: str) -> 
             if not prose and set(required) <= set(columns):
                 _check_distinct(columns)
                 return separator, columns
-    raise NoHeaderError(str(bad_line(seen[0], expected)))
+    raise NoHeaderError(str(bad_line(seen[0], expected)) if seen else expected)
 
 
 def _check_distinct(columns: Iterable[str]) -> None:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -58,7 +59,7 @@ def open_source(path: Path | str) -> Iterator[Source]:
             start = raw.peek(4)[:4]
             if start in _WORKBOOKS:
                 raise InputError("it is a workbook or an archive; save it as CSV")
-            text = stack.enter_context(io.TextIOWrapper(raw, _encoding(start), errors="replace"))
+            text = stack.enter_context(io.TextIOWrapper(raw, json.detect_encoding(start), errors="replace"))
             head = text.read(_HEAD).lstrip("\ufeff")
             if not head.strip():
                 raise InputError("the file is empty")
@@ -71,11 +72,3 @@ def open_source(path: Path | str) -> Iterator[Source]:
 
 def bad_line(line: Line, cause: str) -> InputError:
     return InputError(f"line {line[0]}: {cause}: {line[1].strip()[:120]!r}")
-
-
-def _encoding(start: bytes) -> str:
-    if start == b"\xff\xfe\0\0":
-        return "utf-32-le"
-    if start.startswith(b"\xff\xfe") or start[1::2] == b"\0\0":
-        return "utf-16-le"
-    return "utf-16-be" if start.startswith(b"\xfe\xff") or start[::2] == b"\0\0" else "utf-8"

@@ -19,6 +19,7 @@ def command(
     tp: options.Tp = None,
     unfused: options.Unfused = False,
     shapes: options.ShapesFile = None,
+    format: options.ListFormat = None,
     weight: options.Weights = None,
     op: options.Ops = None,
     m: options.Ms = None,
@@ -43,8 +44,10 @@ def command(
     from ...workloads import Workload, from_model, tunable, weights_only
 
     ops, ms = options.parse_ops(op), options.parse_ms(m) or GRID_MS
-    if model or shapes or weight or tp or unfused:
-        workload = options.load_workload(model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight)
+    if model or shapes or format or weight or tp or unfused:
+        workload = options.load_workload(
+            model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight, format=format
+        )
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
         workload = Workload(

@@ -10,25 +10,29 @@ from ..output import JsonFlag, note_skipped, print_grid, print_json
 
 
 def command(
-    file: Annotated[Path | None, typer.Argument(help="A shape list or a log.")] = None,
+    files: Annotated[list[Path] | None, typer.Argument(help="Shape lists, logs or folders of them.")] = None,
     model: options.Model = None,
     tp: options.Tp = None,
     unfused: options.Unfused = False,
     op: options.Ops = None,
+    format: options.ListFormat = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the products of a model or a file, as a sweep would tune them.
+    """List the products of a model or of files, as a sweep would tune them.
 
-    A file may be a table of M, N and K (CSV, TSV, JSON or Parquet), a TunableOp file, an AITER list, a vLLM config,
-    a cuBLASLt log or a miss file.
+    A file's format is told from its content. --format names it instead: csv (with the columns M, N and K, as AITER's
+    lists), json, jsonl, parquet, tunableop, hipblaslt, cublaslt-log, profiler, vllm-config, engine-log or misses.
 
     \b
     Examples:
       tuner shapes --model llama-405b-fp8 --op fp8_row
       tuner shapes --model Qwen/Qwen3-32B --tp 2 --json
       tuner shapes gemms.csv --op bf16
+      tuner shapes tunableop_untuned*.csv traces/
     """
-    workload = options.load_workload(model=model, tp=tp, unfused=unfused, file=file, ops=options.parse_ops(op))
+    workload = options.load_workload(
+        model=model, tp=tp, unfused=unfused, file=files, ops=options.parse_ops(op), format=format
+    )
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])
     else:

@@ -31,6 +31,7 @@ def command(
     tp: options.Tp = None,
     unfused: options.Unfused = False,
     shapes: options.ShapesFile = None,
+    format: options.ListFormat = None,
     from_misses: Annotated[str | None, typer.Option(metavar="FILE_OR_URL", help="A miss file, or a server.")] = None,
     weight: options.Weights = None,
     op: options.Ops = None,
@@ -81,7 +82,7 @@ def command(
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
         raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
-    if from_misses is not None and (model or shapes or weight or tp or unfused or compile_only):
+    if from_misses is not None and (model or shapes or format or weight or tp or unfused or compile_only):
         raise InputError("--from-misses is a whole workload, for the card that is here")
     if compile_only and not (model or shapes or weight):
         model = "llama-8b-fp8"
@@ -92,7 +93,9 @@ def command(
 
     with ExitStack() as stack:
         if from_misses is None:
-            workload = options.load_workload(model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight)
+            workload = options.load_workload(
+                model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight, format=format
+            )
             jobs = jobs_of(workload)
             if compile_only:
                 return _compile(jobs, device or DEFAULT_DEVICE, backends, trials, as_json)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import Line, bad_line
 
-from .entries import Listed, checked
+from .entries import CUT_SHORT, Listed, checked, fp8_op, with_output
 
 MARK = re.compile(r"\[cublasLt\]\[\d+\]", re.I)
 _CALL = re.compile(r"\[Trace\]\[cublasLt\w*Matmul\]", re.I)
@@ -23,7 +23,7 @@ def read(lines: Iterable[Line]) -> Iterator[Listed]:
         if not (found := _CALL.search(line[1])):
             continue
         if not line[1].endswith("\n") and not _WHOLE.search(line[1]):
-            yield Listed("the last line, which is cut short", None, 0, 0)
+            yield Listed(CUT_SHORT, None, 0, 0)
         else:
             try:
                 yield _entry(_ADDRESS.sub("0", line[1][found.end() :][:8192]))
@@ -44,6 +44,7 @@ def _entry(text: str) -> Listed:
     kind = _KINDS.get(a["type"], a["type"][:40]) if a["type"] == b["type"] else f"{a['type']} with {b['type']}"[:60]
     if kind == "r_8f_e4m3":
         kind = _fp8_kind(compute)
+    kind = with_output(kind, _KINDS.get(d["type"], d["type"].removeprefix("r_8f_"))) or kind
     if int(d.get("batchcount", 1)) > 1:
         kind = "batched"
     elif isinstance(kind, Op) and (not transposed or compute.get("transb") == "op_t"):
@@ -58,4 +59,4 @@ def _fp8_kind(compute: dict[str, str]) -> str:
     if "ue8m0" in modes or "ue4m3" in modes:
         return "microscaled activations"
     fast = any(value not in ("0", "false") for name, value in compute.items() if name.startswith("fastaccum"))
-    return Op(f"fp8_{'row' if 'outer' in modes else 'tensor'}{'_fast' * fast}")
+    return fp8_op(rowwise="outer" in modes, fast=fast)

@@ -4,15 +4,41 @@ import re
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
+from tuning_tables.formats.text import Line
+from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION
 
 FP8 = "fp8"
 """An entry that is e4m3, and does not say how it is scaled."""
+CUT_SHORT = "the last line, which is cut short"
 
 _HALF = {"bf16": Op.BF16, "bfloat16": Op.BF16, "fp16": Op.FP16, "float16": Op.FP16, "half": Op.FP16, "f16": Op.FP16}
-_E4M3 = ("fp8", "f8", "e4m3", "float8", "fp8_e4m3", "fp8_w8a8", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz")
-_OTHER_NAMES = {"float": "fp32", "float32": "fp32", "double": "fp64", "float64": "fp64", "i8": "int8"}
+_E4M3 = (
+    "fp8",
+    "f8",
+    "e4m3",
+    "float8",
+    "fp8_e4m3",
+    "fp8_w8a8",
+    "float8_e4m3",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "f8_fnuz",
+)
+_OTHER_NAMES = {
+    "float": "fp32",
+    "float32": "fp32",
+    "double": "fp64",
+    "float64": "fp64",
+    "i8": "int8",
+    "f32": "fp32",
+    "f64": "fp64",
+}
 _NUMBER_FORMAT = re.compile(r"(?:(?:mx|nv)?fp|b?float|u?int|[tbn]f|[fiuwe])\d")
+
+
+class NotAListError(InputError):
+    """A file is in no format that we know, or it lists nothing."""
 
 
 class Listed(NamedTuple):
@@ -22,11 +48,14 @@ class Listed(NamedTuple):
     n: int
     k: int
     calls: int = 1
+    doubt: str = ""
+    """Why it may be wrong."""
 
 
 def kind_of(dtype: object) -> str | None:
     """For any spelling of a dtype or an op."""
-    name = "" if dtype is None else str(dtype).strip().lower().removeprefix("torch.").removeprefix("dtypes.")
+    name = "" if dtype is None else str(dtype).strip().lower()
+    name = re.sub(r"^(torch\.|dtypes\.|c10::)|_r$", "", name)
     if name.replace("-", "_") in list(Op):
         return Op(name.replace("-", "_"))
     return _HALF.get(name) or (FP8 if name in _E4M3 else _OTHER_NAMES.get(name, name[:40]) or None)
@@ -35,6 +64,39 @@ def kind_of(dtype: object) -> str | None:
 def is_dtype(kind: str | None) -> bool:
     """Whether `kind_of` was given an op or a number format, be it one that we cannot tune."""
     return isinstance(kind, Op) or bool(_NUMBER_FORMAT.match(kind or ""))
+
+
+def is_tunable(kind: str | None) -> bool:
+    return kind is None or kind == FP8 or isinstance(kind, Op)
+
+
+def fp8_op(*, rowwise: bool, fast: bool) -> Op:
+    if rowwise:
+        return Op.FP8_ROW_FAST if fast else Op.FP8_ROW
+    return Op.FP8_TENSOR_FAST if fast else Op.FP8_TENSOR
+
+
+def with_output(kind: str | None, dtype: object) -> str | None:
+    """The kind of a product with this output type. Ours give 16 bits, in the input's own type if it has 16."""
+    out = kind_of(dtype)
+    allowed = [kind] if kind in _HALF.values() else _HALF.values()
+    return kind if out is None or out in allowed or not is_tunable(kind) else f"{out} output"
+
+
+def with_layout(kind: str | None, layout: str) -> str | None:
+    """The kind of a product with these transpositions, as BLAS names them."""
+    if layout.upper() == "TN" or not is_tunable(kind):
+        return kind
+    return f"layout {layout.upper()[:10]}, where the weight is not stored [N, K]"
+
+
+def unsure_end(line: Line, size: str) -> str:
+    return f"line {line[0]} has no line ending; if the file was cut short there, its {size} is wrong"
+
+
+def missed(miss: Miss, refusal: str | None = None) -> Listed:
+    kind = refusal or (Op(miss.op) if miss.tunable else miss.reason[:100] or "no row could serve it")
+    return Listed(kind, miss.m, miss.n, miss.k, miss.count)
 
 
 def checked(entry: Listed) -> Listed:

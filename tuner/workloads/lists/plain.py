@@ -1,27 +1,54 @@
 """Tables with the columns M, N and K: CSV, TSV, JSON and Parquet, AITER's lists among them."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from tuning_tables import InputError, Op
 from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
 from tuning_tables.formats.text import Line, Source, bad_line
 
-from .entries import FP8, Listed, checked, is_dtype, kind_of
+from .entries import CUT_SHORT, FP8, Listed, NotAListError, checked, is_dtype, kind_of, unsure_end, with_output
 
 MAX_JSON_BYTES = 32 << 20
 _MAX_PARQUET_ROWS = 100_000_000
 _DTYPES = ("q_dtype_w", "dtype", "data_type", "in_dtype", "precision")
+_OUTPUTS = ("outdtype", "out_dtype", "output_dtype", "out_type", "output_type")
 _BATCHES = ("b", "batch", "batch_count")
 """Of products. A `batch_size` counts requests, which are already part of M."""
 _COUNTS = ("count", "calls")
-_COLUMNS = ("m", "n", "k", "op", "scaleab", *_DTYPES, *_BATCHES, *_COUNTS)
-UNKNOWN = "not a shape list: expected the columns M, N and K, or a TunableOp, vLLM, cuBLASLt or miss file"
+_COLUMNS = ("m", "n", "k", "op", "scaleab", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS)
+UNKNOWN = "not a shape list: expected the columns M, N and K, or another format in `tuner shapes --help`"
 
 
 def read_delimited(lines: Iterator[Line]) -> Iterator[Listed]:
-    return _entries(delimited_records(lines, ("m", "n", "k"), UNKNOWN), needs_m=True)
+    return read_rows(lines, lambda record: _entry(record, needs_m=True))
+
+
+def read_rows(lines: Iterator[Line], entry_of: Callable[[Mapping[str, Any]], Listed]) -> Iterator[Listed]:
+    """Rows of delimited text. A last line with no ending is cut short if it has fewer cells than every other."""
+    last: Line = (0, "")
+
+    def watched() -> Iterator[Line]:
+        nonlocal last
+        for last in lines:  # noqa: UP028
+            yield last
+
+    widths, aligned = set[int](), True
+    for place, record in delimited_records(watched(), ("m", "n", "k"), UNKNOWN):
+        unended, final = not last[1].endswith("\n"), next(reversed(record), "")
+        width = max((at for at, cell in enumerate(record.values()) if cell), default=0)
+        if unended and widths and width < min(widths):
+            yield Listed(CUT_SHORT, None, 0, 0)
+            continue
+        with _at(place):
+            entry = entry_of(record)
+        odd = bool(entry.n % 8 or entry.k % 8)
+        doubted = unended and widths and aligned and odd and final in ("n", "k")
+        yield entry._replace(doubt=unsure_end(last, final.upper())) if doubted else entry
+        widths.add(width)
+        aligned &= not odd
 
 
 def read_parquet(source: Source) -> Iterator[Listed]:
@@ -36,7 +63,7 @@ def read_json(source: Source) -> Iterator[Listed]:
         shared = {name: value for name, value in fields.items() if not isinstance(value, list | dict)}
         parsed = _by_rows(fields) or fields.get("shapes", fields.get("problems", [parsed]))
     if not isinstance(parsed, list):
-        raise InputError(UNKNOWN)
+        raise NotAListError(UNKNOWN)
     records = (_record(f"entry {at}", each) for at, each in enumerate(parsed, 1))
     return _entries((place, shared | record) for place, record in records)
 
@@ -57,15 +84,15 @@ def _by_rows(fields: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def read_json_lines(source: Source) -> Iterator[Listed]:
-    def records() -> Iterator[Record]:
-        for line in source.lines():
-            try:
-                parsed = json.loads(line[1])
-            except (ValueError, RecursionError):
+    for at, line in enumerate(source.lines()):
+        try:
+            parsed = json.loads(line[1])
+        except (ValueError, RecursionError):
+            if not at or line[1].endswith(("\n", "}")):
                 raise bad_line(line, "not valid JSON") from None
-            yield _record(f"line {line[0]}", parsed)
-
-    return _entries(records())
+            yield Listed(CUT_SHORT, None, 0, 0)
+        else:
+            yield from _entries([_record(f"line {line[0]}", parsed)])
 
 
 def parse_json(text: str) -> Any:
@@ -81,17 +108,28 @@ def _record(place: str, parsed: object) -> Record:
     return place, {column_name(name): value for name, value in parsed.items()}
 
 
-def _entries(records: Iterable[Record], needs_m: bool = False) -> Iterator[Listed]:
+@contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def _entries(records: Iterable[Record]) -> Iterator[Listed]:
     for place, record in records:
-        try:
-            if not {"n", "k"} <= record.keys():
-                raise InputError("N or K is missing" if needs_m or {"m", "n", "k"} & record.keys() else UNKNOWN)
-            m = whole_number(record.get("m"), "M") if needs_m or record.get("m") is not None else None
-            sizes = (whole_number(record[name], name.upper()) for name in ("n", "k"))
-            calls = whole_number(count, "the count") if (count := _first(record, _COUNTS)) is not None else 1
-            yield checked(Listed(_kind(record), m, next(sizes), next(sizes), calls))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
+        with _at(place):
+            entry = _entry(record)
+        yield entry
+
+
+def _entry(record: Mapping[str, Any], needs_m: bool = False) -> Listed:
+    if not {"n", "k"} <= record.keys():
+        raise InputError("N or K is missing") if needs_m or {"m", "n", "k"} & record.keys() else NotAListError(UNKNOWN)
+    m = whole_number(record.get("m"), "M") if needs_m or record.get("m") is not None else None
+    n, k = (whole_number(record[name], name.upper()) for name in ("n", "k"))
+    calls = whole_number(count, "the count") if (count := _first(record, _COUNTS)) is not None else 1
+    return checked(Listed(with_output(_kind(record), _first(record, _OUTPUTS)), m, n, k, calls))
 
 
 def _first(record: Mapping[str, Any], names: Iterable[str]) -> Any:

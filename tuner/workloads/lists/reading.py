@@ -1,33 +1,74 @@
-"""Telling a list's grammar, and adding its entries up."""
+"""Reading shape lists, and adding their entries up."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.records import NoHeaderError
-from tuning_tables.formats.text import Source, open_source
-from tuning_tables.miss_file import parse_misses
+from tuning_tables.formats.text import open_source
 from tuning_tables.misses import Miss
 from tuning_tables.table import name_from
 
 from ..workload import Shape, Workload, distinct
-from . import cublaslt_log, plain, tunableop, vllm_config
-from .entries import FP8, Listed
+from .entries import FP8, Listed, NotAListError, is_tunable, missed
+from .formats import reader_for
 
 MAX_DISTINCT = 200_000
-MAX_PREAMBLE = 64 << 20
+MAX_FILES = 10_000
 _MAX_CAUSES = 100
-_MISS = re.compile(r'^\s*\{"device":.{0,999}"curable"', re.M)
-_JSON_LINES = re.compile(r"\s*\{.*\}\s*\n\s*\{")
 
 
-def from_file(path: Path | str, *, ops: Sequence[Op] = ()) -> Workload:
+def from_file(path: Path | str, *, ops: Sequence[Op] = (), format: str | None = None) -> Workload:
     """`ops` are given to entries that name no dtype. For those that do, they choose among the ops of that dtype."""
+    read = reader_for(format)
     with open_source(path) as source:
-        return _workload(name_from(source.path.name.partition(".")[0]), _entries(source), ops)
+        workload = _workload(name_from(source.path.name.partition(".")[0]), read(source), ops)
+    return replace(workload, notes=tuple(f"{path}: {text}" for text in workload.notes))
+
+
+def from_files(paths: Sequence[Path | str], *, ops: Sequence[Op] = (), format: str | None = None) -> Workload:
+    """Files and folders added up, under the first one's name. A folder may hold other files, which are pointed out."""
+    parts, seen = [], set()
+    for path in (Path(each).expanduser() for each in paths):
+        found = _in_folder(path, seen, ops, format) if path.is_dir() else None
+        if found or path.resolve() not in seen:
+            parts.append(found or from_file(path, ops=ops, format=format))
+        seen.add(path.resolve())
+    return _sum(parts[0].name, parts)
+
+
+def _in_folder(folder: Path, seen: set[Path], ops: Sequence[Op], format: str | None) -> Workload:
+    files = sorted(islice(_files_under(folder), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise InputError(f"{folder}: more files than the limit of {MAX_FILES}")
+    parts, others = [], []
+    for file in files:
+        try:
+            if not file.stat().st_size:
+                raise NotAListError
+            parts.append(Workload("", ()) if file.resolve() in seen else from_file(file, ops=ops, format=format))
+        except NotAListError:
+            others.append(f"{file} lists no products, and is left out")
+        seen.add(file.resolve())
+    if not parts:
+        raise InputError(f"{folder}: the folder has no shape list. For a model's folder, use --model")
+    return _sum(name_from(folder.resolve().name), [*parts, Workload("", (), notes=tuple(others))])
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if not path.name.startswith("."):
+            yield from _files_under(path) if path.is_dir() and not path.is_symlink() else [path] * path.is_file()
+
+
+def _sum(name: str, parts: Sequence[Workload]) -> Workload:
+    shapes = distinct(shape for part in parts for shape in part.shapes)
+    if len(shapes) > MAX_DISTINCT and len(parts) > 1:
+        raise InputError(f"more distinct shapes than the limit of {MAX_DISTINCT}")
+    skipped = sum((Counter(part.skipped) for part in parts), Counter[str]())
+    return Workload(name, shapes, skipped, tuple(text for part in parts for text in part.notes))
 
 
 def from_misses(
@@ -42,50 +83,16 @@ def from_misses(
             return f"needs a sweep {'with' if miss.batch_invariant else 'without'} --batch-invariant"
         return None
 
-    return _workload("misses", (_missed(miss, elsewhere(miss)) for miss in misses), ops)
-
-
-def _missed(miss: Miss, refusal: str | None = None) -> Listed:
-    kind = refusal or (Op(miss.op) if miss.tunable else miss.reason[:100] or "no row could serve it")
-    return Listed(kind, miss.m, miss.n, miss.k, miss.count)
-
-
-def _entries(source: Source) -> Iterator[Listed]:
-    head = source.head.lstrip()
-    if source.is_parquet:
-        return plain.read_parquet(source)
-    if cublaslt_log.MARK.search(head):
-        return cublaslt_log.read(source.lines())
-    if head.startswith("{") and _MISS.search(head[:65536]):
-        return map(_missed, parse_misses(source.lines()).misses)
-    if head.startswith("{") and (vllm_config.NAME.match(source.path.name) or vllm_config.CONTENT.search(head)):
-        return vllm_config.read(source)
-    if re.match(r"\{|\[\s*[\[\]{]", head):
-        return plain.read_json_lines(source) if _JSON_LINES.match(head) else plain.read_json(source)
-    return tunableop.read(source) if tunableop.MARK.search(head[:65536]) else _table_or_late_log(source)
-
-
-def _table_or_late_log(source: Source) -> Iterator[Listed]:
-    """A program may print a great deal before cuBLASLt logs its first call."""
-    lines = source.lines()
-    try:
-        yield from plain.read_delimited(lines)
-    except NoHeaderError:
-        read = 0
-        for line in lines:
-            if cublaslt_log.MARK.search(line[1]):
-                yield from cublaslt_log.read(chain([line], lines))
-                return
-            if (read := read + len(line[1])) > MAX_PREAMBLE:
-                break
-        raise
+    return _workload("misses", (missed(miss, elsewhere(miss)) for miss in misses), ops)
 
 
 def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Workload:
     calls: Counter[tuple[str | None, int | None, int, int]] = Counter()
     skipped: Counter[str] = Counter()
+    notes = []
     for entry in entries:
-        if entry.kind is None or entry.kind == FP8 or isinstance(entry.kind, Op):
+        notes += [entry.doubt] * bool(entry.doubt)
+        if entry.kind is None or is_tunable(entry.kind):
             calls[entry[:4]] += entry.calls
         else:
             cause = entry.kind if entry.kind.isprintable() else repr(entry.kind)
@@ -98,8 +105,8 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
             skipped[f"{kind}, which --op leaves out"] += count
         shapes += [Shape(op, n, k, m, count) for op in chosen]
     if not shapes and not skipped:
-        raise InputError("it lists no products")
-    return Workload(name, distinct(shapes), skipped)
+        raise NotAListError("it lists no products")
+    return Workload(name, distinct(shapes), skipped, tuple(notes))
 
 
 def _ops_for(kind: str | None, ops: Sequence[Op]) -> Sequence[Op]:

@@ -7,27 +7,46 @@ from functools import lru_cache
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import Source, bad_line
 
-from .entries import Listed, checked, kind_of
+from .entries import CUT_SHORT, Listed, checked, kind_of, unsure_end, with_layout, with_output
 
 MARK = re.compile(r"""^\W*(Validator["']?\s*[,;\t|]|\w*Gemm\w*TunableOp_)""", re.I | re.M)
 _NO_DATA = re.compile(r"""\W*Validator\b|\s*#|\W*$""", re.I)
+_SIZE = r"_(\d{1,10}|\*)"
 _ENTRY = re.compile(
-    r"""\W*(\w*Gemm\w*?)TunableOp_(\w+)_([NT]{2})["']?\s*[,;\t|]\s*["']?\3_(\d{1,10})_(\d{1,10})_(\d{1,10})(_\w*)?(?![^\s,;|"'])""",
+    rf"""\W*(\w*Gemm\w*?)TunableOp_(\w+)_([NT]{{2}})["']?\s*[,;\t|]\s*["']?\3{_SIZE * 3}(_[\w*]*)?(?![^\s,;|"'])""",
     re.I,
 )
+_DTYPE = re.compile(r"float8_e\dm\d|float4|bfloat16|half|float")
 
 
 def read(source: Source) -> Iterator[Listed]:
-    started = False
+    previous = None
     for line in source.lines():
-        if found := _ENTRY.match(line[1]):
+        found, unended = _ENTRY.match(line[1]), not line[1].endswith("\n")
+        if unended and _is_cut(line[1], found, previous):
+            yield Listed(CUT_SHORT, None, 0, 0)
+        elif found:
             try:
-                yield _entry(*found.groups(""))
+                entry = _entry(*found.groups(""))
             except InputError as error:
                 raise bad_line(line, str(error)) from None
-        elif not _NO_DATA.match(line[1]) and (started or "tunableop_" in line[1].lower()):
+            yield entry._replace(doubt=unsure_end(line, "K")) if unended and _ends_at_k(found) else entry
+        elif not _NO_DATA.match(line[1]) and (previous or "tunableop_" in line[1].lower()):
             raise bad_line(line, "not a TunableOp entry")
-        started = started or bool(found)
+        previous = found or previous
+
+
+def _is_cut(text: str, found: re.Match[str] | None, previous: re.Match[str] | None) -> bool:
+    """For a last line with no ending: whether it stops before all that we need, where the line before it went on."""
+    if found is None:
+        return previous is not None and not _NO_DATA.match(text)
+    if found[1].lower().startswith("scaled") and found.end() == len(text) and not re.search(r"_rw_\d", text, re.I):
+        return previous is not None and not (previous[1] == found[1] and "_rw_" not in previous[0].lower())
+    return _ends_at_k(found) and previous is not None and not _ends_at_k(previous)
+
+
+def _ends_at_k(found: re.Match[str]) -> bool:
+    return not found.string[found.end(6) :].strip()
 
 
 @lru_cache(4096)
@@ -36,9 +55,11 @@ def _entry(family: str, dtypes: str, layout: str, m: str, n: str, k: str, rest: 
     if "batched" in family.lower():
         kind = "batched"
     elif family.lower().startswith("scaled"):
-        operands = re.findall(r"float8_e\dm\d|float4", dtypes.lower())[:2]
-        scaled = Op.FP8_ROW if "_rw_1" in rest.lower() else Op.FP8_TENSOR
-        kind = scaled if operands == ["float8_e4m3"] * 2 else " with ".join(dict.fromkeys(operands)) or dtypes[:40]
-    if isinstance(kind, Op) and layout.upper() != "TN":
-        kind = f"layout {layout.upper()}, where the weight is not stored [N, K]"
-    return checked(Listed(kind, int(n), int(m), int(k)))
+        types = _DTYPE.findall(dtypes.lower())
+        if types[:2] == ["float8_e4m3"] * 2:
+            kind = with_output(Op.FP8_ROW if "_rw_1" in rest.lower() else Op.FP8_TENSOR, "".join(types[2:3]))
+        else:
+            kind = " with ".join(dict.fromkeys(types[:2])) or dtypes[:40]
+    if "*" in (m, k):
+        return Listed("a wildcard for N or K", None, 0, 0)
+    return checked(Listed(with_layout(kind, layout), None if n == "*" else int(n), int(m), int(k)))

@@ -19,11 +19,16 @@ def read(source: Source) -> Iterator[Listed]:
     if not (sizes := NAME.match(name)):
         cause = "its name has no K, as those for fused experts do not" if name.startswith("E=") else "it was renamed"
         raise InputError(f"a vLLM config needs its name, N=...,K=...,dtype=....json, and {cause}")
-    kind = kind_of(found[1]) if (found := re.search(r"dtype=(\w+)", name, re.I)) else None
-    if kind == FP8 and (block := re.search(r"block_shape=\[(\d+),\s*(\d+)\]", name, re.I)):
-        kind = Op.FP8_BLOCK if block.groups() == ("128", "128") else f"blocks of {block[1]} x {block[2]}"
+    kind = kind_in_name(name)
     if not isinstance(tiles := parse_json(source.whole(MAX_JSON_BYTES)), dict):
         raise InputError("a vLLM config must be an object with a key for each M")
     for key in tiles:
         if key != "triton_version":
             yield checked(Listed(kind, whole_number(key, "each key"), int(sizes[1]), int(sizes[2])))
+
+
+def kind_in_name(name: str) -> str | None:
+    kind = kind_of(found[1]) if (found := re.search(r"dtype=(\w+)", name, re.I)) else None
+    if kind == FP8 and (block := re.search(r"block_shape=\[(\d+),\s*(\d+)\]", name, re.I)):
+        return Op.FP8_BLOCK if block.groups() == ("128", "128") else f"blocks of {block[1]} x {block[2]}"
+    return kind

@@ -1,0 +1,35 @@
+"""The output of hipblaslt-bench and rocblas-bench. BLAS is column-major, so their m is our N and their n is our M."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tuning_tables.formats.records import truth, whole_number
+from tuning_tables.formats.text import Source
+
+from .entries import Listed, checked, kind_of, with_layout, with_output
+from .plain import read_rows
+
+MARK = re.compile(r"^(?=.{0,999}\btrans_?a\b)(?=.{0,999}\b(?:lda|a_type)\b)(?=.{0,999}\bk\b)", re.I | re.M)
+"""Other tables have a column for transposition too. Only a leading dimension or an operand's type means BLAS order."""
+_SOLUTION_NUMBER = re.compile(r"^\s*\[\d+\]:")
+_ROW = re.compile(r"(?:[^,;\t|]*[,;\t|]){5}")
+
+
+def read(source: Source) -> Iterator[Listed]:
+    """These programs print other lines around their rows, and a header for each row."""
+    rows = (line for line in source.lines() if _ROW.match(line[1]) or not line[1].endswith("\n"))
+    return read_rows(((number, _SOLUTION_NUMBER.sub("", text)) for number, text in rows), _entry)
+
+
+def _entry(record: Mapping[str, Any]) -> Listed:
+    m, n, k = (whole_number(record.get(name), name) for name in ("n", "m", "k"))
+    out = record.get("d_type") or record.get("c_type")
+    a, b = (kind_of(record.get(name) or record.get("a_type") or out) for name in ("a_type", "b_type"))
+    layout = "".join(record.get(f"trans{side}") or record.get(f"trans_{side}") or "N" for side in "ab")
+    kind = with_layout(with_output(a, out), layout) if a == b else f"{a} with {b}"
+    if whole_number(record.get("batch_count") or 1, "batch_count") > 1 or truth(
+        record.get("grouped_gemm"), "grouped_gemm"
+    ):
+        kind = "batched"
+    return checked(Listed(kind, m, n, k))

@@ -1,0 +1,104 @@
+"""Traces of torch.profiler, recorded with record_shapes=True. Each event of a product is one call."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tuning_tables import InputError, Op
+from tuning_tables.formats.text import Source
+
+from .entries import FP8, Listed, checked, fp8_op, is_tunable, kind_of, with_layout, with_output
+
+MARK = re.compile(r'"traceEvents"\s*:')
+MAX_BYTES = 1 << 30
+
+
+class _Call(NamedTuple):
+    """Where an operator has its arguments."""
+
+    a: int
+    b: int
+    scales: tuple[int, int] | None = None
+    out: int | None = None
+    """The output, or its dtype."""
+    fast: int | None = None
+    """None where it always accumulates fast."""
+    b_is_weight: bool = False
+    """Whether b is [N, K], not its transpose."""
+
+
+_CALLS = {  # aten::linear and aten::matmul are left out, since each ends in one of these
+    "aten::mm": _Call(0, 1, out=2),
+    "aten::addmm": _Call(1, 2),
+    "aten::_addmm_activation": _Call(1, 2),
+    "aten::_scaled_mm": _Call(0, 1, (2, 3), out=6, fast=7),
+    "aten::_scaled_mm_v2": _Call(0, 1, (2, 5), out=9, fast=11),
+    "_C::cutlass_scaled_mm": _Call(1, 2, (3, 4), out=0),
+    "vllm::fp8_gemm_nt_op": _Call(0, 2, (1, 3), out=4, b_is_weight=True),
+    "sgl_kernel::fp8_scaled_mm": _Call(0, 1, (2, 3), out=4),
+    "sgl_kernel::fp8_blockwise_scaled_mm": _Call(0, 1, (2, 3), out=4),
+}
+_BATCHED = ("aten::bmm", "aten::baddbmm", "aten::_grouped_mm", "aten::_scaled_grouped_mm")
+_SCALAR_TYPES = {"5": "half", "6": "float", "15": "bfloat16", "23": "float8_e5m2", "24": "float8_e4m3fn"}
+_NO_SHAPES = "a call without its shapes; profile with record_shapes=True"
+
+
+def read(source: Source) -> Iterator[Listed]:
+    calls: Counter[Listed] = Counter()
+
+    def count(event: dict[str, Any]) -> dict[str, Any] | None:
+        """Each event is dropped once it is seen, so a large trace needs little more memory than its text."""
+        if "ph" not in event:
+            return event
+        name = str(event.get("name"))
+        if event["ph"] in ("X", "B") and not str(event.get("cat")).startswith("gpu_"):
+            if name in _CALLS:
+                calls[_entry(name, event.get("args") or {})] += 1
+            elif name in _BATCHED:
+                calls[Listed("batched", None, 0, 0)] += 1
+        return None
+
+    text = source.whole(MAX_BYTES)
+    try:
+        json.loads(text, object_hook=count)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"not valid JSON, as when a trace is cut short: {error}") from None
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise InputError("the trace has a product whose arguments cannot be read") from None
+    if any(entry.kind == _NO_SHAPES for entry in calls) and not any(entry.n for entry in calls):
+        raise InputError("the trace has no shapes; profile with record_shapes=True")
+    if not calls:
+        raise InputError("the trace has no products; profile CPU activity too, and run the model without CUDA graphs")
+    return (entry._replace(calls=number) for entry, number in calls.items())
+
+
+def _entry(name: str, args: dict[str, Any]) -> Listed:
+    if "Input Dims" not in args:
+        return Listed(_NO_SHAPES, None, 0, 0)
+    call, dims, types = _CALLS[name], args["Input Dims"], args["Input type"]
+    values = dict(enumerate(args.get("Concrete Inputs", ())))
+    (m, k), n = map(int, dims[call.a]), int(dims[call.b][not call.b_is_weight])
+    a, b = kind_of(types[call.a]), kind_of(types[call.b])
+    kind = a if a == b else f"{a} with {b}"
+    if kind == FP8 and call.scales and (call.fast is None or values):
+        fast = call.fast is None or values.get(call.fast) == "True"
+        kind = _fp8_kind(*(dims[at] for at in call.scales), m, n, fast)
+    if call.out is not None and call.out < len(types):
+        out = _SCALAR_TYPES.get(values.get(call.out, "")) if types[call.out] == "Scalar" else types[call.out]
+        kind = with_output(kind, out or (types[call.a] if not types[call.out] else None))
+    if (strides := args.get("Input Strides")) and is_tunable(kind):
+        k_major = k == 1 or strides[call.b][call.b_is_weight] == 1, k == 1 or strides[call.a][1] == 1
+        kind = with_layout(kind, "NT"[k_major[0]] + "TN"[k_major[1]])
+    return checked(Listed(kind, m, n, k))
+
+
+def _fp8_kind(scale_a: list[Any], scale_b: list[Any], m: int, n: int, fast: bool) -> str:
+    a, b = (math.prod(dims[0] if dims and isinstance(dims[0], list) else dims) for dims in (scale_a, scale_b))
+    if a in (1, m) and b in (1, n):
+        return fp8_op(rowwise=a * b > 1, fast=fast)
+    return Op.FP8_BLOCK if b < n * 2 and a % m == 0 else "scales that are not by tensor, row or 128 x 128 block"
