@@ -45,7 +45,7 @@ class Fleet:
         """Counts are reported if there are `records`. `on_change` is called after new tables have come."""
         self._client = Client(url, settings.server_token, _REQUEST_SECONDS)
         self._settings, self._records, self._on_change = settings, records, on_change
-        folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(url.encode()).hexdigest()[:16]
+        folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
         self._copy = TableCopy(folder)
         self._patient_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
         self._host, self._sequence = _identity()

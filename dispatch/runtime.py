@@ -7,7 +7,7 @@ import threading
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from tuning_tables import Decision, Index, Op
+from tuning_tables import Decision, Index, InputError, Op
 from tuning_tables.catalog import is_url
 
 from . import logs
@@ -47,10 +47,13 @@ class Runtime:
         logs.show(settings.log)
         cache.set_folder(settings.cache_dir)
         self.writer = MissWriter(settings.miss_file, self.records) if settings.miss_file else None
-        for url in filter(is_url, () if settings.disable else settings.tables):
+        for url in dict.fromkeys(filter(is_url, () if settings.disable else settings.tables)):
             from .fleet import Fleet
 
-            self.fleets[url] = Fleet(url, settings, None if self.fleets else self.records, self.reload)
+            try:
+                self.fleets[url] = Fleet(url, settings, None if self.fleets else self.records, self.reload)
+            except (InputError, RuntimeError) as error:  # a bad URL, or no thread to be had
+                logs.warn_once(f"the table server is passed over: {error}")
 
     def stop(self) -> None:
         for part in filter(None, (self.writer, *self.fleets.values())):

@@ -2,27 +2,44 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError, field_validator
+from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tuning_tables import InputError, Row
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
 
+from .logs import warn_once
+
 _Seconds = Annotated[float, Field(ge=0, le=86400)]
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "no")
 _LOG_WORDS = dict.fromkeys(_YES, "info") | dict.fromkeys(_NO, "off") | {"warn": "warning"}
+_SERVER_OPTIONS = {"token", "poll_seconds", "startup_seconds"}
 
 
-class Settings(BaseModel):
+class _OffSwitch(BaseSettings):
+    """Read apart from the rest, so that it works whatever else is mistyped."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="DISPATCH_", env_ignore_empty=True, enable_decoding=False, populate_by_name=True, frozen=True
+    )
+
+    disable: bool = False
+
+    @field_validator("disable", mode="before")
+    @classmethod
+    def _without_spaces(cls, value: Any) -> Any:
+        return value.strip() if isinstance(value, str) else value
+
+
+class Settings(_OffSwitch):
     """See docs/dispatch.md for the meaning of each option."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
     tables: tuple[str, ...] = ()
-    disable: bool = False
     on_miss: Literal["torch", "heuristic", "error"] = "torch"
     batch_invariant: bool = False
     allow_replayed: bool = False
@@ -31,13 +48,13 @@ class Settings(BaseModel):
     log: Literal["off", "error", "warning", "info", "debug"] | None = None
     miss_file: Path | None = None
     cache_dir: Path | None = None
-    token: SecretStr | None = None
+    token: SecretStr | None = Field(None, validation_alias=AliasChoices("DISPATCH_TOKEN", "TUNER_TOKEN"))
     poll_seconds: Annotated[float, Field(ge=0.05, le=86400)] = 30
     startup_seconds: _Seconds = 2
 
     @property
     def server_token(self) -> str | None:
-        return self.token.get_secret_value() if self.token else os.environ.get("TUNER_TOKEN")
+        return self.token.get_secret_value() if self.token else None
 
     def outraced(self, row: Row | None) -> str | None:
         """Where an engine's own kernel is the fallback, a row that was slower than it is not used."""
@@ -55,15 +72,6 @@ class Settings(BaseModel):
         if not isinstance(value, list | tuple):
             return value
         return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
-
-    @field_validator("tables")
-    @classmethod
-    def _with_sound_urls(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
-        for url in filter(is_url, sources):
-            from tuning_tables.remote import Address
-
-            Address.parse(url)
-        return sources
 
     @field_validator("on_miss", mode="before")
     @classmethod
@@ -83,19 +91,31 @@ class Settings(BaseModel):
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:
-    """The environment's settings, with `options` over them."""
+    """The environment's settings, with `options` over them.
+
+    The first product reads the environment, so a fault in what it says of a server is a warning and no error.
+    """
     if unknown := options.keys() - Settings.model_fields.keys():
         raise InputError(f"unknown option {min(unknown)!r}; choose from {', '.join(Settings.model_fields)}")
-    found = {name: text for name in Settings.model_fields if (text := os.environ.get(f"DISPATCH_{name.upper()}"))}
     try:
-        settings = Settings.model_validate(found | dict(options))
+        settings = Settings(**options)
     except ValidationError as error:
-        if not options and found.get("disable", "").strip().lower() in _YES:
-            return Settings(disable=True)  # the off switch works whatever else is mistyped
-        name, _, cause = explain(error).partition(":")
-        raise InputError(f"{name if name in options else f'DISPATCH_{name.upper()}'}:{cause}") from None
-    if any(map(is_url, settings.tables)) and not settings.disable:
-        from tuning_tables.remote import check_token
+        with suppress(ValidationError):
+            if not options and _OffSwitch().disable:
+                return Settings.model_construct(disable=True)
+        place, _, cause = explain(error).partition(":")
+        name = place.partition(".")[0].removeprefix("DISPATCH_").lower()
+        if name in options:
+            raise InputError(f"{name}:{cause}") from None
+        if name not in _SERVER_OPTIONS:
+            raise InputError(f"DISPATCH_{name.upper()}:{cause}") from None
+        warn_once(f"DISPATCH_{name.upper()} is ignored:{cause}")
+        return read_settings({**options, name: Settings.model_fields[name].default})
+    if urls := list(filter(is_url, settings.tables)):
+        from tuning_tables.remote import Address, check_token
 
-        check_token(settings.server_token or "")
+        for url in urls if "tables" in options else ():
+            Address.parse(url)
+        if "token" in options and not settings.disable:
+            check_token(settings.server_token or "")
     return settings

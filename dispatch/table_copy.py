@@ -8,11 +8,11 @@ from pydantic import TypeAdapter
 
 from tuning_tables import Table, TableError, codec, read_table
 from tuning_tables.files import write_atomically
-from tuning_tables.remote import Revision
+from tuning_tables.remote import Listing, Revision
 
 from .logs import warn_once
 
-_LISTING = TypeAdapter(list[Revision])
+_LISTING = TypeAdapter(Listing)
 
 
 class TableCopy:

@@ -77,8 +77,11 @@ def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = N
             _add_file(catalog, path, Tier.CONFIGURED, position, named=True)
         else:
             names.append((position, source))
+    served = {_identity(entry) for entry in catalog.entries if is_url(entry.location)}
     _add_folder(catalog, user_tables_dir(), Tier.USER)
     _add_folder(catalog, SHIPPED_TABLES, Tier.SHIPPED)
+    # A server's table takes the packaged copy's place, or rows that were taken out of it would go on serving.
+    catalog.entries = [each for each in catalog.entries if each.tier < Tier.SHIPPED or _identity(each) not in served]
     for position, name in names:
         _promote(catalog, name, position)
     catalog.entries.sort(key=lambda entry: (entry.tier, entry.position))
@@ -117,6 +120,10 @@ def is_shipped(table: Table) -> bool:
     """Whether this release ships the very same table."""
     path = table_path(SHIPPED_TABLES, table.device, table.name)
     return path.exists() and _read_shipped(path) == table
+
+
+def _identity(entry: Entry) -> tuple[str, str]:
+    return entry.table.device, entry.table.name
 
 
 def _add_server(catalog: Catalog, url: str, position: int, fetch: Fetcher | None) -> None:

@@ -1,14 +1,14 @@
 """The JSON form of a table."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Annotated, Any, NoReturn, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from .configs import CONFIG_TYPES, Config, config_from_json
@@ -23,6 +23,9 @@ from .table import FORMAT, Table, check_name
 MAX_BYTES = 256 << 20
 MAX_ROWS = 500_000
 MAX_NESTING = 16
+_VALUES_IN_A_ROW = 128
+_VALUES_BESIDE_ROWS = 250_000
+_MAX_ORIGIN_LETTERS = 200_000
 
 _Extent = Annotated[int, Field(strict=True, ge=-1, le=MAX_DIMENSION)]
 
@@ -33,7 +36,7 @@ class _Header(BaseModel):
     name: Text
     device: Text
     limits: DeviceLimits
-    shapes: list[tuple[Dimension, Dimension]] = []
+    shapes: Annotated[list[tuple[Dimension, Dimension]], FailFast()] = []
     opt_in: Flag = False
 
 
@@ -55,10 +58,11 @@ _ROW_FIELDS = frozenset(_StoredRow.__annotations__)
 _OPS = {op.value: op for op in Op}
 
 
-def loads(text: str | bytes, where: str = "table") -> Table:
+def loads(text: str | bytes | bytearray, where: str = "table", max_rows: int | None = None) -> Table:
     """The checked table in a JSON text. `where` names it in errors."""
     if len(text) > MAX_BYTES:
         raise TableError(f"{where}: larger than the limit of {MAX_BYTES >> 20} MB")
+    _check_counts(text, where, max_rows or MAX_ROWS)
     try:
         text = text.removeprefix("\ufeff") if isinstance(text, str) else text
         stored = json.loads(text, parse_constant=_refuse, object_hook=(early := _EarlyReader()))
@@ -110,11 +114,29 @@ def lines(table: Table) -> Iterator[str]:
     yield "\n  ]\n}\n"
 
 
+def digest_of(stored: bytes) -> str:
+    """What names a table's stored text on a server."""
+    return hashlib.sha256(stored).hexdigest()[:32]
+
+
 def explain(error: ValidationError) -> str:
     """The first fault that pydantic found, as "field: cause"."""
     first = error.errors(include_url=False)[0]
     place = ".".join(str(part)[:60] for part in first["loc"])
     return f"{place}: {first['msg']}" if place else first["msg"]
+
+
+def _check_counts(text: str | bytes | bytearray, where: str, max_rows: int) -> None:
+    """Counting is quick, while parsing that much would hold up every thread of the process."""
+    if isinstance(text, str):
+        rows, values = text.count('"config"'), text.count(",")
+    else:
+        narrow = text.replace(b"\0", b"") if b"\0" in text else text  # UTF-16 and UTF-32 count as UTF-8 does
+        rows, values = narrow.count(b'"config"'), narrow.count(b",")
+    if rows > max_rows:
+        raise TableError(f"{where}: more rows than the limit of {max_rows}")
+    if values > rows * _VALUES_IN_A_ROW + _VALUES_BESIDE_ROWS:
+        raise TableError(f"{where}: not a table: more values outside rows than the limit of {_VALUES_BESIDE_ROWS}")
 
 
 def _refuse(constant: str) -> NoReturn:
@@ -188,6 +210,8 @@ class RowReader:
                 config = self._configs[text] = config_from_json(fields["config"])
             part = "origin."
             if (origin := self._origins.get(text := json.dumps(fields.get("origin", {})))) is None:
+                if len(text) > _MAX_ORIGIN_LETTERS:
+                    raise TableError(f"origin: longer than the limit of {_MAX_ORIGIN_LETTERS} characters")
                 origin = self._origins[text] = Origin.model_validate(fields.get("origin", {}))
         except ValidationError as error:
             if unknown := _unknown_member(error):
@@ -209,15 +233,19 @@ class _EarlyReader:
 
     def __init__(self) -> None:
         self._reader = RowReader()
+        self._sound = True
         self.count = 0
 
     def __call__(self, stored: dict[str, Any]) -> object:
-        if "config" in stored:
-            with suppress(TableError, TypeError):  # it is read again, in its turn and with its number
-                if isinstance(row := self._reader.read(stored, 0), Row):
-                    self.count += 1
-                    return row
-        return stored
+        if "config" not in stored or not self._sound:
+            return stored
+        try:
+            row = self._reader.read(stored, 0)
+        except (TableError, TypeError):  # it is read again, in its turn and with its number
+            self._sound = False
+            return stored
+        self.count += isinstance(row, Row)
+        return row if isinstance(row, Row) else stored
 
 
 _CONFIG_FIELDS = {backend: {"backend", *kind.model_fields} for backend, kind in CONFIG_TYPES.items()}

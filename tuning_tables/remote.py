@@ -4,11 +4,13 @@ import json
 import re
 import time
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import parse_qs, urlsplit, urlunsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
-from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BaseModel, FailFast, Field, TypeAdapter, ValidationError
 
 from . import codec
 from .devices import device_slug
@@ -19,7 +21,7 @@ from .table import Table, check_name
 CHANNELS = ("stable", "canary")
 _PAGE = 1000
 _MAX_TABLES = 10_000
-_MAX_ANSWER_BYTES = 32 << 20
+_MAX_ANSWER_BYTES = 4 << 20
 _MERGE_ATTEMPTS = 20
 
 _Shape = TypeVar("_Shape")
@@ -46,6 +48,10 @@ class Revision(BaseModel):
     digest: Annotated[str, Field(pattern="^[0-9a-f]{16,64}$")]
 
 
+Listing = Annotated[list[Revision], FailFast()]
+_Misses = Annotated[list[Miss], FailFast()]
+
+
 class Address(NamedTuple):
     """A server's URL, which may end in `?channel=canary`, and in any number of `&pin=DEVICE/NAME@REVISION`."""
 
@@ -57,10 +63,10 @@ class Address(NamedTuple):
     def parse(cls, url: str) -> "Address":
         try:
             parts = urlsplit(url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("it must start with http:// or https:// and name a host")
             if "@" in parts.netloc:
                 raise InputError("a server's URL takes no password; set TUNER_TOKEN or DISPATCH_TOKEN")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("it must start with http:// or https:// and name a host")
             query, pins = parse_qs(parts.query), {}
             for pin in query.pop("pin", []):
                 (device, name), revision = pin.rpartition("@")[0].split("/"), int(pin.rpartition("@")[2])
@@ -90,19 +96,29 @@ class _Answer(NamedTuple):
 class Client:
     def __init__(self, url: str, token: str | None = None, seconds: float = 60) -> None:
         """No request takes much longer than `seconds`, however slowly the answer trickles in."""
-        self.address, self._seconds = Address.parse(url), seconds
-        headers = {"Authorization": f"Bearer {check_token(token)}"} if token else {}
-        local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-        self._http = httpx.Client(headers=headers, timeout=seconds, trust_env=not local)
+        self.address, self._token, self._seconds = Address.parse(url), token, seconds
         self._pages: dict[int, _Answer] = {}
 
+    @cached_property
+    def _http(self) -> httpx.Client:
+        """Made for the first request, so that a bad token, proxy or certificate file fails as a request does."""
+        headers = {"Authorization": f"Bearer {check_token(self._token)}"} if self._token else {}
+        proxy = _proxy_for(self.address.base)
+        try:
+            transport = httpx.HTTPTransport(proxy=proxy, trust_env=self.address.base.startswith("https:"))
+        except (ValueError, ImportError, httpx.InvalidURL):
+            raise InputError("the proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY cannot be used") from None
+        except OSError as error:
+            raise InputError(f"the certificates in SSL_CERT_FILE or SSL_CERT_DIR cannot be read: {error}") from None
+        return httpx.Client(headers=headers, transport=transport)
+
     def close(self) -> None:
-        self._http.close()
+        if "_http" in vars(self):
+            self._http.close()
 
     def hurry(self, seconds: float) -> None:
         """Shorten the time that later requests may take."""
         self._seconds = seconds
-        self._http.timeout = httpx.Timeout(seconds)
 
     def revisions(self) -> list[Revision]:
         """What the address's channel and pins select. An unchanged list costs the server no work."""
@@ -114,7 +130,7 @@ class Client:
                 "GET", "/v1/tables", query, {"If-None-Match": known.etag} if known and known.etag else {}
             )
             answer = known if known and answer.status == 304 else answer
-            page = _parsed(list[Revision], answer)
+            page = _parsed(Listing, answer)
             self._pages[offset] = answer
             found += page
             if len(page) < _PAGE:
@@ -165,18 +181,19 @@ class Client:
         """The costliest that no table cures yet: those of eager calls, then those met during graph capture."""
         query = {"limit": limit} | ({"device": device_slug(device)} if device else {})
         answers = (self._ask("GET", "/v1/misses", query | {"captured": captured}) for captured in (False, True))
-        return [miss for answer in answers for miss in _parsed(list[Miss], answer)]
+        return [miss for answer in answers for miss in _parsed(_Misses, answer)]
 
     def report(self, report: Mapping[str, Any]) -> None:
         if "accepted" not in _parsed(dict[str, Any], self._post("/v1/misses", report)):
             raise ServerError("the server's answer makes no sense: it does not acknowledge the report")
 
-    def _table(self, device: str, name: str, query: Mapping[str, Any]) -> tuple[Table, str | None]:
+    def _table(self, device: str, name: str, query: Mapping[str, Any]) -> tuple[Table, str]:
+        """With its ETag. That is worked out here, since a proxy may rewrite or drop the header."""
         answer = self._ask("GET", _path(device, name), query, most=codec.MAX_BYTES)
         table = codec.loads(answer.body, f"{self.address.base}{_path(device, name)}")
         if (table.device, table.name) != (device_slug(device), name):
             raise ServerError(f"the server gave {table.device}/{table.name} for {device}/{name}")
-        return table, answer.etag
+        return table, f'"{codec.digest_of(answer.body)}"'
 
     def _post(self, path: str, body: Mapping[str, Any]) -> _Answer:
         return self._ask("POST", path, {}, {"Content-Type": "application/json"}, json.dumps(body).encode())
@@ -192,7 +209,9 @@ class Client:
     ) -> _Answer:
         base, deadline, body = self.address.base, time.monotonic() + self._seconds, bytearray()
         try:
-            with self._http.stream(method, base + path, params=query, headers=headers, content=content) as response:
+            with self._http.stream(
+                method, base + path, params=query, headers=headers, content=content, timeout=self._seconds
+            ) as response:
                 for piece in response.iter_bytes():
                     body += piece
                     if len(body) > most or time.monotonic() > deadline:
@@ -203,6 +222,15 @@ class Client:
             message = f"{base} answered {response.status_code}: {_detail(bytes(body))}"
             raise ServerError(message, response.status_code, response.headers)
         return _Answer(response.status_code, response.headers.get("ETag"), bytes(body))
+
+
+def _proxy_for(url: str) -> str | None:
+    """The standard library reads the variables, since httpx refuses a NO_PROXY that has an IPv6 range."""
+    parts, proxies = urlsplit(url), getproxies()
+    host, proxy = parts.hostname or "", proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc) or proxy_bypass(host):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _path(device: str, name: str) -> str:
