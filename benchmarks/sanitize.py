@@ -13,8 +13,8 @@ import torch
 
 from dispatch import mx
 from dispatch.backends import Call, get_backend
-from dispatch.conversion.fp8 import quantize_activations
 from dispatch.cuda import driver
+from dispatch.quantize.fp8 import quantize_activations
 from tests.builders import sm90
 from tuning_tables import Op, Problem
 from tuning_tables.configs.triton import TritonConfig
@@ -46,7 +46,8 @@ def main() -> None:
         sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
         tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
         launch = get_backend(config.backend).prepare(config, call, 0, driver.card(0).limits)
-        launch(*(tensor.data_ptr() for tensor in tensors), torch.cuda.current_stream().cuda_stream)
+        addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
+        launch(torch.cuda.current_stream().cuda_stream, **dict(addresses))
         torch.cuda.synchronize()
         print(op, config.summary(), flush=True)
     x = torch.randn(5, 1056).bfloat16()

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import mx, nn
-    from .calls import linear, matmul, mx_linear, scaled_mm
-    from .control import configure, lookup, reload, reset_stats, stats
     from .errors import GemmDispatchError, InputError, MissError
     from .nn.patching import PatchReport, patch
-    from .records import Stats
+    from .ops.dense import linear, matmul
+    from .ops.mx import mx_linear
+    from .ops.scaled import scaled_mm
+    from .runtime.control import configure, lookup, reload, reset_stats, stats
     from .settings import Settings
+    from .telemetry.records import Stats
     from .warming import Warmed, warmup
 
 DISPATCH_HIT = 1
@@ -18,13 +20,15 @@ DISPATCH_MISS = 0
 
 # Names are imported on first use, so that compiler processes and `tuner lookup` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("linear", "matmul", "mx_linear", "scaled_mm"), "calls"),
-    **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "control"),
+    **dict.fromkeys(("linear", "matmul"), "ops.dense"),
+    "scaled_mm": "ops.scaled",
+    "mx_linear": "ops.mx",
+    **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "runtime.control"),
     **dict.fromkeys(("GemmDispatchError", "InputError", "MissError"), "errors"),
     **dict.fromkeys(("PatchReport", "patch"), "nn.patching"),
     **dict.fromkeys(("Warmed", "warmup"), "warming"),
     "Settings": "settings",
-    "Stats": "records",
+    "Stats": "telemetry.records",
 }
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tuning_tables import InputError, Row
+from tuning_tables import InputError
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
 
@@ -55,12 +55,6 @@ class Settings(_OffSwitch):
     @property
     def server_token(self) -> str | None:
         return self.token.get_secret_value() if self.token else None
-
-    def outraced(self, row: Row | None) -> str | None:
-        """Where an engine's own kernel is the fallback, a row that was slower than it is not used."""
-        theirs = row.origin.rivals_us.get(self.rival) if row and self.rival else None
-        lost = theirs and row and theirs <= (row.time_us or 0)
-        return f"its row was slower than {self.rival}'s kernel" if lost else None
 
     @field_validator("tables", mode="before")
     @classmethod

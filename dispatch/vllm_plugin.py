@@ -58,16 +58,16 @@ def _install() -> None:
 def _kernel_class(base: type, envs: Any) -> type:
     import torch
 
-    from . import calls, traced
+    from .ops import library, scaled
 
     def run(
         a: "Tensor", b: "Tensor", scale_a: "Tensor", scale_b: "Tensor", dtype: Any, bias: "Tensor | None"
     ) -> "Tensor":
         _summarise()
-        _, out = calls.try_scaled(a, b, scale_a, scale_b, bias, None, dtype, True, None, False)
+        out = scaled.try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, True)
         return engine_product()(a, b, scale_a, scale_b, dtype, bias) if out is None else out
 
-    traced.define(
+    library.define(
         "engine_scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias)"
         " -> Tensor",
         run,

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,55 @@ def test_a_package_imports_only_what_it_may(package):
     found = {(path.name, name) for path in (ROOT / package).rglob("*.py") for name in imported(path)}
     breaches = {(file, name) for file, name in found if name in FORBIDDEN[package]}
     assert breaches == ({("serve.py", "gemm_dispatch_server")} if package == "tuner" else set())
+
+
+LAYERS = [
+    {"errors", "logs", "settings"},
+    {"cuda"},
+    {"backends"},
+    {"tensors"},
+    {"quantize"},
+    {"telemetry"},
+    {"sources"},
+    {"runtime"},
+    {"ops"},
+    {"nn"},
+    {"warming"},
+    {"calls", "control", "mx", "records", "__init__"},  # only re-exports
+    {"integrations"},
+    {"vllm_plugin"},
+]
+
+
+def parts_imported(path, text):
+    """The parts of `dispatch` that a file of it imports, wherever in the file and however spelt."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(text)):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
+        if isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{name}" for name in names]
+        for top, part, *_ in (f"{name}.__init__".split(".") for name in names):
+            if top == "dispatch":
+                yield part if any(part in layer for layer in LAYERS) else "__init__"
+
+
+def upward_imports(path, text):
+    rank = {part: at for at, layer in enumerate(LAYERS) for part in layer}
+    own = path.relative_to(ROOT / "dispatch").parts[0].removesuffix(".py")
+    return [part for part in parts_imported(path, text) if rank[part] > rank[own]]
+
+
+def test_no_import_in_dispatch_goes_up_a_layer():
+    found = {str(path): upward_imports(path, path.read_text()) for path in (ROOT / "dispatch").rglob("*.py")}
+    assert {path: parts for path, parts in found.items() if parts} == {}
+
+
+@pytest.mark.parametrize(
+    "planted", ["def f():\n from ..ops import dense", "from .. import nn", "import dispatch", "from .. import linear"]
+)
+def test_an_upward_import_would_be_seen(planted):
+    assert upward_imports(ROOT / "dispatch/runtime/state.py", planted)
 
 
 @pytest.mark.parametrize(

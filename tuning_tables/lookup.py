@@ -13,7 +13,7 @@ from .configs import illegal_reason
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
-from .rivals import speedup_over
+from .rivals import ENGINES, speedup_over
 from .rows import OriginKind, Row
 
 _MAX_RESOLVED_ROWS = 300_000
@@ -74,8 +74,8 @@ class Index:
 
     Precedence is settled once for each weight, on first use. After that a lookup is one hash and one bisection.
     `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale,
-    and so are those for which `kernel_changes` gives anything. With a `rival`, an engine's name, a row serves only if
-    it beat that engine's kernel.
+    and so are those for which `kernel_changes` gives anything. A row that was slower than the `rival` library's kernel does
+    not serve, and where the rival is an engine, nor does one that never raced it.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class Index:
         *,
         allow_replayed: bool = False,
         rival: str | None = None,
-        kernel_changes: Callable[[Match], tuple[str, ...]] = lambda _: (),
+        kernel_changes: Callable[[Match], tuple[str, ...]] | None = None,
     ) -> None:
         self.entries = tuple(entries)
         self._aim_at(device, limits, versions or {})
@@ -132,7 +132,9 @@ class Index:
         keys = {key for key in self._matches if key.n != WILDCARD}
         shapes = {*weights, *(shape for entry in self.entries for shape in entry.table.shapes)}
         keys |= {key._replace(n=n, k=k) for key in self._matches if key.n == WILDCARD for n, k in shapes}
-        winners = (d.matches[0] for key in sorted(keys) for d in self._resolve(key)[1] if d.matches)
+        quick = copy(self)  # looking at each row's kernel would take most of the time
+        quick._kernel_changes, quick._resolved = None, {}
+        winners = (d.matches[0] for key in sorted(keys) for d in quick._resolve(key)[1] if d.matches)
         return list({id(match.row): match for match in winners}.values())
 
     def _resolve(self, key: WeightKey) -> tuple[list[int], list[Decision]]:
@@ -179,9 +181,11 @@ class Index:
             return f"the replayed rows of {table.name} serve only when its file is named in DISPATCH_TABLES"
         if reason := illegal_reason(row.config, row.op, self.limits, n, k) or row.config.version_fault(self._versions):
             return f"the row in {table.name} cannot run: {reason}"
-        if self._rival is None or row.batch_invariant or (speedup := speedup_over(row, self._rival) or 0) >= 1:
+        if self._rival is None or row.batch_invariant:
             return None
-        return self._loss if speedup else f"the row in {table.name} has not raced {self._rival}'s kernel"
+        if (speedup := speedup_over(row, self._rival)) is None:
+            return f"the row in {table.name} has not raced {self._rival}'s kernel" if self._rival in ENGINES else None
+        return None if speedup >= 1 else self._loss
 
     @property
     def _loss(self) -> str:
@@ -194,7 +198,7 @@ class Index:
         if not usable:
             return Decision(f"{absent}; {covering[0][1]}" if covering else absent)
         row, entry = usable[0]
-        stale = row.origin.changes(self._versions) or self._kernel_changes(usable[0])
+        stale = row.origin.changes(self._versions) or (self._kernel_changes(usable[0]) if self._kernel_changes else ())
         reason = f"{entry.table.name} covers {row}"
         if entry.table.device != self.device:
             reason += f"; borrowed from {entry.table.device}"

@@ -14,12 +14,12 @@ def rival_us(row: Row, engine: str) -> float | None:
 
     For 16-bit weights the engines call torch.
     """
-    if row.op.numerics.family is Family.DENSE:
+    if row.op.numerics.family is Family.DENSE and engine in ENGINES:
         return row.origin.rivals_us.get(engine, row.baseline_us)
     return row.origin.rivals_us.get(engine)
 
 
 def speedup_over(row: Row, engine: str) -> float | None:
     """The engine's time over the row's, or else the stand-in's. None if the row raced neither."""
-    theirs = rival_us(row, engine) or row.origin.rivals_us.get(STAND_IN)
+    theirs = rival_us(row, engine) or (row.origin.rivals_us.get(STAND_IN) if engine in ENGINES else None)
     return theirs / row.time_us if theirs and row.time_us else None

@@ -5,7 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from tuning_tables import InputError
+from tuning_tables import Config, DeviceLimits, InputError, Problem
 
 from .base import ALIGNMENT, SPACE_SIZE, Backend, Call, Candidate, Launch
 
@@ -21,4 +21,21 @@ def get_backend(name: str) -> Backend[Any]:
     return backend
 
 
-__all__ = ["ALIGNMENT", "BACKEND_NAMES", "SPACE_SIZE", "Backend", "Call", "Candidate", "Launch", "get_backend"]
+def best_guess(problem: Problem, limits: DeviceLimits) -> Config | None:
+    """The untuned config that the estimate favours, from the backend of our own that suits the card."""
+    backends = map(get_backend, BACKEND_NAMES)
+    own = (each for each in backends if each.preferred_on(limits) and not each.space_needs_card())
+    return next((each.config for backend in own for each in backend.space(problem, limits, 1)), None)
+
+
+__all__ = [
+    "ALIGNMENT",
+    "BACKEND_NAMES",
+    "SPACE_SIZE",
+    "Backend",
+    "Call",
+    "Candidate",
+    "Launch",
+    "best_guess",
+    "get_backend",
+]

@@ -1,13 +1,15 @@
 """The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
-from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING
+from tuning_tables.keys import Dims
+from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
 
 from ..cuda.cache import Binary
+from ..errors import UnsupportedCallError
 
 ALIGNMENT = 16
 """A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
@@ -38,29 +40,43 @@ class Call(NamedTuple):
     scale_w_k_step: int = 0
     dependent: bool = False
     """The kernel before is one of ours, so this one may start while that one ends. A backend may ignore it."""
+    dims: Dims = ()
 
     @classmethod
     def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
         """The call for contiguous operands, with the scales that the op is named for."""
         op, m, n, k = problem
-        if op is Op.FP8_BLOCK:  # the layouts that torch asks for, with M padded as torch and our layer pad it
-            return cls(op, m, n, k, k, k, n, half_out, 1, -(-k // SCALE_BLOCK), bias, m + -m % SCALE_PADDING, 1)
+        half_out = op.numerics.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.numerics.outputs)
+        plain = cls(op, m, n, k, k, k, n, half_out, bias=bias, dims=problem.dims)
+        if op.is_blockwise:  # the layouts that torch asks for, with M padded as torch and our layer pad it
+            padded, blocks = m + -m % SCALE_PADDING, -(-k // SCALE_BLOCK)
+            return plain._replace(scale_a_step=1, scale_a_k_step=padded, scale_w_step=blocks, scale_w_k_step=1)
         if op.is_mx:
-            return cls(op, m, n, k, k, k, n, scale_w_step=k // MX_BLOCK, bias=bias)
-        step = int(op.is_rowwise)
-        return cls(op, m, n, k, k, k, n, half_out or op is Op.FP16, step, step, bias)
+            return plain._replace(scale_w_step=k // MX_BLOCK)
+        return plain._replace(scale_a_step=int(op.is_rowwise), scale_w_step=int(op.is_rowwise))
 
     @property
     def problem(self) -> Problem:
-        return Problem(self.op, self.m, self.n, self.k)
+        return Problem(self.op, self.m, self.n, self.k, self.dims)
 
 
-Launch = Callable[[int, int, int, int, int, int, int], None]
-"""Takes the addresses of A, W, D, scale_a, scale_w and the bias (0 where absent), then the raw stream.
+class Launch(Protocol):
+    """A ready kernel. It takes the raw stream, and its operands' addresses by name. A family may add names.
 
-It is safe from any thread and during graph capture, and never synchronises. Scratch memory, if it needs any,
-comes from torch's allocator at each call. It raises CudaError if the driver refuses.
-"""
+    It is safe from any thread and during graph capture, and never synchronises. Scratch memory, if it needs any,
+    comes from torch's allocator at each call. It raises CudaError if the driver refuses.
+    """
+
+    def __call__(
+        self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0
+    ) -> None: ...
+
+
+def require_op(config: Config, op: Op) -> None:
+    """Nothing is built or launched for an op that the config's backend does not list."""
+    if op not in config.ops:
+        raise UnsupportedCallError(f"the {config.backend} backend has no kernel for {op}")
+
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
@@ -75,16 +91,30 @@ class Candidate(NamedTuple):
     """Its place in the search space, under the backend's own names. Values twice apart, or 0 and 1, are unlike."""
 
 
+class Recipe(NamedTuple):
+    """Digests of all that decides what one call runs."""
+
+    source: str
+    """Of what its kernel is compiled from, without comments."""
+    launch: str
+    """Of its grid and its arguments."""
+
+
 class Backend(ABC, Generic[ConfigT]):
     """A family of kernels. Its folder in `dispatch/backends/` has its name and exports an instance as `BACKEND`."""
 
-    @abstractmethod
-    def version_names(self, op: Op) -> tuple[str, ...]:
-        """The keys of `versions` that a row of this op depends on."""
+    libraries: tuple[str, ...]
+    """The keys of `versions` for its compiler or library."""
+    sources: tuple[str, ...] = ()
+    """The keys of `versions` for digests of all its own source."""
 
     @abstractmethod
     def versions(self) -> Mapping[str, str]:
-        """What its rows depend on, by name: its own kernel, and its compiler or library."""
+        """By name. Trials are reused only while they all stay the same."""
+
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        """The keys of `versions`."""
+        return (*self.libraries, *self.sources)
 
     @abstractmethod
     def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
@@ -108,6 +138,10 @@ class Backend(ABC, Generic[ConfigT]):
     @abstractmethod
     def is_built(self, config: ConfigT, call: Call, limits: DeviceLimits) -> bool:
         """Whether `build` would return without compiling."""
+
+    def recipe(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Recipe | None:
+        """What a call runs, with no card and no compiler. None where the kernel is a library's."""
+        return None
 
     @abstractmethod
     def prepare(self, config: ConfigT, call: Call, index: int, limits: DeviceLimits) -> Launch:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import struct
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -29,6 +30,16 @@ class Binary:
     notes: Mapping[str, int] = field(default_factory=dict)
     """Whatever else a backend needs in order to launch it."""
 
+    @property
+    def code_digest(self) -> str:
+        """Of the cubin's instructions alone, which no name, comment or unused function in the source changes."""
+        (start,) = struct.unpack_from("<Q", self.image, 0x28)  # ELF64: e_shoff; e_shentsize, e_shnum and e_shstrndx
+        size, count, of_names = struct.unpack_from("<3H", self.image, 0x3A)
+        sections = [struct.unpack_from("<I20xQQ", self.image, start + at * size) for at in range(count)]
+        names = sections[of_names][1]
+        code = [(at, length) for name, at, length in sections if self.image.startswith(b".text.", names + name)]
+        return hashlib.sha256(b"".join(self.image[at : at + length] for at, length in code)).hexdigest()[:10]
+
 
 def set_folder(folder: Path | None) -> None:
     """Use `folder` as the cache, or the default again."""
@@ -43,6 +54,11 @@ def kernel_folder() -> Path:
 def cache_key(*parts: object) -> str:
     """A key from JSON values: the source, the flags and the compiler's version."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:40]
+
+
+def digest(*parts: object) -> str:
+    """As `cache_key`, and short enough for a row to record."""
+    return cache_key(*parts)[:10]
 
 
 def peek(key: str) -> Binary | None:

@@ -1,5 +1,6 @@
 """Cards and loaded kernels, through the CUDA driver."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -25,6 +26,16 @@ def api() -> Any:
     if status:
         raise CudaError(f"the CUDA driver did not start: {status.name}")
     return driver
+
+
+def is_started() -> bool:
+    """Whether we or torch have started the driver. Starting it spoils every process that is forked afterwards."""
+    torch = sys.modules.get("torch")
+    return bool(api.cache_info().currsize or (torch and torch.cuda.is_initialized()))
+
+
+def present_cards() -> "list[Card]":
+    return [card(index) for index in range(card_count())]
 
 
 def checked(result: tuple[Any, ...]) -> Any:

@@ -37,8 +37,8 @@ def launch_config(
 class Launcher:
     """Launches one function with arguments that live at fixed host addresses.
 
-    The caller writes the arguments and then calls. The driver copies them before it returns, so a lock around
-    both steps makes one launcher safe for many threads.
+    The caller writes the arguments and then calls `launch`. The driver copies them before it returns, so a lock
+    around both steps makes one launcher safe for many threads.
     """
 
     __slots__ = ("_address", "_arguments", "_config", "_function", "_index", "_launch", "_stream")
@@ -50,7 +50,7 @@ class Launcher:
         self._launch = api().cuLaunchKernelEx
         self._stream = 0
 
-    def __call__(self, stream: int) -> None:
+    def launch(self, stream: int) -> None:
         if stream != self._stream:
             self._config.hStream = api().CUstream(stream)
             self._stream = stream

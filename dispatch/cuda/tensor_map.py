@@ -1,14 +1,24 @@
-"""Tensor maps: what the copy engine needs to know of a matrix."""
+"""Tensor maps: what TMA needs to know of a matrix."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .driver import api, checked
 
 _STAND_IN = 1 << 20
 
 
-def tensor_map(rows: int, columns: int, stride: int, element_bytes: int, box_rows: int, box_columns: int) -> Any:
+class MapShape(NamedTuple):
+    rows: int
+    columns: int
+    stride: int
+    element_bytes: int
+    box_rows: int
+    box_columns: int
+
+
+def tensor_map(shape: MapShape) -> Any:
     """A map with no address yet, swizzled over the whole width of its box. A context must be current."""
+    rows, columns, stride, element_bytes, box_rows, box_columns = shape
     cu = api()
     kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
     return checked(

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError, Op
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.ops import SCALE_BLOCK, scaled_op
+from tuning_tables.ops import Scaling as OpScaling
 
-from ..conversion.fp8 import E4M3_MAX, dequantize_weight, quantize_weight
-from ..forms import FP8
+from ..quantize.fp8 import E4M3_MAX, dequantize_weight, quantize_weight
+from ..tensors.layouts import FP8
 from .fp8_product import fp8_forward
 from .quantized import QuantizedLinear
 
@@ -76,7 +77,7 @@ class Fp8Linear(QuantizedLinear):
         if self.scaling == "block":
             return Op.FP8_BLOCK
         single = self.scaling == "tensor" and self.input_scale is not None
-        return Op(f"fp8_{'tensor' if single else 'row'}{'_fast' * self.use_fast_accum}")
+        return scaled_op(OpScaling.TENSOR if single else OpScaling.ROW, self.use_fast_accum)
 
     def forward(self, input: Tensor) -> Tensor:
         blocks = self.scaling == "block"

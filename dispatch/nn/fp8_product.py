@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from .. import runtime, traced
-from ..calls import scaled_product
-from ..conversion.fp8 import dequantize_weight, quantize_activations
-from ..forms import HALF_OPS
+from .. import runtime
+from ..ops.library import define
+from ..ops.scaled import scaled_product
+from ..quantize.fp8 import dequantize_weight, quantize_activations
+from ..tensors.layouts import HALF_OPS
 from .quantized import operands
 
 
@@ -39,13 +40,13 @@ def fp8_linear(
     rows, scale_a, ours = quantize_activations(x.reshape(-1, x.shape[-1]), input_scale, groups=blocks)
     dtype = x.dtype if x.dtype in HALF_OPS else torch.bfloat16
     fused = bias if dtype == x.dtype else None
-    out = scaled_product(rows, weight.t(), scale_a, scales.t(), fused, None, dtype, fast, None, ours)
+    out = scaled_product((rows, weight.t(), scale_a, scales.t()), fused, dtype, fast, ours)
     if dtype != x.dtype:
         out = out.to(x.dtype) if bias is None else out.to(x.dtype) + bias
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
-traced.define(
+define(
     "fp8_linear(Tensor x, Tensor weight, Tensor scales, Tensor? input_scale, Tensor? bias,"
     " bool blocks, bool fast) -> Tensor",
     fp8_linear,

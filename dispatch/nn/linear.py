@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..calls import linear
+from ..ops.dense import linear
 
 torch.fx.wrap("linear")
 

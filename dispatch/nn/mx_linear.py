@@ -8,8 +8,8 @@ from torch import Tensor
 from tuning_tables import InputError, Op, parse_op
 from tuning_tables.ops import MX_BLOCK
 
-from .. import mx
-from ..calls import mx_linear
+from ..ops.mx import mx_linear
+from ..quantize import mx
 from .quantized import QuantizedLinear, operands
 
 _SAME_BITS = {Op.MXFP8: torch.float8_e4m3fn, Op.MXFP4: torch.float4_e2m1fn_x2}

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch.nn import Module
 
-from tuning_tables import STANDARD_BUCKETS, Bucket, InputError
-from tuning_tables.ops import MX_BLOCK
+from tuning_tables import STANDARD_BUCKETS, Bucket, InputError, WeightKey
+from tuning_tables.ops import MX_BLOCK, TUNABLE_OPS
 
-from ..control import lookup
-from ..forms import HALF_OPS, dtype_name
-from ..observers import PLAIN_TYPES
+from ..runtime.control import lookup
+from ..tensors.layouts import HALF_OPS, dtype_name
+from ..tensors.observers import PLAIN_TYPES
 from .exemptions import exempt_layers, other_products
 from .fp8_linear import Fp8Linear
 from .linear import Linear
@@ -32,10 +32,7 @@ _QUANTIZERS: dict[str, tuple[int, Callable[[torch.nn.Linear], Module]]] = {
 
 class Product(NamedTuple):
     name: str
-    op: str
-    """An op's name, or else the dtype's."""
-    n: int
-    k: int
+    weight: WeightKey
     device: torch.device
     fp16_out: bool
 
@@ -113,9 +110,7 @@ def products_of(model: Module) -> Iterator[Product]:
         if isinstance(layer, Linear | Fp8Linear | MxLinear):
             dtype = layer.weight.dtype
             op = HALF_OPS.get(dtype) or dtype_name(dtype) if isinstance(layer, Linear) else layer.op
-            yield Product(
-                name, op, layer.out_features, layer.in_features, layer.weight.device, half and op.startswith("fp8")
-            )
+            yield Product(name, WeightKey(op, layer.out_features, layer.in_features), layer.weight.device, half)
 
 
 def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
@@ -135,11 +130,12 @@ def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
 
 
 def _coverage(model: Module) -> Iterator[Coverage]:
-    groups: dict[tuple[str, int, int, torch.device], list[str]] = defaultdict(list)
+    groups: dict[tuple[WeightKey, torch.device], list[str]] = defaultdict(list)
     for product in products_of(model):
-        groups[product[1:5]].append(product.name)
-    for (op, n, k, device), names in groups.items():
-        if not op.startswith(("bf16", "fp", "mx")) or not n * k:
+        groups[product.weight, product.device].append(product.name)
+    for (weight, device), names in groups.items():
+        op, (n, k) = weight.op, weight.shape
+        if op not in TUNABLE_OPS or not n * k:
             yield Coverage(op, n, k, tuple(names), STANDARD_BUCKETS, f"there are no kernels for {op}")
             continue
         ends = ((bucket, m) for bucket in STANDARD_BUCKETS for m in (bucket.m_min, bucket.m or 1 << 30))

@@ -14,7 +14,7 @@ from vllm.platforms import PlatformEnum, current_platform
 from vllm.plugins import load_general_plugins
 
 import dispatch
-from dispatch.fallback import reference_scaled_mm
+from dispatch.ops.scaled_fallback import reference_scaled_mm
 
 FP8 = torch.float8_e4m3fn
 enabled = os.environ["DISPATCH_ENABLE"] == "1"

@@ -7,11 +7,12 @@ import ctypes
 
 import torch
 
-from dispatch import calls, mx, routes
+from dispatch import mx
 from dispatch.backends import get_backend
 from dispatch.cuda import driver
-from dispatch.fallback import reference_scaled_mm
-from dispatch.library import Library
+from dispatch.ops.scaled_fallback import reference_scaled_mm
+from dispatch.runtime import route, routes
+from dispatch.sources.library import Library
 from tests.builders import H100
 from tuning_tables import Op
 
@@ -46,7 +47,7 @@ def prepare(config, call, index, limits):
     get_backend("sm90").build(config, call, limits)
     dtype = torch.float16 if call.half_out else torch.bfloat16
 
-    def launch(a, w, d, scale_a, scale_w, bias, stream):
+    def launch(stream, *, a, w, d, scale_a=0, scale_w=0, bias=0):
         with torch.autocast("cpu", enabled=False):
             result = product(call, a, w, scale_a, scale_w)
         result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
@@ -62,6 +63,6 @@ def install(monkeypatch):
     monkeypatch.setattr(driver, "card", lambda _: CARD)
     monkeypatch.setattr(Library, "index", lambda self, _: index(self, 0))
     monkeypatch.setattr(routes, "_is_card", lambda device: device.type == "cpu")
-    monkeypatch.setattr(calls, "_current_card", lambda: 0)
-    monkeypatch.setattr(calls, "_raw_stream", lambda _: 0)
-    monkeypatch.setattr(calls, "_empty", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype))
+    monkeypatch.setattr(route, "_current_card", lambda: 0)
+    monkeypatch.setattr(route, "_raw_stream", lambda _: 0)
+    monkeypatch.setattr(route, "_empty", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype))

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 
 import dispatch
-from dispatch.conversion import kernels
 from dispatch.cuda import cache
 from dispatch.cuda.nvrtc import Program
 from dispatch.errors import BuildError
+from dispatch.quantize import kernels
 from tests.builders import row, sm90, table
 from tuning_tables import InputError, TorchConfig, write_table
 from tuning_tables.files import user_tables_dir

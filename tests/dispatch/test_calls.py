@@ -14,8 +14,11 @@ from torch.nn import functional
 
 import dispatch
 import dispatch.nn
-from dispatch import forms, records, runtime
+from dispatch import runtime
 from dispatch.errors import MissError
+from dispatch.runtime.state import Runtime
+from dispatch.telemetry import records
+from dispatch.tensors.layouts import row_stride
 from tests.builders import row, table
 from tests.waiting import wait_until
 from tuning_tables import InputError, Op, write_table
@@ -119,7 +122,7 @@ def test_block_scales_are_told_by_their_shapes():
     ],
 )
 def test_rows_must_be_evenly_spaced_and_aligned(make, stride):
-    assert forms.row_stride(make(normal(2, 5, 64))) == stride
+    assert row_stride(make(normal(2, 5, 64))) == stride
 
 
 def test_a_miss_is_counted_by_bucket_and_logged_once_with_its_cure(caplog):
@@ -189,14 +192,14 @@ def test_the_off_switch_works_beside_a_mistyped_variable(monkeypatch):
 
 
 def test_a_decision_made_under_replaced_options_is_not_kept(monkeypatch):
-    decide = runtime.Runtime.decide
+    decide = Runtime.decide
 
     def overtaken(self, *arguments):
-        monkeypatch.setattr(runtime.Runtime, "decide", decide)
+        monkeypatch.setattr(Runtime, "decide", decide)
         dispatch.configure(on_miss="error")
         return decide(self, *arguments)
 
-    monkeypatch.setattr(runtime.Runtime, "decide", overtaken)
+    monkeypatch.setattr(Runtime, "decide", overtaken)
     dispatch.linear(normal(2, 16), normal(8, 16))
     with pytest.raises(MissError):
         dispatch.linear(normal(2, 16), normal(8, 16))

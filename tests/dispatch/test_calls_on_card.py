@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 import dispatch
-from dispatch import background, runtime
+from dispatch import runtime
+from dispatch.backends import building
 from dispatch.cuda import driver
 from dispatch.errors import MissError
 from tests.builders import sm90
@@ -89,8 +90,8 @@ def test_torch_serves_while_a_kernel_builds(tuned, tmp_path):
     x, weight = normal(4, 256), normal(512, 256)
     close(dispatch.linear(x, weight), x @ weight.T)
     assert counts() == (0, 1)
-    background._builder().shutdown()
-    background._builder.cache_clear()
+    building._background().shutdown()
+    building._background.cache_clear()
     close(dispatch.linear(x, weight), x @ weight.T)
     assert counts() == (1, 1)
 
@@ -127,7 +128,7 @@ def test_the_fp8_layer_agrees_with_its_cpu_form(tuned, options, dtype):
 
 @pytest.mark.parametrize("groups", [False, True])
 def test_the_quantising_kernel_gives_the_references_bits(groups):
-    from dispatch.conversion.fp8 import quantize_activations, quantize_reference
+    from dispatch.quantize.fp8 import quantize_activations, quantize_reference
 
     for m, k in [(1, 4096), (300, 14336), (5, 200), (2, 53248)]:
         x = normal(m, k) * normal(m, 1).exp()

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,9 +13,12 @@ from torch.nn import functional
 import dispatch
 from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.errors import BuildError, MissError
-from dispatch.fallback import reference_scaled_mm
+from dispatch.ops.scaled import try_scaled_mm
+from dispatch.ops.scaled_fallback import reference_scaled_mm
 from tests.dispatch import stand_in, tensors
 from tests.dispatch.tensors import FP8, close, counts, normal, scales
+from tuning_tables import TorchConfig, find_table, write_table
+from tuning_tables.files import user_tables_dir
 
 
 @pytest.fixture(autouse=True, params=[pytest.param("card", marks=pytest.mark.gpu), "stand-in"])
@@ -176,7 +180,7 @@ def test_a_kernel_that_does_not_build_costs_one_warning(tuned, monkeypatch, capl
 def test_the_heuristic_runs_our_kernel_and_still_counts_a_miss(monkeypatch):
     dispatch.configure(on_miss="heuristic")
     x, weight = normal(70, 264), normal(520, 264)
-    monkeypatch.setattr("dispatch.calls.torch_linear", None)
+    monkeypatch.setattr("dispatch.ops.dense.torch_linear", None)
     close(dispatch.linear(x, weight), x @ weight.T)
     assert counts() == (0, 1)
 
@@ -197,30 +201,74 @@ def test_the_mx_layer(tuned, form, hit):
     assert counts() == ((2, 0) if hit else (0, 2))
 
 
+def raced_vllm(time_us):
+    mine = find_table("mine").table
+    rows = [replace(row, origin=row.origin.model_copy(update={"rivals_us": {"vllm": time_us}})) for row in mine.rows]
+    write_table(mine.with_rows(rows), user_tables_dir())
+    dispatch.configure(rival="vllm")
+
+
 def test_an_engines_call_forms_hit_unless_the_row_lost_to_its_kernel(tuned):
     """As vLLM passes them: parameters, weight scales [N, 1] or [1], and token scales [M, 1] or [1]."""
-    from dataclasses import replace
-
-    from dispatch.calls import try_scaled
-    from tuning_tables import find_table, write_table
-    from tuning_tables.files import user_tables_dir
 
     def parameter(tensor):
         return torch.nn.Parameter(tensor, requires_grad=False)
 
     tuned("fp8_row_fast"), tuned("fp8_tensor_fast")
-    dispatch.configure(rival="vllm")
+    raced_vllm(11.0)
     b, bias = parameter(normal(512, 256, dtype=FP8).t()), parameter(normal(512))
     for m, per_token, shape_b in itertools.product((1, 40, 300), (True, False), ((512, 1), (1,), ())):
         operands = (normal(m, 256, dtype=FP8), b, scales(m, 1) if per_token else scales(1), parameter(scales(*shape_b)))
-        _, out = try_scaled(*operands, bias, None, torch.bfloat16, True, None, False)
-        close(out, reference_scaled_mm("fp8_row", *operands, bias))
-    mine = find_table("mine").table
-    lost = [replace(row, origin=row.origin.model_copy(update={"rivals_us": {"vllm": 9.0}})) for row in mine.rows]
-    write_table(mine.with_rows(lost), user_tables_dir())
-    dispatch.reload()
-    assert try_scaled(*operands, bias, None, torch.bfloat16, True, None, False)[1] is None
-    assert counts() == (18, 1)
+        close(try_scaled_mm(*operands, bias, torch.bfloat16, True), reference_scaled_mm("fp8_row", *operands, bias))
+    raced_vllm(9.0)
+    assert try_scaled_mm(*operands, bias, torch.bfloat16, True) is None
+    assert (counts(), dispatch.stats().by_miss[0].curable) == ((18, 1), False)
+
+
+def test_in_an_engine_a_torch_row_that_beat_it_runs_torchs_call(tuned):
+    tuned("fp8_row_fast", configs=[TorchConfig()] * 2)
+    operands = (normal(48, 256, dtype=FP8), normal(512, 256, dtype=FP8).t(), scales(48, 1), scales(512, 1))
+    raced_vllm(11.0)
+    close(try_scaled_mm(*operands, None, torch.bfloat16, True), reference_scaled_mm("fp8_row", *operands))
+    raced_vllm(9.0)
+    assert (try_scaled_mm(*operands, None, torch.bfloat16, True), counts()) == (None, (1, 1))
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_a_negated_view_and_a_tensor_with_no_memory_are_not_read_as_stored(tuned, which):
+    tuned("bf16")
+    operands = [normal(4, 256), normal(512, 256), normal(512)]
+    dispatch.linear(*operands)
+    plain = operands[which]
+    zeros = torch._efficientzerotensor(plain.shape, dtype=plain.dtype, device=plain.device)
+    for odd, value in ((torch._neg_view(plain), -plain), (zeros, 0 * plain)):
+        given, meant = ([each if at == which else operands[at] for at in range(3)] for each in (odd, value))
+        close(dispatch.linear(*given), functional.linear(*meant))
+    assert counts() == (1, 2)
+
+
+def test_negated_scales_outputs_and_layer_inputs(tuned):
+    tuned("fp8_row"), tuned("mxfp4")
+    a, b, scale_a, scale_b = normal(48, 256, dtype=FP8), normal(512, 256, dtype=FP8).t(), scales(48, 1), scales(1, 512)
+    expected = dispatch.scaled_mm(a, b, scale_a, scale_b)
+    close(dispatch.scaled_mm(a, b, torch._neg_view(scale_a), scale_b), -expected)
+    close(dispatch.scaled_mm(a, b, scale_a, torch._neg_view(scale_b)), -expected)
+    close(dispatch.scaled_mm(a, b, scale_a, scale_b, out=torch._neg_view(normal(48, 512))), expected)
+    x = normal(4, 256)
+    for layer in quantised_layers():
+        torch.testing.assert_close(layer(torch._neg_view(x)), layer(-x), rtol=0.02, atol=0.02)
+
+
+def test_an_mx_weight_of_another_type_does_not_take_a_plain_ones_route(tuned):
+    class Marked(torch.Tensor):
+        pass
+
+    tuned("mxfp4")
+    x, (weight, exponents) = normal(4, 256), dispatch.mx.quantize(normal(512, 256))
+    close(dispatch.mx_linear(x, weight, exponents), dispatch.mx_linear(x, weight.as_subclass(Marked), exponents))
+    with torch.autocast(tensors.DEVICE, torch.float16):
+        assert dispatch.mx_linear(x, weight, exponents).dtype == torch.float16
+    assert counts() == (1, 2)
 
 
 def quantised_layers():

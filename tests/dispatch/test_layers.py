@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 
 import dispatch
 from dispatch.nn import Fp8Linear, Linear, MxLinear
-from dispatch.observers import may_convert
+from dispatch.tensors.observers import may_convert
 from tuner.workloads import from_file
 from tuning_tables import InputError
 

@@ -119,7 +119,7 @@ def fetch_tables(url: str) -> list[Table]:
 
 def default_device(device: str | None) -> str:
     """The one named, or else the card here, or else the H100."""
-    from dispatch.library import present_cards
+    from dispatch.cuda.driver import present_cards
 
     if device is not None:
         return device_slug(device)

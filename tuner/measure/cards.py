@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from dispatch.backends.versions import current_versions
 from dispatch.cuda import driver
 from dispatch.cuda.driver import Card
 from dispatch.errors import CudaError
-from dispatch.versions import current_versions
 from tuning_tables import InputError, device_slug
 
 from .measurer import Environment
@@ -23,7 +23,7 @@ def usable_cards() -> list[Card]:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if not hidden and _hardware_is_present():
             raise CudaError(f"an NVIDIA card is present but cannot be used: {error}") from None
-    return [driver.card(index) for index in range(driver.card_count())]
+    return driver.present_cards()
 
 
 def _hardware_is_present() -> bool:

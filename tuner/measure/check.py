@@ -55,7 +55,7 @@ class Checker:
         case.guarded_d.fill_(math.nan)
         self._totals.zero_()
         run()
-        at_end = (None, None) if op is Op.FP8_BLOCK else (case.scale_a, case.scale_w)
+        at_end = (None, None) if op.is_blockwise else (case.scale_a, case.scale_w)
         tensors = (case.guarded_d, case.sums, *at_end, self._totals)
         rounding = torch.finfo(case.guarded_d.dtype).eps / 2
         values = [
@@ -67,6 +67,6 @@ class Checker:
         across = -(-n // _THREADS)
         shape = launch_config([across, max(1, min(m + 1, _BLOCKS // across))], _THREADS)
         launcher = Launcher(self._function, shape, [ctypes.addressof(value) for value in values], self._index)
-        launcher(torch.cuda.current_stream().cuda_stream)
+        launcher.launch(torch.cuda.current_stream().cuda_stream)
         error, size, wrong, overrun = self._totals.tolist()
         return Comparison(math.sqrt(error / size) if size else math.inf, int(wrong), int(overrun))

@@ -6,7 +6,7 @@ import torch
 
 from dispatch import mx
 from dispatch.backends import Call
-from dispatch.fallback import adapted_scaled_mm
+from dispatch.ops.scaled_fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import FP8_OPS, SCALE_BLOCK
 

@@ -79,8 +79,8 @@ def read_trials(paths: Sequence[Path]) -> pd.DataFrame:
 
 def problem_of(key: Sequence[object]) -> Problem:
     """For a group of trials by op, m, n and k."""
-    op, *sizes = key
-    return Problem(Op(str(op)), *(int(str(size)) for size in sizes))
+    op, m, n, k = map(str, key)
+    return Problem(Op(op), int(m), int(n), int(k))
 
 
 def recorded_environment(trials: pd.DataFrame) -> Environment:

@@ -61,8 +61,8 @@ class Workbench:
         scale_a, scale_w = (0 if scale is None else scale.data_ptr() for scale in (case.scale_a, case.scale_w))
         if case.problem.op.is_mx:
             to_scales = case.mx_parts(case.weights[0])[0].nbytes
-            return lambda weight: launch(a, weight.data_ptr(), d, 0, weight.data_ptr() + to_scales, 0, stream)
-        return lambda weight: launch(a, weight.data_ptr(), d, scale_a, scale_w, 0, stream)
+            return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_w=weight.data_ptr() + to_scales)
+        return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_a=scale_a, scale_w=scale_w)
 
     def race(
         self,

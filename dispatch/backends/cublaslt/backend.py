@@ -2,20 +2,20 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from ctypes import c_void_p
 
-from tuning_tables import DeviceLimits, Op, Problem
+from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.cublaslt import CublasLtConfig
 
 from ...cuda import driver
 from ...errors import UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, require_op
 from . import library as lt
 from .description import Description
 
 
 class CublasLtBackend(Backend[CublasLtConfig]):
-    def version_names(self, op: Op) -> tuple[str, ...]:
-        return ("cublaslt",)
+    libraries = ("cublaslt",)
 
     def versions(self) -> Mapping[str, str]:
         return {"cublaslt": lt.release()}
@@ -24,7 +24,9 @@ class CublasLtBackend(Backend[CublasLtConfig]):
         def is_legal(config: CublasLtConfig) -> bool:
             return not config.illegal_reason(problem.op, limits, problem.n, problem.k)
 
-        if not driver.card_count() or not is_legal(CublasLtConfig(library_version=lt.version(), algorithm=0)):
+        if problem.op not in CublasLtConfig.ops or not driver.card_count():
+            return []
+        if not is_legal(CublasLtConfig(library_version=lt.version(), algorithm=0)):
             return []
         import torch
 
@@ -52,7 +54,7 @@ class CublasLtBackend(Backend[CublasLtConfig]):
         return config.backend
 
     def build(self, config: CublasLtConfig, call: Call, limits: DeviceLimits) -> None:
-        return None
+        require_op(config, call.op)
 
     def is_built(self, config: CublasLtConfig, call: Call, limits: DeviceLimits) -> bool:
         return True
@@ -60,12 +62,23 @@ class CublasLtBackend(Backend[CublasLtConfig]):
     def prepare(self, config: CublasLtConfig, call: Call, index: int, limits: DeviceLimits) -> Launch:
         from .launch import MatmulLaunch
 
-        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+        if reason := config.illegal_reason(call.op, limits, call.n, call.k) or config.version_fault(self.versions()):
             raise UnsupportedCallError(reason)
         description = Description(call)
         with driver.on_card(index):
-            algorithm, workspace_bytes = description.rebuild(config, lt.handle(index))
-        return MatmulLaunch(description, algorithm, workspace_bytes, index)
+            algorithm, workspace_bytes = _algorithm_for(description, config, lt.handle(index))
+        return MatmulLaunch(description, algorithm, workspace_bytes, index).run
+
+
+def _algorithm_for(description: Description, config: CublasLtConfig, handle: c_void_p) -> tuple[lt.Algorithm, int]:
+    """Some algorithms take no bias, no fp16 output or no padded rows. The library's first choice serves such calls."""
+    try:
+        return description.rebuild(config, handle)
+    except UnsupportedCallError:
+        Description(Call.dense(description.call.problem)).rebuild(config, handle)  # it must run as it was tuned
+        if not (suggested := description.suggestions(handle)):
+            raise
+        return description.rebuild(suggested[0], handle)
 
 
 def _axes(config: CublasLtConfig) -> dict[str, int]:

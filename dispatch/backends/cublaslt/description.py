@@ -4,8 +4,8 @@ import weakref
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from typing import Any
 
-from tuning_tables import Op
 from tuning_tables.configs.cublaslt import FP32_REDUCTION, CublasLtConfig
+from tuning_tables.ops import DType
 
 from ...errors import UnsupportedCallError
 from ..base import ALIGNMENT, Call
@@ -16,6 +16,7 @@ _MAX_SUGGESTIONS = 16
 _STAND_IN = 0x10000 + ALIGNMENT
 """The library picks kernels by whether a pointer is set and how it is aligned, before there are real addresses."""
 
+_TYPES = {DType.BF16: lt.CUDA_R_16BF, DType.FP16: lt.CUDA_R_16F, DType.E4M3: lt.CUDA_R_8F_E4M3}
 _FIELDS = {
     "tile_id": lt.CUBLASLT_ALGO_CONFIG_TILE_ID,
     "splits": lt.CUBLASLT_ALGO_CONFIG_SPLITK_NUM,
@@ -42,7 +43,7 @@ class Description:
     def __init__(self, call: Call) -> None:
         self.call = call
         self._out_type = lt.CUDA_R_16F if call.half_out else lt.CUDA_R_16BF
-        self._in_type = {Op.BF16: lt.CUDA_R_16BF, Op.FP16: lt.CUDA_R_16F}.get(call.op, lt.CUDA_R_8F_E4M3)
+        self._in_type = _TYPES[call.op.numerics.input]
         self.vector_scales = _has_vector_scales(call)
         self.w = self._layout(self._in_type, call.k, call.n, call.stride_w)
         self.a = self._layout(self._in_type, call.k, call.m, call.stride_a)

@@ -18,7 +18,7 @@ _VECTORS = (
 
 
 class MatmulLaunch:
-    """A `Launch`. Its arguments and its descriptor are changed in place, under a lock."""
+    """Its arguments and its descriptor are changed in place, under a lock."""
 
     def __init__(self, description: Description, algorithm: lt.Algorithm, workspace_bytes: int, index: int) -> None:
         self._description, self._workspace_bytes, self._index = description, workspace_bytes, index
@@ -39,11 +39,12 @@ class MatmulLaunch:
         self._vector_bytes = (*scales, 2 * call.n * call.bias)
         self._lock = threading.Lock()
 
-    def __call__(self, a: int, w: int, d: int, scale_a: int, scale_w: int, bias: int, stream: int) -> None:
+    def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
+        """A `Launch`."""
         status, current = self._current_card()
         if status or int(current) != self._index:  # a new thread, or one that works on another card
             with driver.on_card(self._index):
-                return self(a, w, d, scale_a, scale_w, bias, stream)
+                return self.run(stream, a=a, w=w, d=d, scale_a=scale_a, scale_w=scale_w, bias=bias)
         vectors = [scale_a, scale_w, bias]
         held: list[int] = []
         try:

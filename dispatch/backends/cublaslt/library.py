@@ -9,6 +9,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tuning_tables.configs.cublaslt import release_of
+
 from ...cuda.driver import on_card
 from ...errors import CudaError
 
@@ -111,8 +113,7 @@ def release() -> str:
         wheels = [wheel for name in _WHEELS for wheel in metadata.distributions(name=name)]
         if len(wheels) == 1:
             return ".".join(wheels[0].version.split(".")[:3])
-    number = version()
-    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+    return release_of(version())
 
 
 def status_name(status: int) -> str:

@@ -3,22 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tuning_tables import DeviceLimits, Op, Problem, Sm90Config
+from tuning_tables import DeviceLimits, Problem, Sm90Config
 
 from ...cuda import cache, nvrtc
 from ...errors import BuildError, UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
 from . import space
 from .launch import Sm90Launch
-from .program import Variant, kernel_version, program
+from .plan import plan
+from .program import Variant, kernel_version, program, source_digest
 
 
 class Sm90Backend(Backend[Sm90Config]):
-    def versions(self) -> Mapping[str, str]:
-        return {"sm90": kernel_version(), "sm90_mx": kernel_version(mx=True), "nvrtc": nvrtc.version()}
+    libraries, sources = ("nvrtc",), ("sm90",)
 
-    def version_names(self, op: Op) -> tuple[str, ...]:
-        return ("sm90", "sm90_mx", "nvrtc") if op.is_mx else ("sm90", "nvrtc")
+    def versions(self) -> Mapping[str, str]:
+        return {"sm90": kernel_version(), "nvrtc": nvrtc.version()}
 
     def preferred_on(self, limits: DeviceLimits) -> bool:
         return limits.arch == 90
@@ -41,7 +41,12 @@ class Sm90Backend(Backend[Sm90Config]):
     def is_built(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> bool:
         return cache.peek(program(self.build_key(config, call, limits)).key) is not None
 
+    def recipe(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Recipe:
+        params, *launch = plan(config, call, limits, max(1, limits.sm_count // config.cluster_blocks))
+        used = bytes(params).rstrip(b"\0").hex()  # a field that is added for other kernels changes nothing
+        return Recipe(source_digest(self.build_key(config, call, limits)), cache.digest(used, *launch))
+
     def prepare(self, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> Launch:
         if reason := config.illegal_reason(call.op, limits, call.n, call.k):
             raise UnsupportedCallError(reason)
-        return Sm90Launch(self.build(config, call, limits), config, call, index, limits)
+        return Sm90Launch(self.build(config, call, limits), config, call, index, limits).run

@@ -67,7 +67,7 @@ def _plain_shapes(op: Op) -> Iterator[Layout]:
                     continue  # longer runs of each row read faster, and small stages have room for them
                 plain = Layout(
                     *(tile_p, tile_q, slices, tile_q, 0, consumers, swapped, ping_pong),
-                    *(0, splits, False, op is Op.FP8_BLOCK),
+                    *(0, splits, False, op.is_blockwise),
                 )
                 yield from (layout for layout in _promotions(plain, op) if _has_registers(layout))
 

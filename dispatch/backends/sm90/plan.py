@@ -1,13 +1,14 @@
-"""The numbers of one launch: the kernel's `Params`, its grid, and the boxes of its tensor maps. No card is needed."""
+"""The numbers of one launch: the kernel's `Params`, its grid and its tensor maps. No card is needed."""
 
-import ctypes
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
-from tuning_tables.configs.sm90_layout import SLICE_BYTES
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
 
+from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..base import ALIGNMENT, Call
+from .params import Divisor, Params
 from .schedule import ceil_div, walk
 
 # What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
@@ -17,43 +18,12 @@ _MAX_EXTENT = 2**31 - 2**16
 """Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
 
 
-class Divisor(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint32) for name in ("value", "multiplier", "shift"))
-
-    @classmethod
-    def of(cls, value: int) -> "Divisor":
-        shift = (value - 1).bit_length()
-        return cls(value, (((1 << shift) - value) << 32) // value + 1, shift)
-
-
-def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
-    return tuple((name, kind) for name in names.split())
-
-
-class Params(ctypes.Structure):
-    """Mirrors `kernel/params.cuh`."""
-
-    _fields_ = (
-        *_fields(ctypes.c_uint64, "d scale_a scale_w bias w stride_w_bytes stride_d policy_w policy_a"),
-        *_fields(
-            ctypes.c_uint32,
-            """prefetch_rows_each prefetch_rows prefetch_bytes
-            m n k_bytes tile_m tile_n last_m last_n
-            scale_a_step scale_w_step scale_a_k_step scale_w_k_step
-            stages slice_stride q_offset expected_bytes outbox_offset factors_offset block_scales_offset barriers_offset
-            skipped_stages skipped_parity cluster_n cluster_m splits place_n_table place_m_table split_table column_mask
-            share_a share_w k_tiles_each k_tiles_over
-            slots clusters along_m fast_tiles slow_tiles strip_height last_group snake""",
-        ),
-        *_fields(Divisor, "strip_slots group_slots group_width last_width"),
-    )
-
-
 class Plan(NamedTuple):
     params: Params
     blocks: int
-    box_rows_a: int
-    box_rows_w: int
+    shared_bytes: int
+    maps: tuple[MapShape, MapShape, MapShape]
+    """Of A, W and D."""
 
 
 def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters: int) -> Plan:
@@ -64,21 +34,21 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
     cluster_n, cluster_m, _ = config.cluster_shape
     share_a = tile_m // cluster_n if config.partitioned_multicast else tile_m
     share_w = tile_n // cluster_m if config.partitioned_multicast else tile_n
-    # The copy engine is slow to fill rows past the edge with zeros, and nothing reads what they would give.
+    # TMA is slow to fill rows past the edge with zeros, and nothing reads what they would give.
     box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
     rows_a = box_rows_a if share_a == tile_m else tile_m
     step_n = layout.scale_span or 8
     k_tiles = ceil_div(call.k, tile_k)
-    route = walk(config, call.m, call.n, resident_clusters)
-    if route.slots * config.cluster_blocks >= 2**30:
+    tiles = walk(config, call.m, call.n, resident_clusters)
+    if tiles.slots * config.cluster_blocks >= 2**30:
         raise UnsupportedCallError("the output has too many tiles")
-    first_wave = min(route.clusters, resident_clusters)
-    columns = ceil_div(first_wave, route.group_width) if route.along_m else min(first_wave, route.group_width)
+    first_wave = min(tiles.clusters, resident_clusters)
+    columns = ceil_div(first_wave, tiles.group_width) if tiles.along_m else min(first_wave, tiles.group_width)
     shortest_split = call.op.weight_bytes(call.k - (k_tiles - k_tiles // layout.splits) * tile_k)
     prefetch_bytes = min(config.prefetch_bytes, shortest_split)
     prefetch_rows = min(call.n, columns * cluster_n * tile_n) if prefetch_bytes else 0
     ranks = range(config.cluster_blocks)
-    numbers = route._asdict()
+    numbers = tiles._asdict()
     params = Params(
         stride_w_bytes=call.op.weight_bytes(call.stride_w),
         stride_d=call.stride_d,
@@ -99,7 +69,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         slice_stride=layout.stage_bytes // layout.slices,
         q_offset=layout.tile_p * SLICE_BYTES,
         expected_bytes=(rows_a * layout.widening + tile_n) * SLICE_BYTES * layout.slices,
-        outbox_offset=offsets.staging,
+        staging_offset=offsets.staging,
         factors_offset=offsets.factors,
         block_scales_offset=offsets.block_scales,
         barriers_offset=offsets.barriers,
@@ -108,8 +78,8 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         cluster_n=cluster_n,
         cluster_m=cluster_m,
         splits=layout.splits,
-        place_n_table=sum(rank % cluster_n << 4 * rank for rank in ranks),
-        place_m_table=sum(rank // cluster_n % cluster_m << 4 * rank for rank in ranks),
+        coord_n_table=sum(rank % cluster_n << 4 * rank for rank in ranks),
+        coord_m_table=sum(rank // cluster_n % cluster_m << 4 * rank for rank in ranks),
         split_table=sum(rank // (cluster_n * cluster_m) << 4 * rank for rank in ranks),
         column_mask=sum(1 << place * cluster_n for place in range(cluster_m)),
         share_a=share_a,
@@ -119,10 +89,22 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         prefetch_rows_each=ceil_div(prefetch_rows, first_wave * config.cluster_blocks),
         prefetch_rows=prefetch_rows,
         prefetch_bytes=prefetch_bytes,
-        **{name: Divisor.of(numbers.pop(name)) for name, kind in Params._fields_ if kind is Divisor},
+        **{name: Divisor.of(numbers.pop(name)) for name, kind, *_ in Params._fields_ if kind is Divisor},
         **numbers,
     )
-    return Plan(params, route.clusters * config.cluster_blocks, box_rows_a, share_w)
+    return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, _maps(call, box_rows_a, share_w))
+
+
+def _maps(call: Call, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapShape, MapShape]:
+    """Elements of less than a byte are moved as bytes."""
+    op = call.op
+    size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.numerics.outputs[0].bits // 8
+    columns_w, stride_w = (op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))
+    return (
+        MapShape(call.m, call.k, call.stride_a, size_a, box_rows_a, SLICE_BYTES // size_a),
+        MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w),
+        MapShape(call.m, call.n, call.stride_d, size_d, STORE_BOX, STORE_BOX),
+    )
 
 
 def _check(call: Call) -> None:

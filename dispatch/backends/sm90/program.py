@@ -1,6 +1,5 @@
 """The kernel's source and macros for a config."""
 
-import hashlib
 import os
 import re
 from functools import cache
@@ -8,16 +7,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Op, Sm90Config
+from tuning_tables.ops import DType
 
+from ...cuda.cache import digest
 from ...cuda.nvrtc import Program
+from ..base import require_op
+from . import params
 
 _MAIN, _MX = "gemm.cu", "mx.cuh"
 
 
 class Variant(NamedTuple):
-    """All that a binary depends on; each field is a macro. Stages, schedule, cluster and hints are launch arguments."""
+    """All that a binary depends on; each number is a macro. Stages, schedule, cluster and hints come at launch."""
 
-    fp8: bool
+    input: DType
+    mx: bool
     half_out: bool
     bands: int
     tile_q: int
@@ -37,9 +41,11 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
+        require_op(config, op)
         layout = config.layout(op)
         return cls(
-            fp8=op.is_fp8,
+            input=op.numerics.input,
+            mx=op.is_mx,
             half_out=half_out,
             bands=layout.bands,
             tile_q=layout.tile_q,
@@ -61,19 +67,28 @@ class Variant(NamedTuple):
 
 @cache
 def program(variant: Variant) -> Program:
-    headers = {
-        name: text for name, text in _sources().items() if name != _MAIN and (name != _MX or variant.widening > 1)
-    }
-    headers["wgmma_instruction.cuh"] = _wgmma_instruction(variant)
-    macros = {name.upper(): int(value) for name, value in variant._asdict().items()}
-    return Program(_sources()[_MAIN], "gemm", "sm_90a", macros, headers)
+    headers = {name: text for name, text in _sources().items() if name != _MAIN and (name != _MX or variant.mx)}
+    headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": params.declaration()}
+    macros = {name.upper(): int(value) for name, value in variant._asdict().items() if name != "input"}
+    return Program(_sources()[_MAIN], "gemm", "sm_90a", macros | {"FP8": variant.input is DType.E4M3}, headers)
 
 
 @cache
-def kernel_version(mx: bool = False) -> str:
-    """A digest of the source that comments and layout do not change. The part for MX weights has its own."""
-    code = re.sub(r"//.*|\s", "", "\n".join(text for name, text in _sources().items() if (name == _MX) == mx))
-    return hashlib.sha256(code.encode()).hexdigest()[:10]
+def kernel_version() -> str:
+    """A digest of all the source, which comments and layout do not change."""
+    return digest(*map(_without_comments, _sources().values()), params.declaration())
+
+
+@cache
+def source_digest(variant: Variant) -> str:
+    """Likewise, of just what this variant is compiled from."""
+    built = program(variant)
+    return digest(*map(_without_comments, (built.source, *built.headers.values())), dict(built.macros))
+
+
+@cache
+def _without_comments(source: str) -> str:
+    return re.sub(r"//.*|(?s:/\*.*?\*/)|\s", "", source)
 
 
 @cache
@@ -83,14 +98,13 @@ def _sources() -> dict[str, str]:
 
 def _wgmma_instruction(variant: Variant) -> str:
     """Inline PTX needs each register spelled out, which no template can do."""
-    count = variant.mma_n // 2
-    kind = "e4m3" if variant.fp8 else "f16" if variant.half_out else "bf16"
-    name = f"wgmma.mma_async.sync.aligned.m64n{variant.mma_n}k{32 if variant.fp8 else 16}.f32.{kind}.{kind}"
+    count, kind, bits = variant.mma_n // 2, variant.input.ptx, variant.input.bits
+    name = f"wgmma.mma_async.sync.aligned.m64n{variant.mma_n}k{256 // bits}.f32.{kind}.{kind}"
     registers = ", ".join(f"%{index}" for index in range(count))
     bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
 
     def overload(parameter: str, operand: str, inputs: str, untransposed: int) -> str:
-        flags = "1, 1" + ", 0" * (0 if variant.fp8 else untransposed)
+        flags = "1, 1" + ", 0" * (untransposed if bits == 16 else 0)
         return f"""
 DEVICE void wgmma(float* sums, {parameter}, u64 q, int accumulate) {{
   asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"

@@ -1,4 +1,4 @@
-"""The four schedules as one walk over tiles. `kernel/schedule.cuh` follows it on the card."""
+"""The four schedules as one walk over tiles. `kernel/scheduler.cuh` follows it on the card."""
 
 from typing import NamedTuple
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from tuning_tables import DeviceLimits, Op, Problem, RasterOrder, Schedule, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
+from tuning_tables.ops import rowwise_twin
 
 from ..base import Candidate
 from .estimate import Tilings, estimate_us, resident_blocks
 from .layouts import layouts
 from .schedule import ceil_div
 
-_ALIKE = {Op.FP16: Op.BF16, Op.FP8_TENSOR: Op.FP8_ROW, Op.FP8_TENSOR_FAST: Op.FP8_ROW_FAST}
 _HOPELESS = 1.15
 _FEWEST_LAYOUTS = 24
 _CROWDING = 1.01
@@ -30,9 +30,9 @@ _LISTING = threading.Lock()
 
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
     op, _, n, k = problem
-    if limits.arch != 90 or n % 8 or k % (128 if op.is_mx else 16 // op.element_bytes):
+    if op not in Sm90Config.ops or limits.arch != 90 or n % 8 or k % (128 if op.is_mx else 16 // op.element_bytes):
         return ()
-    return _candidates(problem._replace(op=_ALIKE.get(op, op)), limits, size)
+    return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_twin(op)), limits, size)
 
 
 @lru_cache(512)

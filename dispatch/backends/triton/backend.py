@@ -3,20 +3,19 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from tuning_tables import DeviceLimits, Op, Problem
+from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.triton import TritonConfig
 
 from ...cuda import cache
 from ...errors import BuildError, UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
 from . import space
-from .launch import TritonLaunch
+from .launch import TritonLaunch, grids, numbers
 from .program import Variant, compile_binary, kernel_version, triton_version
 
 
 class TritonBackend(Backend[TritonConfig]):
-    def version_names(self, op: Op) -> tuple[str, ...]:
-        return ("triton", "triton_kernel")
+    libraries, sources = ("triton",), ("triton_kernel",)
 
     def versions(self) -> Mapping[str, str]:
         return {"triton": triton_version(), "triton_kernel": kernel_version()}
@@ -45,7 +44,11 @@ class TritonBackend(Backend[TritonConfig]):
     def is_built(self, config: TritonConfig, call: Call, limits: DeviceLimits) -> bool:
         return cache.peek(self.build_key(config, call, limits).key) is not None
 
+    def recipe(self, config: TritonConfig, call: Call, limits: DeviceLimits) -> Recipe:
+        source = cache.digest(kernel_version(), self.build_key(config, call, limits))
+        return Recipe(source, cache.digest(numbers(config, call), grids(config, call)))
+
     def prepare(self, config: TritonConfig, call: Call, index: int, limits: DeviceLimits) -> Launch:
         if reason := config.illegal_reason(call.op, limits, call.n, call.k):
             raise UnsupportedCallError(reason)
-        return TritonLaunch(self.build(config, call, limits), config, call, index)
+        return TritonLaunch(self.build(config, call, limits), config, call, index).run

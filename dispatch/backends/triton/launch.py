@@ -46,7 +46,7 @@ def _slots(config: TritonConfig, call: Call) -> int:
 
 
 class TritonLaunch:
-    """A `Launch`. Its arguments are patched in place, under a lock."""
+    """Its arguments are patched in place, under a lock."""
 
     def __init__(self, binary: Binary, config: TritonConfig, call: Call, index: int) -> None:
         from .. import scratch
@@ -65,13 +65,14 @@ class TritonLaunch:
         ]
         self._lock = threading.Lock()
 
-    def __call__(self, a: int, w: int, d: int, scale_a: int, scale_w: int, bias: int, stream: int) -> None:
+    def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
+        """A `Launch`."""
         partials = self._partial_bytes and self._scratch.allocate(self._partial_bytes, self._index, stream)
         try:
             with self._lock:
                 _write_addresses(self._values, 0, a, w, d, scale_a, scale_w, bias, partials)
                 for launcher in self._launchers:
-                    launcher(stream)
+                    launcher.launch(stream)
         finally:
             if partials:
                 self._scratch.release(partials)

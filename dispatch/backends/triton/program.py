@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 from tuning_tables import DeviceLimits, Op
 from tuning_tables.configs.triton import PROMOTION_INTERVAL, TritonConfig
+from tuning_tables.ops import DType
 
 from ...cuda.cache import Binary, cache_key
 from ...errors import BuildError
+from ..base import require_op
 
 POINTERS = ("a", "w", "d", "scale_a", "scale_w", "bias", "partials")
+_TYPES = {DType.BF16: "bf16", DType.FP16: "fp16", DType.E4M3: "fp8e4nv"}
 _ALIGNED = ("a", "w", "d", "partials")
 
 
@@ -33,6 +36,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, config: TritonConfig, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
+        require_op(config, op)
         tile_m, tile_n, tile_k = config.block_tile_shape
         out_type = "fp16" if half_out else "bf16"
         constants = {
@@ -43,12 +47,12 @@ class Variant(NamedTuple):
             "UNIT": 16 // op.element_bytes,
             "SWAPPED": config.swap_operands,
             "PROMOTES": op.promotes,
-            "BLOCK_SCALED": op is Op.FP8_BLOCK,
+            "BLOCK_SCALED": op.is_blockwise,
             "SPLIT": config.splits > 1,
             "EVICT_FIRST": config.evict_weights_first,
         }
         archs = (limits.arch, int(getattr(limits, "host_arch", limits.arch)))
-        operand_type = "fp8e4nv" if op.is_fp8 else out_type
+        operand_type = _TYPES[op.numerics.input]
         return cls(operand_type, out_type, tuple(constants.items()), config.num_warps, config.num_stages, *archs)
 
     @property

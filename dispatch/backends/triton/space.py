@@ -22,7 +22,7 @@ _HALF_FLOPS_PER_CYCLE = {90: 4096, 89: 1024, 86: 512, 80: 2048}
 @lru_cache(512)
 def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
     op, m, n, k = problem
-    if op.is_mx or n % 8 or k * op.element_bytes % 16:
+    if op not in TritonConfig.ops or n % 8 or k * op.element_bytes % 16:
         return ()
     configs = []
     for config in _kernels(op, limits):

@@ -81,8 +81,8 @@ class Product:
 
     @property
     def addresses(self):
-        tensors = (self.a, self.w, self.d, self.scale_a, self.scale_w, self.bias)
-        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        tensors = {name: getattr(self, name) for name in ("a", "w", "d", "scale_a", "scale_w", "bias")}
+        return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
 
     def clear(self):
         self._d_buffer.fill_(math.nan)
@@ -90,7 +90,7 @@ class Product:
     def run(self, launch):
         """Fill D with NaN and launch, both on torch's current stream."""
         self.clear()
-        launch(*self.addresses, torch.cuda.current_stream().cuda_stream)
+        launch(torch.cuda.current_stream().cuda_stream, **self.addresses)
         return self.d
 
     def reference(self):

@@ -13,6 +13,7 @@ from tests.builders import H100, L40S
 from tests.dispatch.backends.products import Product, build_all, make_call
 from tuning_tables import Op, Problem, illegal_reason
 from tuning_tables.configs import CONFIG_TYPES, config_from_json
+from tuning_tables.configs.cublaslt import CublasLtConfig
 
 COMPILED = [("sm90", H100), ("triton", H100), ("triton", L40S)]
 SIZES = [(1, 1024, 2048), (37, 400, 1424), (300, 1040, 1152), (2100, 2064, 640)]
@@ -22,6 +23,23 @@ def test_each_backend_has_a_config_type_and_names_its_versions():
     assert {*BACKEND_NAMES, "torch"} == set(CONFIG_TYPES)
     for backend in map(get_backend, BACKEND_NAMES):
         assert set(backend.versions()) == {name for op in Op for name in backend.version_names(op)}
+
+
+@pytest.mark.parametrize("name", BACKEND_NAMES)
+def test_an_op_that_a_backend_does_not_list_is_refused(name):
+    """It has bf16's numerics, so nothing but the backend's own list can tell it apart."""
+    made_up = str.__new__(Op, "made_up")
+    made_up._name_, made_up._value_, made_up.numerics = "MADE_UP", "made_up", Op.BF16.numerics
+    backend, call = get_backend(name), Call.dense(Problem(made_up, 16, 4096, 4096))
+    guesses = [each.config for each in backend.space(call.problem._replace(op=Op.BF16), H100, 1)]
+    config = guesses[0] if guesses else CublasLtConfig(library_version=130100, algorithm=66)
+    assert (config.backend, illegal_reason(config, Op.BF16, H100)) == (name, None)
+    assert illegal_reason(config, made_up, H100) == f"the {name} backend has no kernel for made_up"
+    assert not backend.space(call.problem, H100)
+    with pytest.raises(UnsupportedCallError, match="no kernel for made_up"):
+        backend.build(config, call, H100)
+    with pytest.raises(UnsupportedCallError, match="no kernel for made_up"):
+        backend.prepare(config, call, 0, H100)
 
 
 @pytest.mark.parametrize(("name", "limits"), COMPILED)
@@ -155,8 +173,10 @@ def test_an_output_past_two_to_the_31_elements(subject):
     build_all([(config, call, limits)])
     a, w = (torch.randn(rows, 128, device="cuda").to(torch.float8_e4m3fn) for rows in (call.m, call.n))
     d, one = torch.full((call.m, call.n), torch.nan, dtype=torch.bfloat16, device="cuda"), torch.ones(1, device="cuda")
-    addresses = [tensor.data_ptr() for tensor in (a, w, d, one, one)]
-    backend.prepare(config, call, 0, limits)(*addresses, 0, torch.cuda.current_stream().cuda_stream)
+    addresses = {"a": a.data_ptr(), "w": w.data_ptr(), "d": d.data_ptr(), "scale_a": one.data_ptr()}
+    backend.prepare(config, call, 0, limits)(
+        torch.cuda.current_stream().cuda_stream, **addresses, scale_w=one.data_ptr()
+    )
     for rows in (slice(0, 64), slice(65_500, 65_600), slice(-64, None)):
         torch.testing.assert_close(d[rows].float(), a[rows].float() @ w.float().T, rtol=0.01, atol=0.05)
     assert not d.sum(1).isnan().any()

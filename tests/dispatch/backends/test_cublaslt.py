@@ -13,7 +13,7 @@ from dispatch.backends.cublaslt.description import Description
 from dispatch.cuda.driver import card
 from dispatch.errors import UnsupportedCallError
 from tests.dispatch.backends.products import Product, make_call
-from tuning_tables import KNOWN_LIMITS, Op
+from tuning_tables import KNOWN_LIMITS, Index, Op, load_catalog
 from tuning_tables.configs import config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
 
@@ -115,15 +115,33 @@ def test_the_stored_form_loads():
     assert config_from_json(stored).illegal_reason(Op.FP8_TENSOR, L40S, None, None) is None
 
 
+@needs_library
+def test_an_algorithm_from_another_release_is_refused():
+    with pytest.raises(UnsupportedCallError, match=r"from cuBLASLt 12\.0\.1"):
+        BACKEND.prepare(config(library_version=120001), make_call("bf16", 64, 512, 1024), 0, H100)
+
+
 @pytest.mark.gpu
-def test_an_algorithm_from_another_version_is_checked():
+def test_an_algorithm_that_does_not_exist_is_refused():
     call, limits = make_call("bf16", 64, 512, 1024), card(0).limits
-    older = BACKEND.space(call.problem, limits)[0].config.model_copy(update={"library_version": 120900})
-    product = Product(call)
-    product.run(BACKEND.prepare(older, call, 0, limits))
-    product.check()
     with pytest.raises(UnsupportedCallError):
-        BACKEND.prepare(older.model_copy(update={"algorithm": 9999}), call, 0, limits)
+        BACKEND.prepare(config(library_version=lt.version(), algorithm=9999), call, 0, limits)
+
+
+@pytest.mark.gpu
+def test_every_shipped_algorithm_serves_with_a_bias():
+    index = Index(load_catalog().entries, card(0).slug, card(0).limits, BACKEND.versions())
+    if not (rows := [row for row, _ in index.serving() if row.config.backend == "cublaslt"]):
+        pytest.skip("no shipped algorithm is for this card and this cuBLASLt")
+    checked = set()
+    for row in rows:
+        call = make_call(*row.problem, bias=True)
+        launch = BACKEND.prepare(row.config, call, 0, card(0).limits)
+        if (kind := (row.op, row.config.algorithm)) not in checked and call.m * call.n < 1 << 26:
+            checked.add(kind)
+            (product := Product(call)).run(launch)
+            product.check(str(row))
+    assert checked
 
 
 @pytest.mark.gpu

@@ -1,9 +1,8 @@
-import ctypes
 import os
 import random
-import re
+import shutil
+import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dispatch.backends import get_backend
-from dispatch.backends import sm90 as package
-from dispatch.backends.sm90.plan import Divisor, Params, plan
+from dispatch.backends.sm90.params import Divisor, Params, declaration, write_addresses
+from dispatch.backends.sm90.plan import plan
 from dispatch.cuda import driver
 from dispatch.errors import BuildError, UnsupportedCallError
 from tests.builders import H100, sm90
@@ -29,7 +28,7 @@ def quotient(divisor, number):
 
 
 def tiles_of(p, cluster):
-    """`Tiles::next` of schedule.cuh, in tiles of whole clusters."""
+    """`DenseScheduler::next` of scheduler.cuh, in tiles of whole clusters."""
     for slot in range(cluster, p.slots, p.clusters):
         strip = quotient(p.strip_slots, slot)
         in_strip = slot - strip * p.strip_slots.value
@@ -69,7 +68,7 @@ def test_a_schedule_visits_every_tile_once_for_each_split(schedule, m, n, reside
     size, visits = p.cluster_n * p.cluster_m * p.splits, Counter()
     for block in range(blocks):
         at_m, at_n, split = (
-            table >> 4 * (block % size) & 15 for table in (p.place_m_table, p.place_n_table, p.split_table)
+            table >> 4 * (block % size) & 15 for table in (p.coord_m_table, p.coord_n_table, p.split_table)
         )
         origins = (
             (64 * (i * p.cluster_m + at_m), 64 * (j * p.cluster_n + at_n)) for i, j in tiles_of(p, block // size)
@@ -104,17 +103,18 @@ def test_a_prefetch_stays_inside_the_weight(sixteenths, splits, prefetch):
     assert p.prefetch_rows <= 200
 
 
-def test_the_parameters_match_the_kernels_structure():
-    text = (Path(package.__file__).with_name("kernel") / "params.cuh").read_text()
-    body = re.sub(r"//.*|DEVICE.*", "", text.partition("struct Params {")[2].partition("};")[0])
-    declared = []
-    for kind, names in re.findall(r"((?:const )?\w+\*?) ([\w, ]+);", body):
-        size = 12 if kind == "Divisor" else 8 if kind.endswith(("*", "64")) else 4
-        declared += [(name, size) for name in names.split(", ")]
-    assert declared == [(name, ctypes.sizeof(kind)) for name, kind in Params._fields_]
+def test_the_kernel_sees_each_parameter_where_the_host_writes_it(tmp_path):
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    types = "#include <cstddef>\nusing u16 = short; using u32 = int; using u64 = long; using i64 = long;"
+    checks = [f"offsetof(ParamFields, {name}) == {getattr(Params, name).offset}" for name, _ in Params._fields_]
+    source = f"{types} struct Divisor {{ u32 a, b, c; }}; {declaration()} static_assert({' && '.join(checks)});"
+    subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=source, text=True, check=True)
+    write_addresses(params := Params(), 0, 1, 2, 3, 4, 5)
+    assert (params.d, params.scale_a, params.scale_w, params.bias, params.w) == (1, 2, 3, 4, 5)
 
 
-def test_strides_that_the_copy_engine_cannot_take_are_refused():
+def test_strides_that_tma_cannot_take_are_refused():
     with pytest.raises(UnsupportedCallError, match="16 bytes apart"):
         plan(sm90(), make_call("fp8_row", 4, 64, 128, pad=8), H100, 132)
 

@@ -23,9 +23,9 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
       tuner doctor
       tuner doctor --device h200 --json
     """
+    from dispatch.backends.versions import current_versions
     from dispatch.cuda import nvrtc
     from dispatch.settings import read_settings
-    from dispatch.versions import current_versions
 
     from ...measure.cards import usable_cards
 

@@ -28,8 +28,8 @@ def command(
       tuner lookup 16 4096 4096 --op fp8_row --device h100
       tuner lookup 300 2304 16384 --op fp8_tensor --device h100 --table max_llama_405b_fp8 --json
     """
-    from dispatch.library import present_cards
-    from dispatch.versions import current_versions
+    from dispatch.backends.versions import current_versions
+    from dispatch.cuda.driver import present_cards
 
     m, n, k = (options.dimension(size, what) for size, what in zip((m, n, k), "MNK", strict=True))
     known_op, cards = parse_op(op), present_cards()

@@ -32,7 +32,7 @@ def command(
     """
     import dispatch
     from dispatch.cuda.cache import kernel_folder
-    from dispatch.library import present_cards
+    from dispatch.cuda.driver import present_cards
 
     if device is None and not present_cards():
         raise InputError("there is no card here, so name one with --device, such as --device h100")

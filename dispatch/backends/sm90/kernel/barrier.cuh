@@ -13,7 +13,7 @@ struct Barrier {
   DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   DEVICE void arrive_on(u32 rank) const {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(on_rank(address, rank)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_rank(address, rank)) : "memory");
   }
 
   DEVICE void expect(u32 bytes) const {
@@ -37,7 +37,7 @@ struct Barrier {
   }
 
   // The producer's wait. Every deadlock stalls it in the end, so with TRAP_WAITS a hang becomes an error.
-  DEVICE void watched_wait(u32 parity) const {
+  DEVICE void wait_or_trap(u32 parity) const {
 #if TRAP_WAITS
     for (const i64 start = clock64(); !test(parity);)
       if (clock64() - start > 4'000'000'000) __trap();
@@ -56,4 +56,4 @@ struct Barrier {
   }
 };
 
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }

@@ -1,37 +1,39 @@
 // The scales of fp8_block travel through the ring with their tiles.
 // Each copy or read of single words takes shared memory's time from the tensor cores, so there are as few as can be.
 #pragma once
-#include "schedule.cuh"
+#include "scheduler.cuh"
 #include "shared.cuh"
 
 constexpr int SPANS = (TILE_N + SPAN - 1) / SPAN;
 
 // For one whole warp and one tile.
-DEVICE void feed_block_scales(const Params& p, const Place& place, const Tiles& tile, Cursor& at, int lane) {
+template <typename Tile>
+DEVICE void load_block_scales(const Params& p, const ClusterCoord& coord, const Tile& tile, PipelineState& at,
+                              int lane) {
   const Shared shared = Shared::pinned(p);
   const bool aligned = (u64(p.scale_a + tile.m) | 4 * p.scale_a_k_step) % 16 == 0;
-  const bool in_bulk = aligned && p.scale_a_step == 1 && p.tile_m <= p.m;
+  const bool in_bulk = aligned && p.scale_a_step == 1 && tile.m + p.tile_m <= tile.m_end(p);
   const u32 last = (p.k_bytes - 1) / SLICE_BYTES;
-  u32 slice = place.first_k_tile(p) * SLICES;
-  ROLLED for (int left = place.k_tiles(p); left; --left, at.advance(p), slice += SLICES) {
+  u32 slice = coord.first_k_tile(p) * SLICES;
+  ROLLED for (int left = coord.k_tiles(p); left; --left, at.advance(p), slice += SLICES) {
     const Barrier full = shared.full(at.stage);
     shared.empty(at.stage).wait(at.parity);
     // The weights' scales have a place for odd laps and one for even, so the rest of this lap's are all free by now.
-    if (!at.stage || left == place.k_tiles(p))
+    if (!at.stage || left == coord.k_tiles(p))
       ROLLED for (u32 i = lane; i < min(left, p.stages - at.stage) * SLICES * SPANS; i += 32) {
         const i64 row = min(tile.n + i % SPANS * SPAN, p.n - 1) / 128, column = min(slice + i / SPANS, last);
         const u32 to = shared.weight_block_scales(at.stage, i / SPANS, at.parity ^ 1) + 4 * (i % SPANS);
-        copy_word(to, p.scale_w + row * p.scale_w_step + column * p.scale_w_k_step);
+        cp_async_word(to, p.scale_w + row * p.scale_w_step + column * p.scale_w_k_step);
       }
     UNROLLED for (int s = 0; s < SLICES; ++s) {
       const u32 to = shared.token_block_scales(at.stage, s);
       const float* from = p.scale_a + u64(min(slice + s, last)) * u32(p.scale_a_k_step);
       if (!in_bulk) {
-        ROLLED for (int row = lane; row < min(p.tile_m, p.m); row += 32)
-          copy_word(to + 4 * row, from + u64(u32(tile.m + row)) * u32(p.scale_a_step));
+        ROLLED for (int row = lane; row < min(p.tile_m, tile.m_end(p) - tile.m); row += 32)
+          cp_async_word(to + 4 * row, from + u64(u32(tile.m + row)) * u32(p.scale_a_step));
       } else if (elect_one()) {
         full.expect(4 * p.tile_m);
-        copy_bulk(to, from + tile.m, 4 * p.tile_m, full.address);
+        cp_async_bulk(to, from + tile.m, 4 * p.tile_m, full.address);
       }
     }
     full.arrive_after_copies();
@@ -44,7 +46,7 @@ struct BlockScales {
   alignas(16) float weights[SWAPPED ? 1 : (SPANS + 3) / 4 * 4];
 
   // Only what differs from the unit before.
-  DEVICE void read(const Shared& shared, const Cursor& at, int member, int unit) {
+  DEVICE void read(const Shared& shared, const PipelineState& at, int member, int unit) {
     const int slice = unit / (BANDS * CHUNKS), band = unit / CHUNKS % BANDS, chunk = unit % CHUNKS;
     const u32 of_tokens = shared.token_block_scales(at.stage, slice);
     const u32 of_weights = shared.weight_block_scales(at.stage, slice, at.parity);

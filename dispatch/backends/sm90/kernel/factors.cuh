@@ -1,7 +1,7 @@
-// The warp that brings scales and biases to shared memory, so that consumers never wait on global memory.
-// Indices past the edge of D are clamped: their results are not stored.
+// The scales and the bias that apply to finished sums: from global to shared memory, and from there to the sums.
 #pragma once
-#include "block_scales.cuh"
+#include "scheduler.cuh"
+#include "shared.cuh"
 
 // All loads are in flight together.
 template <int COUNT, typename Load>
@@ -12,27 +12,60 @@ DEVICE void fill(u32 to, int lane, Load load) {
     if (i + lane < COUNT) store_shared(to + 4 * (i + lane), values[i / 32]);
 }
 
-DEVICE void feed_factors(const Params& p, const TensorMap& map_d, int lane) {
+// For one whole warp. Indices past the edge of D are clamped: their results are not stored.
+template <typename Tile>
+DEVICE void load_scales_and_bias(const Params& p, const Tile& tile, int lane) {
   const Shared shared{p};
-  const Place place(p);
-  Cursor at{0, 1};
-  Tiles tile;
-  wait_for_earlier_kernel();
-  for (u32 count = 0; tile.next(p, place); ++count) {
-    if constexpr (BLOCK_SCALED) feed_block_scales(p, place, tile, at, lane);
-    shared.factors_empty().wait(~count & 1);
-    const auto column = [&](int i) { return min(tile.n + i, p.n - 1); };
-    if constexpr (SCALED_AT_END) {
-      // Two single scales become one, so that the epilogue's short way gives the same bits as its long ones.
-      const bool one = p.has_one_scale();
-      const float folded = one ? *p.scale_a : 1;
-      fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return folded * p.scale_w[column(i) * p.scale_w_step]; });
-      fill<TILE_M>(shared.token_scales(), lane,
-                   [&](int i) { return one ? 1 : p.scale_a[min(tile.m + i, p.m - 1) * p.scale_a_step]; });
-    }
-    // Adding minus zero changes no number, not even the sign of a zero.
-    fill<TILE_N>(shared.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
-    shared.factors_full(PING_PONG ? count & 1 : 0).arrive();
-    if (STORE_BUFFERS && count + lane == 0) prefetch_map(map_d);
+  const auto column = [&](int i) { return min(tile.n + i, p.n - 1); };
+  if constexpr (SCALED_AT_END) {
+    // Two single scales become one, so that Apply::ONE_SCALE gives the same bits as the longer ways.
+    const bool one = p.has_one_scale();
+    const float folded = one ? *p.scale_a : 1;
+    fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return folded * p.scale_w[column(i) * p.scale_w_step]; });
+    fill<TILE_M>(shared.token_scales(), lane,
+                 [&](int i) { return one ? 1 : p.scale_a[min(tile.m + i, tile.m_end(p) - 1) * p.scale_a_step]; });
   }
+  // Adding minus zero changes no number, not even the sign of a zero.
+  fill<TILE_N>(shared.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
 }
+
+// Reading a factor for each column is much of an epilogue's time, so calls that need fewer have a way of their own.
+// ALL is right for every call.
+enum class Apply { ONE_SCALE, VECTOR_SCALES, ALL };
+
+// The factors that go with one thread's two P rows of a band.
+template <Apply APPLY>
+struct Factors {
+  static constexpr bool BIASED = APPLY == Apply::ALL, VECTORS = SCALED_AT_END && APPLY != Apply::ONE_SCALE;
+
+  const Params& p;
+  int row;  // the first P row of this warp, within the tile
+  float scales[2], biases[2];
+
+  DEVICE Factors(const Params& p, int band) : p(p), row(64 * band + threadIdx.x % 128 / 32 * 16) {
+    const Shared shared{p};
+    UNROLLED for (int h = 0; h < 2; ++h) {
+      const int offset = 4 * (row + 8 * h + threadIdx.x % 32 / 4);
+      if constexpr (VECTORS)
+        scales[h] = load_shared((SWAPPED ? shared.weight_scales() : shared.token_scales()) + offset);
+      if constexpr (SCALED_AT_END && !VECTORS) scales[h] = h ? scales[0] : load_shared(shared.weight_scales());
+      if constexpr (BIASED && SWAPPED) biases[h] = load_shared(shared.biases() + offset);
+    }
+  }
+
+  // Those of a thread's two neighbouring Q rows in half `j` of a fragment. What the call lacks is left as it is.
+  DEVICE void load_q(int fragment, int j, float2& scale, float2& bias) const {
+    const Shared shared{p};
+    const int offset = 4 * (16 * fragment + 8 * j + threadIdx.x % 4 * 2);
+    if constexpr (VECTORS) scale = load_shared2((SWAPPED ? shared.token_scales() : shared.weight_scales()) + offset);
+    if constexpr (BIASED && !SWAPPED) bias = load_shared2(shared.biases() + offset);
+  }
+
+  // Swapped or not, the operations and their order are the same, and so are the bits.
+  DEVICE float apply(float sum, int h, float q_scale, float q_bias) const {
+    const float bias = !BIASED ? -0.f : SWAPPED ? biases[h] : q_bias;
+    if constexpr (!SCALED_AT_END) return BIASED ? sum + bias : sum;
+    if constexpr (!VECTORS) return sum * scales[h];
+    return fmaf(sum * (SWAPPED ? q_scale : scales[h]), SWAPPED ? scales[h] : q_scale, bias);
+  }
+};

@@ -6,11 +6,11 @@
 constexpr int UNITS = SLICES * BANDS * CHUNKS;  // a unit is 64 x MMA_N sums over one slice of K
 constexpr int STEPS = SLICE_BYTES / 32;
 
-DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING>
-DEVICE void wait_for_wgmmas() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -25,11 +25,11 @@ DEVICE u64 descriptor(u32 address) { return u64(0x40000040) << 32 | address; }
 
 struct Mainloop {
   const Params& p;
-  const Place& place;
+  const ClusterCoord& coord;
   int member;  // this warpgroup's place in its team
   int team, k_share;
   const Shared shared = Shared::pinned(p);
-  Cursor at{0, 0};
+  PipelineState at{0, 0};
   // Where the current stage's tiles start, as descriptors count. It is worked out while the stage before still runs.
   u32 start_p = first_p(), start_q = start_p + p_to_q();
 
@@ -37,9 +37,12 @@ struct Mainloop {
   DEVICE u32 p_to_q() const { return u32(p.q_offset) / 16 - member * BANDS * 64 * SLICE_BYTES / 16; }
   DEVICE u32 slice_step() const { return u32(p.slice_stride) / 16; }
 
-  DEVICE void aim() { start_p = first_p() + at.stage * SLICES * slice_step(), start_q = start_p + p_to_q(); }
-  DEVICE void advance() { at.advance(p), aim(); }
-  DEVICE void skip_tile() { at.skip_tile(p), aim(); }
+  DEVICE void update_descriptors() {
+    start_p = first_p() + at.stage * SLICES * slice_step(), start_q = start_p + p_to_q();
+  }
+
+  DEVICE void advance() { at.advance(p), update_descriptors(); }
+  DEVICE void skip_tile() { at.skip_tile(p), update_descriptors(); }
 
   DEVICE void step(float* sums, int slice, int band, int chunk, int index, bool accumulate) const {
     const u32 along = slice * slice_step() + 2 * index;
@@ -51,7 +54,7 @@ struct Mainloop {
   DEVICE void release(int stage) const {
     const int lane = threadIdx.x % 32, sharers = p.cluster_n * p.cluster_m;
     if (lane < sharers)
-      shared.empty(stage).arrive_on(place.split * sharers + lane);
+      shared.empty(stage).arrive_on(coord.split * sharers + lane);
     else if (EVERY_LANE_RELEASES)
       shared.empty(stage).arrive();
   }
@@ -63,31 +66,32 @@ struct Mainloop {
   // Sums stay in the tensor cores, and one stage's wgmmas run while the next stage's are issued.
   DEVICE void accumulate(Sums& sums) {
     int previous = -1;
-    ROLLED for (int left = place.k_tiles(p); left; --left, advance()) {
+    ROLLED for (int left = coord.k_tiles(p); left; --left, advance()) {
       shared.full(at.stage).wait(at.parity);
-      begin_wgmmas();
+      wgmma_fence();
       UNROLLED for (int i = 0; i < SLICES * STEPS; ++i)
         UNROLLED for (int band = 0; band < BANDS; ++band)
           UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk)
             step(sums[band] + chunk * MMA_N / 2, i / STEPS, band, chunk, i % STEPS, i || previous >= 0);
-      commit_wgmmas();
-      wait_for_wgmmas<1>();
+      wgmma_commit();
+      wgmma_wait<1>();
       if (previous >= 0) release(previous);
       previous = at.stage;
     }
     pass_turn();
-    wait_for_wgmmas<0>();
+    wgmma_wait<0>();
     release(previous);
     UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
   }
 
-  DEVICE void accumulate_widened(Sums& sums, const Tiles& tile);  // in mx.cuh
+  template <typename Tile>
+  DEVICE void accumulate_widened(Sums& sums, const Tile& tile);  // in mx.cuh
 
   DEVICE void start_unit(float* partial, int unit) const {
-    begin_wgmmas();
+    wgmma_fence();
     UNROLLED for (int i = 0; i < STEPS; ++i)
       step(partial, unit / (BANDS * CHUNKS), unit / CHUNKS % BANDS, unit % CHUNKS, i, i);
-    commit_wgmmas();
+    wgmma_commit();
   }
 
   DEVICE static float* unit_sums(Sums& sums, int unit) {
@@ -101,7 +105,7 @@ struct Mainloop {
     UNROLLED for (int band = 0; band < BANDS; ++band)
       UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) sums[band][i] = 0;
     bool ready = false;
-    ROLLED for (int left = place.k_tiles(p); left; --left) {
+    ROLLED for (int left = coord.k_tiles(p); left; --left) {
       float partials[SETS][MMA_N / 2];
       BlockScales scales;
       if (!ready) shared.full(at.stage).wait(at.parity);
@@ -116,9 +120,9 @@ struct Mainloop {
           ready = shared.full(at.stage).test(at.parity);
         }
         if (unit + AHEAD < UNITS)
-          wait_for_wgmmas<AHEAD>();
+          wgmma_wait<AHEAD>();
         else
-          wait_for_wgmmas<0>();
+          wgmma_wait<0>();
         pin<MMA_N / 2>(partial);
         if (unit == UNITS - 1) {
           if constexpr (BLOCK_SCALED) __syncwarp();  // every lane has read its scales
@@ -133,8 +137,9 @@ struct Mainloop {
     pass_turn();
   }
 
-  DEVICE void run(Sums& sums, const Tiles& tile) {
-#if WIDENING > 1
+  template <typename Tile>
+  DEVICE void run(Sums& sums, const Tile& tile) {
+#if MX
     accumulate_widened(sums, tile);
 #elif PARTIAL_SUMS
     promote(sums);

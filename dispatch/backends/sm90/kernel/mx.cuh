@@ -1,10 +1,12 @@
-// MX weights to bf16, on the way from the ring to the tensor cores. WIDENING is 2 for e4m3 and 4 for e2m1.
+// MX weights to bf16, on the way from the ring to the tensor cores. WIDENING is 2 for e4m3 and 4 for e2m1:
+// one slice of packed weights goes with that many slices of tokens.
 // A part is 64 rows by 64 elements: wgmma's register operand for four steps. A word of scales covers two parts.
 #pragma once
 #include "mainloop.cuh"
 
 constexpr int STAGE_WORDS = SLICES * WIDENING / 2;  // of each row's scales
 constexpr int OWN_WORDS = STAGE_WORDS / K_SHARERS;
+static_assert(STAGE_WORDS % K_SHARERS == 0, "each consumer takes whole words of scales");
 constexpr u32 TWO_EXPONENTS = 0x00800080;
 
 using Part = u32[STEPS][4];  // odd registers belong to a thread's lower row
@@ -106,13 +108,14 @@ struct MxScales {
 };
 
 // One part is widened while the one before is multiplied.
-DEVICE void Mainloop::accumulate_widened(Sums& sums, const Tiles& tile) {
+template <typename Tile>
+DEVICE void Mainloop::accumulate_widened(Sums& sums, const Tile& tile) {
   const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-  wait_for_earlier_kernel();
-  MxScales scales(p, tile.n + first_row, place.first_k_tile(p) * STAGE_WORDS + k_share * OWN_WORDS);
+  grid_dependency_wait();
+  MxScales scales(p, tile.n + first_row, coord.first_k_tile(p) * STAGE_WORDS + k_share * OWN_WORDS);
   Part parts[2];
   int previous = -1;
-  ROLLED for (int left = place.k_tiles(p); left; --left, previous = at.stage, advance()) {
+  ROLLED for (int left = coord.k_tiles(p); left; --left, previous = at.stage, advance()) {
     u32 words[BANDS][2];
     scales.advance();
     shared.full(at.stage).wait(at.parity);
@@ -124,20 +127,20 @@ DEVICE void Mainloop::accumulate_widened(Sums& sums, const Tiles& tile) {
         UNROLLED for (int row = 0; row < 2; ++row) words[band][row] = scales.of(2 * band + row, own / 2);
       widen_part(part, shared.slice(at.stage, slice) + (first_row + 64 * band) * SLICE_BYTES, index);
       scale_part(part, words[band], own % 2, scales.rare);
-      begin_wgmmas();
+      wgmma_fence();
       UNROLLED for (int j = 0; j < STEPS; ++j)
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
           const u32 offset = (index * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
           const u64 tokens = descriptor(start_q + slice * slice_step() + offset / 16);
           wgmma(sums[band] + chunk * MMA_N / 2, part[j], tokens, previous >= 0 || own || j);
         }
-      commit_wgmmas();
-      wait_for_wgmmas<1>();
+      wgmma_commit();
+      wgmma_wait<1>();
       if (!i && previous >= 0) release(previous);
     }
   }
   pass_turn();
-  wait_for_wgmmas<0>();
+  wgmma_wait<0>();
   release(previous);
   UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
 }

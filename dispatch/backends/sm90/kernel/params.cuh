@@ -11,14 +11,28 @@ constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 64);
 constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
 constexpr int CHUNKS = TILE_Q / MMA_N;
-constexpr bool MX = WIDENING > 1;  // one slice of packed weights goes with WIDENING slices of tokens
 constexpr bool BLOCK_SCALED = SCALE_SPAN > 0;
 constexpr int SPAN = BLOCK_SCALED ? SCALE_SPAN : 8;  // this many rows of W in a tile always share a block's scale
 constexpr bool SCALED_AT_END = FP8 && !BLOCK_SCALED;
 
+// `Layout.fault` refuses a config that breaks one of these, so none is ever built.
+static_assert(MMA_N % 8 == 0 && MMA_N <= 256, "wgmma's n is a multiple of 8 up to 256");
+static_assert(TILE_Q % MMA_N == 0, "the Q side is a whole number of wgmmas");
+static_assert(TILE_P <= 256 && TILE_Q <= 256, "a TMA box has at most 256 rows");
+static_assert(CONSUMERS >= 1 && CONSUMERS <= 4 && CONSUMERS % K_SHARERS == 0, "one to four warpgroups multiply");
+static_assert(!PING_PONG || (CONSUMERS == 2 && K_SHARERS == 1), "ping-pong takes turns between two consumers");
+static_assert(!(PING_PONG && SPLIT), "ping-pong and split-K use the same two barriers");
+static_assert(!STORE_BUFFERS || !(SPLIT || K_SHARERS > 1), "partial sums take the place of the staging buffers");
+static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block scales are applied at each promotion");
+static_assert(MX ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1, "only wgmma's P side can come from registers");
+
 // A thread's share of its warpgroup's sums. In each band, element 4 * j + 2 * h + i is at
 // P row 16 * warp + 8 * h + lane / 4 and Q row 8 * j + 2 * (lane % 4) + i.
 using Sums = float[BANDS][TILE_Q / 2];
+
+// A fragment is one warp's 16 x 16 piece of a band; the last one is half as wide if TILE_Q is not a multiple of 16.
+constexpr int FRAGMENTS = (TILE_Q + 15) / 16;
+DEVICE constexpr int fragment_sums(int fragment) { return 16 * fragment + 8 < TILE_Q ? 8 : 4; }
 
 // Division of a number below 2^31 by a multiplication and a shift.
 struct Divisor {
@@ -27,33 +41,8 @@ struct Divisor {
   DEVICE u32 quotient(u32 number) const { return (__umulhi(number, multiplier) + number) >> shift; }
 };
 
-struct Params {
-  u16* d;
-  const float* scale_a;
-  const float* scale_w;
-  const u16* bias;
-  const char* w;
-  i64 stride_w_bytes, stride_d;
-  u64 policy_w, policy_a;
+#include "param_fields.cuh"  // generated from the list in `params.py`
 
-  int prefetch_rows_each, prefetch_rows, prefetch_bytes;
-  int m, n, k_bytes, tile_m, tile_n, last_m, last_n;
-  int scale_a_step, scale_w_step, scale_a_k_step, scale_w_k_step;
-
-  // The ring, and the places of all else in shared memory.
-  int stages, slice_stride, q_offset, expected_bytes;
-  int outbox_offset, factors_offset, block_scales_offset, barriers_offset;
-  int skipped_stages, skipped_parity;
-
-  // The cluster. The three tables give four bits for each rank.
-  int cluster_n, cluster_m, splits;
-  u32 place_n_table, place_m_table, split_table, column_mask;
-  int share_a, share_w;
-  int k_tiles_each, k_tiles_over;
-
-  // The schedule, in tiles of whole clusters.
-  int slots, clusters, along_m, fast_tiles, slow_tiles, strip_height, last_group, snake;
-  Divisor strip_slots, group_slots, group_width, last_width;
-
+struct Params : ParamFields {
   DEVICE bool has_one_scale() const { return !(scale_a_step | scale_w_step); }
 };

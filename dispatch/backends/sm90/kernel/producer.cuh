@@ -1,12 +1,12 @@
 // The thread that keeps the ring full.
 #pragma once
-#include "schedule.cuh"
+#include "scheduler.cuh"
 #include "shared.cuh"
 
 // One block's duty for one operand. The blocks that share a tile each load `share` rows of it, as far as it goes.
 // A slice of the ring holds PARTS boxes of it, each COLUMNS wide.
 template <int PARTS, int COLUMNS>
-struct Feed {
+struct TmaLoader {
   const TensorMap& map;
   u64 policy;
   int first_row, offset;
@@ -18,37 +18,40 @@ struct Feed {
     const auto to = [&](int s) { return ring.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
     const auto column = [&](int s) { return (k_tile * SLICES * PARTS + s) * COLUMNS; };
     if (!shared) {
-      UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) load_box(to(s), map, column(s), tile_row, full, policy);
+      UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) tma_load(to(s), map, column(s), tile_row, full, policy);
     } else if (loads) {
       ROLLED for (int s = 0; s < SLICES * PARTS; ++s)
-        multicast_box(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
+        tma_load_multicast(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
     }
   }
 };
 
 // For one whole warp. All that needs no barrier is done first, while the other warps set the barriers up.
+template <typename Scheduler>
 DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w) {
-  if (elect_one()) prefetch_map(map_w), prefetch_map(map_a);
+  if (elect_one()) prefetch_tensor_map(map_w), prefetch_tensor_map(map_a);
   const Shared shared = Shared::pinned(p);
-  const Place place(p);
-  const int row_a = place.n * p.share_a, row_w = place.m * p.share_w;
-  const Feed<WIDENING, FP8 ? 128 : 64> a{
+  const ClusterCoord coord(p);
+  const int row_a = coord.n * p.share_a, row_w = coord.m * p.share_w;
+  const TmaLoader<WIDENING, FP8 ? 128 : 64> a{
       map_a, p.policy_a, row_a, (SWAPPED ? p.q_offset : 0) + row_a * SLICE_BYTES, row_a < p.tile_m, p.cluster_n > 1,
-      u16(((1 << p.cluster_n) - 1) << (place.rank - place.n))};
-  const Feed<1, FP8 || MX ? 128 : 64> w{
+      u16(((1 << p.cluster_n) - 1) << (coord.rank - coord.n))};
+  const TmaLoader<1, FP8 || MX ? 128 : 64> w{
       map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES, row_w < p.tile_n, p.cluster_m > 1,
-      u16(p.column_mask << (place.rank - place.m * p.cluster_n))};
+      u16(p.column_mask << (coord.rank - coord.m * p.cluster_n))};
   const bool multicast = a.shared || w.shared;
-  const int first = place.first_k_tile(p), end = first + place.k_tiles(p);
-  Tiles tile;
-  bool more = tile.next(p, place);
-  shared.meet();
-  wait_for_earlier_kernel();
+  const int first = coord.first_k_tile(p), end = first + coord.k_tiles(p);
+  if constexpr (Scheduler::READS_DEVICE_MEMORY) grid_dependency_wait();
+  Scheduler scheduler(p);
+  const auto& tile = scheduler.tile;
+  bool more = scheduler.next(p, coord);
+  shared.sync_after_init();
+  grid_dependency_wait();
   if (elect_one()) {
-    Cursor at{0, 1};
-    for (; more; more = tile.next(p, place)) {
+    PipelineState at{0, 1};
+    for (; more; more = scheduler.next(p, coord)) {
       ROLLED for (int k = first; k < end; ++k, at.advance(p)) {
-        shared.empty(at.stage).watched_wait(at.parity);
+        shared.empty(at.stage).wait_or_trap(at.parity);
         shared.full(at.stage).arrive_expecting(p.expected_bytes);
         w.load(shared, at.stage, k, tile.n);
         a.load(shared, at.stage, k, tile.m);
@@ -56,7 +59,7 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
     }
     // Other blocks' consumers arrive on this block's barriers, so it must outlive their last arrival.
     if (TRAP_WAITS || multicast)
-      ROLLED for (int left = p.stages; left; --left, at.advance(p)) shared.empty(at.stage).watched_wait(at.parity);
+      ROLLED for (int left = p.stages; left; --left, at.advance(p)) shared.empty(at.stage).wait_or_trap(at.parity);
   }
   __syncwarp();
 }

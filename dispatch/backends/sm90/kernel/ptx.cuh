@@ -34,7 +34,7 @@ DEVICE bool elect_one() {
   return elected;
 }
 
-DEVICE u32 on_rank(u32 address, u32 rank) {
+DEVICE u32 map_to_rank(u32 address, u32 rank) {
   u32 remote;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
   return remote;
@@ -43,16 +43,16 @@ DEVICE u32 on_rank(u32 address, u32 rank) {
 DEVICE void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-DEVICE void wait_for_earlier_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void grid_dependency_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 template <int COUNT>
-DEVICE void take_registers() {
+DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 template <int COUNT>
-DEVICE void yield_registers() {
+DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
@@ -96,14 +96,14 @@ DEVICE void store_shared4(u32 address, const float* v) {
 }
 
 // Sends four floats to another block, and counts their bytes on that block's barrier.
-DEVICE void send4(u32 remote, const float* v, u32 remote_barrier) {
+DEVICE void st_async4(u32 remote, const float* v, u32 remote_barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
                ::"r"(remote), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(remote_barrier)
                : "memory");
 }
 
 template <bool TRANSPOSE>
-DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
+DEVICE void stmatrix(u32 address, u32 a, u32 b, u32 c, u32 d) {
   if constexpr (TRANSPOSE)
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
                  "r"(b), "r"(c), "r"(d));
@@ -128,13 +128,13 @@ DEVICE u32 load_global(const u32* address) {
 
 // ---- Asynchronous copies
 
-DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 DEVICE void prefetch_to_l2(const void* address, u32 bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes), "l"(policy));
 }
 
-DEVICE void load_box(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
+DEVICE void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
@@ -142,7 +142,7 @@ DEVICE void load_box(u32 to, const TensorMap& map, int column, int row, u32 barr
       : "memory");
 }
 
-DEVICE void multicast_box(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy, u16 ranks) {
+DEVICE void tma_load_multicast(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy, u16 ranks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
@@ -150,7 +150,7 @@ DEVICE void multicast_box(u32 to, const TensorMap& map, int column, int row, u32
       : "memory");
 }
 
-DEVICE void store_box(const TensorMap& map, int column, int row, u32 from) {
+DEVICE void tma_store(const TensorMap& map, int column, int row, u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
@@ -159,20 +159,20 @@ DEVICE void store_box(const TensorMap& map, int column, int row, u32 from) {
 }
 
 template <int PENDING>
-DEVICE void wait_until_stores_have_read() {
+DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-// Ordinary writes to shared memory are unseen by the copy engine until each writer has passed this fence.
-DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Ordinary writes to shared memory are unseen by TMA until each writer has passed this fence.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void copy_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
+DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(barrier)
                : "memory");
 }
 
-DEVICE void copy_word(u32 to, const void* from) {
+DEVICE void cp_async_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 

@@ -17,7 +17,7 @@ struct Shared {
   DEVICE static Shared pinned(const Params& p) { return {p, __shfl_sync(~0u, Shared{p}.base, 0)}; }
 
   DEVICE u32 slice(int stage, int index) const { return base + (stage * SLICES + index) * p.slice_stride; }
-  DEVICE u32 outbox() const { return base + p.outbox_offset; }  // output buffers, or the sums sent by other splits
+  DEVICE u32 staging() const { return base + p.staging_offset; }  // for the output, or other splits' partial sums
   DEVICE u32 biases() const { return base + p.factors_offset; }
   DEVICE u32 weight_scales() const { return biases() + 4 * TILE_N; }
   DEVICE u32 token_scales() const { return biases() + 8 * TILE_N; }
@@ -64,19 +64,19 @@ struct Shared {
   }
 
   // Every warp calls this once. After it the block's barriers are ready, and its peers' too.
-  DEVICE void meet() const {
+  DEVICE void sync_after_init() const {
     if (SPLIT || p.cluster_n * p.cluster_m > 1) {
-      publish_barriers();
+      fence_barrier_init();
       cluster_arrive();
       cluster_wait();
     }
     named_sync(1, THREADS);
-    let_next_kernel_start();
+    launch_dependents();
   }
 };
 
 // A position in the ring.
-struct Cursor {
+struct PipelineState {
   int stage;
   u32 parity;
 

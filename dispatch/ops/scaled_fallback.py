@@ -7,15 +7,19 @@ from torch.nn import functional
 from tuning_tables import Op
 from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
 
-from .block_scales import spread_blocks, spread_groups
+from ..quantize.block_scales import spread_blocks, spread_groups
+
+Operands = tuple[Tensor, Tensor, Tensor, Tensor]
+"""A, the transposed weight, and the scales of each."""
 
 
-def needs_adapting(op: str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> bool:
+def needs_adapting(op: Op, operands: Operands) -> bool:
     """Whether torch's call may refuse these as they are."""
-    if op == Op.FP8_BLOCK or not a.shape[0]:
-        return op.startswith("fp8_")
+    a, b, scale_a, scale_b = operands
+    if op.is_blockwise or not a.shape[0]:
+        return True
     as_torch = scale_a.shape == (a.shape[0], 1) and scale_b.shape == (1, b.shape[1])
-    return op.startswith("fp8_row") and not (as_torch and a.is_cuda)
+    return op.is_rowwise and not (as_torch and a.is_cuda)
 
 
 def check_out(out: Tensor | None, dtype: torch.dtype | None) -> None:
@@ -25,8 +29,8 @@ def check_out(out: Tensor | None, dtype: torch.dtype | None) -> None:
 
 
 def adapted_scaled_mm(
-    op: str,
-    operands: tuple[Tensor, Tensor, Tensor, Tensor],
+    op: Op,
+    operands: Operands,
     bias: Tensor | None,
     scale_result: Tensor | None,
     dtype: torch.dtype | None,
@@ -41,16 +45,22 @@ def adapted_scaled_mm(
             raise RuntimeError(f"the bias must have {n} elements, not {bias.numel()}")
         bias = bias.reshape(n)
     sound = all(each.dtype == torch.float32 for each in (scale_a, scale_b)) and b.dtype == a.dtype
-    lacking = not a.is_cuda or (op == Op.FP8_BLOCK and torch.cuda.get_device_capability(a.device)[0] != 9)
+    lacking = not a.is_cuda or (op.is_blockwise and not _has_block_product(a.device))
     if sound and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):
         result = reference_scaled_mm(op, a, b, scale_a, scale_b, bias).to(dtype)
-    elif op == Op.FP8_BLOCK:
+    elif op.is_blockwise:
         result = _block_product(a, b, scale_a, scale_b, dtype, out)
         result = result if bias is None else result + bias
     else:
         scale_a, scale_b = scale_a.reshape(-1, 1).expand(m, 1), scale_b.reshape(1, -1).expand(1, n)
         result = torch._scaled_mm(a, b, scale_a.contiguous(), scale_b.contiguous(), bias, scale_result, dtype, fast)
     return result if out is None or result is out else out.resize_(result.shape).copy_(result)
+
+
+def _has_block_product(device: torch.device) -> bool:
+    """Torch has one only on Hopper, and only in a build for CUDA 12.9 or later."""
+    built_for = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return built_for >= (12, 9) and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _block_product(
@@ -73,11 +83,11 @@ def _block_product(
 
 
 def reference_scaled_mm(
-    op: str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
+    op: Op | str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """The product in plain fp32, on any device."""
     with torch.autocast(a.device.type, enabled=False):
-        if op == Op.FP8_BLOCK:
+        if Op(op).is_blockwise:
             result = (a.float() * spread_groups(scale_a, a)) @ (b.float() * spread_blocks(scale_b, b))
         else:
             result = (a.float() @ b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)

@@ -6,9 +6,9 @@ from torch.nn import functional
 
 from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
 
-from ..block_scales import spread_blocks, spread_groups
-from ..forms import FP8, HALF_OPS
-from ..observers import may_convert
+from ..tensors.layouts import FP8, HALF_OPS
+from ..tensors.observers import may_convert
+from .block_scales import spread_blocks, spread_groups
 from .kernels import Mode, conversion
 
 E4M3_MAX = 448.0
@@ -29,6 +29,7 @@ def quantize_activations(
             x = x.clone(memory_format=torch.contiguous_format)
         index = x.get_device()
         sound = scale is None or (scale.dtype == torch.float32 and scale.numel() == 1 and scale.device == x.device)
+        sound = sound and (scale is None or may_convert(scale))
         if sound and (launch := conversion(mode, x.dtype == torch.float16, index, m, k // 8, x.stride(0) // 8)):
             out = x.new_empty((m, k), dtype=FP8)
             if scale is None:

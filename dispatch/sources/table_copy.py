@@ -10,7 +10,7 @@ from tuning_tables import Table, TableError, codec, read_table
 from tuning_tables.files import write_atomically
 from tuning_tables.remote import Listing, Revision
 
-from .logs import warn_once
+from ..logs import warn_once
 
 _LISTING = TypeAdapter(Listing)
 

@@ -19,5 +19,6 @@ def is_observed(a: Tensor, w: Tensor, bias: Tensor | None) -> bool:
 
 
 def may_convert(tensor: Tensor) -> bool:
-    """Whether a conversion kernel may read this tensor, in place of plain PyTorch."""
-    return tensor.is_cuda and type(tensor) in PLAIN_TYPES and not is_observed(tensor, tensor, None)
+    """Whether a conversion kernel may read this tensor's memory, in place of plain PyTorch."""
+    plain = tensor.is_cuda and type(tensor) in PLAIN_TYPES and not is_observed(tensor, tensor, None)
+    return plain and not tensor.is_neg() and tensor.data_ptr() != 0

@@ -4,23 +4,26 @@ import atexit
 import multiprocessing.util
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from tuning_tables import Decision, Index, InputError, Op
+from tuning_tables import Decision, Index, InputError, Problem, WeightKey
 from tuning_tables.catalog import is_url
+from tuning_tables.misses import Miss
 
-from . import logs
-from .cuda import cache
-from .library import Library
-from .miss_writer import MissWriter
-from .records import Records
-from .settings import Settings, read_settings
+from .. import logs
+from ..backends import Call
+from ..backends.building import Job, build_all, distinct
+from ..cuda import cache, driver
+from ..settings import Settings, read_settings
+from ..sources.library import Library
+from ..telemetry.miss_writer import MissWriter
+from ..telemetry.records import Records
 
 if TYPE_CHECKING:
-    from .fleet import Fleet
+    from ..sources.fleet import Fleet
 
-SLOTS: dict[Hashable, Any] = {}
+ROUTERS: dict[Hashable, Any] = {}
 """By the signature of a call. It is emptied whenever a decision may have changed."""
 INDEXES: dict[Hashable, Index] = {}
 """By whatever `lookup` was given as the device."""
@@ -31,12 +34,12 @@ class Runtime:
         self.options = options
         self.settings: Settings = read_settings(options)
         self.lock = threading.RLock()
-        self.records = records or Records(_wake_writer)
-        self._pinned: dict[tuple[object, ...], Index] = earlier._pinned if earlier else {}
+        self.records = records or Records(_write_at_once)
+        self._pinned: dict[tuple[str, WeightKey], Index] = earlier._pinned if earlier else {}
         self._library: Library | None = None
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
-        self.wanted: set[tuple[int, tuple[Op, int, int, int]]] = set()
+        self.wanted: set[tuple[int, Problem]] = set()
         """The problems seen so far, each with its card: what new tables are built for before they serve."""
 
     def start(self) -> None:
@@ -48,7 +51,7 @@ class Runtime:
         cache.set_folder(settings.cache_dir)
         self.writer = MissWriter(settings.miss_file, self.records) if settings.miss_file else None
         for url in dict.fromkeys(filter(is_url, () if settings.disable else settings.tables)):
-            from .fleet import Fleet
+            from ..sources.fleet import Fleet
 
             try:
                 self.fleets[url] = Fleet(url, settings, None if self.fleets else self.records, self.reload)
@@ -71,32 +74,34 @@ class Runtime:
 
     def reload(self) -> None:
         """Read the tables again, build what the calls seen so far will need, and only then swap."""
-        from .warming import build_for_problems
-
         library = self._load()
         with self.lock:
             wanted = list(self.wanted)
-        build_for_problems(library, wanted, self.settings.batch_invariant)
+        jobs = []
+        for card, problem in wanted:
+            weight = problem.weight._replace(batch_invariant=self.settings.batch_invariant)
+            if row := library.index(card).decide(weight, problem.m).row:
+                # A call that missed never told its output's dtype, so each is built.
+                calls = {Call.dense(problem, half_out=half) for half in (False, True)}
+                jobs += [Job(row.config, call, driver.card(card).limits) for call in calls]
+        build_all(distinct(jobs))
         with self.lock:
             self._library = library
             forget_routes()
 
     def remember(self, ready: dict[Hashable, Any], key: Hashable, value: object) -> None:
-        """Put what this runtime has decided into `SLOTS` or `INDEXES`, unless another has replaced it meanwhile."""
+        """Put what this runtime has decided into `ROUTERS` or `INDEXES`, unless another has replaced it meanwhile."""
         ready[key] = value
         if self is not _current:
             ready.pop(key, None)
 
-    def decide(self, device: str | int, problem: tuple[str, int, int, int]) -> tuple[Index, Decision]:
-        """In batch-invariant mode a weight keeps the tables of its first hit, so that its bits never change."""
-        op, m, n, k = problem
-        index, invariant = self.library.index(device), self.settings.batch_invariant
-        weight = (index.device, op, n, k)
-        if invariant:
-            index = self._pinned.get(weight, index)
-        decision = index.lookup(m, n, k, op, invariant)
-        if invariant and decision.hit:
-            self._pinned[weight] = index
+    def decide(self, device: str | int, weight: WeightKey, m: int) -> tuple[Index, Decision]:
+        """A batch-invariant weight keeps the tables of its first hit, so that its bits never change."""
+        index = self.library.index(device)
+        index = self._pinned.get((index.device, weight), index)
+        decision = index.decide(weight, m)
+        if weight.batch_invariant and decision.hit:
+            self._pinned[index.device, weight] = index
         return index, decision
 
     def _load(self) -> Library:
@@ -144,13 +149,14 @@ def reset() -> None:
 
 
 def forget_routes() -> None:
-    SLOTS.clear()
+    ROUTERS.clear()
     INDEXES.clear()
 
 
-def _wake_writer() -> None:
+def _write_at_once(misses: Iterable[Miss]) -> None:
+    """A pool ends its workers with a signal, so nothing can be left for their exit."""
     if _current and _current.writer:
-        _current.writer.wake()
+        _current.writer.write(misses)
 
 
 def _after_fork() -> None:

@@ -3,25 +3,23 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 from tuning_tables import GemmDispatchError
 
-from .backends import BACKEND_NAMES, get_backend
-from .cuda import driver
+from ..cuda import driver
+from . import BACKEND_NAMES, get_backend
 
 
-@cache
 def driver_version() -> str | None:
-    """The kernel module's release, or else the CUDA level that the driver offers; None with no driver."""
+    """The kernel module's release, or else the CUDA level of a driver that has started; None with neither."""
     with suppress(OSError):
         if found := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", Path("/proc/driver/nvidia/version").read_text()):
             return found[0]
     with suppress(GemmDispatchError):
-        level = driver.checked(driver.api().cuDriverGetVersion())
-        return f"CUDA {level // 1000}.{level % 1000 // 10}"
+        level = driver.checked(driver.api().cuDriverGetVersion()) if driver.is_started() else 0
+        return f"CUDA {level // 1000}.{level % 1000 // 10}" if level else None
     return None
 
 

@@ -58,7 +58,7 @@ def conversion(mode: Mode, half: bool, index: int, rows: int, steps: int, stride
     def launch(source: int, out: int, scales: int, stream: int) -> None:
         with lock:
             values[0], values[1], values[2] = source, out, scales
-            launcher(stream)
+            launcher.launch(stream)
 
     return launch
 

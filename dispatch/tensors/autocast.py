@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+OTHER_DTYPE = "autocast wants another dtype"
 
 
 def cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

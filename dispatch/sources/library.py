@@ -1,21 +1,19 @@
 """The tables in force at one time, arranged for each device that asks."""
 
-from collections.abc import Sequence
-from functools import cache
-
 from tuning_tables import Catalog, DeviceLimits, Index, Table, device_slug, load_catalog
 from tuning_tables.catalog import Fetcher
 
-from .cuda import driver
-from .logs import warn_once
-from .settings import Settings
-from .versions import current_versions
+from ..backends.staleness import kernel_changes
+from ..backends.versions import current_versions
+from ..cuda import driver
+from ..logs import warn_once
+from ..settings import Settings
 
 
 class Library:
     def __init__(self, settings: Settings, fetch: Fetcher | None = None) -> None:
         self.catalog: Catalog = load_catalog(settings.tables, fetch)
-        self._allow_replayed = settings.allow_replayed
+        self._settings = settings
         self._indexes: dict[tuple[str, DeviceLimits | None], Index] = {}
         for fault in self.catalog.faults:
             warn_once(f"a table is left out: {fault}")
@@ -27,21 +25,21 @@ class Library:
         card = driver.card(device) if isinstance(device, int) else _present(device_slug(device))
         key = (card.slug, card.limits) if card else (device_slug(str(device)), None)
         if key not in self._indexes:
-            versions = current_versions() if card else None
             self._indexes[key] = Index(
-                self.catalog.entries, key[0], key[1], versions, allow_replayed=self._allow_replayed
+                self.catalog.entries,
+                key[0],
+                key[1],
+                current_versions() if card else None,
+                allow_replayed=self._settings.allow_replayed,
+                rival=self._settings.rival,
+                kernel_changes=kernel_changes if card else None,
             )
         return self._indexes[key]
 
 
-def present_cards() -> Sequence[driver.Card]:
-    return [driver.card(index) for index in range(driver.card_count())]
-
-
-@cache
 def _present(slug: str) -> driver.Card | None:
-    # Asking the driver starts it, which a process that only computes on the CPU, and may fork, does not want.
-    return None if slug in ("cpu", "meta") else next((card for card in present_cards() if card.slug == slug), None)
+    """A name never starts the driver, since the process may yet fork."""
+    return next((card for card in driver.present_cards() if card.slug == slug), None) if driver.is_started() else None
 
 
 def _warn_of_foreign_rows(table: Table) -> None:

@@ -16,11 +16,11 @@ from tuning_tables import GemmDispatchError, Table
 from tuning_tables.files import cache_dir
 from tuning_tables.remote import Client, ServerError
 
-from .logs import log, warn_once
-from .records import Records, Totals
-from .settings import Settings
+from ..backends.versions import current_versions
+from ..logs import log, warn_once
+from ..settings import Settings
+from ..telemetry.records import Records, Totals
 from .table_copy import TableCopy
-from .versions import current_versions
 
 _REQUEST_SECONDS = 30
 _CLOSING_SECONDS = 1.5

@@ -1,0 +1,80 @@
+"""Building kernels ahead of their calls: many at once, or on other threads while torch serves."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, TorchConfig
+
+from ..cuda import driver
+from ..logs import warn_once
+from . import Call, get_backend
+
+_builds: dict[Hashable, Future[Any]] = {}
+
+
+class Job(NamedTuple):
+    config: Config
+    call: Call
+    limits: DeviceLimits
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for jobs that give one binary."""
+        return self.config.backend, get_backend(self.config.backend).build_key(*self)
+
+    @property
+    def is_built(self) -> bool:
+        return get_backend(self.config.backend).is_built(*self)
+
+    def build(self, card: int | None = None) -> None:
+        """With a `card`, the kernel is loaded there too."""
+        binary = get_backend(self.config.backend).build(*self)
+        if binary and card is not None:
+            driver.load_function(binary.image, binary.entry, card)
+
+
+def distinct(jobs: Iterable[Job]) -> list[Job]:
+    """One for each kernel that needs compiling. Large M come first, since those kernels take longest."""
+    found: dict[Hashable, Job] = {}
+    for job in jobs:
+        if not isinstance(job.config, TorchConfig) and not get_backend(job.config.backend).space_needs_card():
+            found.setdefault(job.key, job)
+    return sorted(found.values(), key=lambda job: -job.call.m)
+
+
+def build_all(
+    jobs: Sequence[Job], card: int | None = None, also: Sequence[Callable[[], object]] = ()
+) -> tuple[str, ...]:
+    """On all cores. It gives the messages of those that fail."""
+
+    def attempt(build: Callable[[], object]) -> str | None:
+        try:
+            build()
+        except GemmDispatchError as error:
+            warn_once(f"a kernel cannot be used, so its calls fall back: {error}")
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # the compilers let go of the interpreter
+        return tuple(filter(None, pool.map(attempt, [*(partial(job.build, card) for job in jobs), *also])))
+
+
+def pending_build(config: Config, call: Call, limits: DeviceLimits) -> Future[Any] | None:
+    """None if the kernel is built. Otherwise its build, which starts now if it has not. Raises if that failed."""
+    job = Job(config, call, limits)
+    if job.key not in _builds:
+        if job.is_built:
+            return None
+        _builds[job.key] = _background().submit(job.build)
+    if not (build := _builds[job.key]).done():
+        return build
+    build.result()
+    return None
+
+
+@cache
+def _background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(2, "dispatch-build")

@@ -1,0 +1,17 @@
+"""Our products as `torch.compile` sees them: opaque ops, so that the row is chosen when the graph runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+# A plain Library op costs 2 µs a call, and `custom_op` 11.
+LIBRARY = torch.library.Library("gemm_dispatch", "FRAGMENT")
+TORCH_OPS = torch.ops.gemm_dispatch
+
+
+def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """The op's inputs keep the strides that they have in eager mode, since torch's scaled product needs that."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=LIBRARY)

@@ -1,0 +1,174 @@
+"""Products of FP8 matrices with their scales. `_try` runs for every call, so it reads as little as it can."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuning_tables import Problem, WeightKey
+from tuning_tables.ops import SCALE_BLOCK, Scaling, scaled_op
+
+from ..runtime.routes import Request, Router, add_router
+from ..runtime.state import ROUTERS
+from ..tensors.layouts import FP8, HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from .library import TORCH_OPS, define
+from .scaled_fallback import Operands, adapted_scaled_mm, check_out, needs_adapting
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = torch.bfloat16,
+    use_fast_accum: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `torch._scaled_mm`, where `b` is `weight.t()`, but with bf16 output by default.
+
+    Row-wise scales may also be flat, or a single number on one side. Block scales may have either memory layout.
+    """
+    if is_dynamo_compiling():
+        check_out(out, out_dtype)
+        new: Tensor = TORCH_OPS.scaled_mm.default(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+        return new if out is None else out.copy_(new)
+    router, result = _try(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
+    if result is not None:
+        return result
+    if out is None and not (router and router.adapted_op):
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+    return _to_torch(router, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
+
+
+def try_scaled_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, fast: bool
+) -> Tensor | None:
+    """For an engine: count the call, and run it if a row serves it. None means that the engine's kernel must.
+
+    A row that says `torch` serves too, since inside an engine it has beaten the engine's kernel.
+    """
+    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, False)
+    if result is None and router and router.torch_wins:
+        return _to_torch(router, (a, b, scale_a, scale_b), bias, None, out_dtype, fast, None)
+    return result
+
+
+def scaled_product(operands: Operands, bias: Tensor | None, dtype: torch.dtype, fast: bool, dependent: bool) -> Tensor:
+    """For our own layers. `dependent` says that the kernel just before is one of ours."""
+    router, result = _try(*operands, bias, None, dtype, fast, None, dependent)
+    return _to_torch(router, operands, bias, None, dtype, fast, None) if result is None else result
+
+
+def _try(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype | None,
+    fast: bool,
+    out: Tensor | None,
+    dependent: bool,
+) -> tuple[Router | None, Tensor | None]:
+    """Count the call, and run it if it is for a kernel of ours. No result means that the caller must."""
+    try:
+        key = (a.shape, b.shape, b.stride(), scale_a.shape, scale_b.shape, a.dtype, a.device, fast)
+        router: Router | None = ROUTERS.get(key)
+    except UNREADABLE:
+        return None, None
+    router = router or add_router(key, _request((a, b, scale_a, scale_b), fast))
+    if router.fallback:
+        return router, router.fallback.count()
+    try:
+        layout = (
+            type(a), a.stride(), type(b), b.dtype, b.get_device(), dtype, dependent, scale_result is None,
+            type(scale_a), scale_a.dtype, scale_a.get_device(), scale_a.stride(),
+            type(scale_b), scale_b.dtype, scale_b.get_device(), scale_b.stride(),
+            None if bias is None else signature(bias),
+            None if out is None else signature(out),
+        )  # fmt: skip
+    except UNREADABLE:
+        return router, None
+    if (route := router.routes.get(layout)) is None:
+        target = _target(router.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
+        route = router.add(layout, target if scale_result is None else "the result is scaled")
+    return router, route.run(a, b, bias, out, scale_a=scale_a, scale_w=scale_b)
+
+
+def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence[int]) -> Scaling | None:
+    """What scales of these shapes mean."""
+    one_a, one_b = math.prod(scale_a) == 1, math.prod(scale_b) == 1
+    if one_a and one_b:
+        return Scaling.TENSOR
+    if (one_a or tuple(scale_a) in ((m,), (m, 1))) and (one_b or tuple(scale_b) in ((n,), (n, 1), (1, n))):
+        return Scaling.ROW
+    k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+    return Scaling.BLOCK if (tuple(scale_a), tuple(scale_b)) == ((m, k_blocks), (k_blocks, n_blocks)) else None
+
+
+def _request(operands: Operands, fast: bool) -> Request | None:
+    """None where the shapes do not make a product."""
+    a, b, scale_a, scale_b = operands
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+        return None
+    (m, k), n = a.shape, b.shape[1]
+    if a.dtype != FP8 or not (scaling := scaling_of(m, n, k, scale_a.shape, scale_b.shape)):
+        return Request(WeightKey(dtype_name(a.dtype), n, k), m, a.device, _NO_KERNELS)
+    op = scaled_op(scaling, fast)
+    adapted = op if needs_adapting(op, operands) else None
+    return Request(WeightKey(op, n, k), m, a.device, weight_flaw(b.detach().t()), adapted)
+
+
+_NO_KERNELS = "there are no kernels for this dtype and scaling"
+
+
+def _target(
+    problem: Problem,
+    operands: Operands,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    dependent: bool,
+) -> Target | str:
+    a, b, scale_a, scale_b = operands
+    if b.dtype != FP8 or scale_a.dtype != torch.float32 or scale_b.dtype != torch.float32:
+        return "the weight is not e4m3, or the scales are not fp32"
+    if dtype is None or dtype not in HALF_OPS:
+        return "the output is neither bf16 nor fp16"
+    if problem.op.is_blockwise:
+        steps = {"scale_a_step": scale_a.stride(0), "scale_a_k_step": scale_a.stride(1)}
+        steps |= {"scale_w_step": scale_b.stride(1), "scale_w_k_step": scale_b.stride(0)}
+    elif scale_a.is_contiguous() and scale_b.is_contiguous():
+        steps = {"scale_a_step": int(scale_a.numel() > 1), "scale_w_step": int(scale_b.numel() > 1)}
+    else:
+        return "the scales are not contiguous"
+    target = target_of(problem, a, [b, scale_a, scale_b], stride_w=b.stride(1), bias=bias, dtype=dtype, out=out)
+    return target if isinstance(target, str) else target.with_call(**steps, dependent=dependent)
+
+
+def _to_torch(
+    router: Router | None,
+    operands: Operands,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype | None,
+    fast: bool,
+    out: Tensor | None,
+) -> Tensor:
+    if router and router.adapted_op:
+        return adapted_scaled_mm(router.adapted_op, operands, bias, scale_result, dtype, fast, out)
+    return torch._scaled_mm(*operands, bias, scale_result, dtype, fast, out=out)
+
+
+define(
+    "scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result,"
+    " ScalarType? out_dtype, bool use_fast_accum) -> Tensor",
+    scaled_mm,
+    lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[4] or a.dtype),
+)

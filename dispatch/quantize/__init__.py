@@ -1,0 +1,1 @@
+"""Making FP8 and MX values, and turning them back."""

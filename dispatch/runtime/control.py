@@ -1,0 +1,86 @@
+"""The public calls that launch nothing."""
+
+import sys
+from typing import Any
+
+from tuning_tables import Decision, Index, InputError, Op, WeightKey, parse_op
+
+from ..cuda import driver
+from ..settings import Settings
+from ..telemetry.records import Stats
+from . import state
+from .state import INDEXES
+
+_OPS = {op.value: op for op in Op}
+
+
+def configure(**options: Any) -> Settings:
+    """Set options, which win over their environment variables, and give all the settings now in force.
+
+    None takes an option back. Tables are read again on the next call. docs/dispatch.md lists the options.
+    """
+    merged = (state.options() | options).items()
+    kept = {name: value for name, value in merged if value is not None or name not in Settings.model_fields}
+    return state.replace(kept).settings
+
+
+def reload() -> None:
+    """Read the tables again. Graphs that were captured before stay valid, and keep their kernels."""
+    state.current().reload()
+
+
+def stats() -> Stats:
+    """The hits and misses of this process."""
+    return state.current().records.stats()
+
+
+def reset_stats() -> None:
+    """Count from zero again. What was counted so far is first written to the miss file or reported."""
+    state.replace(state.options(), keep_records=False)
+
+
+def lookup(m: int, n: int, k: int, op: Op | str = "fp8_row", device: Any = None) -> Decision:
+    """What dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
+
+    `device` is a name such as "h100", a card's number or a `torch.device`. The default is the current card.
+    """
+    if m < 0 or n < 1 or k < 1:
+        raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
+    index = INDEXES.get(device) or _index(device)
+    if index is _ASK_RUNTIME:
+        now = state.current()
+        weight = WeightKey(_OPS.get(op) or parse_op(op), n, k, now.settings.batch_invariant)
+        _, decision = now.decide(resolve_device(device), weight, m)
+        return Decision("dispatch is disabled") if now.settings.disable else decision
+    return index.lookup(m, n, k, _OPS.get(op) or parse_op(op))
+
+
+_ASK_RUNTIME = Index((), "none")
+
+
+def resolve_device(device: Any) -> str | int:
+    """A card's number, or the name of a device that need not be present."""
+    name = str(device)
+    current = device is None or name == "cuda"
+    if not (current or (number := name.removeprefix("cuda:")).isdecimal()):
+        return name
+    cards, torch = driver.card_count(), sys.modules.get("torch")
+    if cards and torch and torch.version.cuda:
+        torch.cuda.init()  # asking has started the driver, and torch must know that before anything forks
+    if current:
+        return "cpu" if not cards else int(torch.cuda.current_device()) if torch and torch.version.cuda else 0
+    if int(number) >= cards:
+        raise InputError(f"there is no card {number} here; name a device, such as h100-sxm")
+    return int(number)
+
+
+def _index(device: Any) -> Index:
+    now = state.current()
+    with now.lock:
+        index = now.library.index(resolve_device(device))
+        # The current card can change, which matters only on a host with unlike cards.
+        movable = str(device) in ("None", "cuda") and len({card.slug for card in driver.present_cards()}) > 1
+        special = now.settings.batch_invariant or now.settings.disable
+        index = _ASK_RUNTIME if movable or special else index
+        now.remember(INDEXES, device, index)
+        return index

@@ -1,0 +1,172 @@
+"""Choosing a call's route. All of this happens once for each problem and layout, not for each call."""
+
+from collections.abc import Hashable
+from concurrent.futures import Future
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from tuning_tables import Config, GemmDispatchError, Op, Problem, TorchConfig, WeightKey
+from tuning_tables.misses import Miss
+from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
+
+from ..backends import Call, Launch, best_guess, get_backend
+from ..backends.building import pending_build
+from ..cuda import driver
+from ..logs import warn_once
+from ..telemetry.records import Tally
+from ..tensors.layouts import Target
+from . import state
+from .route import KernelRoute, Route
+
+MAX_ROUTERS = 32_768
+
+
+class Request(NamedTuple):
+    """What a call's shapes, dtype and device say."""
+
+    weight: WeightKey
+    m: int
+    device: torch.device
+    flaw: str | None = None
+    """Why no row could serve it."""
+    adapted_op: Op | None = None
+    """Its op, where torch's own call takes its operands only once they are adapted."""
+
+
+class Router:
+    """The routes of one problem on one card, by the layout of the operands."""
+
+    __slots__ = ("_decision", "_device", "_request", "_runtime", "adapted_op", "fallback", "routes", "torch_wins")
+
+    def __init__(self, now: state.Runtime, request: Request | None) -> None:
+        self._runtime, self.adapted_op = now, request.adapted_op if request else None
+        self.routes: dict[Hashable, Route] = {}
+        self.fallback: Route | None = Route(Tally())
+        """The route of all its calls, where none of them can reach a kernel of ours."""
+        self.torch_wins = False
+        if request is None or now.settings.disable or not all(map(_is_extent, (request.m, *request.weight.shape))):
+            return  # not counted: torch gives the empty result, or the error
+        weight, on_card = (
+            request.weight._replace(batch_invariant=now.settings.batch_invariant),
+            _is_card(request.device),
+        )
+        self._request = request._replace(weight=weight)
+        index, decision = now.decide(request.device.index if on_card else request.device.type, weight, request.m)
+        self._device, self._decision = index.device, decision
+        if request.flaw or weight.op not in TUNABLE_OPS:
+            self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
+        elif not on_card:
+            self.fallback = self.missed(f"the tensors are on the {request.device.type}", curable=True)
+        elif decision.row and isinstance(decision.row.config, TorchConfig):
+            self.fallback = Route(now.records.hit(self._device, decision.matches[0], decision))
+            self.torch_wins = True
+        elif decision.hit or self._guesses:
+            self.fallback = None
+        else:
+            self.fallback = self.missed(decision.reason, curable=not decision.lost)
+        if on_card and weight.op in TUNABLE_OPS:
+            now.wanted.add((request.device.index, self.problem))
+
+    @property
+    def problem(self) -> Problem:
+        return Problem.of(self._request.weight, self._request.m)
+
+    def add(self, layout: Hashable, target: Target | str) -> Route:
+        """For the calls with these strides, dtypes and extras. A text for `target` says why no kernel can run them."""
+        try:
+            route = self.missed(target) if isinstance(target, str) else self._first_that_runs(layout, target)
+        except _StillBuildingError as waiting:
+            route = self.routes[layout] = self.missed("its kernel is still being built")
+            waiting.build.add_done_callback(lambda _: self.routes.pop(layout, None))
+            return route
+        return self.routes.setdefault(layout, route)
+
+    def missed(self, reason: str, *, curable: bool = False) -> Route:
+        if reason not in self.routes:
+            (weight, m, device, *_), settings = self._request, self._runtime.settings
+            miss = Miss.of(weight, device=self._device, m=m, reason=" ".join(reason.split())[:200], curable=curable)
+            strict = settings.on_miss == "error" or settings.batch_invariant
+            cure = f"; tune it with: {miss.cure}" if miss.cure else ""
+            self.routes[reason] = Route(
+                self._runtime.records.miss(miss),
+                watches_capture=self._runtime.reports_misses and _is_card(device),
+                complaint=f"{weight.op} M={m} N={weight.n} K={weight.k} missed: {reason}{cure}" if strict else "",
+            )
+        return self.routes[reason]
+
+    @property
+    def _guesses(self) -> bool:
+        settings = self._runtime.settings
+        return settings.on_miss == "heuristic" and not (settings.batch_invariant or self._decision.lost)
+
+    def _first_that_runs(self, layout: Hashable, target: Target) -> Route:
+        reason, card = self._decision.reason, driver.card(self._request.device.index)
+
+        def launching(counting: Route, launch: Launch) -> Route:
+            return KernelRoute(counting, launch, target, card.index, self.missed, partial(self._give_up, layout))
+
+        for match in self._decision.matches:
+            config = match.row.config
+            launch = None if isinstance(config, TorchConfig) else self._prepare(config, target.call, card)
+            if not isinstance(launch, str):
+                tally = self._runtime.records.hit(self._device, match, self._decision)
+                hit = Route(tally, watches_capture=bool(self._runtime.fleets))
+                return launching(hit, launch) if launch else hit
+            reason = launch
+        missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
+        guess = best_guess(self.problem, card.limits) if self._guesses else None
+        launch = self._prepare(guess, target.call, card) if guess else None
+        return launching(missed, launch) if callable(launch) else missed
+
+    def _prepare(self, config: Config, call: Call, card: driver.Card) -> Launch | str:
+        """Or why the config cannot run the call."""
+        settings = self._runtime.settings
+        try:
+            impatient = settings.background_compile and not settings.batch_invariant
+            if impatient and (build := pending_build(config, call, card.limits)):
+                raise _StillBuildingError(build)
+            return get_backend(config.backend).prepare(config, call, card.index, card.limits)
+        except GemmDispatchError as error:
+            warn_once(f"a kernel cannot be used, so its calls fall back: {error}")
+            return f"its row cannot run: {error}"
+
+    def _give_up(self, layout: Hashable, error: Exception) -> Route:
+        warn_once(f"a kernel failed to launch, so torch serves its calls: {error}")
+        route = self.routes[layout] = self.missed(f"its kernel failed to launch: {error}")
+        return route
+
+
+class _StillBuildingError(Exception):
+    def __init__(self, build: Future[Any]) -> None:
+        self.build = build
+
+
+def add_router(key: Hashable, request: Request | None) -> Router:
+    """`key` is whatever the family reads from a call to tell its problem. Later calls find the router in `ROUTERS`."""
+    now = state.current()
+    with now.lock:
+        if len(state.ROUTERS) >= MAX_ROUTERS:
+            state.ROUTERS.clear()
+            now.wanted.clear()
+        now.remember(state.ROUTERS, key, router := Router(now, request))
+        return router
+
+
+def _is_extent(size: object) -> bool:
+    """A nested tensor's sizes are symbols."""
+    return type(size) is int and 0 < size <= MAX_DIMENSION
+
+
+def _is_card(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.cuda is not None and _driver_works()
+
+
+@cache
+def _driver_works() -> bool:
+    try:
+        return bool(driver.api())
+    except GemmDispatchError as error:
+        warn_once(f"all calls go to torch: {error}")
+        return False

@@ -1,0 +1,129 @@
+"""Counts of hits and misses. Each is logged when it is first seen."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tuning_tables import Decision, Match, Row, TorchConfig
+from tuning_tables.misses import Miss, ranked
+
+from ..logs import log
+
+MAX_DISTINCT_MISSES = 20_000
+
+
+class Tally:
+    """Callers add to it with no lock. The interpreter never switches threads in the middle of `count += 1`."""
+
+    __slots__ = ("captured", "count", "on_first")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.captured = 0
+        """How many of them came during CUDA graph capture. It is kept only while misses are reported."""
+        self.on_first: Callable[[], object] | None = None
+        """For the first caller to take away and call, once it has counted."""
+
+
+class RowUse(NamedTuple):
+    device: str
+    table: str
+    row: Row
+    calls: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A captured call counts once, at capture: replays of its graph do not pass through the dispatcher."""
+
+    hits: int = 0
+    misses: int = 0
+    torch_hits: int = 0
+    """The hits whose row says that torch's own call is fastest."""
+    by_row: tuple[RowUse, ...] = ()
+    """Most used first."""
+    by_miss: tuple[Miss, ...] = ()
+    """By weight and standard bucket of M, costliest first."""
+    dropped: int = 0
+    """Misses that a limit kept out of `by_miss`, the miss file or the reports to a server."""
+
+
+class Totals(NamedTuple):
+    """Counts since the process began, or since some earlier totals."""
+
+    hits: Counter[tuple[str, str]]
+    """By device and op."""
+    misses: dict[tuple[object, ...], Miss]
+    captured: int = 0
+    """Of the hits and misses, how many came during CUDA graph capture."""
+
+    def since(self, earlier: "Totals") -> "Totals":
+        before = {key: miss.count for key, miss in earlier.misses.items()}
+        grown = ((key, miss, miss.count - before.get(key, 0)) for key, miss in self.misses.items())
+        new = {key: miss.model_copy(update={"count": count}) for key, miss, count in grown if count > 0}
+        return Totals(self.hits - earlier.hits, new, self.captured - earlier.captured)
+
+
+class Records:
+    def __init__(self, on_new_miss: Callable[[Iterable[Miss]], None]) -> None:
+        self._hits: dict[tuple[object, ...], tuple[RowUse, Tally]] = {}
+        self._misses: dict[tuple[object, ...], tuple[Miss, Tally]] = {}
+        self._overflow = Tally()
+        self._on_new_miss = on_new_miss
+        self._lock = threading.Lock()
+        self.dropped = 0
+
+    def hit(self, device: str, match: Match, decision: Decision) -> Tally:
+        row, entry = match
+        key = (device, entry.table.name, row.key, row.bucket, row.config)
+        with self._lock:
+            if key not in self._hits:
+                self._hits[key] = RowUse(device, entry.table.name, row, 0), Tally()
+                reason = decision.reason if row is decision.row else f"{entry.table.name} covers {row}"
+                log.info("hit: %s, with %s", reason, row.config.summary())
+            return self._hits[key][1]
+
+    def miss(self, miss: Miss) -> Tally:
+        with self._lock:
+            if miss.key in self._misses:
+                first, tally = self._misses[miss.key]
+                self._misses[miss.key] = first.model_copy(update={"m": max(first.m, miss.m)}), tally
+                return tally
+            if len(self._misses) >= MAX_DISTINCT_MISSES:
+                return self._overflow
+            _, tally = self._misses[miss.key] = miss, Tally()
+            tally.on_first = lambda: self._on_new_miss(_counted(miss, tally))
+        cure = f"tune it with: {miss.cure}" if miss.cure else "no row can serve it"
+        log.info("miss: %s M=%s N=%s K=%s: %s; %s", miss.op, miss.m, miss.n, miss.k, miss.reason, cure)
+        return tally
+
+    def totals(self) -> Totals:
+        with self._lock:
+            hits, misses = list(self._hits.values()), list(self._misses.values())
+        by_op: Counter[tuple[str, str]] = Counter()
+        for use, tally in hits:
+            by_op[use.device, use.row.op] += tally.count
+        split = (part for miss, tally in misses for part in _counted(miss, tally))
+        return Totals(by_op, {miss.key: miss for miss in split}, sum(tally.captured for _, tally in (*hits, *misses)))
+
+    def stats(self) -> Stats:
+        with self._lock:
+            uses = [use._replace(calls=tally.count) for use, tally in self._hits.values() if tally.count]
+        misses = ranked(self.totals().misses.values())
+        return Stats(
+            hits=sum(use.calls for use in uses),
+            misses=sum(miss.count for miss in misses) + self._overflow.count,
+            torch_hits=sum(use.calls for use in uses if isinstance(use.row.config, TorchConfig)),
+            by_row=tuple(sorted(uses, key=lambda use: -use.calls)),
+            by_miss=tuple(misses),
+            dropped=self.dropped + self._overflow.count,
+        )
+
+
+def _counted(miss: Miss, tally: Tally) -> Iterator[Miss]:
+    """The calls during graph capture, and the others."""
+    for captured, count in ((True, tally.captured), (False, tally.count - tally.captured)):
+        if count > 0:
+            yield miss.model_copy(update={"count": count, "captured": captured})

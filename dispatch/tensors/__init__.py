@@ -1,0 +1,1 @@
+"""What torch's modes, types and layouts allow a kernel of ours."""
