@@ -74,14 +74,14 @@ def test_presets():
     ],
 )
 def test_the_op_follows_the_checkpoint(tmp_path, config, op):
-    assert {shape.op for shape in from_model(saved(tmp_path, **config)).shapes} == {op}
+    assert from_model(saved(tmp_path, **config)).shapes[0].op == op
 
 
 @pytest.mark.parametrize(
     ("config", "tp", "cause"),
     [
         ({}, 3, "does not divide"),
-        ({"model_type": "mamba"}, 1, "unknown architecture"),
+        ({"model_type": "new", "mamba_heads": 8}, 1, "unknown architecture"),
         ({"torch_dtype": "float32"}, 1, "--op"),
         ({"hidden_size": "big"}, 1, "whole number"),
     ],

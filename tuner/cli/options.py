@@ -10,6 +10,7 @@ import typer
 
 from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
 from tuning_tables.devices import DEFAULT_DEVICE
+from tuning_tables.models import as_called_by, parse_engine
 from tuning_tables.ops import MAX_DIMENSION
 
 from .output import note
@@ -19,10 +20,19 @@ if TYPE_CHECKING:
 
     from ..workloads import Workload
 
+
+def _engine(name: str | None) -> str | None:
+    return None if name is None else parse_engine(name)
+
+
 Model = Annotated[
     str | None, typer.Option(help="A preset such as llama-8b-fp8, a config.json, a model folder or a Hugging Face id.")
 ]
 Tp = Annotated[int | None, typer.Option(help="Tensor-parallel ranks. The shapes are those of one rank.")]
+Ep = Annotated[int | None, typer.Option(help="Expert-parallel ranks, each of which holds some of the experts.")]
+Engine = Annotated[
+    str | None, typer.Option(callback=_engine, metavar="vllm|sglang", help="The ops that this serving engine calls.")
+]
 Unfused = Annotated[bool, typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does.")]
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Ops, such as fp8_row or bf16. Repeat it or use commas.")]
 Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128, in place of the workload's.")]
@@ -75,6 +85,8 @@ def load_workload(
     ops: Sequence[Op],
     weights: Sequence[str] | None = None,
     format: str | None = None,
+    engine: str | None = None,
+    ep: int | None = None,
 ) -> "Workload":
     """The workload that a command's options name. Its notes are printed."""
     from ..workloads import from_files, from_model
@@ -82,14 +94,15 @@ def load_workload(
     files = [file] if isinstance(file, Path) else file
     if (model is not None) + bool(files) + bool(weights) != 1:
         raise InputError("name one workload, such as --model llama-8b-fp8 or a shape list; see --help")
-    if model is None and (tp is not None or unfused):
-        raise InputError("--tp and --unfused go with --model")
+    if model is None and (tp is not None or ep is not None or unfused):
+        raise InputError("--tp, --ep and --unfused go with --model")
     if format is not None and not files:
         raise InputError("--format goes with a shape list")
     if model is not None:
-        workload = from_model(model, tp=tp, ops=ops, unfused=unfused)
+        workload = from_model(model, tp=tp, ops=ops, unfused=unfused, ep=ep, engine=engine)
     else:
         workload = from_files(files, ops=ops, format=format) if files else _named_weights(weights, ops)
+        workload = as_called_by(engine, workload) if engine else workload
     for text in workload.notes:
         note(text)
     return workload

@@ -1,64 +1,63 @@
 """The workload of a model: a preset, a config.json, a model folder or a Hugging Face id."""
 
-import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tuning_tables import InputError, Op
-from tuning_tables.ops import HALF_OPS
-from tuning_tables.table import name_from
+from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, parse_config, preset_workload
+from tuning_tables.models.config import MAX_CONFIG_BYTES
+from tuning_tables.workload import Workload
 
 from . import hub
-from .architectures import language_model, weights
-from .presets import PRESETS
-from .quantisation import checkpoint_ops
-from .workload import Shape, Workload, distinct
+from .checkpoints import Headers, find_weights
 
 _CONFIG = "config.json"
 _MODELOPT = "hf_quant_config.json"
 
 
-def from_model(model: str, *, tp: int | None = None, ops: Sequence[Op] = (), unfused: bool = False) -> Workload:
+class _Checkpoint(NamedTuple):
+    name: str
+    config: bytes
+    read: Callable[[str], bytes | None]
+    """Gives a file beside the config."""
+    read_headers: Callable[[], Headers]
+
+
+def from_model(
+    model: str,
+    *,
+    tp: int | None = None,
+    ops: Sequence[Op] = (),
+    unfused: bool = False,
+    ep: int | None = None,
+    engine: str | None = None,
+) -> Workload:
     """The weights of one of `tp` ranks, in `ops` or else in the checkpoint's own.
 
-    Q, K and V are one product, and so are gate and up, unless `unfused`.
+    Q, K and V are one product, and so are gate and up, unless `unfused`. Experts are spread over `ep` ranks. With an
+    `engine` the ops are those that it calls.
     """
-    if tp is not None and tp < 1:
-        raise InputError(f"--tp must be 1 or more, not {tp}")
+    serving = Serving(tp, ep, engine, ops, unfused)
     try:
-        if preset := PRESETS.get(name := model.strip().lower().replace("_", "-")):
-            return _workload(name, preset.config, tp or preset.tp, ops or preset.ops, unfused)
-        name, content, beside = _locate(model)
-        config = language_model(_parse(content, "the config"))
-        weights(config, tp or 1, unfused)  # a fault here comes first, since no --op would cure it
-        ops = ops or checkpoint_ops(config, _parse(beside(_MODELOPT) or b"{}", _MODELOPT))
-        return _workload(name, config, tp or 1, ops, unfused)
+        if preset := find_preset(model):
+            return preset_workload(preset, serving)
+        name, config, read, read_headers = _locate(model)
+        fields, modelopt = parse_config(config), {} if ops else parse_config(read(_MODELOPT) or b"{}", _MODELOPT)
+        return config_workload(name, fields, serving, modelopt, partial(find_weights, read_headers=read_headers))
     except InputError as error:
         raise InputError(f"{model[:300]}: {error}") from None
 
 
-def _workload(name: str, config: Mapping[str, Any], tp: int, ops: Sequence[Op], unfused: bool) -> Workload:
-    shapes = distinct(
-        Shape(op, weight.n, weight.k, None, weight.layers, weight.label)
-        for op in dict.fromkeys(ops)
-        for weight in weights(config, tp, unfused)
-        if weight.quantised or op in HALF_OPS
-    )
-    return Workload(name_from(name), shapes, {"vision tower": 1} if config.get("vision_config") else {})
-
-
-def _locate(model: str) -> tuple[str, bytes, Callable[[str], bytes | None]]:
-    """The model's name, its config, and a reader for the files beside that."""
+def _locate(model: str) -> _Checkpoint:
     path = Path(os.path.abspath(os.path.expanduser(model)))
     if model and os.path.exists(path):
         path = path / _CONFIG if path.is_dir() else path
-        beside = partial(_read, path.parent)
-        if (content := beside(path.name)) is None:
+        if (content := _read(path.parent, path.name)) is None:
             raise InputError(f"the folder has no {_CONFIG}")
-        return _name_of(path), content, beside
+        return _Checkpoint(_name_of(path), content, partial(_read, path.parent), partial(_read_headers, path))
     unknown = f"no such preset (they are {', '.join(PRESETS)}), file or folder"
     # The Hub's ids without an owner are a few old ones, so any other bare word is a slip, not worth a request.
     if not hub.is_repository(model) or ("/" not in model and "gpt2" not in model):
@@ -68,7 +67,9 @@ def _locate(model: str) -> tuple[str, bytes, Callable[[str], bytes | None]]:
             raise InputError(f"the Hugging Face Hub has no {_CONFIG} for it")
     except InputError as error:
         raise InputError(f"no such file or folder, and {error}") from None
-    return model.rpartition("/")[2], content, partial(hub.download, model)
+    return _Checkpoint(
+        model.rpartition("/")[2], content, partial(hub.download, model), partial(hub.tensor_headers, model)
+    )
 
 
 def _name_of(config: Path) -> str:
@@ -82,20 +83,23 @@ def _name_of(config: Path) -> str:
 def _read(folder: Path, name: str) -> bytes | None:
     try:
         with open(folder / name, "rb") as file:
-            return file.read(hub.MAX_CONFIG_BYTES + 1)
+            return file.read(MAX_CONFIG_BYTES + 1)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}") from None
 
 
-def _parse(content: bytes, what: str) -> dict[str, Any]:
-    if len(content) > hub.MAX_CONFIG_BYTES:
-        raise InputError(f"{what} is larger than the limit of {hub.MAX_CONFIG_BYTES >> 20} MB")
-    try:
-        parsed = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise InputError(f"{what} is not a JSON object")
-    return parsed
+def _read_headers(config: Path) -> Headers:
+    """Tensors beside a config of another name may be another model's."""
+    from safetensors import SafetensorError, safe_open
+
+    headers: dict[str, tuple[list[int], str]] = {}
+    for path in sorted(config.parent.glob("*.safetensors")) if config.name == _CONFIG else ():
+        try:
+            with safe_open(path, "numpy") as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                headers |= {name: (each.get_shape(), each.get_dtype()) for name, each in slices.items()}
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path.name} cannot be read: {error}") from None
+    return headers

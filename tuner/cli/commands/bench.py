@@ -8,6 +8,7 @@ import typer
 
 from tuning_tables import InputError, Op, Problem
 from tuning_tables.devices import KNOWN_PEAKS
+from tuning_tables.models import as_called_by
 
 from ...reports.bench_cases import GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
 from .. import options
@@ -17,6 +18,8 @@ from ..output import JsonFlag, note, print_grid, print_json, progress, say
 def command(
     model: options.Model = None,
     tp: options.Tp = None,
+    ep: options.Ep = None,
+    engine: options.Engine = None,
     unfused: options.Unfused = False,
     shapes: options.ShapesFile = None,
     format: options.ListFormat = None,
@@ -44,15 +47,24 @@ def command(
     from ...workloads import Workload, from_model, tunable, weights_only
 
     ops, ms = options.parse_ops(op), options.parse_ms(m) or GRID_MS
-    if model or shapes or format or weight or tp or unfused:
+    if model or shapes or format or weight or tp or ep or unfused:
         workload = options.load_workload(
-            model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight, format=format
+            model=model,
+            tp=tp,
+            unfused=unfused,
+            file=shapes,
+            ops=ops,
+            weights=weight,
+            format=format,
+            engine=engine,
+            ep=ep,
         )
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
         workload = Workload(
             "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
         )
+        workload = as_called_by(engine, workload) if engine else workload
     workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []

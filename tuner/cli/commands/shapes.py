@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from tuning_tables.workload import Shape
+
 from .. import options
 from ..output import JsonFlag, note_skipped, print_grid, print_json
 
@@ -13,6 +15,8 @@ def command(
     files: Annotated[list[Path] | None, typer.Argument(help="Shape lists, logs or folders of them.")] = None,
     model: options.Model = None,
     tp: options.Tp = None,
+    ep: options.Ep = None,
+    engine: options.Engine = None,
     unfused: options.Unfused = False,
     op: options.Ops = None,
     format: options.ListFormat = None,
@@ -27,15 +31,20 @@ def command(
     Examples:
       tuner shapes --model llama-405b-fp8 --op fp8_row
       tuner shapes --model Qwen/Qwen3-32B --tp 2 --json
+      tuner shapes --model Qwen/Qwen3-235B-A22B-FP8 --tp 8 --ep 8 --engine vllm
       tuner shapes gemms.csv --op bf16
       tuner shapes tunableop_untuned*.csv traces/
     """
     workload = options.load_workload(
-        model=model, tp=tp, unfused=unfused, file=files, ops=options.parse_ops(op), format=format
+        model=model, tp=tp, unfused=unfused, file=files, ops=options.parse_ops(op), format=format, engine=engine, ep=ep
     )
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])
     else:
-        cells = ((each.op, each.m, each.n, each.k, each.count, each.label) for each in workload.shapes)
+        cells = ((each.op, each.m, each.n, each.k, each.count, _layers(each)) for each in workload.shapes)
         print_grid(("op", "M", "N", "K", "count", "layers"), cells)
     note_skipped(workload.skipped)
+
+
+def _layers(shape: Shape) -> str:
+    return f"{shape.label} ({shape.experts} experts, top {shape.top_k or '?'})" if shape.experts else shape.label

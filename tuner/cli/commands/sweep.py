@@ -29,6 +29,8 @@ def _flag(name: str, text: str) -> Any:
 def command(
     model: options.Model = None,
     tp: options.Tp = None,
+    ep: options.Ep = None,
+    engine: options.Engine = None,
     unfused: options.Unfused = False,
     shapes: options.ShapesFile = None,
     format: options.ListFormat = None,
@@ -82,7 +84,7 @@ def command(
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
         raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
-    if from_misses is not None and (model or shapes or format or weight or tp or unfused or compile_only):
+    if from_misses is not None and (model or shapes or format or weight or tp or ep or unfused or compile_only):
         raise InputError("--from-misses is a whole workload, for the card that is here")
     if compile_only and not (model or shapes or weight):
         model = "llama-8b-fp8"
@@ -94,7 +96,15 @@ def command(
     with ExitStack() as stack:
         if from_misses is None:
             workload = options.load_workload(
-                model=model, tp=tp, unfused=unfused, file=shapes, ops=ops, weights=weight, format=format
+                model=model,
+                tp=tp,
+                unfused=unfused,
+                file=shapes,
+                ops=ops,
+                weights=weight,
+                format=format,
+                engine=engine,
+                ep=ep,
             )
             jobs = jobs_of(workload)
             if compile_only:

@@ -87,7 +87,7 @@ def _entry(name: str, args: dict[str, Any]) -> Listed:
     kind = a if a == b else f"{a} with {b}"
     if kind == FP8 and call.scales and (call.fast is None or values):
         fast = call.fast is None or values.get(call.fast) == "True"
-        kind = _fp8_kind(*(dims[at] for at in call.scales), m, n, fast)
+        kind = _fp8_kind(dims[call.scales[0]], dims[call.scales[1]], m, n, fast)
     if call.out is not None and call.out < len(types):
         out = _SCALAR_TYPES.get(values.get(call.out, "")) if types[call.out] == "Scalar" else types[call.out]
         kind = with_output(kind, out or (types[call.a] if not types[call.out] else None))

@@ -10,8 +10,8 @@ from tuning_tables import InputError, Op
 from tuning_tables.formats.text import open_source
 from tuning_tables.misses import Miss
 from tuning_tables.table import name_from
+from tuning_tables.workload import Shape, Workload, distinct
 
-from ..workload import Shape, Workload, distinct
 from .entries import FP8, Listed, NotAListError, is_tunable, missed
 from .formats import reader_for
 
@@ -30,7 +30,7 @@ def from_file(path: Path | str, *, ops: Sequence[Op] = (), format: str | None = 
 
 def from_files(paths: Sequence[Path | str], *, ops: Sequence[Op] = (), format: str | None = None) -> Workload:
     """Files and folders added up, under the first one's name. A folder may hold other files, which are pointed out."""
-    parts, seen = [], set()
+    parts, seen = [], set[Path]()
     for path in (Path(each).expanduser() for each in paths):
         found = _in_folder(path, seen, ops, format) if path.is_dir() else None
         if found or path.resolve() not in seen:

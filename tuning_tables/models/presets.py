@@ -2,19 +2,20 @@
 
 from typing import Any, NamedTuple
 
-from tuning_tables import Op
-from tuning_tables.ops import FP8_OPS, MX_OPS
+from ..ops import FP8_OPS, MX_OPS, Op
 
 
 class Preset(NamedTuple):
     config: dict[str, Any]
     tp: int
     ops: tuple[Op, ...]
+    name: str
 
 
 def _llama(hidden: int, intermediate: int, heads: int, layers: int) -> dict[str, Any]:
     return {
         "model_type": "llama",
+        "dtype": "bfloat16",
         "hidden_size": hidden,
         "intermediate_size": intermediate,
         "num_attention_heads": heads,
@@ -29,10 +30,20 @@ _MODELS = {
     "llama-70b": (_llama(8192, 28672, 64, 80), 1),
     "llama-405b": (_llama(16384, 53248, 128, 126), 8),
 }
-_FORMS = {"fp8": FP8_OPS, "bf16": (Op.BF16,), "fp16": (Op.FP16,), "mx": MX_OPS}
+_FORMS: dict[str, tuple[tuple[Op, ...], dict[str, Any]]] = {
+    "fp8": (FP8_OPS, {"quantization_config": {"quant_method": "fbgemm_fp8"}}),
+    "bf16": ((Op.BF16,), {}),
+    "fp16": ((Op.FP16,), {"dtype": "float16"}),
+    "mx": (MX_OPS, {"quantization_config": {"quant_method": "mxfp4"}}),
+}
+"""The ops of each, and the checkpoint that it stands for in an engine."""
 
 PRESETS = {
-    f"{model}-{form}": Preset(config, tp, ops)
+    f"{model}-{form}": Preset(config | checkpoint, tp, ops, f"{model}-{form}")
     for model, (config, tp) in _MODELS.items()
-    for form, ops in _FORMS.items()
+    for form, (ops, checkpoint) in _FORMS.items()
 }
+
+
+def find_preset(name: str) -> Preset | None:
+    return PRESETS.get(name.strip().lower().replace("_", "-"))

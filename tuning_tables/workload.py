@@ -5,8 +5,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tuning_tables import InputError, Op
-from tuning_tables.ops import MX_BLOCK
+from .errors import InputError
+from .ops import MX_BLOCK, Op
+
+HEAD = "head"
+LATENT_KV = "kv_b"
+"""Labels of layers that do not see every token: the head in prefill, and latent attention's in decode."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,10 @@ class Shape:
     """How often it occurs: calls in a log, or layers in a model."""
     label: str = ""
     """Such as "qkv" or "down"."""
+    experts: int | None = None
+    """For an expert's weight, how many experts of each layer this rank holds."""
+    top_k: int | None = None
+    """How many of all the experts each token goes to."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -30,7 +38,7 @@ class Shape:
             "k": self.k,
             **({} if self.m is None else {"m": self.m}),
             "count": self.count,
-            **({"label": self.label} if self.label else {}),
+            **{name: value for name in ("label", "experts", "top_k") if (value := getattr(self, name))},
         }
 
 
@@ -43,6 +51,8 @@ class Workload:
     """How many entries cannot be tuned, by cause."""
     notes: tuple[str, ...] = ()
     """What the user should know of it, such as a guess."""
+    engine: str | None = None
+    """The engine whose calls these are."""
 
 
 def distinct(shapes: Iterable[Shape]) -> tuple[Shape, ...]:
@@ -52,7 +62,7 @@ def distinct(shapes: Iterable[Shape]) -> tuple[Shape, ...]:
         key = (shape.op, shape.n, shape.k, shape.m)
         if earlier := found.get(key):
             label = ", ".join(filter(None, dict.fromkeys((*earlier.label.split(", "), shape.label))))
-            shape = replace(earlier, count=earlier.count + shape.count, label=label)
+            shape = replace(earlier if earlier.experts else shape, count=earlier.count + shape.count, label=label)
         found[key] = shape
     return tuple(found.values())
 
@@ -61,7 +71,9 @@ def tunable(workload: Workload) -> Workload:
     """Without the shapes that neither torch nor a kernel of ours can run."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
-        if shape.op.is_mx and shape.k % MX_BLOCK:
+        if shape.experts and workload.engine:
+            skipped[f"{workload.engine} runs experts in its fused MoE kernel"] += shape.count
+        elif shape.op.is_mx and shape.k % MX_BLOCK:
             skipped[f"MX needs K to be a multiple of {MX_BLOCK}"] += shape.count
         elif shape.op.is_fp8 and (shape.n % 16 or shape.k % 16):
             skipped["FP8 needs N and K to be multiples of 16"] += shape.count
@@ -75,5 +87,7 @@ def tunable(workload: Workload) -> Workload:
 
 def weights_only(workload: Workload) -> Workload:
     """Its weights, without the values of M that it names."""
+    if not any(shape.m for shape in workload.shapes):
+        return workload
     weights = distinct(replace(shape, m=None) for shape in workload.shapes)
     return replace(workload, shapes=weights)

@@ -1,0 +1,191 @@
+"""The ops and shapes of quantised and expert-parallel checkpoints, with and without an engine."""
+
+import json
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.tuner.test_models import LATENT, saved
+from tuner.workloads import from_model, tunable
+from tuning_tables import InputError, find_table
+
+BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+EXPERTS |= {"head_dim": 128}
+
+
+def compressed(weights="channel", inputs="token", **rest):
+    group = {
+        "weights": {"type": "float", "num_bits": 8, "strategy": weights},
+        "targets": rest.pop("targets", ["Linear"]),
+    }
+    group["input_activations"] = {"type": "float", "num_bits": 8, "strategy": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **rest}
+
+
+def layers(folder, scheme, engine="vllm", **config):
+    workload = from_model(saved(folder, quantization_config=scheme, **config), engine=engine)
+    return {(each.label, each.op): each.count for each in workload.shapes}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "vllm", "sglang", "own"),
+    [
+        (compressed(), "fp8_row_fast", "fp8_row_fast", {"fp8_row"}),
+        (compressed("tensor", "tensor"), "fp8_tensor_fast", "fp8_tensor_fast", {"fp8_tensor"}),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor_fast", "fp8_row_fast", {"fp8_tensor"}),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8_tensor_fast", "fp8_row_fast", {"fp8_tensor"}),
+        (BLOCK, "fp8_block", "fp8_block", set()),
+    ],
+)
+def test_an_engine_picks_the_op_and_no_engine_serves_them_all(tmp_path, scheme, vllm, sglang, own):
+    for engine, op in (("vllm", vllm), ("sglang", sglang)):
+        assert layers(tmp_path, scheme, engine) == {(name, op): 3 for name in ("qkv", "o", "gate_up", "down")} | {
+            ("head", "bf16"): 1
+        }
+    assert {op for _, op in layers(tmp_path, scheme, None)} == {vllm, sglang, "bf16", *own}
+
+
+def test_engine_goes_with_presets_ops_and_lists(cli):
+    def ops(*arguments):
+        return [each["op"] for each in json.loads(cli(*arguments, "--json").out)]
+
+    assert ops("shapes", "--model", "llama-8b-fp8", "--engine", "vLLM") == ["fp8_row_fast"] * 4 + ["bf16"]
+    assert (
+        ops("shapes", "--model", "llama-8b-bf16", "--op", "fp8_row,fp8_tensor", "--engine", "sglang")
+        == ["fp8_row_fast"] * 4
+    )
+    for wrong in (("--engine", "tgi"), ("--engine", "vllm", "--unfused"), ("--ep", 2), ("--ep", 0)):
+        assert cli("shapes", "--model", "llama-8b-fp8", *wrong)[:2] == (2, "")
+
+
+def test_a_sweep_for_an_engine_writes_its_op(cli, tmp_path):
+    arguments = ("--weight", "4096x4096", "--op", "fp8_row", "--m", 1, "--trials", 2, "--out", tmp_path, "--json")
+    report = json.loads(cli("sweep", *arguments, "--engine", "vllm").out)
+    assert {row.op for row in find_table(report["path"]).table.rows} == {"fp8_row_fast"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "wide"),
+    [
+        (compressed(ignore=["re:.*self_attn.*"]), {"qkv": 3, "o": 3}),
+        (compressed(ignore=["model.layers.0.mlp.down_proj", "model.layers.1"]), {"down": 1}),
+        (compressed(targets=["re:.*(gate|up|down|o)_proj$"]), {"qkv": 3}),
+        (
+            BLOCK | {"ignored_layers": ["model.layers.1", "model.layers.0.mlp.gate"]},
+            dict.fromkeys(("qkv", "o", "gate_up", "down"), 1),
+        ),
+        (BLOCK | {"modules_to_not_convert": ["model.layers.*.self_attn"]}, {"qkv": 3, "o": 3}),
+        (BLOCK | {"modules_to_not_convert": ["o_proj", "model.visual.layers.0.mlp.down_proj"]}, {"o": 3}),
+        (BLOCK | {"modules_to_not_convert": ["model.language_model.layers.2.self_attn.qkv_proj"]}, {"qkv": 1}),
+        ({"quant_algo": "FP8", "exclude_modules": ["model.layers.2.mlp*"]}, {"gate_up": 1, "down": 1}),
+    ],
+)
+def test_listed_layers_stay_in_16_bits(tmp_path, scheme, wide):
+    assert {label: count for (label, op), count in layers(tmp_path, scheme).items() if op == "bf16"} == wide | {
+        "head": 1
+    }
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        ({"quant_method": "awq"}, "AWQ"),
+        ({"quant_method": "gptq"}, "GPTQ"),
+        ({"quant_algo": "NVFP4"}, "NVFP4"),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"type": "int", "num_bits": 8}}}},
+            "int8",
+        ),
+    ],
+)
+def test_a_format_without_a_kernel_is_named(cli, tmp_path, scheme, name):
+    model = saved(tmp_path, quantization_config=scheme | {"ignore": ["re:.*o_proj"]})
+    status, out, err = cli("shapes", "--model", model, "--json")
+    assert (status, [each["label"] for each in json.loads(out)]) == (0, ["o", "head"])
+    assert err == f"skipped 18 that cannot be tuned: {name} layers are not served\n"
+
+
+@pytest.mark.parametrize("pattern", ["re:(", "re:((a{999}){999}){999}", r"re:(.|\w|\D)*\1\d\d\d", 7])
+def test_a_bad_pattern_is_refused_in_time(tmp_path, monkeypatch, pattern):
+    monkeypatch.setattr("tuning_tables.models.patterns._SECONDS", 0.1)
+    start = time.monotonic()
+    with pytest.raises(InputError, match="ignore"):
+        layers(tmp_path, compressed(ignore=[pattern]))
+    assert time.monotonic() - start < 5
+
+
+def test_experts_are_spread_and_split(tmp_path):
+    def down(**options):
+        shape = next(
+            each for each in from_model(saved(tmp_path, **EXPERTS), **options).shapes if each.label == "expert down"
+        )
+        return shape.k, shape.count, shape.to_json()["experts"], shape.to_json()["top_k"]
+
+    assert down(tp=4) == (96, 36, 12, 2)
+    assert down(tp=4, ep=4) == down(ep=4) == (384, 9, 3, 2)
+    assert down(tp=4, ep=2, engine="sglang") == (192, 18, 6, 2)
+    assert down(tp=8, ep=8, engine="vllm") == (384, 6, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tp": 2}, r"192 .* splits a scale block of 128; use expert parallelism \(--tp 2 --ep 2\), or --tp 1$"),
+        ({"tp": 4, "ep": 2, "engine": "vllm"}, "vLLM .*--tp 4 --ep 4"),
+        ({"tp": 8, "ep": 8, "engine": "sglang"}, "does not divide the 12 experts; use --tp 1 without --ep"),
+        ({"tp": 2, "ep": 3}, "--ep 3 must divide --tp 2"),
+    ],
+)
+def test_a_split_that_an_engine_refuses_says_what_to_use(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        from_model(saved(tmp_path, quantization_config=BLOCK, **EXPERTS), **options)
+
+
+def test_a_sweep_for_an_engine_has_the_router_and_not_the_experts(tmp_path):
+    workload = tunable(from_model(saved(tmp_path, quantization_config=BLOCK, **EXPERTS), engine="vllm"))
+    assert [(each.label, each.op) for each in workload.shapes] == [
+        ("qkv", "fp8_block"),
+        ("o", "fp8_block"),
+        ("router", "bf16"),
+        ("head", "bf16"),
+    ]
+
+
+def test_a_declared_architecture_counts_and_remote_code_never_runs(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    remote = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}, **LATENT}
+    known = from_model(saved(tmp_path, architectures=["DeepseekV3ForCausalLM"], **remote))
+    guessed = from_model(saved(tmp_path, architectures=["OwnForCausalLM"], **remote))
+    assert (known.shapes, known.notes) == (guessed.shapes, ())
+    assert "a guess" in guessed.notes[0]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_unknown_model_is_read_from_its_tensors(tmp_path):
+    shapes = {"attention.wqkv": (384, 256), "attention.wo": (256, 256), "novel": (48, 256)}
+    shapes |= {f"moe.experts.{at}.{name}": (96, 256) for at in range(4) for name in ("w1", "w3")}
+    tensors = {
+        f"model.layers.{at}.{name}.weight": torch.zeros(shape) for name, shape in shapes.items() for at in (0, 9)
+    }
+    tensors = {
+        name: each.to(torch.bfloat16 if ".wo." in name else torch.float8_e4m3fn) for name, each in tensors.items()
+    }
+    save_file(tensors | {"vision.layers.0.fc1.weight": torch.zeros(8, 8)}, tmp_path / "model.safetensors")
+    workload = from_model(saved(tmp_path, model_type="own", quantization_config=compressed()), tp=2, engine="vllm")
+    assert {each.label: (each.op, each.n, each.k, each.count) for each in workload.shapes} == {
+        "qkv": ("fp8_row_fast", 192, 256, 1),
+        "o": ("bf16", 256, 128, 1),
+        "novel": ("fp8_row_fast", 48, 256, 1),
+        "expert gate_up": ("fp8_row_fast", 96, 256, 4),
+        "head": ("bf16", 512, 256, 1),
+    }
+    assert workload.notes[-1].endswith("whole and unfused: novel")
+
+
+def test_the_common_families_need_no_transformers(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert not from_model(saved(tmp_path, **EXPERTS)).notes

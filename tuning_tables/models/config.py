@@ -1,0 +1,125 @@
+"""A Hugging Face config.json, and the weights that a checkpoint stores."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+from ..ops import MAX_DIMENSION
+
+MAX_CONFIG_BYTES = 16 << 20
+MAX_LAYERS = 2000
+
+_NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
+EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_TOP_K = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
+
+
+class MissingSizeError(InputError):
+    """A config leaves out a size."""
+
+
+class Stored(NamedTuple):
+    """A weight as its checkpoint has it: whole, and not yet fused with others."""
+
+    name: str
+    """Such as "model.layers.0.self_attn.q_proj"."""
+    n: int
+    k: int
+    experts: int = 0
+    """How many experts of its layer have such a weight."""
+    kv_heads: int | None = None
+    """Of its attention layer, where that may differ from the config's."""
+    bits: int | None = None
+    """Of each element, where a checkpoint's header tells. 0 for packed elements, whose N and K are not known."""
+
+
+class ModelConfig:
+    """The fields of the language model, which a multimodal config nests, with those of the whole model beneath."""
+
+    def __init__(self, whole: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
+        self.whole, self.fields = whole, {**(defaults or {}), **whole}
+        for nest in _NESTS:
+            if isinstance(inner := self.fields.get(nest), dict):
+                self.fields |= {key: value for key, value in inner.items() if value is not None}
+
+    @property
+    def kind(self) -> str:
+        if not isinstance(kind := self.fields.get("model_type"), str):
+            raise InputError("it has no model_type, so it is no model config")
+        return kind[:60]
+
+    @property
+    def architecture(self) -> str:
+        names = self.fields.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    @property
+    def is_nested(self) -> bool:
+        return any(self.whole.get(nest) for nest in _NESTS)
+
+    def size(self, *names: str, default: int | None = None, least: int = 1) -> int:
+        """The value under the first of `names` that the config has."""
+        for name in names:
+            if (value := self.fields.get(name)) is not None:
+                if type(value) is not int or not least <= value <= MAX_DIMENSION:
+                    raise InputError(f"{name} must be a whole number of {least} or more, not {value!r:.40}")
+                return value
+        if default is None:
+            raise MissingSizeError(f"the config has no {' or '.join(names[:2])}")
+        return default
+
+    @property
+    def hidden(self) -> int:
+        return self.size("hidden_size", "n_embd", "d_model")
+
+    @property
+    def heads(self) -> int:
+        return self.size("num_attention_heads", "n_head", "n_heads", "num_heads")
+
+    @property
+    def kv_heads(self) -> int:
+        return self.size("num_key_value_heads", "multi_query_group_num", "num_attention_groups", default=self.heads)
+
+    @property
+    def head_dim(self) -> int:
+        if self.fields.get("head_dim") is None and self.hidden % self.heads:
+            raise InputError(
+                f"the config has no head_dim, and {self.heads} heads do not divide the hidden size {self.hidden}"
+            )
+        return self.size("head_dim", default=self.hidden // self.heads)
+
+    @property
+    def layers(self) -> int:
+        if (layers := self.size("num_hidden_layers", "n_layer", "num_layers", "n_layers")) > MAX_LAYERS:
+            raise InputError(f"more layers than the limit of {MAX_LAYERS}")
+        return layers
+
+    @property
+    def top_k(self) -> int | None:
+        """How many experts each token goes to."""
+        return next((value for name in _TOP_K if type(value := self.fields.get(name)) is int and value > 0), None)
+
+    @property
+    def head(self) -> Stored:
+        return Stored("lm_head", self.size("vocab_size", "padded_vocab_size"), self.hidden)
+
+
+def parse_config(content: bytes | str, what: str = "the config") -> dict[str, Any]:
+    if len(content) > MAX_CONFIG_BYTES:
+        raise InputError(f"{what} is larger than the limit of {MAX_CONFIG_BYTES >> 20} MB")
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise InputError(f"{what} is not a JSON object")
+    return parsed

@@ -1,0 +1,144 @@
+"""The weights of the commonest families from their configs alone, and a guess for families that resemble them."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from ..errors import InputError
+from .config import EXPERT_COUNT, ModelConfig, Stored
+
+Layer = Callable[[ModelConfig, int], Iterator[Stored]]
+"""Gives the weights of the layer with that number, named from the layer down."""
+
+_WIDTH = ("intermediate_size", "ffn_hidden_size")
+_UNUSUAL = re.compile(r"mamba|ssm_|^linear_|state_size|hybrid|block_configs|attn_type_list|^index_|is_encoder_decoder")
+
+
+def _attention(config: ModelConfig, fused: str | None = None) -> Iterator[Stored]:
+    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    for name, n in {fused: q + 2 * kv}.items() if fused else {"q_proj": q, "k_proj": kv, "v_proj": kv}.items():
+        yield Stored(f"self_attn.{name}", n, config.hidden, kv_heads=config.kv_heads)
+    yield Stored("self_attn.o_proj", config.hidden, q)
+
+
+def _latent_attention(config: ModelConfig) -> Iterator[Stored]:
+    plain, rotary, value = (config.size(f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
+    kv_rank, q_rank = config.size("kv_lora_rank"), config.size("q_lora_rank", default=0)
+    yield Stored(
+        f"self_attn.{'q_a_proj' if q_rank else 'q_proj'}", q_rank or config.heads * (plain + rotary), config.hidden
+    )
+    yield Stored("self_attn.kv_a_proj_with_mqa", kv_rank + rotary, config.hidden)
+    if q_rank:
+        yield Stored("self_attn.q_b_proj", config.heads * (plain + rotary), q_rank)
+    yield Stored("self_attn.kv_b_proj", config.heads * (plain + value), kv_rank)
+    yield Stored("self_attn.o_proj", config.hidden, config.heads * value)
+
+
+def _gated_mlp(config: ModelConfig, width: int, parent: str = "mlp", experts: int = 0) -> Iterator[Stored]:
+    if width:
+        yield Stored(f"{parent}.gate_proj", width, config.hidden, experts)
+        yield Stored(f"{parent}.up_proj", width, config.hidden, experts)
+        yield Stored(f"{parent}.down_proj", config.hidden, width, experts)
+
+
+def _mixture(config: ModelConfig, width: int) -> Iterator[Stored]:
+    yield Stored("mlp.gate", experts := config.size(*EXPERT_COUNT), config.hidden)
+    yield from _gated_mlp(config, width, "mlp.experts", experts)
+
+
+def _llama(config: ModelConfig, _: int) -> Iterator[Stored]:
+    yield from _attention(config)
+    yield from _gated_mlp(config, config.size(*_WIDTH))
+
+
+def _phi3(config: ModelConfig, _: int) -> Iterator[Stored]:
+    yield from _attention(config, "qkv_proj")
+    yield Stored("mlp.gate_up_proj", 2 * config.size(*_WIDTH), config.hidden)
+    yield Stored("mlp.down_proj", config.hidden, config.size(*_WIDTH))
+
+
+def _gpt2(config: ModelConfig, _: int) -> Iterator[Stored]:
+    yield from _attention(config, "c_attn")
+    yield Stored("mlp.c_fc", width := config.size("n_inner", default=4 * config.hidden), config.hidden)
+    yield Stored("mlp.c_proj", config.hidden, width)
+
+
+def _mixtral(config: ModelConfig, _: int) -> Iterator[Stored]:
+    yield from _attention(config)
+    yield from _mixture(config, config.size(*_WIDTH))
+
+
+def _qwen_moe(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    dense = config.fields.get("mlp_only_layers") or []
+    if not isinstance(dense, list) or len(dense) > config.layers * 8 or not all(type(each) is int for each in dense):
+        raise InputError("mlp_only_layers must be a list of layer numbers")
+    if layer in dense or (layer + 1) % config.size("decoder_sparse_step", default=1):
+        yield from _llama(config, layer)
+        return
+    yield from _attention(config)
+    yield from _mixture(config, config.size("moe_intermediate_size"))
+    if shared := config.size("shared_expert_intermediate_size", default=0, least=0):
+        yield from _gated_mlp(config, shared, "mlp.shared_expert")
+        yield Stored("mlp.shared_expert_gate", 1, config.hidden)
+
+
+def _deepseek(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    """With plain attention or no experts where the config has none, this is also the form of most other decoders."""
+    yield from _latent_attention(config) if config.fields.get("kv_lora_rank") else _attention(config)
+    first, step = config.size("first_k_dense_replace", default=0, least=0), config.size("moe_layer_freq", default=1)
+    if layer < first or layer % step or not config.size(*EXPERT_COUNT, default=0, least=0):
+        yield from _gated_mlp(config, config.size(*_WIDTH))
+        return
+    width = config.size("moe_intermediate_size", *_WIDTH)
+    yield from _mixture(config, width)
+    shared = config.size("n_shared_experts", "num_shared_experts", default=0, least=0)
+    yield from _gated_mlp(config, width * shared, "mlp.shared_experts")
+
+
+# A saved config may leave out a key that has its class's default. These are the ones that published configs omit.
+_GEMMA3_DEFAULTS = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
+
+_FAMILIES: dict[str, tuple[Layer, dict[str, int]]] = {
+    "llama": (_llama, {}),
+    "mistral": (_llama, {"num_key_value_heads": 8}),
+    "qwen2": (_llama, {"num_key_value_heads": 32}),
+    "qwen3": (_llama, {"num_key_value_heads": 32, "head_dim": 128}),
+    "gemma": (_llama, {"num_key_value_heads": 16, "head_dim": 256}),
+    "gemma2": (_llama, {"num_key_value_heads": 4, "head_dim": 256}),
+    "gemma3": (_llama, _GEMMA3_DEFAULTS),
+    "gemma3_text": (_llama, _GEMMA3_DEFAULTS),
+    "phi3": (_phi3, {}),
+    "gpt2": (_gpt2, {}),
+    "mixtral": (_mixtral, {"num_key_value_heads": 8}),
+    "qwen2_moe": (_qwen_moe, {"num_key_value_heads": 16}),
+    "qwen3_moe": (_qwen_moe, {"num_key_value_heads": 4}),
+    "deepseek_v3": (_deepseek, {"first_k_dense_replace": 3, "kv_lora_rank": 512, "n_routed_experts": 256}),
+}
+_BY_ARCHITECTURE = {"LlamaForCausalLM": "llama", "DeepseekV3ForCausalLM": "deepseek_v3"}
+"""Engines go by the architecture that a config declares, whatever its model_type."""
+
+
+def family_of(config: ModelConfig) -> str | None:
+    """The name of the model's family, if it is described here."""
+    if config.fields.get("index_topk"):  # sparse attention adds weights of its own
+        return None
+    return config.kind if config.kind in _FAMILIES else _BY_ARCHITECTURE.get(config.architecture)
+
+
+def with_defaults(config: ModelConfig, family: str) -> ModelConfig:
+    return ModelConfig(config.whole, _FAMILIES[family][1])
+
+
+def described_weights(config: ModelConfig, family: str) -> list[Stored]:
+    return _weights(config, _FAMILIES[family][0])
+
+
+def guessed_weights(config: ModelConfig) -> list[Stored]:
+    """As if it were a usual decoder, unless its config shows that it is not."""
+    if unusual := next((key for key, value in config.fields.items() if value and _UNUSUAL.search(key)), None):
+        raise InputError(f"its {unusual:.40} shows that it is no plain decoder")
+    return _weights(config, _deepseek)
+
+
+def _weights(config: ModelConfig, layer: Layer) -> list[Stored]:
+    found = [(at, each) for at in range(config.layers) for each in layer(config, at)]
+    return [*(each._replace(name=f"model.layers.{at}.{each.name}") for at, each in found), config.head]

@@ -1,0 +1,155 @@
+"""The format of each weight of a checkpoint, and the ops that it is multiplied in."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+from ..ops import Op
+from .config import ModelConfig, Stored
+from .patterns import LayerList
+
+
+class Format(NamedTuple):
+    name: str
+    own: tuple[Op, ...] = ()
+    """The ops of `dispatch.nn`'s layers. With none, we have no kernel for it."""
+    vllm: Op | None = None
+    sglang: Op | None = None
+
+    def ops(self, engine: str | None) -> tuple[Op, ...]:
+        """With no engine, those that any caller needs."""
+        called = {"vllm": self.vllm, "sglang": self.sglang}
+        return tuple(dict.fromkeys(filter(None, [called[engine]] if engine else [*self.own, *called.values()])))
+
+
+# Both engines accumulate fast in CUTLASS. SGLang spreads a single scale over the channels first.
+_ROW = Format("FP8", (Op.FP8_ROW,), Op.FP8_ROW_FAST, Op.FP8_ROW_FAST)
+_STATIC = Format("FP8", (Op.FP8_TENSOR,), Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
+_DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW))
+_COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR_FAST)
+"""SGLang leaves the scale single only in compressed-tensors checkpoints."""
+
+OP_FORMATS = {
+    **{op: Format(op, (op,), op, op) for op in Op},
+    Op.FP8_ROW: _ROW,
+    Op.FP8_TENSOR: _STATIC,
+    Op.MXFP8: Format("MXFP8", (Op.MXFP8,)),
+    Op.MXFP4: Format("MXFP4", (Op.MXFP4,)),
+}
+_NAMED = {
+    "fbgemm_fp8": _ROW,
+    "w8a8_fp8": _ROW,
+    "fp8": _STATIC,
+    "fp8_per_channel_per_token": _ROW,
+    "fp8_pb_wo": OP_FORMATS[Op.FP8_BLOCK],
+    "mxfp8": OP_FORMATS[Op.MXFP8],
+    "mxfp4": OP_FORMATS[Op.MXFP4],
+}
+"""By `quant_method`, or by ModelOpt's `quant_algo`."""
+_DTYPES = {"bfloat16": Op.BF16, "float16": Op.FP16, "half": Op.FP16}
+_EXEMPT = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude", "llm_int8_skip_modules")
+_MAX_GROUPS = 100
+
+Formats = Callable[[Stored], Format | None]
+"""None for a weight that stays in 16 bits."""
+
+
+def half_op(config: ModelConfig, engine: str | None, quantised: bool) -> tuple[Op, str | None]:
+    """The op of the weights that are not quantised, and a note if that is a guess."""
+    dtype = config.fields.get("dtype") or config.fields.get("torch_dtype")
+    if op := _DTYPES.get(str(dtype).removeprefix("torch.")):
+        return op, None
+    fact = f"the checkpoint is stored as {dtype!s:.40}" if dtype else "the checkpoint names no dtype"
+    if not engine and not quantised:
+        raise InputError(f"{fact}, so no op follows from it; choose one with --op, such as --op bf16")
+    op = Op.FP16 if engine == "sglang" and not quantised else Op.BF16  # what each engine casts fp32 to
+    return op, f"{fact}, so {op} is a guess for its 16-bit layers"
+
+
+def checkpoint_formats(config: ModelConfig, modelopt: Mapping[str, Any]) -> Formats | None:
+    """None for a checkpoint that is not quantised. `modelopt` is its hf_quant_config.json, or empty."""
+    scheme = _section(config.fields, "quantization_config") or _section(config.fields, "compression_config")
+    sources = (_section(modelopt, "quantization"), _section(scheme, "quantization"), scheme)
+    method = str(scheme.get("quant_method")).lower().replace("_tensors", "-tensors")
+    exact = method == "compressed-tensors"
+    if source := next((each for each in sources if each.get("quant_algo")), None):
+        chosen = _modelopt(source)
+    elif not scheme or method == "modelopt":  # only its KV cache is quantised
+        return None
+    else:
+        chosen = _by_groups(_section(scheme, "config_groups")) if exact else _by_method(method, scheme, config)
+    exempt = [LayerList(each[key], key, exact=exact) for each in sources for key in _EXEMPT if each.get(key)]
+    if skipped := [f"re:{rule[2:]}" for rule in _section(scheme, "dynamic") if rule.startswith("-:")]:  # GPTQ's
+        exempt.append(LayerList(skipped, "dynamic"))
+    return lambda weight: None if any(weight in layers for layers in exempt) else chosen(weight)
+
+
+def _named(name: object) -> Format:
+    return _NAMED.get(str(name).lower()) or Format(f"{name!s:.40}".upper())
+
+
+def _modelopt(source: Mapping[str, Any]) -> Formats:
+    if not (layers := _section(source, "quantized_layers")):
+        return lambda _: _named(source["quant_algo"])
+    groups: dict[Format, list[str]] = {}
+    for name in layers:
+        groups.setdefault(_named(_section(layers, name).get("quant_algo")), []).append(name)
+    return _first_of([(LayerList(names, "quantized_layers"), form) for form, names in groups.items()], None)
+
+
+def _by_method(method: str, scheme: Mapping[str, Any], config: ModelConfig) -> Formats:
+    if method != "fp8":
+        form = _named(method)
+    elif block := scheme.get("weight_block_size"):
+        form = _blockwise(block)
+    else:
+        form = _STATIC if scheme.get("activation_scheme") == "static" else _DYNAMIC
+    packed_experts = config.fields.get("expert_dtype") == "fp4"
+    return lambda weight: Format("FP4") if packed_experts and weight.experts else form
+
+
+def _by_groups(groups: Mapping[str, Any]) -> Formats:
+    """A group that names layers wins over one for every `Linear`."""
+    named, rest = [], None
+    for name in groups:
+        group = _section(groups, name)
+        targets = group.get("targets") or ["Linear"]
+        named.append((LayerList(targets, "targets", exact=True), form := _compressed(group)))
+        rest = rest or (form if "Linear" in targets else None)
+    return _first_of(named, rest)
+
+
+def _first_of(groups: Sequence[tuple[LayerList, Format | None]], rest: Format | None) -> Formats:
+    if len(groups) > _MAX_GROUPS:
+        raise InputError(f"more groups of quantised layers than the limit of {_MAX_GROUPS}")
+    return lambda weight: next((form for layers, form in groups if weight in layers), rest)
+
+
+def _compressed(group: Mapping[str, Any]) -> Format | None:
+    weights, inputs = _section(group, "weights"), _section(group, "input_activations")
+    if not weights:
+        return None
+    kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.20}"
+    if kind in ("float8", "float4") and weights.get("group_size") == 32:
+        return OP_FORMATS[Op.MXFP8 if kind == "float8" else Op.MXFP4]
+    if kind != "float8":
+        return Format("NVFP4" if kind == "float4" else kind)
+    if (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
+        return Format("FP8 with 16-bit activations")
+    strategies = (weights.get("strategy"), inputs.get("strategy"))
+    if strategies[0] == "block":
+        return _blockwise(weights.get("block_structure"))
+    if strategies[0] not in ("tensor", "channel") or strategies[1] not in ("tensor", "token"):
+        return Format(f"FP8 with scales by {strategies[0]!s:.20} and {strategies[1]!s:.20}")
+    return _COMPRESSED_TENSOR if strategies == ("tensor", "tensor") else _ROW
+
+
+def _blockwise(block: object) -> Format:
+    return OP_FORMATS[Op.FP8_BLOCK] if block in ([128, 128], "128x128") else Format(f"FP8 in blocks of {block!s:.40}")
+
+
+def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    section = config.get(key) or {}
+    if not isinstance(section, dict):
+        raise InputError(f"{key:.60} must be a JSON object")
+    return section

@@ -1,0 +1,189 @@
+"""The products that one rank runs: a checkpoint's weights, fused and split as engines do it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ..errors import InputError
+from ..ops import HALF_OPS, MAX_DIMENSION, Op
+from ..rivals import ENGINES
+from ..table import name_from
+from ..workload import Shape, Workload, distinct
+from . import families
+from .config import MissingSizeError, ModelConfig, Stored
+from .presets import Preset
+from .quantisation import OP_FORMATS, Format, checkpoint_formats, half_op
+from .roles import Role, role_of
+from .sharding import Ranks, SplitError, check_expert_ranks
+
+_USUAL_RANKS = (1, 2, 4, 8, 16, 32)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """How a model is served."""
+
+    tp: int | None = None
+    ep: int | None = None
+    engine: str | None = None
+    ops: Sequence[Op] = ()
+    """In place of the checkpoint's own."""
+    unfused: bool = False
+
+    def __post_init__(self) -> None:
+        for option, ranks in (("--tp", self.tp), ("--ep", self.ep)):
+            if ranks is not None and ranks < 1:
+                raise InputError(f"{option} must be 1 or more, not {ranks}")
+        if self.engine and self.unfused:
+            raise InputError("--unfused does not go with --engine, since engines fuse these layers")
+
+
+class Found(NamedTuple):
+    """A checkpoint's weights, and what is uncertain about them."""
+
+    config: ModelConfig
+    weights: Sequence[Stored]
+    notes: tuple[str, ...] = ()
+
+
+class _Layer(NamedTuple):
+    weight: Stored
+    role: Role
+    format: Format
+    ops: tuple[Op, ...]
+
+
+def parse_engine(name: str) -> str:
+    if (engine := name.strip().lower()) not in ENGINES:
+        raise InputError(f"unknown engine {name[:40]!r}; choose from {', '.join(ENGINES)}")
+    return engine
+
+
+def as_called_by(engine: str, workload: Workload) -> Workload:
+    """A list of shapes, in the ops that the engine calls for them."""
+    skipped, shapes = Counter(workload.skipped), []
+    for shape in workload.shapes:
+        shapes += [replace(shape, op=op) for op in OP_FORMATS[shape.op].ops(engine)]
+        if not OP_FORMATS[shape.op].ops(engine):
+            skipped[f"{OP_FORMATS[shape.op].name} layers are not served in {engine}"] += shape.count
+    return replace(workload, shapes=distinct(shapes), skipped=skipped, engine=engine)
+
+
+def guess(config: ModelConfig) -> Found:
+    try:
+        weights = families.guessed_weights(config)
+    except InputError as error:
+        raise InputError(f"unknown architecture {config.kind!r}, and {error}") from None
+    return Found(config, weights, (f"these shapes are a guess: {config.kind!r} is taken for a usual decoder",))
+
+
+def preset_workload(preset: Preset, serving: Serving) -> Workload:
+    """In an engine a preset is a checkpoint, with its 16-bit head. Without one, it has every op of its format."""
+    ops = serving.ops or (() if serving.engine else preset.ops)
+    return config_workload(preset.name, preset.config, replace(serving, tp=serving.tp or preset.tp, ops=ops))
+
+
+def config_workload(
+    name: str,
+    fields: Mapping[str, Any],
+    serving: Serving,
+    modelopt: Mapping[str, Any] | None = None,
+    find: Callable[[ModelConfig], Found] = guess,
+) -> Workload:
+    """`modelopt` is the checkpoint's hf_quant_config.json. `find` is asked of a family that is not described here."""
+    found = _weights(ModelConfig(fields), find)
+    layers, notes = _layers(found, serving, modelopt or {})
+    tp, ep = serving.tp or 1, serving.ep or 1
+    if ep > 1 and not any(weight.experts for weight in found.weights):
+        raise InputError("--ep goes with a model that has experts")
+    try:
+        shapes = _shapes(found.config, layers, serving, tp, ep)
+    except SplitError as error:
+        raise InputError(f"{error}; {_advice(found.config, layers, serving, tp)}") from None
+    if too_large := next((shape for shape in shapes if max(shape.n, shape.k) > MAX_DIMENSION), None):
+        raise InputError(f"the {too_large.label} weight has a side above the limit of {MAX_DIMENSION}")
+    if unknown := dict.fromkeys(layer.role.label for layer in layers if not layer.role.known):
+        notes.append(f"it is a guess that engines run these whole and unfused: {', '.join([*unknown][:12])}")
+    skipped = Counter({"vision tower": 1} if found.config.fields.get("vision_config") else {})
+    for weight, _, form, ops in layers:
+        if not ops:
+            where = f" in {serving.engine}" if form.own else ""
+            skipped[f"{form.name} layers are not served{where}"] += weight.experts or 1
+    return Workload(name_from(name), shapes, skipped, (*found.notes, *notes), serving.engine)
+
+
+def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found:
+    if family := families.family_of(config):
+        full = families.with_defaults(config, family)
+        try:
+            return Found(full, families.described_weights(full, family))
+        except MissingSizeError:
+            if not config.is_nested or find is guess:  # a nested config keeps only what differs from the defaults
+                raise
+    return find(config)
+
+
+def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tuple[list[_Layer], list[str]]:
+    engine, roles = serving.engine, [(weight, role_of(weight)) for weight in found.weights]
+    if serving.ops:
+        forms = [(op, OP_FORMATS[op]) for op in dict.fromkeys(serving.ops)]
+        return [
+            _Layer(weight, role, form, form.ops(engine) if engine else (op,))
+            for op, form in {(form.ops(engine) if engine else op): (op, form) for op, form in forms}.values()
+            for weight, role in roles
+            if weight.bits != 0 and (role.quantised or op in HALF_OPS)
+        ], []
+    format_of = checkpoint_formats(found.config, modelopt)
+    half, note = half_op(found.config, engine, format_of is not None)
+    layers = []
+    for weight, role in roles:
+        form = format_of(weight) if format_of and role.quantised and (weight.bits or 0) < 16 else None
+        if weight.bits == 0:
+            form = Format(form.name if form else "packed")
+        form = form or OP_FORMATS[half]
+        layers.append(_Layer(weight, role, form, form.ops(engine)))
+    return layers, [note] if note else []
+
+
+def _shapes(config: ModelConfig, layers: Sequence[_Layer], serving: Serving, tp: int, ep: int) -> tuple[Shape, ...]:
+    check_expert_ranks(tp, ep, serving.engine)
+    ranks = Ranks(config, tp, ep, serving.engine, padded=not serving.unfused)
+    products: dict[object, list[_Layer]] = defaultdict(list)
+    for layer in layers:
+        fused = not serving.unfused and layer.role.fused
+        products[layer.weight.name.rpartition(".")[0] if fused else layer.weight.name, fused, layer.ops].append(layer)
+    shapes = [shape for parts in products.values() for shape in _product(parts, ranks)]
+    order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
+    shapes.sort(key=lambda shape: order[shape.op])
+    if serving.engine:  # which runs experts in a kernel of their own
+        return distinct(each for each in shapes if not each.experts) + distinct(each for each in shapes if each.experts)
+    return distinct(shapes)
+
+
+def _product(parts: Sequence[_Layer], ranks: Ranks) -> Iterator[Shape]:
+    first = parts[0]
+    if not first.ops:
+        return
+    if [part.role.label for part in parts] == ["q", "k"] and "attention_k_eq_v" in ranks.config.fields:
+        parts = [*parts, parts[1]]  # engines load K's weight as V's too
+    shares = [ranks.share(part.weight, part.role, part.ops) for part in parts]
+    n, (_, k, experts) = sum(size for share in shares for size in share.parts), shares[0]
+    label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
+    for op in first.ops:
+        yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
+
+
+def _advice(config: ModelConfig, layers: Sequence[_Layer], serving: Serving, tp: int) -> str:
+    def works(tp: int, ep: int) -> bool:
+        try:
+            _shapes(config, layers, serving, tp, ep)
+        except SplitError:
+            return False
+        return True
+
+    sizes = ", ".join(str(each) for each in _USUAL_RANKS if works(each, 1))
+    plain = f"--tp {' or '.join(sizes.rsplit(', ', 1))}" + " without --ep" * bool(serving.ep)
+    if tp > 1 and any(layer.weight.experts for layer in layers) and works(tp, tp):
+        return f"use expert parallelism (--tp {tp} --ep {tp}), or {plain}"
+    return f"use {plain}"

@@ -1,0 +1,101 @@
+"""One rank's share of a weight, under tensor and expert parallelism."""
+
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..ops import MX_BLOCK, SCALE_BLOCK, Op
+from .config import ModelConfig, Stored
+from .roles import Role, Split
+
+_VOCABULARY_PADDING = 64
+
+
+class SplitError(InputError):
+    """The model cannot be split among these ranks."""
+
+
+class Share(NamedTuple):
+    parts: tuple[int, ...]
+    """N, in the pieces that are split apart."""
+    k: int
+    experts: int
+
+
+class Ranks(NamedTuple):
+    config: ModelConfig
+    tp: int
+    ep: int
+    engine: str | None
+    padded: bool
+    """Whether the vocabulary is padded, as engines do."""
+
+    def share(self, weight: Stored, role: Role, ops: tuple[Op, ...]) -> Share:
+        """Of the first rank, which has the most."""
+        ranks = max(self.tp // self.ep, 1) if weight.experts else self.tp
+        what = "MLP" if role.label.endswith(("gate", "up", "down")) else role.label
+        what = f"{'expert ' * bool(weight.experts)}{what} features"
+        parts: tuple[int, ...]
+        if role.split is Split.ROW:
+            parts, k = (weight.n,), self._divide(weight.k, what, ranks)
+        else:
+            parts, k = self._columns(weight, role.split, what, ranks), weight.k
+        if ranks > 1 and role.split is not Split.WHOLE:
+            for op in (op for op in ops if not (op.is_mx and weight.experts)):  # engines pad MX experts
+                _check_scale_blocks(op, role, (k,) if role.split is Split.ROW else parts)
+        return Share(parts, k, self._experts(weight.experts))
+
+    def _columns(self, weight: Stored, split: Split, what: str, ranks: int) -> tuple[int, ...]:
+        n, config = weight.n, self.config
+        if split is Split.VOCABULARY:
+            n += -n % _VOCABULARY_PADDING * (self.padded or ranks > 1)
+            what = "vocabulary entries"
+        if split is Split.WHOLE or ranks == 1:
+            return (n,)
+        if split in (Split.QUERY, Split.QKV):
+            self._divide(config.heads, "attention heads", ranks)
+        if split is Split.KEY_VALUE:
+            return (self._key_value(n, weight.kv_heads or config.kv_heads),)
+        if split is Split.QKV:
+            q = config.heads * config.head_dim
+            kv = self._key_value((n - q) // 2, max((n - q) // 2 // config.head_dim, 1))
+            return q // ranks, kv, kv
+        if split is Split.MAMBA:
+            return (self._mamba(n),)
+        if split is Split.GATE_UP:
+            return (self._divide(n // 2, what, ranks),) * 2
+        return (self._divide(n, what, ranks),)
+
+    def _key_value(self, n: int, heads: int) -> int:
+        return n // heads * (1 if self.tp % heads == 0 else self._divide(heads, "KV heads", self.tp))
+
+    def _mamba(self, n: int) -> int:
+        """A single group's B and C are replicated."""
+        groups = self.config.size("n_groups", "mamba_n_groups", "mamba_ngroups", "mamba_num_groups", default=0)
+        state = 2 * self.config.size("ssm_state_size", "mamba_d_state", "state_size", default=0) * (groups == 1)
+        if groups > 1:
+            self._divide(groups, "Mamba groups", self.tp)
+        return self._divide(n - state, "Mamba features", self.tp) + state
+
+    def _experts(self, experts: int) -> int:
+        if experts and (self.ep > experts or (experts % self.ep and self.engine != "vllm")):
+            raise SplitError(f"--ep {self.ep} does not divide the {experts} experts")
+        return -(-experts // self.ep)
+
+    def _divide(self, total: int, what: str, ranks: int) -> int:
+        if total % ranks:
+            raise SplitError(f"--tp {self.tp} does not divide the {total} {what}")
+        return total // ranks
+
+
+def check_expert_ranks(tp: int, ep: int, engine: str | None) -> None:
+    """With more expert ranks than `tp`, attention is data-parallel. With fewer, each expert is split too."""
+    if tp % ep and ep % tp:
+        raise SplitError(f"--ep {ep} must divide --tp {tp}, or be a multiple of it")
+    if engine == "vllm" and 1 < ep < tp:
+        raise SplitError(f"vLLM spreads experts over all ranks or none, so it has no --ep {ep} with --tp {tp}")
+
+
+def _check_scale_blocks(op: Op, role: Role, sizes: tuple[int, ...]) -> None:
+    block = SCALE_BLOCK if op.is_blockwise else MX_BLOCK if op.is_mx and role.split is Split.ROW else 1
+    if cut := next((size for size in sizes if size % block), None):
+        raise SplitError(f"each rank would hold {cut} features of {role.label}, which splits a scale block of {block}")
