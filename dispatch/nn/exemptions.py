@@ -46,7 +46,7 @@ def _tied(model: Module) -> Iterator[Module]:
 def _read_by_parent(model: Module) -> Iterator[Module]:
     for parent in model.modules():
         for name, child in parent.named_children():
-            if isinstance(child, torch.nn.Linear) and name in _weights_read(type(parent)):
+            if isinstance(child, torch.nn.Linear) and name in _weights_read(type(parent)):  # type: ignore[arg-type]
                 yield child
 
 

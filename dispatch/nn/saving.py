@@ -18,7 +18,7 @@ from tuning_tables import InputError
 def adapt_save_pretrained(layer_type: type[torch.nn.Module]) -> None:
     """Make `save_pretrained` write dequantised weights for such layers. Other models are saved as before."""
     if (module := sys.modules.get("transformers.modeling_utils")) is not None:
-        _wrap(module.PreTrainedModel, layer_type)
+        _wrap(module.PreTrainedModel, layer_type)  # type: ignore[arg-type]
 
 
 @cache
