@@ -1,0 +1,1 @@
+"""Plugins for serving engines. Nothing outside this package imports an engine."""

@@ -1,0 +1,51 @@
+"""What a plugin means to do with each layer, and the parts of that choice which both engines share."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .products import HALF, Weight, linear
+
+_CAPABILITIES = ((8, 9), (9, 0))
+
+
+class Served(NamedTuple):
+    """A layer whose product we can take over."""
+
+    weight: Weight
+    out_dtype: torch.dtype
+    attach: Callable[[], None]
+    """Routes the layer's calls to us."""
+    note: str = ""
+    """Why some of its calls stay with the engine all the same."""
+
+
+Plan = Served | str
+"""A text says why the layer stays with the engine."""
+
+
+def card_objection(capability: Iterable[int] | None) -> str | None:
+    return None if tuple(capability or ()) in _CAPABILITIES else "the card is neither Ada nor Hopper"
+
+
+def dense_layers(model: torch.nn.Module, linear_class: type, head_class: type, embedding_class: type) -> list[Any]:
+    """A model with no head of its own multiplies by its embedding."""
+    has_head = any(isinstance(module, head_class) for module in model.modules())
+    kinds = (linear_class, head_class if has_head else embedding_class)
+    return [module for module in model.modules() if isinstance(module, kinds)]
+
+
+def plan_half(layer: Any) -> Plan:
+    """For a layer whose method does no more than call `torch.nn.functional.linear`."""
+    weight = getattr(layer, "weight", None)
+    if weight is None or weight.dim() != 2 or weight.dtype not in HALF:
+        return "its weight is not a bf16 or fp16 matrix"
+    attach = partial(setattr, layer.quant_method, "apply", _apply_half)
+    return Served(Weight(HALF[weight.dtype], *weight.shape), weight.dtype, attach)
+
+
+def _apply_half(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(x, layer.weight, bias)

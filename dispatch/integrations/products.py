@@ -1,0 +1,95 @@
+"""The products that stand in for an engine's: a tuned row where there is one, and else the engine's own kernel.
+
+Under torch.compile each is an opaque op, so the row is chosen when the graph runs. Eager calls skip the op.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from tuning_tables import Op
+
+from ..ops.dense import try_linear
+from ..ops.library import LIBRARY, TORCH_OPS
+from ..ops.scaled import try_scaled_mm
+from ..tensors.observers import PLAIN_TYPES
+
+Ops = tuple[Op, ...]
+"""The ops that one layer may call. Which of them it does can depend on M."""
+
+HALF: dict[torch.dtype, Ops] = {torch.bfloat16: (Op.BF16,), torch.float16: (Op.FP16,)}
+FP8_FAST: Ops = (Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST)
+FP8_BLOCK: Ops = (Op.FP8_BLOCK,)
+
+ScaledProduct = Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]
+"""Takes a [M, K], b [K, N], their scales, the output's dtype and a bias."""
+
+
+class Weight(NamedTuple):
+    ops: Ops
+    n: int
+    k: int
+
+
+CALLS: Counter[tuple[Ops | None, int, int, bool]] = Counter()
+"""By the fields of `Weight`, and whether a kernel of ours ran."""
+
+
+def opaque(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`run`, as one op to the compiler. Its inputs keep their exact strides, and so block scales their padding."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
+    op: Callable[..., Tensor] = getattr(TORCH_OPS, name).default
+
+    def call(*arguments: Any) -> Tensor:
+        return op(*arguments) if is_dynamo_compiling() else run(*arguments)
+
+    return call
+
+
+def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
+    """For FP8 layers that the engine gives to `own`. The engine's compile cache refers to the op by `name`."""
+    fast = ops[0].is_fast
+
+    def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+        b, scale_a, scale_b, bias = _plain(b), _plain(scale_a), _plain(scale_b), _plain(bias)
+        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast)
+        k, n = b.shape
+        CALLS[ops, n, k, out is not None] += 1
+        return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
+
+    return opaque(
+        f"{name}(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias) -> Tensor",
+        run,
+        lambda a, b, scale_a, scale_b, dtype, bias: a.new_empty((a.shape[0], b.shape[1]), dtype=dtype),
+    )
+
+
+def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    weight, bias = _plain(weight), _plain(bias)
+    out = try_linear(x, weight, bias)
+    n, k = weight.shape
+    CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
+    return functional.linear(x, weight, bias) if out is None else out
+
+
+def _plain(tensor: Any) -> Any:
+    """The engines' parameter classes only carry a loader, so their data is a plain tensor on the same memory.
+
+    It is taken at each call, since a reload may replace it. A class that overrides dispatch keeps its type, and misses.
+    """
+    return tensor if tensor is None or type(tensor) in PLAIN_TYPES else tensor.data
+
+
+linear = opaque(
+    "engine_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    _run_linear,
+    lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
+)
+"""For layers that the engine gives to `torch.nn.functional.linear`."""

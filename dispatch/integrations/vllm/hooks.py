@@ -1,0 +1,79 @@
+"""Where the plugin enters a vLLM worker: after the model has loaded, and after warm-up.
+
+vLLM first chooses each layer's kernel and prepares its weights, just as it does without us. So its switches keep their
+meaning, and so do its checks of a kernel's class. Its registry of kernels would rank ours last, and never sees bf16.
+"""
+
+import logging
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any
+
+from ..switch import warn_unfit
+from . import RIVAL
+
+_log = logging.getLogger("vllm.gemm_dispatch")  # under vLLM's own handlers
+
+
+@cache
+def install() -> None:
+    try:
+        base, ray = import_module("vllm.v1.worker.worker_base").WorkerBase, import_module("vllm.ray.ray_env")
+        construct, _, _ = base.__init__, base.load_model, base.compile_or_warm_up_model
+        prefixes, names = ray.DEFAULT_ENV_VAR_PREFIXES | {"DISPATCH_"}, ray.DEFAULT_EXTRA_ENV_VARS | {"TUNER_TOKEN"}
+    except Exception as error:  # another release may differ in any way
+        warn_unfit(_log, error)
+        return
+
+    @wraps(construct)
+    def construct_and_follow(worker: Any, *arguments: Any, **options: Any) -> None:
+        construct(worker, *arguments, **options)
+        _follow(type(worker))
+
+    base.__init__ = construct_and_follow
+    # Local workers inherit the environment. Ray's get these, which stay out of the compile cache's key.
+    vars(ray).update(DEFAULT_ENV_VAR_PREFIXES=prefixes, DEFAULT_EXTRA_ENV_VARS=names)
+
+
+def _follow(worker_class: Any) -> None:
+    """A worker's class is known only once it is made, since users may name their own."""
+    if hasattr(worker_class, "gemm_dispatch_report"):
+        return
+    from .. import coverage
+
+    load, warm_up = worker_class.load_model, worker_class.compile_or_warm_up_model
+
+    @wraps(load)
+    def load_and_serve(worker: Any, *arguments: Any, **options: Any) -> Any:
+        result = load(worker, *arguments, **options)
+        _serve(worker)
+        return result
+
+    @wraps(warm_up)
+    def warm_up_and_report(worker: Any, *arguments: Any, **options: Any) -> Any:
+        result = warm_up(worker, *arguments, **options)
+        coverage.log_report(_log)
+        return result
+
+    worker_class.load_model, worker_class.compile_or_warm_up_model = load_and_serve, warm_up_and_report
+    worker_class.gemm_dispatch_report = coverage.report
+
+
+def _serve(worker: Any) -> None:
+    from .. import coverage
+
+    coverage.reset()
+    try:
+        from .layers import plan_layers
+
+        draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
+        plans = plan_layers([worker.get_model(), draft], worker.vllm_config)
+        cache_factors = import_module("vllm.envs").environment_variables
+    except Exception as error:
+        warn_unfit(_log, error)
+        return
+    coverage.serve(RIVAL, plans)
+    if weights := coverage.served_weights():
+        cache_factors["DISPATCH_ENABLE"] = lambda: str(
+            weights
+        )  # a graph with our ops must not be taken for one without

@@ -1,0 +1,111 @@
+"""Which of a loaded vLLM model's layers we serve, and the method of each that we replace."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops, envs
+from vllm.model_executor.kernels import linear as kernels
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
+from vllm.platforms import current_platform
+
+from tuning_tables.ops import SCALE_BLOCK
+
+from ..plans import Plan, Served, card_objection, dense_layers, plan_half
+from ..products import FP8_BLOCK, FP8_FAST, Weight
+from ..switch import require_parameters
+from . import methods
+
+_UNQUANTIZED = (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply)
+_FLASHINFER = kernels.FlashInferFp8DeepGEMMDynamicBlockScaledKernel
+_BLOCK_METHODS: dict[type, Callable[..., Tensor]] = {
+    kernels.DeepGemmFp8BlockScaledMMKernel: methods.deep_gemm_block,
+    kernels.CutlassFp8BlockScaledMMKernel: methods.cutlass_block,
+    _FLASHINFER: methods.flashinfer_block,
+}
+_FP8_SWITCH = "GemmDispatchFP8LinearKernel"
+"""Our name in VLLM_DISABLED_KERNELS."""
+_GEMM_COMMS = "fuse_gemm_comms fuses its product with communication"
+
+
+def plan_layers(models: Iterable[torch.nn.Module | None], config: Any) -> list[Plan]:
+    """Changes nothing, and raises if this release is not as we expect."""
+    _check_release()
+    kinds = (LinearBase, ParallelLMHead, VocabParallelEmbedding)
+    layers = dict.fromkeys(layer for model in models if model is not None for layer in dense_layers(model, *kinds))
+    objection = _engine_objection(config)
+    return [objection or _plan(layer, config) for layer in layers]
+
+
+def _check_release() -> None:
+    for apply in _UNQUANTIZED:
+        require_parameters(apply, "self layer x bias")
+    for kernel in _BLOCK_METHODS:
+        require_parameters(kernel.apply_block_scaled_mm, "self A B As Bs")  # type: ignore[attr-defined]
+    require_parameters(
+        kernels.CutlassFP8ScaledMMLinearKernel.apply_scaled_mm, "self A B out_dtype As Bs bias output_shape"
+    )
+    require_parameters(_custom_ops.cutlass_scaled_mm, "a b scale_a scale_b out_dtype bias", more=True)
+
+
+def _engine_objection(config: Any) -> str | None:
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set"
+    if config.kernel_config.linear_backend != "auto":
+        return f"--linear-backend is {config.kernel_config.linear_backend}"
+    return card_objection(current_platform.get_device_capability() if current_platform.is_cuda() else None)
+
+
+def _plan(layer: Any, config: Any) -> Plan:
+    method = layer.quant_method
+    sharded = isinstance(layer, LinearBase) and layer.tp_size > 1 and hasattr(layer, "input_size_per_partition")
+    fused = sharded and config.compilation_config.pass_config.fuse_gemm_comms
+    if getattr(type(method), "apply", None) in _UNQUANTIZED:
+        return _GEMM_COMMS if fused else _plan_unquantized(layer)
+    holder = getattr(layer, "scheme", None) or method
+    family = (kernels.FP8ScaledMMLinearKernel, kernels.Fp8BlockScaledMMLinearKernel)
+    kernel = next((each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, family)), None)
+    if type(kernel) not in (*_BLOCK_METHODS, kernels.CutlassFP8ScaledMMLinearKernel):
+        return f"it runs {type(kernel or holder).__name__}"
+    if _FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
+        return f"VLLM_DISABLED_KERNELS names {_FP8_SWITCH}"
+    chosen = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
+    is_block = type(kernel) in _BLOCK_METHODS
+    if (backend := chosen.get("fp8_block_w8a8" if is_block else "fp8_w8a8", "auto")) != "auto":
+        return f"linear_backend_per_quant chooses {backend}"
+    if is_block:
+        return _plan_block(layer, kernel)
+    return _GEMM_COMMS if fused else _plan_cutlass(layer, kernel)
+
+
+def _plan_unquantized(layer: Any) -> Plan:
+    if getattr(layer, "allow_cublas_router_gemm", False):
+        return "it is a router with fp32 output"
+    if getattr(layer, "use_skinny_gemm", False):
+        return "it runs vLLM's skinny GEMM"
+    return plan_half(layer)
+
+
+def _plan_cutlass(layer: Any, kernel: Any) -> Plan:
+    k, n = kernel._get_layer_params(layer)[0].shape
+    if (n, k) != (kernel.logical_output_size, getattr(layer, "input_size_per_partition", k)):
+        return "vLLM pads its weight"
+    attach = partial(setattr, kernel, "apply_scaled_mm", methods.cutlass)
+    return Served(Weight(FP8_FAST, n, k), kernel.config.out_dtype, attach)
+
+
+def _plan_block(layer: Any, kernel: Any) -> Plan:
+    groups = (*kernel.config.activation_quant_key.scale.group_shape, *kernel.weight_group_shape)
+    if groups != (1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK) or layer.weight.dim() != 2:
+        return f"its weight is not a matrix with {SCALE_BLOCK} x {SCALE_BLOCK} blocks"
+    dtype = kernel.config.out_dtype
+    attach = partial(setattr, kernel, "apply_block_scaled_mm", partial(_BLOCK_METHODS[type(kernel)], dtype))
+    note = methods.FLASHINFER_NOTE if type(kernel) is _FLASHINFER else ""
+    return Served(Weight(FP8_BLOCK, *layer.weight.shape), dtype, attach, note)

@@ -1,0 +1,42 @@
+"""The CPU standing in for the engines' CUDA kernels. Each notes that it ran."""
+
+import torch
+
+from tests.dispatch.integrations.checkpoints import FP8, spread
+
+ran = []
+
+
+def scaled_mm(name, a, weight, scale_a, scale_w, bias=None):
+    """`weight` is [N, K], and its scales lie the same way."""
+    ran.append(name)
+    product = (a.float() * spread(scale_a, *a.shape)) @ (weight.float() * spread(scale_w, *weight.shape)).T
+    return product if bias is None else product + bias
+
+
+def deep_gemm(tokens, weights, out, **_):
+    (a, scale_a), (weight, scale_w) = tokens, weights
+    assert scale_a.stride(0) == 1 or len(a) == 1
+    assert weight.is_contiguous()
+    assert scale_w.is_contiguous()
+    out.copy_(scaled_mm("deep_gemm", a, weight, scale_a, scale_w))
+
+
+def quantize(x, values, scales, *, e8m0=False):
+    """Fills `values` and `scales`, whose shape says how the elements are grouped."""
+    ran.append("quantize")
+    largest = x.float().reshape(scales.numel(), -1).abs().amax(1).clamp(min=1e-10) / torch.finfo(FP8).max
+    scales.copy_((largest.log2().ceil().exp2() if e8m0 else largest).view(scales.shape))
+    quantize_by(x, values, scales)
+
+
+def quantize_by(x, values, scales):
+    values.copy_((x.float() / spread(scales, *x.shape)).clamp(-448, 448))
+
+
+def operands(op, m=5, n=256, k=384):
+    """As the tuner gives them, and their product."""
+    a, weight = torch.randn(m, k).to(FP8), torch.randn(n, k).to(FP8)
+    across, down = (k // 128, n // 128) if op == "fp8_block" else (1, n)
+    scale_a, scale_w = torch.rand(across, m).t(), torch.rand(down, across)
+    return a, weight, scale_a, scale_w.t(), scaled_mm("reference", a, weight, scale_a, scale_w)

@@ -1,0 +1,277 @@
+"""Tests that run in vLLM's Python: its own loader, layers and compiler, with our stand-in launch."""
+
+import logging
+import multiprocessing
+import sys
+import threading
+
+import pytest
+import torch
+
+from tests.dispatch.integrations import vllm_on_cpu  # noqa: F401  before vLLM chooses a platform
+
+# isort: split
+from vllm import envs
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.kernels.linear import scaled_mm
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.model_loader import get_model_loader, reload
+from vllm.ray.ray_env import get_env_vars_to_copy
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+import dispatch
+from dispatch.integrations import coverage
+from dispatch.integrations.vllm import kernels, layers
+from tests.dispatch import stand_in
+from tests.dispatch.integrations import checkpoints, engine_kernels
+from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
+from tests.dispatch.integrations.rows import tune
+from tuning_tables import Op
+
+FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "block": "deep_gemm"}
+EAGER = {"mode": 0, "custom_ops": ["none"]}
+COMPILED = {
+    "mode": 3,
+    "backend": "inductor",
+    "compile_sizes": [],
+    "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False},  # they match CUDA ops that are not here
+}
+
+
+@pytest.fixture(autouse=True)
+def engine(monkeypatch, tmp_path, caplog):
+    stand_in.install(monkeypatch)
+    monkeypatch.setenv("DISPATCH_ENABLE", "1")
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    monkeypatch.setattr(logging.getLogger("vllm.gemm_dispatch"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("vllm.gemm_dispatch"), "propagate", False)
+    caplog.set_level(logging.INFO, "vllm.gemm_dispatch")
+    envs.environment_variables.pop("DISPATCH_ENABLE", None)
+    with torch.no_grad():
+        yield
+
+
+def start(folder, rank=0, **options):
+    """A worker as vLLM's executors make one, with its model loaded."""
+    usual = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 8, "compilation_config": EAGER}
+    config = EngineArgs(str(folder), **usual | options).create_engine_config()
+    place = {"local_rank": 0, "rank": rank, "distributed_init_method": f"file://{folder}/store"}
+    wrapper = WorkerWrapperBase()
+    wrapper.init_worker([place | {"vllm_config": config, "shared_worker_lock": threading.Lock()}])
+    with set_current_vllm_config(config):
+        wrapper.worker.init_device()
+    wrapper.load_model()
+    engine_kernels.ran.clear()
+    return wrapper.worker
+
+
+def check_layers(worker, expected, m=5):
+    model = worker.get_model()
+    for name, (weight, bias) in expected.items():
+        x, layer = torch.randn(m, weight.shape[1]).to(worker.model_config.dtype), model.get_submodule(name)
+        out = model.compute_logits(x) if name == "lm_head" else layer(x)[0]
+        assert_close(out, x.float() @ weight.T + bias)
+
+
+def forward(worker, m):
+    """The whole model, as in vLLM's profiling run, which skips attention."""
+    with set_forward_context(None, worker.vllm_config, num_tokens=m):
+        model = worker.get_model()
+        return model.compute_logits(model(torch.arange(m), torch.arange(m), None, None))
+
+
+def products_run():
+    return [name for name in engine_kernels.ran if name != "quantize"]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_every_layer_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
+    expected = checkpoints.write(tmp_path, form)
+    tune(checkpoints.weights_of(form), "vllm")
+    worker = start(tmp_path)
+    check_layers(worker, expected)
+    assert (dispatch.stats().hits, dispatch.stats().misses, products_run()) == (DENSE_LAYERS, 0, [])
+    check_layers(worker, expected, m=70)
+    assert products_run() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
+    report = worker.gemm_dispatch_report()
+    assert [report[key] for key in ("layers", "layers_hit", "hits", "misses")] == [DENSE_LAYERS] * 4
+    worker.compile_or_warm_up_model()
+    assert f"{DENSE_LAYERS} of {DENSE_LAYERS} dense layers hit" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "block"])
+def test_the_compiled_model_hits_and_so_does_its_cached_copy(tmp_path, form):
+    checkpoints.write(tmp_path, form)
+    tune(checkpoints.weights_of(form), "vllm")
+    worker = start(tmp_path, compilation_config=COMPILED)
+    with set_current_vllm_config(worker.vllm_config):
+        missed, hit = forward(worker, 70), forward(worker, 7)
+    assert (coverage.report()["hits"], coverage.report()["misses"]) == (DENSE_LAYERS, DENSE_LAYERS)
+    assert len(products_run()) == (DENSE_LAYERS - 1) * (form in FP8_KERNELS)
+    assert_close(hit, missed[:7], 0.03)
+    torch._dynamo.reset()
+    worker = start(tmp_path, compilation_config=COMPILED)
+    with set_current_vllm_config(worker.vllm_config):
+        assert torch.equal(forward(worker, 7), hit)
+    assert coverage.report()["hits"] == DENSE_LAYERS
+    assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
+    assert coverage.report()["hits"] == 0
+
+
+def test_the_report_says_why_layers_did_not_hit(tmp_path, caplog):
+    expected = checkpoints.write(tmp_path, "row")
+    head, first, second, *_ = checkpoints.weights_of("row")
+    tune([head, first], "vllm")
+    tune([second], "vllm", lost=True)
+    worker = start(tmp_path)
+    assert coverage.report()["reasons"] == {"no call has reached it": DENSE_LAYERS}
+    check_layers(worker, expected)
+    report = coverage.report()
+    assert (report["layers_hit"], report["hits"], report["misses"], sum(report["reasons"].values())) == (3, 3, 6, 6)
+    assert any("vllm" in reason for reason in report["reasons"])
+    worker.compile_or_warm_up_model()
+    assert all(reason in caplog.text for reason in report["reasons"])
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "block"])
+def test_reloaded_and_moved_weights_are_used(tmp_path, form):
+    expected = checkpoints.write(tmp_path, form)
+    tune(checkpoints.weights_of(form), "vllm")
+    worker = start(tmp_path)
+    check_layers(worker, expected)
+    model, expected = worker.get_model(), checkpoints.write(tmp_path, form, seed=1)
+    with set_current_vllm_config(worker.vllm_config), torch.compiler.set_stance("force_eager"):
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(get_model_loader(worker.load_config).get_all_weights(worker.model_config, model))
+        reload.finalize_layerwise_reload(model, worker.model_config)
+    check_layers(worker, expected)
+    for parameter in model.parameters():
+        before, parameter.data = parameter.data, parameter.data.clone()
+        before.zero_()
+    check_layers(worker, expected)
+    assert coverage.report()["hits"] == 3 * DENSE_LAYERS
+
+
+def test_flashinfer_keeps_its_small_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(scaled_mm.flashinfer, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
+    monkeypatch.setattr(torch, "cond", lambda small, one, other, operands: (one if small else other)(*operands))
+    expected = checkpoints.write(tmp_path, "block")
+    name = "model.layers.0.mlp.down_proj"
+    tune(checkpoints.weights_of("block"), "vllm")
+    seen = {}
+    for backend in ("flashinfer_cutlass", "auto"):
+        worker = start(tmp_path, linear_backend=backend)
+        for m in (31, 32, 70):
+            check_layers(worker, {name: expected[name]}, m)
+        seen[backend] = list(engine_kernels.ran)
+    assert seen["flashinfer_cutlass"] == ["flashinfer", "quantize", "deep_gemm", "quantize", "deep_gemm"]
+    assert seen["auto"] == ["flashinfer", "quantize", "quantize", "deep_gemm"]
+    assert coverage.report()["hits"] == 1
+
+
+def test_disabling_deep_gemm_makes_cutlass_the_fallback(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "DeepGemmFp8BlockScaledMMKernel")
+    expected = checkpoints.write(tmp_path, "block")
+    tune(checkpoints.weights_of("block"), "vllm")
+    worker = start(tmp_path)
+    check_layers(worker, expected)
+    check_layers(worker, expected, m=70)
+    assert (coverage.report()["hits"], products_run()) == (DENSE_LAYERS, ["cutlass"] * (DENSE_LAYERS - 1))
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "left", "reason"),
+    [
+        ({"VLLM_BATCH_INVARIANT": "1"}, {}, DENSE_LAYERS, "VLLM_BATCH_INVARIANT"),
+        ({}, {"linear_backend": "cutlass"}, DENSE_LAYERS, "--linear-backend"),
+        (
+            {"VLLM_DISABLED_KERNELS": "CutlassFP8ScaledMMLinearKernel"},
+            {},
+            DENSE_LAYERS - 1,
+            "Torch",
+        ),
+        ({"VLLM_DISABLED_KERNELS": "GemmDispatchFP8LinearKernel"}, {}, DENSE_LAYERS - 1, "VLLM_DISABLED_KERNELS"),
+    ],
+)
+def test_vllms_switches_are_honoured(tmp_path, monkeypatch, variables, options, left, reason):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    checkpoints.write(tmp_path, "tensor")
+    start(tmp_path, **options)
+    assert [count for text, count in coverage.report()["reasons"].items() if reason in text] == [left]
+    assert ("DISPATCH_ENABLE" in envs.compile_factors()) == (left < DENSE_LAYERS)
+
+
+def test_a_router_hits_unless_its_output_is_fp32(tmp_path):
+    checkpoints.write(tmp_path, "bf16")
+    tune([("bf16", 64, 256)], "vllm")
+    config = start(tmp_path).vllm_config
+    with set_current_vllm_config(config):
+        routers = [GateLinear(256, 64, out_dtype=out, params_dtype=torch.bfloat16) for out in (None, torch.float32)]
+    coverage.reset()
+    coverage.serve("vllm", layers.plan_layers(routers, config))
+    x, weight = torch.randn(20, 256).bfloat16(), routers[0].weight.normal_()
+    assert_close(routers[0](x)[0], x @ weight.T, 0.01)
+    assert (coverage.report()["hits"], coverage.report()["reasons"]) == (1, {"it is a router with fp32 output": 1})
+
+
+def test_rays_workers_get_our_variables_and_the_cache_key_does_not(tmp_path, monkeypatch):
+    secrets = {"DISPATCH_TOKEN": "secret", "TUNER_TOKEN": "secret", "DISPATCH_MISS_FILE": str(tmp_path / "secret")}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    checkpoints.write(tmp_path, "bf16")
+    start(tmp_path)
+    assert {"DISPATCH_ENABLE", *secrets} <= get_env_vars_to_copy()
+    assert "DISPATCH_ENABLE" in envs.compile_factors()
+    assert "secret" not in str(envs.compile_factors())
+
+
+def test_a_changed_kernel_class_gets_one_warning_and_no_change(tmp_path, monkeypatch, caplog):
+    kernel = scaled_mm.cutlass.CutlassFP8ScaledMMLinearKernel
+    original = kernel.apply_scaled_mm
+    monkeypatch.setattr(kernel, "apply_scaled_mm", lambda self, novelty=None, **rest: original(self, **rest))
+    expected = checkpoints.write(tmp_path, "row")
+    tune(checkpoints.weights_of("row"), "vllm")
+    worker = start(tmp_path)
+    check_layers(worker, expected)
+    worker.compile_or_warm_up_model()
+    assert [each.levelno for each in caplog.records if each.name == "vllm.gemm_dispatch"] == [logging.WARNING]
+    assert (dispatch.stats().hits, dispatch.stats().misses) == (0, 0)
+    assert "DISPATCH_ENABLE" not in envs.compile_factors()
+
+
+@pytest.mark.parametrize(("op", "kernel"), [(Op.FP8_ROW_FAST, "cutlass"), (Op.FP8_BLOCK, "deep_gemm")])
+def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel):
+    a, weight, scale_a, scale_w, expected = engine_kernels.operands(op)
+    assert_close(kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16)(weight.clone()), expected, 0.01)
+    assert engine_kernels.ran[-1] == kernel
+    assert kernels.product(Op.FP8_ROW, a, weight, scale_a, scale_w, torch.bfloat16) is None
+    assert kernels.product(Op.BF16, a, weight, None, None, torch.bfloat16) is None
+    assert kernels.version() == sys.modules["vllm"].__version__
+
+
+def run_shard(folder, rank, results):
+    with pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad():
+        stand_in.install(monkeypatch)
+        worker = start(folder, rank, tensor_parallel_size=2, distributed_executor_backend="mp")
+        logits, report = forward(worker, 7), coverage.report()
+        worker.compilation_config.pass_config.fuse_gemm_comms = True
+        left = [plan for plan in layers.plan_layers([worker.get_model()], worker.vllm_config) if isinstance(plan, str)]
+        results.put((logits.float().numpy(), report, left))
+
+
+def test_two_shards_hit_and_stand_aside_for_fused_communication(tmp_path):
+    checkpoints.write(tmp_path / "whole", "row")
+    checkpoints.write(tmp_path, "row")
+    tune(checkpoints.weights_of("row", shards=2), "vllm")
+    context = multiprocessing.get_context("spawn")
+    results = context.Queue()
+    for rank in range(2):
+        context.Process(target=run_shard, args=(tmp_path, rank, results), daemon=True).start()
+    expected = forward(start(tmp_path / "whole"), 7)
+    for logits, report, left in (results.get(timeout=300) for _ in range(2)):
+        assert_close(torch.from_numpy(logits), expected, 0.1)
+        assert (report["hits"], report["misses"]) == (DENSE_LAYERS, 0)
+        assert ["fuse_gemm_comms" in reason for reason in left] == [True] * (DENSE_LAYERS - 1)

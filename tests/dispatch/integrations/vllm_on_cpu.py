@@ -1,0 +1,135 @@
+"""Real vLLM, told that the CPU is an H100. Importing this replaces its platform and its CUDA kernels."""
+# ruff: noqa: E402
+
+from types import SimpleNamespace
+
+import torch
+import vllm.platforms
+from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+
+from tests.dispatch.integrations import engine_kernels
+
+
+class StandInPlatform(Platform):
+    _enum = PlatformEnum.UNSPECIFIED
+    device_name = device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+
+    @classmethod
+    def get_device_capability(cls, device_id=0):
+        return DeviceCapability(9, 0)
+
+    @classmethod
+    def get_device_name(cls, device_id=0):
+        return "A stand-in"
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_, **__):
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        config.parallel_config.worker_cls = f"{__name__}.Worker"
+
+    @classmethod
+    def import_kernels(cls):
+        pass
+
+    @classmethod
+    def supports_fp8(cls):
+        return True
+
+    @classmethod
+    def support_deep_gemm(cls):
+        return True
+
+    @classmethod
+    def opaque_attention_op(cls):
+        return True
+
+    def is_cuda_alike(self):
+        """It would make vLLM put tensors on a card."""
+        return False
+
+
+vllm.platforms._current_platform = StandInPlatform()
+library = torch.library.Library("_C", "FRAGMENT")
+
+
+def define(schema, run):
+    name = library.define(schema)
+    library.impl(name, run, "CPU")
+    library.impl(name, lambda *_: None, "Meta")
+
+
+def cutlass(out, a, b, scale_a, scale_b, bias):
+    scale_w = scale_b.flatten() if scale_b.numel() in (1, b.shape[1]) else scale_b.t()
+    out.copy_(engine_kernels.scaled_mm("cutlass", a, b.t(), scale_a, scale_w, bias))
+
+
+def group_quantize(x, values, scales, group, eps, low, high, e8m0, *_):
+    engine_kernels.quantize(x, values, scales, e8m0=e8m0)
+
+
+def flashinfer(input, weight, weight_scale, out_dtype):
+    return engine_kernels.scaled_mm("flashinfer", input, weight, torch.ones(1), weight_scale).to(out_dtype)
+
+
+define("cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor sa, Tensor sb, Tensor? bias) -> ()", cutlass)
+define(
+    "static_scaled_fp8_quant(Tensor! q, Tensor x, Tensor scale, int[]? group) -> ()",
+    lambda values, x, scale, _: engine_kernels.quantize_by(x, values, scale),
+)
+for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
+    library.impl(library.define(f"{query}(int capability) -> bool"), lambda _: True, "CompositeExplicitAutograd")
+define(
+    "per_token_group_fp8_quant(Tensor x, Tensor! q, Tensor! s, int group, float eps, float low, float high, bool e8m0,"
+    " bool column_major, bool tma_aligned) -> ()",
+    group_quantize,
+)
+
+# These choose their imports by platform, and would load CUDA's libraries.
+import vllm.compilation.backends
+from vllm import distributed
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.kernels.linear import scaled_mm
+from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.models import ModelRegistry, llama
+from vllm.utils import deep_gemm
+from vllm.v1.worker.worker_base import WorkerBase
+
+StandInPlatform._enum = PlatformEnum.CUDA
+ModelRegistry.register_model("LlamaForCausalLM", llama.LlamaForCausalLM)  # or a new process would inspect it
+FixFunctionalizationPass.__call__ = lambda *_: None  # it names CUDA ops that are not here
+torch._inductor.config.cpp.vec_isa_ok = False  # vector code takes minutes to compile
+deep_gemm.has_deep_gemm = lambda: True
+deep_gemm._import_deep_gemm = lambda: SimpleNamespace(
+    fp8_gemm_nt=engine_kernels.deep_gemm, transform_sf_into_required_layout=lambda sf, **_: sf
+)
+scaled_mm.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
+scaled_mm.flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
+for module in (fp8_utils, scaled_mm.pytorch):
+    module.current_platform = type("OnCard", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
+
+
+class Worker(WorkerBase):
+    """vLLM's loader without its model runner, which needs a card."""
+
+    def init_device(self):
+        size = self.parallel_config.tensor_parallel_size
+        if not distributed.model_parallel_is_initialized():
+            distributed.init_distributed_environment(size, self.rank, self.distributed_init_method, 0, "gloo")
+            distributed.initialize_model_parallel(size)
+
+    def load_model(self):
+        with set_current_vllm_config(self.vllm_config), torch.compiler.set_stance("force_eager"):
+            self.model = get_model(vllm_config=self.vllm_config)
+
+    def get_model(self):
+        return self.model
+
+    def compile_or_warm_up_model(self):
+        """Tests make their own calls first."""
