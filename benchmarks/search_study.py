@@ -19,7 +19,7 @@ from tuner.search.sampler import ModelSampler, PoolSampler
 from tuner.search.scope import Scope
 from tuner.search.studies import now
 from tuner.search.trial_run import run_trials
-from tuner.sweep.venue import open_venue
+from tuner.sweep.hardware import open_hardware
 from tuning_tables import Config, Op, Problem
 
 RECORDING = Path(__file__).with_name("search_study.parquet")
@@ -58,7 +58,7 @@ def study(measurer: Measurer, seeds: int) -> list[Trial]:
         recorded += [Trial(problem, number, "search", outcome, now()) for number, outcome in enumerate(long)]
         samplers = [ModelSampler(pool), *(PoolSampler(pool, seed) for seed in range(1, seeds + 1))]
         chosen = [choose(measurer, problem, search(measurer, problem, each, DEFAULT_TRIALS)) for each in samplers]
-        # A fresh race settles it, so that nobody keeps the luck of being picked.
+        # A fresh race settles it, so that nobody keeps the noise of being picked.
         best, *others = measurer.race(
             problem, [choose(measurer, problem, long, 2 * FINALISTS), *chosen], 2 * FINAL_ROUNDS
         )
@@ -77,8 +77,8 @@ def main() -> None:
         with closing(ReplayMeasurer(read_trials([RECORDING]))) as measurer:
             study(measurer, seeds=20)
         return
-    with open_venue(None, gpus="0") as venue:
-        write_trials(RECORDING, study(venue.measurers[0], seeds=2), venue.environment)
+    with open_hardware(None, gpus="0") as hardware:
+        write_trials(RECORDING, study(hardware.measurers[0], seeds=2), hardware.environment)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""A replayed sweep at its recorded pace, on one worker and on two: `python benchmarks/two_workers.py`."""
+"""A simulated sweep on one worker and on two: `python benchmarks/two_workers.py`.
+
+No card takes part. Each race sleeps as long as it took when it was recorded, so this shows only how work is shared out.
+"""
 
 import multiprocessing
 import os
@@ -9,10 +12,10 @@ from pathlib import Path
 
 from tuner.measure.replay import ReplayMeasurer
 from tuner.search.scope import Scope
-from tuner.sweep.campaign import Campaign
+from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import Settings
 from tuner.sweep.jobs import plan_jobs
-from tuner.sweep.venue import Venue
+from tuner.sweep.sweep import Sweep
 from tuner.workloads import from_model
 
 
@@ -20,11 +23,11 @@ def seconds(workers: int) -> float:
     sys.setswitchinterval(0.0005)  # as the `tuner` command does
     with tempfile.TemporaryDirectory() as home:
         os.environ["DISPATCH_HOME"] = home
-        venue = Venue([ReplayMeasurer.shipped("h100-sxm", pace=1) for _ in range(workers)])
+        hardware = Hardware([ReplayMeasurer.shipped("h100-sxm", pace=1) for _ in range(workers)])
         jobs = plan_jobs(from_model("llama-405b-fp8").shapes)
-        campaign = Campaign(jobs, venue, Settings("paced", Scope(("cublaslt", "sm90"))), Path(home))
-        campaign.run(None)
-    return campaign.seconds
+        sweep = Sweep(jobs, hardware, Settings("paced", Scope(("cublaslt", "sm90"))), Path(home))
+        sweep.run(None)
+    return sweep.seconds
 
 
 def in_new_process(workers: int) -> float:
@@ -36,4 +39,4 @@ def in_new_process(workers: int) -> float:
 if __name__ == "__main__":
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # as the `tuner` command does
     two, one = in_new_process(2), in_new_process(1)
-    print(f"One worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast")
+    print(f"Simulated: one worker {one:.1f} s, two {two:.1f} s: {one / two:.2f} times as fast")

@@ -2,7 +2,15 @@
 
 from tuning_tables import GemmDispatchError, InputError
 
-__all__ = ["BuildError", "CudaError", "GemmDispatchError", "InputError", "MissError", "UnsupportedCallError"]
+__all__ = [
+    "BuildError",
+    "CudaError",
+    "GemmDispatchError",
+    "InputError",
+    "MissError",
+    "ResourceError",
+    "UnsupportedCallError",
+]
 
 
 class CudaError(GemmDispatchError, RuntimeError):
@@ -10,7 +18,11 @@ class CudaError(GemmDispatchError, RuntimeError):
 
 
 class BuildError(GemmDispatchError, RuntimeError):
-    """A kernel did not compile, or it spills registers."""
+    """A kernel cannot be built."""
+
+
+class ResourceError(BuildError):
+    """A kernel compiled, but it spills registers or needs more shared memory than the card has."""
 
 
 class UnsupportedCallError(GemmDispatchError, RuntimeError):

@@ -73,8 +73,8 @@ class Index:
     """The rows of some tables, arranged for one device.
 
     Precedence is settled once for each weight, on first use. After that a lookup is one hash and one bisection.
-    `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale,
-    and so are those for which `kernel_changes` gives anything. A row that was slower than the `rival` library's kernel does
+    `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale, and so
+    are those for which `kernel_changes` gives anything. A row that was slower than the `rival` library's kernel does
     not serve, and where the rival is an engine, nor does one that never raced it.
     """
 

@@ -112,10 +112,6 @@ class Backend(ABC, Generic[ConfigT]):
     def versions(self) -> Mapping[str, str]:
         """By name. Trials are reused only while they all stay the same."""
 
-    def version_names(self, op: Op) -> tuple[str, ...]:
-        """The keys of `versions`."""
-        return (*self.libraries, *self.sources)
-
     @abstractmethod
     def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
         """Up to `size` configs worth trying, best guess first; none where it cannot run the problem."""

@@ -3,11 +3,15 @@
 A row records three digests. The source's is only a short cut: while it holds, nothing need be compiled to know.
 """
 
+from collections.abc import Mapping, Sequence
+
 from tuning_tables import Config, DeviceLimits, GemmDispatchError, Match, Problem
 
 from . import BACKEND_NAMES, Call, get_backend
+from .building import Job, build_all, distinct
 
 SOURCE, CODE, LAUNCH = "kernel_source", "kernel_code", "kernel_launch"
+_UNBUILT = ("its kernel's source has changed",)
 
 
 def kernel_versions(config: Config, problem: Problem, limits: DeviceLimits) -> dict[str, str]:
@@ -20,12 +24,13 @@ def kernel_versions(config: Config, problem: Problem, limits: DeviceLimits) -> d
     return {SOURCE: recipe.source, CODE: binary.code_digest, LAUNCH: recipe.launch}
 
 
-def kernel_changes(match: Match, *, build: bool = False) -> tuple[str, ...]:
-    """Why the row is stale, if its kernel makes it so. Without `build`, only a cached kernel can clear a new source."""
-    row, recorded = match.row, match.row.origin.versions
-    if CODE not in recorded or row.is_wildcard or row.config.backend not in BACKEND_NAMES:
+def kernel_changes(match: Match) -> tuple[str, ...]:
+    """Why its kernel makes the row stale. Nothing is compiled, so only a cached kernel can clear a new source."""
+    recorded = match.row.origin.versions
+    if CODE not in recorded or match.row.is_wildcard or match.row.config.backend not in BACKEND_NAMES:
         return ()
-    backend, job = get_backend(row.config.backend), (row.config, Call.dense(row.problem), match.entry.table.limits)
+    job = job_of(match)
+    backend = get_backend(job.config.backend)
     try:
         if not (recipe := backend.recipe(*job)):
             return ()
@@ -33,9 +38,22 @@ def kernel_changes(match: Match, *, build: bool = False) -> tuple[str, ...]:
             return ("its launch has changed",)
         if recipe.source == recorded.get(SOURCE):
             return ()
-        if not (build or backend.is_built(*job)):
-            return ("its kernel's source has changed",)
+        if not job.is_built:
+            return _UNBUILT
         binary = backend.build(*job)
     except GemmDispatchError:
         return ("its kernel cannot be built",)
     return () if binary and binary.code_digest == recorded[CODE] else ("its kernel's code has changed",)
+
+
+def stale_rows(matches: Sequence[Match], versions: Mapping[str, str]) -> list[tuple[str, ...]]:
+    """Why each is stale. Kernels are built where only their code can tell."""
+    changes = [match.row.origin.changes(versions) or kernel_changes(match) for match in matches]
+    judged = list(zip(matches, changes, strict=True))
+    build_all(distinct(job_of(match) for match, found in judged if found is _UNBUILT))
+    return [kernel_changes(match) if found is _UNBUILT else found for match, found in judged]
+
+
+def job_of(match: Match) -> Job:
+    """The call that a row was measured on."""
+    return Job(match.row.config, Call.dense(match.row.problem), match.entry.table.limits)

@@ -9,10 +9,10 @@ from pathlib import Path
 from tuner.measure.cluster import open_cluster
 from tuner.measure.replay import ReplayMeasurer
 from tuner.search.scope import Scope
-from tuner.sweep.campaign import Campaign
+from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import Settings
 from tuner.sweep.jobs import plan_jobs
-from tuner.sweep.venue import Venue
+from tuner.sweep.sweep import Sweep
 from tuner.workloads import from_model
 from tuning_tables import Index, Op, find_table
 
@@ -30,7 +30,7 @@ def open_recording():
 
 
 def kill_a_worker_midway(_):
-    if len(campaign.finished) == 3:
+    if len(sweep.finished) == 3:
         os.kill(int((HOME / "card0").read_text()), signal.SIGKILL)
 
 
@@ -47,9 +47,9 @@ subprocess.run(head, check=True)
 measurers = open_cluster("127.0.0.1:6379", "h100", 8, open_recording)
 assert [each.environment.device for each in measurers] == ["h100-sxm"] * 2
 shapes = from_model("llama-8b-fp8", ops=[Op.FP8_ROW]).shapes
-campaign = Campaign(plan_jobs(shapes, [8, 16, 64, 256]), Venue(measurers), Settings("mine", Scope(("sm90",))), HOME)
-campaign.run(None, kill_a_worker_midway)
-index = Index([find_table(str(campaign.path))], "h100")
-assert len(campaign.finished) == campaign.tasks == 16
+sweep = Sweep(plan_jobs(shapes, [8, 16, 64, 256]), Hardware(measurers), Settings("mine", Scope(("sm90",))), HOME)
+sweep.run(None, kill_a_worker_midway)
+index = Index([find_table(str(sweep.path))], "h100")
+assert len(sweep.finished) == sweep.tasks == 16
 assert all(index.lookup(m, each.n, each.k, each.op).hit for each in shapes for m in (8, 16, 64, 256))
 print("every bucket is tuned")

@@ -19,18 +19,19 @@ def usual_torch_us(problem):
 
 def true_us(problem, config):
     (candidate,) = get_backend(config.backend).assess([config], problem, H100)
-    luck = hashlib.sha256(repr(config).encode()).digest()[0] / 255
-    return candidate.estimate_us * (1 + 0.04 * abs(candidate.axes.get("stages", 5) - 5) + 0.01 * luck)
+    noise = hashlib.sha256(repr(config).encode()).digest()[0] / 255
+    return candidate.estimate_us * (1 + 0.04 * abs(candidate.axes.get("stages", 5) - 5) + 0.01 * noise)
 
 
 class SyntheticMeasurer(Measurer):
     def __init__(self, torch_us=usual_torch_us, status=lambda problem, config: Status.OK, environment=ENVIRONMENT):
         self.environment, self.torch_us, self.status = environment, torch_us, status
-        self.raced = []
+        self.raced, self.vllm_us = [], None
 
     def race(self, problem, configs, rounds, announce=None):
         self.raced += [(problem, config, rounds) for config in configs]
-        return [self._outcome(problem, config, rounds) for config in configs]
+        rivals_us = self.vllm_us and {"vllm": self.vllm_us(problem)}
+        return [self._outcome(problem, config, rounds)._replace(rivals_us=rivals_us) for config in configs]
 
     def _outcome(self, problem, config, rounds):
         baseline = self.torch_us(problem)
@@ -41,8 +42,8 @@ class SyntheticMeasurer(Measurer):
         return Outcome(config, Status.OK, true_us(problem, config), baseline, 0.004, 0.0017, rounds)
 
 
-class FragileBench(SyntheticMeasurer):
-    """Stands in for the workbench inside a real measuring process. A config's ring depth says how it fails."""
+class FragileRacer(SyntheticMeasurer):
+    """Stands in for the racer inside a real measuring process. A config's ring depth says how it fails."""
 
     DIES, HANGS, SPOILS, DIES_IN_COMPANY = 3, 5, 6, 7
 

@@ -45,11 +45,14 @@ def test_show_and_tables(cli):
 def test_doctor_counts_stale_and_hidden_rows_and_names_faults(cli):
     write_table(table(row(date="2020-01-01"), row(65, 99, versions={"torch": "1.0"}), name="old"), user_tables_dir())
     write_table(table(row(), name="new"), user_tables_dir()).with_name("bad.json").write_text("{}")
-    report = answer(cli, "doctor", "--device", "h100")
+    status, out, _ = cli("doctor", "--device", "h100", "--json")
+    report = json.loads(out)
     health = {each["name"]: (each["serving"], each["hidden"], each["stale"]) for each in report["tables"]}
     assert (health["new"], health["old"], health["max_llama_8b_fp8"]) == ((1, 0, 0), (1, 1, 1), (0, 6, 0))
     assert ["bad.json" in fault for fault in report["faults"]] == [True]
     assert "torch 1.0 is now" in cli("doctor", "--device", "h100").out
+    (user_tables_dir() / "h100-sxm" / "bad.json").unlink()
+    assert (status, cli("doctor", "--device", "h100").status) == (1, 0)
 
 
 @pytest.mark.parametrize("format", ["mojo", "csv", "parquet"])

@@ -5,8 +5,14 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+
+from tests.tuner.synthetic import ENVIRONMENT
+from tuner.measure.cluster import RayMeasurer
+from tuner.measure.measurer import CardLostError
+from tuning_tables import Op, Problem, TorchConfig
 
 # Ray's head asks cloud metadata addresses who it is, so it gets a network with only loopback. With a process
 # namespace too, all of its processes end when the script does.
@@ -19,6 +25,15 @@ def can_seal():
         return subprocess.run([*SEALED, "true"], capture_output=True, check=False).returncode == 0
     except OSError:
         return False
+
+
+@pytest.mark.parametrize("kind", ["OutOfMemoryError", "NodeDiedError", "WorkerCrashedError", "RayActorError"])
+def test_however_ray_loses_a_worker_its_jobs_can_go_to_another(monkeypatch, kind):
+    ray = pytest.importorskip("ray")
+    error = getattr(ray.exceptions, kind)
+    monkeypatch.setattr(ray, "get", Mock(side_effect=error("planted") if kind.startswith(("Out", "Node")) else error()))
+    with pytest.raises(CardLostError, match=kind):
+        RayMeasurer(ray, Mock(), (ENVIRONMENT, True, [])).race(Problem(Op.BF16, 1, 8, 8), [TorchConfig()], 1)
 
 
 def test_a_sweep_on_a_ray_cluster_outlives_a_worker():

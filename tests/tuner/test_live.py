@@ -7,7 +7,7 @@ import pytest
 from dispatch.cuda import driver
 from dispatch.errors import CudaError
 from tests.builders import H100, L40S, row, sm90, table
-from tests.tuner.synthetic import ENVIRONMENT, FragileBench, SyntheticMeasurer, no_card
+from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, SyntheticMeasurer, no_card
 from tuner.measure import Status, cards
 from tuner.measure.builder import Builder
 from tuner.measure.live import LiveMeasurer
@@ -31,15 +31,15 @@ def builder():
 @pytest.mark.parametrize(
     ("depth", "status"),
     [
-        (FragileBench.DIES, Status.CRASHED),
-        (FragileBench.SPOILS, Status.CRASHED),
-        (FragileBench.DIES_IN_COMPANY, Status.CRASHED),
-        (FragileBench.HANGS, Status.HUNG),
+        (FragileRacer.DIES, Status.CRASHED),
+        (FragileRacer.SPOILS, Status.CRASHED),
+        (FragileRacer.DIES_IN_COMPANY, Status.CRASHED),
+        (FragileRacer.HANGS, Status.HUNG),
     ],
 )
 def test_a_crash_or_a_hang_costs_one_trial(builder, depth, status):
     configs = [sm90(num_pipeline_stages=stages, direct_store=True) for stages in (2, depth, 4)]
-    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=FragileBench, patience_seconds=4)) as measurer:
+    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=FragileRacer, patience_seconds=4)) as measurer:
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs, 4)] == [Status.OK, status, Status.OK]
 
 

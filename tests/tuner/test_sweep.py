@@ -1,8 +1,10 @@
+import itertools
 import json
 import signal
 import subprocess
 import sys
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
@@ -12,17 +14,18 @@ from tests.builders import row, table
 from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer
 from tests.waiting import wait_until
 from tuner.measure import Status
+from tuner.measure.builder import Builder, Built
 from tuner.measure.measurer import CardLostError
 from tuner.measure.replay import RECORDINGS, ReplayMeasurer
 from tuner.measure.trials import read_trials, trials_dir
-from tuner.search.contest import Experience, kernel_of
 from tuner.search.scope import Scope
 from tuner.search.studies import studies_lock
+from tuner.search.weight_search import History, kernel_of
 from tuner.sweep.budget import Budget, parse_duration
-from tuner.sweep.campaign import Campaign
+from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import Assignment, Settings, run_job
 from tuner.sweep.jobs import plan_jobs
-from tuner.sweep.venue import Venue
+from tuner.sweep.sweep import Sweep
 from tuner.workloads import Shape
 from tuning_tables import (
     STANDARD_BUCKETS,
@@ -50,9 +53,9 @@ def no_card(monkeypatch):
 
 def swept(*measurers, seconds=None, ms=(8, 16, 64), **settings):
     settings = Settings("mine", Scope(("sm90",)), **{"trials": 8} | settings)
-    campaign = Campaign(plan_jobs(SHAPES, ms), Venue(measurers), settings, user_tables_dir())
-    campaign.run(seconds)
-    return campaign
+    sweep = Sweep(plan_jobs(SHAPES, ms), Hardware(measurers), settings, user_tables_dir())
+    sweep.run(seconds)
+    return sweep
 
 
 def test_a_later_sweep_prefers_the_kernels_of_the_rows_that_stay():
@@ -67,9 +70,9 @@ def test_a_later_sweep_prefers_the_kernels_of_the_rows_that_stay():
     shapes, settings = [Shape(Op.FP8_ROW, 1024, 4096, 8)], Settings("mine", Scope(("sm90",)), fresh=True)
 
     def winners(measurer):
-        campaign = Campaign(plan_jobs(shapes), Venue([measurer]), settings, user_tables_dir())
-        campaign.run(None)
-        return kernels(campaign.table.rows)
+        sweep = Sweep(plan_jobs(shapes), Hardware([measurer]), settings, user_tables_dir())
+        sweep.run(None)
+        return kernels(sweep.table.rows)
 
     usual = winners(first := Even())
     tried = (row(1, 8, 512, 4096, config=config) for at, config, _ in first.raced if at == problem and config != torch)
@@ -126,9 +129,9 @@ def test_what_crashed_is_kept_as_a_trial_and_not_tried_again():
 def test_the_work_of_a_lost_card_goes_to_another():
     with pytest.raises(CardLostError):
         swept(Lost())
-    campaign = swept(Lost(), SyntheticMeasurer(), fresh=True)
-    assert len(campaign.finished) == campaign.tasks == 6
-    assert read_table(campaign.path) == campaign.table
+    sweep = swept(Lost(), SyntheticMeasurer(), fresh=True)
+    assert len(sweep.finished) == sweep.tasks == 6
+    assert read_table(sweep.path) == sweep.table
 
 
 def test_resumed_rows_do_not_replace_later_ones():
@@ -141,16 +144,16 @@ def test_resumed_rows_do_not_replace_later_ones():
 def test_waiting_for_another_sweep_is_told_and_ends_with_the_budget():
     heard = []
     with studies_lock(ENVIRONMENT, "fp8_row_1024x4096_sm90"):
-        campaign = swept(SyntheticMeasurer(), seconds=1, on_wait=heard.append)
+        sweep = swept(SyntheticMeasurer(), seconds=1, on_wait=heard.append)
     assert heard == ["Waiting for another sweep that is tuning fp8_row N=1024 K=4096."]
-    assert 1024 not in {each.task.n for each in campaign.finished}
+    assert 1024 not in {each.task.n for each in sweep.finished}
 
 
 def test_a_fresh_sweep_stays_fresh_when_a_job_changes_cards():
     jobs = plan_jobs([Shape(op, 1024, 4096) for op in (Op.FP8_ROW, Op.FP8_TENSOR)], (8, 16))
     settings, budget = Settings("mine", Scope(("sm90",)), 4, fresh=True), Budget(None, 4, 1)
-    Campaign(jobs, Venue([SyntheticMeasurer()]), settings, user_tables_dir()).run(None)
-    assignment, finished = Assignment(deque(jobs[0]), Experience()), []
+    Sweep(jobs, Hardware([SyntheticMeasurer()]), settings, user_tables_dir()).run(None)
+    assignment, finished = Assignment(deque(jobs[0]), History()), []
     with pytest.raises(CardLostError):
         finished += run_job(assignment, Lost(), settings, budget)
     finished += run_job(assignment, SyntheticMeasurer(), settings, budget)
@@ -254,6 +257,25 @@ def test_misses_are_swept_for_this_card(cli, tmp_path):
     assert (status, rows[0].m_min, rows[-1].m) == (0, 33, 64)
     assert "skipped 3 that cannot be tuned: missed on l40s" in err
     assert "skipped 1 that cannot be tuned: no kernels" in err
+
+
+@pytest.mark.parametrize(
+    ("builds", "expected"),
+    [
+        ([Built(), Built("it spills", too_large=True)], 0),
+        ([Built(), Built("NVRTC failed")], 1),
+        ([Built("it spills", too_large=True)], 1),
+    ],
+)
+def test_compile_only_fails_on_a_fault_but_not_on_some_spills(cli, monkeypatch, builds, expected):
+    answers = itertools.cycle(builds)
+
+    def submit(*_):
+        (future := Future()).set_result(next(answers))
+        return future
+
+    monkeypatch.setattr(Builder, "submit", submit)
+    assert cli("sweep", "--device", "h100", "--compile-only", "--op", "fp8_row", "--m", "16").status == expected
 
 
 def test_compile_only_needs_no_card(cli):

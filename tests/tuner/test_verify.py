@@ -8,8 +8,8 @@ from dispatch.cuda import driver
 from tests.builders import H100, row, sm90, table
 from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer, true_us
 from tuner.measure import Status
-from tuner.sweep.venue import Venue
-from tuning_tables import Index, TorchConfig, codec, find_table, load_catalog, read_table, write_table
+from tuner.sweep.hardware import Hardware
+from tuning_tables import Index, Op, Problem, TorchConfig, codec, find_table, load_catalog, read_table, write_table
 from tuning_tables.files import user_tables_dir
 
 BAD = sm90(64, 8)
@@ -19,7 +19,7 @@ BAD = sm90(64, 8)
 def card(monkeypatch):
     measurer = SyntheticMeasurer(lambda _: 1e9, lambda _, config: Status.WRONG if config == BAD else Status.OK)
     monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Card(0, "H100", "h100-sxm", H100, "")])
-    monkeypatch.setattr("tuner.sweep.venue.open_venue", lambda _: nullcontext(Venue([measurer])))
+    monkeypatch.setattr("tuner.sweep.hardware.open_hardware", lambda _: nullcontext(Hardware([measurer])))
     return measurer
 
 
@@ -86,6 +86,18 @@ def test_borrowed_and_opt_in_rows_are_not_copied_into_service(cli, name):
     path = write_table(table(row(), name="borrowed", device="h200"), user_tables_dir())
     assert json.loads(cli("verify", name, "--renew", "--json").out)["renewed"] == {}
     assert list(user_tables_dir().rglob("*.json")) == [path]
+
+
+@pytest.mark.parametrize("config", [sm90(), TorchConfig()])
+def test_a_row_is_split_where_it_loses_to_an_engine_and_still_serves_elsewhere(cli, card, tmp_path, config):
+    ours = true_us(Problem(Op.FP8_ROW, 256, 512, 256), sm90())
+    card.torch_us = lambda _: 1.2 * ours
+    card.vllm_us = lambda problem: ours * (0.5 if 176 <= problem.m <= 208 else 1.21)
+    assert cli("verify", path := write_table(table(row(129, 256, config=config)), tmp_path), "--renew").status == 0
+    anywhere, in_vllm = (Index([find_table(str(path))], "h100", rival=rival) for rival in (None, "vllm"))
+    assert all(anywhere.lookup(m, 512, 256, "fp8_row").row.config == config for m in range(129, 257))
+    lost = [m for m in range(129, 257) if not in_vllm.lookup(m, 512, 256, "fp8_row").hit]
+    assert set(range(176, 209)) <= set(lost) <= set(range(161, 256))
 
 
 def test_one_bad_race_does_not_cost_a_row_its_kernel(cli, card, tmp_path):

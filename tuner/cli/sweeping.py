@@ -11,7 +11,7 @@ from tuning_tables.miss_file import read_misses
 
 from ..measure.trials import trials_dir
 from ..reports.summary import by_shape
-from ..sweep.campaign import Campaign
+from ..sweep.sweep import Sweep
 from ..workloads import Workload, from_misses
 from .options import connect
 from .output import note, print_grid, progress, say
@@ -23,34 +23,34 @@ def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant
     return from_misses(misses, ops=ops, device=device, batch_invariant=batch_invariant) if misses else None
 
 
-def run_campaign(campaign: Campaign, seconds: float | None) -> None:
+def run_sweep(sweep: Sweep, seconds: float | None) -> None:
     try:
-        with progress("Tuning", campaign.tasks) as advance:
-            campaign.run(seconds, lambda _: advance())
+        with progress("Tuning", sweep.tasks) as advance:
+            sweep.run(seconds, lambda _: advance())
     except KeyboardInterrupt:
-        note(f"Stopped after {len(campaign.finished)} of {campaign.tasks} buckets. The same command goes on from here.")
+        note(f"Stopped after {len(sweep.finished)} of {sweep.tasks} buckets. The same command goes on from here.")
         raise SystemExit(130) from None
 
 
-def report_of(campaign: Campaign) -> dict[str, Any]:
-    table = campaign.table
+def report_of(sweep: Sweep) -> dict[str, Any]:
+    table = sweep.table
     return {
         "table": table.name,
         "device": table.device,
-        "path": str(campaign.path) if table.rows else None,
+        "path": str(sweep.path) if table.rows else None,
         "trials": str(trials_dir(table.device, table.name)),
-        "replayed": campaign.venue.replayed,
-        "seconds": round(campaign.seconds, 1),
-        "buckets": campaign.tasks,
-        "resumed": sum(each.resumed for each in campaign.finished),
-        "unfinished": campaign.tasks - len(campaign.finished),
-        "faults": [each.fault for each in campaign.finished if each.fault],
+        "replayed": sweep.hardware.replayed,
+        "seconds": round(sweep.seconds, 1),
+        "buckets": sweep.tasks,
+        "resumed": sum(each.resumed for each in sweep.finished),
+        "unfinished": sweep.tasks - len(sweep.finished),
+        "faults": [each.fault for each in sweep.finished if each.fault],
         "rows": len(table.rows),
         "shapes": by_shape(table.rows),
     }
 
 
-def print_report(campaign: Campaign, report: dict[str, Any]) -> None:
+def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
     header = ("op", "N", "K", "rows", "torch's", "speed-up, M <= 256", "M > 256")
     print_grid(header, (shape.values() for shape in report["shapes"]))
     for fault in report["faults"]:
@@ -63,5 +63,5 @@ def print_report(campaign: Campaign, report: dict[str, Any]) -> None:
         kind = "replayed rows" if report["replayed"] else "rows"
         say(f"{report['rows']} {kind} in {report['seconds']:.0f} s, merged into {report['path']}")
         say(f"Trials are in {report['trials']}")
-        if campaign.venue.emulated or campaign.folder.resolve() != user_tables_dir().resolve():
+        if sweep.hardware.emulated or sweep.folder.resolve() != user_tables_dir().resolve():
             say("Dispatch uses this table only if DISPATCH_TABLES names its file.")

@@ -11,10 +11,10 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, Call, get_backend
-from dispatch.errors import BuildError
+from dispatch.errors import BuildError, ResourceError
 from tuning_tables import Config, DeviceLimits
 
-from .lifeline import follow_parent
+from .processes import follow_parent
 
 _MAX_WORKERS = 32
 
@@ -22,6 +22,8 @@ _MAX_WORKERS = 32
 class Built(NamedTuple):
     fault: str | None = None
     shared_bytes: int = 0
+    too_large: bool = False
+    """Its fault is only that it does not fit the card, as is usual for some candidates."""
 
 
 class Builder:
@@ -90,5 +92,5 @@ def _build(config: Config, call: Call, limits: DeviceLimits) -> Built:
     try:
         binary = get_backend(config.backend).build(config, call, limits)
     except BuildError as error:
-        return Built(str(error))
+        return Built(str(error), too_large=isinstance(error, ResourceError))
     return Built(shared_bytes=binary.shared_bytes if binary else 0)

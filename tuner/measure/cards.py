@@ -12,6 +12,7 @@ from dispatch.cuda.driver import Card
 from dispatch.errors import CudaError
 from tuning_tables import InputError, device_slug
 
+from .engines import installed_engines
 from .measurer import Environment
 
 
@@ -49,7 +50,7 @@ def choose_cards(cards: Sequence[Card], device: str | None, gpus: str | None = N
 
 
 def environment_of(card: Card) -> Environment:
-    return Environment(card.slug, card.limits, card.name, current_versions())
+    return Environment(card.slug, card.limits, card.name, current_versions() | installed_engines())
 
 
 def crowding_warnings(cards: Sequence[Card]) -> list[str]:

@@ -1,7 +1,7 @@
 """Measuring on the cards of an existing Ray cluster. The search stays here, and only races travel."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
@@ -26,7 +26,7 @@ def open_own_card() -> tuple[Measurer, list[str]]:
     return LiveMeasurer(card.index, environment_of(card), Builder(card.limits)), warnings
 
 
-class _Station:
+class _Worker:
     """The actor. It holds one whole card, so Ray schedules nothing else there."""
 
     def open(self, opener: Opener) -> tuple[Any, ...]:
@@ -56,6 +56,9 @@ class RayMeasurer(Measurer):
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
         return self.compiles or bool(self._call("knows", problem, config))
 
+    def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
+        return dict(self._call("kernel_versions", problem, config))
+
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:
         self._actor.call.remote("expect", problem, list(configs))
 
@@ -65,8 +68,10 @@ class RayMeasurer(Measurer):
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
             value, error = self._ray.get(self._actor.call.remote(method, *arguments))
-        except self._ray.exceptions.RayActorError:
-            raise CardLostError("a Ray worker was lost") from None
+        except self._ray.exceptions.RayTaskError:
+            raise  # a fault in our own code
+        except self._ray.exceptions.RayError as loss:  # its process or its node is gone, or Ray ended it for its memory
+            raise CardLostError(f"a Ray worker was lost: {type(loss).__name__}") from None
         if error:
             raise error
         return value
@@ -84,8 +89,8 @@ def open_cluster(address: str, device: str | None, most: int, opener: Opener = o
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise InputError(f"no Ray cluster answers at {address}: {str(error).splitlines()[0]}") from None
-    station = ray.remote(num_gpus=1, num_cpus=0, max_concurrency=_CALLS_AT_ONCE)(_Station)
-    actors = [station.remote() for _ in range(int(ray.available_resources().get("GPU", 0)))]
+    worker = ray.remote(num_gpus=1, num_cpus=0, max_concurrency=_CALLS_AT_ONCE)(_Worker)
+    actors = [worker.remote() for _ in range(int(ray.available_resources().get("GPU", 0)))]
     openings = [actor.open.remote(opener) for actor in actors]
     ready = set(ray.wait(openings, num_returns=len(openings), timeout=_START_SECONDS)[0]) if actors else set()
     found, faults = [], []

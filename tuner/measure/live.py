@@ -2,10 +2,11 @@
 
 import multiprocessing
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Call, Candidate, get_backend
+from dispatch.backends.staleness import kernel_versions
 from tuning_tables import Config, Problem
 
 from . import worker
@@ -30,7 +31,7 @@ class LiveMeasurer(Measurer):
         environment: Environment,
         builder: Builder,
         *,
-        factory: worker.BenchFactory = worker.open_workbench,
+        factory: worker.RacerFactory = worker.open_racer,
         patience_seconds: float = 30,
     ) -> None:
         self.environment = environment
@@ -56,6 +57,9 @@ class LiveMeasurer(Measurer):
             return list(self._ask(self._patience, "space", problem, backend, size))
         except _WorkerLostError:
             return []
+
+    def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
+        return kernel_versions(config, problem, self.environment.limits)
 
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:
         for config in configs:

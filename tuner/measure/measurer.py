@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 
 FINAL_ROUNDS = 20
@@ -78,10 +78,13 @@ class Environment:
     versions: Mapping[str, str]
     kind: OriginKind = OriginKind.MEASURED
 
-    def versions_for(self, backend: str, op: Op) -> dict[str, str]:
-        """Those that a row of this backend depends on."""
-        own = get_backend(backend).version_names(op) if backend in BACKEND_NAMES else ()
-        return {name: value for name, value in self.versions.items() if name in ("driver", "torch", *own)}
+    def versions_for(self, outcome: Outcome, kernel: Mapping[str, str]) -> dict[str, str]:
+        """Those that a row with this outcome depends on. Digests of its `kernel` replace those of the source."""
+        names = ["driver", "torch", *(outcome.rivals_us or ())]
+        if outcome.config.backend in BACKEND_NAMES:
+            backend = get_backend(outcome.config.backend)
+            names += backend.libraries if kernel else (*backend.libraries, *backend.sources)
+        return {name: value for name, value in self.versions.items() if name in names} | dict(kernel)
 
     @property
     def fingerprint(self) -> str:
@@ -108,6 +111,10 @@ class Measurer(ABC):
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
         """Whether the problem, and the config on it, can be raced. A recording holds only some."""
         return True
+
+    def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
+        """Digests of what `race` runs for the config, where they are known."""
+        return {}
 
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:  # noqa: B027
         """A hint that these will be raced later."""

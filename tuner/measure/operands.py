@@ -8,28 +8,29 @@ from dispatch import mx
 from dispatch.backends import Call
 from dispatch.ops.scaled_fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
-from tuning_tables.ops import FP8_OPS, SCALE_BLOCK
+from tuning_tables.ops import FP8_OPS, SCALE_BLOCK, DType, Scaling, scaled_op
 
 from .protocol import copies_walked
 
 _CHUNK_ELEMENTS = 1 << 25
+_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
 
 
-class Family(NamedTuple):
-    """Problems of one family share their operands and their unscaled product."""
+class OperandKey(NamedTuple):
+    """Problems with one key share their operands and their unscaled product."""
 
     op: Op
     n: int
     k: int
 
     @classmethod
-    def of(cls, problem: Problem) -> "Family":
+    def of(cls, problem: Problem) -> "OperandKey":
         return cls(Op.FP8_ROW if problem.op in FP8_OPS else problem.op, problem.n, problem.k)
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the activations."""
-        return torch.float8_e4m3fn if self.op.is_fp8 else torch.float16 if self.op is Op.FP16 else torch.bfloat16
+        return _DTYPES[self.op.numerics.input]
 
 
 class Case(NamedTuple):
@@ -55,13 +56,20 @@ class Case(NamedTuple):
         elements, scales = (part.view(n, -1) for part in weight.split(op.weight_bytes(n * k)))
         return elements.view(torch.float8_e4m3fn) if op is Op.MXFP8 else elements, scales
 
+    def with_one_scale(self) -> "Case":
+        """The same matrices, with a single scale on each side."""
+        assert self.scale_a is not None and self.scale_w is not None
+        problem = self.problem._replace(op=scaled_op(Scaling.TENSOR, self.problem.op.is_fast))
+        scale_a, scale_w = (each[(0,) * each.dim()] for each in (self.scale_a, self.scale_w))
+        return self._replace(problem=problem, scale_a=scale_a, scale_w=scale_w)
+
     def torch_call(self, weight: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         if self.problem.op.is_mx:
             return torch.mm(self.a, mx.dequantize(*self.mx_parts(weight)).t(), out=out)
         if self.scale_a is None or self.scale_w is None:
             return torch.mm(self.a, weight.t(), out=out)
         op, fast = self.problem.op, self.problem.op.is_fast
-        if op is Op.FP8_BLOCK:  # torch needs some sizes padded, as a miss would do
+        if op.is_blockwise:  # torch needs some sizes padded, as a miss would do
             operands = (self.a, weight.t(), self.scale_a, self.scale_w)
             return adapted_scaled_mm(op, operands, None, None, out.dtype, False, out)
         return torch._scaled_mm(
@@ -70,19 +78,19 @@ class Case(NamedTuple):
 
 
 class Operands:
-    def __init__(self, family: Family, l2_bytes: int, device: str = "cuda") -> None:
-        self._family, self._device = family, device
-        self._generator = torch.Generator(device).manual_seed(family.n + family.k)
-        self._plain = weight = self._normal(family.n)
-        if family.op.is_mx:
-            parts = mx.quantize(weight.mul_(self._scales(1, family.n, 1)), family.op)
+    def __init__(self, key: OperandKey, l2_bytes: int, device: str = "cuda") -> None:
+        self._key, self._device = key, device
+        self._generator = torch.Generator(device).manual_seed(key.n + key.k)
+        self._plain = weight = self._normal(key.n)
+        if key.op.is_mx:
+            parts = mx.quantize(weight.mul_(self._scales(1, key.n, 1)), key.op)
             self._plain = mx.dequantize_reference(*parts)
             weight = torch.cat([part.view(torch.uint8).flatten() for part in parts])
         self._l2_bytes, copies = l2_bytes, copies_walked(1, weight.nbytes, l2_bytes)
         self._weights = [weight, *(weight.clone() for _ in range(copies - 1))]
-        self._k_blocks = -(-family.k // SCALE_BLOCK)
-        blocks = (-(-family.n // SCALE_BLOCK), self._k_blocks)
-        self._scale_w = self._scales(1.7, *(blocks if family.op is Op.FP8_BLOCK else (family.n, 1)))
+        self._k_blocks = -(-key.k // SCALE_BLOCK)
+        blocks = (-(-key.n // SCALE_BLOCK), self._k_blocks)
+        self._scale_w = self._scales(1.7, *(blocks if key.op.is_blockwise else (key.n, 1)))
         self._grow(1)
 
     def case(self, problem: Problem) -> Case:
@@ -91,7 +99,7 @@ class Operands:
             self._grow(m)
         scale_a: torch.Tensor | None = None
         scale_w: torch.Tensor | None = None
-        if op is Op.FP8_BLOCK:
+        if op.is_blockwise:
             padded = Call.dense(problem).scale_a_k_step
             scale_a = torch.empty(self._k_blocks, padded, device=self._device).t()[:m].copy_(self._scale_a[:m])
             scale_w = self._scale_w.t()
@@ -103,8 +111,8 @@ class Operands:
         return Case(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
 
     def _grow(self, m: int) -> None:
-        op, n, k = self._family
-        dtype, block_scaled = self._family.dtype, op is Op.FP8_BLOCK
+        op, n, k = self._key
+        dtype, block_scaled = self._key.dtype, op.is_blockwise
         rows = m if m > 2048 else max(256, 1 << (m - 1).bit_length())
         self._sums = self._d = torch.empty(0)
         if self._device != "cpu":
@@ -126,9 +134,9 @@ class Operands:
                 self._sums[row : row + step, column : column + step] = a @ w.t()
 
     def _normal(self, rows: int) -> torch.Tensor:
-        shape = (rows, self._family.k)
+        shape = (rows, self._key.k)
         values = torch.randn(shape, generator=self._generator, device=self._device, dtype=torch.float16)
-        return values.to(self._family.dtype)
+        return values.to(self._key.dtype)
 
     def _scales(self, size: float, *shape: int) -> torch.Tensor:
         return size * (0.5 + torch.rand(shape, generator=self._generator, device=self._device))

@@ -19,7 +19,7 @@ from tuning_tables.devices import KNOWN_PEAKS
 
 from .measurer import FINAL_ROUNDS, MeasureError, Measurer, Outcome, Status
 from .protocol import L2_CLEARS, copies_walked
-from .trials import problem_of, read_trials, recorded_environment
+from .trials import by_problem, read_trials, recorded_environment
 
 RECORDINGS = Path(__file__).with_name("recordings")
 
@@ -37,14 +37,13 @@ class ReplayMeasurer(Measurer):
     """Gives each config the outcome of the longest race that it ran in, and knows no other config."""
 
     def __init__(self, trials: pd.DataFrame, pace: float = 0) -> None:
-        """With a `pace` of 1, a race takes as long as it did on the card, and one runs at a time."""
+        """With a `pace` of 1 it simulates a card: a race sleeps as long as it took there, and one runs at a time."""
         if trials.empty:
             raise InputError("the recording holds no trials")
         self.environment = replace(recorded_environment(trials), kind=OriginKind.REPLAYED)
         trials = trials.sort_values("rounds", kind="stable")
         self._columns = [trials[name].tolist() for name in Outcome._fields]
-        groups = trials.groupby(["op", "m", "n", "k"]).indices
-        self._places = {problem_of(key): places for key, places in groups.items()}
+        self._places = by_problem(trials)
         self._outcomes: dict[Problem, dict[Config, Outcome]] = {}
         self._pace, self._card = pace, threading.Lock()
 

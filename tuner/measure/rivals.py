@@ -1,45 +1,51 @@
-"""Other libraries' kernels, which join each final race where they are installed. Nothing depends on them."""
+"""Other libraries' kernels, which race beside torch. A row serves inside an engine only if it beat the engine's."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 
 from dispatch.logs import warn_once
-from tuning_tables import Op
+from tuning_tables.rivals import STAND_IN
 
+from .engines import installed_engines
 from .operands import Case
-from .stopwatch import Product
+from .timer import Product
 
 
 def rival_products(case: Case) -> dict[str, Product]:
     """Those that can run the case, each already run once."""
     op, found = case.problem.op, {}
-    makers: dict[str, Callable[[Case], Product]] = {}
-    if op.is_fast and _is_installed("vllm"):
-        makers["vllm"] = _vllm
-    if op is Op.FP8_BLOCK and _is_installed("deep_gemm"):
+    makers: dict[str, Callable[[Case], Product | None]] = {}
+    if op.is_fast or op.is_blockwise:  # the engines call no other FP8 op, and torch for 16 bits
+        makers = {engine: partial(_engine, engine) for engine in installed_engines()} or {STAND_IN: tensorwise}
+    if op.is_blockwise and _has_deep_gemm() and "sglang" not in makers:  # whose own kernel it is
         makers["deepgemm"] = _deep_gemm
     for name, make in makers.items():
         try:
-            product = make(case)
-            product(case.weights[0])
-            found[name] = product
+            if product := make(case):
+                product(case.weights[0])
+                found[name] = product
         except Exception as error:  # another project's kernel may fail in any way
-            warn_once(f"{name} is installed but does not race: {(str(error).splitlines() or [repr(error)])[0]}")
+            warn_once(f"{name} does not race: {(str(error).splitlines() or [repr(error)])[0]}")
     return found
 
 
+def tensorwise(case: Case) -> Product:
+    """Torch's call with a single scale on each side, which runs cuBLASLt."""
+    return partial(case.with_one_scale().torch_call, out=case.d)
+
+
+def _engine(engine: str, case: Case) -> Product | None:
+    kernels = import_module(f"dispatch.integrations.{engine}.kernels")
+    op, weight = case.problem.op, case.weights[0]
+    product: Product | None = kernels.product(op, case.a, weight, case.scale_a, case.scale_w, case.d.dtype)
+    return product
+
+
 @cache
-def _is_installed(module: str) -> bool:
-    return find_spec(module) is not None
-
-
-def _vllm(case: Case) -> Product:
-    from dispatch.vllm_plugin import engine_product
-
-    product = engine_product()
-    return lambda weight: product(case.a, weight.t(), case.scale_a, case.scale_w, case.d.dtype)
+def _has_deep_gemm() -> bool:
+    return find_spec("deep_gemm") is not None
 
 
 def _deep_gemm(case: Case) -> Product:

@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 
 from tuning_tables import DeviceLimits, InputError, Op, OriginKind, Problem
 from tuning_tables.files import data_dir, write_atomically
+from tuning_tables.keys import DIMENSIONS, dims_of
+from tuning_tables.ops import TUNABLE_OPS
 
 from .measurer import Environment, Outcome
 
@@ -28,6 +30,9 @@ SCHEMA = pa.schema(
         ),
     ]
 )
+"""Any other column is a dimension of the weight, be it one from a later release. It is null where it does not apply."""
+_PROBLEM = ["op", "m", "n", "k"]
+_REQUIRED = {*_PROBLEM, "config", "status"}
 
 
 class Trial(NamedTuple):
@@ -52,7 +57,7 @@ def write_trials(path: Path, trials: Iterable[Trial], environment: Environment) 
         "kind": environment.kind.value,
     }
     records = [
-        trial.problem._asdict()
+        trial.problem.to_json()
         | trial.outcome.to_json()
         | {"config": json.dumps(trial.outcome.config.to_json()), "op": trial.problem.op.value}
         | {"rivals_us": json.dumps(trial.outcome.rivals_us)}
@@ -61,26 +66,41 @@ def write_trials(path: Path, trials: Iterable[Trial], environment: Environment) 
         for trial in trials
     ]
     content = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(records, SCHEMA), content, compression="zstd")
+    dims = [pa.field(name, pa.int64() if kind is int else pa.string()) for name, kind in DIMENSIONS.items()]
+    pq.write_table(pa.Table.from_pylist(records, pa.schema([*SCHEMA, *dims])), content, compression="zstd")
     write_atomically(path, content.getvalue())
 
 
 def read_trials(paths: Sequence[Path]) -> pd.DataFrame:
-    """The trials in these files, and in the files under these folders."""
+    """The trials in these files, and in the files under these folders. A column that a file lacks is null there."""
     files = [file for path in paths for file in (sorted(path.rglob("*.parquet")) if path.is_dir() else [path])]
     tables = [SCHEMA.empty_table()]
-    for file in files:
-        try:
-            tables.append(pq.read_table(file).select(SCHEMA.names).cast(SCHEMA))
-        except (pa.ArrowException, KeyError, ValueError) as error:
-            raise InputError(f"{file}: not a file of trials: {error}") from None
-    return pa.concat_tables(tables).to_pandas()
+    try:
+        for file in files:
+            table = pq.read_table(file)
+            if missing := _REQUIRED - {*table.column_names}:
+                raise ValueError(f"it has no column {min(missing)}")
+            fields = (SCHEMA.field(each.name) if each.name in SCHEMA.names else each for each in table.schema)
+            tables.append(table.cast(pa.schema(fields)))
+        return pa.concat_tables(tables, promote_options="permissive").to_pandas(integer_object_nulls=True)
+    except (pa.ArrowException, ValueError) as error:
+        raise InputError(f"{file}: not a file of trials: {error}") from None
 
 
-def problem_of(key: Sequence[object]) -> Problem:
-    """For a group of trials by op, m, n and k."""
-    op, m, n, k = map(str, key)
-    return Problem(Op(op), int(m), int(n), int(k))
+def dimension_columns(trials: pd.DataFrame) -> list[str]:
+    return [name for name in trials.columns if name not in SCHEMA.names]
+
+
+def by_problem(trials: pd.DataFrame) -> dict[Problem, Sequence[int]]:
+    """The places of each problem's trials. Those of an op from a later release are left out."""
+    names, found = [*_PROBLEM, *dimension_columns(trials)], {}
+    for places in trials.groupby(names, dropna=False).indices.values():
+        first = {name: trials[name].iloc[places[:1]].tolist()[0] for name in names}
+        present = {name: value for name, value in first.items() if not pd.isna(value)}
+        if present["op"] in TUNABLE_OPS:
+            dims = dims_of(present, present.keys() - {*_PROBLEM})
+            found[Problem(Op(present["op"]), present["m"], present["n"], present["k"], dims)] = places
+    return found
 
 
 def recorded_environment(trials: pd.DataFrame) -> Environment:

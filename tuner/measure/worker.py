@@ -8,28 +8,28 @@ from typing import Any, Protocol
 from dispatch.backends import get_backend
 from tuning_tables import Config, DeviceLimits, GemmDispatchError, Problem
 
-from .lifeline import follow_parent
 from .measurer import MeasureError, Outcome
+from .processes import follow_parent
 
 NOBODY = -1
 
 
-class Bench(Protocol):
+class AnyRacer(Protocol):
     def race(
         self, problem: Problem, configs: Sequence[Config], rounds: int, announce: Callable[[int | None], None]
     ) -> list[Outcome]: ...
 
 
-BenchFactory = Callable[[int, DeviceLimits], Bench]
+RacerFactory = Callable[[int, DeviceLimits], AnyRacer]
 
 
-def open_workbench(index: int, limits: DeviceLimits) -> Bench:
-    from .workbench import Workbench
+def open_racer(index: int, limits: DeviceLimits) -> AnyRacer:
+    from .racer import Racer
 
-    return Workbench(index, limits)
+    return Racer(index, limits)
 
 
-def serve(pipe: Connection, running: Any, factory: BenchFactory, index: int, limits: DeviceLimits) -> None:
+def serve(pipe: Connection, running: Any, factory: RacerFactory, index: int, limits: DeviceLimits) -> None:
     """Each answer is ("ok", value), ("error", message), or ("fatal", message) just before the process ends.
 
     `running` is shared memory that names the config now on its first run, so a crash can be blamed on it.
@@ -40,13 +40,13 @@ def serve(pipe: Connection, running: Any, factory: BenchFactory, index: int, lim
         running.value = NOBODY if at is None else at
 
     try:
-        bench = factory(index, limits)
+        racer = factory(index, limits)
         pipe.send(("ok", None))
         while True:
             verb, problem, *rest = pipe.recv()
             try:
                 if verb == "race":
-                    pipe.send(("ok", bench.race(problem, rest[0], rest[1], announce)))
+                    pipe.send(("ok", racer.race(problem, rest[0], rest[1], announce)))
                 else:
                     pipe.send(("ok", get_backend(rest[0]).space(problem, limits, rest[1])))
             except MeasureError as error:

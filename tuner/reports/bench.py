@@ -12,13 +12,14 @@ from torch.nn import functional
 import dispatch
 from tuning_tables import GemmDispatchError, Op, Problem
 from tuning_tables.ops import HALF_OPS
+from tuning_tables.rivals import STAND_IN
 
 from ..measure import FINAL_ROUNDS
 from ..measure.operands import Case
 from ..measure.pairing import paired
-from ..measure.rivals import rival_products
-from ..measure.stopwatch import Product
-from ..measure.workbench import Workbench
+from ..measure.racer import Racer
+from ..measure.rivals import rival_products, tensorwise
+from ..measure.timer import Product
 from ..search.published import published_configs
 from .bench_cases import LOSS, Result
 
@@ -26,7 +27,7 @@ _ROUNDS = FINAL_ROUNDS + 4
 _REPEATS = 3
 
 
-def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Result:
+def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> Result:
     case = bench.case(problem)
     ours = partial(_dispatch_call, case)
     theirs: Product = partial(case.torch_call, out=case.d)
@@ -35,12 +36,11 @@ def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Re
     torch_error = bench.checker.compare(case, partial(case.torch_call, case.weights[0], case.d)).error
     hits = dispatch.stats().hits
     comparison = bench.checker.compare(case, lambda: case.d.copy_(ours(case.weights[0])), torch_error)
-    row = dispatch.lookup(*problem[1:], problem.op).row if dispatch.stats().hits > hits else None
+    row = dispatch.lookup(problem.m, problem.n, problem.k, problem.op).row if dispatch.stats().hits > hits else None
 
     contenders: dict[str, Product] = {"ours": ours, "torch": theirs, "control": theirs, **rival_products(case)}
-    if problem.op.is_rowwise and case.scale_a is not None and case.scale_w is not None:
-        single = case._replace(scale_a=case.scale_a[0, 0], scale_w=case.scale_w[0, 0])
-        contenders["tensorwise"] = partial(single.torch_call, out=case.d)
+    if problem.op.is_rowwise or problem.op.is_blockwise:
+        contenders[STAND_IN] = tensorwise(case)
     if problem.op.is_mx:
         wide = itertools.cycle(bench.case(problem._replace(op=Op.BF16)).weights)
         contenders["bf16"] = lambda _: functional.linear(case.a, next(wide))
@@ -51,8 +51,8 @@ def bench_case(bench: Workbench, problem: Problem, off_edge: bool = False) -> Re
         product(case.weights[0])
 
     def race(*names: str) -> dict[str, list[float]]:
-        graphs = [bench.stopwatch.capture(contenders[name], case.weights) for name in names]
-        return dict(zip(names, bench.stopwatch.race(graphs, len(case.weights), _ROUNDS), strict=True))
+        graphs = [bench.timer.capture(contenders[name], case.weights) for name in names]
+        return dict(zip(names, bench.timer.race(graphs, len(case.weights), _ROUNDS), strict=True))
 
     times = race(*contenders)
     ratios = {name: paired(times["ours"], times[name]).speedup for name in contenders if name != "ours"}

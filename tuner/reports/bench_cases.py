@@ -49,7 +49,7 @@ class Result:
         return bool(self.repeats) and max(self.repeats) < LOSS
 
     def to_json(self, peaks: Peaks | None) -> dict[str, Any]:
-        return self.problem._asdict() | {
+        return self.problem.to_json() | {
             "phase": self.phase,
             "choice": self.choice,
             "time_us": self.time_us,

@@ -11,8 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import ScalarFormatter
 
-from tuning_tables import InputError, Problem, Row, Table
+from tuning_tables import InputError, Problem, Row, Table, WeightKey
 from tuning_tables.devices import KNOWN_PEAKS
+from tuning_tables.keys import dims_text
+
+from ..measure.trials import dimension_columns
 
 KINDS = ("speedup", "roofline", "search")
 _MOST_LABELS = 10
@@ -57,11 +60,13 @@ def _measured_m(row: Row) -> int:
 
 
 def _speedups(panel: Axes, rows: Sequence[Row]) -> None:
-    lines: dict[tuple[int, int], list[tuple[int, float | None]]] = defaultdict(list)
+    lines: dict[WeightKey, list[tuple[int, float | None]]] = defaultdict(list)
     for row in sorted(rows, key=_measured_m):
-        lines[row.n, row.k].append((_measured_m(row), row.speedup))
-    for (n, k), points in sorted(lines.items()):
-        panel.plot(*zip(*points, strict=True), marker=".", linewidth=1, label=f"N={n} K={k}")
+        lines[row.key].append((_measured_m(row), row.speedup))
+    for key, points in sorted(lines.items()):
+        panel.plot(
+            *zip(*points, strict=True), marker=".", linewidth=1, label=f"N={key.n} K={key.k}{dims_text(key.dims)}"
+        )
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set_xscale("log", base=2)
     panel.xaxis.set_major_formatter(ScalarFormatter())
@@ -72,7 +77,7 @@ def _speedups(panel: Axes, rows: Sequence[Row]) -> None:
 
 def _roofline(panel: Axes, rows: Sequence[Row], device: str) -> None:
     for op in sorted({row.op for row in rows}):
-        cases = [(Problem(op, _measured_m(row), row.n, row.k), row.time_us or 1) for row in rows if row.op is op]
+        cases = [(Problem.of(row.key, _measured_m(row)), row.time_us or 1) for row in rows if row.op is op]
         points = [(problem.flops / problem.traffic_bytes, problem.flops / time / 1e6) for problem, time in cases]
         panel.scatter([x for x, _ in points], [y for _, y in points], s=6, label=op)
     if peaks := KNOWN_PEAKS.get(device):
@@ -86,7 +91,7 @@ def _roofline(panel: Axes, rows: Sequence[Row], device: str) -> None:
 
 def _progress(panel: Axes, trials: pd.DataFrame) -> None:
     trials = trials.assign(ratio=trials["time_us"] / trials["baseline_us"]).sort_values("number")
-    problems = trials.groupby(["op", "m", "n", "k"])["ratio"]
+    problems = trials.groupby(["op", "m", "n", "k", *dimension_columns(trials)], dropna=False)["ratio"]
     behind = 100 * (problems.cummin() / problems.transform("min") - 1)
     by_trial = behind.groupby(trials["number"] + 1)
     panel.plot(by_trial.mean(), label="mean")

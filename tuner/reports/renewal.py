@@ -9,23 +9,22 @@ from tuning_tables.catalog import Tier
 from tuning_tables.files import user_tables_dir
 from tuning_tables.store import merge_into, table_path
 
-from ..measure import Environment
+from ..measure import Measurer
 from ..sweep.job_runner import row_of
 from .repair import is_own_file
 from .verify import Finding
 
 
-def renew_rows(findings: Sequence[Finding], environment: Environment) -> dict[Path, int]:
+def renew_rows(findings: Sequence[Finding], measurer: Measurer) -> dict[Path, int]:
     """How many rows were renewed in each file: their own, or for shipped rows the user's table of that name."""
+    environment = measurer.environment
     index = Index(load_catalog().entries, environment.device, environment.limits, allow_replayed=True)
     renewed: dict[tuple[Path, str], list[Finding]] = defaultdict(list)
     for finding in findings:
         if finding.spans and (path := _destination(finding, index)):
             renewed[path, finding.entry.table.name].append(finding)
     for (path, name), group in renewed.items():
-        rows = [
-            row_of(each.problem, span, environment, each.row.batch_invariant) for each in group for span in each.spans
-        ]
+        rows = [row_of(each.row.key, span, measurer) for each in group for span in each.spans]
         merge_into(path, Table(name, environment.device, environment.limits).with_rows(rows))
     return {path: len(group) for (path, _), group in renewed.items()}
 

@@ -4,50 +4,49 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuning_tables import Entry
+from tuning_tables import Entry, WeightKey
 from tuning_tables.catalog import Tier, is_url
 from tuning_tables.files import user_tables_dir
 
 from ..search.scope import Scope
-from ..sweep.campaign import Campaign
+from ..sweep.hardware import Hardware, choose_backends
 from ..sweep.job_runner import Settings
 from ..sweep.jobs import Task
-from ..sweep.venue import Venue, choose_backends
+from ..sweep.sweep import Sweep
 from .verify import Finding
 
 
 def repair_groups(failed: Sequence[Finding]) -> list[list[Finding]]:
-    """Each needs a campaign of its own."""
+    """Each needs a sweep of its own."""
     groups: dict[tuple[str, bool], list[Finding]] = defaultdict(list)
     for finding in failed:
         groups[finding.entry.location, finding.row.batch_invariant].append(finding)
     return list(groups.values())
 
 
-def plan_repair(group: Sequence[Finding], venue: Venue) -> Campaign:
+def plan_repair(group: Sequence[Finding], hardware: Hardware) -> Sweep:
     """Into the table's own file where that is the user's and for this card, and otherwise into the user's folder."""
-    entry, environment = group[0].entry, venue.environment
-    jobs: dict[tuple[object, ...], list[Task]] = defaultdict(list)
+    entry, environment = group[0].entry, hardware.environment
+    jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for finding in group:
-        op, _, n, k = finding.problem
-        jobs[op, n, k].append(Task(op, n, k, finding.row.bucket))
+        jobs[finding.problem.weight].append(Task(finding.problem.weight, finding.row.bucket))
     scope = Scope(choose_backends((), environment.limits), group[0].row.batch_invariant)
     file = Path(entry.location) if is_own_file(entry, environment.device) else None
     settings = Settings(entry.table.name, scope, fresh=True)
-    return Campaign([tuple(job) for job in jobs.values()], venue, settings, user_tables_dir(), file)
+    return Sweep([tuple(job) for job in jobs.values()], hardware, settings, user_tables_dir(), file)
 
 
-def why_unmended(finding: Finding, campaign: Campaign) -> str | None:
-    """Why the row may still serve after its campaign, or None."""
-    row, entry, problem = finding[:3]
-    task = Task(problem.op, problem.n, problem.k, row.bucket)
-    done = next((each for each in campaign.finished if each.task == task), None)
+def why_unmended(finding: Finding, sweep: Sweep) -> str | None:
+    """Why the row may still serve after its sweep, or None."""
+    row, entry = finding.row, finding.entry
+    task = Task(finding.problem.weight, row.bucket)
+    done = next((each for each in sweep.finished if each.task == task), None)
     if done is None or not done.rows:
         return (done and done.fault) or "it was not tuned"
     if row.is_wildcard and not entry.table.shapes:
         return f"it still serves every other N and K; remove it from {entry.location}"
-    if is_url(entry.location) and entry.table.device == campaign.venue.environment.device:
-        return f"the server's row comes first until you run `tuner push {campaign.path}`"
+    if is_url(entry.location) and entry.table.device == sweep.hardware.environment.device:
+        return f"the server's row comes first until you run `tuner push {sweep.path}`"
     return None
 
 

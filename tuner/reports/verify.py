@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         facts = {"verdict": self.verdict, "speedup": self.speedup, "message": self.message}
-        return self.problem._asdict() | facts | {"location": self.entry.location, "row": self.row.to_json()}
+        return self.problem.to_json() | facts | {"location": self.entry.location, "row": self.row.to_json()}
 
 
 def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
@@ -44,9 +44,10 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
         row = match.row
         for n, k in match.entry.table.weights_of(row) or [untaken]:
             ms = (row.origin.m or 0, top_m(row.bucket, n), row.m_min)
-            m = next((m for m in ms if index.lookup(m, n, k, row.op, row.batch_invariant).row is row), None)
+            weight = row.key._replace(n=n, k=k)
+            m = next((m for m in ms if index.decide(weight, m).row is row), None)
             if m or not row.is_wildcard:  # other rows may have taken a shape over, or both ends of a range
-                cases.append((match, Problem(row.op, m or ms[1], n, k)))
+                cases.append((match, Problem.of(weight, m or ms[1])))
     return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].m))
 
 
@@ -55,7 +56,7 @@ def verify_rows(
 ) -> Iterator[Finding]:
     """`torch` rows pass as they are, unless their times are wanted."""
     limits = measurer.environment.limits
-    reasons = [illegal_reason(match.row.config, problem.op, limits, *problem[2:]) for match, problem in cases]
+    reasons = [illegal_reason(match.row.config, problem.op, limits, *problem.weight.shape) for match, problem in cases]
     for (match, problem), reason in zip(cases, reasons, strict=True):
         measurer.expect(problem, [] if reason else [match.row.config])
     for (match, problem), reason in zip(cases, reasons, strict=True):
@@ -73,8 +74,8 @@ def verify_rows(
 
 def _check(passed: Finding, measurer: Measurer) -> Finding:
     """A batch-invariant row may lose, since torch is no choice there."""
-    row, _, problem = passed[:3]
-    raced = not (row.batch_invariant or isinstance(row.config, TorchConfig))
+    row, problem = passed.row, passed.problem
+    raced = not row.batch_invariant
     race = partial(_race_again_if_lost, measurer) if raced else measurer.race
     (top,) = race(problem, [row.config], FINAL_ROUNDS)
     if top.status is not Status.OK:

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 
 from dispatch.backends import get_backend
-from tuning_tables import Bucket, Config, Op, Problem, TorchConfig
+from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey
 
-from .contest import Referee, Verdict
 from .guard import Span, guarded_spans, probe_down, spaced
+from .weight_search import Choice, WeightSearch
 
 _LIKELY_GAIN = 1.03
 """An inner edge is measured if the estimate says that another config may gain this much there."""
@@ -27,52 +27,49 @@ def inner_edges(bucket: Bucket, top: int) -> list[int]:
 
 
 def tune_bucket(
-    referee: Referee,
-    weight: tuple[Op, int, int],
+    search: WeightSearch,
+    weight: WeightKey,
     bucket: Bucket,
     trials: int,
     seeds: Sequence[Config] = (),
     wanted: Collection[int] = (),
 ) -> list[Span]:
     """Each of the `wanted` values of M is measured."""
-    op, n, k = weight
-    top = Problem(op, top_m(bucket, n, wanted), n, k)
-    verdict = referee.contest(top, trials // 2 + 1 if referee.experience.has_sibling(top) else trials, seeds)
-    referee.adopt(verdict)
+    top = Problem.of(weight, top_m(bucket, weight.n, wanted))
+    choice = search.tune(top, trials // 2 + 1 if search.history.has_sibling(top) else trials, seeds)
+    search.adopt(choice)
     spans: list[Span] = []
     upper, latest = bucket.m, top
     for edge in sorted({*inner_edges(bucket, top.m), *wanted} - {top.m}, reverse=True):
-        problem, incumbent = top._replace(m=edge), verdict.winner.config
-        if referee.measurer.knows(problem) and (edge in wanted or _is_due(referee, incumbent, latest, problem)):
+        problem, incumbent = top._replace(m=edge), choice.winner.config
+        if search.measurer.knows(problem) and (edge in wanted or _is_due(search, incumbent, latest, problem)):
             latest = problem
-            if better := referee.challenge(problem, max(3, trials // 3), incumbent):
-                spans += _guarded(referee, Bucket(edge + 1, upper), verdict)
-                upper, verdict = edge, better
-                referee.adopt(verdict)
-    return sorted(
-        [*spans, *_guarded(referee, Bucket(bucket.m_min, upper), verdict)], key=lambda span: span.bucket.m_min
-    )
+            if better := search.improve_on(problem, max(3, trials // 3), incumbent):
+                spans += _guarded(search, Bucket(edge + 1, upper), choice)
+                upper, choice = edge, better
+                search.adopt(choice)
+    return sorted([*spans, *_guarded(search, Bucket(bucket.m_min, upper), choice)], key=lambda span: span.bucket.m_min)
 
 
-def _is_due(referee: Referee, config: Config, latest: Problem, problem: Problem) -> bool:
+def _is_due(search: WeightSearch, config: Config, latest: Problem, problem: Problem) -> bool:
     """Whether much may have changed for the config since the last M that was measured."""
-    if not referee.may_go_on():
+    if not search.may_go_on():
         return False
     if isinstance(config, TorchConfig) or get_backend(config.backend).space_needs_card():
         return problem.m <= _UNMODELLED_STEP * latest.m
     gain = _LIKELY_GAIN if problem.m <= 4096 else _LIKELY_GAIN**1.5  # power caps such products, which softens waves
-    return _regret(referee, config, problem) > gain * _regret(referee, config, latest)
+    return _regret(search, config, problem) > gain * _regret(search, config, latest)
 
 
-def _regret(referee: Referee, config: Config, problem: Problem) -> float:
+def _regret(search: WeightSearch, config: Config, problem: Problem) -> float:
     """The config's estimate over the best estimate."""
-    backend, limits = get_backend(config.backend), referee.measurer.environment.limits
+    backend, limits = get_backend(config.backend), search.measurer.environment.limits
     own = backend.assess([config], problem, limits)[0].estimate_us
     return own / min([own, *(each.estimate_us for each in backend.space(problem, limits, 1))])
 
 
-def _guarded(referee: Referee, bucket: Bucket, verdict: Verdict) -> list[Span]:
-    winner, top = verdict.winner, verdict.problem
-    if not referee.scope.allows_torch or isinstance(winner.config, TorchConfig):
+def _guarded(search: WeightSearch, bucket: Bucket, choice: Choice) -> list[Span]:
+    winner, top = choice.winner, choice.problem
+    if not search.scope.allows_torch:
         return [Span(bucket, winner, top.m)]
-    return guarded_spans(bucket, probe_down(referee.measurer, referee.race, bucket, top, winner))
+    return guarded_spans(bucket, probe_down(search.measurer, search.race, bucket, top, winner))

@@ -1,19 +1,22 @@
 """Racing a row's config against torch down its whole range of M, and giving torch the parts where it loses.
 
 Torch's time does not fall smoothly with M. Some M suit one of its tiles exactly, and its library often gives a
-round M another kernel than the M just below, which may be much faster or much slower.
+round M another kernel than the M just below, which may be much faster or much slower. An engine's kernel is no
+smoother, so a range is also split wherever the row goes from beating that kernel to losing to it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
+from tuning_tables.rivals import ENGINES, STAND_IN
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 
 Race = Callable[[Problem, Sequence[Config], int], list[Outcome]]
 
+_TORCH = TorchConfig.backend
 _ROUNDS = 6
 _STEPS = ((8, 1), (1024, 16), (2048, 32), (4096, 64), (8192, 128), (16384, 256))
 """Up to each M, the spacing of the round values that may be probed, each with the M just below it."""
@@ -33,7 +36,12 @@ class Probe(NamedTuple):
     m: int
     outcome: Outcome
     torch: Outcome
-    wins: bool
+    beaten: frozenset[str]
+    """Torch, if the config keeps this M; and the engines that whichever keeps it beats."""
+
+    @property
+    def serving(self) -> Outcome:
+        return self.outcome if _TORCH in self.beaten else self.torch
 
 
 def spaced(steps: Sequence[tuple[int, int]], bucket: Bucket, top: int) -> set[int]:
@@ -46,40 +54,66 @@ def spaced(steps: Sequence[tuple[int, int]], bucket: Bucket, top: int) -> set[in
 def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> Iterator[Probe]:
     """From `top`, where the config had this outcome, to the bucket's low end.
 
-    An M is passed over if torch would be slower there, even at its best rate so far, than the config was above it.
+    An M is passed over if each rival would be slower there, even at its best rate so far, than the config was above.
     """
-    config, above = outcome.config, Probe(top.m, outcome, outcome.for_torch(), outcome.speedup >= 1)
+    config, above = outcome.config, _judged(top.m, outcome, outcome.for_torch())
     yield above
-    us_per_token = (outcome.baseline_us or 0) / top.m
+    if not (rival_times := _rivals_us(outcome)):
+        return
+    us_per_token = min(rival_times.values()) / top.m
     rounded, required = spaced(_STEPS, bucket, top.m), {top.m - 1, bucket.m_min}
     for m in sorted({*rounded, *(each - 1 for each in rounded), *required}, reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
         safe = m not in required and above_us is not None and above_us < m * us_per_token
         if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
-            probe = _probe(race, problem, config, above.wins)
-            if probe.torch.status is Status.OK and probe.torch.time_us:
-                above, us_per_token = probe, min(us_per_token, probe.torch.time_us / m)
+            probe = _probe(race, problem, config, above.beaten)
+            if probe.torch.status is Status.OK:
+                rates = (time / m for time in _rivals_us(probe.torch._replace(config=config)).values())
+                above, us_per_token = probe, min([us_per_token, *rates])
                 yield probe
 
 
-def _probe(race: Race, problem: Problem, config: Config, wins_above: bool) -> Probe:
+def _rivals_us(outcome: Outcome) -> dict[str, float]:
+    """The times of those that the outcome's config must beat."""
+    engines = {name: time for name, time in (outcome.rivals_us or {}).items() if name in (*ENGINES, STAND_IN)}
+    is_ours = outcome.baseline_us and not isinstance(outcome.config, TorchConfig)
+    return engines | {_TORCH: outcome.baseline_us or 0} if is_ours else engines
+
+
+def _judged(m: int, ours: Outcome, torch: Outcome, beaten_above: frozenset[str] | None = None) -> Probe:
+    """A rival that won just above must be beaten clearly."""
+
+    def beaten_by(outcome: Outcome) -> set[str]:
+        margins = {name: time / outcome.time_us for name, time in _rivals_us(outcome).items() if outcome.time_us}
+        lenient = margins if beaten_above is None else beaten_above
+        return {name for name, margin in margins.items() if margin >= (1 if name in lenient else _CLEAR_WIN)}
+
+    own = beaten_by(ours)
+    return Probe(m, ours, torch, frozenset(own if _TORCH in own else beaten_by(torch)))
+
+
+def _probe(race: Race, problem: Problem, config: Config, beaten_above: frozenset[str]) -> Probe:
     """One that would start a span is raced again by the whole protocol, since a row will keep its times."""
-    needed = 1 if wins_above else _CLEAR_WIN
     ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
-    if (ours.speedup >= needed) != wins_above and torch.rounds < FINAL_ROUNDS:
+    if _judged(problem.m, ours, torch, beaten_above).beaten != beaten_above and torch.rounds < FINAL_ROUNDS:
         if ours.status is Status.OK:
             ours, torch = race(problem, [config, TorchConfig()], FINAL_ROUNDS)
         else:  # a second try could hide a fault that comes and goes
             (torch,) = race(problem, [TorchConfig()], FINAL_ROUNDS)
-    return Probe(problem.m, ours, torch, ours.speedup >= needed)
+    probe = _judged(problem.m, ours, torch, beaten_above)
+    if probe.beaten == beaten_above:
+        return probe
+    # An engine will go by the row's times alone, with no margin.
+    return _judged(problem.m, ours, torch, probe.beaten | {*ENGINES, STAND_IN})
 
 
 def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:
-    """They cover the bucket, from the top down. The M between a win and a loss go to torch."""
-    runs = [(won, list(run)) for won, run in groupby(probes, lambda probe: probe.wins)]
-    spans, upper = [], bucket.m
-    for at, (won, run) in enumerate(runs):
-        lower = bucket.m_min if at == len(runs) - 1 else run[-1].m if won else runs[at + 1][1][0].m + 1
-        spans.append(Span(Bucket(lower, upper), run[0].outcome if won else run[0].torch, run[0].m))
-        upper = lower - 1
-    return spans
+    """They cover the bucket, from the top down. The M between two unlike probes go with the one that beat fewer."""
+    runs = [list(run) for _, run in groupby(probes, lambda probe: probe.beaten)]
+    gaps = ((above[-1], below[0]) for above, below in pairwise(runs))
+    lows = [above.m if len(above.beaten) > len(below.beaten) else below.m + 1 for above, below in gaps]
+    highs = [bucket.m, *(low - 1 for low in lows)]
+    return [
+        Span(Bucket(low, high), run[0].serving, run[0].m)
+        for run, low, high in zip(runs, [*lows, bucket.m_min], highs, strict=True)
+    ]

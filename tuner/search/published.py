@@ -4,13 +4,15 @@ from functools import cache
 
 from tuning_tables import Config, Entry, Index, Problem, read_table
 from tuning_tables.files import SHIPPED_TABLES
+from tuning_tables.ops import scaled_op
 
 _DEVICE = "h100-sxm"
 
 
 def published_configs(problem: Problem) -> list[Config]:
     """The config that MAX publishes for the problem, if there is one."""
-    row = _index().lookup(problem.m, problem.n, problem.k, problem.op.removesuffix("_fast")).row
+    precise = scaled_op(problem.op.numerics.scaling, fast=False) if problem.op.is_fast else problem.op
+    row = _index().decide(problem.weight._replace(op=precise), problem.m).row
     return [row.config] if row else []
 
 

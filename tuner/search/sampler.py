@@ -19,10 +19,10 @@ from optuna.trial import FrozenTrial
 from dispatch.backends import Candidate
 from tuning_tables import Config
 
-from .surrogate import Belief, Observation, features_of
+from .surrogate import Observation, Posterior, features_of
 
 _AXIS = IntDistribution(0, 1 << 31)
-_OPTIMISM = 1.5
+_EXPLORATION = 1.5
 _FIRST_OF_EACH_BACKEND = 2
 
 
@@ -112,27 +112,27 @@ class ModelSampler(PoolSampler):
     def _hopeful(self, backends: Iterable[str], count: int, taken: Mapping[Config, Candidate]) -> list[Candidate]:
         if count <= 0:
             return []
-        beliefs, open_places = {}, {}
+        posteriors, open_places = {}, {}
         for backend in backends:
             pool = self._pools[backend]
             seen = self._seen[backend] or [Observation(pool[0], pool[0].estimate_us, source=-1)]
-            belief = beliefs[backend] = Belief(pool, self._features[backend], seen)
+            posterior = posteriors[backend] = Posterior(pool, self._features[backend], seen)
             open_places[backend] = np.array([each.config in self.untried for each in pool])
             for at, each in enumerate(pool):
                 if each.config in taken:
-                    belief.assume_measured(at)
+                    posterior.assume_measured(at)
                     open_places[backend][at] = False
             if backend not in self._measured:  # or the unknown offset would drown the differences
-                belief.assume_measured(int(np.argmin(belief.mean)))
+                posterior.assume_measured(int(np.argmin(posterior.mean)))
         chosen = []
         for _ in range(min(count, sum(int(places.sum()) for places in open_places.values()))):
             bounds = {
-                backend: np.where(open_places[backend], belief.mean - _OPTIMISM * belief.deviation, np.inf)
-                for backend, belief in beliefs.items()
+                backend: np.where(open_places[backend], posterior.mean - _EXPLORATION * posterior.deviation, np.inf)
+                for backend, posterior in posteriors.items()
             }
             backend = min(bounds, key=lambda name: bounds[name].min())
             at = int(np.argmin(bounds[backend]))
-            beliefs[backend].assume_measured(at)
+            posteriors[backend].assume_measured(at)
             open_places[backend][at] = False
             chosen.append(self._pools[backend][at])
         return chosen

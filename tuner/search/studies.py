@@ -12,7 +12,7 @@ from optuna.samplers import BaseSampler
 from optuna.storages import BaseStorage, JournalStorage
 from optuna.storages.journal import BaseJournalBackend
 
-from tuning_tables import InputError, Op, Problem
+from tuning_tables import InputError, Problem, WeightKey
 from tuning_tables.files import data_dir
 
 from ..measure import Environment, Outcome
@@ -74,10 +74,10 @@ class Studies:
         study.set_user_attr(f"race {len(study.user_attrs)}", race)
         self.save()
 
-    def trials(self, op: Op, n: int, k: int) -> Iterator[Trial]:
+    def trials(self, weight: WeightKey) -> Iterator[Trial]:
         for study in self._storage.get_all_studies():
             if study.study_name.startswith(start := f"{self._prefix}M="):
-                problem = Problem(op, int(study.study_name.removeprefix(start)), n, k)
+                problem = Problem.of(weight, int(study.study_name.removeprefix(start)))
                 for trial in self.of(problem.m).get_trials(deepcopy=False):
                     if stored := trial.user_attrs.get("outcome"):
                         yield Trial(problem, trial.number, "search", Outcome.from_json(stored), stored["date"])
@@ -111,29 +111,29 @@ def open_database(url: str) -> BaseStorage:
         raise InputError(f"--storage cannot be opened: {str(error).splitlines()[0]}") from None
 
 
-def studies_lock(environment: Environment, subject: str) -> BaseFileLock:
-    """Whoever opens these studies must hold it. `subject` names the op, the weight and any restriction."""
-    path = _journal_path(environment, subject)
+def studies_lock(environment: Environment, study_key: str) -> BaseFileLock:
+    """Whoever opens these studies must hold it. `study_key` names the op, the weight and any restriction."""
+    path = _journal_path(environment, study_key)
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def open_studies(
-    environment: Environment, subject: str, database: BaseStorage | None = None, *, fresh: bool = False
+    environment: Environment, study_key: str, database: BaseStorage | None = None, *, fresh: bool = False
 ) -> Studies:
-    prefix = f"{environment.device} {environment.fingerprint} {subject} "
+    prefix = f"{environment.device} {environment.fingerprint} {study_key} "
     if database:
         for name in optuna.get_all_study_names(database) if fresh else ():
             if name.startswith(prefix):
                 optuna.delete_study(study_name=name, storage=database)
         return Studies(database, prefix)
-    path = _journal_path(environment, subject)
+    path = _journal_path(environment, study_key)
     if fresh:
         path.unlink(missing_ok=True)
     journal = _Journal(path)
     return Studies(JournalStorage(journal), prefix, journal)
 
 
-def _journal_path(environment: Environment, subject: str) -> Path:
+def _journal_path(environment: Environment, study_key: str) -> Path:
     folder = data_dir() / "studies" / environment.device / environment.fingerprint
     folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{subject}.log"
+    return folder / f"{study_key}.log"

@@ -11,9 +11,9 @@ from dispatch.backends import Candidate
 Numbers = NDArray[np.float64]
 
 # Standard deviations of log(time): what one axis explains alone, what axes explain together, a single config's
-# own luck, and the offset between one problem and another.
-_ALONE, _TOGETHER, _LUCK, _OFFSET = 0.008, 0.03, 0.008, 0.3
-_REACH = 1.6
+# own noise, and the offset between one problem and another.
+_ALONE, _TOGETHER, _NOISE, _OFFSET = 0.008, 0.03, 0.008, 0.3
+_LENGTH_SCALE = 1.6
 _TRANSFER = 0.7
 """How alike the errors on a related problem are."""
 _WORST = 0.15
@@ -27,7 +27,7 @@ class Observation(NamedTuple):
     """0 for the problem at hand. Each related problem has a number of its own."""
 
 
-class Belief:
+class Posterior:
     """The log time of each candidate in a pool from one backend: a mean, and how unsure that is."""
 
     def __init__(self, pool: Sequence[Candidate], features: Numbers, seen: Sequence[Observation]) -> None:
@@ -38,10 +38,10 @@ class Belief:
         errors = np.minimum(errors - [typical[source] for source in sources], _WORST)
         places = features_of([each.candidate for each in seen])
         same = sources[:, None] == sources[None, :]
-        among = _likeness(places, places) * np.where(same, 1, _TRANSFER) + same * _OFFSET**2
+        among = _covariance(places, places) * np.where(same, 1, _TRANSFER) + same * _OFFSET**2
         own = sources == 0
-        across = _likeness(places, features) * np.where(own, 1, _TRANSFER)[:, None] + own[:, None] * _OFFSET**2
-        root = np.linalg.cholesky(among + _LUCK**2 * np.eye(len(seen)))
+        across = _covariance(places, features) * np.where(own, 1, _TRANSFER)[:, None] + own[:, None] * _OFFSET**2
+        root = np.linalg.cholesky(among + _NOISE**2 * np.eye(len(seen)))
         self._explained = np.linalg.solve(root, across)
         estimates = np.log([candidate.estimate_us for candidate in pool])
         self.mean: Numbers = estimates + typical.get(0, 0.0) + self._explained.T @ np.linalg.solve(root, errors)
@@ -53,19 +53,19 @@ class Belief:
 
     def assume_measured(self, at: int) -> None:
         """Make candidates like this one less unsure, so that a batch spreads out before any result is in."""
-        shared = _likeness(self._features[at : at + 1], self._features)[0] + _OFFSET**2
+        shared = _covariance(self._features[at : at + 1], self._features)[0] + _OFFSET**2
         shared -= self._explained[:, at] @ self._explained
-        self._explained = np.vstack([self._explained, shared / np.sqrt(max(shared[at], 0) + _LUCK**2)])
+        self._explained = np.vstack([self._explained, shared / np.sqrt(max(shared[at], 0) + _NOISE**2)])
 
 
 def features_of(candidates: Sequence[Candidate]) -> Numbers:
     return np.log2(1 + np.array([list(candidate.axes.values()) for candidate in candidates], dtype=np.float64))
 
 
-def _likeness(left: Numbers, right: Numbers) -> Numbers:
+def _covariance(left: Numbers, right: Numbers) -> Numbers:
     alone, distance = np.zeros((2, len(left), len(right)))
     for ours, theirs in zip(left.T, right.T, strict=True):
         apart = np.abs(ours[:, None] - theirs[None, :])
         alone += np.exp(-2 * apart)
         distance += apart
-    return np.asarray(_ALONE**2 * alone + _TOGETHER**2 * np.exp(-distance / _REACH))
+    return np.asarray(_ALONE**2 * alone + _TOGETHER**2 * np.exp(-distance / _LENGTH_SCALE))

@@ -22,10 +22,10 @@ def parse_duration(text: str) -> float:
 
 
 class Budget:
-    def __init__(self, seconds: float | None, tasks: int, lanes: int) -> None:
-        """`lanes` tasks run at once."""
+    def __init__(self, seconds: float | None, tasks: int, at_once: int) -> None:
+        """`at_once` tasks run at once."""
         self._deadline = time.monotonic() + (seconds or math.inf)
-        self._tasks, self._lanes = tasks, lanes
+        self._tasks, self._at_once = tasks, at_once
         self._lock = threading.Lock()
 
     @property
@@ -38,7 +38,7 @@ class Budget:
     def share(self) -> Callable[[], bool]:
         """For a task that starts now: whether it may still do optional work."""
         with self._lock:
-            start, part = time.monotonic(), min(1, self._lanes / max(1, self._tasks))
+            start, part = time.monotonic(), min(1, self._at_once / max(1, self._tasks))
             self._tasks -= 1
         until = start + (self._deadline - start) * part * 0.7  # the final races come after the optional work
         return lambda: time.monotonic() < min(until, self._deadline)

@@ -41,4 +41,5 @@ def compile_candidates(
         "max_shared_bytes": max((build.shared_bytes for build in builds), default=0),
         "shared_bytes_limit": limits.shared_bytes,
         "rejections": faults,
+        "faults": sorted({build.fault for build in builds if build.fault and not build.too_large}),
     }

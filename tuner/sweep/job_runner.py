@@ -9,19 +9,20 @@ from itertools import count, groupby
 from filelock import BaseFileLock, Timeout
 from optuna.storages import BaseStorage
 
-from tuning_tables import Op, Origin, Problem, Row
+from tuning_tables import Origin, Problem, Row, WeightKey
 from tuning_tables.codec import RowReader
+from tuning_tables.table import name_from
 
 from .. import DEFAULT_TRIALS
-from ..measure import Environment, Measurer
+from ..measure import Measurer
 from ..measure.measurer import MeasureError
 from ..measure.trials import trials_dir, write_trials
 from ..search.bucket import tune_bucket
-from ..search.contest import Experience, Referee
 from ..search.guard import Span
 from ..search.published import published_configs
 from ..search.scope import Scope
 from ..search.studies import Studies, now, open_studies, studies_lock
+from ..search.weight_search import History, WeightSearch
 from .budget import Budget
 from .jobs import Task
 
@@ -50,8 +51,8 @@ class Assignment:
     """A job in progress. All of it goes along when another measurer takes the job over."""
 
     left: deque[Task]
-    experience: Experience
-    begun: set[Op] = field(default_factory=set)
+    history: History
+    begun: set[WeightKey] = field(default_factory=set)
     """A fresh sweep has already dropped the earlier studies of these."""
 
 
@@ -60,24 +61,25 @@ def run_job(
 ) -> Generator[Finished, None, None]:
     """Takes each task off the assignment as it finishes. Stops early once the budget is spent."""
     environment = measurer.environment
-    for (op, n, k), tasks in groupby(tuple(assignment.left), key=lambda task: task[:3]):
-        subject = f"{op}_{n}x{k}_{settings.scope.label}"
-        with _turn(studies_lock(environment, subject), budget, f"{op} N={n} K={k}", settings) as ours:
+    for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
+        dims = (name_from(f"{name} {value}") for name, value in weight.dims)
+        study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, settings.scope.label))
+        with _turn(studies_lock(environment, study_key), budget, str(weight), settings) as ours:
             if not ours:
                 return
-            fresh = settings.fresh and op not in assignment.begun
-            assignment.begun.add(op)
-            studies = open_studies(environment, subject, settings.database, fresh=fresh)
+            fresh = settings.fresh and weight not in assignment.begun
+            assignment.begun.add(weight)
+            studies = open_studies(environment, study_key, settings.database, fresh=fresh)
             try:
                 for task in tasks:
                     if budget.spent:
                         return
-                    finished = _run_task(task, measurer, studies, settings, assignment.experience, budget.share())
+                    finished = _run_task(task, measurer, studies, settings, assignment.history, budget.share())
                     assignment.left.popleft()
                     yield finished
             finally:
-                if trials := list(studies.trials(op, n, k)):
-                    file = f"{subject}_{studies.ledger.user_attrs['started']}.parquet"
+                if trials := list(studies.trials(weight)):
+                    file = f"{study_key}_{studies.ledger.user_attrs['started']}.parquet"
                     write_trials(trials_dir(environment.device, settings.name) / file, trials, environment)
 
 
@@ -103,31 +105,32 @@ def _run_task(
     measurer: Measurer,
     studies: Studies,
     settings: Settings,
-    experience: Experience,
+    history: History,
     may_go_on: Callable[[], bool],
 ) -> Finished:
     entry = f"M={task.bucket} wanted={list(task.wanted)} trials={settings.trials}"
     if stored := studies.ledger.user_attrs.get(entry):
         read = (RowReader().read(row, number) for number, row in enumerate(stored, 1))
         return Finished(task, tuple(row for row in read if isinstance(row, Row)), resumed=True)
-    referee = Referee(measurer, studies, settings.scope, experience, may_go_on)
+    search = WeightSearch(measurer, studies, settings.scope, history, may_go_on)
     try:
-        spans = tune_bucket(referee, task[:3], task.bucket, settings.trials, published_configs(task.top), task.wanted)
+        spans = tune_bucket(search, task.weight, task.bucket, settings.trials, published_configs(task.top), task.wanted)
     except MeasureError as error:
         return Finished(task, fault=str(error))
-    rows = tuple(row_of(task.top, span, measurer.environment, settings.scope.batch_invariant) for span in spans)
+    weight = task.weight._replace(batch_invariant=settings.scope.batch_invariant)
+    rows = tuple(row_of(weight, span, measurer) for span in spans)
     if may_go_on():  # what a budget cut short is taken further next time
         studies.ledger.set_user_attr(entry, [row.to_json() for row in rows])
         studies.save()
     return Finished(task, rows)
 
 
-def row_of(problem: Problem, span: Span, environment: Environment, batch_invariant: bool) -> Row:
-    (op, _, n, k), outcome = problem, span.outcome
-    versions = environment.versions_for(outcome.config.backend, op)
+def row_of(weight: WeightKey, span: Span, measurer: Measurer) -> Row:
+    outcome, environment = span.outcome, measurer.environment
+    versions = environment.versions_for(outcome, measurer.kernel_versions(Problem.of(weight, span.m), outcome.config))
     rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
     origin = Origin(
         kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now(), rivals_us=rivals_us
     )
     time_us, baseline_us = (time and round(time, 3) for time in (outcome.time_us, outcome.baseline_us))
-    return Row(op, *span.bucket, n, k, outcome.config, time_us, baseline_us, origin, batch_invariant)
+    return Row.of(weight, span.bucket, outcome.config, time_us=time_us, baseline_us=baseline_us, origin=origin)

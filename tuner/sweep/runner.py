@@ -11,13 +11,13 @@ from dispatch.backends import get_backend
 
 from ..measure import Measurer
 from ..measure.measurer import CardLostError
-from ..search.contest import Experience
-from .board import Board
+from ..search.weight_search import History
 from .budget import Budget
+from .job_queue import JobQueue
 from .job_runner import Assignment, Finished, Settings, run_job
 from .jobs import Job
 
-_LANES = 3
+_THREADS = 3
 """Jobs in hand for each measurer: while one is on the card, the others think or wait for the compiler."""
 _EXPECTED = 48
 _GATHERING, _LONGEST_GATHERING = 30, 2.0
@@ -39,39 +39,41 @@ def run_jobs(
     """
     if seconds is None and len(measurers) > 1:  # short jobs last, so that the cards finish together
         jobs = sorted(jobs, key=lambda job: -sum(task.top.flops for task in job))
-    lanes = max(1, min(_LANES, len(jobs) // len(measurers)))
-    budget = Budget(seconds, sum(map(len, jobs)), lanes * len(measurers))
-    board = Board([Assignment(deque(job), Experience(kernels=kernels)) for job in jobs], measurers)
+    threads_each = max(1, min(_THREADS, len(jobs) // len(measurers)))
+    budget = Budget(seconds, sum(map(len, jobs)), threads_each * len(measurers))
+    job_queue = JobQueue([Assignment(deque(job), History(kernels=kernels)) for job in jobs], measurers)
     results: _Results = queue.Queue()
 
     def work(measurer: Measurer) -> None:
         try:
-            while assignment := board.take(measurer):
+            while assignment := job_queue.take(measurer):
                 try:
                     with closing(run_job(assignment, measurer, settings, budget)) as tasks:
                         for finished in tasks:
                             results.put(finished)
-                            if board.is_overloaded(measurer):
+                            if job_queue.is_overloaded(measurer):
                                 break
                         else:
                             assignment.left.clear()
                 except CardLostError:
-                    board.retire(measurer)
+                    job_queue.retire(measurer)
                     raise
                 finally:
-                    board.give_back(measurer, assignment)
+                    job_queue.give_back(measurer, assignment)
         except BaseException as error:
             results.put(error)
         finally:
             results.put(None)
 
-    threads = [threading.Thread(target=work, args=[each], daemon=True) for _ in range(lanes) for each in measurers]
+    threads = [
+        threading.Thread(target=work, args=[each], daemon=True) for _ in range(threads_each) for each in measurers
+    ]
     threading.Thread(target=_compile_ahead, args=(jobs, measurers, settings, budget), daemon=True).start()
     for thread in threads:
         thread.start()
     try:
         loss = yield from _batches(results, len(threads))
-        if loss and board.waiting:
+        if loss and job_queue.waiting:
             raise loss
     finally:
         budget.stop()
@@ -110,7 +112,7 @@ def _batches(results: _Results, running: int) -> Generator[list[Finished], None,
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, budget: Budget) -> None:
     backends = [backend for backend in map(get_backend, settings.scope.backends) if not backend.space_needs_card()]
     # The first jobs run side by side, so their tasks are taken in turn.
-    order = [((at // _LANES, step), task) for at, job in enumerate(jobs) for step, task in enumerate(job)]
+    order = [((at // _THREADS, step), task) for at, job in enumerate(jobs) for step, task in enumerate(job)]
     for _, task in sorted(order, key=lambda entry: entry[0]):
         if budget.spent:
             return

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tuning_tables import DeviceLimits, Problem, Sm90Config
 
 from ...cuda import cache, nvrtc
-from ...errors import BuildError, UnsupportedCallError
+from ...errors import ResourceError, UnsupportedCallError
 from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
 from . import space
 from .launch import Sm90Launch
@@ -35,7 +35,7 @@ class Sm90Backend(Backend[Sm90Config]):
     def build(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> cache.Binary:
         binary = program(self.build_key(config, call, limits)).build()
         if binary.spill_bytes:
-            raise BuildError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
+            raise ResourceError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
         return replace(binary, shared_bytes=config.layout(call.op).offsets(limits.shared_bytes).end)
 
     def is_built(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> bool:

@@ -7,7 +7,7 @@ from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.triton import TritonConfig
 
 from ...cuda import cache
-from ...errors import BuildError, UnsupportedCallError
+from ...errors import ResourceError, UnsupportedCallError
 from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
 from . import space
 from .launch import TritonLaunch, grids, numbers
@@ -36,9 +36,9 @@ class TritonBackend(Backend[TritonConfig]):
         variant = self.build_key(config, call, limits)
         binary = cache.cached(variant.key, partial(compile_binary, variant))
         if binary.spill_bytes:
-            raise BuildError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
+            raise ResourceError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
         if binary.shared_bytes > limits.shared_bytes:
-            raise BuildError(f"{config.summary()} needs {binary.shared_bytes} bytes of shared memory")
+            raise ResourceError(f"{config.summary()} needs {binary.shared_bytes} bytes of shared memory")
         return binary
 
     def is_built(self, config: TritonConfig, call: Call, limits: DeviceLimits) -> bool:

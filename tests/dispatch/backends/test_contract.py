@@ -22,7 +22,7 @@ SIZES = [(1, 1024, 2048), (37, 400, 1424), (300, 1040, 1152), (2100, 2064, 640)]
 def test_each_backend_has_a_config_type_and_names_its_versions():
     assert {*BACKEND_NAMES, "torch"} == set(CONFIG_TYPES)
     for backend in map(get_backend, BACKEND_NAMES):
-        assert set(backend.versions()) == {name for op in Op for name in backend.version_names(op)}
+        assert set(backend.versions()) == {*backend.libraries, *backend.sources}
 
 
 @pytest.mark.parametrize("name", BACKEND_NAMES)

@@ -78,13 +78,15 @@ def command(
 
     import dispatch
 
-    from ...measure.workbench import Workbench
+    from ...measure.racer import Racer
     from ...reports.bench import bench_case
 
     if dispatch.configure(tables=table or None, on_miss="heuristic" if heuristic else "torch").disable:
         raise InputError("DISPATCH_DISABLE is set, so there is nothing to measure")
-    dispatch.warmup(device=card.index, ops=[case[0].op for case in cases], weights=[case[0][2:] for case in cases])
-    bench, results = Workbench(card.index), []
+    dispatch.warmup(
+        device=card.index, ops=[case[0].op for case in cases], weights=[case[0].weight.shape for case in cases]
+    )
+    bench, results = Racer(card.index), []
     with progress("Racing", len(cases)) as advance:
         for case in cases:
             results.append(bench_case(bench, *case))

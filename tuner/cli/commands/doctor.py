@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
+import typer
+
 from tuning_tables import GemmDispatchError, Index, Match, load_catalog
 from tuning_tables.files import cache_dir, user_tables_dir
 
@@ -17,6 +19,8 @@ _MOST_REASONS = 3
 
 def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
     """Show versions, cards, the search order, and rows that are stale or hidden by others.
+
+    It exits with 1 if it finds a fault, such as a table that cannot be read.
 
     \b
     Examples:
@@ -45,35 +49,43 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
         "device": slug,
         "user_tables": str(user_tables_dir()),
         "cache": str(cache_dir()),
-        "tables": _health(Index(catalog.entries, slug, limits), versions),
+        "tables": _health(Index(catalog.entries, slug, limits, versions), versions),
         "faults": faults,
     }
     if as_json:
         print_json(report)
-        return
+    else:
+        _print(report)
+    raise typer.Exit(1 if faults else 0)
+
+
+def _print(report: dict[str, Any]) -> None:
     say(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
-    for card in cards:
-        say(f"Card {card.index}: {card.name} ({card.slug}), sm_{card.limits.arch}, {card.limits.sm_count} SMs")
-    if not cards:
+    for card in report["cards"]:
+        say("Card {index}: {name} ({device}), sm_{arch}, {sm_count} SMs".format_map(card))
+    if not report["cards"]:
         say("No usable NVIDIA card: calls go to torch, and sweeps replay recorded trials.")
-    say(f"Sweeps write to {report['user_tables']}\nKernels are kept in {report['cache']}\n\nSearch order for {slug}:")
+    say("Sweeps write to {user_tables}\nKernels are kept in {cache}\n\nSearch order for {device}:".format_map(report))
     keys = ("name", "device", "source", "rows", "serving", "hidden", "stale")
     print_grid(
         (*keys, "because"), ([*(each[key] for key in keys), "; ".join(each["because"])] for each in report["tables"])
     )
     if any(each["stale"] for each in report["tables"]):
         say("Stale rows still serve. On a card, `tuner verify TABLE --fix --renew` checks and refreshes them.")
-    for fault in faults:
+    for fault in report["faults"]:
         say(f"Fault: {fault}")
 
 
 def _health(index: Index, versions: Mapping[str, str]) -> list[dict[str, Any]]:
-    serving = {id(match.row) for match in index.serving()}
+    from dispatch.backends.staleness import stale_rows
+
+    matches = index.serving()
+    serving = dict(zip((id(match.row) for match in matches), stale_rows(matches, versions), strict=True))
     health = []
     for entry in index.entries:
         table = entry.table
         used = [row for row in table.rows if id(row) in serving]
-        changes = [row.origin.changes(versions) for row in used]
+        changes = [serving[id(row)] for row in used]
         because = sorted({change for each in changes for change in each})
         hidden = (row for row in table.rows if id(row) not in serving)
         refusals = (index.refusal(Match(row, entry), *next(iter(table.weights_of(row)), ())) for row in hidden)

@@ -19,6 +19,7 @@ def command(
     device: Annotated[str | None, typer.Option(help="By default the card here, or else h100-sxm.")] = None,
     table: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Search only this table.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Look among those rows.")] = False,
+    engine: Annotated[str | None, typer.Option(help="Only rows that beat this engine: vllm or sglang.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say which row dispatch would use for a problem, and why. A miss is an answer too, and exits with 0.
@@ -28,6 +29,7 @@ def command(
       tuner lookup 16 4096 4096 --op fp8_row --device h100
       tuner lookup 300 2304 16384 --op fp8_tensor --device h100 --table max_llama_405b_fp8 --json
     """
+    from dispatch.backends.staleness import kernel_changes
     from dispatch.backends.versions import current_versions
     from dispatch.cuda.driver import present_cards
 
@@ -42,7 +44,8 @@ def command(
     else:
         entries = find_tables(table, fetch=options.fetch_tables)
     card = next((card for card in cards if card.slug == slug), None)
-    index = Index(entries, slug, card.limits, current_versions()) if card else Index(entries, slug)
+    limits, versions = (card.limits, current_versions()) if card else (None, None)
+    index = Index(entries, slug, limits, versions, rival=engine, kernel_changes=kernel_changes if card else None)
     decision = index.lookup(m, n, k, known_op, batch_invariant)
     if as_json:
         print_json(decision.to_json())

@@ -42,7 +42,7 @@ def command(
     shipped = entry.tier is Tier.SHIPPED
     usual = RECORDINGS / f"{chosen.device}.parquet" if shipped else trials_dir(chosen.device, chosen.name)
     found = read_trials([trials] if trials else [usual] if usual.exists() else [])
-    keys = {row.key[:3] for row in chosen.rows}
+    keys = {(row.op, row.n, row.k) for row in chosen.rows}
     found = found.loc[[key in keys for key in zip(found["op"], found["n"], found["k"], strict=True)]]
     write_atomically(out, plots.render(plots.draw(chosen, kinds, found), suffix))
     if found.empty and "search" in kinds:

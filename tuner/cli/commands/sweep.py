@@ -71,10 +71,10 @@ def command(
     from ...search.scope import Scope
     from ...search.studies import open_database
     from ...sweep.budget import parse_duration
-    from ...sweep.campaign import Campaign
+    from ...sweep.hardware import choose_backends, open_hardware
     from ...sweep.job_runner import Settings
     from ...sweep.jobs import plan_jobs
-    from ...sweep.venue import choose_backends, open_venue
+    from ...sweep.sweep import Sweep
     from ...workloads import Workload, tunable, weights_only
     from .. import sweeping
 
@@ -110,28 +110,28 @@ def command(
             if compile_only:
                 return _compile(jobs, device or DEFAULT_DEVICE, backends, trials, as_json)
         most = len(jobs) if from_misses is None else 1 << 16
-        venue = stack.enter_context(open_venue(device, gpus=gpus, ray=ray, emulate=emulate, jobs=most))
-        for line in venue.notes:
+        hardware = stack.enter_context(open_hardware(device, gpus=gpus, ray=ray, emulate=emulate, jobs=most))
+        for line in hardware.notes:
             note(line) if as_json else say(line)
         if from_misses is not None:
-            if not (missed := sweeping.missed_workload(from_misses, venue.environment.device, ops, batch_invariant)):
+            if not (missed := sweeping.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)):
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
             workload, jobs = missed, jobs_of(missed)
         note_skipped(tunable(workload).skipped)
-        scope = Scope(choose_backends(backends, venue.environment.limits), batch_invariant, max_compatible)
+        scope = Scope(choose_backends(backends, hardware.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible
         settings = Settings(name, scope, trials, fresh, on_wait=note)
-        campaign = Campaign(jobs, venue, settings, (out or venue.default_folder).expanduser())
-        campaign.check()
+        sweep = Sweep(jobs, hardware, settings, (out or hardware.default_folder).expanduser())
+        sweep.check()
         if storage is not None:
-            campaign.settings = replace(settings, database=open_database(storage))
-        sweeping.run_campaign(campaign, seconds)
+            sweep.settings = replace(settings, database=open_database(storage))
+        sweeping.run_sweep(sweep, seconds)
 
-    report = sweeping.report_of(campaign)
+    report = sweeping.report_of(sweep)
     if not as_json:
-        sweeping.print_report(campaign, report)
+        sweeping.print_report(sweep, report)
     if client and report["rows"]:
-        report["revision"] = client.publish(campaign.table).revision
+        report["revision"] = client.publish(sweep.table).revision
         note(f"Published as revision {report['revision']} on {client.address.channel}.")
     if as_json:
         print_json(report)
@@ -148,7 +148,7 @@ def _publisher(url: str | None) -> "Client":
 
 def _compile(jobs: "list[Job]", device: str, backends: list[str], trials: int, as_json: bool) -> None:
     from ...sweep.compile_only import compile_candidates
-    from ...sweep.venue import choose_backends
+    from ...sweep.hardware import choose_backends
 
     limits = known_limits(device)
     with progress("Compiling", 1) as advance:
@@ -158,7 +158,9 @@ def _compile(jobs: "list[Job]", device: str, backends: list[str], trials: int, a
     if not report["compiled"] + report["rejected"]:
         raise InputError(f"no backend has a kernel to compile for this workload on {device}")
     if as_json:
-        return print_json(report)
-    for rejection in report["rejections"]:
-        note(f"rejected: {rejection}")
-    return say(", ".join(f"{key} {report[key]}" for key in ("device", "compiled", "rejected", "max_shared_bytes")))
+        print_json(report)
+    else:
+        for rejection in dict.fromkeys(report["rejections"]):
+            note(f"rejected: {rejection}")
+        say(", ".join(f"{key} {report[key]}" for key in ("device", "compiled", "rejected", "max_shared_bytes")))
+    raise typer.Exit(1 if report["faults"] or not report["compiled"] else 0)

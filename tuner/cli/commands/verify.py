@@ -33,8 +33,8 @@ def command(
     from ...reports.renewal import renew_rows
     from ...reports.repair import plan_repair, repair_groups, why_unmended
     from ...reports.verify import cases_of, verify_rows
-    from ...sweep.venue import open_venue
-    from ..sweeping import run_campaign
+    from ...sweep.hardware import open_hardware
+    from ..sweeping import run_sweep
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table
@@ -43,24 +43,25 @@ def command(
     cards = usable_cards()
     (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)
     findings = []
-    with open_venue(card.slug) as venue:
-        for line in venue.notes:
+    with open_hardware(card.slug) as hardware:
+        for line in hardware.notes:
             note(line)
+        measurer = hardware.measurers[0]
         with progress("Checking", len(cases)) as advance:
-            for finding in verify_rows(cases, venue.measurers[0], time_torch=renew):
+            for finding in verify_rows(cases, measurer, time_torch=renew):
                 findings.append(finding)
                 advance()
-    renewed = {str(path): count for path, count in renew_rows(findings, venue.environment).items()} if renew else {}
+        renewed = {str(path): count for path, count in renew_rows(findings, measurer).items()} if renew else {}
     failed = [finding for finding in findings if finding.verdict != "ok"]
     paths, left = [], len(failed)
     for group in repair_groups(failed) if fix else ():
-        with open_venue(card.slug) as venue:
-            campaign = plan_repair(group, venue)
-            campaign.check()
-            run_campaign(campaign, None)
-        paths.append(str(campaign.path))
+        with open_hardware(card.slug) as hardware:
+            sweep = plan_repair(group, hardware)
+            sweep.check()
+            run_sweep(sweep, None)
+        paths.append(str(sweep.path))
         for finding in group:
-            if reason := why_unmended(finding, campaign):
+            if reason := why_unmended(finding, sweep):
                 note(f"not mended: {finding.row}: {reason}")
             left -= not reason
     counts, paths = Counter(finding.verdict for finding in findings), list(dict.fromkeys(paths))

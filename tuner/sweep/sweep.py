@@ -7,23 +7,23 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from tuning_tables import InputError, OriginKind, Problem, Row, Table, standard_bucket
+from tuning_tables import InputError, OriginKind, Row, Table, standard_bucket
 from tuning_tables.files import user_tables_dir
 from tuning_tables.store import merge_into, preview_merge, table_path
 
-from ..search.contest import kernel_of
+from ..search.weight_search import kernel_of
+from .hardware import Hardware
 from .job_runner import Finished, Settings
 from .jobs import Job
 from .runner import run_jobs
-from .venue import Venue
 
 
 @dataclass
-class Campaign:
+class Sweep:
     """A task counts as finished once its rows are in the table on disk, so a sweep that is killed keeps them."""
 
     jobs: Sequence[Job]
-    venue: Venue
+    hardware: Hardware
     settings: Settings
     folder: Path
     file: Path | None = None
@@ -33,7 +33,7 @@ class Campaign:
 
     @property
     def path(self) -> Path:
-        return self.file or table_path(self.folder, self.venue.environment.device, self.settings.name)
+        return self.file or table_path(self.folder, self.hardware.environment.device, self.settings.name)
 
     @property
     def tasks(self) -> int:
@@ -49,17 +49,17 @@ class Campaign:
         nearest = next(folder for folder in self.path.absolute().parents if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"{self.path} cannot be written: {nearest} is not a folder that you may write to")
-        if self._stored.opt_in and not (self.file or self.venue.emulated):
+        if self._stored.opt_in and not (self.file or self.hardware.emulated):
             raise InputError(
                 f"{self.path} is opt-in, so new rows in it would not serve; choose another --out or --name"
             )
-        if not self.venue.replayed:
+        if not self.hardware.replayed:
             return
         if self.folder.resolve() == user_tables_dir().resolve():
             raise InputError(f"replayed rows stay out of {self.folder}, which dispatch reads; choose another --out")
         if any(row.origin.kind is not OriginKind.REPLAYED for row in self._stored.rows):
             raise InputError(f"replayed rows would replace real ones in {self.path}; choose another --out or --name")
-        recording = self.venue.measurers[0]
+        recording = self.hardware.measurers[0]
         if unknown := [task.top for job in self.jobs for task in job if not recording.knows(task.top)]:
             raise InputError(
                 f"there is no NVIDIA card here, and no recording for {len(unknown)} of this sweep's {self.tasks} "
@@ -75,7 +75,7 @@ class Campaign:
         start = time.monotonic()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            for batch in run_jobs(self.jobs, self.venue.measurers, self.settings, self._kept_kernels(), seconds):
+            for batch in run_jobs(self.jobs, self.hardware.measurers, self.settings, self._kept_kernels(), seconds):
                 for resumed in (True, False):  # another sweep may have bettered what an earlier one found
                     if rows := [row for each in batch if each.resumed == resumed for row in each.rows]:
                         merge_into(self.path, self._table_of(rows), keep_later=resumed)
@@ -92,14 +92,14 @@ class Campaign:
 
     def _kept_kernels(self) -> set[Hashable]:
         """Of the stored rows that this sweep leaves in place."""
-        swept = {task[:4] for job in self.jobs for task in job}
+        swept = {(task.weight, task.bucket) for job in self.jobs for task in job}
         return {
-            kernel_of(row.config, Problem(row.op, row.m_min, row.n, row.k), self.venue.environment.limits)
+            kernel_of(row.config, row.problem, self.hardware.environment.limits)
             for row in self._stored.rows
-            if not row.is_wildcard and (row.op, row.n, row.k, standard_bucket(row.m_min)) not in swept
+            if not row.is_wildcard and (row.problem.weight, standard_bucket(row.m_min)) not in swept
         }
 
     def _table_of(self, rows: Sequence[Row]) -> Table:
-        environment = self.venue.environment
+        environment = self.hardware.environment
         table = Table(self.settings.name, environment.device, environment.limits)
-        return replace(table.with_rows(rows), opt_in=self.venue.emulated)
+        return replace(table.with_rows(rows), opt_in=self.hardware.emulated)

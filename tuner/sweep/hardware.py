@@ -17,7 +17,7 @@ from ..measure.live import LiveMeasurer
 
 
 @dataclass(frozen=True)
-class Venue:
+class Hardware:
     measurers: Sequence[Measurer]
     notes: Sequence[str] = ()
     """What the user should hear before the sweep starts."""
@@ -44,14 +44,14 @@ class Venue:
 
 
 @contextmanager
-def open_venue(
+def open_hardware(
     device: str | None, *, gpus: str | None = None, ray: str | None = None, emulate: str | None = None, jobs: int = 1
-) -> Iterator[Venue]:
+) -> Iterator[Hardware]:
     with ExitStack() as stack:
-        venue = _on_cluster(ray, device, jobs) if ray is not None else _here(stack, device, gpus, emulate, jobs)
-        for measurer in venue.measurers:
+        hardware = _on_cluster(ray, device, jobs) if ray is not None else _here(stack, device, gpus, emulate, jobs)
+        for measurer in hardware.measurers:
             stack.enter_context(closing(measurer))
-        yield venue
+        yield hardware
 
 
 def choose_backends(names: Sequence[str], limits: DeviceLimits) -> tuple[str, ...]:
@@ -61,15 +61,15 @@ def choose_backends(names: Sequence[str], limits: DeviceLimits) -> tuple[str, ..
     return tuple(sorted(set(names))) or tuple(name for name in BACKEND_NAMES if get_backend(name).preferred_on(limits))
 
 
-def _on_cluster(address: str, device: str | None, jobs: int) -> Venue:
+def _on_cluster(address: str, device: str | None, jobs: int) -> Hardware:
     from ..measure.cluster import open_cluster
 
     measurers = open_cluster(address, device, jobs)
     notes = [f"Measuring on {len(measurers)} x {measurers[0].environment.card} through Ray."]
-    return Venue(measurers, notes + [warning for each in measurers for warning in each.warnings])
+    return Hardware(measurers, notes + [warning for each in measurers for warning in each.warnings])
 
 
-def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str | None, jobs: int) -> Venue:
+def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str | None, jobs: int) -> Hardware:
     if not (cards := usable_cards()) and gpus is None and emulate is None:
         from ..measure.replay import ReplayMeasurer
 
@@ -78,7 +78,7 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
             f"No NVIDIA card was found, so this sweep replays trials recorded on an {recording.environment.card}. "
             "Nothing is measured here, and its rows are marked replayed."
         )
-        return Venue([recording], [notice])
+        return Hardware([recording], [notice])
     chosen = choose_cards(cards, device, gpus)[:jobs]
     environment = environment_of(chosen[0])
     notes = [f"Measuring on {len(chosen)} x {environment.card}.", *crowding_warnings(chosen)]
@@ -92,4 +92,4 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
             f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that card."
         )
     builder = stack.enter_context(closing(Builder(environment.limits)))
-    return Venue([LiveMeasurer(card.index, environment, builder) for card in chosen], notes, bool(emulate))
+    return Hardware([LiveMeasurer(card.index, environment, builder) for card in chosen], notes, bool(emulate))

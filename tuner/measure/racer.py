@@ -14,16 +14,16 @@ from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
 
 from .check import Checker
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
-from .operands import Case, Family, Operands
+from .operands import Case, OperandKey, Operands
 from .pairing import paired
 from .rivals import rival_products
-from .stopwatch import Product, Stopwatch
+from .timer import GraphTimer, Product
 
 _KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
 
 
 @dataclass
-class _Heat:
+class _Prepared:
     """One problem, and the graph and error of each config that has passed the check on it."""
 
     case: Case
@@ -32,25 +32,25 @@ class _Heat:
     rivals: dict[str, torch.cuda.CUDAGraph]
 
 
-class Workbench:
+class Racer:
     def __init__(self, index: int, limits: DeviceLimits | None = None) -> None:
         """`limits` are those that kernels are built for, where they are not the card's own."""
         torch.cuda.set_device(index)
         self._index, self._l2_bytes = index, driver.card(index).limits.l2_bytes
         self._limits = limits or driver.card(index).limits
-        self.stopwatch, self.checker = Stopwatch(self._l2_bytes), Checker(index)
-        self._operands: dict[Family, Operands] = {}
-        self._heat = lru_cache(_KEPT_PROBLEMS)(self._new_heat)
+        self.timer, self.checker = GraphTimer(self._l2_bytes), Checker(index)
+        self._operands: dict[OperandKey, Operands] = {}
+        self._prepared = lru_cache(_KEPT_PROBLEMS)(self._prepare)
 
     def case(self, problem: Problem) -> Case:
-        family = Family.of(problem)
-        operands = self._operands.pop(family, None)
+        key = OperandKey.of(problem)
+        operands = self._operands.pop(key, None)
         if operands is None:
             if len(self._operands) >= _KEPT_WEIGHTS:
-                self._heat.cache_clear()
+                self._prepared.cache_clear()
                 del self._operands[next(iter(self._operands))]
-            operands = Operands(family, self._l2_bytes)
-        self._operands[family] = operands
+            operands = Operands(key, self._l2_bytes)
+        self._operands[key] = operands
         return operands.case(problem)
 
     def product(self, case: Case, config: Config) -> Product:
@@ -72,19 +72,19 @@ class Workbench:
         announce: Callable[[int | None], None] = lambda _: None,
     ) -> list[Outcome]:
         """`announce` is told which config is about to run for the first time, and None before all run together."""
-        heat = self._heat(problem)
+        prepared = self._prepared(problem)
         failures: dict[Config, Outcome] = {}
         for at, config in enumerate(configs):
-            if config not in heat.passed:
+            if config not in prepared.passed:
                 announce(at)
-                if failure := self._admit(heat, config):
+                if failure := self._admit(prepared, config):
                     failures[config] = failure
         announce(None)
         field = list(dict.fromkeys([TorchConfig(), *(config for config in configs if config not in failures)]))
-        graphs = [heat.passed[config][0] for config in field]
+        graphs = [prepared.passed[config][0] for config in field]
         controlled = rounds >= FINAL_ROUNDS
-        rivals = heat.rivals if controlled else {}
-        times = self.stopwatch.race([*graphs, *rivals.values(), *graphs[:controlled]], len(heat.case.weights), rounds)
+        rivals = prepared.rivals if controlled or TorchConfig() in configs else {}  # not while screening
+        times = self.timer.race([*graphs, *rivals.values(), *graphs[:controlled]], len(prepared.case.weights), rounds)
         baseline_us = statistics.median(times[0])
         control = abs(paired(times[-1], times[0]).speedup - 1) if controlled else 0.0
         rival_times = zip(rivals, times[len(field) :], strict=False)
@@ -92,13 +92,13 @@ class Workbench:
         outcomes = dict(failures)
         for config, own in zip(field, times, strict=False):
             speedup, noise = paired(own, times[0])
-            error = heat.passed[config][1]
+            error = prepared.passed[config][1]
             outcomes[config] = Outcome(
                 config, Status.OK, baseline_us / speedup, baseline_us, max(noise, control), error, rounds, "", rivals_us
             )
         return [outcomes[config] for config in configs]
 
-    def _new_heat(self, problem: Problem) -> _Heat:
+    def _prepare(self, problem: Problem) -> _Prepared:
         try:
             case = self.case(problem)
             product = self.product(case, TorchConfig())
@@ -108,20 +108,20 @@ class Workbench:
             raise MeasureError(f"{problem}: {cause}: {str(refusal).splitlines()[0]}") from None
         if not error < 0.1:
             raise MeasureError(f"{problem}: torch's own result is wrong, with a relative error of {error:.3f}")
-        rivals = {name: self.stopwatch.capture(rival, case.weights) for name, rival in rival_products(case).items()}
-        return _Heat(case, error, {TorchConfig(): (self.stopwatch.capture(product, case.weights), error)}, rivals)
+        rivals = {name: self.timer.capture(rival, case.weights) for name, rival in rival_products(case).items()}
+        return _Prepared(case, error, {TorchConfig(): (self.timer.capture(product, case.weights), error)}, rivals)
 
-    def _admit(self, heat: _Heat, config: Config) -> Outcome | None:
-        case = heat.case
+    def _admit(self, prepared: _Prepared, config: Config) -> Outcome | None:
+        case = prepared.case
         try:
             product = self.product(case, config)
-            comparison = self.checker.compare(case, partial(product, case.weights[0]), heat.torch_error)
+            comparison = self.checker.compare(case, partial(product, case.weights[0]), prepared.torch_error)
         except BuildError as error:
             return Outcome(config, Status.UNBUILT, message=str(error))
         except (UnsupportedCallError, CudaError) as error:
             torch.cuda.synchronize()  # raises if the fault has spoilt the context
             return Outcome(config, Status.REFUSED, message=str(error))
-        if fault := comparison.fault(heat.torch_error, case.problem.m * case.problem.n):
+        if fault := comparison.fault(prepared.torch_error, case.problem.m * case.problem.n):
             return Outcome(config, Status.WRONG, error=comparison.error, message=fault)
-        heat.passed[config] = self.stopwatch.capture(product, case.weights), comparison.error
+        prepared.passed[config] = self.timer.capture(product, case.weights), comparison.error
         return None

@@ -7,9 +7,9 @@ from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.cuda import driver
 from tuner.measure import FINAL_ROUNDS, Status
 from tuner.measure.check import Comparison, compare_program
-from tuner.measure.operands import Family, Operands
+from tuner.measure.operands import OperandKey, Operands
 from tuner.measure.pairing import paired
-from tuner.measure.workbench import Workbench
+from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem, TorchConfig
 
 FAULTS = {
@@ -44,7 +44,7 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
 @pytest.mark.parametrize("op", Op)
 def test_the_reference_agrees_with_torchs_call(op):
     problem = Problem(op, 20, 272, 384)
-    case = Operands(Family.of(problem), 1 << 18, "cpu").case(problem)
+    case = Operands(OperandKey.of(problem), 1 << 18, "cpu").case(problem)
     scaled = op.is_fp8 and op is not Op.FP8_BLOCK
     reference = case.sums * case.scale_a * case.scale_w if scaled else case.sums
     if op.is_rowwise:
@@ -57,7 +57,7 @@ def test_the_reference_agrees_with_torchs_call(op):
 
 @pytest.fixture
 def bench():
-    yield Workbench(0)
+    yield Racer(0)
     torch.cuda.set_stream(torch.cuda.default_stream())
 
 

@@ -8,7 +8,7 @@ from ..measure import Measurer
 from .job_runner import Assignment
 
 
-class Board:
+class JobQueue:
     """The jobs that nobody has. Each goes to the measurer with the fewest, which may take one over near the end."""
 
     def __init__(self, assignments: Sequence[Assignment], measurers: Sequence[Measurer]) -> None:

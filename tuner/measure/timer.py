@@ -12,7 +12,7 @@ Product = Callable[[torch.Tensor], object]
 """Runs one product with the given copy of the weight, on the current stream."""
 
 
-class Stopwatch:
+class GraphTimer:
     """Times CUDA graphs on the current card. It makes a stream of its own current, since capture needs one."""
 
     def __init__(self, l2_bytes: int) -> None:

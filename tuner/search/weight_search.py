@@ -23,7 +23,7 @@ _KNOWN_KERNEL_ALLOWANCE = 1.006
 """A kernel that the table already has wins if it is this close, since each new one is compile time for the user."""
 
 
-class Verdict(NamedTuple):
+class Choice(NamedTuple):
     problem: Problem
     winner: Outcome
     finalists: tuple[Outcome, ...]
@@ -31,42 +31,43 @@ class Verdict(NamedTuple):
 
 
 @dataclass
-class Experience:
-    """What earlier contests pass on to later ones."""
+class History:
+    """What earlier searches pass on to later ones."""
 
     observations: dict[Problem, list[Observation]] = field(default_factory=dict)
     kernels: set[Hashable] = field(default_factory=set)
 
     def related(self, problem: Problem) -> list[list[Observation]]:
         """From the same problem in a sibling op, and from the nearest other M, each fastest first."""
-        kin = [other for other in self.observations if other[2:] == problem[2:] and other != problem]
+        others = (other for other in self.observations if other != problem)
+        kin = [other for other in others if other._replace(op=problem.op, m=problem.m) == problem]
         kin.sort(key=lambda other: (max(other.m, problem.m) / min(other.m, problem.m), other.op != problem.op))
         return [self.observations[other] for other in kin[:2]]
 
     def has_sibling(self, problem: Problem) -> bool:
-        return any(other[1:] == problem[1:] and other.op != problem.op for other in self.observations)
+        return any(other._replace(op=problem.op) == problem and other != problem for other in self.observations)
 
 
 @dataclass
-class Referee:
-    """Runs the contests of one weight in one op."""
+class WeightSearch:
+    """Runs the searches of one weight in one op."""
 
     measurer: Measurer
     studies: Studies
     scope: Scope
-    experience: Experience
+    history: History
     may_go_on: Callable[[], bool] = lambda: True
 
-    def contest(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> Verdict:
+    def tune(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> Choice:
         return self._final(problem, self._search(problem, trials, seeds), _FINALISTS)
 
-    def challenge(self, problem: Problem, trials: int, incumbent: Config) -> Verdict | None:
-        """The verdict at this M, if its winner beats the incumbent by enough to be worth a boundary."""
+    def improve_on(self, problem: Problem, trials: int, incumbent: Config) -> Choice | None:
+        """The choice at this M, if its winner beats the incumbent by enough to be worth a boundary."""
         screened = self._search(problem, trials, [incumbent])
         if not screened or max(each.speedup for each in screened) < _REAL_GAIN * _speedup(screened, incumbent):
             return None
-        verdict = self._final(problem, screened, _FINALISTS // 2, incumbent)
-        return verdict if verdict.winner.speedup > _REAL_GAIN * _speedup(verdict.finalists, incumbent) else None
+        choice = self._final(problem, screened, _FINALISTS // 2, incumbent)
+        return choice if choice.winner.speedup > _REAL_GAIN * _speedup(choice.finalists, incumbent) else None
 
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int = FINAL_ROUNDS) -> list[Outcome]:
         outcomes = self.measurer.race(problem, configs, rounds)
@@ -75,23 +76,23 @@ class Referee:
 
     def _final(
         self, problem: Problem, screened: Sequence[Outcome], count: int, incumbent: Config | None = None
-    ) -> Verdict:
+    ) -> Choice:
         ranked = sorted((each for each in screened if each.status is Status.OK), key=lambda each: -each.speedup)
         close = [each.config for each in ranked if each.speedup >= _FINALIST_REACH * ranked[0].speedup]
-        known = [config for config in close if self._kernel(config, problem) in self.experience.kernels]
-        entrants = [*close[:count], *known[:1], *(each.config for each in ranked if each.config == incumbent)]
-        *others, torch = self.race(problem, [*dict.fromkeys(entrants), TorchConfig()])
+        known = [config for config in close if self._kernel(config, problem) in self.history.kernels]
+        racing = [*close[:count], *known[:1], *(each.config for each in ranked if each.config == incumbent)]
+        *others, torch = self.race(problem, [*dict.fromkeys(racing), TorchConfig()])
         finalists = tuple(sorted((each for each in others if each.status is Status.OK), key=lambda each: -each.speedup))
         if winner := self._winner(problem, finalists, torch):
-            return Verdict(problem, winner, finalists)
+            return Choice(problem, winner, finalists)
         cause = next((f"; for one, {each.message}" for each in (*others, *screened) if each.message), "")
         raise MeasureError(f"{problem}: no config within the sweep's limits passed its check{cause}")
 
-    def adopt(self, verdict: Verdict) -> None:
-        self.experience.kernels.add(self._kernel(verdict.winner.config, verdict.problem))
+    def adopt(self, choice: Choice) -> None:
+        self.history.kernels.add(self._kernel(choice.winner.config, choice.problem))
 
     def _search(self, problem: Problem, trials: int, seeds: Sequence[Config]) -> list[Outcome]:
-        related = self.experience.related(problem)
+        related = self.history.related(problem)
         near = [each.candidate.config for observations in related for each in observations[:_SEEDS_FROM_EACH]]
         pool = self.scope.pool(self.measurer, problem, [*seeds, *near], SPACE_SIZE * (1 + trials // 100))
         if not pool:
@@ -110,7 +111,7 @@ class Referee:
         study = self.studies.of(problem.m, sampler)
         outcomes = run_trials(study, sampler, self.measurer, problem, trials, after_batch=after_batch)
         timed = [each for each in outcomes if each.speedup and each.config in sampler.pool]
-        self.experience.observations[problem] = [
+        self.history.observations[problem] = [
             Observation(sampler.pool[each.config], 1 / each.speedup)
             for each in sorted(timed, key=lambda each: -each.speedup)[:40]
         ]
@@ -122,7 +123,7 @@ class Referee:
             return torch if self.scope.allows_torch and torch.status is Status.OK else None
 
         def merit(outcome: Outcome) -> float:
-            known = self._kernel(outcome.config, problem) in self.experience.kernels
+            known = self._kernel(outcome.config, problem) in self.history.kernels
             return outcome.speedup * (_KNOWN_KERNEL_ALLOWANCE if known else 1)
 
         return max(allowed, key=merit)
