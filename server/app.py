@@ -17,10 +17,11 @@ from tuning_tables import InputError
 
 from .errors import RefusalError
 from .gate import Gate
-from .routes import fleet, lookup, status, tables
+from .routes import estimate, fleet, lookup, status, tables
 from .routes.common import REFUSALS
 from .service import Service
 from .settings import Settings
+from .web import estimate as estimate_page
 from .web import pages
 
 SETTINGS_VARIABLE = "GEMM_DISPATCH_SERVER_SETTINGS"
@@ -42,9 +43,10 @@ def create_app(settings: Settings) -> FastAPI:
         quiet["telemetry"] = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
     app = FastAPI(title="gemm-dispatch", version="1", lifespan=lifespan, redirect_slashes=False, **quiet)
     app.state.service = service
-    for part in (tables, lookup, fleet, status):
+    for part in (tables, lookup, estimate, fleet, status):
         app.include_router(part.router, responses=REFUSALS)
     app.include_router(pages.router, include_in_schema=False)
+    app.include_router(estimate_page.router, include_in_schema=False)
     for kind in (RefusalError, InputError, RequestValidationError, OperationalError, PoolTimeoutError):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(lookup.PlainLookups, service=service)

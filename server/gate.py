@@ -32,7 +32,7 @@ class Role(IntEnum):
 def needed_role(settings: Settings, method: str, path: str) -> Role:
     if path == "/healthz":
         return Role.ANYONE
-    if method in ("GET", "HEAD") or path == "/v1/lookup":
+    if method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate"):
         return Role.HOST if settings.private_reads else Role.ANYONE
     if path == "/v1/misses":
         return Role.HOST if settings.token or settings.host_token else Role.ANYONE
@@ -61,7 +61,7 @@ class Gate:
 
     def _admit(self, scope: Scope, authorization: bytes) -> None:
         method, path, client = scope["method"], scope["path"], (scope.get("client") or ("",))[0]
-        reading = method in ("GET", "HEAD") or path == "/v1/lookup"
+        reading = method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate")
         rate = self._settings.reads_per_second if reading else self._settings.writes_per_second
         self._spend(client, "reads" if reading else "writes", rate)
         role = scope["role"] = self._role(authorization, method == "GET") if authorization else Role.ANYONE

@@ -55,11 +55,14 @@ class Workload:
     """The engine whose calls these are."""
 
 
-def distinct(shapes: Iterable[Shape]) -> tuple[Shape, ...]:
-    """Each (op, N, K, M) once, in order of first sight, with counts added and labels joined."""
+def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape, ...]:
+    """Each (op, N, K, M) once, in order of first sight, with counts added and labels joined.
+
+    An engine runs experts in a kernel of their own, so there they stay apart from dense layers.
+    """
     found: dict[tuple[object, ...], Shape] = {}
     for shape in shapes:
-        key = (shape.op, shape.n, shape.k, shape.m)
+        key = (shape.op, shape.n, shape.k, shape.m, engine and shape.experts)
         if earlier := found.get(key):
             label = ", ".join(filter(None, dict.fromkeys((*earlier.label.split(", "), shape.label))))
             shape = replace(earlier if earlier.experts else shape, count=earlier.count + shape.count, label=label)
@@ -67,16 +70,21 @@ def distinct(shapes: Iterable[Shape]) -> tuple[Shape, ...]:
     return tuple(found.values())
 
 
+def untunable_reason(shape: Shape) -> str | None:
+    """Why neither torch nor a kernel of ours can run it."""
+    if shape.op.is_mx and shape.k % MX_BLOCK:
+        return f"MX needs K to be a multiple of {MX_BLOCK}"
+    return "FP8 needs N and K to be multiples of 16" if shape.op.is_fp8 and (shape.n % 16 or shape.k % 16) else None
+
+
 def tunable(workload: Workload) -> Workload:
-    """Without the shapes that neither torch nor a kernel of ours can run."""
+    """Without the shapes that no row could serve."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
         if shape.experts and workload.engine:
             skipped[f"{workload.engine} runs experts in its fused MoE kernel"] += shape.count
-        elif shape.op.is_mx and shape.k % MX_BLOCK:
-            skipped[f"MX needs K to be a multiple of {MX_BLOCK}"] += shape.count
-        elif shape.op.is_fp8 and (shape.n % 16 or shape.k % 16):
-            skipped["FP8 needs N and K to be multiples of 16"] += shape.count
+        elif reason := untunable_reason(shape):
+            skipped[reason] += shape.count
         else:
             shapes.append(shape)
     if not shapes:
@@ -87,7 +95,4 @@ def tunable(workload: Workload) -> Workload:
 
 def weights_only(workload: Workload) -> Workload:
     """Its weights, without the values of M that it names."""
-    if not any(shape.m for shape in workload.shapes):
-        return workload
-    weights = distinct(replace(shape, m=None) for shape in workload.shapes)
-    return replace(workload, shapes=weights)
+    return replace(workload, shapes=distinct((replace(shape, m=None) for shape in workload.shapes), workload.engine))

@@ -49,6 +49,14 @@ def test_an_engine_picks_the_op_and_no_engine_serves_them_all(tmp_path, scheme, 
     assert {op for _, op in layers(tmp_path, scheme, None)} == {vllm, sglang, "bf16", *own}
 
 
+def test_a_lone_token_with_one_weight_scale_is_a_product_by_tensor(tmp_path):
+    workload = from_model(saved(tmp_path, quantization_config={"quant_method": "fp8"}), engine="vllm")
+    assert [(each.op, each.m) for each in workload.shapes if each.label == "o"] == [
+        ("fp8_row_fast", None),
+        ("fp8_tensor_fast", 1),
+    ]
+
+
 def test_engine_goes_with_presets_ops_and_lists(cli):
     def ops(*arguments):
         return [each["op"] for each in json.loads(cli(*arguments, "--json").out)]
@@ -81,6 +89,7 @@ def test_a_sweep_for_an_engine_writes_its_op(cli, tmp_path):
         (BLOCK | {"modules_to_not_convert": ["model.layers.*.self_attn"]}, {"qkv": 3, "o": 3}),
         (BLOCK | {"modules_to_not_convert": ["o_proj", "model.visual.layers.0.mlp.down_proj"]}, {"o": 3}),
         (BLOCK | {"modules_to_not_convert": ["model.language_model.layers.2.self_attn.qkv_proj"]}, {"qkv": 1}),
+        (BLOCK | {"modules_to_not_convert": [".*down_proj", r"model\.layers\.[01]\..*o_proj"]}, {"down": 3, "o": 2}),
         ({"quant_algo": "FP8", "exclude_modules": ["model.layers.2.mlp*"]}, {"gate_up": 1, "down": 1}),
     ],
 )

@@ -6,12 +6,13 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from tuning_tables import InputError
-from tuning_tables.models.config import ModelConfig, Stored
+from tuning_tables.models.config import MissingSizeError, ModelConfig, Stored
 from tuning_tables.models.serving import Found, guess
 
 from .checked import CHECKED_IN_VLLM
@@ -48,7 +49,7 @@ def find_weights(config: ModelConfig, read_headers: Callable[[], Headers]) -> Fo
             try:
                 return guess(config)
             except InputError as refusal:
-                raise InputError(f"{refusal}; {cause}. Give its folder with the weights, or a list of shapes") from None
+                raise InputError(f"{refusal}, or its folder with the weights. {cause}") from None
         full, notes = config, (_unchecked(config, "the checkpoint's tensors"),)
     has_head = not config.architecture or config.architecture.endswith(_GENERATES)
     return Found(full, [*_stored(tensors), *([full.head] if has_head else [])], notes)
@@ -60,8 +61,8 @@ def _unchecked(config: ModelConfig, source: str) -> str:
 
 def _from_transformers(config: ModelConfig) -> tuple[ModelConfig, list[_Tensor]]:
     """The config with its class's defaults, and the tensors of the language model."""
-    if "num_hidden_layers" in config.fields:
-        _ = config.layers  # which has a limit
+    with suppress(MissingSizeError):
+        _ = config.layers  # too many are refused before any is built
     import torch
     import transformers
 

@@ -1,10 +1,13 @@
-"""The weights of the commonest families from their configs alone, and a guess for families that resemble them."""
+"""The weights of the commonest families from their configs alone, and a guess for families that resemble them.
+
+These answer at once and on the server. The tuner asks transformers about any other.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 
 from ..errors import InputError
-from .config import EXPERT_COUNT, ModelConfig, Stored
+from .config import EXPERT_COUNT, MAX_LAYERS, ModelConfig, Stored
 
 Layer = Callable[[ModelConfig, int], Iterator[Stored]]
 """Gives the weights of the layer with that number, named from the layer down."""
@@ -13,9 +16,10 @@ _WIDTH = ("intermediate_size", "ffn_hidden_size")
 _UNUSUAL = re.compile(r"mamba|ssm_|^linear_|state_size|hybrid|block_configs|attn_type_list|^index_|is_encoder_decoder")
 
 
-def _attention(config: ModelConfig, fused: str | None = None) -> Iterator[Stored]:
+def _attention(config: ModelConfig, fused: str | None = None, gated: bool = False) -> Iterator[Stored]:
+    """A gate on the output is stored with Q."""
     q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    for name, n in {fused: q + 2 * kv}.items() if fused else {"q_proj": q, "k_proj": kv, "v_proj": kv}.items():
+    for name, n in ({fused: q + 2 * kv} if fused else {"q_proj": q * (1 + gated), "k_proj": kv, "v_proj": kv}).items():
         yield Stored(f"self_attn.{name}", n, config.hidden, kv_heads=config.kv_heads)
     yield Stored("self_attn.o_proj", config.hidden, q)
 
@@ -31,6 +35,22 @@ def _latent_attention(config: ModelConfig) -> Iterator[Stored]:
         yield Stored("self_attn.q_b_proj", config.heads * (plain + rotary), q_rank)
     yield Stored("self_attn.kv_b_proj", config.heads * (plain + value), kv_rank)
     yield Stored("self_attn.o_proj", config.hidden, config.heads * value)
+    if config.fields.get("index_topk"):
+        heads, width = config.size("index_n_heads"), config.size("index_head_dim")
+        yield Stored("self_attn.indexer.wq_b", heads * width, config.size("q_lora_rank"))
+        yield Stored("self_attn.indexer.wk", width, config.hidden)
+        yield Stored("self_attn.indexer.weights_proj", heads, config.hidden)
+
+
+def _linear_attention(config: ModelConfig) -> Iterator[Stored]:
+    heads = config.size("linear_num_value_heads")
+    keys = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
+    values = heads * config.size("linear_value_head_dim")
+    parts = {"qkv": 2 * keys + values, "z": values, "b": heads, "a": heads}
+    if config.kind == "qwen3_next":
+        parts = {"qkvz": 2 * keys + 2 * values, "ba": 2 * heads}
+    yield from (Stored(f"linear_attn.in_proj_{name}", n, config.hidden) for name, n in parts.items())
+    yield Stored("linear_attn.out_proj", config.hidden, values)
 
 
 def _gated_mlp(config: ModelConfig, width: int, parent: str = "mlp", experts: int = 0) -> Iterator[Stored]:
@@ -40,9 +60,9 @@ def _gated_mlp(config: ModelConfig, width: int, parent: str = "mlp", experts: in
         yield Stored(f"{parent}.down_proj", config.hidden, width, experts)
 
 
-def _mixture(config: ModelConfig, width: int) -> Iterator[Stored]:
-    yield Stored("mlp.gate", experts := config.size(*EXPERT_COUNT), config.hidden)
-    yield from _gated_mlp(config, width, "mlp.experts", experts)
+def _mixture(config: ModelConfig, width: int, parent: str = "mlp") -> Iterator[Stored]:
+    yield Stored(f"{parent}.gate", experts := config.size(*EXPERT_COUNT), config.hidden)
+    yield from _gated_mlp(config, width, f"{parent}.experts", experts)
 
 
 def _llama(config: ModelConfig, _: int) -> Iterator[Stored]:
@@ -67,14 +87,38 @@ def _mixtral(config: ModelConfig, _: int) -> Iterator[Stored]:
     yield from _mixture(config, config.size(*_WIDTH))
 
 
+def _llama4(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    step, listed = config.size("interleave_moe_layer_step"), config.fields.get("moe_layers")
+    yield from _attention(config)
+    if layer in listed[:MAX_LAYERS] if isinstance(listed, list) else (layer + 1) % step == 0:
+        yield from _mixture(config, config.size(*_WIDTH), "feed_forward")
+        yield from _gated_mlp(config, config.size(*_WIDTH), "feed_forward.shared_expert")
+    else:
+        yield from _gated_mlp(config, config.size("intermediate_size_mlp"), "feed_forward")
+
+
 def _qwen_moe(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    yield from _attention(config)
+    yield from _qwen_mlp(config, layer)
+
+
+def _qwen_hybrid(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    kinds = config.fields.get("layer_types")
+    if isinstance(kinds, list) and layer < len(kinds):
+        linear = kinds[layer] == "linear_attention"
+    else:
+        linear = (layer + 1) % config.size("full_attention_interval") > 0
+    yield from _linear_attention(config) if linear else _attention(config, gated=True)
+    yield from _gated_mlp(config, config.size(*_WIDTH)) if config.kind == "qwen3_5_text" else _qwen_mlp(config, layer)
+
+
+def _qwen_mlp(config: ModelConfig, layer: int) -> Iterator[Stored]:
     dense = config.fields.get("mlp_only_layers") or []
-    if not isinstance(dense, list) or len(dense) > config.layers * 8 or not all(type(each) is int for each in dense):
+    if not isinstance(dense, list) or len(dense) > MAX_LAYERS or not all(type(each) is int for each in dense):
         raise InputError("mlp_only_layers must be a list of layer numbers")
     if layer in dense or (layer + 1) % config.size("decoder_sparse_step", default=1):
-        yield from _llama(config, layer)
+        yield from _gated_mlp(config, config.size(*_WIDTH))
         return
-    yield from _attention(config)
     yield from _mixture(config, config.size("moe_intermediate_size"))
     if shared := config.size("shared_expert_intermediate_size", default=0, least=0):
         yield from _gated_mlp(config, shared, "mlp.shared_expert")
@@ -96,6 +140,8 @@ def _deepseek(config: ModelConfig, layer: int) -> Iterator[Stored]:
 
 # A saved config may leave out a key that has its class's default. These are the ones that published configs omit.
 _GEMMA3_DEFAULTS = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208}
+_DEEPSEEK_DEFAULTS = {"first_k_dense_replace": 3, "kv_lora_rank": 512, "n_routed_experts": 256}
+_QWEN_HYBRID_DEFAULTS = {"num_key_value_heads": 2, "head_dim": 256, "shared_expert_intermediate_size": 512}
 
 _FAMILIES: dict[str, tuple[Layer, dict[str, int]]] = {
     "llama": (_llama, {}),
@@ -111,7 +157,17 @@ _FAMILIES: dict[str, tuple[Layer, dict[str, int]]] = {
     "mixtral": (_mixtral, {"num_key_value_heads": 8}),
     "qwen2_moe": (_qwen_moe, {"num_key_value_heads": 16}),
     "qwen3_moe": (_qwen_moe, {"num_key_value_heads": 4}),
-    "deepseek_v3": (_deepseek, {"first_k_dense_replace": 3, "kv_lora_rank": 512, "n_routed_experts": 256}),
+    "deepseek_v3": (_deepseek, _DEEPSEEK_DEFAULTS),
+    "deepseek_v32": (_deepseek, _DEEPSEEK_DEFAULTS | {"index_topk": 2048}),
+    "glm4_moe": (_deepseek, {"num_key_value_heads": 8, "first_k_dense_replace": 1, "n_shared_experts": 1}),
+    "gpt_oss": (_mixtral, {"num_key_value_heads": 8, "head_dim": 64}),
+    "minimax_m2": (_mixtral, {"num_key_value_heads": 8, "head_dim": 128}),
+    "llama4_text": (_llama4, {"num_key_value_heads": 8, "head_dim": 128}),
+    "qwen3_vl_text": (_llama, {"num_key_value_heads": 32, "head_dim": 128}),
+    "qwen3_vl_moe_text": (_qwen_moe, {"num_key_value_heads": 16}),
+    "qwen3_next": (_qwen_hybrid, _QWEN_HYBRID_DEFAULTS),
+    "qwen3_5_text": (_qwen_hybrid, {"num_key_value_heads": 4, "head_dim": 256}),
+    "qwen3_5_moe_text": (_qwen_hybrid, _QWEN_HYBRID_DEFAULTS),
 }
 _BY_ARCHITECTURE = {"LlamaForCausalLM": "llama", "DeepseekV3ForCausalLM": "deepseek_v3"}
 """Engines go by the architecture that a config declares, whatever its model_type."""
@@ -119,7 +175,7 @@ _BY_ARCHITECTURE = {"LlamaForCausalLM": "llama", "DeepseekV3ForCausalLM": "deeps
 
 def family_of(config: ModelConfig) -> str | None:
     """The name of the model's family, if it is described here."""
-    if config.fields.get("index_topk"):  # sparse attention adds weights of its own
+    if config.fields.get("indexer_types") or config.fields.get("index_topk_freq"):  # some layers share an indexer
         return None
     return config.kind if config.kind in _FAMILIES else _BY_ARCHITECTURE.get(config.architecture)
 

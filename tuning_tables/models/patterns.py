@@ -15,6 +15,8 @@ from .config import Stored
 MAX_PATTERNS = 2000
 MAX_PATTERN_LENGTH = 2000
 _SECONDS = 5
+_BARE_EXPRESSION = re.compile(r"(?!re:)(?:\.\*|\^|[^\\]*\\)")
+"""transformers takes regular expressions without the "re:"."""
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.", "transformer.", "thinker.model.")
 _OLDER_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _FUSED_NAMES = {
@@ -30,6 +32,7 @@ class LayerList:
         entries = [entries] if isinstance(entries, str) else entries or []
         if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
             raise InputError(f"{what} must be a list of layer names")
+        entries = [f"re:{each}" if _BARE_EXPRESSION.match(each) and not exact else each for each in entries]
         patterns = {entry for entry in entries if entry.startswith("re:") or "*" in entry or "?" in entry}
         if len(patterns) > MAX_PATTERNS:
             raise InputError(f"{what} has more patterns than the limit of {MAX_PATTERNS}")
@@ -41,9 +44,9 @@ class LayerList:
 
     def __contains__(self, weight: Stored) -> bool:
         names = _spellings(weight.name, bool(weight.experts))
-        if not self._names.isdisjoint(names if self._exact else _runs(names)):
-            return True
         try:
+            if self._time_left() and not self._names.isdisjoint(names if self._exact else _runs(names)):
+                return True
             return any(self._globs.match(each) for each in _with_ancestors(names) if self._time_left()) or any(
                 expression.match(name, timeout=self._time_left()) for expression in self._expressions for name in names
             )

@@ -15,6 +15,8 @@ class Format(NamedTuple):
     """The ops of `dispatch.nn`'s layers. With none, we have no kernel for it."""
     vllm: Op | None = None
     sglang: Op | None = None
+    lone_token: bool = False
+    """Whether the weight has a single scale in vLLM, so that a step of one token has a single one on each side."""
 
     def ops(self, engine: str | None) -> tuple[Op, ...]:
         """With no engine, those that any caller needs."""
@@ -25,7 +27,7 @@ class Format(NamedTuple):
 # Both engines accumulate fast in CUTLASS. SGLang spreads a single scale over the channels first.
 _ROW = Format("FP8", (Op.FP8_ROW,), Op.FP8_ROW_FAST, Op.FP8_ROW_FAST)
 _STATIC = Format("FP8", (Op.FP8_TENSOR,), Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
-_DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW))
+_DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW), lone_token=True)
 _COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR_FAST)
 """SGLang leaves the scale single only in compressed-tensors checkpoints."""
 
@@ -141,7 +143,9 @@ def _compressed(group: Mapping[str, Any]) -> Format | None:
         return _blockwise(weights.get("block_structure"))
     if strategies[0] not in ("tensor", "channel") or strategies[1] not in ("tensor", "token"):
         return Format(f"FP8 with scales by {strategies[0]!s:.20} and {strategies[1]!s:.20}")
-    return _COMPRESSED_TENSOR if strategies == ("tensor", "tensor") else _ROW
+    if strategies[0] == "tensor":
+        return _COMPRESSED_TENSOR if strategies[1] == "tensor" else _ROW._replace(lone_token=True)
+    return _ROW
 
 
 def _blockwise(block: object) -> Format:

@@ -67,14 +67,14 @@ def as_called_by(engine: str, workload: Workload) -> Workload:
         shapes += [replace(shape, op=op) for op in OP_FORMATS[shape.op].ops(engine)]
         if not OP_FORMATS[shape.op].ops(engine):
             skipped[f"{OP_FORMATS[shape.op].name} layers are not served in {engine}"] += shape.count
-    return replace(workload, shapes=distinct(shapes), skipped=skipped, engine=engine)
+    return replace(workload, shapes=distinct(shapes, engine), skipped=skipped, engine=engine)
 
 
 def guess(config: ModelConfig) -> Found:
     try:
         weights = families.guessed_weights(config)
     except InputError as error:
-        raise InputError(f"unknown architecture {config.kind!r}, and {error}") from None
+        raise InputError(f"unknown architecture {config.kind!r}, and {error}; give a list of shapes instead") from None
     return Found(config, weights, (f"these shapes are a guess: {config.kind!r} is taken for a usual decoder",))
 
 
@@ -119,7 +119,7 @@ def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found
         try:
             return Found(full, families.described_weights(full, family))
         except MissingSizeError:
-            if not config.is_nested or find is guess:  # a nested config keeps only what differs from the defaults
+            if not config.is_nested or find is guess:  # a nested config keeps only what differs from its defaults
                 raise
     return find(config)
 
@@ -156,9 +156,7 @@ def _shapes(config: ModelConfig, layers: Sequence[_Layer], serving: Serving, tp:
     shapes = [shape for parts in products.values() for shape in _product(parts, ranks)]
     order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
     shapes.sort(key=lambda shape: order[shape.op])
-    if serving.engine:  # which runs experts in a kernel of their own
-        return distinct(each for each in shapes if not each.experts) + distinct(each for each in shapes if each.experts)
-    return distinct(shapes)
+    return distinct(shapes, serving.engine)
 
 
 def _product(parts: Sequence[_Layer], ranks: Ranks) -> Iterator[Shape]:
@@ -172,6 +170,8 @@ def _product(parts: Sequence[_Layer], ranks: Ranks) -> Iterator[Shape]:
     label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
     for op in first.ops:
         yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
+    if first.format.lone_token and ranks.engine != "sglang" and not experts:
+        yield Shape(Op.FP8_TENSOR_FAST, n, k, 1, 1, label)
 
 
 def _advice(config: ModelConfig, layers: Sequence[_Layer], serving: Serving, tp: int) -> str:

@@ -1,0 +1,81 @@
+"""What this server's tables would save on a model."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, ConfigDict, Field
+
+from tuning_tables import InputError, Op
+from tuning_tables.estimate import DEFAULT_MS, MAX_MS, MAX_SHAPES, Estimate, estimate
+from tuning_tables.models import PRESETS, Serving, as_called_by, config_workload, find_preset, preset_workload
+from tuning_tables.rows import Text
+from tuning_tables.workload import Shape, Workload
+
+from ..schemas import Channel, Device, Number
+from ..service import Service
+from .common import State
+
+router = APIRouter(prefix="/v1/estimate", tags=["estimate"])
+
+
+class ListedShape(BaseModel):
+    op: Op
+    n: Number
+    k: Number
+    m: Number | None = None
+    count: Number = 1
+    label: Text = ""
+    experts: Number | None = None
+    top_k: Number | None = None
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: Text | None = Field(None, description="A preset.", examples=["llama-8b-fp8"])
+    tp: Number | None = None
+    ep: Number | None = None
+    engine: Literal["vllm", "sglang"] = "vllm"
+    device: Device = "h100-sxm"
+    m: Annotated[list[Number], Field(min_length=1, max_length=MAX_MS)] = list(DEFAULT_MS)
+    channel: Channel = "stable"
+
+
+class PostedQuestion(Question):
+    config: dict[str, Any] | None = Field(None, description="A model's config.json.")
+    shapes: Annotated[list[ListedShape], Field(max_length=MAX_SHAPES, fail_fast=True)] | None = Field(
+        None, description="What `tuner shapes --model ... --engine ... --json` prints."
+    )
+
+
+@router.get("")
+def estimate_preset(service: State, question: Annotated[Question, Query()]) -> Estimate:
+    """The same answer as `tuner estimate`, for a preset."""
+    return answer(service, PostedQuestion(**dict(question)))
+
+
+@router.post("")
+def estimate_posted(service: State, question: PostedQuestion) -> Estimate:
+    """For one of a preset, a config and a list of shapes. The server reads no file and fetches no model."""
+    return answer(service, question)
+
+
+def answer(service: Service, question: PostedQuestion) -> Estimate:
+    if sum(each is not None for each in (question.model, question.config, question.shapes)) != 1:
+        raise InputError("give one of a preset's name, a config and a list of shapes")
+    serving, words = Serving(question.tp, question.ep, question.engine), []
+    if question.shapes is not None:
+        if question.tp:
+            raise InputError("a list of shapes is already one rank's, so it takes no tp")
+        shapes = tuple(Shape(**dict(shape)) for shape in question.shapes)
+        workload = as_called_by(question.engine, Workload("model", shapes))
+    elif question.config is not None:
+        workload, words = config_workload("model", question.config, serving), ["--model", "config.json"]
+    elif preset := find_preset(question.model or ""):
+        workload, words = preset_workload(preset, serving), ["--model", preset.name]
+    else:
+        raise InputError(f"the presets are {', '.join(PRESETS)}; for another model, give its config")
+    ranks = {"--tp": question.tp, "--ep": question.ep} if words else {}
+    words += [str(word) for option in ranks.items() if option[1] for word in option]
+    entries = service.views[question.channel].index(question.device).entries
+    return estimate(workload, entries, question.device, question.m, ep=question.ep or 1, model_options=words)

@@ -1,0 +1,39 @@
+"""The page that estimates what the tables would save on a model."""
+
+from collections.abc import Mapping
+
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse
+from pydantic import ValidationError
+
+from tuning_tables import KNOWN_LIMITS, InputError
+from tuning_tables.codec import explain
+from tuning_tables.models import PRESETS, parse_config
+from tuning_tables.rivals import ENGINES
+
+from ..routes.common import State
+from ..routes.estimate import PostedQuestion, answer
+from .pages import _render
+
+router = APIRouter()
+
+_BLANK = {"model": "llama-8b-fp8", "config": "", "tp": "", "ep": "", "engine": "vllm", "device": "h100-sxm"}
+
+
+@router.get("/estimate")
+def estimate_page(service: State, request: Request) -> HTMLResponse:
+    form = {name: request.query_params.get(name, blank).strip() for name, blank in _BLANK.items()}
+    result, fault = None, None
+    try:
+        result = answer(service, _question(form))
+    except (InputError, ValidationError) as error:
+        fault = explain(error) if isinstance(error, ValidationError) else str(error)
+    choices = {"model": list(PRESETS), "engine": ENGINES, "device": list(KNOWN_LIMITS)}
+    return _render("estimate.html", root="", form=form, choices=choices, result=result, fault=fault)
+
+
+def _question(form: Mapping[str, str]) -> PostedQuestion:
+    given: dict[str, object] = {name: value for name, value in form.items() if value}
+    if form["config"]:
+        given |= {"model": None, "config": parse_config(form["config"])}
+    return PostedQuestion.model_validate(given)

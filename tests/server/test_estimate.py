@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from tests.builders import row, table
+from tuning_tables import codec
+
+CONFIG = {"model_type": "llama", "dtype": "bfloat16", "hidden_size": 256, "intermediate_size": 256, "vocab_size": 64}
+CONFIG |= {"num_attention_heads": 2, "num_hidden_layers": 5}
+
+
+@pytest.fixture
+def client(start):
+    client = start()
+    assert client.put("/v1/tables/h100-sxm/mine", content=codec.dumps(table(row(op="bf16")))).is_success
+    return client
+
+
+def test_a_config_and_its_shapes_get_the_same_estimate(client, cli, tmp_path):
+    answer = client.post("/v1/estimate", json={"config": CONFIG, "m": [64]}).json()
+    assert [(step["hits"], step["saved_measured_us"]) for step in answer["steps"]] == [(5, 12.5)]
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    shapes = json.loads(cli("shapes", "--model", tmp_path, "--engine", "vllm", "--json").out)
+    assert client.post("/v1/estimate", json={"shapes": shapes, "m": [64]}).json()["layers"] == answer["layers"]
+
+
+def test_a_preset_is_asked_for_by_name(client):
+    answer = client.get(
+        "/v1/estimate", params={"model": "llama-70b-fp8", "tp": 4, "engine": "sglang", "m": [1, 8]}
+    ).json()
+    assert (len(answer["steps"]), answer["layers"][0]["n"]) == (2, 2560)
+    assert answer["command"] == "tuner sweep --model llama-70b-fp8 --tp 4 --engine sglang"
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "give one of"),
+        ({"model": "models/config.json"}, "the presets are"),
+        ({"config": CONFIG, "tp": 3}, "does not divide"),
+        ({"config": CONFIG | {"num_hidden_layers": 10**6}}, "limit of 2000"),
+        ({"config": CONFIG | {"model_type": "new", "mamba_heads": 1}}, "list of shapes"),
+        ({"config": CONFIG, "m": [0]}, "m.0"),
+    ],
+)
+def test_a_bad_question_is_refused(client, body, cause):
+    answer = client.post("/v1/estimate", json=body)
+    assert (answer.status_code, cause in answer.json()["detail"]) == (422, True)
+
+
+def test_an_estimate_is_a_read(start):
+    for private, status in ((False, 200), (True, 401)):
+        client = start(private_reads=private)
+        del client.headers["Authorization"]
+        assert client.post("/v1/estimate", json={"config": CONFIG}).status_code == status
+
+
+def test_the_page_shows_the_estimate_and_keeps_text_as_text(client):
+    assert 'href="estimate"' in client.get("/").text
+    assert "tuner sweep --model llama-8b-fp8 --engine vllm" in client.get("/estimate").text
+    page = client.get("/estimate", params={"config": json.dumps(CONFIG | {"model_type": "</textarea><b>x"})}).text
+    assert ("5 of 21" in page, "a guess" in page, "<b>x" in page) == (True, True, False)
+    for wrong, cause in (({"config": "{"}, "not valid JSON"), ({"tp": "two"}, "tp: ")):
+        assert cause in client.get("/estimate", params=wrong).text

@@ -1,0 +1,94 @@
+import json
+import shlex
+
+import pytest
+
+from tests.builders import row, table
+from tests.tuner.test_engine_workloads import BLOCK, EXPERTS
+from tests.tuner.test_models import LATENT, saved
+from tuning_tables import Entry, InputError, Op, write_table
+from tuning_tables.estimate import estimate
+from tuning_tables.files import user_tables_dir
+from tuning_tables.workload import Shape, Workload
+
+FAST = "fp8_row_fast"
+
+
+def timings(rows, ms=(64,), device="h100", label="o"):
+    workload = Workload("model", (Shape(Op(FAST), 512, 256, count=3, label=label),), engine="vllm")
+    result = estimate(workload, [Entry(table(*rows), "user")], device, ms)
+    return result.layers[0].timings, result.steps, result.command
+
+
+def test_a_race_at_the_same_m_is_measured_and_any_other_is_scaled():
+    (near, exact), steps, command = timings([row(op=FAST, rivals_us={"vllm": 14.0})], ms=(64, 32))
+    assert (exact.status, exact.measured, exact.rival_us, exact.ours_us, exact.table) == ("hit", True, 14, 10, "mine")
+    share = (512 * 256 + 32 * (256 + 1024)) / (512 * 256 + 64 * (256 + 1024))
+    assert (near.measured, near.ours_us) == (False, pytest.approx(10 * share, abs=0.01))
+    assert [(step.saved_measured_us, step.saved_estimated_us) for step in steps] == [
+        (0, pytest.approx(12 * share, abs=0.1)),
+        (12, 0),
+    ]
+    assert command is None
+
+
+@pytest.mark.parametrize(("rivals", "device"), [({"tensorwise": 14.0}, "h100"), ({"vllm": 14.0}, "h200")])
+def test_a_stand_in_or_another_card_is_no_measurement(rivals, device):
+    (timing,), (step,), _ = timings([row(op=FAST, rivals_us=rivals)], device=device)
+    assert (timing.status, timing.measured, step.saved_measured_us, step.saved_estimated_us > 0) == (
+        "hit",
+        False,
+        0,
+        True,
+    )
+
+
+def test_a_row_that_lost_saves_nothing_and_needs_no_sweep():
+    (timing,), (step,), command = timings([row(op=FAST, rivals_us={"vllm": 9.0})])
+    assert (timing.status, timing.rival_us, timing.ours_us, step.saved_us, command) == ("slower", 9, 9, 0, None)
+
+
+def test_a_row_that_never_raced_the_engine_is_untuned():
+    (timing,), (step,), command = timings([row(op=FAST, rivals_us={"sglang": 20.0})])
+    assert (timing.status, step.saved_us, step.hits, step.calls) == ("untuned", 0, 0, 3)
+    assert command == "tuner sweep --weight 512x256 --op fp8_row_fast --name model --engine vllm"
+
+
+def test_in_prefill_the_head_sees_one_token():
+    (timing,), _, _ = timings([row(1, 1, op=FAST, rivals_us={"vllm": 14.0})], ms=(2048,), label="head")
+    assert (timing.m, timing.rival_us, timing.measured) == (2048, 14, True)
+
+
+def test_an_unknown_device_is_refused():
+    with pytest.raises(InputError, match="speed of b300"):
+        timings([], device="b300")
+
+
+def test_the_command_tunes_exactly_the_rest(cli, tmp_path):
+    (folder := tmp_path / "my model").mkdir()
+    model = saved(folder, quantization_config=BLOCK, **EXPERTS | {"num_experts": 16})
+    result = json.loads(cli("estimate", "--model", model, "--tp", 2, "--ep", 2, "--json").out)
+    assert shlex.split(result["command"]) == [
+        "tuner",
+        "sweep",
+        "--model",
+        model,
+        "--tp",
+        "2",
+        "--ep",
+        "2",
+        "--engine",
+        "vllm",
+    ]
+    experts = next(layer for layer in result["layers"] if layer["label"] == "expert down")
+    assert (experts["calls"], {each["status"] for each in experts["timings"]}) == (3, {"not served"})
+
+    write_table(table(*(row(1, None, n, k, "bf16") for n, k in ((16, 256), (512, 256)))), user_tables_dir())
+    status, out, _ = cli("estimate", "--model", model, "--tp", 2, "--ep", 2)
+    assert (status, "4 of 16" in out) == (0, True)
+    assert out.endswith("  tuner sweep --weight 768x256,256x512 --op fp8_block --name my_model --engine vllm\n")
+
+
+def test_latent_attentions_up_projection_runs_only_in_prefill(cli, tmp_path):
+    result = json.loads(cli("estimate", "--model", saved(tmp_path, model_type="deepseek_v3", **LATENT), "--json").out)
+    assert [each["m"] for layer in result["layers"] if layer["label"] == "kv_b" for each in layer["timings"]] == [2048]

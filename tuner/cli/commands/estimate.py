@@ -1,0 +1,80 @@
+"""`tuner estimate`."""
+
+from typing import Annotated
+
+import typer
+
+from tuning_tables import InputError, load_catalog
+from tuning_tables.estimate import DEFAULT_MS, Estimate, Timing, estimate
+
+from .. import options
+from ..output import JsonFlag, note, note_skipped, print_grid, print_json, say
+
+
+def command(
+    model: options.Model = None,
+    tp: options.Tp = None,
+    ep: options.Ep = None,
+    engine: options.Engine = "vllm",
+    op: options.Ops = None,
+    m: Annotated[list[str] | None, typer.Option("--m", help="Tokens in a step, such as 1,16,2048.")] = None,
+    device: options.Device = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say how much time the tables would save on a model in a serving engine, and what is left to tune.
+
+    It needs no card. The times are those of one rank's matrix products.
+
+    \b
+    Examples:
+      tuner estimate --model llama-8b-fp8
+      tuner estimate --model Qwen/Qwen3-30B-A3B-FP8 --tp 2 --ep 2 --engine sglang --m 1,32 --json
+    """
+    if model is None:
+        raise InputError("name a model, such as --model llama-8b-fp8")
+    ops, ms, slug = options.parse_ops(op), options.parse_ms(m) or DEFAULT_MS, options.default_device(device)
+    workload = options.load_workload(model=model, tp=tp, ep=ep, engine=engine, unfused=False, file=None, ops=ops)
+    catalog = load_catalog(fetch=options.fetch_tables)
+    for fault in catalog.faults:
+        note(f"left out: {fault}")
+    given = {"--model": model, "--tp": tp, "--ep": ep, "--op": ",".join(ops)}
+    words = [str(word) for option in given.items() if option[1] for word in option]
+    result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words)
+    note_skipped(workload.skipped)
+    print_json(result.model_dump(mode="json")) if as_json else _print(result)
+
+
+def _print(result: Estimate) -> None:
+    rival = f"{result.engine} µs"
+    say(f"{result.model} in {result.engine} on {result.device}. Each layer, for one call:")
+    print_grid(
+        ("layer", "op", "N", "K", "calls", "M", "tables", rival, "ours µs", "saved µs", "times are"),
+        (
+            (each.label, each.op, each.n, each.k, each.calls, *_cells(at))
+            for each in result.layers
+            for at in each.timings
+        ),
+    )
+    say("\nAll the products of a step:")
+    print_grid(
+        ("step", "calls that hit", rival, "ours µs", "saved µs", "measured", "estimated"),
+        (
+            (
+                f"{step.phase}, M={step.m}",
+                f"{step.hits} of {step.calls}",
+                *map(round, (step.rival_us, step.ours_us, step.saved_us)),
+                *map(round, (step.saved_measured_us, step.saved_estimated_us)),
+            )
+            for step in result.steps
+        ),
+    )
+    say(
+        f"\nTo tune the rest, run this on the card:\n  {result.command}"
+        if result.command
+        else "\nNothing is left to tune."
+    )
+
+
+def _cells(timing: Timing) -> tuple[object, ...]:
+    times = timing.rival_us, timing.ours_us, timing.rival_us - timing.ours_us
+    return timing.m, timing.status, *times, "measured" if timing.measured else "estimated"

@@ -1,0 +1,187 @@
+"""What the tables would save on a model in an engine, with no card."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from .catalog import Entry
+from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
+from .errors import InputError
+from .lookup import Index, Match
+from .ops import Op, Problem
+from .rivals import rival_us, speedup_over
+from .rows import OriginKind
+from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
+
+DEFAULT_MS = (1, 16, 64, 2048)
+MAX_MS = 32
+MAX_SHAPES = 200
+_LARGEST_DECODE = 256
+_ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
+"""A product that was never timed is taken to reach this share of its roofline, after this much to start."""
+
+Status = Literal["hit", "slower", "untuned", "not served"]
+
+
+class Timing(BaseModel):
+    """One call of a layer in one step."""
+
+    m: int = Field(description="Of the step.")
+    status: Status = Field(description="With `slower`, our best row lost to the engine's kernel, which stays in use.")
+    measured: bool = Field(description="Whether both times come from a race on this device at this M.")
+    rival_us: float
+    ours_us: float
+    table: str | None = None
+
+
+class Layer(BaseModel):
+    label: str
+    op: Op
+    n: int
+    k: int
+    calls: int = Field(description="In each step. All of a layer's experts are one call.")
+    timings: list[Timing]
+
+
+class Step(BaseModel):
+    """The sums over a step's products. Attention, norms and communication are not in them."""
+
+    m: int
+    phase: Literal["decode", "prefill"]
+    calls: int
+    hits: int
+    rival_us: float
+    ours_us: float
+    saved_us: float
+    saved_measured_us: float
+    saved_estimated_us: float
+    measured_share: float = Field(description="Of `rival_us`.")
+
+
+class Estimate(BaseModel):
+    model: str
+    engine: str
+    device: str
+    layers: list[Layer]
+    steps: list[Step]
+    skipped: dict[str, int] = Field(description="Layers that are in no sum, by cause.")
+    notes: list[str]
+    command: str | None = Field(description="Tunes what is untuned.")
+
+
+def estimate(
+    workload: Workload,
+    entries: Iterable[Entry],
+    device: str = DEFAULT_DEVICE,
+    ms: Sequence[int] = DEFAULT_MS,
+    *,
+    ep: int = 1,
+    model_options: Sequence[str] = (),
+) -> Estimate:
+    """For a workload that names its engine. `model_options` are the words that name it to `tuner sweep`."""
+    if (device := device_slug(device)) not in KNOWN_PEAKS:
+        raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
+    if workload.engine is None or len(ms) > MAX_MS or len(workload.shapes) > MAX_SHAPES:
+        raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
+    timer, ms = _Timer(tuple(entries), device, workload.engine, ep), sorted(set(ms))
+    ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m}
+    layers = [
+        Layer(
+            label=shape.label,
+            op=shape.op,
+            n=shape.n,
+            k=shape.k,
+            calls=shape.count // (shape.experts or 1),
+            timings=[timer.time(shape, ops_at.get((shape.n, shape.k, m), shape.op), m) for m in ms if _runs(shape, m)],
+        )
+        for shape in workload.shapes
+        if not shape.m
+    ]
+    return Estimate(
+        model=workload.name,
+        engine=workload.engine,
+        device=device,
+        layers=layers,
+        steps=[_step(layers, m) for m in ms],
+        skipped=dict(workload.skipped),
+        notes=list(workload.notes),
+        command=_command(layers, workload.name, workload.engine, model_options),
+    )
+
+
+def _runs(shape: Shape, m: int) -> bool:
+    """In decode, engines fold latent attention's up-projection into the attention itself."""
+    return shape.label != LATENT_KV or m > _LARGEST_DECODE
+
+
+class _Timer:
+    def __init__(self, entries: Sequence[Entry], device: str, engine: str, ep: int) -> None:
+        self._serving, self._any = Index(entries, device, rival=engine), Index(entries, device)
+        self._device, self._engine, self._ep, self._peaks = device, engine, ep, KNOWN_PEAKS[device]
+
+    def time(self, shape: Shape, op: Op, m: int) -> Timing:
+        last_token_only = shape.label == HEAD and m > _LARGEST_DECODE
+        problem = Problem(op, 1 if last_token_only else m, shape.n, shape.k)
+        floor = self._experts_floor(shape, problem) if shape.experts else self._peaks.floor_us(problem)
+        modelled = round(floor / _ROOFLINE_SHARE + _LAUNCH_US, 2)
+        timing = Timing(m=m, status="not served", measured=False, rival_us=modelled, ours_us=modelled)
+        if shape.experts or untunable_reason(shape):
+            return timing
+        decision = self._serving.lookup(problem.m, shape.n, shape.k, op)
+        timing.status = "hit" if decision.hit else "slower" if decision.lost else "untuned"
+        timing.table = decision.table
+        matches = decision.matches or self._any.lookup(problem.m, shape.n, shape.k, op).matches
+        if raced := next((match for match in matches if speedup_over(match.row, self._engine)), None):
+            theirs, ours, timing.measured = self._from_race(raced, problem)
+            timing.rival_us, timing.ours_us = round(theirs, 2), round(ours if decision.hit else theirs, 2)
+        return timing
+
+    def _from_race(self, match: Match, problem: Problem) -> tuple[float, float, bool]:
+        """A race at another M, or on another card, is scaled by the rooflines."""
+        row, device = match.row, match.entry.table.device
+        raced = row.problem._replace(n=problem.n, k=problem.k)
+        scale = self._peaks.floor_us(problem) / KNOWN_PEAKS.get(device, self._peaks).floor_us(raced)
+        ours = (row.time_us or 0) * scale
+        exact = raced.m == problem.m and device == self._device and not row.is_wildcard
+        real = row.origin.kind is OriginKind.MEASURED and rival_us(row, self._engine) is not None
+        return ours * (speedup_over(row, self._engine) or 1), ours, exact and real
+
+    def _experts_floor(self, shape: Shape, problem: Problem) -> float:
+        """Tokens are taken to go to all experts alike."""
+        held = shape.experts or 1
+        chance = min((shape.top_k or 1) / (held * self._ep), 1)
+        used = held * (1 - (1 - chance) ** problem.m)
+        return used and used * self._peaks.floor_us(problem._replace(m=round(problem.m * chance * held / used)))
+
+
+def _step(layers: Sequence[Layer], m: int) -> Step:
+    calls = [(layer.calls, timing) for layer in layers for timing in layer.timings if timing.m == m]
+    rival, ours = (sum(count * getattr(each, side) for count, each in calls) for side in ("rival_us", "ours_us"))
+    measured = [(count, each) for count, each in calls if each.measured]
+    saved_measured = sum(count * (each.rival_us - each.ours_us) for count, each in measured)
+    return Step(
+        m=m,
+        phase="decode" if m <= _LARGEST_DECODE else "prefill",
+        calls=sum(count for count, _ in calls),
+        hits=sum(count for count, each in calls if each.status == "hit"),
+        rival_us=round(rival, 1),
+        ours_us=round(ours, 1),
+        saved_us=round(rival - ours, 1),
+        saved_measured_us=round(saved_measured, 1),
+        saved_estimated_us=abs(round(rival - ours - saved_measured, 1)),
+        measured_share=round(sum(count * each.rival_us for count, each in measured) / (rival or 1), 3),
+    )
+
+
+def _command(layers: Sequence[Layer], name: str, engine: str, model_options: Sequence[str]) -> str | None:
+    """Weights are named one by one where that spares the sweep some work, or where the model has no name."""
+    untuned = [layer for layer in layers if any(timing.status == "untuned" for timing in layer.timings)]
+    if not untuned:
+        return None
+    ops, weights = dict.fromkeys(each.op for each in untuned), dict.fromkeys(f"{each.n}x{each.k}" for each in untuned)
+    served = sum(any(timing.status != "not served" for timing in layer.timings) for layer in layers)
+    by_weight = ("--weight", ",".join(weights), "--op", ",".join(ops), "--name", name)
+    words = model_options if model_options and len(ops) * len(weights) >= served else by_weight
+    return shlex.join(["tuner", "sweep", *words, "--engine", engine])
