@@ -108,7 +108,7 @@ def test_the_low_end_goes_to_torch_where_it_loses(search):
 
 def bucket_with_dips(search, dips, status=lambda *_: Status.OK):
     """Torch is 2% slower than the best config, except at these M."""
-    top = Problem(WEIGHT[0], 640, *WEIGHT[1:])
+    top = Problem.of(WEIGHT, 640)
     best_us = min(true_us(top, each.config) for each in SM90.pool(SyntheticMeasurer(), top))
     measurer = SyntheticMeasurer(lambda problem: best_us * (0.7 if problem.m in dips else 1.02), status)
     return tune_bucket(search(measurer), WEIGHT, Bucket(513, 640), 40)

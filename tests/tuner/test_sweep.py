@@ -146,7 +146,7 @@ def test_waiting_for_another_sweep_is_told_and_ends_with_the_budget():
     with studies_lock(ENVIRONMENT, "fp8_row_1024x4096_sm90"):
         sweep = swept(SyntheticMeasurer(), seconds=1, on_wait=heard.append)
     assert heard == ["Waiting for another sweep that is tuning fp8_row N=1024 K=4096."]
-    assert 1024 not in {each.task.n for each in sweep.finished}
+    assert 1024 not in {each.task.weight.n for each in sweep.finished}
 
 
 def test_a_fresh_sweep_stays_fresh_when_a_job_changes_cards():

@@ -92,8 +92,9 @@ def test_borrowed_and_opt_in_rows_are_not_copied_into_service(cli, name):
 def test_a_row_is_split_where_it_loses_to_an_engine_and_still_serves_elsewhere(cli, card, tmp_path, config):
     ours = true_us(Problem(Op.FP8_ROW, 256, 512, 256), sm90())
     card.torch_us = lambda _: 1.2 * ours
-    card.vllm_us = lambda problem: ours * (0.5 if 176 <= problem.m <= 208 else 1.21)
-    assert cli("verify", path := write_table(table(row(129, 256, config=config)), tmp_path), "--renew").status == 0
+    card.vllm_us = lambda problem: ours * (0.5 if 176 <= problem.m <= 208 else 1.25)
+    path = write_table(table(row(129, 256, config=config)), tmp_path)
+    assert cli("verify", path, "--renew").status == 0
     anywhere, in_vllm = (Index([find_table(str(path))], "h100", rival=rival) for rival in (None, "vllm"))
     assert all(anywhere.lookup(m, 512, 256, "fp8_row").row.config == config for m in range(129, 257))
     lost = [m for m in range(129, 257) if not in_vllm.lookup(m, 512, 256, "fp8_row").hit]

@@ -1,4 +1,4 @@
-"""Child processes must not outlive a sweep, even one that was killed."""
+"""Child processes must not outlive a command, even one that was killed."""
 
 import multiprocessing
 import os
@@ -6,13 +6,15 @@ import signal
 import threading
 
 
-def follow_parent() -> None:
-    """Leave Ctrl-C to the parent, and exit as soon as the parent is gone."""
+def follow_parent(*, with_group: bool = False) -> None:
+    """Leave Ctrl-C to the parent, and exit as soon as the parent is gone, with this process's group if asked."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if parent := multiprocessing.parent_process():
 
         def watch() -> None:
             parent.join()
+            if with_group:
+                os.killpg(0, signal.SIGKILL)
             os._exit(1)
 
         threading.Thread(target=watch, daemon=True).start()

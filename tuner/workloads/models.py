@@ -14,11 +14,11 @@ from tuning_tables.workload import Workload
 from . import hub
 from .checkpoints import Headers, find_weights
 
-_CONFIG = "config.json"
-_MODELOPT = "hf_quant_config.json"
+CONFIG = "config.json"
+MODELOPT = "hf_quant_config.json"
 
 
-class _Checkpoint(NamedTuple):
+class Checkpoint(NamedTuple):
     name: str
     config: bytes
     read: Callable[[str], bytes | None]
@@ -44,36 +44,36 @@ def from_model(
     try:
         if preset := find_preset(model):
             return preset_workload(preset, serving)
-        name, config, read, read_headers = _locate(model)
-        fields, modelopt = parse_config(config), {} if ops else parse_config(read(_MODELOPT) or b"{}", _MODELOPT)
+        name, config, read, read_headers = locate(model)
+        fields, modelopt = parse_config(config), {} if ops else parse_config(read(MODELOPT) or b"{}", MODELOPT)
         return config_workload(name, fields, serving, modelopt, partial(find_weights, read_headers=read_headers))
     except InputError as error:
         raise InputError(f"{model[:300]}: {error}") from None
 
 
-def _locate(model: str) -> _Checkpoint:
+def locate(model: str) -> Checkpoint:
     path = Path(os.path.abspath(os.path.expanduser(model)))
     if model and os.path.exists(path):
-        path = path / _CONFIG if path.is_dir() else path
+        path = path / CONFIG if path.is_dir() else path
         if (content := _read(path.parent, path.name)) is None:
-            raise InputError(f"the folder has no {_CONFIG}")
-        return _Checkpoint(_name_of(path), content, partial(_read, path.parent), partial(_read_headers, path))
+            raise InputError(f"the folder has no {CONFIG}")
+        return Checkpoint(_name_of(path), content, partial(_read, path.parent), partial(_read_headers, path))
     unknown = f"no such preset (they are {', '.join(PRESETS)}), file or folder"
     # The Hub's ids without an owner are a few old ones, so any other bare word is a slip, not worth a request.
     if not hub.is_repository(model) or ("/" not in model and "gpt2" not in model):
         raise InputError(f"{unknown}; a Hugging Face id has the form owner/name")
     try:
-        if (content := hub.download(model, _CONFIG)) is None:
-            raise InputError(f"the Hugging Face Hub has no {_CONFIG} for it")
+        if (content := hub.download(model, CONFIG)) is None:
+            raise InputError(f"the Hugging Face Hub has no {CONFIG} for it")
     except InputError as error:
         raise InputError(f"no such file or folder, and {error}") from None
-    return _Checkpoint(
+    return Checkpoint(
         model.rpartition("/")[2], content, partial(hub.download, model), partial(hub.tensor_headers, model)
     )
 
 
 def _name_of(config: Path) -> str:
-    if config.name != _CONFIG:
+    if config.name != CONFIG:
         return config.stem
     if config.parent.parent.name == "snapshots":  # the Hub's cache: models--OWNER--NAME/snapshots/REVISION
         return config.parents[2].name.rpartition("--")[2]
@@ -95,7 +95,7 @@ def _read_headers(config: Path) -> Headers:
     from safetensors import SafetensorError, safe_open
 
     headers: dict[str, tuple[list[int], str]] = {}
-    for path in sorted(config.parent.glob("*.safetensors")) if config.name == _CONFIG else ():
+    for path in sorted(config.parent.glob("*.safetensors")) if config.name == CONFIG else ():
         try:
             with safe_open(path, "numpy") as file:
                 slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118

@@ -14,7 +14,9 @@ class Preset(NamedTuple):
 
 def _llama(hidden: int, intermediate: int, heads: int, layers: int) -> dict[str, Any]:
     return {
+        "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
+        "max_position_embeddings": 131072,
         "dtype": "bfloat16",
         "hidden_size": hidden,
         "intermediate_size": intermediate,
@@ -30,8 +32,21 @@ _MODELS = {
     "llama-70b": (_llama(8192, 28672, 64, 80), 1),
     "llama-405b": (_llama(16384, 53248, 128, 126), 8),
 }
+_FP8 = {"type": "float", "num_bits": 8}
+_ROWWISE_FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "linear": {
+            "targets": ["Linear"],
+            "weights": _FP8 | {"strategy": "channel"},
+            "input_activations": _FP8 | {"strategy": "token", "dynamic": True},
+        }
+    },
+}
 _FORMS: dict[str, tuple[tuple[Op, ...], dict[str, Any]]] = {
-    "fp8": (FP8_OPS, {"quantization_config": {"quant_method": "fbgemm_fp8"}}),
+    "fp8": (FP8_OPS, {"quantization_config": _ROWWISE_FP8}),
     "bf16": ((Op.BF16,), {}),
     "fp16": ((Op.FP16,), {"dtype": "float16"}),
     "mx": (MX_OPS, {"quantization_config": {"quant_method": "mxfp4"}}),

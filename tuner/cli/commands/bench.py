@@ -30,6 +30,11 @@ def command(
     up_to: Annotated[int, typer.Option(min=3, max=1 << 20, help="The largest random M.")] = 4096,
     table: Annotated[list[str] | None, typer.Option(help="Tables to search first, by name or file.")] = None,
     heuristic: Annotated[bool, typer.Option("--heuristic", help='Run misses as on_miss="heuristic" does.')] = False,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="With --engine: race products, and start no engine.")
+    ] = False,
+    layers: Annotated[int | None, typer.Option(min=1, help="With --engine: only this many layers.")] = None,
+    prefill: Annotated[int, typer.Option(min=0, max=1 << 15, help="With --engine: the prefill's tokens.")] = 2048,
     device: options.Device = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -37,8 +42,12 @@ def command(
 
     With no workload it runs the grid: the weights of Llama-3.1-8B, and of 405B at TP 8, in fp8_tensor and fp8_row.
 
+    With --engine and --model it starts that engine without the plugin and with it, and compares their step times and
+    outputs. --m then gives the batch sizes. A model with no checkpoint here gets random weights.
+
     \b
     Examples:
+      tuner bench --engine vllm --model llama-8b-fp8
       tuner bench
       tuner bench --model llama-8b-bf16 --off-edge 8
       tuner bench --weight 4096x4096 --op fp8_row --m 1,64 --json
@@ -65,6 +74,20 @@ def command(
             "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
         )
         workload = as_called_by(engine, workload) if engine else workload
+    if engine and model and not kernels:
+        from ..engine_bench import print_report, run_engines
+
+        if op or ep or unfused or off_edge or table or heuristic or device:
+            raise InputError(
+                "a live engine takes only --model, --tp, --m, --layers and --prefill; add --kernels for more"
+            )
+        live = run_engines(
+            engine, model, workload.name, tp=tp, layers=layers, batches=options.parse_ms(m), prefill=prefill
+        )
+        print_json(live) if as_json else print_report(live)
+        raise typer.Exit(0 if live["outputs_agree"] else 1)
+    if layers is not None:
+        raise InputError("--layers goes with --engine and --model")
     workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []

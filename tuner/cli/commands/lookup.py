@@ -19,7 +19,7 @@ def command(
     device: Annotated[str | None, typer.Option(help="By default the card here, or else h100-sxm.")] = None,
     table: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Search only this table.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Look among those rows.")] = False,
-    engine: Annotated[str | None, typer.Option(help="Only rows that beat this engine: vllm or sglang.")] = None,
+    engine: options.Engine = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say which row dispatch would use for a problem, and why. A miss is an answer too, and exits with 0.

@@ -1,0 +1,34 @@
+"""An engine with made-up times, for the logic of the comparison. Its model's folder may ask for a fault."""
+
+import os
+
+from tuner.engines.base import Sampled
+
+
+class start:
+    version = "0.0"
+
+    def __init__(self, setup):
+        self.plugin, self.fault = os.environ["DISPATCH_ENABLE"] == "1", setup.folder.name
+        print("starting", flush=True)
+        if self.plugin and self.fault == "full":
+            raise RuntimeError("CUDA out of memory")
+
+    def generate(self, prompts, tokens):
+        first = 100 * (self.plugin and self.fault == "wrong")
+        return [[Sampled(first, {first: -1.0, first + 1: -1.1})] * tokens for _ in prompts]
+
+    def begin_decode(self, prompts):
+        self.batch = len(prompts)
+
+    def time_decode(self):
+        return self.batch * (0.004 if self.plugin else 0.005)
+
+    def end_decode(self):
+        del self.batch
+
+    def time_prefill(self, prompts):
+        return len(prompts[0]) * 1e-5
+
+    def reports(self):
+        return [{"hits": 30, "misses": 10}]

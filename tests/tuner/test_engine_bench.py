@@ -1,0 +1,75 @@
+import json
+import math
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tuner.engines.base import Sampled
+from tuner.engines.comparison import agreement, compare
+from tuner.engines.models import setup_of
+from tuner.engines.process import EngineError
+from tuner.engines.weights import fill_randomly
+from tuning_tables import InputError
+
+
+def setup_in(folder, model="llama-8b-fp8", **options):
+    folder.mkdir()
+    return setup_of(str(model), folder, **{"tp": None, "layers": None, "batches": (1, 16), "prefill": 2048} | options)
+
+
+def test_each_load_is_timed_without_the_plugin_and_with_it(tmp_path):
+    report = compare("tests.tuner.fake_engine", setup_in(tmp_path / "model"), tmp_path / "logs")
+    assert [(each["load"], round(each["with_ms"], 2), round(each["speedup"], 3)) for each in report["loads"]] == [
+        ("batch 1", 4.0, 1.25),
+        ("batch 16", 64.0, 1.25),
+        ("prefill of 2048", 20.48, 1.0),
+    ]
+    assert (report["outputs_agree"], report["hit_share"], report["weights"]) == (True, 0.75, "random")
+    assert (tmp_path / "logs" / "with.log").read_text() == "starting\n"
+
+
+def test_other_outputs_and_a_failed_start_are_told(tmp_path):
+    assert not compare("tests.tuner.fake_engine", setup_in(tmp_path / "wrong"), tmp_path)["outputs_agree"]
+    with pytest.raises(EngineError, match=r"with the plugin failed: RuntimeError: CUDA out of memory.*--layers"):
+        compare("tests.tuner.fake_engine", setup_in(tmp_path / "full"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [
+        (Sampled(1, {1: -1.0, 2: -1.01}), {"agree": True, "same_tokens": 1.0}),
+        (Sampled(2, {1: -1.01, 2: -1.0}), {"agree": True, "same_tokens": 0.5}),
+        (Sampled(9, {9: -1.0, 1: -1.01}), {"agree": False, "same_tokens": 0.5}),
+        (Sampled(1, {1: math.nan}), {"agree": False, "same_tokens": 1.0}),
+    ],
+)
+def test_outputs_agree_up_to_a_near_tie(second, expected):
+    usual = Sampled(1, {1: -1.0, 2: -1.01})
+    assert agreement([[usual] * 3], [[usual, second, usual]]) == expected
+
+
+def test_a_folder_with_weights_is_loaded_and_fewer_layers_get_random_ones(tmp_path):
+    preset = setup_in(model := tmp_path / "model")
+    assert (preset.kv_bytes_per_token, preset.has_weights) == (128 << 10, False)
+    (model / "model.safetensors").touch()
+    assert setup_in(tmp_path / "whole", model)[:2] == (model, True)
+    short = setup_in(tmp_path / "short", model, layers=4, tp=2)
+    assert (short.has_weights, short.kv_bytes_per_token) == (False, 8 << 10)
+    assert json.loads((short.folder / "config.json").read_text())["num_hidden_layers"] == 4
+    with pytest.raises(InputError, match="at most"):
+        setup_in(tmp_path / "long", model, layers=33)
+
+
+def test_random_weights_are_the_same_in_both_engines_and_of_a_real_size():
+    models = [torch.nn.ModuleDict({"up": torch.nn.Linear(64, 64), "norm": torch.nn.LayerNorm(64)}) for _ in range(2)]
+    for model in models:
+        fill_randomly(model)
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+    assert (round(models[0].up.weight.std().item(), 2), models[0].norm.weight.mean().item()) == (0.02, 1)
+
+
+@pytest.mark.skipif(bool(find_spec("vllm")), reason="vLLM is installed")
+def test_an_engine_that_is_not_installed_is_named(cli):
+    status, _, err = cli("bench", "--engine", "vllm", "--model", "llama-8b-fp8")
+    assert (status, "vllm is not installed" in err) == (2, True)

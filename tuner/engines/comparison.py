@@ -1,0 +1,89 @@
+"""The same loads on one engine without the plugin and one with it."""
+
+import fcntl
+import random
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from tuning_tables.files import cache_dir
+
+from ..measure.pairing import paired
+from .base import PREFILLS, ROUNDS, Load, Prompts, Sampled, Setup
+from .process import EngineProcess
+
+_CHECKED_TOKENS = 8
+
+
+def loads_of(setup: Setup) -> list[Load]:
+    return [*map(Load, setup.batches), *([Load(prefill=setup.prefill)] if setup.prefill else [])]
+
+
+def compare(module: str, setup: Setup, logs: Path, on_started: Callable[[], object] = lambda: None) -> dict[str, Any]:
+    """Comparisons of several models may run at once: they start together, and each is timed alone."""
+    for folder in (logs, cache_dir()):
+        folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        turn = stack.enter_context((cache_dir() / ".engines.lock").open("a"))
+        fcntl.flock(turn, fcntl.LOCK_SH)
+        engines = [
+            stack.enter_context(closing(EngineProcess(module, setup, plugin=plugin, log=logs / f"{name}.log")))
+            for name, plugin in (("without", False), ("with", True))
+        ]
+        version, _ = (engine.wait_until_started() for engine in engines)
+        prompts = {load: load.prompts(setup.vocabulary) for load in loads_of(setup)}
+        # This also runs each load once, so that whatever an engine compiles late is not timed.
+        outputs = {
+            load: agreement(*(engine.call("generate", prompts[load], _CHECKED_TOKENS) for engine in engines))
+            for load in prompts
+        }
+        on_started()
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        results = [{"load": str(load), **_race(engines, load, prompts[load]), **outputs[load]} for load in prompts]
+        workers = engines[1].call("reports")
+    hits, misses = (sum(worker[name] for worker in workers) for name in ("hits", "misses"))
+    return {
+        "version": version,
+        "weights": "checkpoint" if setup.has_weights else "random",
+        "loads": results,
+        "outputs_agree": all(each["agree"] for each in results),
+        "hit_share": hits / (hits + misses) if hits else 0.0,
+        "workers": workers,
+    }
+
+
+def _race(engines: Sequence[EngineProcess], load: Load, prompts: Prompts) -> dict[str, float]:
+    """In rounds, with the order drawn afresh for each."""
+    times: list[list[float]] = [[] for _ in engines]
+    for engine in () if load.prefill else engines:
+        engine.call("begin_decode", prompts)
+    for _ in range(ROUNDS):
+        for engine, own in random.sample(list(zip(engines, times, strict=True)), len(engines)):
+            if load.prefill:
+                own.append(statistics.median(engine.call("time_prefill", prompts) for _ in range(PREFILLS)))
+            else:
+                own.append(engine.call("time_decode"))
+    for engine in () if load.prefill else engines:
+        engine.call("end_decode")
+    without_ms, with_ms = (1e3 * statistics.median(own) for own in times)
+    speedup, noise = paired(times[1], times[0])
+    return {"without_ms": without_ms, "with_ms": with_ms, "speedup": speedup, "noise": noise}
+
+
+def agreement(theirs: Sequence[Sequence[Sampled]], ours: Sequence[Sequence[Sampled]]) -> dict[str, Any]:
+    """Each request's tokens are compared up to the first that differs, since all after it follow from other input.
+
+    Rounding can swap two tokens that are nearly as likely. So they agree there if each is among the other's likeliest.
+    """
+    same, compared, agree = 0, 0, True
+    for request in zip(theirs, ours, strict=True):
+        for one, other in zip(*request, strict=True):
+            compared += 1
+            agree &= all(value < 0.001 for value in (*one.top.values(), *other.top.values()))  # which NaN is not
+            if one.token != other.token:
+                agree &= one.token in other.top and other.token in one.top
+                break
+            same += 1
+    return {"agree": agree, "same_tokens": same / compared}

@@ -1,0 +1,109 @@
+"""A vLLM engine in this process, stepped by hand."""
+
+import os
+import time
+from itertools import count
+from typing import Any
+
+from .base import TIMED_STEPS, TOP_TOKENS, UNTIMED_STEPS, Prompts, Sampled, Setup
+
+_ENVIRONMENT = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # sampling is greedy
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # each load runs untimed first
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+class VllmEngine:
+    def __init__(self, setup: Setup) -> None:
+        os.environ.update(_ENVIRONMENT)
+        import vllm
+
+        from .weights import fill_randomly
+
+        self.version, self._sampling = str(vllm.__version__), vllm.SamplingParams
+        self._llm = vllm.LLM(
+            str(setup.folder),
+            load_format="auto" if setup.has_weights else "dummy",
+            skip_tokenizer_init=True,
+            tensor_parallel_size=setup.tp,
+            max_model_len=setup.longest,
+            max_num_seqs=max(setup.batches),
+            max_num_batched_tokens=max(setup.step_tokens, *setup.batches),
+            enable_prefix_caching=False,
+            gpu_memory_utilization=0.02,  # the cache's size is given, and the card is shared with the other engine
+            kv_cache_memory_bytes=setup.kv_tokens * setup.kv_bytes_per_token,
+            compilation_config={"cudagraph_capture_sizes": list(setup.batches)},
+        )
+        if not setup.has_weights:
+            self._llm.apply_model(fill_randomly)
+        self._setup, self._engine, self._numbers = setup, self._llm.llm_engine, count()
+        self._decoding: list[str] = []
+
+    def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]:
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        answers = self._llm.generate(requests, self._greedy(tokens, logprobs=TOP_TOKENS), use_tqdm=False)
+        return [
+            [
+                Sampled(token, {other: each.logprob for other, each in top.items()})
+                for token, top in zip(answer.outputs[0].token_ids, answer.outputs[0].logprobs, strict=True)
+            ]
+            for answer in answers
+        ]
+
+    def begin_decode(self, prompts: Prompts) -> None:
+        self._decoding = self._add(prompts, self._setup.decode_length - len(prompts[0]))
+        while len(self._engine.step()) < len(prompts):
+            if self._engine.get_num_unfinished_requests() < len(prompts):
+                raise RuntimeError("the KV cache does not hold the whole batch")
+
+    def time_decode(self) -> float:
+        """vLLM may schedule a step ahead, so only a run of steps tells the time of one."""
+        for _ in range(UNTIMED_STEPS):
+            self._engine.step()
+        start = time.perf_counter()
+        tokens = sum(len(self._engine.step()) for _ in range(TIMED_STEPS))
+        seconds = time.perf_counter() - start
+        self._llm.apply_model(_synchronize)
+        if tokens != TIMED_STEPS * len(self._decoding):
+            raise RuntimeError("some steps did not serve the whole batch")
+        return seconds / TIMED_STEPS
+
+    def end_decode(self) -> None:
+        self._engine.abort_request(self._decoding)
+        self._finish()
+
+    def time_prefill(self, prompts: Prompts) -> float:
+        self._add(prompts, 1)
+        start = time.perf_counter()
+        self._finish()
+        return time.perf_counter() - start
+
+    def reports(self) -> list[dict[str, Any]]:
+        from dispatch.integrations.coverage import report
+
+        return list(self._llm.apply_model(report))
+
+    def _greedy(self, tokens: int, **options: Any) -> Any:
+        return self._sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
+
+    def _add(self, prompts: Prompts, tokens: int) -> list[str]:
+        names = [f"load-{next(self._numbers)}" for _ in prompts]
+        for name, prompt in zip(names, prompts, strict=True):
+            self._engine.add_request(name, {"prompt_token_ids": prompt}, self._greedy(tokens))
+        return names
+
+    def _finish(self) -> None:
+        while self._engine.has_unfinished_requests():
+            self._engine.step()
+
+
+def _synchronize(_: object) -> None:
+    import torch
+
+    torch.cuda.synchronize()
+
+
+start = VllmEngine
