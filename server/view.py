@@ -42,9 +42,7 @@ class View:
         return known[1]
 
     def cures(self, miss: Miss) -> bool:
-        return (
-            miss.tunable and self.index(miss.device).lookup(miss.m, miss.n, miss.k, miss.op, miss.batch_invariant).hit
-        )
+        return miss.tunable and all(each.hit for each in self.index(miss.device).across(miss.weight, miss.seen))
 
     def _new_index(self, device: str, table: str | None) -> Index:
         if table not in self._arranged:

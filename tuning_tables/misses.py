@@ -9,7 +9,7 @@ from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
 from .devices import KNOWN_PEAKS, device_slug
 from .keys import WeightKey, dims_of
-from .ops import TUNABLE_OPS, Op, Problem
+from .ops import TUNABLE_OPS, Op, Problem, shape_fault
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
@@ -32,6 +32,8 @@ class Miss(BaseModel):
     """An op's name, or for a call that has none, its dtype."""
     m: Dimension
     """The largest M that was seen."""
+    m_min: Dimension | None = None
+    """The smallest, where it is another."""
     n: Dimension
     k: Dimension
     count: Annotated[int, Field(strict=True, ge=1, le=MAX_COUNT)] = 1
@@ -71,6 +73,11 @@ class Miss(BaseModel):
         return standard_bucket(self.m)
 
     @property
+    def seen(self) -> Bucket:
+        """The part of the bucket that rows must cover to cure it."""
+        return Bucket(max(self.bucket.m_min, min(self.m_min or self.m, self.m)), self.m)
+
+    @property
     def key(self) -> tuple[object, ...]:
         """Misses with one key are added up. The server stores it, so it may only grow at its end."""
         return (
@@ -96,18 +103,30 @@ class Miss(BaseModel):
         return self.count * KNOWN_PEAKS.get(self.device, KNOWN_PEAKS["h100-sxm"]).floor_us(problem)
 
     @property
+    def obstacle(self) -> str | None:
+        """Why no sweep can cure it, or None."""
+        if unknown := self.weight.unknown_dims:
+            return f"this release does not know {unknown[0]}"
+        return shape_fault(Op(self.op), self.n, self.k) if self.tunable else self.reason or "no row can serve it"
+
+    @property
     def cure(self) -> str | None:
         """The command that tunes it, if one can."""
-        if not self.tunable:
+        if self.obstacle:
             return None
         flag = " --batch-invariant" * self.batch_invariant
         return f"tuner sweep --weight {self.n}x{self.k} --op {self.op} --m {self.m}{flag}"
 
+    def widened(self, other: Self) -> Self:
+        """This miss, with the values of M that `other` has seen too."""
+        low, high = min(self.seen.m_min, other.seen.m_min), max(self.m, other.m)
+        return self.model_copy(update={"m": high, "m_min": low if low < high else None})
+
     def plus(self, other: Self) -> Self:
-        return other.model_copy(update={"m": max(self.m, other.m), "count": min(self.count + other.count, MAX_COUNT)})
+        return other.widened(self).model_copy(update={"count": min(self.count + other.count, MAX_COUNT)})
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", exclude_none=True)
 
 
 def _is_dimension(name: str, value: object) -> bool:

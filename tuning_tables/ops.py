@@ -169,6 +169,15 @@ def parse_op(text: str) -> Op:
         raise InputError(f"unknown op {text!r}; choose from {', '.join(Op)}") from None
 
 
+def shape_fault(op: Op, n: int, k: int) -> str | None:
+    """Why neither torch nor a kernel of ours can run this weight, or None."""
+    if op.is_mx and k % MX_BLOCK:
+        return f"MX needs K to be a multiple of {MX_BLOCK}"
+    if op.is_fp8 and (n % 16 or k % 16):
+        return "FP8 needs N and K to be multiples of 16"
+    return None
+
+
 class _Sizes(NamedTuple):
     op: Op
     m: int

@@ -89,7 +89,7 @@ class Records:
         with self._lock:
             if miss.key in self._misses:
                 first, tally = self._misses[miss.key]
-                self._misses[miss.key] = first.model_copy(update={"m": max(first.m, miss.m)}), tally
+                self._misses[miss.key] = first.widened(miss), tally
                 return tally
             if len(self._misses) >= MAX_DISTINCT_MISSES:
                 return self._overflow

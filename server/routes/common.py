@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -11,6 +12,8 @@ from ..service import Service
 from ..settings import MAX_PAGE
 
 _Item = TypeVar("_Item")
+_ADDED_BY_PROXY = re.compile(r"-(gzip|br|deflate|zstd)$")
+"""Apache marks the ETag of an answer that it has compressed."""
 
 
 async def _service(request: Request) -> Service:
@@ -36,4 +39,4 @@ def page(items: Sequence[_Item], limit: int, offset: int, response: Response) ->
 def matches(header: str | None, tag: str) -> bool:
     """Whether an If-Match or If-None-Match header names the tag."""
     named = (each.strip().removeprefix("W/").strip('"') for each in (header or "").split(","))
-    return any(each in ("*", tag) for each in named)
+    return any(_ADDED_BY_PROXY.sub("", each) in ("*", tag) for each in named)

@@ -41,6 +41,24 @@ def test_etags_make_polling_cheap_and_stop_overwrites(start):
     assert client.get(f"{MINE}/diff?from=1&to=2").json()["counts"] == {"removed": 1}
 
 
+def test_an_etag_that_a_proxy_has_marked_still_matches(start):
+    client = start()
+    marked = put(client, table(row())).headers["ETag"][:-1] + '-gzip"'
+    assert [put(client, table(row(1, m)), headers={"If-Match": marked}).status_code for m in (8, 9)] == [201, 412]
+
+
+def test_a_miss_is_cured_only_when_every_m_that_it_saw_is_covered(start):
+    client = start()
+    for m, count in ((10, 9_000_000), (16, 1)):
+        client.post("/v1/misses", json=[MISS | {"m": m, "count": count}])
+    put(client, table(row(16, 16)))
+    assert [(each["m_min"], each["m"], each["count"]) for each in client.get("/v1/misses").json()] == [
+        (10, 16, 9_000_001)
+    ]
+    put(client, table(row(10, 16)))
+    assert client.get("/v1/misses").json() == []
+
+
 def test_lookups_answer_as_the_command_line_does(start, cli, tmp_path):
     client, path = start(), write_table(table(row()), tmp_path)
     put(client, table(row()))

@@ -100,6 +100,40 @@ def test_a_first_publication_can_be_withdrawn_and_brought_back(server, cli):
         wait_until(lambda m=m: served_m() == m)
 
 
+def test_a_host_answers_as_the_server_does_once_shipped_rows_are_taken_out(server, cli):
+    def answers(channel):
+        follow(f"{server.url}?channel={channel}", startup_seconds=60)
+        asked = {"n": 6144, "k": 4096, "op": "fp8_row", "device": "h100", "channel": channel}
+        theirs = [httpx.get(f"{server.url}/v1/lookup", params=asked | {"m": m}).json() for m in (8, 512)]
+        wait_until(lambda: [dispatch.lookup(m, 6144, 4096, device="h100").to_json() for m in (8, 512)] == theirs)
+        return ["borrowed" in answer["reason"] for answer in theirs]
+
+    Client(f"{server.url}?channel=canary", TOKEN).publish(table(row(n=6144, k=4096), name="llama_8b_fp8"), merge=False)
+    assert (answers("stable"), answers("canary")) == ([False, False], [False, True])
+    assert cli("rollback", "llama_8b_fp8", "--device", "h100", "--withdraw", "--server", server.url).status == 0
+    assert answers("stable") == [True, True]
+
+
+def test_a_sweep_of_a_servers_misses_says_what_it_skips_and_may_push_to_canary(server, cli, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.venue.usable_cards", list)
+    client, miss = Client(server.url, TOKEN), {"op": "fp8_row", "m": 20, "n": 6144, "k": 4096}
+    sweep = ("sweep", "--from-misses", server.url, "--trials", "4", "--channel", "canary")
+    client.report({"misses": [miss | {"device": "l40s"}]})
+    assert "goes with --push" in cli(*sweep).err
+    assert "missed on l40s" in cli(*sweep, "--push").err
+    client.report({"misses": [miss | {"device": "cpu"}]})
+    assert "revision 1 on canary" in cli(*sweep, "--push").err
+    assert httpx.get(f"{server.url}/v1/tables/h100/misses/revisions/1").json()["channels"] == ["canary"]
+
+
+@pytest.mark.parametrize("rewritten", [None, 'W/"of-the-proxy"'])
+def test_a_push_needs_no_etag_from_a_proxy(server, monkeypatch, rewritten):
+    ask = Client._ask
+    monkeypatch.setattr(Client, "_ask", lambda *given, **named: ask(*given, **named)._replace(etag=rewritten))
+    client = Client(server.url, TOKEN)
+    assert [client.publish(table(row(m, m), name="llama_8b_fp8")).revision for m in (1, 2)] == [2, 3]
+
+
 def test_a_pull_keeps_later_sweeps_and_copies_no_shipped_table(server, cli):
     path = write_table(mine := table(row(date="2999-01-01"), name="llama_8b_fp8"), user_tables_dir())
     Client(server.url, TOKEN).publish(table(row()))
@@ -160,6 +194,13 @@ def test_200_hosts_at_once_lose_no_count(server):
         with ThreadPoolExecutor(200) as pool:
             list(pool.map(host, range(200)))
     assert [miss.count for miss in Client(server.url).misses()] == [2800, 2800]
+
+
+def test_a_host_reports_the_smallest_m_that_it_saw(server):
+    follow(server.url)
+    for m in (12, 16, 10):
+        dispatch.linear(torch.ones(m, 8).bfloat16(), torch.ones(8, 8).bfloat16())
+    wait_until(lambda: [(miss.seen, miss.count) for miss in Client(server.url).misses()] == [((10, 16), 3)])
 
 
 def test_a_report_whose_answer_is_lost_counts_once(server, monkeypatch):

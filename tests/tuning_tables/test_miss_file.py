@@ -32,7 +32,7 @@ def test_a_torn_line_costs_only_itself(tmp_path, kept):
     append_misses(path := tmp_path / "m", [miss()])
     path.write_text(path.read_text() + path.read_text()[:kept])
     append_misses(path, [miss(7)])
-    assert read_misses(path) == ([miss(7, count=2)], 1)
+    assert read_misses(path) == ([miss(7, count=2, m_min=3)], 1)
 
 
 @pytest.mark.parametrize("between", ['{"device": "h1', '{"', "\0" * 99 + "\n", '{"device": "h1\0\0'])

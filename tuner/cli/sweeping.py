@@ -19,7 +19,13 @@ from .output import note, print_grid, progress, say
 
 def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant: bool) -> Workload | None:
     """From a miss file or a server. None if it has no misses at all."""
-    misses = connect(source).misses(device) if is_url(source) else read_misses(os.path.expanduser(source)).misses
+    if is_url(source):
+        # With none of its own, the others are read as a file's are: those of a CPU are tuned, and the rest named.
+        client = connect(source)
+        misses = client.misses(device)
+        misses = misses if any(miss.tunable for miss in misses) else client.misses()
+    else:
+        misses = read_misses(os.path.expanduser(source)).misses
     return from_misses(misses, ops=ops, device=device, batch_invariant=batch_invariant) if misses else None
 
 

@@ -54,6 +54,7 @@ def command(
     storage: Annotated[str | None, typer.Option(metavar="URL", help="Keep the studies in this database.")] = None,
     push: Annotated[bool, _flag("--push", "Publish the rows to the server of --from-misses or --server.")] = False,
     server: Annotated[str | None, typer.Option(envvar="TUNER_SERVER", help="The server for --push.")] = None,
+    channel: Annotated[str | None, typer.Option(help="The channel for --push: stable or canary.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fastest config for each (op, M bucket, N, K), and merge the winners into a table.
@@ -88,7 +89,9 @@ def command(
         raise InputError("--from-misses is a whole workload, for the card that is here")
     if compile_only and not (model or shapes or weight):
         model = "llama-8b-fp8"
-    client = _publisher(from_misses if from_misses and is_url(from_misses) else server) if push else None
+    if channel is not None and not push:
+        raise InputError("--channel goes with --push")
+    client = _publisher(from_misses if from_misses and is_url(from_misses) else server, channel) if push else None
 
     def jobs_of(workload: Workload) -> "list[Job]":
         return plan_jobs(tunable(weights_only(workload) if ms else workload).shapes, ms)
@@ -138,10 +141,10 @@ def command(
     raise typer.Exit(1 if report["faults"] else 0)
 
 
-def _publisher(url: str | None) -> "Client":
+def _publisher(url: str | None, channel: str | None) -> "Client":
     if url is None:
         raise InputError("--push needs a server: --server URL, or --from-misses URL")
-    client = options.connect(url)
+    client = options.connect(url, channel)
     client.check_can_publish()
     return client
 
