@@ -2,29 +2,21 @@
 
 import gc
 import inspect
-import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
-from sqlalchemy.exc import OperationalError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+from fastapi import FastAPI
 
-from tuning_tables import InputError
-
-from .errors import RefusalError
 from .gate import Gate
+from .refusals import HANDLED, refuse
 from .routes import estimate, fleet, lookup, status, tables
-from .routes.common import REFUSALS
+from .routes.common import REFUSALS, AsciiJson
 from .service import Service
 from .settings import Settings
+from .web import api_docs, overview, table_page
 from .web import estimate as estimate_page
-from .web import pages
-
-SETTINGS_VARIABLE = "GEMM_DISPATCH_SERVER_SETTINGS"
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -34,6 +26,7 @@ def create_app(settings: Settings) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         # A full collection walks every row, which stalls requests for a fifth of a second. Rows hold no cycles.
         gc.set_threshold(2000, 5, 100_000)
+        sys.setswitchinterval(0.0005)  # or each lookup waits several times 5 ms while an upload is checked
         yield
         service.close()
 
@@ -41,14 +34,21 @@ def create_app(settings: Settings) -> FastAPI:
     quiet: dict[str, Any] = {"docs_url": None, "redoc_url": None}
     if "telemetry" in inspect.signature(FastAPI.__init__).parameters:
         quiet["telemetry"] = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
-    app = FastAPI(title="gemm-dispatch", version="1", lifespan=lifespan, redirect_slashes=False, **quiet)
+    app = FastAPI(
+        title="gemm-dispatch",
+        version="1",
+        lifespan=lifespan,
+        redirect_slashes=False,
+        default_response_class=AsciiJson,
+        **quiet,
+    )
     app.state.service = service
     for part in (tables, lookup, estimate, fleet, status):
         app.include_router(part.router, responses=REFUSALS)
-    app.include_router(pages.router, include_in_schema=False)
-    app.include_router(estimate_page.router, include_in_schema=False)
-    for kind in (RefusalError, InputError, RequestValidationError, OperationalError, PoolTimeoutError):
-        app.add_exception_handler(kind, _refuse)
+    for page in (overview, table_page, estimate_page, api_docs):
+        app.include_router(page.router, include_in_schema=False)
+    for kind in HANDLED:
+        app.add_exception_handler(kind, refuse)
     app.add_middleware(lookup.PlainLookups, service=service)
     app.add_middleware(Gate, settings=settings)
     return app
@@ -56,18 +56,4 @@ def create_app(settings: Settings) -> FastAPI:
 
 def from_environment() -> FastAPI:
     """For worker processes, which get their settings from the process that starts them."""
-    return create_app(Settings.model_validate_json(os.environ[SETTINGS_VARIABLE]))
-
-
-async def _refuse(_: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):
-        # Of a union's forms, the one that was meant gets furthest.
-        fault = max(error.errors(), key=lambda each: (each["type"] == "too_long", len(each["loc"])))
-        place = ".".join(str(part)[:60] for part in fault["loc"] if "[" not in str(part))
-        limit = f"more than the limit of {fault['ctx']['max_length']} items" if fault["type"] == "too_long" else None
-        error = RefusalError(422, f"{place}: {limit or fault['msg']}")
-    elif isinstance(error, InputError):
-        error = RefusalError(422, str(error))
-    elif not isinstance(error, RefusalError):
-        error = RefusalError(503, "the database does not answer", {"Retry-After": "5"})
-    return JSONResponse({"detail": str(error).encode(errors="replace").decode()}, error.status, error.headers)
+    return create_app(Settings())

@@ -1,26 +1,22 @@
-"""What every request passes before a route sees it: rate, token, size and nesting, cheapest first."""
+"""What every request passes before a route sees it: rate, token and size, cheapest first."""
 
 import base64
 import binascii
 import hmac
-import re
 import time
 from enum import IntEnum
 
-from starlette.responses import JSONResponse
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tuning_tables.codec import MAX_NESTING
-
 from .errors import RefusalError
+from .refusals import refuse
 from .settings import MAX_BODY_BYTES, MAX_TABLE_BYTES, Settings
 
 _MAX_CLIENTS = 50_000
 _REFUSALS_PER_SECOND = 50
 _BURST_SECONDS = 2
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.S)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_BASIC = 'Basic realm="any name, and a token as the password"'
 
 
 class Role(IntEnum):
@@ -43,23 +39,22 @@ class Gate:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
         tokens = ((settings.token, Role.PUBLISHER), (settings.host_token, Role.HOST))
-        self._tokens = [(token.get_secret_value().strip().encode(), role) for token, role in tokens if token]
+        self._tokens = [(token.get_secret_value().encode(), role) for token, role in tokens if token]
         self._buckets: dict[tuple[str, str], tuple[float, float]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             try:
                 headers = dict(scope["headers"])
-                self._admit(scope, headers.get(b"authorization", b""))
+                self._admit(scope, headers)
                 if scope["method"] not in ("GET", "HEAD"):
                     receive = await _checked_body(scope, headers, receive)
             except RefusalError as refusal:
-                return await JSONResponse({"detail": str(refusal)}, refusal.status, refusal.headers)(
-                    scope, receive, send
-                )
+                return await (await refuse(Request(scope), refusal))(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _admit(self, scope: Scope, authorization: bytes) -> None:
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
+        authorization = headers.get(b"authorization", b"")
         method, path, client = scope["method"], scope["path"], (scope.get("client") or ("",))[0]
         reading = method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate")
         rate = self._settings.reads_per_second if reading else self._settings.writes_per_second
@@ -74,8 +69,9 @@ class Gate:
             raise RefusalError(403, "nobody can publish, since the server was started without TUNER_TOKEN")
         if role is Role.HOST:
             raise RefusalError(403, "the hosts' token can only read and report; publishing needs TUNER_TOKEN")
-        scheme = "Bearer" if path.startswith("/v1/") else 'Basic realm="any name, and a token as the password"'
-        raise RefusalError(401, "this needs a valid token, as a bearer token", {"WWW-Authenticate": scheme})
+        if method == "GET" and (b"text/html" in headers.get(b"accept", b"") or not path.startswith("/v1/")):
+            raise RefusalError(401, "sign in with any name, and a token as the password", {"WWW-Authenticate": _BASIC})
+        raise RefusalError(401, "this needs a valid token, as a bearer token", {"WWW-Authenticate": "Bearer"})
 
     def _role(self, authorization: bytes, from_browser: bool) -> Role:
         """A browser resends a password by itself, to any site's request, so a password only ever reads."""
@@ -115,11 +111,6 @@ async def _checked_body(scope: Scope, headers: dict[bytes, bytes], receive: Rece
     if is_table:
         scope["table"] = body
         return receive
-    brackets = _STRING.sub(b"", body).translate(_AS_SQUARE, _NOT_BRACKETS)
-    for _ in range(MAX_NESTING):
-        brackets = brackets.replace(b"[]", b"")
-    if brackets:
-        raise RefusalError(422, f"the body is not JSON, or is nested deeper than the limit of {MAX_NESTING} levels")
     waiting: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
     async def replay() -> Message:

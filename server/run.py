@@ -1,17 +1,15 @@
 """Starting the server."""
 
-import json
 import os
 import socket
 from collections.abc import Callable
 from typing import Any
 
 import uvicorn
-from pydantic import SecretStr
 
 from tuning_tables import InputError
 
-from .app import SETTINGS_VARIABLE, create_app, from_environment
+from .app import create_app, from_environment
 from .service import Service
 from .settings import Settings
 
@@ -19,6 +17,7 @@ _OPTIONS: dict[str, Any] = {
     "log_level": "warning",
     "access_log": False,
     "ws": "none",
+    "server_header": False,
     "timeout_keep_alive": 75,  # longer than a client's, so that the client is the one to hang up
     "timeout_graceful_shutdown": 5,
 }
@@ -39,8 +38,7 @@ def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Call
         uvicorn.Server(config).run([listener])
         return
     Service(settings).close()  # faults are told once, and the workers find the database set up
-    plain = {name: value.get_secret_value() if isinstance(value, SecretStr) else value for name, value in settings}
-    os.environ[SETTINGS_VARIABLE] = json.dumps(plain, default=str)
+    os.environ.update(settings.to_environment())
     factory = f"{from_environment.__module__}:{from_environment.__name__}"
     on_ready(url)
     listener.set_inheritable(True)

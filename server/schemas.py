@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StringConstraints,
+    Tag,
+)
 
 from tuning_tables import DeviceLimits, Op, device_slug
 from tuning_tables.misses import MAX_COUNT, Miss
@@ -13,10 +22,28 @@ from tuning_tables.table import check_name
 from .settings import MAX_BATCH
 
 Channel = Literal["stable", "canary"]
+CHANNELS: tuple[Channel, ...] = ("stable", "canary")
 Device = Annotated[str, StringConstraints(max_length=100), AfterValidator(device_slug), Field(examples=["h100-sxm"])]
 Name = Annotated[str, AfterValidator(check_name), Field(examples=["llama_8b_fp8"])]
 Number = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
+DimsText = Annotated[str, Field(max_length=1000, description="Further dimensions, such as experts=8,top_k=2.")]
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """Pydantic's own limit on length is checked only after the items are."""
+
+    def check(items: object) -> object:
+        if isinstance(items, list | dict) and len(items) > limit:
+            raise ValueError(f"more than the limit of {limit} items")
+        return items
+
+    return BeforeValidator(check)
+
+
+def _form(body: object) -> str:
+    """Of a body that is a list or an object, only the form that was meant is checked."""
+    return "[list]" if isinstance(body, list) else "[object]"
 
 
 class Refusal(BaseModel):
@@ -33,6 +60,12 @@ class RevisionInfo(BaseModel):
     shipped: bool
     created: float = Field(description="Seconds since 1970.")
     channels: list[Channel]
+    message: str = ""
+    publisher: str = Field("", description="As the publisher named itself, or else its address.")
+
+    @property
+    def path(self) -> str:
+        return f"{self.device}/{self.name}"
 
 
 class StoredTable(BaseModel):
@@ -58,7 +91,8 @@ class Rollback(BaseModel):
 
 class Difference(BaseModel):
     counts: dict[str, int]
-    changes: list[dict[str, Any]]
+    header: list[str] = Field(description="Changes to the table's own settings.")
+    changes: list[dict[str, Any]] = Field(description="Regressions first, then rows that are lost.")
 
 
 class Question(BaseModel):
@@ -68,13 +102,17 @@ class Question(BaseModel):
     op: Op = Op.FP8_ROW
     device: Annotated[str, StringConstraints(max_length=100)] = "h100-sxm"
     batch_invariant: bool = False
+    dims: DimsText = ""
 
 
-Questions = Annotated[list[Question], Field(max_length=MAX_BATCH)]
+Questions = Annotated[list[Question], Field(fail_fast=True), _at_most(MAX_BATCH)]
 
 
 class Batch(BaseModel):
     problems: Questions
+
+
+BatchBody = Annotated[Annotated[Batch, Tag("[object]")] | Annotated[Questions, Tag("[list]")], Discriminator(_form)]
 
 
 class Answer(BaseModel):
@@ -90,7 +128,8 @@ class Hits(BaseModel):
     count: Count
 
 
-Revisions = Annotated[dict[Text, Dimension], Field(max_length=10_000)]
+Revisions = Annotated[dict[Text, Dimension], _at_most(10_000)]
+Misses = Annotated[list[Miss], Field(fail_fast=True), _at_most(MAX_BATCH)]
 
 
 class HostState(BaseModel):
@@ -98,8 +137,8 @@ class HostState(BaseModel):
 
     name: Text = ""
     channel: Channel = "stable"
-    devices: Annotated[list[Device], Field(max_length=64)] = []
-    versions: Annotated[dict[Text, Text], Field(max_length=32)] = {}
+    devices: Annotated[list[Device], _at_most(64)] = []
+    versions: Annotated[dict[Text, Text], _at_most(32)] = {}
     revisions: Revisions = {}
     graph_revisions: Revisions | None = Field(None, description="Those in force when it last captured a CUDA graph.")
     dropped: Count = 0
@@ -109,8 +148,11 @@ class Report(BaseModel):
     host: Text | None = Field(None, description="Unique to one process. With it, a repeated sequence counts once.")
     sequence: Count = 0
     state: HostState = HostState()
-    misses: Annotated[list[Miss], Field(max_length=MAX_BATCH)] = []
-    hits: Annotated[list[Hits], Field(max_length=1000)] = []
+    misses: Misses = []
+    hits: Annotated[list[Hits], Field(fail_fast=True), _at_most(1000)] = []
+
+
+ReportBody = Annotated[Annotated[Report, Tag("[object]")] | Annotated[Misses, Tag("[list]")], Discriminator(_form)]
 
 
 class Receipt(BaseModel):
@@ -127,7 +169,9 @@ class RankedMiss(Miss):
 class Host(HostState):
     id: str
     last_seen: float
-    behind: list[str] = Field([], description="Tables for its devices whose channel has another revision.")
+    behind: list[str] = Field(
+        [], description="Tables that its devices use or borrow, whose channel has another revision."
+    )
     graphs_behind: list[str] = Field([], description="The same, for the graphs that it last captured.")
 
 

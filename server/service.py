@@ -1,29 +1,30 @@
 """The server's state: its stores, and views of the tables that follow the database."""
 
-import logging
 import threading
 import time
 from contextlib import suppress
+from functools import lru_cache
 
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from tuning_tables import OriginKind, Table, TableError, codec
-from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.files import SHIPPED_TABLES
 from tuning_tables.misses import Miss
 
+from .comparison import Comparison, compare
 from .errors import RefusalError
-from .schemas import Channel, Host, RevisionInfo
-from .settings import Settings
+from .hosts import mark_behind
+from .loaded import LoadedTables
+from .schemas import CHANNELS, Channel, Host, RevisionInfo
+from .settings import MAX_TABLE_ROWS, Settings
 from .storage import Database, ReportStore, TableStore
-from .storage.tables import digest_of
+from .storage.faults import log, report_fault
 from .view import View
 
 _FOLLOW_SECONDS = 0.5
+_COMPARISONS_KEPT = 32
 ACTIVE_SECONDS = 3600
 """A host that has not reported for this long is taken to be gone."""
-
-_log = logging.getLogger("gemm_dispatch_server")
 
 
 class Service:
@@ -32,11 +33,19 @@ class Service:
         self.database = Database(settings.data, settings.database.get_secret_value() if settings.database else None)
         self.tables = TableStore(self.database)
         self.reports = ReportStore(self.database, settings.max_misses, settings.max_hosts)
-        self.views: dict[Channel, View] = {}
+        self._loaded = LoadedTables()
+        self.views = {channel: View(self._loaded, settings.allow_replayed) for channel in CHANNELS}
+        self._compared = lru_cache(_COMPARISONS_KEPT)(self._compare)
         self._generation = -1
         self._refreshing = threading.Lock()
         self._stopped = threading.Event()
-        self.refresh(*self._seed())
+        seeded = []
+        try:
+            self.database.check_writable()
+            seeded = self._seed()
+        except DBAPIError as error:  # what it holds can still be served
+            report_fault(error)
+        self.refresh(*seeded)
         threading.Thread(target=self._follow, name="follow", daemon=True).start()
 
     def close(self) -> None:
@@ -48,24 +57,36 @@ class Service:
         with self._refreshing:
             if (generation := self.database.generation()) == self._generation:
                 return
-            known = {digest: table for view in self.views.values() for digest, table in view.tables.items()}
-            known |= {info.digest: table for info, table in parsed}
-            listings = {channel: self.tables.current(channel) for channel in _CHANNELS}
-            for info in (info for listing in listings.values() for info in listing if info.digest not in known):
+            moved, known = self.tables.moved_since(self._generation), {info.digest: table for info, table in parsed}
+            arriving = {info.digest: info for heads in moved.values() for info in heads.values()}
+            for digest, info in arriving.items():
                 try:
-                    known[info.digest] = self.tables.table(info)
+                    if not self._loaded.table(digest):
+                        self._loaded.add(digest, known.get(digest) or self.tables.table(info))
                 except TableError as error:  # as one from a replica of a later release; it can be rolled back
-                    _log.warning("revision %d answers no lookup here: %s", info.revision, error)
-            views = {channel: View(listings[channel], known, self.settings.allow_replayed) for channel in listings}
-            # Arranged now, or the first lookup would hold up all the others.
-            views["stable"].index(DEFAULT_DEVICE)
-            self.views, self._generation = views, generation
+                    log.warning("revision %d answers no lookup here: %s", info.revision, error)
+            before = [view.heads.get(table) for view in self.views.values() for table in moved["canary"]]
+            for channel, view in self.views.items():
+                if moved[channel]:
+                    view.move(moved[channel])
+            for digest in {info.digest for info in before if info} - arriving.keys():
+                self._loaded.remove(digest)
+            self._generation = generation
+
+    def head(self, device: str, name: str, channel: Channel) -> RevisionInfo | None:
+        """As the database has it now, where a view may be half a second behind."""
+        with suppress(RefusalError):
+            return self.tables.find(device, name, channel)
+        return None
 
     def table(self, info: RevisionInfo) -> Table:
-        return self.views["stable"].tables.get(info.digest) or self.tables.table(info)
+        return self._loaded.table(info.digest) or self.tables.table(info)
 
-    def checked(self, content: str, device: str, name: str) -> Table:
-        table = codec.loads(content, "the upload")
+    def compare(self, old: RevisionInfo | None, new: RevisionInfo) -> Comparison:
+        return self._compared(new.device, new.name, old.revision if old else None, new.revision)
+
+    def checked(self, content: bytes | bytearray, device: str, name: str) -> Table:
+        table = codec.loads(content, "the upload", MAX_TABLE_ROWS)
         if (table.device, table.name) != (device, name):
             raise RefusalError(422, f"the upload is {table.device}/{table.name}, and the path says {device}/{name}")
         origins = [row.origin.kind for row in table.rows]
@@ -74,27 +95,28 @@ class Service:
             raise RefusalError(422, "the table has replayed rows, which need a server started with --allow-replayed")
         return table
 
-    def open_misses(self, captured: bool, device: str | None = None, op: str | None = None) -> list[Miss]:
+    def open_misses(self, device: str | None = None, op: str | None = None) -> list[Miss]:
         """Those that no table on stable cures, costliest first."""
         chosen = (each for each in self.reports.misses() if device in (None, each.device) and op in (None, each.op))
-        return [miss for miss in chosen if miss.captured == captured and not self.views["stable"].cures(miss)]
+        return [miss for miss in chosen if not self.views["stable"].cures(miss)]
 
     def hosts(self) -> list[Host]:
         hosts = self.reports.hosts(time.time() - ACTIVE_SECONDS)
-        for host in hosts:
-            listing = (info for info in self.views[host.channel].listing if not info.opt_in)
-            due = {f"{info.device}/{info.name}": info.revision for info in listing if info.device in host.devices}
-            host.behind = [table for table in due if host.revisions.get(table) != due[table]]
-            if host.graph_revisions is not None:
-                host.graphs_behind = [table for table in due if host.graph_revisions.get(table) != due[table]]
+        mark_behind(hosts, self.views)
         return hosts
+
+    def _compare(self, device: str, name: str, old: int | None, new: int) -> Comparison:
+        def revision(number: int) -> Table:
+            return self.table(self.tables.find(device, name, revision=number))
+
+        return compare(revision(old) if old else None, revision(new))
 
     def _seed(self) -> list[tuple[RevisionInfo, Table]]:
         """A shipped table is added, or brought up to this release, until somebody publishes under its name."""
         seeded = []
         for path in sorted(SHIPPED_TABLES.glob("*/*.json")):
             text = path.read_bytes()
-            table, digest = codec.loads(text, str(path)), digest_of(text)
+            table, digest = codec.loads(text, str(path)), codec.digest_of(text)
             history = []
             with suppress(RefusalError):
                 history = self.tables.history(table.device, table.name, limit=1000)
@@ -110,11 +132,8 @@ class Service:
             try:
                 self.refresh()
             except SQLAlchemyError as error:
-                _log.warning("the database does not answer, so lookups use the last tables: %s", type(error).__name__)
+                report_fault(error)
                 self._stopped.wait(5)
             except Exception:  # this thread must outlive anything, or lookups would never change again
-                _log.exception("the tables cannot be followed")
+                log.exception("the tables cannot be followed")
                 self._stopped.wait(5)
-
-
-_CHANNELS: tuple[Channel, ...] = ("stable", "canary")

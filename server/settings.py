@@ -3,18 +3,23 @@
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tuning_tables import InputError, codec
+from tuning_tables import InputError
 
-MAX_TABLE_BYTES = codec.MAX_BYTES
+MAX_TABLE_BYTES = 128 << 20
+MAX_TABLE_ROWS = 100_000
+"""Both are for uploads. What is stored already may be as large as any table file."""
 MAX_BODY_BYTES = 8 << 20
 MAX_BATCH = 10_000
 MAX_PAGE = 1000
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class Settings(BaseSettings):
+    """What is not given is read from the environment, as TUNER_ and its name in capitals."""
+
+    model_config = SettingsConfigDict(env_prefix="TUNER_", env_ignore_empty=True, frozen=True)
 
     data: Path
     database: SecretStr | None = None
@@ -30,6 +35,16 @@ class Settings(BaseModel):
     """Both are for each client address, in each worker."""
     max_misses: int = Field(50_000, ge=1)
     max_hosts: int = Field(20_000, ge=1)
+
+    @field_validator("token", "host_token", mode="before")
+    @classmethod
+    def _without_spaces(cls, token: object) -> object:
+        return token.strip() or None if isinstance(token, str) else token
+
+    def to_environment(self) -> dict[str, str]:
+        """The variables from which a worker process reads these very settings."""
+        plain = {name: value.get_secret_value() if isinstance(value, SecretStr) else value for name, value in self}
+        return {f"TUNER_{name.upper()}": "" if value is None else str(value) for name, value in plain.items()}
 
     @model_validator(mode="after")
     def _has_a_way_in(self) -> Self:

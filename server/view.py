@@ -1,53 +1,114 @@
 """One channel's tables in memory, ready for lookups."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from tuning_tables import Decision, Entry, Index, Table, device_slug
+from tuning_tables import KNOWN_LIMITS, Decision, DeviceLimits, Entry, Index, Match, Table, device_slug
+from tuning_tables.devices import DEFAULT_DEVICE
+from tuning_tables.keys import WeightKey
 from tuning_tables.misses import Miss
 
 from .errors import RefusalError
+from .loaded import LoadedTables
 from .schemas import RevisionInfo
 
-_MAX_INDEXES = 16
-_MAX_ANSWERS = 10_000
+_MAX_INDEXES = 64
+_MAX_ANSWERS = 100_000
+
+
+@dataclass
+class _Derived:
+    """What is worked out on first use, and holds until the channel moves."""
+
+    listing: list[RevisionInfo] | None = None
+    indexes: dict[tuple[str, str | None], Index] = field(default_factory=dict)
+    named: dict[str, Index] = field(default_factory=dict)
+    answers: dict[int, tuple[Decision, bytes]] = field(default_factory=dict)
+
+
+class _Matches(Mapping[WeightKey, Sequence[Match]]):
+    """Of the loaded rows, those of the revisions that a channel points at."""
+
+    def __init__(self, loaded: LoadedTables, heads: Mapping[tuple[str, str], RevisionInfo]) -> None:
+        self._loaded, self._heads = loaded, heads
+
+    def __getitem__(self, key: WeightKey) -> list[Match]:
+        chosen = []
+        for digest, entry, rows in self._loaded.rows_of(key):
+            if (head := self._heads.get((entry.table.device, entry.table.name))) and head.digest == digest:
+                chosen += [Match(row, entry) for row in rows]
+        return sorted(chosen, key=lambda match: match.entry.table.device)  # as a host has them, to settle ties
+
+    def __iter__(self) -> Iterator[WeightKey]:
+        return iter(list(self._loaded.by_weight))
+
+    def __len__(self) -> int:
+        return len(self._loaded.by_weight)
 
 
 class View:
-    def __init__(self, listing: Sequence[RevisionInfo], tables: Mapping[str, Table], allow_replayed: bool) -> None:
-        """`tables` are by digest. One that is not among them is listed for hosts, and answers no lookup."""
-        self.listing = listing
-        self.tables = {info.digest: tables[info.digest] for info in listing if info.digest in tables}
-        self._entries = [Entry(table, "server") for table in self.tables.values()]
-        self._allow_replayed = allow_replayed
-        self._indexes: dict[tuple[str, str | None], Index] = {}
-        self._arranged: dict[str | None, Index] = {}
-        self._answers: dict[int, tuple[Decision, bytes]] = {}
+    """One thread moves it while others read. A move costs nothing for the tables that stay."""
+
+    def __init__(self, loaded: LoadedTables, allow_replayed: bool) -> None:
+        self.heads: dict[tuple[str, str], RevisionInfo] = {}
+        """By device and name. One that is not loaded is listed for hosts, and answers no lookup."""
+        self._loaded, self._allow_replayed = loaded, allow_replayed
+        self.move({})
+
+    def move(self, heads: Mapping[tuple[str, str], RevisionInfo]) -> None:
+        self.heads.update(heads)
+        matches = _Matches(self._loaded, self.heads)
+        self._whole = Index((), DEFAULT_DEVICE, allow_replayed=self._allow_replayed, arranged=matches)
+        self._derived = _Derived()
+
+    @property
+    def listing(self) -> list[RevisionInfo]:
+        """By device and name."""
+        if (derived := self._derived).listing is None:
+            derived.listing = [self.heads[table] for table in sorted(self.heads)]
+        return derived.listing
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Entry(table, "server") for table in map(self.table, self.listing) if table]
+
+    def table(self, info: RevisionInfo) -> Table | None:
+        return self._loaded.table(info.digest)
+
+    def limits(self, device: str) -> DeviceLimits | None:
+        """A device that this release does not know has those of its first table."""
+        if device in KNOWN_LIMITS:
+            return KNOWN_LIMITS[device]
+        own = (self.table(info) for info in self.listing if info.device == device)
+        return next((table.limits for table in own if table), None)
 
     def index(self, device: str, table: str | None = None) -> Index:
-        if (index := self._indexes.get((device, table))) is None:
-            if len(self._indexes) >= _MAX_INDEXES:
-                self._indexes.clear()
+        indexes = self._derived.indexes
+        if (index := indexes.get((device, table))) is None:
+            if len(indexes) >= _MAX_INDEXES:
+                indexes.clear()
             key = (device_slug(device), table)
-            index = self._indexes[device, table] = self._indexes[key] = self._indexes.get(key) or self._new_index(*key)
+            index = indexes[device, table] = indexes[key] = indexes.get(key) or self._new_index(*key)
         return index
 
     def answer(self, decision: Decision) -> bytes:
         """As JSON. An index hands out the same decision for all M of a row, so most answers are ready."""
-        if (known := self._answers.get(id(decision))) is None:
-            if len(self._answers) >= _MAX_ANSWERS:
-                self._answers.clear()
-            known = self._answers[id(decision)] = decision, json.dumps(decision.to_json()).encode()
+        answers = self._derived.answers
+        if (known := answers.get(id(decision))) is None:
+            if len(answers) >= _MAX_ANSWERS:
+                answers.clear()
+            known = answers[id(decision)] = decision, json.dumps(decision.to_json()).encode()
         return known[1]
 
     def cures(self, miss: Miss) -> bool:
         return miss.tunable and all(each.hit for each in self.index(miss.device).across(miss.weight, miss.seen))
 
-    def _new_index(self, device: str, table: str | None) -> Index:
-        if table not in self._arranged:
-            named = [replace(each, named=True) for each in self._entries if each.table.name == table]
-            if table is not None and not named:
-                raise RefusalError(404, f"there is no table {table}")
-            self._arranged[table] = Index(named or self._entries, device, allow_replayed=self._allow_replayed)
-        return self._arranged[table].for_device(device)
+    def _new_index(self, device: str, name: str | None) -> Index:
+        if name is None:
+            return self._whole.for_device(device, self.limits(device))
+        if name not in (named := self._derived.named):
+            if not (entries := [replace(each, named=True) for each in self.entries if each.table.name == name]):
+                raise RefusalError(404, f"there is no table {name}")
+            named[name] = Index(entries, device)
+        return named[name].for_device(device)

@@ -1,20 +1,22 @@
 """What differs between two tables, with noise told apart from change."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from .buckets import Bucket
 from .keys import WeightKey
-from .rows import Row
+from .rows import OriginKind, Row
 from .table import Table
 
 NOISE = 0.03
 """A speed-up that moves by less than this share between two races is within what repeating one race shows."""
 
-Kind = Literal["added", "removed", "faster", "slower", "noise", "unmeasured"]
+Kind = Literal["slower", "removed", "unmeasured", "added", "faster", "noise"]
+"""Worst first."""
 
 
 class Change(NamedTuple):
@@ -28,6 +30,23 @@ class Change(NamedTuple):
     new: Row | None
     ratio: float | None = None
     """The new speed-up over the old. Each is against torch in its own race, which cancels the card's drift."""
+
+    def configs(self) -> tuple[str | None, str | None]:
+        """The old and the new config for people, each with the differing fields that a summary leaves out."""
+        old, new = (row and row.config for row in (self.old, self.new))
+        hidden = []
+        if old and new and type(old) is type(new):
+            differing = (name for name, value in new if getattr(old, name) != value)
+            hidden = [
+                name
+                for name in differing
+                if old.model_copy(update={name: getattr(new, name)}).summary() == old.summary()
+            ]
+        before, after = (
+            config and ", ".join([config.summary(), *(f"{name}={getattr(config, name)}" for name in hidden)])
+            for config in (old, new)
+        )
+        return before, after
 
     def to_json(self) -> dict[str, Any]:
         key = self.key
@@ -51,10 +70,33 @@ def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
     return [change for change in changes if change]
 
 
+def worst_first(changes: Iterable[Change]) -> list[Change]:
+    """Regressions, the largest first, then the other kinds."""
+    places = {kind: at for at, kind in enumerate(get_args(Kind))}
+    return sorted(changes, key=lambda change: (places[change.kind], change.ratio or 0))
+
+
 def header_changes(old: Table, new: Table) -> list[str]:
-    """What differs beside the rows, and changes where they serve or whether their times compare."""
-    pairs = {"device": (old.device, new.device), "opt_in": (old.opt_in, new.opt_in)}
-    return [f"{name} was {then}, and is {now}" for name, (then, now) in pairs.items() if then != now]
+    """What differs beside configs and times, and changes where rows serve or whether their times compare."""
+    before, after = _settings(old), _settings(new)
+    names = [name for name in before | after if old.device == new.device or not name.startswith("limits.")]
+    changed = [(name, before.get(name), after.get(name)) for name in names if before.get(name) != after.get(name)]
+    lines = [f"{name[:60]} was {then!s:.200}, and is {now!s:.200}" for name, then, now in changed]
+    earlier, later = ({json.dumps(row.stored, sort_keys=True) for row in side.foreign_rows} for side in (old, new))
+    if earlier != later:
+        lines.append(f"rows from a later release differ: {len(earlier - later)} go, and {len(later - earlier)} come")
+    return lines
+
+
+def _settings(table: Table) -> dict[str, object]:
+    return {
+        **table.extra,
+        "device": table.device,
+        "opt_in": table.opt_in,
+        "list of shapes": ", ".join(f"{n}x{k}" for n, k in sorted(set(table.shapes))) or "empty",
+        "count of replayed rows": sum(row.origin.kind is OriginKind.REPLAYED for row in table.rows),
+        **{f"limits.{name}": value for name, value in table.limits},
+    }
 
 
 def _spelt_out(table: Table) -> Sequence[Row]:

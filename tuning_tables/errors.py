@@ -1,4 +1,4 @@
-"""The one exception family of the project."""
+"""The one exception family of the project, and making outside text safe for its messages."""
 
 
 class GemmDispatchError(Exception):
@@ -11,3 +11,8 @@ class InputError(GemmDispatchError, ValueError):
 
 class TableError(InputError):
     """A table is damaged, invalid or too new. The message names the file, the row and the cause."""
+
+
+def printable(text: str) -> str:
+    """With a space for each character that a terminal might obey."""
+    return text if text.isprintable() else "".join(letter if letter.isprintable() else " " for letter in text)

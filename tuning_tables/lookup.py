@@ -76,6 +76,7 @@ class Index:
     `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale, and so
     are those for which `kernel_changes` gives anything. A row that was slower than the `rival` library's kernel does
     not serve, and where the rival is an engine, nor does one that never raced it.
+    `arranged` are rows that the caller keeps by weight, in place of those of `entries`.
     """
 
     def __init__(
@@ -88,20 +89,22 @@ class Index:
         allow_replayed: bool = False,
         rival: str | None = None,
         kernel_changes: Callable[[Match], tuple[str, ...]] | None = None,
+        arranged: Mapping[WeightKey, Sequence[Match]] | None = None,
     ) -> None:
         self.entries = tuple(entries)
         self._aim_at(device, limits, versions or {})
         self._allow_replayed, self._rival, self._kernel_changes = allow_replayed, rival, kernel_changes
-        self._matches: dict[WeightKey, list[Match]] = defaultdict(list)
+        matches: dict[WeightKey, list[Match]] = defaultdict(list)
         for entry in self.entries:
             for row in entry.table.rows:
-                self._matches[row.key].append(Match(row, entry))
+                matches[row.key].append(Match(row, entry))
+        self._matches = matches if arranged is None else arranged
         self._most_resolved = min(len(self._matches), _MAX_RESOLVED_ROWS) + _MAX_UNKNOWN_WEIGHTS
 
-    def for_device(self, device: str) -> "Index":
+    def for_device(self, device: str, limits: DeviceLimits | None = None) -> "Index":
         """The same tables for another device, at no cost for each row."""
         other = copy(self)
-        other._aim_at(device, None, {})
+        other._aim_at(device, limits, {})
         return other
 
     def _aim_at(self, device: str, limits: DeviceLimits | None, versions: Mapping[str, str]) -> None:
@@ -139,7 +142,7 @@ class Index:
 
     def _resolve(self, key: WeightKey) -> tuple[list[int], list[Decision]]:
         wildcards = self._matches.get(key.wildcard, [])
-        matches = self._matches.get(key, []) + [
+        matches = [*self._matches.get(key, ())] + [
             match for match in wildcards if key.shape in (match.entry.table.shapes or [key.shape])
         ]
         matches.sort(key=self._precedence)

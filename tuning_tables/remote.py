@@ -1,7 +1,10 @@
 """The client of a table server. Whatever the server says is checked as a file would be."""
 
+import getpass
 import json
+import os
 import re
+import socket
 import time
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,14 +17,14 @@ from pydantic import AfterValidator, BaseModel, FailFast, Field, TypeAdapter, Va
 
 from . import codec
 from .devices import device_slug
-from .errors import GemmDispatchError, InputError
+from .errors import GemmDispatchError, InputError, printable
 from .misses import Miss
 from .table import Table, check_name
 
 CHANNELS = ("stable", "canary")
 _PAGE = 1000
 _MAX_TABLES = 10_000
-_MAX_ANSWER_BYTES = 4 << 20
+_MAX_ANSWER_BYTES = 8 << 20
 _MERGE_ATTEMPTS = 20
 
 _Shape = TypeVar("_Shape")
@@ -145,9 +148,9 @@ class Client:
     def tables(self) -> list[Table]:
         return [self.table(revision) for revision in self.revisions()]
 
-    def publish(self, table: Table, *, merge: bool = True) -> Revision:
+    def publish(self, table: Table, *, merge: bool = True, message: str = "") -> Revision:
         """To the address's channel. A merge keeps the rows that others publish, even while it runs."""
-        query = {"channel": self.address.channel}
+        query, credit = {"channel": self.address.channel}, {"message": message, "publisher": _publisher()}
         for _ in range(_MERGE_ATTEMPTS):
             try:
                 theirs, etag = self._table(table.device, table.name, query)
@@ -158,7 +161,9 @@ class Client:
             body = codec.dumps(theirs.merged_with(table) if theirs and merge else table).encode()
             headers = {"Content-Type": "application/json"} | ({"If-Match": etag} if etag else {"If-None-Match": "*"})
             try:
-                return _parsed(Revision, self._ask("PUT", _path(table.device, table.name), query, headers, body))
+                return _parsed(
+                    Revision, self._ask("PUT", _path(table.device, table.name), query | credit, headers, body)
+                )
             except ServerError as error:
                 if error.status != 412:
                     raise
@@ -167,7 +172,7 @@ class Client:
     def withdraw(self, device: str, name: str) -> Revision:
         """Publish a revision with no rows to the address's channel. A rollback brings the rows back."""
         table, _ = self._table(device, name, {"channel": self.address.channel})
-        return self.publish(Table(table.name, table.device, table.limits), merge=False)
+        return self.publish(Table(table.name, table.device, table.limits), merge=False, message="Withdrawn")
 
     def check_can_publish(self) -> None:
         if _parsed(dict[str, Any], self._ask("GET", "/v1/access")).get("publish") is not True:
@@ -224,6 +229,15 @@ class Client:
         return _Answer(response.status_code, response.headers.get("ETag"), bytes(body))
 
 
+def _publisher() -> str:
+    """Publishers share a token, so each says who it is."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = "nobody"
+    return printable(os.environ.get("TUNER_PUBLISHER") or f"{user}@{socket.gethostname()}")[:100]
+
+
 def _proxy_for(url: str) -> str | None:
     """The standard library reads the variables, since httpx refuses a NO_PROXY that has an IPv6 range."""
     parts, proxies = urlsplit(url), getproxies()
@@ -249,7 +263,7 @@ def _detail(body: bytes) -> str:
         detail = str(json.loads(body)["detail"])
     except (ValueError, LookupError, TypeError, RecursionError):
         detail = body[:100].decode(errors="replace")
-    return "".join(letter if letter.isprintable() else " " for letter in detail[:400])
+    return printable(detail[:400])
 
 
 def _retry_seconds(text: str) -> float:

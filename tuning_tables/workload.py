@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .errors import InputError
-from .ops import MX_BLOCK, Op
+from .ops import Op, shape_fault
 
 HEAD = "head"
 LATENT_KV = "kv_b"
@@ -72,9 +72,7 @@ def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape,
 
 def untunable_reason(shape: Shape) -> str | None:
     """Why neither torch nor a kernel of ours can run it."""
-    if shape.op.is_mx and shape.k % MX_BLOCK:
-        return f"MX needs K to be a multiple of {MX_BLOCK}"
-    return "FP8 needs N and K to be multiples of 16" if shape.op.is_fp8 and (shape.n % 16 or shape.k % 16) else None
+    return shape_fault(shape.op, shape.n, shape.k)
 
 
 def tunable(workload: Workload) -> Workload:

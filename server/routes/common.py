@@ -1,11 +1,15 @@
 """What the routes share."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Query, Request, Response
+from fastapi import Depends, HTTPException, Query, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
+from pydantic_core import from_json
 
 from ..schemas import Refusal
 from ..service import Service
@@ -14,6 +18,33 @@ from ..settings import MAX_PAGE
 _Item = TypeVar("_Item")
 _ADDED_BY_PROXY = re.compile(r"-(gzip|br|deflate|zstd)$")
 """Apache marks the ETag of an answer that it has compressed."""
+
+
+class AsciiJson(JSONResponse):
+    """With escapes, so that a control character in a report does nothing to the terminal of somebody using curl."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
+
+
+class _JsonRequest(Request):
+    async def json(self) -> Any:
+        try:
+            return from_json((await self.body()).decode("utf-8-sig"))
+        except ValueError as error:
+            raise HTTPException(422, f"the body is not JSON within the limit of 200 levels: {error}") from None
+
+
+class JsonRoute(APIRoute):
+    """A route whose body is read by pydantic's parser, which limits nesting."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handler
 
 
 async def _service(request: Request) -> Service:

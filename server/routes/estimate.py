@@ -13,9 +13,9 @@ from tuning_tables.workload import Shape, Workload
 
 from ..schemas import Channel, Device, Number
 from ..service import Service
-from .common import State
+from .common import JsonRoute, State
 
-router = APIRouter(prefix="/v1/estimate", tags=["estimate"])
+router = APIRouter(prefix="/v1/estimate", tags=["estimate"], route_class=JsonRoute)
 
 
 class ListedShape(BaseModel):
@@ -77,5 +77,5 @@ def answer(service: Service, question: PostedQuestion) -> Estimate:
         raise InputError(f"the presets are {', '.join(PRESETS)}; for another model, give its config")
     ranks = {"--tp": question.tp, "--ep": question.ep} if words else {}
     words += [str(word) for option in ranks.items() if option[1] for word in option]
-    entries = service.views[question.channel].index(question.device).entries
+    entries = service.views[question.channel].entries
     return estimate(workload, entries, question.device, question.m, ep=question.ep or 1, model_options=words)

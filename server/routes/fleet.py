@@ -2,20 +2,17 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
-from pydantic import Field
+from fastapi import APIRouter, Body, Query, Response
 
-from tuning_tables.misses import Miss
+from ..schemas import Device, Host, RankedMiss, Receipt, Report, ReportBody
+from ..settings import MAX_PAGE
+from .common import TOKEN, JsonRoute, Limit, Offset, State, page
 
-from ..schemas import Device, Host, RankedMiss, Receipt, Report
-from ..settings import MAX_BATCH, MAX_PAGE
-from .common import TOKEN, Limit, Offset, State, page
-
-router = APIRouter(prefix="/v1", tags=["fleet"])
+router = APIRouter(prefix="/v1", tags=["fleet"], route_class=JsonRoute)
 
 
 @router.post("/misses", dependencies=TOKEN)
-def report(service: State, report: Report | Annotated[list[Miss], Field(max_length=MAX_BATCH)]) -> Receipt:
+def report(service: State, report: Annotated[ReportBody, Body()]) -> Receipt:
     """Add a host's counts, or a plain list of misses such as the lines of a miss file."""
     whole = report if isinstance(report, Report) else Report(host=None, misses=report)
     return Receipt(accepted=service.reports.add(whole, service.views["stable"].cures))
@@ -32,7 +29,9 @@ def list_misses(
     offset: Offset = 0,
 ) -> list[RankedMiss]:
     """The misses that no table on stable cures, costliest first."""
-    shown = page(service.open_misses(captured, device, op), limit, offset, response)
+    shown = page(
+        [each for each in service.open_misses(device, op) if each.captured == captured], limit, offset, response
+    )
     return [RankedMiss.model_validate(each.to_json() | {"cost_us": each.cost_us, "cure": each.cure}) for each in shown]
 
 

@@ -1,24 +1,39 @@
 """Lookups, one at a time and in batches."""
 
 import re
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Body, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tuning_tables import Op
+from tuning_tables import InputError, Op
+from tuning_tables.keys import Dims, dims_of
+from tuning_tables.misses import MAX_DIMENSIONS
 from tuning_tables.ops import TUNABLE_OPS
 
-from ..schemas import Answer, Batch, Channel, Device, Name, Number, Questions
+from ..schemas import Answer, Batch, BatchBody, Channel, Device, DimsText, Name, Number
 from ..service import Service
-from .common import State
+from .common import JsonRoute, State
 
-router = APIRouter(prefix="/v1/lookup", tags=["lookup"])
+router = APIRouter(prefix="/v1/lookup", tags=["lookup"], route_class=JsonRoute)
 
+_DIMENSION = re.compile(r"(?P<name>\w+)=(?:(?P<number>\d{1,18})|(?P<word>[\w.+-]+))", re.ASCII)
 _PLAIN = re.compile(
     r"(?:(?:m=(?P<m>[1-9]\d{0,8})|n=(?P<n>[1-9]\d{0,8})|k=(?P<k>[1-9]\d{0,8})|op=(?P<op>\w+)"
     r"|device=(?P<device>[a-z]\d[a-z0-9-]{0,40}))(?:&|$)){5}",
     re.ASCII,
 )
+
+
+def parse_dims(text: str) -> Dims:
+    """From such a text as "experts=8,top_k=2"."""
+    if not text:
+        return ()
+    pairs = [_DIMENSION.fullmatch(word) for word in text.replace(",", " ").split()]
+    if not all(pairs) or len(pairs) > MAX_DIMENSIONS:
+        raise InputError(f"up to {MAX_DIMENSIONS} further dimensions are written as experts=8,top_k=2")
+    fields = {pair["name"]: int(pair["number"]) if pair["number"] else pair["word"] for pair in pairs if pair}
+    return dims_of(fields, fields)
 
 
 @router.get("", response_model=Answer)
@@ -32,20 +47,24 @@ async def lookup(
     table: Name | None = None,
     channel: Channel = "stable",
     batch_invariant: bool = False,
+    dims: DimsText = "",
 ) -> Response:
     """The same answer as `tuner lookup`. With `table`, only that one is searched, even if it is opt-in."""
     view = service.views[channel]
-    decision = view.index(device, table).lookup(m, n, k, op, batch_invariant)
+    decision = view.index(device, table).lookup(m, n, k, op, batch_invariant, parse_dims(dims))
     return Response(view.answer(decision), media_type="application/json")
 
 
 @router.post("", response_model=list[Answer])
 def lookup_batch(
-    service: State, batch: Batch | Questions, table: Name | None = None, channel: Channel = "stable"
+    service: State, batch: Annotated[BatchBody, Body()], table: Name | None = None, channel: Channel = "stable"
 ) -> Response:
     """One answer for each problem, in order."""
     view, questions = service.views[channel], batch.problems if isinstance(batch, Batch) else batch
-    decisions = (view.index(q.device, table).lookup(q.m, q.n, q.k, q.op, q.batch_invariant) for q in questions)
+    decisions = (
+        view.index(q.device, table).lookup(q.m, q.n, q.k, q.op, q.batch_invariant, parse_dims(q.dims))
+        for q in questions
+    )
     return Response(b"[%b]" % b",".join(map(view.answer, decisions)), media_type="application/json")
 
 

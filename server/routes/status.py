@@ -36,19 +36,20 @@ class _Fleet(Collector):
         behind = sum(bool(host.behind or host.graphs_behind) for host in hosts)
         yield GaugeMetricFamily("gemm_dispatch_hosts", "Hosts that reported in the last hour.", len(hosts))
         yield GaugeMetricFamily("gemm_dispatch_hosts_behind", "Those that run an old revision.", behind)
-        yield GaugeMetricFamily("gemm_dispatch_tables", "Tables on stable.", len(self._service.views["stable"].listing))
+        yield GaugeMetricFamily("gemm_dispatch_tables", "Tables on stable.", len(self._service.views["stable"].heads))
 
 
 @router.get("/healthz")
 @router.head("/healthz", include_in_schema=False)
 def health(service: State) -> dict[str, str]:
-    """503 while the database does not answer."""
-    service.database.generation()
+    """503, with the cause, while the database does not answer or cannot be written."""
+    service.database.check_writable()
     return {"status": "ok"}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: State) -> Response:
+    """For Prometheus: hits and misses by device and op, and the hosts that run an old revision."""
     registry = CollectorRegistry()
     registry.register(_Fleet(service))
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

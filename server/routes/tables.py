@@ -3,24 +3,23 @@
 import hashlib
 import json
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from tuning_tables.diff import diff_tables
 from tuning_tables.formats import export_table
 
 from ..errors import RefusalError
 from ..schemas import Channel, Device, Difference, Name, Number, Promotion, RevisionInfo, Rollback, StoredTable
 from ..settings import MAX_PAGE
-from .common import TOKEN, Limit, Offset, State, matches, page
+from .common import TOKEN, JsonRoute, Limit, Offset, State, matches, page
 
-router = APIRouter(prefix="/v1/tables", tags=["tables"])
+router = APIRouter(prefix="/v1/tables", tags=["tables"], route_class=JsonRoute)
 
 Condition = Annotated[str | None, Header()]
+_PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
 _MEDIA = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet", "mojo": "text/plain"}
 _UNCHANGED: dict[int | str, dict[str, Any]] = {304: {"description": "It still has the ETag in If-None-Match."}}
 _TABLE_BODY = {
@@ -44,8 +43,8 @@ async def list_tables(
     listing = [
         each for each in service.views[channel].listing if device in (None, each.device) and name in (None, each.name)
     ]
-    facts = [(each.digest, each.revision, each.channels) for each in listing]
-    tag = hashlib.sha256(json.dumps([facts, limit, offset]).encode()).hexdigest()[:32]
+    facts = [(each.digest, each.revision, each.channels) for each in listing[offset : offset + limit]]
+    tag = hashlib.sha256(json.dumps([facts, limit, offset, len(listing)]).encode()).hexdigest()[:32]
     response.headers["ETag"] = f'"{tag}"'
     if matches(if_none_match, tag):
         return Response(status_code=304, headers=response.headers)
@@ -59,6 +58,7 @@ async def list_tables(
 )
 def get_table(
     service: State,
+    request: Request,
     device: Device,
     name: Name,
     channel: Channel = "stable",
@@ -66,19 +66,25 @@ def get_table(
     format: Literal["json", "csv", "parquet", "mojo"] = "json",
     if_none_match: Condition = None,
 ) -> Response:
-    """A table as it is stored, or in another format. X-Rows-Left-Out counts the rows that Mojo cannot express."""
+    """A table as it is stored, or in another format. X-Rows-Left-Out counts the rows that Mojo cannot express.
+
+    If it can express none, the answer is 409.
+    """
     info = service.tables.find(device, name, channel, revision)
     tag = info.digest if format == "json" else f"{info.digest}-{format}"
     headers = {"ETag": f'"{tag}"', "X-Revision": str(info.revision), "X-Content-Type-Options": "nosniff"}
+    if format != "json" or "format" in request.query_params:
+        headers["Content-Disposition"] = f'attachment; filename="{name}.{format}"'
     if matches(if_none_match, tag):
         return Response(status_code=304, headers=headers)
     if format == "json":
-        return StreamingResponse(
-            _unpacked(service.tables.compressed(info)), headers=headers, media_type="application/json"
-        )
-    content, left_out = export_table(service.table(info), format)
-    headers |= {"Content-Disposition": f'attachment; filename="{name}.{format}"', "X-Rows-Left-Out": str(len(left_out))}
-    return Response(content, headers=headers, media_type=_MEDIA[format])
+        stored = _unpacked(service.tables.compressed(info))
+        return StreamingResponse(stored, headers=headers, media_type="application/json")
+    table = service.table(info)
+    content, left_out = export_table(table, format)
+    if left_out and len(left_out) == info.rows:
+        raise RefusalError(409, f"no row of {info.path} can be written as {format}; for one, {left_out[0]}")
+    return Response(content, headers=headers | {"X-Rows-Left-Out": str(len(left_out))}, media_type=_MEDIA[format])
 
 
 @router.put(
@@ -94,6 +100,8 @@ def put_table(
     device: Device,
     name: Name,
     channel: Channel = "stable",
+    message: Annotated[str, Query(max_length=200, pattern=_PRINTABLE, description="Why it is published.")] = "",
+    publisher: Annotated[str, Query(max_length=100, pattern=_PRINTABLE, description="Who publishes it.")] = "",
     if_match: Condition = None,
     if_none_match: Condition = None,
 ) -> RevisionInfo:
@@ -104,8 +112,9 @@ def put_table(
             return if_match is None
         return (if_match is None or matches(if_match, present.digest)) and not matches(if_none_match, present.digest)
 
-    table = service.checked(_text(request.scope.pop("table")), device, name)
-    info, created = service.tables.publish(table, channel, agreed)
+    table = service.checked(request.scope.pop("table"), device, name)
+    publisher = publisher or (request.client.host[:100] if request.client else "")
+    info, created = service.tables.publish(table, channel, agreed, message=message, publisher=publisher)
     service.refresh((info, table))
     response.status_code, response.headers["ETag"] = 201 if created else 200, f'"{info.digest}"'
     return info
@@ -113,14 +122,16 @@ def put_table(
 
 @router.get("/{device}/{name}/revisions")
 def list_revisions(
-    service: State, device: Device, name: Name, limit: Limit = 100, offset: Offset = 0
+    service: State, response: Response, device: Device, name: Name, limit: Limit = 100, offset: Offset = 0
 ) -> list[RevisionInfo]:
     """Newest first."""
+    response.headers["X-Total-Count"] = str(service.tables.count_revisions(device, name))
     return service.tables.history(device, name, limit, offset)
 
 
 @router.get("/{device}/{name}/revisions/{revision}")
 def get_revision(service: State, device: Device, name: Name, revision: Number) -> RevisionInfo:
+    """When one revision was published, by whom and why."""
     return service.tables.find(device, name, revision=revision)
 
 
@@ -130,16 +141,17 @@ def diff(
     response: Response,
     device: Device,
     name: Name,
-    old: Annotated[Number, Query(alias="from")],
-    new: Annotated[Number, Query(alias="to")],
+    old: Annotated[Number | None, Query(alias="from", description="By default the revision on stable.")] = None,
+    new: Annotated[Number | None, Query(alias="to", description="By default the revision on canary.")] = None,
     limit: Limit = MAX_PAGE,
     offset: Offset = 0,
 ) -> Difference:
-    """What changed between two revisions, as `tuner diff` tells it."""
-    before, after = (service.table(service.tables.find(device, name, revision=number)) for number in (old, new))
-    changes = diff_tables(before, after)
-    shown = [change.to_json() for change in page(changes, limit, offset, response)]
-    return Difference(counts=Counter(str(change.kind) for change in changes), changes=shown)
+    """What changed between two revisions, as `tuner diff` tells it. With neither named, what promoting will change."""
+    after = service.tables.find(device, name, "canary", new)
+    before = service.tables.find(device, name, revision=old) if old else service.head(device, name, "stable")
+    found = service.compare(before, after)
+    shown = [change.to_json() for change in page(found.changes, limit, offset, response)]
+    return Difference(counts=found.counts, header=found.settings, changes=shown)
 
 
 @router.post("/{device}/{name}/promote", dependencies=TOKEN)
@@ -157,16 +169,6 @@ def rollback(service: State, device: Device, name: Name, move: Rollback | None =
     info = service.tables.rollback(device, name, (move or Rollback()).channel)
     service.refresh()
     return info
-
-
-def _text(body: bytearray) -> str:
-    """It empties `body`, since a table may be large."""
-    try:
-        return body.decode(json.detect_encoding(bytes(body[:4])))
-    except UnicodeError as error:
-        raise RefusalError(422, f"the upload is not text: {error}") from None
-    finally:
-        body.clear()
 
 
 def _unpacked(compressed: bytes) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from tuning_tables import InputError
 
 from .schema import counters
 
-SCHEMA_REVISION = "0001"
+SCHEMA_REVISION = "0002"
 _MIGRATION_LOCK = 0x67656D6D
 
 
@@ -31,13 +31,18 @@ class Database:
     def writing(self, subject: Literal["tables", "reports"]) -> Iterator[sa.Connection]:
         """Counting the write comes first, so writers of one subject take turns, across workers and replicas too."""
         with self._writer, self.engine.begin() as connection:
-            connection.execute(counters.update().where(counters.c.name == subject).values(value=counters.c.value + 1))
+            count_one(connection, subject)
             yield connection
 
     def generation(self) -> int:
         """It grows with each change to tables or channels."""
         with self.engine.connect() as connection:
-            return int(connection.scalar(sa.select(counters.c.value).where(counters.c.name == "tables")) or 0)
+            return counter(connection, "tables")
+
+    def check_writable(self) -> None:
+        """A write that matches no row. It fails as a real one would on a database that is read-only."""
+        with self.engine.connect() as connection:
+            connection.execute(counters.update().where(sa.false()).values(value=0))
 
     def upsert(self, connection: sa.Connection, table: sa.Table, records: Sequence[Mapping[str, Any]]) -> None:
         if not records:
@@ -72,6 +77,14 @@ class Database:
                     "script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%")
                 )
                 command.upgrade(config, "head")
+
+
+def counter(connection: sa.Connection, name: str) -> int:
+    return int(connection.scalar(sa.select(counters.c.value).where(counters.c.name == name)) or 0)
+
+
+def count_one(connection: sa.Connection, name: str) -> None:
+    connection.execute(counters.update().where(counters.c.name == name).values(value=counters.c.value + 1))
 
 
 def _sqlite(data: Path) -> sa.Engine:

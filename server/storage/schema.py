@@ -20,6 +20,8 @@ revisions = Table(
     Column("shipped", Boolean, nullable=False),
     Column("created", Double, nullable=False),
     Column("content", LargeBinary, nullable=False),  # the stored JSON, compressed by zlib
+    Column("message", Text, nullable=False, server_default=""),
+    Column("publisher", Text, nullable=False, server_default=""),
 )
 
 channels = Table(
@@ -29,6 +31,7 @@ channels = Table(
     Column("name", Text, primary_key=True),
     Column("channel", Text, primary_key=True),
     Column("trail", JSON, nullable=False),  # the revisions that it has pointed at, the present one last
+    Column("generation", BigInteger, index=True),  # of its last move; null if a replica of schema 0001 made that
 )
 
 misses = Table(

@@ -3,19 +3,18 @@
 Canary follows stable, except while it has a later revision of its own.
 """
 
-import hashlib
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
 
-from tuning_tables import Table, codec
+from tuning_tables import KNOWN_LIMITS, Table, codec
 
 from ..errors import RefusalError
-from ..schemas import Channel, RevisionInfo
-from .database import Database
+from ..schemas import CHANNELS, Channel, RevisionInfo
+from .database import Database, count_one, counter
 from .schema import channels, revisions
 
 _FACTS = [column for column in revisions.columns if column.name != "content"]
@@ -29,29 +28,39 @@ class TableStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def current(self, channel: Channel) -> list[RevisionInfo]:
-        """Every table that the channel has, by device and name."""
+    def moved_since(self, generation: int) -> dict[Channel, dict[tuple[str, str], RevisionInfo]]:
+        """The revision that each channel has of the tables that were written later, by device and name."""
+        heads: dict[Channel, dict[tuple[str, str], RevisionInfo]] = {channel: {} for channel in CHANNELS}
+        query = channels.select().where((channels.c.generation > generation) | channels.c.generation.is_(None))
         with self._database.engine.connect() as connection:
             trails: dict[tuple[str, str], Trails] = {}
-            for device, name, which, trail in connection.execute(channels.select()):
-                trails.setdefault((device, name), {})[which] = trail
-            heads = ((table, own, _head(own, channel)) for table, own in sorted(trails.items()))
-            return [_info(connection, *table, number, own) for table, own, number in heads if number]
+            for row in connection.execute(query):
+                trails.setdefault((row.device, row.name), {})[row.channel] = row.trail
+            for table, own in trails.items():
+                for number in {trail[-1] for trail in own.values()}:
+                    info = _info(connection, *table, number, own)
+                    for channel in info.channels:
+                        heads[channel][table] = info
+        return heads
 
     def find(self, device: str, name: str, channel: Channel = "stable", revision: int | None = None) -> RevisionInfo:
         with self._database.engine.connect() as connection:
             trails = _trails(connection, device, name)
             if not (number := revision or _head(trails, channel)):
-                raise RefusalError(404, f"there is no table {device}/{name} on {channel}")
+                raise RefusalError(404, f"there is no table {device}/{name} on {channel}{_hint(device)}")
             return _info(connection, device, name, number, trails)
 
     def history(self, device: str, name: str, limit: int, offset: int = 0) -> list[RevisionInfo]:
         """Newest first."""
         with self._database.engine.connect() as connection:
             if not (trails := _trails(connection, device, name)):
-                raise RefusalError(404, f"there is no table {device}/{name}")
+                raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
             query = sa.select(*_FACTS).where(_of(revisions, device, name)).order_by(revisions.c.revision.desc())
             return [_with_channels(row, trails) for row in connection.execute(query.limit(limit).offset(offset))]
+
+    def count_revisions(self, device: str, name: str) -> int:
+        with self._database.engine.connect() as connection:
+            return _last_revision(connection, device, name)
 
     def compressed(self, info: RevisionInfo) -> bytes:
         query = sa.select(revisions.c.content).where(_of(revisions, info.device, info.name))
@@ -68,13 +77,16 @@ class TableStore:
         agreed: Callable[[RevisionInfo | None], bool] = lambda _: True,
         *,
         shipped_text: bytes | None = None,
+        message: str = "",
+        publisher: str = "",
     ) -> tuple[RevisionInfo, bool]:
         """The revision, and whether it is new. `agreed` is asked of the channel's present one, under the lock.
 
         `shipped_text` is the stored form of a table that came with the package.
         """
         shipped = shipped_text is not None
-        digest, content = _packed([shipped_text] if shipped_text else map(str.encode, codec.lines(table)))
+        text = shipped_text or codec.dumps(table).encode()
+        digest, content = codec.digest_of(text), zlib.compress(text)
         device, name = table.device, table.name
         with self._database.writing("tables") as connection:
             trails = _trails(connection, device, name)
@@ -83,20 +95,21 @@ class TableStore:
                 raise RefusalError(412, f"{device}/{name} has changed; fetch it again and merge")
             if present and present.digest == digest:
                 return present, False
-            if not trails and (connection.scalar(sa.select(sa.func.count()).select_from(channels)) or 0) >= MAX_TABLES:
-                raise RefusalError(422, f"more tables than the limit of {MAX_TABLES}")
-            number = 1 + (
-                connection.scalar(sa.select(sa.func.max(revisions.c.revision)).where(_of(revisions, device, name))) or 0
-            )
+            if not trails:
+                if counter(connection, "names") >= MAX_TABLES:
+                    raise RefusalError(422, f"more tables than the limit of {MAX_TABLES}")
+                count_one(connection, "names")
+            number = 1 + _last_revision(connection, device, name)
             facts = {"rows": len(table.rows) + len(table.foreign_rows), "opt_in": table.opt_in, "shipped": shipped}
             record = {"device": device, "name": name, "revision": number, "digest": digest, "content": content}
-            connection.execute(revisions.insert().values(**record, **facts, created=time.time()))
+            credit = {"created": time.time(), "message": message, "publisher": publisher}
+            connection.execute(revisions.insert().values(**record, **facts, **credit))
             return self._point(connection, device, name, channel, number, trails), True
 
     def promote(self, device: str, name: str, channel: Channel, revision: int | None) -> RevisionInfo:
         with self._database.writing("tables") as connection:
             if not (trails := _trails(connection, device, name)):
-                raise RefusalError(404, f"there is no table {device}/{name}")
+                raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
             if not (revision or trails.get("canary")):
                 raise RefusalError(409, f"{device}/{name} has nothing on canary; name a revision")
             return self._point(connection, device, name, channel, revision or trails["canary"][-1], trails)
@@ -104,10 +117,10 @@ class TableStore:
     def rollback(self, device: str, name: str, channel: Channel) -> RevisionInfo:
         with self._database.writing("tables") as connection:
             if not (trails := _trails(connection, device, name)):
-                raise RefusalError(404, f"there is no table {device}/{name}")
+                raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
             earlier = trails | {channel: trails.get(channel, [])[:-1]}
             if not trails.get(channel) or not (number := _head(earlier, channel)):
-                hint = "`tuner rollback --withdraw` takes its rows out of service"
+                hint = "--withdraw takes its rows out of service"
                 raise RefusalError(409, f"{device}/{name} has no earlier revision on {channel}; {hint}")
             self._save(connection, device, name, earlier)
             return _info(connection, device, name, number, earlier)
@@ -125,21 +138,17 @@ class TableStore:
 
     def _save(self, connection: sa.Connection, device: str, name: str, trails: Trails) -> None:
         connection.execute(channels.delete().where(_of(channels, device, name)))
-        records = [{"device": device, "name": name, "channel": which, "trail": trails[which]} for which in trails]
-        connection.execute(channels.insert(), [record for record in records if record["trail"]])
+        table = {"device": device, "name": name, "generation": counter(connection, "tables")}
+        records = [table | {"channel": which, "trail": trail} for which, trail in trails.items() if trail]
+        connection.execute(channels.insert(), records)
 
 
-def digest_of(content: bytes) -> str:
-    """As `publish` makes it, for a table in its stored form."""
-    return hashlib.sha256(content).hexdigest()[:32]
+def _hint(device: str) -> str:
+    return "" if device in KNOWN_LIMITS else f"; the known devices are {', '.join(KNOWN_LIMITS)}"
 
 
-def _packed(text: Iterable[bytes]) -> tuple[str, bytes]:
-    digest, packer, pieces = hashlib.sha256(), zlib.compressobj(), []
-    for piece in text:
-        digest.update(piece)
-        pieces.append(packer.compress(piece))
-    return digest.hexdigest()[:32], b"".join([*pieces, packer.flush()])
+def _last_revision(connection: sa.Connection, device: str, name: str) -> int:
+    return connection.scalar(sa.select(sa.func.max(revisions.c.revision)).where(_of(revisions, device, name))) or 0
 
 
 def _of(table: sa.Table, device: str, name: str) -> sa.ColumnElement[bool]:
@@ -158,10 +167,10 @@ def _head(trails: Trails, channel: str) -> int | None:
 def _info(connection: sa.Connection, device: str, name: str, number: int, trails: Trails) -> RevisionInfo:
     query = sa.select(*_FACTS).where(_of(revisions, device, name), revisions.c.revision == number)
     if (row := connection.execute(query).first()) is None:
-        raise RefusalError(404, f"{device}/{name} has no revision {number}")
+        raise RefusalError(404, f"{device}/{name} has no revision {number}{_hint(device)}")
     return _with_channels(row, trails)
 
 
 def _with_channels(row: "sa.Row[Any]", trails: Trails) -> RevisionInfo:
-    pointing = [channel for channel in ("stable", "canary") if _head(trails, channel) == row.revision]
+    pointing = [channel for channel in CHANNELS if _head(trails, channel) == row.revision]
     return RevisionInfo.model_validate({**row._mapping, "channels": pointing})

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tuning_tables import Row
+from tuning_tables.keys import WeightKey
+
+from .weights import weight_text
 
 WIDTH, HEIGHT = 380, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 36, 18, 8, 22
@@ -23,14 +26,14 @@ class Chart(NamedTuple):
 
 def charts(rows: Iterable[Row]) -> list[Chart]:
     """One for each op that has measured rows."""
-    by_op: dict[str, dict[tuple[int, int], list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    by_op: dict[str, dict[WeightKey, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        if row.speedup and not row.batch_invariant:
-            by_op[row.op][row.n, row.k].append((row.origin.m or row.m or row.m_min, min(row.speedup, 100)))
+        if row.speedup:
+            by_op[row.op][row.key].append((row.origin.m or row.m or row.m_min, min(row.speedup, 100)))
     return [_chart(op, weights) for op, weights in sorted(by_op.items())]
 
 
-def _chart(op: str, weights: dict[tuple[int, int], list[tuple[int, float]]]) -> Chart:
+def _chart(op: str, weights: dict[WeightKey, list[tuple[int, float]]]) -> Chart:
     shown = {
         weight: sorted(points)[:: 1 + len(points) // 200] for weight, points in sorted(weights.items())[:_MOST_LINES]
     }
@@ -47,7 +50,7 @@ def _chart(op: str, weights: dict[tuple[int, int], list[tuple[int, float]]]) -> 
 
     # The first point is doubled, so that a line of one point still shows as a dot.
     lines = [
-        (f"{n} x {k}", " ".join(f"{x(m)},{y(s)}" for m, s in points[:1] + points)) for (n, k), points in shown.items()
+        (weight_text(key), " ".join(f"{x(m)},{y(s)}" for m, s in points[:1] + points)) for key, points in shown.items()
     ]
     x_ticks = [(x(2**power), 2**power) for power in range(first, last + 1, 1 + (last - first) // 7)]
     y_ticks = [(y(level * step), round(level * step, 1)) for level in range(low, high + 1)]

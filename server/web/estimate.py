@@ -13,7 +13,7 @@ from tuning_tables.rivals import ENGINES
 
 from ..routes.common import State
 from ..routes.estimate import PostedQuestion, answer
-from .pages import _render
+from .rendering import render
 
 router = APIRouter()
 
@@ -29,7 +29,7 @@ def estimate_page(service: State, request: Request) -> HTMLResponse:
     except (InputError, ValidationError) as error:
         fault = explain(error) if isinstance(error, ValidationError) else str(error)
     choices = {"model": list(PRESETS), "engine": ENGINES, "device": list(KNOWN_LIMITS)}
-    return _render("estimate.html", root="", form=form, choices=choices, result=result, fault=fault)
+    return render(request, "estimate.html", form=form, choices=choices, result=result, fault=fault)
 
 
 def _question(form: Mapping[str, str]) -> PostedQuestion:

@@ -7,12 +7,16 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from gemm_dispatch_server.errors import RefusalError
 from gemm_dispatch_server.schemas import Report
 from gemm_dispatch_server.storage import Database, ReportStore, TableStore
+from gemm_dispatch_server.storage.database import counter
 from gemm_dispatch_server.storage.schema import metadata
 from tests.builders import row, table
 from tuning_tables import InputError
@@ -62,12 +66,38 @@ def test_migrations_make_the_schema_and_a_later_one_is_refused(replicas, tmp_pat
         Database(tmp_path, database_url)
 
 
-def test_a_database_of_the_first_schema_opens_whole(tmp_path):
+def restore(schema, tmp_path, database_url):
+    """The fixture is a dump of SQLite. PostgreSQL gets its rows, in tables made by the migrations up to it."""
     with closing(sqlite3.connect(tmp_path / "server.sqlite")) as connection:
-        connection.executescript((Path(__file__).parents[1] / "fixtures" / "server_schema_0001.sql").read_text())
-    tables, reports = TableStore(database := Database(tmp_path)), ReportStore(database, 9, 9)
-    assert [tables.table(tables.find(*MINE, channel)) for channel in ("stable", "canary")] == [version(1), version(2)]
+        connection.executescript((Path(__file__).parents[1] / "fixtures" / f"server_schema_{schema}.sql").read_text())
+    if not database_url:
+        return
+    urls = (f"sqlite:///{tmp_path}/server.sqlite", sa.make_url(database_url).set(drivername="postgresql+psycopg"))
+    source, target = (sa.create_engine(url, poolclass=sa.NullPool) for url in urls)
+    with source.connect() as dumped, target.begin() as connection:
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "gemm_dispatch_server.storage:migrations")
+        command.upgrade(config, schema)
+        for name in metadata.tables:
+            stored = sa.Table(name, sa.MetaData(), autoload_with=dumped)
+            connection.execute(stored.delete())
+            connection.execute(stored.insert(), [each._asdict() for each in dumped.execute(stored.select())])
+
+
+@pytest.mark.parametrize(("schema", "message"), [("0001", ""), ("0002", "A wider bucket")])
+def test_a_database_of_each_stored_schema_opens_whole(tmp_path, database_url, schema, message, monkeypatch):
+    restore(schema, tmp_path, database_url)
+    monkeypatch.setattr("gemm_dispatch_server.storage.reports._KEPT_SECONDS", 1e10)
+    tables, reports = TableStore(database := Database(tmp_path, database_url)), ReportStore(database, 9, 9)
+    heads = [tables.moved_since(-1)[channel][MINE] for channel in ("stable", "canary")]
+    assert ([tables.table(info) for info in heads], heads[1].message) == ([version(1), version(2)], message)
     assert (reports.totals(), [host.id for host in reports.hosts()]) == ({("miss", "h100-sxm", "bf16"): 2}, ["a"])
+    reports.add(report("a", 2, 8))
+    assert ([miss.count for miss in reports.misses()], tables.publish(version(3))[0].revision) == ([4], 3)
+    with database.engine.connect() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        assert counter(connection, "names") == 1
+    database.engine.dispose()
 
 
 def test_channels_move_and_revisions_stay(replicas):

@@ -14,6 +14,7 @@ from typer.core import TyperCommand
 from tuning_tables import GemmDispatchError, InputError
 
 from . import commands
+from .output import note
 
 _OUR_FAULT = (400, 401, 403, 404, 409, 413, 422)
 """The answers of a server that mean bad input."""
@@ -80,5 +81,5 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    print(f"error: {message}", file=sys.stderr)
+    note(f"error: {message}")
     sys.exit(status)

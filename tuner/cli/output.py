@@ -12,7 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from tuning_tables.errors import printable
+from tuning_tables.keys import WeightKey, dims_text
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+_MOST_FOLDED_ROWS = 200
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -24,11 +28,15 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str = "") -> None:
-    console().print(text, soft_wrap=True)
+    console().print(_plain(text), soft_wrap=True)
 
 
 def note(text: str) -> None:
-    console(stderr=True).print(text, soft_wrap=True)
+    console(stderr=True).print(_plain(text), soft_wrap=True)
+
+
+def _plain(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def print_json(value: object) -> None:
@@ -38,15 +46,28 @@ def print_json(value: object) -> None:
 def print_grid(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """A table with numbers to the right, floats to two places, and None as a dash."""
     cells = [list(row) for row in rows]
+    numeric = [all(isinstance(row[at], int | float | None) for row in cells) for at in range(len(header))]
+    texts = [[_cell(cell) for cell in row] for row in cells]
+    if len(texts) > _MOST_FOLDED_ROWS:  # rich takes over a millisecond to fit a row to the screen
+        widths = [max(map(len, column)) for column in zip(header, *texts, strict=False)]
+        line = "   ".join(f"{{:{'>' if right else '<'}{width}}}" for right, width in zip(numeric, widths, strict=True))
+        print("\n".join(line.format(*row).rstrip() for row in (header, *texts)))
+        return
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for at, title in enumerate(header):
-        numeric = all(isinstance(row[at], int | float | None) for row in cells)
-        grid.add_column(title, justify="right" if numeric else "left", overflow="fold")
-    for row in cells:
-        grid.add_row(
-            *("-" if cell is None else f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
-        )
+    for title, right in zip(header, numeric, strict=True):
+        grid.add_column(title, justify="right" if right else "left", overflow="fold")
+    for row in texts:
+        grid.add_row(*row)
     console().print(grid)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else printable(str(value))
+
+
+def op_text(key: WeightKey) -> str:
+    """All of a weight's key but N and K, which have columns of their own."""
+    return key.op + " invariant" * key.batch_invariant + dims_text(key.dims)
 
 
 def note_skipped(skipped: Mapping[str, int]) -> None:

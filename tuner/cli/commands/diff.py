@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from tuning_tables import InputError
-from tuning_tables.diff import NOISE, diff_tables, header_changes
+from tuning_tables.diff import NOISE, diff_tables, header_changes, worst_first
 
 from .. import options
-from ..output import JsonFlag, print_grid, print_json, say
+from ..output import JsonFlag, op_text, print_grid, print_json, say
 
 
 def command(
@@ -20,7 +20,7 @@ def command(
     everything: Annotated[bool, typer.Option("--all", help="List the noise too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Compare two tables range by range, and tell change from noise.
+    """Compare two tables range by range, and tell change from noise. Regressions come first.
 
     \b
     Examples:
@@ -30,19 +30,13 @@ def command(
     if not 0 <= noise <= 1:
         raise InputError("--noise must be a share from 0 to 1, such as 0.03")
     before, after = (options.open_table(name, device).table for name in (old, new))
-    changes, header = diff_tables(before, after, noise), header_changes(before, after)
+    changes, header = worst_first(diff_tables(before, after, noise)), header_changes(before, after)
     counts = Counter(change.kind for change in changes)
     if as_json:
         print_json({"header": header, "counts": counts, "changes": [change.to_json() for change in changes]})
         return
     cells = [
-        [
-            *each.key[:3],
-            each.bucket,
-            each.kind,
-            each.ratio,
-            *(row and row.config.summary() for row in (each.old, each.new)),
-        ]
+        [op_text(each.key), *each.key.shape, each.bucket, each.kind, each.ratio, *each.configs()]
         for each in changes
         if everything or each.kind != "noise"
     ]

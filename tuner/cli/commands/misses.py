@@ -11,7 +11,7 @@ from tuning_tables.miss_file import read_misses
 from tuning_tables.misses import ranked
 
 from .. import options
-from ..output import JsonFlag, note, print_grid, print_json, say
+from ..output import JsonFlag, note, op_text, print_grid, print_json, say
 
 
 def command(
@@ -39,7 +39,10 @@ def command(
         found += [miss for miss in misses if device is None or miss.device == device_slug(device)]
         if torn:
             note(f"{source}: {torn} unfinished lines were passed over")
-    eager, captured = (ranked(miss for miss in found if miss.captured == kind)[:top] for kind in (False, True))
+    eager, captured = (ranked(miss for miss in found if miss.captured == kind) for kind in (False, True))
+    if cut := len(eager[top:] + captured[top:]):
+        note(f"{cut} cheaper misses are not listed; raise --top to see them.")
+    eager, captured = eager[:top], captured[:top]
     if as_json:
         print_json([miss.to_json() | {"cost_us": miss.cost_us, "cure": miss.cure} for miss in eager + captured])
         return
@@ -49,13 +52,13 @@ def command(
             cells = (
                 (
                     each.device,
-                    each.op,
+                    op_text(each.weight),
                     each.bucket,
                     each.n,
                     each.k,
                     each.count,
                     each.cost_us / 1e3,
-                    each.cure or each.reason,
+                    each.cure or each.obstacle,
                 )
                 for each in group
             )

@@ -14,17 +14,20 @@ def command(
     device: options.Device = None,
     channel: options.Channel = None,
     replace: Annotated[bool, typer.Option("--replace", help="Drop the server's rows instead of merging.")] = False,
+    message: Annotated[str, typer.Option("--message", "-m", help="Why; the revision keeps it.")] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Publish a table as a new revision. It needs TUNER_TOKEN.
 
+    The revision names you as TUNER_PUBLISHER, or else as user@host.
+
     \b
     Examples:
       tuner push llama_8b_fp8 --server http://127.0.0.1:8642
-      tuner push h100-sxm/mine.json --server http://127.0.0.1:8642 --channel canary
+      tuner push h100-sxm/mine.json --server http://127.0.0.1:8642 --channel canary -m "New driver"
     """
     client = options.connect(server, channel)
-    done = client.publish(options.open_table(table, device).table, merge=not replace)
+    done = client.publish(options.open_table(table, device).table, merge=not replace, message=message)
     if as_json:
         print_json(done.model_dump())
     else:

@@ -3,7 +3,7 @@
 from tuning_tables import codec
 
 from .. import options
-from ..output import JsonFlag, print_grid, say
+from ..output import JsonFlag, op_text, print_grid, say
 
 
 def command(table: options.TableName, device: options.Device = None, as_json: JsonFlag = False) -> None:
@@ -21,7 +21,7 @@ def command(table: options.TableName, device: options.Device = None, as_json: Js
     say(f"{entry.table.name} for {entry.table.device}, from {entry.location}")
     cells = (
         (
-            *(row.op + " invariant" * row.batch_invariant, row.n, row.k, row.bucket, row.config.summary()),
+            *(op_text(row.key), row.n, row.k, row.bucket, row.config.summary()),
             *(row.origin.m, row.time_us, row.speedup, row.origin.kind),
         )
         for row in entry.table.rows

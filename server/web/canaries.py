@@ -1,0 +1,45 @@
+"""The canaries in flight, and what promoting each would change."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tuning_tables import TableError
+
+from ..comparison import Comparison
+from ..hosts import may_serve
+from ..schemas import Host, RevisionInfo
+from ..service import Service
+
+
+class Rollout(NamedTuple):
+    canary: RevisionInfo
+    stable: RevisionInfo | None
+    comparison: Comparison | None
+    """None where this release cannot read one of the two."""
+    on_canary: list[Host]
+    on_stable: list[Host]
+    elsewhere: list[Host]
+    """Hosts that may use the table, and run neither revision."""
+
+
+def in_flight(service: Service) -> list[RevisionInfo]:
+    """The revisions that only canary has, newest first."""
+    only = (info for info in service.views["canary"].listing if "stable" not in info.channels)
+    return sorted(only, key=lambda info: -info.created)
+
+
+def rollout(service: Service, canary: RevisionInfo, hosts: Sequence[Host]) -> Rollout:
+    stable, view = service.head(canary.device, canary.name, "stable"), service.views["canary"]
+    try:
+        comparison = service.compare(stable, canary)
+    except TableError:
+        comparison = None
+    devices = {
+        device for device in {each for host in hosts for each in host.devices} if may_serve(view, canary, device)
+    }
+    found = Rollout(canary, stable, comparison, [], [], [])
+    sides = {stable.revision if stable else None: found.on_stable, canary.revision: found.on_canary}
+    for host in hosts:
+        if devices.intersection(host.devices):
+            sides.get(host.revisions.get(canary.path), found.elsewhere).append(host)
+    return found

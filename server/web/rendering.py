@@ -1,0 +1,57 @@
+"""What every page shares: the templates, links that keep the query, and cutting a list into pages."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlencode
+
+import jinja2
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+
+from tuning_tables.errors import printable
+
+from . import chart, weights
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,  # text may be pasted into a terminal
+)
+_templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weights.weight_text}
+_templates.filters["when"] = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
+
+
+class Page(NamedTuple):
+    """The part of a list that is shown."""
+
+    items: Sequence[Any]
+    offset: int
+    size: int
+    total: int
+    parameter: str
+    """Of the query. It holds the offset."""
+
+    @classmethod
+    def of(cls, items: Sequence[Any], offset: int, size: int, parameter: str) -> "Page":
+        """An offset past the end, as after the list has shrunk, gives the first page."""
+        offset = offset if offset < len(items) else 0
+        return cls(items[offset : offset + size], offset, size, len(items), parameter)
+
+
+def render(request: Request, template: str, **values: Any) -> HTMLResponse:
+    """Links are relative, so that the pages work under any prefix of a proxy."""
+
+    def link(**changes: object) -> str:
+        query = {**request.query_params, **changes}
+        return f"?{urlencode({name: value for name, value in query.items() if value not in (None, '')})}"
+
+    root = "../" * (request.scope["path"].count("/") - 1) or "./"
+    server = str(request.base_url).rstrip("/")
+    text = _templates.get_template(template).render(values, root=root, link=link, server=server)
+    return HTMLResponse(text, headers={"Content-Security-Policy": _POLICY})
