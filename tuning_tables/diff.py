@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple, get_args
 
 from .buckets import Bucket
+from .configs import Config
 from .keys import WeightKey
 from .rows import OriginKind, Row
 from .table import Table
@@ -33,17 +34,10 @@ class Change(NamedTuple):
 
     def configs(self) -> tuple[str | None, str | None]:
         """The old and the new config for people, each with the differing fields that a summary leaves out."""
-        old, new = (row and row.config for row in (self.old, self.new))
-        hidden = []
-        if old and new and type(old) is type(new):
-            differing = (name for name, value in new if getattr(old, name) != value)
-            hidden = [
-                name
-                for name in differing
-                if old.model_copy(update={name: getattr(new, name)}).summary() == old.summary()
-            ]
+        old, new = (row.config if row else None for row in (self.old, self.new))
+        hidden = _hidden_differences(old, new) if old and new and type(old) is type(new) else []
         before, after = (
-            config and ", ".join([config.summary(), *(f"{name}={getattr(config, name)}" for name in hidden)])
+            ", ".join([config.summary(), *(f"{name}={getattr(config, name)}" for name in hidden)]) if config else None
             for config in (old, new)
         )
         return before, after
@@ -86,6 +80,11 @@ def header_changes(old: Table, new: Table) -> list[str]:
     if earlier != later:
         lines.append(f"rows from a later release differ: {len(earlier - later)} go, and {len(later - earlier)} come")
     return lines
+
+
+def _hidden_differences(old: Config, new: Config) -> list[str]:
+    differing = {name: value for name, value in new if getattr(old, name) != value}
+    return [name for name in differing if old.model_copy(update={name: differing[name]}).summary() == old.summary()]
 
 
 def _settings(table: Table) -> dict[str, object]:
