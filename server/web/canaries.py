@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tuning_tables import TableError
+from tuning_tables import Index, Match, TableError
+from tuning_tables.diff import Change
 
 from ..comparison import Comparison
 from ..hosts import may_serve
@@ -20,6 +21,14 @@ class Rollout(NamedTuple):
     on_stable: list[Host]
     elsewhere: list[Host]
     """Hosts that may use the table, and run neither revision."""
+    stable_index: Index
+    """Of all that stable has, for the table's device."""
+
+    def other_row(self, change: Change) -> Match | None:
+        """What serves the start of the range on stable where this table has no row."""
+        matches = self.stable_index.decide(change.key, change.bucket.m_min).matches
+        table = (self.canary.device, self.canary.name)
+        return next((each for each in matches if (each.entry.table.device, each.entry.table.name) != table), None)
 
 
 def in_flight(service: Service) -> list[RevisionInfo]:
@@ -37,7 +46,7 @@ def rollout(service: Service, canary: RevisionInfo, hosts: Sequence[Host]) -> Ro
     devices = {
         device for device in {each for host in hosts for each in host.devices} if may_serve(view, canary, device)
     }
-    found = Rollout(canary, stable, comparison, [], [], [])
+    found = Rollout(canary, stable, comparison, [], [], [], service.views["stable"].index(canary.device))
     sides = {stable.revision if stable else None: found.on_stable, canary.revision: found.on_canary}
     for host in hosts:
         if devices.intersection(host.devices):

@@ -1,5 +1,6 @@
 """What every page shares: the templates, links that keep the query, and cutting a list into pages."""
 
+import shlex
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,6 +25,7 @@ _templates = jinja2.Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,  # text may be pasted into a terminal
 )
 _templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weights.weight_text}
+_templates.filters["quoted"] = shlex.quote
 _templates.filters["when"] = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
 
 
@@ -51,7 +53,7 @@ def render(request: Request, template: str, **values: Any) -> HTMLResponse:
         query = {**request.query_params, **changes}
         return f"?{urlencode({name: value for name, value in query.items() if value not in (None, '')})}"
 
-    root = "../" * (request.scope["path"].count("/") - 1) or "./"
+    root = "../" * (request.scope["path"].count("/") - 1)
     server = str(request.base_url).rstrip("/")
     text = _templates.get_template(template).render(values, root=root, link=link, server=server)
     return HTMLResponse(text, headers={"Content-Security-Policy": _POLICY})

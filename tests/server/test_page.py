@@ -101,6 +101,7 @@ def test_what_promoting_will_change(page, url, cli, monkeypatch):
     text = page.inner_text(".canary")
     for expected in ("1 slower; 99 lost; 600 faster", "opt_in was False, and is True", f"by ada: {MARKUP}"):
         assert expected in text
+    assert "no row; M=1 goes to torch" in text
     assert "1 on the canary, 2 on stable, 1 on neither" in text
     assert re.match(r"slower\s+0.50.\s+fp8_row\s+9616x256", page.inner_text(".canary tr:nth-child(2)"))
     command = page.inner_text(".canary code")
@@ -149,7 +150,8 @@ def test_lookups_filters_and_rows_of_other_kinds(page, url):
         visit(page, page.url.partition("#")[0], expected)
         return page.inner_text("#answer")
 
-    visit(page, url, "revision 2")
+    publish(url, table(row(1, 8, n=4096, k=4096), name="other"), "canary")
+    visit(page, url, "revision 2", "a table that stable does not have", "M=1 goes to h100-sxm/")
     assert page.locator("svg polyline").count() > 20
     ask("whole numbers", m=MARKUP)
     ask("the known devices are h100-sxm, h200", device="h1000")
@@ -188,6 +190,8 @@ def test_misses_hosts_errors_and_the_api(page, url):
         ("/no/such/page", 404, "Not Found"),
     ):
         assert (page.goto(url + path).status, cause in page.inner_text("#error")) == (status, True)
+    follow(page, "header >> text=Estimate")
+    assert_fits_a_phone(page)
     follow(page, "header >> text=API")
     text = page.inner_text("main")
     routes = httpx.get(f"{url}/openapi.json").json()["paths"]
