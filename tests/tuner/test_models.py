@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from tuner.workloads import from_model
+from tuner.workloads import from_model, hub
 from tuning_tables import InputError, Op
 
 SIZES = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -89,3 +89,12 @@ def test_the_op_follows_the_checkpoint(tmp_path, config, op):
 def test_nothing_is_guessed(tmp_path, config, tp, cause):
     with pytest.raises(InputError, match=cause):
         from_model(saved(tmp_path, **config), tp=tp)
+
+
+def test_a_model_on_the_hub_is_read_without_its_weights():
+    try:
+        workload = from_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    except InputError as error:
+        pytest.skip(str(error))
+    assert (workload.shapes[0].n, workload.shapes[0].k, workload.shapes[0].count) == (960, 576, 30)
+    assert hub.tensor_headers(name)["model.layers.0.mlp.up_proj.weight"] == ([1536, 576], "BF16")

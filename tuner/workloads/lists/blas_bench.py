@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuning_tables.formats.records import truth, whole_number
+from tuning_tables.formats.records import whole_number
 from tuning_tables.formats.text import Source
 
 from .entries import Listed, checked, kind_of, with_layout, with_output
 from .plain import read_rows
 
-MARK = re.compile(r"^(?=.{0,999}\btrans_?a\b)(?=.{0,999}\b(?:lda|a_type)\b)(?=.{0,999}\bk\b)", re.I | re.M)
+MARK = re.compile(r"^(?=.{0,999}\btrans[_ -]?a\b)(?=.{0,999}\b(?:lda|a[_ -]type)\b)(?=.{0,999}\bk\b)", re.I | re.M)
 """Other tables have a column for transposition too. Only a leading dimension or an operand's type means BLAS order."""
 _SOLUTION_NUMBER = re.compile(r"^\s*\[\d+\]:")
 _ROW = re.compile(r"(?:[^,;\t|]*[,;\t|]){5}")
@@ -28,8 +28,7 @@ def _entry(record: Mapping[str, Any]) -> Listed:
     a, b = (kind_of(record.get(name) or record.get("a_type") or out) for name in ("a_type", "b_type"))
     layout = "".join(record.get(f"trans{side}") or record.get(f"trans_{side}") or "N" for side in "ab")
     kind = with_layout(with_output(a, out), layout) if a == b else f"{a} with {b}"
-    if whole_number(record.get("batch_count") or 1, "batch_count") > 1 or truth(
-        record.get("grouped_gemm"), "grouped_gemm"
-    ):
+    batch, grouped = (whole_number(record.get(name) or 0, name) for name in ("batch_count", "grouped_gemm"))
+    if batch > 1 or grouped:
         kind = "batched"
     return checked(Listed(kind, m, n, k))

@@ -18,7 +18,7 @@ _OUTPUTS = ("outdtype", "out_dtype", "output_dtype", "out_type", "output_type")
 _BATCHES = ("b", "batch", "batch_count")
 """Of products. A `batch_size` counts requests, which are already part of M."""
 _COUNTS = ("count", "calls")
-_COLUMNS = ("m", "n", "k", "op", "scaleab", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS)
+_COLUMNS = ("m", "n", "k", "op", "scaleab", "curable", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS)
 UNKNOWN = "not a shape list: expected the columns M, N and K, or another format in `tuner shapes --help`"
 
 
@@ -139,6 +139,8 @@ def _first(record: Mapping[str, Any], names: Iterable[str]) -> Any:
 def _kind(record: Mapping[str, Any]) -> str | None:
     if (batch := _first(record, _BATCHES)) is not None and whole_number(batch, "the batch") > 1:
         return "batched"
+    if record.get("curable") is not None and not truth(record["curable"], "curable"):  # misses, saved as a table
+        return "no row could serve it"
     named = kind_of(record.get("op"))  # which may as well be a layer's name
     kind = named if is_dtype(named) else kind_of(_first(record, _DTYPES))
     return Op.FP8_TENSOR if kind == FP8 and truth(record.get("scaleab"), "scaleAB") else kind

@@ -92,7 +92,7 @@ def _entry(name: str, args: dict[str, Any]) -> Listed:
         out = _SCALAR_TYPES.get(values.get(call.out, "")) if types[call.out] == "Scalar" else types[call.out]
         kind = with_output(kind, out or (types[call.a] if not types[call.out] else None))
     if (strides := args.get("Input Strides")) and is_tunable(kind):
-        k_major = k == 1 or strides[call.b][call.b_is_weight] == 1, k == 1 or strides[call.a][1] == 1
+        k_major = k == 1 or int(strides[call.b][call.b_is_weight]) == 1, k == 1 or int(strides[call.a][1]) == 1
         kind = with_layout(kind, "NT"[k_major[0]] + "TN"[k_major[1]])
     return checked(Listed(kind, m, n, k))
 
