@@ -23,21 +23,24 @@ FUSED = {
     "mlp.down_proj": ("mlp.down_proj",),
 }
 DENSE_LAYERS = LAYERS * len(FUSED) + 1
-FORMATS = ("bf16", "fp16", "row", "tensor", "block")
+FORMATS = ("bf16", "fp16", "row", "tensor", "compressed-tensor", "block")
 
 _E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
-_ROW_WISE = {
-    "targets": ["Linear"],
-    "weights": _E4M3 | {"strategy": "channel", "dynamic": False},
-    "input_activations": _E4M3 | {"strategy": "token", "dynamic": True},
-}
+
+
+def _compressed(weights, inputs):
+    scheme = {
+        "targets": ["Linear"],
+        "weights": _E4M3 | {"strategy": weights, "dynamic": False},
+        "input_activations": _E4M3 | {"strategy": inputs, "dynamic": inputs == "token"},
+    }
+    groups = {"format": "float-quantized", "config_groups": {"all": scheme}, "ignore": ["lm_head"]}
+    return {"quant_method": "compressed-tensors"} | groups
+
+
 _QUANTIZATION = {
-    "row": {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "config_groups": {"all": _ROW_WISE},
-        "ignore": ["lm_head"],
-    },
+    "row": _compressed("channel", "token"),
+    "compressed-tensor": _compressed("tensor", "tensor"),
     "tensor": {"quant_method": "fp8", "activation_scheme": "static"},
     "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
 }
@@ -91,9 +94,9 @@ def _layer(form, dtype, n, k):
         weight = (torch.randn(n, k) / 16).to(dtype)
         return {"weight": weight}, weight.float()
     values = torch.randn(n, k).to(FP8)
-    scales = (0.25 + torch.rand({"row": (n, 1), "tensor": (), "block": (n // 128, k // 128)}[form])) / 16
+    scales = (0.25 + torch.rand({"row": (n, 1), "block": (n // 128, k // 128)}.get(form, ()))) / 16
     tensors = {"weight": values, "weight_scale_inv" if form == "block" else "weight_scale": scales}
-    if form == "tensor":
+    if not scales.dim():
         tensors["input_scale"] = torch.tensor(0.05)
     return tensors, values.float() * spread(scales, n, k)
 
@@ -104,10 +107,11 @@ def spread(scales, rows, columns):
     return scales.repeat_interleave(rows // len(scales), 0).repeat_interleave(columns // scales.shape[1], 1)
 
 
-def weights_of(form, shards=1):
-    """The op, N and K of each distinct layer on one of `shards` workers."""
+def weights_of(form, shards=1, fp8_op=None):
+    """The op, N and K of each distinct layer on one of `shards` workers. The usual FP8 op is vLLM's."""
     half = "fp16" if form == "fp16" else "bf16"
-    op = {"row": "fp8_row_fast", "tensor": "fp8_tensor_fast", "block": "fp8_block"}.get(form, half)
+    usual = {"row": "fp8_row_fast", "block": "fp8_block"}.get(form, "fp8_tensor_fast")
+    op = (fp8_op or usual) if form in _QUANTIZATION else half
     found = [(half, VOCABULARY // shards, HIDDEN)]
     for parts in FUSED.values():
         n, k = sum(SHAPES[part][0] for part in parts), SHAPES[parts[0]][1]

@@ -7,6 +7,10 @@ from tests.dispatch.integrations.checkpoints import FP8, spread
 ran = []
 
 
+def products():
+    return [name for name in ran if name != "quantize"]
+
+
 def scaled_mm(name, a, weight, scale_a, scale_w, bias=None):
     """`weight` is [N, K], and its scales lie the same way."""
     ran.append(name)
@@ -14,7 +18,7 @@ def scaled_mm(name, a, weight, scale_a, scale_w, bias=None):
     return product if bias is None else product + bias
 
 
-def deep_gemm(tokens, weights, out, **_):
+def deep_gemm(tokens, weights, out, *_, **__):
     (a, scale_a), (weight, scale_w) = tokens, weights
     assert scale_a.stride(0) == 1 or len(a) == 1
     assert weight.is_contiguous()
@@ -24,7 +28,8 @@ def deep_gemm(tokens, weights, out, **_):
 
 def quantize(x, values, scales, *, e8m0=False):
     """Fills `values` and `scales`, whose shape says how the elements are grouped."""
-    ran.append("quantize")
+    if not torch.compiler.is_compiling():
+        ran.append("quantize")
     largest = x.float().reshape(scales.numel(), -1).abs().amax(1).clamp(min=1e-10) / torch.finfo(FP8).max
     scales.copy_((largest.log2().ceil().exp2() if e8m0 else largest).view(scales.shape))
     quantize_by(x, values, scales)

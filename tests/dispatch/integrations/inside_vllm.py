@@ -30,7 +30,7 @@ from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, asser
 from tests.dispatch.integrations.rows import tune
 from tuning_tables import Op
 
-FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "block": "deep_gemm"}
+FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "cutlass", "block": "deep_gemm"}
 EAGER = {"mode": 0, "custom_ops": ["none"]}
 COMPILED = {
     "mode": 3,
@@ -82,19 +82,15 @@ def forward(worker, m):
         return model.compute_logits(model(torch.arange(m), torch.arange(m), None, None))
 
 
-def products_run():
-    return [name for name in engine_kernels.ran if name != "quantize"]
-
-
 @pytest.mark.parametrize("form", FORMATS)
 def test_every_layer_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     expected = checkpoints.write(tmp_path, form)
     tune(checkpoints.weights_of(form), "vllm")
     worker = start(tmp_path)
     check_layers(worker, expected)
-    assert (dispatch.stats().hits, dispatch.stats().misses, products_run()) == (DENSE_LAYERS, 0, [])
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (DENSE_LAYERS, 0, [])
     check_layers(worker, expected, m=70)
-    assert products_run() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
+    assert engine_kernels.products() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
     report = worker.gemm_dispatch_report()
     assert [report[key] for key in ("layers", "layers_hit", "hits", "misses")] == [DENSE_LAYERS] * 4
     worker.compile_or_warm_up_model()
@@ -109,7 +105,7 @@ def test_the_compiled_model_hits_and_so_does_its_cached_copy(tmp_path, form):
     with set_current_vllm_config(worker.vllm_config):
         missed, hit = forward(worker, 70), forward(worker, 7)
     assert (coverage.report()["hits"], coverage.report()["misses"]) == (DENSE_LAYERS, DENSE_LAYERS)
-    assert len(products_run()) == (DENSE_LAYERS - 1) * (form in FP8_KERNELS)
+    assert len(engine_kernels.products()) == (DENSE_LAYERS - 1) * (form in FP8_KERNELS)
     assert_close(hit, missed[:7], 0.03)
     torch._dynamo.reset()
     worker = start(tmp_path, compilation_config=COMPILED)
@@ -178,7 +174,7 @@ def test_disabling_deep_gemm_makes_cutlass_the_fallback(tmp_path, monkeypatch):
     worker = start(tmp_path)
     check_layers(worker, expected)
     check_layers(worker, expected, m=70)
-    assert (coverage.report()["hits"], products_run()) == (DENSE_LAYERS, ["cutlass"] * (DENSE_LAYERS - 1))
+    assert (coverage.report()["hits"], engine_kernels.products()) == (DENSE_LAYERS, ["cutlass"] * (DENSE_LAYERS - 1))
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,14 @@ import logging
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 from dispatch import vllm_plugin
-from dispatch.integrations.vllm import hooks
+from dispatch.integrations import sglang
 
 LOOPBACK_ONLY = {
     "DO_NOT_TRACK": "1",
@@ -25,22 +26,29 @@ LOOPBACK_ONLY = {
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("variable", "tests"),
-    [("TEST_VLLM_PYTHON", "inside_vllm.py"), ("TEST_OLDEST_VLLM_PYTHON", "inside_vllm.py")],
+    [
+        ("TEST_VLLM_PYTHON", "inside_vllm.py"),
+        ("TEST_OLDEST_VLLM_PYTHON", "inside_vllm.py"),
+        ("TEST_SGLANG_PYTHON", "inside_sglang.py"),
+        ("TEST_OLDEST_SGLANG_PYTHON", "inside_sglang.py"),
+    ],
 )
 def test_inside_the_engine(variable, tests, tmp_path):
     if not (python := os.environ.get(variable)):
         pytest.skip(f"needs {variable}")
     command = [python, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}", Path(__file__).with_name(tests)]
-    environment = os.environ | LOOPBACK_ONLY | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | LOOPBACK_ONLY | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, (run.stdout + run.stderr)[-8000:]
 
 
-def test_a_vllm_that_does_not_fit_gets_one_warning(monkeypatch, caplog):
+@pytest.mark.parametrize(("engine", "register"), [("vllm", vllm_plugin.register), ("sglang", sglang.register)])
+def test_a_release_with_no_hooks_gets_one_warning(engine, register, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, engine, ModuleType(engine))
+    import_module(f"dispatch.integrations.{engine}.hooks").install.cache_clear()
+    register()
+    assert not caplog.records
     monkeypatch.setenv("DISPATCH_ENABLE", "1")
-    for name in ("vllm", "vllm.v1.worker.worker_base"):
-        monkeypatch.setitem(sys.modules, name, ModuleType(name))
-    hooks.install.cache_clear()
-    vllm_plugin.register(), vllm_plugin.register()
+    register(), register()
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
     assert "leaves it unchanged" in caplog.text

@@ -1,0 +1,13 @@
+"""The SGLang plugin. Its `sglang.srt.plugins` entry point does nothing unless DISPATCH_ENABLE is set."""
+
+from ..switch import is_enabled
+
+RIVAL = "sglang"
+
+
+def register() -> None:
+    """SGLang calls this in each of its processes, and then applies the hooks."""
+    if is_enabled():
+        from .hooks import install
+
+        install()

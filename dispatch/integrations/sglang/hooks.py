@@ -1,0 +1,63 @@
+"""Where the plugin enters an SGLang worker: after a model has loaded, and after warm-up."""
+
+import logging
+import pkgutil
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from ..switch import warn_unfit
+from . import RIVAL
+
+_log = logging.getLogger("sglang.gemm_dispatch")
+
+
+@cache
+def install() -> None:
+    hooks = {
+        "sglang.srt.model_executor.model_runner.ModelRunner.load_model": _serve,
+        "sglang.srt.managers.scheduler.Scheduler.get_init_info": _report,
+    }
+    try:
+        registry = import_module("sglang.srt.plugins.hook_registry")
+        register, after = registry.HookRegistry.register, registry.HookType.AFTER
+        for target in hooks:
+            pkgutil.resolve_name(target)
+    except Exception as error:  # another release may differ in any way
+        warn_unfit(_log, error)
+        return
+    for target, hook in hooks.items():
+        register(target, hook, after)
+
+
+def _serve(_: object, runner: Any) -> None:
+    """A draft model has a runner of its own, which comes second."""
+    from .. import coverage
+
+    if not getattr(runner, "is_draft_worker", False):
+        coverage.reset()
+    try:
+        from .layers import plan_layers
+
+        plans = plan_layers(runner.model)
+    except Exception as error:
+        warn_unfit(_log, error)
+        return
+    coverage.serve(RIVAL, plans)
+
+
+def _report(_: object, scheduler: Any) -> None:
+    """The scheduler is ready. With CUDA graphs off no layer has run yet, so the report waits for the first batch."""
+    from .. import coverage
+
+    def run_batch_and_report(*arguments: Any, **options: Any) -> Any:
+        del scheduler.run_batch
+        result = scheduler.run_batch(*arguments, **options)
+        coverage.log_report(_log)
+        return result
+
+    found = coverage.report()
+    if found["weights"] and not found["hits"] + found["misses"]:
+        scheduler.run_batch = run_batch_and_report
+    else:
+        coverage.log_report(_log)

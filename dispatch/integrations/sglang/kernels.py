@@ -1,0 +1,54 @@
+"""SGLang's own FP8 kernels, for the tuner to race. Its packages `sglang-kernel` and `sgl-deep-gemm` are enough."""
+
+from collections.abc import Callable
+from importlib import import_module, metadata
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from tuning_tables import Op
+
+from ..block_scales import tma_aligned
+
+
+def version() -> str:
+    try:
+        return metadata.version("sglang")
+    except metadata.PackageNotFoundError:
+        return f"sglang-kernel {metadata.version('sglang-kernel')}"
+
+
+def product(
+    op: Op, a: Tensor, weight: Tensor, scale_a: Tensor | None, scale_w: Tensor | None, out_dtype: torch.dtype
+) -> Callable[[Tensor], Tensor] | None:
+    """The kernel that a row of `op` would displace, as a function of a copy of `weight` [N, K].
+
+    The scales are as `torch._scaled_mm` takes them. None where SGLang leaves the op to torch, or we leave it to SGLang.
+    """
+    (m, k), n = a.shape, weight.shape[0]
+    if scale_a is None or scale_w is None or n % 16 or k % 16:
+        return None
+    if op is Op.FP8_ROW_FAST:
+        # The engine's own function may choose between CUTLASS and torch by the shape.
+        kernel = import_module("sglang.kernels.ops.gemm" if find_spec("sglang") else "sgl_kernel").fp8_scaled_mm
+        tokens = scale_a.reshape(-1, 1).expand(m, 1).contiguous()
+        channels = scale_w.reshape(-1, 1).expand(n, 1).contiguous()
+        return lambda copy: kernel(a, copy.t(), tokens, channels, out_dtype)
+    if op is not Op.FP8_BLOCK or out_dtype != torch.bfloat16 or n % 64 or k % 128:
+        return None
+    if torch.cuda.get_device_capability(a.device) != (9, 0):
+        return None
+    return _deep_gemm(a, tma_aligned(scale_a), scale_w.t().contiguous())
+
+
+def _deep_gemm(a: Tensor, scale_a: Tensor, scale_w: Tensor) -> Callable[[Tensor], Tensor]:
+    deep_gemm = import_module("deep_gemm")
+    deep_gemm.set_pdl(True)  # as SGLang does
+
+    def run(weight: Tensor) -> Tensor:
+        out = a.new_empty((a.shape[0], weight.shape[0]), dtype=torch.bfloat16)
+        deep_gemm.fp8_gemm_nt((a, scale_a), (weight, scale_w), out)
+        return out
+
+    return run

@@ -1,0 +1,92 @@
+"""Which of a loaded SGLang model's layers we serve, and what we replace for each."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.quantization import fp8_utils, unquant
+from sglang.srt.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A8Fp8
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from sglang.srt.runtime_context import get_exec
+from sglang.srt.utils import get_device_capability, is_cuda
+
+from ..plans import Plan, Served, card_objection, dense_layers, plan_half
+from ..products import FP8_BLOCK, Weight
+from ..switch import require_parameters
+from . import methods
+
+
+def plan_layers(model: torch.nn.Module) -> list[Plan]:
+    """Changes nothing, and raises if this release is not as we expect."""
+    layers = dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
+    if objection := _engine_objection():
+        return [objection] * len(layers)
+    require_parameters(unquant.UnquantizedLinearMethod.apply, "self layer x bias")
+    require_parameters(LogitsProcessor._compute_lm_head, "self hidden_states lm_head embedding_bias", more=True)
+    processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+    return [_plan(layer) if isinstance(layer, LinearBase) else _plan_head(layer, processors) for layer in layers]
+
+
+def _engine_objection() -> str | None:
+    options = get_exec()
+    if options.deterministic.enable_deterministic_inference or options.deterministic.rl_on_policy_target:
+        return "deterministic inference is on"
+    if getattr(options.graph, "torchao_config", None):
+        return "--torchao-config is set"
+    return card_objection(get_device_capability() if is_cuda() else None)
+
+
+def _plan(layer: Any) -> Plan:
+    method = layer.quant_method
+    if getattr(type(method), "apply", None) is unquant.UnquantizedLinearMethod.apply:
+        if not (backend := unquant.get_bf16_gemm_backend()).is_auto():
+            return f"--bf16-gemm-backend is {backend.value}"
+        return plan_half(layer)
+    holder = getattr(layer, "scheme", None) or method
+    weight = getattr(layer, "weight", None)
+    if weight is None or weight.dtype != torch.float8_e4m3fn or weight.dim() != 2:
+        return f"it runs {type(holder).__name__}"
+    if not (backend := fp8_utils.get_fp8_gemm_runner_backend()).is_auto():
+        return f"--fp8-gemm-backend is {backend.value}"
+    block = getattr(holder, "weight_block_size", None)
+    return _plan_block(layer, holder, block) if block else _plan_scaled(layer, holder)
+
+
+def _plan_head(layer: Any, processors: list[Any]) -> Plan:
+    """SGLang multiplies by an unquantised head's weight in its logits processor, not in the layer."""
+    if type(layer.quant_method) is not unquant.UnquantizedEmbeddingMethod:
+        return f"it runs {type(layer.quant_method).__name__}"
+    if any(each.use_fp32_lm_head or getattr(each, "use_fp32_lm_head_output", False) for each in processors):
+        return "the head has fp32 output"
+    if {type(each)._compute_lm_head for each in processors} != {LogitsProcessor._compute_lm_head}:
+        return "the model has its own code for the head"
+    plan = plan_half(layer)
+    return plan if isinstance(plan, str) else plan._replace(attach=partial(methods.attach_head, processors))
+
+
+def _plan_scaled(layer: Any, holder: Any) -> Plan:
+    k, n = layer.weight.shape
+    scales = layer.weight_scale.numel() if hasattr(layer, "weight_scale") else 0
+    if scales == n and fp8_utils.cutlass_fp8_supported():
+        return Served(Weight(methods.ROW_WISE, n, k), layer.params_dtype, methods.attach_row_wise)
+    static = type(holder) is CompressedTensorsW8A8Fp8 and getattr(layer, "input_scale", None) is not None
+    if not (scales == 1 and static):
+        return f"{type(holder).__name__} does not give it to SGLang's CUTLASS kernel"
+    if get_exec().graph.cuda_graph_config.prefill.tc_compiler == "inductor":
+        return "Inductor fuses its quantising with the layer before"
+    require_parameters(holder.apply_weights, "layer x bias")
+    attach = partial(setattr, holder, "apply_weights", partial(methods.per_tensor, holder.apply_weights))
+    return Served(Weight(methods.PER_TENSOR, n, k), layer.params_dtype, attach)
+
+
+def _plan_block(layer: Any, holder: Any, block: list[int]) -> Plan:
+    linear = getattr(holder, "w8a8_block_fp8_linear", None)
+    n, k = layer.weight.shape
+    fits = layer.params_dtype == torch.bfloat16 and n % 64 == 0 and k % 128 == 0
+    if getattr(linear, "func", linear) is not fp8_utils.deepgemm_w8a8_block_fp8_linear_with_fallback or not fits:
+        return "SGLang does not give it to DeepGEMM"
+    if list(block) != methods.BLOCK:
+        return f"its blocks are not {methods.BLOCK}"
+    return Served(Weight(FP8_BLOCK, n, k), torch.bfloat16, partial(methods.attach_block, n, k, layer.weight.device))

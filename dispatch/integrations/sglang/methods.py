@@ -1,0 +1,107 @@
+"""What replaces SGLang's products. Quantising the input and adding a block layer's bias stay in SGLang's code."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization.unquant import UnquantizedEmbeddingMethod
+from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from torch import Tensor
+
+from tuning_tables import Op
+from tuning_tables.ops import SCALE_BLOCK
+
+from .. import products
+from ..block_scales import tma_aligned
+from ..switch import require_parameters
+
+ROW_WISE = (Op.FP8_ROW_FAST,)
+"""SGLang spreads most per-tensor weight scales over the channels."""
+PER_TENSOR = (Op.FP8_TENSOR,)
+BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+
+_own_row_wise = fp8_utils.fp8_scaled_mm
+_own_block = fp8_utils.w8a8_block_fp8_matmul_deepgemm
+require_parameters(_own_block, "A B As Bs block_size output_dtype", more=True)
+require_parameters(_own_row_wise, "mat_a mat_b scales_a scales_b out_dtype bias")
+
+
+def _deep_gemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, _: Tensor | None) -> Tensor:
+    out: Tensor = _own_block(a, b.t(), scale_a, scale_b.t(), BLOCK, dtype)
+    return out
+
+
+def _torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
+
+
+_row_wise = products.scaled_product("sglang_scaled_mm", ROW_WISE, _own_row_wise)
+_per_tensor = products.scaled_product("sglang_torch_scaled_mm", PER_TENSOR, _torch)
+_block = products.scaled_product("sglang_deep_gemm", products.FP8_BLOCK, _deep_gemm)
+
+
+def attach_row_wise() -> None:
+    """Every FP8 method of SGLang reaches its CUTLASS kernel by this one name."""
+    fp8_utils.fp8_scaled_mm = _fp8_scaled_mm
+
+
+@cache
+def attach_block(n: int, k: int, device: torch.device) -> None:
+    """SGLang compiles all of a weight's DeepGEMM kernels at its first call, which takes minutes.
+
+    That call is made here. Otherwise a warm-up that only hits would leave it to a request.
+    """
+    fp8_utils.w8a8_block_fp8_matmul_deepgemm = _block_matmul
+    a, weight = (torch.zeros(rows, k, dtype=torch.float8_e4m3fn, device=device) for rows in (1, n))
+    scale_a, scale_w = (torch.ones(rows, k // SCALE_BLOCK, device=device) for rows in (1, -(-n // SCALE_BLOCK)))
+    _own_block(a, weight, tma_aligned(scale_a), scale_w, BLOCK, torch.bfloat16)
+
+
+def attach_head(processors: Iterable[Any]) -> None:
+    for processor in processors:
+        processor._compute_lm_head = partial(_head, partial(type(processor)._compute_lm_head, processor))
+
+
+def per_tensor(own: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A compressed-tensors layer with one scale on each side, which SGLang gives to torch."""
+    if not isinstance(x, Tensor) or x.dtype not in products.HALF:  # the layer before has quantised it
+        return own(layer, x, bias)
+    a, scale_a = fp8_utils.scaled_fp8_quant(x.view(-1, x.shape[-1]), layer.input_scale)
+    out = _per_tensor(a, layer.weight, scale_a.view(1), layer.weight_scale.view(1), x.dtype, bias)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def _fp8_scaled_mm(
+    mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
+) -> Tensor:
+    return _row_wise(mat_a, mat_b, scales_a, scales_b, out_dtype, bias)
+
+
+def _block_matmul(
+    a: Tensor,
+    weight: Tensor,
+    scale_a: Tensor,
+    scale_w: Tensor,
+    block_size: list[int],
+    output_dtype: torch.dtype,
+    **extras: Any,
+) -> Tensor:
+    if list(block_size) != BLOCK or a.dim() != 2 or any(each is not None for each in extras.values()):
+        out: Tensor = _own_block(a, weight, scale_a, scale_w, block_size, output_dtype, **extras)
+        return out
+    return _block(a, weight.t(), scale_a, scale_w.t(), output_dtype, None)
+
+
+def _head(
+    own: Callable[..., Tensor], hidden_states: Tensor, lm_head: Any, embedding_bias: Tensor | None = None, **extras: Any
+) -> Tensor:
+    """An adapter wraps the head in another class. SGLang writes into `out` only if that has the weight's dtype."""
+    plain = type(lm_head) in (ParallelLMHead, VocabParallelEmbedding)
+    plain = plain and type(lm_head.quant_method) is UnquantizedEmbeddingMethod
+    out = extras.get("out")
+    bare = embedding_bias is None and extras.keys() <= {"out"} and (out is None or out.dtype != hidden_states.dtype)
+    if plain and bare and hidden_states.dtype == lm_head.weight.dtype:
+        return products.linear(hidden_states, lm_head.weight, None)
+    return own(hidden_states, lm_head, embedding_bias, **extras)

@@ -1,0 +1,157 @@
+"""Tests that run in SGLang's Python: its own plugin loader, weight loader and layers, with our stand-in launch."""
+
+import logging
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from sglang.srt import plugins
+from sglang.srt.layers.logits_processor import LogitsProcessor
+from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.managers.scheduler import Scheduler
+
+import dispatch
+from dispatch.integrations import coverage
+from tests.dispatch import stand_in
+from tests.dispatch.integrations import checkpoints, engine_kernels, sglang_on_cpu
+from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, assert_close
+from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.sglang_on_cpu import start
+from tuning_tables import Op
+
+# isort: split
+from dispatch.integrations.sglang import kernels, layers, methods  # after the stand-ins, which these keep
+
+FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "torch", "block": "deep_gemm"}
+FP8_OPS = {"tensor": "fp8_row_fast", "compressed-tensor": "fp8_tensor"}
+
+
+@pytest.fixture(autouse=True)
+def engine(monkeypatch, caplog):
+    stand_in.install(monkeypatch)
+    monkeypatch.setenv("DISPATCH_ENABLE", "1")
+    monkeypatch.setattr(layers, "is_cuda", lambda: True)
+    for name in ("fp8_scaled_mm", "w8a8_block_fp8_matmul_deepgemm", "FP8_GEMM_RUNNER_BACKEND"):
+        monkeypatch.setattr(fp8_utils, name, getattr(fp8_utils, name, None), raising=False)  # each test starts afresh
+    methods.attach_block.cache_clear()
+    caplog.set_level(logging.INFO, "sglang.gemm_dispatch")
+    plugins.load_plugins()
+    with torch.no_grad():
+        yield
+
+
+def tuned_model(folder, form, **options):
+    expected = checkpoints.write(folder, form)
+    tune(checkpoints.weights_of(form, fp8_op=FP8_OPS.get(form)), "sglang")
+    return start(folder, **options), expected
+
+
+def call(model, name, x):
+    if name == "lm_head":
+        return model.logits_processor._compute_lm_head(x, model.lm_head, None)
+    return model.get_submodule(name)(x)[0]
+
+
+def check_layers(model, expected, m=5, call=call):
+    for name, (weight, bias) in expected.items():
+        x = torch.randn(m, weight.shape[1]).to(model.lm_head.weight.dtype)
+        assert_close(call(model, name, x), x.float() @ weight.T + bias)
+
+
+def become_ready():
+    scheduler = Scheduler.__new__(Scheduler)
+    scheduler.get_init_info()
+    return scheduler
+
+
+@pytest.mark.parametrize("form", checkpoints.FORMATS)
+def test_every_layer_hits_and_a_miss_runs_sglangs_kernel(tmp_path, form, caplog):
+    model, expected = tuned_model(tmp_path, form)
+    check_layers(model, expected)
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (DENSE_LAYERS, 0, [])
+    check_layers(model, expected, m=70)
+    assert engine_kernels.products() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
+    assert [coverage.report()[key] for key in ("layers", "layers_hit", "hits", "misses")] == [DENSE_LAYERS] * 4
+    become_ready()
+    assert f"{DENSE_LAYERS} of {DENSE_LAYERS} dense layers hit" in caplog.text
+
+
+@pytest.mark.parametrize("form", ["bf16", *FP8_KERNELS])
+def test_compiled_layers_choose_their_row_when_they_run(tmp_path, form):
+    model, expected = tuned_model(tmp_path, form)
+    torch._dynamo.reset()
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    chosen = {name: expected[name] for name in ("model.layers.0.self_attn.qkv_proj", "lm_head")}
+    check_layers(model, chosen, 70, compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_layers(model, chosen, 5, compiled)
+    assert (coverage.report()["hits"], coverage.report()["misses"]) == (2, 2)
+
+
+@pytest.mark.parametrize("form", ["bf16", "block"])
+def test_updated_weights_are_used(tmp_path, form):
+    model, expected = tuned_model(tmp_path, form)
+    check_layers(model, expected)
+    expected = checkpoints.write(tmp_path, form, seed=1)
+    model.load_weights(load_file(tmp_path / "model.safetensors").items())
+    check_layers(model, expected)
+    assert coverage.report()["hits"] == 2 * DENSE_LAYERS
+
+
+def test_deep_gemm_sees_each_weight_before_any_request(tmp_path, monkeypatch):
+    seen = set()
+    monkeypatch.setattr(fp8_utils.deep_gemm_wrapper, "gemm_nt_f8f8bf16", lambda _, w, *__, **___: seen.add(w[0].shape))
+    tuned_model(tmp_path, "block")
+    assert seen == {(n, k) for op, n, k in checkpoints.weights_of("block") if op == "fp8_block"}
+
+
+def test_without_graphs_the_report_waits_for_the_first_batch(tmp_path, monkeypatch, caplog):
+    model, expected = tuned_model(tmp_path, "bf16")
+    monkeypatch.setattr(Scheduler, "run_batch", lambda _, m: check_layers(model, expected, m) or m)
+    scheduler = become_ready()
+    assert "dense layers" not in caplog.text
+    assert [scheduler.run_batch(m) for m in (3, 4)] == [3, 4]
+    assert caplog.text.count(f"{DENSE_LAYERS} of {DENSE_LAYERS} dense layers hit") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "left", "reason"),
+    [
+        ({"enable_deterministic_inference": True, "attention_backend": "triton"}, DENSE_LAYERS, "deterministic"),
+        ({"enable_fp32_lm_head": True}, 1, "fp32"),
+    ],
+)
+def test_sglangs_switches_are_honoured(tmp_path, options, left, reason):
+    model, expected = tuned_model(tmp_path, "bf16", **options)
+    check_layers(model, expected)
+    assert [count for text, count in coverage.report()["reasons"].items() if reason in text] == [left]
+    assert dispatch.stats().hits == DENSE_LAYERS - left
+
+
+def test_a_chosen_fp8_backend_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(fp8_utils, "get_fp8_gemm_runner_backend", lambda: fp8_utils.Fp8GemmRunnerBackend.DEEP_GEMM)
+    check_layers(*tuned_model(tmp_path, "block"))
+    assert coverage.report()["reasons"] == {"--fp8-gemm-backend is deep_gemm": DENSE_LAYERS - 1}
+    assert engine_kernels.products() == ["deep_gemm"] * (DENSE_LAYERS - 1)
+
+
+def test_a_changed_method_gets_one_warning_and_no_change(tmp_path, monkeypatch, caplog):
+    original = LogitsProcessor._compute_lm_head
+    monkeypatch.setattr(LogitsProcessor, "_compute_lm_head", lambda *arguments: original(*arguments))
+    check_layers(*tuned_model(tmp_path, "row"))
+    become_ready()
+    assert [each.levelno for each in caplog.records if each.name == "sglang.gemm_dispatch"] == [logging.WARNING]
+    assert (dispatch.stats().hits, dispatch.stats().misses) == (0, 0)
+
+
+@pytest.mark.parametrize(("op", "kernel"), [(Op.FP8_ROW_FAST, "cutlass"), (Op.FP8_BLOCK, "deep_gemm")])
+def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel, monkeypatch):
+    monkeypatch.setattr("sglang.kernels.ops.gemm.fp8_scaled_mm", sglang_on_cpu.fp8_scaled_mm)
+    monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(set_pdl=bool, fp8_gemm_nt=engine_kernels.deep_gemm))
+    a, weight, scale_a, scale_w, expected = engine_kernels.operands(op)
+    assert_close(kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16)(weight.clone()), expected, 0.01)
+    assert engine_kernels.ran[-1] == kernel
+    assert kernels.product(Op.FP8_TENSOR, a, weight, scale_a, scale_w, torch.bfloat16) is None
+    assert kernels.version() == sys.modules["sglang"].__version__
