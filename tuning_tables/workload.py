@@ -30,6 +30,8 @@ class Shape:
     """For an expert's weight, how many experts of each layer this rank holds."""
     top_k: int | None = None
     """How many of all the experts each token goes to."""
+    m_max: int | None = None
+    """Where `m` is None, the most that it is ever called with."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -38,7 +40,7 @@ class Shape:
             "k": self.k,
             **({} if self.m is None else {"m": self.m}),
             "count": self.count,
-            **{name: value for name in ("label", "experts", "top_k") if (value := getattr(self, name))},
+            **{name: value for name in ("label", "experts", "top_k", "m_max") if (value := getattr(self, name))},
         }
 
 

@@ -39,7 +39,7 @@ class Call(NamedTuple):
     """With block scales, the steps are strides: from one token or block of weights to the next, and these along K."""
     scale_w_k_step: int = 0
     dependent: bool = False
-    """The kernel before is one of ours, so this one may start while that one ends. A backend may ignore it."""
+    """It may set itself up while the kernel before ends, and waits before it reads. A backend may ignore it."""
     dims: Dims = ()
 
     @classmethod

@@ -1,6 +1,7 @@
 """The products that stand in for an engine's: a tuned row where there is one, and else the engine's own kernel.
 
 Under torch.compile each is an opaque op, so the row is chosen when the graph runs. Eager calls skip the op.
+Our kernels take part in programmatic dependent launch, as the engines' own do.
 """
 
 from collections import Counter
@@ -59,7 +60,7 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
     def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
         b, scale_a, scale_b, bias = _plain(b), _plain(scale_a), _plain(scale_b), _plain(bias)
-        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast)
+        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, dependent=True)
         k, n = b.shape
         CALLS[ops, n, k, out is not None] += 1
         return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
@@ -73,7 +74,7 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
 def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight, bias = _plain(weight), _plain(bias)
-    out = try_linear(x, weight, bias)
+    out = try_linear(x, weight, bias, dependent=True)
     n, k = weight.shape
     CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
     return functional.linear(x, weight, bias) if out is None else out

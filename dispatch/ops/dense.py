@@ -34,10 +34,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a, b) if out is None else out
 
 
-def try_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> Tensor | None:
+def try_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, dependent: bool = False
+) -> Tensor | None:
     """Count the call, and run it if it is for a kernel of ours. None means that the caller must.
 
-    It is x . weight^T, or x . weight if `transposed`.
+    It is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch.
     """
     casting = _is_any_autocast_enabled()
     if casting and isinstance(x, Tensor) and isinstance(weight, Tensor):
@@ -54,11 +56,12 @@ def try_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed
         return router.missed(autocast.OTHER_DTYPE).count()
     try:
         of_bias = None if bias is None else signature(bias)
-        layout = (type(x), x.stride(), type(weight), weight.dtype, weight.get_device(), of_bias)
+        layout = (type(x), x.stride(), type(weight), weight.dtype, weight.get_device(), of_bias, dependent)
     except UNREADABLE:
         return None
-    route = router.routes.get(layout) or router.add(layout, _target(router.problem, x, weight, bias, transposed))
-    return route.run(x, weight, bias, None)
+    if (route := router.routes.get(layout)) is None:
+        route = router.add(layout, _target(router.problem, x, weight, bias, transposed, dependent))
+    return route.run(x, weight, bias=bias)
 
 
 def _request(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
@@ -75,10 +78,13 @@ def _request(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
     )
 
 
-def _target(problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Target | str:
+def _target(
+    problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dependent: bool
+) -> Target | str:
     if weight.dtype != x.dtype:
         return "the operands' dtypes differ"
-    return target_of(problem, x, [weight], stride_w=weight.stride(int(transposed)), bias=bias, dtype=x.dtype)
+    stride_w = weight.stride(int(transposed))
+    return target_of(problem, x, [weight], stride_w=stride_w, bias=bias, dtype=x.dtype, dependent=dependent)
 
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

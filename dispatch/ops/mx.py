@@ -42,7 +42,7 @@ def _try(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tens
     route = router.routes.get(layout) or router.add(layout, _target(router.problem, x, weight, scales, bias))
     if route.launch and scales.data_ptr() % 4:
         return router.missed("the scales do not start on a multiple of 4 bytes").count()
-    return route.run(x, weight, bias, None, scale_w=scales)
+    return route.run(x, weight, bias=bias, scale_w=scales)
 
 
 def _request(x: Tensor, weight: Tensor, scales: Tensor) -> Request | None:
@@ -58,8 +58,8 @@ def _target(problem: Problem, x: Tensor, weight: Tensor, scales: Tensor, bias: T
     if scales.stride(1) != 1:
         return "the rows of scales are not contiguous"
     stride_w = weight.stride(0) * 8 // problem.op.numerics.weight.bits
-    target = target_of(problem, x, [weight, scales], stride_w=stride_w, bias=bias, dtype=x.dtype)
-    return target if isinstance(target, str) else target.with_call(scale_w_step=scales.stride(0))
+    steps = {"stride_w": stride_w, "scale_w_step": scales.stride(0)}
+    return target_of(problem, x, [weight, scales], bias=bias, dtype=x.dtype, out=None, **steps)
 
 
 def _traced(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -46,13 +46,20 @@ def scaled_mm(
 
 
 def try_scaled_mm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, fast: bool
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast: bool,
+    dependent: bool = False,
 ) -> Tensor | None:
     """For an engine: count the call, and run it if a row serves it. None means that the engine's kernel must.
 
     A row that says `torch` serves too, since inside an engine it has beaten the engine's kernel.
     """
-    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, False)
+    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent)
     if result is None and router and router.torch_wins:
         return _to_torch(router, (a, b, scale_a, scale_b), bias, None, out_dtype, fast, None)
     return result
@@ -98,7 +105,7 @@ def _try(
     if (route := router.routes.get(layout)) is None:
         target = _target(router.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
         route = router.add(layout, target if scale_result is None else "the result is scaled")
-    return router, route.run(a, b, bias, out, scale_a=scale_a, scale_w=scale_b)
+    return router, route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, out=out)
 
 
 def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence[int]) -> Scaling | None:
@@ -148,8 +155,8 @@ def _target(
         steps = {"scale_a_step": int(scale_a.numel() > 1), "scale_w_step": int(scale_b.numel() > 1)}
     else:
         return "the scales are not contiguous"
-    target = target_of(problem, a, [b, scale_a, scale_b], stride_w=b.stride(1), bias=bias, dtype=dtype, out=out)
-    return target if isinstance(target, str) else target.with_call(**steps, dependent=dependent)
+    steps |= {"stride_w": b.stride(1), "dependent": dependent}
+    return target_of(problem, a, [b, scale_a, scale_b], bias=bias, dtype=dtype, out=out, **steps)
 
 
 def _to_torch(

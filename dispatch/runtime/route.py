@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import ALIGNMENT, Launch
+from ..cuda import driver
 from ..errors import CudaError, MissError
 from ..telemetry.records import Tally
 from ..tensors.layouts import Target
@@ -15,8 +16,6 @@ from ..tensors.observers import is_observed
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
 _current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
-
-_NOT_AS_STORED = "an operand is a negated view, or has no memory"
 
 
 class Route:
@@ -44,15 +43,15 @@ class Route:
                 raise MissError(self._complaint)
         return None
 
-    def run(self, a: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, **others: Tensor) -> Tensor | None:
-        """`others` are the family's further operands, by the names that its launches take."""
+    def run(self, a: Tensor, w: Tensor, **others: Tensor | None) -> Tensor | None:
+        """The result, or None if the caller must run the product. `KernelRoute.run` names the other operands."""
         return self.count()
 
 
 class KernelRoute(Route):
     """It checks what may differ between calls of one layout, and launches."""
 
-    __slots__ = ("_card", "_on_failure", "_on_refusal", "_output")
+    __slots__ = ("_card", "_dtype", "_has_peers", "_on_failure", "_on_refusal", "_shape", "_strides")
     launch: Launch
 
     def __init__(
@@ -66,36 +65,47 @@ class KernelRoute(Route):
     ) -> None:
         """It counts where `counting` does. The last two give the route for a call that it cannot run after all."""
         super().__init__(counting.tally, watches_capture=counting.watches_capture)
-        self.launch, self._card, self._output = launch, card, (target.shape, target.strides, target.dtype)
+        self.launch, self._card, self._has_peers = launch, card, driver.card_count() > 1
+        self._shape, self._strides, self._dtype = target.shape, target.strides, target.dtype
         self._on_refusal, self._on_failure = on_refusal, on_failure
 
-    def run(self, a: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, **others: Tensor) -> Tensor | None:
-        if _current_card() != self._card:
-            with torch.cuda.device(self._card):
-                return self.run(a, w, bias, out, **others)
+    def run(  # type: ignore[override]
+        self,
+        a: Tensor,
+        w: Tensor,
+        *,
+        bias: Tensor | None = None,
+        scale_a: Tensor | None = None,
+        scale_w: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor | None:
+        """Each operand is spelt out, since a loop over them would add a tenth to a hit's host time."""
+        card = self._card
+        if self._has_peers and _current_card() != card:
+            with torch.cuda.device(card):
+                return self.run(a, w, bias=bias, scale_a=scale_a, scale_w=scale_w, out=out)
         if is_observed(a, w, bias):
             return self._on_refusal("autograd or a tracer must see the call").count()
-        if bias is not None:
-            others["bias"] = bias
-        addresses = {}
-        for name, tensor in others.items():
-            addresses[name] = address = tensor.data_ptr()
-            if not address or tensor.is_neg():
-                return self._on_refusal(_NOT_AS_STORED).count()
-        result: Tensor = _empty(*self._output) if out is None else out
+        result: Tensor = _empty(self._shape, self._strides, self._dtype) if out is None else out
         at_a, at_w, at_d = a.data_ptr(), w.data_ptr(), result.data_ptr()
-        if not (at_a and at_w and at_d) or a.is_neg() or w.is_neg() or (out is not None and out.is_neg()):
-            return self._on_refusal(_NOT_AS_STORED).count()
+        at_bias = at_scale_a = at_scale_w = 0
+        if (
+            not (at_a and at_w and at_d) or a.is_neg() or w.is_neg() or (out is not None and out.is_neg())
+            or (bias is not None and (bias.is_neg() or not (at_bias := bias.data_ptr())))
+            or (scale_a is not None and (scale_a.is_neg() or not (at_scale_a := scale_a.data_ptr())))
+            or (scale_w is not None and (scale_w.is_neg() or not (at_scale_w := scale_w.data_ptr())))
+        ):  # fmt: skip
+            return self._on_refusal("an operand is a negated view, or has no memory").count()
         if (at_a | at_w | at_d) % ALIGNMENT:
             return self._on_refusal(f"an operand does not start on a multiple of {ALIGNMENT} bytes").count()
         try:
-            if addresses:
-                self.launch(_raw_stream(self._card), a=at_a, w=at_w, d=at_d, **addresses)
-            else:  # which spares a dictionary
-                self.launch(_raw_stream(self._card), a=at_a, w=at_w, d=at_d)
+            self.launch(_raw_stream(card), a=at_a, w=at_w, d=at_d, scale_a=at_scale_a, scale_w=at_scale_w, bias=at_bias)
         except CudaError as error:
             return self._on_failure(error).count()
         if out is not None:
             torch.autograd.graph.increment_version(out)
-        self.count()
+        if self._special:
+            self.count()
+        else:
+            self.tally.count += 1
         return result

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,6 @@ class Target(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
-    def with_call(self, **fields: int) -> "Target":
-        return self._replace(call=self.call._replace(**fields))  # type: ignore[arg-type]
-
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -48,8 +45,9 @@ def target_of(
     bias: Tensor | None,
     dtype: torch.dtype,
     out: Tensor | None = None,
+    **fields: Any,
 ) -> Target | str:
-    """Or why no kernel can run the call. `others` are the weight and any scales."""
+    """Or why no kernel can run the call. `others` are the weight and any scales, and `fields` go into its `Call`."""
     op, m, n, k = problem
     for tensor in (x, bias, out, *others):
         if tensor is not None and (type(tensor) not in PLAIN_TYPES or tensor.device != x.device):
@@ -66,7 +64,7 @@ def target_of(
     strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
     half_out, biased = dtype == torch.float16, bias is not None
     call = Call(op, m, n, k, stride_a, stride_w, stride_d, half_out, bias=biased, dims=problem.dims)
-    return Target(call, shape, strides, dtype)
+    return Target(call._replace(**fields), shape, strides, dtype)
 
 
 def row_stride(tensor: Tensor) -> int | None:

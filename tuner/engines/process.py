@@ -15,7 +15,7 @@ from tuning_tables import GemmDispatchError
 from ..measure.processes import follow_parent
 from .base import Setup
 
-_START_SECONDS, _CALL_SECONDS = 3600, 900
+_START_SECONDS, _CALL_SECONDS, _CLOSING_SECONDS = 3600, 900, 5
 _LOOPBACK_ONLY = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
@@ -46,7 +46,9 @@ class EngineProcess:
         return self._answer(_CALL_SECONDS)
 
     def close(self) -> None:
-        """Its workers are in its process group, and end with it."""
+        """It gets a little time to end by itself. Its workers are in its process group, and end with it."""
+        self._pipe.close()
+        self._process.join(_CLOSING_SECONDS)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid or 0, signal.SIGKILL)
         self._process.kill()
@@ -76,6 +78,8 @@ def _serve(pipe: Connection, module: str, setup: Setup, plugin: bool, log: Path)
         while True:
             method, arguments = pipe.recv()
             pipe.send((None, getattr(engine, method)(*arguments)))
+    except EOFError:
+        pass
     except Exception as error:  # an engine may fail in any way
         traceback.print_exc()
         pipe.send((f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}", None))

@@ -16,6 +16,7 @@ from .check import Checker
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
 from .operands import Case, OperandKey, Operands
 from .pairing import paired
+from .protocol import DECODE_UP_TO
 from .rivals import rival_products
 from .timer import GraphTimer, Product
 
@@ -84,6 +85,8 @@ class Racer:
         graphs = [prepared.passed[config][0] for config in field]
         controlled = rounds >= FINAL_ROUNDS
         rivals = prepared.rivals if controlled or TorchConfig() in configs else {}  # not while screening
+        if problem.m <= DECODE_UP_TO:
+            self.timer.wait_for_clock()
         times = self.timer.race([*graphs, *rivals.values(), *graphs[:controlled]], len(prepared.case.weights), rounds)
         baseline_us = statistics.median(times[0])
         control = abs(paired(times[-1], times[0]).speedup - 1) if controlled else 0.0

@@ -2,11 +2,16 @@
 
 import random
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 
 from .protocol import L2_CLEARS
+
+_PROBE_KERNELS = 32
+_CLOCK_TOLERANCE = 1.04
+_LONGEST_WAIT_SECONDS = 0.3
 
 Product = Callable[[torch.Tensor], object]
 """Runs one product with the given copy of the weight, on the current stream."""
@@ -23,7 +28,7 @@ class GraphTimer:
         self._events: list[torch.cuda.Event] = []
         self._empty: dict[int, tuple[torch.cuda.CUDAGraph, float]] = {}
         self._random = random.Random(0)
-        self._spacers_us(1)  # its graph keeps the shared pool alive
+        self._spacers_us(_PROBE_KERNELS)  # at the idle card's clock. Its graph also keeps the shared pool alive
 
     def capture(self, product: Product, weights: Sequence[torch.Tensor]) -> torch.cuda.CUDAGraph:
         """A graph that walks the copies with a small ordinary kernel before each product, as a model has."""
@@ -40,10 +45,22 @@ class GraphTimer:
     def race(self, graphs: Sequence[torch.cuda.CUDAGraph], copies: int, rounds: int) -> list[list[float]]:
         """For each graph, the µs of one product in each round."""
         spacers = self._spacers_us(copies)
-        return [[max(0.01, (time - spacers) / copies) for time in times] for times in self._replay(graphs, rounds)]
+        return [[max(0.01, (each - spacers) / copies) for each in times] for times in self._replay(graphs, rounds)]
+
+    def wait_for_clock(self) -> None:
+        """After products that reach the power limit, the SM clock stays low for about a tenth of a second.
+
+        The driver's reading of it lags, so it is told from the time of some small kernels.
+        """
+        graph, usual_us = self._empty[_PROBE_KERNELS]
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while min(self._replay([graph], 3)[0]) > _CLOCK_TOLERANCE * usual_us and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _spacers_us(self, copies: int) -> float:
         if copies not in self._empty:
+            if self._empty:
+                self.wait_for_clock()
             self._spacer.add_(1)
             graph = self.capture(lambda _: None, [self._spacer] * copies)
             self._empty[copies] = graph, statistics.median(self._replay([graph], 31)[0])

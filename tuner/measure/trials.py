@@ -93,13 +93,12 @@ def dimension_columns(trials: pd.DataFrame) -> list[str]:
 
 def by_problem(trials: pd.DataFrame) -> dict[Problem, Sequence[int]]:
     """The places of each problem's trials. Those of an op from a later release are left out."""
-    names, found = [*_PROBLEM, *dimension_columns(trials)], {}
-    for places in trials.groupby(names, dropna=False).indices.values():
-        first = {name: trials[name].iloc[places[:1]].tolist()[0] for name in names}
-        present = {name: value for name, value in first.items() if not pd.isna(value)}
-        if present["op"] in TUNABLE_OPS:
-            dims = dims_of(present, present.keys() - {*_PROBLEM})
-            found[Problem(Op(present["op"]), present["m"], present["n"], present["k"], dims)] = places
+    names, found = dimension_columns(trials), {}
+    for (op, m, n, k, *values), places in trials.groupby([*_PROBLEM, *names], dropna=False).indices.items():
+        if op in TUNABLE_OPS:
+            present = ((name, value) for name, value in zip(names, values, strict=True) if not pd.isna(value))
+            dims = {name: value if isinstance(value, str) else int(value) for name, value in present}
+            found[Problem(Op(op), int(m), int(n), int(k), dims_of(dims, dims))] = places
     return found
 
 

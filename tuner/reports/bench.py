@@ -17,6 +17,7 @@ from tuning_tables.rivals import STAND_IN
 from ..measure import FINAL_ROUNDS
 from ..measure.operands import Case
 from ..measure.pairing import paired
+from ..measure.protocol import DECODE_UP_TO
 from ..measure.racer import Racer
 from ..measure.rivals import rival_products, tensorwise
 from ..measure.timer import Product
@@ -52,6 +53,8 @@ def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> Result
 
     def race(*names: str) -> dict[str, list[float]]:
         graphs = [bench.timer.capture(contenders[name], case.weights) for name in names]
+        if problem.m <= DECODE_UP_TO:
+            bench.timer.wait_for_clock()
         return dict(zip(names, bench.timer.race(graphs, len(case.weights), _ROUNDS), strict=True))
 
     times = race(*contenders)

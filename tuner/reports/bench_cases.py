@@ -11,7 +11,8 @@ from tuning_tables import Problem
 from tuning_tables.buckets import STANDARD_EDGES
 from tuning_tables.devices import Peaks
 
-from .summary import DECODE_UP_TO, geometric_mean
+from ..measure.protocol import DECODE_UP_TO
+from .summary import geometric_mean
 
 GRID_MODELS = ("llama-8b-fp8", "llama-405b-fp8")
 GRID_MS = (1, 16, 64, 128, 256, 512, 1024, 4096)

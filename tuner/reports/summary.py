@@ -7,7 +7,7 @@ from typing import Any
 
 from tuning_tables import Row, TorchConfig
 
-DECODE_UP_TO = 256
+from ..measure.protocol import DECODE_UP_TO
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:

@@ -9,11 +9,14 @@ from .job_runner import Assignment
 
 
 class JobQueue:
-    """The jobs that nobody has. Each goes to the measurer with the fewest, which may take one over near the end."""
+    """The jobs that nobody has. Each goes to the measurer with the fewest, which may take one over near the end.
+
+    A card does its decode tasks before any others, since large products lower its clock for the races that follow.
+    """
 
     def __init__(self, assignments: Sequence[Assignment], measurers: Sequence[Measurer]) -> None:
         self.waiting = deque(assignments)
-        self._held = dict.fromkeys(measurers, 0)
+        self._held: dict[Measurer, list[Assignment]] = {measurer: [] for measurer in measurers}
         self._working = set(measurers)
         self._changed = threading.Condition()
 
@@ -24,23 +27,30 @@ class JobQueue:
             return measurer not in self._working or not (self.waiting or any(self._held.values()))
 
         with self._changed:
-            self._changed.wait_for(lambda: is_over() or (self.waiting and self._held[measurer] == self._fewest()))
-            if is_over():
+            self._changed.wait_for(lambda: is_over() or self._next_for(measurer))
+            if is_over() or not (assignment := self._next_for(measurer)):
                 return None
-            self._held[measurer] += 1
+            self.waiting.remove(assignment)
+            self._held[measurer].append(assignment)
             self._changed.notify_all()
-            return self.waiting.popleft()
+            return assignment
 
     def is_overloaded(self, measurer: Measurer) -> bool:
         with self._changed:
-            return not self.waiting and self._held[measurer] >= self._fewest() + 2
+            return not self.waiting and len(self._held[measurer]) >= self._fewest() + 2
 
     def give_back(self, measurer: Measurer, assignment: Assignment) -> None:
         with self._changed:
             if assignment.left:
-                self.waiting.appendleft(assignment)
-            self._held[measurer] -= 1
+                self.waiting.append(assignment)
+            self._held[measurer].remove(assignment)
             self._changed.notify_all()
+
+    def _next_for(self, measurer: Measurer) -> Assignment | None:
+        if not self.waiting or len(self._held[measurer]) > self._fewest():
+            return None
+        decode = next((each for each in self.waiting if each.in_decode), None)
+        return decode or (None if any(each.in_decode for each in self._held[measurer]) else self.waiting[0])
 
     def retire(self, measurer: Measurer) -> None:
         with self._changed:
@@ -48,4 +58,4 @@ class JobQueue:
             self._changed.notify_all()
 
     def _fewest(self) -> int:
-        return min((self._held[measurer] for measurer in self._working), default=0)
+        return min((len(self._held[measurer]) for measurer in self._working), default=0)

@@ -46,7 +46,7 @@ class Finished:
     fault: str | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Assignment:
     """A job in progress. All of it goes along when another measurer takes the job over."""
 
@@ -54,6 +54,10 @@ class Assignment:
     history: History
     begun: set[WeightKey] = field(default_factory=set)
     """A fresh sweep has already dropped the earlier studies of these."""
+
+    @property
+    def in_decode(self) -> bool:
+        return any(task.is_decode for task in tuple(self.left))
 
 
 def run_job(

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, standard_bucket
-from tuning_tables.ops import rowwise_twin
+from tuning_tables.ops import MAX_DIMENSION, rowwise_twin
 
+from ..measure.protocol import DECODE_UP_TO
 from ..search.bucket import top_m
 from ..workloads import Shape
 
@@ -23,9 +24,13 @@ class Task(NamedTuple):
     def top(self) -> Problem:
         return Problem.of(self.weight, top_m(self.bucket, self.weight.n, self.wanted))
 
+    @property
+    def is_decode(self) -> bool:
+        return self.bucket.m_min <= DECODE_UP_TO
+
 
 Job = tuple[Task, ...]
-"""The tasks of one weight in ops that run the same kernels, so that each learns from those before it."""
+"""The tasks of one weight in ops that run the same kernels, decode first. Each learns from those before it."""
 
 _MOST_WANTED = 4
 
@@ -38,7 +43,8 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
         for m in [shape.m] if shape.m else ms:
             buckets[standard_bucket(m)][m] = buckets[standard_bucket(m)].get(m, 0) + shape.count
         if not shape.m and not ms:
-            buckets.update({bucket: buckets[bucket] for bucket in STANDARD_BUCKETS})
+            most = shape.m_max or MAX_DIMENSION
+            buckets.update({bucket: buckets[bucket] for bucket in STANDARD_BUCKETS if bucket.m_min <= most})
     places = {shape: at for at, shape in enumerate(dict.fromkeys(weight.shape for weight in counts))}
     jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for weight, buckets in counts.items():
@@ -46,4 +52,5 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
         for bucket in sorted(buckets, key=lambda bucket: bucket.m_min):
             commonest = sorted(buckets[bucket], key=lambda m: (-buckets[bucket][m], -m))[:_MOST_WANTED]
             jobs[kernels].append(Task(weight, bucket, tuple(sorted(commonest))))
-    return [tuple(jobs[key]) for key in sorted(jobs, key=lambda key: places[key.shape])]
+    ordered = sorted(jobs, key=lambda key: places[key.shape])
+    return [tuple(sorted(jobs[key], key=lambda task: not task.is_decode)) for key in ordered]

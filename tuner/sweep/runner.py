@@ -51,7 +51,7 @@ def run_jobs(
                     with closing(run_job(assignment, measurer, settings, budget)) as tasks:
                         for finished in tasks:
                             results.put(finished)
-                            if job_queue.is_overloaded(measurer):
+                            if job_queue.is_overloaded(measurer) or finished.task.is_decode != assignment.in_decode:
                                 break
                         else:
                             assignment.left.clear()
@@ -112,7 +112,11 @@ def _batches(results: _Results, running: int) -> Generator[list[Finished], None,
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, budget: Budget) -> None:
     backends = [backend for backend in map(get_backend, settings.scope.backends) if not backend.space_needs_card()]
     # The first jobs run side by side, so their tasks are taken in turn.
-    order = [((at // _THREADS, step), task) for at, job in enumerate(jobs) for step, task in enumerate(job)]
+    order = [
+        ((not task.is_decode, at // _THREADS, step), task)
+        for at, job in enumerate(jobs)
+        for step, task in enumerate(job)
+    ]
     for _, task in sorted(order, key=lambda entry: entry[0]):
         if budget.spent:
             return

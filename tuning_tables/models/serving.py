@@ -19,6 +19,9 @@ from .sharding import Ranks, SplitError, check_expert_ranks
 
 _USUAL_RANKS = (1, 2, 4, 8, 16, 32)
 
+_MOST_REQUESTS = 1024
+"""An engine's default limit for one step. Its output head gets one token of each request."""
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -101,6 +104,8 @@ def config_workload(
         shapes = _shapes(found.config, layers, serving, tp, ep)
     except SplitError as error:
         raise InputError(f"{error}; {_advice(found.config, layers, serving, tp)}") from None
+    if serving.engine:
+        shapes = tuple(replace(shape, m_max=_MOST_REQUESTS) if shape.label == "head" else shape for shape in shapes)
     if too_large := next((shape for shape in shapes if max(shape.n, shape.k) > MAX_DIMENSION), None):
         raise InputError(f"the {too_large.label} weight has a side above the limit of {MAX_DIMENSION}")
     if unknown := dict.fromkeys(layer.role.label for layer in layers if not layer.role.known):
