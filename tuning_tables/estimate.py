@@ -10,6 +10,7 @@ from .catalog import Entry
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .errors import InputError
 from .lookup import Index, Match
+from .models.quantisation import OP_FORMATS
 from .ops import Op, Problem
 from .rivals import rival_us, speedup_over
 from .rows import OriginKind
@@ -107,7 +108,7 @@ def estimate(
         steps=[_step(layers, m) for m in ms],
         skipped=dict(workload.skipped),
         notes=list(workload.notes),
-        command=_command(layers, workload.name, workload.engine, model_options),
+        command=_command(layers, workload, workload.engine, model_options),
     )
 
 
@@ -175,13 +176,17 @@ def _step(layers: Sequence[Layer], m: int) -> Step:
     )
 
 
-def _command(layers: Sequence[Layer], name: str, engine: str, model_options: Sequence[str]) -> str | None:
+def _command(layers: Sequence[Layer], workload: Workload, engine: str, model_options: Sequence[str]) -> str | None:
     """Weights are named one by one where that spares the sweep some work, or where the model has no name."""
     untuned = [layer for layer in layers if any(timing.status == "untuned" for timing in layer.timings)]
     if not untuned:
         return None
     ops, weights = dict.fromkeys(each.op for each in untuned), dict.fromkeys(f"{each.n}x{each.k}" for each in untuned)
     served = sum(any(timing.status != "not served" for timing in layer.timings) for layer in layers)
-    by_weight = ("--weight", ",".join(weights), "--op", ",".join(ops), "--name", name)
-    words = model_options if model_options and len(ops) * len(weights) >= served else by_weight
+    by_weight = ("--weight", ",".join(weights), "--op", ",".join(ops), "--name", workload.name)
+    # With --weight, the engine would be taken to call another op for these.
+    special = any(
+        shape.m or (shape.op.is_fp8 and OP_FORMATS[shape.op].ops(engine) != (shape.op,)) for shape in workload.shapes
+    )
+    words = model_options if model_options and (special or len(ops) * len(weights) >= served) else by_weight
     return shlex.join(["tuner", "sweep", *words, "--engine", engine])

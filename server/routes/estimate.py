@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tuning_tables import InputError, Op
 from tuning_tables.estimate import DEFAULT_MS, MAX_MS, MAX_SHAPES, Estimate, estimate
-from tuning_tables.models import PRESETS, Serving, as_called_by, config_workload, find_preset, preset_workload
+from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, preset_workload
 from tuning_tables.rows import Text
 from tuning_tables.workload import Shape, Workload
 
@@ -68,7 +68,7 @@ def answer(service: Service, question: PostedQuestion) -> Estimate:
         if question.tp:
             raise InputError("a list of shapes is already one rank's, so it takes no tp")
         shapes = tuple(Shape(**dict(shape)) for shape in question.shapes)
-        workload = as_called_by(question.engine, Workload("model", shapes))
+        workload = Workload("model", shapes, engine=question.engine)
     elif question.config is not None:
         workload, words = config_workload("model", question.config, serving), ["--model", "config.json"]
     elif preset := find_preset(question.model or ""):

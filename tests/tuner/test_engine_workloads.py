@@ -35,7 +35,7 @@ def layers(folder, scheme, engine="vllm", **config):
     ("scheme", "vllm", "sglang", "own"),
     [
         (compressed(), "fp8_row_fast", "fp8_row_fast", {"fp8_row"}),
-        (compressed("tensor", "tensor"), "fp8_tensor_fast", "fp8_tensor_fast", {"fp8_tensor"}),
+        (compressed("tensor", "tensor"), "fp8_tensor_fast", "fp8_tensor", {"fp8_tensor"}),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8_tensor_fast", "fp8_row_fast", {"fp8_tensor"}),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8_tensor_fast", "fp8_row_fast", {"fp8_tensor"}),
         (BLOCK, "fp8_block", "fp8_block", set()),

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -91,6 +92,7 @@ def test_nothing_is_guessed(tmp_path, config, tp, cause):
         from_model(saved(tmp_path, **config), tp=tp)
 
 
+@pytest.mark.skipif(huggingface_hub.constants.HF_HUB_OFFLINE, reason="needs the Hugging Face Hub")
 def test_a_model_on_the_hub_is_read_without_its_weights():
     try:
         workload = from_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -34,6 +34,7 @@ FAMILIES = {
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
     "nemotron_h": {},
     "nemotron_h/latent": {"moe_latent_size": 1024},
+    "nemotron_h/pattern": {"moe_latent_size": 1024, "hybrid_override_pattern": "M*E-M", "num_hidden_layers": 5},
     "glm4_moe": LAYERS | {"head_dim": 128},
     "glm4_moe_lite": LAYERS | {"first_k_dense_replace": 1},
     "minimax_m2": LAYERS | {"rotary_dim": 64, "scoring_func": "sigmoid"},
@@ -59,6 +60,9 @@ def save(name, folder):
     names = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     fields = json.loads(json.dumps(FAMILIES[name]))
     transformers.AutoConfig.for_model(kind, architectures=[names[kind]], **fields).save_pretrained(folder / name)
+    if "hybrid_override_pattern" in fields:  # as NVIDIA publishes it; transformers saves a list in its place
+        config = json.loads((path := folder / name / "config.json").read_text())
+        path.write_text(json.dumps({key: config[key] for key in config if key != "layers_block_type"} | FAMILIES[name]))
     return str(folder / name)
 
 

@@ -125,6 +125,36 @@ def _qwen_mlp(config: ModelConfig, layer: int) -> Iterator[Stored]:
         yield Stored("mlp.shared_expert_gate", 1, config.hidden)
 
 
+def _nemotron_h(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    """Each layer is one of Mamba, attention, experts and an MLP with no gate."""
+    hidden, kind = config.hidden, config.fields["hybrid_override_pattern"][layer : layer + 1]
+
+    def mlp(parent: str, width: int, features: int = hidden, experts: int = 0) -> Iterator[Stored]:
+        yield Stored(f"{parent}.up_proj", width, features, experts)
+        yield Stored(f"{parent}.down_proj", features, width, experts)
+
+    if kind == "M":
+        heads, state = config.size("mamba_num_heads"), config.size("n_groups") * config.size("ssm_state_size")
+        width = heads * config.size("mamba_head_dim")
+        yield Stored("mixer.in_proj", 2 * width + 2 * state + heads, hidden)
+        yield Stored("mixer.out_proj", hidden, width)
+    elif kind == "*":
+        yield from (each._replace(name=each.name.replace("self_attn", "mixer")) for each in _attention(config))
+    elif kind == "E":
+        yield Stored("mixer.gate", experts := config.size(*EXPERT_COUNT), hidden)
+        if latent := config.size("moe_latent_size", default=0):
+            yield from (
+                Stored("mixer.fc1_latent_proj", latent, hidden),
+                Stored("mixer.fc2_latent_proj", hidden, latent),
+            )
+        yield from mlp("mixer.experts", config.size("moe_intermediate_size"), latent or hidden, experts)
+        yield from mlp("mixer.shared_experts", config.size("moe_shared_expert_intermediate_size"))
+    elif kind == "-":
+        yield from mlp("mixer", config.size(*_WIDTH))
+    else:
+        raise InputError(f"hybrid_override_pattern has no M, *, E or - for layer {layer}")
+
+
 def _deepseek(config: ModelConfig, layer: int) -> Iterator[Stored]:
     """With plain attention or no experts where the config has none, this is also the form of most other decoders."""
     yield from _latent_attention(config) if config.fields.get("kv_lora_rank") else _attention(config)
@@ -163,6 +193,7 @@ _FAMILIES: dict[str, tuple[Layer, dict[str, int]]] = {
     "gpt_oss": (_mixtral, {"num_key_value_heads": 8, "head_dim": 64}),
     "minimax_m2": (_mixtral, {"num_key_value_heads": 8, "head_dim": 128}),
     "llama4_text": (_llama4, {"num_key_value_heads": 8, "head_dim": 128}),
+    "nemotron_h": (_nemotron_h, {"num_key_value_heads": 8, "head_dim": 128}),
     "qwen3_vl_text": (_llama, {"num_key_value_heads": 32, "head_dim": 128}),
     "qwen3_vl_moe_text": (_qwen_moe, {"num_key_value_heads": 16}),
     "qwen3_next": (_qwen_hybrid, _QWEN_HYBRID_DEFAULTS),
@@ -177,7 +208,16 @@ def family_of(config: ModelConfig) -> str | None:
     """The name of the model's family, if it is described here."""
     if config.fields.get("indexer_types") or config.fields.get("index_topk_freq"):  # some layers share an indexer
         return None
+    if config.kind == "nemotron_h" and not _is_plain_hybrid(config):
+        return None
     return config.kind if config.kind in _FAMILIES else _BY_ARCHITECTURE.get(config.architecture)
+
+
+def _is_plain_hybrid(config: ModelConfig) -> bool:
+    """Whether its layers' kinds are in one string, and their sizes are those of the config itself."""
+    fields = config.fields
+    named = isinstance(fields.get("hybrid_override_pattern"), str) and "num_hidden_layers" in fields
+    return named and not fields.get("block_configs") and not fields.get("attention_head_dim")
 
 
 def with_defaults(config: ModelConfig, family: str) -> ModelConfig:

@@ -28,8 +28,8 @@ class Format(NamedTuple):
 _ROW = Format("FP8", (Op.FP8_ROW,), Op.FP8_ROW_FAST, Op.FP8_ROW_FAST)
 _STATIC = Format("FP8", (Op.FP8_TENSOR,), Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
 _DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW), lone_token=True)
-_COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR_FAST)
-"""SGLang leaves the scale single only in compressed-tensors checkpoints."""
+_COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR)
+"""Only in compressed-tensors checkpoints does SGLang leave the scale single, and then it calls torch."""
 
 OP_FORMATS = {
     **{op: Format(op, (op,), op, op) for op in Op},
