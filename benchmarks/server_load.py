@@ -3,6 +3,7 @@
 Lookups need `wrk`.
 """
 
+import io
 import json
 import os
 import random
@@ -93,7 +94,7 @@ def refusals(http: httpx.Client, _: int, __: Path) -> None:
     stored = codec.to_json(large_table(10))
     for count in (MAX_TABLE_ROWS + 1, 500_001):
         text = json.dumps(stored | {"rows": stored["rows"][:1] * count}).encode()
-        beside_lookups(f"{count:,} rows", http, lambda text=text: http.put(LARGE, content=text))
+        beside_lookups(f"{count:,} rows", http, lambda text=text: http.put(LARGE, content=io.BytesIO(text)))
 
 
 def limits(http: httpx.Client, _: int, __: Path) -> None:

@@ -184,9 +184,15 @@ class Client:
 
     def misses(self, device: str | None = None, limit: int = _PAGE) -> list[Miss]:
         """The costliest that no table cures yet: those of eager calls, then those met during graph capture."""
-        query = {"limit": limit} | ({"device": device_slug(device)} if device else {})
-        answers = (self._ask("GET", "/v1/misses", query | {"captured": captured}) for captured in (False, True))
-        return [miss for answer in answers for miss in _parsed(_Misses, answer)]
+        found: list[Miss] = []
+        for captured in (False, True):
+            query: dict[str, object] = {"captured": captured, **({"device": device_slug(device)} if device else {})}
+            for offset in range(0, limit, _PAGE):
+                part = {"limit": min(_PAGE, limit - offset), "offset": offset}
+                found += (page := _parsed(_Misses, self._ask("GET", "/v1/misses", query | part)))
+                if len(page) < _PAGE:
+                    break
+        return found
 
     def report(self, report: Mapping[str, Any]) -> None:
         if "accepted" not in _parsed(dict[str, Any], self._post("/v1/misses", report)):

@@ -121,9 +121,11 @@ def test_a_sweep_of_a_servers_misses_says_what_it_skips_and_may_push_to_canary(s
     client.report({"misses": [miss | {"device": "l40s"}]})
     assert "goes with --push" in cli(*sweep).err
     assert "missed on l40s" in cli(*sweep, "--push").err
-    client.report({"misses": [miss | {"device": "cpu"}]})
+    client.report({"misses": [miss | {"device": "cpu", "m_min": 17}]})
     assert "revision 1 on canary" in cli(*sweep, "--push").err
     assert httpx.get(f"{server.url}/v1/tables/h100/misses/revisions/1").json()["channels"] == ["canary"]
+    asked = miss | {"m": 17, "table": "misses", "channel": "canary"}
+    assert httpx.get(f"{server.url}/v1/lookup", params=asked).json()["status"] == "hit"
 
 
 @pytest.mark.parametrize("rewritten", [None, 'W/"of-the-proxy"'])
@@ -132,6 +134,14 @@ def test_a_push_needs_no_etag_from_a_proxy(server, monkeypatch, rewritten):
     monkeypatch.setattr(Client, "_ask", lambda *given, **named: ask(*given, **named)._replace(etag=rewritten))
     client = Client(server.url, TOKEN)
     assert [client.publish(table(row(m, m), name="llama_8b_fp8")).revision for m in (1, 2)] == [2, 3]
+
+
+def test_a_list_of_misses_says_that_it_is_cut_and_can_be_longer_than_a_page(server, cli):
+    misses = [{"device": "h100", "op": "bf16", "m": 1, "n": n, "k": 8} for n in range(1, 1201)]
+    Client(server.url, TOKEN).report({"misses": misses})
+    for top, expected in ((1100, (1100, True)), (1300, (1200, False))):
+        _, out, err = cli("misses", server.url, "--top", top, "--json")
+        assert (len(json.loads(out)), "raise --top" in err) == expected
 
 
 def test_a_pull_keeps_later_sweeps_and_copies_no_shipped_table(server, cli):

@@ -13,6 +13,9 @@ from tuning_tables.misses import ranked
 from .. import options
 from ..output import JsonFlag, note, op_text, print_grid, print_json, say
 
+_BEYOND_TOP = 900
+"""Fetched from a server besides, since they may add up with those of another source."""
+
 
 def command(
     sources: Annotated[
@@ -35,13 +38,15 @@ def command(
         raise InputError("name a miss file or a server, or set DISPATCH_MISS_FILE")
     found = []
     for source in sources:
-        misses, torn = (options.connect(source).misses(device), 0) if is_url(source) else read_misses(source)
+        misses, torn = (
+            (options.connect(source).misses(device, top + _BEYOND_TOP), 0) if is_url(source) else read_misses(source)
+        )
         found += [miss for miss in misses if device is None or miss.device == device_slug(device)]
         if torn:
             note(f"{source}: {torn} unfinished lines were passed over")
     eager, captured = (ranked(miss for miss in found if miss.captured == kind) for kind in (False, True))
-    if cut := len(eager[top:] + captured[top:]):
-        note(f"{cut} cheaper misses are not listed; raise --top to see them.")
+    if eager[top:] or captured[top:]:
+        note(f"Only the costliest {top} are listed; raise --top to see more.")
     eager, captured = eager[:top], captured[:top]
     if as_json:
         print_json([miss.to_json() | {"cost_us": miss.cost_us, "cure": miss.cure} for miss in eager + captured])
