@@ -120,7 +120,7 @@ class TableStore:
                 raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
             earlier = trails | {channel: trails.get(channel, [])[:-1]}
             if not trails.get(channel) or not (number := _head(earlier, channel)):
-                hint = "--withdraw takes its rows out of service"
+                hint = "a rollback with --withdraw takes its rows out of service"
                 raise RefusalError(409, f"{device}/{name} has no earlier revision on {channel}; {hint}")
             self._save(connection, device, name, earlier)
             return _info(connection, device, name, number, earlier)
