@@ -1,0 +1,142 @@
+"""An SGLang engine. Its scheduler runs in a process of its own and cannot be stepped, so it notes when steps start."""
+
+import json
+import os
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from .base import TIMED_STEPS, TOP_TOKENS, Prompts, Sampled, Setup
+
+_ENVIRONMENT = {
+    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # each load runs untimed first
+    "SGLANG_HOST_IP": "127.0.0.1",
+}
+_ROUND_TOKENS = 64
+"""Requests may join the batch a few steps apart, so a round has many more steps than are timed."""
+
+_decode_steps: deque[tuple[int, float]] = deque(maxlen=_ROUND_TOKENS)
+"""In a scheduler's process: the batch size and start of the latest ones."""
+
+
+class SglangEngine:
+    def __init__(self, setup: Setup) -> None:
+        """TUNER_SGLANG_OPTIONS may hold more of SGLang's server arguments, as a JSON object."""
+        os.environ.update(_ENVIRONMENT)
+        import sglang
+        from sglang.srt.entrypoints.engine import Engine
+
+        options = {
+            "model_path": str(setup.folder),
+            "load_format": "auto" if setup.has_weights else "dummy",
+            "skip_tokenizer_init": True,
+            "grammar_backend": "none",
+            "sampling_backend": "pytorch",  # sampling is greedy
+            "tp_size": setup.tp,
+            "context_length": setup.longest,
+            "max_running_requests": max(setup.batches),
+            "chunked_prefill_size": setup.step_tokens,
+            "disable_radix_cache": True,
+            "mem_fraction_static": 0.95,  # the cache's size is given, and the card is shared with the other engine
+            "max_total_tokens": setup.kv_tokens,
+            "cuda_graph_bs_decode": list(setup.batches),
+            "disable_prefill_cuda_graph": True,
+            "log_level": "info",
+        }
+        engine_class = type("Engine", (Engine,), {"run_scheduler_process_func": staticmethod(_run_scheduler)})
+        self.version = str(sglang.__version__)
+        self._engine = engine_class(**options | json.loads(os.environ.get("TUNER_SGLANG_OPTIONS", "{}")))
+        if not setup.has_weights:
+            self._engine.collective_rpc("tuner_fill")
+        self._decoding: Prompts = []
+
+    def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]:
+        answers = self._greedy(prompts, tokens, return_logprob=True, top_logprobs_num=TOP_TOKENS)
+        return [
+            [
+                Sampled(token, {other: logprob for logprob, other, _ in top})
+                for (_, token, _), top in zip(info["output_token_logprobs"], info["output_top_logprobs"], strict=True)
+            ]
+            for info in (answer["meta_info"] for answer in answers)
+        ]
+
+    def begin_decode(self, prompts: Prompts) -> None:
+        """Each round reads the prompts again, since a scheduler with requests in hand would not leave the card idle."""
+        self._decoding = prompts
+
+    def time_decode(self) -> float:
+        self._greedy(self._decoding, _ROUND_TOKENS)
+        return step_seconds(self._ask_workers()[0]["steps"], len(self._decoding))
+
+    def end_decode(self) -> None:
+        self._decoding = []
+
+    def time_prefill(self, prompts: Prompts) -> float:
+        start = time.perf_counter()
+        self._greedy(prompts, 1)
+        seconds = time.perf_counter() - start
+        self._ask_workers()  # a step that was scheduled ahead may still run
+        return seconds
+
+    def reports(self) -> list[dict[str, Any]]:
+        return [worker["report"] for worker in self._ask_workers()]
+
+    def _greedy(self, prompts: Prompts, tokens: int, **options: Any) -> Any:
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        return self._engine.generate(input_ids=prompts, sampling_params=sampling, **options)
+
+    def _ask_workers(self) -> list[Any]:
+        """SGLang's remote calls return nothing, so each worker answers in a file."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._engine.collective_rpc("tuner_answer", folder=folder)
+            return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
+
+
+def step_seconds(steps: list[tuple[int, float]], batch: int) -> float:
+    """Over the last steps that served the whole batch. A step is scheduled ahead, so only a run of them tells."""
+    starts = [start for size, start in steps if size == batch]
+    if len(starts) < 2 * TIMED_STEPS:
+        raise RuntimeError("too few steps served the whole batch")
+    return (starts[-1] - starts[-1 - TIMED_STEPS]) / TIMED_STEPS
+
+
+def _run_scheduler(*arguments: Any, **options: Any) -> None:
+    from sglang.srt.managers import scheduler
+
+    _instrument(scheduler.Scheduler)
+    scheduler.run_scheduler_process(*arguments, **options)
+
+
+def _instrument(scheduler_class: Any) -> None:
+    import torch
+
+    from dispatch.integrations.coverage import report
+
+    from .weights import fill_randomly
+
+    run_batch = scheduler_class.run_batch
+
+    def note_and_run_batch(scheduler: Any, batch: Any, *arguments: Any, **options: Any) -> Any:
+        if batch.forward_mode.is_decode():
+            _decode_steps.append((batch.batch_size(), time.perf_counter()))
+        return run_batch(scheduler, batch, *arguments, **options)
+
+    def fill(scheduler: Any) -> None:
+        fill_randomly(scheduler.tp_worker.model_runner.model)
+        torch.get_device_module(scheduler.device).synchronize()  # steps run on another stream
+
+    def answer(scheduler: Any, folder: str) -> None:
+        torch.get_device_module(scheduler.device).synchronize()
+        Path(folder, str(os.getpid())).write_text(json.dumps({"steps": list(_decode_steps), "report": report()}))
+        _decode_steps.clear()
+
+    scheduler_class.run_batch, scheduler_class.tuner_fill, scheduler_class.tuner_answer = (
+        note_and_run_batch,
+        fill,
+        answer,
+    )
+
+
+start = SglangEngine
