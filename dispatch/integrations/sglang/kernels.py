@@ -24,11 +24,13 @@ def product(
 ) -> Callable[[Tensor], Tensor] | None:
     """The kernel that a row of `op` would displace, as a function of a copy of `weight` [N, K].
 
-    The scales are as `torch._scaled_mm` takes them. None where SGLang leaves the op to torch, or we leave it to SGLang.
+    The scales are as `torch._scaled_mm` takes them. None for 16-bit ops, and for those that we do not serve in SGLang.
     """
     (m, k), n = a.shape, weight.shape[0]
     if scale_a is None or scale_w is None or n % 16 or k % 16:
         return None
+    if op is Op.FP8_TENSOR:  # without this race, no row of the op would serve
+        return lambda copy: torch._scaled_mm(a, copy.t(), scale_a, scale_w, out_dtype=out_dtype)
     if op is Op.FP8_ROW_FAST:
         # The engine's own function may choose between CUTLASS and torch by the shape.
         kernel = import_module("sglang.kernels.ops.gemm" if find_spec("sglang") else "sgl_kernel").fp8_scaled_mm

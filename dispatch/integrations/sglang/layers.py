@@ -23,6 +23,7 @@ def plan_layers(model: torch.nn.Module) -> list[Plan]:
     layers = dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
     if objection := _engine_objection():
         return [objection] * len(layers)
+    methods.check_release()
     require_parameters(unquant.UnquantizedLinearMethod.apply, "self layer x bias")
     require_parameters(LogitsProcessor._compute_lm_head, "self hidden_states lm_head embedding_bias", more=True)
     processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]

@@ -22,10 +22,13 @@ ROW_WISE = (Op.FP8_ROW_FAST,)
 PER_TENSOR = (Op.FP8_TENSOR,)
 BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
 
-_own_row_wise = fp8_utils.fp8_scaled_mm
+_own_row_wise: Any = getattr(fp8_utils, "fp8_scaled_mm", None)  # only with CUDA
 _own_block = fp8_utils.w8a8_block_fp8_matmul_deepgemm
-require_parameters(_own_block, "A B As Bs block_size output_dtype", more=True)
-require_parameters(_own_row_wise, "mat_a mat_b scales_a scales_b out_dtype bias")
+
+
+def check_release() -> None:
+    require_parameters(_own_row_wise, "mat_a mat_b scales_a scales_b out_dtype bias")
+    require_parameters(_own_block, "A B As Bs block_size output_dtype", more=True)
 
 
 def _deep_gemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, _: Tensor | None) -> Tensor:

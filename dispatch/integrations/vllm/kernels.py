@@ -33,6 +33,7 @@ def product(
     if op is not Op.FP8_BLOCK or not current_platform.is_device_capability(90):
         return None
     blocks = scale_w.t().contiguous().t()
+    kernel: Callable[..., Tensor]
     if vllm_deep_gemm.should_use_deepgemm_for_fp8_linear(out_dtype, (n, k)):
         kernel, tokens = deep_gemm, tma_aligned(scale_a)
     else:

@@ -42,6 +42,6 @@ def quantize_by(x, values, scales):
 def operands(op, m=5, n=256, k=384):
     """As the tuner gives them, and their product."""
     a, weight = torch.randn(m, k).to(FP8), torch.randn(n, k).to(FP8)
-    across, down = (k // 128, n // 128) if op == "fp8_block" else (1, n)
-    scale_a, scale_w = torch.rand(across, m).t(), torch.rand(down, across)
+    tokens, across, down = {"fp8_block": (m, k // 128, n // 128), "fp8_tensor": (1, 1, 1)}.get(op, (m, 1, n))
+    scale_a, scale_w = torch.rand(across, tokens).t(), torch.rand(down, across)
     return a, weight, scale_a, scale_w.t(), scaled_mm("reference", a, weight, scale_a, scale_w)

@@ -146,12 +146,14 @@ def test_a_changed_method_gets_one_warning_and_no_change(tmp_path, monkeypatch, 
     assert (dispatch.stats().hits, dispatch.stats().misses) == (0, 0)
 
 
-@pytest.mark.parametrize(("op", "kernel"), [(Op.FP8_ROW_FAST, "cutlass"), (Op.FP8_BLOCK, "deep_gemm")])
+@pytest.mark.parametrize(
+    ("op", "kernel"), [(Op.FP8_ROW_FAST, "cutlass"), (Op.FP8_TENSOR, "torch"), (Op.FP8_BLOCK, "deep_gemm")]
+)
 def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel, monkeypatch):
     monkeypatch.setattr("sglang.kernels.ops.gemm.fp8_scaled_mm", sglang_on_cpu.fp8_scaled_mm)
     monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(set_pdl=bool, fp8_gemm_nt=engine_kernels.deep_gemm))
     a, weight, scale_a, scale_w, expected = engine_kernels.operands(op)
     assert_close(kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16)(weight.clone()), expected, 0.01)
     assert engine_kernels.ran[-1] == kernel
-    assert kernels.product(Op.FP8_TENSOR, a, weight, scale_a, scale_w, torch.bfloat16) is None
+    assert kernels.product(Op.FP8_TENSOR_FAST, a, weight, scale_a, scale_w, torch.bfloat16) is None
     assert kernels.version() == sys.modules["sglang"].__version__

@@ -1,4 +1,4 @@
-"""Real SGLang, told that the CPU is an H100. Importing this replaces its CUDA kernels and its model runner's loading."""
+"""Real SGLang, told that the CPU is an H100. Importing this replaces its CUDA kernels and its runner's loading."""
 
 import sglang.srt.utils
 import torch
