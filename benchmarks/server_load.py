@@ -8,15 +8,17 @@ import json
 import os
 import random
 import re
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -57,20 +59,43 @@ def beside_lookups(title: str, http: httpx.Client, request: Callable[[], httpx.R
     print(f"{title}: {answer.status_code} in {answer.elapsed.total_seconds():.2f} s; slowest lookup {slowest:.2f} s")
 
 
+async def bare_app(scope: dict[str, Any], _: object, send: Callable[[dict[str, Any]], Awaitable[None]]) -> None:
+    """Does no work, so it shows what uvicorn and the kernel take of a lookup's time."""
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"800")]})
+    await send({"type": "http.response.body", "body": b" " * 800})
+
+
+def load(title: str, url: str, pid: int, script: Path) -> None:
+    command = ["wrk", "-t1", "-c32", "-d8s", "--latency", "-s", str(script), url]
+    before, out = cpu_seconds(pid), subprocess.check_output(command, text=True)
+    each = (cpu_seconds(pid) - before) / int(re.findall(r"(\d+) requests in", out)[0])
+    figures = (line.strip() for line in out.splitlines() if re.search("99%|Requests/sec|Non-2xx|errors", line))
+    print(title, *figures, f"{each * 1e6:.0f} µs of CPU each", sep="; ")
+
+
 def lookups(http: httpx.Client, pid: int, folder: Path) -> None:
-    http.put(LARGE, content=codec.dumps(large_table(100_000))).raise_for_status()
-    (folder / "varied.lua").write_text(VARIED)
-    for title in ("As each weight is first asked for", "After that"):
-        command = ["wrk", "-t1", "-c32", "-d8s", "--latency", "-s", str(folder / "varied.lua"), str(http.base_url)]
-        before, out = cpu_seconds(pid), subprocess.check_output(command, text=True)
-        each = (cpu_seconds(pid) - before) / int(re.findall(r"(\d+) requests in", out)[0])
-        figures = (line.strip() for line in out.splitlines() if re.search("99%|Requests/sec|Non-2xx|errors", line))
-        print(title, *figures, f"{each * 1e6:.0f} µs of CPU each", sep="; ")
-    batch = [{"m": random.randint(1, 128), "n": 16 * random.randint(1, 10_000), "k": 4096} for _ in range(1000)]
-    start = time.monotonic()
+    large, script = large_table(100_000), folder / "varied.lua"
+    http.put(LARGE, content=codec.dumps(large)).raise_for_status()
+    script.write_text(VARIED)
+    load("While 10,000 weights are first asked for", str(http.base_url), pid, script)
+    every = [{"m": row.m_min, "n": row.n, "k": row.k} for row in large.rows if row.m_min <= 128]
+    for start in range(0, len(every), MAX_BATCH):
+        http.post("/v1/lookup", json=every[start : start + MAX_BATCH]).raise_for_status()
+    load("Once all have been", str(http.base_url), pid, script)
+    batch, began = random.sample(every, 1000), time.monotonic()
     for _ in range(200):
         http.post("/v1/lookup", json=batch).raise_for_status()
-    print(f"{200 * len(batch) / (time.monotonic() - start):,.0f} lookups a second in batches of {len(batch)}")
+    print(f"{200 * len(batch) / (time.monotonic() - began):,.0f} lookups a second in batches of {len(batch)}")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        flags = f"--fd {fd} --lifespan off --log-level warning --no-server-header benchmarks.server_load:bare_app"
+        with subprocess.Popen([sys.executable, "-m", "uvicorn", *flags.split()], pass_fds=[fd]) as bare:
+            try:
+                http.get(url)
+                load("An application that does nothing", url, bare.pid, script)
+            finally:
+                bare.terminate()
 
 
 def uploads(http: httpx.Client, pid: int, _: Path) -> None:

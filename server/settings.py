@@ -12,6 +12,7 @@ MAX_TABLE_BYTES = 128 << 20
 MAX_TABLE_ROWS = 100_000
 """Both are for uploads. What is stored already may be as large as any table file."""
 MAX_BODY_BYTES = 8 << 20
+MAX_BODY_VALUES = 250_000
 MAX_BATCH = 10_000
 MAX_PAGE = 1000
 

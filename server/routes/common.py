@@ -13,7 +13,7 @@ from pydantic_core import from_json
 
 from ..schemas import Refusal
 from ..service import Service
-from ..settings import MAX_PAGE
+from ..settings import MAX_BATCH, MAX_BODY_VALUES, MAX_PAGE
 
 _Item = TypeVar("_Item")
 _ADDED_BY_PROXY = re.compile(r"-(gzip|br|deflate|zstd)$")
@@ -29,8 +29,14 @@ class AsciiJson(JSONResponse):
 
 class _JsonRequest(Request):
     async def json(self) -> Any:
+        body = await self.body()
+        if body.count(b",") > MAX_BODY_VALUES:  # parsing that many would hold up lookups
+            raise HTTPException(
+                422,
+                f"more values than the limit of {MAX_BODY_VALUES}; a batch or a report has a limit of {MAX_BATCH} items",
+            )
         try:
-            return from_json((await self.body()).decode("utf-8-sig"))
+            return from_json(body.decode("utf-8-sig"))
         except ValueError as error:
             raise HTTPException(422, f"the body is not JSON within the limit of 200 levels: {error}") from None
 

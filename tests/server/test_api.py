@@ -140,6 +140,7 @@ def test_who_may_read_report_and_publish(start, settings, token, statuses):
             422,
             "limit of 10000",
         ),
+        ("POST", "/v1/misses", json.dumps({"later": [0] * 300_000}), 422, "limit of 250000"),
         ("POST", "/v1/misses", json.dumps([{}] * 10_001), 422, "limit of 10000"),
         ("POST", "/v1/misses", json.dumps({"misses": [MISS, {}, {}]}), 422, "body.misses.1.device"),
         ("GET", "/v1/lookup?m=1&n=1&k=1&dims=experts", None, 422, "experts=8"),
@@ -147,7 +148,7 @@ def test_who_may_read_report_and_publish(start, settings, token, statuses):
         ("GET", "/v1/lookup?m=1&m=1&n=1&op=bf16&device=h100", None, 422, "query.k"),
         ("GET", MINE, None, 404, "no table"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_refusal_names_its_cause(start, method, path, body, status, cause):
     client = start()

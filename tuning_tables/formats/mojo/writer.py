@@ -31,7 +31,8 @@ def write_mojo(table: Table) -> Exported:
     left_out = [LeftOut("a row from a later release", f"unknown {row.unknown}") for row in table.foreign_rows]
     by_op: dict[Op, list[Row]] = defaultdict(list)
     for row in table.rows:
-        if reason := "MAX has no batch-invariant rows" if row.batch_invariant else _beyond_max(row.config):
+        kind = "batch-invariant rows" if row.batch_invariant else ", ".join(name for name, _ in row.dims)
+        if reason := f"MAX has no {kind}" if kind else _beyond_max(row.config):
             left_out.append(LeftOut(str(row), reason))
         else:
             by_op[row.op].append(row)
