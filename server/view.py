@@ -22,6 +22,7 @@ class _Derived:
     """What is worked out on first use, and holds until the channel moves."""
 
     listing: list[RevisionInfo] | None = None
+    limits: dict[str, DeviceLimits] | None = None
     indexes: dict[tuple[str, str | None], Index] = field(default_factory=dict)
     named: dict[str, Index] = field(default_factory=dict)
     answers: dict[int, tuple[Decision, bytes]] = field(default_factory=dict)
@@ -80,8 +81,9 @@ class View:
         """A device that this release does not know has those of its first table."""
         if device in KNOWN_LIMITS:
             return KNOWN_LIMITS[device]
-        own = (self.table(info) for info in self.listing if info.device == device)
-        return next((table.limits for table in own if table), None)
+        if (derived := self._derived).limits is None:
+            derived.limits = {entry.table.device: entry.table.limits for entry in reversed(self.entries)}
+        return derived.limits.get(device)
 
     def index(self, device: str, table: str | None = None) -> Index:
         indexes = self._derived.indexes

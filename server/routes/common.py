@@ -31,10 +31,8 @@ class _JsonRequest(Request):
     async def json(self) -> Any:
         body = await self.body()
         if body.count(b",") > MAX_BODY_VALUES:  # parsing that many would hold up lookups
-            raise HTTPException(
-                422,
-                f"more values than the limit of {MAX_BODY_VALUES}; a batch or a report has a limit of {MAX_BATCH} items",
-            )
+            items = f"a batch or a report has a limit of {MAX_BATCH} items"
+            raise HTTPException(422, f"more values than the limit of {MAX_BODY_VALUES}; {items}")
         try:
             return from_json(body.decode("utf-8-sig"))
         except ValueError as error:

@@ -69,6 +69,12 @@ def test_a_host_that_borrows_a_table_can_be_behind(client):
     assert "gemm_dispatch_hosts_behind 2.0" in client.get("/metrics").text
 
 
+def test_a_device_that_only_a_table_describes_is_served_and_borrows(client):
+    put(client, table(row(), device="x1", limits=H100))
+    reasons = [client.get("/v1/lookup", params=ASKED | {"device": "x1", "n": n}).json()["reason"] for n in (512, 64)]
+    assert [reason.split()[0] for reason in reasons] == ["mine", "shipped"]
+
+
 def test_a_revision_says_who_published_it_and_why(client):
     put(client, table(row(1, 8)), message="Für den neuen Treiber", publisher="ada"), put(client, table(row(1, 16)))
     assert put(client, table(row()), message="\x9b2J").status_code == 422
