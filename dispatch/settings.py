@@ -40,7 +40,7 @@ class Settings(_OffSwitch):
     """See docs/dispatch.md for the meaning of each option."""
 
     tables: tuple[str, ...] = ()
-    on_miss: Literal["torch", "heuristic", "error"] = "torch"
+    on_miss: Literal["torch", "heuristic", "guarded", "error"] = "torch"
     batch_invariant: bool = False
     allow_replayed: bool = False
     background_compile: bool = False

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, parse_op
+from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
+from tuning_tables.neighbours import GUESSED_MS
 
 from . import runtime
-from .backends import Call
+from .backends import Call, best_guess
 from .backends.building import Job, build_all, distinct
 from .cuda.nvrtc import Program
 from .quantize import kernels as conversions
@@ -66,6 +67,12 @@ def warmup(
     serving = index.serving([*shapes, *(key.shape for key in layers or ())])
     rows = [row for row, entry in serving if is_wanted(row) and entry.table.name in (names or [entry.table.name])]
     calls = [(row.config, _call(row, (layers or {}).get(row.key, fp16_out))) for row in rows]
+    if now.settings.on_miss == "guarded" and index.limits:
+        for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
+            for problem in (Problem.of(weight, m) for m in GUESSED_MS):
+                wanted = now.guess_at(index, weight, problem.m, index.decide(weight, problem.m))
+                if wanted and (guess := best_guess(problem, index.limits)):
+                    calls.append((guess, Call.dense(problem, half_out=fp16_out)))
     jobs = distinct(Job(config, call, index.limits) for config, call in calls if index.limits)
     compiled = sum(not job.is_built for job in jobs)
     ops_used, half = {call.op for _, call in calls}, any(call.half_out for _, call in calls)

@@ -130,6 +130,10 @@ class Index:
         edges, decisions = self._resolved.get(key) or self._resolve(WeightKey(*key))
         return decisions[bisect_left(edges, bucket.m_min) : bucket.m and bisect_left(edges, bucket.m) + 1]
 
+    def weights_like(self, key: WeightKey) -> list[WeightKey]:
+        """The other weights with rows of their own, whose keys differ from this one only in N and K."""
+        return [other for other in self._matches if other.wildcard == key.wildcard and other not in (key, key.wildcard)]
+
     def serving(self, weights: Iterable[tuple[int, int]] = ()) -> list[Match]:
         """Each row that wins somewhere. Wildcard rows are tried on their table's shapes and on `weights`."""
         keys = {key for key in self._matches if key.n != WILDCARD}

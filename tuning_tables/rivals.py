@@ -1,6 +1,6 @@
 """Inside a serving engine, the kernel to beat is the engine's own."""
 
-from .ops import Family
+from .ops import HALF_OPS, Op
 from .rows import Row
 
 ENGINES = ("vllm", "sglang")
@@ -12,9 +12,9 @@ STAND_IN = "tensorwise"
 def rival_us(row: Row, engine: str) -> float | None:
     """The time of the engine's kernel in the row's own race, or None if they never raced.
 
-    For 16-bit weights the engines call torch.
+    For 16-bit weights, and for precise FP8 with one scale, the engines call torch.
     """
-    if row.op.numerics.family is Family.DENSE and engine in ENGINES:
+    if engine in ENGINES and row.op in (*HALF_OPS, Op.FP8_TENSOR):
         return row.origin.rivals_us.get(engine, row.baseline_us)
     return row.origin.rivals_us.get(engine)
 

@@ -9,6 +9,7 @@ import torch
 
 import dispatch
 
+from ..runtime.routes import GUESSED
 from .plans import Plan
 from .products import CALLS, Weight
 
@@ -55,8 +56,10 @@ def report(_: object = None) -> dict[str, Any]:
     reasons = Counter(_left)
     for weight, layers in _served.items():
         hit, missed = CALLS[*weight, True], CALLS[*weight, False]
-        found = [miss.reason for miss in misses if miss.op in weight.ops and (miss.n, miss.k) == (weight.n, weight.k)]
-        why = list(dict.fromkeys(found or [_TORCH_ROW])) if missed else []
+        found = [miss for miss in misses if miss.op in weight.ops and miss.weight.shape == (weight.n, weight.k)]
+        guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
+        hit, missed = max(0, hit - guessed), missed + guessed
+        why = list(dict.fromkeys([miss.reason for miss in found] or [_TORCH_ROW])) if missed else []
         why += filter(None, [_notes[weight]])
         if not hit:
             why = why or [_NOT_CALLED]

@@ -21,6 +21,8 @@ from . import state
 from .route import KernelRoute, Route
 
 MAX_ROUTERS = 32_768
+GUESSED = "an untuned kernel runs it"
+"""How the reason of such a miss starts."""
 
 
 class Request(NamedTuple):
@@ -38,7 +40,17 @@ class Request(NamedTuple):
 class Router:
     """The routes of one problem on one card, by the layout of the operands."""
 
-    __slots__ = ("_decision", "_device", "_request", "_runtime", "adapted_op", "fallback", "routes", "torch_wins")
+    __slots__ = (
+        "_decision",
+        "_device",
+        "_guess_at",
+        "_request",
+        "_runtime",
+        "adapted_op",
+        "fallback",
+        "routes",
+        "torch_wins",
+    )
 
     def __init__(self, now: state.Runtime, request: Request | None) -> None:
         self._runtime, self.adapted_op = now, request.adapted_op if request else None
@@ -55,6 +67,7 @@ class Router:
         self._request = request._replace(weight=weight)
         index, decision = now.decide(request.device.index if on_card else request.device.type, weight, request.m)
         self._device, self._decision = index.device, decision
+        self._guess_at = now.guess_at(index, weight, request.m, decision) if on_card else None
         if request.flaw or weight.op not in TUNABLE_OPS:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
         elif not on_card:
@@ -62,7 +75,7 @@ class Router:
         elif decision.row and isinstance(decision.row.config, TorchConfig):
             self.fallback = Route(now.records.hit(self._device, decision.matches[0], decision))
             self.torch_wins = True
-        elif decision.hit or self._guesses:
+        elif decision.hit or self._guess_at:
             self.fallback = None
         else:
             self.fallback = self.missed(decision.reason, curable=not decision.lost)
@@ -96,11 +109,6 @@ class Router:
             )
         return self.routes[reason]
 
-    @property
-    def _guesses(self) -> bool:
-        settings = self._runtime.settings
-        return settings.on_miss == "heuristic" and not (settings.batch_invariant or self._decision.lost)
-
     def _first_that_runs(self, layout: Hashable, target: Target) -> Route:
         reason, card = self._decision.reason, driver.card(self._request.device.index)
 
@@ -115,9 +123,10 @@ class Router:
                 hit = Route(tally, watches_capture=bool(self._runtime.fleets))
                 return launching(hit, launch) if launch else hit
             reason = launch
-        missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
-        guess = best_guess(self.problem, card.limits) if self._guesses else None
+        guess = best_guess(self.problem._replace(m=self._guess_at), card.limits) if self._guess_at else None
         launch = self._prepare(guess, target.call, card) if guess else None
+        reason = f"{GUESSED}: {reason}" if callable(launch) else reason
+        missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
         return launching(missed, launch) if callable(launch) else missed
 
     def _prepare(self, config: Config, call: Call, card: driver.Card) -> Launch | str:

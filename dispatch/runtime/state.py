@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tuning_tables import Decision, Index, InputError, Problem, WeightKey
 from tuning_tables.catalog import is_url
 from tuning_tables.misses import Miss
+from tuning_tables.neighbours import guess_is_safe, guessed_m
 
 from .. import logs
 from ..backends import Call
@@ -103,6 +104,15 @@ class Runtime:
         if weight.batch_invariant and decision.hit:
             self._pinned[index.device, weight] = index
         return index, decision
+
+    def guess_at(self, index: Index, weight: WeightKey, m: int, decision: Decision) -> int | None:
+        """The M to choose an untuned config for, where one should run a call that no row can."""
+        on_miss, rival = self.settings.on_miss, self.settings.rival
+        if weight.batch_invariant or decision.lost:
+            return None
+        if on_miss == "guarded" and rival and not decision.hit and guess_is_safe(index, weight, m, rival):
+            return guessed_m(m)
+        return m if on_miss == "heuristic" else None
 
     def _load(self) -> Library:
         return Library(self.settings, lambda url: self.fleets[url].tables() if url in self.fleets else ())

@@ -225,6 +225,20 @@ def test_an_engines_call_forms_hit_unless_the_row_lost_to_its_kernel(tuned):
     assert (counts(), dispatch.stats().by_miss[0].curable) == ((18, 1), False)
 
 
+@pytest.mark.parametrize(("vllm_us", "guessed"), [(11.5, True), (10.5, False)])
+def test_in_an_engine_a_guess_runs_only_where_similar_weights_won_clearly(tuned, vllm_us, guessed):
+    tuned("fp8_row_fast", 512, 256), tuned("fp8_row_fast", 768, 512)
+    raced_vllm(vllm_us)
+    dispatch.configure(on_miss="guarded")
+    for m, n, expected in ((5, 640, guessed), (300, 640, False), (5, 1280, False)):
+        operands = (normal(m, 384, dtype=FP8), normal(n, 384, dtype=FP8).t(), scales(m, 1), scales(n, 1))
+        out = try_scaled_mm(*operands, None, torch.bfloat16, True)
+        assert (out is not None) == expected
+        if expected:
+            close(out, reference_scaled_mm("fp8_row", *operands))
+    assert (counts(), {miss.curable for miss in dispatch.stats().by_miss}) == ((0, 3), {True})
+
+
 def test_in_an_engine_a_torch_row_that_beat_it_runs_torchs_call(tuned):
     tuned("fp8_row_fast", configs=[TorchConfig()] * 2)
     operands = (normal(48, 256, dtype=FP8), normal(512, 256, dtype=FP8).t(), scales(48, 1), scales(512, 1))

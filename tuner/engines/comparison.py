@@ -76,14 +76,16 @@ def agreement(theirs: Sequence[Sequence[Sampled]], ours: Sequence[Sequence[Sampl
     """Each request's tokens are compared up to the first that differs, since all after it follow from other input.
 
     Rounding can swap two tokens that are nearly as likely. So they agree there if each is among the other's likeliest.
+    On average, at least half of the likeliest tokens must be the same too.
     """
-    same, compared, agree = 0, 0, True
+    same, shared, compared, agree = 0, 0.0, 0, True
     for request in zip(theirs, ours, strict=True):
         for one, other in zip(*request, strict=True):
             compared += 1
+            shared += len(one.top.keys() & other.top.keys()) / len(one.top)
             agree &= all(value < 0.001 for value in (*one.top.values(), *other.top.values()))  # which NaN is not
             if one.token != other.token:
                 agree &= one.token in other.top and other.token in one.top
                 break
             same += 1
-    return {"agree": agree, "same_tokens": same / compared}
+    return {"agree": agree and shared / compared >= 0.5, "same_tokens": same / compared}

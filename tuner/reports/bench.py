@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import dispatch
+from dispatch.runtime.routes import GUESSED
 from tuning_tables import GemmDispatchError, Op, Problem
 from tuning_tables.ops import HALF_OPS
 from tuning_tables.rivals import STAND_IN
@@ -22,7 +23,7 @@ from ..measure.racer import Racer
 from ..measure.rivals import rival_products, tensorwise
 from ..measure.timer import Product
 from ..search.published import published_configs
-from .bench_cases import LOSS, Result
+from .bench_cases import GUESS, LOSS, Result
 
 _ROUNDS = FINAL_ROUNDS + 4
 _REPEATS = 3
@@ -35,9 +36,10 @@ def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> Result
     if problem.op in HALF_OPS:
         theirs = partial(functional.linear, case.a)
     torch_error = bench.checker.compare(case, partial(case.torch_call, case.weights[0], case.d)).error
-    hits = dispatch.stats().hits
+    hits, guesses = dispatch.stats().hits, _guesses()
     comparison = bench.checker.compare(case, lambda: case.d.copy_(ours(case.weights[0])), torch_error)
     row = dispatch.lookup(problem.m, problem.n, problem.k, problem.op).row if dispatch.stats().hits > hits else None
+    guessed = _guesses() > guesses
 
     contenders: dict[str, Product] = {"ours": ours, "torch": theirs, "control": theirs, **rival_products(case)}
     if problem.op.is_rowwise or problem.op.is_blockwise:
@@ -61,12 +63,16 @@ def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> Result
     ratios = {name: paired(times["ours"], times[name]).speedup for name in contenders if name != "ours"}
     ratios["control"] = paired(times["control"], times["torch"]).speedup
     fault = comparison.fault(torch_error, problem.m * problem.n)
-    choice, time_us = row.config.summary() if row else "miss", statistics.median(times["ours"])
+    choice, time_us = row.config.summary() if row else GUESS if guessed else "miss", statistics.median(times["ours"])
     result = Result(problem, off_edge, choice, time_us, ratios, comparison.error, torch_error, fault)
     repeats: list[float] = []
     while len(repeats) < _REPEATS and max([ratios["torch"], *repeats]) < LOSS:
         repeats.append(paired(*race("ours", "torch").values()).speedup)
     return replace(result, repeats=tuple(repeats))
+
+
+def _guesses() -> int:
+    return sum(miss.count for miss in dispatch.stats().by_miss if miss.reason.startswith(GUESSED))
 
 
 def _dispatch_call(case: Case, weight: torch.Tensor) -> torch.Tensor:

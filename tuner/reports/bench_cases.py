@@ -18,6 +18,7 @@ GRID_MODELS = ("llama-8b-fp8", "llama-405b-fp8")
 GRID_MS = (1, 16, 64, 128, 256, 512, 1024, 4096)
 FAST_P = (1.0, 1.1, 1.25)
 LOSS = 0.97
+GUESS = "miss, run by an untuned kernel"
 
 
 def off_edge_ms(count: int, highest: int, chance: random.Random) -> list[int]:
@@ -31,7 +32,7 @@ class Result:
     problem: Problem
     off_edge: bool
     choice: str
-    """The config that dispatch ran, or "miss"."""
+    """The config that dispatch ran, "miss" or GUESS."""
     time_us: float
     ratios: dict[str, float] = field(default_factory=dict)
     """Each other contender's time over ours. "control" is torch's over its own."""
@@ -65,6 +66,13 @@ class Result:
         }
 
 
+def _worst(results: Sequence[Result]) -> dict[str, Any] | None:
+    """The least ratio to each rival."""
+    names = dict.fromkeys(name for each in results for name in each.ratios if name != "control")
+    worst = {name: min(each.ratios[name] for each in results if name in each.ratios) for name in names}
+    return {"cases": len(results), "worst": worst} if results else None
+
+
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
@@ -82,7 +90,8 @@ def summarise(results: Sequence[Result]) -> dict[str, Any]:
         "means": means,
         "fast_p": {str(p): sum(each.ratios["torch"] > p for each in right) / len(results) for p in FAST_P},
         "wrong": len(results) - len(right),
-        "misses": sum(each.choice == "miss" for each in results),
+        "misses": sum(each.choice in ("miss", GUESS) for each in results),
+        "guessed": _worst([each for each in results if each.choice == GUESS]),
         "repeated_losses": [str(each.problem) for each in results if each.is_repeated_loss],
         "worst_error_over_torch": max(
             (each.error / each.torch_error for each in right if each.torch_error), default=None

@@ -29,7 +29,7 @@ def command(
     off_edge: Annotated[int, typer.Option(min=0, max=1000, help="Also this many random M for each weight.")] = 0,
     up_to: Annotated[int, typer.Option(min=3, max=1 << 20, help="The largest random M.")] = 4096,
     table: Annotated[list[str] | None, typer.Option(help="Tables to search first, by name or file.")] = None,
-    heuristic: Annotated[bool, typer.Option("--heuristic", help='Run misses as on_miss="heuristic" does.')] = False,
+    heuristic: Annotated[bool, typer.Option("--heuristic", help="Run misses with an untuned kernel.")] = False,
     kernels: Annotated[
         bool, typer.Option("--kernels", help="With --engine: race products, and start no engine.")
     ] = False,
@@ -104,7 +104,8 @@ def command(
     from ...measure.racer import Racer
     from ...reports.bench import bench_case
 
-    if dispatch.configure(tables=table or None, on_miss="heuristic" if heuristic else "torch").disable:
+    on_miss = "torch" if not heuristic else "guarded" if engine else "heuristic"
+    if dispatch.configure(tables=table or None, on_miss=on_miss, rival=engine).disable:
         raise InputError("DISPATCH_DISABLE is set, so there is nothing to measure")
     dispatch.warmup(
         device=card.index, ops=[case[0].op for case in cases], weights=[case[0].weight.shape for case in cases]
@@ -138,5 +139,8 @@ def _print(report: dict[str, Any]) -> None:
         ("op", "phase", "cases", *titles, "control", "worst"), (map(mean.get, columns) for mean in report["means"])
     )
     say("\nfast_p: " + ", ".join(f"{share:.2f} at p = {p}" for p, share in report["fast_p"].items()))
+    if guessed := report["guessed"]:
+        worst = ", ".join(f"{ratio:.3f} of {name}" for name, ratio in guessed["worst"].items())
+        say(f"An untuned kernel ran {guessed['cases']} cases. The worst were {worst}.")
     say(f"Wrong: {report['wrong']}. Misses: {report['misses']}.")
     say(f"Below {LOSS} of torch in three more races: {'; '.join(report['repeated_losses']) or 'none'}.")

@@ -1,6 +1,7 @@
 """`tuner verify`."""
 
 from collections import Counter
+from itertools import groupby
 from typing import Annotated
 
 import typer
@@ -32,7 +33,7 @@ def command(
     from ...measure.cards import choose_cards, usable_cards
     from ...reports.renewal import renew_rows
     from ...reports.repair import plan_repair, repair_groups, why_unmended
-    from ...reports.verify import cases_of, verify_rows
+    from ...reports.verify import Finding, cases_of, verify_rows
     from ...sweep.hardware import open_hardware
     from ..sweeping import run_sweep
 
@@ -42,16 +43,21 @@ def command(
         raise InputError(f"{first.name} has no rows to check")
     cards = usable_cards()
     (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)
-    findings = []
+    findings: list[Finding] = []
+    renewed: Counter[str] = Counter()
     with open_hardware(card.slug) as hardware:
         for line in hardware.notes:
             note(line)
         measurer = hardware.measurers[0]
         with progress("Checking", len(cases)) as advance:
-            for finding in verify_rows(cases, measurer, time_torch=renew):
-                findings.append(finding)
-                advance()
-        renewed = {str(path): count for path, count in renew_rows(findings, measurer).items()} if renew else {}
+            checked = verify_rows(cases, measurer, time_torch=renew)
+            for _, of_weight in groupby(checked, lambda finding: finding.problem.weight):
+                first_new = len(findings)
+                for finding in of_weight:
+                    findings.append(finding)
+                    advance()
+                if renew:  # weight by weight, so that a stop loses little
+                    renewed.update({str(path): n for path, n in renew_rows(findings[first_new:], measurer).items()})
     failed = [finding for finding in findings if finding.verdict != "ok"]
     paths, left = [], len(failed)
     for group in repair_groups(failed) if fix else ():
