@@ -29,7 +29,7 @@ class LoadedTables:
         return list(self.by_weight.get(key, {}).values())
 
     def add(self, digest: str, table: Table) -> None:
-        entry, groups = Entry(table, "server"), defaultdict(list)
+        entry, groups = Entry(table, "server", checked=True), defaultdict(list)
         for row in table.rows:
             groups[row.key].append(row)
         for key, rows in groups.items():

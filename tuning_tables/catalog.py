@@ -37,6 +37,8 @@ class Entry:
     """Which of the configured sources it came from; an earlier one wins."""
     named: bool = False
     """Asked for by its name or its file, so that it serves even if it is opt-in or replayed."""
+    checked: bool = False
+    """Its rows have passed `Table.check`, so a lookup need not judge them again under the table's own limits."""
 
 
 @dataclass

@@ -186,7 +186,9 @@ class Index:
             return f"the rows of {table.name} serve only when it is named in DISPATCH_TABLES"
         if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):
             return f"the replayed rows of {table.name} serve only when its file is named in DISPATCH_TABLES"
-        if reason := illegal_reason(row.config, row.op, self.limits, n, k) or row.config.version_fault(self._versions):
+        legal = entry.checked and not row.is_wildcard and table.limits == self.limits
+        fault = None if legal else illegal_reason(row.config, row.op, self.limits, n, k)
+        if reason := fault or row.config.version_fault(self._versions):
             return f"the row in {table.name} cannot run: {reason}"
         if self._rival is None or row.batch_invariant:
             return None

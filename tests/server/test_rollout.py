@@ -75,6 +75,13 @@ def test_a_device_that_only_a_table_describes_is_served_and_borrows(client):
     assert [reason.split()[0] for reason in reasons] == ["mine", "shipped"]
 
 
+def test_a_borrowed_row_is_judged_under_the_limits_of_the_card_that_asks(client):
+    put(client, table(row(config=sm90(num_pipeline_stages=8))))
+    put(client, table(device="x1", limits=H100.model_copy(update={"shared_bytes": 64 << 10})))
+    answers = [client.get("/v1/lookup", params=ASKED | {"device": device}).json() for device in ("h100", "x1")]
+    assert ([each["status"] for each in answers], "cannot run" in answers[1]["reason"]) == (["hit", "miss"], True)
+
+
 def test_a_revision_says_who_published_it_and_why(client):
     put(client, table(row(1, 8)), message="Für den neuen Treiber", publisher="ada"), put(client, table(row(1, 16)))
     assert put(client, table(row()), message="\x9b2J").status_code == 422
