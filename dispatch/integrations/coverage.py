@@ -80,11 +80,11 @@ def log_report(log: logging.Logger) -> None:
     if not (found := report())["layers"]:
         return
     lines = [
-        "gemm-dispatch: {layers_hit} of {layers} dense layers hit ({hits} calls hit, {misses} missed)".format(**found)
+        "gemm-dispatch: {layers_hit} of {layers} dense layers hit (calls: {hits} hit, {misses} missed)".format(**found)
     ]
     for each in found["weights"]:
         if each["reasons"]:
-            counts = "{layers} with N={n} K={k} ({hits} calls hit, {misses} missed)".format(**each)
+            counts = "{layers} with N={n} K={k} (calls: {hits} hit, {misses} missed)".format(**each)
             lines.append(f"{counts}: {'; '.join(each['reasons'][:2])}")
     lines += [f"{count} left to the engine: {reason}" for reason, count in _left.items()]
     log.info("%s", "\n  ".join(lines))

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 from vllm import _custom_ops, envs
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    LinearBase,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
     UnquantizedEmbeddingMethod,
@@ -65,8 +70,8 @@ def _engine_objection(config: Any) -> str | None:
 
 def _plan(layer: Any, config: Any) -> Plan:
     method = layer.quant_method
-    sharded = isinstance(layer, LinearBase) and layer.tp_size > 1 and hasattr(layer, "input_size_per_partition")
-    fused = sharded and config.compilation_config.pass_config.fuse_gemm_comms
+    sharded = isinstance(layer, ColumnParallelLinear | RowParallelLinear) and layer.tp_size > 1
+    fused = sharded and getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False)
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
     holder = getattr(layer, "scheme", None) or method
@@ -95,7 +100,10 @@ def _plan_unquantized(layer: Any) -> Plan:
 
 def _plan_cutlass(layer: Any, kernel: Any) -> Plan:
     k, n = kernel._get_layer_params(layer)[0].shape
-    if (n, k) != (kernel.logical_output_size, getattr(layer, "input_size_per_partition", k)):
+    if (n, k) != (
+        kernel.logical_output_size,
+        getattr(layer, "input_size_per_partition", getattr(layer, "input_size", k)),
+    ):
         return "vLLM pads its weight"
     attach = partial(setattr, kernel, "apply_scaled_mm", methods.cutlass)
     return Served(Weight(FP8_FAST, n, k), kernel.config.out_dtype, attach)

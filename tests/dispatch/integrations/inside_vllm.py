@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import dispatch
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import kernels, layers
+from dispatch.integrations.vllm import hooks, kernels, layers
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
@@ -45,9 +46,8 @@ def engine(monkeypatch, tmp_path, caplog):
     stand_in.install(monkeypatch)
     monkeypatch.setenv("DISPATCH_ENABLE", "1")
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    monkeypatch.setattr(logging.getLogger("vllm.gemm_dispatch"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("vllm.gemm_dispatch"), "propagate", False)
-    caplog.set_level(logging.INFO, "vllm.gemm_dispatch")
+    monkeypatch.setattr(hooks, "_log", logging.getLogger("plugin"))  # vLLM keeps its own loggers from caplog
+    caplog.set_level(logging.INFO, "plugin")
     envs.environment_variables.pop("DISPATCH_ENABLE", None)
     with torch.no_grad():
         yield
@@ -233,7 +233,7 @@ def test_a_changed_kernel_class_gets_one_warning_and_no_change(tmp_path, monkeyp
     worker = start(tmp_path)
     check_layers(worker, expected)
     worker.compile_or_warm_up_model()
-    assert [each.levelno for each in caplog.records if each.name == "vllm.gemm_dispatch"] == [logging.WARNING]
+    assert [each.levelno for each in caplog.records if each.name == "plugin"] == [logging.WARNING]
     assert (dispatch.stats().hits, dispatch.stats().misses) == (0, 0)
     assert "DISPATCH_ENABLE" not in envs.compile_factors()
 
@@ -248,26 +248,28 @@ def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel):
     assert kernels.version() == sys.modules["vllm"].__version__
 
 
-def run_shard(folder, rank, results):
+def run_shard(folder, rank):
     with pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad():
         stand_in.install(monkeypatch)
         worker = start(folder, rank, tensor_parallel_size=2, distributed_executor_backend="mp")
+        worker.get_model().model.embed_tokens.use_fused_embedding = False  # a CUDA kernel
         logits, report = forward(worker, 7), coverage.report()
-        worker.compilation_config.pass_config.fuse_gemm_comms = True
+        worker.compile_or_warm_up_model()
+        worker.compilation_config.pass_config = SimpleNamespace(fuse_gemm_comms=True)  # newer releases dropped it
         left = [plan for plan in layers.plan_layers([worker.get_model()], worker.vllm_config) if isinstance(plan, str)]
-        results.put((logits.float().numpy(), report, left))
+        return logits.float().numpy(), report, left
 
 
-def test_two_shards_hit_and_stand_aside_for_fused_communication(tmp_path):
+def test_two_shards_hit_and_stand_aside_for_fused_communication(tmp_path, capfd):
     checkpoints.write(tmp_path / "whole", "row")
     checkpoints.write(tmp_path, "row")
     tune(checkpoints.weights_of("row", shards=2), "vllm")
-    context = multiprocessing.get_context("spawn")
-    results = context.Queue()
-    for rank in range(2):
-        context.Process(target=run_shard, args=(tmp_path, rank, results), daemon=True).start()
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        shards = pool.starmap_async(run_shard, [(tmp_path, 0), (tmp_path, 1)], chunksize=1).get(300)
+    printed = "".join(capfd.readouterr())
+    assert printed.count(f"{DENSE_LAYERS} of {DENSE_LAYERS} dense layers hit") == 2, printed
     expected = forward(start(tmp_path / "whole"), 7)
-    for logits, report, left in (results.get(timeout=300) for _ in range(2)):
+    for logits, report, left in shards:
         assert_close(torch.from_numpy(logits), expected, 0.1)
         assert (report["hits"], report["misses"]) == (DENSE_LAYERS, 0)
         assert ["fuse_gemm_comms" in reason for reason in left] == [True] * (DENSE_LAYERS - 1)
