@@ -112,6 +112,10 @@ class Backend(ABC, Generic[ConfigT]):
     def versions(self) -> Mapping[str, str]:
         """By name. Trials are reused only while they all stay the same."""
 
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        """The keys of `versions` that a row of this op depends on, unless it records its own kernel's digests."""
+        return (*self.libraries, *self.sources)
+
     @abstractmethod
     def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
         """Up to `size` configs worth trying, best guess first; none where it cannot run the problem."""

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, OriginKind, Problem, TorchConfig
+from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 
 FINAL_ROUNDS = 20
@@ -78,12 +78,12 @@ class Environment:
     versions: Mapping[str, str]
     kind: OriginKind = OriginKind.MEASURED
 
-    def versions_for(self, outcome: Outcome, kernel: Mapping[str, str]) -> dict[str, str]:
+    def versions_for(self, op: Op, outcome: Outcome, kernel: Mapping[str, str]) -> dict[str, str]:
         """Those that a row with this outcome depends on. Digests of its `kernel` replace those of the source."""
         names = ["driver", "torch", *(outcome.rivals_us or ())]
         if outcome.config.backend in BACKEND_NAMES:
             backend = get_backend(outcome.config.backend)
-            names += backend.libraries if kernel else (*backend.libraries, *backend.sources)
+            names += backend.libraries if kernel else backend.version_names(op)
         return {name: value for name, value in self.versions.items() if name in names} | dict(kernel)
 
     @property

@@ -131,7 +131,8 @@ def _run_task(
 
 def row_of(weight: WeightKey, span: Span, measurer: Measurer) -> Row:
     outcome, environment = span.outcome, measurer.environment
-    versions = environment.versions_for(outcome, measurer.kernel_versions(Problem.of(weight, span.m), outcome.config))
+    problem = Problem.of(weight, span.m)
+    versions = environment.versions_for(problem.op, outcome, measurer.kernel_versions(problem, outcome.config))
     rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
     origin = Origin(
         kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now(), rivals_us=rivals_us

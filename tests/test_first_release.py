@@ -1,0 +1,96 @@
+"""Programs written against release 0.1.0 keep working. The other fixtures show that what it stored still opens."""
+
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+from fastapi.testclient import TestClient
+
+import dispatch
+from gemm_dispatch_server import Settings, create_app
+from tests import surface
+from tests.builders import sm90
+from tuner.measure import Outcome, Status
+from tuner.measure.replay import ReplayMeasurer
+from tuner.measure.trials import read_trials
+from tuning_tables import Op, Problem
+from tuning_tables.files import user_tables_dir
+
+FIXTURES = Path(__file__).with_name("fixtures")
+PROMISED = json.loads((FIXTURES / "surface_0.1.0.json").read_text())
+
+RETIRED = {"dispatch:Settings": ["outraced"]}
+"""No page described it. `lookup` gives the same answer."""
+IN_PICKLES_AND_ENTRY_POINTS = """
+    calls:linear calls:matmul calls:scaled_mm calls:mx_linear control:configure control:lookup records:Stats
+    records:RowUse settings:Settings warming:warmup warming:Warmed nn.linear:Linear nn.fp8_linear:Fp8Linear
+    nn.mx_linear:MxLinear nn.mx_linear:_forward nn.fp8_product:fp8_forward nn.patching:PatchReport
+    vllm_plugin:register vllm_plugin:engine_product vllm_plugin:RIVAL
+"""
+VARIABLES = {
+    "TABLES": ("a,b", ("a", "b")),
+    "DISABLE": ("1", True),
+    "ON_MISS": ("heuristic", "heuristic"),
+    "BATCH_INVARIANT": ("true", True),
+    "BACKGROUND_COMPILE": ("yes", True),
+    "ALLOW_REPLAYED": ("on", True),
+    "RIVAL": ("vllm", "vllm"),
+    "LOG": ("warning", "warning"),
+    "MISS_FILE": ("/dev/null", Path("/dev/null")),
+    "CACHE_DIR": ("/dev/null", Path("/dev/null")),
+    "POLL_SECONDS": ("7", 7),
+    "STARTUP_SECONDS": ("0.5", 0.5),
+}
+
+
+@pytest.mark.parametrize("name", PROMISED["names"])
+def test_a_name_takes_the_arguments_that_it_took(name):
+    thing, then = pkgutil.resolve_name(name), PROMISED["names"][name]
+    now = surface.parameters(thing)
+    by_position = [[each for each, positional, _ in side if positional] for side in (then["parameters"], now)]
+    required = [{each for each, _, needed in side if needed} for side in (then["parameters"], now)]
+    assert by_position[1][: len(by_position[0])] == by_position[0]
+    assert {each for each, *_ in then["parameters"]} <= {each for each, *_ in now}
+    assert required[1] <= required[0]
+    assert [member for member in then["members"] if not hasattr(thing, member)] == RETIRED.get(name, [])
+
+
+def test_saved_models_and_graphs_find_what_they_refer_to():
+    assert all(pkgutil.resolve_name(f"dispatch.{name}") for name in IN_PICKLES_AND_ENTRY_POINTS.split())
+    assert all(hasattr(torch.ops.gemm_dispatch, op) for op in ("linear", "scaled_mm", "mx_linear", "fp8_linear"))
+
+
+@pytest.mark.parametrize("kind", ["flags", "routes"])
+def test_every_flag_and_route_is_still_there(kind):
+    now = getattr(surface, kind)()
+    lost = {name: set(parts) - set(now[name]) for name, parts in PROMISED[kind].items()}
+    assert {name: parts for name, parts in lost.items() if parts} == {}
+
+
+def test_the_pages_are_still_there(tmp_path):
+    with TestClient(create_app(Settings(data=tmp_path))) as client:
+        pages = ("/", "/tables/h100-sxm/llama_8b_fp8", "/openapi.json")
+        assert [client.get(path).status_code for path in pages] == [200] * 3
+
+
+def test_every_variable_is_still_read(monkeypatch, private_home):
+    for name, (text, _) in VARIABLES.items():
+        monkeypatch.setenv(f"DISPATCH_{name}", text)
+    monkeypatch.setenv("TUNER_TOKEN", "shared")
+    settings = dispatch.configure()
+    assert {name: getattr(settings, name.lower()) for name in VARIABLES} == {
+        name: value for name, (_, value) in VARIABLES.items()
+    }
+    monkeypatch.setenv("DISPATCH_TOKEN", "own")
+    assert (settings.server_token, dispatch.configure().server_token) == ("shared", "own")
+    assert user_tables_dir() == private_home / "tables"
+
+
+def test_its_trials_open_whole():
+    recording = ReplayMeasurer(read_trials([FIXTURES / "trials_format_1.parquet"]))
+    assert recording.race(Problem(Op.FP8_ROW, 16, 512, 256), [sm90(), sm90(64, 8)], 1) == [
+        Outcome(sm90(), Status.OK, 10.0, 12.5, 0.25, 0.5, 20, "", {"vllm": 11.0}),
+        Outcome(sm90(64, 8), Status.WRONG, message="planted"),
+    ]
