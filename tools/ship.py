@@ -1,6 +1,6 @@
 """Makes the sweeps under a DISPATCH_HOME the shipped ones: `python tools/ship.py HOME`.
 
-Each table is merged into the shipped one of its name, and its trials replace those of the same weights in the
+Each table is merged into the shipped one of its name, and its trials replace those of the same problems in the
 recording that machines with no card replay.
 """
 
@@ -17,7 +17,7 @@ from tuning_tables import OriginKind, read_table
 from tuning_tables.codec import dumps
 from tuning_tables.files import SHIPPED_TABLES, write_atomically
 
-WEIGHT = ["op", "n", "k"]
+PROBLEM = ["op", "n", "k", "m"]
 
 
 def main(home: Path) -> None:
@@ -33,8 +33,8 @@ def main(home: Path) -> None:
         recording = RECORDINGS / f"{table.device}.parquet"
         new = read_trials([home / "trials" / table.device / table.name]).drop_duplicates()
         old = read_trials([recording] if recording.exists() else [])
-        kept = old[~old.set_index(WEIGHT).index.isin(new.set_index(WEIGHT).index)]
-        trials = pd.concat([kept, new]).sort_values([*WEIGHT, "m"], kind="stable")
+        kept = old[~old.set_index(PROBLEM).index.isin(new.set_index(PROBLEM).index)]
+        trials = pd.concat([kept, new]).sort_values(PROBLEM, kind="stable")
         RECORDINGS.mkdir(exist_ok=True)
         columns = pa.Table.from_pandas(trials, SCHEMA, preserve_index=False).replace_schema_metadata()
         pq.write_table(columns, recording, compression="zstd", compression_level=19, dictionary_pagesize_limit=1 << 24)
