@@ -1,4 +1,4 @@
-"""The public records, under the module name that pickles know them by."""
+"""The public records, under the module name that they first had."""
 
 from .telemetry.records import RowUse, Stats
 

@@ -13,7 +13,7 @@ from .configs import illegal_reason
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
-from .rivals import ENGINES, speedup_over
+from .rivals import ENGINE_OPS, ENGINES, speedup_over
 from .rows import OriginKind, Row
 
 _MAX_RESOLVED_ROWS = 300_000
@@ -193,7 +193,8 @@ class Index:
         if self._rival is None or row.batch_invariant:
             return None
         if (speedup := speedup_over(row, self._rival)) is None:
-            return f"the row in {table.name} has not raced {self._rival}'s kernel" if self._rival in ENGINES else None
+            unraced = f"its row has not raced {self._rival}'s kernel; run `tuner verify {table.name} --renew` there"
+            return unraced if self._rival in ENGINES and row.op in ENGINE_OPS else None
         return None if speedup >= 1 else self._loss
 
     @property
@@ -202,8 +203,11 @@ class Index:
 
     def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:
         usable = tuple(match for match, refusal in covering if refusal is None)
-        if not usable and any(refusal == self._loss for _, refusal in covering):
-            return Decision(self._loss, lost=True)
+        if losers := [match.entry.table.device for match, refusal in covering if refusal == self._loss]:
+            if self.device in losers:  # a win on another card says less than a loss on this one
+                usable = tuple(match for match in usable if match.entry.table.device == self.device)
+            if not usable:
+                return Decision(self._loss, lost=True)
         if not usable:
             return Decision(f"{absent}; {covering[0][1]}" if covering else absent)
         row, entry = usable[0]

@@ -6,7 +6,8 @@ from .buckets import standard_bucket
 from .configs import Sm90Config
 from .keys import WeightKey
 from .lookup import Decision, Index
-from .rivals import speedup_over
+from .ops import TUNABLE_OPS, Op
+from .rivals import rival_us
 
 GUESSED_UP_TO = 256
 """Engines run these M in graphs of a few sizes, so the kernels can be built at the start. Above, margins are thin."""
@@ -23,18 +24,19 @@ _FURTHEST = 1.0
 def guess_is_safe(index: Index, weight: WeightKey, m: int, engine: str) -> bool:
     """If the nearest weights all beat the engine by a wide margin with our own kernel, throughout M's bucket.
 
-    Only rows that were measured on this very device count.
+    Only races against the engine itself, on this very device, count. Block FP8 is never safe: DeepGEMM is compiled
+    for each shape, so its speed on one says little of the next.
     """
-    if m > GUESSED_UP_TO:
+    if m > GUESSED_UP_TO or weight.op not in TUNABLE_OPS or Op(weight.op).is_blockwise:
         return False
 
     def distances(other: WeightKey) -> tuple[float, float]:
         return abs(math.log2(other.n / weight.n)), abs(math.log2(other.k / weight.k))
 
     def wins_clearly(decision: Decision) -> bool:
-        if not decision.row or decision.matches[0].entry.table.device != index.device:
+        if not (row := decision.row) or decision.matches[0].entry.table.device != index.device:
             return False
-        return isinstance(decision.row.config, Sm90Config) and (speedup_over(decision.row, engine) or 0) >= SAFE_SPEEDUP
+        return isinstance(row.config, Sm90Config) and (rival_us(row, engine) or 0) >= SAFE_SPEEDUP * (row.time_us or 1)
 
     near = [other for other in index.weights_like(weight) if max(distances(other)) <= _FURTHEST]
     near.sort(key=lambda other: (math.hypot(*distances(other)), other))

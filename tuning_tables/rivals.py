@@ -5,16 +5,19 @@ from .rows import Row
 
 ENGINES = ("vllm", "sglang")
 
+OWN_KERNEL_OPS = frozenset({Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK})
+"""The engines have kernels of their own for these."""
+TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR})
+"""For these they call torch, which every measured row has raced."""
+ENGINE_OPS = OWN_KERNEL_OPS | TORCH_OPS
+
 STAND_IN = "tensorwise"
 """cuBLASLt with one scale on each side. A sweep races it in the engines' place where neither is installed."""
 
 
 def rival_us(row: Row, engine: str) -> float | None:
-    """The time of the engine's kernel in the row's own race, or None if they never raced.
-
-    For 16-bit weights, and for precise FP8 with one scale, the engines call torch.
-    """
-    if engine in ENGINES and row.op in (*HALF_OPS, Op.FP8_TENSOR):
+    """The time of the engine's kernel in the row's own race, or None if they never raced."""
+    if engine in ENGINES and row.op in TORCH_OPS:
         return row.origin.rivals_us.get(engine, row.baseline_us)
     return row.origin.rivals_us.get(engine)
 

@@ -1,11 +1,11 @@
 """The products that stand in for an engine's: a tuned row where there is one, and else the engine's own kernel.
 
 Under torch.compile each is an opaque op, so the row is chosen when the graph runs. Eager calls skip the op.
-Our kernels take part in programmatic dependent launch, as the engines' own do.
 """
 
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -60,7 +60,7 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
     def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
         b, scale_a, scale_b, bias = _plain(b), _plain(scale_a), _plain(scale_b), _plain(bias)
-        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, dependent=True)
+        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, dependent=_is_alone())
         k, n = b.shape
         CALLS[ops, n, k, out is not None] += 1
         return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
@@ -74,10 +74,20 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
 def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight, bias = _plain(weight), _plain(bias)
-    out = try_linear(x, weight, bias, dependent=True)
+    out = try_linear(x, weight, bias, dependent=_is_alone())
     n, k = weight.shape
     CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
     return functional.linear(x, weight, bias) if out is None else out
+
+
+@cache
+def _is_alone() -> bool:
+    """Whether to use programmatic dependent launch, as DeepGEMM does in the engines.
+
+    Our kernel lets the next one start before its own wait. A fused all-reduce reads its residual before it waits, and
+    so counts on more than that.
+    """
+    return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
 
 
 def _plain(tensor: Any) -> Any:

@@ -14,7 +14,7 @@ from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
 from ..tensors.layouts import FP8, HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
 from .library import TORCH_OPS, define
-from .scaled_fallback import Operands, adapted_scaled_mm, check_out, needs_adapting
+from .scaled_fallback import Operands, adapted_scaled_mm, check_out, has_block_product, needs_adapting
 
 
 def scaled_mm(
@@ -57,12 +57,17 @@ def try_scaled_mm(
 ) -> Tensor | None:
     """For an engine: count the call, and run it if a row serves it. None means that the engine's kernel must.
 
-    A row that says `torch` serves too, since inside an engine it has beaten the engine's kernel.
+    A row that says `torch` serves too, since inside an engine it has beaten the engine's kernel. That holds
+    only for the forms of call that torch ran in the race.
     """
     router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent)
-    if result is None and router and router.torch_wins:
-        return _to_torch(router, (a, b, scale_a, scale_b), bias, None, out_dtype, fast, None)
-    return result
+    if result is not None or not (router and router.torch_wins):
+        return result
+    operands = (a, b, scale_a, scale_b)
+    as_raced = isinstance(_target(router.problem, operands, bias, out_dtype, None, False), Target)
+    if as_raced and (not router.problem.op.is_blockwise or has_block_product(a.device)):
+        return _to_torch(router, operands, bias, None, out_dtype, fast, None)
+    return None
 
 
 def scaled_product(operands: Operands, bias: Tensor | None, dtype: torch.dtype, fast: bool, dependent: bool) -> Tensor:

@@ -45,7 +45,7 @@ def adapted_scaled_mm(
             raise RuntimeError(f"the bias must have {n} elements, not {bias.numel()}")
         bias = bias.reshape(n)
     sound = all(each.dtype == torch.float32 for each in (scale_a, scale_b)) and b.dtype == a.dtype
-    lacking = not a.is_cuda or (op.is_blockwise and not _has_block_product(a.device))
+    lacking = not a.is_cuda or (op.is_blockwise and not has_block_product(a.device))
     if sound and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):
         result = reference_scaled_mm(op, a, b, scale_a, scale_b, bias).to(dtype)
     elif op.is_blockwise:
@@ -57,10 +57,10 @@ def adapted_scaled_mm(
     return result if out is None or result is out else out.resize_(result.shape).copy_(result)
 
 
-def _has_block_product(device: torch.device) -> bool:
+def has_block_product(device: torch.device) -> bool:
     """Torch has one only on Hopper, and only in a build for CUDA 12.9 or later."""
     built_for = tuple(map(int, (torch.version.cuda or "0").split(".")))
-    return built_for >= (12, 9) and torch.cuda.get_device_capability(device)[0] == 9
+    return device.type == "cuda" and built_for >= (12, 9) and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _block_product(

@@ -54,4 +54,4 @@ def test_a_fork_after_a_lookup_and_a_warmup_can_use_the_card():
 def test_a_block_scaled_miss_asks_torch_only_where_its_build_can(monkeypatch, cuda, has):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    assert scaled_fallback._has_block_product(torch.device("cuda")) == has
+    assert scaled_fallback.has_block_product(torch.device("cuda")) == has

@@ -5,11 +5,12 @@ import optuna
 import pytest
 
 from dispatch.backends import Call, get_backend
-from tests.builders import H100
+from tests.builders import H100, sm90
 from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer, true_us, usual_torch_us
-from tuner.measure import Status
+from tuner.measure import Outcome, Status
 from tuner.measure.measurer import MeasureError
 from tuner.search.bucket import tune_bucket
+from tuner.search.guard import Probe, guarded_spans
 from tuner.search.sampler import ModelSampler, PoolSampler
 from tuner.search.scope import Scope
 from tuner.search.studies import open_studies
@@ -122,6 +123,12 @@ def test_an_m_that_suits_torch_inside_a_row_goes_to_torch_be_it_round_or_not(sea
     spans = bucket_with_dips(search, dips)
     assert [span.bucket for span in spans if span.outcome.config == TorchConfig()] == expected
     assert {span.outcome.rounds for span in spans} == {20}
+
+
+def test_the_m_between_a_win_and_a_loss_to_torch_go_to_torch_whatever_the_engines_did():
+    ours, torch = (Outcome(config, Status.OK, 1.0, 1.0) for config in (sm90(), TorchConfig()))
+    probes = [Probe(512, ours, torch, frozenset({"torch"})), Probe(400, ours, torch, frozenset({"vllm", "sglang"}))]
+    assert [span.bucket for span in guarded_spans(Bucket(257, 512), probes)] == [(512, 512), (257, 511)]
 
 
 def test_a_config_that_is_wrong_once_gets_no_second_try_at_that_m(search):

@@ -174,8 +174,19 @@ def test_a_cublaslt_algorithm_serves_only_under_the_release_that_made_it():
     ],
 )
 def test_in_an_engine_a_row_serves_only_if_it_beat_that_engine(rivals_us, hit, lost):
-    found = winner(entry("a", row(rivals_us=rivals_us)), rival="vllm")
+    found = Index([entry("a", row(op="fp8_row_fast", rivals_us=rivals_us))], "h100", rival="vllm").lookup(
+        8, 512, 256, "fp8_row_fast"
+    )
     assert (found.hit, found.lost) == (hit, lost)
+
+
+def test_a_loss_on_this_card_is_not_undone_by_a_win_on_another():
+    won = entry("won", row(rivals_us={"vllm": 11.0}), device="h200")
+    assert winner(entry("lost", row(rivals_us={"vllm": 9.0})), won, rival="vllm").lost
+
+
+def test_an_op_that_no_engine_calls_needs_no_race():
+    assert winner(entry("a"), rival="vllm").hit
 
 
 def test_a_row_that_lost_to_the_engine_hides_none_that_won():

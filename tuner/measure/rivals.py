@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from dispatch.logs import warn_once
-from tuning_tables.rivals import STAND_IN
+from tuning_tables.rivals import OWN_KERNEL_OPS, STAND_IN
 
 from .engines import installed_engines
 from .operands import Case
@@ -17,7 +17,7 @@ def rival_products(case: Case) -> dict[str, Product]:
     """Those that can run the case, each already run once."""
     op, found = case.problem.op, {}
     makers: dict[str, Callable[[Case], Product | None]] = {}
-    if op.is_fast or op.is_blockwise:  # the engines call no other FP8 op, and torch for 16 bits
+    if op in OWN_KERNEL_OPS:
         makers = {engine: partial(_engine, engine) for engine in installed_engines()} or {STAND_IN: tensorwise}
     if op.is_blockwise and _has_deep_gemm() and "sglang" not in makers:  # whose own kernel it is
         makers["deepgemm"] = _deep_gemm

@@ -108,10 +108,14 @@ def _probe(race: Race, problem: Problem, config: Config, beaten_above: frozenset
 
 
 def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:
-    """They cover the bucket, from the top down. The M between two unlike probes go with the one that beat fewer."""
+    """They cover the bucket, from the top down. The M between two unlike probes go with the one that did worse."""
+
+    def standing(probe: Probe) -> tuple[bool, int]:
+        return _TORCH in probe.beaten, len(probe.beaten)
+
     runs = [list(run) for _, run in groupby(probes, lambda probe: probe.beaten)]
     gaps = ((above[-1], below[0]) for above, below in pairwise(runs))
-    lows = [above.m if len(above.beaten) > len(below.beaten) else below.m + 1 for above, below in gaps]
+    lows = [above.m if standing(above) > standing(below) else below.m + 1 for above, below in gaps]
     highs = [bucket.m, *(low - 1 for low in lows)]
     return [
         Span(Bucket(low, high), run[0].serving, run[0].m)
