@@ -6,7 +6,7 @@ from .buckets import standard_bucket
 from .configs import Sm90Config
 from .keys import WeightKey
 from .lookup import Decision, Index
-from .ops import TUNABLE_OPS, Op
+from .ops import Op
 from .rivals import rival_us
 
 GUESSED_UP_TO = 256
@@ -15,6 +15,8 @@ GUESSED_MS = (8, *range(16, GUESSED_UP_TO + 1, 16))
 """A guess is made for the first of these that holds M."""
 SAFE_SPEEDUP = 1.10
 
+_GUESSED_OPS = (Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST)
+"""For the others the engines call cuBLASLt or DeepGEMM, whose speed on one shape says too little of the next."""
 _NEIGHBOURS = 3
 _FEWEST_NEIGHBOURS = 2
 _FURTHEST = 1.0
@@ -24,10 +26,9 @@ _FURTHEST = 1.0
 def guess_is_safe(index: Index, weight: WeightKey, m: int, engine: str) -> bool:
     """If the nearest weights all beat the engine by a wide margin with our own kernel, throughout M's bucket.
 
-    Only races against the engine itself, on this very device, count. Block FP8 is never safe: DeepGEMM is compiled
-    for each shape, so its speed on one says little of the next.
+    Only races against the engine itself, on this very device, count.
     """
-    if m > GUESSED_UP_TO or weight.op not in TUNABLE_OPS or Op(weight.op).is_blockwise:
+    if m > GUESSED_UP_TO or weight.op not in _GUESSED_OPS:
         return False
 
     def distances(other: WeightKey) -> tuple[float, float]:

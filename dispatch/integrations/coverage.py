@@ -29,7 +29,8 @@ def reset() -> None:
 
 def serve(engine: str, plans: Iterable[Plan]) -> None:
     """Take the layers over, and build their kernels for the current card. This must come before any graph capture."""
-    dispatch.configure(rival=engine)
+    if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
+        dispatch.configure(on_miss="guarded")
     shapes = defaultdict(set)
     for plan in plans:
         if isinstance(plan, str):

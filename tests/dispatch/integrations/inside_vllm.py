@@ -29,6 +29,7 @@ from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
 from tests.dispatch.integrations.rows import tune
+from tuner.engines.weights import fill_randomly
 from tuning_tables import Op
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "cutlass", "block": "deep_gemm"}
@@ -129,6 +130,31 @@ def test_the_report_says_why_layers_did_not_hit(tmp_path, caplog):
     assert any("vllm" in reason for reason in report["reasons"])
     worker.compile_or_warm_up_model()
     assert all(reason in caplog.text for reason in report["reasons"])
+
+
+@pytest.mark.parametrize("on_miss", [None, "torch"])
+def test_an_untuned_layer_between_two_winners_runs_our_kernel_unless_told_not_to(tmp_path, monkeypatch, on_miss):
+    if on_miss:
+        monkeypatch.setenv("DISPATCH_ON_MISS", on_miss)
+    expected = checkpoints.write(tmp_path, "row")
+    tune([(Op.FP8_ROW_FAST, n, checkpoints.HIDDEN) for n in (1024, 2048)], "vllm")  # qkv lies between them
+    check_layers(start(tmp_path), expected)
+    guessed = 0 if on_miss else checkpoints.LAYERS
+    assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1 - guessed)
+    assert (coverage.report()["hits"], coverage.report()["misses"]) == (0, DENSE_LAYERS)
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
+def test_the_benchmarks_random_weights_repeat_and_give_varied_tokens(tmp_path, form):
+    logits = []
+    for seed in (0, 1):
+        checkpoints.write(tmp_path, form, seed)
+        worker = start(tmp_path)
+        fill_randomly(worker.get_model())
+        logits.append(forward(worker, 16))
+    assert torch.equal(*logits)
+    assert logits[0].isfinite().all()
+    assert len(logits[0].argmax(1).unique()) > 8
 
 
 @pytest.mark.parametrize("form", ["bf16", "row", "block"])
