@@ -7,6 +7,8 @@ MAX_M = None
 """The upper bound of a bucket that has none."""
 
 STANDARD_EDGES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+DECODE_UP_TO = 256
+"""Products with a larger M count as prefill."""
 
 
 class Bucket(NamedTuple):

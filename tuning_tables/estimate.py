@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from .buckets import DECODE_UP_TO
 from .catalog import Entry
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .errors import InputError
@@ -19,7 +20,6 @@ from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
 DEFAULT_MS = (1, 16, 64, 2048)
 MAX_MS = 32
 MAX_SHAPES = 200
-_LARGEST_DECODE = 256
 _ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
 """A product that was never timed is taken to reach this share of its roofline, after this much to start."""
 
@@ -114,7 +114,7 @@ def estimate(
 
 def _runs(shape: Shape, m: int) -> bool:
     """In decode, engines fold latent attention's up-projection into the attention itself."""
-    return shape.label != LATENT_KV or m > _LARGEST_DECODE
+    return shape.label != LATENT_KV or m > DECODE_UP_TO
 
 
 class _Timer:
@@ -123,7 +123,7 @@ class _Timer:
         self._device, self._engine, self._ep, self._peaks = device, engine, ep, KNOWN_PEAKS[device]
 
     def time(self, shape: Shape, op: Op, m: int) -> Timing:
-        last_token_only = shape.label == HEAD and m > _LARGEST_DECODE
+        last_token_only = shape.label == HEAD and m > DECODE_UP_TO
         problem = Problem(op, 1 if last_token_only else m, shape.n, shape.k)
         floor = self._experts_floor(shape, problem) if shape.experts else self._peaks.floor_us(problem)
         modelled = round(floor / _ROOFLINE_SHARE + _LAUNCH_US, 2)
@@ -164,7 +164,7 @@ def _step(layers: Sequence[Layer], m: int) -> Step:
     saved_measured = sum(count * (each.rival_us - each.ours_us) for count, each in measured)
     return Step(
         m=m,
-        phase="decode" if m <= _LARGEST_DECODE else "prefill",
+        phase="decode" if m <= DECODE_UP_TO else "prefill",
         calls=sum(count for count, _ in calls),
         hits=sum(count for count, each in calls if each.status == "hit"),
         rival_us=round(rival, 1),

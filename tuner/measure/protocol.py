@@ -2,9 +2,6 @@
 
 import math
 
-DECODE_UP_TO = 256
-"""Products up to this M are timed at the card's full clock. Larger ones run into its power limit, as in a model."""
-
 L2_CLEARS = 4
 """L2 is cleared by reading this many times its size."""
 

@@ -11,12 +11,12 @@ from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
 from dispatch.errors import BuildError, CudaError, UnsupportedCallError
 from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
+from tuning_tables.buckets import DECODE_UP_TO
 
 from .check import Checker
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
 from .operands import Case, OperandKey, Operands
 from .pairing import paired
-from .protocol import DECODE_UP_TO
 from .rivals import rival_products
 from .timer import GraphTimer, Product
 
@@ -85,7 +85,7 @@ class Racer:
         graphs = [prepared.passed[config][0] for config in field]
         controlled = rounds >= FINAL_ROUNDS
         rivals = prepared.rivals if controlled or TorchConfig() in configs else {}  # not while screening
-        if problem.m <= DECODE_UP_TO:
+        if problem.m <= DECODE_UP_TO:  # larger products run into the power limit, as they do in a model
             self.timer.wait_for_clock()
         times = self.timer.race([*graphs, *rivals.values(), *graphs[:controlled]], len(prepared.case.weights), rounds)
         baseline_us = statistics.median(times[0])

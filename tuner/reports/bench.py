@@ -12,13 +12,13 @@ from torch.nn import functional
 import dispatch
 from dispatch.runtime.routes import GUESSED
 from tuning_tables import GemmDispatchError, Op, Problem
+from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import HALF_OPS
 from tuning_tables.rivals import STAND_IN
 
 from ..measure import FINAL_ROUNDS
 from ..measure.operands import Case
 from ..measure.pairing import paired
-from ..measure.protocol import DECODE_UP_TO
 from ..measure.racer import Racer
 from ..measure.rivals import rival_products, tensorwise
 from ..measure.timer import Product

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuning_tables import Problem
-from tuning_tables.buckets import STANDARD_EDGES
+from tuning_tables.buckets import DECODE_UP_TO, STANDARD_EDGES
 from tuning_tables.devices import Peaks
 
-from ..measure.protocol import DECODE_UP_TO
 from .summary import geometric_mean
 
 GRID_MODELS = ("llama-8b-fp8", "llama-405b-fp8")

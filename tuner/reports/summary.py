@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tuning_tables import Row, TorchConfig
-
-from ..measure.protocol import DECODE_UP_TO
+from tuning_tables.buckets import DECODE_UP_TO
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:

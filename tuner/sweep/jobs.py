@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, standard_bucket
+from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_twin
 
-from ..measure.protocol import DECODE_UP_TO
 from ..search.bucket import top_m
 from ..workloads import Shape
 

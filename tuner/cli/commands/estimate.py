@@ -68,6 +68,7 @@ def _print(result: Estimate) -> None:
             for step in result.steps
         ),
     )
+    say("These times are of kernels alone. A live step often gains less, most of all in prefill.")
     say(
         f"\nTo tune the rest, run this on the card:\n  {result.command}"
         if result.command
