@@ -16,7 +16,7 @@ from .configs.base import Flag
 from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
 from .keys import DIMENSIONS, WeightKey, dims_of
-from .ops import MAX_DIMENSION, Op
+from .ops import MAX_DIMENSION, Op, routing_fault
 from .rows import Dimension, ForeignRow, Micros, Origin, Row, Text
 from .table import FORMAT, Table, check_name
 
@@ -270,7 +270,10 @@ def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
         or stored["config"].keys() - _CONFIG_FIELDS[backend]
         or stored.get("origin", {}).keys() - _ORIGIN_FIELDS
     )
-    return f"field {min(fields)[:60]!r}" if fields else None
+    if fields:
+        return f"field {min(fields)[:60]!r}"
+    fault = routing_fault(_OPS[key.op], key.dims)
+    return fault and f"key ({fault})"
 
 
 def _unknown_member(error: ValidationError) -> str | None:

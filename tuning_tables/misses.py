@@ -9,7 +9,7 @@ from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
 from .devices import KNOWN_PEAKS, device_slug
 from .keys import WeightKey, dims_of
-from .ops import TUNABLE_OPS, Op, Problem, shape_fault
+from .ops import TUNABLE_OPS, Op, Problem, routing_fault, shape_fault
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
@@ -100,6 +100,8 @@ class Miss(BaseModel):
     def cost_us(self) -> float:
         """The GPU time that these calls take at the roofline: what misses are ranked by."""
         problem = Problem(Op(self.op) if self.op in TUNABLE_OPS else Op.BF16, self.m, self.n, self.k)
+        if not self.weight.unknown_dims and not routing_fault(problem.op, self.weight.dims):
+            problem = problem._replace(dims=self.weight.dims)
         return self.count * KNOWN_PEAKS.get(self.device, KNOWN_PEAKS["h100-sxm"]).floor_us(problem)
 
     @property
@@ -107,7 +109,9 @@ class Miss(BaseModel):
         """Why no sweep can cure it, or None."""
         if unknown := self.weight.unknown_dims:
             return f"this release does not know {unknown[0]}"
-        return shape_fault(Op(self.op), self.n, self.k) if self.tunable else self.reason or "no row can serve it"
+        if not self.tunable:
+            return self.reason or "no row can serve it"
+        return routing_fault(Op(self.op), self.weight.dims) or shape_fault(Op(self.op), self.n, self.k)
 
     @property
     def cure(self) -> str | None:

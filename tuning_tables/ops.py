@@ -1,11 +1,12 @@
 """Ops, which fix the numerics of a product, and the problems that are posed in them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple, Self
 
 from .errors import InputError
 from .keys import Dims, WeightKey, dims_text
+from .routing import Routing
 
 MAX_DIMENSION = 2**31 - 1
 SCALE_BLOCK = 128
@@ -22,6 +23,10 @@ class Family(Enum):
     DENSE = auto()
     SCALED = auto()
     MX = auto()
+    MOE = auto()
+    """A whole layer of gated experts. N is an expert's intermediate size, and K the hidden size."""
+    GROUPED = auto()
+    """One product, whose rows are cut into groups that each have a weight."""
 
 
 class DType(Enum):
@@ -81,6 +86,11 @@ def _mx(weight: DType) -> Numerics:
     return Numerics(Family.MX, DType.BF16, weight, (DType.BF16,), Scaling.MX, Accumulation.FP32)
 
 
+def _moe(products: Numerics) -> Numerics:
+    """Its tokens come in the output's type, and are quantised before each of its two products."""
+    return replace(products, family=Family.MOE)
+
+
 class Op(StrEnum):
     """The stored name of some `Numerics`. Nothing is ever read out of the name itself."""
 
@@ -100,6 +110,21 @@ class Op(StrEnum):
     FP8_BLOCK = "fp8_block", _scaled(Scaling.BLOCK, Accumulation.PROMOTED)
     MXFP8 = "mxfp8", _mx(DType.E4M3)
     MXFP4 = "mxfp4", _mx(DType.E2M1)
+    MOE_BF16 = "moe_bf16", _moe(_dense(DType.BF16))
+    MOE_FP16 = "moe_fp16", _moe(_dense(DType.FP16))
+    MOE_FP8_TENSOR_FAST = "moe_fp8_tensor_fast", _moe(_scaled(Scaling.TENSOR, Accumulation.FAST))
+    MOE_FP8_ROW_FAST = "moe_fp8_row_fast", _moe(_scaled(Scaling.ROW, Accumulation.FAST))
+    MOE_FP8_BLOCK = "moe_fp8_block", _moe(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
+    GROUPED_BF16 = "grouped_bf16", replace(_dense(DType.BF16), family=Family.GROUPED)
+
+    @property
+    def is_moe(self) -> bool:
+        return self.numerics.family is Family.MOE
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether its key has a `Routing`."""
+        return self.numerics.family in (Family.MOE, Family.GROUPED)
 
     @property
     def is_fp8(self) -> bool:
@@ -144,6 +169,9 @@ class Op(StrEnum):
 FP8_OPS = (Op.FP8_TENSOR, Op.FP8_ROW, Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
 HALF_OPS = (Op.BF16, Op.FP16)
 MX_OPS = (Op.MXFP8, Op.MXFP4)
+MOE_OPS = tuple(op for op in Op if op.is_moe)
+EXPERT_OPS = tuple(op for op in Op if op.has_experts)
+SINGLE_WEIGHT_OPS = tuple(op for op in Op if not op.has_experts)
 TUNABLE_OPS = frozenset(Op)
 """Unlike the enumeration, this can be asked whether it holds any text."""
 
@@ -158,7 +186,7 @@ def scaled_op(scaling: Scaling, fast: bool) -> Op:
 
 def rowwise_twin(op: Op) -> Op:
     """One scale for a tensor runs the kernels of row-wise scales. Any other op is its own twin."""
-    return scaled_op(Scaling.ROW, op.is_fast) if op.numerics.scaling is Scaling.TENSOR else op
+    return _BY_NUMERICS[replace(op.numerics, scaling=Scaling.ROW)] if op.numerics.scaling is Scaling.TENSOR else op
 
 
 def parse_op(text: str) -> Op:
@@ -167,6 +195,19 @@ def parse_op(text: str) -> Op:
         return Op(str(text).strip().lower().replace("-", "_"))
     except ValueError:
         raise InputError(f"unknown op {text!r}; choose from {', '.join(Op)}") from None
+
+
+def routing_fault(op: Op, dims: Dims) -> str | None:
+    """Why these are not the dimensions that the op's keys have, or None."""
+    given = tuple(each for each in dims if each[0] in Routing._fields)
+    if not op.has_experts:
+        return f"{op} has no {given[0][0]}" if given else None
+    routing = Routing.of(dims)
+    if op.is_moe and given != routing.dims:
+        return f"{op} needs experts and top_k, and global_experts only where that is another number"
+    if not op.is_moe and given != routing.dims[:1]:
+        return f"{op} needs experts, and has no top_k or global_experts"
+    return routing.fault
 
 
 def shape_fault(op: Op, n: int, k: int) -> str | None:
@@ -204,14 +245,26 @@ class Problem(_Sizes):
         return WeightKey(self.op, self.n, self.k, dims=self.dims)
 
     @property
+    def routing(self) -> Routing:
+        return Routing.of(self.dims)
+
+    @property
+    def expert_elements(self) -> int:
+        """Of one expert's weights, or of the one weight."""
+        return self.n * self.k * (3 if self.op.is_moe else 1)
+
+    @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * self.k
+        return round(2 * self.routing.rows(self.m) * self.expert_elements)
 
     @property
     def traffic_bytes(self) -> int:
-        """Each operand read once and the output written once."""
+        """Each operand read once and the output written once. Of experts, only those that are likely to be used."""
         op, m, n, k = self
-        weights = op.weight_bytes(n * k) + op.is_mx * n * k // MX_BLOCK
+        weights = op.weight_bytes(self.expert_elements) + op.is_mx * n * k // MX_BLOCK
+        weights = round(weights * self.routing.used_experts(m)) if op.has_experts else weights
+        if op.is_moe:
+            return weights + 2 * m * k * op.numerics.outputs[0].bits // 8
         return m * k * op.element_bytes + weights + m * n * op.numerics.outputs[0].bits // 8
 
     def to_json(self) -> dict[str, Any]:

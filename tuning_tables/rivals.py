@@ -1,11 +1,11 @@
 """Inside a serving engine, the kernel to beat is the engine's own."""
 
-from .ops import HALF_OPS, Op
+from .ops import HALF_OPS, MOE_OPS, Op
 from .rows import Row
 
 ENGINES = ("vllm", "sglang")
 
-OWN_KERNEL_OPS = frozenset({Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK})
+OWN_KERNEL_OPS = frozenset({Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, *MOE_OPS})
 """The engines have kernels of their own for these."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR})
 """For these they call torch, which every measured row has raced."""

@@ -12,7 +12,7 @@ from .configs import illegal_reason
 from .devices import DeviceLimits
 from .errors import InputError, TableError
 from .keys import WILDCARD, WeightKey
-from .ops import MAX_DIMENSION
+from .ops import MAX_DIMENSION, routing_fault
 from .rows import MAX_TIME_US, MIN_TIME_US, ForeignRow, Row
 
 FORMAT = 1
@@ -135,6 +135,8 @@ def range_fault(row: Row) -> str | None:
         return "n and k must both be positive, or both be -1"
     if unknown := row.key.unknown_dims:
         return f"{unknown[0]} is not a dimension, or its value has the wrong type"
+    if fault := routing_fault(row.op, row.dims):
+        return fault
     if row.batch_invariant and row.config.summation_order() is None:
         return f"the {row.config.backend} backend cannot be batch-invariant"
     return None

@@ -10,6 +10,7 @@ from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
 
 from ..cuda.cache import Binary
 from ..errors import UnsupportedCallError
+from .experts import Activation
 
 ALIGNMENT = 16
 """A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
@@ -41,6 +42,9 @@ class Call(NamedTuple):
     dependent: bool = False
     """It may set itself up while the kernel before ends, and waits before it reads. A backend may ignore it."""
     dims: Dims = ()
+    activation: Activation = Activation.SILU
+    wide_ids: bool = False
+    """Whether the experts' ids are int64 rather than int32."""
 
     @classmethod
     def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
@@ -48,6 +52,8 @@ class Call(NamedTuple):
         op, m, n, k = problem
         half_out = op.numerics.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.numerics.outputs)
         plain = cls(op, m, n, k, k, k, n, half_out, bias=bias, dims=problem.dims)
+        if op.is_moe:
+            return plain._replace(stride_d=k)
         if op.is_blockwise:  # the layouts that torch asks for, with M padded as torch and our layer pad it
             padded, blocks = m + -m % SCALE_PADDING, -(-k // SCALE_BLOCK)
             return plain._replace(scale_a_step=1, scale_a_k_step=padded, scale_w_step=blocks, scale_w_k_step=1)

@@ -11,6 +11,7 @@ from tuner.measure.operands import OperandKey, Operands
 from tuner.measure.pairing import paired
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem, TorchConfig
+from tuning_tables.ops import SINGLE_WEIGHT_OPS
 
 FAULTS = {
     "a flipped bit": lambda case: case.d.view(torch.int16)[3, 5:6].bitwise_xor_(1 << 14),
@@ -41,7 +42,7 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
     assert paired([9, 11] * 10, [10] * 20).noise > 0.05
 
 
-@pytest.mark.parametrize("op", Op)
+@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
 def test_the_reference_agrees_with_torchs_call(op):
     problem = Problem(op, 20, 272, 384)
     case = Operands(OperandKey.of(problem), 1 << 18, "cpu").case(problem)

@@ -10,51 +10,52 @@ from tuning_tables import Entry, Index, Op, Problem, TableError, codec, keys
 from tuning_tables.formats import export_table, import_tables
 from tuning_tables.miss_file import append_misses, read_misses
 from tuning_tables.misses import Miss
+from tuning_tables.routing import Routing
 
-PLAIN, EIGHT, SIXTY = (replace(row(), dims=dims) for dims in ((), (("experts", 8),), (("experts", 60),)))
+PLAIN, EIGHT, SIXTY = (replace(row(), dims=dims) for dims in ((), (("later", 8),), (("later", 60),)))
 
 
 @pytest.fixture
-def experts(monkeypatch):
-    monkeypatch.setitem(keys.DIMENSIONS, "experts", int)
+def dimension(monkeypatch):
+    monkeypatch.setitem(keys.DIMENSIONS, "later", int)
 
 
 @pytest.mark.parametrize("format", ["json", "csv", "parquet"])
-def test_one_line_adds_a_dimension_to_tables_and_lookups(experts, tmp_path, format):
+def test_one_line_adds_a_dimension_to_tables_and_lookups(dimension, tmp_path, format):
     (path := tmp_path / "table").write_bytes(export_table(table().with_rows([PLAIN, EIGHT, SIXTY]), format).content)
     (read,) = import_tables(path).tables
     index = Index([Entry(read, "here")], "h100")
     assert [index.decide(each.key, 8).row for each in (PLAIN, EIGHT, SIXTY)] == [PLAIN, EIGHT, SIXTY]
-    other = index.lookup(8, 512, 256, "fp8_row", dims=(("experts", 9),))
-    assert other.reason == "no row for fp8_row N=512 K=256 experts=9 on h100-sxm"
+    other = index.lookup(8, 512, 256, "fp8_row", dims=(("later", 9),))
+    assert other.reason == "no row for fp8_row N=512 K=256 later=9 on h100-sxm"
 
 
 def test_a_release_without_the_dimension_keeps_its_rows_and_serves_none(monkeypatch):
     with monkeypatch.context() as later:
-        later.setitem(keys.DIMENSIONS, "experts", int)
+        later.setitem(keys.DIMENSIONS, "later", int)
         text = codec.dumps(table(EIGHT, SIXTY))
     read = codec.loads(text).with_rows([PLAIN])
-    assert (read.rows, [each.stored["experts"] for each in read.foreign_rows]) == ((PLAIN,), [8, 60])
-    with pytest.raises(TableError, match="experts is not a dimension"):
+    assert (read.rows, [each.stored["later"] for each in read.foreign_rows]) == ((PLAIN,), [8, 60])
+    with pytest.raises(TableError, match="later is not a dimension"):
         table(EIGHT).check()
 
 
 def test_misses_with_unknown_dimensions_stay_apart_and_are_not_swept(tmp_path):
     usual = {"device": "h100-sxm", "op": "bf16", "m": 4, "n": 512, "k": 256}
-    later = [{}, {"experts": 8}, {"experts": 60}, {"experts": 8}, {"fused": "silu"}, {"cost_us": 7, "seen": [1.5]}]
+    later = [{}, {"later": 8}, {"later": 60}, {"later": 8}, {"fused": "silu"}, {"cost_us": 7, "seen": [1.5]}]
     (path := tmp_path / "misses").write_text("".join(json.dumps(usual | fields) + "\n" for fields in later))
     append_misses(again := tmp_path / "again", read_misses(path).misses)
     assert {each.weight.dims: (each.count, each.tunable) for each in read_misses(again).misses} == {
         (): (2, True),
-        (("experts", 8),): (2, False),
-        (("experts", 60),): (1, False),
+        (("later", 8),): (2, False),
+        (("later", 60),): (1, False),
         (("fused", "silu"),): (1, False),
     }
 
 
-def test_a_miss_carries_its_weights_key(experts):
+def test_a_miss_carries_its_weights_key(dimension):
     miss = Miss.of(EIGHT.key, device="h100", m=3)
-    assert (miss.weight, miss.tunable, miss.to_json()["experts"]) == (EIGHT.key, True, 8)
+    assert (miss.weight, miss.tunable, miss.to_json()["later"]) == (EIGHT.key, True, 8)
 
 
 def test_the_stored_key_of_a_plain_miss_is_that_of_the_first_release():
@@ -66,3 +67,32 @@ def test_a_problem_unpacks_as_four_and_keeps_its_dimensions():
     plain, eight = Problem(Op.FP8_ROW, 4, 512, 256), Problem.of(EIGHT.key, 4)
     assert tuple(eight) == plain
     assert (plain != eight, len({plain, eight}), eight._replace(m=9).weight) == (True, 2, EIGHT.key)
+
+
+@pytest.mark.parametrize(
+    ("op", "dims", "cause"),
+    [
+        ("moe_bf16", {"experts": 8}, "needs experts and top_k"),
+        ("moe_bf16", {"experts": 8, "top_k": 9}, "top_k must be"),
+        ("moe_bf16", {"experts": 0, "top_k": 0}, "experts must be"),
+        ("grouped_bf16", {"experts": 8, "top_k": 2}, "has no top_k"),
+        ("bf16", {"experts": 8}, "bf16 has no experts"),
+    ],
+)
+def test_a_key_whose_routing_does_not_suit_its_op_is_kept_but_neither_served_nor_tuned(op, dims, cause):
+    stored = json.loads(codec.dumps(table(PLAIN)))
+    stored["rows"][0] |= {"op": op, **dims}
+    read = codec.loads(json.dumps(stored))
+    assert (read.rows, cause in read.foreign_rows[0].unknown) == ((), True)
+    miss = Miss(device="h100", op=op, m=4, n=512, k=256, **dims)
+    assert (cause in miss.obstacle, miss.cure, miss.cost_us > 0) == (True, None, True)
+
+
+def test_an_expert_layer_costs_what_its_tokens_reach():
+    def layer(m, *routing):
+        return Problem(Op.MOE_FP8_BLOCK, m, 768, 2048, Routing(*routing).dims)
+
+    expert = 3 * 768 * 2048
+    assert layer(1, 128, 8, 128).traffic_bytes == 8 * expert + 2 * 4096
+    assert layer(4096, 128, 8, 128).traffic_bytes == 128 * expert + 2 * 4096 * 4096
+    assert layer(10, 16, 8, 128).flops == 2 * 10 * expert

@@ -2,9 +2,10 @@
 
 from tests.dispatch.backends.products import make_call
 from tuning_tables import KNOWN_LIMITS, Op, RasterOrder, Schedule, Sm90Config
+from tuning_tables.ops import SINGLE_WEIGHT_OPS
 
 H100 = KNOWN_LIMITS["h100-sxm"]
-OPS = list(Op)
+OPS = list(SINGLE_WEIGHT_OPS)
 
 
 def _until_legal(draw, op, n=None, k=None):

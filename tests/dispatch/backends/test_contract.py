@@ -14,6 +14,7 @@ from tests.dispatch.backends.products import Product, build_all, make_call
 from tuning_tables import Op, Problem, illegal_reason
 from tuning_tables.configs import CONFIG_TYPES, config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
+from tuning_tables.ops import SINGLE_WEIGHT_OPS
 
 COMPILED = [("sm90", H100), ("triton", H100), ("triton", L40S)]
 SIZES = [(1, 1024, 2048), (37, 400, 1424), (300, 1040, 1152), (2100, 2064, 640)]
@@ -43,7 +44,7 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
 
 
 @pytest.mark.parametrize(("name", "limits"), COMPILED)
-@pytest.mark.parametrize("op", Op)
+@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
 def test_a_space_is_legal_distinct_ordered_and_storable(name, limits, op):
     backend = get_backend(name)
     for size in [
@@ -75,7 +76,7 @@ def test_the_hopper_kernel_is_not_offered_on_ada():
 
 
 @pytest.mark.parametrize(("name", "limits"), [("sm90", H100), ("triton", L40S)])
-@pytest.mark.parametrize("op", Op)
+@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
 def test_the_best_guesses_compile_within_the_cards_limits(name, limits, op):
     backend = get_backend(name)
     for m in (16, 2048):
@@ -115,7 +116,7 @@ def launches(backend, limits, call, count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", Op)
+@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
 def test_products_are_right(subject, op):
     backend, limits = subject
     ran = 0

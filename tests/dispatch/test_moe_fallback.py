@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from dispatch.backends.experts import Activation
+from dispatch.ops.moe_fallback import plain_grouped_mm, plain_moe
+from tests.dispatch.experts import assert_right, make_experts, make_tokens
+from tuning_tables import Op
+from tuning_tables.ops import MOE_OPS
+
+
+@pytest.mark.parametrize("op", MOE_OPS)
+@pytest.mark.parametrize("m", [0, 1, 5, 70])
+def test_every_format_agrees_with_float64(op, m):
+    experts = make_experts(op, 6, 144, 272, activation=list(Activation)[m % 3])
+    routed = make_tokens(m, 272, 6, 3, dtype=torch.float16 if op is Op.MOE_FP16 else torch.bfloat16)
+    assert_right(plain_moe(routed.x, experts, *routed[1:]), experts, routed)
+
+
+@pytest.mark.parametrize("op", [Op.MOE_BF16, Op.MOE_FP8_TENSOR_FAST])
+def test_ids_of_other_ranks_or_out_of_range_add_nothing_and_nan_stays_in_its_token(op):
+    experts = make_experts(op, 2, 64, 128, expert_map=torch.tensor([-1, 1, -1, 0, 9], dtype=torch.int32))
+    routed = make_tokens(20, 128, 5, 2)
+    routed.topk_ids[:3] = torch.tensor([[1, 3], [-1, 5], [2**31 - 1, -7]])
+    routed.x[:2] = torch.nan
+    result = plain_moe(routed.x, experts, *routed[1:])
+    assert_right(result, experts, routed)
+    assert (result[0].isnan().all(), result[1:3].count_nonzero()) == (True, 0)
+
+
+def test_the_plain_path_needs_no_values_so_it_never_waits_for_a_card():
+    experts, routed = (
+        make_experts(Op.MOE_FP8_BLOCK, 4, 128, 256, device="meta"),
+        make_tokens(9, 256, 4, 2, device="meta"),
+    )
+    assert plain_moe(routed.x, experts, *routed[1:]).shape == (9, 256)
+
+
+def test_a_grouped_product_agrees_with_torchs():
+    a, weights = torch.randn(40, 32).bfloat16(), torch.randn(4, 16, 32).bfloat16()
+    offsets = torch.tensor([7, 7, 30, 33], dtype=torch.int32)
+    result = plain_grouped_mm(a, weights, offsets)
+    torch.testing.assert_close(result[:33], torch._grouped_mm(a, weights.mT, offsets)[:33])
+    assert not result[33:].any()
