@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from .errors import GemmDispatchError, InputError, MissError
     from .nn.patching import PatchReport, patch
     from .ops.dense import linear, matmul
+    from .ops.grouped import grouped_mm
+    from .ops.moe import moe
     from .ops.mx import mx_linear
     from .ops.scaled import scaled_mm
     from .runtime.control import configure, lookup, reload, reset_stats, stats
@@ -23,6 +25,8 @@ _HOMES = {
     **dict.fromkeys(("linear", "matmul"), "ops.dense"),
     "scaled_mm": "ops.scaled",
     "mx_linear": "ops.mx",
+    "moe": "ops.moe",
+    "grouped_mm": "ops.grouped",
     **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "runtime.control"),
     **dict.fromkeys(("GemmDispatchError", "InputError", "MissError"), "errors"),
     **dict.fromkeys(("PatchReport", "patch"), "nn.patching"),
@@ -42,9 +46,11 @@ __all__ = [
     "Stats",
     "Warmed",
     "configure",
+    "grouped_mm",
     "linear",
     "lookup",
     "matmul",
+    "moe",
     "mx",
     "mx_linear",
     "nn",

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
+from tuning_tables.keys import dims_of
 from tuning_tables.neighbours import GUESSED_MS
+from tuning_tables.routing import Routing
 
 from . import runtime
 from .backends import Call, best_guess
 from .backends.building import Job, build_all, distinct
+from .backends.experts import Activation, parse_activation
 from .cuda.nvrtc import Program
 from .quantize import kernels as conversions
 from .runtime.control import resolve_device
@@ -36,16 +39,23 @@ def warmup(
     ops: Sequence[str] | str = (),
     weights: Iterable[tuple[int, int]] = (),
     fp16_out: bool = False,
+    experts: int | None = None,
+    top_k: int | None = None,
+    global_experts: int | None = None,
+    activation: str = "silu",
 ) -> Warmed:
     """Build the kernels of the rows that serve `device`, and load them if it is here. No card is needed.
 
     `tables` (names), `ops` and `weights` (pairs of N and K) narrow the rows, and so does `model`, to its own layers.
-    `fp16_out` builds the FP8 kernels for fp16 output instead of bf16.
+    `fp16_out` builds the FP8 kernels for fp16 output instead of bf16. `experts`, `top_k` and `global_experts` narrow
+    the rows to such layers of experts. Their kernels are built for `activation`, and for ids of either width.
     """
     start, now = time.monotonic(), runtime.current()
     invariant = now.settings.batch_invariant
     names = {tables} if isinstance(tables, str) else set(tables)
     chosen_ops = {parse_op(op) for op in ([ops] if isinstance(ops, str) else ops)}
+    routing = set(dims_of({"experts": experts, "top_k": top_k, "global_experts": global_experts}))
+    gating = parse_activation(activation)
     shapes, layers = {(n, k) for n, k in weights}, None
     if model is not None:
         from .nn.patching import products_of
@@ -61,12 +71,14 @@ def warmup(
     def is_wanted(row: Row) -> bool:
         if row.batch_invariant != invariant or row.op not in (chosen_ops or [row.op]):
             return False
+        if routing and not (row.op.has_experts and routing <= Routing.of(row.key.dims)._asdict().items()):
+            return False
         in_model = layers is None or row.key in layers
         return row.is_wildcard or (in_model and row.key.shape in (shapes or [row.key.shape]))
 
     serving = index.serving([*shapes, *(key.shape for key in layers or ())])
     rows = [row for row, entry in serving if is_wanted(row) and entry.table.name in (names or [entry.table.name])]
-    calls = [(row.config, _call(row, (layers or {}).get(row.key, fp16_out))) for row in rows]
+    calls = [(row.config, call) for row in rows for call in _calls(row, (layers or {}).get(row.key, fp16_out), gating)]
     if now.settings.on_miss == "guarded" and index.limits:
         for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
             for problem in (Problem.of(weight, m) for m in GUESSED_MS):
@@ -75,7 +87,7 @@ def warmup(
                     calls.append((guess, Call.dense(problem, half_out=fp16_out)))
     jobs = distinct(Job(config, call, index.limits) for config, call in calls if index.limits)
     compiled = sum(not job.is_built for job in jobs)
-    ops_used, half = {call.op for _, call in calls}, any(call.half_out for _, call in calls)
+    ops_used, half = {call.op for _, call in calls if not call.op.has_experts}, any(call.half_out for _, call in calls)
     small = _conversions(ops_used, half, index.limits) if index.limits else []
     failures = build_all(jobs, place if isinstance(place, int) else None, [each.build for each in small])
     return Warmed(index.device, len(jobs), compiled, failures, time.monotonic() - start)
@@ -87,6 +99,7 @@ def _conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> list[Program
     return [conversions.program(mode, half and mode < conversions.Mode.FROM_MXFP8, limits.arch) for mode in modes]
 
 
-def _call(row: Row, fp16_out: bool) -> Call:
+def _calls(row: Row, fp16_out: bool, activation: Activation) -> list[Call]:
     weight = row.key._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.key
-    return Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
+    call = Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
+    return [call._replace(activation=activation, wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]

@@ -15,9 +15,9 @@ def sm90(tile_m=64, tile_n=64, op=Op.FP8_ROW, **fields):
     return Sm90Config(**usual | fields)
 
 
-def row(m_min=1, m=64, n=512, k=256, op="fp8_row", config=None, speedup=1.25, invariant=False, **origin):
+def row(m_min=1, m=64, n=512, k=256, op="fp8_row", config=None, speedup=1.25, invariant=False, dims=(), **origin):
     origin = Origin(**{"kind": "measured", "m": m or m_min, "date": "2026-01-01T00:00:00+00:00"} | origin)
-    return Row(Op(op), m_min, m, n, k, config or sm90(op=op), 10.0, 10.0 * speedup, origin, invariant)
+    return Row(Op(op), m_min, m, n, k, config or sm90(op=op), 10.0, 10.0 * speedup, origin, invariant, dims)
 
 
 def table(*rows, name="mine", device="h100-sxm", **fields):

@@ -7,6 +7,8 @@ and their scales are contiguous. `stride_a` and `stride_d` are those of the toke
 from enum import StrEnum
 from typing import Protocol
 
+from ..errors import InputError
+
 
 class Activation(StrEnum):
     """What is applied to the gate, by vLLM's names."""
@@ -14,6 +16,15 @@ class Activation(StrEnum):
     SILU = "silu"
     GELU = "gelu"
     GELU_TANH = "gelu_tanh"
+
+
+ACTIVATION_NAMES = {each.value: each for each in Activation}
+
+
+def parse_activation(name: str) -> Activation:
+    if name not in ACTIVATION_NAMES:
+        raise InputError(f"unknown activation {name!r}; choose from {', '.join(Activation)}")
+    return ACTIVATION_NAMES[name]
 
 
 class MoeLaunch(Protocol):

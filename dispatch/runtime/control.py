@@ -4,6 +4,8 @@ import sys
 from typing import Any
 
 from tuning_tables import Decision, Index, InputError, Op, WeightKey, parse_op
+from tuning_tables.keys import Dims, dims_of
+from tuning_tables.ops import SINGLE_WEIGHT_OPS, routing_fault
 
 from ..cuda import driver
 from ..settings import Settings
@@ -11,7 +13,7 @@ from ..telemetry.records import Stats
 from . import state
 from .state import INDEXES
 
-_OPS = {op.value: op for op in Op}
+_SINGLE_WEIGHT_OPS = {op.value: op for op in SINGLE_WEIGHT_OPS}
 
 
 def configure(**options: Any) -> Settings:
@@ -39,20 +41,36 @@ def reset_stats() -> None:
     state.replace(state.options(), keep_records=False)
 
 
-def lookup(m: int, n: int, k: int, op: Op | str = "fp8_row", device: Any = None) -> Decision:
+def lookup(
+    m: int,
+    n: int,
+    k: int,
+    op: Op | str = "fp8_row",
+    device: Any = None,
+    *,
+    experts: int | None = None,
+    top_k: int | None = None,
+    global_experts: int | None = None,
+) -> Decision:
     """What dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
 
     `device` is a name such as "h100", a card's number or a `torch.device`. The default is the current card.
+    A layer of experts also needs `experts` and `top_k`, and with expert parallelism `global_experts`.
     """
     if m < 0 or n < 1 or k < 1:
         raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
+    dims: Dims = ()
+    if (known := _SINGLE_WEIGHT_OPS.get(op)) is None or not (experts is top_k is global_experts is None):
+        spread = None if global_experts == experts else global_experts
+        known, dims = parse_op(op), dims_of({"experts": experts, "top_k": top_k, "global_experts": spread})
+        if fault := routing_fault(known, dims):
+            raise InputError(fault)
     index = INDEXES.get(device) or _index(device)
     if index is _ASK_RUNTIME:
         now = state.current()
-        weight = WeightKey(_OPS.get(op) or parse_op(op), n, k, now.settings.batch_invariant)
-        _, decision = now.decide(resolve_device(device), weight, m)
+        _, decision = now.decide(resolve_device(device), WeightKey(known, n, k, now.settings.batch_invariant, dims), m)
         return Decision("dispatch is disabled") if now.settings.disable else decision
-    return index.lookup(m, n, k, _OPS.get(op) or parse_op(op))
+    return index.lookup(m, n, k, known, False, dims)
 
 
 _ASK_RUNTIME = Index((), "none")

@@ -109,3 +109,35 @@ class KernelRoute(Route):
         else:
             self.tally.count += 1
         return result
+
+
+class ExpertRoute(KernelRoute):
+    """For a `MoeLaunch` or a `GroupedLaunch`. It makes the same checks, over whichever operands it is given."""
+
+    __slots__ = ()
+
+    def run(  # type: ignore[override]
+        self, a: Tensor, w: Tensor, *, out: Tensor | None = None, **others: Tensor | None
+    ) -> Tensor | None:
+        """`others` go by the launch's names."""
+        card = self._card
+        if self._has_peers and _current_card() != card:
+            with torch.cuda.device(card):
+                return self.run(a, w, out=out, **others)
+        given = {name: each for name, each in {"a": a, "w": w, "d": out, **others}.items() if each is not None}
+        if is_observed(a, w, next((each for each in given.values() if each.requires_grad), None)):
+            return self._on_refusal("autograd or a tracer must see the call").count()
+        result = given["d"] = _empty(self._shape, self._strides, self._dtype) if out is None else out
+        at = {name: 0 if each.is_neg() else each.data_ptr() for name, each in given.items()}
+        if not all(at.values()):
+            return self._on_refusal("an operand is a negated view, or has no memory").count()
+        if (at["a"] | at["w"] | at["d"] | at.get("w2", 0)) % ALIGNMENT:
+            return self._on_refusal(f"an operand does not start on a multiple of {ALIGNMENT} bytes").count()
+        try:
+            self.launch(_raw_stream(card), **at)
+        except CudaError as error:
+            return self._on_failure(error).count()
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        self.count()
+        return result

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tuning_tables import Config, GemmDispatchError, Op, Problem, TorchConfig, WeightKey
+from tuning_tables.keys import dims_text
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
 
@@ -18,7 +19,7 @@ from ..logs import warn_once
 from ..telemetry.records import Tally
 from ..tensors.layouts import Target
 from . import state
-from .route import KernelRoute, Route
+from .route import ExpertRoute, KernelRoute, Route
 
 MAX_ROUTERS = 32_768
 GUESSED = "an untuned kernel runs it"
@@ -35,6 +36,8 @@ class Request(NamedTuple):
     """Why no row could serve it."""
     adapted_op: Op | None = None
     """Its op, where torch's own call takes its operands only once they are adapted."""
+    call: Call | None = None
+    """Its call for contiguous operands, where the problem alone does not say which kernel to build."""
 
 
 class Router:
@@ -80,7 +83,7 @@ class Router:
         else:
             self.fallback = self.missed(decision.reason, curable=not decision.lost)
         if on_card and weight.op in TUNABLE_OPS:
-            now.wanted.add((request.device.index, self.problem))
+            now.wanted.add((request.device.index, self.problem, request.call))
 
     @property
     def problem(self) -> Problem:
@@ -102,18 +105,20 @@ class Router:
             miss = Miss.of(weight, device=self._device, m=m, reason=" ".join(reason.split())[:200], curable=curable)
             strict = settings.on_miss == "error" or settings.batch_invariant
             cure = f"; tune it with: {miss.cure}" if miss.cure else ""
+            problem = f"{weight.op} M={m} N={weight.n} K={weight.k}{dims_text(weight.dims)}"
             self.routes[reason] = Route(
                 self._runtime.records.miss(miss),
                 watches_capture=self._runtime.reports_misses and _is_card(device),
-                complaint=f"{weight.op} M={m} N={weight.n} K={weight.k} missed: {reason}{cure}" if strict else "",
+                complaint=f"{problem} missed: {reason}{cure}" if strict else "",
             )
         return self.routes[reason]
 
     def _first_that_runs(self, layout: Hashable, target: Target) -> Route:
         reason, card = self._decision.reason, driver.card(self._request.device.index)
+        kind = ExpertRoute if target.call.op.has_experts else KernelRoute
 
         def launching(counting: Route, launch: Launch) -> Route:
-            return KernelRoute(counting, launch, target, card.index, self.missed, partial(self._give_up, layout))
+            return kind(counting, launch, target, card.index, self.missed, partial(self._give_up, layout))
 
         for match in self._decision.matches:
             config = match.row.config

@@ -40,8 +40,8 @@ class Runtime:
         self._library: Library | None = None
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
-        self.wanted: set[tuple[int, Problem]] = set()
-        """The problems seen so far, each with its card: what new tables are built for before they serve."""
+        self.wanted: set[tuple[int, Problem, Call | None]] = set()
+        """The problems seen so far, each with its card and any known call. New tables are built for them first."""
 
     def start(self) -> None:
         settings = self.settings
@@ -79,11 +79,11 @@ class Runtime:
         with self.lock:
             wanted = list(self.wanted)
         jobs = []
-        for card, problem in wanted:
+        for card, problem, known in wanted:
             weight = problem.weight._replace(batch_invariant=self.settings.batch_invariant)
             if row := library.index(card).decide(weight, problem.m).row:
                 # A call that missed never told its output's dtype, so each is built.
-                calls = {Call.dense(problem, half_out=half) for half in (False, True)}
+                calls = {known or Call.dense(problem, half_out=half) for half in (False, True)}
                 jobs += [Job(row.config, call, driver.card(card).limits) for call in calls]
         build_all(distinct(jobs))
         with self.lock:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuning_tables import Decision, Match, Row, TorchConfig
+from tuning_tables.keys import dims_text
 from tuning_tables.misses import Miss, ranked
 
 from ..logs import log
@@ -96,7 +97,8 @@ class Records:
             _, tally = self._misses[miss.key] = miss, Tally()
             tally.on_first = lambda: self._on_new_miss(_counted(miss, tally))
         cure = f"tune it with: {miss.cure}" if miss.cure else "no row can serve it"
-        log.info("miss: %s M=%s N=%s K=%s: %s; %s", miss.op, miss.m, miss.n, miss.k, miss.reason, cure)
+        dims = dims_text(miss.weight.dims)
+        log.info("miss: %s M=%s N=%s K=%s%s: %s; %s", miss.op, miss.m, miss.n, miss.k, dims, miss.reason, cure)
         return tally
 
     def totals(self) -> Totals:

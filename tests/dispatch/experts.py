@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+import dispatch
 from dispatch.ops.moe_fallback import ACTIVATIONS, Experts
 from tuning_tables import Op
 
@@ -70,3 +71,10 @@ def assert_right(result, experts, routed):
     allowed = (0.11 if experts.op.is_fp8 else 0.012) * expected.norm(dim=1)[sound]
     assert result.shape == expected.shape
     assert (errors <= allowed).all(), (errors / expected.norm(dim=1)[sound]).tolist()
+
+
+def call_moe(experts, routed, **options):
+    """`dispatch.moe` for these."""
+    named = {name: value for name, value in experts._asdict().items() if name not in ("op", "w13", "w2")}
+    blocks = {"block_shape": [128, 128]} if experts.op.is_blockwise else {}
+    return dispatch.moe(routed.x, experts.w13, experts.w2, *routed[1:], **named | blocks | options)
