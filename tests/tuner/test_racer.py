@@ -10,7 +10,7 @@ from tuner.measure.check import Comparison, compare_program
 from tuner.measure.operands import OperandKey, Operands
 from tuner.measure.pairing import paired
 from tuner.measure.racer import Racer
-from tuning_tables import Op, Problem, TorchConfig
+from tuning_tables import Op, Problem
 from tuning_tables.ops import SINGLE_WEIGHT_OPS
 
 FAULTS = {
@@ -45,7 +45,7 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
 @pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
 def test_the_reference_agrees_with_torchs_call(op):
     problem = Problem(op, 20, 272, 384)
-    case = Operands(OperandKey.of(problem), 1 << 18, "cpu").case(problem)
+    case = Operands(OperandKey.of(problem), 1 << 18, "cpu").matrices(problem)
     scaled = op.is_fp8 and op is not Op.FP8_BLOCK
     reference = case.sums * case.scale_a * case.scale_w if scaled else case.sums
     if op.is_rowwise:
@@ -77,7 +77,7 @@ def test_a_wrong_kernel_is_never_timed(bench, monkeypatch, fault):
 
     def planted(case, config):
         product = right(case, config)
-        return product if isinstance(config, TorchConfig) or not fault else lambda w: (product(w), FAULTS[fault](case))
+        return (lambda weight: (product(weight), FAULTS[fault](case.matrices))) if fault else product
 
     monkeypatch.setattr(bench, "product", planted)
     (outcome,) = bench.race(problem, [best_guess(problem)], FINAL_ROUNDS)

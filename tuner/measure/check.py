@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from dispatch.cuda.launcher import Launcher, launch_config
 from dispatch.cuda.nvrtc import Program
 from tuning_tables import Op
 
-from .operands import Case
+from .operands import Matrices
 
 ERROR_OVER_TORCH = 1.2
 _DEVIATIONS = 12
@@ -49,7 +50,7 @@ class Checker:
         self._function, self._index = driver.load_function(binary.image, binary.entry, index), index
         self._totals = torch.zeros(4, dtype=torch.float64, device="cuda")
 
-    def compare(self, case: Case, run: Callable[[], object], torch_error: float = 0.0) -> Comparison:
+    def compare(self, case: Matrices, run: Callable[[], object], torch_error: float = 0.0) -> Comparison:
         """Fill D with NaN, call `run`, and compare. An element may be off in proportion to `torch_error`."""
         op, m, n, k = case.problem
         case.guarded_d.fill_(math.nan)
@@ -70,3 +71,8 @@ class Checker:
         launcher.launch(torch.cuda.current_stream().cuda_stream)
         error, size, wrong, overrun = self._totals.tolist()
         return Comparison(math.sqrt(error / size) if size else math.inf, int(wrong), int(overrun))
+
+
+@cache
+def checker_on(index: int) -> Checker:
+    return Checker(index)

@@ -12,9 +12,11 @@ from tuning_tables import Config, Problem
 from . import worker
 from .builder import Builder
 from .measurer import CardLostError, Environment, MeasureError, Measurer, Outcome, Status
+from .protocol import draws_walked
 
 _START_SECONDS = 180
 _SLOWEST_FLOPS_PER_SECOND = 2e13
+_SLOWEST_BYTES_PER_SECOND = 1e11
 
 
 class _WorkerLostError(Exception):
@@ -73,7 +75,12 @@ class LiveMeasurer(Measurer):
     def _race(self, problem: Problem, configs: list[Config], rounds: int) -> dict[Config, Outcome]:
         if not configs:
             return {}
-        seconds = self._patience + (len(configs) + 2) * (rounds + 2) * problem.flops / _SLOWEST_FLOPS_PER_SECOND
+        each_round = problem.flops / _SLOWEST_FLOPS_PER_SECOND
+        if problem.op.has_experts:
+            self._prepare(problem)
+            each_round = max(each_round, problem.traffic_bytes / _SLOWEST_BYTES_PER_SECOND)
+            each_round *= 2 * draws_walked(problem, self.environment.limits.l2_bytes)
+        seconds = self._patience + (len(configs) + 2) * (rounds + 2) * each_round
         try:
             return dict(zip(configs, self._ask(seconds, "race", problem, configs, rounds), strict=True))
         except _WorkerLostError as loss:
@@ -82,6 +89,13 @@ class LiveMeasurer(Measurer):
             culprit = configs[max(loss.culprit, 0)]
             rest = self._race(problem, [config for config in configs if config != culprit], rounds)
             return rest | {culprit: Outcome(culprit, loss.status, message=loss.message)}
+
+    def _prepare(self, problem: Problem) -> None:
+        """An engine may take long to compile its kernels for a new M, and no config must be blamed for that."""
+        try:
+            self._ask(_START_SECONDS, "race", problem, [], 0)
+        except _WorkerLostError as loss:
+            raise MeasureError(f"{problem}: the plain path or an engine's kernel fails: {loss.message}") from None
 
     def _ask(self, seconds: float, *request: object) -> Any:
         with self._lock:

@@ -13,7 +13,7 @@ from tuning_tables.ops import FP8_OPS, SCALE_BLOCK, DType, Scaling, scaled_op
 from .protocol import copies_walked
 
 _CHUNK_ELEMENTS = 1 << 25
-_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
+DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
 
 
 class OperandKey(NamedTuple):
@@ -30,10 +30,10 @@ class OperandKey(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """Of the activations."""
-        return _DTYPES[self.op.numerics.input]
+        return DTYPES[self.op.numerics.input]
 
 
-class Case(NamedTuple):
+class Matrices(NamedTuple):
     """The tensors of one problem, with scales shaped as torch takes them."""
 
     problem: Problem
@@ -56,7 +56,7 @@ class Case(NamedTuple):
         elements, scales = (part.view(n, -1) for part in weight.split(op.weight_bytes(n * k)))
         return elements.view(torch.float8_e4m3fn) if op is Op.MXFP8 else elements, scales
 
-    def with_one_scale(self) -> "Case":
+    def with_one_scale(self) -> "Matrices":
         """The same matrices, with a single scale on each side."""
         assert self.scale_a is not None and self.scale_w is not None
         problem = self.problem._replace(op=scaled_op(Scaling.TENSOR, self.problem.op.is_fast))
@@ -93,7 +93,7 @@ class Operands:
         self._scale_w = self._scales(1.7, *(blocks if key.op.is_blockwise else (key.n, 1)))
         self._grow(1)
 
-    def case(self, problem: Problem) -> Case:
+    def matrices(self, problem: Problem) -> Matrices:
         op, m, _, _ = problem
         if m > len(self._a):
             self._grow(m)
@@ -108,7 +108,7 @@ class Operands:
         elif op.is_fp8:
             scale_a, scale_w = self._scale_a[0, 0], self._scale_w[0, 0]
         weights = self._weights[: copies_walked(m, self._weights[0].nbytes, self._l2_bytes)]
-        return Case(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
+        return Matrices(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
 
     def _grow(self, m: int) -> None:
         op, n, k = self._key

@@ -1,8 +1,8 @@
 """Races on the card, in this process. A kernel that crashes takes the process with it."""
 
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import torch
@@ -13,57 +13,76 @@ from dispatch.errors import BuildError, CudaError, UnsupportedCallError
 from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
 
-from .check import Checker
+from .case import Case, Product, Verdict
+from .experts.case import ExpertOperands
+from .matrix_case import MatrixOperands
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
-from .operands import Case, OperandKey, Operands
+from .operands import OperandKey
 from .pairing import paired
 from .rivals import rival_products
-from .timer import GraphTimer, Product
+from .scoring import WalkTimes, score
+from .timer import GraphTimer
 
 _KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
+_SLOW_TORCH_ROUNDS = 3
+_TORCH = TorchConfig()
+
+_Graphs = Mapping[str, torch.cuda.CUDAGraph]
+"""One contender's, by walk."""
 
 
 @dataclass
 class _Prepared:
-    """One problem, and the graph and error of each config that has passed the check on it."""
+    """One problem, and the error and graphs of each config that has passed the check on it."""
 
     case: Case
-    torch_error: float
-    passed: dict[Config, tuple[torch.cuda.CUDAGraph, float]]
-    rivals: dict[str, torch.cuda.CUDAGraph]
+    errors: dict[Config, float]
+    rivals: dict[str, _Graphs]
+    graphs: dict[Config, _Graphs] = field(default_factory=dict)
+    """The first is the pacer, which runs in every race so that races compare. It is torch, unless that is slow."""
+    slow_torch_us: dict[str, float] = field(default_factory=dict)
+    pacer_us: dict[str, float] = field(default_factory=dict)
+    """In its first race."""
+
+    def torch_times(self, walk: str, times: Mapping[Config, Sequence[float]], rounds: int) -> Sequence[float]:
+        """A slow torch was timed once, and is taken to drift as the pacer does."""
+        if not self.case.slow_torch:
+            return times[_TORCH]
+        paces = next(iter(times.values()), None)
+        if paces is None:
+            return [self.slow_torch_us[walk]] * rounds
+        first_us = self.pacer_us.setdefault(walk, statistics.median(paces))
+        return [self.slow_torch_us[walk] * pace / first_us for pace in paces]
 
 
 class Racer:
-    def __init__(self, index: int, limits: DeviceLimits | None = None) -> None:
+    def __init__(self, index: int, limits: DeviceLimits | None = None, timer: GraphTimer | None = None) -> None:
         """`limits` are those that kernels are built for, where they are not the card's own."""
-        torch.cuda.set_device(index)
-        self._index, self._l2_bytes = index, driver.card(index).limits.l2_bytes
-        self._limits = limits or driver.card(index).limits
-        self.timer, self.checker = GraphTimer(self._l2_bytes), Checker(index)
-        self._operands: dict[OperandKey, Operands] = {}
+        self._index, self._limits = index, limits or driver.card(index).limits
+        self.timer = timer or GraphTimer(index)
+        self._operands: dict[Hashable, MatrixOperands | ExpertOperands] = {}
         self._prepared = lru_cache(_KEPT_PROBLEMS)(self._prepare)
 
     def case(self, problem: Problem) -> Case:
-        key = OperandKey.of(problem)
+        key = problem.weight if problem.op.has_experts else OperandKey.of(problem)
         operands = self._operands.pop(key, None)
         if operands is None:
             if len(self._operands) >= _KEPT_WEIGHTS:
                 self._prepared.cache_clear()
                 del self._operands[next(iter(self._operands))]
-            operands = Operands(key, self._l2_bytes)
+            family = ExpertOperands if problem.op.has_experts else MatrixOperands
+            operands = family(problem, self.timer.l2_bytes, self.timer.device)
         self._operands[key] = operands
         return operands.case(problem)
 
     def product(self, case: Case, config: Config) -> Product:
         if isinstance(config, TorchConfig):
-            return partial(case.torch_call, out=case.d)
+            return case.torch_product()
         launch = get_backend(config.backend).prepare(config, Call.dense(case.problem), self._index, self._limits)
-        a, d, stream = case.a.data_ptr(), case.d.data_ptr(), torch.cuda.current_stream().cuda_stream
-        scale_a, scale_w = (0 if scale is None else scale.data_ptr() for scale in (case.scale_a, case.scale_w))
-        if case.problem.op.is_mx:
-            to_scales = case.mx_parts(case.weights[0])[0].nbytes
-            return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_w=weight.data_ptr() + to_scales)
-        return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_a=scale_a, scale_w=scale_w)
+        return case.kernel_product(launch, self.timer.stream)
+
+    def check(self, case: Case, product: Product) -> Verdict:
+        return case.check(product, lambda product, step: self.timer.capture(product, [step]).replay)
 
     def race(
         self,
@@ -74,57 +93,70 @@ class Racer:
     ) -> list[Outcome]:
         """`announce` is told which config is about to run for the first time, and None before all run together."""
         prepared = self._prepared(problem)
+        if not configs:
+            return []
         failures: dict[Config, Outcome] = {}
         for at, config in enumerate(configs):
-            if config not in prepared.passed:
+            if config not in prepared.errors:
                 announce(at)
                 if failure := self._admit(prepared, config):
                     failures[config] = failure
         announce(None)
-        field = list(dict.fromkeys([TorchConfig(), *(config for config in configs if config not in failures)]))
-        graphs = [prepared.passed[config][0] for config in field]
-        controlled = rounds >= FINAL_ROUNDS
-        rivals = prepared.rivals if controlled or TorchConfig() in configs else {}  # not while screening
-        if problem.m <= DECODE_UP_TO:  # larger products run into the power limit, as they do in a model
+        pacer = list(prepared.graphs)[:1]
+        racing = list(dict.fromkeys([*pacer, *(config for config in configs if config in prepared.graphs)]))
+        rivals = prepared.rivals if rounds >= FINAL_ROUNDS or _TORCH in configs else {}  # not while screening
+        walks = [self._time(prepared, walk, racing, rivals, rounds) for walk in prepared.case.walks]
+        return [failures.get(config) or score(config, walks, prepared.errors[config], rounds) for config in configs]
+
+    def time_slow_torch(self, case: Case) -> dict[str, float]:
+        """On the first step of each walk."""
+        product, steps = case.torch_product(), [walk[0] for walk in case.walks.values()]
+        product(steps[0])
+        times = self.timer.race([self.timer.capture(product, [step]) for step in steps], 1, _SLOW_TORCH_ROUNDS)
+        return dict(zip(case.walks, map(statistics.median, times), strict=True))
+
+    def _time(
+        self, prepared: _Prepared, walk: str, racing: Sequence[Config], rivals: Mapping[str, _Graphs], rounds: int
+    ) -> WalkTimes:
+        graphs = [prepared.graphs[config][walk] for config in racing]
+        control = graphs[: rounds >= FINAL_ROUNDS]
+        if prepared.case.problem.m <= DECODE_UP_TO:  # larger products run into the power limit, as they do in a model
             self.timer.wait_for_clock()
-        times = self.timer.race([*graphs, *rivals.values(), *graphs[:controlled]], len(prepared.case.weights), rounds)
-        baseline_us = statistics.median(times[0])
-        control = abs(paired(times[-1], times[0]).speedup - 1) if controlled else 0.0
-        rival_times = zip(rivals, times[len(field) :], strict=False)
-        rivals_us = {name: baseline_us / paired(own, times[0]).speedup for name, own in rival_times} or None
-        outcomes = dict(failures)
-        for config, own in zip(field, times, strict=False):
-            speedup, noise = paired(own, times[0])
-            error = prepared.passed[config][1]
-            outcomes[config] = Outcome(
-                config, Status.OK, baseline_us / speedup, baseline_us, max(noise, control), error, rounds, "", rivals_us
-            )
-        return [outcomes[config] for config in configs]
+        everyone = [*graphs, *(each[walk] for each in rivals.values()), *control]
+        times = self.timer.race(everyone, len(prepared.case.walks[walk]), rounds)
+        by_config: dict[Config, Sequence[float]] = dict(zip(racing, times, strict=False))
+        by_config[_TORCH] = prepared.torch_times(walk, by_config, rounds)
+        off = abs(paired(times[-1], times[0]).speedup - 1) if control else 0.0
+        return WalkTimes(by_config[_TORCH], by_config, dict(zip(rivals, times[len(racing) :], strict=False)), off)
 
     def _prepare(self, problem: Problem) -> _Prepared:
         try:
             case = self.case(problem)
-            product = self.product(case, TorchConfig())
-            error = self.checker.compare(case, partial(product, case.weights[0])).error
+            error = case.torch_error
         except (RuntimeError, ValueError) as refusal:
             cause = "it does not fit" if isinstance(refusal, torch.OutOfMemoryError) else "torch's own call fails"
             raise MeasureError(f"{problem}: {cause}: {str(refusal).splitlines()[0]}") from None
         if not error < 0.1:
             raise MeasureError(f"{problem}: torch's own result is wrong, with a relative error of {error:.3f}")
-        rivals = {name: self.timer.capture(rival, case.weights) for name, rival in rival_products(case).items()}
-        return _Prepared(case, error, {TorchConfig(): (self.timer.capture(product, case.weights), error)}, rivals)
+        capture = partial(self._capture, case)
+        rivals = {name: capture(rival) for name, rival in rival_products(case).items()}
+        if case.slow_torch:
+            return _Prepared(case, {_TORCH: error}, rivals, slow_torch_us=self.time_slow_torch(case))
+        return _Prepared(case, {_TORCH: error}, rivals, {_TORCH: capture(case.torch_product())})
 
     def _admit(self, prepared: _Prepared, config: Config) -> Outcome | None:
-        case = prepared.case
         try:
-            product = self.product(case, config)
-            comparison = self.checker.compare(case, partial(product, case.weights[0]), prepared.torch_error)
-        except BuildError as error:
-            return Outcome(config, Status.UNBUILT, message=str(error))
-        except (UnsupportedCallError, CudaError) as error:
+            product = self.product(prepared.case, config)
+            error, fault = self.check(prepared.case, product)
+        except BuildError as refusal:
+            return Outcome(config, Status.UNBUILT, message=str(refusal))
+        except (UnsupportedCallError, CudaError) as refusal:
             torch.cuda.synchronize()  # raises if the fault has spoilt the context
-            return Outcome(config, Status.REFUSED, message=str(error))
-        if fault := comparison.fault(prepared.torch_error, case.problem.m * case.problem.n):
-            return Outcome(config, Status.WRONG, error=comparison.error, message=fault)
-        prepared.passed[config] = self.timer.capture(product, case.weights), comparison.error
+            return Outcome(config, Status.REFUSED, message=str(refusal))
+        if fault:
+            return Outcome(config, Status.WRONG, error=error, message=fault)
+        prepared.graphs[config], prepared.errors[config] = self._capture(prepared.case, product), error
         return None
+
+    def _capture(self, case: Case, product: Product) -> _Graphs:
+        return {name: self.timer.capture(product, walk) for name, walk in case.walks.items()}

@@ -3,41 +3,49 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from dispatch.cuda import driver
+
+from .case import Product
 from .protocol import L2_CLEARS
 
 _PROBE_KERNELS = 32
 _CLOCK_TOLERANCE = 1.04
 _LONGEST_WAIT_SECONDS = 0.3
 
-Product = Callable[[torch.Tensor], object]
-"""Runs one product with the given copy of the weight, on the current stream."""
-
 
 class GraphTimer:
-    """Times CUDA graphs on the current card. It makes a stream of its own current, since capture needs one."""
+    """Times CUDA graphs on one card. It makes that card current, and a stream of its own, since capture needs one."""
 
-    def __init__(self, l2_bytes: int) -> None:
+    device = "cuda"
+
+    def __init__(self, index: int) -> None:
+        torch.cuda.set_device(index)
         torch.cuda.set_stream(torch.cuda.Stream())
+        self.l2_bytes = driver.card(index).limits.l2_bytes
         self._spacer = torch.zeros(4096, device="cuda")
-        self._other = torch.randn(L2_CLEARS * l2_bytes // 4, device="cuda")
+        self._other = torch.randn(L2_CLEARS * self.l2_bytes // 4, device="cuda")
         self._pool = torch.cuda.graph_pool_handle()
         self._events: list[torch.cuda.Event] = []
         self._empty: dict[int, tuple[torch.cuda.CUDAGraph, float]] = {}
         self._random = random.Random(0)
         self._spacers_us(_PROBE_KERNELS)  # at the idle card's clock. Its graph also keeps the shared pool alive
 
-    def capture(self, product: Product, weights: Sequence[torch.Tensor]) -> torch.cuda.CUDAGraph:
-        """A graph that walks the copies with a small ordinary kernel before each product, as a model has."""
+    @property
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream().cuda_stream)
+
+    def capture(self, product: Product, steps: Sequence[object]) -> torch.cuda.CUDAGraph:
+        """A graph that walks the steps with a small ordinary kernel before each product, as a model has."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool)
         try:
-            for weight in weights:
+            for step in steps:
                 self._spacer.add_(1)
-                product(weight)
+                product(step)
         finally:
             graph.capture_end()
         return graph

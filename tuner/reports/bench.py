@@ -3,25 +3,28 @@
 import itertools
 import statistics
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch.nn import functional
 
 import dispatch
 from dispatch.runtime.routes import GUESSED
-from tuning_tables import GemmDispatchError, Op, Problem
+from tuning_tables import GemmDispatchError, Op, Problem, Row
 from tuning_tables.buckets import DECODE_UP_TO
-from tuning_tables.ops import HALF_OPS
+from tuning_tables.ops import HALF_OPS, SCALE_BLOCK
 from tuning_tables.rivals import STAND_IN
 
 from ..measure import FINAL_ROUNDS
-from ..measure.operands import Case
+from ..measure.case import Product
+from ..measure.experts.case import ExpertCase
+from ..measure.experts.layers import Draw, GroupedLayer, MoeLayer
+from ..measure.matrix_case import MatrixCase
+from ..measure.operands import Matrices
 from ..measure.pairing import paired
 from ..measure.racer import Racer
 from ..measure.rivals import rival_products, tensorwise
-from ..measure.timer import Product
 from ..search.published import published_configs
 from .bench_cases import GUESS, LOSS, Result
 
@@ -29,53 +32,89 @@ _ROUNDS = FINAL_ROUNDS + 4
 _REPEATS = 3
 
 
-def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> Result:
+def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[Result]:
+    """One result for each routing of an expert product, and one for any other."""
     case = bench.case(problem)
-    ours = partial(_dispatch_call, case)
-    theirs: Product = partial(case.torch_call, out=case.d)
-    if problem.op in HALF_OPS:
-        theirs = partial(functional.linear, case.a)
-    torch_error = bench.checker.compare(case, partial(case.torch_call, case.weights[0], case.d)).error
+    assert isinstance(case, MatrixCase | ExpertCase)
+    contenders = _matrix_contenders(bench, case) if isinstance(case, MatrixCase) else _expert_contenders(case)
+    d = case.matrices.d if isinstance(case, MatrixCase) else case.d
     hits, guesses = dispatch.stats().hits, _guesses()
-    comparison = bench.checker.compare(case, lambda: case.d.copy_(ours(case.weights[0])), torch_error)
-    row = dispatch.lookup(problem.m, problem.n, problem.k, problem.op).row if dispatch.stats().hits > hits else None
-    guessed = _guesses() > guesses
+    error, fault = bench.check(case, lambda step: d.copy_(cast(torch.Tensor, contenders["ours"](step))))
+    choice = GUESS if _guesses() > guesses else "miss"
+    if dispatch.stats().hits > hits and (row := _row_for(problem)):
+        choice = row.config.summary()
+    for product in contenders.values():
+        product(case.first_step)
+    slow_torch_us = bench.time_slow_torch(case) if case.slow_torch else {}
 
-    contenders: dict[str, Product] = {"ours": ours, "torch": theirs, "control": theirs, **rival_products(case)}
+    def race(walk: str, *names: str) -> dict[str, list[float]]:
+        steps, names = case.walks[walk], tuple(name for name in names if name in contenders)
+        graphs = [bench.timer.capture(contenders[name], steps) for name in names]
+        if problem.m <= DECODE_UP_TO:
+            bench.timer.wait_for_clock()
+        times = dict(zip(names, bench.timer.race(graphs, len(steps), _ROUNDS), strict=True))
+        return {"torch": [slow_torch_us[walk]] * _ROUNDS} | times if slow_torch_us else times
+
+    def result(walk: str) -> Result:
+        times = race(walk, *contenders)
+        ratios = {name: paired(times["ours"], times[name]).speedup for name in times if name != "ours"}
+        ratios["control"] = paired(times["control"], times["ours" if case.slow_torch else "torch"]).speedup
+        repeats: list[float] = []
+        while len(repeats) < _REPEATS and max([ratios["torch"], *repeats]) < LOSS:
+            again = race(walk, "ours", "torch")
+            repeats.append(paired(again["ours"], again["torch"]).speedup)
+        facts = (statistics.median(times["ours"]), ratios, error, case.torch_error, fault, tuple(repeats))
+        return Result(problem, off_edge, choice, *facts, routing=walk if problem.op.has_experts else None)
+
+    return [result(walk) for walk in case.walks]
+
+
+def _matrix_contenders(bench: Racer, case: MatrixCase) -> dict[str, Product]:
+    problem, matrices = case.problem, case.matrices
+    theirs = partial(functional.linear, matrices.a) if problem.op in HALF_OPS else case.torch_product()
+    contenders: dict[str, Product] = {"ours": partial(_dispatch_call, matrices), "torch": theirs, "control": theirs}
+    contenders |= rival_products(case)
     if problem.op.is_rowwise or problem.op.is_blockwise:
-        contenders[STAND_IN] = tensorwise(case)
+        contenders[STAND_IN] = tensorwise(matrices)
     if problem.op.is_mx:
-        wide = itertools.cycle(bench.case(problem._replace(op=Op.BF16)).weights)
-        contenders["bf16"] = lambda _: functional.linear(case.a, next(wide))
+        wide = itertools.cycle(*bench.case(problem._replace(op=Op.BF16)).walks.values())
+        contenders["bf16"] = lambda _: functional.linear(matrices.a, next(wide))
     for config in published_configs(problem) if problem.op in (Op.FP8_TENSOR, Op.FP8_ROW) else ():
         with suppress(GemmDispatchError):  # it is for Hopper
             contenders["max"] = bench.product(case, config)
-    for product in contenders.values():
-        product(case.weights[0])
+    return contenders
 
-    def race(*names: str) -> dict[str, list[float]]:
-        graphs = [bench.timer.capture(contenders[name], case.weights) for name in names]
-        if problem.m <= DECODE_UP_TO:
-            bench.timer.wait_for_clock()
-        return dict(zip(names, bench.timer.race(graphs, len(case.weights), _ROUNDS), strict=True))
 
-    times = race(*contenders)
-    ratios = {name: paired(times["ours"], times[name]).speedup for name in contenders if name != "ours"}
-    ratios["control"] = paired(times["control"], times["torch"]).speedup
-    fault = comparison.fault(torch_error, problem.m * problem.n)
-    choice, time_us = row.config.summary() if row else GUESS if guessed else "miss", statistics.median(times["ours"])
-    result = Result(problem, off_edge, choice, time_us, ratios, comparison.error, torch_error, fault)
-    repeats: list[float] = []
-    while len(repeats) < _REPEATS and max([ratios["torch"], *repeats]) < LOSS:
-        repeats.append(paired(*race("ours", "torch").values()).speedup)
-    return replace(result, repeats=tuple(repeats))
+def _expert_contenders(case: ExpertCase) -> dict[str, Product]:
+    def ours(draw: Draw) -> torch.Tensor:
+        layer, routed = draw
+        if isinstance(layer, GroupedLayer):
+            return dispatch.grouped_mm(case.x, layer.weights.mT, offs=routed[0])
+        assert isinstance(layer, MoeLayer)
+        op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map = layer.experts
+        return dispatch.moe(
+            *(case.x, w13, w2, routed[0], routed[1]),
+            w13_scale=w13_scale,
+            w2_scale=w2_scale,
+            a1_scale=a1_scale,
+            a2_scale=a2_scale,
+            global_num_experts=case.problem.routing.global_experts,
+            expert_map=expert_map,
+            block_shape=(SCALE_BLOCK, SCALE_BLOCK) if op.is_blockwise else None,
+        )
+
+    return {"ours": ours, "control": ours, **rival_products(case)}
+
+
+def _row_for(problem: Problem) -> Row | None:
+    return dispatch.lookup(problem.m, problem.n, problem.k, problem.op, **dict(problem.dims)).row
 
 
 def _guesses() -> int:
     return sum(miss.count for miss in dispatch.stats().by_miss if miss.reason.startswith(GUESSED))
 
 
-def _dispatch_call(case: Case, weight: torch.Tensor) -> torch.Tensor:
+def _dispatch_call(case: Matrices, weight: torch.Tensor) -> torch.Tensor:
     if case.problem.op.is_mx:
         return dispatch.mx_linear(case.a, *case.mx_parts(weight))
     if case.scale_a is None or case.scale_w is None:

@@ -40,6 +40,8 @@ class Result:
     fault: str | None = None
     repeats: tuple[float, ...] = ()
     """The ratio to torch in fresh races, where the first showed a loss."""
+    routing: str | None = None
+    """Of an expert product: "uniform" or "skewed"."""
 
     @property
     def phase(self) -> str:

@@ -9,7 +9,7 @@ from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, Tor
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
-from ..search.bucket import top_m
+from ..search.grid import top_m
 from ..search.guard import Span, guarded_spans, probe_down
 from .bench_cases import LOSS
 
@@ -43,12 +43,12 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
     for match in index.serving([untaken]):
         row = match.row
         for n, k in match.entry.table.weights_of(row) or [untaken]:
-            ms = (row.origin.m or 0, top_m(row.bucket, n), row.m_min)
             weight = row.key._replace(n=n, k=k)
+            ms = (row.origin.m or 0, top_m(row.bucket, weight), row.m_min)
             m = next((m for m in ms if index.decide(weight, m).row is row), None)
             if m or not row.is_wildcard:  # other rows may have taken a shape over, or both ends of a range
                 cases.append((match, Problem.of(weight, m or ms[1])))
-    return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].m))
+    return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].dims, case[1].m))
 
 
 def verify_rows(

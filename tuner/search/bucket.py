@@ -5,25 +5,13 @@ from collections.abc import Collection, Sequence
 from dispatch.backends import get_backend
 from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey
 
-from .guard import Span, guarded_spans, probe_down, spaced
+from .grid import inner_edges, top_m
+from .guard import Span, guarded_spans, probe_down
 from .weight_search import Choice, WeightSearch
 
 _LIKELY_GAIN = 1.03
 """An inner edge is measured if the estimate says that another config may gain this much there."""
 _UNMODELLED_STEP = 0.8
-_STEPS = ((1, 1), (32, 8), (64, 16), (256, 32), (512, 64), (2048, 128), (8192, 256), (16384, 512))
-"""Up to each M, the spacing of inner edges. A kernel's time is flat between multiples of its tile."""
-
-
-def top_m(bucket: Bucket, n: int, wanted: Collection[int] = ()) -> int:
-    """Where a bucket is tuned. For the open one, an M so large that a partly filled last wave hardly matters."""
-    usual = 16384 if n < 8192 else 8192 if n <= 32768 else 4352
-    return bucket.m or max([usual, bucket.m_min, *wanted])
-
-
-def inner_edges(bucket: Bucket, top: int) -> list[int]:
-    """From the top down."""
-    return sorted(spaced(_STEPS, bucket, top), reverse=True)
 
 
 def tune_bucket(
@@ -35,14 +23,16 @@ def tune_bucket(
     wanted: Collection[int] = (),
 ) -> list[Span]:
     """Each of the `wanted` values of M is measured."""
-    top = Problem.of(weight, top_m(bucket, weight.n, wanted))
+    top = Problem.of(weight, top_m(bucket, weight, wanted))
     choice = search.tune(top, trials // 2 + 1 if search.history.has_sibling(top) else trials, seeds)
     search.adopt(choice)
     spans: list[Span] = []
     upper, latest = bucket.m, top
-    for edge in sorted({*inner_edges(bucket, top.m), *wanted} - {top.m}, reverse=True):
+    edges = inner_edges(bucket, top)
+    for edge in sorted({*edges, *wanted} - {top.m}, reverse=True):
         problem, incumbent = top._replace(m=edge), choice.winner.config
-        if search.measurer.knows(problem) and (edge in wanted or _is_due(search, incumbent, latest, problem)):
+        required = edge in wanted or (edges[edge] and search.may_go_on())
+        if search.measurer.knows(problem) and (required or _is_due(search, incumbent, latest, problem)):
             latest = problem
             if better := search.improve_on(problem, max(3, trials // 3), incumbent):
                 spans += _guarded(search, Bucket(edge + 1, upper), choice)

@@ -13,13 +13,12 @@ from tuning_tables import Bucket, Config, Problem, TorchConfig
 from tuning_tables.rivals import ENGINES, STAND_IN
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
+from . import grid
 
 Race = Callable[[Problem, Sequence[Config], int], list[Outcome]]
 
 _TORCH = TorchConfig.backend
 _ROUNDS = 6
-_STEPS = ((8, 1), (1024, 16), (2048, 32), (4096, 64), (8192, 128), (16384, 256))
-"""Up to each M, the spacing of the round values that may be probed, each with the M just below it."""
 _CLEAR_WIN = 1.015
 """Beside a loss, a smaller gain than this is not worth a row."""
 
@@ -44,13 +43,6 @@ class Probe(NamedTuple):
         return self.outcome if _TORCH in self.beaten else self.torch
 
 
-def spaced(steps: Sequence[tuple[int, int]], bucket: Bucket, top: int) -> set[int]:
-    """The multiples of each step up to its bound, that lie in the bucket below `top`."""
-    bounds = zip((0, *(bound for bound, _ in steps)), steps, strict=False)
-    every = (m for below, (bound, step) in bounds for m in range(below // step * step + step, bound + 1, step))
-    return {m for m in every if bucket.m_min <= m < top}
-
-
 def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> Iterator[Probe]:
     """From `top`, where the config had this outcome, to the bucket's low end.
 
@@ -61,10 +53,9 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
     if not (rival_times := _rivals_us(outcome)):
         return
     us_per_token = min(rival_times.values()) / top.m
-    rounded, required = spaced(_STEPS, bucket, top.m), {top.m - 1, bucket.m_min}
-    for m in sorted({*rounded, *(each - 1 for each in rounded), *required}, reverse=True):
+    for m, required in sorted(grid.probes(bucket, top).items(), reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
-        safe = m not in required and above_us is not None and above_us < m * us_per_token
+        safe = not required and above_us is not None and above_us < m * us_per_token
         if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
             probe = _probe(race, problem, config, above.beaten)
             if probe.torch.status is Status.OK:

@@ -126,6 +126,8 @@ class WeightSearch:
             known = self._kernel(outcome.config, problem) in self.history.kernels
             return outcome.speedup * (_KNOWN_KERNEL_ALLOWANCE if known else 1)
 
+        if problem.op.has_experts:  # the best mean of two routings may lose to an engine on one of them
+            allowed = [each for each in allowed if _rivals_beaten(each) == max(map(_rivals_beaten, allowed))]
         return max(allowed, key=merit)
 
     def _kernel(self, config: Config, problem: Problem) -> Hashable:
@@ -137,6 +139,10 @@ def kernel_of(config: Config, problem: Problem, limits: DeviceLimits) -> Hashabl
     if isinstance(config, TorchConfig):
         return None
     return get_backend(config.backend).build_key(config, Call.dense(problem), limits)
+
+
+def _rivals_beaten(outcome: Outcome) -> int:
+    return sum(time >= (outcome.time_us or 0) for time in (outcome.rivals_us or {}).values())
 
 
 def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:

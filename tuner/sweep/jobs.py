@@ -8,7 +8,7 @@ from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, stan
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_twin
 
-from ..search.bucket import top_m
+from ..search.grid import top_m
 from ..workloads import Shape
 
 
@@ -22,7 +22,7 @@ class Task(NamedTuple):
 
     @property
     def top(self) -> Problem:
-        return Problem.of(self.weight, top_m(self.bucket, self.weight.n, self.wanted))
+        return Problem.of(self.weight, top_m(self.bucket, self.weight, self.wanted))
 
     @property
     def is_decode(self) -> bool:

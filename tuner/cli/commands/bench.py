@@ -113,7 +113,7 @@ def command(
     bench, results = Racer(card.index), []
     with progress("Racing", len(cases)) as advance:
         for case in cases:
-            results.append(bench_case(bench, *case))
+            results += bench_case(bench, *case)
             advance()
     report = {"card": card.name, "versions": environment_of(card).versions, **summarise(results)}
     report["cases"] = [result.to_json(KNOWN_PEAKS.get(card.slug)) for result in results]

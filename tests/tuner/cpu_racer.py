@@ -1,0 +1,111 @@
+"""The racer on the CPU. Operands and checks are the real ones; a graph is a list of calls, and times are given."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from dispatch.ops.moe_fallback import Experts
+from tests.dispatch.stand_in import matrix
+
+FP8 = torch.float8_e4m3fn
+
+
+class Graph(NamedTuple):
+    product: object
+    steps: list
+
+    def replay(self):
+        for step in self.steps:
+            self.product(step)
+
+
+class CpuTimer:
+    device, stream, l2_bytes = "cpu", 0, 1 << 16
+
+    def __init__(self, time_us=lambda graph: 1.0):
+        self.time_us, self.replayed = time_us, []
+
+    capture = Graph
+
+    def race(self, graphs, copies, rounds):
+        assert all(len(graph.steps) == copies for graph in graphs)
+        self.replayed += graphs * rounds
+        return [[self.time_us(graph)] * rounds for graph in graphs]
+
+    def wait_for_clock(self):
+        pass
+
+
+def tensor(address, dtype, *shape):
+    return matrix(address, dtype, shape, torch.empty(shape, device="meta").stride()) if address else None
+
+
+def quantised(op, values, scale):
+    if not op.is_fp8:
+        return values
+    groups = values.unflatten(1, (-1, 128 if op.is_blockwise else values.shape[1]))
+    scale = groups.abs().amax(2, keepdim=True) / 448 if scale is None else scale
+    return ((groups / scale).clamp(-448, 448).to(FP8).float() * scale).flatten(1)
+
+
+def widened(op, weights, scales):
+    if scales is not None and op.is_blockwise:
+        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return weights.float() * (1 if scales is None else scales)
+
+
+def moe_by_loop(x, experts, topk_weights, topk_ids):
+    """It rounds at fewer steps than the plain path, so that their errors are not the same."""
+    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, places = experts
+    ids, out = topk_ids if places is None else places[topk_ids], torch.zeros(x.shape)
+    for at in set(ids.flatten().tolist()) - {-1}:
+        tokens, slots = (ids == at).nonzero().T
+        first, second = (
+            widened(op, weights[at], None if scales is None else scales[at])
+            for weights, scales in ((w13, w13_scale), (w2, w2_scale))
+        )
+        gate, up = (quantised(op, x[tokens].float(), a1_scale) @ first.T).chunk(2, 1)
+        gated = quantised(op, (torch.nn.functional.silu(gate) * up).to(x.dtype).float(), a2_scale)
+        out[tokens] += (gated @ second.T) * topk_weights[tokens, slots, None]
+    return out
+
+
+def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, expert_map=0, **scales):
+    """`compute` is given the layer's operands, and the output with the row after its last."""
+    (op, m, n, k), (count, top_k, everywhere) = call.problem, call.problem.routing
+    half = torch.float16 if call.half_out else torch.bfloat16
+
+    def weight(address, name, rows, columns):
+        shape = (rows // 128, columns // 128) if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
+        values = tensor(address, FP8 if op.is_fp8 else half, count, rows, columns)
+        return values, tensor(scales.get(name), torch.float32, count, *shape)
+
+    (w13, w13_scale), (down, down_scale) = weight(w, "scale_w", 2 * n, k), weight(w2, "scale_w2", k, n)
+    fixed = (tensor(scales.get(name), torch.float32, 1) for name in ("scale_a", "scale_a2"))
+    experts = Experts(
+        op, w13, down, w13_scale, down_scale, *fixed, expert_map=tensor(expert_map, torch.int32, everywhere)
+    )
+    routed = tensor(topk_weights, torch.float32, m, top_k), tensor(topk_ids, torch.int32, m, top_k)
+    compute(tensor(d, half, m + 1, k), tensor(a, half, m, k), experts, *routed)
+
+
+def right_moe(guarded, *operands):
+    guarded[:-1] = moe_by_loop(*operands)
+
+
+def grouped_launch(call, compute, stream, *, a, w, d, offsets):
+    (_, m, n, k), count = call.problem, call.problem.routing.experts
+    x, weights = tensor(a, torch.bfloat16, m, k), tensor(w, torch.bfloat16, count, n, k)
+    compute(tensor(d, torch.bfloat16, m + 1, n), x, weights, tensor(offsets, torch.int32, count).tolist())
+
+
+def right_grouped(guarded, x, weights, ends):
+    for start, end, weight in zip([0, *ends], ends, weights, strict=False):
+        guarded[start:end] = x[start:end].float() @ weight.float().T
+
+
+def launch_for(call, compute=None):
+    if call.op.is_moe:
+        return partial(moe_launch, call, compute or right_moe)
+    return partial(grouped_launch, call, compute or right_grouped)

@@ -1,0 +1,1 @@
+"""Measuring layers of experts: their weights, their routings, and the check."""

@@ -1,0 +1,141 @@
+"""Random layers of experts: how each family is called, and its result in float64."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dispatch.ops.moe_fallback import (
+    ACTIVATIONS,
+    Experts,
+    dequantize_experts,
+    local_ids,
+    plain_grouped_mm,
+    plain_moe,
+)
+from tuning_tables import Op, Problem
+from tuning_tables.ops import SCALE_BLOCK, Scaling
+
+from ..operands import DTYPES
+from .routings import expert_map
+
+_FIXED_SCALES = (0.03, 0.3)
+"""For the tokens and the gated values, where the weights have one scale. Such checkpoints mostly bring them."""
+
+
+class Layer(ABC):
+    """Its methods take a draw of the routing as the tensors that `routed` makes of it."""
+
+    width: int
+    """Of the result."""
+
+    @abstractmethod
+    def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]: ...
+
+    @abstractmethod
+    def addresses(self, *routed: Tensor) -> dict[str, int]:
+        """A launch's operands, but for `a` and `d`."""
+
+    @abstractmethod
+    def plain(self, x: Tensor, *routed: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+        """For all the draws, one below the other: the result in float64, and the plain path's."""
+
+
+class Draw(NamedTuple):
+    """One step of a walk."""
+
+    layer: Layer
+    routed: tuple[Tensor, ...]
+
+
+class MoeLayer(Layer):
+    def __init__(self, problem: Problem, device: str) -> None:
+        op, _, n, k = problem
+        generator, count = torch.Generator(device).manual_seed(n + k), problem.routing.experts
+        (w13, w13_scale), (w2, w2_scale) = (_weights(op, count, *shape, generator) for shape in ((2 * n, k), (k, n)))
+        fixed = op.numerics.scaling is Scaling.TENSOR
+        a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
+        places = expert_map(problem.routing, device)
+        self.experts, self.width = Experts(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places), k
+
+    def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]:
+        return topk_weights, topk_ids
+
+    def addresses(self, *routed: Tensor) -> dict[str, int]:
+        _, w, w2, scale_w, scale_w2, scale_a, scale_a2, _, places = self.experts
+        tensors = {"w": w, "w2": w2, "topk_weights": routed[0], "topk_ids": routed[1], "expert_map": places}
+        tensors |= {"scale_w": scale_w, "scale_w2": scale_w2, "scale_a": scale_a, "scale_a2": scale_a2}
+        return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+
+    def plain(self, x: Tensor, *routed: Tensor) -> Tensor:
+        return plain_moe(x, self.experts, routed[0], routed[1])
+
+    def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+        op, w13, w2, w13_scale, w2_scale, _, _, activation, places = self.experts
+        x, (topk_weights, topk_ids) = x.repeat(len(draws), 1), map(torch.cat, zip(*draws, strict=True))
+
+        def expert(chosen: Tensor, tokens: Tensor) -> Tensor:
+            gate, up = (tokens @ dequantize_experts(op, w13, w13_scale, chosen, tokens.dtype)[0].double().T).chunk(2, 1)
+            down = dequantize_experts(op, w2, w2_scale, chosen, tokens.dtype)[0].double()
+            return (ACTIVATIONS[activation](gate) * up) @ down.T
+
+        exact = _by_expert(x, topk_weights, local_ids(topk_ids, len(w13), places), len(w13), self.width, expert)
+        return exact, self.plain(x, topk_weights, topk_ids)
+
+
+class GroupedLayer(Layer):
+    def __init__(self, problem: Problem, device: str) -> None:
+        op, _, n, k = problem
+        generator = torch.Generator(device).manual_seed(n + k)
+        (self.weights, _), self.width = _weights(op, problem.routing.experts, n, k, generator), n
+
+    def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]:
+        return (topk_ids.flatten().bincount(minlength=len(self.weights)).cumsum(0).int(),)
+
+    def addresses(self, *routed: Tensor) -> dict[str, int]:
+        return {"w": self.weights.data_ptr(), "offsets": routed[0].data_ptr()}
+
+    def plain(self, x: Tensor, *routed: Tensor) -> Tensor:
+        return plain_grouped_mm(x, self.weights, routed[0])
+
+    def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
+        counts = (offsets.diff(prepend=offsets.new_zeros(1)) for (offsets,) in draws)
+        ids = torch.cat([torch.repeat_interleave(each.long()) for each in counts])[:, None]
+
+        def expert(chosen: Tensor, rows: Tensor) -> Tensor:
+            return rows @ self.weights[chosen][0].double().T
+
+        exact = _by_expert(x.repeat(len(draws), 1), torch.ones_like(ids), ids, len(self.weights), self.width, expert)
+        return exact, torch.cat([self.plain(x, *draw) for draw in draws])
+
+
+def _by_expert(
+    x: Tensor, weights: Tensor, ids: Tensor, experts: int, width: int, expert: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """The weighted sum of each token's experts. An id of `experts` names none."""
+    counts = ids.flatten().bincount(minlength=experts)[:experts].tolist()
+    order = ids.flatten().argsort()[: sum(counts)]
+    tokens, shares = (order // ids.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
+    total = x.new_zeros(len(x), width, dtype=torch.float64)
+    for chosen, rows, share in zip(torch.arange(experts, device=x.device)[:, None], tokens, shares, strict=True):
+        if len(rows):
+            total.index_add_(0, rows, expert(chosen, x[rows].double()) * share)
+    return total
+
+
+def _weights(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+    """They keep the size of what they multiply. Scales differ by up to three times, so that a wrong one shows."""
+    device = generator.device
+    weights = torch.empty(experts, n, k, dtype=DTYPES[op.numerics.weight], device=device)
+    for matrix in weights:
+        values = torch.randn(n, k, generator=generator, device=device)
+        matrix.copy_(values if op.is_fp8 else values / k**0.5)
+    if not op.is_fp8:
+        return weights, None
+    shape = (-(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)) if op.is_blockwise else (n, 1) if op.is_rowwise else ()
+    return weights, (0.5 + torch.rand(experts, *shape, generator=generator, device=device)) / k**0.5
