@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
+from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.keys import dims_of
 from tuning_tables.neighbours import GUESSED_MS
 from tuning_tables.routing import Routing
@@ -69,7 +70,7 @@ def warmup(
         raise InputError(f"no table is named {min(unknown)!r}")
 
     def is_wanted(row: Row) -> bool:
-        if row.batch_invariant != invariant or row.op not in (chosen_ops or [row.op]):
+        if row.batch_invariant != invariant or row.op not in (chosen_ops or [row.op]) or engine_of(row.dims):
             return False
         if routing and not (row.op.has_experts and routing <= Routing.of(row.key.dims)._asdict().items()):
             return False

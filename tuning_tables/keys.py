@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 WILDCARD = -1
 
-DIMENSIONS: dict[str, type[int] | type[str]] = {"experts": int, "global_experts": int, "top_k": int}
+DIMENSIONS: dict[str, type[int] | type[str]] = {"engine": str, "experts": int, "global_experts": int, "top_k": int}
 """What tells weights apart besides op, N and K, with the type of its value. A family adds its own here, and only here.
 
 Each is stored as a field or a column of that name, and is absent where it does not apply.

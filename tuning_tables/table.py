@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from .buckets import Bucket
 from .configs import illegal_reason
+from .configs.engine_moe import engine_fault
 from .devices import DeviceLimits
 from .errors import InputError, TableError
 from .keys import WILDCARD, WeightKey
@@ -135,7 +136,7 @@ def range_fault(row: Row) -> str | None:
         return "n and k must both be positive, or both be -1"
     if unknown := row.key.unknown_dims:
         return f"{unknown[0]} is not a dimension, or its value has the wrong type"
-    if fault := routing_fault(row.op, row.dims):
+    if fault := routing_fault(row.op, row.dims) or engine_fault(row.config, row.dims):
         return fault
     if row.batch_invariant and row.config.summation_order() is None:
         return f"the {row.config.backend} backend cannot be batch-invariant"

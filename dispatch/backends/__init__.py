@@ -1,4 +1,4 @@
-"""The kernels. Each folder here is one backend; torch's own call needs none."""
+"""The kernels. Each folder that is named for a config type is one backend; torch's own call needs none."""
 
 import pkgutil
 from functools import cache
@@ -6,10 +6,11 @@ from importlib import import_module
 from typing import Any
 
 from tuning_tables import Config, DeviceLimits, InputError, Problem
+from tuning_tables.configs import CONFIG_TYPES
 
 from .base import ALIGNMENT, SPACE_SIZE, Backend, Call, Candidate, Launch
 
-BACKEND_NAMES = tuple(sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg))
+BACKEND_NAMES = tuple(sorted({module.name for module in pkgutil.iter_modules(__path__)} & CONFIG_TYPES.keys()))
 
 
 @cache

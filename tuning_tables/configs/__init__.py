@@ -14,7 +14,13 @@ from .torch import TorchConfig
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
-CONFIG_TYPES: dict[str, type[Config]] = {kind.backend: kind for kind in Config.__subclasses__()}
+
+def _backends_under(base: type[Config]) -> dict[str, type[Config]]:
+    found = {base.backend: base} if hasattr(base, "backend") else {}
+    return found | {name: kind for child in base.__subclasses__() for name, kind in _backends_under(child).items()}
+
+
+CONFIG_TYPES = _backends_under(Config)
 
 
 def config_from_json(stored: Mapping[str, Any]) -> Config:

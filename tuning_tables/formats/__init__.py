@@ -1,4 +1,4 @@
-"""Tables in other formats: MAX's Mojo, CSV and Parquet."""
+"""Tables in other formats: MAX's Mojo, CSV, Parquet, and the engines' files for experts."""
 
 from .convert import EXPORT_FORMATS, export_table, import_tables
 from .mojo import max_can_express

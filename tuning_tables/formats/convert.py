@@ -9,7 +9,7 @@ from ..devices import device_slug, known_limits
 from ..errors import InputError
 from ..ops import Op
 from ..table import Table
-from . import flat, mojo
+from . import engine_moe, flat, mojo
 from .outcomes import Exported, Imported, LeftOut
 from .records import delimited_records, parquet_records
 from .text import Source, open_source
@@ -28,20 +28,30 @@ _UNKNOWN = f"neither MAX's TuningConfigSM90 rows nor a table with the columns {'
 def export_table(table: Table, format: str) -> Exported:
     """The table in one of `EXPORT_FORMATS`. Only Mojo leaves rows out."""
     if (writer := _WRITERS.get(format.strip().lower())) is None:
-        raise InputError(f"unknown format {format[:40]!r}; choose from {', '.join(EXPORT_FORMATS)}")
+        raise InputError(
+            f"unknown format {format[:40]!r}; choose from {', '.join([*EXPORT_FORMATS, *engine_moe.ENGINE_FORMATS])}"
+        )
     return writer(table)
 
 
 def import_tables(
-    path: Path | str, *, ops: Sequence[Op] = (), device: str | None = None, skip_illegal: bool = False
+    path: Path | str,
+    *,
+    ops: Sequence[Op] = (),
+    device: str | None = None,
+    skip_illegal: bool = False,
+    find_layer: engine_moe.LayerFinder | None = None,
 ) -> Imported:
     """The checked tables in a file of any export format, or in MAX's reference page.
 
     `ops` are given to rows that name none, and select among those that do. `device` replaces the file's own.
+    `find_layer` supplies what the name of an engine's file for experts leaves out.
     """
     ops, device = tuple(dict.fromkeys(ops)), None if device is None else device_slug(device)
     with open_source(path) as source:
-        if source.is_parquet or not mojo.is_mojo(source.head):
+        if engine_moe.is_engine_file(source):
+            imported = _adapted([engine_moe.read_engine_file(source, find_layer, device)], ops, device, skip_illegal)
+        elif source.is_parquet or not mojo.is_mojo(source.head):
             imported = _adapted(_whole_tables(source), ops, device, skip_illegal)
         else:
             text, name = source.whole(mojo.MAX_BYTES), source.path.stem

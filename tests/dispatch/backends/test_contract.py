@@ -14,19 +14,22 @@ from tests.dispatch.backends.products import Product, build_all, make_call
 from tuning_tables import Op, Problem, illegal_reason
 from tuning_tables.configs import CONFIG_TYPES, config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
 from tuning_tables.ops import SINGLE_WEIGHT_OPS
 
+OWN_BACKENDS = sorted(set(BACKEND_NAMES) - {kind.backend for kind in ENGINE_CONFIGS.values()})
+"""The engines' kernels are tested in test_engine_moe.py."""
 COMPILED = [("sm90", H100), ("triton", H100), ("triton", L40S)]
 SIZES = [(1, 1024, 2048), (37, 400, 1424), (300, 1040, 1152), (2100, 2064, 640)]
 
 
 def test_each_backend_has_a_config_type_and_names_its_versions():
     assert {*BACKEND_NAMES, "torch"} == set(CONFIG_TYPES)
-    for backend in map(get_backend, BACKEND_NAMES):
+    for backend in map(get_backend, OWN_BACKENDS):
         assert set(backend.versions()) == {*backend.libraries, *backend.sources}
 
 
-@pytest.mark.parametrize("name", BACKEND_NAMES)
+@pytest.mark.parametrize("name", OWN_BACKENDS)
 def test_an_op_that_a_backend_does_not_list_is_refused(name):
     """It has bf16's numerics, so nothing but the backend's own list can tell it apart."""
     made_up = str.__new__(Op, "made_up")

@@ -1,0 +1,90 @@
+"""An engine's kernel behind the backend interface."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from importlib import import_module, metadata
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from tuning_tables import Bucket, DeviceLimits, Problem
+from tuning_tables.configs.engine_moe import EngineMoeConfig, engine_of
+
+from ...cuda.cache import Binary
+from ...errors import BuildError, ResourceError, UnsupportedCallError
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, require_op
+from ..triton.program import triton_version
+from . import space
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+_LAST_ASKED_M = 1 << 17
+"""The engine's choice there is taken to hold for all larger M."""
+
+
+class EngineMoeBackend(Backend[EngineMoeConfig]):
+    """It serves only keys that name its engine, and never runs outside the tuner: a plugin hands the config over."""
+
+    def __init__(self, kind: type[EngineMoeConfig]) -> None:
+        self.kind, self.libraries = kind, (kind.engine, "triton")
+
+    @cached_property
+    def engine(self) -> "Engine":
+        """The engine is imported only now."""
+        self.versions()
+        engine: Engine = import_module(f"...{self.kind.backend}.engine", __name__).ENGINE
+        return engine
+
+    def versions(self) -> Mapping[str, str]:
+        try:
+            return {self.kind.engine: metadata.version(self.kind.engine), "triton": triton_version()}
+        except metadata.PackageNotFoundError:
+            raise BuildError(f"{self.kind.engine} is not installed, so its kernel cannot be tuned here") from None
+
+    def preferred_on(self, limits: DeviceLimits) -> bool:
+        return False
+
+    def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
+        if problem.op not in self.kind.ops or engine_of(problem.dims) != self.kind.engine:
+            return ()
+        return space.candidates(self.kind, problem, limits)[:size]
+
+    def assess(self, configs: Sequence[EngineMoeConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+        return space.assess(configs, problem, limits)
+
+    def build_key(self, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> Hashable:
+        """Only the engine knows which M share a binary. Building one that Triton has cached takes no compiler."""
+        return config, call, limits
+
+    def build(self, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> Binary:
+        """Of the two products, the one that takes more shared memory. A launch finds both in Triton's cache."""
+        from .program import compile_products
+
+        require_op(config, call.op)
+        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+            raise ResourceError(f"{config.summary()}: {reason}")
+        larger = max(compile_products(self.engine, config, call, limits), key=lambda each: int(each.metadata.shared))
+        if larger.metadata.shared > limits.shared_bytes:
+            raise ResourceError(f"{config.summary()} needs {larger.metadata.shared} bytes of shared memory")
+        return Binary(larger.asm["cubin"], larger.metadata.name, larger.metadata.shared)
+
+    def is_built(self, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> bool:
+        return False
+
+    def prepare(self, config: EngineMoeConfig, call: Call, index: int, limits: DeviceLimits) -> Launch:
+        import torch
+
+        from .launch import EngineLaunch
+
+        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+            raise UnsupportedCallError(reason)
+        return EngineLaunch(self.engine, config, call, torch.device("cuda", index))
+
+    def own_configs(self, problem: Problem, bucket: Bucket) -> list[tuple[Bucket, EngineMoeConfig]]:
+        """What the engine runs on this card across a range of M when it is given no files, from the low end up."""
+        with self.engine.own_choice(problem) as choose:
+            ms = range(bucket.m_min, (bucket.m or max(bucket.m_min, _LAST_ASKED_M)) + 1)
+            starts = [(next(run), self.kind.of_entries(*entries, problem.op)) for entries, run in groupby(ms, choose)]
+        starts = [next(run) for _, run in groupby(starts, lambda start: start[1])]
+        ends = [*(m - 1 for m, _ in starts[1:]), bucket.m]
+        return [(Bucket(m, end), config) for (m, config), end in zip(starts, ends, strict=True)]

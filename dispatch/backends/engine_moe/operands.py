@@ -1,0 +1,96 @@
+"""A launch's operands as the tensors that an engine wants."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuning_tables import Op
+from tuning_tables.ops import SCALE_BLOCK
+
+from ..base import Call
+from ..experts import Activation
+
+Make = Callable[[str, tuple[int, ...], torch.dtype], Tensor | None]
+"""Gives the contiguous operand of a `MoeLaunch` by its name, shape and type, or None if the call has none."""
+
+
+class Layer(NamedTuple):
+    op: Op
+    x: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+    w13: Tensor
+    w2: Tensor
+    w13_scale: Tensor | None = None
+    w2_scale: Tensor | None = None
+    a1_scale: Tensor | None = None
+    a2_scale: Tensor | None = None
+    activation: Activation = Activation.SILU
+    expert_map: Tensor | None = None
+
+    @property
+    def keywords(self) -> Mapping[str, object]:
+        """The arguments that both engines' `fused_experts_impl` name alike."""
+        return {
+            "activation": self.activation.value,
+            "use_fp8_w8a8": self.op.is_fp8,
+            "per_channel_quant": self.op.is_rowwise,
+            "w1_scale": self.w13_scale,
+            "w2_scale": self.w2_scale,
+            "a1_scale": self.a1_scale,
+            "a2_scale": self.a2_scale,
+            "block_shape": block_shape(self.op),
+        }
+
+
+def block_shape(op: Op) -> list[int] | None:
+    return [SCALE_BLOCK, SCALE_BLOCK] if op.is_blockwise else None
+
+
+def layer_of(call: Call, make: Make) -> tuple[Layer, Tensor]:
+    """The layer, and its output."""
+    op, m, n, k = call.problem
+    experts, top_k, global_experts = call.problem.routing
+    half = torch.float16 if call.half_out else torch.bfloat16
+    stored = torch.float8_e4m3fn if op.is_fp8 else half
+
+    def needed(name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        tensor = make(name, shape, dtype)
+        assert tensor is not None, name
+        return tensor
+
+    def scales(name: str, rows: int, columns: int) -> Tensor | None:
+        blocks = (-(-rows // SCALE_BLOCK), -(-columns // SCALE_BLOCK))
+        shape = blocks if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
+        return needed(name, torch.float32, experts, *shape) if op.is_fp8 else None
+
+    return Layer(
+        op,
+        needed("a", half, m, k),
+        needed("topk_weights", torch.float32, m, top_k),
+        needed("topk_ids", torch.int64 if call.wide_ids else torch.int32, m, top_k),
+        needed("w", stored, experts, 2 * n, k),
+        needed("w2", stored, experts, k, n),
+        scales("scale_w", 2 * n, k),
+        scales("scale_w2", k, n),
+        make("scale_a", (1,), torch.float32),
+        make("scale_a2", (1,), torch.float32),
+        call.activation,
+        make("expert_map", (global_experts,), torch.int32),
+    ), needed("d", half, m, k)
+
+
+def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """It does not own its memory."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
+
+
+def quantized_like(x: Tensor, fixed: Tensor | None, per_token: bool, block: int | None) -> tuple[Tensor, Tensor]:
+    """The shapes of the values and the scales that the engines make of `x`."""
+    shape = (len(x), -(-x.shape[1] // block)) if block else (len(x), 1) if per_token else (1,)
+    scales = x.new_empty(shape, dtype=torch.float32) if fixed is None else fixed
+    return torch.empty_like(x, dtype=torch.float8_e4m3fn), scales

@@ -1,0 +1,7 @@
+"""SGLang's own Triton kernel for experts, with a config of ours."""
+
+from tuning_tables.configs.engine_moe import SglangMoeConfig
+
+from ..engine_moe.backend import EngineMoeBackend
+
+BACKEND = EngineMoeBackend(SglangMoeConfig)

@@ -1,0 +1,160 @@
+"""The configs of vLLM's and SGLang's own Triton kernels for experts. docs/engine_moe_files.md has the fields."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from ..devices import DeviceLimits
+from ..keys import Dims
+from ..ops import MOE_OPS, SCALE_BLOCK, Op
+from .base import Config, Count, Flag
+
+_BLOCK_NAMES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
+_NAMES = {"group_m": "GROUP_SIZE_M", "num_warps": "num_warps", "num_stages": "num_stages", "tma": "USE_TMA"}
+ENTRY_NAMES = (*_BLOCK_NAMES, *_NAMES.values())
+_MAX_STAGES = 16
+
+
+class MoeTiles(BaseModel):
+    """One entry of an engine's file: how one of the layer's two products is cut up."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    block_tile_shape: tuple[Count, Count, Count]
+    group_m: Count = 1
+    num_warps: Count = 4
+    num_stages: Count = 3
+    tma: Flag | None = None
+    """None leaves it to the engine."""
+
+    @classmethod
+    def of_entry(cls, entry: Mapping[str, Any], op: Op) -> Self:
+        """A K tile that spans block scales is cut down to one of them. Raises pydantic's ValidationError."""
+        fields = {field: entry[name] for field, name in _NAMES.items() if name in entry}
+        tiles = cls.model_validate({"block_tile_shape": [entry.get(name) for name in _BLOCK_NAMES], **fields})
+        *area, tile_k = tiles.block_tile_shape
+        return tiles.model_copy(
+            update={"block_tile_shape": (*area, min(tile_k, SCALE_BLOCK))} if op.is_blockwise else {}
+        )
+
+    def entry(self) -> dict[str, int]:
+        """Under the engines' names."""
+        rest = {name: value for field, name in _NAMES.items() if (value := getattr(self, field)) is not None}
+        return dict(zip(_BLOCK_NAMES, self.block_tile_shape, strict=True)) | rest
+
+    def uses_wgmma(self, op: Op, limits: DeviceLimits) -> bool:
+        """It takes 64 rows. With FP8 the engines swap a tile's sides if only its N has that many."""
+        tile_m, tile_n, _ = self.block_tile_shape
+        return limits.arch == 90 and self.num_warps >= 4 and max(tile_m, tile_n * op.is_fp8) >= 64
+
+    def shared_bytes(self, op: Op, limits: DeviceLimits) -> int:
+        """The pipeline's buffers, which is the least that it takes. With `mma.sync` one stage lives in registers."""
+        tile_m, tile_n, tile_k = self.block_tile_shape
+        buffers = max(1, self.num_stages - (not self.uses_wgmma(op, limits)))
+        return buffers * (tile_m + tile_n) * tile_k * op.element_bytes
+
+    def tile_fault(self, op: Op, limits: DeviceLimits) -> str | None:
+        tile, least = self.block_tile_shape, (8, 16, 32 // op.element_bytes)
+        if any(side & (side - 1) or not low <= side <= 512 for side, low in zip(tile, least, strict=True)):
+            return f"the tile's sides must be powers of two from {'x'.join(map(str, least))} to 512"
+        if op.is_blockwise and tile[2] > SCALE_BLOCK:
+            return f"the tile's K must be at most {SCALE_BLOCK}, since the kernel applies one scale to each tile"
+        if self.num_warps not in (1, 2, 4, 8, 16):
+            return "num_warps must be 1, 2, 4, 8 or 16"
+        if self.num_stages > _MAX_STAGES:
+            return f"num_stages must be at most {_MAX_STAGES}"
+        if self.tma and limits.arch < 90:
+            return f"TMA needs sm_90, and this card is sm_{limits.arch}"
+        if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
+            return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
+        return None
+
+    def tile_summary(self) -> str:
+        tile, tma = "x".join(map(str, self.block_tile_shape)), {None: "", True: ", TMA", False: ", no TMA"}[self.tma]
+        return f"{tile}, {self.num_stages} stages, {self.num_warps} warps, groups of {self.group_m}{tma}"
+
+
+class EngineMoeConfig(MoeTiles, Config):
+    """What the two engines' configs share. Its own fields are for the first product, and by default for both."""
+
+    engine: ClassVar[str]
+    tma_since: ClassVar[tuple[int, ...]]
+    """The first release that is known to take `tma` for the first product. Older ones raise."""
+    ops = frozenset(MOE_OPS)
+    always_stored = frozenset({"num_warps", "num_stages"})
+
+    @classmethod
+    def of_entries(cls, up: Mapping[str, Any], down: Mapping[str, Any] | None, op: Op) -> Self:
+        """From an engine's entries for the two products."""
+        return cls.of_entry(up, op)
+
+    @property
+    def products(self) -> tuple[MoeTiles, MoeTiles]:
+        return self, self
+
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        if limits.arch < (oldest := 89 if op.is_fp8 else 80):
+            return f"the {self.backend} backend needs sm_{oldest} or later for {op}, and this card is sm_{limits.arch}"
+        return next(filter(None, (tiles.tile_fault(op, limits) for tiles in self.products)), None)
+
+    def version_fault(self, versions: Mapping[str, str]) -> str | None:
+        release = tuple(map(int, re.findall(r"\d{1,9}", versions.get(self.engine, ""))[:3]))
+        if self.tma is not None and release and release < self.tma_since:
+            return f"its USE_TMA needs {self.engine} {'.'.join(map(str, self.tma_since))} or later"
+        return None
+
+    def summary(self) -> str:
+        up, down = self.products
+        return f"{self.backend} {up.tile_summary()}" + f"; down {down.tile_summary()}" * (down is not up)
+
+
+class VllmMoeConfig(EngineMoeConfig):
+    backend, engine, tma_since = "vllm_moe", "vllm", (0, 35)
+
+
+class SglangMoeConfig(EngineMoeConfig):
+    backend, engine, tma_since = "sglang_moe", "sglang", (1, 0, 1)
+
+    down: MoeTiles | None = None
+    """For the second product, where it differs."""
+
+    @classmethod
+    def of_entries(cls, up: Mapping[str, Any], down: Mapping[str, Any] | None, op: Op) -> Self:
+        """Both products read one sorting of the tokens, so the second is given the first's M tile, as SGLang does."""
+        up, down = ({**each, "USE_TMA": each.get("USE_TMA") or None} for each in (up, down or up))  # it is opt-in
+        config, second = cls.of_entry(up, op), MoeTiles.of_entry({**down, "BLOCK_SIZE_M": up.get("BLOCK_SIZE_M")}, op)
+        return config.model_copy(update={"down": None if second.entry() == config.entry() else second})
+
+    @property
+    def products(self) -> tuple[MoeTiles, MoeTiles]:
+        return self, self.down or self
+
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        up, down = self.products
+        if down.block_tile_shape[0] != up.block_tile_shape[0]:
+            return "both products must have the same M tile"
+        if down.tma and op.is_fp8 and not op.is_blockwise:
+            return "with FP8, TMA in the second product needs block scales"
+        return super()._fault(op, limits, n, k)
+
+
+ENGINE_CONFIGS: dict[str, type[EngineMoeConfig]] = {kind.engine: kind for kind in (VllmMoeConfig, SglangMoeConfig)}
+
+
+def engine_of(dims: Dims) -> str | None:
+    """The engine whose own kernel the rows of a key are for."""
+    return next((value for name, value in dims if name == "engine"), None)
+
+
+def with_engine(dims: Dims, engine: str | None) -> Dims:
+    return tuple(sorted([each for each in dims if each[0] != "engine"] + [("engine", engine)] * bool(engine)))
+
+
+def engine_fault(config: Config, dims: Dims) -> str | None:
+    """An engine's configs go with its keys, and with no others."""
+    own = config.engine if isinstance(config, EngineMoeConfig) else None
+    if own == engine_of(dims):
+        return None
+    return f"a {config.backend} row must have {f'the engine {own}' if own else 'no engine'} in its key"

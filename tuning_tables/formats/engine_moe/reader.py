@@ -1,0 +1,118 @@
+"""An engine's file as rows, from which a search starts."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...buckets import Bucket
+from ...configs.engine_moe import ENGINE_CONFIGS, ENTRY_NAMES, engine_of
+from ...devices import device_slug, known_limits
+from ...errors import InputError
+from ...keys import WeightKey
+from ...ops import MAX_DIMENSION, Op
+from ...rows import Origin, Row
+from ...table import Table
+from ..records import whole_number
+from ..text import Source, open_source
+from .names import NAME, FileName
+
+MAX_BYTES, MAX_KEYS = 1 << 20, 1000
+_CONTENT = re.compile(r'"\s*\d+\s*"\s*:\s*\{[^{}]{0,999}?"BLOCK_SIZE', re.I)
+_FOLDER = re.compile(r"triton_(\d{1,4}_\d{1,4}_\d{1,4})")
+_SPELLINGS = {name.lower(): name for name in ENTRY_NAMES}
+_NO_EFFECT = {"split_k", "num_ctas"}
+
+LayerFinder = Callable[[FileName], WeightKey]
+"""Gives the whole key, engine and all, of the layer that a name stands for. Raises InputError."""
+_Entries = dict[int, dict[str, Any]]
+
+
+def is_engine_file(source: Source) -> bool:
+    named = NAME.search(source.path.name)
+    return bool(named or (source.head.lstrip().startswith("{") and _CONTENT.search(source.head[:4096])))
+
+
+def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str | None) -> Table:
+    """Each M gets the config of the nearest key, as in the engine. The other file of a pair is read too."""
+    if not (found := NAME.search(source.path.name)):
+        raise InputError("an engine's config for experts needs its own name, E=...,N=...,device_name=....json")
+    name, folder = FileName.parse(found), _FOLDER.fullmatch(source.path.absolute().parent.name)
+    if not name.ops:
+        raise InputError("no op of ours has the number format in its name")
+    if find_layer is None:
+        raise InputError("its name has neither the hidden size nor top-k; add --model")
+    entries, triton = _parse(source)
+    key = find_layer(name._replace(engine=name.engine or ("sglang" if folder else "vllm" if triton else None)))
+    kind, op = ENGINE_CONFIGS[str(engine_of(key.dims))], Op(key.op)
+    up = down = entries
+    twin = source.path.with_name(str(name._replace(engine=kind.engine, down=not name.down)))
+    if name.down and not twin.is_file():
+        raise InputError(f"it is for the second product only, and {twin.name} is not beside it")
+    if twin.is_file():
+        with open_source(twin) as other:
+            up, down = (_parse(other)[0], entries) if name.down else (entries, _parse(other)[0])
+    card = name.device_name.replace("_", " ")
+    triton = folder[1].replace("_", ".") if folder else triton
+    try:
+        versions = {"triton": triton} if triton else {}
+        origin = Origin(card=card, versions=versions, source=f"{kind.engine}'s file {name}"[:200])
+    except ValidationError:
+        raise InputError("its triton_version or the name of its card is not plain text") from None
+    rows: list[Row] = []
+    for bucket in _ranges([up, down]):
+        try:
+            config = kind.of_entries(_nearest(up, bucket.m_min), _nearest(down, bucket.m_min), op)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            raise InputError(f"the entry for M={bucket}: {fault['loc'][0]}: {fault['msg']}") from None
+        if rows and rows[-1].config == config:
+            bucket = Bucket(rows.pop().m_min, bucket.m)
+        rows.append(Row.of(key, bucket, config, origin=origin))
+    slug = device or device_slug(card)
+    return Table(f"{kind.engine}_moe_files", slug, known_limits(slug), tuple(rows), opt_in=True)
+
+
+def _parse(source: Source) -> tuple[_Entries, Any]:
+    """Its entries in the file's order, and the version of Triton that it names."""
+    text = source.whole(MAX_BYTES)
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}") from None
+    triton = stored.pop("triton_version", None) if isinstance(stored, dict) else None
+    if not isinstance(stored, dict) or not stored or not all(isinstance(each, dict) for each in stored.values()):
+        raise InputError("it must be an object that has an object for each M")
+    if len(stored) > MAX_KEYS:
+        raise InputError(f"more keys than the limit of {MAX_KEYS}")
+    entries = {whole_number(key, "each key"): _entry(key, entry) for key, entry in stored.items()}
+    if not 0 <= min(entries) <= max(entries) <= MAX_DIMENSION:
+        raise InputError(f"each key must be 0 to {MAX_DIMENSION}")
+    return entries, triton
+
+
+def _entry(key: str, stored: dict[str, Any]) -> dict[str, Any]:
+    entry = {}
+    for written, value in stored.items():
+        if name := _SPELLINGS.get(written.strip().lower()):
+            entry[name] = value if isinstance(value, bool) else whole_number(value, f"{name} of M={key[:20]}")
+        elif written.strip().lower() not in _NO_EFFECT or str(value) != "1":
+            raise InputError(f"M={key[:20]} sets {written[:40]!r}, which is not among {', '.join(ENTRY_NAMES)}")
+    if missing := [name for name in ENTRY_NAMES[:4] if name not in entry]:
+        raise InputError(f"M={key[:20]} has no {missing[0]}")
+    return entry
+
+
+def _nearest(entries: _Entries, m: int) -> dict[str, Any]:
+    """Of two keys that are equally near, the first in the file."""
+    return entries[min(entries, key=lambda key: abs(key - m))]
+
+
+def _ranges(files: Sequence[_Entries]) -> list[Bucket]:
+    """Within each, no file's nearest key changes."""
+    middles = {(low + high) // 2 for entries in files for low, high in pairwise(sorted(entries))}
+    starts = sorted({1, *(m for middle in middles for m in (middle, middle + 1) if m > 1)})
+    return [Bucket(start, end and end - 1) for start, end in zip(starts, [*starts[1:], None], strict=True)]
