@@ -189,6 +189,11 @@ def rowwise_twin(op: Op) -> Op:
     return _BY_NUMERICS[replace(op.numerics, scaling=Scaling.ROW)] if op.numerics.scaling is Scaling.TENSOR else op
 
 
+def product_op(op: Op) -> Op:
+    """The op in which each of an expert's products is made."""
+    return _BY_NUMERICS[replace(op.numerics, family=Family.SCALED if op.is_fp8 else Family.DENSE)]
+
+
 def parse_op(text: str) -> Op:
     """The op that a user named, in any letter case."""
     try:

@@ -33,7 +33,8 @@ class Job(NamedTuple):
         """With a `card`, the kernel is loaded there too."""
         binary = get_backend(self.config.backend).build(*self)
         if binary and card is not None:
-            driver.load_function(binary.image, binary.entry, card)
+            for kernel in binary.kernels:
+                driver.load_function(kernel.image, kernel.entry, card)
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:

@@ -31,6 +31,11 @@ class Binary:
     """Whatever else a backend needs in order to launch it."""
 
     @property
+    def kernels(self) -> tuple["Binary", ...]:
+        """All that a launch loads."""
+        return (self,)
+
+    @property
     def code_digest(self) -> str:
         """Of the cubin's instructions alone, which no name, comment or unused function in the source changes."""
         (start,) = struct.unpack_from("<Q", self.image, 0x28)  # ELF64: e_shoff; e_shentsize, e_shnum and e_shstrndx
@@ -39,6 +44,21 @@ class Binary:
         names = sections[of_names][1]
         code = [(at, length) for name, at, length in sections if self.image.startswith(b".text.", names + name)]
         return hashlib.sha256(b"".join(self.image[at : at + length] for at, length in code)).hexdigest()[:10]
+
+
+@dataclass(frozen=True)
+class Chain(Binary):
+    """A launch of several kernels, each cached on its own. Its own fields are those of the largest."""
+
+    links: tuple[Binary, ...] = ()
+
+    @property
+    def kernels(self) -> tuple[Binary, ...]:
+        return self.links
+
+    @property
+    def code_digest(self) -> str:
+        return digest(*(each.code_digest for each in self.links))
 
 
 def set_folder(folder: Path | None) -> None:

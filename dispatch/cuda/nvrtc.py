@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ..errors import BuildError
@@ -35,6 +36,12 @@ def _release_options() -> list[str]:
     """
     release = tuple(map(int, version().split(".")))
     return [option for option, since in (("--minimal", (12, 4)), ("--no-cache", (12, 9))) if release >= since]
+
+
+@cache
+def shared_headers() -> Mapping[str, str]:
+    """Those that kernels of more than one folder include."""
+    return {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.cuh"))}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tuning_tables import GemmDispatchError, Op
 
 from ..cuda import driver
 from ..cuda.launcher import Launcher, launch_config
-from ..cuda.nvrtc import Program
+from ..cuda.nvrtc import Program, shared_headers
 from ..logs import warn_once
 
 
@@ -37,7 +37,7 @@ Conversion = Callable[[int, int, int, int], None]
 
 def program(mode: Mode, half: bool, arch: int) -> Program:
     source = Path(__file__).with_name("convert.cu").read_text()
-    return Program(source, "convert", f"sm_{arch}", {"MODE": mode, "HALF": half}, {})
+    return Program(source, "convert", f"sm_{arch}", {"MODE": mode, "FP16": half}, shared_headers())
 
 
 @lru_cache(8192)

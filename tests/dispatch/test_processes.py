@@ -21,7 +21,7 @@ def product(n):
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_pools_worker_leaves_its_misses_however_soon_it_is_ended(tmp_path, monkeypatch):
     monkeypatch.setenv("DISPATCH_MISS_FILE", str(tmp_path / "misses"))
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    with multiprocessing.get_context("fork").Pool(1, torch.set_num_threads, [1]) as pool:  # OpenMP's die in a fork
         pool.map(product, [128, 256, 512])
     assert sorted((miss.n, miss.count) for miss in read_misses(tmp_path / "misses").misses) == [
         (128, 1),

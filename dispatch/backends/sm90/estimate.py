@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
 
-_CYCLES_PER_US = 1600
-_MEMORY_BYTES_PER_US = 3.1e6
-_SM_BYTES_PER_US = 120e3
-_LOAD_LATENCY_US = 0.9
+CYCLES_PER_US = 1600
+MEMORY_BYTES_PER_US = 3.1e6
+SM_BYTES_PER_US = 120e3
+LOAD_LATENCY_US = 0.9
 _START_US = 2.1
 _TILE_AREA = 128 * 128
 
@@ -45,7 +45,7 @@ class Tilings(NamedTuple):
             (
                 *((layout.tile_q, layout.tile_p) if layout.swapped else (layout.tile_p, layout.tile_q)),
                 *(cluster_n, cluster_m, layout.splits, layout.slices, layout.stages),
-                *_cycles(layout),
+                *slice_cycles(layout),
                 layout.ping_pong,
                 1 - layout.store_buffers(limits.shared_bytes) * 64 / (layout.bands * layout.tile_q),
                 resident_blocks(layout, limits),
@@ -60,7 +60,7 @@ def resident_blocks(layout: Layout, limits: DeviceLimits) -> int:
     return max(1, min(by_memory, 65536 // (layout.threads * (layout.sum_registers + 40))))
 
 
-def _cycles(layout: Layout) -> tuple[float, float]:
+def slice_cycles(layout: Layout) -> tuple[float, float]:
     """For one slice of K: how long the tensor cores are busy, and how long one warpgroup takes on its own."""
     units = layout.bands * layout.tile_q // layout.mma_n
     unit = 4 * max(layout.mma_n / 2, 18 + layout.mma_n / 4)  # narrow ones wait for shared memory
@@ -92,16 +92,16 @@ def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
     slices = np.ceil(np.ceil(op.weight_bytes(k) / (SLICE_BYTES * t.slices)) / t.splits) * t.slices
     rows = np.minimum(t.tile_m, m) * op.widening + t.tile_n
 
-    math_us = np.maximum(t.tensor_cycles, t.serial_cycles / together) / _CYCLES_PER_US
-    feed_us = rows * SLICE_BYTES / _SM_BYTES_PER_US
-    latency_us = _LOAD_LATENCY_US / ((t.stages - 1) * t.slices * together)
+    math_us = np.maximum(t.tensor_cycles, t.serial_cycles / together) / CYCLES_PER_US
+    feed_us = rows * SLICE_BYTES / SM_BYTES_PER_US
+    latency_us = LOAD_LATENCY_US / ((t.stages - 1) * t.slices * together)
     slice_us = _soft_max(math_us, feed_us, latency_us) * np.where(sharers == 1, 1, np.where(waves > 2, 0.995, 1.03))
 
     area = t.tile_m * t.tile_n / _TILE_AREA
     epilogue_us = 0.15 + area * (0.45 + 0.3 * t.unbuffered) + (t.splits > 1) * (0.3 + 0.8 * area)
     epilogues = np.where(t.ping_pong, 1.3 + 0.4 * waves * t.unbuffered**2, waves / together)
     compute_us = 0.4 + waves * slices * slice_us + (epilogues - 1) * epilogue_us
-    memory_us = problem.traffic_bytes / _MEMORY_BYTES_PER_US * (1 + 0.04 / t.slices + 0.01 * (tiles_m > 1))
+    memory_us = problem.traffic_bytes / MEMORY_BYTES_PER_US * (1 + 0.04 / t.slices + 0.01 * (tiles_m > 1))
     clustering_us = 0.25 * (sharers > 1) + 0.03 * t.splits
     return _START_US + _soft_max(compute_us, memory_us) + epilogue_us + clustering_us + 0.01 * t.stages
 

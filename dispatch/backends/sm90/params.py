@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -41,7 +42,8 @@ _GROUPS = (
     ("int", "slots clusters along_m fast_tiles slow_tiles strip_height last_group snake"),
     ("Divisor", "strip_slots group_slots group_width last_width"),
 )
-_FIELDS = [(name, kind) for kind, names in _GROUPS for name in names.split()]
+Groups = Sequence[tuple[str, str]]
+"""Fields, as a C++ type and the names that have it."""
 _TYPES: dict[str, Any] = {
     "int": ctypes.c_int32,
     "u32": ctypes.c_uint32,
@@ -51,15 +53,21 @@ _TYPES: dict[str, Any] = {
 }
 
 
+def host_fields(groups: Groups) -> tuple[tuple[str, Any], ...]:
+    """The `_fields_` of a structure."""
+    types = ((ctypes.c_uint64 if kind.endswith("*") else _TYPES[kind], names) for kind, names in groups)
+    return tuple((name, kind) for kind, names in types for name in names.split())
+
+
 class Params(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_uint64 if kind.endswith("*") else _TYPES[kind]) for name, kind in _FIELDS)
+    _fields_ = host_fields(_GROUPS)
 
 
 write_addresses = struct.Struct("5Q").pack_into
 """Takes a `Params`, the offset 0, and d, scale_a, scale_w, bias and w. It is quicker than setting each."""
 
 
-def declaration() -> str:
+def declaration(name: str = "ParamFields", groups: Groups = _GROUPS, host: type[ctypes.Structure] = Params) -> str:
     """The header that declares the fields to the kernel."""
-    fields = "".join(f"  {kind} {name};\n" for name, kind in _FIELDS)
-    return f"struct ParamFields {{\n{fields}}};\nstatic_assert(sizeof(ParamFields) == {ctypes.sizeof(Params)});\n"
+    fields = "".join(f"  {kind} {field};\n" for kind, names in groups for field in names.split())
+    return f"struct {name} {{\n{fields}}};\nstatic_assert(sizeof({name}) == {ctypes.sizeof(host)});\n"

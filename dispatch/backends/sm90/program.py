@@ -76,19 +76,26 @@ def program(variant: Variant) -> Program:
 @cache
 def kernel_version() -> str:
     """A digest of all the source, which comments and layout do not change."""
-    return digest(*map(_without_comments, _sources().values()), params.declaration())
+    return digest(*map(without_comments, _sources().values()), params.declaration())
 
 
 @cache
 def source_digest(variant: Variant) -> str:
     """Likewise, of just what this variant is compiled from."""
-    built = program(variant)
-    return digest(*map(_without_comments, (built.source, *built.headers.values())), dict(built.macros))
+    return program_digest(program(variant))
+
+
+def program_digest(built: Program) -> str:
+    return digest(*map(without_comments, (built.source, *built.headers.values())), dict(built.macros))
 
 
 @cache
-def _without_comments(source: str) -> str:
+def without_comments(source: str) -> str:
     return re.sub(r"//.*|(?s:/\*.*?\*/)|\s", "", source)
+
+
+def source(name: str) -> str:
+    return _sources()[name]
 
 
 @cache

@@ -16,8 +16,9 @@ def clear_caches():
 
 
 @pytest.fixture
-def matches():
-    """A plain row and one that splits K."""
+def matches(monkeypatch, tmp_path):
+    """A plain row and one that splits K. Their cache is empty, since it decides what can be known without a build."""
+    monkeypatch.setenv("DISPATCH_CACHE_DIR", str(tmp_path))
     rows = [row(config=config) for config in (sm90(), sm90(splits=2))]
     rows = [row(config=each.config, versions=kernel_versions(each.config, each.problem, H100)) for each in rows]
     yield [Match(each, Entry(table(each), "here")) for each in rows]

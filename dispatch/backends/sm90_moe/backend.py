@@ -1,0 +1,64 @@
+"""The experts' kernels behind the backend interface."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tuning_tables import DeviceLimits, Problem
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, staging_offsets
+
+from ...cuda import cache, nvrtc
+from ...errors import ResourceError, UnsupportedCallError
+from ..base import SPACE_SIZE, Backend, Call, Candidate, Recipe
+from . import space
+from .launch import Sm90MoeLaunch
+from .plan import plan
+from .programs import Kernel, kernel_version, kernels, program, source_digest
+
+
+class Sm90MoeBackend(Backend[Sm90MoeConfig]):
+    libraries, sources = ("nvrtc",), ("sm90_moe",)
+
+    def versions(self) -> Mapping[str, str]:
+        return {"sm90_moe": kernel_version(), "nvrtc": nvrtc.version()}
+
+    def preferred_on(self, limits: DeviceLimits) -> bool:
+        return limits.arch == 90
+
+    def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
+        return space.candidates(problem, limits)[:size]
+
+    def assess(self, configs: Sequence[Sm90MoeConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+        return [space.assess(config, problem, limits) for config in configs]
+
+    def build_key(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Kernel, ...]:
+        return kernels(config, call, limits)
+
+    def build(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> cache.Chain:
+        links = tuple(program(kernel).build() for kernel in kernels(config, call, limits))
+        if spilt := max(each.spill_bytes for each in links):
+            raise ResourceError(f"{config.summary()} spills {spilt} bytes of registers")
+        largest = max(links, key=lambda each: len(each.image))
+        shared_bytes = max(
+            staging_offsets(twin.layout(call.op), limits.shared_bytes)[1] for twin in config.twins(call.op)
+        )
+        return cache.Chain(**vars(largest) | {"shared_bytes": shared_bytes}, links=links)
+
+    def is_built(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> bool:
+        return all(cache.peek(program(kernel).key) for kernel in kernels(config, call, limits))
+
+    def recipe(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Recipe:
+        layer, _, steps = plan(config, call, limits)
+        launches = [
+            (step.blocks, step.threads, step.shared_bytes, bytes(step.params or b"").rstrip(b"\0").hex(), step.maps)
+            for step in steps
+        ]
+        sources = cache.digest(*(source_digest(step.kernel) for step in steps))
+        return Recipe(sources, cache.digest(bytes(layer).hex(), launches))
+
+    def prepare(self, config: Sm90MoeConfig, call: Call, index: int, limits: DeviceLimits) -> Any:
+        """A `MoeLaunch` or a `GroupedLaunch`."""
+        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+            raise UnsupportedCallError(reason)
+        planned = plan(config, call, limits)
+        launch = Sm90MoeLaunch(self.build(config, call, limits).links, planned, call.op, index, call.dependent)
+        return launch.moe if call.op.is_moe else launch.grouped

@@ -1,0 +1,37 @@
+// What all kernels of a layer are told, and the scratch memory through which they hand work on.
+//
+// A pair is one token with one of its experts. The route kernel gives each pair a row, so that an expert's rows are
+// neighbours. Which of them a pair gets may differ from run to run, but no result depends on it.
+#pragma once
+#include "eight.cuh"
+#include "memory.cuh"
+
+#include "layer_fields.cuh"  // generated from the list in `layer.py`
+
+constexpr int SCALE_BLOCK = 128;
+
+// Some neighbouring tiles of tokens that belong to one expert. The table has a copy of it for each of those tiles.
+struct alignas(16) Run {
+  int expert, first_tile, first_row, end_row;
+};
+
+struct Layer : LayerFields {
+  template <typename T>
+  DEVICE T* at(i64 offset) const { return reinterpret_cast<T*>(scratch + offset); }
+
+  DEVICE int* tile_count() const { return at<int>(0); }
+  DEVICE int* row_count() const { return at<int>(4); }
+  DEVICE Run* runs() const { return at<Run>(runs_at); }
+  DEVICE int* row_tokens() const { return at<int>(row_tokens_at); }
+  DEVICE int* pair_rows() const { return at<int>(pair_rows_at); }  // -1 for a pair with no expert here
+  DEVICE int* gated_counts() const { return at<int>(gated_counts_at); }
+  DEVICE int* sum_counts() const { return at<int>(sum_counts_at); }
+
+  // x is the tokens, h the gated rows, and y the down product's rows.
+  DEVICE u8* x8() const { return at<u8>(x8_at); }
+  DEVICE float* x_scales() const { return at<float>(x_scales_at); }  // [token][block of K]
+  DEVICE u16* h() const { return at<u16>(h_at); }
+  DEVICE u8* h8() const { return at<u8>(h8_at); }
+  DEVICE float* h_scales() const { return at<float>(h_scales_at); }  // [block of N][row], for bulk copies
+  DEVICE u16* y() const { return at<u16>(y_at); }
+};

@@ -1,0 +1,10 @@
+// Quantises the gated rows, where the gate-up kernel leaves that to a launch of its own.
+#include "quantize.cuh"
+
+extern "C" __global__ void __launch_bounds__(256, 3) quantize(const __grid_constant__ Layer l) {
+  launch_dependents();
+  grid_dependency_wait();
+  const Quantizer quantizer = Quantizer::of_gated_rows(l);
+  quantizer.run(0, load_from_l2(l.row_count()), 0, quantizer.groups(), blockIdx.x * blockDim.x + threadIdx.x,
+                gridDim.x * blockDim.x);
+}

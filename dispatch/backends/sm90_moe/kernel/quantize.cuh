@@ -1,0 +1,70 @@
+// Rows of 16-bit values to e4m3. A group is what shares a scale: 128 values with block scales, and else a whole row.
+#pragma once
+#include "layer.cuh"
+
+struct Quantizer {
+  static constexpr int LANES = BY_BLOCKS ? SCALE_BLOCK / 8 : 32;
+
+  const u16* from;
+  i64 from_stride;
+  u8* to;
+  int width;
+  float* scales;
+  i64 row_step, group_step;  // of the scales
+  const float* fixed_scale;
+
+  DEVICE static Quantizer of_tokens(const Layer& l) {
+    return {l.x, l.stride_x, l.x8(), l.k, l.x_scales(), BY_BLOCKS ? l.k / SCALE_BLOCK : 1, 1, l.fixed_scale_x};
+  }
+
+  DEVICE static Quantizer of_gated_rows(const Layer& l) {
+    return {l.h(), l.n, l.h8(), l.n, l.h_scales(), 1, l.max_rows, l.fixed_scale_h};
+  }
+
+  DEVICE int groups() const { return BY_BLOCKS ? width / SCALE_BLOCK : 1; }
+
+  // Whole warps share the work: this is `thread` of `threads`. It covers `count` groups of each of `rows` rows.
+  DEVICE void run(int first_row, int rows, int first_group, u32 count, u32 thread, u32 threads) const {
+    const u32 items = rows * count, lane = thread % 32;
+    for (u32 first = thread / 32 * (32 / LANES); first < items; first += threads / LANES) {
+      const u32 item = min(first + lane / LANES, items - 1);  // lanes with none of their own repeat the last
+      const i64 row = first_row + item / count;
+      if constexpr (BY_BLOCKS) {
+        const int group = first_group + item % count, column = group * SCALE_BLOCK + lane % LANES * 8;
+        store_block(Eight(load4_from_l2(from + row * from_stride + column)), row, column, true);
+      } else {
+        whole_row(row, lane);
+      }
+    }
+  }
+
+  // For a whole warp, in which each 16 lanes hold one group.
+  DEVICE void store_block(const Eight& eight, i64 row, int column, bool stores) const {
+    const float scale = peak_across(LANES, eight.peak()) * (1 / E4M3_MAX);
+    if (!stores) return;
+    *reinterpret_cast<uint2*>(to + row * width + column) = eight.as_e4m3(scale);
+    if (column % SCALE_BLOCK == 0) scales[row * row_step + column / SCALE_BLOCK * group_step] = scale;
+  }
+
+  DEVICE void whole_row(i64 row, int lane) const {
+    float peak = SMALLEST_PEAK;
+    if (!fixed_scale) walk(row, lane, [&](const Eight& eight, int) { peak = fmaxf(peak, eight.peak()); });
+    const float scale = fixed_scale ? *fixed_scale : peak_across(32, peak) * (1 / E4M3_MAX);
+    if (!lane) scales[row * row_step] = scale;
+    walk(row, lane, [&](const Eight& eight, int column) {
+      *reinterpret_cast<uint2*>(to + row * width + column) = eight.as_e4m3(scale);
+    });
+  }
+
+  template <typename Visit>
+  DEVICE void walk(i64 row, int lane, Visit visit) const {
+    constexpr int IN_FLIGHT = 8, STEP = 32 * 8;
+    ROLLED for (int first = 8 * lane; first < width; first += IN_FLIGHT * STEP) {
+      uint4 packed[IN_FLIGHT];
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
+        packed[i] = load4_from_l2(from + row * from_stride + min(first + i * STEP, width - 8));
+      UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
+        if (first + i * STEP < width) visit(Eight(packed[i]), first + i * STEP);
+    }
+  }
+};

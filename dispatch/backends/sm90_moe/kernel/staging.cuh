@@ -1,0 +1,73 @@
+// A tile's sums, scaled and rounded to 16 bits, in shared memory with a line for each token. From there on, an epilogue
+// is the same whether or not the operands are swapped.
+#pragma once
+#include "epilogue.cuh"
+#include "expert_scheduler.cuh"
+
+constexpr int TEAM_THREADS = 128 * TEAM;
+
+struct Staging {
+  static constexpr int PITCH = 2 * TILE_N + 16;  // the padding puts eight lines in different banks
+  static constexpr int LINES = (TILE_M + 15) / 16 * 16;
+
+  const Params& p;
+  u32 base = Shared{p}.staging();
+
+  DEVICE u32 at(int row, int column) const { return base + row * PITCH + 2 * column; }
+  DEVICE u32 mark(int row) const { return at(LINES, 0) + 32 + 4 * row; }  // a word that the epilogue may use
+
+  DEVICE void write_tile(const ExpertTile& tile) const {
+    const int fields[] = {tile.expert, tile.index, tile.m, tile.rows, tile.n};
+    UNROLLED for (int i = 0; i < 5; ++i) store_shared_int(at(LINES, 0) + 4 * i, fields[i]);
+  }
+
+  DEVICE ExpertTile tile() const {
+    const uint4 first = load_shared_words(at(LINES, 0));
+    return {int(first.x), int(first.y), int(first.z), int(first.w), load_shared_int(at(LINES, 0) + 16)};
+  }
+
+  // Lanes 8 * i to 8 * i + 7 address the rows of matrix i.
+  DEVICE void fill(const Sums& sums, int member) const {
+    const int lane = threadIdx.x % 32;
+    UNROLLED for (int index = 0; index < BANDS; ++index) {
+      const Band<Apply::VECTOR_SCALES> band(p, member * BANDS + index);
+      UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
+        const Rounded out = band.round(sums[index] + 8 * fragment, fragment);
+        const int in_p = band.row + (lane & 8), in_q = 16 * fragment + lane / 16 * 8;
+        stmatrix<SWAPPED>(at((SWAPPED ? in_q : in_p) + lane % 8, SWAPPED ? in_p : in_q), out.matrices[0][0],
+                          out.matrices[0][1], out.matrices[1][0], out.matrices[1][1]);
+      }
+    }
+  }
+};
+
+// For one whole warp. It tells the consumers each tile, and brings the scales that apply to finished sums.
+// One tile at a time has these and the staging area, so teams that take turns can share them.
+DEVICE void announce_tiles(const Params& p, const Layer& l) {
+  constexpr int OF_WEIGHTS = (TILE_N + 31) / 32, OF_TOKENS = (TILE_M + 31) / 32;
+  const Shared shared{p};
+  const int lane = threadIdx.x % 32;
+  ExpertScheduler scheduler{p, l};
+  const ExpertTile& tile = scheduler.tile;
+  grid_dependency_wait();
+  for (u32 count = 0; scheduler.next(); ++count) {
+    float of_weights[OF_WEIGHTS], of_tokens[OF_TOKENS];
+    if constexpr (SCALED_AT_END) {
+      const float* scales = GATED ? l.scale_w13 : l.scale_w2;
+      const int first = tile.expert * ExpertTile::expert_rows(p);
+      UNROLLED for (int i = 0; i < OF_WEIGHTS; ++i)
+        of_weights[i] = scales[l.by_channel ? first + tile.weight_row(p, 32 * i + lane) : tile.expert];
+      UNROLLED for (int i = 0; i < OF_TOKENS; ++i) {
+        const int row = tile.m + min(32 * i + lane, tile.rows - 1);
+        of_tokens[i] = GATED ? l.x_scales()[l.row_tokens()[row]] : l.h_scales()[row];
+      }
+    }
+    shared.factors_empty().wait(~count & 1);
+    if constexpr (SCALED_AT_END) {
+      fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return of_weights[(i - lane) / 32]; });
+      fill<TILE_M>(shared.token_scales(), lane, [&](int i) { return of_tokens[(i - lane) / 32]; });
+    }
+    if (!lane) Staging{p}.write_tile(tile);
+    shared.factors_full(PING_PONG ? count & 1 : 0).arrive();
+  }
+}

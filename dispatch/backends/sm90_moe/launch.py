@@ -1,0 +1,76 @@
+"""A layer's launches with everything but the addresses and the stream made ready."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tuning_tables import Op
+
+from ...cuda import driver
+from ...cuda.cache import Binary
+from ...cuda.launcher import Launcher, launch_config
+from ...cuda.tensor_map import tensor_map
+from .. import scratch
+from .layer import write_addresses
+from .plan import Plan
+
+
+class Sm90MoeLaunch:
+    """Its tensor maps and its `Layer` are patched in place, under a lock."""
+
+    def __init__(self, binaries: Sequence[Binary], plan: Plan, op: Op, index: int, dependent: bool) -> None:
+        self._plan, self._index, self._lock = plan, index, threading.Lock()
+        self._gated_rows_at = plan.layer.h8_at if op.is_fp8 else plan.layer.h_at
+        self._replace = driver.api().cuTensorMapReplaceAddress
+        self._maps: list[Any] = []
+        self._launches = []
+        for at, (binary, step) in enumerate(zip(binaries, plan.steps, strict=True)):
+            with driver.on_card(index):
+                self._maps += (maps := [tensor_map(shape) for shape in step.maps])
+            structures = [plan.layer] if step.params is None else [step.params, plan.layer]
+            arguments = [*(each.getPtr() for each in maps), *map(ctypes.addressof, structures)]
+            shape = launch_config([step.blocks], step.threads, step.shared_bytes, dependent=dependent or at > 0)
+            function = driver.load_function(binary.image, binary.entry, index)
+            self._launches.append(Launcher(function, shape, arguments, index).launch)
+        if op.is_moe:
+            self._unused_map = self._maps.pop(0)  # gate-up gathers its tokens with no map
+
+    def moe(
+        self,
+        stream: int,
+        *,
+        a: int,
+        w: int,
+        w2: int,
+        d: int,
+        topk_ids: int,
+        topk_weights: int,
+        expert_map: int = 0,
+        scale_w: int = 0,
+        scale_w2: int = 0,
+        scale_a: int = 0,
+        scale_a2: int = 0,
+    ) -> None:
+        """A `MoeLaunch`."""
+        memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
+        operands = (a, d, topk_ids, topk_weights, expert_map, scale_w, scale_w2, scale_a, scale_a2)
+        self._run(stream, memory, (w, memory + self._gated_rows_at, w2), operands)
+
+    def grouped(self, stream: int, *, a: int, w: int, d: int, offsets: int) -> None:
+        """A `GroupedLaunch`."""
+        memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
+        self._run(stream, memory, (a, w), (a, d, offsets, 0, 0, 0, 0, 0, 0))
+
+    def _run(self, stream: int, memory: int, mapped: Sequence[int], operands: Sequence[int]) -> None:
+        try:
+            with self._lock:
+                if any(self._replace(each, address)[0] for each, address in zip(self._maps, mapped, strict=True)):
+                    with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
+                        for each, address in zip(self._maps, mapped, strict=True):
+                            driver.checked(self._replace(each, address))
+                write_addresses(self._plan.layer, 0, *operands, memory)
+                for launch in self._launches:
+                    launch(stream)
+        finally:
+            scratch.release(memory)

@@ -1,0 +1,138 @@
+"""The numbers of a launch: its `Layer`, its scratch memory, and each kernel's grid and arguments. No card is needed."""
+
+from typing import NamedTuple
+
+from tuning_tables import DeviceLimits, Problem, Sm90Config
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, staging_offsets
+from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING, product_op, routing_fault
+
+from ...cuda.tensor_map import MapShape
+from ...errors import UnsupportedCallError
+from ..base import ALIGNMENT, Call
+from ..sm90 import plan as dense
+from ..sm90.params import Params
+from ..sm90.schedule import ceil_div
+from .layer import Layer
+from .programs import Kernel, kernels
+
+_SCRATCH_ALIGNMENT = 256
+_SMALL_BLOCK, _LARGE_BLOCK = 256, 1024
+_SMALL_SORT = 2048
+"""Up to this many pairs the route kernel's blocks are small, so that a block of the next kernel fits beside each."""
+_THREADS_OF_SM = 2048
+_MAX_COUNT = 2**30
+"""Of anything that the kernels count in 32 bits."""
+
+
+class Step(NamedTuple):
+    """One kernel's launch."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    params: Params | None = None
+    maps: tuple[MapShape, ...] = ()
+    """For a product, those of its tokens and its weights."""
+
+
+class Plan(NamedTuple):
+    layer: Layer
+    scratch_bytes: int
+    steps: tuple[Step, ...]
+
+
+def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Plan:
+    _check(call)
+    op, m, n, k = call.problem
+    layer, scratch_bytes = _layer(config, call)
+
+    def quantizing(rows: int, width: int) -> int:
+        """The threads that could all be busy."""
+        return op.is_fp8 * rows * (width // 8 if op.is_blockwise else 32)
+
+    def striding(threads: int, block: int) -> int:
+        return min(ceil_div(threads, block), limits.sm_count * _THREADS_OF_SM // block)
+
+    steps, twins = [], iter(config.twins(op))
+    for kernel in kernels(config, call, limits):
+        if kernel.entry == "route":
+            block = _SMALL_BLOCK if m * layer.top_k <= _SMALL_SORT or not op.is_moe else _LARGE_BLOCK
+            helpers = striding(max(quantizing(m, k), 32 * m * bool(layer.sum_counters)), block)
+            steps.append(Step(kernel, 1 + helpers, block, 4 * layer.experts))
+        elif kernel.entry == "quantize":
+            steps.append(Step(kernel, striding(quantizing(layer.max_rows, n), _SMALL_BLOCK), _SMALL_BLOCK))
+        elif kernel.entry == "sum":
+            steps.append(Step(kernel, ceil_div(m * k // 8, _SMALL_BLOCK), _SMALL_BLOCK))
+        else:
+            twin = next(twins).model_copy(update={"evict_weights_first": config.evict_weights_first})
+            steps.append(_product(kernel, twin, call, layer, limits))
+    return Plan(layer, scratch_bytes, tuple(steps))
+
+
+def _product(kernel: Kernel, twin: Sm90Config, call: Call, layer: Layer, limits: DeviceLimits) -> Step:
+    """The ring is the dense kernel's for one tile of one expert. The maps then reach over all rows and experts."""
+    op, (tile_m, tile_n, _) = product_op(call.op), twin.block_tile_shape
+    halves = 1 + dict(kernel.macros)["GATED"]
+    n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
+    params, _, _, (tokens, weights, _) = dense.plan(twin, Call.dense(Problem(op, tile_m, n, k)), limits, 1)
+    params.staging_offset, shared_bytes = staging_offsets(twin.layout(op), limits.shared_bytes)
+    if call.op.is_moe:
+        tokens = tokens._replace(rows=layer.max_rows)
+    else:
+        tokens, weights = tokens._replace(rows=call.m, stride=call.stride_a), weights._replace(stride=call.stride_w)
+    weights = weights._replace(rows=layer.experts * halves * n, box_rows=tile_n // halves)
+    slots = layer.max_tiles * ceil_div(n, tile_n // halves)
+    if max(slots, weights.rows) > _MAX_COUNT:
+        raise UnsupportedCallError("there are too many tiles or rows of weights")
+    return Step(
+        kernel, min(slots, limits.sm_count), 128 * (twin.num_consumer + 1), shared_bytes, params, (tokens, weights)
+    )
+
+
+def _layer(config: Sm90MoeConfig, call: Call) -> tuple[Layer, int]:
+    """With the bytes of scratch memory, which are enough for any routing."""
+    op, m, n, k = call.problem
+    routing, tile_m = call.problem.routing, config.tile_m
+    pairs = m * routing.top_k
+    used = min(routing.experts, pairs)
+    # Each expert's rows start on a multiple of 4, and the last tile may be loaded past the last row.
+    rows = ceil_div(pairs + (SCALE_PADDING - 1) * used + tile_m, SCALE_PADDING) * SCALE_PADDING
+    tiles = (pairs + used * (tile_m - 1)) // tile_m
+    blocks_n, blocks_k = (size // SCALE_BLOCK if op.is_blockwise else 1 for size in (n, k))
+    if max(rows * blocks_n, m * k // 8) > _MAX_COUNT:
+        raise UnsupportedCallError("there are too many tokens")
+    in_tile = config.quantizes_in_tile(op)
+    gated_counters = tiles * blocks_n * (op.is_fp8 and config.fuse_quantize and not in_tile)
+    sum_counters = ceil_div(k, config.tile_n[-1]) * (op.is_moe and config.fuse_sum)
+    sizes = {"runs": 16 * tiles}
+    if op.is_moe:
+        sizes |= {"row_tokens": 4 * rows, "pair_rows": 4 * pairs, "h": 2 * rows * n * (not in_tile), "y": 2 * rows * k}
+        sizes |= {"gated_counts": 4 * gated_counters, "sum_counts": 4 * m * sum_counters}
+    if op.is_fp8:
+        sizes |= {"x8": m * k, "x_scales": 4 * m * blocks_k, "h8": rows * n, "h_scales": 4 * rows * blocks_n}
+    starts, end = {}, _SCRATCH_ALIGNMENT
+    for name, size in sizes.items():
+        starts[f"{name}_at"], end = end, end + ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    problem = {
+        "m": m,
+        "n": n,
+        "k": k,
+        "stride_x": call.stride_a,
+        "stride_d": call.stride_d,
+        "by_channel": op.is_rowwise,
+    }
+    counts = {"max_rows": rows, "max_tiles": tiles, "gated_counters": gated_counters, "sum_counters": sum_counters}
+    return Layer(**starts, **problem, **routing._asdict(), tile_m=tile_m, **counts), end
+
+
+def _check(call: Call) -> None:
+    if fault := routing_fault(call.op, call.dims):
+        raise UnsupportedCallError(fault)
+    if any(
+        2 * stride % ALIGNMENT or not 0 < stride < _MAX_COUNT
+        for stride in (call.stride_a, call.stride_w, call.stride_d)
+    ):
+        raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
+    if call.op.is_moe and call.stride_w != call.k:
+        raise UnsupportedCallError("the experts' weights must be contiguous")

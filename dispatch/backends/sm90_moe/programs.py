@@ -1,0 +1,84 @@
+"""The source and macros of each kernel of a launch."""
+
+from dataclasses import replace
+from functools import cache
+from math import gcd
+from pathlib import Path
+from typing import NamedTuple
+
+from tuning_tables import DeviceLimits
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig
+from tuning_tables.ops import product_op
+
+from ...cuda.cache import digest
+from ...cuda.nvrtc import Program, shared_headers
+from ..base import Call, require_op
+from ..experts import Activation
+from ..sm90 import program as dense
+from . import layer
+
+
+class Kernel(NamedTuple):
+    """All that a binary depends on. Its file in `kernel/` has the name of its entry."""
+
+    entry: str
+    macros: tuple[tuple[str, int], ...]
+    main_loop: dense.Variant | None = None
+
+
+def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Kernel, ...]:
+    """In the order of their launches."""
+    op = call.op
+    require_op(config, op)
+    values = {"FP16": call.half_out, "BY_BLOCKS": op.is_blockwise}
+
+    def small(entry: str, **macros: int) -> Kernel:
+        return Kernel(entry, tuple((values | macros).items()))
+
+    def product(at: int, *, gated: bool, fused: bool) -> Kernel:
+        variant = dense.Variant.of(config.twins(op)[at], product_op(op), call.half_out, limits)
+        if gated and op.is_blockwise:
+            variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
+        macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
+        activation = list(Activation).index(call.activation) if gated else 0
+        return small("product", ACTIVATION=activation, **macros)._replace(main_loop=variant)
+
+    route = small("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.wide_ids)
+    if not op.is_moe:
+        return route, product(0, gated=False, fused=False)
+    crosses_tiles = op.is_fp8 and not config.quantizes_in_tile(op)
+    return (
+        route,
+        product(0, gated=True, fused=crosses_tiles and config.fuse_quantize),
+        *[small("quantize")] * (crosses_tiles and not config.fuse_quantize),
+        product(1, gated=False, fused=config.fuse_sum),
+        *[small("sum")] * (not config.fuse_sum),
+    )
+
+
+@cache
+def program(kernel: Kernel) -> Program:
+    own = {name: text for name, text in _sources().items() if name.endswith(".cuh")}
+    headers = {**own, **shared_headers(), "layer_fields.cuh": layer.declaration(), "ptx.cuh": dense.source("ptx.cuh")}
+    built = Program(_sources()[f"{kernel.entry}.cu"], kernel.entry, "sm_90a", dict(kernel.macros), headers)
+    if kernel.main_loop is None:
+        return built
+    main_loop = dense.program(kernel.main_loop)
+    return replace(built, macros={**main_loop.macros, **built.macros}, headers={**main_loop.headers, **headers})
+
+
+@cache
+def source_digest(kernel: Kernel) -> str:
+    return dense.program_digest(program(kernel))
+
+
+@cache
+def kernel_version() -> str:
+    """A digest of all the source, which comments and layout do not change."""
+    texts = (*_sources().values(), *shared_headers().values())
+    return digest(*map(dense.without_comments, texts), layer.declaration(), dense.kernel_version())
+
+
+@cache
+def _sources() -> dict[str, str]:
+    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("kernel").glob("*.cu*"))}

@@ -1,0 +1,63 @@
+// Eight 16-bit values, which is what a thread loads at once, on their way to e4m3. FP16 chooses fp16 over bf16.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+
+constexpr float E4M3_MAX = 448;
+constexpr float SMALLEST_PEAK = 1e-12f;  // keeps a row of zeros from dividing by zero
+
+DEVICE float from_half(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+struct Eight {
+  float values[8] = {};
+
+  DEVICE Eight() {}
+
+  DEVICE explicit Eight(uint4 packed) {
+    const u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+    for (int i = 0; i < 8; ++i) {
+      const u16 bits = pairs[i / 2] >> i % 2 * 16;
+      values[i] = FP16 ? from_half(bits) : __uint_as_float(u32(bits) << 16);
+    }
+  }
+
+  DEVICE float peak() const {
+    float peak = SMALLEST_PEAK;
+    for (float value : values) peak = fmaxf(peak, fabsf(value));
+    return peak;
+  }
+
+  DEVICE uint2 as_e4m3(float scale) const {
+    const float inverse = 1 / scale;
+    u16 pairs[4];
+    for (int i = 0; i < 4; ++i)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+          : "=h"(pairs[i])
+          : "f"(values[2 * i + 1] * inverse), "f"(values[2 * i] * inverse));
+    return {pairs[0] | u32(pairs[1]) << 16, pairs[2] | u32(pairs[3]) << 16};
+  }
+
+  DEVICE uint4 as_16_bits() const {
+    u32 pairs[4];
+    for (int i = 0; i < 4; ++i)
+      if (FP16)
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+      else
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(values[2 * i + 1]), "f"(values[2 * i]));
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+};
+
+DEVICE float peak_across(int lanes, float peak) {
+  for (int distance = lanes / 2; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
+  return peak;
+}

@@ -1,0 +1,130 @@
+"""The config of our Hopper kernels for experts. Each of their products is laid out as one of `sm90` is."""
+
+from functools import lru_cache
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from ..devices import DeviceLimits
+from ..ops import EXPERT_OPS, SCALE_BLOCK, Op, product_op
+from .base import Config, Count, Flag
+from .sm90 import Sm90Config
+from .sm90_layout import SLICE_BYTES, Layout
+
+Counts = Annotated[tuple[Count, ...], Field(min_length=1, max_length=2)]
+Flags = Annotated[tuple[Flag, ...], Field(max_length=2)]
+
+GATED_ROWS = (32, 64, 128, 256)
+"""The rows of a gate-up tile. Half are gate and half up, and each token's half is shared among a power of two lanes."""
+
+
+class Tiling(NamedTuple):
+    """One product's share of the config."""
+
+    tile_n: int
+    tile_k: int
+    mma_n: int
+    num_pipeline_stages: int
+    num_consumer: int
+    ping_pong: bool = False
+    overlap_promotion: bool = False
+
+
+@lru_cache(4096)
+def dense_twin(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Config:
+    """The config of the dense kernel that has the same ring and main loop."""
+    fields = tiling._asdict()
+    return Sm90Config(
+        mma_shape=(64, fields.pop("mma_n"), 32 // op.element_bytes),
+        block_tile_shape=(tile_m, fields.pop("tile_n"), fields.pop("tile_k")),
+        swap_operands=swapped,
+        direct_store=True,
+        **fields,
+    )
+
+
+def staging_offsets(layout: Layout, shared_limit: int) -> tuple[int, int]:
+    """The start and end of what follows the dense layout: a tile's rounded output, its place, and a word a token."""
+    tile_m, tile_n = (layout.tile_q, layout.padded_p) if layout.swapped else (layout.padded_p, layout.tile_q)
+    start = -(-layout.offsets(shared_limit).end // 16) * 16
+    return start, start + -(-tile_m // 16) * 16 * (2 * tile_n + 16) + 32 + 4 * tile_m
+
+
+def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
+    twin = dense_twin(tiling, tile_m, swapped, op)
+    if fault := twin.illegal_reason(product_op(op), limits, None, None):
+        return fault
+    layout = twin.layout(op)
+    if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
+        return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
+    if (needed := staging_offsets(layout, limits.shared_bytes)[1]) > limits.shared_bytes:
+        return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
+    return None
+
+
+class Sm90MoeConfig(Config):
+    """See docs/moe_kernel.md. A list has a value for gate-up and one for down, or just one for a grouped product."""
+
+    backend = "sm90_moe"
+    ops = frozenset(EXPERT_OPS)
+
+    tile_m: Count
+    tile_n: Counts
+    tile_k: Counts
+    mma_n: Counts
+    num_pipeline_stages: Counts
+    num_consumer: Counts
+    ping_pong: Flags = ()
+    overlap_promotion: Flags = ()
+    swap_operands: Flag = False
+    fuse_quantize: Flag = False
+    fuse_sum: Flag = False
+    evict_weights_first: Flag = False
+
+    @classmethod
+    def of(cls, tile_m: int, *tilings: Tiling, **flags: bool) -> "Sm90MoeConfig":
+        lists = dict(zip(Tiling._fields, zip(*tilings, strict=True), strict=True))
+        return cls.model_validate(
+            {"tile_m": tile_m, **{name: lists[name] for name in lists if any(lists[name])}} | flags
+        )
+
+    @property
+    def tilings(self) -> tuple[Tiling, ...]:
+        lists = (getattr(self, name) or [False] * len(self.tile_n) for name in Tiling._fields)
+        return tuple(Tiling(*values) for values in zip(*lists, strict=False))
+
+    def twins(self, op: Op) -> list[Sm90Config]:
+        return [dense_twin(tiling, self.tile_m, self.swap_operands, op) for tiling in self.tilings]
+
+    def quantizes_in_tile(self, op: Op) -> bool:
+        """Whether a gate-up tile holds all that shares a scale, and so needs no other block to quantise it."""
+        return op.is_blockwise and self.tile_n[0] == 2 * SCALE_BLOCK
+
+    def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
+        products = 1 + op.is_moe
+        if any(len(getattr(self, name)) not in (0, products) for name in Tiling._fields):
+            return f"each list needs {products} values for {op}"
+        if op.is_moe and self.tile_n[0] not in GATED_ROWS:
+            return f"the first tile_n must be one of {', '.join(map(str, GATED_ROWS))}"
+        faults = (tiling_fault(each, self.tile_m, self.swap_operands, op, limits) for each in self.tilings)
+        return next(filter(None, faults), None) or self._problem_fault(op, n or 0, k or 0)
+
+    def _problem_fault(self, op: Op, n: int, k: int) -> str | None:
+        multiple = SLICE_BYTES if op.is_blockwise else 16 // op.element_bytes
+        if n % multiple or k % multiple:
+            return f"N and K must be multiples of {multiple} for {op}"
+        if op.is_moe and n % (self.tile_n[0] // 2):
+            return "N must be a multiple of half the first tile_n"
+        return None
+
+    def summation_order(self) -> tuple[object, ...]:
+        return (self.backend,)
+
+    def summary(self) -> str:
+        tiles = (
+            f"{self.tile_m}x{each.tile_n}x{each.tile_k} in {each.num_pipeline_stages} stages"
+            + " ping-pong" * each.ping_pong
+            for each in self.tilings
+        )
+        flags = {"swapped": self.swap_operands, "fused quantize": self.fuse_quantize, "fused sum": self.fuse_sum}
+        return f"sm90_moe {', '.join([*tiles, *(name for name in flags if flags[name])])}"
