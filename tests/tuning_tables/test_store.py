@@ -194,7 +194,11 @@ def test_a_diff_sees_wildcards_as_the_shapes_that_they_serve():
     old = table(row(n=-1, k=-1), shapes=((512, 256), (1024, 256)), opt_in=True)
     new = table(row(), device="h200")
     assert [(change.key[1], change.kind) for change in diff_tables(old, new)] == [(1024, "removed")]
-    assert header_changes(old, new) == ["device was h100-sxm, and is h200", "opt_in was True, and is False"]
+    assert header_changes(old, new) == [
+        "device was h100-sxm, and is h200",
+        "opt_in was True, and is False",
+        "list of shapes was 512x256, 1024x256, and is empty",
+    ]
 
 
 def test_the_fixture_holds_every_field_of_every_config():

@@ -41,7 +41,7 @@ class Sm90MoeBackend(Backend[Sm90MoeConfig]):
         shared_bytes = max(
             staging_offsets(twin.layout(call.op), limits.shared_bytes)[1] for twin in config.twins(call.op)
         )
-        return cache.Chain(**vars(largest) | {"shared_bytes": shared_bytes}, links=links)
+        return cache.Chain(largest.image, largest.entry, shared_bytes, largest.registers, links=links)
 
     def is_built(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> bool:
         return all(cache.peek(program(kernel).key) for kernel in kernels(config, call, limits))

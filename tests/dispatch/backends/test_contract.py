@@ -16,6 +16,7 @@ from tuning_tables.configs import CONFIG_TYPES, config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
 from tuning_tables.ops import SINGLE_WEIGHT_OPS
+from tuning_tables.routing import Routing
 
 OWN_BACKENDS = sorted(set(BACKEND_NAMES) - {kind.backend for kind in ENGINE_CONFIGS.values()})
 """The engines' kernels are tested in test_engine_moe.py."""
@@ -31,13 +32,14 @@ def test_each_backend_has_a_config_type_and_names_its_versions():
 
 @pytest.mark.parametrize("name", OWN_BACKENDS)
 def test_an_op_that_a_backend_does_not_list_is_refused(name):
-    """It has bf16's numerics, so nothing but the backend's own list can tell it apart."""
+    """It has a listed op's numerics, so nothing but the backend's own list can tell it apart."""
+    op, dims = (Op.MOE_BF16, Routing(8, 2, 8).dims) if name == "sm90_moe" else (Op.BF16, ())
     made_up = str.__new__(Op, "made_up")
-    made_up._name_, made_up._value_, made_up.numerics = "MADE_UP", "made_up", Op.BF16.numerics
-    backend, call = get_backend(name), Call.dense(Problem(made_up, 16, 4096, 4096))
-    guesses = [each.config for each in backend.space(call.problem._replace(op=Op.BF16), H100, 1)]
+    made_up._name_, made_up._value_, made_up.numerics = "MADE_UP", "made_up", op.numerics
+    backend, call = get_backend(name), Call.dense(Problem(made_up, 16, 4096, 4096, dims))
+    guesses = [each.config for each in backend.space(call.problem._replace(op=op), H100, 1)]
     config = guesses[0] if guesses else CublasLtConfig(library_version=130100, algorithm=66)
-    assert (config.backend, illegal_reason(config, Op.BF16, H100)) == (name, None)
+    assert (config.backend, illegal_reason(config, op, H100)) == (name, None)
     assert illegal_reason(config, made_up, H100) == f"the {name} backend has no kernel for made_up"
     assert not backend.space(call.problem, H100)
     with pytest.raises(UnsupportedCallError, match="no kernel for made_up"):
