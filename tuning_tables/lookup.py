@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from .buckets import Bucket
 from .catalog import Entry
 from .configs import illegal_reason
+from .configs.engine_moe import engine_of
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
@@ -182,6 +183,8 @@ class Index:
             return f"{table.name} is for {table.device} (sm_{table.limits.arch}), and {self.device} is {mine}"
         if not have_like_sm_counts(table.limits, self.limits):
             return f"{table.name} is for {table.limits.sm_count} SMs, and {self.device} has {self.limits.sm_count}"
+        if table.device != self.device and engine_of(row.dims):
+            return f"{table.name} is for {table.device}, and the engine may have a better config of its own here"
         if table.opt_in and not entry.named:
             return f"the rows of {table.name} serve only when it is named in DISPATCH_TABLES"
         if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):

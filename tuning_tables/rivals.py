@@ -1,5 +1,6 @@
 """Inside a serving engine, the kernel to beat is the engine's own."""
 
+from .configs.engine_moe import engine_of
 from .ops import HALF_OPS, MOE_OPS, Op
 from .rows import Row
 
@@ -17,6 +18,8 @@ STAND_IN = "tensorwise"
 
 def rival_us(row: Row, engine: str) -> float | None:
     """The time of the engine's kernel in the row's own race, or None if they never raced."""
+    if engine_of(row.dims) == engine:
+        return row.baseline_us
     if engine in ENGINES and row.op in TORCH_OPS:
         return row.origin.rivals_us.get(engine, row.baseline_us)
     return row.origin.rivals_us.get(engine)

@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from tuning_tables import InputError
 from tuning_tables.formats import export_table
+from tuning_tables.formats.engine_moe import ENGINE_FORMATS, engine_files
 
 from ..errors import RefusalError
 from ..schemas import Channel, Device, Difference, Name, Number, Promotion, RevisionInfo, Rollback, StoredTable
@@ -21,6 +23,7 @@ router = APIRouter(prefix="/v1/tables", tags=["tables"], route_class=JsonRoute)
 Condition = Annotated[str | None, Header()]
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
 _MEDIA = {"csv": "text/csv", "parquet": "application/vnd.apache.parquet", "mojo": "text/plain"}
+_MEDIA |= dict.fromkeys(ENGINE_FORMATS, "application/zip")
 _UNCHANGED: dict[int | str, dict[str, Any]] = {304: {"description": "It still has the ETag in If-None-Match."}}
 _TABLE_BODY = {
     "required": True,
@@ -63,27 +66,36 @@ def get_table(
     name: Name,
     channel: Channel = "stable",
     revision: Number | None = None,
-    format: Literal["json", "csv", "parquet", "mojo"] = "json",
+    format: Literal["json", "csv", "parquet", "mojo", "vllm-moe", "sglang-moe"] = "json",
     if_none_match: Condition = None,
 ) -> Response:
     """A table as it is stored, or in another format. X-Rows-Left-Out counts the rows that Mojo cannot express.
 
-    If it can express none, the answer is 409.
+    If it can express none, the answer is 409. The engines' formats are a zip of their MoE config files; there the
+    header counts layers, and 409 says why no file can be made.
     """
     info = service.tables.find(device, name, channel, revision)
     tag = info.digest if format == "json" else f"{info.digest}-{format}"
     headers = {"ETag": f'"{tag}"', "X-Revision": str(info.revision), "X-Content-Type-Options": "nosniff"}
     if format != "json" or "format" in request.query_params:
-        headers["Content-Disposition"] = f'attachment; filename="{name}.{format}"'
+        ending = f"{format}.zip" if format in ENGINE_FORMATS else format
+        headers["Content-Disposition"] = f'attachment; filename="{name}.{ending}"'
     if matches(if_none_match, tag):
         return Response(status_code=304, headers=headers)
     if format == "json":
         stored = _unpacked(service.tables.compressed(info))
         return StreamingResponse(stored, headers=headers, media_type="application/json")
     table = service.table(info)
-    content, left_out = export_table(table, format)
-    if left_out and len(left_out) == info.rows:
-        raise RefusalError(409, f"no row of {info.path} can be written as {format}; for one, {left_out[0]}")
+    if format in ENGINE_FORMATS:
+        try:
+            files = engine_files(table, ENGINE_FORMATS[format])
+        except InputError as error:
+            raise RefusalError(409, str(error)) from None
+        content, left_out = files.archive(), files.left_out
+    else:
+        content, left_out = export_table(table, format)
+        if left_out and len(left_out) == info.rows:
+            raise RefusalError(409, f"no row of {info.path} can be written as {format}; for one, {left_out[0]}")
     return Response(content, headers=headers | {"X-Rows-Left-Out": str(len(left_out))}, media_type=_MEDIA[format])
 
 

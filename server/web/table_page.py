@@ -7,6 +7,8 @@ from fastapi.responses import HTMLResponse
 from pydantic import BeforeValidator
 
 from tuning_tables import Table
+from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.formats.engine_moe import ENGINE_FORMATS
 from tuning_tables.formats.mojo import max_can_express
 
 from ..routes.common import Offset, State
@@ -83,6 +85,7 @@ def table_page(
             [each for each in foreign if m is None or each[1].bucket.holds(m)], foreign_offset, _ROWS, "foreign_offset"
         ),
         mojo_rows=_mojo_rows(table),
+        engine_formats=[name for name, engine in ENGINE_FORMATS.items() if engine in {engine_of(k.dims) for k in keys}],
         staleness=staleness(hosts, device),
     )
 

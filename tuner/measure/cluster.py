@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, GemmDispatchError, InputError, Problem, device_slug
+from tuning_tables import Bucket, Config, GemmDispatchError, InputError, Problem, device_slug
 
 from .builder import Builder
 from .cards import choose_cards, crowding_warnings, environment_of, usable_cards
@@ -55,6 +55,9 @@ class RayMeasurer(Measurer):
 
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
         return self.compiles or bool(self._call("knows", problem, config))
+
+    def own_configs(self, problem: Problem, bucket: Bucket) -> Sequence[tuple[Bucket, Config]]:
+        return list(self._call("own_configs", problem, bucket))
 
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
         return dict(self._call("kernel_versions", problem, config))

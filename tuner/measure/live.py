@@ -7,7 +7,8 @@ from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Call, Candidate, get_backend
 from dispatch.backends.staleness import kernel_versions
-from tuning_tables import Config, Problem
+from tuning_tables import Bucket, Config, Problem
+from tuning_tables.configs.engine_moe import engine_of
 
 from . import worker
 from .builder import Builder
@@ -44,6 +45,9 @@ class LiveMeasurer(Measurer):
 
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
         builds = [self._builder.submit(config, Call.dense(problem)) for config in configs]
+        if engine_of(problem.dims):  # or the measuring process would compile it, while the card waits
+            for _, own in self.own_configs(problem, Bucket(problem.m, problem.m)):
+                self._builder.submit(own, Call.dense(problem)).result()
         outcomes = {
             config: Outcome(config, Status.UNBUILT, message=fault)
             for config, build in zip(configs, builds, strict=True)
@@ -59,6 +63,12 @@ class LiveMeasurer(Measurer):
             return list(self._ask(self._patience, "space", problem, backend, size))
         except _WorkerLostError:
             return []
+
+    def own_configs(self, problem: Problem, bucket: Bucket) -> Sequence[tuple[Bucket, Config]]:
+        try:
+            return list(self._ask(_START_SECONDS, "own_configs", problem, bucket))
+        except _WorkerLostError as loss:
+            raise MeasureError(f"{problem}: the engine cannot be asked for its config: {loss.message}") from None
 
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
         return kernel_versions(config, problem, self.environment.limits)

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
+from tuning_tables import Bucket, Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 
 FINAL_ROUNDS = 20
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
     status: Status
     time_us: float | None = None
     baseline_us: float | None = None
-    """Torch's own call in the same race."""
+    """Torch's own call in the same race. For a key that names an engine, that engine's own config."""
     noise: float = 0.0
     """The share by which the ratio of the two times may be off."""
     error: float | None = None
@@ -111,6 +111,10 @@ class Measurer(ABC):
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
         """Whether the problem, and the config on it, can be raced. A recording holds only some."""
         return True
+
+    def own_configs(self, problem: Problem, bucket: Bucket) -> Sequence[tuple[Bucket, Config]]:
+        """Across a range of M, what the engine that the key names would run with no file of ours."""
+        raise MeasureError(f"{problem}: an engine's kernel is tuned only on a card")
 
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
         """Digests of what `race` runs for the config, where they are known."""

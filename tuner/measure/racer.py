@@ -8,9 +8,10 @@ from functools import lru_cache, partial
 import torch
 
 from dispatch.backends import Call, get_backend
+from dispatch.backends.engine_moe.backend import own_configs
 from dispatch.cuda import driver
 from dispatch.errors import BuildError, CudaError, UnsupportedCallError
-from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
+from tuning_tables import Bucket, Config, DeviceLimits, Problem, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
 
 from .case import Case, Product, Verdict
@@ -46,7 +47,7 @@ class _Prepared:
 
     def torch_times(self, walk: str, times: Mapping[Config, Sequence[float]], rounds: int) -> Sequence[float]:
         """A slow torch was timed once, and is taken to drift as the pacer does."""
-        if not self.case.slow_torch:
+        if not self.slow_torch_us:
             return times[_TORCH]
         paces = next(iter(times.values()), None)
         if paces is None:
@@ -139,6 +140,11 @@ class Racer:
         if not error < 0.1:
             raise MeasureError(f"{problem}: torch's own result is wrong, with a relative error of {error:.3f}")
         capture = partial(self._capture, case)
+        for _, own in own_configs(problem, Bucket(problem.m, problem.m)):  # it races in torch's place
+            prepared = _Prepared(case, {}, {})
+            if failure := self._admit(prepared, own):
+                raise MeasureError(f"{problem}: the engine's own config, {own.summary()}, fails: {failure.message}")
+            return _Prepared(case, {_TORCH: prepared.errors[own]}, {}, {_TORCH: prepared.graphs[own]})
         rivals = {name: capture(rival) for name, rival in rival_products(case).items()}
         if case.slow_torch:
             return _Prepared(case, {_TORCH: error}, rivals, slow_torch_us=self.time_slow_torch(case))

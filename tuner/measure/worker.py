@@ -6,6 +6,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from dispatch.backends import get_backend
+from dispatch.backends.engine_moe.backend import own_configs
 from tuning_tables import Config, DeviceLimits, GemmDispatchError, Problem
 
 from .measurer import MeasureError, Outcome
@@ -47,12 +48,14 @@ def serve(pipe: Connection, running: Any, factory: RacerFactory, index: int, lim
             try:
                 if verb == "race":
                     pipe.send(("ok", racer.race(problem, rest[0], rest[1], announce)))
+                elif verb == "own_configs":
+                    pipe.send(("ok", own_configs(problem, rest[0])))
                 else:
                     pipe.send(("ok", get_backend(rest[0]).space(problem, limits, rest[1])))
             except MeasureError as error:
                 pipe.send(("error", str(error)))
             except GemmDispatchError:
-                if verb == "race":
+                if verb != "space":
                     raise
                 pipe.send(("ok", []))  # the backend's library is missing
     except EOFError:

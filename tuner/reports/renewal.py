@@ -10,6 +10,7 @@ from tuning_tables.files import user_tables_dir
 from tuning_tables.store import merge_into, table_path
 
 from ..measure import Measurer
+from ..search.engine_rows import with_own_configs
 from ..sweep.job_runner import row_of
 from .repair import is_own_file
 from .verify import Finding
@@ -24,7 +25,8 @@ def renew_rows(findings: Sequence[Finding], measurer: Measurer) -> dict[Path, in
         if finding.spans and (path := _destination(finding, index)):
             renewed[path, finding.entry.table.name].append(finding)
     for (path, name), group in renewed.items():
-        rows = [row_of(each.row.key, span, measurer) for each in group for span in each.spans]
+        spans = ((each.row.key, with_own_configs(each.row.key, each.spans, measurer)) for each in group)
+        rows = [row_of(key, span, measurer) for key, pieces in spans for span in pieces]
         merge_into(path, Table(name, environment.device, environment.limits).with_rows(rows))
     return {path: len(group) for (path, _), group in renewed.items()}
 

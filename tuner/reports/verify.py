@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, TorchConfig, illegal_reason
+from tuning_tables.configs.engine_moe import engine_of
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
@@ -107,7 +108,7 @@ def _unusable(passed: Finding, message: str) -> Finding:
 
 def _failed(passed: Finding, m: int, outcome: Outcome) -> Finding:
     if outcome.status is Status.OK:
-        message = f"at M={m} it ran at {outcome.speedup:.2f} of torch's speed"
+        message = f"at M={m} it ran at {outcome.speedup:.2f} of {engine_of(passed.row.dims) or 'torch'}'s speed"
         return passed._replace(verdict="slower", speedup=outcome.speedup, message=message)
     verdict = "unusable" if outcome.status in (Status.UNBUILT, Status.REFUSED) else "wrong"
     return passed._replace(verdict=verdict, speedup=None, message=f"at M={m}: {outcome.message}")

@@ -10,6 +10,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
+from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.rivals import ENGINES, STAND_IN
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
@@ -53,7 +54,7 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
     if not (rival_times := _rivals_us(outcome)):
         return
     us_per_token = min(rival_times.values()) / top.m
-    for m, required in sorted(grid.probes(bucket, top).items(), reverse=True):
+    for m, required in sorted((grid.probes(bucket, top) | _rival_edges(measurer, bucket, top)).items(), reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
         safe = not required and above_us is not None and above_us < m * us_per_token
         if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
@@ -62,6 +63,12 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
                 rates = (time / m for time in _rivals_us(probe.torch._replace(config=config)).values())
                 above, us_per_token = probe, min([us_per_token, *rates])
                 yield probe
+
+
+def _rival_edges(measurer: Measurer, bucket: Bucket, top: Problem) -> dict[int, bool]:
+    """Both sides of each M at which an engine that stands in for torch changes its config."""
+    own = measurer.own_configs(top, Bucket(bucket.m_min, top.m)) if engine_of(top.dims) else ()
+    return {m: True for piece, _ in own[1:] for m in (piece.m_min - 1, piece.m_min)}
 
 
 def _rivals_us(outcome: Outcome) -> dict[str, float]:

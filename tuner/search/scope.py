@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, Problem, Sm90Config, illegal_reason
+from tuning_tables import Config, Problem, Sm90Config, WeightKey, illegal_reason
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, engine_of
 from tuning_tables.configs.sm90 import MOJO_FIELDS
 from tuning_tables.formats import max_can_express
 
@@ -27,6 +28,11 @@ class Scope:
     @property
     def allows_torch(self) -> bool:
         return not (self.batch_invariant or self.max_compatible)
+
+    def of_weight(self, weight: WeightKey) -> "Scope":
+        """A key that names an engine is for that engine's kernel alone."""
+        engine = engine_of(weight.dims)
+        return Scope((ENGINE_CONFIGS[engine].backend,)) if engine else self
 
     def pool(
         self, measurer: Measurer, problem: Problem, seeds: Sequence[Config] = (), size: int = SPACE_SIZE

@@ -9,6 +9,7 @@ from dispatch.backends import Call, get_backend
 from tuning_tables import DeviceLimits
 
 from ..measure.builder import Builder
+from ..search.scope import Scope
 from .jobs import Job
 
 
@@ -20,13 +21,14 @@ def compile_candidates(
     progress: Callable[[int, int], object],
 ) -> dict[str, Any]:
     """The `each` likeliest candidates of every problem. Candidates that share a kernel count once."""
-    own = [backend for backend in map(get_backend, backends) if not backend.space_needs_card()]
+    scope = Scope(tuple(backends))
     problems = [task.top for job in jobs for task in job]
     with closing(Builder(limits)) as builder:
         futures = {
             builder.submit(candidate.config, Call.dense(problem))
             for problem in problems
-            for backend in own
+            for backend in map(get_backend, scope.of_weight(problem.weight).backends)
+            if not backend.space_needs_card()
             for candidate in backend.space(problem, limits)[:each]
         }
         builds = []

@@ -18,6 +18,7 @@ from ..measure import Measurer
 from ..measure.measurer import MeasureError
 from ..measure.trials import trials_dir, write_trials
 from ..search.bucket import tune_bucket
+from ..search.engine_rows import engine_seeds, with_own_configs
 from ..search.guard import Span
 from ..search.published import published_configs
 from ..search.scope import Scope
@@ -67,7 +68,7 @@ def run_job(
     environment = measurer.environment
     for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
         dims = (name_from(f"{name} {value}") for name, value in weight.dims)
-        study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, settings.scope.label))
+        study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, settings.scope.of_weight(weight).label))
         with _turn(studies_lock(environment, study_key), budget, str(weight), settings) as ours:
             if not ours:
                 return
@@ -116,9 +117,11 @@ def _run_task(
     if stored := studies.ledger.user_attrs.get(entry):
         read = (RowReader().read(row, number) for number, row in enumerate(stored, 1))
         return Finished(task, tuple(row for row in read if isinstance(row, Row)), resumed=True)
-    search = WeightSearch(measurer, studies, settings.scope, history, may_go_on)
+    search = WeightSearch(measurer, studies, settings.scope.of_weight(task.weight), history, may_go_on)
     try:
-        spans = tune_bucket(search, task.weight, task.bucket, settings.trials, published_configs(task.top), task.wanted)
+        seeds = [*published_configs(task.top), *engine_seeds(task.top, measurer, history)]
+        spans = tune_bucket(search, task.weight, task.bucket, settings.trials, seeds, task.wanted)
+        spans = list(with_own_configs(task.weight, spans, measurer))
     except MeasureError as error:
         return Finished(task, fault=str(error))
     weight = task.weight._replace(batch_invariant=settings.scope.batch_invariant)

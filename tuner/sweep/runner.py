@@ -110,7 +110,6 @@ def _batches(results: _Results, running: int) -> Generator[list[Finished], None,
 
 
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: Settings, budget: Budget) -> None:
-    backends = [backend for backend in map(get_backend, settings.scope.backends) if not backend.space_needs_card()]
     # The first jobs run side by side, so their tasks are taken in turn.
     order = [
         ((not task.is_decode, at // _THREADS, step), task)
@@ -121,6 +120,7 @@ def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings:
         if budget.spent:
             return
         for measurer in (measurer for measurer in measurers if measurer.compiles):
-            for backend in backends:
+            backends = map(get_backend, settings.scope.of_weight(task.weight).backends)
+            for backend in (backend for backend in backends if not backend.space_needs_card()):
                 space = backend.space(task.top, measurer.environment.limits)
                 measurer.expect(task.top, [candidate.config for candidate in space[:_EXPECTED]])

@@ -7,10 +7,11 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from tuning_tables import Bucket, DeviceLimits, Problem
-from tuning_tables.configs.engine_moe import EngineMoeConfig, engine_of
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig, engine_of
 
 from ...cuda.cache import Binary
 from ...errors import BuildError, ResourceError, UnsupportedCallError
+from .. import get_backend
 from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, require_op
 from ..triton.program import triton_version
 from . import space
@@ -18,7 +19,7 @@ from . import space
 if TYPE_CHECKING:
     from .engine import Engine
 
-_LAST_ASKED_M = 1 << 17
+_LAST_ASKED_M = 16384
 """The engine's choice there is taken to hold for all larger M."""
 
 
@@ -88,3 +89,15 @@ class EngineMoeBackend(Backend[EngineMoeConfig]):
         starts = [next(run) for _, run in groupby(starts, lambda start: start[1])]
         ends = [*(m - 1 for m, _ in starts[1:]), bucket.m]
         return [(Bucket(m, end), config) for (m, config), end in zip(starts, ends, strict=True)]
+
+
+def engine_backend(engine: str) -> EngineMoeBackend:
+    backend = get_backend(ENGINE_CONFIGS[engine].backend)
+    assert isinstance(backend, EngineMoeBackend)
+    return backend
+
+
+def own_configs(problem: Problem, bucket: Bucket) -> list[tuple[Bucket, EngineMoeConfig]]:
+    """Those of the engine that the problem's key names; none for any other key."""
+    engine = engine_of(problem.dims)
+    return engine_backend(engine).own_configs(problem, bucket) if engine else []
