@@ -1,4 +1,4 @@
-"""The dense layers of this worker: building their kernels, and saying how many of them hit."""
+"""The layers of this worker: building their kernels, and saying how many of them hit."""
 
 import logging
 from collections import Counter, defaultdict
@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 import dispatch
+from tuning_tables.keys import dims_of, dims_text
+from tuning_tables.misses import Miss
+from tuning_tables.routing import Routing
 
 from ..runtime.routes import GUESSED
 from .plans import Plan
-from .products import CALLS, Weight
+from .products import CALLS, REFUSALS, Weight
 
 _NOT_CALLED = "no call has reached it"
 _TORCH_ROW = "its row leaves it to the engine's kernel"
@@ -20,72 +23,94 @@ _TORCH_ROW = "its row leaves it to the engine's kernel"
 _served: Counter[Weight] = Counter()
 _notes: dict[Weight, str] = {}
 _left: Counter[str] = Counter()
+_experts_left: Counter[str] = Counter()
 
 
 def reset() -> None:
-    for record in (CALLS, _served, _notes, _left):
+    for record in (CALLS, REFUSALS, _served, _notes, _left, _experts_left):
         record.clear()
 
 
-def serve(engine: str, plans: Iterable[Plan]) -> None:
+def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ()) -> None:
     """Take the layers over, and build their kernels for the current card. This must come before any graph capture."""
     if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
         dispatch.configure(on_miss="guarded")
     shapes = defaultdict(set)
-    for plan in plans:
+    for plan, left in [(each, _left) for each in plans] + [(each, _experts_left) for each in expert_plans]:
         if isinstance(plan, str):
-            _left[plan] += 1
+            left[plan] += 1
             continue
         plan.attach()
+        ops, n, k, dims = plan.weight
         _served[plan.weight] += 1
         _notes[plan.weight] = plan.note
-        shapes[plan.weight.ops, plan.out_dtype].add((plan.weight.n, plan.weight.k))
-    for (ops, dtype), weights in shapes.items():
-        dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16)
+        shapes[ops, dims, plan.out_dtype, plan.activation].add((n, k))
+    for (ops, dims, dtype, activation), weights in shapes.items():
+        routing = Routing.of(dims)._asdict() if dims else {}
+        dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, activation=activation, **routing)
 
 
 def served_weights() -> list[Weight]:
-    return sorted(_served)
+    """The dense ones, whose ops are in the engine's compiled graphs."""
+    return sorted(weight for weight in _served if not weight.dims)
 
 
 def report(_: object = None) -> dict[str, Any]:
     """This worker's layers and calls, as plain data. The argument lets an engine pass its worker or model.
 
     Layers of one format and shape are counted together. A call in a CUDA graph counts once, at capture.
+    `layers` are the dense ones, and `expert_layers` the others. The calls, reasons and weights are those of both.
     """
-    misses, weights = dispatch.stats().by_miss, []
-    reasons = Counter(_left)
-    for weight, layers in _served.items():
-        hit, missed = CALLS[*weight, True], CALLS[*weight, False]
-        found = [miss for miss in misses if miss.op in weight.ops and miss.weight.shape == (weight.n, weight.k)]
-        guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
-        hit, missed = max(0, hit - guessed), missed + guessed
-        why = list(dict.fromkeys([miss.reason for miss in found] or [_TORCH_ROW])) if missed else []
-        why += filter(None, [_notes[weight]])
-        if not hit:
-            why = why or [_NOT_CALLED]
-            reasons[why[0]] += layers
-        identity = {"ops": [op.value for op in weight.ops], "n": weight.n, "k": weight.k}
-        weights.append(identity | {"layers": layers, "hits": hit, "misses": missed, "reasons": why})
+    dense, experts = _summary(False), _summary(True)
     return {
-        "layers": _served.total() + _left.total(),
-        "layers_hit": sum(each["layers"] for each in weights if each["hits"]),
-        "hits": sum(each["hits"] for each in weights),
-        "misses": sum(each["misses"] for each in weights),
-        "reasons": dict(reasons),
-        "weights": weights,
+        "layers": dense["layers"],
+        "layers_hit": dense["layers_hit"],
+        "expert_layers": experts["layers"],
+        "expert_layers_hit": experts["layers_hit"],
+        **{name: dense[name] + experts[name] for name in ("hits", "misses", "weights")},
+        "reasons": dict(dense["reasons"] + experts["reasons"]),
     }
 
 
 def log_report(log: logging.Logger) -> None:
-    if not (found := report())["layers"]:
-        return
-    lines = [
-        "gemm-dispatch: {layers_hit} of {layers} dense layers hit (calls: {hits} hit, {misses} missed)".format(**found)
-    ]
-    for each in found["weights"]:
-        if each["reasons"]:
-            counts = "{layers} with N={n} K={k} (calls: {hits} hit, {misses} missed)".format(**each)
-            lines.append(f"{counts}: {'; '.join(each['reasons'][:2])}")
-    lines += [f"{count} left to the engine: {reason}" for reason, count in _left.items()]
-    log.info("%s", "\n  ".join(lines))
+    for kind, of_experts, left in (("dense", False, _left), ("expert", True, _experts_left)):
+        if not (found := _summary(of_experts))["layers"]:
+            continue
+        heading = "gemm-dispatch: {layers_hit} of {layers} {kind} layers hit (calls: {hits} hit, {misses} missed)"
+        lines = [heading.format(kind=kind, **found)]
+        for each in found["weights"]:
+            if each["reasons"]:
+                shape = f"N={each['n']} K={each['k']}{dims_text(dims_of(each))}"
+                counts = "{layers} with {shape} (calls: {hits} hit, {misses} missed)".format(shape=shape, **each)
+                lines.append(f"{counts}: {'; '.join(each['reasons'][:2])}")
+        lines += [f"{count} left to the engine: {reason}" for reason, count in left.items()]
+        log.info("%s", "\n  ".join(lines))
+
+
+def _summary(of_experts: bool) -> dict[str, Any]:
+    left, misses = _experts_left if of_experts else _left, dispatch.stats().by_miss
+    weights = [_entry(weight, misses) for weight in _served if bool(weight.dims) == of_experts]
+    reasons = Counter(left)
+    for each in weights:
+        if not each["hits"]:
+            reasons[each["reasons"][0]] += each["layers"]
+    return {
+        "layers": sum(each["layers"] for each in weights) + left.total(),
+        "layers_hit": sum(each["layers"] for each in weights if each["hits"]),
+        "hits": sum(each["hits"] for each in weights),
+        "misses": sum(each["misses"] for each in weights),
+        "reasons": reasons,
+        "weights": weights,
+    }
+
+
+def _entry(weight: Weight, misses: Iterable[Miss]) -> dict[str, Any]:
+    ops, n, k, dims = weight
+    found = [miss for miss in misses if miss.op in ops and (miss.n, miss.k, miss.weight.dims) == (n, k, dims)]
+    guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
+    hit, missed = max(0, CALLS[weight.counter(True)] - guessed), CALLS[weight.counter(False)] + guessed
+    causes = [miss.reason for miss in found] + ([REFUSALS[weight]] if weight in REFUSALS else [])
+    why = list(dict.fromkeys(causes or [_TORCH_ROW])) if missed else []
+    why += filter(None, [_notes[weight]])
+    identity = {"ops": [op.value for op in ops], "n": n, "k": k, **dict(dims), "layers": _served[weight]}
+    return identity | {"hits": hit, "misses": missed, "reasons": why if why or hit else [_NOT_CALLED]}

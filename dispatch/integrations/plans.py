@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.experts import Activation
 from .products import HALF, Weight, linear
 
 _CAPABILITIES = ((8, 9), (9, 0))
@@ -21,6 +22,7 @@ class Served(NamedTuple):
     """Routes the layer's calls to us."""
     note: str = ""
     """Why some of its calls stay with the engine all the same."""
+    activation: Activation = Activation.SILU
 
 
 Plan = Served | str

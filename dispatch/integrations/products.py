@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from tuning_tables import Op
+from tuning_tables.keys import Dims
 
 from ..ops.dense import try_linear
 from ..ops.library import LIBRARY, TORCH_OPS
@@ -35,10 +36,17 @@ class Weight(NamedTuple):
     ops: Ops
     n: int
     k: int
+    dims: Dims = ()
+    """Only a layer of experts has any."""
+
+    def counter(self, hit: bool) -> tuple[object, ...]:
+        return self.ops, self.n, self.k, hit, *self.dims
 
 
-CALLS: Counter[tuple[Ops | None, int, int, bool]] = Counter()
-"""By the fields of `Weight`, and whether a kernel of ours ran."""
+CALLS: Counter[tuple[object, ...]] = Counter()
+"""By `Weight.counter`: the weight, and whether a kernel of ours ran."""
+REFUSALS: dict[Weight, str] = {}
+"""Why some calls of a served weight never asked for a row."""
 
 
 def opaque(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -59,8 +67,8 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
     fast = ops[0].is_fast
 
     def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
-        b, scale_a, scale_b, bias = _plain(b), _plain(scale_a), _plain(scale_b), _plain(bias)
-        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, dependent=_is_alone())
+        b, scale_a, scale_b, bias = plain(b), plain(scale_a), plain(scale_b), plain(bias)
+        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, dependent=is_alone())
         k, n = b.shape
         CALLS[ops, n, k, out is not None] += 1
         return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
@@ -73,15 +81,15 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
 
 def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    weight, bias = _plain(weight), _plain(bias)
-    out = try_linear(x, weight, bias, dependent=_is_alone())
+    weight, bias = plain(weight), plain(bias)
+    out = try_linear(x, weight, bias, dependent=is_alone())
     n, k = weight.shape
     CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
     return functional.linear(x, weight, bias) if out is None else out
 
 
 @cache
-def _is_alone() -> bool:
+def is_alone() -> bool:
     """Whether to use programmatic dependent launch, as DeepGEMM does in the engines.
 
     Our kernel lets the next one start before its own wait. A fused all-reduce reads its residual before it waits, and
@@ -90,7 +98,7 @@ def _is_alone() -> bool:
     return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
 
 
-def _plain(tensor: Any) -> Any:
+def plain(tensor: Any) -> Any:
     """The engines' parameter classes only carry a loader, so their data is a plain tensor on the same memory.
 
     It is taken at each call, since a reload may replace it. A class that overrides dispatch keeps its type, and misses.

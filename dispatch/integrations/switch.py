@@ -18,5 +18,5 @@ def require_parameters(function: Callable[..., Any], names: str, *, more: bool =
         raise TypeError(f"{function.__qualname__} now takes ({', '.join(found)})")
 
 
-def warn_unfit(log: logging.Logger, error: Exception) -> None:
-    log.warning("gemm-dispatch does not fit this release of the engine, and leaves it unchanged: %r", error)
+def warn_unfit(log: logging.Logger, error: Exception, part: str = "it") -> None:
+    log.warning("gemm-dispatch does not fit this release of the engine, and leaves %s unchanged: %r", part, error)

@@ -53,8 +53,11 @@ def moe(
     return _traced(operands, options) if is_dynamo_compiling() else _eager(operands, options)
 
 
-def try_moe(operands: Operands, options: Options) -> Tensor | None:
-    """Count the call, and run it if it is for a kernel of ours. None means that the caller must."""
+def try_moe(operands: Operands, options: Options, factor: float = 1) -> Tensor | None:
+    """Count the call, and run it if it is for a kernel of ours. None means that the caller must.
+
+    The result is multiplied by `factor`.
+    """
     x, w13, w2, weights, ids, w13_scale, w2_scale, a1_scale, a2_scale, expert_map, out = operands
     try:
         key = (options, *[None if each is None else signature(each) for each in operands])
@@ -69,12 +72,13 @@ def try_moe(operands: Operands, options: Options) -> Tensor | None:
         return route.count()
     if options.weights_on_input:
         x, weights = (x * weights).to(x.dtype).contiguous(), torch.ones_like(weights)
+    weights = weights.float() if factor == 1 else weights.float() * factor
     fixed = not router.problem.op.is_blockwise
     return route.run(
         x,
         w13,
         w2=w2,
-        topk_weights=weights.float().contiguous(),
+        topk_weights=weights.contiguous(),
         topk_ids=(ids if ids.dtype in _ID_TYPES else ids.long()).contiguous(),
         expert_map=None if expert_map is None else expert_map.int().contiguous(),
         scale_w=w13_scale,

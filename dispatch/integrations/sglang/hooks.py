@@ -43,7 +43,7 @@ def _serve(_: object, runner: Any) -> None:
     except Exception as error:
         warn_unfit(_log, error)
         return
-    coverage.serve(RIVAL, plans)
+    coverage.serve(RIVAL, plans, _plan_experts(runner.model))
 
 
 def _report(_: object, scheduler: Any) -> None:
@@ -61,3 +61,14 @@ def _report(_: object, scheduler: Any) -> None:
         scheduler.run_batch = run_batch_and_report
     else:
         coverage.log_report(_log)
+
+
+def _plan_experts(model: Any) -> list[Any]:
+    """A release whose experts do not fit still gets its dense layers served."""
+    try:
+        from .experts import plan_layers
+
+        return plan_layers(model)
+    except Exception as error:
+        warn_unfit(_log, error, "its expert layers")
+        return []

@@ -21,7 +21,7 @@ from . import methods
 def plan_layers(model: torch.nn.Module) -> list[Plan]:
     """Changes nothing, and raises if this release is not as we expect."""
     layers = dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
-    if objection := _engine_objection():
+    if objection := engine_objection():
         return [objection] * len(layers)
     methods.check_release()
     require_parameters(unquant.UnquantizedLinearMethod.apply, "self layer x bias")
@@ -30,7 +30,7 @@ def plan_layers(model: torch.nn.Module) -> list[Plan]:
     return [_plan(layer) if isinstance(layer, LinearBase) else _plan_head(layer, processors) for layer in layers]
 
 
-def _engine_objection() -> str | None:
+def engine_objection() -> str | None:
     options = get_exec()
     if options.deterministic.enable_deterministic_inference or options.deterministic.rl_on_policy_target:
         return "deterministic inference is on"

@@ -67,13 +67,25 @@ def _serve(worker: Any) -> None:
         from .layers import plan_layers
 
         draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
-        plans = plan_layers([worker.get_model(), draft], worker.vllm_config)
+        models = [worker.get_model(), draft]
+        plans = plan_layers(models, worker.vllm_config)
         cache_factors = import_module("vllm.envs").environment_variables
     except Exception as error:
         warn_unfit(_log, error)
         return
-    coverage.serve(RIVAL, plans)
+    coverage.serve(RIVAL, plans, _plan_experts(models))
     if weights := coverage.served_weights():
         cache_factors["DISPATCH_ENABLE"] = lambda: str(
             weights
         )  # a graph with our ops must not be taken for one without
+
+
+def _plan_experts(models: Any) -> list[Any]:
+    """A release whose experts do not fit still gets its dense layers served."""
+    try:
+        from .experts import plan_layers
+
+        return plan_layers(models)
+    except Exception as error:
+        warn_unfit(_log, error, "its expert layers")
+        return []

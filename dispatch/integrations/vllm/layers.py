@@ -35,7 +35,7 @@ _BLOCK_METHODS: dict[type, Callable[..., Tensor]] = {
     kernels.CutlassFp8BlockScaledMMKernel: methods.cutlass_block,
     _FLASHINFER: methods.flashinfer_block,
 }
-_FP8_SWITCH = "GemmDispatchFP8LinearKernel"
+FP8_SWITCH = "GemmDispatchFP8LinearKernel"
 """Our name in VLLM_DISABLED_KERNELS."""
 _GEMM_COMMS = "fuse_gemm_comms fuses its product with communication"
 
@@ -45,7 +45,8 @@ def plan_layers(models: Iterable[torch.nn.Module | None], config: Any) -> list[P
     _check_release()
     kinds = (LinearBase, ParallelLMHead, VocabParallelEmbedding)
     layers = dict.fromkeys(layer for model in models if model is not None for layer in dense_layers(model, *kinds))
-    objection = _engine_objection(config)
+    backend = config.kernel_config.linear_backend
+    objection = worker_objection() or (None if backend == "auto" else f"--linear-backend is {backend}")
     return [objection or _plan(layer, config) for layer in layers]
 
 
@@ -60,11 +61,10 @@ def _check_release() -> None:
     require_parameters(_custom_ops.cutlass_scaled_mm, "a b scale_a scale_b out_dtype bias", more=True)
 
 
-def _engine_objection(config: Any) -> str | None:
+def worker_objection() -> str | None:
+    """Why no layer of any kind is served."""
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
-    if config.kernel_config.linear_backend != "auto":
-        return f"--linear-backend is {config.kernel_config.linear_backend}"
     return card_objection(current_platform.get_device_capability() if current_platform.is_cuda() else None)
 
 
@@ -79,8 +79,8 @@ def _plan(layer: Any, config: Any) -> Plan:
     kernel = next((each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, family)), None)
     if type(kernel) not in (*_BLOCK_METHODS, kernels.CutlassFP8ScaledMMLinearKernel):
         return f"it runs {type(kernel or holder).__name__}"
-    if _FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
-        return f"VLLM_DISABLED_KERNELS names {_FP8_SWITCH}"
+    if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
+        return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
     chosen = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
     is_block = type(kernel) in _BLOCK_METHODS
     if (backend := chosen.get("fp8_block_w8a8" if is_block else "fp8_w8a8", "auto")) != "auto":

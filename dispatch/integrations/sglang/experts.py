@@ -1,0 +1,117 @@
+"""SGLang's layers of experts. We replace `fused_experts_impl`, which its Triton runner calls from inside its own ops.
+
+Routing, shared experts and the all-reduce lie outside that call. Adapters on the experts and the all-to-all backends
+reach the Triton kernels by other ways, and so never reach us.
+"""
+
+import inspect
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.moe_runner.triton import fused_experts_none_to_triton
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend, get_moe_runner_backend
+from sglang.srt.runtime_context import get_exec, get_lora
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ...ops.moe_operands import Operands, Options
+from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts
+from ..plans import Plan
+from ..products import Weight
+from ..switch import require_parameters
+from .experts_kernel import own_layer
+from .layers import engine_objection
+
+_DEFAULTS = {name: each.default for name, each in inspect.signature(own_layer).parameters.items()}
+_TENSORS = ("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "w1_scale", "w2_scale", "a1_scale", "a2_scale")
+"""In the order of `Operands`."""
+_FOLLOWED = {*_TENSORS, "inplace", "activation", "apply_router_weight_on_input", "block_shape", "routed_scaling_factor"}
+_IMPLIED = {"use_fp8_w8a8", "per_channel_quant", "filter_expert", "gate_up_interleaved"}
+"""The tensors and ids say the first three, and the last matters only with a clamp."""
+_LORA_NOTE = "adapters on the experts run SGLang's own kernels"
+
+
+class _Layers(NamedTuple):
+    weight: Weight
+    expert_map: Tensor | None
+    """SGLang's ids are already places on this rank. This map changes none, and picks the rows for such a rank."""
+
+
+_served: dict[tuple[object, ...], _Layers] = {}
+"""By the shape and dtype of w13 and by top_k, since a call does not name its layer."""
+
+
+def plan_layers(model: torch.nn.Module) -> list[Plan]:
+    """Changes nothing, and raises if this release is not as we expect."""
+    layers = [module for module in model.modules() if isinstance(module, FusedMoE)]
+    if not layers:
+        return []
+    require_parameters(fused_moe.fused_experts_impl, "hidden_states w1 w2 topk_weights topk_ids", more=True)
+    if missing := _FOLLOWED - _DEFAULTS.keys():
+        raise TypeError(f"fused_experts_impl no longer takes {min(missing)}")
+    objection = engine_objection() or _options_objection()
+    return [objection or _plan(layer) for layer in layers]
+
+
+def _options_objection() -> str | None:
+    if not ((backend := get_moe_runner_backend()).is_auto() or backend.is_triton()):
+        return f"--moe-runner-backend is {backend.value}"
+    if not (exchange := get_moe_a2a_backend()).is_none():
+        return f"--moe-a2a-backend is {exchange.value}"
+    if get_exec().comm.enable_symm_mem:
+        return "--enable-symm-mem is set"
+    return "--enable-fused-moe-sum-all-reduce is set" if get_exec().moe.enable_fused_moe_sum_all_reduce else None
+
+
+def _plan(layer: Any) -> Plan:
+    method, config = getattr(layer, "scheme", None) or layer.quant_method, layer.moe_runner_config
+    runs_triton = getattr(getattr(method, "runner", None), "fused_func", None) is fused_experts_none_to_triton
+    if not runs_triton or not hasattr(layer, "w13_weight"):
+        return f"it runs {type(method).__name__}, and not with the Triton kernel for 16-bit or FP8 experts"
+    if getattr(layer, "w13_weight_bias", None) is not None or getattr(layer, "w2_weight_bias", None) is not None:
+        return BIASES
+    if (config.gemm1_alpha, config.gemm1_clamp_limit, config.swiglu_limit) != (None, None, None):
+        return CLAMPED
+    if config.no_combine:
+        return "the model reads each expert's output"
+    if getattr(method, "w13_swiglu_interleaved", False):
+        return "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED has reordered its weights"
+    w13, expert_map = layer.w13_weight, None
+    if config.num_experts != len(w13):
+        expert_map = torch.arange(config.num_experts, dtype=torch.int32, device=w13.device)
+        expert_map[len(w13) :] = -1
+    tensors = {"w13": w13, "w2": layer.w2_weight, "expert_map": expert_map}
+    for name in ("w13", "w2"):
+        usual = getattr(layer, f"{name}_weight_scale", None)
+        tensors[f"{name}_scale"] = getattr(layer, f"{name}_weight_scale_inv", usual)
+    blocks = getattr(method, "weight_block_size", None)
+    options = Options(config.activation, block_shape=blocks and tuple(blocks))
+    plan = plan_experts(tensors, config.params_dtype, config.top_k, options, partial(_attach, w13, expert_map))
+    return plan if isinstance(plan, str) or not get_lora().enable_lora else plan._replace(note=_LORA_NOTE)
+
+
+def _attach(w13: Tensor, expert_map: Tensor | None, weight: Weight) -> None:
+    _served.setdefault((w13.shape, w13.dtype, dict(weight.dims)["top_k"]), _Layers(weight, expert_map))
+    fused_moe.fused_experts_impl = _layer
+
+
+@wraps(own_layer)
+def _layer(*arguments: Any, **options: Any) -> Tensor:
+    out = None if is_dynamo_compiling() else _try(_DEFAULTS | dict(zip(_DEFAULTS, arguments, strict=False)) | options)
+    return own_layer(*arguments, **options) if out is None else out
+
+
+def _try(given: dict[str, Any]) -> Tensor | None:
+    x, w13, factor = given["hidden_states"], given["w1"], given["routed_scaling_factor"]
+    if (layers := _served.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))) is None or not len(x):
+        return None
+    for name, value in given.items():
+        if value is not _DEFAULTS.get(name) and name not in _FOLLOWED and name not in _IMPLIED:
+            return refuse(layers.weight, f"its calls set {name}")
+    blocks, weights_on_input = given["block_shape"], given["apply_router_weight_on_input"]
+    operands = Operands(*(given[name] for name in _TENSORS), layers.expert_map, x if given["inplace"] else None)
+    options = Options(given["activation"], weights_on_input, block_shape=blocks and tuple(blocks))
+    return try_experts(layers.weight, operands, options, 1 if factor is None else factor)

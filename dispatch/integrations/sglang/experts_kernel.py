@@ -1,0 +1,67 @@
+"""SGLang's Triton kernel for a layer of experts: what a miss runs, and what the tuner races."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from sglang.srt import runtime_context
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from torch import Tensor
+
+from tuning_tables.ops import SCALE_BLOCK
+
+from ...ops.moe_fallback import Experts, local_ids
+
+own_layer: Callable[..., Tensor] = fused_moe.fused_experts_impl
+
+
+def moe_product(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor] | None:
+    """The kernels that a row would displace, helpers included. It needs no running engine.
+
+    Each call reads the tensors anew, but for ids that need the expert map: SGLang maps those before its layer, for our
+    kernel too. None where SGLang cannot run the layer.
+    """
+    op, count, is_mapped = experts.op, len(experts.w13), experts.expert_map is not None
+    if not x.is_contiguous() or (op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:])):
+        return None
+    if is_mapped:
+        places = local_ids(topk_ids, count, experts.expert_map)
+        topk_ids = torch.where(places < count, places, -1).int()
+    try:
+        runtime_context.get_exec()
+    except ValueError:  # no engine has published its options
+        runtime_context.get_context().override_server_args().install()
+
+    def run() -> Tensor:
+        with _on_one_rank():
+            return own_layer(
+                x,
+                experts.w13,
+                experts.w2,
+                topk_weights,
+                topk_ids,
+                activation=experts.activation.value,
+                use_fp8_w8a8=op.is_fp8,
+                per_channel_quant=op.is_rowwise,
+                w1_scale=experts.w13_scale,
+                w2_scale=experts.w2_scale,
+                a1_scale=experts.a1_scale,
+                a2_scale=experts.a2_scale,
+                block_shape=[SCALE_BLOCK, SCALE_BLOCK] if op.is_blockwise else None,
+                filter_expert=is_mapped,
+            )
+
+    return run
+
+
+def _on_one_rank() -> AbstractContextManager[Any]:
+    """SGLang asks for its process group as it allocates the result. Starting one would open a socket."""
+    if parallel_state.model_parallel_is_initialized():
+        return nullcontext()
+    alone = SimpleNamespace(world_size=1)
+    answers = {"get_tp_group": lambda: alone, "get_parallel": lambda: SimpleNamespace(tp_group=alone)}
+    return patch.multiple(fused_moe, **{name: each for name, each in answers.items() if hasattr(fused_moe, name)})
