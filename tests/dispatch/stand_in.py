@@ -10,6 +10,7 @@ import torch
 from dispatch import mx
 from dispatch.backends import get_backend
 from dispatch.cuda import driver
+from dispatch.ops.moe_fallback import Experts, plain_grouped_mm, plain_moe
 from dispatch.ops.scaled_fallback import reference_scaled_mm
 from dispatch.runtime import route, routes
 from dispatch.sources.library import Library
@@ -56,10 +57,46 @@ def prepare(config, call, index, limits):
     return launch
 
 
+def packed(address, dtype, *shape):
+    return matrix(address, dtype, shape, torch.empty(shape, device="meta").stride()) if address else None
+
+
+def prepare_experts(config, call, index, limits):
+    get_backend("sm90_moe").build(config, call, limits)
+    (op, m, n, k), (count, top_k, known) = call.problem, call.problem.routing
+    dtype = torch.float16 if call.half_out else torch.bfloat16
+
+    def grouped(stream, *, a, w, d, offsets):
+        ends = packed(offsets, torch.int32, count)
+        result = plain_grouped_mm(matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(w, dtype, count, n, k), ends)
+        matrix(d, dtype, (m, n), (call.stride_d, 1))[: ends[-1]] = result[: ends[-1]]
+
+    def weight(values, scales, rows, columns):
+        shape = (-(-rows // 128), -(-columns // 128)) if op.is_blockwise else (rows if op.is_rowwise else 1, 1)
+        stored = torch.float8_e4m3fn if op.is_fp8 else dtype
+        return packed(values, stored, count, rows, columns), packed(scales, torch.float32, count, *shape)
+
+    def moe(stream, *, a, w, w2, d, topk_ids, topk_weights, expert_map=0, scale_w=0, scale_w2=0, scale_a=0, scale_a2=0):
+        assert bool(scale_a) == bool(scale_a2)
+        assert not (scale_a and op.is_blockwise)
+        (w13, w13_scale), (w2, w2_scale) = weight(w, scale_w, 2 * n, k), weight(w2, scale_w2, k, n)
+        fixed = (packed(each, torch.float32) for each in (scale_a, scale_a2))
+        experts = Experts(
+            op, w13, w2, w13_scale, w2_scale, *fixed, call.activation, packed(expert_map, torch.int32, known)
+        )
+        x, weights = matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(topk_weights, torch.float32, m, top_k)
+        ids = packed(topk_ids, torch.int64 if call.wide_ids else torch.int32, m, top_k)
+        with torch.autocast("cpu", enabled=False):
+            matrix(d, dtype, (m, k), (call.stride_d, 1)).copy_(plain_moe(x, experts, weights, ids))
+
+    return moe if op.is_moe else grouped
+
+
 def install(monkeypatch):
-    backend, index = get_backend("sm90"), Library.index
-    monkeypatch.setattr(backend, "build", lambda *_: None)
-    monkeypatch.setattr(backend, "prepare", prepare)
+    index = Library.index
+    for name, stand_in in (("sm90", prepare), ("sm90_moe", prepare_experts)):
+        monkeypatch.setattr(get_backend(name), "build", lambda *_: None)
+        monkeypatch.setattr(get_backend(name), "prepare", stand_in)
     monkeypatch.setattr(driver, "card", lambda _: CARD)
     monkeypatch.setattr(Library, "index", lambda self, _: index(self, 0))
     monkeypatch.setattr(routes, "_is_card", lambda device: device.type == "cpu")

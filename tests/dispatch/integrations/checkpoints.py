@@ -38,7 +38,7 @@ def _compressed(weights, inputs):
     return {"quant_method": "compressed-tensors"} | groups
 
 
-_QUANTIZATION = {
+QUANTIZATION = {
     "row": _compressed("channel", "token"),
     "compressed-tensor": _compressed("tensor", "tensor"),
     "tensor": {"quant_method": "fp8", "activation_scheme": "static"},
@@ -65,8 +65,8 @@ def write(folder, form, seed=0):
         "tie_word_embeddings": False,
         "dtype": str(dtype).removeprefix("torch."),
     }
-    if form in _QUANTIZATION:
-        config["quantization_config"] = _QUANTIZATION[form]
+    if form in QUANTIZATION:
+        config["quantization_config"] = QUANTIZATION[form]
     stored = {f"{name}.weight": torch.randn(VOCABULARY, HIDDEN).to(dtype) for name in ("model.embed_tokens", "lm_head")}
     stored["model.norm.weight"] = torch.ones(HIDDEN, dtype=dtype)
     expected = {"lm_head": (stored["lm_head.weight"].float(), 0)}
@@ -76,7 +76,7 @@ def write(folder, form, seed=0):
         for fused, parts in FUSED.items():
             weights, biases = [], []
             for part in parts:
-                tensors, weight = _layer(form, dtype, *SHAPES[part])
+                tensors, weight = layer_tensors(form, dtype, *SHAPES[part])
                 if part.startswith("self_attn"):
                     tensors["bias"] = torch.randn(len(weight)).to(dtype)
                     biases.append(tensors["bias"].float())
@@ -89,8 +89,8 @@ def write(folder, form, seed=0):
     return expected
 
 
-def _layer(form, dtype, n, k):
-    if form not in _QUANTIZATION:
+def layer_tensors(form, dtype, n, k):
+    if form not in QUANTIZATION:
         weight = (torch.randn(n, k) / 16).to(dtype)
         return {"weight": weight}, weight.float()
     values = torch.randn(n, k).to(FP8)
@@ -111,7 +111,7 @@ def weights_of(form, shards=1, fp8_op=None):
     """The op, N and K of each distinct layer on one of `shards` workers. The usual FP8 op is vLLM's."""
     half = "fp16" if form == "fp16" else "bf16"
     usual = {"row": "fp8_row_fast", "block": "fp8_block"}.get(form, "fp8_tensor_fast")
-    op = (fp8_op or usual) if form in _QUANTIZATION else half
+    op = (fp8_op or usual) if form in QUANTIZATION else half
     found = [(half, VOCABULARY // shards, HIDDEN)]
     for parts in FUSED.values():
         n, k = sum(SHAPES[part][0] for part in parts), SHAPES[parts[0]][1]

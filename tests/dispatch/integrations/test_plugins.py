@@ -29,8 +29,12 @@ LOOPBACK_ONLY = {
     [
         ("TEST_VLLM_PYTHON", "inside_vllm.py"),
         ("TEST_OLDEST_VLLM_PYTHON", "inside_vllm.py"),
+        ("TEST_VLLM_PYTHON", "inside_vllm_experts.py"),
+        ("TEST_OLDEST_VLLM_PYTHON", "inside_vllm_experts.py"),
         ("TEST_SGLANG_PYTHON", "inside_sglang.py"),
         ("TEST_OLDEST_SGLANG_PYTHON", "inside_sglang.py"),
+        ("TEST_SGLANG_PYTHON", "inside_sglang_experts.py"),
+        ("TEST_OLDEST_SGLANG_PYTHON", "inside_sglang_experts.py"),
     ],
 )
 def test_inside_the_engine(variable, tests, tmp_path):
