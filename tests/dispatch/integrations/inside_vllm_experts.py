@@ -56,10 +56,7 @@ def topk_softmax(weights, ids, _, logits, *__, **___):
 
 _custom_ops.moe_align_block_size, _custom_ops.moe_sum, _custom_ops.topk_softmax = align, moe_sum, topk_softmax
 for name in ("silu", "gelu", "gelu_tanh"):
-    vllm_on_cpu.define(
-        f"{name}_and_mul(Tensor! out, Tensor x) -> ()",
-        lambda out, x, name=name: interpreter.gate(name, x, out) is None or None,
-    )
+    vllm_on_cpu.define(f"{name}_and_mul(Tensor! out, Tensor x) -> ()", partial(interpreter.gate, name))
 for name in ("dynamic_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant"):
     vllm_on_cpu.define(
         f"{name}(Tensor! q, Tensor x, Tensor! scale, Tensor? most=None) -> ()",

@@ -53,8 +53,8 @@ def align(ids, experts, size, sorted_ids, owners, total, expert_map=None):
     total.fill_(at * size)
 
 
-def gate(activation, first, out):
+def gate(activation, out, first):
     """It runs once in each call of the engine's layer, and so notes that."""
     engine_kernels.ran.append("experts")
     gate, up = first.float().chunk(2, -1)
-    return out.copy_(ACTIVATIONS[activation](gate) * up)
+    out.copy_(ACTIVATIONS[activation](gate) * up)
