@@ -10,9 +10,10 @@ from .buckets import DECODE_UP_TO
 from .catalog import Entry
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .errors import InputError
+from .keys import dims_argument
 from .lookup import Index, Match
 from .models.quantisation import OP_FORMATS
-from .ops import Op, Problem
+from .ops import Op, Problem, routing_fault
 from .rivals import rival_us, speedup_over
 from .rows import OriginKind
 from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
@@ -42,6 +43,7 @@ class Layer(BaseModel):
     op: Op
     n: int
     k: int
+    dims: dict[str, int] = Field({}, description="For a layer of experts: experts, top_k and global_experts.")
     calls: int = Field(description="In each step. All of a layer's experts are one call.")
     timings: list[Timing]
 
@@ -86,16 +88,19 @@ def estimate(
         raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
     if workload.engine is None or len(ms) > MAX_MS or len(workload.shapes) > MAX_SHAPES:
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
+    if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
+        raise InputError(fault)
     timer, ms = _Timer(tuple(entries), device, workload.engine, ep), sorted(set(ms))
-    ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m}
+    ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m and not shape.experts}
     layers = [
         Layer(
             label=shape.label,
             op=shape.op,
             n=shape.n,
             k=shape.k,
-            calls=shape.count // (shape.experts or 1),
-            timings=[timer.time(shape, ops_at.get((shape.n, shape.k, m), shape.op), m) for m in ms if _runs(shape, m)],
+            dims=dict(shape.weight.dims),
+            calls=shape.count // (shape.experts or 1) if shape.is_one_expert else shape.count,
+            timings=[timer.time(shape, ops_at.get((shape.n, shape.k, m)), m) for m in ms if _runs(shape, m)],
         )
         for shape in workload.shapes
         if not shape.m
@@ -107,7 +112,7 @@ def estimate(
         layers=layers,
         steps=[_step(layers, m) for m in ms],
         skipped=dict(workload.skipped),
-        notes=list(workload.notes),
+        notes=[*workload.notes, *dict.fromkeys(shape.not_served for shape in workload.shapes if shape.not_served)],
         command=_command(layers, workload, workload.engine, model_options),
     )
 
@@ -122,18 +127,20 @@ class _Timer:
         self._serving, self._any = Index(entries, device, rival=engine), Index(entries, device)
         self._device, self._engine, self._ep, self._peaks = device, engine, ep, KNOWN_PEAKS[device]
 
-    def time(self, shape: Shape, op: Op, m: int) -> Timing:
+    def time(self, shape: Shape, own_op: Op | None, m: int) -> Timing:
+        """`own_op` is that of a dense layer at this M, where it is not the usual one."""
+        op = shape.op if shape.experts else own_op or shape.op
         last_token_only = shape.label == HEAD and m > DECODE_UP_TO
-        problem = Problem(op, 1 if last_token_only else m, shape.n, shape.k)
-        floor = self._experts_floor(shape, problem) if shape.experts else self._peaks.floor_us(problem)
+        problem = Problem(op, 1 if last_token_only else m, shape.n, shape.k, shape.weight.dims)
+        floor = self._experts_floor(shape, problem) if shape.is_one_expert else self._peaks.floor_us(problem)
         modelled = round(floor / _ROOFLINE_SHARE + _LAUNCH_US, 2)
         timing = Timing(m=m, status="not served", measured=False, rival_us=modelled, ours_us=modelled)
-        if shape.experts or untunable_reason(shape):
+        if shape.is_one_expert or untunable_reason(shape):
             return timing
-        decision = self._serving.lookup(problem.m, shape.n, shape.k, op)
+        decision = self._serving.decide(problem.weight, problem.m)
         timing.status = "hit" if decision.hit else "slower" if decision.lost else "untuned"
         timing.table = decision.table
-        matches = decision.matches or self._any.lookup(problem.m, shape.n, shape.k, op).matches
+        matches = decision.matches or self._any.decide(problem.weight, problem.m).matches
         if raced := next((match for match in matches if speedup_over(match.row, self._engine)), None):
             theirs, ours, timing.measured = self._from_race(raced, problem)
             timing.rival_us, timing.ours_us = round(theirs, 2), round(ours if decision.hit else theirs, 2)
@@ -181,12 +188,20 @@ def _command(layers: Sequence[Layer], workload: Workload, engine: str, model_opt
     untuned = [layer for layer in layers if any(timing.status == "untuned" for timing in layer.timings)]
     if not untuned:
         return None
-    ops, weights = dict.fromkeys(each.op for each in untuned), dict.fromkeys(f"{each.n}x{each.k}" for each in untuned)
+    dense = [layer for layer in untuned if not layer.dims]
+    ops, weights = dict.fromkeys(each.op for each in dense), dict.fromkeys(f"{each.n}x{each.k}" for each in dense)
+    sweeps = [("--weight", ",".join(weights), "--op", ",".join(ops))] if dense else []
+    sweeps_of_experts = [
+        ("--weight", f"{each.n}x{each.k}", "--op", each.op, "--dims", dims_argument(tuple(each.dims.items())))
+        for each in untuned
+        if each.dims
+    ]
     served = sum(any(timing.status != "not served" for timing in layer.timings) for layer in layers)
-    by_weight = ("--weight", ",".join(weights), "--op", ",".join(ops), "--name", workload.name)
     # With --weight, the engine would be taken to call another op for these.
     special = any(
         shape.m or (shape.op.is_fp8 and OP_FORMATS[shape.op].ops(engine) != (shape.op,)) for shape in workload.shapes
     )
-    words = model_options if model_options and (special or len(ops) * len(weights) >= served) else by_weight
-    return shlex.join(["tuner", "sweep", *words, "--engine", engine])
+    if model_options and ((special and dense) or len(ops) * len(weights) + len(sweeps_of_experts) >= served):
+        return shlex.join(["tuner", "sweep", *model_options, "--engine", engine])
+    named = (("tuner", "sweep", *words, "--name", workload.name) for words in (*sweeps, *sweeps_of_experts))
+    return " && ".join(shlex.join([*words, "--engine", engine]) for words in named)

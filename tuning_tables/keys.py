@@ -1,9 +1,14 @@
 """The one key of a weight. Tables, misses, trials and the server all carry it whole."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .errors import InputError
+
 WILDCARD = -1
+MAX_DIMENSIONS = 32
+_DIMENSION = re.compile(r"(?P<name>[\w-]+)=(?:(?P<number>\d{1,18})|(?P<word>[\w.+-]+))", re.ASCII)
 
 DIMENSIONS: dict[str, type[int] | type[str]] = {"engine": str, "experts": int, "global_experts": int, "top_k": int}
 """What tells weights apart besides op, N and K, with the type of its value. A family adds its own here, and only here.
@@ -53,3 +58,26 @@ def dims_of(fields: Mapping[str, Any], names: Iterable[str] | None = None) -> Di
 def dims_text(dims: Dims) -> str:
     """With a space before each, so that it can follow N and K."""
     return "".join(f" {name}={value}" for name, value in dims)
+
+
+def dims_argument(dims: Dims) -> str:
+    """As `parse_dims` reads them."""
+    return ",".join(f"{name}={value}" for name, value in dims)
+
+
+def parse_dims(text: str) -> Dims:
+    """From such a text as "experts=8,top_k=2"."""
+    if not text:
+        return ()
+    words = "=".join(part.strip() for part in text.split("=")).replace(",", " ").split()
+    pairs = filter(None, map(_DIMENSION.fullmatch, words[:MAX_DIMENSIONS]))
+    fields = {pair["name"].lower().replace("-", "_"): pair["word"] or int(pair["number"]) for pair in pairs}
+    if len(fields) < len(words):
+        raise InputError(f"up to {MAX_DIMENSIONS} further dimensions, each once, are written as experts=8,top_k=2")
+    return canonical_dims(fields)
+
+
+def canonical_dims(fields: Mapping[str, Any]) -> Dims:
+    """As a key holds what a user wrote: `global_experts` is there only with expert parallelism."""
+    redundant = {"global_experts"} if fields.get("global_experts") == fields.get("experts") else set()
+    return dims_of(fields, fields.keys() - redundant)

@@ -8,12 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
 from .devices import KNOWN_PEAKS, device_slug
-from .keys import WeightKey, dims_of
+from .keys import MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
 from .ops import TUNABLE_OPS, Op, Problem, routing_fault, shape_fault
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
-MAX_DIMENSIONS = 32
 _DERIVED = ("cost_us", "cure")
 """Listings add these to a miss, and are read back as misses."""
 
@@ -119,7 +118,8 @@ class Miss(BaseModel):
         if self.obstacle:
             return None
         flag = " --batch-invariant" * self.batch_invariant
-        return f"tuner sweep --weight {self.n}x{self.k} --op {self.op} --m {self.m}{flag}"
+        dims = f" --dims {dims_argument(self.weight.dims)}" if self.weight.dims else ""
+        return f"tuner sweep --weight {self.n}x{self.k} --op {self.op}{dims} --m {self.m}{flag}"
 
     def widened(self, other: Self) -> Self:
         """This miss, with the values of M that `other` has seen too."""

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .errors import InputError
-from .ops import Op, shape_fault
+from .keys import DIMENSIONS, WeightKey, canonical_dims
+from .ops import Op, routing_fault, shape_fault
+from .rivals import ENGINES
 
+EXPERTS = "experts"
 HEAD = "head"
 LATENT_KV = "kv_b"
 """Labels of layers that do not see every token: the head in prefill, and latent attention's in decode."""
@@ -15,7 +18,7 @@ LATENT_KV = "kv_b"
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """One weight in one op."""
+    """One weight in one op. In a `moe` op, it is a whole layer of experts."""
 
     op: Op
     n: int
@@ -27,11 +30,27 @@ class Shape:
     label: str = ""
     """Such as "qkv" or "down"."""
     experts: int | None = None
-    """For an expert's weight, how many experts of each layer this rank holds."""
+    """For a layer of experts or one expert's weight, how many experts of each layer this rank holds."""
     top_k: int | None = None
     """How many of all the experts each token goes to."""
     m_max: int | None = None
     """Where `m` is None, the most that it is ever called with."""
+    global_experts: int | None = None
+    """With expert parallelism, how many experts all ranks hold."""
+    not_served: str = ""
+    """Why no row can serve it, where its op and sizes do not tell."""
+    engine: str | None = None
+    """Names an engine where that engine's own kernel for experts is to be tuned, and not ours."""
+
+    @property
+    def weight(self) -> WeightKey:
+        """One expert's weight has the key of any other matrix."""
+        dims = canonical_dims({name: getattr(self, name) for name in DIMENSIONS}) if self.op.has_experts else ()
+        return WeightKey(self.op, self.n, self.k, dims=dims)
+
+    @property
+    def is_one_expert(self) -> bool:
+        return bool(self.experts) and not self.op.has_experts
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -40,8 +59,11 @@ class Shape:
             "k": self.k,
             **({} if self.m is None else {"m": self.m}),
             "count": self.count,
-            **{name: value for name in ("label", "experts", "top_k", "m_max") if (value := getattr(self, name))},
+            **{name: value for name in _OPTIONAL if (value := getattr(self, name))},
         }
+
+
+_OPTIONAL = ("label", "experts", "top_k", "global_experts", "m_max", "not_served", "engine")
 
 
 @dataclass(frozen=True)
@@ -58,13 +80,13 @@ class Workload:
 
 
 def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape, ...]:
-    """Each (op, N, K, M) once, in order of first sight, with counts added and labels joined.
+    """Each weight and M once, in order of first sight, with counts added and labels joined.
 
     An engine runs experts in a kernel of their own, so there they stay apart from dense layers.
     """
     found: dict[tuple[object, ...], Shape] = {}
     for shape in shapes:
-        key = (shape.op, shape.n, shape.k, shape.m, engine and shape.experts)
+        key = (shape.weight, shape.m, engine and shape.experts, shape.not_served)
         if earlier := found.get(key):
             label = ", ".join(filter(None, dict.fromkeys((*earlier.label.split(", "), shape.label))))
             shape = replace(earlier if earlier.experts else shape, count=earlier.count + shape.count, label=label)
@@ -74,17 +96,19 @@ def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape,
 
 def untunable_reason(shape: Shape) -> str | None:
     """Why neither torch nor a kernel of ours can run it."""
-    return shape_fault(shape.op, shape.n, shape.k)
+    if shape.engine not in (None, *ENGINES):
+        return f"this release does not know the engine {shape.engine!r:.40}"
+    return shape.not_served or routing_fault(shape.op, shape.weight.dims) or shape_fault(shape.op, shape.n, shape.k)
 
 
 def tunable(workload: Workload) -> Workload:
     """Without the shapes that no row could serve."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
-        if shape.experts and workload.engine:
-            skipped[f"{workload.engine} runs experts in its fused MoE kernel"] += shape.count
-        elif reason := untunable_reason(shape):
+        if reason := untunable_reason(shape):
             skipped[reason] += shape.count
+        elif shape.is_one_expert and workload.engine:
+            skipped[f"{workload.engine} runs experts in its fused MoE kernel"] += shape.count
         else:
             shapes.append(shape)
     if not shapes:

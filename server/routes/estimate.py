@@ -27,6 +27,8 @@ class ListedShape(BaseModel):
     label: Text = ""
     experts: Number | None = None
     top_k: Number | None = None
+    global_experts: Number | None = None
+    not_served: Text = ""
 
 
 class Question(BaseModel):

@@ -6,9 +6,8 @@ from typing import Annotated
 from fastapi import APIRouter, Body, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tuning_tables import InputError, Op
-from tuning_tables.keys import Dims, dims_of
-from tuning_tables.misses import MAX_DIMENSIONS
+from tuning_tables import Op
+from tuning_tables.keys import parse_dims
 from tuning_tables.ops import TUNABLE_OPS
 
 from ..schemas import Answer, Batch, BatchBody, Channel, Device, DimsText, Name, Number
@@ -17,23 +16,11 @@ from .common import JsonRoute, State
 
 router = APIRouter(prefix="/v1/lookup", tags=["lookup"], route_class=JsonRoute)
 
-_DIMENSION = re.compile(r"(?P<name>\w+)=(?:(?P<number>\d{1,18})|(?P<word>[\w.+-]+))", re.ASCII)
 _PLAIN = re.compile(
     r"(?:(?:m=(?P<m>[1-9]\d{0,8})|n=(?P<n>[1-9]\d{0,8})|k=(?P<k>[1-9]\d{0,8})|op=(?P<op>\w+)"
     r"|device=(?P<device>[a-z]\d[a-z0-9-]{0,40}))(?:&|$)){5}",
     re.ASCII,
 )
-
-
-def parse_dims(text: str) -> Dims:
-    """From such a text as "experts=8,top_k=2"."""
-    if not text:
-        return ()
-    pairs = [_DIMENSION.fullmatch(word) for word in text.replace(",", " ").split()]
-    if not all(pairs) or len(pairs) > MAX_DIMENSIONS:
-        raise InputError(f"up to {MAX_DIMENSIONS} further dimensions are written as experts=8,top_k=2")
-    fields = {pair["name"]: int(pair["number"]) if pair["number"] else pair["word"] for pair in pairs if pair}
-    return dims_of(fields, fields)
 
 
 @router.get("", response_model=Answer)

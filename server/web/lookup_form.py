@@ -6,10 +6,10 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from tuning_tables import KNOWN_LIMITS, Decision, InputError, device_slug, parse_op
+from tuning_tables.keys import parse_dims
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION
 
-from ..routes.lookup import parse_dims
 from ..schemas import CHANNELS, Number
 from ..service import Service
 from ..view import View

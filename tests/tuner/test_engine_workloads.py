@@ -128,16 +128,14 @@ def test_a_bad_pattern_is_refused_in_time(tmp_path, monkeypatch, pattern):
 
 
 def test_experts_are_spread_and_split(tmp_path):
-    def down(**options):
-        shape = next(
-            each for each in from_model(saved(tmp_path, **EXPERTS), **options).shapes if each.label == "expert down"
-        )
-        return shape.k, shape.count, shape.to_json()["experts"], shape.to_json()["top_k"]
+    def experts(**options):
+        (shape,) = (each for each in from_model(saved(tmp_path, **EXPERTS), **options).shapes if each.op.is_moe)
+        return shape.count, str(shape.weight)
 
-    assert down(tp=4) == (96, 36, 12, 2)
-    assert down(tp=4, ep=4) == down(ep=4) == (384, 9, 3, 2)
-    assert down(tp=4, ep=2, engine="sglang") == (192, 18, 6, 2)
-    assert down(tp=8, ep=8, engine="vllm") == (384, 6, 2, 2)
+    assert experts(tp=4) == (3, "moe_bf16 N=96 K=256 experts=12 top_k=2")
+    assert experts(tp=4, ep=4) == experts(ep=4) == (3, "moe_bf16 N=384 K=256 experts=3 global_experts=12 top_k=2")
+    assert experts(tp=4, ep=2, engine="sglang") == (3, "moe_bf16 N=192 K=256 experts=6 global_experts=12 top_k=2")
+    assert experts(tp=8, ep=8, engine="vllm") == (3, "moe_bf16 N=384 K=256 experts=2 global_experts=12 top_k=2")
 
 
 @pytest.mark.parametrize(
@@ -154,13 +152,14 @@ def test_a_split_that_an_engine_refuses_says_what_to_use(tmp_path, options, mess
         from_model(saved(tmp_path, quantization_config=BLOCK, **EXPERTS), **options)
 
 
-def test_a_sweep_for_an_engine_has_the_router_and_not_the_experts(tmp_path):
+def test_a_sweep_for_an_engine_has_the_router_and_whole_layers_of_experts(tmp_path):
     workload = tunable(from_model(saved(tmp_path, quantization_config=BLOCK, **EXPERTS), engine="vllm"))
     assert [(each.label, each.op) for each in workload.shapes] == [
         ("qkv", "fp8_block"),
         ("o", "fp8_block"),
         ("router", "bf16"),
         ("head", "bf16"),
+        ("experts", "moe_fp8_block"),
     ]
 
 

@@ -80,13 +80,17 @@ def test_the_command_tunes_exactly_the_rest(cli, tmp_path):
         "--engine",
         "vllm",
     ]
-    experts = next(layer for layer in result["layers"] if layer["label"] == "expert down")
-    assert (experts["calls"], {each["status"] for each in experts["timings"]}) == (3, {"not served"})
+    experts = next(layer for layer in result["layers"] if layer["label"] == "experts")
+    assert (experts["calls"], {each["status"] for each in experts["timings"]}) == (3, {"untuned"})
 
     write_table(table(*(row(1, None, n, k, "bf16") for n, k in ((16, 256), (512, 256)))), user_tables_dir())
     status, out, _ = cli("estimate", "--model", model, "--tp", 2, "--ep", 2)
-    assert (status, "4 of 16" in out) == (0, True)
-    assert out.endswith("  tuner sweep --weight 768x256,256x512 --op fp8_block --name my_model --engine vllm\n")
+    assert (status, "4 of 13" in out) == (0, True)
+    assert out.splitlines()[-1].strip().split(" && ") == [
+        "tuner sweep --weight 768x256,256x512 --op fp8_block --name my_model --engine vllm",
+        "tuner sweep --weight 384x256 --op moe_fp8_block --dims experts=8,global_experts=16,top_k=2"
+        " --name my_model --engine vllm",
+    ]
 
 
 def test_latent_attentions_up_projection_runs_only_in_prefill(cli, tmp_path):

@@ -113,7 +113,11 @@ def test_shapes_match_vllms_layers(built, name, tp, ep):
     assert not isinstance(theirs, str), theirs
     ours, expected = Counter(), Counter()
     for shape in workload.shapes:
-        ours[shape.n, shape.k] += shape.count
+        if shape.op.is_moe:
+            ours[2 * shape.n, shape.k] += shape.count * shape.experts
+            ours[shape.k, shape.n] += shape.count * shape.experts
+        else:
+            ours[shape.n, shape.k] += shape.count
     for layer, n, k, count in theirs:
         expected[n, k] += count * (not layer.endswith(ONLY_LOADED))
     assert (+ours, workload.notes) == (+expected, ())

@@ -10,8 +10,9 @@ import typer
 
 from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
 from tuning_tables.devices import DEFAULT_DEVICE
+from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
 from tuning_tables.models import as_called_by, parse_engine
-from tuning_tables.ops import MAX_DIMENSION
+from tuning_tables.ops import MAX_DIMENSION, routing_fault
 
 from .output import note
 
@@ -37,6 +38,10 @@ Unfused = Annotated[bool, typer.Option("--unfused", help="Keep q, k, v, gate and
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Ops, such as fp8_row or bf16. Repeat it or use commas.")]
 Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128, in place of the workload's.")]
 Weights = Annotated[list[str] | None, typer.Option("--weight", help="A weight as NxK. Needs --op. May be repeated.")]
+DimsText = Annotated[
+    str | None,
+    typer.Option("--dims", help="For a layer of experts, such as experts=8,top_k=2. Add global_experts with EP."),
+]
 ShapesFile = Annotated[
     list[Path] | None,
     typer.Option(
@@ -70,6 +75,21 @@ def parse_ms(texts: Sequence[str] | None) -> list[int]:
     return [dimension(word, "each value of --m") for word in words(texts, "--m")]
 
 
+def dims_for(op: Op, text: str | None) -> Dims:
+    """Those of --dims, which must be the ones that the op has."""
+    dims = parse_dims(text or "")
+    if unknown := WeightKey(op, 1, 1, dims=dims).unknown_dims:
+        raise InputError(f"--dims takes whole numbers for experts, top_k and global_experts; check {unknown[0]:.40}")
+    if engine := dict(dims).get("engine"):
+        dims = canonical_dims(dict(dims) | {"engine": parse_engine(engine)})
+        if not op.is_moe:
+            raise InputError(f"{op} has no engine; leave it out of --dims")
+    if fault := routing_fault(op, dims):
+        example = "experts=8,top_k=2" if op.is_moe else "experts=8"
+        raise InputError(f"{fault}; " + (f"give such as --dims {example}" if op.has_experts else "leave --dims out"))
+    return dims
+
+
 def dimension(text: str | int, what: str) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", str(text)) or not 1 <= int(text) <= MAX_DIMENSION:
         raise InputError(f"{what} must be a whole number from 1 to {MAX_DIMENSION}, not {str(text)[:40]!r}")
@@ -87,6 +107,7 @@ def load_workload(
     format: str | None = None,
     engine: str | None = None,
     ep: int | None = None,
+    dims: str | None = None,
 ) -> "Workload":
     """The workload that a command's options name. Its notes are printed."""
     from ..workloads import from_files, from_model
@@ -96,26 +117,28 @@ def load_workload(
         raise InputError("name one workload, such as --model llama-8b-fp8 or a shape list; see --help")
     if model is None and (tp is not None or ep is not None or unfused):
         raise InputError("--tp, --ep and --unfused go with --model")
+    if dims is not None and not weights:
+        raise InputError("--dims goes with --weight")
     if format is not None and not files:
         raise InputError("--format goes with a shape list")
     if model is not None:
         workload = from_model(model, tp=tp, ops=ops, unfused=unfused, ep=ep, engine=engine)
     else:
-        workload = from_files(files, ops=ops, format=format) if files else _named_weights(weights, ops)
+        workload = from_files(files, ops=ops, format=format) if files else _named_weights(weights, ops, dims)
         workload = as_called_by(engine, workload) if engine else workload
     for text in workload.notes:
         note(text)
     return workload
 
 
-def _named_weights(weights: Sequence[str] | None, ops: Sequence[Op]) -> "Workload":
+def _named_weights(weights: Sequence[str] | None, ops: Sequence[Op], dims: str | None) -> "Workload":
     from ..workloads import Shape, Workload
 
     if not ops:
         raise InputError("--weight needs --op, such as --op fp8_row")
     sizes = (word.lower().partition("x")[::2] for word in words(weights, "--weight"))
     pairs = [(dimension(n, "N in --weight NxK"), dimension(k, "K in --weight NxK")) for n, k in sizes]
-    return Workload("weights", tuple(Shape(op, n, k) for n, k in pairs for op in ops))
+    return Workload("weights", tuple(Shape(op, n, k, **dict(dims_for(op, dims))) for n, k in pairs for op in ops))
 
 
 def connect(url: str, channel: str | None = None) -> "Client":

@@ -7,6 +7,7 @@ from typing import Any
 from tuning_tables import Op
 from tuning_tables.catalog import is_url
 from tuning_tables.files import user_tables_dir
+from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.miss_file import read_misses
 
 from ..measure.trials import trials_dir
@@ -58,7 +59,10 @@ def report_of(sweep: Sweep) -> dict[str, Any]:
 
 def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
     header = ("op", "N", "K", "rows", "torch's", "speed-up, M <= 256", "M > 256")
-    print_grid(header, (shape.values() for shape in report["shapes"]))
+    columns = ("n", "k", "rows", "torch_rows", "decode_speedup", "prefill_speedup")
+    print_grid(header, ([each["op"] + dims_text(dims_of(each)), *map(each.get, columns)] for each in report["shapes"]))
+    if any(dims_of(each) for each in report["shapes"]):
+        say("The speed-up of experts is over their plain path. `tuner bench` compares them with an engine's kernel.")
     for fault in report["faults"]:
         note(f"not tuned: {fault}")
     if report["resumed"]:

@@ -15,6 +15,7 @@ from .summary import geometric_mean
 
 GRID_MODELS = ("llama-8b-fp8", "llama-405b-fp8")
 GRID_MS = (1, 16, 64, 128, 256, 512, 1024, 4096)
+EXPERT_MS = (1, 4, 16, 64, 256, 1024, 4096)
 FAST_P = (1.0, 1.1, 1.25)
 LOSS = 0.97
 GUESS = "miss, run by an untuned kernel"
@@ -54,6 +55,7 @@ class Result:
     def to_json(self, peaks: Peaks | None) -> dict[str, Any]:
         return self.problem.to_json() | {
             "phase": self.phase,
+            **_routing(self.routing),
             "choice": self.choice,
             "time_us": self.time_us,
             "tflops": self.problem.flops / self.time_us / 1e6,
@@ -67,6 +69,10 @@ class Result:
         }
 
 
+def _routing(name: str | None) -> dict[str, str]:
+    return {"routing": name} if name else {}
+
+
 def _worst(results: Sequence[Result]) -> dict[str, Any] | None:
     """The least ratio to each rival."""
     names = dict.fromkeys(name for each in results for name in each.ratios if name != "control")
@@ -75,16 +81,17 @@ def _worst(results: Sequence[Result]) -> dict[str, Any] | None:
 
 
 def summarise(results: Sequence[Result]) -> dict[str, Any]:
-    groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    groups: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     for result in results:
-        groups[result.problem.op, result.phase].append(result)
+        groups[result.problem.op, result.routing or "", result.phase].append(result)
     means = [
         {"op": op, "phase": phase, "cases": len(group), "worst": min(each.ratios["torch"] for each in group)}
+        | _routing(routing)
         | {
             name: geometric_mean(each.ratios.get(name) for each in group)
             for name in dict.fromkeys(name for each in group for name in each.ratios)
         }
-        for (op, phase), group in sorted(groups.items())
+        for (op, routing, phase), group in sorted(groups.items())
     ]
     right = [each for each in results if not each.fault]
     return {

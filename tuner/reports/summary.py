@@ -7,6 +7,7 @@ from typing import Any
 
 from tuning_tables import Row, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
+from tuning_tables.keys import Dims
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:
@@ -15,18 +16,19 @@ def geometric_mean(ratios: Iterable[float | None]) -> float | None:
 
 
 def by_shape(rows: Iterable[Row]) -> list[dict[str, Any]]:
-    groups: dict[tuple[int, int, str], list[Row]] = defaultdict(list)
+    groups: dict[tuple[int, int, str, Dims], list[Row]] = defaultdict(list)
     for row in rows:
-        groups[row.n, row.k, row.op].append(row)
+        groups[row.n, row.k, row.op, row.dims].append(row)
     return [
         {
             "op": op,
             "n": n,
             "k": k,
+            **dict(dims),
             "rows": len(group),
             "torch_rows": sum(isinstance(row.config, TorchConfig) for row in group),
             "decode_speedup": geometric_mean(row.speedup for row in group if row.m_min <= DECODE_UP_TO),
             "prefill_speedup": geometric_mean(row.speedup for row in group if row.m_min > DECODE_UP_TO),
         }
-        for (n, k, op), group in sorted(groups.items())
+        for (n, k, op, dims), group in sorted(groups.items())
     ]

@@ -39,7 +39,7 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
     """In the order of the shapes. `ms` stand in for shapes that name no M; without any, those get every bucket."""
     counts: dict[WeightKey, dict[Bucket, dict[int, int]]] = defaultdict(lambda: defaultdict(dict))
     for shape in shapes:
-        buckets = counts[WeightKey(shape.op, shape.n, shape.k)]
+        buckets = counts[shape.weight]
         for m in [shape.m] if shape.m else ms:
             buckets[standard_bucket(m)][m] = buckets[standard_bucket(m)].get(m, 0) + shape.count
         if not shape.m and not ms:

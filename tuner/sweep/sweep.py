@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tuning_tables import InputError, OriginKind, Row, Table, standard_bucket
 from tuning_tables.files import user_tables_dir
+from tuning_tables.rivals import ENGINES
 from tuning_tables.store import merge_into, preview_merge, table_path
 
 from ..search.weight_search import kernel_of
@@ -16,6 +17,15 @@ from .hardware import Hardware
 from .job_runner import Finished, Settings
 from .jobs import Job
 from .runner import run_jobs
+
+_NOT_RECORDED = (
+    "there is no NVIDIA card here, and no recorded trials of these experts. "
+    "--compile-only builds their kernels, and `tuner estimate` says what is tuned"
+)
+_NO_ENGINE = (
+    "Neither vLLM nor SGLang is installed, so experts race only the plain path. "
+    "For rows that an engine's plugin uses, sweep in that engine's environment."
+)
 
 
 @dataclass
@@ -43,6 +53,22 @@ class Sweep:
     def table(self) -> Table:
         """With only this sweep's rows."""
         return self._table_of([row for each in self.finished for row in each.rows])
+
+    def leave_out_experts(self) -> list[str]:
+        """Drop the layers of experts that have no config to try here. It gives what the user should hear of experts."""
+        measurer, notes = self.hardware.measurers[0], []
+        tops = {job: job[0].top for job in self.jobs if job[0].top.op.has_experts}
+        for job, top in tops.items():
+            if not (measurer.knows(top) and self.settings.scope.pool(measurer, top)):
+                cause = _NOT_RECORDED if self.hardware.replayed else "no backend of this sweep has a kernel for it here"
+                notes.append(f"{top.weight} cannot be tuned: {cause}")
+                self.jobs = [each for each in self.jobs if each != job]
+        if not self.jobs:
+            raise InputError(notes[0])
+        kept = any(job[0].top.op.is_moe for job in self.jobs)
+        if kept and not self.hardware.replayed and self.hardware.environment.versions.keys().isdisjoint(ENGINES):
+            notes.append(_NO_ENGINE)
+        return notes
 
     def check(self) -> None:
         """Refuse now whatever would stop the sweep later."""

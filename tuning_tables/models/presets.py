@@ -53,11 +53,84 @@ _FORMS: dict[str, tuple[tuple[Op, ...], dict[str, Any]]] = {
 }
 """The ops of each, and the checkpoint that it stands for in an engine."""
 
+_QWEN3_MOE = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "max_position_embeddings": 40960,
+    "dtype": "bfloat16",
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
+}
+_DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "max_position_embeddings": 163840,
+    "dtype": "bfloat16",
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "vocab_size": 129280,
+}
+_MIXTRAL = _llama(4096, 14336, 32, 32) | {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "max_position_embeddings": 32768,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "vocab_size": 32000,
+}
+
+
+def _qwen3_moe(hidden: int, dense_width: int, width: int, heads: int, layers: int) -> dict[str, Any]:
+    widths = {"hidden_size": hidden, "intermediate_size": dense_width, "moe_intermediate_size": width}
+    return _QWEN3_MOE | widths | {"num_attention_heads": heads, "num_hidden_layers": layers}
+
+
+def _in_blocks(config: dict[str, Any]) -> dict[str, Any]:
+    """An engine may quantise a router that the checkpoint does not name."""
+    routers = [f"model.layers.{at}.mlp.gate" for at in range(config["num_hidden_layers"])]
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    return config | {"quantization_config": scheme | {"modules_to_not_convert": ["lm_head", *routers]}}
+
+
+_QWEN3_30B = _qwen3_moe(2048, 6144, 768, 32, 48)
+_ONE_SCALE = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+_WITH_EXPERTS = (
+    Preset(_in_blocks(_QWEN3_30B), 1, (Op.FP8_BLOCK,), "qwen3-30b-a3b-fp8"),
+    Preset(_QWEN3_30B, 1, (Op.BF16,), "qwen3-30b-a3b-bf16"),
+    Preset(_in_blocks(_qwen3_moe(4096, 12288, 1536, 64, 94)), 4, (Op.FP8_BLOCK,), "qwen3-235b-fp8"),
+    Preset(_in_blocks(_DEEPSEEK_V3), 8, (Op.FP8_BLOCK,), "deepseek-v3"),
+    Preset(_MIXTRAL | _ONE_SCALE, 2, (Op.FP8_TENSOR, Op.FP8_TENSOR_FAST), "mixtral-8x7b-fp8"),
+    Preset(_MIXTRAL, 2, (Op.BF16,), "mixtral-8x7b-bf16"),
+)
+
 PRESETS = {
     f"{model}-{form}": Preset(config | checkpoint, tp, ops, f"{model}-{form}")
     for model, (config, tp) in _MODELS.items()
     for form, (ops, checkpoint) in _FORMS.items()
-}
+} | {preset.name: preset for preset in _WITH_EXPERTS}
 
 
 def find_preset(name: str) -> Preset | None:

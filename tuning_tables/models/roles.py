@@ -3,8 +3,10 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ..ops import Op
 from ..workload import HEAD, LATENT_KV
 from .config import Stored
+from .quantisation import Format
 
 
 class Split(Enum):
@@ -29,6 +31,13 @@ class Role(NamedTuple):
     quantised: bool = True
     """False for what stays in 16 bits, whatever the checkpoint lists."""
     known: bool = True
+
+
+class Layer(NamedTuple):
+    weight: Stored
+    role: Role
+    format: Format
+    ops: tuple[Op, ...]
 
 
 def _table(roles: dict[str, Role]) -> dict[str, Role]:

@@ -12,9 +12,10 @@ from ..table import name_from
 from ..workload import Shape, Workload, distinct
 from . import families
 from .config import MissingSizeError, ModelConfig, Stored
+from .experts import mixtures
 from .presets import Preset
 from .quantisation import OP_FORMATS, Format, checkpoint_formats, half_op
-from .roles import Role, role_of
+from .roles import Layer, role_of
 from .sharding import Ranks, SplitError, check_expert_ranks
 
 _USUAL_RANKS = (1, 2, 4, 8, 16, 32)
@@ -33,11 +34,15 @@ class Serving:
     ops: Sequence[Op] = ()
     """In place of the checkpoint's own."""
     unfused: bool = False
+    each_expert: bool = True
+    """With no engine, whether an expert's weights are listed as plain products too, for callers that loop over them."""
 
     def __post_init__(self) -> None:
         for option, ranks in (("--tp", self.tp), ("--ep", self.ep)):
             if ranks is not None and ranks < 1:
                 raise InputError(f"{option} must be 1 or more, not {ranks}")
+        if self.unfused and (whole := next((op for op in self.ops if op.is_moe), None)):
+            raise InputError(f"--unfused does not go with --op {whole}, which is a whole layer")
         if self.engine and self.unfused:
             raise InputError("--unfused does not go with --engine, since engines fuse these layers")
 
@@ -48,13 +53,6 @@ class Found(NamedTuple):
     config: ModelConfig
     weights: Sequence[Stored]
     notes: tuple[str, ...] = ()
-
-
-class _Layer(NamedTuple):
-    weight: Stored
-    role: Role
-    format: Format
-    ops: tuple[Op, ...]
 
 
 def parse_engine(name: str) -> str:
@@ -84,7 +82,8 @@ def guess(config: ModelConfig) -> Found:
 def preset_workload(preset: Preset, serving: Serving) -> Workload:
     """In an engine a preset is a checkpoint, with its 16-bit head. Without one, it has every op of its format."""
     ops = serving.ops or (() if serving.engine else preset.ops)
-    return config_workload(preset.name, preset.config, replace(serving, tp=serving.tp or preset.tp, ops=ops))
+    serving = replace(serving, tp=serving.tp or preset.tp, ops=ops, each_expert=False)
+    return config_workload(preset.name, preset.config, serving)
 
 
 def config_workload(
@@ -98,10 +97,11 @@ def config_workload(
     found = _weights(ModelConfig(fields), find)
     layers, notes = _layers(found, serving, modelopt or {})
     tp, ep = serving.tp or 1, serving.ep or 1
-    if ep > 1 and not any(weight.experts for weight in found.weights):
-        raise InputError("--ep goes with a model that has experts")
+    needs_experts = ["--ep"] * (ep > 1) + [f"--op {op}" for op in serving.ops if op.has_experts]
+    if needs_experts and not any(weight.experts for weight in found.weights):
+        raise InputError(f"{needs_experts[0]} goes with a model that has experts")
     try:
-        shapes = _shapes(found.config, layers, serving, tp, ep)
+        shapes, skipped = _shapes(found.config, layers, serving, tp, ep)
     except SplitError as error:
         raise InputError(f"{error}; {_advice(found.config, layers, serving, tp)}") from None
     if serving.engine:
@@ -110,7 +110,8 @@ def config_workload(
         raise InputError(f"the {too_large.label} weight has a side above the limit of {MAX_DIMENSION}")
     if unknown := dict.fromkeys(layer.role.label for layer in layers if not layer.role.known):
         notes.append(f"it is a guess that engines run these whole and unfused: {', '.join([*unknown][:12])}")
-    skipped = Counter({"vision tower": 1} if found.config.fields.get("vision_config") else {})
+    if found.config.fields.get("vision_config"):
+        skipped["vision tower"] = 1
     for weight, _, form, ops in layers:
         if not ops:
             where = f" in {serving.engine}" if form.own else ""
@@ -129,15 +130,15 @@ def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found
     return find(config)
 
 
-def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tuple[list[_Layer], list[str]]:
+def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tuple[list[Layer], list[str]]:
     engine, roles = serving.engine, [(weight, role_of(weight)) for weight in found.weights]
     if serving.ops:
         forms = [(op, OP_FORMATS[op]) for op in dict.fromkeys(serving.ops)]
         return [
-            _Layer(weight, role, form, form.ops(engine) if engine else (op,))
+            Layer(weight, role, form, form.ops(engine) if engine else (op,))
             for op, form in {(form.ops(engine) if engine else op): (op, form) for op, form in forms}.values()
             for weight, role in roles
-            if weight.bits != 0 and (role.quantised or op in HALF_OPS)
+            if weight.bits != 0 and (role.quantised or op in HALF_OPS) and (weight.experts or not op.has_experts)
         ], []
     format_of = checkpoint_formats(found.config, modelopt)
     half, note = half_op(found.config, engine, format_of is not None)
@@ -147,24 +148,38 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
         if weight.bits == 0:
             form = Format(form.name if form else "packed")
         form = form or OP_FORMATS[half]
-        layers.append(_Layer(weight, role, form, form.ops(engine)))
+        layers.append(Layer(weight, role, form, form.ops(engine)))
     return layers, [note] if note else []
 
 
-def _shapes(config: ModelConfig, layers: Sequence[_Layer], serving: Serving, tp: int, ep: int) -> tuple[Shape, ...]:
+def _shapes(
+    config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int, ep: int
+) -> tuple[tuple[Shape, ...], Counter[str]]:
+    """And how many layers of experts have no shape, by cause."""
     check_expert_ranks(tp, ep, serving.engine)
     ranks = Ranks(config, tp, ep, serving.engine, padded=not serving.unfused)
-    products: dict[object, list[_Layer]] = defaultdict(list)
+    products: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
         fused = not serving.unfused and layer.role.fused
         products[layer.weight.name.rpartition(".")[0] if fused else layer.weight.name, fused, layer.ops].append(layer)
-    shapes = [shape for parts in products.values() for shape in _product(parts, ranks)]
+    plain = [(parts[0], shape) for parts in products.values() for shape in _product(parts, ranks)]
+    whole, skipped, served, faults = [], Counter[str](), set[Layer](), dict[Layer, str]()
+    for mixture in () if serving.unfused else mixtures(layers, ranks):
+        cause = f"experts are not served as a layer, since {mixture.fault}"
+        if mixture.shape:
+            whole.append(mixture.shape)
+            served.update(mixture.layers if serving.engine or not serving.each_expert else ())
+        elif serving.engine and not any(op.is_moe for layer in mixture.layers for op in layer.ops):
+            faults |= dict.fromkeys(mixture.layers, cause)  # they stay listed, since they are part of a step's time
+        else:
+            skipped[cause] += 1
+    shapes = [replace(shape, not_served=faults.get(first, "")) for first, shape in plain if first not in served]
+    shapes = [*(shape for shape in shapes if not shape.op.is_moe), *whole]
     order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
-    shapes.sort(key=lambda shape: order[shape.op])
-    return distinct(shapes, serving.engine)
+    return distinct(sorted(shapes, key=lambda shape: order[shape.op]), serving.engine), skipped
 
 
-def _product(parts: Sequence[_Layer], ranks: Ranks) -> Iterator[Shape]:
+def _product(parts: Sequence[Layer], ranks: Ranks) -> Iterator[Shape]:
     first = parts[0]
     if not first.ops:
         return
@@ -174,12 +189,15 @@ def _product(parts: Sequence[_Layer], ranks: Ranks) -> Iterator[Shape]:
     n, (_, k, experts) = sum(size for share in shares for size in share.parts), shares[0]
     label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
     for op in first.ops:
-        yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
+        if op.has_experts:  # a grouped product is one call for all of them
+            yield Shape(op, n, k, None, 1, label, experts)
+        else:
+            yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
     if first.format.lone_token and ranks.engine != "sglang" and not experts:
         yield Shape(Op.FP8_TENSOR_FAST, n, k, 1, 1, label)
 
 
-def _advice(config: ModelConfig, layers: Sequence[_Layer], serving: Serving, tp: int) -> str:
+def _advice(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int) -> str:
     def works(tp: int, ep: int) -> bool:
         try:
             _shapes(config, layers, serving, tp, ep)

@@ -8,9 +8,10 @@ import typer
 
 from tuning_tables import InputError, Op, Problem
 from tuning_tables.devices import KNOWN_PEAKS
+from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.models import as_called_by
 
-from ...reports.bench_cases import GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
+from ...reports.bench_cases import EXPERT_MS, GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
 from .. import options
 from ..output import JsonFlag, note, print_grid, print_json, progress, say
 
@@ -25,6 +26,7 @@ def command(
     format: options.ListFormat = None,
     weight: options.Weights = None,
     op: options.Ops = None,
+    dims: options.DimsText = None,
     m: options.Ms = None,
     off_edge: Annotated[int, typer.Option(min=0, max=1000, help="Also this many random M for each weight.")] = 0,
     up_to: Annotated[int, typer.Option(min=3, max=1 << 20, help="The largest random M.")] = 4096,
@@ -42,6 +44,8 @@ def command(
 
     With no workload it runs the grid: the weights of Llama-3.1-8B, and of 405B at TP 8, in fp8_tensor and fp8_row.
 
+    Experts are raced with uniform and with skewed routing. Their "torch" is the plain path.
+
     With --engine and --model it starts that engine without the plugin and with it, and compares their step times and
     outputs. --m then gives the batch sizes. A model with no checkpoint here gets random weights.
 
@@ -50,13 +54,14 @@ def command(
       tuner bench --engine vllm --model llama-8b-fp8
       tuner bench
       tuner bench --model llama-8b-bf16 --off-edge 8
+      tuner bench --model qwen3-30b-a3b-fp8
       tuner bench --weight 4096x4096 --op fp8_row --m 1,64 --json
     """
     from ...measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
     from ...workloads import Workload, from_model, tunable, weights_only
 
-    ops, ms = options.parse_ops(op), options.parse_ms(m) or GRID_MS
-    if model or shapes or format or weight or tp or ep or unfused:
+    ops, ms = options.parse_ops(op), options.parse_ms(m)
+    if model or shapes or format or weight or dims or tp or ep or unfused:
         workload = options.load_workload(
             model=model,
             tp=tp,
@@ -67,6 +72,7 @@ def command(
             format=format,
             engine=engine,
             ep=ep,
+            dims=dims,
         )
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
@@ -91,8 +97,9 @@ def command(
     workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []
-        cases += [(Problem(shape.op, size, shape.n, shape.k), False) for size in ([shape.m] if shape.m else ms)]
-        cases += [(Problem(shape.op, size, shape.n, shape.k), True) for size in drawn]
+        sizes = [shape.m] if shape.m else ms or (EXPERT_MS if shape.op.has_experts else GRID_MS)
+        cases += [(Problem.of(shape.weight, size), False) for size in sizes]
+        cases += [(Problem.of(shape.weight, size), True) for size in drawn]
     for name in table or ():
         options.open_tables(name, None)
     (card,) = choose_cards(usable_cards(), device)
@@ -124,20 +131,23 @@ def command(
 _GRID_OPS = (Op.FP8_TENSOR, Op.FP8_ROW)
 
 
+def _title(record: dict[str, Any]) -> str:
+    return f"{record['op']}{dims_text(dims_of(record))} {record.get('routing', '')}".rstrip()
+
+
 def _print(report: dict[str, Any]) -> None:
     rivals = list(dict.fromkeys(name for case in report["cases"] for name in case["ratios"] if name != "control"))
     titles = [f"vs {name}" for name in rivals]
-    keys = ("op", "m", "n", "k", "time_us", "tflops", "gb_per_s", "roofline_share")
+    keys = ("m", "n", "k", "time_us", "tflops", "gb_per_s", "roofline_share")
     cells = (
-        [*(case[key] for key in keys), *map(case["ratios"].get, rivals), case["fault"] or case["choice"]]
+        [_title(case), *map(case.get, keys), *map(case["ratios"].get, rivals), case["fault"] or case["choice"]]
         for case in report["cases"]
     )
     print_grid(("op", "M", "N", "K", "µs", "TFLOP/s", "GB/s", "of roofline", *titles, "config"), cells)
     say(f"\nGeometric means on {report['card']}:")
-    columns = ("op", "phase", "cases", *rivals, "control", "worst")
-    print_grid(
-        ("op", "phase", "cases", *titles, "control", "worst"), (map(mean.get, columns) for mean in report["means"])
-    )
+    columns = ("phase", "cases", *rivals, "control", "worst")
+    means = ([_title(mean), *map(mean.get, columns)] for mean in report["means"])
+    print_grid(("op", "phase", "cases", *titles, "control", "worst"), means)
     say("\nfast_p: " + ", ".join(f"{share:.2f} at p = {p}" for p, share in report["fast_p"].items()))
     if guessed := report["guessed"]:
         worst = ", ".join(f"{ratio:.3f} of {name}" for name, ratio in guessed["worst"].items())

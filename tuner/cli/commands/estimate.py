@@ -6,6 +6,7 @@ import typer
 
 from tuning_tables import InputError, load_catalog
 from tuning_tables.estimate import DEFAULT_MS, Estimate, Timing, estimate
+from tuning_tables.keys import dims_text
 
 from .. import options
 from ..output import JsonFlag, note, note_skipped, print_grid, print_json, say
@@ -41,6 +42,8 @@ def command(
     words = [str(word) for option in given.items() if option[1] for word in option]
     result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words)
     note_skipped(workload.skipped)
+    for text in result.notes[len(workload.notes) :]:
+        note(text)
     print_json(result.model_dump(mode="json")) if as_json else _print(result)
 
 
@@ -50,7 +53,7 @@ def _print(result: Estimate) -> None:
     print_grid(
         ("layer", "op", "N", "K", "calls", "M", "tables", rival, "ours µs", "saved µs", "times are"),
         (
-            (each.label, each.op, each.n, each.k, each.calls, *_cells(at))
+            (each.label, each.op + dims_text(tuple(each.dims.items())), each.n, each.k, each.calls, *_cells(at))
             for each in result.layers
             for at in each.timings
         ),

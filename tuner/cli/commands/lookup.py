@@ -16,6 +16,7 @@ def command(
     n: Annotated[int, typer.Argument(help="Output features.")],
     k: Annotated[int, typer.Argument(help="Input features.")],
     op: Annotated[str, typer.Option(help="The op.")] = "fp8_row",
+    dims: options.DimsText = None,
     device: Annotated[str | None, typer.Option(help="By default the card here, or else h100-sxm.")] = None,
     table: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Search only this table.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Look among those rows.")] = False,
@@ -27,6 +28,7 @@ def command(
     \b
     Examples:
       tuner lookup 16 4096 4096 --op fp8_row --device h100
+      tuner lookup 16 768 2048 --op moe_fp8_block --dims experts=128,top_k=8
       tuner lookup 300 2304 16384 --op fp8_tensor --device h100 --table max_llama_405b_fp8 --json
     """
     from dispatch.backends.staleness import kernel_changes
@@ -35,7 +37,7 @@ def command(
 
     m, n, k = (options.dimension(size, what) for size, what in zip((m, n, k), "MNK", strict=True))
     known_op, cards = parse_op(op), present_cards()
-    slug = options.default_device(device)
+    known_dims, slug = options.dims_for(known_op, dims), options.default_device(device)
     if table is None:
         catalog = load_catalog(fetch=options.fetch_tables)
         entries = catalog.entries
@@ -46,7 +48,7 @@ def command(
     card = next((card for card in cards if card.slug == slug), None)
     limits, versions = (card.limits, current_versions()) if card else (None, None)
     index = Index(entries, slug, limits, versions, rival=engine, kernel_changes=kernel_changes if card else None)
-    decision = index.lookup(m, n, k, known_op, batch_invariant)
+    decision = index.lookup(m, n, k, known_op, batch_invariant, known_dims)
     if as_json:
         print_json(decision.to_json())
         return

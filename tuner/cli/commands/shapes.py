@@ -1,5 +1,6 @@
 """`tuner shapes`."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 from tuning_tables.workload import Shape
 
 from .. import options
-from ..output import JsonFlag, note_skipped, print_grid, print_json
+from ..output import JsonFlag, note_skipped, op_text, print_grid, print_json
 
 
 def command(
@@ -41,10 +42,11 @@ def command(
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])
     else:
-        cells = ((each.op, each.m, each.n, each.k, each.count, _layers(each)) for each in workload.shapes)
+        cells = ((op_text(each.weight), each.m, each.n, each.k, each.count, _layers(each)) for each in workload.shapes)
         print_grid(("op", "M", "N", "K", "count", "layers"), cells)
-    note_skipped(workload.skipped)
+    unserved = (Counter({shape.not_served: shape.count}) for shape in workload.shapes if shape.not_served)
+    note_skipped(sum(unserved, Counter(workload.skipped)))
 
 
 def _layers(shape: Shape) -> str:
-    return f"{shape.label} ({shape.experts} experts, top {shape.top_k or '?'})" if shape.experts else shape.label
+    return f"{shape.label} ({shape.experts} experts, top {shape.top_k or '?'})" if shape.is_one_expert else shape.label

@@ -37,6 +37,7 @@ def command(
     from_misses: Annotated[str | None, typer.Option(metavar="FILE_OR_URL", help="A miss file, or a server.")] = None,
     weight: options.Weights = None,
     op: options.Ops = None,
+    dims: options.DimsText = None,
     m: options.Ms = None,
     trials: Annotated[int, typer.Option(min=1, max=10_000, help="Trials for each bucket.")] = DEFAULT_TRIALS,
     budget: Annotated[str | None, typer.Option(help="A limit on the time, such as 90s or 5m.")] = None,
@@ -65,6 +66,8 @@ def command(
     Examples:
       tuner sweep --model llama-8b-fp8
       tuner sweep --model llama-70b-fp8 --tp 4 --op fp8_row --m 1,16,64 --budget 2m
+      tuner sweep --model qwen3-30b-a3b-fp8
+      tuner sweep --weight 768x2048 --op moe_bf16 --dims experts=128,top_k=8
       tuner sweep --shapes tunableop_untuned0.csv
       tuner sweep --from-misses http://127.0.0.1:8642 --push
       tuner sweep --model llama-8b-fp8 --device l40s --compile-only
@@ -85,7 +88,7 @@ def command(
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
         raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
-    if from_misses is not None and (model or shapes or format or weight or tp or ep or unfused or compile_only):
+    if from_misses is not None and (model or shapes or format or weight or dims or tp or ep or unfused or compile_only):
         raise InputError("--from-misses is a whole workload, for the card that is here")
     if compile_only and not (model or shapes or weight):
         model = "llama-8b-fp8"
@@ -108,6 +111,7 @@ def command(
                 format=format,
                 engine=engine,
                 ep=ep,
+                dims=dims,
             )
             jobs = jobs_of(workload)
             if compile_only:
@@ -125,6 +129,8 @@ def command(
         name = name or workload.name[:96] + "_max" * max_compatible
         settings = Settings(name, scope, trials, fresh, on_wait=note)
         sweep = Sweep(jobs, hardware, settings, (out or hardware.default_folder).expanduser())
+        for line in sweep.leave_out_experts():
+            note(line)
         sweep.check()
         if storage is not None:
             sweep.settings = replace(settings, database=open_database(storage))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from importlib import import_module
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,6 +45,8 @@ class ExpertCase(Case):
         self.x = (sizes * torch.randn(m, k, generator=generator, device=device)).to(DTYPES[op.numerics.outputs[0]])
         self.guarded_d = self.x.new_empty(m + 1, layers[0].width)
         self.d = self.guarded_d[:-1]
+        self._kept: list[object] = []
+        """What holds tensors that a rival's graph reads."""
         for name, skew in SKEWS.items():
             routers = [(layer, Router(problem.routing, skew, generator)) for layer in layers[:draws]]
             turns = (routers[at % len(routers)] for at in range(draws))
@@ -96,4 +99,9 @@ class ExpertCase(Case):
 
     def _engine_product(self, engine: str) -> Product | None:
         moe_product = import_module(f"dispatch.integrations.{engine}.experts_kernel").moe_product
-        return lambda draw: moe_product(draw.layer.experts, self.x, *draw.routed)
+        draws = {id(draw): draw for walk in self.walks.values() for draw in walk}
+        runs = {
+            key: moe_product(cast(MoeLayer, each.layer).experts, self.x, *each.routed) for key, each in draws.items()
+        }
+        self._kept.append(runs)
+        return (lambda draw: runs[id(draw)]()) if all(runs.values()) else None

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import Line
+from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
-from tuning_tables.ops import MAX_DIMENSION
+from tuning_tables.ops import MAX_DIMENSION, routing_fault
 
 FP8 = "fp8"
 """An entry that is e4m3, and does not say how it is scaled."""
@@ -50,6 +51,8 @@ class Listed(NamedTuple):
     calls: int = 1
     doubt: str = ""
     """Why it may be wrong."""
+    dims: Dims = ()
+    """They count only in an op that has experts."""
 
 
 def kind_of(dtype: object) -> str | None:
@@ -95,8 +98,9 @@ def unsure_end(line: Line, size: str) -> str:
 
 
 def missed(miss: Miss, refusal: str | None = None) -> Listed:
-    kind = refusal or (Op(miss.op) if miss.tunable else miss.reason[:100] or "no row could serve it")
-    return Listed(kind, miss.m, miss.n, miss.k, miss.count)
+    refusal = refusal or (None if miss.tunable else miss.reason[:100] or "no row could serve it")
+    kind = refusal or routing_fault(Op(miss.op), miss.weight.dims) or Op(miss.op)
+    return Listed(kind, miss.m, miss.n, miss.k, miss.count, dims=miss.weight.dims)
 
 
 def checked(entry: Listed) -> Listed:

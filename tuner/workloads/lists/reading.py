@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import open_source
+from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
 from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload, distinct
@@ -87,23 +88,23 @@ def from_misses(
 
 
 def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Workload:
-    calls: Counter[tuple[str | None, int | None, int, int]] = Counter()
+    calls: Counter[tuple[str | None, int | None, int, int, Dims]] = Counter()
     skipped: Counter[str] = Counter()
     notes = []
     for entry in entries:
         notes += [entry.doubt] * bool(entry.doubt)
         if entry.kind is None or is_tunable(entry.kind):
-            calls[entry[:4]] += entry.calls
+            calls[*entry[:4], entry.dims] += entry.calls
         else:
             cause = entry.kind if entry.kind.isprintable() else repr(entry.kind)
             skipped[cause if cause in skipped or len(skipped) < _MAX_CAUSES else "other"] += entry.calls
         if len(calls) > MAX_DISTINCT:
             raise InputError(f"more distinct shapes than the limit of {MAX_DISTINCT}")
     shapes = []
-    for (kind, m, n, k), count in calls.items():
+    for (kind, m, n, k, dims), count in calls.items():
         if not (chosen := _ops_for(kind, ops)):
             skipped[f"{kind}, which --op leaves out"] += count
-        shapes += [Shape(op, n, k, m, count) for op in chosen]
+        shapes += [Shape(op, n, k, m, count, **dict(dims)) for op in chosen]
     if not shapes and not skipped:
         raise NotAListError("it lists no products")
     return Workload(name, distinct(shapes), skipped, tuple(notes))
@@ -115,4 +116,6 @@ def _ops_for(kind: str | None, ops: Sequence[Op]) -> Sequence[Op]:
         raise InputError(f"it names {lack}, so give one with --op, such as --op {'fp8_row' if kind else 'bf16'}")
     if not ops or kind in ops:
         return [Op(str(kind))]
-    return [op for op in ops if kind is None or (kind.startswith(FP8) and op.is_fp8)]
+    is_moe = isinstance(kind, Op) and kind.is_moe
+    is_fp8 = kind.is_fp8 if isinstance(kind, Op) else kind == FP8
+    return [op for op in ops if kind is None or (is_fp8 and op.is_fp8 and op.is_moe == is_moe)]

@@ -1,0 +1,158 @@
+"""Layers of experts in models, shape lists, misses and the options of commands."""
+
+import json
+import shlex
+
+import pytest
+
+from tests.tuner.test_engine_workloads import BLOCK, EXPERTS, compressed
+from tests.tuner.test_models import saved
+from tuner.cli.options import load_workload
+from tuner.workloads import from_file, from_misses, from_model, tunable
+from tuning_tables import InputError, Op
+from tuning_tables.keys import parse_dims
+from tuning_tables.misses import Miss
+
+
+def layers(model, **options):
+    return {str(each.weight): each.count for each in from_model(model, **options).shapes if each.op.has_experts}
+
+
+@pytest.mark.parametrize("engine", [None, "vllm"])
+@pytest.mark.parametrize(
+    ("preset", "layer", "count"),
+    [
+        ("qwen3-30b-a3b-fp8", "moe_fp8_block N=768 K=2048 experts=128 top_k=8", 48),
+        ("qwen3-30b-a3b-bf16", "moe_bf16 N=768 K=2048 experts=128 top_k=8", 48),
+        ("qwen3-235b-fp8", "moe_fp8_block N=384 K=4096 experts=128 top_k=8", 94),
+        ("deepseek-v3", "moe_fp8_block N=256 K=7168 experts=256 top_k=8", 58),
+        ("mixtral-8x7b-fp8", "moe_fp8_tensor_fast N=7168 K=4096 experts=8 top_k=2", 32),
+        ("mixtral-8x7b-bf16", "moe_bf16 N=7168 K=4096 experts=8 top_k=2", 32),
+    ],
+)
+def test_a_preset_has_one_layer_of_experts_and_no_single_ones(preset, layer, count, engine):
+    assert layers(preset, engine=engine) == {layer: count}
+    assert not any(each.is_one_expert for each in from_model(preset, engine=engine).shapes)
+
+
+def test_sglang_routes_every_token_to_deepseeks_shared_expert_unless_experts_are_spread():
+    def shared(**options):
+        return [each.n for each in from_model("deepseek-v3", **options).shapes if each.label == "shared expert gate_up"]
+
+    assert layers("deepseek-v3", engine="sglang") == {"moe_fp8_block N=256 K=7168 experts=257 top_k=9": 58}
+    assert (shared(engine="sglang"), shared(engine="sglang", ep=8), shared(engine="vllm")) == ([], [512], [512])
+
+
+@pytest.mark.parametrize("engine", [None, "vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("scheme", "op"),
+    [
+        (compressed(), "moe_fp8_row_fast"),
+        (compressed("tensor", "tensor"), "moe_fp8_tensor_fast"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "moe_fp8_tensor_fast"),
+        ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "moe_fp8_tensor_fast"),
+        (BLOCK, "moe_fp8_block"),
+    ],
+)
+def test_the_op_of_experts_follows_their_weights_scales(tmp_path, scheme, op, engine):
+    model = saved(tmp_path, quantization_config=scheme, **EXPERTS)
+    assert layers(model, engine=engine) == {f"{op} N=384 K=256 experts=12 top_k=2": 3}
+
+
+def test_each_layer_has_its_own_format(tmp_path):
+    scheme = BLOCK | {"modules_to_not_convert": ["model.layers.0.mlp.experts"]}
+    found = layers(saved(tmp_path, quantization_config=scheme, **EXPERTS), engine="vllm")
+    assert {name.split()[0]: count for name, count in found.items()} == {"moe_bf16": 1, "moe_fp8_block": 2}
+
+
+def test_op_gives_experts_their_form_of_it_or_chooses_them_alone(tmp_path):
+    model = saved(tmp_path, **EXPERTS)
+    assert layers(model, ops=[Op.FP8_ROW, Op.FP8_ROW_FAST]) == {"moe_fp8_row_fast N=384 K=256 experts=12 top_k=2": 3}
+    assert [each.label for each in from_model(model, ops=[Op.MOE_FP16]).shapes] == ["experts"]
+    assert list(layers(model, ops=[Op.GROUPED_BF16])) == [
+        "grouped_bf16 N=768 K=256 experts=12",
+        "grouped_bf16 N=256 K=384 experts=12",
+    ]
+    with pytest.raises(InputError, match="--op moe_bf16 goes with a model that has experts"):
+        from_model("llama-8b-bf16", ops=[Op.MOE_BF16])
+
+
+@pytest.mark.parametrize("engine", [(), ("--engine", "vllm")])
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "gpt_oss"}, "biases and a clamped SwiGLU"),
+        ({"swiglu_limit": 10.0}, "SwiGLU is clamped"),
+        ({"hidden_act": "relu2"}, "activation is 'relu2'"),
+        ({"num_experts_per_tok": None}, "no num_experts_per_tok"),
+        ({"num_experts_per_tok": 13}, "top_k must be"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ layers are not served"),
+        ({"quantization_config": BLOCK | {"modules_to_not_convert": ["down_proj"]}}, "different formats"),
+        (
+            {"model_type": "nemotron_h", "hybrid_override_pattern": "E*E", "moe_shared_expert_intermediate_size": 64},
+            "no gate",
+        ),
+    ],
+)
+def test_experts_that_cannot_be_served_are_named(cli, tmp_path, config, cause, engine):
+    status, out, err = cli("shapes", "--model", saved(tmp_path, **EXPERTS | config), *engine, "--json")
+    assert (status, [each for each in json.loads(out) if each["op"].startswith("moe")]) == (0, [])
+    assert cause in err
+
+
+def test_with_no_engine_each_expert_is_still_listed_and_the_listing_reads_back(cli, tmp_path):
+    model = saved(tmp_path, **EXPERTS)
+    (listing := tmp_path / "shapes.json").write_text(cli("shapes", "--model", model, "--ep", 2, "--json").out)
+    by_label = {each["label"]: each for each in json.loads(listing.read_text())}
+    assert [by_label["expert down"][name] for name in ("op", "n", "k", "count")] == ["bf16", 256, 384, 18]
+    listed, made = from_file(listing).shapes, from_model(model, ep=2).shapes
+    assert [(each.weight, each.count) for each in listed] == [(each.weight, each.count) for each in made]
+    assert not layers(model, unfused=True)
+
+
+def test_a_table_names_a_layer_in_columns(tmp_path):
+    rows = ["Op,M,N,K,Experts,Top-K,Global experts", "moe_bf16,4,128,256,8,2,8", "moe_bf16,4,128,256,4,2,"]
+    (path := tmp_path / "list.csv").write_text("\n".join([*rows, "moe_bf16,4,128,256,,,", "fp8_row,4,128,256,8,2,\n"]))
+    workload = tunable(from_file(path))
+    assert [each.weight.dims for each in workload.shapes] == [
+        (("experts", 8), ("top_k", 2)),
+        (("experts", 4), ("top_k", 2)),
+        (),
+    ]
+    assert "needs experts and top_k" in next(iter(workload.skipped))
+    assert [each.op for each in from_file(path, ops=[Op.MOE_FP8_BLOCK, Op.FP8_BLOCK]).shapes] == [Op.FP8_BLOCK]
+
+
+def test_a_miss_and_its_cure_name_the_same_layer():
+    miss = Miss(device="h100", op="moe_fp8_block", m=5, n=768, k=2048, experts=32, top_k=8, global_experts=128)
+    options = dict(zip(*[iter(shlex.split(miss.cure)[2:])] * 2, strict=True))
+    named = {"weights": [options["--weight"]], "ops": [Op(options["--op"])], "dims": options["--dims"]}
+    (cured,) = load_workload(model=None, tp=None, unfused=False, file=None, **named).shapes
+    assert cured.weight == from_misses([miss]).shapes[0].weight == miss.weight
+    assert not from_misses([Miss(device="h100", op="bf16", m=5, n=768, k=2048, experts=32)]).shapes
+
+
+@pytest.mark.parametrize("text", ["top_k=2,experts=8", " Experts = 8, top-k=2,", "experts=8 top_k=2 global_experts=8"])
+def test_dims_are_read_as_people_write_them(text):
+    assert parse_dims(text) == (("experts", 8), ("top_k", 2))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("lookup 1 128 256 --op moe_bf16", "--dims experts=8,top_k=2"),
+        ("lookup 1 128 256 --op bf16 --dims experts=8", "leave --dims out"),
+        ("lookup 1 128 256 --op moe_bf16 --dims experts=8,top_k=9", "top_k must be"),
+        ("lookup 1 128 256 --op moe_bf16 --dims experts=many,top_k=2", "check experts"),
+        ("lookup 1 128 256 --op moe_bf16 --dims experts=8,topk=2", "check topk"),
+        ("sweep --weight 128x256 --op moe_bf16 --dims experts=8,experts=4,top_k=2", "each once"),
+        ("sweep --weight 128x256 --op moe_bf16 --dims experts=8,top_k=2,engine=other", "unknown engine"),
+        ("sweep --weight 128x256 --op grouped_bf16", "--dims experts=8"),
+        ("sweep --model deepseek-v3 --dims experts=8,top_k=2", "--dims goes with --weight"),
+        ("bench --dims experts=8,top_k=2", "name one workload"),
+    ],
+)
+def test_bad_dims_get_one_error(cli, words, cause):
+    status, _, err = cli(*words.split())
+    assert (status, cause in err) == (2, True), err
