@@ -277,8 +277,10 @@ def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
 
 
 def _unknown_member(error: ValidationError) -> str | None:
-    """A name that a later release may have added to an enumeration, if nothing else is wrong."""
+    """A name that a later release may have added to an enumeration or to a nested config, if nothing else is wrong."""
     faults = error.errors(include_url=False)
+    if all(fault["type"] == "extra_forbidden" for fault in faults):
+        return f"field {str(faults[0]['loc'][-1])[:60]!r}"
     for fault in faults:
         name = fault["input"]
         if fault["type"] != "enum" or not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,59}", name, re.A):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from .buckets import DECODE_UP_TO
 from .catalog import Entry
+from .configs.engine_moe import with_engine
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .errors import InputError
 from .keys import dims_argument
@@ -138,6 +139,9 @@ class _Timer:
         if shape.is_one_expert or untunable_reason(shape):
             return timing
         decision = self._serving.decide(problem.weight, problem.m)
+        if op.is_moe and not decision.hit:
+            tuned = self._serving.decide(problem.weight._replace(dims=with_engine(problem.dims, self._engine)), m)
+            decision = tuned if tuned.hit else decision
         timing.status = "hit" if decision.hit else "slower" if decision.lost else "untuned"
         timing.table = decision.table
         matches = decision.matches or self._any.decide(problem.weight, problem.m).matches

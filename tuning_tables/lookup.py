@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from .buckets import Bucket
 from .catalog import Entry
 from .configs import illegal_reason
-from .configs.engine_moe import engine_of
+from .configs.engine_moe import engine_of, with_engine
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
@@ -165,8 +165,31 @@ class Index:
         absent += " covers this M" * tuned
         if len(self._resolved) >= self._most_resolved:
             self._resolved.clear()
-        resolved = self._resolved[key] = (edges, [self._decide(segment, absent) for segment in covering])
+        resolved = (edges, [self._decide(segment, absent) for segment in covering])
+        if self._rival and matches and key.dims and not engine_of(key.dims):
+            resolved = self._against_tuned_engine(key, self._rival, *resolved)
+        self._resolved[key] = resolved
         return resolved
+
+    def _against_tuned_engine(
+        self, key: WeightKey, engine: str, edges: list[int], decisions: list[Decision]
+    ) -> tuple[list[int], list[Decision]]:
+        """Our row and the row for the engine's kernel each raced the engine's own config. The larger gain wins."""
+        their_key = key._replace(dims=with_engine(key.dims, engine))
+        if their_key not in self._matches:
+            return edges, decisions
+        their_edges, theirs = self._resolve(their_key)
+
+        def gain(decision: Decision) -> float:
+            return (decision.row and speedup_over(decision.row, engine)) or 0
+
+        def decide(m: int) -> Decision:
+            ours, tuned = decisions[bisect_left(edges, m)], theirs[bisect_left(their_edges, m)]
+            loses = ours.hit and gain(tuned) > gain(ours)
+            return Decision(f"{self._loss} with its config from {tuned.table}", lost=True) if loses else ours
+
+        merged = sorted({*edges, *their_edges})
+        return merged, [decide(m) for m in (*merged, merged[-1] + 1)]
 
     def _precedence(self, match: Match) -> tuple[object, ...]:
         row, entry = match

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import dispatch
+from tuning_tables.configs.engine_moe import with_engine
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.misses import Miss
 from tuning_tables.routing import Routing
@@ -106,7 +107,9 @@ def _summary(of_experts: bool) -> dict[str, Any]:
 
 def _entry(weight: Weight, misses: Iterable[Miss]) -> dict[str, Any]:
     ops, n, k, dims = weight
-    found = [miss for miss in misses if miss.op in ops and (miss.n, miss.k, miss.weight.dims) == (n, k, dims)]
+    alike = (miss for miss in misses if miss.op in ops and (miss.n, miss.k) == (n, k))
+    found = [miss for miss in alike if with_engine(miss.weight.dims, None) == dims]
+    found.sort(key=lambda miss: miss.weight.dims != dims)  # our kernel's reasons come before those of the engine's
     guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
     hit, missed = max(0, CALLS[weight.counter(True)] - guessed), CALLS[weight.counter(False)] + guessed
     causes = [miss.reason for miss in found] + ([REFUSALS[weight]] if weight in REFUSALS else [])

@@ -1,15 +1,22 @@
 """What both plugins do with a layer of experts. The engines call theirs inside an opaque op, so ours needs none."""
 
+import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tuning_tables import InputError
+from tuning_tables import InputError, WeightKey
+from tuning_tables.configs.engine_moe import EngineMoeConfig, with_engine
+from tuning_tables.formats.engine_moe.names import VARIABLES
 
+from ..backends.engine_moe.backend import engine_backend
 from ..ops.moe import try_moe
 from ..ops.moe_operands import Operands, Options, experts_of
+from ..runtime.routes import Request, add_router
+from ..runtime.state import ROUTERS
 from .plans import Plan, Served
 from .products import CALLS, REFUSALS, Weight, is_alone, plain
 
@@ -34,17 +41,32 @@ def plan_experts(
 
 
 def try_experts(weight: Weight, operands: Operands, options: Options, factor: float = 1) -> Tensor | None:
-    """Count the call, and run it if a row serves it. None means that the engine's kernel must."""
+    """Run the call if a row gives it to our kernel. None means that the caller must, under `tuned_engine`."""
     try:
         out = try_moe(Operands(*map(plain, operands)), options._replace(dependent=is_alone()), factor)
     except InputError as error:
-        return refuse(weight, f"dispatch.moe does not take it: {error}")
-    CALLS[weight.counter(out is not None)] += 1
+        REFUSALS[weight] = f"dispatch.moe does not take it: {error}"
+        return None
+    CALLS[weight.counter(True)] += out is not None
     return out
 
 
-def refuse(weight: Weight, reason: str) -> Tensor | None:
-    """Count a call that we must not take. Always None."""
+def tuned_engine(engine: str, weight: Weight, x: Tensor) -> AbstractContextManager[object]:
+    """Count a call of the engine's kernel. Meanwhile that takes the config of its row, if it has one."""
+    config = None
+    if not os.environ.get(VARIABLES[engine]):  # or the user has chosen files for it
+        key = (engine, weight, len(x), x.device)
+        config = (ROUTERS.get(key) or add_router(key, _request(engine, weight, x))).hand_over()
+    CALLS[weight.counter(config is not None)] += 1
+    return engine_backend(engine).engine.using(config) if isinstance(config, EngineMoeConfig) else nullcontext()
+
+
+def _request(engine: str, weight: Weight, x: Tensor) -> Request:
+    (op,), n, k, dims = weight
+    return Request(WeightKey(op, n, k, dims=with_engine(dims, engine)), len(x), x.device)
+
+
+def refuse(weight: Weight, reason: str) -> None:
+    """Count a call that must run just as it would without us."""
     CALLS[weight.counter(False)] += 1
     REFUSALS[weight] = reason
-    return None

@@ -44,7 +44,7 @@ class Weight(NamedTuple):
 
 
 CALLS: Counter[tuple[object, ...]] = Counter()
-"""By `Weight.counter`: the weight, and whether a kernel of ours ran."""
+"""By `Weight.counter`: the weight, and whether it ran a kernel or a config of ours."""
 REFUSALS: dict[Weight, str] = {}
 """Why some calls of a served weight never asked for a row."""
 

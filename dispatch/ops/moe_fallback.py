@@ -62,7 +62,8 @@ def plain_moe(
     """For `x` [M, K]. An id that names none of this rank's experts adds nothing."""
     if not topk_ids.numel():
         return x.new_zeros(x.shape)
-    pieces = zip(*(each.split(_TOKENS_AT_ONCE) for each in (x, topk_weights, topk_ids)), strict=True)
+    tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (x, topk_weights, topk_ids))
+    pieces = zip(tokens, weights, ids, strict=True)
     return torch.cat([_layer(experts, *piece, weights_on_input) for piece in pieces])
 
 
@@ -96,7 +97,7 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
         return (values * scales.reshape(len(weights), -1, 1)[chosen]).to(dtype)
     by_row = scales[chosen].repeat_interleave(SCALE_BLOCK, 1)[:, :n, :, None]
     padded = functional.pad(values, (0, -k % SCALE_BLOCK)) if k % SCALE_BLOCK else values
-    return (padded.unflatten(2, (-1, SCALE_BLOCK)) * by_row).flatten(2)[..., :k].to(dtype)
+    return (torch.unflatten(padded, 2, (-1, SCALE_BLOCK)) * by_row).flatten(2)[..., :k].to(dtype)
 
 
 def _layer(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool) -> Tensor:

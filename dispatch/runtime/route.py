@@ -116,9 +116,7 @@ class ExpertRoute(KernelRoute):
 
     __slots__ = ()
 
-    def run(  # type: ignore[override]
-        self, a: Tensor, w: Tensor, *, out: Tensor | None = None, **others: Tensor | None
-    ) -> Tensor | None:
+    def run(self, a: Tensor, w: Tensor, *, out: Tensor | None = None, **others: Tensor | None) -> Tensor | None:
         """`others` go by the launch's names."""
         card = self._card
         if self._has_peers and _current_card() != card:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tuning_tables import Config, GemmDispatchError, Op, Problem, TorchConfig, WeightKey
+from tuning_tables import Config, GemmDispatchError, Match, Op, Problem, TorchConfig, WeightKey
+from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.keys import dims_text
 from tuning_tables.misses import Miss
-from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
+from tuning_tables.ops import EXPERT_OPS, MAX_DIMENSION, TUNABLE_OPS
 
 from ..backends import Call, Launch, best_guess, get_backend
 from ..backends.building import pending_build
@@ -75,6 +76,8 @@ class Router:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
         elif not on_card:
             self.fallback = self.missed(f"the tensors are on the {request.device.type}", curable=True)
+        elif weight.op in EXPERT_OPS and not engine_of(weight.dims) and not _runs_experts(request.device):
+            self.fallback = self.missed("our kernels for experts need Hopper")
         elif decision.row and isinstance(decision.row.config, TorchConfig):
             self.fallback = Route(now.records.hit(self._device, decision.matches[0], decision))
             self.torch_wins = True
@@ -82,7 +85,7 @@ class Router:
             self.fallback = None
         else:
             self.fallback = self.missed(decision.reason, curable=not decision.lost)
-        if on_card and weight.op in TUNABLE_OPS:
+        if on_card and weight.op in TUNABLE_OPS and not engine_of(weight.dims):  # the engine builds its own kernel
             now.wanted.add((request.device.index, self.problem, request.call))
 
     @property
@@ -98,6 +101,15 @@ class Router:
             waiting.build.add_done_callback(lambda _: self.routes.pop(layout, None))
             return route
         return self.routes.setdefault(layout, route)
+
+    def hand_over(self) -> Config | None:
+        """Count a call of an engine's own kernel, and give the config of its row. None is a miss."""
+        if self.fallback:
+            self.fallback.count()
+            return None
+        match = self._decision.matches[0]
+        (self.routes.get(()) or self.routes.setdefault((), self._hit(match))).count()
+        return match.row.config
 
     def missed(self, reason: str, *, curable: bool = False) -> Route:
         if reason not in self.routes:
@@ -124,15 +136,17 @@ class Router:
             config = match.row.config
             launch = None if isinstance(config, TorchConfig) else self._prepare(config, target.call, card)
             if not isinstance(launch, str):
-                tally = self._runtime.records.hit(self._device, match, self._decision)
-                hit = Route(tally, watches_capture=bool(self._runtime.fleets))
-                return launching(hit, launch) if launch else hit
+                return launching(self._hit(match), launch) if launch else self._hit(match)
             reason = launch
         guess = best_guess(self.problem._replace(m=self._guess_at), card.limits) if self._guess_at else None
         launch = self._prepare(guess, target.call, card) if guess else None
         reason = f"{GUESSED}: {reason}" if callable(launch) else reason
         missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
         return launching(missed, launch) if callable(launch) else missed
+
+    def _hit(self, match: Match) -> Route:
+        tally = self._runtime.records.hit(self._device, match, self._decision)
+        return Route(tally, watches_capture=bool(self._runtime.fleets))
 
     def _prepare(self, config: Config, call: Call, card: driver.Card) -> Launch | str:
         """Or why the config cannot run the call."""
@@ -171,6 +185,10 @@ def add_router(key: Hashable, request: Request | None) -> Router:
 def _is_extent(size: object) -> bool:
     """A nested tensor's sizes are symbols."""
     return type(size) is int and 0 < size <= MAX_DIMENSION
+
+
+def _runs_experts(device: torch.device) -> bool:
+    return get_backend("sm90_moe").preferred_on(driver.card(device.index).limits)
 
 
 def _is_card(device: torch.device) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuning_tables import Decision, Index, InputError, Problem, WeightKey
 from tuning_tables.catalog import is_url
+from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.misses import Miss
 from tuning_tables.neighbours import guess_is_safe, guessed_m
 
@@ -108,7 +109,7 @@ class Runtime:
     def guess_at(self, index: Index, weight: WeightKey, m: int, decision: Decision) -> int | None:
         """The M to choose an untuned config for, where one should run a call that no row can."""
         on_miss, rival = self.settings.on_miss, self.settings.rival
-        if weight.batch_invariant or decision.lost:
+        if weight.batch_invariant or decision.lost or engine_of(weight.dims):
             return None
         if on_miss == "guarded" and rival and not decision.hit and guess_is_safe(index, weight, m, rival):
             return guessed_m(m)

@@ -51,7 +51,9 @@ def print_report(report: dict[str, Any]) -> None:
     )
     print_grid(("step", "ms without", "ms with", "speed-up", "outputs"), cells)
     first = report["workers"][0]
-    say(f"{report['hit_share']:.0%} of the calls hit, in {first['layers_hit']} of {first['layers']} dense layers.")
+    counts = "{layers_hit} of {layers} dense layers"
+    counts += " and {expert_layers_hit} of {expert_layers} expert layers" * bool(first.get("expert_layers"))
+    say(f"{report['hit_share']:.0%} of the calls hit, in {counts.format_map(first)}.")
     for reason, layers in first["reasons"].items():
         say(f"  {layers} did not: {reason}")
     if not report["hit_share"] or any(each["misses"] and not each["hits"] for each in first["weights"]):

@@ -58,6 +58,7 @@ Server = Annotated[
 Channel = Annotated[str | None, typer.Option(help="stable or canary.")]
 
 _MAX_VALUES = 1000
+_ONE_WORKLOAD = "name one workload, such as --model llama-8b-fp8 or a shape list; see --help"
 
 
 def words(texts: Sequence[str] | None, option: str) -> list[str]:
@@ -113,19 +114,24 @@ def load_workload(
     from ..workloads import from_files, from_model
 
     files = [file] if isinstance(file, Path) else file
-    if (model is not None) + bool(files) + bool(weights) != 1:
-        raise InputError("name one workload, such as --model llama-8b-fp8 or a shape list; see --help")
-    if model is None and (tp is not None or ep is not None or unfused):
-        raise InputError("--tp, --ep and --unfused go with --model")
+    if (model is not None or bool(files)) == bool(weights):
+        raise InputError(_ONE_WORKLOAD)
+    if (model is None or files) and (tp is not None or ep is not None or unfused):
+        raise InputError("--tp, --ep and --unfused go with --model" + ", and not with a shape list" * bool(files))
     if dims is not None and not weights:
         raise InputError("--dims goes with --weight")
     if format is not None and not files:
         raise InputError("--format goes with a shape list")
-    if model is not None:
+    if files:
+        workload = from_files(files, ops=ops, format=format, model=model, engine=engine)
+        if model is not None and not any(shape.engine for shape in workload.shapes):
+            raise InputError(f"{_ONE_WORKLOAD}. --model goes with a list only if that names an engine's MoE files")
+    elif model is not None:
         workload = from_model(model, tp=tp, ops=ops, unfused=unfused, ep=ep, engine=engine)
     else:
-        workload = from_files(files, ops=ops, format=format) if files else _named_weights(weights, ops, dims)
-        workload = as_called_by(engine, workload) if engine else workload
+        workload = _named_weights(weights, ops, dims)
+    if engine and not workload.engine:
+        workload = as_called_by(engine, workload)
     for text in workload.notes:
         note(text)
     return workload

@@ -61,8 +61,10 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
     header = ("op", "N", "K", "rows", "torch's", "speed-up, M <= 256", "M > 256")
     columns = ("n", "k", "rows", "torch_rows", "decode_speedup", "prefill_speedup")
     print_grid(header, ([each["op"] + dims_text(dims_of(each)), *map(each.get, columns)] for each in report["shapes"]))
-    if any(dims_of(each) for each in report["shapes"]):
-        say("The speed-up of experts is over their plain path. `tuner bench` compares them with an engine's kernel.")
+    if any("engine" in each for each in report["shapes"]):
+        say("Where the op names an engine, the speed-up is over the config that the engine would choose itself.")
+    if any(dims_of(each) and "engine" not in each for each in report["shapes"]):
+        say("Our kernel for experts is set against the plain path here. `tuner bench` races it against an engine's.")
     for fault in report["faults"]:
         note(f"not tuned: {fault}")
     if report["resumed"]:

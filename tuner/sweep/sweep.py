@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from tuning_tables import InputError, OriginKind, Row, Table, standard_bucket
+from tuning_tables import InputError, OriginKind, Problem, Row, Table, standard_bucket
+from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.files import user_tables_dir
 from tuning_tables.rivals import ENGINES
 from tuning_tables.store import merge_into, preview_merge, table_path
@@ -22,6 +23,7 @@ _NOT_RECORDED = (
     "there is no NVIDIA card here, and no recorded trials of these experts. "
     "--compile-only builds their kernels, and `tuner estimate` says what is tuned"
 )
+_ENGINE_HINT = "; --backend vllm_moe or sglang_moe tunes the engine's own"
 _NO_ENGINE = (
     "Neither vLLM nor SGLang is installed, so experts race only the plain path. "
     "For rows that an engine's plugin uses, sweep in that engine's environment."
@@ -56,11 +58,10 @@ class Sweep:
 
     def leave_out_experts(self) -> list[str]:
         """Drop the layers of experts that have no config to try here. It gives what the user should hear of experts."""
-        measurer, notes = self.hardware.measurers[0], []
+        notes = []
         tops = {job: job[0].top for job in self.jobs if job[0].top.op.has_experts}
         for job, top in tops.items():
-            if not (measurer.knows(top) and self.settings.scope.pool(measurer, top)):
-                cause = _NOT_RECORDED if self.hardware.replayed else "no backend of this sweep has a kernel for it here"
+            if cause := self._obstacle(top):
                 notes.append(f"{top.weight} cannot be tuned: {cause}")
                 self.jobs = [each for each in self.jobs if each != job]
         if not self.jobs:
@@ -69,6 +70,18 @@ class Sweep:
         if kept and not self.hardware.replayed and self.hardware.environment.versions.keys().isdisjoint(ENGINES):
             notes.append(_NO_ENGINE)
         return notes
+
+    def _obstacle(self, top: Problem) -> str | None:
+        measurer, engine = self.hardware.measurers[0], engine_of(top.dims)
+        if not measurer.knows(top):
+            return _NOT_RECORDED
+        if engine and engine not in measurer.environment.versions:
+            return f"{engine} is not installed here; sweep in its environment"
+        if engine and not self.settings.scope.allows_torch:
+            return "an engine's kernel goes with neither --batch-invariant nor --max-compatible"
+        if self.settings.scope.of_weight(top.weight).pool(measurer, top):
+            return None
+        return "no backend of this sweep has a kernel for it here" + _ENGINE_HINT * (top.op.is_moe and not engine)
 
     def check(self) -> None:
         """Refuse now whatever would stop the sweep later."""

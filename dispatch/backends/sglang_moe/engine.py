@@ -13,8 +13,7 @@ from torch import Tensor
 
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.engine_moe import EngineMoeConfig
-from tuning_tables.formats.engine_moe.names import FP8
-from tuning_tables.formats.engine_moe.writer import VARIABLES
+from tuning_tables.formats.engine_moe.names import FP8, VARIABLES
 
 from ..engine_moe.engine import Engine, Entries, nothing, replaced
 from ..engine_moe.operands import Layer, block_shape, quantized_like

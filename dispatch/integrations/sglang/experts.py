@@ -18,10 +18,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...ops.moe_operands import Operands, Options
-from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts
+from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
 from ..plans import Plan
 from ..products import Weight
 from ..switch import require_parameters
+from . import RIVAL
 from .experts_kernel import own_layer
 from .layers import engine_objection
 
@@ -100,18 +101,27 @@ def _attach(w13: Tensor, expert_map: Tensor | None, weight: Weight) -> None:
 
 @wraps(own_layer)
 def _layer(*arguments: Any, **options: Any) -> Tensor:
-    out = None if is_dynamo_compiling() else _try(_DEFAULTS | dict(zip(_DEFAULTS, arguments, strict=False)) | options)
-    return own_layer(*arguments, **options) if out is None else out
+    given = _DEFAULTS | dict(zip(_DEFAULTS, arguments, strict=False)) | options
+    if is_dynamo_compiling() or not (layers := _layers_of(given)):
+        return own_layer(*arguments, **options)
+    x, blocks, factor = given["hidden_states"], given["block_shape"], given["routed_scaling_factor"]
+    operands = Operands(*(given[name] for name in _TENSORS))
+    operands = operands._replace(expert_map=layers.expert_map, out=x if given["inplace"] else None)
+    ours = Options(given["activation"], given["apply_router_weight_on_input"], block_shape=blocks and tuple(blocks))
+    if (out := try_experts(layers.weight, operands, ours, 1 if factor is None else factor)) is not None:
+        return out
+    with tuned_engine(RIVAL, layers.weight, x):
+        return own_layer(*arguments, **options)
 
 
-def _try(given: dict[str, Any]) -> Tensor | None:
-    x, w13, factor = given["hidden_states"], given["w1"], given["routed_scaling_factor"]
-    if (layers := _served.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))) is None or not len(x):
+def _layers_of(given: dict[str, Any]) -> _Layers | None:
+    """None for a call that we must leave alone."""
+    w13 = given["w1"]
+    layers = _served.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
+    if layers is None or not len(given["hidden_states"]):
         return None
     for name, value in given.items():
         if value is not _DEFAULTS.get(name) and name not in _FOLLOWED and name not in _IMPLIED:
-            return refuse(layers.weight, f"its calls set {name}")
-    blocks, weights_on_input = given["block_shape"], given["apply_router_weight_on_input"]
-    operands = Operands(*(given[name] for name in _TENSORS), layers.expert_map, x if given["inplace"] else None)
-    options = Options(given["activation"], weights_on_input, block_shape=blocks and tuple(blocks))
-    return try_experts(layers.weight, operands, options, 1 if factor is None else factor)
+            refuse(layers.weight, f"its calls set {name}")
+            return None
+    return layers

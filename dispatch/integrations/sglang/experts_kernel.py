@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from sglang.srt import runtime_context
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from tuning_tables.ops import SCALE_BLOCK
 
+from ...backends.engine_moe.engine import replaced
 from ...ops.moe_fallback import Experts, local_ids
 
 own_layer: Callable[..., Tensor] = fused_moe.fused_experts_impl
@@ -64,4 +64,4 @@ def _on_one_rank() -> AbstractContextManager[Any]:
         return nullcontext()
     alone = SimpleNamespace(world_size=1)
     answers = {"get_tp_group": lambda: alone, "get_parallel": lambda: SimpleNamespace(tp_group=alone)}
-    return patch.multiple(fused_moe, **{name: each for name, each in answers.items() if hasattr(fused_moe, name)})
+    return replaced(fused_moe, **{name: each for name, each in answers.items() if hasattr(fused_moe, name)})

@@ -18,10 +18,11 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel, 
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
 from ...ops.moe_operands import Operands, Options
-from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts
+from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
 from ..plans import Plan
 from ..products import Weight
 from ..switch import require_parameters
+from . import RIVAL
 from .layers import FP8_SWITCH, worker_objection
 
 _own_apply = FusedMoEKernel.apply
@@ -120,17 +121,18 @@ def _apply(
     shared_experts_input: Tensor | None = None,
 ) -> Any:
     """vLLM runs the shared experts in here only while it exchanges tokens."""
-    tensors, out = (hidden_states, w1, w2, topk_weights, topk_ids), None
+    tensors, routing = (hidden_states, w1, w2, topk_weights, topk_ids), (global_num_experts, expert_map)
+    arguments = (*tensors, activation, *routing, apply_router_weight_on_input, shared_experts, shared_experts_input)
     weight = getattr(self.moe_config, "gemm_dispatch_weight", None)
-    if weight and not is_dynamo_compiling() and len(hidden_states):
-        if objection := _objection(self):
-            refuse(weight, objection)
-        else:
-            operands = Operands(*tensors, **_scales(self), expert_map=expert_map)
-            out = try_experts(weight, operands, _options(self, activation, apply_router_weight_on_input))
-    if out is None:
-        routing = (global_num_experts, expert_map, apply_router_weight_on_input)
-        return _own_apply(self, *tensors, activation, *routing, shared_experts, shared_experts_input)
+    if not weight or is_dynamo_compiling() or not len(hidden_states):
+        return _own_apply(self, *arguments)
+    if objection := _objection(self):
+        refuse(weight, objection)
+        return _own_apply(self, *arguments)
+    operands = Operands(*tensors, **_scales(self), expert_map=expert_map)
+    if (out := try_experts(weight, operands, _options(self, activation, apply_router_weight_on_input))) is None:
+        with tuned_engine(RIVAL, weight, hidden_states):
+            return _own_apply(self, *arguments)
     # vLLM sizes its workspace by the calls of its warm-up, and then locks it. A later miss must find it large enough.
     (m, top_k), (count, rows, k) = topk_ids.shape, w1.shape
     total = count if global_num_experts == -1 else global_num_experts

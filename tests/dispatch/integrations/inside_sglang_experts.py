@@ -17,6 +17,7 @@ from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.model_loader import loader
 from sglang.srt.models import qwen2_moe
 
+import dispatch
 from dispatch.backends.experts import Activation
 from dispatch.integrations import coverage
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
@@ -25,7 +26,9 @@ from tests.dispatch.integrations.checkpoints import FP8, assert_close
 from tests.dispatch.integrations.inside_sglang import become_ready, engine  # noqa: F401
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
+from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
 from tuning_tables import Op
+from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
 from tuning_tables.routing import Routing
 
@@ -83,7 +86,7 @@ def layer_of(model):
 
 
 def routing_of(x):
-    return make_tokens(9, K, 4, 2).topk_weights[: len(x)], make_tokens(9, K, 4, 2).topk_ids[: len(x)]
+    return [each[: len(x)] for each in make_tokens(13, K, 4, 2)[1:]]
 
 
 def run_layer(model, x):
@@ -157,6 +160,29 @@ def test_the_plan_says_why_a_layer_is_left(tmp_path, changes, reason):
     model, _ = tuned_model(tmp_path, "bf16")
     vars(layer_of(model).moe_runner_config).update(changes)
     assert plugin.plan_layers(model)[0].startswith(reason)
+
+
+@pytest.mark.parametrize("form", ["bf16", "block"])
+def test_the_engines_kernel_takes_the_config_of_its_row_and_a_miss_names_its_key(tmp_path, monkeypatch, form):
+    expected = moe_checkpoints.write(tmp_path, form)
+    tune_engine("sglang", OPS[form])
+    running, x = sglang_on_cpu.start(tmp_path), tokens(13)
+    with launches("sglang") as seen:
+        tuned, untuned = run_layer(running, x[:9].clone()), run_layer(running, x.clone())
+        (tmp_path / "configs").mkdir()
+        monkeypatch.setenv(VARIABLES["sglang"], str(tmp_path))
+        run_layer(running, x[:9].clone())
+    assert [each == GROUP for each in seen] == [True] * 2 + [False] * 4
+    assert expert_counts(coverage.report()) == [(1, 2)]
+    assert_close(tuned, expected.routed(x[:9], routing_of(tuned)), 0.1 if OPS[form].is_fp8 else 0.01)
+    assert_close(tuned, untuned[:9], 0.01)
+    cures = [miss.cure for miss in dispatch.stats().by_miss if "engine=sglang" in miss.cure]
+    assert cures == [f"tuner sweep --weight {N}x{K} --op {OPS[form]} --dims engine=sglang,experts=4,top_k=2 --m 13"]
+
+
+@pytest.mark.parametrize(("op", "routing"), [*((op, ROUTING) for op in MOE_OPS), (Op.MOE_BF16, Routing(2, 2, 4))])
+def test_the_engines_kernel_passes_the_tuners_check_with_a_given_config(op, routing):
+    assert tuners_verdict("sglang", op, routing) == (None, {GROUP})
 
 
 def test_a_rank_of_expert_parallelism_uses_the_rows_for_its_share(tmp_path):

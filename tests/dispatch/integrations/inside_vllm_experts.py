@@ -36,7 +36,9 @@ from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward  #
 from tests.dispatch.integrations.inside_vllm import start as start_worker
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
+from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
 from tuning_tables import Op
+from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
 from tuning_tables.routing import Routing
 
@@ -123,6 +125,28 @@ def test_a_row_that_lost_leaves_the_layer_to_vllm(tmp_path):
     tune_experts(Op.MOE_BF16, N, K, ROUTING, "vllm", lost=True)
     assert_close(run_block(start(tmp_path), tokens(3)), expected(tokens(3)), 0.01)
     assert (engine_calls(), coverage.report()["reasons"]["its row was slower than vllm's kernel"]) == (1, 1)
+
+
+@pytest.mark.parametrize("form", ["bf16", "block"])
+def test_the_engines_kernel_takes_the_config_of_its_row_and_a_miss_names_its_key(tmp_path, monkeypatch, form):
+    expected = moe_checkpoints.write(tmp_path, form)
+    tune_engine("vllm", OPS[form])
+    running, x = start(tmp_path), tokens(13)
+    with launches("vllm") as seen:
+        tuned, untuned = run_block(running, x[:9].clone()), run_block(running, x.clone())
+        monkeypatch.setenv(VARIABLES["vllm"], str(tmp_path))
+        run_block(running, x[:9].clone())
+    assert [each == GROUP for each in seen] == [True] * 2 + [False] * 4
+    assert expert_counts(coverage.report()) == [(1, 2)]
+    assert_close(tuned, expected(x[:9]), 0.1 if OPS[form].is_fp8 else 0.01)
+    assert_close(tuned, untuned[:9], 0.01)
+    cures = [miss.cure for miss in dispatch.stats().by_miss if "engine=vllm" in miss.cure]
+    assert cures == [f"tuner sweep --weight {N}x{K} --op {OPS[form]} --dims engine=vllm,experts=4,top_k=2 --m 13"]
+
+
+@pytest.mark.parametrize(("op", "routing"), [*((op, ROUTING) for op in MOE_OPS), (Op.MOE_BF16, Routing(2, 2, 4))])
+def test_the_engines_kernel_passes_the_tuners_check_with_a_given_config(op, routing):
+    assert tuners_verdict("vllm", op, routing) == (None, {GROUP})
 
 
 def test_a_miss_finds_its_workspace_after_a_warm_up_that_only_hit(tmp_path):

@@ -27,14 +27,10 @@ LOOPBACK_ONLY = {
 @pytest.mark.parametrize(
     ("variable", "tests"),
     [
-        ("TEST_VLLM_PYTHON", "inside_vllm.py"),
-        ("TEST_OLDEST_VLLM_PYTHON", "inside_vllm.py"),
-        ("TEST_VLLM_PYTHON", "inside_vllm_experts.py"),
-        ("TEST_OLDEST_VLLM_PYTHON", "inside_vllm_experts.py"),
-        ("TEST_SGLANG_PYTHON", "inside_sglang.py"),
-        ("TEST_OLDEST_SGLANG_PYTHON", "inside_sglang.py"),
-        ("TEST_SGLANG_PYTHON", "inside_sglang_experts.py"),
-        ("TEST_OLDEST_SGLANG_PYTHON", "inside_sglang_experts.py"),
+        (f"TEST_{age}{engine.upper()}_PYTHON", tests)
+        for engine in ("vllm", "sglang")
+        for tests in (f"inside_{engine}.py", f"inside_{engine}_experts.py", "engine_configs.py")
+        for age in ("", "OLDEST_")
     ],
 )
 def test_inside_the_engine(variable, tests, tmp_path):

@@ -94,6 +94,8 @@ def command(
         raise typer.Exit(0 if live["outputs_agree"] else 1)
     if layers is not None:
         raise InputError("--layers goes with --engine and --model")
+    if any(shape.engine for shape in workload.shapes):
+        raise InputError("bench races our own kernels; `tuner verify TABLE` races the configs of an engine's kernel")
     workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []

@@ -1,6 +1,7 @@
 """`tuner import`."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,9 @@ from ..output import JsonFlag, note, print_json, say
 
 
 def command(
-    file: Annotated[Path, typer.Argument(help="MAX's reference page or .mojo source, or a file from `tuner export`.")],
+    file: Annotated[
+        Path, typer.Argument(help="A file from `tuner export`, MAX's page or source, or an engine's MoE config file.")
+    ],
     op: options.Ops = None,
     device: options.Device = None,
     out: storing.Out = None,
@@ -23,18 +26,25 @@ def command(
     skip_illegal: Annotated[bool, typer.Option("--skip-illegal", help="Leave out rows that cannot run.")] = False,
     replace: storing.Replace = False,
     as_json: JsonFlag = False,
+    model: Annotated[str | None, typer.Option(help="For an engine's MoE config file: the model.")] = None,
+    engine: options.Engine = None,
 ) -> None:
     """Read tables from another format, and merge them into a folder.
 
     MAX's FP8 rows become fp8_tensor and fp8_row rows for h100-sxm, unless --op and --device say otherwise. They
-    serve only when DISPATCH_TABLES names their table.
+    are used only when DISPATCH_TABLES names their table. An engine's MoE configs become starting points for sweeps.
 
     \b
     Examples:
       tuner import dispatch.mojo --out tables
       tuner import llama_8b_fp8.parquet
+      tuner import 'E=8,N=7168,device_name=NVIDIA_L40S.json' --model mistralai/Mixtral-8x7B-v0.1 --engine vllm
     """
-    tables, left_out = import_tables(file, ops=options.parse_ops(op), device=device, skip_illegal=skip_illegal)
+    from ...workloads.expert_files import Layers
+
+    ops = options.parse_ops(op)
+    find_layer = None if model is None else partial(Layers(engine, ops).find, model=model)
+    tables, left_out = import_tables(file, ops=ops, device=device, skip_illegal=skip_illegal, find_layer=find_layer)
     if name is not None:
         if len(tables) > 1:
             raise InputError(f"--name needs one table, and the file holds {', '.join(each.name for each in tables)}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tuning_tables import InputError, device_slug
+from tuning_tables import DeviceLimits, InputError, device_slug
 from tuning_tables.catalog import is_url
 from tuning_tables.devices import DEFAULT_DEVICE, known_limits
 from tuning_tables.table import check_name
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from tuning_tables.remote import Client
 
     from ...sweep.jobs import Job
+
+
+_BACKENDS = "Only these of sm90, sm90_moe, triton and cublaslt. vllm_moe and sglang_moe tune that engine's own kernel."
 
 
 def _flag(name: str, text: str) -> Any:
@@ -44,7 +47,7 @@ def command(
     device: options.Device = None,
     out: Annotated[Path | None, typer.Option(help="The folder of tables; by default the one dispatch reads.")] = None,
     name: Annotated[str | None, typer.Option(help="The table to merge into; by default the workload's.")] = None,
-    backend: Annotated[list[str] | None, typer.Option(help="Only these of sm90, triton and cublaslt.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help=_BACKENDS)] = None,
     batch_invariant: Annotated[bool, _flag("--batch-invariant", "Rows that give the same bits at every M.")] = False,
     max_compatible: Annotated[bool, _flag("--max-compatible", "Only configs that MAX can express.")] = False,
     fresh: Annotated[bool, _flag("--fresh", "Measure again what an earlier sweep finished.")] = False,
@@ -68,6 +71,8 @@ def command(
       tuner sweep --model llama-70b-fp8 --tp 4 --op fp8_row --m 1,16,64 --budget 2m
       tuner sweep --model qwen3-30b-a3b-fp8
       tuner sweep --weight 768x2048 --op moe_bf16 --dims experts=128,top_k=8
+      tuner sweep --model qwen3-30b-a3b-fp8 --backend vllm_moe
+      tuner sweep --shapes engine.log
       tuner sweep --shapes tunableop_untuned0.csv
       tuner sweep --from-misses http://127.0.0.1:8642 --push
       tuner sweep --model llama-8b-fp8 --device l40s --compile-only
@@ -75,6 +80,7 @@ def command(
     from ...search.scope import Scope
     from ...search.studies import open_database
     from ...sweep.budget import parse_duration
+    from ...sweep.engine_layers import engines_named, for_backends
     from ...sweep.hardware import choose_backends, open_hardware
     from ...sweep.job_runner import Settings
     from ...sweep.jobs import plan_jobs
@@ -83,6 +89,10 @@ def command(
     from .. import sweeping
 
     ops, ms, backends = options.parse_ops(op), options.parse_ms(m), options.words(backend, "--backend")
+    if len(named := engines_named(backends)) == 1 and not unfused:
+        if engine not in (None, *named):
+            raise InputError(f"--engine {engine} does not go with --backend {named[0]}_moe")
+        engine = named[0]
     seconds = None if budget is None else parse_duration(budget)
     device = None if device is None else device_slug(device)
     name = None if name is None else check_name(name)
@@ -96,8 +106,9 @@ def command(
         raise InputError("--channel goes with --push")
     client = _publisher(from_misses if from_misses and is_url(from_misses) else server, channel) if push else None
 
-    def jobs_of(workload: Workload) -> "list[Job]":
-        return plan_jobs(tunable(weights_only(workload) if ms else workload).shapes, ms)
+    def jobs_of(workload: Workload, limits: DeviceLimits) -> "list[Job]":
+        workload = for_backends(weights_only(workload) if ms else workload, backends, limits)
+        return plan_jobs(tunable(workload).shapes, ms)
 
     with ExitStack() as stack:
         if from_misses is None:
@@ -113,9 +124,10 @@ def command(
                 ep=ep,
                 dims=dims,
             )
-            jobs = jobs_of(workload)
+            target = device if device and compile_only else DEFAULT_DEVICE
+            jobs = jobs_of(workload, known_limits(target))  # this refuses a bad workload before any card is opened
             if compile_only:
-                return _compile(jobs, device or DEFAULT_DEVICE, backends, trials, as_json)
+                return _compile(jobs, target, backends, trials, as_json)
         most = len(jobs) if from_misses is None else 1 << 16
         hardware = stack.enter_context(open_hardware(device, gpus=gpus, ray=ray, emulate=emulate, jobs=most))
         for line in hardware.notes:
@@ -123,7 +135,8 @@ def command(
         if from_misses is not None:
             if not (missed := sweeping.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)):
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
-            workload, jobs = missed, jobs_of(missed)
+            workload = missed
+        jobs = jobs_of(workload, hardware.environment.limits)
         note_skipped(tunable(workload).skipped)
         scope = Scope(choose_backends(backends, hardware.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible

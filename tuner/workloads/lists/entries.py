@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
+from tuning_tables.formats.engine_moe import FileName
 from tuning_tables.formats.text import Line
 from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
@@ -42,6 +43,13 @@ class NotAListError(InputError):
     """A file is in no format that we know, or it lists nothing."""
 
 
+class ExpertFile(NamedTuple):
+    """An engine's config file for a layer of experts, and the model if the list names one."""
+
+    name: FileName
+    model: str | None = None
+
+
 class Listed(NamedTuple):
     kind: str | None
     """An op, FP8, None where no dtype is named, or else why it cannot be tuned."""
@@ -53,6 +61,8 @@ class Listed(NamedTuple):
     """Why it may be wrong."""
     dims: Dims = ()
     """They count only in an op that has experts."""
+    file: ExpertFile | None = None
+    """In place of the sizes, which only a model can give."""
 
 
 def kind_of(dtype: object) -> str | None:

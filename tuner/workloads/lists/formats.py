@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 from tuning_tables import InputError
 from tuning_tables.formats.records import MAX_TITLE_LINES, NoHeaderError
-from tuning_tables.formats.text import Source
+from tuning_tables.formats.text import Line, Source
 from tuning_tables.miss_file import parse_misses
 
 from . import blas_bench, cublaslt_log, engine_log, plain, profiler, tunableop, vllm_config
@@ -69,12 +69,13 @@ def _table_or_log(source: Source) -> Iterator[Listed]:
     try:
         yield from plain.read_delimited(chain(start, lines))
     except NoHeaderError as error:
-        read = 0
+        read, started = 0, list[Line]()
         for line in (everything := chain(start, lines)):
             for log in (cublaslt_log, engine_log):
                 if log.MARK.search(line[1]):
-                    yield from log.read(chain([line], everything))
+                    yield from log.read(chain(started, [line], everything))
                     return
+            started = [line] if engine_log.started(line[1]) else started
             if (read := read + len(line[1])) > MAX_PREAMBLE:
                 break
         raise NotAListError(str(error)) from None

@@ -1,8 +1,9 @@
 """Reading shape lists, and adding their entries up."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from tuning_tables.misses import Miss
 from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload, distinct
 
-from .entries import FP8, Listed, NotAListError, is_tunable, missed
+from ..expert_files import Layers
+from .entries import FP8, ExpertFile, Listed, NotAListError, checked, is_tunable, missed
 from .formats import reader_for
 
 MAX_DISTINCT = 200_000
@@ -21,26 +23,59 @@ MAX_FILES = 10_000
 _MAX_CAUSES = 100
 
 
-def from_file(path: Path | str, *, ops: Sequence[Op] = (), format: str | None = None) -> Workload:
-    """`ops` are given to entries that name no dtype. For those that do, they choose among the ops of that dtype."""
-    read = reader_for(format)
+def from_file(
+    path: Path | str,
+    *,
+    ops: Sequence[Op] = (),
+    format: str | None = None,
+    model: str | None = None,
+    engine: str | None = None,
+) -> Workload:
+    """`ops` are given to entries that name no dtype. For those that do, they choose among the ops of that dtype.
+
+    `model` and `engine` complete the names of an engine's config files for experts.
+    """
+    read, layers = reader_for(format), Layers(engine, ops)
     with open_source(path) as source:
-        workload = _workload(name_from(source.path.name.partition(".")[0]), read(source), ops)
-    return replace(workload, notes=tuple(f"{path}: {text}" for text in workload.notes))
+        entries = (_layer(entry.file, layers, model) if entry.file else entry for entry in read(source))
+        workload = _workload(name_from(source.path.name.partition(".")[0]), entries, ops)
+    return replace(workload, notes=tuple(f"{path}: {text}" for text in dict.fromkeys(workload.notes)))
 
 
-def from_files(paths: Sequence[Path | str], *, ops: Sequence[Op] = (), format: str | None = None) -> Workload:
+def from_files(
+    paths: Sequence[Path | str],
+    *,
+    ops: Sequence[Op] = (),
+    format: str | None = None,
+    model: str | None = None,
+    engine: str | None = None,
+) -> Workload:
     """Files and folders added up, under the first one's name. A folder may hold other files, which are pointed out."""
-    parts, seen = [], set[Path]()
+    parts, seen, read = [], set[Path](), partial(from_file, ops=ops, format=format, model=model, engine=engine)
     for path in (Path(each).expanduser() for each in paths):
-        found = _in_folder(path, seen, ops, format) if path.is_dir() else None
+        found = _in_folder(path, seen, read) if path.is_dir() else None
         if found or path.resolve() not in seen:
-            parts.append(found or from_file(path, ops=ops, format=format))
+            parts.append(found or read(path))
         seen.add(path.resolve())
     return _sum(parts[0].name, parts)
 
 
-def _in_folder(folder: Path, seen: set[Path], ops: Sequence[Op], format: str | None) -> Workload:
+def _layer(file: ExpertFile, layers: Layers, model: str | None) -> Listed:
+    if not file.name.ops:
+        return Listed("a config for experts in a number format that we do not tune", None, 0, 0)
+    if not (known := model or file.model):
+        return Listed("a config for experts, whose name has neither K nor top-k; add --model", None, 0, 0)
+    try:
+        key = layers.find(file.name, known)
+    except InputError as error:
+        if model:
+            raise
+        return Listed(f"a config for experts, which needs --model: {error}", None, 0, 0)
+    doubt = "" if model else f"the experts' sizes are those of {known!r}, which it names"
+    return checked(Listed(Op(key.op), None, key.n, key.k, doubt=doubt, dims=key.dims))
+
+
+def _in_folder(folder: Path, seen: set[Path], read: Callable[[Path], Workload]) -> Workload:
     files = sorted(islice(_files_under(folder), MAX_FILES + 1))
     if len(files) > MAX_FILES:
         raise InputError(f"{folder}: more files than the limit of {MAX_FILES}")
@@ -49,7 +84,7 @@ def _in_folder(folder: Path, seen: set[Path], ops: Sequence[Op], format: str | N
         try:
             if not file.stat().st_size:
                 raise NotAListError
-            parts.append(Workload("", ()) if file.resolve() in seen else from_file(file, ops=ops, format=format))
+            parts.append(Workload("", ()) if file.resolve() in seen else read(file))
         except NotAListError:
             others.append(f"{file} lists no products, and is left out")
         seen.add(file.resolve())

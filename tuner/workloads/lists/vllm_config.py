@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 
 from tuning_tables import InputError, Op
+from tuning_tables.formats.engine_moe import FileName, names
 from tuning_tables.formats.records import whole_number
 from tuning_tables.formats.text import Source
 
-from .entries import FP8, Listed, checked, kind_of
+from .entries import FP8, ExpertFile, Listed, checked, kind_of
 from .plain import MAX_JSON_BYTES, parse_json
 
 NAME = re.compile(r"N=(\d{1,10}),\s*K=(\d{1,10})\b", re.I)
@@ -16,9 +17,11 @@ CONTENT = re.compile(r'"\d+"\s*:\s*\{\s*"BLOCK_SIZE', re.I)
 
 def read(source: Source) -> Iterator[Listed]:
     name = source.path.name
+    if of_experts := names.NAME.search(name):
+        yield Listed(None, None, 0, 0, file=ExpertFile(FileName.parse(of_experts)))
+        return
     if not (sizes := NAME.match(name)):
-        cause = "its name has no K, as those for fused experts do not" if name.startswith("E=") else "it was renamed"
-        raise InputError(f"a vLLM config needs its name, N=...,K=...,dtype=....json, and {cause}")
+        raise InputError("a vLLM config needs its name, N=...,K=...,dtype=....json, and it was renamed")
     kind = kind_in_name(name)
     if not isinstance(tiles := parse_json(source.whole(MAX_JSON_BYTES)), dict):
         raise InputError("a vLLM config must be an object with a key for each M")

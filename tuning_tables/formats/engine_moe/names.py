@@ -9,12 +9,16 @@ from ...keys import WeightKey
 from ...ops import MOE_OPS, SCALE_BLOCK, Op
 from ...routing import Routing
 
+VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
+"""Each names a folder of such files."""
 FP8 = "fp8_w8a8"
 NAME = re.compile(
     r"\bE=(\d{1,10}),N=(\d{1,10}),device_name=([^,/\\\n]{0,100}?)(?:,dtype=(\w{1,40}?))?"
     r"(?:,block_shape=\[(\d{1,10}),( ?)(\d{1,10})\])?(,per_channel_quant=True)?(_down)?\.json",
     re.I,
 )
+_UNSAID = ("bf16", "bfloat16", "fp16", "float16")
+"""The engines look for no dtype in the name of a 16-bit layer's file, though some files have one."""
 _CARD = re.compile(r"[\w ().+-]{1,100}", re.A)
 
 
@@ -49,9 +53,8 @@ class FileName(NamedTuple):
         experts, n, device_name, dtype, block_n, space, block_k, per_channel, down = found.groups()
         block = (int(block_n), int(block_k)) if block_n else None
         engine = "sglang" if space or per_channel else "vllm" if block else None
-        return cls(
-            engine, int(experts), int(n), device_name, dtype and dtype.lower(), block, bool(per_channel), bool(down)
-        )
+        dtype = None if not dtype or dtype.lower() in _UNSAID else dtype.lower()
+        return cls(engine, int(experts), int(n), device_name, dtype, block, bool(per_channel), bool(down))
 
     @property
     def ops(self) -> list[Op]:

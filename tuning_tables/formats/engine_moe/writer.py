@@ -16,10 +16,9 @@ from ...keys import WeightKey
 from ...rows import Row
 from ...table import Table
 from ..outcomes import LeftOut
-from .names import FileName
+from .names import VARIABLES, FileName
 
 ENGINE_FORMATS = {f"{engine}-moe": engine for engine in ENGINE_CONFIGS}
-VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
 SGLANG_SHIPS_IN = "srt/layers/moe/moe_runner/triton_utils/configs"
 """Within its package."""
 _HIDES = (

@@ -1,0 +1,165 @@
+"""The engines' MoE config files. tests/dispatch/integrations/engine_configs.py gives them to the real loaders."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from dispatch.backends import best_guess
+from tests.builders import H100, L40S, row, table
+from tests.engine_rows import config_at, engine_rows, layer, tiles
+from tuning_tables import Entry, Index, InputError, Op, Problem, TableError, TorchConfig, codec, illegal_reason
+from tuning_tables.configs.engine_moe import MoeTiles
+from tuning_tables.formats import import_tables
+from tuning_tables.formats.engine_moe import engine_files
+from tuning_tables.routing import Routing
+
+H100_NAME = "E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3"
+VLLM_FILE = f"{H100_NAME},dtype=fp8_w8a8,block_shape=[128,128].json"
+ENTRY = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 128, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
+
+
+def imported(path, engine="vllm", **options):
+    return import_tables(path, find_layer=lambda name: layer(name.engine or engine), **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "op", "limits", "cause"),
+    [
+        (tiles("sglang", k=256), Op.MOE_FP8_BLOCK, H100, "one scale to each tile"),
+        (tiles("vllm", k=256), Op.MOE_FP8_BLOCK, H100, "one scale to each tile"),
+        (tiles("sglang", down=MoeTiles(block_tile_shape=(16, 64, 256))), Op.MOE_FP8_BLOCK, H100, "one scale"),
+        (tiles("sglang", down=MoeTiles(block_tile_shape=(32, 64, 128))), Op.MOE_BF16, H100, "same M tile"),
+        (tiles("sglang", tma=True), Op.MOE_FP8_ROW_FAST, H100, "needs block scales"),
+        (tiles("sglang", tma=True), Op.MOE_FP8_BLOCK, L40S, "TMA needs sm_90"),
+        (tiles("vllm", 128, 128, num_stages=3), Op.MOE_BF16, L40S, "131072 bytes of shared memory"),
+        (tiles("vllm", 48), Op.MOE_BF16, H100, "powers of two"),
+        (tiles("vllm", k=16), Op.MOE_FP8_ROW_FAST, H100, "powers of two"),
+        (tiles("vllm"), Op.BF16, H100, "no kernel for bf16"),
+    ],
+)
+def test_a_config_that_is_wrong_or_too_large_is_refused(config, op, limits, cause):
+    assert cause in illegal_reason(config, op, limits)
+
+
+def test_a_config_and_its_key_name_the_same_engine():
+    (ours,) = engine_rows(layer("vllm"), {None: tiles("vllm")})
+    for changes in ({"config": tiles("sglang")}, {"config": TorchConfig()}, {"dims": layer(None).dims}):
+        with pytest.raises(TableError, match="row must have"):
+            table(replace(ours, **changes)).check()
+
+
+def test_a_row_serves_only_its_own_engine_and_card():
+    entries = [Entry(table(*engine_rows(layer("vllm"))), "mine")]
+    assert Index(entries, "h100", rival="vllm").decide(layer("vllm"), 5).hit
+    assert not Index(entries, "h100").decide(layer(None), 5).hit
+    assert "better config of its own" in Index(entries, "h200", rival="vllm").decide(layer("vllm"), 5).reason
+
+
+def test_our_kernel_gives_way_where_the_engines_tuned_one_gains_more():
+    config = best_guess(Problem.of(layer(None), 8), H100)
+    ours = row(1, 500, 768, 2048, Op.MOE_FP8_BLOCK, config, dims=layer(None).dims, rivals_us={"vllm": 12.0})
+    theirs = engine_rows(layer("vllm"), dict.fromkeys((16, 100, None), tiles("vllm")))  # each gains 1.25
+    entries = [Entry(table(ours, theirs[0], replace(theirs[1], time_us=12.0), theirs[2]), "mine")]
+    found = [Index(entries, "h100", rival="vllm").decide(layer(None), m) for m in (16, 17, 100, 101, 501)]
+    assert [(each.hit, each.lost) for each in found] == [(0, 1), (1, 0), (1, 0), (0, 1), (0, 0)]
+    assert found[0].reason == "its row was slower than vllm's kernel with its config from mine"
+    assert Index(entries, "h100").decide(layer(None), 16).hit
+
+
+def test_a_later_releases_field_for_the_second_product_is_kept():
+    config = tiles("sglang", down=MoeTiles(block_tile_shape=(16, 64, 128)))
+    stored = codec.to_json(table(*engine_rows(layer("sglang"), {None: config})))
+    stored["rows"][0]["config"]["down"]["split_k"] = 2
+    read = codec.from_json(stored)
+    assert (read.rows, read.foreign_rows[0].unknown, codec.to_json(read)) == ((), "field 'split_k'", stored)
+
+
+def test_a_row_with_a_key_that_an_older_engine_rejects_does_not_serve_there():
+    entries = [Entry(table(*engine_rows(layer("vllm"), {None: tiles("vllm", tma=False)})), "mine")]
+    assert Index(entries, "h100", versions={"vllm": "0.35.0"}).decide(layer("vllm"), 5).hit
+    assert "needs vllm 0.35" in Index(entries, "h100", versions={"vllm": "0.26.0"}).decide(layer("vllm"), 5).reason
+    assert "needs vllm 0.35" in engine_files(entries[0].table, "vllm").notes[0]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_exported_files_import_as_the_same_configs(engine, tmp_path):
+    down = {"down": MoeTiles(block_tile_shape=(64, 64, 128), tma=True)} if engine == "sglang" else {}
+    rows = engine_rows(layer(engine), {1: tiles(engine), 2: tiles(engine, 32), None: tiles(engine, 64, **down)})
+    files = engine_files(table(*rows), engine).files
+    for path, content in files.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(content)
+    for path in files:
+        (found,) = imported(tmp_path / path).tables
+        assert [(each.key, each.bucket, each.config) for each in found.rows] == [
+            (r.key, r.bucket, r.config) for r in rows
+        ]
+        assert (found.device, found.opt_in) == ("h100-sxm", True)
+        assert engine_files(found, engine).files == files
+
+
+def test_a_layer_with_a_gap_is_left_out():
+    whole, other = engine_rows(layer("vllm")), engine_rows(layer("vllm", n=384))
+    for partial, m in ((other[1:], 1), (other[:3] + other[4:], 4), (other[:-1], 1000)):
+        files = engine_files(table(*whole, *partial), "vllm")
+        assert list(files.files) == [VLLM_FILE]
+        assert f"M={m} has no row" in files.left_out[0].reason
+    with pytest.raises(InputError, match="M=1 has no row"):
+        engine_files(table(*other[1:]), "vllm")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "remedy"),
+    [
+        (layer("vllm", Op.MOE_FP8_ROW_FAST), layer("vllm", Op.MOE_FP8_TENSOR_FAST), "--op"),
+        (layer("vllm"), layer("vllm", k=4096), "table of its own"),
+        (layer("vllm"), layer("vllm", routing=Routing(128, 4, 128)), "table of its own"),
+    ],
+)
+def test_two_layers_cannot_share_a_file(first, second, remedy):
+    with pytest.raises(InputError, match=f"one file, E=128.* for both .*{remedy}"):
+        engine_files(table(*engine_rows(first), *engine_rows(second)), "vllm")
+
+
+@pytest.mark.parametrize("card", ["../../etc", "a/b", "a,dtype=x", None])
+def test_a_cards_name_never_leads_out_of_the_folder(card):
+    with pytest.raises(InputError, match="cannot be part of a file's name"):
+        engine_files(table(*engine_rows(layer("sglang"), card=card)), "sglang")
+
+
+@pytest.mark.parametrize(("version", "folder"), [("3.6.0+git12ab", "3_6_0"), ("../x", "0_0_0")])
+def test_the_folder_of_a_triton_has_only_numbers(version, folder):
+    files = engine_files(table(*engine_rows(layer("sglang"), versions={"triton": version})), "sglang").files
+    assert {path.rpartition("/")[0] for path in files} == {f"configs/triton_{folder}"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_import_gives_each_m_its_nearest_key(tmp_path, encoding):
+    stored = {"triton_version": "3.4.0", "8": ENTRY | {"BLOCK_SIZE_M": 32, "SPLIT_K": 1}, "2": ENTRY}
+    (tmp_path / VLLM_FILE).write_text(json.dumps(stored | {"16": ENTRY | {"BLOCK_SIZE_K": 256}}), encoding)
+    rows = imported(tmp_path / VLLM_FILE).tables[0].rows
+    assert [config_at(rows, m).block_tile_shape[0] for m in (1, 4, 5, 12, 13, 9999)] == [16, 16, 32, 32, 16, 16]
+    assert config_at(rows, 16) == tiles("vllm")
+    assert rows[0].origin.versions == {"triton": "3.4.0"}
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "cause"),
+    [
+        ("mine.json", {"1": ENTRY}, "needs its own name"),
+        (f"{H100_NAME},dtype=int8_w8a16.json", {"1": ENTRY}, "number format"),
+        (VLLM_FILE.replace(".json", "_down.json"), {"1": ENTRY}, "second product only"),
+        (VLLM_FILE, [ENTRY], "an object for each M"),
+        (VLLM_FILE, {"one": ENTRY}, "whole number"),
+        (VLLM_FILE, {"1": {"BLOCK_SIZE_M": 16}}, "M=1 has no BLOCK_SIZE_N"),
+        (VLLM_FILE, {"1": ENTRY | {"waves_per_eu": 2}}, "waves_per_eu"),
+        (VLLM_FILE, {"1": ENTRY | {"num_warps": 0}}, "num_warps"),
+        (VLLM_FILE, {"1": ENTRY | {"num_stages": 16}}, "shared memory"),
+        (VLLM_FILE, dict.fromkeys(range(1001), ENTRY), "limit of 1000"),
+    ],
+)
+def test_a_bad_file_gets_a_message(tmp_path, name, stored, cause):
+    (tmp_path / name).write_text(json.dumps(stored))
+    with pytest.raises(InputError, match=cause):
+        imported(tmp_path / name)
