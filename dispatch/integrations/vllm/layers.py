@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import _custom_ops, envs
-from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
@@ -27,13 +26,13 @@ from ..plans import Plan, Served, card_objection, dense_layers, plan_half
 from ..products import FP8_BLOCK, FP8_FAST, Weight
 from ..switch import require_parameters
 from . import methods
+from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
 _UNQUANTIZED = (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply)
-_FLASHINFER = kernels.FlashInferFp8DeepGEMMDynamicBlockScaledKernel
 _BLOCK_METHODS: dict[type, Callable[..., Tensor]] = {
-    kernels.DeepGemmFp8BlockScaledMMKernel: methods.deep_gemm_block,
-    kernels.CutlassFp8BlockScaledMMKernel: methods.cutlass_block,
-    _FLASHINFER: methods.flashinfer_block,
+    DEEP_GEMM: methods.deep_gemm_block,
+    CUTLASS_BLOCK: methods.cutlass_block,
+    FLASHINFER: methods.flashinfer_block,
 }
 FP8_SWITCH = "GemmDispatchFP8LinearKernel"
 """Our name in VLLM_DISABLED_KERNELS."""
@@ -55,9 +54,7 @@ def _check_release() -> None:
         require_parameters(apply, "self layer x bias")
     for kernel in _BLOCK_METHODS:
         require_parameters(kernel.apply_block_scaled_mm, "self A B As Bs")  # type: ignore[attr-defined]
-    require_parameters(
-        kernels.CutlassFP8ScaledMMLinearKernel.apply_scaled_mm, "self A B out_dtype As Bs bias output_shape"
-    )
+    require_parameters(CUTLASS.apply_scaled_mm, "self A B out_dtype As Bs bias output_shape")
     require_parameters(_custom_ops.cutlass_scaled_mm, "a b scale_a scale_b out_dtype bias", more=True)
 
 
@@ -75,9 +72,8 @@ def _plan(layer: Any, config: Any) -> Plan:
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
     holder = getattr(layer, "scheme", None) or method
-    family = (kernels.FP8ScaledMMLinearKernel, kernels.Fp8BlockScaledMMLinearKernel)
-    kernel = next((each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, family)), None)
-    if type(kernel) not in (*_BLOCK_METHODS, kernels.CutlassFP8ScaledMMLinearKernel):
+    kernel = next((each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, ANY_FP8)), None)
+    if type(kernel) not in (*_BLOCK_METHODS, CUTLASS):
         return f"it runs {type(kernel or holder).__name__}"
     if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
@@ -115,5 +111,5 @@ def _plan_block(layer: Any, kernel: Any) -> Plan:
         return f"its weight is not a matrix with {SCALE_BLOCK} x {SCALE_BLOCK} blocks"
     dtype = kernel.config.out_dtype
     attach = partial(setattr, kernel, "apply_block_scaled_mm", partial(_BLOCK_METHODS[type(kernel)], dtype))
-    note = methods.FLASHINFER_NOTE if type(kernel) is _FLASHINFER else ""
+    note = methods.FLASHINFER_NOTE if type(kernel) is FLASHINFER else ""
     return Served(Weight(FP8_BLOCK, *layer.weight.shape), dtype, attach, note)

@@ -2,6 +2,8 @@
 
 import logging
 from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +14,11 @@ from tests.dispatch.integrations import interpreter  # before Triton
 from safetensors.torch import load_file
 from sglang.kernels.ops.moe import fused_moe_triton_kernels as triton_kernels
 from sglang.srt.layers.moe import utils
-from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config, moe_align_block_size
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization import fp8, unquant
 from sglang.srt.model_loader import loader
-from sglang.srt.models import qwen2_moe
+from sglang.srt.models import qwen3_moe
 
 import dispatch
 from dispatch.backends.experts import Activation
@@ -57,18 +60,22 @@ def add_up(rows, out, factor):
     out.copy_(rows.float().sum(1) * factor)
 
 
-moe_align_block_size.sgl_moe_align_block_size = align
+import_module(fused_moe.moe_align_block_size.__module__).sgl_moe_align_block_size = align
 vars(fused_moe).update({f"{name}_and_mul": partial(gate, name) for name in ("silu", "gelu", "gelu_tanh")})
 vars(fused_moe).update(_is_cuda=True, moe_sum_reduce=add_up, moe_sum_reduce_torch_compile=add_up)
 triton_kernels.scaled_fp8_quant, triton_kernels.per_token_group_quant_fp8 = quantize, sglang_on_cpu.group_quantize
 fused_moe_triton_config.get_device_name = lambda *_: "A stand-in"
-qwen2_moe.get_rope = lambda *_, **__: None
+unquant.UnquantizedFusedMoEMethod.forward = unquant.UnquantizedFusedMoEMethod.forward_cuda
+fp8.scaled_fp8_quant = quantize
+for op in (torch.ops.sglang.inplace_fused_experts.default, torch.ops.sglang.outplace_fused_experts.default):
+    torch.library.register_kernel(op, "cpu", partial(op.redispatch, torch.DispatchKeySet(torch.DispatchKey.CUDA)))
+qwen3_moe.get_rope = qwen3_moe.LayerCommunicator = lambda *_, **__: None  # attention does not run here
 
 
 @pytest.fixture(autouse=True)
 def afresh(monkeypatch):
     monkeypatch.setattr(
-        loader, "get_model_architecture", lambda _: (qwen2_moe.Qwen2MoeForCausalLM, "Qwen2MoeForCausalLM")
+        loader, "get_model_architecture", lambda _: (qwen3_moe.Qwen3MoeForCausalLM, "Qwen3MoeForCausalLM")
     )
     monkeypatch.setattr(fused_moe, "fused_experts_impl", own_layer)
     monkeypatch.setattr(plugin, "_served", {})
@@ -176,7 +183,7 @@ def test_the_engines_kernel_takes_the_config_of_its_row_and_a_miss_names_its_key
     assert expert_counts(coverage.report()) == [(1, 2)]
     assert_close(tuned, expected.routed(x[:9], routing_of(tuned)), 0.1 if OPS[form].is_fp8 else 0.01)
     assert_close(tuned, untuned[:9], 0.01)
-    cures = [miss.cure for miss in dispatch.stats().by_miss if "engine=sglang" in miss.cure]
+    cures = [miss.cure for miss in dispatch.stats().by_miss if "engine" in dict(miss.weight.dims)]
     assert cures == [f"tuner sweep --weight {N}x{K} --op {OPS[form]} --dims engine=sglang,experts=4,top_k=2 --m 13"]
 
 
@@ -218,7 +225,6 @@ def test_a_compiled_layer_chooses_at_each_call_and_sees_updated_weights(tmp_path
     [
         ({"enable_deterministic_inference": True, "attention_backend": "triton"}, "deterministic inference is on"),
         ({"enable_fused_moe_sum_all_reduce": True}, "--enable-fused-moe-sum-all-reduce is set"),
-        ({"enable_symm_mem": True}, "--enable-symm-mem is set"),
     ],
 )
 def test_sglangs_switches_are_honoured(tmp_path, caplog, options, reason):
@@ -229,7 +235,10 @@ def test_sglangs_switches_are_honoured(tmp_path, caplog, options, reason):
 
 
 def test_other_backends_are_left_alone(tmp_path, monkeypatch):
+    """SGLang would take these options back on the CPU."""
     model, _ = tuned_model(tmp_path, "bf16")
+    monkeypatch.setattr(plugin, "get_exec", lambda: SimpleNamespace(comm=SimpleNamespace(enable_symm_mem=True)))
+    assert plugin.plan_layers(model) == ["--enable-symm-mem is set"]
     monkeypatch.setattr(plugin, "get_moe_a2a_backend", lambda: utils.MoeA2ABackend.DEEPEP)
     assert plugin.plan_layers(model) == ["--moe-a2a-backend is deepep"]
     monkeypatch.setattr(plugin, "get_moe_runner_backend", lambda: utils.MoeRunnerBackend.DEEP_GEMM)

@@ -9,14 +9,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.dispatch.integrations import vllm_on_cpu  # noqa: F401  before vLLM chooses a platform
+from tests.dispatch.integrations import vllm_on_cpu  # before vLLM chooses a platform
 
 # isort: split
 from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.kernels.linear import scaled_mm
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.ray.ray_env import get_env_vars_to_copy
@@ -24,7 +23,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import dispatch
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import hooks, kernels, layers
+from dispatch.integrations.vllm import hooks, kernel_classes, kernels, layers
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
@@ -177,7 +176,7 @@ def test_reloaded_and_moved_weights_are_used(tmp_path, form):
 
 
 def test_flashinfer_keeps_its_small_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(scaled_mm.flashinfer, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
+    monkeypatch.setattr(vllm_on_cpu.fp8_kernels.flashinfer, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
     monkeypatch.setattr(torch, "cond", lambda small, one, other, operands: (one if small else other)(*operands))
     expected = checkpoints.write(tmp_path, "block")
     name = "model.layers.0.mlp.down_proj"
@@ -194,7 +193,7 @@ def test_flashinfer_keeps_its_small_batches(tmp_path, monkeypatch):
 
 
 def test_disabling_deep_gemm_makes_cutlass_the_fallback(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "DeepGemmFp8BlockScaledMMKernel")
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", kernel_classes.DEEP_GEMM.__name__)
     expected = checkpoints.write(tmp_path, "block")
     tune(checkpoints.weights_of("block"), "vllm")
     worker = start(tmp_path)
@@ -208,12 +207,7 @@ def test_disabling_deep_gemm_makes_cutlass_the_fallback(tmp_path, monkeypatch):
     [
         ({"VLLM_BATCH_INVARIANT": "1"}, {}, DENSE_LAYERS, "VLLM_BATCH_INVARIANT"),
         ({}, {"linear_backend": "cutlass"}, DENSE_LAYERS, "--linear-backend"),
-        (
-            {"VLLM_DISABLED_KERNELS": "CutlassFP8ScaledMMLinearKernel"},
-            {},
-            DENSE_LAYERS - 1,
-            "Torch",
-        ),
+        ({"VLLM_DISABLED_KERNELS": kernel_classes.CUTLASS.__name__}, {}, DENSE_LAYERS - 1, "Torch"),
         ({"VLLM_DISABLED_KERNELS": "GemmDispatchFP8LinearKernel"}, {}, DENSE_LAYERS - 1, "VLLM_DISABLED_KERNELS"),
     ],
 )
@@ -251,7 +245,7 @@ def test_rays_workers_get_our_variables_and_the_cache_key_does_not(tmp_path, mon
 
 
 def test_a_changed_kernel_class_gets_one_warning_and_no_change(tmp_path, monkeypatch, caplog):
-    kernel = scaled_mm.cutlass.CutlassFP8ScaledMMLinearKernel
+    kernel = kernel_classes.CUTLASS
     original = kernel.apply_scaled_mm
     monkeypatch.setattr(kernel, "apply_scaled_mm", lambda self, novelty=None, **rest: original(self, **rest))
     expected = checkpoints.write(tmp_path, "row")

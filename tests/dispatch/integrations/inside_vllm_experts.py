@@ -21,7 +21,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.model_loader import get_model_loader, reload
-from vllm.model_executor.models import ModelRegistry, qwen2_moe
+from vllm.model_executor.models import ModelRegistry, qwen3_moe
 from vllm.v1.worker import workspace
 
 import dispatch
@@ -65,7 +65,7 @@ for name in ("dynamic_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant"):
         lambda values, x, scales, _=None: engine_kernels.quantize(x, values, scales),
     )
 triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
-ModelRegistry.register_model("Qwen2MoeForCausalLM", qwen2_moe.Qwen2MoeForCausalLM)
+ModelRegistry.register_model("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeForCausalLM)
 
 
 def start(folder, rank=0, **options):
@@ -101,7 +101,7 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     missed = run_block(worker, x)
     assert (expert_counts(coverage.report()), engine_calls()) == ([(1, 1)], 1)
     assert_close(hit, expected(x[:8]), 0.1 if OPS[form].is_fp8 else 0.01)
-    assert_close(hit, missed[:8], 0.05 if OPS[form].is_fp8 else 0.01)
+    assert_close(hit, missed[:8], 0.08 if OPS[form].is_fp8 else 0.01)  # vLLM's block scales are powers of 2
     worker.compile_or_warm_up_model()
     assert "1 of 1 expert layers hit (calls: 1 hit, 1 missed)" in caplog.text
     assert f"1 with N={N} K={K} experts=4 top_k=2 (calls" in caplog.text
@@ -140,7 +140,7 @@ def test_the_engines_kernel_takes_the_config_of_its_row_and_a_miss_names_its_key
     assert expert_counts(coverage.report()) == [(1, 2)]
     assert_close(tuned, expected(x[:9]), 0.1 if OPS[form].is_fp8 else 0.01)
     assert_close(tuned, untuned[:9], 0.01)
-    cures = [miss.cure for miss in dispatch.stats().by_miss if "engine=vllm" in miss.cure]
+    cures = [miss.cure for miss in dispatch.stats().by_miss if "engine" in dict(miss.weight.dims)]
     assert cures == [f"tuner sweep --weight {N}x{K} --op {OPS[form]} --dims engine=vllm,experts=4,top_k=2 --m 13"]
 
 

@@ -1,4 +1,4 @@
-"""A tiny Qwen2-MoE on disk in each format, and what its one block of routed and shared experts should compute."""
+"""A tiny Qwen3-MoE on disk in each format, and what its one block of routed and shared experts should compute."""
 
 import json
 from typing import NamedTuple
@@ -45,8 +45,8 @@ def write(folder, form, seed=0):
     torch.manual_seed(seed)
     dtype = torch.float16 if form == "fp16" else torch.bfloat16
     config = {
-        "architectures": ["Qwen2MoeForCausalLM"],
-        "model_type": "qwen2_moe",
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
         "hidden_size": K,
         "intermediate_size": 256,
         "moe_intermediate_size": N,
@@ -58,12 +58,14 @@ def write(folder, form, seed=0):
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
+        "head_dim": 128,
         "max_position_embeddings": 256,
         "tie_word_embeddings": False,
         "dtype": str(dtype).removeprefix("torch."),
     }
     if form in QUANTIZATION:
-        config["quantization_config"] = QUANTIZATION[form]
+        routers = [f"{BLOCK}.gate", f"{BLOCK}.shared_expert_gate", "lm_head"]
+        config["quantization_config"] = QUANTIZATION[form] | {"ignore" if form == "row" else "ignored_layers": routers}
     stored = {f"{name}.weight": torch.randn(128, K).to(dtype) for name in ("model.embed_tokens", "lm_head")}
     for norm in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
         stored[f"model.{norm}.weight"] = torch.ones(K, dtype=dtype)
@@ -79,7 +81,7 @@ def write(folder, form, seed=0):
 
     for part in "qkvo":
         store(f"model.layers.0.self_attn.{part}_proj", K, K)
-    stored |= {f"model.layers.0.self_attn.{part}_proj.bias": torch.zeros(K, dtype=dtype) for part in "qkv"}
+    stored |= {f"model.layers.0.self_attn.{part}_norm.weight": torch.ones(128, dtype=dtype) for part in "qk"}
     router = stored[f"{BLOCK}.gate.weight"] = (torch.randn(ROUTING.experts, K) / 16).to(dtype)
     stored[f"{BLOCK}.shared_expert_gate.weight"] = torch.zeros(1, K, dtype=dtype)
     routed = experts([f"{BLOCK}.experts.{at}" for at in range(ROUTING.experts)], N)

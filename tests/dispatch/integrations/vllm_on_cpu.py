@@ -94,7 +94,7 @@ import vllm.compilation.backends
 from vllm import distributed
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.kernels.linear import scaled_mm
+from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import ModelRegistry, llama
@@ -107,11 +107,14 @@ FixFunctionalizationPass.__call__ = lambda *_: None  # it names CUDA ops that ar
 torch._inductor.config.cpp.vec_isa_ok = False  # vector code takes minutes to compile
 deep_gemm.has_deep_gemm = lambda: True
 deep_gemm._import_deep_gemm = lambda: SimpleNamespace(
-    fp8_gemm_nt=engine_kernels.deep_gemm, transform_sf_into_required_layout=lambda sf, **_: sf
+    fp8_gemm_nt=engine_kernels.deep_gemm,
+    transform_sf_into_required_layout=lambda sf, **_: sf,
+    get_mk_alignment_for_contiguous_layout=lambda: 128,
 )
-scaled_mm.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
-scaled_mm.flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
-for module in (fp8_utils, scaled_mm.pytorch):
+fp8_kernels = getattr(linear, "scaled_mm", None) or linear.fp8  # by release
+fp8_kernels.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
+fp8_kernels.flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
+for module in (fp8_utils, fp8_kernels.pytorch):
     module.current_platform = type("OnCard", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
 
 
