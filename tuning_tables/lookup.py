@@ -209,9 +209,9 @@ class Index:
         if table.device != self.device and engine_of(row.dims):
             return f"{table.name} is for {table.device}, and the engine may have a better config of its own here"
         if table.opt_in and not entry.named:
-            return f"the rows of {table.name} serve only when it is named in DISPATCH_TABLES"
+            return f"the rows of {table.name} are used only when it is named in DISPATCH_TABLES"
         if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):
-            return f"the replayed rows of {table.name} serve only when its file is named in DISPATCH_TABLES"
+            return f"the replayed rows of {table.name} are used only when its file is named in DISPATCH_TABLES"
         legal = entry.checked and not row.is_wildcard and table.limits == self.limits
         fault = None if legal else illegal_reason(row.config, row.op, self.limits, n, k)
         if reason := fault or row.config.version_fault(self._versions):

@@ -109,7 +109,7 @@ class Miss(BaseModel):
         if unknown := self.weight.unknown_dims:
             return f"this release does not know {unknown[0]}"
         if not self.tunable:
-            return self.reason or "no row can serve it"
+            return self.reason or "no row can cover it"
         return routing_fault(Op(self.op), self.weight.dims) or shape_fault(Op(self.op), self.n, self.k)
 
     @property

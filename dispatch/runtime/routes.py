@@ -161,7 +161,7 @@ class Router:
             return f"its row cannot run: {error}"
 
     def _give_up(self, layout: Hashable, error: Exception) -> Route:
-        warn_once(f"a kernel failed to launch, so torch serves its calls: {error}")
+        warn_once(f"a kernel failed to launch, so torch runs its calls: {error}")
         route = self.routes[layout] = self.missed(f"its kernel failed to launch: {error}")
         return route
 

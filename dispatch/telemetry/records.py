@@ -96,7 +96,7 @@ class Records:
                 return self._overflow
             _, tally = self._misses[miss.key] = miss, Tally()
             tally.on_first = lambda: self._on_new_miss(_counted(miss, tally))
-        cure = f"tune it with: {miss.cure}" if miss.cure else "no row can serve it"
+        cure = f"tune it with: {miss.cure}" if miss.cure else "no row can cover it"
         dims = dims_text(miss.weight.dims)
         log.info("miss: %s M=%s N=%s K=%s%s: %s; %s", miss.op, miss.m, miss.n, miss.k, dims, miss.reason, cure)
         return tally

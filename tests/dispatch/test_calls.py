@@ -140,7 +140,7 @@ def test_a_miss_is_counted_by_bucket_and_logged_once_with_its_cure(caplog):
     assert [message.rpartition("; ")[2] for message in caplog.messages] == [
         "tune it with: tuner sweep --weight 32x64 --op bf16 --m 9",
         "tune it with: tuner sweep --weight 32x64 --op bf16 --m 17",
-        "no row can serve it",
+        "no row can cover it",
     ]
     dispatch.reset_stats()
     assert dispatch.stats().misses == 0

@@ -47,7 +47,7 @@ def test_a_cut_that_cannot_be_proved_is_pointed_out(cli, tmp_path):
         ('[{"n": 8, "k": 8, "op": "fp8_row", "out_dtype": "float8_e4m3fn"}]', "fp8 output"),
         (call("R_16BF", 64, 2).replace("Ddesc=[type=R_16BF", "Ddesc=[type=R_32F"), "fp32 output"),
         (call("R_8F_E4M3", 64, 2).replace("Ddesc=[type=R_16BF", "Ddesc=[type=R_8F_E4M3"), "fp8 output"),
-        ('[{"curable": false, "k": 8, "m": 1, "n": 8, "op": "bf16"}]', "no row could serve it"),
+        ('[{"curable": false, "k": 8, "m": 1, "n": 8, "op": "bf16"}]', "no row could cover it"),
         ("Trans A,Trans B,M,N,K,A type,Grouped gemm\nT,N,8,8,8,f16_r,1.0\n", "batched"),
         (PLAIN.replace("tn_512", "tn_*"), "a wildcard for N or K"),
     ],

@@ -29,5 +29,5 @@ def store_tables(tables: Sequence[Table], out: Path | None, replace: bool) -> li
         if merge.outdated:
             note(f"{path} keeps later measurements in place of {merge.outdated} rows; --replace drops all its own")
         if merge.table.opt_in and not table.opt_in:
-            note(f"{path} is opt-in, so it serves only when DISPATCH_TABLES names it")
+            note(f"{path} is opt-in, so it is used only when DISPATCH_TABLES names it")
     return paths

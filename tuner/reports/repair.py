@@ -44,7 +44,7 @@ def why_unmended(finding: Finding, sweep: Sweep) -> str | None:
     if done is None or not done.rows:
         return (done and done.fault) or "it was not tuned"
     if row.is_wildcard and not entry.table.shapes:
-        return f"it still serves every other N and K; remove it from {entry.location}"
+        return f"it is still used for every other N and K; remove it from {entry.location}"
     if is_url(entry.location) and entry.table.device == sweep.hardware.environment.device:
         return f"the server's row comes first until you run `tuner push {sweep.path}`"
     return None

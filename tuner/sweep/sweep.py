@@ -90,7 +90,7 @@ class Sweep:
             raise InputError(f"{self.path} cannot be written: {nearest} is not a folder that you may write to")
         if self._stored.opt_in and not (self.file or self.hardware.emulated):
             raise InputError(
-                f"{self.path} is opt-in, so new rows in it would not serve; choose another --out or --name"
+                f"{self.path} is opt-in, so new rows in it would not be used; choose another --out or --name"
             )
         if not self.hardware.replayed:
             return

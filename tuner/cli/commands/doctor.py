@@ -71,7 +71,7 @@ def _print(report: dict[str, Any]) -> None:
         (*keys, "because"), ([*(each[key] for key in keys), "; ".join(each["because"])] for each in report["tables"])
     )
     if any(each["stale"] for each in report["tables"]):
-        say("Stale rows still serve. On a card, `tuner verify TABLE --fix --renew` checks and refreshes them.")
+        say("Stale rows are still used. On a card, `tuner verify TABLE --fix --renew` checks and refreshes them.")
     for fault in report["faults"]:
         say(f"Fault: {fault}")
 

@@ -22,7 +22,7 @@ def command(
 ) -> None:
     """Check and time a table's rows on this card. Run it after upgrading the driver or torch.
 
-    A name stands for every row that serves under it: yours, and the shipped ones that yours leave in use.
+    A name stands for every row in use under it: yours, and the shipped ones that yours leave in use.
     It exits with 1 if a row is wrong, cannot run or is slower than torch, unless --fix has mended them all.
 
     \b

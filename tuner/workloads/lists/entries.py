@@ -108,7 +108,7 @@ def unsure_end(line: Line, size: str) -> str:
 
 
 def missed(miss: Miss, refusal: str | None = None) -> Listed:
-    refusal = refusal or (None if miss.tunable else miss.reason[:100] or "no row could serve it")
+    refusal = refusal or (None if miss.tunable else miss.reason[:100] or "no row could cover it")
     kind = refusal or routing_fault(Op(miss.op), miss.weight.dims) or Op(miss.op)
     return Listed(kind, miss.m, miss.n, miss.k, miss.count, dims=miss.weight.dims)
 

@@ -149,7 +149,7 @@ def _kind(record: Mapping[str, Any]) -> str | None:
     if (batch := _first(record, _BATCHES)) is not None and whole_number(batch, "the batch") > 1:
         return "batched"
     if record.get("curable") is not None and not truth(record["curable"], "curable"):  # misses, saved as a table
-        return "no row could serve it"
+        return "no row could cover it"
     named = kind_of(record.get("op"))  # which may as well be a layer's name
     kind = named if is_dtype(named) else kind_of(_first(record, _DTYPES))
     return Op.FP8_TENSOR if kind == FP8 and truth(record.get("scaleab"), "scaleAB") else kind

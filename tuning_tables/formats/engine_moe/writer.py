@@ -104,7 +104,7 @@ def _require_every_m(rows: Sequence[Row]) -> None:
     """An engine would give an M with no row its neighbour's config, which may be slower than the engine's own."""
     for reached, start in zip([0, *(row.m for row in rows)], [*(row.m_min for row in rows), None], strict=True):
         if reached is not None and start != reached + 1:
-            raise InputError(f"a file serves every M, and M={reached + 1} has no row; sweep the layer with no --m")
+            raise InputError(f"a file covers every M, and M={reached + 1} has no row; sweep the layer with no --m")
 
 
 def _by_m(rows: Sequence[Row]) -> dict[int, EngineMoeConfig]:
