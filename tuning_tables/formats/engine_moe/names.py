@@ -17,8 +17,8 @@ NAME = re.compile(
     r"(?:,block_shape=\[(\d{1,10}),( ?)(\d{1,10})\])?(,per_channel_quant=True)?(_down)?\.json",
     re.I,
 )
-_UNSAID = ("bf16", "bfloat16", "fp16", "float16")
-"""The engines look for no dtype in the name of a 16-bit layer's file, though some files have one."""
+_OTHER_SPELLINGS = {"bf16": None, "bfloat16": None, "fp16": None, "float16": None, "float8": FP8}
+"""Some shipped files have these dtypes, which no engine looks for. A 16-bit layer's file has none."""
 _CARD = re.compile(r"[\w ().+-]{1,100}", re.A)
 
 
@@ -53,7 +53,7 @@ class FileName(NamedTuple):
         experts, n, device_name, dtype, block_n, space, block_k, per_channel, down = found.groups()
         block = (int(block_n), int(block_k)) if block_n else None
         engine = "sglang" if space or per_channel else "vllm" if block else None
-        dtype = None if not dtype or dtype.lower() in _UNSAID else dtype.lower()
+        dtype = dtype and _OTHER_SPELLINGS.get(dtype.lower(), dtype.lower())
         return cls(engine, int(experts), int(n), device_name, dtype, block, bool(per_channel), bool(down))
 
     @property
