@@ -235,8 +235,8 @@ def test_warmup_and_reload_build_the_kernels_that_calls_need(monkeypatch):
     call_moe(experts, routed)
     assert built == [reloaded] * 2
     built.clear()
-    assert dispatch.warmup(device=0, ops="moe_bf16", experts=6, top_k=3).kernels == 0
-    dispatch.warmup(device=0, ops="moe_bf16", experts=6, top_k=2, global_experts=6, activation="gelu")
+    assert dispatch.warmup(ops="moe_bf16", experts=6, top_k=3).kernels == 0
+    dispatch.warmup(ops="moe_bf16", experts=6, top_k=2, global_experts=6, activation="gelu")
     assert reloaded in built
 
 
