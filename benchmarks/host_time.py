@@ -43,6 +43,8 @@ def contenders(op: str, n: int) -> dict[str, Callable[[], object]]:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs an NVIDIA card")
     for op in ("bf16", "fp8_tensor", "fp8_row"):
         for status, n in SIZES.items():
             if (found := dispatch.lookup(M, n, K, op)).status != status:

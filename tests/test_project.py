@@ -120,7 +120,7 @@ def test_each_command_has_examples(cli, command):
 
 
 def test_docs_name_only_files_that_exist():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
     linked = [page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
     sources = [*pages, *(path for package in FORBIDDEN for path in (ROOT / package).rglob("*.py"))]
     cited = r"\b((?:docs|benchmarks|examples|tools|tests)/[\w/]+\.\w+)"
