@@ -11,7 +11,7 @@ from fastapi.testclient import TestClient
 import dispatch
 from gemm_dispatch_server import Settings, create_app
 from tests import surface
-from tests.builders import sm90
+from tests.builders import row, sm90
 from tuner.measure import Outcome, Status
 from tuner.measure.replay import ReplayMeasurer
 from tuner.measure.trials import read_trials
@@ -21,8 +21,6 @@ from tuning_tables.files import user_tables_dir
 FIXTURES = Path(__file__).with_name("fixtures")
 PROMISED = json.loads((FIXTURES / "surface_0.1.0.json").read_text())
 
-RETIRED = {"dispatch:Settings": ["outraced"]}
-"""No page described it. `lookup` gives the same answer."""
 IN_PICKLES_AND_ENTRY_POINTS = """
     calls:linear calls:matmul calls:scaled_mm calls:mx_linear control:configure control:lookup records:Stats
     records:RowUse settings:Settings warming:warmup warming:Warmed nn.linear:Linear nn.fp8_linear:Fp8Linear
@@ -54,7 +52,13 @@ def test_a_name_takes_the_arguments_that_it_took(name):
     assert by_position[1][: len(by_position[0])] == by_position[0]
     assert {each for each, *_ in then["parameters"]} <= {each for each, *_ in now}
     assert required[1] <= required[0]
-    assert [member for member in then["members"] if not hasattr(thing, member)] == RETIRED.get(name, [])
+    assert [member for member in then["members"] if not hasattr(thing, member)] == []
+
+
+def test_settings_still_say_whether_a_row_was_outraced():
+    rows = [None, row(), *(row(rivals_us={"vllm": theirs}) for theirs in (11.0, 9.0))]
+    answers = [dispatch.Settings(rival="vllm").outraced(each) for each in rows]
+    assert answers == [None, None, None, "its row was slower than vllm's kernel"]
 
 
 def test_saved_models_and_graphs_find_what_they_refer_to():
