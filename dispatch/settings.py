@@ -12,7 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tuning_tables import InputError, Row
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
-from tuning_tables.rivals import speedup_over
+from tuning_tables.rivals import loss_reason, speedup_over
 
 from .logs import warn_once
 
@@ -60,7 +60,7 @@ class Settings(_OffSwitch):
     def outraced(self, row: Row | None) -> str | None:
         """Why a row that lost to the rival's kernel is not used. `lookup` also refuses one that never raced it."""
         speedup = speedup_over(row, self.rival) if row and self.rival else None
-        return f"its row was slower than {self.rival}'s kernel" if speedup and speedup <= 1 else None
+        return loss_reason(self.rival) if speedup and speedup <= 1 else None
 
     @field_validator("tables", mode="before")
     @classmethod

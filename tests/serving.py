@@ -20,11 +20,12 @@ def bearer(token):
 
 
 @contextmanager
-def running_server(data, *flags):
+def running_server(data, *flags, program=(sys.executable, "-m", "tuner", "serve"), **variables):
     """Gives the process, with its `url`. When it ends, its log must hold no token and no traceback."""
-    command = [sys.executable, "-m", "tuner", "serve", "--data", data, "--port", "0", *flags]
+    command = [*program, "--data", data, "--port", "0", *flags]
     with tempfile.NamedTemporaryFile() as file:
-        log, environment = Path(file.name), os.environ | {"TUNER_TOKEN": TOKEN, "TUNER_HOST_TOKEN": HOST_TOKEN}
+        log = Path(file.name)
+        environment = os.environ | {"TUNER_TOKEN": TOKEN, "TUNER_HOST_TOKEN": HOST_TOKEN} | variables
         with subprocess.Popen(command, env=environment, stdout=file, stderr=file) as server:
             try:
                 wait_until(lambda: "Serving at" in log.read_text() or server.poll() is not None)

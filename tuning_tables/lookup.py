@@ -14,7 +14,7 @@ from .configs.engine_moe import engine_of, with_engine
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
-from .rivals import ENGINE_OPS, ENGINES, speedup_over
+from .rivals import ENGINE_OPS, ENGINES, loss_reason, speedup_over
 from .rows import OriginKind, Row
 
 _MAX_RESOLVED_ROWS = 300_000
@@ -225,7 +225,7 @@ class Index:
 
     @property
     def _loss(self) -> str:
-        return f"its row was slower than {self._rival}'s kernel"
+        return loss_reason(self._rival)
 
     def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:
         usable = tuple(match for match, refusal in covering if refusal is None)

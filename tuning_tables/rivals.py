@@ -29,3 +29,7 @@ def speedup_over(row: Row, engine: str) -> float | None:
     """The engine's time over the row's, or else the stand-in's. None if the row raced neither."""
     theirs = rival_us(row, engine) or (row.origin.rivals_us.get(STAND_IN) if engine in ENGINES else None)
     return theirs / row.time_us if theirs and row.time_us else None
+
+
+def loss_reason(engine: str | None) -> str:
+    return f"its row was slower than {engine}'s kernel"

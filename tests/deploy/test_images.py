@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 
 import httpx
@@ -14,8 +13,7 @@ import yaml
 from tests.builders import row, table
 from tests.deploy.conftest import ROOT
 from tests.deploy.test_wheels import server_requirements
-from tests.serving import bearer
-from tests.waiting import wait_until
+from tests.serving import bearer, running_server
 from tuning_tables import merge_table
 from tuning_tables.files import user_tables_dir
 
@@ -72,30 +70,25 @@ def test_each_service_selects_the_pod_that_its_clients_expect():
 def test_the_server_passes_its_probes_and_the_job_tunes_its_misses(install, postgres, tmp_path, cli, monkeypatch):
     """The server has only its image's packages. With no card the job replays, so the server must allow that."""
     (container,), (job,) = (pod(kind)["spec"]["containers"] for kind in ("Deployment", "CronJob"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    program, *arguments = json.loads(instructions("server", "ENTRYPOINT")[0])
-    command = [install(".", server_requirements()) / program, *arguments, "--port", str(port), "--allow-replayed"]
-    settings = os.environ | variables(container) | {"TUNER_DATABASE": postgres}
-    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=bearer("host-token"), timeout=60)
-    with client, subprocess.Popen(command, env=settings, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert "Serving at" in server.stderr.readline()
-            wait_until(lambda: client.get(container["startupProbe"]["httpGet"]["path"]).is_success)
-            paths = [container[probe]["httpGet"]["path"] for probe in ("readinessProbe", "livenessProbe")]
-            paths += ["/", "/tables/h100-sxm/llama_8b_bf16", "/estimate?model=llama-8b-fp8", "/metrics", "/docs"]
-            for path in [*paths, "/v1/tables/h100-sxm/llama_8b_bf16?format=parquet"]:
-                client.get(path).raise_for_status()
-            for name, value in (variables(job) | {"CUDA_VISIBLE_DEVICES": ""}).items():
-                monkeypatch.setenv(name, value)
-            for device in ("h100", "h200"):
-                cli("rollback", "llama_8b_fp8", "--device", device, "--withdraw", "--server", str(client.base_url))
-            miss = {"device": "h100-sxm", "op": "fp8_row", "m": 16, "n": 4096, "k": 4096}
-            client.post("/v1/misses", json={"misses": [miss]}).raise_for_status()
+    name, *arguments = json.loads(instructions("server", "ENTRYPOINT")[0])
+    program = [install(".", server_requirements()) / name, *arguments]
+    settings = variables(container) | {"TUNER_DATABASE": postgres}
+    with (
+        running_server(tmp_path, "--allow-replayed", program=program, **settings) as server,
+        httpx.Client(base_url=server.url, headers=bearer("host-token"), timeout=60) as client,
+    ):
+        paths = [container[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "readiness", "liveness")]
+        paths += ["/", "/tables/h100-sxm/llama_8b_bf16", "/estimate?model=llama-8b-fp8", "/metrics", "/docs"]
+        for path in [*paths, "/v1/tables/h100-sxm/llama_8b_bf16?format=parquet"]:
+            client.get(path).raise_for_status()
+        for name, value in (variables(job) | {"CUDA_VISIBLE_DEVICES": ""}).items():
+            monkeypatch.setenv(name, value)
+        for device in ("h100", "h200"):
+            cli("rollback", "llama_8b_fp8", "--device", device, "--withdraw", "--server", server.url)
+        miss = {"device": "h100-sxm", "op": "fp8_row", "m": 16, "n": 4096, "k": 4096}
+        client.post("/v1/misses", json={"misses": [miss]}).raise_for_status()
 
-            tuned = cli(*(str(client.base_url) if word.startswith("http") else word for word in job["command"][1:]))
-            assert tuned.status == 0, tuned.err
-            answers = [client.get("/v1/lookup", params=miss | {"channel": each}) for each in ("stable", "canary")]
-            assert [answer.json()["table"] for answer in answers] == [None, "misses"]
-        finally:
-            server.terminate()
+        tuned = cli(*(server.url if word.startswith("http") else word for word in job["command"][1:]))
+        assert tuned.status == 0, tuned.err
+        answers = [client.get("/v1/lookup", params=miss | {"channel": each}) for each in ("stable", "canary")]
+        assert [answer.json()["table"] for answer in answers] == [None, "misses"]
