@@ -101,7 +101,8 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     missed = run_block(worker, x)
     assert (expert_counts(coverage.report()), engine_calls()) == ([(1, 1)], 1)
     assert_close(hit, expected(x[:8]), 0.1 if OPS[form].is_fp8 else 0.01)
-    assert_close(hit, missed[:8], 0.08 if OPS[form].is_fp8 else 0.01)  # vLLM's block scales are powers of 2
+    fp8_tolerance = 0.08 if form == "block" else 0.05  # vLLM rounds its block scales to powers of 2
+    assert_close(hit, missed[:8], fp8_tolerance if OPS[form].is_fp8 else 0.01)
     worker.compile_or_warm_up_model()
     assert "1 of 1 expert layers hit (calls: 1 hit, 1 missed)" in caplog.text
     assert f"1 with N={N} K={K} experts=4 top_k=2 (calls" in caplog.text
