@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from .errors import GemmDispatchError, InputError, MissError
     from .nn.patching import PatchReport, patch
     from .ops.dense import linear, matmul
+    from .ops.gated import gated_linear
     from .ops.grouped import grouped_mm
+    from .ops.lora import lora_linear
     from .ops.moe import moe
     from .ops.mx import mx_linear
     from .ops.scaled import scaled_mm
@@ -24,6 +26,8 @@ DISPATCH_MISS = 0
 _HOMES = {
     **dict.fromkeys(("linear", "matmul"), "ops.dense"),
     "scaled_mm": "ops.scaled",
+    "gated_linear": "ops.gated",
+    "lora_linear": "ops.lora",
     "mx_linear": "ops.mx",
     "moe": "ops.moe",
     "grouped_mm": "ops.grouped",
@@ -46,9 +50,11 @@ __all__ = [
     "Stats",
     "Warmed",
     "configure",
+    "gated_linear",
     "grouped_mm",
     "linear",
     "lookup",
+    "lora_linear",
     "matmul",
     "moe",
     "mx",

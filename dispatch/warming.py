@@ -7,8 +7,9 @@ from typing import Any
 
 from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
 from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.keys import dims_of
+from tuning_tables.keys import dims_of, is_chained
 from tuning_tables.neighbours import GUESSED_MS
+from tuning_tables.ops import gated_op
 from tuning_tables.routing import Routing
 
 from . import runtime
@@ -49,20 +50,24 @@ def warmup(
 
     `tables` (names), `ops` and `weights` (pairs of N and K) narrow the rows, and so does `model`, to its own layers.
     `fp16_out` builds the FP8 kernels for fp16 output instead of bf16. `experts`, `top_k` and `global_experts` narrow
-    the rows to such layers of experts. Their kernels are built for `activation`, and for ids of either width.
+    the rows to such layers of experts. Their kernels and those of gated ops are built for `activation`.
     """
     start, now = time.monotonic(), runtime.current()
     invariant = now.settings.batch_invariant
     names = {tables} if isinstance(tables, str) else set(tables)
     chosen_ops = {parse_op(op) for op in ([ops] if isinstance(ops, str) else ops)}
+    if now.settings.fusion:
+        chosen_ops |= set(filter(None, map(gated_op, chosen_ops)))
     routing = set(dims_of({"experts": experts, "top_k": top_k, "global_experts": global_experts}))
     gating = parse_activation(activation)
     shapes, layers = {(n, k) for n, k in weights}, None
     if model is not None:
+        from .nn.gated_mlp import fused_forwards
         from .nn.patching import products_of
 
         products = list(products_of(model))
         layers = {each.weight._replace(batch_invariant=invariant): each.fp16_out for each in products}
+        layers |= {each.weight: products[0].fp16_out for each in fused_forwards(model) if each.weight}
         device = products[0].device if device is None and products else device
     place = resolve_device(device)
     index = now.library.index(place)
@@ -71,6 +76,8 @@ def warmup(
 
     def is_wanted(row: Row) -> bool:
         if row.batch_invariant != invariant or row.op not in (chosen_ops or [row.op]) or engine_of(row.dims):
+            return False
+        if is_chained(row.dims) and not now.settings.fusion:
             return False
         if routing and not (row.op.has_experts and routing <= Routing.of(row.key.dims)._asdict().items()):
             return False
@@ -86,7 +93,9 @@ def warmup(
                 wanted = now.guess_at(index, weight, problem.m, index.decide(weight, problem.m))
                 if wanted and (guess := best_guess(problem, index.limits)):
                     calls.append((guess, Call.dense(problem, half_out=fp16_out)))
-    jobs = distinct(Job(config, call, index.limits) for config, call in calls if index.limits)
+    jobs = distinct(
+        Job(config, form, index.limits) for config, call in calls for form in now.forms(call) if index.limits
+    )
     compiled = sum(not job.is_built for job in jobs)
     ops_used, half = {call.op for _, call in calls if not call.op.has_experts}, any(call.half_out for _, call in calls)
     small = _conversions(ops_used, half, index.limits) if index.limits else []
@@ -103,4 +112,5 @@ def _conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> list[Program
 def _calls(row: Row, fp16_out: bool, activation: Activation) -> list[Call]:
     weight = row.key._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.key
     call = Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
-    return [call._replace(activation=activation, wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]
+    call = call._replace(activation=activation) if row.op.is_moe or row.op.is_gated else call
+    return [call._replace(wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]

@@ -9,13 +9,14 @@ from pydantic import BaseModel, Field
 from .buckets import DECODE_UP_TO
 from .catalog import Entry
 from .configs.engine_moe import with_engine
+from .configs.torch import TorchConfig
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .errors import InputError
 from .keys import dims_argument
 from .lookup import Index, Match
 from .models.quantisation import OP_FORMATS
 from .ops import Op, Problem, routing_fault
-from .rivals import rival_us, speedup_over
+from .rivals import TORCH_OPS, rival_us, speedup_over
 from .rows import OriginKind
 from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
 
@@ -44,7 +45,9 @@ class Layer(BaseModel):
     op: Op
     n: int
     k: int
-    dims: dict[str, int] = Field({}, description="For a layer of experts: experts, top_k and global_experts.")
+    dims: dict[str, int] = Field(
+        {}, description="For a layer of experts: experts, top_k and global_experts. For LoRA, its adapters."
+    )
     calls: int = Field(description="In each step. All of a layer's experts are one call.")
     timings: list[Timing]
 
@@ -142,7 +145,8 @@ class _Timer:
         if op.is_moe and not decision.hit:
             tuned = self._serving.decide(problem.weight._replace(dims=with_engine(problem.dims, self._engine)), m)
             decision = tuned if tuned.hit else decision
-        timing.status = "hit" if decision.hit else "slower" if decision.lost else "untuned"
+        engines_own = op in TORCH_OPS and decision.row is not None and isinstance(decision.row.config, TorchConfig)
+        timing.status = "slower" if engines_own else "hit" if decision.hit else "slower" if decision.lost else "untuned"
         timing.table = decision.table
         matches = decision.matches or self._any.decide(problem.weight, problem.m).matches
         if raced := next((match for match in matches if speedup_over(match.row, self._engine)), None):

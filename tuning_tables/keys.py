@@ -10,7 +10,16 @@ WILDCARD = -1
 MAX_DIMENSIONS = 32
 _DIMENSION = re.compile(r"(?P<name>[\w-]+)=(?:(?P<number>\d{1,18})|(?P<word>[\w.+-]+))", re.ASCII)
 
-DIMENSIONS: dict[str, type[int] | type[str]] = {"engine": str, "experts": int, "global_experts": int, "top_k": int}
+DIMENSIONS: dict[str, type[int] | type[str]] = {
+    "chained": int,
+    "engine": str,
+    "experts": int,
+    "global_experts": int,
+    "lora_rank": int,
+    "lora_slices": int,
+    "loras": int,
+    "top_k": int,
+}
 """What tells weights apart besides op, N and K, with the type of its value. A family adds its own here, and only here.
 
 Each is stored as a field or a column of that name, and is absent where it does not apply.
@@ -18,6 +27,9 @@ Each is stored as a field or a column of that name, and is absent where it does 
 
 Dims = tuple[tuple[str, Any], ...]
 """Further dimensions, as names and values in the order of the names."""
+
+CHAINED = ("chained", 1)
+"""Such a row was timed behind a dependent launch, loading its weights before its wait. It serves only such calls."""
 
 
 class WeightKey(NamedTuple):
@@ -55,6 +67,10 @@ def dims_of(fields: Mapping[str, Any], names: Iterable[str] | None = None) -> Di
     return tuple((name, fields[name]) for name in sorted(present))
 
 
+def is_chained(dims: Dims) -> bool:
+    return CHAINED in dims
+
+
 def dims_text(dims: Dims) -> str:
     """With a space before each, so that it can follow N and K."""
     return "".join(f" {name}={value}" for name, value in dims)
@@ -78,6 +94,7 @@ def parse_dims(text: str) -> Dims:
 
 
 def canonical_dims(fields: Mapping[str, Any]) -> Dims:
-    """As a key holds what a user wrote: `global_experts` is there only with expert parallelism."""
+    """As a key holds what a user wrote: `global_experts` only with expert parallelism, `lora_slices` only above 1."""
     redundant = {"global_experts"} if fields.get("global_experts") == fields.get("experts") else set()
+    redundant |= {"lora_slices"} if fields.get("lora_slices") == 1 else set()
     return dims_of(fields, fields.keys() - redundant)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple, Self
 
+from .adapters import Adapters
 from .errors import InputError
-from .keys import Dims, WeightKey, dims_text
+from .keys import Dims, WeightKey, dims_text, is_chained
 from .routing import Routing
 
 MAX_DIMENSION = 2**31 - 1
@@ -27,6 +28,10 @@ class Family(Enum):
     """A whole layer of gated experts. N is an expert's intermediate size, and K the hidden size."""
     GROUPED = auto()
     """One product, whose rows are cut into groups that each have a weight."""
+    GATED = auto()
+    """A product by a gate's rows and then up's, N in all, that gives the gate's activation times up."""
+    LORA = auto()
+    """A product plus each token's own low-rank adapter, which reads the tokens in the output's type."""
 
 
 class DType(Enum):
@@ -91,6 +96,14 @@ def _moe(products: Numerics) -> Numerics:
     return replace(products, family=Family.MOE)
 
 
+def _gated(product: Numerics) -> Numerics:
+    return replace(product, family=Family.GATED)
+
+
+def _lora(product: Numerics) -> Numerics:
+    return replace(product, family=Family.LORA)
+
+
 class Op(StrEnum):
     """The stored name of some `Numerics`. Nothing is ever read out of the name itself."""
 
@@ -116,6 +129,24 @@ class Op(StrEnum):
     MOE_FP8_ROW_FAST = "moe_fp8_row_fast", _moe(_scaled(Scaling.ROW, Accumulation.FAST))
     MOE_FP8_BLOCK = "moe_fp8_block", _moe(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
     GROUPED_BF16 = "grouped_bf16", replace(_dense(DType.BF16), family=Family.GROUPED)
+    GATED_BF16 = "gated_bf16", _gated(_dense(DType.BF16))
+    GATED_FP16 = "gated_fp16", _gated(_dense(DType.FP16))
+    GATED_FP8_ROW = "gated_fp8_row", _gated(_scaled(Scaling.ROW, Accumulation.PROMOTED))
+    GATED_FP8_ROW_FAST = "gated_fp8_row_fast", _gated(_scaled(Scaling.ROW, Accumulation.FAST))
+    GATED_FP8_BLOCK = "gated_fp8_block", _gated(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
+    LORA_BF16 = "lora_bf16", _lora(_dense(DType.BF16))
+    LORA_FP16 = "lora_fp16", _lora(_dense(DType.FP16))
+    LORA_FP8_ROW = "lora_fp8_row", _lora(_scaled(Scaling.ROW, Accumulation.PROMOTED))
+    LORA_FP8_ROW_FAST = "lora_fp8_row_fast", _lora(_scaled(Scaling.ROW, Accumulation.FAST))
+    LORA_FP8_BLOCK = "lora_fp8_block", _lora(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
+
+    @property
+    def is_lora(self) -> bool:
+        return self.numerics.family is Family.LORA
+
+    @property
+    def is_gated(self) -> bool:
+        return self.numerics.family is Family.GATED
 
     @property
     def is_moe(self) -> bool:
@@ -171,7 +202,9 @@ HALF_OPS = (Op.BF16, Op.FP16)
 MX_OPS = (Op.MXFP8, Op.MXFP4)
 MOE_OPS = tuple(op for op in Op if op.is_moe)
 EXPERT_OPS = tuple(op for op in Op if op.has_experts)
-SINGLE_WEIGHT_OPS = tuple(op for op in Op if not op.has_experts)
+GATED_OPS = tuple(op for op in Op if op.is_gated)
+LORA_OPS = tuple(op for op in Op if op.is_lora)
+SINGLE_WEIGHT_OPS = tuple(op for op in Op if not (op.has_experts or op.is_gated or op.is_lora))
 TUNABLE_OPS = frozenset(Op)
 """Unlike the enumeration, this can be asked whether it holds any text."""
 
@@ -190,8 +223,18 @@ def rowwise_twin(op: Op) -> Op:
 
 
 def product_op(op: Op) -> Op:
-    """The op in which each of an expert's products is made."""
+    """The op in which each of an expert's products is made, or that of a gated or LoRA op."""
     return _BY_NUMERICS[replace(op.numerics, family=Family.SCALED if op.is_fp8 else Family.DENSE)]
+
+
+def gated_op(op: Op) -> Op | None:
+    """The op that adds a gate to this product, if there is one. Row-wise rows also serve one scale for a tensor."""
+    return _BY_NUMERICS.get(_gated(rowwise_twin(op).numerics)) if op in SINGLE_WEIGHT_OPS else None
+
+
+def lora_op(op: Op) -> Op | None:
+    """Likewise, the op that adds adapters to it."""
+    return _BY_NUMERICS.get(_lora(rowwise_twin(op).numerics)) if op in SINGLE_WEIGHT_OPS else None
 
 
 def parse_op(text: str) -> Op:
@@ -204,6 +247,14 @@ def parse_op(text: str) -> Op:
 
 def routing_fault(op: Op, dims: Dims) -> str | None:
     """Why these are not the dimensions that the op's keys have, or None."""
+    if "chained" in dict(dims) and (op.has_experts or not is_chained(dims)):
+        return "chained must be 1, and does not go with experts"
+    if op.is_lora:
+        adapters = Adapters.of(dims)
+        needs = f"{op} needs loras and lora_rank, lora_slices only above 1, and no other dimension"
+        return adapters.fault if dims == adapters.dims else needs
+    if stray := next((name for name, _ in dims if name in Adapters._fields), None):
+        return f"{op} has no {stray}"
     given = tuple(each for each in dims if each[0] in Routing._fields)
     if not op.has_experts:
         return f"{op} has no {given[0][0]}" if given else None
@@ -221,6 +272,10 @@ def shape_fault(op: Op, n: int, k: int) -> str | None:
         return f"MX needs K to be a multiple of {MX_BLOCK}"
     if op.is_fp8 and (n % 16 or k % 16):
         return "FP8 needs N and K to be multiples of 16"
+    if op.is_lora and (n % 8 or k % 8):
+        return "LoRA needs N and K to be multiples of 8"
+    if op.is_gated and n % (multiple := 2 * SCALE_BLOCK if op.is_blockwise else 16):
+        return f"{op} needs N to be a multiple of {multiple}"
     return None
 
 
@@ -254,13 +309,18 @@ class Problem(_Sizes):
         return Routing.of(self.dims)
 
     @property
+    def adapters(self) -> Adapters:
+        return Adapters.of(self.dims)
+
+    @property
     def expert_elements(self) -> int:
         """Of one expert's weights, or of the one weight."""
         return self.n * self.k * (3 if self.op.is_moe else 1)
 
     @property
     def flops(self) -> int:
-        return round(2 * self.routing.rows(self.m) * self.expert_elements)
+        adapter = self.adapters.elements(self.n, self.k) if self.op.is_lora else 0
+        return round(2 * self.routing.rows(self.m) * (self.expert_elements + adapter))
 
     @property
     def traffic_bytes(self) -> int:
@@ -270,7 +330,9 @@ class Problem(_Sizes):
         weights = round(weights * self.routing.used_experts(m)) if op.has_experts else weights
         if op.is_moe:
             return weights + 2 * m * k * op.numerics.outputs[0].bits // 8
-        return m * k * op.element_bytes + weights + m * n * op.numerics.outputs[0].bits // 8
+        if op.is_lora:  # in FP8 the adapters read a 16-bit input of their own
+            weights += 2 * min(m, self.adapters.loras) * self.adapters.elements(n, k) + 2 * m * k * op.is_fp8
+        return m * k * op.element_bytes + weights + m * (n >> op.is_gated) * op.numerics.outputs[0].bits // 8
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | dict(self.dims)

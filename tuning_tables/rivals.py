@@ -1,14 +1,16 @@
 """Inside a serving engine, the kernel to beat is the engine's own."""
 
 from .configs.engine_moe import engine_of
-from .ops import HALF_OPS, MOE_OPS, Op
+from .ops import HALF_OPS, LORA_OPS, MOE_OPS, Op
 from .rows import Row
 
 ENGINES = ("vllm", "sglang")
 
-OWN_KERNEL_OPS = frozenset({Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, *MOE_OPS})
+OWN_KERNEL_OPS = frozenset(
+    {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, *MOE_OPS, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
+).union(LORA_OPS)
 """The engines have kernels of their own for these."""
-TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR})
+TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """For these they call torch, which every measured row has raced."""
 ENGINE_OPS = OWN_KERNEL_OPS | TORCH_OPS
 

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .adapters import Adapters
 from .errors import InputError
 from .keys import DIMENSIONS, WeightKey, canonical_dims
-from .ops import Op, routing_fault, shape_fault
+from .ops import Op, gated_op, lora_op, routing_fault, shape_fault
 from .rivals import ENGINES
 
 EXPERTS = "experts"
 HEAD = "head"
 LATENT_KV = "kv_b"
 """Labels of layers that do not see every token: the head in prefill, and latent attention's in decode."""
+_LORA_SLICES = {"qkv": 3, "gate_up": 2, "qkv_a": 2}
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,16 +43,28 @@ class Shape:
     """Why no row can serve it, where its op and sizes do not tell."""
     engine: str | None = None
     """Names an engine where that engine's own kernel for experts is to be tuned, and not ours."""
+    chained: int | None = None
+    """1 where it is to be timed as an engine runs it with fusion."""
+    loras: int | None = None
+    lora_rank: int | None = None
+    lora_slices: int | None = None
+    """These three are a LoRA op's `Adapters`."""
 
     @property
     def weight(self) -> WeightKey:
         """One expert's weight has the key of any other matrix."""
-        dims = canonical_dims({name: getattr(self, name) for name in DIMENSIONS}) if self.op.has_experts else ()
+        dims = canonical_dims(
+            {name: getattr(self, name) for name in (DIMENSIONS if self.op.has_experts else _DENSE_DIMENSIONS)}
+        )
         return WeightKey(self.op, self.n, self.k, dims=dims)
 
     @property
     def is_one_expert(self) -> bool:
         return bool(self.experts) and not self.op.has_experts
+
+    @property
+    def is_gate_up(self) -> bool:
+        return "gate_up" in self.label and not self.experts
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -63,7 +77,8 @@ class Shape:
         }
 
 
-_OPTIONAL = ("label", "experts", "top_k", "global_experts", "m_max", "not_served", "engine")
+_DENSE_DIMENSIONS = ("chained", *Adapters._fields)
+_OPTIONAL = ("label", "experts", "top_k", "global_experts", "m_max", "not_served", "engine", *_DENSE_DIMENSIONS)
 
 
 @dataclass(frozen=True)
@@ -115,6 +130,31 @@ def tunable(workload: Workload) -> Workload:
         causes = "; ".join(f"{count}: {cause}" for cause, count in skipped.most_common(5))
         raise InputError(f"nothing in this workload can be tuned ({causes})")
     return replace(workload, shapes=tuple(shapes), skipped=skipped)
+
+
+def with_fusion(workload: Workload) -> Workload:
+    """As an engine calls it with fusion: each dense weight chained, and each gate-up as a gated op too."""
+    dense = [each for each in workload.shapes if not each.experts and not each.op.has_experts and not each.op.is_mx]
+    if not dense:
+        raise InputError("--fusion needs a dense weight in 16 bits or FP8")
+    gated = (replace(each, op=op) for each in dense if each.is_gate_up and (op := gated_op(each.op)))
+    return replace(workload, shapes=distinct((replace(each, chained=1) for each in (*dense, *gated)), workload.engine))
+
+
+def with_adapters(workload: Workload, adapters: Adapters) -> Workload:
+    """Each dense weight but the head becomes a LoRA product, with a slice for each part that an engine fuses."""
+    shapes = []
+    for shape in workload.shapes:
+        if shape.experts or shape.label == HEAD or not (op := lora_op(shape.op)):
+            shapes.append(shape)
+        elif not (shape.m and shape.label):  # a model names an M only for another form of scales, which rows share
+            labels = shape.label.split(", ")
+            for label in labels:
+                dims = adapters._replace(lora_slices=_LORA_SLICES.get(label.rpartition(" ")[2], 1)).dims
+                shapes.append(replace(shape, op=op, label=label, count=-(-shape.count // len(labels)), **dict(dims)))
+    if not any(shape.op.is_lora for shape in shapes):
+        raise InputError("adapters need a dense weight in 16 bits or FP8")
+    return replace(workload, shapes=distinct(shapes, workload.engine))
 
 
 def weights_only(workload: Workload) -> Workload:

@@ -5,12 +5,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
-from tuning_tables.keys import Dims
+from tuning_tables.keys import Dims, is_chained
 from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
 
 from ..cuda.cache import Binary
 from ..errors import UnsupportedCallError
+from .adapters import Stack
 from .experts import Activation
+from .quantizing import UNQUANTIZED, Quantizing, Scales
 
 ALIGNMENT = 16
 """A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
@@ -44,7 +46,12 @@ class Call(NamedTuple):
     dims: Dims = ()
     activation: Activation = Activation.SILU
     wide_ids: bool = False
-    """Whether the experts' ids are int64 rather than int32."""
+    """Whether the ids of experts or adapters are int64 rather than int32."""
+    constant_weights: bool = False
+    """No kernel that may still be running writes W, so a dependent launch may read it before its wait."""
+    quantizing: Quantizing = UNQUANTIZED
+    """How a gated op rounds its result. That is N / 2 wide and contiguous, and its scales are the operand `scale_d`."""
+    stack: Stack = Stack()
 
     @classmethod
     def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
@@ -52,6 +59,13 @@ class Call(NamedTuple):
         op, m, n, k = problem
         half_out = op.numerics.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.numerics.outputs)
         plain = cls(op, m, n, k, k, k, n, half_out, bias=bias, dims=problem.dims)
+        if is_chained(problem.dims):
+            plain = plain._replace(dependent=True, constant_weights=True)
+        if op.is_gated:  # FP8 is tuned with the quantising that the next product needs
+            scales = Scales.GROUP if op.is_blockwise else Scales.TOKEN if op.is_fp8 else Scales.NONE
+            plain = plain._replace(stride_d=n // 2, quantizing=Quantizing(scales))
+        if op.is_lora:
+            plain = plain._replace(stack=Stack.usual(problem))
         if op.is_moe:
             return plain._replace(stride_d=k)
         if op.is_blockwise:  # the layouts that torch asks for, with M padded as torch and our layer pad it

@@ -117,3 +117,11 @@ def load_function(image: bytes, entry: str, index: int) -> Any:
         dynamic = card(index).limits.shared_bytes - static
         checked(cu.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return function
+
+
+def prefer_shared_memory(function: Any, index: int) -> None:
+    """An SM changes its split between L1 and shared memory only while idle, so kernels that share one must agree."""
+    cu = api()
+    carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    with on_card(index):
+        checked(cu.cuFuncSetAttribute(function, carveout, 100))

@@ -1,1 +1,19 @@
 """Plugins for serving engines. Nothing outside this package imports an engine."""
+
+from typing import Any
+
+FUSED_ADAPTERS = "product+adapters"
+"""The name of a fused LoRA product among the fused calls of a worker's report."""
+
+
+def remarks(report: dict[str, Any]) -> list[str]:
+    """What a worker's counts of hits do not tell: which kinds of kernel ran."""
+    lines = []
+    if fused := report.get("fused"):
+        lines.append("fused calls: " + ", ".join(f"{count} {steps}" for steps, count in fused.items()))
+    if lora := report.get("lora"):
+        counts = "{layers_served} of {layers} LoRA layers have rows (calls: {hits} hit, {misses} missed)"
+        lines.append(counts.format_map(lora))
+    if tuned := report.get("engine_config_hits"):
+        lines.append(f"{tuned} of the experts' hits ran the engine's own kernel, with a tuned config")
+    return lines

@@ -14,8 +14,10 @@ from tuning_tables.misses import Miss
 from tuning_tables.routing import Routing
 
 from ..runtime.routes import GUESSED
+from . import constants, remarks
 from .plans import Plan
-from .products import CALLS, REFUSALS, Weight
+from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, Weight
+from .steps import RAN
 
 _NOT_CALLED = "no call has reached it"
 _TORCH_ROW = "its row leaves it to the engine's kernel"
@@ -28,8 +30,9 @@ _experts_left: Counter[str] = Counter()
 
 
 def reset() -> None:
-    for record in (CALLS, REFUSALS, _served, _notes, _left, _experts_left):
+    for record in (CALLS, REFUSALS, RAN, LORA, TUNED_ENGINE, _served, _notes, _left, _experts_left):
         record.clear()
+    constants.forget()
 
 
 def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ()) -> None:
@@ -61,6 +64,8 @@ def report(_: object = None) -> dict[str, Any]:
 
     Layers of one format and shape are counted together. A call in a CUDA graph counts once, at capture.
     `layers` are the dense ones, and `expert_layers` the others. The calls, reasons and weights are those of both.
+    With fusion, `fused` counts the calls between the products by what each did. With LoRA, `lora` counts the layers
+    with adapters and their calls. `engine_config_hits` are those hits of experts that ran the engine's own kernel.
     """
     dense, experts = _summary(False), _summary(True)
     return {
@@ -70,6 +75,9 @@ def report(_: object = None) -> dict[str, Any]:
         "expert_layers_hit": experts["layers_hit"],
         **{name: dense[name] + experts[name] for name in ("hits", "misses", "weights")},
         "reasons": dict(dense["reasons"] + experts["reasons"]),
+        **({"fused": dict(RAN)} if RAN else {}),
+        **({"lora": dict(LORA)} if LORA else {}),
+        **({"engine_config_hits": TUNED_ENGINE.total()} if TUNED_ENGINE.total() else {}),
     }
 
 
@@ -86,6 +94,8 @@ def log_report(log: logging.Logger) -> None:
                 lines.append(f"{counts}: {'; '.join(each['reasons'][:2])}")
         lines += [f"{count} left to the engine: {reason}" for reason, count in left.items()]
         log.info("%s", "\n  ".join(lines))
+    for line in remarks(report()):
+        log.info("gemm-dispatch: %s", line)
 
 
 def _summary(of_experts: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ..ops.moe_operands import Operands, Options, experts_of
 from ..runtime.routes import Request, add_router
 from ..runtime.state import ROUTERS
 from .plans import Plan, Served
-from .products import CALLS, REFUSALS, Weight, is_alone, plain
+from .products import CALLS, REFUSALS, TUNED_ENGINE, Weight, is_alone, plain
 
 BIASES = "its experts have biases"
 CLAMPED = "its gating is clamped"
@@ -58,6 +58,7 @@ def tuned_engine(engine: str, weight: Weight, x: Tensor) -> AbstractContextManag
         key = (engine, weight, len(x), x.device)
         config = (ROUTERS.get(key) or add_router(key, _request(engine, weight, x))).hand_over()
     CALLS[weight.counter(config is not None)] += 1
+    TUNED_ENGINE[weight] += config is not None
     return engine_backend(engine).engine.using(config) if isinstance(config, EngineMoeConfig) else nullcontext()
 
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import runtime
 from ..backends.experts import Activation
-from .products import HALF, Weight, linear
+from .products import HALF, Weight, is_alone, linear
 
 _CAPABILITIES = ((8, 9), (9, 0))
 
@@ -31,6 +32,13 @@ Plan = Served | str
 
 def card_objection(capability: Iterable[int] | None) -> str | None:
     return None if tuple(capability or ()) in _CAPABILITIES else "the card is neither Ada nor Hopper"
+
+
+def fuses(capability: Iterable[int] | None) -> bool:
+    """Whether DISPATCH_FUSION asks for fusion, and it applies: on Hopper, with one rank."""
+    settings = runtime.current().settings
+    wanted = settings.fusion and not settings.disable and not settings.batch_invariant
+    return wanted and tuple(capability or ()) == (9, 0) and is_alone()
 
 
 def dense_layers(model: torch.nn.Module, linear_class: type, head_class: type, embedding_class: type) -> list[Any]:

@@ -6,7 +6,7 @@ Under torch.compile each is an opaque op, so the row is chosen when the graph ru
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from ..ops.dense import try_linear
 from ..ops.library import LIBRARY, TORCH_OPS
 from ..ops.scaled import try_scaled_mm
 from ..tensors.observers import PLAIN_TYPES
+from .constants import is_constant
+
+_Result = TypeVar("_Result")
 
 Ops = tuple[Op, ...]
 """The ops that one layer may call. Which of them it does can depend on M."""
@@ -47,16 +50,22 @@ CALLS: Counter[tuple[object, ...]] = Counter()
 """By `Weight.counter`: the weight, and whether it ran a kernel or a config of ours."""
 REFUSALS: dict[Weight, str] = {}
 """Why some calls of a served weight never asked for a row."""
+TUNED_ENGINE: Counter[Weight] = Counter()
+"""Of the hits of experts, those that ran the engine's own kernel with a row's config."""
+LORA: Counter[str] = Counter()
+"""With LoRA on: the `layers`, the `layers_served`, and the `hits` and `misses` of those."""
+SCALED_PRODUCTS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
+"""By the name of each one's op."""
 
 
-def opaque(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def opaque(schema: str, run: Callable[..., _Result], fake: Callable[..., _Result]) -> Callable[..., _Result]:
     """`run`, as one op to the compiler. Its inputs keep their exact strides, and so block scales their padding."""
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
-    op: Callable[..., Tensor] = getattr(TORCH_OPS, name).default
+    op: Callable[..., _Result] = getattr(TORCH_OPS, name).default
 
-    def call(*arguments: Any) -> Tensor:
+    def call(*arguments: Any) -> _Result:
         return op(*arguments) if is_dynamo_compiling() else run(*arguments)
 
     return call
@@ -68,11 +77,12 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
     def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
         b, scale_a, scale_b, bias = plain(b), plain(scale_a), plain(scale_b), plain(bias)
-        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, dependent=is_alone())
+        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, is_alone(), is_constant(b))
         k, n = b.shape
         CALLS[ops, n, k, out is not None] += 1
         return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
 
+    SCALED_PRODUCTS[name] = ops, run
     return opaque(
         f"{name}(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias) -> Tensor",
         run,
@@ -82,7 +92,7 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
 
 def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight, bias = plain(weight), plain(bias)
-    out = try_linear(x, weight, bias, dependent=is_alone())
+    out = try_linear(x, weight, bias, dependent=is_alone(), constant=is_constant(weight))
     n, k = weight.shape
     CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
     return functional.linear(x, weight, bias) if out is None else out

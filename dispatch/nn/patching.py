@@ -15,6 +15,7 @@ from tuning_tables.ops import MX_BLOCK, TUNABLE_OPS
 from ..runtime.control import lookup
 from ..tensors.layouts import HALF_OPS, dtype_name
 from ..tensors.observers import PLAIN_TYPES
+from . import gated_mlp
 from .exemptions import exempt_layers, other_products
 from .fp8_linear import Fp8Linear
 from .linear import Linear
@@ -53,6 +54,8 @@ class PatchReport:
     shapes: tuple[Coverage, ...]
     untouched: dict[str, str]
     """Layers that were not swapped, or not quantised, and why."""
+    fused: tuple[str, ...] = ()
+    """The gated MLPs that run through `gated_linear`."""
 
     @property
     def patched(self) -> int:
@@ -72,15 +75,17 @@ class PatchReport:
         for op, n, k, layers, missing, reason in self.shapes:
             where = "every M" if len(missing) == len(STANDARD_BUCKETS) else f"M={', '.join(map(str, missing))}"
             lines.append(f"  {len(layers)} x {op} N={n} K={k}: " + (f"miss at {where}: {reason}" if missing else "hit"))
+        lines += [f"  {len(self.fused)} x gated MLP fused"] if self.fused else []
         return "\n".join(lines + [f"  {count} x {why}" for why, count in Counter(self.untouched.values()).items()])
 
 
-def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = ()) -> PatchReport:
+def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (), fuse: bool = False) -> PatchReport:
     """Make the model's `torch.nn.Linear` layers call the dispatcher, in place, and say what will hit.
 
     Parameters, hooks, tied weights and state-dict keys stay as they are. `quantize` may be "fp8", "fp8_fast",
     "fp8_block", "mxfp8" or "mxfp4"; it adds a key for each layer's scales, and leaves the output head, adapters
     and tied weights as they are. `skip` holds patterns of layer names to leave alone, such as "*.gate".
+    With `fuse`, each gated MLP runs its gate and up as one product in inference, and their weights share one tensor.
     """
     if quantize is not None and quantize not in _QUANTIZERS:
         raise InputError(f"quantize must be one of {', '.join(_QUANTIZERS)}, not {quantize!r}")
@@ -100,7 +105,8 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
             layer.__class__ = Linear
             if quantize and (why := exempt.get(id(layer)) or _quantize(layer, quantize)):
                 untouched[name] = f"not quantised: {why}"
-    return PatchReport(tuple(_coverage(model)), untouched)
+    fused = tuple(name for name, module in model.named_modules() if fuse and gated_mlp.fuse(module))
+    return PatchReport(tuple(_coverage(model)), untouched, fused)
 
 
 def products_of(model: Module) -> Iterator[Product]:

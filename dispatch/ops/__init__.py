@@ -3,6 +3,6 @@
 Importing the package registers every family's torch ops, which a saved graph needs before it loads.
 """
 
-from . import dense, grouped, moe, mx, scaled
+from . import dense, gated, grouped, lora, moe, mx, scaled
 
-__all__ = ["dense", "grouped", "moe", "mx", "scaled"]
+__all__ = ["dense", "gated", "grouped", "lora", "moe", "mx", "scaled"]

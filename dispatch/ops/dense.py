@@ -35,21 +35,27 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def try_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False, dependent: bool = False
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+    dependent: bool = False,
+    constant: bool = False,
 ) -> Tensor | None:
     """Count the call, and run it if it is for a kernel of ours. None means that the caller must.
 
-    It is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch.
+    It is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch, and
+    `constant` promises that no kernel which may still be running writes the weight.
     """
     casting = _is_any_autocast_enabled()
     if casting and isinstance(x, Tensor) and isinstance(weight, Tensor):
         x, bias = autocast.cast(x, weight, bias)
     try:
-        key = (x.shape, weight.shape, weight.stride(), x.dtype, x.device, transposed)
+        key = (x.shape, weight.shape, weight.stride(), x.dtype, x.device, transposed, constant)
         router: Router | None = ROUTERS.get(key)
     except UNREADABLE:
         return None
-    router = router or add_router(key, _request(x, weight, transposed))
+    router = router or add_router(key, request_of(x, weight, transposed), constant)
     if router.fallback:
         return router.fallback.count()
     if casting and not autocast.agrees(x):
@@ -60,11 +66,11 @@ def try_linear(
     except UNREADABLE:
         return None
     if (route := router.routes.get(layout)) is None:
-        route = router.add(layout, _target(router.problem, x, weight, bias, transposed, dependent))
+        route = router.add(layout, target_for(router.problem, x, weight, bias, transposed, dependent))
     return route.run(x, weight, bias=bias)
 
 
-def _request(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
+def request_of(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
     """None where the shapes do not make a product."""
     if not x.dim() or not weight.dim():
         return None
@@ -78,7 +84,7 @@ def _request(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
     )
 
 
-def _target(
+def target_for(
     problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dependent: bool
 ) -> Target | str:
     if weight.dtype != x.dtype:

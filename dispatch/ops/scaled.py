@@ -54,25 +54,28 @@ def try_scaled_mm(
     out_dtype: torch.dtype,
     fast: bool,
     dependent: bool = False,
+    constant: bool = False,
 ) -> Tensor | None:
     """For an engine: count the call, and run it if a row serves it. None means that the engine's kernel must.
 
     A row that says `torch` serves too, since inside an engine it has beaten the engine's kernel. That holds
-    only for the forms of call that torch ran in the race.
+    only for the forms of call that torch ran in the race. `dependent` and `constant` are as in `try_linear`.
     """
-    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent)
+    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent, constant)
     if result is not None or not (router and router.torch_wins):
         return result
     operands = (a, b, scale_a, scale_b)
-    as_raced = isinstance(_target(router.problem, operands, bias, out_dtype, None, False), Target)
+    as_raced = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
     if as_raced and (not router.problem.op.is_blockwise or has_block_product(a.device)):
         return _to_torch(router, operands, bias, None, out_dtype, fast, None)
     return None
 
 
-def scaled_product(operands: Operands, bias: Tensor | None, dtype: torch.dtype, fast: bool, dependent: bool) -> Tensor:
+def scaled_product(
+    operands: Operands, bias: Tensor | None, dtype: torch.dtype, fast: bool, dependent: bool, constant: bool = False
+) -> Tensor:
     """For our own layers. `dependent` says that the kernel just before is one of ours."""
-    router, result = _try(*operands, bias, None, dtype, fast, None, dependent)
+    router, result = _try(*operands, bias, None, dtype, fast, None, dependent, constant)
     return _to_torch(router, operands, bias, None, dtype, fast, None) if result is None else result
 
 
@@ -87,14 +90,15 @@ def _try(
     fast: bool,
     out: Tensor | None,
     dependent: bool,
+    constant: bool = False,
 ) -> tuple[Router | None, Tensor | None]:
     """Count the call, and run it if it is for a kernel of ours. No result means that the caller must."""
     try:
-        key = (a.shape, b.shape, b.stride(), scale_a.shape, scale_b.shape, a.dtype, a.device, fast)
+        key = (a.shape, b.shape, b.stride(), scale_a.shape, scale_b.shape, a.dtype, a.device, fast, constant)
         router: Router | None = ROUTERS.get(key)
     except UNREADABLE:
         return None, None
-    router = router or add_router(key, _request((a, b, scale_a, scale_b), fast))
+    router = router or add_router(key, request_of((a, b, scale_a, scale_b), fast), constant)
     if router.fallback:
         return router, router.fallback.count()
     try:
@@ -108,7 +112,7 @@ def _try(
     except UNREADABLE:
         return router, None
     if (route := router.routes.get(layout)) is None:
-        target = _target(router.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
+        target = target_for(router.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
         route = router.add(layout, target if scale_result is None else "the result is scaled")
     return router, route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, out=out)
 
@@ -124,7 +128,7 @@ def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence
     return Scaling.BLOCK if (tuple(scale_a), tuple(scale_b)) == ((m, k_blocks), (k_blocks, n_blocks)) else None
 
 
-def _request(operands: Operands, fast: bool) -> Request | None:
+def request_of(operands: Operands, fast: bool) -> Request | None:
     """None where the shapes do not make a product."""
     a, b, scale_a, scale_b = operands
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
@@ -140,7 +144,7 @@ def _request(operands: Operands, fast: bool) -> Request | None:
 _NO_KERNELS = "there are no kernels for this dtype and scaling"
 
 
-def _target(
+def target_for(
     problem: Problem,
     operands: Operands,
     bias: Tensor | None,

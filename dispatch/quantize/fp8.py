@@ -41,13 +41,15 @@ def quantize_activations(
     return *quantize_reference(x, scale, groups=groups), False
 
 
-def quantize_reference(x: Tensor, scale: Tensor | None = None, *, groups: bool = False) -> tuple[Tensor, Tensor]:
+def quantize_reference(
+    x: Tensor, scale: Tensor | None = None, *, groups: bool = False, power_of_two: bool = False
+) -> tuple[Tensor, Tensor]:
     wide, k = x.float(), x.shape[1]
     if scale is None and groups:
         padded = functional.pad(wide, (0, -k % SCALE_BLOCK))
-        scale = _scale_for(padded.unflatten(1, (-(-k // SCALE_BLOCK), SCALE_BLOCK)).abs().amax(2))
+        scale = _scale_for(padded.unflatten(1, (-(-k // SCALE_BLOCK), SCALE_BLOCK)).abs().amax(2), power_of_two)
         return _rounded(wide, spread_groups(scale, x)), scale
-    scale = _scale_for(wide.abs().amax(1, keepdim=True)) if scale is None else scale
+    scale = _scale_for(wide.abs().amax(1, keepdim=True), power_of_two) if scale is None else scale
     return _rounded(wide, scale), scale
 
 
@@ -74,8 +76,9 @@ def _quantize_rows(weight: Tensor, blocks: bool) -> tuple[Tensor, Tensor]:
     return _rounded(weight.float(), spread_blocks(scale, weight)), scale
 
 
-def _scale_for(peaks: Tensor) -> Tensor:
-    return peaks.clamp(min=_SMALLEST_PEAK) * (1 / E4M3_MAX)
+def _scale_for(peaks: Tensor, power_of_two: bool = False) -> Tensor:
+    scales = peaks.clamp(min=_SMALLEST_PEAK) * (1 / E4M3_MAX)
+    return scales.double().log2().ceil().exp2().float() if power_of_two else scales
 
 
 def _rounded(wide: Tensor, scale: Tensor) -> Tensor:

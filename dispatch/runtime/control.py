@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from tuning_tables import Decision, Index, InputError, Op, WeightKey, parse_op
-from tuning_tables.keys import Dims, dims_of
+from tuning_tables.keys import CHAINED, Dims, canonical_dims
 from tuning_tables.ops import SINGLE_WEIGHT_OPS, routing_fault
 
 from ..cuda import driver
@@ -51,20 +51,30 @@ def lookup(
     experts: int | None = None,
     top_k: int | None = None,
     global_experts: int | None = None,
+    chained: bool = False,
+    loras: int | None = None,
+    lora_rank: int | None = None,
+    lora_slices: int | None = None,
 ) -> Decision:
     """What dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
 
     `device` is a name such as "h100", a card's number or a `torch.device`. The default is the current card.
     A layer of experts also needs `experts` and `top_k`, and with expert parallelism `global_experts`.
+    `chained` asks for the rows of `tuner sweep --fusion`, which an engine with fusion tries first.
+    A LoRA op needs `loras` and `lora_rank`, and for a fused weight `lora_slices`.
     """
     if m < 0 or n < 1 or k < 1:
         raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
     dims: Dims = ()
-    if (known := _SINGLE_WEIGHT_OPS.get(op)) is None or not (experts is top_k is global_experts is None):
-        spread = None if global_experts == experts else global_experts
-        known, dims = parse_op(op), dims_of({"experts": experts, "top_k": top_k, "global_experts": spread})
+    plain = experts is top_k is global_experts is loras is lora_rank is lora_slices is None
+    if (known := _SINGLE_WEIGHT_OPS.get(op)) is None or not plain:
+        routing = {"experts": experts, "top_k": top_k, "global_experts": global_experts}
+        adapters = {"loras": loras, "lora_rank": lora_rank, "lora_slices": lora_slices}
+        known, dims = parse_op(op), canonical_dims(routing | adapters)
         if fault := routing_fault(known, dims):
             raise InputError(fault)
+    if chained and (fault := routing_fault(known, dims := (CHAINED, *dims))):
+        raise InputError(fault)
     index = INDEXES.get(device) or _index(device)
     if index is _ASK_RUNTIME:
         now = state.current()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import ALIGNMENT, Launch
+from ..backends.adapters import A_NAMES, B_NAMES
 from ..cuda import driver
 from ..errors import CudaError, MissError
 from ..telemetry.records import Tally
@@ -16,6 +17,14 @@ from ..tensors.observers import is_observed
 _empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
 _current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
+
+_ALIGNED = frozenset({"a", "w", "d", "w2", "x", *A_NAMES, *B_NAMES})
+
+
+def raw_stream(card: int) -> int:
+    """Torch's current stream on a card."""
+    stream: int = _raw_stream(card)
+    return stream
 
 
 class Route:
@@ -112,7 +121,7 @@ class KernelRoute(Route):
 
 
 class ExpertRoute(KernelRoute):
-    """For a `MoeLaunch` or a `GroupedLaunch`. It makes the same checks, over whichever operands it is given."""
+    """For the launches of experts, gated ops and adapters. It makes the same checks, over whichever operands it has."""
 
     __slots__ = ()
 
@@ -129,7 +138,7 @@ class ExpertRoute(KernelRoute):
         at = {name: 0 if each.is_neg() else each.data_ptr() for name, each in given.items()}
         if not all(at.values()):
             return self._on_refusal("an operand is a negated view, or has no memory").count()
-        if (at["a"] | at["w"] | at["d"] | at.get("w2", 0)) % ALIGNMENT:
+        if any(at[name] % ALIGNMENT for name in at.keys() & _ALIGNED):
             return self._on_refusal(f"an operand does not start on a multiple of {ALIGNMENT} bytes").count()
         try:
             self.launch(_raw_stream(card), **at)

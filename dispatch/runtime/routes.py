@@ -9,7 +9,7 @@ import torch
 
 from tuning_tables import Config, GemmDispatchError, Match, Op, Problem, TorchConfig, WeightKey
 from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.keys import dims_text
+from tuning_tables.keys import CHAINED, dims_text
 from tuning_tables.misses import Miss
 from tuning_tables.ops import EXPERT_OPS, MAX_DIMENSION, TUNABLE_OPS
 
@@ -39,6 +39,8 @@ class Request(NamedTuple):
     """Its op, where torch's own call takes its operands only once they are adapted."""
     call: Call | None = None
     """Its call for contiguous operands, where the problem alone does not say which kernel to build."""
+    constant: bool = False
+    """Whether the caller promises that no kernel which may still be running writes the weight."""
 
 
 class Router:
@@ -68,8 +70,12 @@ class Router:
             request.weight._replace(batch_invariant=now.settings.batch_invariant),
             _is_card(request.device),
         )
+        place = request.device.index if on_card else request.device.type
+        if request.constant:
+            _, in_chain = now.decide(place, chained := weight._replace(dims=(CHAINED,)), request.m)
+            weight = chained if in_chain.hit or in_chain.lost else weight
         self._request = request._replace(weight=weight)
-        index, decision = now.decide(request.device.index if on_card else request.device.type, weight, request.m)
+        index, decision = now.decide(place, weight, request.m)
         self._device, self._decision = index.device, decision
         self._guess_at = now.guess_at(index, weight, request.m, decision) if on_card else None
         if request.flaw or weight.op not in TUNABLE_OPS:
@@ -127,19 +133,20 @@ class Router:
 
     def _first_that_runs(self, layout: Hashable, target: Target) -> Route:
         reason, card = self._decision.reason, driver.card(self._request.device.index)
-        kind = ExpertRoute if target.call.op.has_experts else KernelRoute
+        call = target.call._replace(constant_weights=self._request.constant)
+        kind = ExpertRoute if call.op.has_experts or call.op.is_gated or call.op.is_lora else KernelRoute
 
         def launching(counting: Route, launch: Launch) -> Route:
             return kind(counting, launch, target, card.index, self.missed, partial(self._give_up, layout))
 
         for match in self._decision.matches:
             config = match.row.config
-            launch = None if isinstance(config, TorchConfig) else self._prepare(config, target.call, card)
+            launch = None if isinstance(config, TorchConfig) else self._prepare(config, call, card)
             if not isinstance(launch, str):
                 return launching(self._hit(match), launch) if launch else self._hit(match)
             reason = launch
         guess = best_guess(self.problem._replace(m=self._guess_at), card.limits) if self._guess_at else None
-        launch = self._prepare(guess, target.call, card) if guess else None
+        launch = self._prepare(guess, call, card) if guess else None
         reason = f"{GUESSED}: {reason}" if callable(launch) else reason
         missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
         return launching(missed, launch) if callable(launch) else missed
@@ -171,14 +178,14 @@ class _StillBuildingError(Exception):
         self.build = build
 
 
-def add_router(key: Hashable, request: Request | None) -> Router:
+def add_router(key: Hashable, request: Request | None, constant: bool = False) -> Router:
     """`key` is whatever the family reads from a call to tell its problem. Later calls find the router in `ROUTERS`."""
     now = state.current()
     with now.lock:
         if len(state.ROUTERS) >= MAX_ROUTERS:
             state.ROUTERS.clear()
             now.wanted.clear()
-        now.remember(state.ROUTERS, key, router := Router(now, request))
+        now.remember(state.ROUTERS, key, router := Router(now, request and request._replace(constant=constant)))
         return router
 
 

@@ -85,11 +85,15 @@ class Runtime:
             if row := library.index(card).decide(weight, problem.m).row:
                 # A call that missed never told its output's dtype, so each is built.
                 calls = {known or Call.dense(problem, half_out=half) for half in (False, True)}
-                jobs += [Job(row.config, call, driver.card(card).limits) for call in calls]
+                jobs += [Job(row.config, form, driver.card(card).limits) for call in calls for form in self.forms(call)]
         build_all(distinct(jobs))
         with self.lock:
             self._library = library
             forget_routes()
+
+    def forms(self, call: Call) -> list[Call]:
+        """The call, and its twin with constant weights if an engine may make that."""
+        return [call, call._replace(constant_weights=True)] if self.settings.fusion else [call]
 
     def remember(self, ready: dict[Hashable, Any], key: Hashable, value: object) -> None:
         """Put what this runtime has decided into `ROUTERS` or `INDEXES`, unless another has replaced it meanwhile."""

@@ -4,20 +4,31 @@ Its launch is given what a kernel is given, raw addresses and a `Call`, and work
 """
 
 import ctypes
+from functools import lru_cache
 
 import torch
 
 from dispatch import mx
 from dispatch.backends import get_backend
+from dispatch.backends.adapters import A_NAMES, B_NAMES
+from dispatch.backends.quantizing import Scales
+from dispatch.backends.sm90.tokenwise.program import Work
 from dispatch.cuda import driver
+from dispatch.ops import tokenwise
+from dispatch.ops.lora_fallback import Lora
 from dispatch.ops.moe_fallback import Experts, plain_grouped_mm, plain_moe
 from dispatch.ops.scaled_fallback import reference_scaled_mm
 from dispatch.runtime import route, routes
 from dispatch.sources.library import Library
+from dispatch.tensors.observers import is_observed
 from tests.builders import H100
+from tests.dispatch.adapters import exact_update, unpack
 from tuning_tables import Op
+from tuning_tables.ops import product_op
 
 CARD = driver.Card(0, "A stand-in", "h100-sxm", H100, "")
+launched = []
+"""The `Call` of each dense product that ran, and the `Work` of each small kernel."""
 
 
 def matrix(address, dtype, shape, strides):
@@ -48,13 +59,42 @@ def prepare(config, call, index, limits):
     get_backend("sm90").build(config, call, limits)
     dtype = torch.float16 if call.half_out else torch.bfloat16
 
-    def launch(stream, *, a, w, d, scale_a=0, scale_w=0, bias=0):
+    def launch(stream, *, a, w, d, scale_a=0, scale_w=0, bias=0, scale_d=0, **adapters):
         with torch.autocast("cpu", enabled=False):
-            result = product(call, a, w, scale_a, scale_w)
+            plain = call._replace(op=product_op(call.op)) if call.op.is_gated or call.op.is_lora else call
+            result = product(plain, a, w, scale_a, scale_w)
+            result = result + update(call, dtype, **adapters) if call.op.is_lora else result
         result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
-        matrix(d, dtype, (call.m, call.n), (call.stride_d, 1)).copy_(result)
+        if call.op.is_gated:
+            fixed = call.quantizing.scales is Scales.FIXED
+            work, scale = (
+                Work(activation=call.activation, quantizing=call.quantizing),
+                packed(scale_d * fixed, torch.float32, 1),
+            )
+            out, *scales = tokenwise.plain_tokenwise(work, result, scale, None, 0, None)
+            store(call.quantizing, [out.to(dtype) if out.itemsize > 1 else out, *scales], d, scale_d * (not fixed))
+        else:
+            matrix(d, dtype, (call.m, call.n), (call.stride_d, 1)).copy_(result)
+        launched.append(call)
 
     return launch
+
+
+def update(call, dtype, *, x, ids, lora_scales=0, lora_ranks=0, **stacks):
+    (slots, widths, stride_x, is_packed), rank = call.stack, call.problem.adapters.lora_rank
+    a = [packed(stacks[name], dtype, slots, rank, call.k) for name in A_NAMES[: len(widths)]]
+    b = [
+        matrix(stacks[name], dtype, (slots, width, rank), (rank * (call.n if is_packed else width), rank, 1))
+        for name, width in zip(B_NAMES, widths, strict=False)
+    ]
+    if is_packed:
+        a = packed(stacks[A_NAMES[0]], dtype, slots, len(widths) * rank, call.k).chunk(len(widths), 1)
+    x, ids = (
+        matrix(x, dtype, (call.m, call.k), (stride_x, 1)),
+        packed(ids, torch.int64 if call.wide_ids else torch.int32, call.m),
+    )
+    lora = Lora(x, a, b, ids, packed(lora_scales, torch.float32, slots))
+    return exact_update(unpack(lora, packed(lora_ranks, torch.int32, slots).tolist()) if is_packed else lora)[0].float()
 
 
 def packed(address, dtype, *shape):
@@ -92,8 +132,33 @@ def prepare_experts(config, call, index, limits):
     return moe if op.is_moe else grouped
 
 
+def prepare_tokenwise(work, rows, index, epsilon):
+    dtype, (m, width, stride_x, stride_residual) = torch.float16 if work.half else torch.bfloat16, rows
+
+    def launch(stream, *, x, out, scales, weight, residual, sum):
+        fixed = work.quantizing.scales is Scales.FIXED
+        x = matrix(x, dtype, (m, width * (2 if work.activation else 1)), (stride_x, 1))
+        residual = matrix(residual, dtype, (m, width), (stride_residual, 1)) if residual else None
+        scale = packed(scales * fixed, torch.float32, 1)
+        results = tokenwise.plain_tokenwise(work, x, scale, packed(weight, dtype, width), epsilon, residual)
+        store(work.quantizing, results, out, scales * (not fixed), sum)
+        launched.append(work)
+
+    return launch
+
+
+def store(quantizing, results, out, scales, total=0):
+    for result, address in zip(results, filter(None, (out, scales, total)), strict=True):
+        strides = (1, quantizing.column_stride(len(result))) if address == scales else (result.shape[1], 1)
+        matrix(address, result.dtype, result.shape, strides).copy_(result)
+
+
 def install(monkeypatch):
     index = Library.index
+    launched.clear()
+    monkeypatch.setattr(tokenwise, "_prepared", lru_cache(tokenwise._prepared.__wrapped__))
+    monkeypatch.setattr(tokenwise, "TokenwiseLaunch", prepare_tokenwise)
+    monkeypatch.setattr(tokenwise, "may_convert", lambda tensor: not is_observed(tensor, tensor, None))
     for name, stand_in in (("sm90", prepare), ("sm90_moe", prepare_experts)):
         monkeypatch.setattr(get_backend(name), "build", lambda *_: None)
         monkeypatch.setattr(get_backend(name), "prepare", stand_in)

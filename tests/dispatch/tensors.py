@@ -23,3 +23,11 @@ def close(out, expected):
 def counts():
     stats = dispatch.stats()
     return stats.hits, stats.misses
+
+
+def dequantized(values, scales=None):
+    """In float64, from one scale, one for each row, or one for each 128 values of a row."""
+    if scales is None:
+        return values.double()
+    scales = scales.reshape(-1, 1) if scales.dim() < 2 else scales
+    return values.double() * scales.repeat_interleave(values.shape[1] // scales.shape[1], 1)

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from ..devices import DeviceLimits
-from ..ops import FP8_OPS, HALF_OPS, MX_OPS, Op
+from ..ops import FP8_OPS, GATED_OPS, HALF_OPS, LORA_OPS, MX_OPS, Op, shape_fault
 from .base import Config, Count, Flag, Natural
 from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
 
@@ -42,7 +42,7 @@ class Sm90Config(Config):
     """See docs/kernel.md for the meaning of each field."""
 
     backend = "sm90"
-    ops = frozenset({*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK, *MX_OPS})
+    ops = frozenset({*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK, *MX_OPS, *GATED_OPS, *LORA_OPS})
     always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
@@ -84,6 +84,8 @@ class Sm90Config(Config):
             block_scaled=op.is_blockwise,
             widening=op.widening,
             shares_k=self.consumers_share_k and op.is_mx,
+            gated=op.is_gated,
+            has_adapters=op.is_lora,
         )
 
     @property
@@ -96,7 +98,17 @@ class Sm90Config(Config):
             return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
         if op.is_mx and not self.swap_operands:
             return f"{op} needs swap_operands, since only wgmma's 64-row side can come from registers"
+        if op.is_gated and (fault := self._gating_fault() or shape_fault(op, n or 0, 0)):
+            return fault
         return self._shape_fault(op) or self._problem_fault(op, n, k) or self.layout(op).fault(limits.shared_bytes)
+
+    def _gating_fault(self) -> str | None:
+        """Half of a tile's weights are the gate's and half up's, and one thread must hold the sums of both."""
+        if self.swap_operands or (self.splits or 1) > 1 or self.block_tile_shape[1] % 16:
+            return "a gated op needs the tile's N to be a multiple of 16, and neither swap_operands nor splits"
+        if self.cluster_shape[1] > 1 + self.partitioned_multicast:
+            return "a gated op shares its weights between two blocks at most, and with partitioned_multicast"
+        return None
 
     def _shape_fault(self, op: Op) -> str | None:
         mma_m, mma_n, mma_k = self.mma_shape

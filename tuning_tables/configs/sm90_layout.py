@@ -17,6 +17,7 @@ _MAX_SLICES = 8
 _STORE_BUFFER_BYTES = STORE_BOX * STORE_BOX * 2
 _FIXED_BARRIERS = 6
 _WORKING_REGISTERS = 24
+_ADAPTER_REGISTERS = 40
 _CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 112}
 _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 
@@ -48,6 +49,20 @@ class Layout(NamedTuple):
     widening: int = 1
     """Slices of Q for each slice of P."""
     shares_k: bool = False
+    gated: bool = False
+    """The Q side is the gate's rows and then as many of up's."""
+    has_adapters: bool = False
+    """The id of each token's adapter follows the factors."""
+
+    @property
+    def out_q(self) -> int:
+        """The Q side of the tile's result."""
+        return self.tile_q >> self.gated
+
+    @property
+    def quantizes_in_tile(self) -> bool:
+        """Whether a tile's result is just one group of block scales wide."""
+        return self.gated and self.block_scaled and self.out_q == 128
 
     @property
     def k_sharers(self) -> int:
@@ -84,7 +99,7 @@ class Layout(NamedTuple):
         """How many neighbouring rows of a weight tile always share one block scale; 0 without block scales."""
         if not self.block_scaled:
             return 0
-        return gcd(128, self.tile_p if self.swapped else self.mma_n)
+        return gcd(128, self.tile_p) if self.swapped else gcd(128, self.mma_n, self.out_q)
 
     @property
     def sum_registers(self) -> int:
@@ -95,7 +110,8 @@ class Layout(NamedTuple):
     def consumer_registers(self) -> int:
         """What each consumer thread takes from the producer's warpgroup; 0 where an even share is enough."""
         even_share = _UNSHARED_REGISTERS[self.consumers]
-        enough = self.consumers == 1 or self.sum_registers + 2 * _WORKING_REGISTERS <= even_share
+        needed = self.sum_registers + 2 * _WORKING_REGISTERS + _ADAPTER_REGISTERS * self.has_adapters
+        enough = self.consumers == 1 or needed <= even_share
         return 0 if enough else _CONSUMER_REGISTERS[self.consumers]
 
     @property
@@ -107,7 +123,7 @@ class Layout(NamedTuple):
         if self.direct_store or self.splits > 1 or self.k_sharers > 1 or self.tile_p != self.padded_p:
             return 0
         room = (shared_limit - self._offsets(0).end) // (self.consumers * _STORE_BUFFER_BYTES)
-        return max(0, min(room, self.bands * (self.tile_q // STORE_BOX)))
+        return max(0, min(room, self.bands * (self.out_q // STORE_BOX)))
 
     def offsets(self, shared_limit: int) -> Offsets:
         return self._offsets(self.store_buffers(shared_limit))
@@ -119,7 +135,7 @@ class Layout(NamedTuple):
         # The last slice's padding rows are read too, and should not lie where other warps write.
         factors = max(factors, staging + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
         factors += (self.k_sharers - 1) * self.padded_p * self.tile_q * 4  # the other sharers' sums come just before
-        block_scales = factors + 4 * rows_m + 8 * rows_n
+        block_scales = factors + 4 * rows_m * (1 + self.has_adapters) + 8 * rows_n
         barriers = block_scales + self.stages * self.stage_scale_bytes
         return Offsets(staging, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
 

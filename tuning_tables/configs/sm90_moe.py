@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ..devices import DeviceLimits
 from ..ops import EXPERT_OPS, SCALE_BLOCK, Op, product_op
-from .base import Config, Count, Flag
+from .base import Config, Count, Flag, Natural
 from .sm90 import Sm90Config
 from .sm90_layout import SLICE_BYTES, Layout
 
@@ -28,26 +28,26 @@ class Tiling(NamedTuple):
     num_consumer: int
     ping_pong: bool = False
     overlap_promotion: bool = False
+    direct_store: bool = False
 
 
 @lru_cache(4096)
 def dense_twin(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Config:
     """The config of the dense kernel that has the same ring and main loop."""
-    fields = tiling._asdict()
+    fields = tiling._replace(direct_store=True)._asdict()
     return Sm90Config(
         mma_shape=(64, fields.pop("mma_n"), 32 // op.element_bytes),
         block_tile_shape=(tile_m, fields.pop("tile_n"), fields.pop("tile_k")),
         swap_operands=swapped,
-        direct_store=True,
         **fields,
     )
 
 
-def staging_offsets(layout: Layout, shared_limit: int) -> tuple[int, int]:
+def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[int, int]:
     """The start and end of what follows the dense layout: a tile's rounded output, its place, and a word a token."""
     tile_m, tile_n = (layout.tile_q, layout.padded_p) if layout.swapped else (layout.padded_p, layout.tile_q)
     start = -(-layout.offsets(shared_limit).end // 16) * 16
-    return start, start + -(-tile_m // 16) * 16 * (2 * tile_n + 16) + 32 + 4 * tile_m
+    return start, start + -(-tile_m // 16) * 16 * (2 * tile_n + 16) * (not direct) + 32 + 4 * tile_m
 
 
 def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
@@ -57,7 +57,9 @@ def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: Dev
     layout = twin.layout(op)
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
         return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
-    if (needed := staging_offsets(layout, limits.shared_bytes)[1]) > limits.shared_bytes:
+    if tiling.direct_store and (swapped or tiling.tile_n % 64):
+        return "direct_store needs a tile_n that is a multiple of 64, and no swap_operands"
+    if (needed := staging_offsets(layout, tiling.direct_store, limits.shared_bytes)[1]) > limits.shared_bytes:
         return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
     return None
 
@@ -76,13 +78,15 @@ class Sm90MoeConfig(Config):
     num_consumer: Counts
     ping_pong: Flags = ()
     overlap_promotion: Flags = ()
+    direct_store: Flags = ()
     swap_operands: Flag = False
     fuse_quantize: Flag = False
     fuse_sum: Flag = False
     evict_weights_first: Flag = False
+    prefetch_bytes: Natural = 0
 
     @classmethod
-    def of(cls, tile_m: int, *tilings: Tiling, **flags: bool) -> "Sm90MoeConfig":
+    def of(cls, tile_m: int, *tilings: Tiling, **flags: int) -> "Sm90MoeConfig":
         lists = dict(zip(Tiling._fields, zip(*tilings, strict=True), strict=True))
         return cls.model_validate(
             {"tile_m": tile_m, **{name: lists[name] for name in lists if any(lists[name])}} | flags
@@ -95,6 +99,11 @@ class Sm90MoeConfig(Config):
 
     def twins(self, op: Op) -> list[Sm90Config]:
         return [dense_twin(tiling, self.tile_m, self.swap_operands, op) for tiling in self.tilings]
+
+    def shared_offsets(self, op: Op, limits: DeviceLimits) -> list[tuple[int, int]]:
+        """Each product's `staging_offsets`."""
+        products = zip(self.twins(op), self.tilings, strict=True)
+        return [staging_offsets(twin.layout(op), each.direct_store, limits.shared_bytes) for twin, each in products]
 
     def quantizes_in_tile(self, op: Op) -> bool:
         """Whether a gate-up tile holds all that shares a scale, and so needs no other block to quantise it."""

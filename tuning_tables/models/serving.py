@@ -175,6 +175,7 @@ def _shapes(
             skipped[cause] += 1
     shapes = [replace(shape, not_served=faults.get(first, "")) for first, shape in plain if first not in served]
     shapes = [*(shape for shape in shapes if not shape.op.is_moe), *whole]
+    shapes = [shape for shape in shapes if shape.is_gate_up or not shape.op.is_gated]
     order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
     return distinct(sorted(shapes, key=lambda shape: order[shape.op]), serving.engine), skipped
 

@@ -2,23 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
-from tuning_tables import DeviceLimits, Problem, Sm90Config
+from tuning_tables import DeviceLimits, Op, Problem, Sm90Config
+from tuning_tables.keys import is_chained
 
 from ...cuda import cache, nvrtc
 from ...errors import ResourceError, UnsupportedCallError
 from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
+from ..quantizing import Scales
 from . import space
+from .chain import with_full_ring
 from .launch import Sm90Launch
-from .plan import plan
+from .lora import programs as lora
+from .lora.launch import LoraLaunch, plan_shrink
+from .plan import plan, quantizes_in_tile
 from .program import Variant, kernel_version, program, source_digest
+from .quantizing_launch import in_tile, in_two_steps
 
 
 class Sm90Backend(Backend[Sm90Config]):
-    libraries, sources = ("nvrtc",), ("sm90",)
+    libraries, sources = ("nvrtc",), ("sm90", "sm90_lora")
 
     def versions(self) -> Mapping[str, str]:
-        return {"sm90": kernel_version(), "nvrtc": nvrtc.version()}
+        return {"sm90": kernel_version(), "sm90_lora": lora.kernel_version(), "nvrtc": nvrtc.version()}
+
+    def version_names(self, op: Op) -> tuple[str, ...]:
+        return (*self.libraries, *self.sources[: 1 + op.is_lora])
 
     def preferred_on(self, limits: DeviceLimits) -> bool:
         return limits.arch == 90
@@ -29,24 +39,40 @@ class Sm90Backend(Backend[Sm90Config]):
     def assess(self, configs: Sequence[Sm90Config], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
         return space.assess(configs, problem, limits)
 
-    def build_key(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Variant:
-        return Variant.of(config, call.op, call.half_out, limits)
+    def build_key(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Variant | lora.LoraVariant:
+        return (lora.LoraVariant if call.op.is_lora else Variant).for_call(config, call, limits)
 
     def build(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> cache.Binary:
-        binary = program(self.build_key(config, call, limits)).build()
-        if binary.spill_bytes:
-            raise ResourceError(f"{config.summary()} spills {binary.spill_bytes} bytes of registers")
-        return replace(binary, shared_bytes=config.layout(call.op).offsets(limits.shared_bytes).end)
+        binary, *others = (each.build() for each in _programs(self.build_key(config, call, limits)))
+        if spilt := max(each.spill_bytes for each in (binary, *others)):
+            raise ResourceError(f"{config.summary()} spills {spilt} bytes of registers")
+        binary = replace(binary, shared_bytes=config.layout(call.op).offsets(limits.shared_bytes).end)
+        return cache.Chain(**vars(binary), links=(binary, *others)) if others else binary
 
     def is_built(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> bool:
-        return cache.peek(program(self.build_key(config, call, limits)).key) is not None
+        return all(cache.peek(each.key) is not None for each in _programs(self.build_key(config, call, limits)))
 
     def recipe(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Recipe:
         params, *launch = plan(config, call, limits, max(1, limits.sm_count // config.cluster_blocks))
         used = bytes(params).rstrip(b"\0").hex()  # a field that is added for other kernels changes nothing
-        return Recipe(source_digest(self.build_key(config, call, limits)), cache.digest(used, *launch))
+        if isinstance(variant := self.build_key(config, call, limits), Variant):
+            return Recipe(source_digest(variant), cache.digest(used, *launch))
+        first, *grid = plan_shrink(variant, call)
+        return Recipe(lora.source_digest(variant), cache.digest(used, *launch, bytes(first).hex(), *grid))
 
     def prepare(self, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> Launch:
         if reason := config.illegal_reason(call.op, limits, call.n, call.k):
             raise UnsupportedCallError(reason)
-        return Sm90Launch(self.build(config, call, limits), config, call, index, limits).run
+        if call.op.is_lora:
+            return cast(Launch, LoraLaunch(self.build(config, call, limits), config, call, index, limits))
+        if call.constant_weights and not is_chained(call.dims):  # a chained row has its depth from a race
+            config = with_full_ring(config, call.op, call.m, call.n, limits)
+        product = Sm90Launch(self.build(config, call, limits), config, call, index, limits)
+        if call.quantizing.scales is Scales.NONE:
+            return product.run
+        return in_tile(product) if quantizes_in_tile(config, call) else in_two_steps(product, call, index)
+
+
+def _programs(variant: Variant | lora.LoraVariant) -> tuple[nvrtc.Program, ...]:
+    """The product's comes first."""
+    return (program(variant),) if isinstance(variant, Variant) else lora.programs(variant)

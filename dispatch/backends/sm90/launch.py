@@ -20,17 +20,17 @@ from .plan import plan
 class Sm90Launch:
     """Its tensor maps and parameters are patched in place, under a lock."""
 
-    __slots__ = ("_index", "_launch", "_lock", "_maps", "_params", "_replace", "_stages_output")
+    __slots__ = ("_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
 
     def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
         layout, cluster = config.layout(call.op), config.cluster_blocks
         function = driver.load_function(binary.image, binary.entry, index)
         resident = _resident_clusters(function, layout.threads, layout.offsets(limits.shared_bytes).end, cluster, index)
-        self._params, blocks, shared_bytes, shapes = plan(config, call, limits, resident)
+        self.params, blocks, shared_bytes, shapes = plan(config, call, limits, resident)
         with driver.on_card(index):
             self._maps = tuple(map(tensor_map, shapes))
         shape = launch_config([blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent)
-        arguments = [*(each.getPtr() for each in self._maps), ctypes.addressof(self._params)]
+        arguments = [*(each.getPtr() for each in self._maps), ctypes.addressof(self.params)]
         self._launch = Launcher(function, shape, arguments, index).launch
         self._stages_output = layout.store_buffers(limits.shared_bytes) > 0
         self._replace = driver.api().cuTensorMapReplaceAddress
@@ -45,7 +45,7 @@ class Sm90Launch:
                 with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
                     for each, address in zip(self._maps, (a, w, d), strict=True):
                         driver.checked(replace(each, address))
-            write_addresses(self._params, 0, d, scale_a, scale_w, bias, w)
+            write_addresses(self.params, 0, d, scale_a, scale_w, bias, w)
             self._launch(stream)
 
 

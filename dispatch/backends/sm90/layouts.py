@@ -14,6 +14,8 @@ _TOKEN_WIDTHS = (8, 16, 24, 32, *range(48, 225, 16), 256)
 _WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 225, 16), 256)
 _BOX_BYTES = STORE_BOX * STORE_BOX * 2
 _NARROW = 64
+_SHRINK_BLOCK_BYTES = 6400
+"""In decode, a block of the shrink kernel runs beside a LoRA product's."""
 _MOST_STAGES = 12
 _SLICES = (1, 2, 4)
 _MX_TEAMS = (
@@ -39,9 +41,11 @@ def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], T
 def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
     """The deepest rings that leave room for a second block, for all output buffers, for two each, and for none."""
     spare = shared_bytes - layout._replace(stages=0, direct_store=True).offsets(shared_bytes).end
+    if layout.has_adapters and (layout.tile_q if layout.swapped else layout.tile_p) <= _NARROW:
+        spare -= _SHRINK_BLOCK_BYTES
     per_stage = layout.stage_bytes + 16 + layout.stage_scale_bytes
     boxed = layout.splits == layout.k_sharers == 1 and layout.tile_p == layout.padded_p
-    buffers = boxed * layout.consumers * layout.bands * (layout.tile_q // STORE_BOX) * _BOX_BYTES
+    buffers = boxed * layout.consumers * layout.bands * (layout.out_q // STORE_BOX) * _BOX_BYTES
     reserves = [buffers, min(buffers, layout.consumers * 2 * _BOX_BYTES), 0] + [shared_bytes // 2 + 1024 + buffers] * (
         layout.tile_q <= 128 and layout.tile_p <= 128
     )
@@ -52,6 +56,11 @@ def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
 
 
 def _shapes(op: Op) -> Iterator[Layout]:
+    if op.is_gated:
+        plain = (each for each in _plain_shapes(op) if not each.swapped and each.splits == 1 and each.tile_q % 16 == 0)
+        return (each._replace(gated=True) for each in plain)
+    if op.is_lora:
+        return (each._replace(has_adapters=True) for each in _plain_shapes(op))
     return _mx_shapes(op) if op.is_mx else _plain_shapes(op)
 
 

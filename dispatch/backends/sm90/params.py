@@ -43,9 +43,10 @@ _GROUPS = (
     ("Divisor", "strip_slots group_slots group_width last_width"),
 )
 Groups = Sequence[tuple[str, str]]
-"""Fields, as a C++ type and the names that have it."""
+"""Fields, as a C++ type and the names that have it. An array is written as in C++."""
 _TYPES: dict[str, Any] = {
     "int": ctypes.c_int32,
+    "float": ctypes.c_float,
     "u32": ctypes.c_uint32,
     "i64": ctypes.c_int64,
     "u64": ctypes.c_uint64,
@@ -56,11 +57,28 @@ _TYPES: dict[str, Any] = {
 def host_fields(groups: Groups) -> tuple[tuple[str, Any], ...]:
     """The `_fields_` of a structure."""
     types = ((ctypes.c_uint64 if kind.endswith("*") else _TYPES[kind], names) for kind, names in groups)
-    return tuple((name, kind) for kind, names in types for name in names.split())
+    fields = ((*name.rstrip("]").partition("["), kind) for kind, names in types for name in names.split())
+    return tuple((name, kind * int(length) if length else kind) for name, _, length, kind in fields)
 
 
 class Params(ctypes.Structure):
     _fields_ = host_fields(_GROUPS)
+
+
+# Only a kernel whose epilogue quantises declares these, so the arguments of all others keep their size.
+_QUANTIZING_GROUPS = (("float*", "scale_d"), ("i64", "scale_d_step"), ("int", "power_of_two"))
+
+
+class QuantizingParams(Params):
+    _fields_ = host_fields(_QUANTIZING_GROUPS)
+
+
+def quantizing_declaration() -> str:
+    return extended_declaration(_QUANTIZING_GROUPS, QuantizingParams)
+
+
+def extended_declaration(groups: Groups, host: type[Params]) -> str:
+    return declaration(groups=(*_GROUPS, *groups), host=host)
 
 
 write_addresses = struct.Struct("5Q").pack_into

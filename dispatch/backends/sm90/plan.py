@@ -8,7 +8,9 @@ from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..base import ALIGNMENT, Call
-from .params import Divisor, Params
+from ..quantizing import Scales
+from .lora.params import ProductParams
+from .params import Divisor, Params, QuantizingParams
 from .schedule import ceil_div, walk
 
 # What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
@@ -26,7 +28,12 @@ class Plan(NamedTuple):
     """Of A, W and D."""
 
 
+def quantizes_in_tile(config: Sm90Config, call: Call) -> bool:
+    return call.quantizing.scales is Scales.GROUP and config.layout(call.op).quantizes_in_tile
+
+
 def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters: int) -> Plan:
+    """For a gated op, the kernel's `n` and `tile_n` count the result's columns, each of which has two weight rows."""
     _check(call)
     layout = config.layout(call.op)
     offsets = layout.offsets(limits.shared_bytes)
@@ -34,6 +41,8 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
     cluster_n, cluster_m, _ = config.cluster_shape
     share_a = tile_m // cluster_n if config.partitioned_multicast else tile_m
     share_w = tile_n // cluster_m if config.partitioned_multicast else tile_n
+    n, out_n = call.n >> layout.gated, tile_n >> layout.gated
+    share_w = out_n if layout.gated else share_w
     # TMA is slow to fill rows past the edge with zeros, and nothing reads what they would give.
     box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
     rows_a = box_rows_a if share_a == tile_m else tile_m
@@ -46,21 +55,25 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
     columns = ceil_div(first_wave, tiles.group_width) if tiles.along_m else min(first_wave, tiles.group_width)
     shortest_split = call.op.weight_bytes(call.k - (k_tiles - k_tiles // layout.splits) * tile_k)
     prefetch_bytes = min(config.prefetch_bytes, shortest_split)
-    prefetch_rows = min(call.n, columns * cluster_n * tile_n) if prefetch_bytes else 0
+    prefetch_rows = min(n, columns * cluster_n * out_n) if prefetch_bytes else 0
     ranks = range(config.cluster_blocks)
     numbers = tiles._asdict()
-    params = Params(
+    kind = ProductParams if call.op.is_lora else Params
+    if quantizes_in_tile(config, call):
+        kind, rounding = QuantizingParams, call.quantizing
+        numbers |= {"scale_d_step": rounding.column_stride(call.m), "power_of_two": rounding.power_of_two}
+    params = kind(
         stride_w_bytes=call.op.weight_bytes(call.stride_w),
         stride_d=call.stride_d,
         policy_a=_EVICT_NORMAL,
         policy_w=_EVICT_FIRST if config.evict_weights_first else _EVICT_NORMAL,
         m=call.m,
-        n=call.n,
+        n=n,
         k_bytes=call.op.weight_bytes(call.k),
         tile_m=tile_m,
-        tile_n=tile_n,
+        tile_n=out_n,
         last_m=max(0, call.m - tile_m),
-        last_n=ceil_div(max(0, call.n - tile_n), step_n) * step_n,
+        last_n=ceil_div(max(0, n - out_n), step_n) * step_n,
         scale_a_step=call.scale_a_step,
         scale_w_step=call.scale_w_step,
         scale_a_k_step=call.scale_a_k_step,
@@ -89,7 +102,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         prefetch_rows_each=ceil_div(prefetch_rows, first_wave * config.cluster_blocks),
         prefetch_rows=prefetch_rows,
         prefetch_bytes=prefetch_bytes,
-        **{name: Divisor.of(numbers.pop(name)) for name, kind, *_ in Params._fields_ if kind is Divisor},
+        **{name: Divisor.of(numbers.pop(name)) for name, field, *_ in Params._fields_ if field is Divisor},
         **numbers,
     )
     return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, _maps(call, box_rows_a, share_w))
@@ -103,7 +116,7 @@ def _maps(call: Call, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapSh
     return (
         MapShape(call.m, call.k, call.stride_a, size_a, box_rows_a, SLICE_BYTES // size_a),
         MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w),
-        MapShape(call.m, call.n, call.stride_d, size_d, STORE_BOX, STORE_BOX),
+        MapShape(call.m, call.n >> op.is_gated, call.stride_d, size_d, STORE_BOX, STORE_BOX),
     )
 
 

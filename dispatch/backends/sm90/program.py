@@ -10,11 +10,13 @@ from tuning_tables import DeviceLimits, Op, Sm90Config
 from tuning_tables.ops import DType
 
 from ...cuda.cache import digest
-from ...cuda.nvrtc import Program
-from ..base import require_op
+from ...cuda.nvrtc import Program, shared_headers
+from ..base import Call, require_op
+from ..experts import Activation
 from . import params
+from .plan import quantizes_in_tile
 
-_MAIN, _MX = "gemm.cu", "mx.cuh"
+_MAIN, _MX, _QUANTIZING = "gemm.cu", "mx.cuh", "quantizing_epilogue.cuh"
 
 
 class Variant(NamedTuple):
@@ -38,6 +40,18 @@ class Variant(NamedTuple):
     scale_span: int
     widening: int
     trap_waits: bool
+    early_weights: bool = False
+    gated_tile: bool = False
+    gate_activation: int = 0
+    quantizes: bool = False
+
+    @classmethod
+    def for_call(cls, config: Sm90Config, call: Call, limits: DeviceLimits) -> "Variant":
+        plain = cls.of(config, call.op, call.half_out, limits)._replace(early_weights=call.constant_weights)
+        if not call.op.is_gated:
+            return plain
+        gated = plain._replace(gated_tile=True, gate_activation=list(Activation).index(call.activation))
+        return gated._replace(quantizes=True, store_buffers=0) if quantizes_in_tile(config, call) else gated
 
     @classmethod
     def of(cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
@@ -67,16 +81,20 @@ class Variant(NamedTuple):
 
 @cache
 def program(variant: Variant) -> Program:
-    headers = {name: text for name, text in _sources().items() if name != _MAIN and (name != _MX or variant.mx)}
-    headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": params.declaration()}
+    used = {_MAIN: False, _MX: variant.mx, _QUANTIZING: variant.quantizes}
+    headers = {name: text for name, text in _sources().items() if used.get(name, True)}
+    fields = params.quantizing_declaration() if variant.quantizes else params.declaration()
+    headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
     macros = {name.upper(): int(value) for name, value in variant._asdict().items() if name != "input"}
+    if variant.gated_tile:
+        headers, macros = headers | dict(shared_headers()), macros | {"FP16": variant.half_out}
     return Program(_sources()[_MAIN], "gemm", "sm_90a", macros | {"FP8": variant.input is DType.E4M3}, headers)
 
 
 @cache
 def kernel_version() -> str:
     """A digest of all the source, which comments and layout do not change."""
-    return digest(*map(without_comments, _sources().values()), params.declaration())
+    return digest(*map(without_comments, (*_sources().values(), *shared_headers().values())), params.declaration())
 
 
 @cache

@@ -11,9 +11,11 @@ import numpy as np
 
 from tuning_tables import DeviceLimits, Op, Problem, RasterOrder, Schedule, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
-from tuning_tables.ops import rowwise_twin
+from tuning_tables.keys import is_chained
+from tuning_tables.ops import rowwise_twin, shape_fault
 
 from ..base import Candidate
+from .chain import with_full_ring
 from .estimate import Tilings, estimate_us, resident_blocks
 from .layouts import layouts
 from .schedule import ceil_div
@@ -32,12 +34,21 @@ def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Ca
     op, _, n, k = problem
     if op not in Sm90Config.ops or limits.arch != 90 or n % 8 or k % (128 if op.is_mx else 16 // op.element_bytes):
         return ()
+    if op.is_gated and shape_fault(op, n, k):
+        return ()
+    if op.is_lora and (problem.adapters.fault or n < 8 * problem.adapters.lora_slices):
+        return ()
     return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_twin(op)), limits, size)
 
 
 @lru_cache(512)
 def _candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
     configs = (config for block in _promising(problem, limits, size) for config in _configs(*block, problem, limits))
+    if is_chained(problem.dims):
+        twins = (
+            (with_full_ring(each, problem.op, problem.m, problem.n, limits), each) for each in islice(configs, size)
+        )
+        configs = (each for each in dict.fromkeys(config for pair in twins for config in pair))
     return sorted(assess(list(islice(configs, size)), problem, limits), key=lambda each: each.estimate_us)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tuning_tables import DeviceLimits, Problem
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig, staging_offsets
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 
 from ...cuda import cache, nvrtc
 from ...errors import ResourceError, UnsupportedCallError
@@ -38,9 +38,7 @@ class Sm90MoeBackend(Backend[Sm90MoeConfig]):
         if spilt := max(each.spill_bytes for each in links):
             raise ResourceError(f"{config.summary()} spills {spilt} bytes of registers")
         largest = max(links, key=lambda each: len(each.image))
-        shared_bytes = max(
-            staging_offsets(twin.layout(call.op), limits.shared_bytes)[1] for twin in config.twins(call.op)
-        )
+        shared_bytes = max(end for _, end in config.shared_offsets(call.op, limits))
         return cache.Chain(largest.image, largest.entry, shared_bytes, largest.registers, links=links)
 
     def is_built(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> bool:

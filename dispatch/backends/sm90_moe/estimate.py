@@ -1,4 +1,4 @@
-"""A guess at a launch's time. It borrows the dense kernel's constants; the others are reasoned, and not measured.
+"""A guess at a launch's time. Its constants are fitted to an H100's times on five layers, at M from 1 to 4096.
 
 The guess only orders the candidates: the search learns its errors.
 """
@@ -9,14 +9,27 @@ from statistics import NormalDist
 
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, dense_twin, staging_offsets
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, dense_twin
 
-from ..sm90.estimate import CYCLES_PER_US, LOAD_LATENCY_US, MEMORY_BYTES_PER_US, SM_BYTES_PER_US, slice_cycles
+from ..sm90.estimate import MEMORY_BYTES_PER_US, slice_cycles
 from ..sm90.schedule import ceil_div
 
-_ROUTE_US, _LAUNCH_US, _COUNTING_US = 3.0, 2.0, 1.3
-_L2_BYTES_PER_US = 10.5e6
-"""What the dense kernel draws from L2 on an H100 with no multicast, in its better trials."""
+_ROUTE_US = 3.0
+_QUANTIZE_US = 2.1
+_SUM_US = 1.1
+_FUSED_QUANTIZE_US = 3.4
+_FUSED_SUM_US = 2.6
+_CYCLES_PER_US = 1800
+_SM_BYTES_PER_US = 97e3
+_L2_BYTES_PER_US = 9.3e6
+_LOAD_LATENCY_US = 1.1
+_EPILOGUE_US = 0.67
+_GATING_US = 2.7
+_STORING_US = 0.45
+"""These two are for 128 x 128 sums."""
+_TAIL_SHARE = 0.23
+"""Of one tile's time: while the last tiles end, too few SMs are left to keep memory busy."""
+_SOFTNESS = 5.5
 _SKEW = 0.5
 """The spread of the experts' popularity, as a share of its mean."""
 _QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
@@ -33,11 +46,7 @@ def launch_us(config: Sm90MoeConfig, problem: Problem, limits: DeviceLimits) -> 
     total = _ROUTE_US + product_us(gate_up, True, crosses_tiles and fused[0], *shared)
     total += product_us(down, False, fused[1], *shared) + 2 * (rows + m) * k / MEMORY_BYTES_PER_US
     total += crosses_tiles * 3 * rows * n / MEMORY_BYTES_PER_US
-    total += _LAUNCH_US * ((crosses_tiles and not fused[0]) + (not fused[1]))
-    # Where the two blocks fit on one SM, down loads weights while gate-up starts and ends.
-    sizes = (staging_offsets(twin.layout(op), limits.shared_bytes)[1] + 1024 for twin in config.twins(op))
-    together = sum(sizes) <= limits.shared_bytes + 1024 and config.num_consumer == (1, 1)
-    return total + _LAUNCH_US * (not together)
+    return total + _QUANTIZE_US * (crosses_tiles and not fused[0]) + _SUM_US * (not fused[1])
 
 
 @lru_cache(65536)
@@ -50,20 +59,25 @@ def product_us(
     slots = token_tiles(problem, tile_m) * ceil_div(columns, tiling.tile_n)
     waves = slots / limits.sm_count
     waves = math.ceil(waves) if m == 1 else max(1, waves + 0.5)  # one token's tiles are known, and others' vary
-    feed = min(SM_BYTES_PER_US, _L2_BYTES_PER_US / min(slots, limits.sm_count))
-    slice_us = max(
-        max(slice_cycles(layout)) / CYCLES_PER_US,
+    feed = min(_SM_BYTES_PER_US, _L2_BYTES_PER_US / min(slots, limits.sm_count))
+    slice_us = _soft_max(
+        max(slice_cycles(layout)) / _CYCLES_PER_US,
         (tile_m + tiling.tile_n) * SLICE_BYTES / feed,
-        LOAD_LATENCY_US / ((layout.stages - 1) * layout.slices),
+        _LOAD_LATENCY_US / ((layout.stages - 1) * layout.slices),
     )
     main_us = ceil_div(depth, tiling.tile_k) * layout.slices * slice_us
-    epilogue_us = 0.3 + (0.7 if gated else 0.4) * tile_m * tiling.tile_n / 128**2 + fused * _COUNTING_US
-    if fused and gated and not op.is_blockwise:  # one block quantises whole rows, a warp for each
-        main_us += ceil_div(min(m, tile_m), 4 * layout.team) * n / 2000 / min(waves, ceil_div(columns, tiling.tile_n))
-    tile_us = max(main_us, epilogue_us) if tiling.ping_pong else main_us + epilogue_us
+    area = tile_m * tiling.tile_n / 128**2
+    epilogue_us = _EPILOGUE_US + area * (_GATING_US if gated else _STORING_US)
+    epilogue_us += fused * (_FUSED_QUANTIZE_US if gated else _FUSED_SUM_US)
+    tile_us = _soft_max(main_us, epilogue_us) if tiling.ping_pong else main_us + epilogue_us
     written = 2 * problem.routing.rows(m) * columns * (not gated)
     memory_us = (op.weight_bytes(columns * depth) * problem.routing.used_experts(m) + written) / MEMORY_BYTES_PER_US
-    return LOAD_LATENCY_US + epilogue_us + float(((waves * tile_us - epilogue_us) ** 6 + memory_us**6) ** (1 / 6))
+    return epilogue_us + _soft_max(waves * tile_us - epilogue_us, memory_us + _TAIL_SHARE * main_us)
+
+
+def _soft_max(*limits: float) -> float:
+    """Two limits that are close cost more than either alone."""
+    return float(sum(max(0, limit) ** _SOFTNESS for limit in limits) ** (1 / _SOFTNESS))
 
 
 @lru_cache(4096)

@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuning_tables import Op
@@ -28,11 +28,16 @@ class Sm90MoeLaunch:
         for at, (binary, step) in enumerate(zip(binaries, plan.steps, strict=True)):
             with driver.on_card(index):
                 self._maps += (maps := [tensor_map(shape) for shape in step.maps])
-            structures = [plan.layer] if step.params is None else [step.params, plan.layer]
+            structures = [plan.layer] if step.params is None else [plan.layer, step.params]
             arguments = [*(each.getPtr() for each in maps), *map(ctypes.addressof, structures)]
             shape = launch_config([step.blocks], step.threads, step.shared_bytes, dependent=dependent or at > 0)
             function = driver.load_function(binary.image, binary.entry, index)
             self._launches.append(Launcher(function, shape, arguments, index).launch)
+        # With a fixed scale, gate-up quantises its own output.
+        launches = zip(self._launches, plan.steps, strict=True)
+        self._launches_if_fixed = [
+            each for each, step in launches if op.is_blockwise or step.kernel.entry != "quantize"
+        ]
         if op.is_moe:
             self._unused_map = self._maps.pop(0)  # gate-up gathers its tokens with no map
 
@@ -55,14 +60,22 @@ class Sm90MoeLaunch:
         """A `MoeLaunch`."""
         memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
         operands = (a, d, topk_ids, topk_weights, expert_map, scale_w, scale_w2, scale_a, scale_a2)
-        self._run(stream, memory, (w, memory + self._gated_rows_at, w2), operands)
+        launches = self._launches_if_fixed if scale_a2 else self._launches
+        self._run(launches, stream, memory, (w, memory + self._gated_rows_at, w2), operands)
 
     def grouped(self, stream: int, *, a: int, w: int, d: int, offsets: int) -> None:
         """A `GroupedLaunch`."""
         memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
-        self._run(stream, memory, (a, w), (a, d, offsets, 0, 0, 0, 0, 0, 0))
+        self._run(self._launches, stream, memory, (a, w), (a, d, offsets, 0, 0, 0, 0, 0, 0))
 
-    def _run(self, stream: int, memory: int, mapped: Sequence[int], operands: Sequence[int]) -> None:
+    def _run(
+        self,
+        launches: Sequence[Callable[[int], None]],
+        stream: int,
+        memory: int,
+        mapped: Sequence[int],
+        operands: Sequence[int],
+    ) -> None:
         try:
             with self._lock:
                 if any(self._replace(each, address)[0] for each, address in zip(self._maps, mapped, strict=True)):
@@ -70,7 +83,7 @@ class Sm90MoeLaunch:
                         for each, address in zip(self._maps, mapped, strict=True):
                             driver.checked(self._replace(each, address))
                 write_addresses(self._plan.layer, 0, *operands, memory)
-                for launch in self._launches:
+                for launch in launches:
                     launch(stream)
         finally:
             scratch.release(memory)

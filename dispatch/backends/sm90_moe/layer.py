@@ -19,9 +19,9 @@ _GROUPS = (
     ("i64", "x8_at x_scales_at h_at h8_at h_scales_at y_at"),
     # The problem.
     ("i64", "stride_x stride_d"),
-    ("int", "m n k experts global_experts top_k by_channel"),
+    ("int", "m n k experts global_experts top_k by_channel id_words"),
     # What the config makes of it. `gated_counters` is their number in all, and `sum_counters` that for each token.
-    ("int", "tile_m max_rows max_tiles gated_counters sum_counters"),
+    ("int", "tile_m max_rows max_tiles gated_counters sum_counters sorters prefetch_slices"),
 )
 
 

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Problem, Sm90Config
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig, staging_offsets
+from tuning_tables.configs.sm90_layout import SLICE_BYTES
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING, product_op, routing_fault
 
 from ...cuda.tensor_map import MapShape
@@ -19,6 +20,7 @@ _SCRATCH_ALIGNMENT = 256
 _SMALL_BLOCK, _LARGE_BLOCK = 256, 1024
 _SMALL_SORT = 2048
 """Up to this many pairs the route kernel's blocks are small, so that a block of the next kernel fits beside each."""
+_MOST_SORTERS = 32
 _THREADS_OF_SM = 2048
 _MAX_COUNT = 2**30
 """Of anything that the kernels count in 32 bits."""
@@ -51,32 +53,37 @@ def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Plan:
         """The threads that could all be busy."""
         return op.is_fp8 * rows * (width // 8 if op.is_blockwise else 32)
 
-    def striding(threads: int, block: int) -> int:
-        return min(ceil_div(threads, block), limits.sm_count * _THREADS_OF_SM // block)
+    def striding(threads: int, block: int, taken: int = 0) -> int:
+        return min(ceil_div(threads, block), max(1, limits.sm_count * _THREADS_OF_SM // block - taken))
 
-    steps, twins = [], iter(config.twins(op))
+    steps, products = [], zip(config.twins(op), config.shared_offsets(op, limits), strict=True)
     for kernel in kernels(config, call, limits):
         if kernel.entry == "route":
             block = _SMALL_BLOCK if m * layer.top_k <= _SMALL_SORT or not op.is_moe else _LARGE_BLOCK
-            helpers = striding(max(quantizing(m, k), 32 * m * bool(layer.sum_counters)), block)
-            steps.append(Step(kernel, 1 + helpers, block, 4 * layer.experts))
+            layer.sorters = min(ceil_div(m * layer.top_k, block), _MOST_SORTERS) if op.is_moe else 1
+            helpers = striding(max(quantizing(m, k), 32 * m * bool(layer.sum_counters)), block, layer.sorters)
+            steps.append(Step(kernel, layer.sorters + helpers, block, 8 * layer.experts))
         elif kernel.entry == "quantize":
             steps.append(Step(kernel, striding(quantizing(layer.max_rows, n), _SMALL_BLOCK), _SMALL_BLOCK))
         elif kernel.entry == "sum":
-            steps.append(Step(kernel, ceil_div(m * k // 8, _SMALL_BLOCK), _SMALL_BLOCK))
+            threads = m * ceil_div(k // 8, dict(kernel.macros)["SUM_PIECES"])
+            steps.append(Step(kernel, ceil_div(threads, _SMALL_BLOCK), _SMALL_BLOCK))
         else:
-            twin = next(twins).model_copy(update={"evict_weights_first": config.evict_weights_first})
-            steps.append(_product(kernel, twin, call, layer, limits))
+            twin, offsets = next(products)
+            twin = twin.model_copy(update={"evict_weights_first": config.evict_weights_first})
+            steps.append(_product(kernel, twin, offsets, call, layer, limits))
     return Plan(layer, scratch_bytes, tuple(steps))
 
 
-def _product(kernel: Kernel, twin: Sm90Config, call: Call, layer: Layer, limits: DeviceLimits) -> Step:
+def _product(
+    kernel: Kernel, twin: Sm90Config, offsets: tuple[int, int], call: Call, layer: Layer, limits: DeviceLimits
+) -> Step:
     """The ring is the dense kernel's for one tile of one expert. The maps then reach over all rows and experts."""
     op, (tile_m, tile_n, _) = product_op(call.op), twin.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
     params, _, _, (tokens, weights, _) = dense.plan(twin, Call.dense(Problem(op, tile_m, n, k)), limits, 1)
-    params.staging_offset, shared_bytes = staging_offsets(twin.layout(op), limits.shared_bytes)
+    params.staging_offset, shared_bytes = offsets
     if call.op.is_moe:
         tokens = tokens._replace(rows=layer.max_rows)
     else:
@@ -121,8 +128,10 @@ def _layer(config: Sm90MoeConfig, call: Call) -> tuple[Layer, int]:
         "stride_x": call.stride_a,
         "stride_d": call.stride_d,
         "by_channel": op.is_rowwise,
+        "id_words": 1 + call.wide_ids,
     }
     counts = {"max_rows": rows, "max_tiles": tiles, "gated_counters": gated_counters, "sum_counters": sum_counters}
+    counts["prefetch_slices"] = min(config.prefetch_bytes, op.weight_bytes(k)) // SLICE_BYTES
     return Layer(**starts, **problem, **routing._asdict(), tile_m=tile_m, **counts), end
 
 

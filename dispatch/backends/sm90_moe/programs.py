@@ -40,6 +40,7 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         if gated and op.is_blockwise:
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
+        macros["DIRECT"] = config.tilings[at].direct_store
         activation = list(Activation).index(call.activation) if gated else 0
         return small("product", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 
@@ -52,7 +53,7 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         product(0, gated=True, fused=crosses_tiles and config.fuse_quantize),
         *[small("quantize")] * (crosses_tiles and not config.fuse_quantize),
         product(1, gated=False, fused=config.fuse_sum),
-        *[small("sum")] * (not config.fuse_sum),
+        *[small("sum", SUM_PIECES=4 if call.problem.routing.top_k <= 2 else 1)] * (not config.fuse_sum),
     )
 
 

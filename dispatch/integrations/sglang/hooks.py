@@ -2,7 +2,7 @@
 
 import logging
 import pkgutil
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -33,17 +33,52 @@ def install() -> None:
 def _serve(_: object, runner: Any) -> None:
     """A draft model has a runner of its own, which comes second."""
     from .. import coverage
+    from ..plans import fuses
 
     if not getattr(runner, "is_draft_worker", False):
         coverage.reset()
     try:
-        from .layers import plan_layers
+        from .layers import capability, layers_of, plan_layers
 
         plans = plan_layers(runner.model)
     except Exception as error:
         warn_unfit(_log, error)
         return
     coverage.serve(RIVAL, plans, _plan_experts(runner.model))
+    by_layer = dict(zip(layers_of(runner.model), plans, strict=True))
+    if fuses(capability()):
+        _fuse(runner.model, by_layer)
+    if hasattr(runner, "init_lora_manager"):
+        runner.init_lora_manager = partial(_serve_adapters, runner, by_layer)
+
+
+def _fuse(model: Any, plans: dict[Any, Any]) -> None:
+    """A release that fusion does not fit still gets the rest."""
+    from .. import constants
+
+    constants.declare([model])
+    try:
+        from . import fusion
+
+        changes = fusion.plan_changes(model, plans)
+    except Exception as error:
+        warn_unfit(_log, error, "its norms, activations and quantising")
+        return
+    for change in changes:
+        change()
+
+
+def _serve_adapters(runner: Any, plans: dict[Any, Any], *arguments: Any, **options: Any) -> None:
+    """SGLang wraps the layers after the model has loaded, and only if LoRA is on."""
+    type(runner).init_lora_manager(runner, *arguments, **options)
+    try:
+        from . import lora
+
+        changes = lora.plan_changes(runner.lora_manager, plans)
+    except Exception as error:
+        warn_unfit(_log, error, "its LoRA layers")
+        return
+    lora.serve(runner.lora_manager, changes)
 
 
 def _report(_: object, scheduler: Any) -> None:

@@ -20,7 +20,7 @@ from . import methods
 
 def plan_layers(model: torch.nn.Module) -> list[Plan]:
     """Changes nothing, and raises if this release is not as we expect."""
-    layers = dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
+    layers = layers_of(model)
     if objection := engine_objection():
         return [objection] * len(layers)
     methods.check_release()
@@ -30,13 +30,22 @@ def plan_layers(model: torch.nn.Module) -> list[Plan]:
     return [_plan(layer) if isinstance(layer, LinearBase) else _plan_head(layer, processors) for layer in layers]
 
 
+def layers_of(model: torch.nn.Module) -> list[Any]:
+    """In the order of their plans."""
+    return dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
+
+
 def engine_objection() -> str | None:
     options = get_exec()
     if options.deterministic.enable_deterministic_inference or options.deterministic.rl_on_policy_target:
         return "deterministic inference is on"
     if getattr(options.graph, "torchao_config", None):
         return "--torchao-config is set"
-    return card_objection(get_device_capability() if is_cuda() else None)
+    return card_objection(capability())
+
+
+def capability() -> Any:
+    return get_device_capability() if is_cuda() else None
 
 
 def _plan(layer: Any) -> Plan:

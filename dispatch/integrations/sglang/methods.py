@@ -13,14 +13,17 @@ from torch import Tensor
 from tuning_tables import Op
 from tuning_tables.ops import SCALE_BLOCK
 
+from ...ops.base_product import Operands
 from .. import products
 from ..block_scales import tma_aligned
 from ..switch import require_parameters
+from .offers import offered
 
 ROW_WISE = (Op.FP8_ROW_FAST,)
 """SGLang spreads most per-tensor weight scales over the channels."""
 PER_TENSOR = (Op.FP8_TENSOR,)
 BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+ROW_WISE_PRODUCT, BLOCK_PRODUCT = "sglang_scaled_mm", "sglang_deep_gemm"
 
 _own_row_wise: Any = getattr(fp8_utils, "fp8_scaled_mm", None)  # only with CUDA
 _own_block = fp8_utils.w8a8_block_fp8_matmul_deepgemm
@@ -40,14 +43,14 @@ def _torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.
     return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
 
 
-_row_wise = products.scaled_product("sglang_scaled_mm", ROW_WISE, _own_row_wise)
+_row_wise = products.scaled_product(ROW_WISE_PRODUCT, ROW_WISE, _own_row_wise)
 _per_tensor = products.scaled_product("sglang_torch_scaled_mm", PER_TENSOR, _torch)
-_block = products.scaled_product("sglang_deep_gemm", products.FP8_BLOCK, _deep_gemm)
+_block = products.scaled_product(BLOCK_PRODUCT, products.FP8_BLOCK, _deep_gemm)
 
 
 def attach_row_wise() -> None:
     """Every FP8 method of SGLang reaches its CUTLASS kernel by this one name."""
-    fp8_utils.fp8_scaled_mm = _fp8_scaled_mm
+    fp8_utils.fp8_scaled_mm = fp8_scaled_mm
 
 
 @cache
@@ -56,7 +59,7 @@ def attach_block(n: int, k: int, device: torch.device) -> None:
 
     That call is made here. Otherwise a warm-up that only hits would leave it to a request.
     """
-    fp8_utils.w8a8_block_fp8_matmul_deepgemm = _block_matmul
+    fp8_utils.w8a8_block_fp8_matmul_deepgemm = block_matmul
     a, weight = (torch.zeros(rows, k, dtype=torch.float8_e4m3fn, device=device) for rows in (1, n))
     scale_a, scale_w = (torch.ones(rows, k // SCALE_BLOCK, device=device) for rows in (1, -(-n // SCALE_BLOCK)))
     _own_block(a, weight, tma_aligned(scale_a), scale_w, BLOCK, torch.bfloat16)
@@ -76,13 +79,14 @@ def per_tensor(own: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor |
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def _fp8_scaled_mm(
+def fp8_scaled_mm(
     mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
-    return _row_wise(mat_a, mat_b, scales_a, scales_b, out_dtype, bias)
+    out = offered(Operands(mat_a, mat_b, scales_a, scales_b, bias))
+    return _row_wise(mat_a, mat_b, scales_a, scales_b, out_dtype, bias) if out is None else out
 
 
-def _block_matmul(
+def block_matmul(
     a: Tensor,
     weight: Tensor,
     scale_a: Tensor,
@@ -92,9 +96,10 @@ def _block_matmul(
     **extras: Any,
 ) -> Tensor:
     if list(block_size) != BLOCK or a.dim() != 2 or any(each is not None for each in extras.values()):
-        out: Tensor = _own_block(a, weight, scale_a, scale_w, block_size, output_dtype, **extras)
-        return out
-    return _block(a, weight.t(), scale_a, scale_w.t(), output_dtype, None)
+        own: Tensor = _own_block(a, weight, scale_a, scale_w, block_size, output_dtype, **extras)
+        return own
+    out = offered(Operands(a, weight.t(), scale_a, scale_w.t()))
+    return _block(a, weight.t(), scale_a, scale_w.t(), output_dtype, None) if out is None else out
 
 
 def _head(

@@ -75,9 +75,49 @@ def _serve(worker: Any) -> None:
         return
     coverage.serve(RIVAL, plans, _plan_experts(models))
     if weights := coverage.served_weights():
-        cache_factors["DISPATCH_ENABLE"] = lambda: str(
-            weights
-        )  # a graph with our ops must not be taken for one without
+        factor = str(weights) + _fuse(models, plans, worker.vllm_config)
+        factor += _serve_adapters(models, plans) if worker.vllm_config.lora_config else ""
+        cache_factors["DISPATCH_ENABLE"] = lambda: factor  # a graph with our ops must not be taken for one without
+
+
+def _fuse(models: Any, plans: list[Any], config: Any) -> str:
+    """It gives what fusion adds to the compile cache's key. A release that it does not fit still gets the rest."""
+    from .. import constants
+    from ..plans import fuses
+    from .layers import capability, layers_of
+
+    if not fuses(capability()):
+        return ""
+    constants.declare(models)
+    try:
+        from . import fusion
+
+        served = {layer for layer, plan in zip(layers_of(models), plans, strict=True) if not isinstance(plan, str)}
+        changes = fusion.plan_changes(models, served, config)
+    except Exception as error:
+        warn_unfit(_log, error, "its norms, activations and quantising")
+        return ""
+    for change in changes:
+        change()
+    return f" fusion {fusion.version()}"
+
+
+def _serve_adapters(models: Any, plans: list[Any]) -> str:
+    """Likewise for the LoRA layers. It gives nothing if no layer has a row, and then changes nothing."""
+    from .. import adapters
+
+    try:
+        from vllm.model_executor.layers.linear import LinearBase
+
+        from . import lora
+        from .layers import layers_of
+
+        changes = lora.plan_changes(models, dict(zip(layers_of(models), plans, strict=True)))
+    except Exception as error:
+        warn_unfit(_log, error, "its LoRA layers")
+        return ""
+    adapters.serve(changes.values(), adapters.count_layers(models, LinearBase))
+    return f" lora {list(changes)}" if changes else ""
 
 
 def _plan_experts(models: Any) -> list[Any]:

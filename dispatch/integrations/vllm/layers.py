@@ -42,11 +42,24 @@ _GEMM_COMMS = "fuse_gemm_comms fuses its product with communication"
 def plan_layers(models: Iterable[torch.nn.Module | None], config: Any) -> list[Plan]:
     """Changes nothing, and raises if this release is not as we expect."""
     _check_release()
-    kinds = (LinearBase, ParallelLMHead, VocabParallelEmbedding)
-    layers = dict.fromkeys(layer for model in models if model is not None for layer in dense_layers(model, *kinds))
     backend = config.kernel_config.linear_backend
     objection = worker_objection() or (None if backend == "auto" else f"--linear-backend is {backend}")
-    return [objection or _plan(layer, config) for layer in layers]
+    return [objection or _plan(layer, config) for layer in layers_of(models)]
+
+
+def layers_of(models: Iterable[torch.nn.Module | None]) -> list[Any]:
+    """In the order of their plans."""
+    kinds = (LinearBase, ParallelLMHead, VocabParallelEmbedding)
+    return list(dict.fromkeys(layer for model in models if model is not None for layer in dense_layers(model, *kinds)))
+
+
+def fp8_kernel(layer: Any) -> Any:
+    """The object that quantises the layer's input and multiplies, or None."""
+    return next((each for each in getattr(_holder(layer), "__dict__", {}).values() if isinstance(each, ANY_FP8)), None)
+
+
+def _holder(layer: Any) -> Any:
+    return getattr(layer, "scheme", None) or layer.quant_method
 
 
 def _check_release() -> None:
@@ -62,7 +75,11 @@ def worker_objection() -> str | None:
     """Why no layer of any kind is served."""
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
-    return card_objection(current_platform.get_device_capability() if current_platform.is_cuda() else None)
+    return card_objection(capability())
+
+
+def capability() -> Any:
+    return current_platform.get_device_capability() if current_platform.is_cuda() else None
 
 
 def _plan(layer: Any, config: Any) -> Plan:
@@ -71,10 +88,9 @@ def _plan(layer: Any, config: Any) -> Plan:
     fused = sharded and getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False)
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
-    holder = getattr(layer, "scheme", None) or method
-    kernel = next((each for each in getattr(holder, "__dict__", {}).values() if isinstance(each, ANY_FP8)), None)
+    kernel = fp8_kernel(layer)
     if type(kernel) not in (*_BLOCK_METHODS, CUTLASS):
-        return f"it runs {type(kernel or holder).__name__}"
+        return f"it runs {type(kernel or _holder(layer)).__name__}"
     if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
     chosen = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}

@@ -75,7 +75,7 @@ def random_config(rng, op, n, k):
         for _ in range(200):
             tile_n = rng.choice(widths)
             tile_q, tile_k = tile_m if swapped else tile_n, rng.choice([1, 1, 2, 3]) * 128 // op.element_bytes
-            ring = (rng.choice([2, 3, 5]), rng.choice([1, 2, 2, 3, 4]), rng.random() < 0.4, rng.random() < 0.3)
+            ring = (rng.choice([2, 3, 5]), rng.choice([1, 2, 2, 3, 4]), *(rng.random() < p for p in (0.4, 0.3, 0.6)))
             drawn = Tiling(tile_n, tile_k, max(8, tile_q // rng.choice([1, 1, 2, 4])), *ring)
             if not tiling_fault(drawn, tile_m, swapped, op, H100):
                 break
@@ -86,6 +86,7 @@ def random_config(rng, op, n, k):
         tile_m = rng.choice([8, 8, 16, 24, 40, 64, 96] if swapped else [64, 128, 192])
         widths = [*[GATED_ROWS] * op.is_moe, (16, 48, 64, 96, 128, 192, 256)]
         flags = {"swap_operands": swapped, "fuse_quantize": rng.random() < 0.5, "fuse_sum": rng.random() < 0.5}
+        flags["prefetch_bytes"] = rng.choice([0, 256, 4096])
         config = Sm90MoeConfig.of(tile_m, *(tiling(tile_m, swapped, each) for each in widths), **flags)
         if not config.illegal_reason(op, H100, n, k):
             return config

@@ -36,7 +36,7 @@ def test_the_dense_kernel_is_right(emulated, op, tile, mma_n, fields):
     [
         ("mainloop.cuh", "wgmma_wait<1>();", "", AssertionError, "wrong"),
         ("kernel.cuh", "shared.factors_empty().arrive();", "", KernelFaultError, "deadlock"),
-        ("factors.cuh", "min(tile.n + i, p.n - 1)", "tile.n + i + 1", KernelFaultError, "outside the card's memory"),
+        ("factors.cuh", "WEIGHT_ROW(p, tile.n, i)", "tile.n + i + 1", KernelFaultError, "outside the card's memory"),
     ],
 )
 def test_a_planted_fault_is_found(emulated, monkeypatch, name, old, new, error, message):

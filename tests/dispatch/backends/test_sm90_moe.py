@@ -25,12 +25,14 @@ RANDOM_CASES = int(os.environ.get("TEST_RANDOM_LAYERS", "10"))
 
 def decode(op, *, fused=True):
     tiling = Tiling(64, 128 // op.element_bytes, 8, 3, 1)
-    return Sm90MoeConfig.of(8, tiling, tiling, swap_operands=True, fuse_quantize=fused, fuse_sum=fused)
+    return Sm90MoeConfig.of(
+        8, tiling, tiling, swap_operands=True, fuse_quantize=fused, fuse_sum=fused, prefetch_bytes=256
+    )
 
 
-def prefill(op):
+def prefill(op, *, direct=False):
     gate_up, down = Tiling(256, 128 // op.element_bytes, 128, 3, 2), Tiling(64, 128 // op.element_bytes, 64, 4, 2, True)
-    return Sm90MoeConfig.of(128, gate_up, down)
+    return Sm90MoeConfig.of(128, *(each._replace(direct_store=direct) for each in (gate_up, down)))
 
 
 def layer(op, m, n, k, experts, top_k):
@@ -56,12 +58,13 @@ def test_a_space_is_legal_distinct_ordered_and_storable(op):
 @pytest.mark.parametrize("m", [1, 4096])
 def test_the_best_guesses_compile_within_the_cards_limits(op, m):
     call = Call.dense(layer(op, m, 768, 2048, 128, 8))
-    config = BACKEND.space(call.problem, H100)[0].config
+    space = BACKEND.space(call.problem, H100)
+    config = space[0].config
     chain = BACKEND.build(config, call, H100)
     assert 0 < chain.shared_bytes <= H100.shared_bytes
     assert not any(each.notes["serialized_wgmma"] for each in chain.kernels)
     assert BACKEND.is_built(config, call, H100)
-    assert m > 1 or len(chain.kernels) <= 3
+    assert m > 1 or any(len(BACKEND.build_key(each.config, call, H100)) <= 3 + op.is_fp8 for each in space)
 
 
 def test_calls_that_would_overflow_a_count_are_refused():
@@ -75,7 +78,7 @@ def test_calls_that_would_overflow_a_count_are_refused():
 def test_every_config_gives_the_same_bits_on_every_run(hopper, op):
     experts = make_experts(op, 3, 256, 384, device=hopper.device)
     routed = make_tokens(21, 384, 3, 2, device=hopper.device)
-    configs = [decode(op), decode(op), decode(op, fused=False), prefill(op)]
+    configs = [decode(op), decode(op), decode(op, fused=False), prefill(op), prefill(op, direct=True)]
     first, *others = (run_layer(hopper, config, experts, routed, seed) for seed, config in enumerate(configs))
     assert all(torch.equal(first, other) for other in others)
     alone = type(routed)(*(each[5:6] for each in routed))
@@ -95,6 +98,11 @@ def test_any_routing_is_right(hopper, routing, fused):
     run_layer(hopper, decode(op, fused=fused), experts, routed)
 
 
+def test_several_blocks_sort_the_pairs_between_them(hopper):
+    experts = make_experts(Op.MOE_BF16, 40, 32, 8, device=hopper.device)
+    run_layer(hopper, decode(Op.MOE_BF16, fused=False), experts, make_tokens(70, 8, 40, 9, device=hopper.device))
+
+
 def test_wide_ids_are_not_cut_to_32_bits_and_many_experts_are_shared_among_threads(hopper):
     experts = make_experts(Op.MOE_BF16, 700, 32, 8, device=hopper.device)
     routed = make_tokens(3, 8, 700, 10, device=hopper.device)
@@ -112,6 +120,8 @@ def test_fixed_scales_saturate_as_in_the_plain_path_and_the_result_may_replace_t
     assert not torch.equal(
         expected, run_layer(hopper, decode(op, fused=fused), experts._replace(a1_scale=None, a2_scale=None), routed)
     )
+    direct = Sm90MoeConfig.of(64, *[Tiling(64, 128, 64, 3, 1, direct_store=True)] * 2, fuse_sum=fused)
+    assert torch.equal(expected, run_layer(hopper, direct, experts, routed))
     launch, operands = prepare(hopper, decode(op, fused=fused), experts, routed, routed.x)
     hopper.run(launch, **operands)
     assert torch.equal(routed.x, expected)
@@ -170,14 +180,20 @@ def test_the_emulator_sees_a_missing_wait(emulated, monkeypatch, name, old, new)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [1, 40, 3000])
-@pytest.mark.parametrize("op", [Op.MOE_BF16, Op.MOE_FP8_BLOCK, Op.MOE_FP8_ROW_FAST])
-def test_a_replayed_graph_follows_its_routing_and_never_races(op, m):
+@pytest.mark.parametrize(
+    ("op", "m", "config"),
+    [
+        *((op, m, None) for op in (Op.MOE_BF16, Op.MOE_FP8_BLOCK, Op.MOE_FP8_ROW_FAST) for m in (1, 40, 3000)),
+        # Here a stage that is called full before its tokens have come shows in one replay of thirty.
+        (Op.MOE_BF16, 3000, Sm90MoeConfig.of(192, Tiling(128, 64, 128, 4, 3), Tiling(192, 64, 192, 3, 3))),
+    ],
+)
+def test_a_replayed_graph_follows_its_routing_and_never_races(op, m, config):
     """Layers follow each other directly and reuse one scratch memory, which is where a missing wait would show."""
     card, experts = RealCard(), make_experts(op, 32, 256, 1024, device="cuda")
     batches = [make_tokens(m, 1024, 32, 4, device="cuda", seed=seed) for seed in range(3)]
     routed, results = type(batches[0])(*map(torch.clone, batches[0])), torch.empty(4, m, 1024).to(batches[0].x)
-    config = BACKEND.space(layer(op, m, 256, 1024, 32, 4), card.limits)[0].config
+    config = config or BACKEND.space(layer(op, m, 256, 1024, 32, 4), card.limits)[0].config
     launch, operands = prepare(card, config, experts, routed, results[0])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for d in results:

@@ -91,11 +91,16 @@ class _Driver:
         tensor_map[0] = address
         return _OK
 
+    def cuFuncSetAttribute(self, *_):
+        return _OK
+
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, *_):
         return *_OK, 1
 
     def cuLaunchKernelEx(self, config, function, arguments, _):
         assert config.sharedMemBytes <= LIMITS.shared_bytes and config.gridDimX > 0
+        cluster = bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        assert not config.numAttrs or config.attrs[0].id != cluster, "clusters are not emulated"
         dependent = bool(config.numAttrs)
         _machine().queue(function, config.gridDimX, config.blockDimX, config.sharedMemBytes, dependent, arguments)
         self.launches += 1

@@ -17,6 +17,7 @@
 #define fabsf __builtin_fabsf
 #define erff __builtin_erff
 #define __expf __builtin_expf
+#define rsqrtf(value) (1 / __builtin_sqrtf(value))
 #define __popc __builtin_popcount
 #define __cvta_generic_to_shared emulator::shared_address
 
@@ -76,10 +77,9 @@ inline void griddepcontrol_wait() { wait_for_previous_grid(); }
 inline void griddepcontrol_launch_dependents() { launch_dependents(); }
 inline void mapa_shared_cluster_u32(u32& out, u32 at, u32 rank) { out = rank ? 0 : at; }
 IGNORED(setmaxnreg_inc_sync_aligned_u32) IGNORED(setmaxnreg_dec_sync_aligned_u32)
-IGNORED(prefetch_tensormap) IGNORED(cp_async_bulk_prefetch_L2_global_L2_cache_hint)
 IGNORED(fence_proxy_async_shared_cta) IGNORED(cp_async_bulk_commit_group) IGNORED(wgmma_fence_sync_aligned)
-IN_CLUSTERS(barrier_cluster_arrive_relaxed) IN_CLUSTERS(barrier_cluster_wait)
-IN_CLUSTERS(fence_mbarrier_init_release_cluster) IN_CLUSTERS(st_async_shared_cluster_mbarrier_complete_tx_bytes_v4_f32)
+IGNORED(barrier_cluster_arrive_relaxed) IGNORED(barrier_cluster_wait) IGNORED(fence_mbarrier_init_release_cluster)
+IN_CLUSTERS(st_async_shared_cluster_mbarrier_complete_tx_bytes_v4_f32)
 IN_CLUSTERS(cp_async_bulk_tensor_2d_shared_cluster_global_mbarrier_complete_tx_bytes_multicast_cluster_L2_cache_hint)
 
 inline void ld_shared_u8(u32& out, u32 at) { out = 0, read_shared(&out, at, 1); }
@@ -92,6 +92,33 @@ inline void st_shared_v4_f32(u32 at, auto... each) { const float all[] = {each..
 inline void ld_global_u32(u32& out, u64 at) { from_global(at, out); }
 inline void ld_global_cg_s32(int& out, u64 at) { from_global(at, out); }
 inline void ld_global_cg_v4_u32(u32& a, u32& b, u32& c, u32& d, u64 at) { from_global(at, a, b, c, d); }
+inline void ld_global_v2_u32(u32& a, u32& b, u64 at) { from_global(at, a, b); }
+inline void ld_global_v4_u32(u32& a, u32& b, u32& c, u32& d, u64 at) { from_global(at, a, b, c, d); }
+
+inline void redux_sync_min_u32(u32& out, u32 own, u32) {
+  u64 all[32];
+  gather(own, 0, 32, all);
+  out = own;
+  for (u32 lane = 0; lane < 32; ++lane) out = min(out, u32(all[lane]));
+}
+
+// Lane 4 * row + t holds elements 2 * t and 2 * t + 1 of a row: of K's first half in one register, and of its second
+// in another. A's rows 8 to 15 are in a1 and a3.
+template <Type TYPE>
+void mma_m16n8k16(float& d0, float& d1, float& d2, float& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1, auto... c) {
+  const u32 lane = threadIdx.x % 32;
+  u64 rows[2][4], columns[2][4];
+  gather(u64(a2) << 32 | a0, lane / 4 * 4, 4, rows[0]), gather(u64(a3) << 32 | a1, lane / 4 * 4, 4, rows[1]);
+  gather(u64(b1) << 32 | b0, lane % 4 * 8, 8, columns[0]);
+  float sums[] = {c...};
+  for (u32 at = 0; at < 4; ++at)
+    for (u32 k = 0; k < 16; ++k)
+      sums[at] += emulator::widen(TYPE, u16(rows[at / 2][k / 4] >> k % 4 * 16)) *
+                  emulator::widen(TYPE, u16(columns[at % 2][k / 4] >> k % 4 * 16));
+  d0 = sums[0], d1 = sums[1], d2 = sums[2], d3 = sums[3];
+}
+inline void mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32(auto&&... all) { mma_m16n8k16<bf16>(all...); }
+inline void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(auto&&... all) { mma_m16n8k16<f16>(all...); }
 
 // A lane holds two neighbouring elements of row lane / 4 of an 8 x 8 matrix.
 inline void movmatrix_sync_aligned_m8n8_trans_b16(u32& out, u32 own) {
@@ -112,7 +139,6 @@ inline void stmatrix_sync_aligned_m8n8_x4_trans_shared_b16(u32 at, auto... each)
 inline void mbarrier_init_shared_cta_b64(u32 at, u32 arrivals) { barrier_init(at, arrivals); }
 inline void mbarrier_arrive_shared_cta_b64(u32 at) { barrier_update(at, 1, 0); }
 inline void mbarrier_arrive_shared_cluster_b64(u32 at) { barrier_update(at, 1, 0); }
-inline void mbarrier_expect_tx_shared_cta_b64(u32 at, u32 bytes) { barrier_update(at, 0, bytes); }
 inline void mbarrier_arrive_expect_tx_shared_cta_b64(u32 at, u32 bytes) { barrier_update(at, 1, bytes); }
 inline void mbarrier_try_wait_parity_shared_cta_b64(bool& out, u32 at, u32 parity) { out = barrier_test(at, parity, true); }
 inline void mbarrier_test_wait_parity_shared_cta_b64(bool& out, u32 at, u32 parity) { out = barrier_test(at, parity, false); }

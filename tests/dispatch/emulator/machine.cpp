@@ -221,6 +221,12 @@ u64 exchange(u64 value, u32 source, u32* bits) {
   return values[source];
 }
 
+void gather(u64 value, u32 first, u32 count, u64* out) {
+  const u64* values = self->warp->values[self->warp->meeting.round % 2];
+  exchange(value, 0);
+  std::copy_n(values + first, count, out);
+}
+
 void barrier_init(u32 at, u32 arrivals) { in_shared(at, 8, 8), self->block->barriers[at] = {int(arrivals), int(arrivals)}; }
 
 static Barrier& barrier(u32 at) {

@@ -21,6 +21,8 @@ void pause();
 
 // Waits for the whole warp. Gives lane `source`'s value, and every lane's lowest bit.
 u64 exchange(u64 value, u32 source, u32* bits = nullptr);
+// Likewise, and gives the values of `count` lanes from `first` on.
+void gather(u64 value, u32 first, u32 count, u64* out);
 void sync(u32 id, u32 threads);
 void launch_dependents();
 void wait_for_previous_grid();

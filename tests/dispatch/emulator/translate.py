@@ -42,8 +42,12 @@ def _instruction(line, operands):
     label, line = re.fullmatch(r"\s*([A-Z]{3,}:)?\s*(.*)", line).groups("")
     for old, new in _SPECIAL.items():
         line = line.replace(old, new)
+    if guarded := re.fullmatch(r"@(\w+) (ld\..*)", line):
+        return f"{label} if ({guarded[1]}) {{{_instruction(guarded[2], operands)}}}"
     opcode, _, rest = line.partition(" ")
     arguments = [re.sub(r"%(\d+)", lambda at: operands[int(at[1])], each.strip()) for each in rest.split(",")]
+    if "prefetch" in opcode:
+        return ""
     if opcode == ".reg":
         return f"bool {rest.split()[1]};"
     if opcode == "bra" or opcode.startswith("@"):

@@ -13,6 +13,7 @@ from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.managers.scheduler import Scheduler
 
 import dispatch
+from dispatch.backends import Call
 from dispatch.integrations import coverage
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels, sglang_on_cpu
@@ -64,6 +65,16 @@ def become_ready():
     scheduler = Scheduler.__new__(Scheduler)
     scheduler.get_init_info()
     return scheduler
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "block"])
+def test_only_with_fusion_are_weights_read_early(tmp_path, form):
+    for fusion in (True, False):
+        dispatch.configure(fusion=fusion)
+        stand_in.launched.clear()
+        check_layers(*tuned_model(tmp_path, form))
+        products = [each for each in stand_in.launched if isinstance(each, Call)]
+        assert [each.constant_weights for each in products] == [fusion] * DENSE_LAYERS
 
 
 @pytest.mark.parametrize("form", checkpoints.FORMATS)

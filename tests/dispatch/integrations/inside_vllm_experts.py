@@ -37,6 +37,7 @@ from tests.dispatch.integrations.inside_vllm import start as start_worker
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
+from tuner.engines.experts import MOST_ERROR, error, vllm_outputs
 from tuning_tables import Op
 from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
@@ -108,6 +109,21 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     assert f"1 with N={N} K={K} experts=4 top_k=2 (calls" in caplog.text
 
 
+@pytest.mark.parametrize("form", ["bf16", "block"])
+def test_the_benchs_check_of_experts_passes_our_kernel_and_not_a_wrong_one(tmp_path, monkeypatch, form):
+    model = tuned_worker(tmp_path, form)[0].get_model()
+    ours = vllm_outputs(model, [3, 8])
+    assert (expert_counts(coverage.report()), engine_calls()) == ([(2, 0)], 0)
+    own = stand_in.plain_moe
+    monkeypatch.setattr(stand_in, "plain_moe", lambda x, layer, weights, ids: own(x, layer, weights, (ids + 1) % 4))
+    wrong = vllm_outputs(model, [3, 8])
+    dispatch.configure(disable=True)
+    theirs = vllm_outputs(model, [3, 8])
+    assert engine_calls() == 2
+    assert max(map(error, theirs, ours)) < MOST_ERROR / 2
+    assert min(map(error, theirs, wrong)) > MOST_ERROR
+
+
 def test_kernels_are_built_as_the_model_loads(tmp_path, monkeypatch):
     moe_checkpoints.write(tmp_path, "fp16")
     tune_experts(Op.MOE_FP16, N, K, ROUTING, "vllm")
@@ -138,7 +154,7 @@ def test_the_engines_kernel_takes_the_config_of_its_row_and_a_miss_names_its_key
         monkeypatch.setenv(VARIABLES["vllm"], str(tmp_path))
         run_block(running, x[:9].clone())
     assert [each == GROUP for each in seen] == [True] * 2 + [False] * 4
-    assert expert_counts(coverage.report()) == [(1, 2)]
+    assert (expert_counts(coverage.report()), coverage.report()["engine_config_hits"]) == ([(1, 2)], 1)
     assert_close(tuned, expected(x[:9]), 0.1 if OPS[form].is_fp8 else 0.01)
     assert_close(tuned, untuned[:9], 0.01)
     cures = [miss.cure for miss in dispatch.stats().by_miss if "engine" in dict(miss.weight.dims)]

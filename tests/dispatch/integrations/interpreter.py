@@ -1,4 +1,4 @@
-"""The engines' Triton kernel for experts on the CPU, and plain forms of the compiled helpers around it.
+"""The engines' Triton kernels on the CPU, and plain forms of the compiled helpers around the one for experts.
 
 Import this before Triton. Its interpreter holds bf16 as bits, so the arithmetic that those kernels do in it is added.
 """
@@ -37,7 +37,13 @@ def _rounding_cast(builder, source, dtype):
     return interpreter.TensorHandle(rounded.numpy(), language.bfloat16)
 
 
-_builder.create_dot, _builder.cast_impl = _dot, _rounding_cast
+def _add(builder, a, b):
+    if a.dtype.scalar != language.bfloat16:
+        return builder.binary_op(a, b, numpy.add)
+    return _rounding_cast(builder, interpreter.TensorHandle(_wide(a) + _wide(b), language.float32), a.dtype)
+
+
+_builder.create_dot, _builder.cast_impl, _builder.create_fadd = _dot, _rounding_cast, _add
 
 
 def align(ids, experts, size, sorted_ids, owners, total, expert_map=None):

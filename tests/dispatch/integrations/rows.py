@@ -7,10 +7,10 @@ from tuning_tables import Problem, merge_table
 from tuning_tables.files import user_tables_dir
 
 
-def tune(weights, engine, *, lost=False):
+def tune(weights, engine, *, lost=False, **fields):
     """They cover up to 64 tokens, and beat the engine's kernel unless `lost`."""
     race = {engine: 5.0 if lost else 20.0}
-    merge_table(table(*(row(1, 64, n, k, op, rivals_us=race) for op, n, k in weights)), user_tables_dir())
+    merge_table(table(*(row(1, 64, n, k, op, rivals_us=race, **fields) for op, n, k in weights)), user_tables_dir())
     dispatch.reload()
 
 

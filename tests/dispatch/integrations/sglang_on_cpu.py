@@ -56,11 +56,17 @@ class Llama(llama.LlamaForCausalLM):
 
 def load_model(runner):
     """SGLang's loader, without the parts of the runner that need a card."""
-    config = ModelConfig(runner.server_args.model_path)
-    runner.model = get_model(model_config=config, load_config=LoadConfig(), device_config=DeviceConfig("cpu"))
+    runner.model_config, runner.load_config = ModelConfig(runner.server_args.model_path), LoadConfig()
+    runner.model = get_model(
+        model_config=runner.model_config, load_config=runner.load_config, device_config=DeviceConfig("cpu")
+    )
 
 
 def start(folder, **options):
+    return start_runner(folder, **options).model
+
+
+def start_runner(folder, **options):
     runner = ModelRunner.__new__(ModelRunner)
     runner.server_args, runner.is_draft_worker = ServerArgs(str(folder), device="cpu", **options), False
     place = {"ranks": runtime_context.SpawnRanks(world_rank=0)} if hasattr(runtime_context, "SpawnRanks") else {}
@@ -70,7 +76,7 @@ def start(folder, **options):
         parallel_state.initialize_model_parallel()
     runner.load_model()
     engine_kernels.ran.clear()
-    return runner.model
+    return runner
 
 
 ModelRunner.load_model = load_model

@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -21,25 +22,33 @@ LOOPBACK_ONLY = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
+PARTS = ("", "_experts", "_fusion", "_lora")
 
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("variable", "tests"),
+    ("engine", "tests"),
     [
-        (f"TEST_{age}{engine.upper()}_PYTHON", tests)
+        (engine, tests)
         for engine in ("vllm", "sglang")
-        for tests in (f"inside_{engine}.py", f"inside_{engine}_experts.py", "engine_configs.py")
-        for age in ("", "OLDEST_")
+        for tests in (*(f"inside_{engine}{part}.py" for part in PARTS), "engine_configs.py")
     ],
 )
-def test_inside_the_engine(variable, tests, tmp_path):
-    if not (python := os.environ.get(variable)):
-        pytest.skip(f"needs {variable}")
-    command = [python, "-m", "pytest", "-q", "--tb=short", f"--basetemp={tmp_path}", Path(__file__).with_name(tests)]
+def test_inside_the_engine(engine, tests, tmp_path):
+    """Its newest and oldest releases run side by side."""
+    variables = [f"TEST_{age}{engine.upper()}_PYTHON" for age in ("", "OLDEST_")]
+    if not (given := [each for each in variables if os.environ.get(each)]):
+        pytest.skip(f"needs {' or '.join(variables)}")
     environment = os.environ | LOOPBACK_ONLY | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, (run.stdout + run.stderr)[-8000:]
+
+    def run(variable):
+        options = ["-q", "--tb=short", f"--basetemp={tmp_path / variable}", Path(__file__).with_name(tests)]
+        command, threads = [os.environ[variable], "-m", "pytest", *options], {"OMP_NUM_THREADS": "1"}
+        return subprocess.run(command, env=environment | threads, capture_output=True, text=True, check=False)
+
+    with ThreadPoolExecutor() as pool:
+        failed = [each for each in pool.map(run, given) if each.returncode]
+    assert not failed, "\n".join(f"{each.args[0]}:\n{(each.stdout + each.stderr)[-8000:]}" for each in failed)
 
 
 @pytest.mark.parametrize(("engine", "register"), [("vllm", vllm_plugin.register), ("sglang", sglang.register)])

@@ -121,6 +121,8 @@ for module in (fp8_utils, fp8_kernels.pytorch):
 class Worker(WorkerBase):
     """vLLM's loader without its model runner, which needs a card."""
 
+    with_lora_layers = False
+
     def init_device(self):
         size = self.parallel_config.tensor_parallel_size
         if not distributed.model_parallel_is_initialized():
@@ -130,6 +132,11 @@ class Worker(WorkerBase):
     def load_model(self):
         with set_current_vllm_config(self.vllm_config), torch.compiler.set_stance("force_eager"):
             self.model = get_model(vllm_config=self.vllm_config)
+            if self.with_lora_layers:
+                from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+                self.loras = LRUCacheWorkerLoRAManager(self.vllm_config, torch.device("cpu"), {})
+                self.model = self.loras.create_lora_manager(self.model, self.vllm_config)
 
     def get_model(self):
         return self.model

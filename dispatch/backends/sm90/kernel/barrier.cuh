@@ -16,10 +16,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_rank(address, rank)) : "memory");
   }
 
-  DEVICE void expect(u32 bytes) const {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
-  }
-
+  // Bytes are announced only with an arrival. On the card, `arrive_after_copies` can overtake a bare `expect_tx`.
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }

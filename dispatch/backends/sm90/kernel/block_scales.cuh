@@ -21,10 +21,11 @@ DEVICE void load_block_scales(const Params& p, const ClusterCoord& coord, const 
     // The weights' scales have a place for odd laps and one for even, so the rest of this lap's are all free by now.
     if (!at.stage || left == coord.k_tiles(p))
       ROLLED for (u32 i = lane; i < min(left, p.stages - at.stage) * SLICES * SPANS; i += 32) {
-        const i64 row = min(tile.n + i % SPANS * SPAN, p.n - 1) / 128, column = min(slice + i / SPANS, last);
+        const i64 row = WEIGHT_ROW(p, tile.n, i % SPANS * SPAN) / 128, column = min(slice + i / SPANS, last);
         const u32 to = shared.weight_block_scales(at.stage, i / SPANS, at.parity ^ 1) + 4 * (i % SPANS);
         cp_async_word(to, p.scale_w + row * p.scale_w_step + column * p.scale_w_k_step);
       }
+    if (elect_one()) full.arrive_expecting(in_bulk ? SLICES * 4 * p.tile_m : 0);
     UNROLLED for (int s = 0; s < SLICES; ++s) {
       const u32 to = shared.token_block_scales(at.stage, s);
       const float* from = p.scale_a + u64(min(slice + s, last)) * u32(p.scale_a_k_step);
@@ -32,7 +33,6 @@ DEVICE void load_block_scales(const Params& p, const ClusterCoord& coord, const 
         ROLLED for (int row = lane; row < min(p.tile_m, tile.m_end(p) - tile.m); row += 32)
           cp_async_word(to + 4 * row, from + u64(u32(tile.m + row)) * u32(p.scale_a_step));
       } else if (elect_one()) {
-        full.expect(4 * p.tile_m);
         cp_async_bulk(to, from + tile.m, 4 * p.tile_m, full.address);
       }
     }

@@ -7,8 +7,11 @@
 //   drain()                       Before the block ends.
 #pragma once
 #include "factors.cuh"
+#if GATED_TILE
+#include "gating.cuh"
+#endif
 
-constexpr int BOXES_IN_BAND = STORE_BUFFERS ? TILE_Q / 64 : 0;
+constexpr int BOXES_IN_BAND = STORE_BUFFERS ? OUT_Q / 64 : 0;
 constexpr int BOXES = BANDS * BOXES_IN_BAND;
 constexpr int BOX_BYTES = 64 * 64 * 2;
 static_assert(STORE_BUFFERS <= BOXES, "each staging buffer holds one of the tile's boxes");
@@ -25,9 +28,27 @@ struct Band : Factors<APPLY> {
   using Factors<APPLY>::p;
   using Factors<APPLY>::row;
 
+#if GATED_TILE
+  // Two neighbouring results in half `j` of a fragment, and in the thread's P row `h`.
+  DEVICE float2 gated(const float* sums, int fragment, int j, int h) const {
+    const auto finished = [&](int j) {
+      float2 scale{}, bias{};
+      this->load_q(fragment, j, scale, bias);
+      const float* pair = sums + 4 * j + 2 * h;
+      return float2{this->apply(pair[0], h, scale.x, bias.x), this->apply(pair[1], h, scale.y, bias.y)};
+    };
+    const float2 gate = finished(j), up = finished(j + OUT_Q / 8);
+    return {activated<GATE_ACTIVATION>(gate.x) * up.x, activated<GATE_ACTIVATION>(gate.y) * up.y};
+  }
+#endif
+
   DEVICE Rounded round(const float* sums, int fragment) const {
     Rounded out{};
     UNROLLED for (int j = 0; j < fragment_sums(fragment) / 4; ++j) {
+#if GATED_TILE
+      const float2 first = gated(sums, fragment, j, 0), second = gated(sums, fragment, j, 1);
+      out.matrices[j][0] = pack<HALF_OUT>(first.x, first.y), out.matrices[j][1] = pack<HALF_OUT>(second.x, second.y);
+#else
       float2 scale{}, bias{};
       this->load_q(fragment, j, scale, bias);
       UNROLLED for (int h = 0; h < 2; ++h) {
@@ -35,6 +56,7 @@ struct Band : Factors<APPLY> {
         out.matrices[j][h] =
             pack<HALF_OUT>(this->apply(pair[0], h, scale.x, bias.x), this->apply(pair[1], h, scale.y, bias.y));
       }
+#endif
     }
     return out;
   }

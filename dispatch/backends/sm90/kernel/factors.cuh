@@ -16,7 +16,7 @@ DEVICE void fill(u32 to, int lane, Load load) {
 template <typename Tile>
 DEVICE void load_scales_and_bias(const Params& p, const Tile& tile, int lane) {
   const Shared shared{p};
-  const auto column = [&](int i) { return min(tile.n + i, p.n - 1); };
+  const auto column = [&](int i) { return WEIGHT_ROW(p, tile.n, i); };
   if constexpr (SCALED_AT_END) {
     // Two single scales become one, so that Apply::ONE_SCALE gives the same bits as the longer ways.
     const bool one = p.has_one_scale();

@@ -10,6 +10,8 @@ constexpr int TILE_P = 64 * BANDS * TEAM;  // a launch may use fewer rows; the r
 constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 64);
 constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
+// A gated tile has the gate's rows of W and then as many of up's. In W, up's start at row `p.n`.
+constexpr int OUT_Q = TILE_Q >> GATED_TILE;
 constexpr int CHUNKS = TILE_Q / MMA_N;
 constexpr bool BLOCK_SCALED = SCALE_SPAN > 0;
 constexpr int SPAN = BLOCK_SCALED ? SCALE_SPAN : 8;  // this many rows of W in a tile always share a block's scale
@@ -25,14 +27,15 @@ static_assert(!(PING_PONG && SPLIT), "ping-pong and split-K use the same two bar
 static_assert(!STORE_BUFFERS || !(SPLIT || K_SHARERS > 1), "partial sums take the place of the staging buffers");
 static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block scales are applied at each promotion");
 static_assert(MX ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1, "only wgmma's P side can come from registers");
+static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's sum and up's");
 
 // A thread's share of its warpgroup's sums. In each band, element 4 * j + 2 * h + i is at
 // P row 16 * warp + 8 * h + lane / 4 and Q row 8 * j + 2 * (lane % 4) + i.
 using Sums = float[BANDS][TILE_Q / 2];
 
-// A fragment is one warp's 16 x 16 piece of a band; the last one is half as wide if TILE_Q is not a multiple of 16.
-constexpr int FRAGMENTS = (TILE_Q + 15) / 16;
-DEVICE constexpr int fragment_sums(int fragment) { return 16 * fragment + 8 < TILE_Q ? 8 : 4; }
+// A fragment is one warp's 16 x 16 piece of a band; the last one is half as wide if OUT_Q is not a multiple of 16.
+constexpr int FRAGMENTS = (OUT_Q + 15) / 16;
+DEVICE constexpr int fragment_sums(int fragment) { return 16 * fragment + 8 < OUT_Q ? 8 : 4; }
 
 // Division of a number below 2^31 by a multiplication and a shift.
 struct Divisor {
@@ -46,3 +49,10 @@ struct Divisor {
 struct Params : ParamFields {
   DEVICE bool has_one_scale() const { return !(scale_a_step | scale_w_step); }
 };
+
+// The row of W that is row `i` of the tile which starts at column `first` of D. Past the edge it is clamped.
+#if GATED_TILE
+#define WEIGHT_ROW(p, first, i) (min(first + (i) % OUT_Q, p.n - 1) + (i) / OUT_Q % 2 * p.n)
+#else
+#define WEIGHT_ROW(p, first, i) min(first + i, p.n - 1)
+#endif

@@ -26,6 +26,18 @@ struct TmaLoader {
   }
 };
 
+// A gated tile is two boxes. Where two blocks share it, the first loads the gate's and the second up's.
+struct GatedLoader : TmaLoader<1, FP8 ? 128 : 64> {
+  int first_up_row;
+
+  DEVICE void load(const Shared& ring, int stage, int k_tile, int tile_row) const {
+    TmaLoader box = *this;
+    box.load(ring, stage, k_tile, tile_row);
+    box.offset += OUT_Q * SLICE_BYTES;
+    if (!shared) box.load(ring, stage, k_tile, tile_row + first_up_row);
+  }
+};
+
 // For one whole warp. All that needs no barrier is done first, while the other warps set the barriers up.
 template <typename Scheduler>
 DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w) {
@@ -36,9 +48,15 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
   const TmaLoader<WIDENING, FP8 ? 128 : 64> a{
       map_a, p.policy_a, row_a, (SWAPPED ? p.q_offset : 0) + row_a * SLICE_BYTES, row_a < p.tile_m, p.cluster_n > 1,
       u16(((1 << p.cluster_n) - 1) << (coord.rank - coord.n))};
+#if GATED_TILE
+  const GatedLoader w{{map_w, p.policy_w, coord.m * p.n, p.q_offset + row_w * SLICE_BYTES, true, p.cluster_m > 1,
+                       u16(p.column_mask << coord.n)},
+                      p.n};
+#else
   const TmaLoader<1, FP8 || MX ? 128 : 64> w{
       map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES, row_w < p.tile_n, p.cluster_m > 1,
       u16(p.column_mask << (coord.rank - coord.m * p.cluster_n))};
+#endif
   const bool multicast = a.shared || w.shared;
   const int first = coord.first_k_tile(p), end = first + coord.k_tiles(p);
   if constexpr (Scheduler::READS_DEVICE_MEMORY) grid_dependency_wait();
@@ -46,11 +64,27 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
   const auto& tile = scheduler.tile;
   bool more = scheduler.next(p, coord);
   shared.sync_after_init();
+#if EARLY_WEIGHTS
+  // The ring is empty, and no running kernel writes the weights. So the first lap has only its tokens left to load.
+  int early = more ? min(p.stages, end - first) : 0;
+  if (elect_one())
+    ROLLED for (int stage = 0; stage < early; ++stage) {
+      shared.full(stage).arrive_expecting(p.expected_bytes);
+      w.load(shared, stage, first + stage, tile.n);
+    }
+  __syncwarp();
+#endif
   grid_dependency_wait();
   if (elect_one()) {
     PipelineState at{0, 1};
     for (; more; more = scheduler.next(p, coord)) {
       ROLLED for (int k = first; k < end; ++k, at.advance(p)) {
+#if EARLY_WEIGHTS
+        if (early) {
+          --early, a.load(shared, at.stage, k, tile.m);
+          continue;
+        }
+#endif
         shared.empty(at.stage).wait_or_trap(at.parity);
         shared.full(at.stage).arrive_expecting(p.expected_bytes);
         w.load(shared, at.stage, k, tile.n);

@@ -44,7 +44,7 @@ struct Shared {
   // Setting up one barrier takes about 30 ns, so the warps that would otherwise idle share the work.
   DEVICE void init_full_barriers() const {
     if (elect_one()) {
-      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALED ? 33 : 1);
+      ROLLED for (int stage = 0; stage < p.stages; ++stage) full(stage).init(BLOCK_SCALED ? 34 : 1);
     }
     __syncwarp();
   }

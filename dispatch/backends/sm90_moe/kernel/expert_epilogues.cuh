@@ -1,10 +1,13 @@
-// From the staging area to global memory. Each epilogue is run by the whole team, and offers:
+// From the sums to global memory, through the staging area or, if DIRECT, past it.
+// Each epilogue is run by the whole team, and offers:
 //   store(sums, tile)
 //   drain()             Before the block ends.
 //
 // Where a step needs several blocks' tiles, each counts itself in once it has stored, and the last one takes the step.
 // It reads all tiles back in a fixed order, so the result does not depend on which block that is.
 #pragma once
+#include "gating.cuh"
+#include "lane_rows.cuh"
 #include "quantize.cuh"
 #include "staging.cuh"
 #include "sum.cuh"
@@ -18,39 +21,87 @@ struct Team {
   DEVICE int thread() const { return 128 * member + threadIdx.x % 128; }
   DEVICE void sync() const { named_sync(2 + team, TEAM_THREADS); }
   DEVICE void drain() const {}
+
+  DEVICE void store_directly(const Sums& sums, const ExpertTile& tile, u16* to, i64 stride) const {
+    for_each_band(p, sums, member, tile, [&](const LaneRows& rows) {
+      UNROLLED for (int piece = 0; piece < WIDTH / PIECE; ++piece) {
+        uint4 pairs[2];
+        rows.round(piece, pairs);
+        const int column = tile.n + rows.column(piece);
+        UNROLLED for (int h = 0; h < 2; ++h)
+          if (const uint4 eight = rows.in_order(pairs[h]); rows.row(h) < tile.rows && column < p.n)
+            *reinterpret_cast<uint4*>(to + (tile.m + rows.row(h)) * stride + column) = eight;
+      }
+    });
+  }
 };
 
-// In the order of `Activation`: SiLU, GELU, and GELU by tanh, which is a sigmoid too.
-DEVICE float activate(float gate) {
-  if constexpr (ACTIVATION == 1) return 0.5f * gate * (1 + erff(gate * 0.70710678f));
-  const float argument = ACTIVATION == 0 ? gate : 1.59576912f * gate * fmaf(0.044715f * gate, gate, 1);
-  return __fdividef(gate, 1 + __expf(-argument));
+DEVICE uint4 gate(uint4 gates, uint4 ups) {
+  Eight gated(gates);
+  const Eight up(ups);
+  UNROLLED for (int i = 0; i < 8; ++i) gated.values[i] = activated<ACTIVATION>(gated.values[i]) * up.values[i];
+  return gated.as_16_bits();
 }
 
-// Gate-up: the activation of the gate, times up, quantised for the down product.
+// Gate-up: the activation of the gate, times up. It is quantised here if the tile holds all that shares a scale, or if
+// the scale is fixed.
 struct GatedEpilogue : Team {
-  static constexpr int LANES = WIDTH / 8;  // for each token
   static constexpr bool IN_TILE = BLOCK_SCALED && WIDTH == SCALE_BLOCK;
 
+  const Quantizer quantizer = Quantizer::of_gated_rows(l);
+  const bool fixed = SCALED_AT_END && l.fixed_scale_h;
+  const float fixed_scale = fixed ? *l.fixed_scale_h : 1;
+
   DEVICE void store(const Sums& sums, const ExpertTile& tile) const {
+    if constexpr (DIRECT)
+      for_each_band(p, sums, member, tile, [&](const LaneRows& rows) { from_registers(rows, tile); });
+    else
+      through_staging(sums, tile);
+    if (FUSED && FP8 && !IN_TILE && !fixed) quantize_if_last(tile);
+  }
+
+  // `peak` is that of the token's whole row of the tile.
+  DEVICE void store_eight(uint4 gated, float peak, i64 row, int column) const {
+    if (IN_TILE || fixed)
+      quantizer.store(Eight(gated), IN_TILE ? peak * (1 / E4M3_MAX) : fixed_scale, row, column);
+    else
+      *reinterpret_cast<uint4*>(l.h() + row * l.n + column) = gated;
+  }
+
+  DEVICE void through_staging(const Sums& sums, const ExpertTile& tile) const {
+    constexpr int LANES = WIDTH / 8;  // for each token
     staging.fill(sums, member);
     sync();
-    const Quantizer quantizer = Quantizer::of_gated_rows(l);
     const int column = thread() % LANES * 8;
     _Pragma("unroll 2") for (int first = 0; first < tile.rows; first += TEAM_THREADS / LANES) {
       const int own = first + thread() / LANES, row = min(own, tile.rows - 1);
-      Eight gated(load_shared_words(staging.at(row, column)));
-      const Eight up(load_shared_words(staging.at(row, WIDTH + column)));
-      UNROLLED for (int i = 0; i < 8; ++i) gated.values[i] = activate(gated.values[i]) * up.values[i];
-      if constexpr (IN_TILE)
-        quantizer.store_block(Eight(gated.as_16_bits()), tile.m + row, tile.n + column, own == row);
-      else if (own == row)
-        *reinterpret_cast<uint4*>(l.h() + i64(tile.m + row) * l.n + tile.n + column) = gated.as_16_bits();
+      const uint4 gated = gate(load_shared_words(staging.at(row, column)), load_shared_words(staging.at(row, WIDTH + column)));
+      const float peak = IN_TILE ? peak_across(LANES, Eight(gated).peak()) : 0;
+      if (own == row) store_eight(gated, peak, tile.m + row, tile.n + column);
     }
-    if constexpr (FUSED && FP8 && !IN_TILE) quantize_if_last(quantizer, tile);
   }
 
-  DEVICE void quantize_if_last(const Quantizer& quantizer, const ExpertTile& tile) const {
+  DEVICE void from_registers(const LaneRows& rows, const ExpertTile& tile) const {
+    constexpr int PIECES = DIRECT ? WIDTH / PIECE : 1;
+    uint4 gated[2][PIECES];
+    UNROLLED for (int piece = 0; piece < PIECES; ++piece) {
+      uint4 gates[2], ups[2];
+      rows.round(piece, gates), rows.round(PIECES + piece, ups);
+      UNROLLED for (int h = 0; h < 2; ++h) gated[h][piece] = rows.in_order(gate(gates[h], ups[h]));
+    }
+    UNROLLED for (int h = 0; h < 2; ++h) {
+      float peak = 0;
+      if constexpr (IN_TILE) {
+        UNROLLED for (const uint4& eight : gated[h]) peak = fmaxf(peak, Eight(eight).peak());
+        peak = peak_across(4, peak);
+      }
+      if (rows.row(h) < tile.rows)
+        UNROLLED for (int piece = 0; piece < PIECES; ++piece)
+          store_eight(gated[h][piece], peak, tile.m + rows.row(h), tile.n + rows.column(piece));
+    }
+  }
+
+  DEVICE void quantize_if_last(const ExpertTile& tile) const {
     const int group = BLOCK_SCALED ? tile.n / SCALE_BLOCK : 0, tiles = (BLOCK_SCALED ? SCALE_BLOCK : l.n) / WIDTH;
     __threadfence();
     sync();
@@ -66,15 +117,16 @@ struct GatedEpilogue : Team {
 // Down, or a grouped product: each line is one bulk copy, which goes out during the next tile.
 struct RowsEpilogue : Team {
   DEVICE void store(const Sums& sums, const ExpertTile& tile) const {
+    u16* const to = GROUPED ? l.d : l.y();
+    const i64 stride = GROUPED ? l.stride_d : l.k;
+    if constexpr (DIRECT) return store_directly(sums, tile, to, stride);
     if constexpr (!PING_PONG) drain(), sync();
     staging.fill(sums, member);
     fence_proxy_async();
     sync();
-    u16* const to = (GROUPED ? l.d : l.y()) + tile.n;
     const int warps = TEAM_THREADS / 32;  // a warp issues its lanes' copies one by one, so all warps get some
     ROLLED for (int row = thread() / 32 + thread() % 32 * warps; row < tile.rows; row += TEAM_THREADS)
-      store_in_bulk(to + (tile.m + row) * (GROUPED ? l.stride_d : i64(l.k)), staging.at(row, 0),
-                    2 * min(WIDTH, p.n - tile.n));
+      store_in_bulk(to + (tile.m + row) * stride + tile.n, staging.at(row, 0), 2 * min(WIDTH, p.n - tile.n));
     if constexpr (PING_PONG) drain();
   }
 
@@ -85,12 +137,16 @@ struct RowsEpilogue : Team {
 struct SumEpilogue : Team {
   DEVICE void store(const Sums& sums, const ExpertTile& tile) const {
     const int first_token = token_of(tile, thread());  // on its way while the tile is stored
-    staging.fill(sums, member);
-    sync();
-    for_each_eight(tile, [&](int row, int column) {
-      *reinterpret_cast<uint4*>(l.y() + i64(tile.m + row) * l.k + tile.n + column) =
-          load_shared_words(staging.at(row, column));
-    });
+    if constexpr (DIRECT) {
+      store_directly(sums, tile, l.y(), l.k);
+    } else {
+      staging.fill(sums, member);
+      sync();
+      for_each_eight(tile, [&](int row, int column) {
+        *reinterpret_cast<uint4*>(l.y() + i64(tile.m + row) * l.k + tile.n + column) =
+            load_shared_words(staging.at(row, column));
+      });
+    }
     __threadfence();
     sync();
     ROLLED for (int row = thread(); row < tile.rows; row += TEAM_THREADS) {
@@ -101,7 +157,7 @@ struct SumEpilogue : Team {
     }
     sync();
     for_each_eight(tile, [&](int row, int column) {
-      if (const int token = load_shared_int(staging.mark(row)); token >= 0) sum_eight(l, token, tile.n + column);
+      if (const int token = load_shared_int(staging.mark(row)); token >= 0) sum_eights<1>(l, token, tile.n + column, 0);
     });
   }
 

@@ -4,6 +4,7 @@
 #include "shared.cuh"
 
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // of a tile's output
+constexpr int SLICE_ELEMENTS = FP8 ? 128 : 64;
 
 struct ExpertTile {
   int expert;

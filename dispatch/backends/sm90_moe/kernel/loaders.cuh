@@ -4,7 +4,6 @@
 #include "expert_scheduler.cuh"
 
 constexpr int TOKEN_WARPS = GATED ? 2 : 1;
-constexpr int SLICE_ELEMENTS = FP8 ? 128 : 64;
 
 // For one thread.
 DEVICE void load_weights(const Params& p, const Layer& l, const TensorMap& map_w) {
@@ -53,7 +52,7 @@ struct Stage {
 // TMA cannot gather, so each lane copies 16 bytes to where the 128-byte swizzle puts them. Of each eight rows, warp 0
 // takes the first four and warp 1 the others. Rows with no token and columns past K are filled with zeros.
 struct GatheredTokens {
-  static constexpr int HELD = (TILE_M + 31) / 32;
+  static constexpr int HELD = (TILE_M + 31) / 32, ARRIVALS = 32 * TOKEN_WARPS;
   int tokens[HELD];  // of rows lane, lane + 32 and so on, or -1
 
   DEVICE GatheredTokens(const Layer& l, const ExpertTile& tile, int lane) {
@@ -81,17 +80,20 @@ struct GatheredTokens {
                           l.x_scales() + (tokens[i] * stage.scale_blocks() + stage.scale_block(s)));
     }
     if (BLOCK_SCALED && !warp) stage.load_weight_scales(l.scale_w13);
+    stage.shared.full(stage.at.stage).arrive_after_copies();
   }
 };
 
 // Rows that already lie together. Those past the expert's last are loaded too, and their results are not stored.
 struct ContiguousTokens {
+  static constexpr int ARRIVALS = 1 + 32 * BLOCK_SCALED;
+
   DEVICE ContiguousTokens(const Layer&, const ExpertTile&, int) {}
 
   DEVICE void load(const Layer& l, const TensorMap& map_a, const Stage& stage, int) const {
     const Barrier full = stage.shared.full(stage.at.stage);
     if (elect_one()) {
-      full.expect(SLICES * TILE_M * (SLICE_BYTES + 4 * BLOCK_SCALED));
+      full.arrive_expecting(SLICES * TILE_M * (SLICE_BYTES + 4 * BLOCK_SCALED));
       UNROLLED for (int s = 0; s < SLICES; ++s) {
         tma_load(stage.tokens(s), map_a, (stage.first_slice + s) * SLICE_ELEMENTS, stage.tile.m, full.address,
                  stage.p.policy_a);
@@ -100,7 +102,7 @@ struct ContiguousTokens {
                         l.h_scales() + i64(stage.scale_block(s)) * l.max_rows + stage.tile.m, 4 * TILE_M, full.address);
       }
     }
-    if constexpr (BLOCK_SCALED) stage.load_weight_scales(l.scale_w2);
+    if constexpr (BLOCK_SCALED) stage.load_weight_scales(l.scale_w2), full.arrive_after_copies();
     __syncwarp();
   }
 };
@@ -118,7 +120,6 @@ DEVICE void load_tokens(const Params& p, const Layer& l, const TensorMap& map_a,
     ROLLED for (int k = 0; k < p.k_tiles_each; ++k, at.advance(p)) {
       shared.empty(at.stage).wait(at.parity);
       tokens.load(l, map_a, Stage{p, shared, scheduler.tile, at, k * SLICES, lane}, warp);
-      shared.full(at.stage).arrive_after_copies();
     }
   }
   cp_async_wait_all();

@@ -7,6 +7,7 @@
 #include "expert_epilogues.cuh"
 #include "loaders.cuh"
 #include "mainloop.cuh"
+#include "prefetch.cuh"
 
 #if GATED
 using Tokens = GatheredTokens;
@@ -29,10 +30,20 @@ static_assert(!BLOCK_SCALED || WIDTH % SPAN == 0, "gate and up do not share a sc
 static_assert(!GATED || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
 
 // For every warp, once the barriers that it sets up are ready.
-DEVICE void start() {
+DEVICE void start(const Params& p, const Layer& l, const TensorMap& map_w, int warp) {
   named_sync(1, BLOCK_THREADS);
+  if (GATED && !warp && l.prefetch_slices) prefetch_first_tile(p, l, map_w);
   if constexpr (GATED || GROUPED) grid_dependency_wait();
   launch_dependents();
+}
+
+// For a warpgroup whose share of a tile has no token.
+DEVICE void pass_over(Mainloop& mainloop) {
+  ROLLED for (int left = mainloop.p.k_tiles_each; left; --left, mainloop.advance()) {
+    mainloop.shared.full(mainloop.at.stage).wait(mainloop.at.parity);
+    __syncwarp();
+    mainloop.release(mainloop.at.stage);
+  }
 }
 
 DEVICE void consume(const Params& p, const Layer& l, int warpgroup) {
@@ -42,11 +53,16 @@ DEVICE void consume(const Params& p, const Layer& l, int warpgroup) {
   Mainloop mainloop{p, coord, member, team, 0};
   const Epilogue epilogue{{p, l, team, member}};
   const u32 slots = slot_count(p, l), step = gridDim.x << PING_PONG;
+  constexpr bool MAY_PASS = DIRECT && TEAM > 1;
+  ExpertScheduler scheduler{p, l};
   if (team) mainloop.skip_tile();
   for (u32 count = 0, slot = blockIdx.x + team * gridDim.x; slot < slots; slot += step, ++count) {
     Sums sums;
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
-    mainloop.run(sums, slot);
+    if (MAY_PASS && (scheduler.next(), __shfl_sync(~0u, scheduler.tile.rows, 0) <= 64 * BANDS * member))
+      pass_over(mainloop);
+    else
+      mainloop.run(sums, slot);
     shared.factors_full(team).wait(count & 1);
     epilogue.store(sums, epilogue.staging.tile());
     shared.factors_empty().arrive();
@@ -57,7 +73,7 @@ DEVICE void consume(const Params& p, const Layer& l, int warpgroup) {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     product(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_w,
-            const __grid_constant__ Params p, const __grid_constant__ Layer l) {
+            const __grid_constant__ Layer l, const __grid_constant__ Params p) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const Shared shared{p};
   if (warp >= WEIGHTS_WARP) {
@@ -66,10 +82,10 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
       if (warp == WEIGHTS_WARP) prefetch_tensor_map(map_w);
       if (warp == FIRST_TOKEN_WARP && !GATED) prefetch_tensor_map(map_a);
       ROLLED for (int stage = warp - WEIGHTS_WARP; stage < p.stages; stage += 4)
-        shared.full(stage).init(1 + 32 * TOKEN_WARPS);
+        shared.full(stage).init(1 + Tokens::ARRIVALS);
     }
     __syncwarp();
-    start();
+    start(p, l, map_w, WEIGHTS_WARP);
     if (warp == WEIGHTS_WARP) {
       if (elect_one()) load_weights(p, l, map_w);
     } else if (warp == TILES_WARP) {
@@ -79,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     }
   } else {
     shared.init_other_barriers(warp);
-    start();
+    start(p, l, map_w, warp);
     if constexpr (CONSUMER_REGISTERS) setmaxnreg_inc<CONSUMER_REGISTERS ? CONSUMER_REGISTERS : 24>();
     consume(p, l, warp / 4);
   }

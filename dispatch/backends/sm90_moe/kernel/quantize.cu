@@ -3,8 +3,8 @@
 
 extern "C" __global__ void __launch_bounds__(256, 3) quantize(const __grid_constant__ Layer l) {
   launch_dependents();
+  const int rows = load_from_l2(l.row_count());  // the route kernel has ended
   grid_dependency_wait();
   const Quantizer quantizer = Quantizer::of_gated_rows(l);
-  quantizer.run(0, load_from_l2(l.row_count()), 0, quantizer.groups(), blockIdx.x * blockDim.x + threadIdx.x,
-                gridDim.x * blockDim.x);
+  quantizer.run(0, rows, 0, quantizer.groups(), blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }

@@ -41,19 +41,20 @@ struct Quantizer {
   // For a whole warp, in which each 16 lanes hold one group.
   DEVICE void store_block(const Eight& eight, i64 row, int column, bool stores) const {
     const float scale = peak_across(LANES, eight.peak()) * (1 / E4M3_MAX);
-    if (!stores) return;
+    if (stores) store(eight, scale, row, column);
+  }
+
+  // The first eight of a group bring its scale.
+  DEVICE void store(const Eight& eight, float scale, i64 row, int column) const {
     *reinterpret_cast<uint2*>(to + row * width + column) = eight.as_e4m3(scale);
-    if (column % SCALE_BLOCK == 0) scales[row * row_step + column / SCALE_BLOCK * group_step] = scale;
+    if (!(BY_BLOCKS ? column % SCALE_BLOCK : column)) scales[row * row_step + column / SCALE_BLOCK * group_step] = scale;
   }
 
   DEVICE void whole_row(i64 row, int lane) const {
     float peak = SMALLEST_PEAK;
     if (!fixed_scale) walk(row, lane, [&](const Eight& eight, int) { peak = fmaxf(peak, eight.peak()); });
     const float scale = fixed_scale ? *fixed_scale : peak_across(32, peak) * (1 / E4M3_MAX);
-    if (!lane) scales[row * row_step] = scale;
-    walk(row, lane, [&](const Eight& eight, int column) {
-      *reinterpret_cast<uint2*>(to + row * width + column) = eight.as_e4m3(scale);
-    });
+    walk(row, lane, [&](const Eight& eight, int column) { store(eight, scale, row, column); });
   }
 
   template <typename Visit>

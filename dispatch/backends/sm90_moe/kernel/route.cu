@@ -1,4 +1,5 @@
-// The first kernel of a layer. Block 0 sorts the pairs by expert and lists the tiles; the others prepare the tokens.
+// The first kernel of a layer. Its first blocks sort the pairs by expert and list the tiles; the others prepare the
+// tokens.
 #include "quantize.cuh"
 
 // A run's tiles are walked tokens first, so a longer one would push its tokens out of L2.
@@ -15,14 +16,14 @@ DEVICE int expert_of(const Layer& l, int pair) {
 }
 
 template <typename Visit>
-DEVICE void for_each_pair(const Layer& l, Visit visit) {
+DEVICE void for_each_pair(const Layer& l, int begin, int end, Visit visit) {
   constexpr int IN_FLIGHT = 8;
-  const int pairs = l.m * l.top_k, step = blockDim.x;
-  ROLLED for (int first = threadIdx.x; first < pairs; first += IN_FLIGHT * step) {
+  const int step = blockDim.x;
+  ROLLED for (int first = begin + threadIdx.x; first < end; first += IN_FLIGHT * step) {
     int experts[IN_FLIGHT];
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) experts[i] = expert_of(l, min(first + i * step, pairs - 1));
+    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) experts[i] = expert_of(l, min(first + i * step, end - 1));
     UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
-      if (first + i * step < pairs) visit(first + i * step, experts[i]);
+      if (first + i * step < end) visit(first + i * step, experts[i]);
   }
 }
 
@@ -68,33 +69,39 @@ DEVICE int list_tiles(const Layer& l, int expert, int tile, int row, int rows) {
   return tile + tiles;
 }
 
+// One SM is slow to scatter many words, so each sorting block places a range of the pairs. Each counts all of them, and
+// so needs nothing from the others.
 DEVICE void sort_pairs(const Layer& l) {
   __shared__ u64 of_warps[32];
+  int* const earlier = per_expert + l.experts;  // an expert's pairs before this block's range
+  const int pairs = l.m * l.top_k, each = ceil_div(pairs, l.sorters), begin = blockIdx.x * each;
   const Share share(l);
-  for (int expert = share.first; expert < share.end; ++expert) per_expert[expert] = 0;
+  for (int expert = share.first; expert < share.end; ++expert) per_expert[expert] = earlier[expert] = 0;
   __syncthreads();
   grid_dependency_wait();
-  for_each_pair(l, [&](int, int expert) {
-    if (expert >= 0) atomicAdd(per_expert + expert, 1);
+  for_each_pair(l, 0, pairs, [&](int pair, int expert) {
+    if (expert >= 0) atomicAdd((pair < begin ? earlier : per_expert) + expert, 1);
   });
-  for (int at = threadIdx.x; at < l.gated_counters; at += blockDim.x) l.gated_counts()[at] = 0;
+  for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < l.gated_counters; at += l.sorters * blockDim.x)
+    l.gated_counts()[at] = 0;
   __syncthreads();
 
   const auto aligned = [](int rows) { return ceil_div(rows, ROW_ALIGNMENT) * ROW_ALIGNMENT; };
+  const auto rows_of = [&](int expert) { return earlier[expert] + per_expert[expert]; };
   u64 own = 0;  // tiles in the upper half, and rows in the lower
   for (int expert = share.first; expert < share.end; ++expert)
-    own += u64(ceil_div(per_expert[expert], l.tile_m)) << 32 | aligned(per_expert[expert]);
+    own += u64(ceil_div(rows_of(expert), l.tile_m)) << 32 | aligned(rows_of(expert));
   const u64 before = exclusive_scan(own, of_warps, add);
   int tile = before >> 32, row = u32(before);
   for (int expert = share.first; expert < share.end; ++expert) {
-    const int rows = per_expert[expert];
-    tile = list_tiles(l, expert, tile, row, rows);
-    per_expert[expert] = row, row += aligned(rows);
+    const int rows = rows_of(expert);
+    if (!blockIdx.x) tile = list_tiles(l, expert, tile, row, rows);
+    per_expert[expert] = row + earlier[expert], row += aligned(rows);
   }
-  if (threadIdx.x == blockDim.x - 1) *l.tile_count() = tile, *l.row_count() = row;
+  if (!blockIdx.x && threadIdx.x == blockDim.x - 1) *l.tile_count() = tile, *l.row_count() = row;
   __syncthreads();
 
-  for_each_pair(l, [&](int pair, int expert) {
+  for_each_pair(l, begin, min(begin + each, pairs), [&](int pair, int expert) {
     const int place = expert < 0 ? -1 : atomicAdd(per_expert + expert, 1);
     l.pair_rows()[pair] = place;
     if (place >= 0) l.row_tokens()[place] = u32(pair) / l.top_k;
@@ -133,9 +140,9 @@ DEVICE void count_rows_of_tokens(const Layer& l, int thread, int threads) {
 
 extern "C" __global__ void __launch_bounds__(1024, 1) route(const __grid_constant__ Layer l) {
   launch_dependents();
-  if (!blockIdx.x) return GROUPED ? list_groups(l) : sort_pairs(l);
+  if (blockIdx.x < l.sorters) return GROUPED ? list_groups(l) : sort_pairs(l);
   grid_dependency_wait();
-  const int thread = (blockIdx.x - 1) * blockDim.x + threadIdx.x, threads = (gridDim.x - 1) * blockDim.x;
+  const int thread = (blockIdx.x - l.sorters) * blockDim.x + threadIdx.x, threads = (gridDim.x - l.sorters) * blockDim.x;
   if constexpr (FP8) {
     const Quantizer quantizer = Quantizer::of_tokens(l);
     quantizer.run(0, l.m, 0, quantizer.groups(), thread, threads);

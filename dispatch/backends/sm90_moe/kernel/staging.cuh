@@ -8,7 +8,7 @@ constexpr int TEAM_THREADS = 128 * TEAM;
 
 struct Staging {
   static constexpr int PITCH = 2 * TILE_N + 16;  // the padding puts eight lines in different banks
-  static constexpr int LINES = (TILE_M + 15) / 16 * 16;
+  static constexpr int LINES = DIRECT ? 0 : (TILE_M + 15) / 16 * 16;
 
   const Params& p;
   u32 base = Shared{p}.staging();

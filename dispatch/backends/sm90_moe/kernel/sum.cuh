@@ -2,26 +2,36 @@
 #pragma once
 #include "layer.cuh"
 
-DEVICE void sum_eight(const Layer& l, i64 token, int column) {
-  constexpr int IN_FLIGHT = 8;
-  Eight total;
-  ROLLED for (int first = 0; first < l.top_k; first += IN_FLIGHT) {
-    int rows[IN_FLIGHT];
-    float weights[IN_FLIGHT];
-    uint4 packed[IN_FLIGHT];
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+// For PIECES times eight columns, `step` apart. The fewer experts a token has, the more pieces keep memory busy.
+// If WAITS, the down kernel may still be running; the route kernel and all before it have ended.
+template <int PIECES, bool WAITS = false>
+DEVICE void sum_eights(const Layer& l, i64 token, int column, int step) {
+  constexpr int SHARES = 8 / PIECES;
+  Eight totals[PIECES];
+  ROLLED for (int first = 0; first < l.top_k; first += SHARES) {
+    int rows[SHARES];
+    float weights[SHARES];
+    uint4 packed[SHARES][PIECES];
+    UNROLLED for (int i = 0; i < SHARES; ++i) {
       const i64 pair = token * l.top_k + min(first + i, l.top_k - 1);
-      rows[i] = load_from_l2(l.pair_rows() + pair), weights[i] = l.topk_weights[pair];
+      rows[i] = load_from_l2(l.pair_rows() + pair);
+      weights[i] = __int_as_float(load_from_l2(reinterpret_cast<const int*>(l.topk_weights + pair)));
     }
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
+    if constexpr (WAITS) grid_dependency_wait();
+    UNROLLED for (int i = 0; i < SHARES; ++i) {
       const bool counts = first + i < l.top_k && rows[i] >= 0;
-      packed[i] = counts ? load4_from_l2(l.y() + i64(rows[i]) * l.k + column) : uint4{};
+      UNROLLED for (int piece = 0; piece < PIECES; ++piece)
+        packed[i][piece] = counts ? load4_from_l2(l.y() + i64(rows[i]) * l.k + min(column + piece * step, l.k - 8)) : uint4{};
       weights[i] = counts ? weights[i] : 0;
     }
-    UNROLLED for (int i = 0; i < IN_FLIGHT; ++i) {
-      const Eight share(packed[i]);
-      UNROLLED for (int j = 0; j < 8; ++j) total.values[j] = fmaf(weights[i], share.values[j], total.values[j]);
-    }
+    UNROLLED for (int i = 0; i < SHARES; ++i)
+      UNROLLED for (int piece = 0; piece < PIECES; ++piece) {
+        const Eight share(packed[i][piece]);
+        float* total = totals[piece].values;
+        UNROLLED for (int j = 0; j < 8; ++j) total[j] = fmaf(weights[i], share.values[j], total[j]);
+      }
   }
-  *reinterpret_cast<uint4*>(l.d + token * l.stride_d + column) = total.as_16_bits();
+  UNROLLED for (int piece = 0; piece < PIECES; ++piece)
+    if (column + piece * step < l.k)
+      *reinterpret_cast<uint4*>(l.d + token * l.stride_d + column + piece * step) = totals[piece].as_16_bits();
 }

@@ -1,0 +1,47 @@
+// What the two kernels share: reading adapters' ids, and the small product.
+#pragma once
+#include "ptx.cuh"
+
+constexpr u32 NO_ADAPTER = ~0u;
+constexpr u64 EVICT_NORMAL = 0x1000000000000000;
+
+// An id out of range, -1 among them, is no adapter.
+DEVICE u32 adapter_of(const void* ids, bool wide, int token, int slots) {
+  const i64 id = wide ? static_cast<const i64*>(ids)[token] : static_cast<const int*>(ids)[token];
+  return u64(id) < u64(slots) ? u32(id) : NO_ADAPTER;
+}
+
+// Adds 16 P rows times 8 Q rows, over 16 of K, to sums that lie as wgmma's do. A lane gives four elements of row
+// lane / 4 of each group of 8 rows. Which four does not matter, while it is the same for all three operands.
+DEVICE void mma(float* sums, uint2 p_low, uint2 p_high, uint2 q) {
+#if HALF_OUT
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(p_low.x), "r"(p_high.x), "r"(p_low.y), "r"(p_high.y), "r"(q.x), "r"(q.y));
+#else
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(p_low.x), "r"(p_high.x), "r"(p_low.y), "r"(p_high.y), "r"(q.x), "r"(q.y));
+#endif
+}
+
+// These give zeros, and read nothing, unless `wanted`. They have no branch, so that many can be in flight together.
+DEVICE uint2 load_four_if(bool wanted, const u16* from) {
+  uint2 out{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2];}"
+               : "+r"(out.x), "+r"(out.y)
+               : "l"(from), "r"(u32(wanted))
+               : "memory");
+  return out;
+}
+
+DEVICE uint4 load_eight_if(bool wanted, const u16* from) {
+  uint4 out{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(out.x), "+r"(out.y), "+r"(out.z), "+r"(out.w)
+               : "l"(from), "r"(u32(wanted))
+               : "memory");
+  return out;
+}

@@ -1,0 +1,40 @@
+"""The arguments of the two kernels."""
+
+import ctypes
+
+from tuning_tables.adapters import MAX_SLICES
+
+from .. import params
+
+_PRODUCT_GROUPS = (
+    ("const u16*", f"shrunk lora_b[{MAX_SLICES}]"),
+    ("const void*", "ids"),
+    # `slot_rows` are the rows from one slot of a slice's B to the next.
+    ("int", f"wide_ids slots_of_adapters slices slice_starts[{MAX_SLICES + 1}] slot_rows[{MAX_SLICES}]"),
+)
+_SHRINK_GROUPS = (
+    ("u16*", "shrunk"),
+    ("const u16*", f"x lora_a[{MAX_SLICES}]"),
+    ("const void*", "ids"),
+    ("const float*", "lora_scales"),
+    ("const int*", "lora_ranks"),
+    ("i64", "stride_x"),
+    # Each window has blocks for `groups` groups of tokens, and each group has `row_blocks` blocks.
+    ("int", "m k wide_ids slots slices groups row_blocks"),
+)
+
+
+class ProductParams(params.Params):
+    _fields_ = params.host_fields(_PRODUCT_GROUPS)
+
+
+class ShrinkParams(ctypes.Structure):
+    _fields_ = params.host_fields(_SHRINK_GROUPS)
+
+
+def product_declaration() -> str:
+    return params.extended_declaration(_PRODUCT_GROUPS, ProductParams)
+
+
+def shrink_declaration() -> str:
+    return params.declaration("ShrinkParams", _SHRINK_GROUPS, ShrinkParams)

@@ -1,0 +1,102 @@
+// shrunk[token, slice * RANK + r] = scale[id] * x[token] . A[slice][id, r], where id is the token's adapter.
+//
+// The tokens are cut into windows, and those of a window that share an adapter into groups of 16. A block finds its own
+// group, so nothing is sorted beforehand. It multiplies that by 8 * ROW_GROUPS rows of A, and its warps split K.
+#include "adapters.cuh"
+#include "shrink_fields.cuh"  // generated from the list in `params.py`
+
+constexpr int WARPS = WINDOW / 32, GROUP = 16;
+constexpr int STEPS = ROW_GROUPS > 2 ? 2 : 4;  // of 32 elements of K, whose loads are in flight together
+
+struct Workspace {
+  float partials[WARPS][ROW_GROUPS][32][4];
+  u32 ids[WINDOW];
+  int tokens[GROUP], leaders[WARPS];
+  u32 adapter, first_place;
+};
+static_assert(sizeof(Workspace) <= SHARED_BYTES, "the launch asks for too little shared memory");
+
+extern __shared__ __align__(16) char shared_memory[];
+
+// Lists the tokens of a window's group, with -1 past its end, and gives their adapter. Groups go by their first tokens.
+DEVICE u32 find_group(const ShrinkParams& p, Workspace& shared, int window, int group) {
+  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, token = window * WINDOW + thread;
+  const u32 id = token < p.m ? adapter_of(p.ids, p.wide_ids, token, p.slots) : NO_ADAPTER;
+  shared.ids[thread] = id;
+  if (thread < GROUP) shared.tokens[thread] = -1;
+  if (thread == 0) shared.adapter = NO_ADAPTER;
+  __syncthreads();
+  u32 place = 0;  // among the tokens of its adapter
+  if (id != NO_ADAPTER)
+    for (int before = 0; before < thread; ++before) place += shared.ids[before] == id;
+  const bool leads = id != NO_ADAPTER && place % GROUP == 0;
+  const u32 leaders = __ballot_sync(~0u, leads);
+  if (lane == 0) shared.leaders[warp] = __popc(leaders);
+  __syncthreads();
+  int own_group = __popc(leaders & ((1u << lane) - 1));
+  for (int before = 0; before < warp; ++before) own_group += shared.leaders[before];
+  if (leads && own_group == group) shared.adapter = id, shared.first_place = place;
+  __syncthreads();
+  const u32 adapter = shared.adapter;
+  if (id != NO_ADAPTER && id == adapter && place - shared.first_place < GROUP) shared.tokens[place % GROUP] = token;
+  __syncthreads();
+  return adapter;
+}
+
+// With few tokens a block must leave most of an SM's registers to the product's.
+extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
+    shrink(const __grid_constant__ ShrinkParams p) {
+  // In this order: the product reads its operands with no wait of its own.
+  grid_dependency_wait();
+  launch_dependents();
+  Workspace& shared = *reinterpret_cast<Workspace*>(shared_memory);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int first_row = blockIdx.x % p.row_blocks * 8 * ROW_GROUPS, group = blockIdx.x / p.row_blocks;
+  const u32 adapter = find_group(p, shared, group / p.groups, group % p.groups);
+  if (adapter == NO_ADAPTER) return;
+
+  // In a packed slot the slices are the adapter's own rank apart. Rows past that rank are read, and their sums dropped.
+  const int rank = p.lora_ranks ? min(u32(p.lora_ranks[adapter]), u32(RANK)) : RANK;
+  const auto row_of_a = [&](int row) {
+    if (!p.lora_ranks) return p.lora_a[row / RANK] + (i64(adapter) * RANK + row % RANK) * p.k;
+    return p.lora_a[0] + (i64(adapter) * p.slices * RANK + row / RANK * rank + row % RANK) * p.k;
+  };
+  if (threadIdx.x < 8 * ROW_GROUPS && shared.first_place == 0)
+    prefetch_to_l2(row_of_a(first_row + threadIdx.x), 2 * p.k, EVICT_NORMAL);
+  const float scale = p.lora_scales ? p.lora_scales[adapter] : 1;
+  const int tokens[2] = {shared.tokens[lane / 4], shared.tokens[lane / 4 + 8]};
+  const u16* rows[ROW_GROUPS];
+  UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) rows[j] = row_of_a(first_row + 8 * j + lane / 4);
+
+  float sums[ROW_GROUPS][4] = {};
+  ROLLED for (int first = warp * 32 * STEPS; first < p.k; first += WARPS * 32 * STEPS) {
+    uint4 x[STEPS][2], a[STEPS][ROW_GROUPS];
+    UNROLLED for (int step = 0; step < STEPS; ++step) {
+      const int k = first + 32 * step + lane % 4 * 8;
+      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) a[step][j] = load_eight_if(k < p.k, rows[j] + k);
+      UNROLLED for (int h = 0; h < 2; ++h)
+        x[step][h] = load_eight_if(k < p.k && tokens[h] >= 0, p.x + tokens[h] * p.stride_x + k);
+    }
+    UNROLLED for (int step = 0; step < STEPS; ++step)
+      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) {
+        const uint4 low = x[step][0], high = x[step][1], row = a[step][j];
+        mma(sums[j], {low.x, low.y}, {high.x, high.y}, {row.x, row.y});
+        mma(sums[j], {low.z, low.w}, {high.z, high.w}, {row.z, row.w});
+      }
+  }
+
+  UNROLLED for (int j = 0; j < ROW_GROUPS; ++j)
+    UNROLLED for (int i = 0; i < 4; ++i) shared.partials[warp][j][lane][i] = sums[j][i];
+  __syncthreads();
+  static_assert(ROW_GROUPS <= WARPS, "a warp adds up each group of rows");
+  if (warp >= ROW_GROUPS) return;
+  float total[4] = {};
+  UNROLLED for (int from = 0; from < WARPS; ++from)
+    UNROLLED for (int i = 0; i < 4; ++i) total[i] += shared.partials[from][warp][lane][i];
+  const int row = first_row + 8 * warp + lane % 4 * 2;
+  UNROLLED for (int i = 0; i < 4; ++i) total[i] = row % RANK + i % 2 < rank ? scale * total[i] : 0;
+  UNROLLED for (int h = 0; h < 2; ++h)
+    if (tokens[h] >= 0)
+      *reinterpret_cast<u32*>(p.shrunk + i64(tokens[h]) * p.slices * RANK + row) =
+          pack<HALF_OUT>(total[2 * h], total[2 * h + 1]);
+}

@@ -1,0 +1,43 @@
+// A tile's sums on their way out with no staging area. Without swapped operands, four neighbouring lanes share a token,
+// and each holds two of every eight columns. They trade pairs, so that each gets eight columns in a row.
+#pragma once
+#include "epilogue.cuh"
+#include "expert_scheduler.cuh"
+
+constexpr int PIECE = 32;  // the columns that four lanes hold eight of each
+static_assert(!DIRECT || (!SWAPPED && WIDTH % PIECE == 0), "a token's lanes hold whole pieces");
+
+// A thread's two tokens of one band.
+struct LaneRows {
+  const Band<Apply::VECTOR_SCALES> band;
+  const float* sums;
+
+  DEVICE int row(int half) const { return band.row + 8 * half + threadIdx.x % 32 / 4; }
+  DEVICE static int column(int piece) { return PIECE * piece + threadIdx.x % 4 * 8; }
+
+  // For each token, this lane's four pairs of a piece, scaled and rounded to 16 bits.
+  DEVICE void round(int piece, uint4 (&pairs)[2]) const {
+    const Rounded low = band.round(sums + 16 * piece, 2 * piece), high = band.round(sums + 16 * piece + 8, 2 * piece + 1);
+    UNROLLED for (int h = 0; h < 2; ++h)
+      pairs[h] = {low.matrices[0][h], low.matrices[1][h], high.matrices[0][h], high.matrices[1][h]};
+  }
+
+  // For a whole warp: from a lane's pairs, to the eight values from its `column` on.
+  DEVICE static uint4 in_order(uint4 pairs) {
+    trade(pairs.x, pairs.y, 1), trade(pairs.z, pairs.w, 1), trade(pairs.x, pairs.z, 2), trade(pairs.y, pairs.w, 2);
+    return pairs;
+  }
+
+  DEVICE static void trade(u32& first, u32& second, int distance) {
+    const bool upper = threadIdx.x & distance;
+    const u32 got = __shfl_xor_sync(~0u, upper ? first : second, distance);
+    first = upper ? got : first, second = upper ? second : got;
+  }
+};
+
+// For each band in which this warp has a token.
+template <typename Visit>
+DEVICE void for_each_band(const Params& p, const Sums& sums, int member, const ExpertTile& tile, Visit visit) {
+  UNROLLED for (int index = 0; index < BANDS; ++index)
+    if (const LaneRows rows{{p, member * BANDS + index}, sums[index]}; rows.band.row < tile.rows) visit(rows);
+}

@@ -1,0 +1,62 @@
+"""What the plugins' LoRA layers share. A layer is taken over only if it has a row that beat the engine's kernels."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import dispatch
+from tuning_tables import Bucket, Sm90Config, WeightKey
+from tuning_tables.adapters import Adapters
+from tuning_tables.ops import lora_op
+
+from .. import runtime
+from ..ops.lora import Lora, Operands, try_lora
+from ..runtime.control import resolve_device
+from . import FUSED_ADAPTERS
+from .plans import Served
+from .products import CALLS, LORA, Ops, is_alone, plain
+from .steps import RAN
+
+
+class Change(NamedTuple):
+    weight: WeightKey
+    dtype: torch.dtype
+    attach: Callable[[], None]
+
+
+def count_layers(models: Iterable[torch.nn.Module | None], linear_class: type) -> int:
+    modules = (each for model in models if model is not None for each in model.modules())
+    return sum(isinstance(getattr(each, "base_layer", None), linear_class) for each in modules)
+
+
+def tuned_weight(base: Served, adapters: Adapters) -> WeightKey | None:
+    """The base layer with these adapters, if some row would run it on our kernels."""
+    ops, n, k, _ = base.weight
+    weight = WeightKey(lora_op(ops[0]) or "", n, k, dims=adapters.dims)
+    decisions = runtime.current().library.index(resolve_device(None)).across(weight, Bucket(1, None))
+    return weight if any(each.row and isinstance(each.row.config, Sm90Config) for each in decisions) else None
+
+
+def serve(changes: Collection[Change], layers: int) -> None:
+    """`layers` is how many linear layers have adapters. This must come before any graph capture."""
+    if layers:
+        LORA.update(layers=layers, layers_served=len(changes), hits=0, misses=0)
+    weights = set()
+    for weight, dtype, attach in changes:
+        attach()
+        weights.add((weight.op, weight.shape, dtype))
+    for op, shape, dtype in weights:
+        dispatch.warmup(ops=op, weights=[shape], fp16_out=dtype == torch.float16)
+
+
+def try_fused(ops: Ops, operands: Operands, lora: Lora, ranks: Tensor | None = None) -> Tensor | None:
+    """As `try_lora`. A hit also counts for the base layer, whose ops are `ops`."""
+    out = try_lora(Operands(*map(plain, operands)), lora, ops[0].is_fast, None, is_alone(), ranks)
+    LORA["misses" if out is None else "hits"] += 1
+    if out is not None:
+        k, n = operands.b.shape
+        CALLS[ops, n, k, True] += 1
+        RAN[FUSED_ADAPTERS] += 1
+    return out

@@ -1,0 +1,60 @@
+"""An engine's gate-up product with the step after it, as one op to its compiler.
+
+Whether they run as one kernel depends on M, and so is settled when the graph runs.
+"""
+
+import torch
+from torch import Tensor
+
+from ..backends.experts import Activation
+from ..backends.quantizing import Quantizing, Scales
+from ..ops.gated import Operands, Options, try_gated
+from ..ops.tokenwise import empty_results
+from . import products, steps
+from .constants import is_constant
+from .products import CALLS, HALF, SCALED_PRODUCTS, plain
+
+
+def _run(
+    product: str,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    activation: str,
+    scales: str,
+    power_of_two: bool,
+    padding: int,
+    scale: Tensor | None,
+) -> list[Tensor]:
+    """`product` names the op that this replaces. For 16 bits `b` is the weight, and otherwise its transpose."""
+    ops, scaled = SCALED_PRODUCTS.get(product) or (HALF[dtype], None)
+    operands = Operands(a, plain(b) if scaled else plain(b).t(), plain(scale_a), plain(scale_b), plain(bias))
+    quantizing = Quantizing(Scales(scales), power_of_two, padding)
+    options = Options(dtype, Activation(activation), quantizing, ops[0].is_fast, products.is_alone(), is_constant(b))
+    if results := try_gated(operands, options, plain(scale)):
+        k, n = operands.b.shape
+        CALLS[ops, n, k, True] += 1
+        steps.note(scales, "product", activation)
+        return results
+    both = scaled(a, b, scale_a, scale_b, dtype, bias) if scaled else products.linear(a, b, bias)
+    return steps.step(both, None, None, 0.0, activation, scales, power_of_two, padding, scale)
+
+
+product = products.opaque(
+    "engine_gated(str product, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, ScalarType dtype, Tensor? bias,"
+    f" str activation, {steps.ROUNDING_SCHEMA}) -> Tensor[]",
+    _run,
+    lambda product, a, b, scale_a, scale_b, dtype, bias, activation, scales, power_of_two, padding, scale: (
+        empty_results(
+            a,
+            a.shape[0],
+            b.shape[scale_b is not None] // 2,
+            Quantizing(Scales(scales), power_of_two, padding),
+            dtype=dtype,
+        )
+    ),
+)
+OP = torch.ops.gemm_dispatch.engine_gated.default

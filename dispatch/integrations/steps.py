@@ -1,0 +1,65 @@
+"""The steps between an engine's products, as one op to its compiler. `joining.py` merges neighbouring ones."""
+
+from collections import Counter
+
+from torch import Tensor
+
+from ..backends.experts import ACTIVATION_NAMES
+from ..backends.quantizing import UNQUANTIZED, Quantizing, Scales
+from ..ops.tokenwise import empty_results, tokenwise
+from .products import opaque, plain
+
+ROUNDING_SCHEMA = "str scales, bool power_of_two, int padding, Tensor? scale"
+"""The last arguments of an op that may quantise: a `Quantizing`, and any fixed scale."""
+NOT_ROUNDED = (Scales.NONE.value, *UNQUANTIZED[1:], None)
+
+RAN: Counter[str] = Counter()
+"""Calls, by the steps that each did at once, such as "add+norm+quantise"."""
+
+
+def note(scales: str, *steps: str | None) -> None:
+    RAN["+".join(filter(None, (*steps, None if scales == Scales.NONE else "quantise")))] += 1
+
+
+def _run(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    epsilon: float,
+    activation: str | None,
+    scales: str,
+    power_of_two: bool,
+    padding: int,
+    scale: Tensor | None,
+) -> list[Tensor]:
+    note(scales, None if residual is None else "add", None if weight is None else "norm", activation)
+    quantizing, gate = Quantizing(Scales(scales), power_of_two, padding), ACTIVATION_NAMES.get(activation or "")
+    return tokenwise(
+        x, quantizing, plain(scale), activation=gate, weight=plain(weight), epsilon=epsilon, residual=residual
+    )
+
+
+step = opaque(
+    f"engine_step(Tensor x, Tensor? residual, Tensor? weight, float epsilon, str? activation, {ROUNDING_SCHEMA})"
+    " -> Tensor[]",
+    _run,
+    lambda x, residual, weight, epsilon, activation, scales, power_of_two, padding, scale: empty_results(
+        x,
+        x.shape[0],
+        x.shape[1] // (2 if activation else 1),
+        Quantizing(Scales(scales), power_of_two, padding),
+        residual is not None,
+    ),
+)
+
+
+def gate(activation: str, x: Tensor) -> Tensor:
+    """The activation of the first half of each row, times the second half."""
+    (out,) = step(x.reshape(-1, x.shape[-1]), None, None, 0.0, activation, *NOT_ROUNDED)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def quantize(x: Tensor, scales: str, power_of_two: bool, padding: int, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """A matrix in e4m3, and its scales."""
+    results = step(x, None, None, 0.0, None, scales, power_of_two, padding, scale)
+    return results[0], results[1] if scale is None else scale

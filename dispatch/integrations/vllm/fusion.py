@@ -1,0 +1,133 @@
+"""Putting our small kernels into a loaded vLLM model, and our pass into its compiler.
+
+Quantising and gates are replaced in their layers, so that they reach the graph as our ops whatever vLLM would have
+made of them. Norms reach it as vLLM's own ops.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from vllm.compilation.backends import VllmBackend
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.config import CompilationMode
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+
+from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
+
+from ...backends.experts import Activation
+from ...backends.quantizing import Scales
+from ...cuda.cache import digest
+from ...ops import tokenwise
+from .. import gated, joining, steps
+from ..switch import require_parameters
+from .layers import fp8_kernel
+
+_NORM_ARGUMENTS = ("weight", "epsilon", "variance_size")
+_FUSES = "gemm_dispatch_fuses"
+"""Marks a config of compilation. It is not a field, so vLLM does not hash or print it."""
+
+
+class JoiningPass(InductorPass):  # type: ignore[misc]
+    """It runs after vLLM's own fusions, and after any pass that the user gave."""
+
+    def __call__(self, graph: fx.Graph) -> None:
+        joining.take_norms(graph, _norms())
+        joining.join_quantizing(graph)
+        joining.join_gates(graph)
+
+    def uuid(self) -> str:
+        return version()
+
+
+class _Silu(SiluAndMul):  # type: ignore[misc]
+    """Newer releases join the exact class to quantising by hand, and so leave this one to us."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return steps.gate(Activation.SILU.value, x)
+
+
+class _Gelu(GeluAndMul):  # type: ignore[misc]
+    def forward(self, x: Tensor) -> Tensor:
+        return steps.gate("gelu_tanh" if self.approximate == "tanh" else "gelu", x)
+
+
+_GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
+
+
+def version() -> str:
+    """Of all that shapes the compiled graphs."""
+    files = (__file__, *(module.__file__ for module in (gated, joining, steps, tokenwise)))
+    return digest(*(Path(str(file)).read_text() for file in files))
+
+
+def plan_changes(models: Iterable[torch.nn.Module | None], served: set[Any], config: Any) -> list[Callable[[], None]]:
+    """Changes nothing yet, and raises if this release is not as we expect. `served` are the layers that we run."""
+    compilation = config.compilation_config
+    if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
+        return []  # with no pass to join them, the steps would only add host time
+    require_parameters(QuantFP8.forward_native, "self x scale scale_ub use_triton")
+    for norm, names in zip(_norms(), ("x", "x x_residual"), strict=True):
+        if (found := [each.name for each in norm._schema.arguments]) != [*names.split(), *_NORM_ARGUMENTS]:
+            raise TypeError(f"{norm} now takes ({', '.join(found)})")
+    require_parameters(VllmBackend.configure_post_pass, "self")
+    changes: list[Callable[[], None]] = [_add_pass, partial(setattr, compilation, _FUSES, True)]
+    for kernel in filter(None, map(fp8_kernel, served)):
+        if quantize := _quantizer(kernel.quant_fp8):
+            changes.append(partial(setattr, kernel, "quant_fp8", quantize))
+    for parent in (parent for model in models if model is not None for parent in model.modules()):
+        if served.intersection(children := list(parent.children())):
+            changes += [
+                partial(setattr, each, "__class__", _GATES[type(each)]) for each in children if type(each) in _GATES
+            ]
+    return changes
+
+
+@cache
+def _add_pass() -> None:
+    """A model's backend has copied the config's own place for a pass by the time that the model has loaded."""
+    configure = VllmBackend.configure_post_pass
+
+    @wraps(configure)
+    def configure_and_add(backend: Any) -> None:
+        configure(backend)
+        if getattr(backend.compilation_config, _FUSES, False):
+            backend.pass_manager.add(JoiningPass())
+
+    VllmBackend.configure_post_pass = configure_and_add
+
+
+def _norms() -> tuple[Any, Any]:
+    return torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
+
+
+def _quantizer(own: Any) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """None where vLLM's own does what ours cannot, such as finding one scale for a whole batch."""
+    if type(own) is not QuantFP8 or own.num_token_padding is not None:
+        return None
+    form = (own.static, *own.group_shape)
+    if form == (False, 1, SCALE_BLOCK) and own.column_major_scales:
+        padding = SCALE_PADDING if own.tma_aligned_scales else 1
+        return partial(_quantize, own, Scales.GROUP.value, bool(own.use_ue8m0), padding)
+    scales = {(False, 1, -1): Scales.TOKEN, (True, -1, -1): Scales.FIXED}.get(form)
+    return partial(_quantize, own, scales.value, False, 1) if scales else None
+
+
+def _quantize(
+    own: Any,
+    scales: str,
+    power_of_two: bool,
+    padding: int,
+    x: Tensor,
+    scale: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    use_triton: bool = False,
+) -> tuple[Tensor, Tensor]:
+    if scale_ub is None and x.dim() == 2 and (scale is not None) == own.static:
+        return steps.quantize(x, scales, power_of_two, padding, scale)
+    result: tuple[Tensor, Tensor] = own(x, scale, scale_ub, use_triton)
+    return result

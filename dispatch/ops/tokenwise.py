@@ -1,0 +1,123 @@
+"""The steps between two products: an RMS norm with its residual add, a gate's activation, and quantising.
+
+Any norm or gate runs in one kernel with the quantising after it. Where that kernel cannot run, plain PyTorch does.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from tuning_tables import GemmDispatchError
+from tuning_tables.ops import SCALE_BLOCK
+
+from ..backends import ALIGNMENT
+from ..backends.experts import Activation
+from ..backends.quantizing import Quantizing, Scales
+from ..backends.sm90.tokenwise.launch import Rows, TokenwiseLaunch
+from ..backends.sm90.tokenwise.program import Work
+from ..cuda import driver
+from ..logs import warn_once
+from ..quantize.fp8 import quantize_reference
+from ..runtime import route
+from ..tensors.layouts import FP8, HALF_OPS, row_stride
+from ..tensors.observers import may_convert
+from .moe_fallback import ACTIVATIONS
+
+
+def tokenwise(
+    x: Tensor,
+    quantizing: Quantizing,
+    scale: Tensor | None = None,
+    *,
+    activation: Activation | None = None,
+    weight: Tensor | None = None,
+    epsilon: float = 0.0,
+    residual: Tensor | None = None,
+) -> list[Tensor]:
+    """For a matrix of tokens: the result, then any scales that were found, then any sum with the residual.
+
+    `weight` asks for the norm, and `activation` for the gate. `scale` goes with `Scales.FIXED`.
+    """
+    work = Work(x.dtype == torch.float16, weight is not None, residual is not None, activation, quantizing)
+    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantizing, work.residual)
+    if launch := _launch_for(work, x, scale, weight, epsilon, residual):
+        scales = results[1] if quantizing.scales in (Scales.TOKEN, Scales.GROUP) else scale
+        launch(
+            route.raw_stream(x.get_device()),
+            x=x.data_ptr(),
+            out=results[0].data_ptr(),
+            scales=0 if scales is None else scales.data_ptr(),
+            weight=0 if weight is None else weight.data_ptr(),
+            residual=0 if residual is None else residual.data_ptr(),
+            sum=0 if residual is None else results[-1].data_ptr(),
+        )
+        return results
+    plain = plain_tokenwise(work, x, scale, weight, epsilon, residual)
+    return [result.copy_(values) for result, values in zip(results, plain, strict=True)]
+
+
+def empty_results(
+    like: Tensor, m: int, width: int, quantizing: Quantizing, residual: bool = False, dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    """`like` has the device, and the 16-bit type unless that is given."""
+    results = [like.new_empty((m, width), dtype=dtype if quantizing.scales is Scales.NONE else FP8)]
+    if quantizing.scales is Scales.TOKEN:
+        results.append(like.new_empty((m, 1), dtype=torch.float32))
+    elif quantizing.scales is Scales.GROUP:
+        shape = (m, -(-width // SCALE_BLOCK))
+        results.append(like.new_empty_strided(shape, (1, quantizing.column_stride(m)), dtype=torch.float32))
+    return [*results, like.new_empty((m, width))] if residual else results
+
+
+def plain_tokenwise(
+    work: Work, x: Tensor, scale: Tensor | None, weight: Tensor | None, epsilon: float, residual: Tensor | None
+) -> list[Tensor]:
+    """On any device, and like the kernel with nothing rounded on the way."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = wide if residual is None else wide + residual
+    sums = [] if residual is None else [wide.to(x.dtype)]
+    if work.activation:
+        gate, up = wide.chunk(2, 1)
+        wide = ACTIVATIONS[work.activation](gate) * up
+    if weight is not None:
+        wide = wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + epsilon) * weight
+    kind, power_of_two, _ = work.quantizing
+    if kind is Scales.NONE:
+        return [wide.to(x.dtype), *sums]
+    values, scales = quantize_reference(wide, scale, groups=kind is Scales.GROUP, power_of_two=power_of_two)
+    return [values, *sums] if kind is Scales.FIXED else [values, scales, *sums]
+
+
+def _launch_for(
+    work: Work, x: Tensor, scale: Tensor | None, weight: Tensor | None, epsilon: float, residual: Tensor | None
+) -> TokenwiseLaunch | None:
+    (m, columns), index = x.shape, x.get_device()
+    for each, shape in ((x, x.shape), (residual, x.shape), (weight, (columns,))):
+        if each is not None and not (
+            may_convert(each)
+            and (each.dtype, each.shape, each.get_device(), each.stride(-1)) == (x.dtype, shape, index, 1)
+            and not each.data_ptr() % ALIGNMENT
+        ):
+            return None
+    if scale is not None and not (
+        may_convert(scale) and (scale.dtype, scale.numel(), scale.get_device()) == (torch.float32, 1, index)
+    ):
+        return None
+    strides = [
+        each.stride(0) if each.is_contiguous() else row_stride(each)
+        for each in (x, x if residual is None else residual)
+    ]
+    if x.dtype not in HALF_OPS or not m or not strides[0] or not strides[1] or (work.activation and columns % 2):
+        return None
+    return _prepared(work, Rows(m, columns // (2 if work.activation else 1), strides[0], strides[1]), index, epsilon)
+
+
+@lru_cache(16384)
+def _prepared(work: Work, rows: Rows, index: int, epsilon: float) -> TokenwiseLaunch | None:
+    try:
+        if work.fits(rows.width) and driver.card(index).limits.arch == 90:
+            return TokenwiseLaunch(work, rows, index, epsilon)
+    except GemmDispatchError as error:
+        warn_once(f"a small kernel cannot be used, so torch does its work: {error}")
+    return None

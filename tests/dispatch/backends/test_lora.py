@@ -1,0 +1,152 @@
+"""The LoRA kernels against float64, on the emulator and on a card."""
+
+import math
+
+import pytest
+import torch
+
+from dispatch.backends import Call, get_backend
+from dispatch.backends.adapters import Stack
+from dispatch.backends.sm90.program import Variant
+from tests.builders import H100, sm90
+from tests.dispatch.adapters import by_launch_name, exact_update, pack, random_lora
+from tests.dispatch.backends.layers import addresses
+from tests.dispatch.backends.products import Product, build_all, guarded, make_call
+from tuning_tables import Op, Problem, illegal_reason
+from tuning_tables.adapters import Adapters
+from tuning_tables.ops import LORA_OPS, product_op
+
+SM90 = get_backend("sm90")
+TWO, SWAPPED = {"num_consumer": 2}, {"swap_operands": True}
+on_card = pytest.mark.parametrize("hopper", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
+
+
+class Layer:
+    def __init__(
+        self, card, config, op, m, widths, k, *, slots=5, rank=16, wide=False, scaled=True, ranks=None, **fields
+    ):
+        """With `ranks`, the kernels get packed stacks."""
+        self.card, self.config = card, config
+        self.product = own = Product(make_call(product_op(op), m, sum(widths), k, pad=16, **fields), card.device)
+        x, _ = guarded(torch.randn(m, k, generator=torch.Generator().manual_seed(m)), own.d.dtype, k + 8, card.device)
+        ids_dtype = torch.int64 if wide else torch.int32
+        self.lora = random_lora(x, widths, slots, rank, ids_dtype=ids_dtype, scaled=scaled, size=math.sqrt(k))
+        dims, stack = Adapters(slots, rank, len(widths)).dims, Stack(slots, widths, k + 8, bool(ranks))
+        self.adapters = by_launch_name(pack(self.lora, ranks) if ranks else self.lora)
+        if ranks:
+            self.adapters["lora_ranks"] = torch.tensor(ranks, dtype=torch.int32, device=card.device)
+            for each in self.lora.a:
+                for slot, own_rank in enumerate(ranks):
+                    each[slot, own_rank:] = 0
+        self.launch = SM90.prepare(
+            config, own.call._replace(op=op, dims=dims, stack=stack, wide_ids=wide), 0, card.limits
+        )
+        self.base = {name: getattr(own, name) for name in own.addresses}
+
+    def run(self):
+        self.product.clear()
+        self.card.run(self.launch, **self.base, **self.adapters)
+        return self.product.d
+
+    def wrong(self):
+        """The shrunk tokens are rounded to 16 bits, as in vLLM."""
+        (base, base_size), (update, size), out = self.product.reference(), exact_update(self.lora), self.product.d
+        op, rounding, exact = self.product.call.op, torch.finfo(out.dtype).eps / 2, base + update
+        summing = 2e-2 if op.is_fast else 4e-3 if op.is_fp8 else 2e-4
+        allowed = 1.01 * rounding * exact.abs() + summing * base_size + (4 * rounding + 1e-4) * size
+        return ~((out.double() - exact).abs() <= allowed)
+
+    def check(self):
+        out = self.run()
+        assert not self.wrong().any(), self.config
+        assert int((~self.product._d_buffer.isnan()).sum()) == out.numel()
+
+
+@pytest.mark.parametrize(
+    ("op", "tile", "config", "size", "fields"),
+    [
+        (Op.LORA_BF16, (64, 160), {}, (70, (168, 24, 24), 136), {"bias": True, "rank": 8}),
+        (Op.LORA_FP16, (64, 40), {"ping_pong": True, **TWO}, (70, (104,), 72), {"wide": True, "rank": 24}),
+        (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"scaled": False, "dependent": True}),
+        (Op.LORA_FP8_ROW, (24, 40), SWAPPED, (21, (56, 8, 24, 8), 1040), {"bias": True, "slots": 14}),
+        (Op.LORA_FP8_ROW_FAST, (8, 144), SWAPPED | TWO, (1, (160,), 128), {"rank": 128, "scale_w_step": 0}),
+        (Op.LORA_FP8_BLOCK, (80, 64), SWAPPED, (85, (128, 16), 272), {"half_out": True, "rank": 32, "slots": 3}),
+        (Op.LORA_BF16, (24, 40), SWAPPED, (21, (56, 24, 24), 136), {"ranks": (8, 16, 0, 5, 16)}),
+        (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"rank": 24, "ranks": (12, 24, 1, 24, 22)}),
+    ],
+)
+def test_the_result_is_right_whatever_unused_slots_and_ids_hold(hopper, op, tile, config, size, fields):
+    Layer(hopper, sm90(*tile, op, schedule="TILE1D", **config), op, *size, **fields).check()
+
+
+def test_tokens_with_no_adapter_get_the_plain_products_bits_and_a_nan_stays_with_its_own_tokens(hopper):
+    op = Op.LORA_FP8_ROW
+    layer = Layer(hopper, sm90(24, 40, op, schedule="TILE1D", **SWAPPED), op, 21, (56, 40), 128)
+    hopper.run(SM90.prepare(layer.config, layer.product.call, 0, hopper.limits), **layer.base)
+    plain, ids = layer.product.d.clone(), layer.lora.ids
+    ids.fill_(-1)
+    assert torch.equal(layer.run(), plain)
+    ids[3], ids[4] = 1, 2
+    assert layer.run()[3].isnan().all()
+    assert layer.wrong().any(1).nonzero().tolist() == [[3]]
+    assert (layer.product.d != plain).any(1).nonzero().tolist() == [[3], [4]]
+
+
+@pytest.mark.parametrize(("tile", "config"), [((24, 64), SWAPPED), ((64, 40), {})])
+def test_the_epilogue_of_split_k_with_one_split(emulated, monkeypatch, tile, config):
+    of, op = Variant.of, Op.LORA_FP8_ROW
+    monkeypatch.setattr(Variant, "of", lambda *given: of(*given)._replace(split=True))
+    Layer(emulated, sm90(*tile, op, schedule="TILE1D", **config), op, 27, (56, 80), 128, bias=True).check()
+
+
+@on_card
+@pytest.mark.parametrize(
+    ("op", "tile", "config", "m", "fields"),
+    [
+        (Op.LORA_FP8_ROW_FAST, (24, 64), {"splits": 2, **SWAPPED}, 21, {"slots": 32, "bias": True}),
+        (Op.LORA_BF16, (64, 56), {"splits": 3}, 70, {"rank": 64}),
+        (Op.LORA_FP8_ROW_FAST, (128, 256), {"cluster_shape": (2, 1, 1), **TWO}, 1100, {"dependent": True}),
+    ],
+)
+def test_splits_and_clusters(hopper, op, tile, config, m, fields):
+    Layer(hopper, sm90(*tile, op, schedule="TILE1D", **config), op, m, (2048, 520, 504), 2048, **fields).check()
+
+
+@on_card
+@pytest.mark.parametrize(("m", "tile", "config"), [(16, (16, 64), SWAPPED), (300, (128, 64), TWO)])
+def test_a_graph_follows_changes_of_assignment_input_and_adapters(hopper, m, tile, config):
+    """The kernel before each product writes its input, so an early read would see the old values."""
+    op = Op.LORA_FP8_ROW_FAST
+    layer = Layer(hopper, sm90(*tile, op, **config), op, m, (2048, 2048), 4096, slots=9, dependent=True)
+    lora, out = layer.lora, layer.product.d
+    changing = [lora.ids, *lora.a, *lora.b, layer.product.scale_a, layer.product.a.view(torch.uint8), lora.x]
+    states, results = [], []
+    for _ in range(7):
+        lora.ids.copy_(torch.where((drawn := torch.randint_like(lora.ids, -2, 11)) == 1, 0, drawn))
+        for each in changing[1:]:
+            each.copy_(each.roll(1, -1))
+        layer.check()
+        states.append([each.clone() for each in changing])
+        results.append(out.clone())
+    staged, graph = [each.clone() for each in changing], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for each, source in zip(changing, staged, strict=True):
+            each.copy_(source)
+        layer.launch(torch.cuda.current_stream().cuda_stream, **addresses(layer.base | by_launch_name(lora)))
+    differing = torch.zeros((), dtype=torch.int64, device="cuda")
+    for at in torch.randint(len(states), (3000,)).tolist():
+        for each, source in zip(staged, states[at], strict=True):
+            each.copy_(source)
+        graph.replay()
+        differing += (out != results[at]).sum()
+    assert not differing
+
+
+@pytest.mark.parametrize("op", [op for op in LORA_OPS if op is not Op.LORA_FP16])
+def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
+    for m in (16, 2048):
+        call = Call.dense(Problem(op, m, 6144, 4096, Adapters(8, 16, 3).dims))
+        configs = [each.config for each in SM90.space(call.problem, H100)]
+        assert {illegal_reason(config, op, H100, call.n, call.k) for config in configs} == {None}
+        assert build_all([(configs[0], call, H100)]) == [None]
+    assert not get_backend("triton").space(call.problem, H100)

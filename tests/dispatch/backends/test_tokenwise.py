@@ -1,0 +1,108 @@
+"""The small kernels against float64, on the emulator and on a card."""
+
+import math
+
+import pytest
+import torch
+
+from dispatch.backends.experts import Activation
+from dispatch.backends.quantizing import Quantizing, Scales
+from dispatch.backends.sm90.tokenwise.launch import Rows, TokenwiseLaunch
+from dispatch.backends.sm90.tokenwise.program import Split, Work, program
+from dispatch.errors import UnsupportedCallError
+from dispatch.ops.moe_fallback import ACTIVATIONS
+from dispatch.ops.tokenwise import empty_results, plain_tokenwise
+from tests.dispatch.backends.products import guarded, relative_error
+from tests.dispatch.tensors import dequantized
+
+EPSILON = 1e-5
+NONE, FIXED, TOKEN, GROUP = map(Quantizing, Scales)
+ADD_NORM, SILU = Work(norm=True, residual=True), Work(activation=Activation.SILU)
+
+
+def operands(work, m, width, device):
+    """Rows of unlike sizes, with NaN between them. The last is all zeros."""
+    torch.manual_seed(width)
+    dtype, columns = torch.float16 if work.half else torch.bfloat16, width * (2 if work.activation else 1)
+    sizes = (torch.rand(m, 1) * 3 + 0.01) * (torch.arange(m, 0, -1) > (m > 2))[:, None]
+    x, residual = (guarded(torch.randn(m, columns) * sizes, dtype, columns + pad, device)[0] for pad in (8, 24))
+    weight = (1 + torch.randn(width) / 4).to(device, dtype) if work.norm else None
+    scale = torch.full((1,), 0.3, device=device) if work.quantizing.scales is Scales.FIXED else None
+    return x, scale, weight, EPSILON, residual if work.residual else None
+
+
+def step_by_step(work, x, scale, weight, epsilon, residual):
+    """As the engines' own kernels round it."""
+    if work.activation:
+        x = ACTIVATIONS[work.activation](x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]
+    if work.norm:
+        wide = x.float() + (0 if residual is None else residual)
+        x = (wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + epsilon)).to(x.dtype) * weight
+    return plain_tokenwise(Work(quantizing=work.quantizing), x, scale, None, 0, None)
+
+
+def check(card, work, m, width):
+    x, scale, weight, _, residual = given = operands(work, m, width, card.device)
+    results = empty_results(x, m, width, work.quantizing, work.residual)
+    for each in results:
+        each.copy_(torch.full(each.shape, math.nan))
+    found = work.quantizing.scales in (Scales.TOKEN, Scales.GROUP)
+    launch = TokenwiseLaunch(work, Rows(m, width, x.stride(0), residual.stride(0) if work.residual else 0), 0, EPSILON)
+    outputs = {
+        "out": results[0],
+        "scales": results[1] if found else scale,
+        "sum": results[-1] if work.residual else None,
+    }
+    card.run(launch, x=x, weight=weight, residual=residual, **outputs)
+
+    plain, unfused = plain_tokenwise(work, *given), step_by_step(work, *given)
+    exact = plain_tokenwise(work._replace(quantizing=NONE), x.double(), *given[1:])[0]
+    ours, theirs = (dequantized(each[0], each[1] if found else scale) for each in (results, unfused))
+    rounding = torch.finfo(results[0].dtype).eps / 2
+    assert ((ours - exact).abs() <= 1.01 * rounding * exact.abs() + 1e-3 * exact.abs().amax(1, keepdim=True)).all()
+    assert relative_error(ours, exact) <= relative_error(theirs, exact) * (1 + 1 / math.sqrt(m * width))
+    if found:
+        torch.testing.assert_close(results[1], plain[1], rtol=1e-5, atol=0)
+    if work.residual:
+        assert torch.equal(results[-1], plain[-1])
+
+
+@pytest.mark.parametrize(
+    ("work", "m", "width"),
+    [
+        (Work(norm=True), 1, 264),
+        (ADD_NORM._replace(half=True), 3, 4104),
+        (ADD_NORM._replace(quantizing=TOKEN), 3, 4104),
+        (ADD_NORM._replace(quantizing=FIXED), 3, 256),
+        (ADD_NORM._replace(quantizing=Quantizing(Scales.GROUP, power_of_two=True)), 5, 640),
+        (SILU, 3, 1032),
+        (SILU._replace(quantizing=TOKEN), 3, 8200),
+        (SILU._replace(quantizing=GROUP), 257, 384),
+        (Work(True, activation=Activation.GELU, quantizing=Quantizing(Scales.GROUP, padding=1)), 3, 1152),
+        (Work(activation=Activation.GELU_TANH, quantizing=FIXED), 3, 512),
+        (Work(quantizing=TOKEN), 3, 8),
+        (Work(quantizing=GROUP), 6, 128),
+    ],
+)
+def test_the_result_is_right_and_no_worse_than_step_by_step(hopper, work, m, width):
+    check(hopper, work, m, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", ["real"], indirect=True)
+@pytest.mark.parametrize("quantizing", [NONE, TOKEN, GROUP])
+@pytest.mark.parametrize(("work", "width"), [(ADD_NORM, 5120), (ADD_NORM, 16384), (SILU, 14336), (SILU, 32768)])
+def test_the_sizes_of_real_models(hopper, work, width, quantizing):
+    for m in (1, 64, 1001):
+        check(hopper, work._replace(quantizing=quantizing), m, width)
+
+
+@pytest.mark.parametrize("work", [ADD_NORM._replace(quantizing=GROUP), SILU._replace(quantizing=TOKEN)])
+def test_the_widest_rows_fit_a_block_and_do_not_spill(work):
+    widest = max(filter(work.fits, range(128, 1 << 16, 128)))
+    for rows in (1, 4096):
+        split = Split.of(work, rows, widest)
+        assert (split.threads, split.pieces * split.threads * split.steps * 8) == (1024, widest)
+        assert not program(work, split.steps).build().spill_bytes
+    with pytest.raises(UnsupportedCallError, match="no kernel"):
+        TokenwiseLaunch(work, Rows(1, widest + 128, 1 << 17), 0)

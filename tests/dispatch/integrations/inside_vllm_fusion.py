@@ -1,0 +1,126 @@
+"""DISPATCH_FUSION in vLLM's Python: its own model and compiler, with our stand-in launches."""
+
+import pytest
+import torch
+
+from tests.dispatch.integrations.inside_vllm import COMPILED, check_layers, engine, forward, start  # noqa: F401
+
+# isort: split
+from vllm import envs
+from vllm.compilation.passes.inductor_pass import CallableInductorPass
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+
+import dispatch
+from dispatch.backends import Call
+from dispatch.integrations import coverage
+from dispatch.integrations.vllm import kernel_classes, layers
+from tests.dispatch import stand_in
+from tests.dispatch.integrations import checkpoints, engine_kernels
+from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, LAYERS, assert_close
+from tests.dispatch.integrations.rows import tune
+from tuning_tables import Op
+from tuning_tables.keys import CHAINED
+from tuning_tables.ops import gated_op
+
+FUSED_16_BIT = {"norm": 1, "add+norm": 2 * LAYERS, "silu": LAYERS}
+FUSED_FP8 = {
+    "norm+quantise": 1,
+    "add+norm+quantise": 2 * LAYERS - 1,
+    "add+norm": 1,
+    "quantise": LAYERS,
+    "silu+quantise": LAYERS,
+}
+
+
+def tuned(folder, form):
+    expected = checkpoints.write(folder, form)
+    tune(checkpoints.weights_of(form), "vllm")
+    dispatch.configure(fusion=True)
+    return expected
+
+
+def compiled(folder, **options):
+    """It gives what runs the model on some tokens. Attention is skipped, and so its output is set."""
+    torch._dynamo.reset()
+    worker = start(folder, compilation_config=COMPILED | options)
+
+    def run(m):
+        stand_in.launched.clear()
+        with set_current_vllm_config(worker.vllm_config):
+            return forward(worker, m)
+
+    return run
+
+
+def products():
+    return [each for each in stand_in.launched if isinstance(each, Call)]
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
+def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
+    tuned(tmp_path, form)
+    run = compiled(tmp_path)
+    missed = run(70)
+    assert coverage.report()["fused"] == (FUSED_16_BIT if form == "bf16" else FUSED_FP8)
+    assert len(stand_in.launched) == sum(coverage.report()["fused"].values())
+    assert "quantize" not in engine_kernels.ran
+    hit = run(7)
+    assert [(each.dependent, each.constant_weights) for each in products()] == [(True, True)] * DENSE_LAYERS
+    assert_close(hit, missed[:7], 0.03)
+
+    op, n, k = checkpoints.weights_of(form)[3]
+    tune([(gated_op(Op(op)), n, k)], "vllm", dims=(CHAINED,))
+    assert_close(run(7), hit, 0.05)
+    assert [each.dims for each in products() if each.op.is_gated] == [(CHAINED,)] * LAYERS
+    assert coverage.report()["fused"]["product+silu" + "+quantise" * (form != "bf16")] == LAYERS
+    assert coverage.report()["hits"] == 2 * DENSE_LAYERS
+    assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
+
+
+def test_the_compile_cache_keeps_fused_and_plain_graphs_apart(tmp_path):
+    tuned(tmp_path, "block")
+    results, keys = [], []
+    for fusion in (True, False, True):
+        dispatch.configure(fusion=fusion)
+        results.append(compiled(tmp_path)(7))
+        keys.append(envs.compile_factors()["DISPATCH_ENABLE"])
+        assert coverage.report().get("fused") == (FUSED_FP8 if fusion else None)
+        assert [each.constant_weights for each in products()] == [fusion] * DENSE_LAYERS
+    assert keys[0] == keys[2] != keys[1]
+    assert torch.equal(results[0], results[2])
+    assert_close(results[0], results[1], 0.1)
+
+
+def test_cutlass_gets_its_own_layout_of_block_scales_and_a_users_pass_still_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", kernel_classes.DEEP_GEMM.__name__)
+    tuned(tmp_path, "block")
+    graphs = []
+    own = CallableInductorPass(lambda graph: graphs.append(graph), uuid="mine")
+    compiled(tmp_path, inductor_compile_config={"post_grad_custom_post_pass": own})(7)
+    assert graphs
+    assert coverage.report()["fused"] == FUSED_FP8
+    assert {each.scale_a_k_step for each in products() if each.op.is_fp8} == {7}
+
+
+def test_only_a_weight_that_lies_where_it_was_loaded_is_read_early(tmp_path):
+    expected = tuned(tmp_path, "row")
+    worker = start(tmp_path)
+    check_layers(worker, expected)
+    assert [each.constant_weights for each in stand_in.launched] == [True] * DENSE_LAYERS
+    stand_in.launched.clear()
+    before = [each.data for each in worker.get_model().parameters()]
+    for parameter, data in zip(worker.get_model().parameters(), before, strict=True):
+        parameter.data = data.clone()
+    check_layers(worker, expected)
+    assert [each.constant_weights for each in stand_in.launched] == [False] * DENSE_LAYERS
+
+
+def test_a_changed_quantiser_gets_one_warning_and_stays(tmp_path, monkeypatch, caplog):
+    own = QuantFP8.forward_native
+    monkeypatch.setattr(QuantFP8, "forward_native", lambda self, *given, novelty=None: own(self, *given))
+    tuned(tmp_path, "row")
+    worker = start(tmp_path, compilation_config=COMPILED)
+    assert caplog.text.count("leaves its norms, activations and quantising unchanged") == 1
+    assert type(layers.fp8_kernel(worker.get_model().model.layers[0].mlp.down_proj).quant_fp8) is QuantFP8
+    assert "fusion" not in envs.compile_factors()["DISPATCH_ENABLE"]

@@ -1,0 +1,118 @@
+"""Tests that run in vLLM's Python: its own LoRA manager, layers and Triton kernels, with our stand-in launch."""
+
+import pytest
+import torch
+
+from tests.dispatch.integrations import interpreter, vllm_on_cpu  # noqa: F401  # before Triton and vLLM
+
+# isort: split
+from vllm import envs
+from vllm.lora.layers import LoRAMapping
+from vllm.lora.ops.triton_ops import lora_shrink_op
+from vllm.lora.punica_wrapper import punica_gpu
+from vllm.lora.request import LoRARequest
+from vllm.utils import torch_utils
+
+from dispatch.integrations import FUSED_ADAPTERS
+from tests.builders import H100
+from tests.dispatch import stand_in
+from tests.dispatch.integrations import checkpoints
+from tests.dispatch.integrations.checkpoints import LAYERS, assert_close
+from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward, start  # noqa: F401
+from tests.dispatch.integrations.rows import tune
+from tests.tuner.cpu_racer import CpuTimer
+from tuner.engines import adapters
+from tuner.measure.racer import Racer
+from tuning_tables import Op, Problem
+from tuning_tables.adapters import Adapters
+from tuning_tables.ops import lora_op
+
+SLOTS, RANK = 2, 16
+OPTIONS = {"enable_lora": True, "max_loras": SLOTS, "max_lora_rank": RANK}
+FUSED_LAYERS = LAYERS * len(checkpoints.FUSED)
+
+
+@pytest.fixture(autouse=True)
+def with_lora(monkeypatch):
+    wrapper = f"{punica_gpu.__name__}.PunicaWrapperGPU"
+    monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "get_punica_wrapper", lambda _: wrapper)
+    monkeypatch.setattr(vllm_on_cpu.Worker, "with_lora_layers", True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
+    configs = lora_shrink_op.get_lora_op_configs  # the interpreter would take seconds over 64 splits of K
+    monkeypatch.setattr(
+        lora_shrink_op, "get_lora_op_configs", lambda *given, **named: configs(*given, **named) | {"split_k": 1}
+    )
+    monkeypatch.setattr(adapters, "_SIZE", 0.1)
+
+
+def tune_adapters(form, **options):
+    for (op, n, k), parts in zip(checkpoints.weights_of(form)[1:], checkpoints.FUSED.values(), strict=True):
+        tune([(lora_op(Op(op)), n, k)], "vllm", dims=Adapters(SLOTS, RANK, len(parts)).dims, **options)
+
+
+def assign(worker, folder, ids):
+    """Ids are those of requests: 0 has no adapter. The two adapters have different ranks."""
+    shapes = adapters.adapted_shapes(worker.get_model())
+    folders = {each: adapters.write_adapter(folder / str(each), shapes, RANK // each, each) for each in set(ids) - {0}}
+    requests = {LoRARequest(str(each), each, str(path)) for each, path in folders.items()}
+    worker.loras.set_active_adapters(requests, LoRAMapping(tuple(ids), tuple(ids), is_prefill=True))
+
+
+def fused_calls(worker):
+    return worker.gemm_dispatch_report().get("fused", {}).get(FUSED_ADAPTERS, 0)
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
+def test_each_layer_gives_what_vllms_own_kernels_give(tmp_path, form):
+    checkpoints.write(tmp_path, form)
+    tune_adapters(form)
+    worker = start(tmp_path, **OPTIONS)
+    layers = [worker.get_model().get_submodule(f"model.layers.0.{name}") for name in checkpoints.FUSED]
+    for ids, hits in (([1, 0, 2, 2, 1], len(layers)), ([2] * 65, 0), ([0] * 5, 0)):
+        assign(worker, tmp_path, ids)
+        before = fused_calls(worker)
+        for layer in layers[: 1 if len(ids) > 64 else None]:
+            x, bias = torch.randn(len(ids), layer.input_size).bfloat16(), layer.base_layer.bias
+            theirs = type(layer)._apply_sync(layer, x, bias)
+            assert_close(layer(x)[0], theirs, 0.01 * bool(hits))
+            adapted = (theirs != layer.base_layer(x)[0]).any(1)
+            assert adapted.tolist() == [each > 0 for each in ids]
+        assert fused_calls(worker) - before == hits
+    assert sum(call.op.is_lora for call in stand_in.launched) == len(layers)
+    counts = {"layers": FUSED_LAYERS, "layers_served": FUSED_LAYERS, "hits": len(layers), "misses": 1}
+    assert worker.gemm_dispatch_report()["lora"] == counts
+
+
+@pytest.mark.parametrize("lost", [None, True])
+def test_nothing_changes_without_a_row_that_beat_vllm(tmp_path, lost):
+    checkpoints.write(tmp_path, "row")
+    if lost:
+        tune_adapters("row", lost=True)
+    model = start(tmp_path, **OPTIONS).get_model()
+    assert {"_apply_sync" in vars(each) for each in model.modules() if hasattr(each, "_apply_sync")} == {False}
+    assert "lora" not in envs.environment_variables["DISPATCH_ENABLE"]()
+
+
+def test_one_compiled_graph_serves_any_assignment(tmp_path):
+    checkpoints.write(tmp_path, "row")
+    tune_adapters("row")
+    results = []
+    for options in ({}, {"compilation_config": COMPILED}):
+        worker = start(tmp_path, **OPTIONS, **options)
+        for ids in ([1, 0, 2, 2, 1], [2, 2, 1]):
+            assign(worker, tmp_path, ids)
+            results.append(forward(worker, len(ids)))
+        assert fused_calls(worker) >= 2 * FUSED_LAYERS
+    for eager, compiled in zip(results[:2], results[2:], strict=True):
+        assert_close(compiled, eager, 0.15)
+    assert (results[3] - results[2][:3]).norm() > 0.5 * results[3].norm()
+
+
+@pytest.mark.parametrize("op", [Op.LORA_BF16, Op.LORA_FP8_ROW_FAST])
+def test_the_tuners_rival_is_vllms_product_with_its_adapters(op):
+    racer = Racer(0, H100, CpuTimer())
+    racer.timer.l2_bytes = 1  # for the fewest copies
+    case = racer.case(Problem(op, 6, 128, 256, Adapters(3, RANK, 2).dims))
+    error, fault = racer.check(case, case.rival_makers()["vllm"]())
+    assert (error < 0.01, fault) == (True, None)

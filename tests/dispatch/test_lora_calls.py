@@ -1,0 +1,139 @@
+"""`lora_linear`: on a card, and on the CPU standing in for one."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+import dispatch
+from dispatch.quantize.fp8 import dequantize_weight, quantize_reference, quantize_weight
+from tests.builders import row, sm90, table
+from tests.dispatch.adapters import exact_update, random_lora
+from tests.dispatch.backends.products import relative_error
+from tests.dispatch.tensors import counts, dequantized, normal
+from tests.dispatch.test_hits import card  # noqa: F401
+from tuning_tables import InputError, merge_table
+from tuning_tables.adapters import Adapters
+from tuning_tables.files import user_tables_dir
+
+WIDTHS, K = (256, 128, 128), 256
+ADAPTERS = Adapters(5, 16, len(WIDTHS))
+
+
+def tune(op, adapters=ADAPTERS):
+    merge_table(table(row(op=op, config=sm90(op=op), dims=adapters.dims)), user_tables_dir())
+    dispatch.reload()
+
+
+def operands(op, m):
+    """The arguments of a call, and its result in float64."""
+    x, weight, bias = normal(m, K), normal(sum(WIDTHS), K) / 16, normal(sum(WIDTHS))
+    lora, exact_x, exact_weight = random_lora(x, WIDTHS, ids_dtype=torch.int64), x.double(), weight.double()
+    more = {"lora_scales": lora.scales}
+    if "fp8" in op:
+        blocks = "block" in op
+        (values, x_scale), (weight, scale) = (
+            quantize_reference(x, groups=blocks),
+            quantize_weight(weight, blocks=blocks),
+        )
+        if "tensor" in op:
+            x_scale, scale = x_scale.mean(), scale.mean()
+            exact_x, exact_weight = values.double() * x_scale, weight.double() * scale
+        else:
+            exact_x, exact_weight = dequantized(values, x_scale), dequantize_weight(weight, scale, blocks).double()
+        more |= {"x_quantized": values, "x_scale": x_scale, "weight_scale": scale, "use_fast_accum": "fast" in op}
+    exact = functional.linear(exact_x, exact_weight, bias.double()) + exact_update(lora)[0]
+    return (
+        [x, weight, [each[:, None] for each in lora.a], [each[:, None] for each in lora.b], lora.ids, bias],
+        more,
+        exact,
+    )
+
+
+@pytest.mark.parametrize("op", ["bf16", "fp8_row", "fp8_tensor_fast", "fp8_block"])
+def test_a_hit_and_a_miss_are_both_right(card, op):  # noqa: F811
+    tune(tuned := f"lora_{op.replace('tensor', 'row')}")
+    for m in (20, 70):
+        arguments, more, exact = operands(op, m)
+        assert relative_error(dispatch.lora_linear(*arguments, **more), exact) < 0.005
+    assert counts() == (1, 2)
+    (miss,) = (each for each in dispatch.stats().by_miss if each.op == tuned)
+    assert "--dims lora_rank=16,lora_slices=3,loras=5" in miss.cure
+    assert dispatch.lookup(20, 512, K, tuned, **ADAPTERS._asdict()).hit
+
+
+def test_the_row_is_that_of_the_adapters_in_use_and_no_ids_is_the_plain_product(card):  # noqa: F811
+    tune("lora_bf16", ADAPTERS._replace(loras=2))
+    (x, weight, a, b, ids, bias), more, exact = operands("bf16", 20)
+    out = dispatch.lora_linear(x.view(4, 5, K), weight, a, b, ids.view(4, 5), bias, loras=2, **more)
+    assert counts() == (1, 0)
+    assert relative_error(out, exact.view(4, 5, -1)) < 0.005
+    assert torch.equal(dispatch.lora_linear(x, weight, a, b, None, bias), functional.linear(x, weight, bias))
+
+
+def test_adapters_that_no_kernel_can_read_take_the_plain_path(card):  # noqa: F811
+    tune("lora_bf16")
+    (x, weight, a, b, *rest), more, exact = operands("bf16", 20)
+    shifted = torch.cat([a[0].new_zeros(1), a[0].flatten()])[1:].view_as(a[0])
+    for stacks in (([shifted, *a[1:]], b), (a, [b[0].mT.contiguous().mT, *b[1:]])):
+        assert relative_error(dispatch.lora_linear(x, weight, *stacks, *rest, **more), exact) < 0.005
+    assert dispatch.stats().hits == 0
+
+
+def test_a_compiled_call_hits(card):  # noqa: F811
+    tune("lora_fp8_row")
+    arguments, more, exact = operands("fp8_row", 20)
+    compiled = torch.compile(dispatch.lora_linear, backend="aot_eager", fullgraph=True)
+    assert relative_error(compiled(*arguments, **more), exact) < 0.005
+    assert counts() == (1, 0)
+
+
+def test_a_nan_stays_with_its_own_tokens_on_the_plain_path():
+    lora = random_lora(torch.randn(3, 16), (8,), rank=4, scaled=False)
+    lora.a[0][1] = 1
+    out = dispatch.lora_linear(lora.x, torch.randn(8, 16), lora.a, lora.b, torch.tensor([2, 1, -1]))
+    assert out.isnan().sum(1).tolist() == [0, 8, 0]
+
+
+@pytest.mark.parametrize("hits", [False, True])
+def test_it_agrees_with_peft_on_a_batch_of_mixed_ranks(card, hits):  # noqa: F811
+    peft = pytest.importorskip("peft")
+    x, weight = normal(6, K), normal(512, K) / 16
+    base = torch.nn.Sequential(torch.nn.Linear(K, 512, bias=False, device="cpu"))
+    base[0].weight.data.copy_(weight)
+    configs = {
+        name: peft.LoraConfig(r=rank, lora_alpha=24, target_modules=["0"], init_lora_weights=False)
+        for name, rank in (("low", 4), ("high", 16))
+    }
+    model = peft.get_peft_model(base, configs["low"], "low")
+    model.add_adapter("high", configs["high"])
+    a, b, layer = x.new_zeros(2, 16, K), x.new_zeros(2, 512, 16), base[0]
+    for slot, (name, config) in enumerate(configs.items()):
+        a[slot, : config.r], b[slot, :, : config.r] = layer.lora_A[name].weight.data, layer.lora_B[name].weight.data
+    ids, scales = [1, 0, -1, 0, 1, 1], torch.tensor([layer.scaling[name] for name in configs], device=x.device)
+    theirs = model.eval()(x.float().cpu(), adapter_names=[[*configs, "__base__"][each] for each in ids])
+    if hits:
+        tune("lora_bf16", Adapters(2, 16))
+    ours = dispatch.lora_linear(x, weight, a, b, torch.tensor(ids, device=x.device), lora_scales=scales)
+    assert relative_error(ours.cpu(), theirs.detach().double()) < 0.006
+    assert dispatch.stats().hits == hits
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lora_b": torch.ones(2, 16, 8)}, "24 wide in all"),
+        ({"lora_a": [torch.ones(2, 8, 16)] * 2}, "for every slice"),
+        ({"lora_a": torch.ones(2, 8, 16).half()}, "x's dtype"),
+        ({"adapter_ids": torch.zeros(3)}, "int32 or int64"),
+        ({"adapter_ids": torch.zeros(4, dtype=torch.int32)}, "one for each token"),
+        ({"lora_scales": torch.ones(3)}, "each of the 2 slots"),
+        ({"weight": torch.ones(24, 16).to(torch.float8_e4m3fn)}, "go together"),
+        ({"x": torch.ones(3, 16).to(torch.float8_e4m3fn)}, "x_quantized"),
+        ({"loras": 3}, "1 to 2"),
+    ],
+)
+def test_bad_input_is_refused(change, message):
+    shapes = {"x": (3, 16), "weight": (24, 16), "lora_a": (2, 8, 16), "lora_b": (2, 24, 8)}
+    usual = {name: torch.ones(shape) for name, shape in shapes.items()} | {"adapter_ids": torch.tensor([0, 1, -1])}
+    with pytest.raises(InputError, match=message):
+        dispatch.lora_linear(**usual | change)
