@@ -1,8 +1,9 @@
 """Runs each family of kernels once, for compute-sanitizer:
 
-    compute-sanitizer --tool memcheck --report-api-errors no --kernel-name regex='^(gemm|product|convert)$' \\
-        python -m benchmarks.sanitize [FAMILY ...]
+    compute-sanitizer --tool memcheck --report-api-errors no \\
+        --kernel-name regex='^(gemm|product|convert|route|quantize|sum)$' python -m benchmarks.sanitize [FAMILY ...]
 
+A FAMILY is a place in the list below.
 Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor is an allocation of its own. For --tool racecheck, set
 TUNER_TRAP_WAITS=1 too.
 """
@@ -16,11 +17,15 @@ from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
 from dispatch.quantize.fp8 import quantize_activations
 from tests.builders import sm90
+from tests.dispatch.backends.layers import RealCard, prepare
+from tests.dispatch.experts import make_experts, make_tokens
 from tuning_tables import Op, Problem
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
 from tuning_tables.configs.triton import TritonConfig
 
 PERSISTENT = {"schedule": "TILE1D", "grid_shape": (2, 1)}
 SHARING = {"swap_operands": True, "num_consumer": 2, "consumers_share_k": True}
+FEW, MANY = Tiling(64, 128, 8, 3, 2, ping_pong=True), Tiling(256, 128, 128, 3, 2)
 FAMILIES = [
     ("fp8_row", sm90(8, 40, swap_operands=True, prefetch_bytes=256)),
     ("fp8_row", sm90(16, 64, swap_operands=True, splits=3, **PERSISTENT)),
@@ -34,13 +39,30 @@ FAMILIES = [
     ("mxfp8", sm90(32, 128, "mxfp8", swap_operands=True, num_consumer=2)),
     ("fp8_row", TritonConfig(block_tile_shape=(16, 64, 128), swap_operands=True, splits=2)),
     ("bf16", TritonConfig(block_tile_shape=(64, 64, 64), persistent_blocks=3)),
+    ("moe_fp8_block", Sm90MoeConfig.of(8, FEW, FEW, swap_operands=True, prefetch_bytes=256)),
+    ("moe_fp8_block", Sm90MoeConfig.of(8, FEW, FEW, swap_operands=True, fuse_quantize=True, fuse_sum=True)),
+    ("moe_fp8_block", Sm90MoeConfig.of(128, MANY._replace(direct_store=True), MANY)),
+    ("moe_fp8_row_fast", Sm90MoeConfig.of(128, MANY, MANY._replace(direct_store=True))),
+    ("moe_bf16", Sm90MoeConfig.of(64, *[Tiling(128, 64, 128, 3, 2, ping_pong=True)] * 2)),
 ]
+
+
+def run_experts(op: Op, config: Sm90MoeConfig) -> None:
+    """With an expert that gets no token, and ids that are out of range."""
+    experts, routed = make_experts(op, 5, 256, 384, device="cuda"), make_tokens(150, 384, 4, 2, device="cuda")
+    routed.topk_ids[:2] = torch.tensor([[-1, 5], [2**31 - 1, -(2**31)]])
+    launch, operands = prepare(card := RealCard(), config, experts, routed, torch.empty_like(routed.x))
+    card.run(launch, **operands)
 
 
 def main() -> None:
     m, n, k = 136, 216, 1152
     for name, config in [FAMILIES[int(at)] for at in sys.argv[1:]] or FAMILIES:
         op = Op(name)
+        print(op, config.summary(), flush=True)
+        if op.is_moe:
+            run_experts(op, config)
+            continue
         call = Call.dense(Problem(op, m, n, k), bias=True)
         scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
         sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
@@ -49,7 +71,6 @@ def main() -> None:
         addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
         launch(torch.cuda.current_stream().cuda_stream, **dict(addresses))
         torch.cuda.synchronize()
-        print(op, config.summary(), flush=True)
     x = torch.randn(5, 1056).bfloat16()
     for options in ({}, {"groups": True}, {"scale": torch.ones(1).cuda()}):
         quantize_activations(x.cuda(), **options)

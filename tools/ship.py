@@ -12,12 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tuner.measure.replay import RECORDINGS
-from tuner.measure.trials import SCHEMA, read_trials
+from tuner.measure.trials import by_problem, read_trials, written_schema
 from tuning_tables import OriginKind, read_table
 from tuning_tables.codec import dumps
 from tuning_tables.files import SHIPPED_TABLES, write_atomically
-
-PROBLEM = ["op", "n", "k", "m"]
 
 
 def main(home: Path) -> None:
@@ -33,10 +31,11 @@ def main(home: Path) -> None:
         recording = RECORDINGS / f"{table.device}.parquet"
         new = read_trials([home / "trials" / table.device / table.name]).drop_duplicates()
         old = read_trials([recording] if recording.exists() else [])
-        kept = old[~old.set_index(PROBLEM).index.isin(new.set_index(PROBLEM).index)]
-        trials = pd.concat([kept, new]).sort_values(PROBLEM, kind="stable")
+        recorded, replaced = by_problem(old), by_problem(new)
+        kept = old.drop(old.index[[at for problem in replaced for at in recorded.get(problem, ())]])
+        trials = pd.concat([kept, new]).sort_values(["op", "n", "k", "m"], kind="stable")
         RECORDINGS.mkdir(exist_ok=True)
-        columns = pa.Table.from_pandas(trials, SCHEMA, preserve_index=False).replace_schema_metadata()
+        columns = pa.Table.from_pandas(trials, written_schema(), preserve_index=False).replace_schema_metadata()
         pq.write_table(columns, recording, compression="zstd", compression_level=19, dictionary_pagesize_limit=1 << 24)
 
 

@@ -29,6 +29,9 @@ class ListedShape(BaseModel):
     top_k: Number | None = None
     global_experts: Number | None = None
     not_served: Text = ""
+    loras: Number | None = None
+    lora_rank: Number | None = None
+    lora_slices: Number | None = None
 
 
 class Question(BaseModel):

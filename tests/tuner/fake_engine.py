@@ -31,4 +31,8 @@ class start:
         return len(prompts[0]) * 1e-5
 
     def reports(self):
-        return [{"hits": 30, "misses": 10}]
+        return [{"hits": 30, "misses": 10, "expert_layers_hit": self.fault.startswith("experts")}]
+
+    def expert_outputs(self, ms):
+        wrong = {"experts-zero": 0.0, "experts-nan": float("nan")}.get(self.fault, 1.05)
+        return [[wrong if self.plugin and m == 16 else 1.0] * 4 for m in ms]

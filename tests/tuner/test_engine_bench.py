@@ -5,6 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from tuner.cli.engine_bench import print_report
 from tuner.engines.base import Sampled
 from tuner.engines.comparison import agreement, compare
 from tuner.engines.models import setup_of
@@ -33,6 +34,29 @@ def test_other_outputs_and_a_failed_start_are_told(tmp_path):
     assert not compare("tests.tuner.fake_engine", setup_in(tmp_path / "wrong"), tmp_path)["outputs_agree"]
     with pytest.raises(EngineError, match=r"with the plugin failed: RuntimeError: CUDA out of memory.*--layers"):
         compare("tests.tuner.fake_engine", setup_in(tmp_path / "full"), tmp_path)
+
+
+@pytest.mark.parametrize(("fault", "error"), [("experts", 0.05), ("experts-zero", 1), ("experts-nan", 1)])
+def test_wrong_experts_disagree_even_where_the_tokens_are_the_same(tmp_path, fault, error):
+    report = compare("tests.tuner.fake_engine", setup_in(tmp_path / fault), tmp_path)
+    assert [each["experts_error"] for each in report["loads"]] == pytest.approx([0, error, 0])
+    assert [each["agree"] for each in report["loads"]] == [True, error < 1, True]
+    assert report["outputs_agree"] == (error < 1)
+
+
+def test_the_report_says_which_of_the_kernels_asked_for_did_not_run(capsys):
+    worker = {"layers": 9, "layers_hit": 9, "reasons": {}, "weights": [], "fused": {"product+adapters": 2}}
+    worker |= {"lora": {"layers": 8, "layers_served": 2, "hits": 2, "misses": 0}, "engine_config_hits": 5}
+    report = {"model": "m", "engine": "vllm", "version": "0", "card": "c", "weights": "random", "loads": []}
+    report |= {"hit_share": 1.0, "workers": [worker], "loras": 8, "lora_rank": 16, "fusion": True}
+    warnings = ("no step was fused", "--lora-rank 16 --loras 8")
+    print_report(report)
+    out = capsys.readouterr().out
+    assert all(each in out for each in ("2 of 8 LoRA layers", "5 of the experts' hits", *warnings))
+    worker["fused"]["norm"], worker["lora"]["layers_served"] = 3, 8
+    print_report(report)
+    out = capsys.readouterr().out
+    assert [each in out for each in ("3 norm", *warnings)] == [True, False, False]
 
 
 @pytest.mark.parametrize(

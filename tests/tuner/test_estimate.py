@@ -6,7 +6,7 @@ import pytest
 from tests.builders import row, table
 from tests.tuner.test_engine_workloads import BLOCK, EXPERTS
 from tests.tuner.test_models import LATENT, saved
-from tuning_tables import Entry, InputError, Op, write_table
+from tuning_tables import Entry, InputError, Op, TorchConfig, write_table
 from tuning_tables.estimate import estimate
 from tuning_tables.files import user_tables_dir
 from tuning_tables.workload import Shape, Workload
@@ -41,6 +41,12 @@ def test_a_stand_in_or_another_card_is_no_measurement(rivals, device):
         0,
         True,
     )
+
+
+def test_a_torch_row_is_no_hit_where_the_engine_calls_torch_itself():
+    workload = Workload("model", (Shape(Op.BF16, 512, 256),), engine="vllm")
+    result = estimate(workload, [Entry(table(row(op="bf16", config=TorchConfig())), "user")], "h100", [64])
+    assert (result.layers[0].timings[0].status, result.command) == ("slower", None)
 
 
 def test_a_row_that_lost_saves_nothing_and_needs_no_sweep():

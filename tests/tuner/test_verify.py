@@ -106,3 +106,13 @@ def test_one_bad_race_does_not_cost_a_row_its_kernel(cli, card, tmp_path):
     card.torch_us = lambda _: next(times, 1e9)
     assert cli("verify", path := write_table(table(row(1, 8)), tmp_path), "--renew").status == 0
     assert [each.config for each in read_table(path).rows] == [sm90()]
+
+
+def test_the_failed_rows_are_named_even_if_their_repair_is_stopped(cli, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tuner.cli.sweeping.run_sweep", stop)
+    status, out, _ = cli("verify", write_table(table(row(9, 40, config=BAD)), tmp_path), "--fix")
+    assert status != 0
+    assert "M=9..40" in out and "wrong" in out

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import dispatch
+from dispatch.integrations import FUSED_ADAPTERS, remarks
 from tuning_tables import InputError
+from tuning_tables.adapters import Adapters
 from tuning_tables.files import data_dir
 
 from ..engines.comparison import compare
@@ -19,13 +22,25 @@ _MAX_BATCH = 1024
 
 
 def run_engines(
-    engine: str, model: str, name: str, *, tp: int | None, layers: int | None, batches: Sequence[int], prefill: int
+    engine: str,
+    model: str,
+    name: str,
+    *,
+    tp: int | None,
+    layers: int | None,
+    batches: Sequence[int],
+    prefill: int,
+    adapters: Adapters | None = None,
+    folders: Sequence[Path] = (),
 ) -> dict[str, Any]:
     """`name` is the workload's, which names the folder of logs."""
     if max(batches := sorted(batches or BATCHES)) > _MAX_BATCH:
         raise InputError(f"with an engine, --m gives batch sizes, up to {_MAX_BATCH}")
     with tempfile.TemporaryDirectory() as scratch:
         setup = setup_of(model, Path(scratch), tp=tp, layers=layers, batches=batches, prefill=prefill)
+        setup = setup._replace(
+            adapters=adapters, adapter_folders=tuple(each.expanduser().resolve() for each in folders)
+        )
         if engine not in installed_engines():
             raise InputError(f"{engine} is not installed here; run this in its environment, or add --kernels")
         (card,) = choose_cards(usable_cards(), None)
@@ -34,7 +49,8 @@ def run_engines(
         logs = data_dir() / "logs" / engine / name
         note(f"Starting {engine} twice, which takes a few minutes the first time. Its logs are in {logs}")
         found = compare(f"tuner.engines.{engine}", setup, logs, lambda: note("Timing."))
-    return {"engine": engine, "model": model, "card": card.name, **found}
+    options = dict(adapters.dims if adapters else ()) | {"fusion": dispatch.configure().fusion}
+    return {"engine": engine, "model": model, "card": card.name, **options, **found}
 
 
 def print_report(report: dict[str, Any]) -> None:
@@ -56,10 +72,19 @@ def print_report(report: dict[str, Any]) -> None:
     say(f"{report['hit_share']:.0%} of the calls hit, in {counts.format_map(first)}.")
     for reason, layers in first["reasons"].items():
         say(f"  {layers} did not: {reason}")
+    for line in remarks(first):
+        say(f"  {line}")
+    command, lora = "tuner sweep --engine {engine} --model {model}", first.get("lora")
+    if report.get("fusion") and not first.get("fused", {}).keys() - {FUSED_ADAPTERS}:
+        say("DISPATCH_FUSION is set, but no step was fused. That needs Hopper and one rank, and in vLLM, Inductor.")
+    if "loras" in report and (not lora or lora["misses"] or lora["layers_served"] < lora["layers"]):
+        cure = command + " --lora-rank {lora_rank} --loras {loras}"
+        say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}".format_map(report))
     if not report["hit_share"] or any(each["misses"] and not each["hits"] for each in first["weights"]):
-        say("To tune the rest: tuner sweep --engine {engine} --model {model}".format_map(report))
+        say(f"To tune the rest: {command}".format_map(report))
 
 
 def _outputs(load: dict[str, Any]) -> str:
     same = "the same tokens" if load["same_tokens"] == 1 else f"{load['same_tokens']:.0%} the same tokens"
+    same += f"; experts differ by {load['experts_error']:.0%}" if "experts_error" in load else ""
     return f"{'agree' if load['agree'] else 'DISAGREE'}: {same}"

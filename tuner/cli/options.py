@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
+from tuning_tables.adapters import Adapters
 from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
 from tuning_tables.models import as_called_by, parse_engine
 from tuning_tables.ops import MAX_DIMENSION, routing_fault
+from tuning_tables.workload import with_adapters
 
 from .output import note
 
@@ -40,7 +42,15 @@ Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 
 Weights = Annotated[list[str] | None, typer.Option("--weight", help="A weight as NxK. Needs --op. May be repeated.")]
 DimsText = Annotated[
     str | None,
-    typer.Option("--dims", help="For a layer of experts, such as experts=8,top_k=2. Add global_experts with EP."),
+    typer.Option(
+        "--dims",
+        help="Such as experts=8,top_k=2, with global_experts for EP; or loras=8,lora_rank=16.",
+    ),
+]
+LoraRank = Annotated[int | None, typer.Option(help="With LoRA adapters: their rank, as --max-lora-rank in an engine.")]
+Loras = Annotated[int | None, typer.Option(help="With LoRA adapters: how many are in use, as vLLM's --max-loras.")]
+LoraFolders = Annotated[
+    list[Path] | None, typer.Option("--lora", help="A PEFT adapter's folder, in place of those two. May be repeated.")
 ]
 ShapesFile = Annotated[
     list[Path] | None,
@@ -80,14 +90,15 @@ def dims_for(op: Op, text: str | None) -> Dims:
     """Those of --dims, which must be the ones that the op has."""
     dims = parse_dims(text or "")
     if unknown := WeightKey(op, 1, 1, dims=dims).unknown_dims:
-        raise InputError(f"--dims takes whole numbers for experts, top_k and global_experts; check {unknown[0]:.40}")
+        raise InputError(f"--dims takes whole numbers for all but engine, and only known names; check {unknown[0]:.40}")
     if engine := dict(dims).get("engine"):
         dims = canonical_dims(dict(dims) | {"engine": parse_engine(engine)})
         if not op.is_moe:
             raise InputError(f"{op} has no engine; leave it out of --dims")
     if fault := routing_fault(op, dims):
-        example = "experts=8,top_k=2" if op.is_moe else "experts=8"
-        raise InputError(f"{fault}; " + (f"give such as --dims {example}" if op.has_experts else "leave --dims out"))
+        example = "loras=8,lora_rank=16" if op.is_lora else "experts=8,top_k=2" if op.is_moe else "experts=8"
+        needed = op.has_experts or op.is_lora
+        raise InputError(f"{fault}; " + (f"give such as --dims {example}" if needed else "leave --dims out"))
     return dims
 
 
@@ -109,6 +120,7 @@ def load_workload(
     engine: str | None = None,
     ep: int | None = None,
     dims: str | None = None,
+    adapters: Adapters | None = None,
 ) -> "Workload":
     """The workload that a command's options name. Its notes are printed."""
     from ..workloads import from_files, from_model
@@ -134,7 +146,7 @@ def load_workload(
         workload = as_called_by(engine, workload)
     for text in workload.notes:
         note(text)
-    return workload
+    return with_adapters(workload, adapters) if adapters else workload
 
 
 def _named_weights(weights: Sequence[str] | None, ops: Sequence[Op], dims: str | None) -> "Workload":

@@ -63,7 +63,11 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
     print_grid(header, ([each["op"] + dims_text(dims_of(each)), *map(each.get, columns)] for each in report["shapes"]))
     if any("engine" in each for each in report["shapes"]):
         say("Where the op names an engine, the speed-up is over the config that the engine would choose itself.")
-    if any(dims_of(each) and "engine" not in each for each in report["shapes"]):
+    if any(Op(each["op"]).is_gated for each in report["shapes"]):
+        say("A gated op is set against its product and a small kernel, and a row that says torch runs those two.")
+    if any(Op(each["op"]).is_lora for each in report["shapes"]):
+        say("A LoRA op is set against the plain path here. `tuner bench --kernels` races it against the engine's.")
+    if any("experts" in each and "engine" not in each for each in report["shapes"]):
         say("Our kernel for experts is set against the plain path here. `tuner bench` races it against an engine's.")
     for fault in report["faults"]:
         note(f"not tuned: {fault}")

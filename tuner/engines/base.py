@@ -4,6 +4,8 @@ import random
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from tuning_tables.adapters import Adapters
+
 PROMPT_TOKENS = 512
 ROUNDS = 9
 UNTIMED_STEPS, TIMED_STEPS = 2, 14
@@ -41,6 +43,10 @@ class Setup(NamedTuple):
     prefill: int
     kv_bytes_per_token: int
     """On one rank."""
+    adapters: Adapters | None = None
+    """The requests take these in turn."""
+    adapter_folders: tuple[Path, ...] = ()
+    """Without any, the adapters are seeded random ones."""
 
     @property
     def step_tokens(self) -> int:
@@ -85,6 +91,9 @@ class Engine(Protocol):
 
     def time_prefill(self, prompts: Prompts) -> float:
         """The seconds from a request to its first token."""
+
+    def expert_outputs(self, ms: list[int]) -> list[list[float]]:
+        """As `experts.py` gives them, from the first worker."""
 
     def reports(self) -> list[dict[str, Any]]:
         """Each worker's `dispatch.integrations.coverage.report`."""

@@ -43,6 +43,8 @@ def compare(module: str, setup: Setup, logs: Path, on_started: Callable[[], obje
         fcntl.flock(turn, fcntl.LOCK_EX)
         results = [{"load": str(load), **_race(engines, load, prompts[load]), **outputs[load]} for load in prompts]
         workers = engines[1].call("reports")
+        if workers[0].get("expert_layers_hit"):
+            _compare_experts(engines, [load.prefill or load.batch for load in prompts], results)
     hits, misses = (sum(worker[name] for worker in workers) for name in ("hits", "misses"))
     return {
         "version": version,
@@ -52,6 +54,14 @@ def compare(module: str, setup: Setup, logs: Path, on_started: Callable[[], obje
         "hit_share": hits / (hits + misses) if hits else 0.0,
         "workers": workers,
     }
+
+
+def _compare_experts(engines: Sequence[EngineProcess], ms: list[int], results: list[dict[str, Any]]) -> None:
+    from .experts import MOST_ERROR, error
+
+    for result, theirs, ours in zip(results, *(engine.call("expert_outputs", ms) for engine in engines), strict=True):
+        result["experts_error"] = error(theirs, ours)
+        result["agree"] &= result["experts_error"] <= MOST_ERROR
 
 
 def _race(engines: Sequence[EngineProcess], load: Load, prompts: Prompts) -> dict[str, float]:

@@ -30,9 +30,9 @@ def setup_of(
         whole = _with_layers(whole, layers)
     (scratch / CONFIG).write_text(json.dumps(whole))
     config = ModelConfig(whole)
-    sizes = {"vocabulary": config.size("vocab_size"), "kv_bytes_per_token": _kv_bytes(config, tp or 1)}
+    vocabulary, kv_bytes = config.size("vocab_size"), _kv_bytes(config, tp or 1)
     return Setup(
-        folder if has_weights else scratch, has_weights, tp or 1, batches=tuple(batches), prefill=prefill, **sizes
+        folder if has_weights else scratch, has_weights, tp or 1, vocabulary, tuple(batches), prefill, kv_bytes
     )
 
 

@@ -5,9 +5,14 @@ import os
 import tempfile
 import time
 from collections import deque
+from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from tuning_tables.adapters import Adapters
+
+from .adapters import SGLANG_TARGETS, adapter_folders, sglang_adapted_shapes
 from .base import TIMED_STEPS, TOP_TOKENS, Prompts, Sampled, Setup
 
 _ENVIRONMENT = {
@@ -44,6 +49,7 @@ class SglangEngine:
             "cuda_graph_bs_decode": list(setup.batches),
             "disable_prefill_cuda_graph": True,
             "log_level": "info",
+            **(lora_options(setup.adapters) if setup.adapters else {}),
         }
         engine_class = type("Engine", (Engine,), {"run_scheduler_process_func": staticmethod(_run_scheduler)})
         self.version = str(sglang.__version__)
@@ -51,6 +57,7 @@ class SglangEngine:
         if not setup.has_weights:
             self._engine.collective_rpc("tuner_fill")
         self._decoding: Prompts = []
+        self._adapters = self._load_adapters(setup)
 
     def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]:
         answers = self._greedy(prompts, tokens, return_logprob=True, top_logprobs_num=TOP_TOKENS)
@@ -83,15 +90,37 @@ class SglangEngine:
     def reports(self) -> list[dict[str, Any]]:
         return [worker["report"] for worker in self._ask_workers()]
 
+    def expert_outputs(self, ms: list[int]) -> list[list[float]]:
+        return list(self._ask_workers(ms)[0]["experts"])
+
+    def _load_adapters(self, setup: Setup) -> list[str]:
+        """It gives their names."""
+        with tempfile.TemporaryDirectory() as scratch:
+            folders = adapter_folders(setup, lambda: self._ask_workers()[0]["adapted"], Path(scratch))
+            for at, folder in enumerate(folders):
+                if not (answer := self._engine.load_lora_adapter(f"adapter-{at}", str(folder))).success:
+                    raise RuntimeError(f"SGLang refused the adapter in {folder}: {answer.error_message}")
+        return [f"adapter-{at}" for at in range(len(folders))]
+
     def _greedy(self, prompts: Prompts, tokens: int, **options: Any) -> Any:
         sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        if self._adapters:
+            options["lora_path"] = list(islice(cycle(self._adapters), len(prompts)))
         return self._engine.generate(input_ids=prompts, sampling_params=sampling, **options)
 
-    def _ask_workers(self) -> list[Any]:
+    def _ask_workers(self, expert_ms: Sequence[int] = ()) -> list[Any]:
         """SGLang's remote calls return nothing, so each worker answers in a file."""
         with tempfile.TemporaryDirectory() as folder:
-            self._engine.collective_rpc("tuner_answer", folder=folder)
+            self._engine.collective_rpc("tuner_answer", folder=folder, expert_ms=list(expert_ms))
             return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
+
+
+def lora_options(adapters: Adapters) -> dict[str, Any]:
+    from sglang.srt.server_args import ServerArgs
+
+    slots = "max_device_loras" if hasattr(ServerArgs, "max_device_loras") else "max_loras_per_batch"
+    sizes = {slots: adapters.loras, "max_lora_rank": adapters.lora_rank}
+    return {"enable_lora": True, "lora_target_modules": list(SGLANG_TARGETS), **sizes}
 
 
 def step_seconds(steps: list[tuple[int, float]], batch: int) -> float:
@@ -114,6 +143,7 @@ def _instrument(scheduler_class: Any) -> None:
 
     from dispatch.integrations.coverage import report
 
+    from .experts import sglang_outputs
     from .weights import fill_randomly
 
     run_batch = scheduler_class.run_batch
@@ -127,9 +157,12 @@ def _instrument(scheduler_class: Any) -> None:
         fill_randomly(scheduler.tp_worker.model_runner.model)
         torch.get_device_module(scheduler.device).synchronize()  # steps run on another stream
 
-    def answer(scheduler: Any, folder: str) -> None:
+    def answer(scheduler: Any, folder: str, expert_ms: list[int]) -> None:
         torch.get_device_module(scheduler.device).synchronize()
-        Path(folder, str(os.getpid())).write_text(json.dumps({"steps": list(_decode_steps), "report": report()}))
+        model, found = scheduler.tp_worker.model_runner.model, {"steps": list(_decode_steps), "report": report()}
+        found["adapted"] = sglang_adapted_shapes(model)
+        found["experts"] = sglang_outputs(model, expert_ms) if expert_ms else []
+        Path(folder, f"{torch.distributed.get_rank():06}").write_text(json.dumps(found))
         _decode_steps.clear()
 
     scheduler_class.run_batch, scheduler_class.tuner_fill, scheduler_class.tuner_answer = (

@@ -1,8 +1,11 @@
 """A vLLM engine in this process, stepped by hand."""
 
 import os
+import tempfile
 import time
-from itertools import count
+from functools import partial
+from itertools import count, cycle
+from pathlib import Path
 from typing import Any
 
 from .base import TIMED_STEPS, TOP_TOKENS, UNTIMED_STEPS, Prompts, Sampled, Setup
@@ -24,6 +27,9 @@ class VllmEngine:
         from .weights import fill_randomly
 
         self.version, self._sampling = str(vllm.__version__), vllm.SamplingParams
+        lora: dict[str, Any] = {}
+        if setup.adapters:
+            lora = {"enable_lora": True, "max_loras": setup.adapters.loras, "max_lora_rank": setup.adapters.lora_rank}
         self._llm = vllm.LLM(
             str(setup.folder),
             load_format="auto" if setup.has_weights else "dummy",
@@ -36,15 +42,19 @@ class VllmEngine:
             gpu_memory_utilization=0.02,  # the cache's size is given, and the card is shared with the other engine
             kv_cache_memory_bytes=setup.kv_tokens * setup.kv_bytes_per_token,
             compilation_config={"cudagraph_capture_sizes": list(setup.batches)},
+            **lora,
         )
         if not setup.has_weights:
             self._llm.apply_model(fill_randomly)
         self._setup, self._engine, self._numbers = setup, self._llm.llm_engine, count()
         self._decoding: list[str] = []
+        self._adapters = self._load_adapters()
 
     def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        answers = self._llm.generate(requests, self._greedy(tokens, logprobs=TOP_TOKENS), use_tqdm=False)
+        adapters = [each for each, _ in zip(cycle(self._adapters), prompts, strict=False)] or None
+        sampling = self._greedy(tokens, logprobs=TOP_TOKENS)
+        answers = self._llm.generate(requests, sampling, use_tqdm=False, lora_request=adapters)
         return [
             [
                 Sampled(token, {other: each.logprob for other, each in top.items()})
@@ -86,13 +96,33 @@ class VllmEngine:
 
         return list(self._llm.apply_model(report))
 
+    def expert_outputs(self, ms: list[int]) -> list[list[float]]:
+        from .experts import vllm_outputs
+
+        return list(self._llm.apply_model(partial(vllm_outputs, ms=ms))[0])
+
+    def _load_adapters(self) -> list[Any]:
+        """vLLM has room for them all, and so never reads their folders again."""
+        if not self._setup.adapters:
+            return []
+        from vllm.lora.request import LoRARequest
+
+        from .adapters import adapted_shapes, adapter_folders
+
+        with tempfile.TemporaryDirectory() as scratch:
+            folders = adapter_folders(self._setup, lambda: self._llm.apply_model(adapted_shapes)[0], Path(scratch))
+            requests = [LoRARequest(f"adapter-{at}", at + 1, str(folder)) for at, folder in enumerate(folders)]
+            for request in requests:
+                self._engine.add_lora(request)
+        return requests
+
     def _greedy(self, tokens: int, **options: Any) -> Any:
         return self._sampling(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
 
     def _add(self, prompts: Prompts, tokens: int) -> list[str]:
         names = [f"load-{next(self._numbers)}" for _ in prompts]
-        for name, prompt in zip(names, prompts, strict=True):
-            self._engine.add_request(name, {"prompt_token_ids": prompt}, self._greedy(tokens))
+        for name, prompt, adapter in zip(names, prompts, cycle(self._adapters or [None]), strict=False):
+            self._engine.add_request(name, {"prompt_token_ids": prompt}, self._greedy(tokens), lora_request=adapter)
         return names
 
     def _finish(self) -> None:

@@ -17,8 +17,9 @@ _ELEMENTS_AT_ONCE = 1 << 26
 @torch.no_grad()
 def fill_randomly(model: torch.nn.Module) -> None:
     """In place, so captured graphs stay good. Each parameter's values follow from its name."""
-    kinds = {name: type(module).__name__ for name, module in model.named_modules()}
-    damping = max(1, sum(kind == "RowParallelLinear" for kind in kinds.values())) ** -0.5
+    # SGLang's LoRA layers register their base layer's weight as their own.
+    kinds = {name: type(getattr(module, "base_layer", module)).__name__ for name, module in model.named_modules()}
+    damping = max(1, sum(type(module).__name__ == "RowParallelLinear" for module in model.modules())) ** -0.5
     for name, parameter in model.named_parameters():
         data, generator = parameter.data, torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
         if not data.is_floating_point() or not data.numel():

@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 from collections.abc import Hashable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import CancelledError, Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
@@ -71,16 +71,25 @@ class Builder:
                 if self._closed or future.running() or future.done():
                     continue
                 future.set_running_or_notify_cancel()
-                context = multiprocessing.get_context("spawn")
-                pool = self._pool = self._pool or ProcessPoolExecutor(self._workers, context, _start_worker)
             try:
-                future.set_result(pool.submit(_build, config, call, self._limits).result())
-            except BrokenProcessPool:
-                with self._lock:
-                    self._pool = None if self._pool is pool else self._pool
-                future.set_result(Built("the compiler's process died"))
+                is_built = get_backend(config.backend).is_built(config, call, self._limits)
+                future.set_result(_build(config, call, self._limits) if is_built else self._in_pool(config, call))
             except BaseException as error:
                 future.set_exception(error)
+
+    def _in_pool(self, config: Config, call: Call) -> Built:
+        """A process takes seconds to start, so one is started only for a kernel that the cache lacks."""
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            context = multiprocessing.get_context("spawn")
+            pool = self._pool = self._pool or ProcessPoolExecutor(self._workers, context, _start_worker)
+        try:
+            return pool.submit(_build, config, call, self._limits).result()
+        except BrokenProcessPool:
+            with self._lock:
+                self._pool = None if self._pool is pool else self._pool
+            return Built("the compiler's process died")
 
 
 def _start_worker() -> None:

@@ -29,6 +29,14 @@ class Comparison(NamedTuple):
     overrun: int
     """Elements written past the end of the output."""
 
+    @classmethod
+    def by_row_peak(cls, out: torch.Tensor, exact: torch.Tensor, stored: torch.dtype, fast: bool) -> "Comparison":
+        """For a result of several steps, which was `stored` in that type. It overwrites both tensors."""
+        off, size = out.sub_(exact).abs_(), exact.abs_()
+        summing = 3e-2 if fast else 1e-2  # of a row's peak; it also covers the 16 bits between the steps
+        allowed = 0.55 * torch.finfo(stored).eps * size + summing * size.amax(1, keepdim=True)
+        return cls(float(off.norm() / size.norm()), off.numel() - int((off <= allowed).sum()), 0)
+
     def fault(self, torch_error: float, elements: int) -> str | None:
         """What is wrong with the output, or None. The norm of a few elements is itself uncertain."""
         if self.overrun:

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import torch
 
@@ -13,9 +13,13 @@ from dispatch.cuda import driver
 from dispatch.errors import BuildError, CudaError, UnsupportedCallError
 from tuning_tables import Bucket, Config, DeviceLimits, Problem, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
+from tuning_tables.keys import is_chained
 
 from .case import Case, Product, Verdict
+from .chain import norm_before
 from .experts.case import ExpertOperands
+from .gated_case import GatedOperands
+from .lora_case import LoraOperands
 from .matrix_case import MatrixOperands
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
 from .operands import OperandKey
@@ -61,18 +65,20 @@ class Racer:
         """`limits` are those that kernels are built for, where they are not the card's own."""
         self._index, self._limits = index, limits or driver.card(index).limits
         self.timer = timer or GraphTimer(index)
-        self._operands: dict[Hashable, MatrixOperands | ExpertOperands] = {}
+        self._operands: dict[Hashable, MatrixOperands | ExpertOperands | GatedOperands | LoraOperands] = {}
         self._prepared = lru_cache(_KEPT_PROBLEMS)(self._prepare)
+        self._norm_before = cache(norm_before)  # graphs hold only the addresses of its tensors
 
     def case(self, problem: Problem) -> Case:
-        key = problem.weight if problem.op.has_experts else OperandKey.of(problem)
+        op = problem.op
+        key = problem.weight if op.has_experts or op.is_lora else OperandKey.of(problem)
         operands = self._operands.pop(key, None)
         if operands is None:
             if len(self._operands) >= _KEPT_WEIGHTS:
                 self._prepared.cache_clear()
                 del self._operands[next(iter(self._operands))]
-            family = ExpertOperands if problem.op.has_experts else MatrixOperands
-            operands = family(problem, self.timer.l2_bytes, self.timer.device)
+            family = ExpertOperands if op.has_experts else GatedOperands if op.is_gated else MatrixOperands
+            operands = (LoraOperands if op.is_lora else family)(problem, self.timer.l2_bytes, self.timer.device)
         self._operands[key] = operands
         return operands.case(problem)
 
@@ -165,4 +171,5 @@ class Racer:
         return None
 
     def _capture(self, case: Case, product: Product) -> _Graphs:
-        return {name: self.timer.capture(product, walk) for name, walk in case.walks.items()}
+        before = [self._norm_before(case.problem.m, self.timer.device)] if is_chained(case.problem.dims) else []
+        return {name: self.timer.capture(product, walk, *before) for name, walk in case.walks.items()}

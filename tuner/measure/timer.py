@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -38,13 +38,18 @@ class GraphTimer:
     def stream(self) -> int:
         return int(torch.cuda.current_stream().cuda_stream)
 
-    def capture(self, product: Product, steps: Sequence[object]) -> torch.cuda.CUDAGraph:
-        """A graph that walks the steps with a small ordinary kernel before each product, as a model has."""
+    def capture(
+        self, product: Product, steps: Sequence[object], before: Callable[[], object] | None = None
+    ) -> torch.cuda.CUDAGraph:
+        """A graph that walks the steps with a small ordinary kernel before each product, as a model has.
+
+        `before` takes that kernel's place. `race` still takes off only the ordinary kernel's time.
+        """
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool)
         try:
             for step in steps:
-                self._spacer.add_(1)
+                before() if before else self._spacer.add_(1)
                 product(step)
         finally:
             graph.capture_end()

@@ -48,6 +48,11 @@ def trials_dir(device: str, name: str) -> Path:
     return data_dir() / "trials" / device / name
 
 
+def written_schema() -> pa.Schema:
+    dims = [pa.field(name, pa.int64() if kind is int else pa.string()) for name, kind in DIMENSIONS.items()]
+    return pa.schema([*SCHEMA, *dims])
+
+
 def write_trials(path: Path, trials: Iterable[Trial], environment: Environment) -> None:
     shared = {
         "device": environment.device,
@@ -66,8 +71,7 @@ def write_trials(path: Path, trials: Iterable[Trial], environment: Environment) 
         for trial in trials
     ]
     content = io.BytesIO()
-    dims = [pa.field(name, pa.int64() if kind is int else pa.string()) for name, kind in DIMENSIONS.items()]
-    pq.write_table(pa.Table.from_pylist(records, pa.schema([*SCHEMA, *dims])), content, compression="zstd")
+    pq.write_table(pa.Table.from_pylist(records, written_schema()), content, compression="zstd")
     write_atomically(path, content.getvalue())
 
 

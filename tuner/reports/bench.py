@@ -20,6 +20,8 @@ from ..measure import FINAL_ROUNDS
 from ..measure.case import Product
 from ..measure.experts.case import ExpertCase
 from ..measure.experts.layers import Draw, GroupedLayer, MoeLayer
+from ..measure.gated_case import GatedCase
+from ..measure.lora_case import LoraCase
 from ..measure.matrix_case import MatrixCase
 from ..measure.operands import Matrices
 from ..measure.pairing import paired
@@ -35,11 +37,10 @@ _REPEATS = 3
 def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[Result]:
     """One result for each routing of an expert product, and one for any other."""
     case = bench.case(problem)
-    assert isinstance(case, MatrixCase | ExpertCase)
-    contenders = _matrix_contenders(bench, case) if isinstance(case, MatrixCase) else _expert_contenders(case)
-    d = case.matrices.d if isinstance(case, MatrixCase) else case.d
+    assert isinstance(case, MatrixCase | ExpertCase | GatedCase | LoraCase)
+    contenders, checked = _contenders(bench, case)
     hits, guesses = dispatch.stats().hits, _guesses()
-    error, fault = bench.check(case, lambda step: d.copy_(cast(torch.Tensor, contenders["ours"](step))))
+    error, fault = bench.check(case, checked)
     choice = GUESS if _guesses() > guesses else "miss"
     if dispatch.stats().hits > hits and (row := _row_for(problem)):
         choice = row.config.summary()
@@ -67,6 +68,20 @@ def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[R
         return Result(problem, off_edge, choice, *facts, routing=walk if problem.op.has_experts else None)
 
     return [result(walk) for walk in case.walks]
+
+
+def _contenders(
+    bench: Racer, case: MatrixCase | ExpertCase | GatedCase | LoraCase
+) -> tuple[dict[str, Product], Product]:
+    """And ours in the form that the case checks."""
+    if isinstance(case, LoraCase):
+        return {"ours": case.public_call, "control": case.public_call, **rival_products(case)}, case.public_call
+    if isinstance(case, GatedCase):
+        pair = case.torch_product()
+        return {"ours": case.public_call, "torch": pair, "control": pair, **rival_products(case)}, case.public_call
+    contenders = _matrix_contenders(bench, case) if isinstance(case, MatrixCase) else _expert_contenders(case)
+    d = case.matrices.d if isinstance(case, MatrixCase) else case.d
+    return contenders, lambda step: d.copy_(cast(torch.Tensor, contenders["ours"](step)))
 
 
 def _matrix_contenders(bench: Racer, case: MatrixCase) -> dict[str, Product]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dispatch.backends import get_backend
 from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey
 
-from .grid import inner_edges, top_m
+from .grid import around_knees, inner_edges, top_m
 from .guard import Span, guarded_spans, probe_down
 from .weight_search import Choice, WeightSearch
 
@@ -28,7 +28,7 @@ def tune_bucket(
     search.adopt(choice)
     spans: list[Span] = []
     upper, latest = bucket.m, top
-    edges = inner_edges(bucket, top)
+    edges = inner_edges(bucket, top) | around_knees(bucket, top, search.measurer.environment.limits.l2_bytes)
     for edge in sorted({*edges, *wanted} - {top.m}, reverse=True):
         problem, incumbent = top._replace(m=edge), choice.winner.config
         required = edge in wanted or (edges[edge] and search.may_go_on())

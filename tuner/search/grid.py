@@ -1,5 +1,6 @@
 """Which M of a bucket are tuned, and which are only raced."""
 
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
 
 from tuning_tables import Bucket, Op, Problem, WeightKey
@@ -37,6 +38,19 @@ def probes(bucket: Bucket, top: Problem) -> dict[int, bool]:
         return dict.fromkeys(_spaced(_EXPERT_PROBES, bucket, top.m), False) | {bucket.m_min: True}
     rounded = _spaced(_PROBES, bucket, top.m)  # torch often gives the M just below a round one another kernel
     return dict.fromkeys({*rounded, *(m - 1 for m in rounded)}, False) | {top.m - 1: True, bucket.m_min: True}
+
+
+def around_knees(bucket: Bucket, top: Problem, l2_bytes: int) -> dict[int, bool]:
+    """For a LoRA product, an M on each side of where its working set, and then its output, may outgrow L2.
+
+    Each is searched and raced whatever the estimate says, and becomes an edge only if the times there call for one.
+    """
+    if not top.op.is_lora:
+        return {}
+    every, edges = range(1, top.m + 1), sorted(_spaced(_EDGES, Bucket(1, None), top.m + 1))
+    knees = (bisect_right(every, l2_bytes, key=lambda m: top._replace(m=m).traffic_bytes), l2_bytes // (2 * top.n))
+    places = (bisect_right(edges, knee) for knee in knees if 0 < knee < top.m)
+    return {m: True for at in places for m in edges[at - 1 : at + 1] if bucket.m_min <= m < top.m}
 
 
 def _spaced(steps: _Steps, bucket: Bucket, top: int) -> set[int]:

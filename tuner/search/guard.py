@@ -54,7 +54,9 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
     if not (rival_times := _rivals_us(outcome)):
         return
     us_per_token = min(rival_times.values()) / top.m
-    for m, required in sorted((grid.probes(bucket, top) | _rival_edges(measurer, bucket, top)).items(), reverse=True):
+    knees = grid.around_knees(bucket, top, measurer.environment.limits.l2_bytes)
+    probes = grid.probes(bucket, top) | knees | _rival_edges(measurer, bucket, top)
+    for m, required in sorted(probes.items(), reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
         safe = not required and above_us is not None and above_us < m * us_per_token
         if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):

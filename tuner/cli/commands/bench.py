@@ -38,6 +38,9 @@ def command(
     layers: Annotated[int | None, typer.Option(min=1, help="With --engine: only this many layers.")] = None,
     prefill: Annotated[int, typer.Option(min=0, max=1 << 15, help="With --engine: the prefill's tokens.")] = 2048,
     device: options.Device = None,
+    lora_rank: options.LoraRank = None,
+    loras: options.Loras = None,
+    lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Race the public dispatch calls against torch's on this card. It exits with 1 if a result is wrong.
@@ -52,6 +55,7 @@ def command(
     \b
     Examples:
       tuner bench --engine vllm --model llama-8b-fp8
+      tuner bench --engine vllm --model llama-8b-fp8 --lora-rank 16 --loras 8
       tuner bench
       tuner bench --model llama-8b-bf16 --off-edge 8
       tuner bench --model qwen3-30b-a3b-fp8
@@ -59,9 +63,11 @@ def command(
     """
     from ...measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
     from ...workloads import Workload, from_model, tunable, weights_only
+    from ...workloads.peft import named_adapters
 
     ops, ms = options.parse_ops(op), options.parse_ms(m)
-    if model or shapes or format or weight or dims or tp or ep or unfused:
+    adapters = named_adapters(lora_rank, loras, lora)
+    if model or shapes or format or weight or dims or tp or ep or unfused or adapters:
         workload = options.load_workload(
             model=model,
             tp=tp,
@@ -73,6 +79,7 @@ def command(
             engine=engine,
             ep=ep,
             dims=dims,
+            adapters=adapters,
         )
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
@@ -85,10 +92,18 @@ def command(
 
         if op or ep or unfused or off_edge or table or heuristic or device:
             raise InputError(
-                "a live engine takes only --model, --tp, --m, --layers and --prefill; add --kernels for more"
+                "a live engine takes only --model, --tp, --m, --layers, --prefill and adapters; add --kernels for more"
             )
         live = run_engines(
-            engine, model, workload.name, tp=tp, layers=layers, batches=options.parse_ms(m), prefill=prefill
+            engine,
+            model,
+            workload.name,
+            tp=tp,
+            layers=layers,
+            batches=options.parse_ms(m),
+            prefill=prefill,
+            adapters=adapters,
+            folders=lora or (),
         )
         print_json(live) if as_json else print_report(live)
         raise typer.Exit(0 if live["outputs_agree"] else 1)
@@ -96,6 +111,8 @@ def command(
         raise InputError("--layers goes with --engine and --model")
     if any(shape.engine for shape in workload.shapes):
         raise InputError("bench races our own kernels; `tuner verify TABLE` races the configs of an engine's kernel")
+    if any(shape.chained for shape in workload.shapes):
+        raise InputError("only an engine runs chained rows; race them with `tuner verify TABLE`, or use --engine")
     workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []

@@ -20,6 +20,9 @@ def command(
     op: options.Ops = None,
     m: Annotated[list[str] | None, typer.Option("--m", help="Tokens in a step, such as 1,16,2048.")] = None,
     device: options.Device = None,
+    lora_rank: options.LoraRank = None,
+    loras: options.Loras = None,
+    lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say how much time the tables would save on a model in a serving engine, and what is left to tune.
@@ -29,16 +32,23 @@ def command(
     \b
     Examples:
       tuner estimate --model llama-8b-fp8
+      tuner estimate --model llama-8b-fp8 --lora-rank 16 --loras 8
       tuner estimate --model Qwen/Qwen3-30B-A3B-FP8 --tp 2 --ep 2 --engine sglang --m 1,32 --json
     """
+    from ...workloads.peft import named_adapters
+
     if model is None:
         raise InputError("name a model, such as --model llama-8b-fp8")
     ops, ms, slug = options.parse_ops(op), options.parse_ms(m) or DEFAULT_MS, options.default_device(device)
-    workload = options.load_workload(model=model, tp=tp, ep=ep, engine=engine, unfused=False, file=None, ops=ops)
+    adapters = named_adapters(lora_rank, loras, lora)
+    workload = options.load_workload(
+        model=model, tp=tp, ep=ep, engine=engine, unfused=False, file=None, ops=ops, adapters=adapters
+    )
     catalog = load_catalog(fetch=options.fetch_tables)
     for fault in catalog.faults:
         note(f"left out: {fault}")
     given = {"--model": model, "--tp": tp, "--ep": ep, "--op": ",".join(ops)}
+    given |= {"--lora-rank": adapters.lora_rank, "--loras": adapters.loras} if adapters else {}
     words = [str(word) for option in given.items() if option[1] for word in option]
     result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words)
     note_skipped(workload.skipped)

@@ -21,6 +21,9 @@ def command(
     unfused: options.Unfused = False,
     op: options.Ops = None,
     format: options.ListFormat = None,
+    lora_rank: options.LoraRank = None,
+    loras: options.Loras = None,
+    lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
 ) -> None:
     """List the products of a model or of files, as a sweep would tune them.
@@ -36,8 +39,19 @@ def command(
       tuner shapes gemms.csv --op bf16
       tuner shapes tunableop_untuned*.csv traces/
     """
+    from ...workloads.peft import named_adapters
+
+    adapters = named_adapters(lora_rank, loras, lora)
     workload = options.load_workload(
-        model=model, tp=tp, unfused=unfused, file=files, ops=options.parse_ops(op), format=format, engine=engine, ep=ep
+        model=model,
+        tp=tp,
+        unfused=unfused,
+        file=files,
+        ops=options.parse_ops(op),
+        format=format,
+        engine=engine,
+        ep=ep,
+        adapters=adapters,
     )
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])

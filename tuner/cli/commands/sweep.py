@@ -49,6 +49,9 @@ def command(
     name: Annotated[str | None, typer.Option(help="The table to merge into; by default the workload's.")] = None,
     backend: Annotated[list[str] | None, typer.Option(help=_BACKENDS)] = None,
     batch_invariant: Annotated[bool, _flag("--batch-invariant", "Rows that give the same bits at every M.")] = False,
+    fusion: Annotated[
+        bool, _flag("--fusion", "Dense rows for an engine with DISPATCH_FUSION, timed in a chain.")
+    ] = False,
     max_compatible: Annotated[bool, _flag("--max-compatible", "Only configs that MAX can express.")] = False,
     fresh: Annotated[bool, _flag("--fresh", "Measure again what an earlier sweep finished.")] = False,
     compile_only: Annotated[bool, _flag("--compile-only", "Build the candidates for --device; no GPU needed.")] = False,
@@ -59,6 +62,9 @@ def command(
     push: Annotated[bool, _flag("--push", "Publish the rows to the server of --from-misses or --server.")] = False,
     server: Annotated[str | None, typer.Option(envvar="TUNER_SERVER", help="The server for --push.")] = None,
     channel: Annotated[str | None, typer.Option(help="The channel for --push: stable or canary.")] = None,
+    lora_rank: options.LoraRank = None,
+    loras: options.Loras = None,
+    lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the fastest config for each (op, M bucket, N, K), and merge the winners into a table.
@@ -72,11 +78,15 @@ def command(
       tuner sweep --model qwen3-30b-a3b-fp8
       tuner sweep --weight 768x2048 --op moe_bf16 --dims experts=128,top_k=8
       tuner sweep --model qwen3-30b-a3b-fp8 --backend vllm_moe
+      tuner sweep --model llama-8b-fp8 --engine vllm --fusion
+      tuner sweep --model llama-8b-fp8 --engine vllm --lora-rank 16 --loras 8
       tuner sweep --shapes engine.log
       tuner sweep --shapes tunableop_untuned0.csv
       tuner sweep --from-misses http://127.0.0.1:8642 --push
       tuner sweep --model llama-8b-fp8 --device l40s --compile-only
     """
+    from tuning_tables.workload import with_fusion
+
     from ...search.scope import Scope
     from ...search.studies import open_database
     from ...sweep.budget import parse_duration
@@ -86,6 +96,7 @@ def command(
     from ...sweep.jobs import plan_jobs
     from ...sweep.sweep import Sweep
     from ...workloads import Workload, tunable, weights_only
+    from ...workloads.peft import named_adapters
     from .. import sweeping
 
     ops, ms, backends = options.parse_ops(op), options.parse_ms(m), options.words(backend, "--backend")
@@ -100,6 +111,12 @@ def command(
         raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
     if from_misses is not None and (model or shapes or format or weight or dims or tp or ep or unfused or compile_only):
         raise InputError("--from-misses is a whole workload, for the card that is here")
+    if fusion and (batch_invariant or max_compatible):
+        raise InputError("--fusion goes with neither --batch-invariant nor --max-compatible")
+    if (adapters := named_adapters(lora_rank, loras, lora)) and (
+        from_misses is not None or fusion or batch_invariant or max_compatible
+    ):
+        raise InputError("adapters go with none of --from-misses, --fusion, --batch-invariant and --max-compatible")
     if compile_only and not (model or shapes or weight):
         model = "llama-8b-fp8"
     if channel is not None and not push:
@@ -107,6 +124,7 @@ def command(
     client = _publisher(from_misses if from_misses and is_url(from_misses) else server, channel) if push else None
 
     def jobs_of(workload: Workload, limits: DeviceLimits) -> "list[Job]":
+        workload = with_fusion(workload) if fusion else workload
         workload = for_backends(weights_only(workload) if ms else workload, backends, limits)
         return plan_jobs(tunable(workload).shapes, ms)
 
@@ -123,6 +141,7 @@ def command(
                 engine=engine,
                 ep=ep,
                 dims=dims,
+                adapters=adapters,
             )
             target = device if device and compile_only else DEFAULT_DEVICE
             jobs = jobs_of(workload, known_limits(target))  # this refuses a bad workload before any card is opened

@@ -59,6 +59,8 @@ def command(
                 if renew:  # weight by weight, so that a stop loses little
                     renewed.update({str(path): n for path, n in renew_rows(findings[first_new:], measurer).items()})
     failed = [finding for finding in findings if finding.verdict != "ok"]
+    if failed and not as_json:  # before any repair, which may be stopped
+        print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
     paths, left = [], len(failed)
     for group in repair_groups(failed) if fix else ():
         with open_hardware(card.slug) as hardware:
@@ -75,8 +77,6 @@ def command(
         rows = [each.to_json() for each in findings]
         print_json({"counts": counts, "unmended": left, "fixed_in": paths, "renewed": renewed, "rows": rows})
     else:
-        if failed:
-            print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
         say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
         for path, count in renewed.items():
             say(f"{count} renewed, in {path}")

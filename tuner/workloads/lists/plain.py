@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tuning_tables import InputError, Op
+from tuning_tables.adapters import Adapters
 from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
 from tuning_tables.formats.text import Line, Source, bad_line
 from tuning_tables.keys import Dims, canonical_dims
@@ -20,7 +21,8 @@ _OUTPUTS = ("outdtype", "out_dtype", "output_dtype", "out_type", "output_type")
 _BATCHES = ("b", "batch", "batch_count")
 """Of products. A `batch_size` counts requests, which are already part of M."""
 _COUNTS = ("count", "calls")
-_COLUMNS = ("m", "n", "k", "op", "scaleab", "curable", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS, *Routing._fields)
+_DIMS = (*Routing._fields, *Adapters._fields)
+_COLUMNS = ("m", "n", "k", "op", "scaleab", "curable", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS, *_DIMS)
 UNKNOWN = "not a shape list: expected the columns M, N and K, or another format in `tuner shapes --help`"
 
 
@@ -132,12 +134,12 @@ def _entry(record: Mapping[str, Any], needs_m: bool = False) -> Listed:
     n, k = (whole_number(record[name], name.upper()) for name in ("n", "k"))
     calls = whole_number(count, "the count") if (count := _first(record, _COUNTS)) is not None else 1
     kind = with_output(_kind(record), _first(record, _OUTPUTS))
-    has_experts = isinstance(kind, Op) and kind.has_experts
-    return checked(Listed(kind, m, n, k, calls, dims=_dims(record) if has_experts else ()))
+    has_dims = isinstance(kind, Op) and (kind.has_experts or kind.is_lora)
+    return checked(Listed(kind, m, n, k, calls, dims=_dims(record) if has_dims else ()))
 
 
 def _dims(record: Mapping[str, Any]) -> Dims:
-    cells = {name: _first(record, (name, name.replace("_", ""))) for name in Routing._fields}
+    cells = {name: _first(record, (name, name.replace("_", ""))) for name in _DIMS}
     return canonical_dims({name: whole_number(cell, name) for name, cell in cells.items() if cell is not None})
 
 

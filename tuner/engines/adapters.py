@@ -1,0 +1,74 @@
+"""Seeded random adapters for an engine's LoRA layers, in PEFT's format."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tuning_tables.adapters import Adapters
+
+from ..workloads.peft import CONFIG
+from .base import Setup
+
+Shapes = Mapping[str, Sequence[int]]
+
+SGLANG_TARGETS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "o_proj": ("o_proj",),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "down_proj": ("down_proj",),
+}
+_SIZE = 0.01
+
+
+def adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
+    """Of a vLLM model: N and K over all ranks, by the names that a checkpoint has for the parts of fused layers."""
+    shapes: dict[str, tuple[int, int]] = {}
+    for name, layer in model.named_modules():
+        if hasattr(layer, "lora_a_stacked") and hasattr(layer, "output_slices"):
+            (parent, _, own), base = name.rpartition("."), layer.base_layer
+            parts = model.packed_modules_mapping.get(own, [own])
+            widths = base.output_sizes if len(parts) > 1 else [base.output_size]
+            shapes |= {f"{parent}.{part}": (n, base.input_size) for part, n in zip(parts, widths, strict=True)}
+    return shapes
+
+
+def sglang_adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
+    """Likewise. SGLang knows fused layers by these names in every model."""
+    shapes: dict[str, tuple[int, int]] = {}
+    for name, layer in model.named_modules():
+        parent, _, own = name.rpartition(".")
+        if (parts := SGLANG_TARGETS.get(own)) and (base := getattr(layer, "base_layer", None)):
+            widths = base.output_sizes if len(parts) > 1 else [base.output_size]
+            if own == "qkv_proj":  # `output_sizes` count each copy of a replicated head
+                widths = [widths[0], *[base.total_num_kv_heads * base.head_size] * 2]
+            shapes |= {f"{parent}.{part}": (n, base.input_size) for part, n in zip(parts, widths, strict=True)}
+    return shapes
+
+
+def adapter_folders(setup: Setup, shapes: Callable[[], Shapes], scratch: Path) -> list[Path]:
+    """One for each adapter: the user's in turn, or else random ones that are written under `scratch`."""
+    (loras, rank, _), given = setup.adapters or Adapters(0, 0), setup.adapter_folders
+    if given or not loras:
+        return [given[at % len(given)] for at in range(loras)]
+    found = shapes()
+    return [write_adapter(scratch / str(at), found, rank, at) for at in range(loras)]
+
+
+def write_adapter(folder: Path, shapes: Shapes, rank: int, seed: int) -> Path:
+    from safetensors.torch import save_file
+
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, (n, k) in shapes.items():
+        for side, shape in (("A", (rank, k)), ("B", (n, rank))):
+            values = _SIZE * torch.randn(shape, generator=generator)
+            tensors[f"base_model.model.{name}.lora_{side}.weight"] = values.bfloat16()
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    targets = sorted({name.rpartition(".")[2] for name in shapes})
+    (folder / CONFIG).write_text(
+        json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets})
+    )
+    return folder
