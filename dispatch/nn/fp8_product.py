@@ -10,6 +10,7 @@ from ..ops.library import define
 from ..ops.scaled import scaled_product
 from ..quantize.fp8 import dequantize_weight, quantize_activations
 from ..tensors.layouts import HALF_OPS
+from ..tensors.observers import needs_grad
 from .quantized import operands
 
 
@@ -20,7 +21,7 @@ def fp8_forward(
     x, bias = operands(x, bias)
     opaque = is_compiling() or torch._C._is_tracing()  # TorchScript's fuser fails on FP8 casts
     run = torch.ops.gemm_dispatch.fp8_linear.default if opaque else fp8_linear
-    if not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
+    if not needs_grad(x, bias):
         result: Tensor = run(x, weight, scales, input_scale, bias, blocks, fast)
         return result
     # The quantised result, with the gradients of a plain layer that has the same weights.

@@ -1,16 +1,19 @@
 """The product inside a gated or a LoRA call, in 16 bits or FP8."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuning_tables import Problem
+from tuning_tables import Op, Problem
 from tuning_tables.ops import product_op
 
+from ..runtime import state
 from ..runtime.routes import Request
 from ..tensors.layouts import Target
+from ..tensors.observers import PLAIN_TYPES, needs_grad
 from . import dense, scaled
 
 
@@ -22,6 +25,20 @@ class Operands(NamedTuple):
     scale_a: Tensor | None = None
     scale_b: Tensor | None = None
     bias: Tensor | None = None
+
+
+def operands_of(
+    a: Tensor, weight: Tensor, scale_a: Tensor | None, weight_scale: Tensor | None, bias: Tensor | None
+) -> Operands:
+    """From those of a public call, where the weight is [N, K] and its scales lie as it does."""
+    scale_b = weight_scale.t() if weight_scale is not None and weight_scale.dim() == 2 else weight_scale
+    return Operands(a, weight.t(), scale_a, scale_b, bias)
+
+
+def may_be_opaque(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether the compiler may see the whole call as one op of ours."""
+    plain = all(each is None or type(each) in PLAIN_TYPES for each in parameters)
+    return plain and not needs_grad(x, *parameters) and not torch.is_autocast_enabled(x.device.type)
 
 
 def base_product(
@@ -39,11 +56,20 @@ def base_product(
     return scaled.scaled_product((a, b, scale_a, scale_b), bias, dtype, fast, dependent, constant)
 
 
-def base_request(operands: Operands, fast: bool) -> Request | None:
+def base_request(operands: Operands, fast: bool, whole_op: Callable[[Op], Op | None]) -> Request | None:
+    """That of the whole call, whose op `whole_op` gives from the product's.
+
+    None where the product alone is counted: there is no such op, or it must keep its own order of summation.
+    """
     a, b, scale_a, scale_b, _ = operands
     if scale_a is None or scale_b is None:
-        return dense.request_of(a, b, True)
-    return scaled.request_of((a, b, scale_a, scale_b), fast)
+        plain = dense.request_of(a, b, True)
+    else:
+        plain = scaled.request_of((a, b, scale_a, scale_b), fast)
+    if not plain or not isinstance(plain.weight.op, Op) or state.current().settings.batch_invariant:
+        return None
+    op = whole_op(plain.weight.op)
+    return Request(plain.weight._replace(op=op), plain.m, plain.device, plain.flaw) if op else None
 
 
 def base_target(problem: Problem, operands: Operands, dtype: torch.dtype, dependent: bool) -> Target | str:

@@ -14,7 +14,7 @@ from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
 from ..tensors import autocast
 from ..tensors.layouts import HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
-from ..tensors.observers import PLAIN_TYPES
+from ..tensors.observers import PLAIN_TYPES, needs_grad
 from .library import TORCH_OPS, define
 
 
@@ -95,10 +95,8 @@ def target_for(
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     x, bias = autocast.cast(x, weight, bias)
-    tensors = [x, weight] if bias is None else [x, weight, bias]
-    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     plain = type(weight) in PLAIN_TYPES and not x.is_nested and weight.dtype in HALF_OPS and x.device.type != "meta"
-    if needs_grad or not plain or not autocast.agrees(weight):
+    if needs_grad(x, weight, bias) or not plain or not autocast.agrees(weight):
         return torch_linear(x, weight, bias)
     result: Tensor = TORCH_OPS.linear.default(x, weight, bias)
     return result

@@ -17,8 +17,8 @@ from ..errors import InputError
 from ..runtime import state
 from ..runtime.routes import Request, Router, add_router
 from ..tensors.layouts import FP8, UNREADABLE, Target, signature
-from ..tensors.observers import PLAIN_TYPES
-from .base_product import Operands, base_product, base_request, base_target
+from ..tensors.observers import needs_grad
+from .base_product import Operands, base_product, base_request, base_target, may_be_opaque, operands_of
 from .library import TORCH_OPS, define
 from .tokenwise import empty_results, plain_tokenwise, tokenwise
 
@@ -87,12 +87,10 @@ def gated_linear(
     """
     gating, dtype = parse_activation(activation), out_dtype or (torch.bfloat16 if x.dtype == FP8 else x.dtype)
     _check(x, weight, x_scale, weight_scale, dtype, quantize)
-    operands = Operands(x.reshape(-1, x.shape[-1]), weight.t(), x_scale, weight_scale, bias)
-    if weight_scale is not None and weight_scale.dim() == 2:
-        operands = operands._replace(scale_b=weight_scale.t())
+    operands = operands_of(x.reshape(-1, x.shape[-1]), weight, x_scale, weight_scale, bias)
     if not is_dynamo_compiling():
         results = _run(*operands, dtype, activation, quantize, use_fast_accum)
-    elif _may_be_opaque(x, weight, bias):
+    elif may_be_opaque(x, weight) and not needs_grad(bias):
         results = TORCH_OPS.gated_linear.default(*operands, dtype, activation, quantize, use_fast_accum)
     else:
         work = Work(activation=gating, quantizing=_QUANTIZINGS[quantize])
@@ -147,21 +145,10 @@ def _check(
         raise InputError(f"quantize='block' needs N to be a multiple of {2 * SCALE_BLOCK}, not {weight.shape[0]}")
 
 
-def _may_be_opaque(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    needs_grad = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias))
-    return not needs_grad and type(weight) in PLAIN_TYPES and not torch.is_autocast_enabled(x.device.type)
-
-
 def _request(operands: Operands, options: Options) -> Request | None:
-    """None where the product alone is counted: it has no gated op, or must keep its own order of summation."""
-    plain = base_request(operands, options.fast)
-    if not plain or not isinstance(plain.weight.op, Op) or state.current().settings.batch_invariant:
+    if not (request := base_request(operands, options.fast, gated_op)):
         return None
-    if (op := gated_op(plain.weight.op)) is None:
-        return None
-    return Request(
-        plain.weight._replace(op=op), plain.m, plain.device, plain.flaw or shape_fault(op, *plain.weight.shape)
-    )
+    return request._replace(flaw=request.flaw or shape_fault(Op(request.weight.op), *request.weight.shape))
 
 
 def _target(problem: Problem, operands: Operands, options: Options, scale: Tensor | None) -> Target | str:

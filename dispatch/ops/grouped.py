@@ -13,7 +13,7 @@ from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
 from ..tensors import autocast
 from ..tensors.layouts import UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
-from ..tensors.observers import PLAIN_TYPES
+from ..tensors.observers import PLAIN_TYPES, needs_grad
 from .library import TORCH_OPS, define
 
 
@@ -80,8 +80,7 @@ def _target(
 def _traced(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor | None:
     """None where torch's own op belongs in the graph."""
     fits = offs is not None and (a.dim(), b.dim()) == (2, 3) and a.dtype == b.dtype == torch.bfloat16
-    needs_grad = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    if not fits or needs_grad or type(b) not in PLAIN_TYPES or not autocast.agrees(b):
+    if not fits or needs_grad(a, b) or type(b) not in PLAIN_TYPES or not autocast.agrees(b):
         return None
     result: Tensor = TORCH_OPS.grouped_mm.default(a, b, offs)
     return result

@@ -17,7 +17,7 @@ from ..runtime import state
 from ..runtime.routes import Request, Router, add_router
 from ..tensors.layouts import FP8, UNREADABLE, Target, row_stride, signature
 from ..tensors.observers import PLAIN_TYPES
-from .base_product import Operands, base_product, base_request, base_target
+from .base_product import Operands, base_product, base_request, base_target, may_be_opaque, operands_of
 from .library import TORCH_OPS, define
 from .lora_fallback import Lora, add_adapters
 
@@ -52,9 +52,8 @@ def lora_linear(
     _check_product(x, weight, x_quantized, x_scale, weight_scale)
     _check_adapters(x, weight, all_a, all_b, lora_scales, loras)
     tokens = x.reshape(-1, x.shape[-1])
-    scale_b = weight_scale.t() if weight_scale is not None and weight_scale.dim() == 2 else weight_scale
     a = tokens if x_quantized is None else x_quantized.reshape(tokens.shape)
-    operands = Operands(a, weight.t(), x_scale, scale_b, bias)
+    operands = operands_of(a, weight, x_scale, weight_scale, bias)
     if adapter_ids is None:
         return base_product(operands, x.dtype, use_fast_accum).view(*x.shape[:-1], weight.shape[0])
     if adapter_ids.shape != x.shape[:-1] or adapter_ids.dtype not in (torch.int32, torch.int64):
@@ -63,7 +62,7 @@ def lora_linear(
     lora = Lora(tokens, all_a, all_b, adapter_ids.reshape(-1), lora_scales)
     if not is_dynamo_compiling():
         out = _run(*operands, *lora, use_fast_accum, loras)
-    elif _may_be_opaque(x, weight, bias, lora_scales, *all_a, *all_b):
+    elif may_be_opaque(x, weight, bias, lora_scales, *all_a, *all_b):
         out = TORCH_OPS.lora_linear.default(*operands, *lora, use_fast_accum, loras)
     else:
         out = unfused(operands, lora, use_fast_accum)
@@ -143,25 +142,14 @@ def _check_adapters(
         raise InputError(f"loras must be 1 to {slots}, the number of slots, not {loras}")
 
 
-def _may_be_opaque(x: Tensor, *others: Tensor | None) -> bool:
-    given = [each for each in (x, *others) if each is not None]
-    needs_grad = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-    plain = all(type(each) in PLAIN_TYPES for each in given[1:])
-    return not needs_grad and plain and not torch.is_autocast_enabled(x.device.type)
-
-
 def _request(operands: Operands, lora: Lora, fast: bool, loras: int | None) -> Request | None:
-    """None where the product alone is counted: it has no LoRA op, or must keep its own order of summation."""
-    plain = base_request(operands, fast)
-    if not plain or not isinstance(plain.weight.op, Op) or state.current().settings.batch_invariant:
-        return None
     slots, rank, _ = lora.a[0].shape
-    if (op := lora_op(plain.weight.op)) is None or not slots * rank:
+    if not slots * rank or not (request := base_request(operands, fast, lora_op)):
         return None
-    adapters = Adapters(loras or slots, rank, len(lora.a))
+    weight, adapters = request.weight, Adapters(loras or slots, rank, len(lora.a))
     uneven = "a slice's width is not a multiple of 8" if any(each.shape[1] % 8 for each in lora.b) else None
-    flaw = plain.flaw or adapters.fault or uneven or shape_fault(op, *plain.weight.shape)
-    return Request(plain.weight._replace(op=op, dims=adapters.dims), plain.m, plain.device, flaw)
+    flaw = request.flaw or adapters.fault or uneven or shape_fault(Op(weight.op), *weight.shape)
+    return request._replace(weight=weight._replace(dims=adapters.dims), flaw=flaw)
 
 
 def _target(problem: Problem, operands: Operands, lora: Lora, dependent: bool, ranks: Tensor | None) -> Target | str:

@@ -16,6 +16,7 @@ from ..backends import ALIGNMENT, Call
 from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
 from ..tensors.layouts import HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of
+from ..tensors.observers import needs_grad
 from .library import TORCH_OPS, define
 from .moe_fallback import plain_moe
 from .moe_operands import Operands, Options, experts_of
@@ -148,7 +149,7 @@ def _target(problem: Problem, operands: Operands, options: Options) -> Target | 
 
 
 def _traced(operands: Operands, options: Options) -> Tensor:
-    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands):
+    if needs_grad(*operands):
         return _plain(operands, options)
     result: Tensor = TORCH_OPS.moe.default(*operands[:-1], *options[:-1])
     return result if operands.out is None else operands.out.copy_(result)

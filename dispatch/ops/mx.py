@@ -15,6 +15,7 @@ from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
 from ..tensors import autocast
 from ..tensors.layouts import UNREADABLE, Target, signature, target_of, weight_flaw
+from ..tensors.observers import needs_grad
 from .library import TORCH_OPS, define
 
 
@@ -63,7 +64,7 @@ def _target(problem: Problem, x: Tensor, weight: Tensor, scales: Tensor, bias: T
 
 
 def _traced(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if needs_grad(x, bias):
         return torch_linear(x, mx.dequantize_reference(weight, scales, x.dtype), bias)
     result: Tensor = TORCH_OPS.mx_linear.default(x, weight, scales, bias)
     return result

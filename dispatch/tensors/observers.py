@@ -11,8 +11,12 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 """Any other subclass of tensor may watch, or have no memory of its own."""
 
 
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
 def is_observed(a: Tensor, w: Tensor, bias: Tensor | None) -> bool:
-    """Whether anything records torch's ops on these tensors just now."""
+    """Whether anything records torch's ops on these tensors just now. Every hit asks, so `needs_grad` is inlined."""
     if is_grad_enabled() and (a.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)):
         return True
     return forward_ad._current_level >= 0 or _in_transform() or _dispatch_modes() > 0 or _is_tracing()
