@@ -26,8 +26,8 @@ class Change(NamedTuple):
     attach: Callable[[], None]
 
 
-def count_layers(models: Iterable[torch.nn.Module | None], linear_class: type) -> int:
-    modules = (each for model in models if model is not None for each in model.modules())
+def count_layers(models: Iterable[torch.nn.Module], linear_class: type) -> int:
+    modules = (each for model in models for each in model.modules())
     return sum(isinstance(getattr(each, "base_layer", None), linear_class) for each in modules)
 
 

@@ -13,8 +13,8 @@ _LAYERS: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 """By the address of the weight."""
 
 
-def declare(models: Iterable[torch.nn.Module | None]) -> None:
-    for layer in (layer for model in models if model is not None for layer in model.modules()):
+def declare(models: Iterable[torch.nn.Module]) -> None:
+    for layer in (layer for model in models for layer in model.modules()):
         if (weight := layer._parameters.get("weight")) is not None and weight.dim() == 2:
             _LAYERS[weight.data_ptr()] = layer
 

@@ -38,18 +38,17 @@ def _serve(_: object, runner: Any) -> None:
     if not getattr(runner, "is_draft_worker", False):
         coverage.reset()
     try:
-        from .layers import capability, layers_of, plan_layers
+        from .layers import capability, plan_layers
 
         plans = plan_layers(runner.model)
     except Exception as error:
         warn_unfit(_log, error)
         return
-    coverage.serve(RIVAL, plans, _plan_experts(runner.model))
-    by_layer = dict(zip(layers_of(runner.model), plans, strict=True))
+    coverage.serve(RIVAL, plans.values(), _plan_experts(runner.model))
     if fuses(capability()):
-        _fuse(runner.model, by_layer)
+        _fuse(runner.model, plans)
     if hasattr(runner, "init_lora_manager"):
-        runner.init_lora_manager = partial(_serve_adapters, runner, by_layer)
+        runner.init_lora_manager = partial(_serve_adapters, runner, plans)
 
 
 def _fuse(model: Any, plans: dict[Any, Any]) -> None:

@@ -18,21 +18,16 @@ from ..switch import require_parameters
 from . import methods
 
 
-def plan_layers(model: torch.nn.Module) -> list[Plan]:
-    """Changes nothing, and raises if this release is not as we expect."""
-    layers = layers_of(model)
+def plan_layers(model: torch.nn.Module) -> dict[Any, Plan]:
+    """By the layer. It changes nothing, and raises if this release is not as we expect."""
+    layers = dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
     if objection := engine_objection():
-        return [objection] * len(layers)
+        return dict.fromkeys(layers, objection)
     methods.check_release()
     require_parameters(unquant.UnquantizedLinearMethod.apply, "self layer x bias")
     require_parameters(LogitsProcessor._compute_lm_head, "self hidden_states lm_head embedding_bias", more=True)
     processors = [module for module in model.modules() if isinstance(module, LogitsProcessor)]
-    return [_plan(layer) if isinstance(layer, LinearBase) else _plan_head(layer, processors) for layer in layers]
-
-
-def layers_of(model: torch.nn.Module) -> list[Any]:
-    """In the order of their plans."""
-    return dense_layers(model, LinearBase, ParallelLMHead, VocabParallelEmbedding)
+    return {each: _plan(each) if isinstance(each, LinearBase) else _plan_head(each, processors) for each in layers}
 
 
 def engine_objection() -> str | None:

@@ -98,8 +98,9 @@ def block_matmul(
     if list(block_size) != BLOCK or a.dim() != 2 or any(each is not None for each in extras.values()):
         own: Tensor = _own_block(a, weight, scale_a, scale_w, block_size, output_dtype, **extras)
         return own
-    out = offered(Operands(a, weight.t(), scale_a, scale_w.t()))
-    return _block(a, weight.t(), scale_a, scale_w.t(), output_dtype, None) if out is None else out
+    b, scale_b = weight.t(), scale_w.t()
+    out = offered(Operands(a, b, scale_a, scale_b))
+    return _block(a, b, scale_a, scale_b, output_dtype, None) if out is None else out
 
 
 def _head(

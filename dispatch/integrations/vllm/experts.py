@@ -28,9 +28,9 @@ from .layers import FP8_SWITCH, worker_objection
 _own_apply = FusedMoEKernel.apply
 
 
-def plan_layers(models: Iterable[torch.nn.Module | None]) -> list[Plan]:
+def plan_layers(models: Iterable[torch.nn.Module]) -> list[Plan]:
     """Changes nothing, and raises if this release is not as we expect."""
-    modules = (module for model in models if model is not None for module in model.modules())
+    modules = (module for model in models for module in model.modules())
     layers = dict.fromkeys(module for module in modules if isinstance(module, RoutedExperts))
     if layers:
         _check_release()

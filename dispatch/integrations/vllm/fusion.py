@@ -65,7 +65,7 @@ def version() -> str:
     return digest(*(Path(str(file)).read_text() for file in files))
 
 
-def plan_changes(models: Iterable[torch.nn.Module | None], served: set[Any], config: Any) -> list[Callable[[], None]]:
+def plan_changes(models: Iterable[torch.nn.Module], served: set[Any], config: Any) -> list[Callable[[], None]]:
     """Changes nothing yet, and raises if this release is not as we expect. `served` are the layers that we run."""
     compilation = config.compilation_config
     if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
@@ -79,7 +79,7 @@ def plan_changes(models: Iterable[torch.nn.Module | None], served: set[Any], con
     for kernel in filter(None, map(fp8_kernel, served)):
         if quantize := _quantizer(kernel.quant_fp8):
             changes.append(partial(setattr, kernel, "quant_fp8", quantize))
-    for parent in (parent for model in models if model is not None for parent in model.modules()):
+    for parent in (parent for model in models for parent in model.modules()):
         if served.intersection(children := list(parent.children())):
             changes += [
                 partial(setattr, each, "__class__", _GATES[type(each)]) for each in children if type(each) in _GATES

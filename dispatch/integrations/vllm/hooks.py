@@ -67,24 +67,24 @@ def _serve(worker: Any) -> None:
         from .layers import plan_layers
 
         draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
-        models = [worker.get_model(), draft]
+        models = [each for each in (worker.get_model(), draft) if each is not None]
         plans = plan_layers(models, worker.vllm_config)
         cache_factors = import_module("vllm.envs").environment_variables
     except Exception as error:
         warn_unfit(_log, error)
         return
-    coverage.serve(RIVAL, plans, _plan_experts(models))
+    coverage.serve(RIVAL, plans.values(), _plan_experts(models))
     if weights := coverage.served_weights():
         factor = str(weights) + _fuse(models, plans, worker.vllm_config)
         factor += _serve_adapters(models, plans) if worker.vllm_config.lora_config else ""
         cache_factors["DISPATCH_ENABLE"] = lambda: factor  # a graph with our ops must not be taken for one without
 
 
-def _fuse(models: Any, plans: list[Any], config: Any) -> str:
+def _fuse(models: Any, plans: dict[Any, Any], config: Any) -> str:
     """It gives what fusion adds to the compile cache's key. A release that it does not fit still gets the rest."""
     from .. import constants
     from ..plans import fuses
-    from .layers import capability, layers_of
+    from .layers import capability
 
     if not fuses(capability()):
         return ""
@@ -92,7 +92,7 @@ def _fuse(models: Any, plans: list[Any], config: Any) -> str:
     try:
         from . import fusion
 
-        served = {layer for layer, plan in zip(layers_of(models), plans, strict=True) if not isinstance(plan, str)}
+        served = {layer for layer, plan in plans.items() if not isinstance(plan, str)}
         changes = fusion.plan_changes(models, served, config)
     except Exception as error:
         warn_unfit(_log, error, "its norms, activations and quantising")
@@ -102,7 +102,7 @@ def _fuse(models: Any, plans: list[Any], config: Any) -> str:
     return f" fusion {fusion.version()}"
 
 
-def _serve_adapters(models: Any, plans: list[Any]) -> str:
+def _serve_adapters(models: Any, plans: dict[Any, Any]) -> str:
     """Likewise for the LoRA layers. It gives nothing if no layer has a row, and then changes nothing."""
     from .. import adapters
 
@@ -110,9 +110,8 @@ def _serve_adapters(models: Any, plans: list[Any]) -> str:
         from vllm.model_executor.layers.linear import LinearBase
 
         from . import lora
-        from .layers import layers_of
 
-        changes = lora.plan_changes(models, dict(zip(layers_of(models), plans, strict=True)))
+        changes = lora.plan_changes(models, plans)
     except Exception as error:
         warn_unfit(_log, error, "its LoRA layers")
         return ""

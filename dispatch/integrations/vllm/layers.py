@@ -39,18 +39,14 @@ FP8_SWITCH = "GemmDispatchFP8LinearKernel"
 _GEMM_COMMS = "fuse_gemm_comms fuses its product with communication"
 
 
-def plan_layers(models: Iterable[torch.nn.Module | None], config: Any) -> list[Plan]:
-    """Changes nothing, and raises if this release is not as we expect."""
+def plan_layers(models: Iterable[torch.nn.Module], config: Any) -> dict[Any, Plan]:
+    """By the layer. It changes nothing, and raises if this release is not as we expect."""
     _check_release()
     backend = config.kernel_config.linear_backend
     objection = worker_objection() or (None if backend == "auto" else f"--linear-backend is {backend}")
-    return [objection or _plan(layer, config) for layer in layers_of(models)]
-
-
-def layers_of(models: Iterable[torch.nn.Module | None]) -> list[Any]:
-    """In the order of their plans."""
     kinds = (LinearBase, ParallelLMHead, VocabParallelEmbedding)
-    return list(dict.fromkeys(layer for model in models if model is not None for layer in dense_layers(model, *kinds)))
+    layers = dict.fromkeys(layer for model in models for layer in dense_layers(model, *kinds))
+    return {layer: objection or _plan(layer, config) for layer in layers}
 
 
 def fp8_kernel(layer: Any) -> Any:

@@ -26,12 +26,12 @@ _wrappers: list[Any] = []
 """They hold each step's assignment. The op names one by its place here."""
 
 
-def plan_changes(models: Iterable[torch.nn.Module | None], plans: Mapping[Any, Plan]) -> dict[str, Change]:
+def plan_changes(models: Iterable[torch.nn.Module], plans: Mapping[Any, Plan]) -> dict[str, Change]:
     """By the layer's name. `plans` are those of the base layers. It raises if this release is not as we expect."""
     require_parameters(BaseLinearLayerWithLoRA._apply_sync, "self x bias")
     require_parameters(PunicaWrapperGPU.add_lora_linear, "self y x lora_a_stacked lora_b_stacked scale", more=True)
     _wrappers.clear()
-    layers = (each for model in models if model is not None for each in model.named_modules())
+    layers = (each for model in models for each in model.named_modules())
     wrapped = ((name, layer) for name, layer in layers if isinstance(layer, BaseLinearLayerWithLoRA))
     return {name: change for name, layer in wrapped if (change := _plan(layer, plans.get(layer.base_layer)))}
 

@@ -227,7 +227,7 @@ def test_a_router_hits_unless_its_output_is_fp32(tmp_path):
     with set_current_vllm_config(config):
         routers = [GateLinear(256, 64, out_dtype=out, params_dtype=torch.bfloat16) for out in (None, torch.float32)]
     coverage.reset()
-    coverage.serve("vllm", layers.plan_layers(routers, config))
+    coverage.serve("vllm", layers.plan_layers(routers, config).values())
     x, weight = torch.randn(20, 256).bfloat16(), routers[0].weight.normal_()
     assert_close(routers[0](x)[0], x @ weight.T, 0.01)
     assert (coverage.report()["hits"], coverage.report()["reasons"]) == (1, {"it is a router with fp32 output": 1})
@@ -276,7 +276,8 @@ def run_shard(folder, rank):
         logits, report = forward(worker, 7), coverage.report()
         worker.compile_or_warm_up_model()
         worker.compilation_config.pass_config = SimpleNamespace(fuse_gemm_comms=True)  # newer releases dropped it
-        left = [plan for plan in layers.plan_layers([worker.get_model()], worker.vllm_config) if isinstance(plan, str)]
+        plans = layers.plan_layers([worker.get_model()], worker.vllm_config)
+        left = [plan for plan in plans.values() if isinstance(plan, str)]
         return logits.float().numpy(), report, left
 
 
