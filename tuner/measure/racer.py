@@ -14,6 +14,7 @@ from dispatch.errors import BuildError, CudaError, UnsupportedCallError
 from tuning_tables import Bucket, Config, DeviceLimits, Problem, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.keys import is_chained
+from tuning_tables.ops import Family
 
 from .case import Case, Product, Verdict
 from .chain import norm_before
@@ -28,6 +29,13 @@ from .rivals import rival_products
 from .scoring import WalkTimes, score
 from .timer import GraphTimer
 
+_Operands = MatrixOperands | ExpertOperands | GatedOperands | LoraOperands
+_OPERANDS: dict[Family, type[_Operands]] = {
+    Family.MOE: ExpertOperands,
+    Family.GROUPED: ExpertOperands,
+    Family.GATED: GatedOperands,
+    Family.LORA: LoraOperands,
+}
 _KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
 _SLOW_TORCH_ROUNDS = 3
 _TORCH = TorchConfig()
@@ -65,7 +73,7 @@ class Racer:
         """`limits` are those that kernels are built for, where they are not the card's own."""
         self._index, self._limits = index, limits or driver.card(index).limits
         self.timer = timer or GraphTimer(index)
-        self._operands: dict[Hashable, MatrixOperands | ExpertOperands | GatedOperands | LoraOperands] = {}
+        self._operands: dict[Hashable, _Operands] = {}
         self._prepared = lru_cache(_KEPT_PROBLEMS)(self._prepare)
         self._norm_before = cache(norm_before)  # graphs hold only the addresses of its tensors
 
@@ -77,8 +85,8 @@ class Racer:
             if len(self._operands) >= _KEPT_WEIGHTS:
                 self._prepared.cache_clear()
                 del self._operands[next(iter(self._operands))]
-            family = ExpertOperands if op.has_experts else GatedOperands if op.is_gated else MatrixOperands
-            operands = (LoraOperands if op.is_lora else family)(problem, self.timer.l2_bytes, self.timer.device)
+            family = _OPERANDS.get(op.numerics.family, MatrixOperands)
+            operands = family(problem, self.timer.l2_bytes, self.timer.device)
         self._operands[key] = operands
         return operands.case(problem)
 
