@@ -7,6 +7,11 @@ from tests.dispatch.integrations.checkpoints import FP8, spread
 ran = []
 
 
+def engine_calls():
+    """Of its kernel for experts."""
+    return ran.count("experts")
+
+
 def products():
     return [name for name in ran if name != "quantize"]
 

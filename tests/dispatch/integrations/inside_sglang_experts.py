@@ -23,15 +23,16 @@ from sglang.srt.models import qwen3_moe
 import dispatch
 from dispatch.backends.experts import Activation
 from dispatch.integrations import coverage
-from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints, sglang_on_cpu
+from tests.dispatch.integrations.bench_of_experts import check_it_passes_our_kernel_and_not_a_wrong_one
 from tests.dispatch.integrations.checkpoints import FP8, assert_close
+from tests.dispatch.integrations.engine_kernels import engine_calls
 from tests.dispatch.integrations.inside_sglang import become_ready, engine  # noqa: F401
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
-from tuner.engines.experts import MOST_ERROR, error, sglang_outputs
+from tuner.engines.experts import sglang_outputs
 from tuning_tables import Op
 from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
@@ -102,10 +103,6 @@ def run_layer(model, x):
     return layer_of(model)(x, StandardTopKOutput(*routing_of(x), None))
 
 
-def engine_calls():
-    return engine_kernels.ran.count("experts")
-
-
 @pytest.mark.parametrize(
     ("op", "options"),
     [
@@ -125,16 +122,7 @@ def test_dispatch_moe_agrees_with_the_tuners_rival_before_any_engine_starts(op, 
 @pytest.mark.parametrize("form", ["bf16", "block"])
 def test_the_benchs_check_of_experts_passes_our_kernel_and_not_a_wrong_one(tmp_path, monkeypatch, form):
     model = tuned_model(tmp_path, form)[0]
-    ours = sglang_outputs(model, [3, 8])
-    assert (expert_counts(coverage.report()), engine_calls()) == ([(2, 0)], 0)
-    own = stand_in.plain_moe
-    monkeypatch.setattr(stand_in, "plain_moe", lambda x, layer, weights, ids: own(x, layer, weights, (ids + 1) % 4))
-    wrong = sglang_outputs(model, [3, 8])
-    dispatch.configure(disable=True)
-    theirs = sglang_outputs(model, [3, 8])
-    assert engine_calls() == 2
-    assert max(map(error, theirs, ours)) < MOST_ERROR / 2
-    assert min(map(error, theirs, wrong)) > MOST_ERROR
+    check_it_passes_our_kernel_and_not_a_wrong_one(sglang_outputs, model, monkeypatch)
 
 
 @pytest.mark.parametrize("form", OPS)

@@ -31,13 +31,15 @@ from dispatch.integrations.vllm.experts_kernel import moe_product
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints
+from tests.dispatch.integrations.bench_of_experts import check_it_passes_our_kernel_and_not_a_wrong_one
 from tests.dispatch.integrations.checkpoints import assert_close
+from tests.dispatch.integrations.engine_kernels import engine_calls
 from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward  # noqa: F401
 from tests.dispatch.integrations.inside_vllm import start as start_worker
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
-from tuner.engines.experts import MOST_ERROR, error, vllm_outputs
+from tuner.engines.experts import vllm_outputs
 from tuning_tables import Op
 from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
@@ -89,10 +91,6 @@ def kernel_of(worker):
     return worker.get_model().get_submodule(BLOCK).experts.routed_experts.quant_method.moe_kernel
 
 
-def engine_calls():
-    return engine_kernels.ran.count("experts")
-
-
 @pytest.mark.parametrize("form", OPS)
 def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     worker, expected = tuned_worker(tmp_path, form)
@@ -112,16 +110,7 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
 @pytest.mark.parametrize("form", ["bf16", "block"])
 def test_the_benchs_check_of_experts_passes_our_kernel_and_not_a_wrong_one(tmp_path, monkeypatch, form):
     model = tuned_worker(tmp_path, form)[0].get_model()
-    ours = vllm_outputs(model, [3, 8])
-    assert (expert_counts(coverage.report()), engine_calls()) == ([(2, 0)], 0)
-    own = stand_in.plain_moe
-    monkeypatch.setattr(stand_in, "plain_moe", lambda x, layer, weights, ids: own(x, layer, weights, (ids + 1) % 4))
-    wrong = vllm_outputs(model, [3, 8])
-    dispatch.configure(disable=True)
-    theirs = vllm_outputs(model, [3, 8])
-    assert engine_calls() == 2
-    assert max(map(error, theirs, ours)) < MOST_ERROR / 2
-    assert min(map(error, theirs, wrong)) > MOST_ERROR
+    check_it_passes_our_kernel_and_not_a_wrong_one(vllm_outputs, model, monkeypatch)
 
 
 def test_kernels_are_built_as_the_model_loads(tmp_path, monkeypatch):
