@@ -6,7 +6,7 @@ from tuner.engines.base import Sampled
 
 
 class start:
-    version = "0.0"
+    version, busy = "0.0", 0
 
     def __init__(self, setup):
         self.plugin, self.fault = os.environ["DISPATCH_ENABLE"] == "1", setup.folder.name
@@ -28,7 +28,14 @@ class start:
         del self.batch
 
     def time_prefill(self, prompts):
+        self.busy += 0.008 if self.plugin else 0.012
         return len(prompts[0]) * 1e-5
+
+    def start_profile(self):
+        self.busy = 0
+
+    def end_profile(self):
+        return 0 if self.fault == "unprofiled" else self.busy
 
     def reports(self):
         return [{"hits": 30, "misses": 10, "expert_layers_hit": self.fault.startswith("experts")}]

@@ -7,6 +7,7 @@ import torch
 
 from tuner.cli.engine_bench import print_report
 from tuner.engines.base import Sampled
+from tuner.engines.busy import covered, end_profile, start_profile
 from tuner.engines.comparison import agreement, compare
 from tuner.engines.models import setup_of
 from tuner.engines.process import EngineError
@@ -28,6 +29,27 @@ def test_each_load_is_timed_without_the_plugin_and_with_it(tmp_path):
     ]
     assert (report["outputs_agree"], report["hit_share"], report["weights"]) == (True, 0.75, "random")
     assert (tmp_path / "logs" / "with.log").read_text() == "starting\n"
+
+
+def test_the_busy_time_of_a_prefill_is_given_where_there_is_a_profile(tmp_path):
+    *decode, prefill = compare("tests.tuner.fake_engine", setup_in(tmp_path / "model"), tmp_path)["loads"]
+    assert [prefill["busy"][name] for name in ("without_ms", "with_ms", "speedup")] == pytest.approx([12, 8, 1.5])
+    unprofiled = compare("tests.tuner.fake_engine", setup_in(tmp_path / "unprofiled"), tmp_path)["loads"]
+    assert not any("busy" in each for each in (*decode, *unprofiled))
+
+
+def test_kernels_that_overlap_count_once():
+    assert covered([(10, 12), (0, 5), (1, 2), (4, 7)]) == 9
+
+
+@pytest.mark.gpu
+def test_a_profile_sees_the_card_work_and_not_wait():
+    x = torch.randn(4096, 4096, device="cuda")
+    start_profile()
+    idle = end_profile()
+    start_profile()
+    x @ x
+    assert end_profile() > idle == 0
 
 
 def test_other_outputs_and_a_failed_start_are_told(tmp_path):

@@ -55,16 +55,8 @@ def run_engines(
 
 def print_report(report: dict[str, Any]) -> None:
     say("{model} in {engine} {version} on {card}, with {weights} weights:".format_map(report))
-    cells = (
-        (
-            each["load"],
-            each["without_ms"],
-            each["with_ms"],
-            f"{each['speedup']:.3f} ± {each['noise']:.3f}",
-            _outputs(each),
-        )
-        for each in report["loads"]
-    )
+    cells = [(each["load"], *_times(each), _outputs(each)) for each in report["loads"]]
+    cells += [("the card's busy time in it", *_times(each["busy"]), "") for each in report["loads"] if "busy" in each]
     print_grid(("step", "ms without", "ms with", "speed-up", "outputs"), cells)
     first = report["workers"][0]
     counts = "{layers_hit} of {layers} dense layers"
@@ -82,6 +74,10 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}".format_map(report))
     if not report["hit_share"] or any(each["misses"] and not each["hits"] for each in first["weights"]):
         say(f"To tune the rest: {command}".format_map(report))
+
+
+def _times(race: dict[str, float]) -> tuple[float, float, str]:
+    return race["without_ms"], race["with_ms"], f"{race['speedup']:.3f} ± {race['noise']:.3f}"
 
 
 def _outputs(load: dict[str, Any]) -> str:

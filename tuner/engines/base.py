@@ -92,6 +92,11 @@ class Engine(Protocol):
     def time_prefill(self, prompts: Prompts) -> float:
         """The seconds from a request to its first token."""
 
+    def start_profile(self) -> None: ...
+
+    def end_profile(self) -> float:
+        """The seconds for which the first worker's card was busy since `start_profile`."""
+
     def expert_outputs(self, ms: list[int]) -> list[list[float]]:
         """As `experts.py` gives them, from the first worker."""
 

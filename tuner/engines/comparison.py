@@ -15,6 +15,7 @@ from .base import PREFILLS, ROUNDS, Load, Prompts, Sampled, Setup
 from .process import EngineProcess
 
 _CHECKED_TOKENS = 8
+_PROFILED_ROUNDS = 3
 
 
 def loads_of(setup: Setup) -> list[Load]:
@@ -42,6 +43,8 @@ def compare(module: str, setup: Setup, logs: Path, on_started: Callable[[], obje
         on_started()
         fcntl.flock(turn, fcntl.LOCK_EX)
         results = [{"load": str(load), **_race(engines, load, prompts[load]), **outputs[load]} for load in prompts]
+        if setup.prefill:  # last, since a profiler that has run may slow later launches
+            results[-1] |= _race_busy(engines, prompts[Load(prefill=setup.prefill)])
         workers = engines[1].call("reports")
         if workers[0].get("expert_layers_hit"):
             _compare_experts(engines, [load.prefill or load.batch for load in prompts], results)
@@ -65,20 +68,46 @@ def _compare_experts(engines: Sequence[EngineProcess], ms: list[int], results: l
 
 
 def _race(engines: Sequence[EngineProcess], load: Load, prompts: Prompts) -> dict[str, float]:
-    """In rounds, with the order drawn afresh for each."""
-    times: list[list[float]] = [[] for _ in engines]
-    for engine in () if load.prefill else engines:
+    def prefill(engine: EngineProcess) -> float:
+        return float(statistics.median(engine.call("time_prefill", prompts) for _ in range(PREFILLS)))
+
+    if load.prefill:
+        return _compared(*_in_rounds(engines, ROUNDS, prefill))
+    for engine in engines:
         engine.call("begin_decode", prompts)
-    for _ in range(ROUNDS):
-        for engine, own in random.sample(list(zip(engines, times, strict=True)), len(engines)):
-            if load.prefill:
-                own.append(statistics.median(engine.call("time_prefill", prompts) for _ in range(PREFILLS)))
-            else:
-                own.append(engine.call("time_decode"))
-    for engine in () if load.prefill else engines:
+    times = _in_rounds(engines, ROUNDS, lambda engine: engine.call("time_decode"))
+    for engine in engines:
         engine.call("end_decode")
-    without_ms, with_ms = (1e3 * statistics.median(own) for own in times)
-    speedup, noise = paired(times[1], times[0])
+    return _compared(*times)
+
+
+def _race_busy(engines: Sequence[EngineProcess], prompts: Prompts) -> dict[str, Any]:
+    """The card's busy time in a prefill, where it can be profiled."""
+
+    def busy(engine: EngineProcess) -> float:
+        engine.call("start_profile")
+        for _ in range(PREFILLS):
+            engine.call("time_prefill", prompts)
+        return float(engine.call("end_profile")) / PREFILLS
+
+    times = _in_rounds(engines, _PROFILED_ROUNDS, busy)
+    return {"busy": _compared(*times)} if all(map(all, times)) else {}
+
+
+def _in_rounds(
+    engines: Sequence[EngineProcess], rounds: int, measure: Callable[[EngineProcess], float]
+) -> list[list[float]]:
+    """Each engine's seconds. The order is drawn afresh for each round."""
+    times: list[list[float]] = [[] for _ in engines]
+    for _ in range(rounds):
+        for engine, own in random.sample(list(zip(engines, times, strict=True)), len(engines)):
+            own.append(measure(engine))
+    return times
+
+
+def _compared(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, float]:
+    without_ms, with_ms = (1e3 * statistics.median(own) for own in (theirs, ours))
+    speedup, noise = paired(ours, theirs)
     return {"without_ms": without_ms, "with_ms": with_ms, "speedup": speedup, "noise": noise}
 
 

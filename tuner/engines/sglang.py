@@ -14,10 +14,13 @@ from tuning_tables.adapters import Adapters
 
 from .adapters import SGLANG_TARGETS, adapter_folders, sglang_adapted_shapes
 from .base import TIMED_STEPS, TOP_TOKENS, Prompts, Sampled, Setup
+from .store import file_store
 
 _ENVIRONMENT = {
     "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # each load runs untimed first
     "SGLANG_HOST_IP": "127.0.0.1",
+    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",  # with these two, a crash is told only after a minute
+    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
 }
 _ROUND_TOKENS = 64
 """Requests may join the batch a few steps apart, so a round has many more steps than are timed."""
@@ -29,7 +32,7 @@ _decode_steps: deque[tuple[int, float]] = deque(maxlen=_ROUND_TOKENS)
 class SglangEngine:
     def __init__(self, setup: Setup) -> None:
         """TUNER_SGLANG_OPTIONS may hold more of SGLang's server arguments, as a JSON object."""
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(_ENVIRONMENT, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file_store())
         import sglang
         from sglang.srt.entrypoints.engine import Engine
 
@@ -87,6 +90,12 @@ class SglangEngine:
         self._ask_workers()  # a step that was scheduled ahead may still run
         return seconds
 
+    def start_profile(self) -> None:
+        self._engine.collective_rpc("tuner_profile")
+
+    def end_profile(self) -> float:
+        return float(self._ask_workers(profiled=True)[0]["busy"])
+
     def reports(self) -> list[dict[str, Any]]:
         return [worker["report"] for worker in self._ask_workers()]
 
@@ -108,10 +117,10 @@ class SglangEngine:
             options["lora_path"] = list(islice(cycle(self._adapters), len(prompts)))
         return self._engine.generate(input_ids=prompts, sampling_params=sampling, **options)
 
-    def _ask_workers(self, expert_ms: Sequence[int] = ()) -> list[Any]:
+    def _ask_workers(self, expert_ms: Sequence[int] = (), *, profiled: bool = False) -> list[Any]:
         """SGLang's remote calls return nothing, so each worker answers in a file."""
         with tempfile.TemporaryDirectory() as folder:
-            self._engine.collective_rpc("tuner_answer", folder=folder, expert_ms=list(expert_ms))
+            self._engine.collective_rpc("tuner_answer", folder=folder, expert_ms=list(expert_ms), profiled=profiled)
             return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
 
 
@@ -143,6 +152,7 @@ def _instrument(scheduler_class: Any) -> None:
 
     from dispatch.integrations.coverage import report
 
+    from .busy import end_profile, start_profile
     from .experts import sglang_outputs
     from .weights import fill_randomly
 
@@ -157,19 +167,18 @@ def _instrument(scheduler_class: Any) -> None:
         fill_randomly(scheduler.tp_worker.model_runner.model)
         torch.get_device_module(scheduler.device).synchronize()  # steps run on another stream
 
-    def answer(scheduler: Any, folder: str, expert_ms: list[int]) -> None:
+    def answer(scheduler: Any, folder: str, expert_ms: list[int], profiled: bool) -> None:
         torch.get_device_module(scheduler.device).synchronize()
         model, found = scheduler.tp_worker.model_runner.model, {"steps": list(_decode_steps), "report": report()}
+        found["busy"] = end_profile() if profiled else 0.0
         found["adapted"] = sglang_adapted_shapes(model)
         found["experts"] = sglang_outputs(model, expert_ms) if expert_ms else []
         Path(folder, f"{torch.distributed.get_rank():06}").write_text(json.dumps(found))
         _decode_steps.clear()
 
-    scheduler_class.run_batch, scheduler_class.tuner_fill, scheduler_class.tuner_answer = (
-        note_and_run_batch,
-        fill,
-        answer,
-    )
+    scheduler_class.run_batch = note_and_run_batch
+    scheduler_class.tuner_fill, scheduler_class.tuner_answer = fill, answer
+    scheduler_class.tuner_profile = start_profile
 
 
 start = SglangEngine

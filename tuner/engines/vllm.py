@@ -4,11 +4,13 @@ import os
 import tempfile
 import time
 from functools import partial
+from importlib import import_module
 from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
 from .base import TIMED_STEPS, TOP_TOKENS, UNTIMED_STEPS, Prompts, Sampled, Setup
+from .store import file_store
 
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -26,6 +28,7 @@ class VllmEngine:
 
         from .weights import fill_randomly
 
+        use_file_store()
         self.version, self._sampling = str(vllm.__version__), vllm.SamplingParams
         lora: dict[str, Any] = {}
         if setup.adapters:
@@ -91,6 +94,16 @@ class VllmEngine:
         self._finish()
         return time.perf_counter() - start
 
+    def start_profile(self) -> None:
+        from .busy import start_profile
+
+        self._llm.apply_model(start_profile)
+
+    def end_profile(self) -> float:
+        from .busy import end_profile
+
+        return float(self._llm.apply_model(end_profile)[0])
+
     def reports(self) -> list[dict[str, Any]]:
         from dispatch.integrations.coverage import report
 
@@ -128,6 +141,12 @@ class VllmEngine:
     def _finish(self) -> None:
         while self._engine.has_unfinished_requests():
             self._engine.step()
+
+
+def use_file_store() -> None:
+    """Newer releases do so by themselves, and older ones have no option for it."""
+    for kind in ("uniproc", "multiproc"):
+        vars(import_module(f"vllm.v1.executor.{kind}_executor")).update(get_distributed_init_method=file_store)
 
 
 def _synchronize(_: object) -> None:

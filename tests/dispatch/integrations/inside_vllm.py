@@ -19,6 +19,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.ray.ray_env import get_env_vars_to_copy
+from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import dispatch
@@ -28,6 +29,7 @@ from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
 from tests.dispatch.integrations.rows import tune
+from tuner.engines.vllm import use_file_store
 from tuner.engines.weights import fill_randomly
 from tuning_tables import Op
 
@@ -266,6 +268,12 @@ def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel):
     assert kernels.product(Op.FP8_ROW, a, weight, scale_a, scale_w, torch.bfloat16) is None
     assert kernels.product(Op.BF16, a, weight, None, None, torch.bfloat16) is None
     assert kernels.version() == sys.modules["vllm"].__version__
+
+
+def test_the_bench_gives_vllm_a_store_that_opens_no_port():
+    use_file_store()
+    executor = SimpleNamespace(vllm_config=SimpleNamespace(device_config=SimpleNamespace(device="cpu")))
+    assert UniProcExecutor._distributed_args(executor)[0].startswith("file://")
 
 
 def run_shard(folder, rank):

@@ -21,6 +21,17 @@ struct Rounded {
   u32 matrices[2][2];
 };
 
+// Among four neighbouring lanes, word i of lane j becomes word j of lane i. For a whole warp.
+DEVICE uint4 transposed_in_quad(uint4 words) {
+  const auto trade = [](u32& first, u32& second, int distance) {
+    const bool upper = threadIdx.x & distance;
+    const u32 got = __shfl_xor_sync(~0u, upper ? first : second, distance);
+    first = upper ? got : first, second = upper ? second : got;
+  };
+  trade(words.x, words.y, 1), trade(words.z, words.w, 1), trade(words.x, words.z, 2), trade(words.y, words.w, 2);
+  return words;
+}
+
 // One band on its way to a 16-bit D.
 template <Apply APPLY>
 struct Band : Factors<APPLY> {

@@ -4,18 +4,6 @@
 
 static_assert(GATED_TILE && OUT_Q == 128 && !STORE_BUFFERS, "four lanes hold all of a token's group");
 
-// Among four neighbouring lanes: word i of lane j becomes word j of lane i.
-DEVICE void transpose_in_quad(u32 (&words)[4]) {
-  UNROLLED for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = threadIdx.x & bit;
-    UNROLLED for (int low = 0; low < 4; ++low)
-      if (!(low & bit)) {
-        const u32 traded = __shfl_xor_sync(~0u, upper ? words[low] : words[low + bit], bit);
-        words[low] = upper ? traded : words[low], words[low + bit] = upper ? words[low + bit] : traded;
-      }
-  }
-}
-
 struct QuantizingEpilogue : LinearEpilogue {
   template <typename Tile>
   DEVICE void store_tile(const Sums& sums, const Tile& tile) const {
@@ -43,8 +31,9 @@ struct QuantizingEpilogue : LinearEpilogue {
       if (stores && lane % 4 == 0) p.scale_d[tile.n / OUT_Q * p.scale_d_step + m] = scale;
       UNROLLED for (int half = 0; half < 2; ++half) {
         const uint2 left = held[2 * half].as_e4m3(scale), right = held[2 * half + 1].as_e4m3(scale);
-        u32 words[4] = {left.x, left.y, right.x, right.y};
-        transpose_in_quad(words);  // each lane now has 16 columns: the first 8 in the words' low halves
+        // Each lane gets 16 columns: the first 8 in the words' low halves.
+        const uint4 own = transposed_in_quad({left.x, left.y, right.x, right.y});
+        const u32 words[4] = {own.x, own.y, own.z, own.w};
         const auto lows = [&](int i) { return words[i] & 0xffff | words[i + 1] << 16; };
         const auto highs = [&](int i) { return words[i] >> 16 | words[i + 1] & 0xffff0000; };
         if (stores)

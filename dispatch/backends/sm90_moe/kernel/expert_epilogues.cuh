@@ -29,7 +29,7 @@ struct Team {
         rows.round(piece, pairs);
         const int column = tile.n + rows.column(piece);
         UNROLLED for (int h = 0; h < 2; ++h)
-          if (const uint4 eight = rows.in_order(pairs[h]); rows.row(h) < tile.rows && column < p.n)
+          if (const uint4 eight = transposed_in_quad(pairs[h]); rows.row(h) < tile.rows && column < p.n)
             *reinterpret_cast<uint4*>(to + (tile.m + rows.row(h)) * stride + column) = eight;
       }
     });
@@ -87,7 +87,7 @@ struct GatedEpilogue : Team {
     UNROLLED for (int piece = 0; piece < PIECES; ++piece) {
       uint4 gates[2], ups[2];
       rows.round(piece, gates), rows.round(PIECES + piece, ups);
-      UNROLLED for (int h = 0; h < 2; ++h) gated[h][piece] = rows.in_order(gate(gates[h], ups[h]));
+      UNROLLED for (int h = 0; h < 2; ++h) gated[h][piece] = transposed_in_quad(gate(gates[h], ups[h]));
     }
     UNROLLED for (int h = 0; h < 2; ++h) {
       float peak = 0;

@@ -16,22 +16,11 @@ struct LaneRows {
   DEVICE static int column(int piece) { return PIECE * piece + threadIdx.x % 4 * 8; }
 
   // For each token, this lane's four pairs of a piece, scaled and rounded to 16 bits.
+  // `transposed_in_quad` makes them the eight values from its `column` on.
   DEVICE void round(int piece, uint4 (&pairs)[2]) const {
     const Rounded low = band.round(sums + 16 * piece, 2 * piece), high = band.round(sums + 16 * piece + 8, 2 * piece + 1);
     UNROLLED for (int h = 0; h < 2; ++h)
       pairs[h] = {low.matrices[0][h], low.matrices[1][h], high.matrices[0][h], high.matrices[1][h]};
-  }
-
-  // For a whole warp: from a lane's pairs, to the eight values from its `column` on.
-  DEVICE static uint4 in_order(uint4 pairs) {
-    trade(pairs.x, pairs.y, 1), trade(pairs.z, pairs.w, 1), trade(pairs.x, pairs.z, 2), trade(pairs.y, pairs.w, 2);
-    return pairs;
-  }
-
-  DEVICE static void trade(u32& first, u32& second, int distance) {
-    const bool upper = threadIdx.x & distance;
-    const u32 got = __shfl_xor_sync(~0u, upper ? first : second, distance);
-    first = upper ? got : first, second = upper ? second : got;
   }
 };
 

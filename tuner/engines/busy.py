@@ -1,0 +1,31 @@
+"""How long a worker's card is busy. Where the host limits a step, only this shows what faster kernels save."""
+
+import math
+from collections.abc import Iterable
+
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+_running: list[profile] = []
+
+
+def start_profile(_: object = None) -> None:
+    _running.append(profile(activities=[ProfilerActivity.CUDA]))
+    _running[-1].start()
+
+
+def end_profile(_: object = None) -> float:
+    """The seconds since `start_profile` in which a kernel or a copy ran. 0 where the driver allows no profile."""
+    profiler = _running.pop()
+    profiler.stop()
+    on_card = (event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA)
+    return covered((each.start, each.end) for each in on_card) / 1e6
+
+
+def covered(spans: Iterable[tuple[float, float]]) -> float:
+    """Dependent launches and side streams overlap, and such time counts once."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
