@@ -65,10 +65,12 @@ def try_scaled_mm(
     if result is not None or not (router and router.torch_wins):
         return result
     operands = (a, b, scale_a, scale_b)
-    as_raced = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
-    if as_raced and (not router.problem.op.is_blockwise or has_block_product(a.device)):
-        return _to_torch(router, operands, bias, None, out_dtype, fast, None)
-    return None
+    form = (*map(signature, operands), None if bias is None else signature(bias), out_dtype)
+    if (as_raced := router.raced_forms.get(form)) is None:
+        usual = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
+        as_raced = usual and (not router.problem.op.is_blockwise or has_block_product(a.device))
+        router.raced_forms[form] = as_raced
+    return _to_torch(router, operands, bias, None, out_dtype, fast, None) if as_raced else None
 
 
 def scaled_product(

@@ -52,9 +52,12 @@ def adapted_scaled_mm(
         result = _block_product(a, b, scale_a, scale_b, dtype, out)
         result = result if bias is None else result + bias
     else:
-        scale_a, scale_b = scale_a.reshape(-1, 1).expand(m, 1), scale_b.reshape(1, -1).expand(1, n)
-        result = torch._scaled_mm(a, b, scale_a.contiguous(), scale_b.contiguous(), bias, scale_result, dtype, fast)
+        result = torch._scaled_mm(a, b, _as(scale_a, m, 1), _as(scale_b, 1, n), bias, scale_result, dtype, fast)
     return result if out is None or result is out else out.resize_(result.shape).copy_(result)
+
+
+def _as(scale: Tensor, *shape: int) -> Tensor:
+    return (scale.view(1, 1).expand(shape) if scale.numel() == 1 else scale.reshape(shape)).contiguous()
 
 
 def has_block_product(device: torch.device) -> bool:

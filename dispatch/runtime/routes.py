@@ -54,6 +54,7 @@ class Router:
         "_runtime",
         "adapted_op",
         "fallback",
+        "raced_forms",
         "routes",
         "torch_wins",
     )
@@ -64,6 +65,8 @@ class Router:
         self.fallback: Route | None = Route(Tally())
         """The route of all its calls, where none of them can reach a kernel of ours."""
         self.torch_wins = False
+        self.raced_forms: dict[Hashable, bool] = {}
+        """Where torch wins: by the operands' layout, whether its race stands for such a call."""
         if request is None or now.settings.disable or not all(map(_is_extent, (request.m, *request.weight.shape))):
             return  # not counted: torch gives the empty result, or the error
         weight, on_card = (

@@ -9,7 +9,7 @@ from dispatch.backends import best_guess, get_backend
 from dispatch.cuda import driver
 from tests.builders import H100, sm90
 from tests.dispatch import stand_in
-from tests.tuner.cpu_racer import CpuTimer, Graph
+from tests.tuner.cpu_racer import Graph
 from tuner.measure import FINAL_ROUNDS, Status
 from tuner.measure.racer import Racer
 from tuner.workloads import from_model
@@ -22,12 +22,6 @@ FAULTS = {
     "a wrong element": lambda values, *_: values.view(torch.uint8)[3, 4:6].fill_(0x7E),
     "a slight error everywhere": lambda *results: results[-1].mul_(1.03),
 }
-
-
-@pytest.fixture
-def racer(monkeypatch):
-    stand_in.install(monkeypatch)
-    return Racer(0, H100, CpuTimer())
 
 
 @pytest.mark.parametrize("op", GATED_OPS)

@@ -1,17 +1,20 @@
 """Racing LoRA products, and the options that name adapters."""
 
+import gc
 import json
+import weakref
 
 import pytest
+import torch
 
 import dispatch
 from dispatch.backends import get_backend
 from dispatch.cuda import driver
 from tests.builders import H100, row, sm90, table
-from tests.dispatch import stand_in
-from tests.tuner.cpu_racer import CpuTimer
+from tests.tuner.cpu_racer import Graph
 from tests.tuner.synthetic import SyntheticMeasurer, usual_torch_us
 from tuner.measure import Status
+from tuner.measure.lora_case import LoraCase
 from tuner.measure.racer import Racer
 from tuner.reports.bench import bench_case
 from tuner.search.grid import around_knees
@@ -21,7 +24,7 @@ from tuner.sweep.job_runner import Settings
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.sweep import Sweep
 from tuner.workloads import Shape
-from tuning_tables import STANDARD_BUCKETS, Op, Problem, merge_table
+from tuning_tables import STANDARD_BUCKETS, Op, Problem, TorchConfig, merge_table
 from tuning_tables.adapters import Adapters
 from tuning_tables.files import user_tables_dir
 from tuning_tables.ops import LORA_OPS
@@ -33,12 +36,6 @@ FAULTS = {
     "another slice's A": lambda run, copy: run(copy._replace(a=copy.a[::-1])),
     "a slight error everywhere": lambda run, copy: run(copy).mul_(1.01),
 }
-
-
-@pytest.fixture
-def racer(monkeypatch):
-    stand_in.install(monkeypatch)
-    return Racer(0, H100, CpuTimer())
 
 
 @pytest.mark.parametrize(
@@ -58,6 +55,21 @@ def test_bench_races_the_public_call(racer, op):
     dispatch.reload()
     (result,) = bench_case(racer, Problem(op, 20, 512, 256, DIMS))
     assert (result.choice, result.fault) == (sm90(op=op).summary(), None)
+
+
+def test_a_rivals_own_tensors_last_as_long_as_its_graph(racer, monkeypatch):
+    """A CUDA graph holds only addresses. With its routing tables freed, a rival would skip its work or crash."""
+    tables = weakref.WeakSet()
+
+    def make():
+        tables.add(table := torch.zeros(1))
+        return lambda _: table
+
+    monkeypatch.setattr(LoraCase, "rival_makers", lambda _: {"vllm": make})
+    monkeypatch.setattr(racer.timer, "capture", lambda _, steps: Graph(lambda _: None, steps))
+    (outcome,) = racer.race(Problem(Op.LORA_BF16, 20, 512, 384, DIMS), [TorchConfig()], 2)
+    gc.collect()
+    assert (list(outcome.rivals_us), len(tables)) == (["vllm"], 1)
 
 
 def test_both_sides_of_each_knee_are_timed():

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
 import torch
 
@@ -50,12 +50,14 @@ class _Prepared:
 
     case: Case
     errors: dict[Config, float]
-    rivals: dict[str, _Graphs]
+    rivals: dict[str, _Graphs] = field(default_factory=dict)
     graphs: dict[Config, _Graphs] = field(default_factory=dict)
     """The first is the pacer, which runs in every race so that races compare. It is torch, unless that is slow."""
     slow_torch_us: dict[str, float] = field(default_factory=dict)
     pacer_us: dict[str, float] = field(default_factory=dict)
     """In its first race."""
+    products: list[Product] = field(default_factory=list)
+    """A graph holds only addresses, so these keep the tensors that their graphs read."""
 
     def torch_times(self, walk: str, times: Mapping[Config, Sequence[float]], rounds: int) -> Sequence[float]:
         """A slow torch was timed once, and is taken to drift as the pacer does."""
@@ -153,16 +155,18 @@ class Racer:
             raise MeasureError(f"{problem}: {cause}: {str(refusal).splitlines()[0]}") from None
         if not error < 0.1:
             raise MeasureError(f"{problem}: torch's own result is wrong, with a relative error of {error:.3f}")
-        capture = partial(self._capture, case)
+        prepared = _Prepared(case, {_TORCH: error})
         for _, own in own_configs(problem, Bucket(problem.m, problem.m)):  # it races in torch's place
-            prepared = _Prepared(case, {}, {})
             if failure := self._admit(prepared, own):
                 raise MeasureError(f"{problem}: the engine's own config, {own.summary()}, fails: {failure.message}")
-            return _Prepared(case, {_TORCH: prepared.errors[own]}, {}, {_TORCH: prepared.graphs[own]})
-        rivals = {name: capture(rival) for name, rival in rival_products(case).items()}
+            prepared.errors[_TORCH], prepared.graphs[_TORCH] = prepared.errors.pop(own), prepared.graphs.pop(own)
+            return prepared
+        prepared.rivals = {name: self._capture(prepared, rival) for name, rival in rival_products(case).items()}
         if case.slow_torch:
-            return _Prepared(case, {_TORCH: error}, rivals, slow_torch_us=self.time_slow_torch(case))
-        return _Prepared(case, {_TORCH: error}, rivals, {_TORCH: capture(case.torch_product())})
+            prepared.slow_torch_us = self.time_slow_torch(case)
+        else:
+            prepared.graphs[_TORCH] = self._capture(prepared, case.torch_product())
+        return prepared
 
     def _admit(self, prepared: _Prepared, config: Config) -> Outcome | None:
         try:
@@ -175,9 +179,11 @@ class Racer:
             return Outcome(config, Status.REFUSED, message=str(refusal))
         if fault:
             return Outcome(config, Status.WRONG, error=error, message=fault)
-        prepared.graphs[config], prepared.errors[config] = self._capture(prepared.case, product), error
+        prepared.graphs[config], prepared.errors[config] = self._capture(prepared, product), error
         return None
 
-    def _capture(self, case: Case, product: Product) -> _Graphs:
+    def _capture(self, prepared: _Prepared, product: Product) -> _Graphs:
+        case = prepared.case
+        prepared.products.append(product)
         before = [self._norm_before(case.problem.m, self.timer.device)] if is_chained(case.problem.dims) else []
         return {name: self.timer.capture(product, walk, *before) for name, walk in case.walks.items()}

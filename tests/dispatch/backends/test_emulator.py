@@ -25,6 +25,8 @@ def run(card, op, tile, mma_n, **fields):
         (Op.FP16, (64, 64, 64), 64, {"num_consumer": 2, "ping_pong": True}),
         (Op.FP8_ROW_FAST, (64, 64, 128), 64, {"swap_operands": True}),
         (Op.FP8_BLOCK, (24, 64, 256), 24, {"swap_operands": True, "overlap_promotion": True}),
+        (Op.FP8_BLOCK, (256, 128, 128), 128, {"num_consumer": 2}),
+        (Op.FP8_BLOCK, (128, 128, 256), 64, {"num_consumer": 2}),
     ],
 )
 def test_the_dense_kernel_is_right(emulated, op, tile, mma_n, fields):

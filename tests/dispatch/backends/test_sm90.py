@@ -222,3 +222,21 @@ def test_block_scales_arrive_in_bulk_or_word_by_word(hopper, m, k_step, offset):
     product = Product(make_call("fp8_block", m, 584, 1664, scale_a_k_step=k_step), vector_offset=offset)
     product.run(BACKEND.prepare(config, product.call, 0, hopper))
     product.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tile", "fields"),
+    [
+        ((256, 128), {"num_consumer": 2, "cluster_shape": (2, 1, 1), "num_pipeline_stages": 2}),
+        ((192, 128), {"num_consumer": 3, "cluster_shape": (1, 2, 1)}),
+        ((128, 128), {"num_consumer": 2, "ping_pong": True, "num_pipeline_stages": 3}),
+        ((128, 128), {"num_consumer": 2, "swap_operands": True, "splits": 2}),
+    ],
+)
+def test_large_block_tiles_are_right_for_any_length_of_k(hopper, tile, fields):
+    config = sm90(*tile, schedule="TILE1D", grid_shape=(2, 2), **fields)
+    for k in (128, 256, 384, 1664)[bool(config.splits) :]:
+        product = Product(make_call("fp8_block", 1100, 904, k))
+        product.run(BACKEND.prepare(config, product.call, 0, hopper))
+        product.check(f"K = {k}")

@@ -45,8 +45,6 @@ class ExpertCase(Case):
         self.x = (sizes * torch.randn(m, k, generator=generator, device=device)).to(DTYPES[op.numerics.outputs[0]])
         self.guarded_d = self.x.new_empty(m + 1, layers[0].width)
         self.d = self.guarded_d[:-1]
-        self._kept: list[object] = []
-        """What holds tensors that a rival's graph reads."""
         for name, skew in SKEWS.items():
             routers = [(layer, Router(problem.routing, skew, generator)) for layer in layers[:draws]]
             turns = (routers[at % len(routers)] for at in range(draws))
@@ -103,5 +101,4 @@ class ExpertCase(Case):
         runs = {
             key: moe_product(cast(MoeLayer, each.layer).experts, self.x, *each.routed) for key, each in draws.items()
         }
-        self._kept.append(runs)
         return (lambda draw: runs[id(draw)]()) if all(runs.values()) else None

@@ -1,5 +1,5 @@
 // The scales of fp8_block travel through the ring with their tiles.
-// Each copy or read of single words takes shared memory's time from the tensor cores, so there are as few as can be.
+// Each copy of a single word takes shared memory's time from the tensor cores, so there are as few as can be.
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"

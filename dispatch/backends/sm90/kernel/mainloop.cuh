@@ -94,16 +94,23 @@ struct Mainloop {
     wgmma_commit();
   }
 
-  DEVICE static float* unit_sums(Sums& sums, int unit) {
-    return sums[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2;
+  DEVICE static void clear(Sums& sums) {
+    UNROLLED for (int band = 0; band < BANDS; ++band)
+      UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) sums[band][i] = 0;
+  }
+
+  DEVICE static void add_unit(Sums& sums, const float* partial, const BlockScales& scales, int unit) {
+    float* total = sums[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2;
+    UNROLLED for (int i = 0; i < MMA_N / 2; ++i)
+      total[i] = BLOCK_SCALED ? fmaf(partial[i], scales.of(unit, i), total[i]) : total[i] + partial[i];
+    pin<MMA_N / 2>(total);
   }
 
   // FP8 tensor cores keep too few bits for a long sum, so each unit starts from zero and is added up in fp32.
   // With two sets of partial sums, one is added while the tensor cores fill the other.
   DEVICE void promote(Sums& sums) {
     constexpr int SETS = PARTIAL_SUMS > 1 ? 2 : 1, AHEAD = SETS - 1;
-    UNROLLED for (int band = 0; band < BANDS; ++band)
-      UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) sums[band][i] = 0;
+    clear(sums);
     bool ready = false;
     ROLLED for (int left = coord.k_tiles(p); left; --left) {
       float partials[SETS][MMA_N / 2];
@@ -128,21 +135,53 @@ struct Mainloop {
           if constexpr (BLOCK_SCALED) __syncwarp();  // every lane has read its scales
           release(stage);
         }
-        float* total = unit_sums(sums, unit);
-        UNROLLED for (int i = 0; i < MMA_N / 2; ++i)
-          total[i] = BLOCK_SCALED ? fmaf(partial[i], scales.of(unit, i), total[i]) : total[i] + partial[i];
-        pin<MMA_N / 2>(total);
+        add_unit(sums, partial, scales, unit);
       }
     }
     pass_turn();
   }
 
-  template <typename Tile>
+  // The same sums, for tiles that the tensor cores limit. With one set of partial sums, every cycle from the end of a
+  // warpgroup's wgmma to the start of its next one counts. So the loop turns, and the next stage is waited for, while
+  // a wgmma runs. That holds a stage for longer, which a tile that memory limits cannot afford.
+  DEVICE void promote_without_gaps(Sums& sums) {
+    clear(sums);
+    float partial[MMA_N / 2];
+    BlockScales scales;
+    const auto start = [&](int unit) { scales.read(shared, at, member, unit), start_unit(partial, unit); };
+    const auto finish = [&](int unit, int stage) {
+      wgmma_wait<0>();
+      pin<MMA_N / 2>(partial);
+      if (unit == UNITS - 1) __syncwarp(), release(stage);
+      add_unit(sums, partial, scales, unit);
+    };
+    const auto start_stage = [&] {
+      start(0);
+      UNROLLED for (int unit = 1; unit < UNITS; ++unit) finish(unit - 1, 0), start(unit);
+      const int stage = at.stage;
+      advance();
+      return stage;
+    };
+    shared.full(at.stage).wait(at.parity);
+    int stage = start_stage();
+    ROLLED for (int left = coord.k_tiles(p) - 1; left; --left) {
+      shared.full(at.stage).wait(at.parity);
+      finish(UNITS - 1, stage);
+      stage = start_stage();
+    }
+    finish(UNITS - 1, stage);
+    pass_turn();
+  }
+
+  template <bool TENSOR_BOUND = (TILE_P * TILE_Q >= 128 * 128), typename Tile>
   DEVICE void run(Sums& sums, const Tile& tile) {
 #if MX
     accumulate_widened(sums, tile);
 #elif PARTIAL_SUMS
-    promote(sums);
+    if constexpr (TENSOR_BOUND && BLOCK_SCALED && PARTIAL_SUMS == 1)
+      promote_without_gaps(sums);
+    else
+      promote(sums);
 #else
     accumulate(sums);
 #endif

@@ -62,7 +62,7 @@ DEVICE void consume(const Params& p, const Layer& l, int warpgroup) {
     if (MAY_PASS && (scheduler.next(), __shfl_sync(~0u, scheduler.tile.rows, 0) <= 64 * BANDS * member))
       pass_over(mainloop);
     else
-      mainloop.run(sums, slot);
+      mainloop.run<false>(sums, slot);  // an expert's few tokens leave even a large tile waiting for memory
     shared.factors_full(team).wait(count & 1);
     epilogue.store(sums, epilogue.staging.tile());
     shared.factors_empty().arrive();
