@@ -56,7 +56,7 @@ def warmup(
     invariant = now.settings.batch_invariant
     names = {tables} if isinstance(tables, str) else set(tables)
     chosen_ops = {parse_op(op) for op in ([ops] if isinstance(ops, str) else ops)}
-    if now.settings.fusion:
+    if now.may_fuse:
         chosen_ops |= set(filter(None, map(gated_op, chosen_ops)))
     routing = set(dims_of({"experts": experts, "top_k": top_k, "global_experts": global_experts}))
     gating = parse_activation(activation)
@@ -77,7 +77,7 @@ def warmup(
     def is_wanted(row: Row) -> bool:
         if row.batch_invariant != invariant or row.op not in (chosen_ops or [row.op]) or engine_of(row.dims):
             return False
-        if is_chained(row.dims) and not now.settings.fusion:
+        if is_chained(row.dims) and not now.may_fuse:
             return False
         if routing and not (row.op.has_experts and routing <= Routing.of(row.key.dims)._asdict().items()):
             return False

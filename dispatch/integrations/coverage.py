@@ -16,7 +16,7 @@ from tuning_tables.routing import Routing
 from ..runtime.routes import GUESSED
 from . import constants, remarks
 from .plans import Plan
-from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, Weight
+from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, Weight, is_alone
 from .steps import RAN
 
 _NOT_CALLED = "no call has reached it"
@@ -39,6 +39,8 @@ def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ())
     """Take the layers over, and build their kernels for the current card. This must come before any graph capture."""
     if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
         dispatch.configure(on_miss="guarded")
+    if not is_alone():  # or its kernels would be built for nothing
+        dispatch.configure(fusion=False)
     shapes = defaultdict(set)
     for plan, left in [(each, _left) for each in plans] + [(each, _experts_left) for each in expert_plans]:
         if isinstance(plan, str):

@@ -35,7 +35,7 @@ def card_objection(capability: Iterable[int] | None) -> str | None:
 
 
 def fuses(capability: Iterable[int] | None) -> bool:
-    """Whether DISPATCH_FUSION asks for fusion, and it applies: on Hopper, with one rank."""
+    """Whether fusion is on, and applies: on Hopper, with one rank."""
     settings = runtime.current().settings
     wanted = settings.fusion and not settings.disable and not settings.batch_invariant
     return wanted and tuple(capability or ()) == (9, 0) and is_alone()

@@ -91,9 +91,14 @@ class Runtime:
             self._library = library
             forget_routes()
 
+    @property
+    def may_fuse(self) -> bool:
+        """Only an engine's plugin does, and that names the engine as the rival."""
+        return self.settings.fusion and self.settings.rival is not None
+
     def forms(self, call: Call) -> list[Call]:
         """The call, and its twin with constant weights if an engine may make that."""
-        return [call, call._replace(constant_weights=True)] if self.settings.fusion else [call]
+        return [call, call._replace(constant_weights=True)] if self.may_fuse else [call]
 
     def remember(self, ready: dict[Hashable, Any], key: Hashable, value: object) -> None:
         """Put what this runtime has decided into `ROUTERS` or `INDEXES`, unless another has replaced it meanwhile."""

@@ -68,7 +68,7 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"  {line}")
     command, lora = "tuner sweep --engine {engine} --model {model}", first.get("lora")
     if report.get("fusion") and not first.get("fused", {}).keys() - {FUSED_ADAPTERS}:
-        say("DISPATCH_FUSION is set, but no step was fused. That needs Hopper and one rank, and in vLLM, Inductor.")
+        say("Fusion is on, but no step was fused. That needs Hopper and one rank, and in vLLM, Inductor.")
     if "loras" in report and (not lora or lora["misses"] or lora["layers_served"] < lora["layers"]):
         cure = command + " --lora-rank {lora_rank} --loras {loras}"
         say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}".format_map(report))

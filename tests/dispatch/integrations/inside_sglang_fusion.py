@@ -1,4 +1,4 @@
-"""DISPATCH_FUSION in SGLang's Python: its own model, with our stand-in launches."""
+"""Fusion in SGLang's Python: its own model, with our stand-in launches."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""DISPATCH_FUSION in vLLM's Python: its own model and compiler, with our stand-in launches."""
+"""Fusion in vLLM's Python: its own model and compiler, with our stand-in launches."""
 
 import pytest
 import torch

@@ -50,7 +50,7 @@ def command(
     backend: Annotated[list[str] | None, typer.Option(help=_BACKENDS)] = None,
     batch_invariant: Annotated[bool, _flag("--batch-invariant", "Rows that give the same bits at every M.")] = False,
     fusion: Annotated[
-        bool, _flag("--fusion", "Dense rows for an engine with DISPATCH_FUSION, timed in a chain.")
+        bool, _flag("--fusion", "Gated and dense rows for an engine's fusion, timed in a chain.")
     ] = False,
     max_compatible: Annotated[bool, _flag("--max-compatible", "Only configs that MAX can express.")] = False,
     fresh: Annotated[bool, _flag("--fresh", "Measure again what an earlier sweep finished.")] = False,
