@@ -34,6 +34,7 @@ FAMILIES = [
     ("fp8_row_fast", sm90(128, 128, num_consumer=2, ping_pong=True, **PERSISTENT)),
     ("bf16", sm90(128, 128, "bf16", num_consumer=2, swap_operands=True, **PERSISTENT)),
     ("fp8_block", sm90(128, 96, num_consumer=2, **PERSISTENT)),
+    ("fp8_block", sm90(128, 128, num_consumer=2, **PERSISTENT)),
     ("fp8_block", sm90(144, 64, swap_operands=True, splits=2)),
     ("mxfp4", sm90(16, 64, "mxfp4", **SHARING, splits=2, **PERSISTENT)),
     ("mxfp8", sm90(32, 128, "mxfp8", swap_operands=True, num_consumer=2)),

@@ -68,6 +68,7 @@ for _module in pkgutil.iter_modules(commands.__path__):
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with 2, and any other failure of ours with 1."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the search's matrices are small, and the cores are compiling
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # standard output is for the report
     sys.setswitchinterval(0.0005)  # or the card idles while a thread with its answer waits for its turn
     try:
         app(arguments, prog_name="tuner")

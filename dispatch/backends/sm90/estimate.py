@@ -71,6 +71,8 @@ def slice_cycles(layout: Layout) -> tuple[float, float]:
     if not layout.partial_sums:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
     promotion = 110 + (1.5 + layout.block_scaled * (0.3 + layout.swapped)) * layout.mma_n
+    if layout.block_scaled and layout.partial_sums == 1 and layout.padded_p * layout.tile_q >= _TILE_AREA:
+        promotion -= 70  # such a tile's loop turns while a wgmma runs
     stalls = units if layout.partial_sums == 1 else 1 / layout.slices
     # With more than two units in turn, one warpgroup's additions rarely leave the tensor cores idle.
     gaps = (2 if units * layout.team > 2 * layout.slices else 6) / layout.mma_n

@@ -1,7 +1,9 @@
 """Tests that run in vLLM's Python: its own loader, layers and compiler, with our stand-in launch."""
 
+import json
 import logging
 import multiprocessing
+import subprocess
 import sys
 import threading
 from types import SimpleNamespace
@@ -275,6 +277,18 @@ def test_the_bench_gives_vllm_a_store_that_opens_no_port():
     use_file_store()
     executor = SimpleNamespace(vllm_config=SimpleNamespace(device_config=SimpleNamespace(device="cpu")))
     assert UniProcExecutor._distributed_args(executor)[0].startswith("file://")
+
+
+def test_vllms_log_stays_out_of_a_commands_json():
+    script = """from tuner.cli.app import main
+try:
+    main(["tables", "--json"])
+finally:
+    from vllm.logger import init_logger
+    init_logger("vllm.test").warning("late")"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert json.loads(ran.stdout)
+    assert "late" in ran.stderr
 
 
 def run_shard(folder, rank):

@@ -164,7 +164,7 @@ struct Mainloop {
     };
     shared.full(at.stage).wait(at.parity);
     int stage = start_stage();
-    ROLLED for (int left = coord.k_tiles(p) - 1; left; --left) {
+    _Pragma("unroll 2") for (int left = coord.k_tiles(p) - 1; left; --left) {
       shared.full(at.stage).wait(at.parity);
       finish(UNITS - 1, stage);
       stage = start_stage();
