@@ -12,10 +12,10 @@ from .configs.engine_moe import with_engine
 from .configs.torch import TorchConfig
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .errors import InputError
-from .keys import dims_argument
+from .keys import CHAINED, dims_argument, is_chained
 from .lookup import Index, Match
 from .models.quantisation import OP_FORMATS
-from .ops import Op, Problem, routing_fault
+from .ops import Op, Problem, gated_op, routing_fault
 from .rivals import TORCH_OPS, rival_us, speedup_over
 from .rows import OriginKind
 from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
@@ -38,6 +38,7 @@ class Timing(BaseModel):
     rival_us: float
     ours_us: float
     table: str | None = None
+    fused: bool = Field(False, description="The times are of fusion's rows, and so include small kernels beside it.")
 
 
 class Layer(BaseModel):
@@ -86,15 +87,19 @@ def estimate(
     *,
     ep: int = 1,
     model_options: Sequence[str] = (),
+    fusion: bool = True,
 ) -> Estimate:
-    """For a workload that names its engine. `model_options` are the words that name it to `tuner sweep`."""
+    """For a workload that names its engine. `model_options` are the words that name it to `tuner sweep`.
+
+    With `fusion`, chained and gated rows come first, as they do in an engine.
+    """
     if (device := device_slug(device)) not in KNOWN_PEAKS:
         raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
     if workload.engine is None or len(ms) > MAX_MS or len(workload.shapes) > MAX_SHAPES:
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
     if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
-    timer, ms = _Timer(tuple(entries), device, workload.engine, ep), sorted(set(ms))
+    timer, ms = _Timer(tuple(entries), device, workload.engine, ep, fusion), sorted(set(ms))
     ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m and not shape.experts}
     layers = [
         Layer(
@@ -127,9 +132,10 @@ def _runs(shape: Shape, m: int) -> bool:
 
 
 class _Timer:
-    def __init__(self, entries: Sequence[Entry], device: str, engine: str, ep: int) -> None:
+    def __init__(self, entries: Sequence[Entry], device: str, engine: str, ep: int, fusion: bool) -> None:
         self._serving, self._any = Index(entries, device, rival=engine), Index(entries, device)
         self._device, self._engine, self._ep, self._peaks = device, engine, ep, KNOWN_PEAKS[device]
+        self._fusion = fusion
 
     def time(self, shape: Shape, own_op: Op | None, m: int) -> Timing:
         """`own_op` is that of a dense layer at this M, where it is not the usual one."""
@@ -141,10 +147,29 @@ class _Timer:
         timing = Timing(m=m, status="not served", measured=False, rival_us=modelled, ours_us=modelled)
         if shape.is_one_expert or untunable_reason(shape):
             return timing
+        if not self._fusion or problem.dims:
+            return self._by_rows(problem, timing)
+        product = self._by_rows(chained := problem._replace(dims=(CHAINED,)), timing)
+        product = self._by_rows(problem, timing) if product.status == "untuned" else product
+        gated = gated_op(op) if shape.is_gate_up else None
+        return self._with_gate(chained._replace(op=gated), product) if gated else product
+
+    def _with_gate(self, gated: Problem, product: Timing) -> Timing:
+        """A 16-bit gated row has raced our own product and not the engine's, so its gain adds to that product's."""
+        whole = self._by_rows(gated, product)
+        if whole.status != "hit":
+            return product
+        if gated.op in TORCH_OPS:
+            whole.rival_us = round(whole.rival_us + product.rival_us - product.ours_us, 2)
+            whole.measured &= product.measured
+        return whole
+
+    def _by_rows(self, problem: Problem, modelled: Timing) -> Timing:
+        op, timing = problem.op, modelled.model_copy(update={"fused": is_chained(problem.dims)})
         decision = self._serving.decide(problem.weight, problem.m)
         if op.is_moe and not decision.hit:
-            tuned = self._serving.decide(problem.weight._replace(dims=with_engine(problem.dims, self._engine)), m)
-            decision = tuned if tuned.hit else decision
+            weight = problem.weight._replace(dims=with_engine(problem.dims, self._engine))
+            decision = tuned if (tuned := self._serving.decide(weight, problem.m)).hit else decision
         engines_own = op in TORCH_OPS and decision.row is not None and isinstance(decision.row.config, TorchConfig)
         timing.status = "slower" if engines_own else "hit" if decision.hit else "slower" if decision.lost else "untuned"
         timing.table = decision.table

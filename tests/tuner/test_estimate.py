@@ -9,6 +9,7 @@ from tests.tuner.test_models import LATENT, saved
 from tuning_tables import Entry, InputError, Op, TorchConfig, write_table
 from tuning_tables.estimate import estimate
 from tuning_tables.files import user_tables_dir
+from tuning_tables.keys import CHAINED
 from tuning_tables.workload import Shape, Workload
 
 FAST = "fp8_row_fast"
@@ -63,6 +64,33 @@ def test_a_row_that_never_raced_the_engine_is_untuned():
 def test_in_prefill_the_head_sees_one_token():
     (timing,), _, _ = timings([row(1, 1, op=FAST, rivals_us={"vllm": 14.0})], ms=(2048,), label="head")
     assert (timing.m, timing.rival_us, timing.measured) == (2048, 14, True)
+
+
+def gate_up_timing(op, rows, **options):
+    workload = Workload("model", (Shape(Op(op), 512, 256, label="gate_up"),), engine="vllm")
+    (timing,) = estimate(workload, [Entry(table(*rows), "user")], "h100", [64], **options).layers[0].timings
+    return timing.fused, timing.rival_us - timing.ours_us
+
+
+def test_fusions_rows_come_first_as_in_an_engine():
+    plain, chained, gated, lost = (
+        row(op=op, dims=dims, rivals_us={"vllm": theirs})
+        for op, dims, theirs in (
+            (FAST, (), 11.0),
+            (FAST, (CHAINED,), 12.0),
+            (f"gated_{FAST}", (CHAINED,), 13.0),
+            (f"gated_{FAST}", (CHAINED,), 9.0),
+        )
+    )
+    tables = ([plain], [plain, chained], [plain, chained, gated], [plain, lost])
+    assert [gate_up_timing(FAST, rows) for rows in tables] == [(False, 1), (True, 2), (True, 3), (False, 1)]
+    assert gate_up_timing(FAST, [plain, chained, gated], fusion=False) == (False, 1)
+
+
+def test_a_16_bit_gated_rows_gain_adds_to_its_products():
+    plain, gated = row(op="bf16"), row(op="gated_bf16", dims=(CHAINED,))
+    saved_us = plain.baseline_us - plain.time_us + gated.baseline_us - gated.time_us
+    assert gate_up_timing("bf16", [plain, gated]) == (True, pytest.approx(saved_us))
 
 
 def test_an_unknown_device_is_refused():

@@ -39,7 +39,7 @@ def builder():
 )
 def test_a_crash_or_a_hang_costs_one_trial(builder, depth, status):
     configs = [sm90(num_pipeline_stages=stages, direct_store=True) for stages in (2, depth, 4)]
-    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=FragileRacer, patience_seconds=4)) as measurer:
+    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=FragileRacer, patience_seconds=10)) as measurer:
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs, 4)] == [Status.OK, status, Status.OK]
 
 

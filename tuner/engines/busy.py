@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 _running: list[profile] = []

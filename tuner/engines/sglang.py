@@ -169,10 +169,14 @@ def _instrument(scheduler_class: Any) -> None:
 
     def answer(scheduler: Any, folder: str, expert_ms: list[int], profiled: bool) -> None:
         torch.get_device_module(scheduler.device).synchronize()
-        model, found = scheduler.tp_worker.model_runner.model, {"steps": list(_decode_steps), "report": report()}
-        found["busy"] = end_profile() if profiled else 0.0
-        found["adapted"] = sglang_adapted_shapes(model)
-        found["experts"] = sglang_outputs(model, expert_ms) if expert_ms else []
+        model = scheduler.tp_worker.model_runner.model
+        found = {
+            "steps": list(_decode_steps),
+            "report": report(),
+            "busy": end_profile() if profiled else 0.0,
+            "adapted": sglang_adapted_shapes(model),
+            "experts": sglang_outputs(model, expert_ms) if expert_ms else [],
+        }
         Path(folder, f"{torch.distributed.get_rank():06}").write_text(json.dumps(found))
         _decode_steps.clear()
 

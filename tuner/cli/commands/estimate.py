@@ -35,6 +35,8 @@ def command(
       tuner estimate --model llama-8b-fp8 --lora-rank 16 --loras 8
       tuner estimate --model Qwen/Qwen3-30B-A3B-FP8 --tp 2 --ep 2 --engine sglang --m 1,32 --json
     """
+    from dispatch.settings import read_settings
+
     from ...workloads.peft import named_adapters
 
     if model is None:
@@ -50,7 +52,8 @@ def command(
     given = {"--model": model, "--tp": tp, "--ep": ep, "--op": ",".join(ops)}
     given |= {"--lora-rank": adapters.lora_rank, "--loras": adapters.loras} if adapters else {}
     words = [str(word) for option in given.items() if option[1] for word in option]
-    result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words)
+    fusion = read_settings({}).fusion and (tp or 1) == 1
+    result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words, fusion=fusion)
     note_skipped(workload.skipped)
     for text in result.notes[len(workload.notes) :]:
         note(text)
@@ -81,6 +84,8 @@ def _print(result: Estimate) -> None:
             for step in result.steps
         ),
     )
+    if any(at.fused for each in result.layers for at in each.timings):
+        say("The times of a fused layer include the norm before it, and gate-up's its activation too.")
     say("These times are of kernels alone. A live step often gains less, most of all in prefill.")
     say(
         f"\nTo tune the rest, run this on the card:\n  {result.command}"
@@ -91,4 +96,4 @@ def _print(result: Estimate) -> None:
 
 def _cells(timing: Timing) -> tuple[object, ...]:
     times = timing.rival_us, timing.ours_us, timing.rival_us - timing.ours_us
-    return timing.m, timing.status, *times, "measured" if timing.measured else "estimated"
+    return timing.m, timing.status + ", fused" * timing.fused, *times, "measured" if timing.measured else "estimated"
