@@ -4,6 +4,7 @@ import pytest
 
 from tests.builders import row, table
 from tuning_tables import codec
+from tuning_tables.keys import CHAINED
 
 CONFIG = {"model_type": "llama", "dtype": "bfloat16", "hidden_size": 256, "intermediate_size": 256, "vocab_size": 64}
 CONFIG |= {"num_attention_heads": 2, "num_hidden_layers": 5}
@@ -62,3 +63,11 @@ def test_the_page_shows_the_estimate_and_keeps_text_as_text(client):
     assert ("5 of 21" in page, "a guess" in page, "<b>x" in page) == (True, True, False)
     for wrong, cause in (({"config": "{"}, "not valid JSON"), ({"tp": "two"}, "tp: ")):
         assert cause in client.get("/estimate", params=wrong).text
+
+
+def test_fusions_rows_count_only_when_asked_for(client):
+    chained = table(row(op="fp8_row_fast", n=4096, k=4096, dims=(CHAINED,), rivals_us={"vllm": 14.0}), name="chained")
+    client.put("/v1/tables/h100-sxm/chained", content=codec.dumps(chained)).raise_for_status()
+    asked = ({}, {"fusion": True})
+    answers = (client.get("/v1/estimate", params={"model": "llama-8b-fp8", "m": 64} | each) for each in asked)
+    assert [each.json()["steps"][0]["saved_us"] for each in answers] == [0, 32 * 4]
