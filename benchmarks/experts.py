@@ -1,4 +1,4 @@
-"""Our expert kernels against the engines', on the five layers that ship: `python benchmarks/experts.py`.
+"""Our expert kernels against the engines', on five layers: `python benchmarks/experts.py`.
 
 It needs the card and an engine. Given files, it sums up reports that `tuner bench --json` made earlier.
 """
