@@ -182,7 +182,9 @@ def test_an_imported_file_is_the_first_thing_that_a_sweep_tries(cli, monkeypatch
     assert unusual in [config for _, config, _ in card.raced[:2]]
 
 
-def test_an_estimate_counts_the_gain_of_an_engines_tuned_kernel(cli):
+def test_an_estimate_counts_the_gain_of_an_engines_tuned_kernel(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("tuning_tables.catalog.SHIPPED_TABLES", tmp_path)  # which have rows of our kernel for it
+
     def experts():
         layers = json.loads(cli("estimate", "--model", QWEN, "--m", 100, "--json").out)["layers"]
         return next(each["timings"][0] for each in layers if each["op"] == "moe_fp8_block")
