@@ -8,8 +8,10 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
+from tuning_tables import Op
 from tuning_tables.rivals import ENGINES
 
 LAYERS = (
@@ -26,12 +28,13 @@ def main(files: list[str]) -> None:
     reports = [Path(file).read_bytes() for file in files] or map(subprocess.check_output, commands)
     ratios = defaultdict(list)
     for case in (case for report in reports for case in json.loads(report)["cases"]):
-        for engine in case["ratios"].keys() & ENGINES:
-            for layers in (f"{case['op']} N={case['n']} K={case['k']}", "all FP8" * ("fp8" in case["op"])):
-                ratios[layers, engine, case["phase"]].append(case["ratios"][engine])
-    for (layers, engine, phase), each in sorted(ratios.items()):
-        if layers:
-            print(f"{layers}, {phase}, against {engine}: {statistics.geometric_mean(each):.3f}, worst {min(each):.2f}")
+        groups = [f"{case['op']} N={case['n']} K={case['k']}"]
+        if Op(case["op"]).is_fp8:
+            groups.append("all FP8")
+        for group, engine in product(groups, case["ratios"].keys() & ENGINES):
+            ratios[group, engine, case["phase"]].append(case["ratios"][engine])
+    for (group, engine, phase), each in sorted(ratios.items()):
+        print(f"{group}, {phase}, against {engine}: {statistics.geometric_mean(each):.3f}, worst {min(each):.2f}")
 
 
 if __name__ == "__main__":
