@@ -57,7 +57,7 @@ class Sm90Backend(Backend[Sm90Config]):
         used = bytes(params).rstrip(b"\0").hex()  # a field that is added for other kernels changes nothing
         if isinstance(variant := self.build_key(config, call, limits), Variant):
             return Recipe(source_digest(variant), cache.digest(used, *launch))
-        first, *grid = plan_shrink(variant, call)
+        first, *grid = plan_shrink(variant, call, limits)
         return Recipe(lora.source_digest(variant), cache.digest(used, *launch, bytes(first).hex(), *grid))
 
     def prepare(self, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> Launch:

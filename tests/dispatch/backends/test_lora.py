@@ -113,6 +113,17 @@ def test_splits_and_clusters(hopper, op, tile, config, m, fields):
 
 
 @on_card
+@pytest.mark.parametrize(
+    ("m", "k", "splits"), [(1, 1040, 2), (5, 14336, 7), (5, 8192, 8), (70, 3088, 4), (200, 7168, 3)]
+)
+def test_the_shrink_kernel_splits_k_among_spare_sms(hopper, m, k, splits):
+    op = Op.LORA_FP8_ROW
+    layer = Layer(hopper, sm90(24, 40, op, schedule="TILE1D", **SWAPPED), op, m, (200,), k)
+    assert layer.launch._params.splits == splits
+    layer.check()
+
+
+@on_card
 @pytest.mark.parametrize(("m", "tile", "config"), [(16, (16, 64), SWAPPED), (300, (128, 64), TWO)])
 def test_a_graph_follows_changes_of_assignment_input_and_adapters(hopper, m, tile, config):
     """The kernel before each product writes its input, so an early read would see the old values."""

@@ -19,8 +19,8 @@ _SHRINK_GROUPS = (
     ("const float*", "lora_scales"),
     ("const int*", "lora_ranks"),
     ("i64", "stride_x"),
-    # Each window has blocks for `groups` groups of tokens, and each group has `row_blocks` blocks.
-    ("int", "m k wide_ids slots slices groups row_blocks"),
+    # Each window has blocks for `groups` groups of tokens, and each group has `row_blocks` clusters of `splits`.
+    ("int", "m k wide_ids slots slices groups row_blocks splits"),
 )
 
 

@@ -15,6 +15,7 @@ from . import params
 
 WINDOW, GROUP = 256, 16
 """The shrink kernel looks for tokens that share an adapter among WINDOW of them, and takes GROUP at a time."""
+MAX_SPLITS = 8
 _MOST_ROW_GROUPS = 6
 
 
@@ -58,9 +59,9 @@ def programs(variant: LoraVariant) -> tuple[Program, Program, Program]:
 
 def _shrink(variant: LoraVariant, row_groups: int) -> Program:
     macros = {"RANK": variant.rank, "HALF_OUT": variant.product.half_out, "WINDOW": WINDOW}
-    macros |= {"ROW_GROUPS": row_groups, "SHARED_BYTES": shrink_shared_bytes(row_groups)}
-    headers = {"ptx.cuh": source("ptx.cuh"), "adapters.cuh": _sources()["adapters.cuh"]}
-    headers["shrink_fields.cuh"] = params.shrink_declaration()
+    macros |= {"ROW_GROUPS": row_groups, "SHARED_BYTES": shrink_shared_bytes(row_groups), "MAX_SPLITS": MAX_SPLITS}
+    headers = {name: source(name) for name in ("ptx.cuh", "barrier.cuh")}
+    headers |= {"adapters.cuh": _sources()["adapters.cuh"], "shrink_fields.cuh": params.shrink_declaration()}
     return Program(_sources()["shrink.cu"], "shrink", "sm_90a", macros, headers)
 
 

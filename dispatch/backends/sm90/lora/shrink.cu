@@ -2,7 +2,9 @@
 //
 // The tokens are cut into windows, and those of a window that share an adapter into groups of 16. A block finds its own
 // group, so nothing is sorted beforehand. It multiplies that by 8 * ROW_GROUPS rows of A, and its warps split K.
+// Beside the product a load takes long, so where SMs are to spare the blocks of a cluster split K further.
 #include "adapters.cuh"
+#include "barrier.cuh"
 #include "shrink_fields.cuh"  // generated from the list in `params.py`
 
 constexpr int WARPS = WINDOW / 32, GROUP = 16;
@@ -10,10 +12,12 @@ constexpr int STEPS = ROW_GROUPS > 2 ? 2 : 4;  // of 32 elements of K, whose loa
 
 struct Workspace {
   float partials[WARPS][ROW_GROUPS][32][4];
+  u64 totals_full;
   u32 ids[WINDOW];
   int tokens[GROUP], leaders[WARPS];
   u32 adapter, first_place;
 };
+static_assert(MAX_SPLITS <= WARPS, "the splits' totals take the place of the warps'");
 static_assert(sizeof(Workspace) <= SHARED_BYTES, "the launch asks for too little shared memory");
 
 extern __shared__ __align__(16) char shared_memory[];
@@ -43,6 +47,22 @@ DEVICE u32 find_group(const ShrinkParams& p, Workspace& shared, int window, int 
   return adapter;
 }
 
+// For the one warp that is left of each block. The first block adds the others' totals to its own, always in the same order.
+DEVICE void gather_splits(float* total, Workspace& shared, int split, int splits) {
+  const int lane = threadIdx.x % 32;
+  const auto place = [&](int sender) { return u32(__cvta_generic_to_shared(shared.partials[sender][0][lane])); };
+  const Barrier full{u32(__cvta_generic_to_shared(&shared.totals_full))};
+  if (split + lane == 0) full.init(1), full.arrive_expecting((splits - 1) * sizeof shared.partials[0][0]);
+  fence_barrier_init();
+  cluster_arrive(), cluster_wait();  // the first block has read its partial sums, so their room is free
+  if (split) return st_async4(map_to_rank(place(split), 0), total, map_to_rank(full.address, 0));
+  full.wait(0);
+  ROLLED for (int sender = 1; sender < splits; ++sender) {
+    const float4 part = load_shared4(place(sender));
+    total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+  }
+}
+
 // With few tokens a block must leave most of an SM's registers to the product's.
 extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
     shrink(const __grid_constant__ ShrinkParams p) {
@@ -51,7 +71,8 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   launch_dependents();
   Workspace& shared = *reinterpret_cast<Workspace*>(shared_memory);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int first_row = blockIdx.x % p.row_blocks * 8 * ROW_GROUPS, group = blockIdx.x / p.row_blocks;
+  const int splits = ROW_GROUPS == 1 ? p.splits : 1, split = blockIdx.x % splits, block = blockIdx.x / splits;
+  const int first_row = block % p.row_blocks * 8 * ROW_GROUPS, group = block / p.row_blocks;
   const u32 adapter = find_group(p, shared, group / p.groups, group % p.groups);
   if (adapter == NO_ADAPTER) return;
 
@@ -61,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
     if (!p.lora_ranks) return p.lora_a[row / RANK] + (i64(adapter) * RANK + row % RANK) * p.k;
     return p.lora_a[0] + (i64(adapter) * p.slices * RANK + row / RANK * rank + row % RANK) * p.k;
   };
-  if (threadIdx.x < 8 * ROW_GROUPS && shared.first_place == 0)
+  if (threadIdx.x < 8 * ROW_GROUPS && shared.first_place == 0 && split == 0)
     prefetch_to_l2(row_of_a(first_row + threadIdx.x), 2 * p.k, EVICT_NORMAL);
   const float scale = p.lora_scales ? p.lora_scales[adapter] : 1;
   const int tokens[2] = {shared.tokens[lane / 4], shared.tokens[lane / 4 + 8]};
@@ -69,7 +90,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) rows[j] = row_of_a(first_row + 8 * j + lane / 4);
 
   float sums[ROW_GROUPS][4] = {};
-  ROLLED for (int first = warp * 32 * STEPS; first < p.k; first += WARPS * 32 * STEPS) {
+  ROLLED for (int first = (split * WARPS + warp) * 32 * STEPS; first < p.k; first += splits * WARPS * 32 * STEPS) {
     uint4 x[STEPS][2], a[STEPS][ROW_GROUPS];
     UNROLLED for (int step = 0; step < STEPS; ++step) {
       const int k = first + 32 * step + lane % 4 * 8;
@@ -93,6 +114,8 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   float total[4] = {};
   UNROLLED for (int from = 0; from < WARPS; ++from)
     UNROLLED for (int i = 0; i < 4; ++i) total[i] += shared.partials[from][warp][lane][i];
+  if (splits > 1) gather_splits(total, shared, split, splits);
+  if (split) return;
   const int row = first_row + 8 * warp + lane % 4 * 2;
   UNROLLED for (int i = 0; i < 4; ++i) total[i] = row % RANK + i % 2 < rank ? scale * total[i] : 0;
   UNROLLED for (int h = 0; h < 2; ++h)
