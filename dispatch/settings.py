@@ -45,7 +45,7 @@ class Settings(_OffSwitch):
     batch_invariant: bool = False
     allow_replayed: bool = False
     background_compile: bool = False
-    fusion: bool = False
+    fusion: bool = True
     rival: str | None = None
     log: Literal["off", "error", "warning", "info", "debug"] | None = None
     miss_file: Path | None = None

@@ -87,7 +87,7 @@ def estimate(
     *,
     ep: int = 1,
     model_options: Sequence[str] = (),
-    fusion: bool = False,
+    fusion: bool = True,
 ) -> Estimate:
     """For a workload that names its engine. `model_options` are the words that name it to `tuner sweep`.
 

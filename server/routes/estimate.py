@@ -44,7 +44,7 @@ class Question(BaseModel):
     device: Device = "h100-sxm"
     m: Annotated[list[Number], Field(min_length=1, max_length=MAX_MS)] = list(DEFAULT_MS)
     channel: Channel = "stable"
-    fusion: bool = Field(False, description="Whether the engine runs with DISPATCH_FUSION.")
+    fusion: bool = Field(True, description="False for an engine that runs with DISPATCH_FUSION=0.")
 
 
 class PostedQuestion(Question):

@@ -48,7 +48,7 @@ def test_the_vllm_image_builds_its_kernels_with_no_card(install, tmp_path):
     settings["PATH"] = f"{install('deploy/runtime')}:{os.environ['PATH']}"
     command = instructions("vllm", "RUN")[-1].replace("/source", str(ROOT))
     printed = [subprocess.check_output(command, shell=True, env=os.environ | settings, cwd=tmp_path) for _ in range(2)]
-    assert printed == [b"1 kernels for h100-sxm, %d of them new\n" % new for new in (1, 0)]
+    assert printed == [b"2 kernels for h100-sxm, %d of them new\n" % new for new in (2, 0)]  # one is for fusion
 
 
 @pytest.mark.parametrize("described", OBJECTS, ids=lambda each: f"{each['kind']}/{each['metadata']['name']}")

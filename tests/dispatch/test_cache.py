@@ -102,7 +102,7 @@ def test_warmup_builds_each_serving_kernel_once_with_no_card():
 def test_warmup_builds_for_fusion_only_in_an_engine_that_has_it_on():
     write_table(table(row(1, 8, rivals_us={"vllm": 99.0})), user_tables_dir())
     counts = []
-    for options in ({"fusion": True}, {"rival": "vllm"}, {"fusion": False}):
+    for options in ({}, {"rival": "vllm"}, {"fusion": False}):
         dispatch.configure(**options)
         counts.append(dispatch.warmup(device="h100", tables="mine").kernels)
     assert counts == [1, 2, 1]

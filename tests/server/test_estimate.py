@@ -65,9 +65,9 @@ def test_the_page_shows_the_estimate_and_keeps_text_as_text(client):
         assert cause in client.get("/estimate", params=wrong).text
 
 
-def test_fusions_rows_count_only_when_asked_for(client):
+def test_fusions_rows_count_unless_fusion_is_off(client):
     chained = table(row(op="fp8_row_fast", n=4096, k=4096, dims=(CHAINED,), rivals_us={"vllm": 14.0}), name="chained")
     client.put("/v1/tables/h100-sxm/chained", content=codec.dumps(chained)).raise_for_status()
-    asked = ({}, {"fusion": True})
+    asked = ({"fusion": False}, {})
     answers = (client.get("/v1/estimate", params={"model": "llama-8b-fp8", "m": 64} | each) for each in asked)
     assert [each.json()["steps"][0]["saved_us"] for each in answers] == [0, 32 * 4]

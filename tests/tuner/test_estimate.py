@@ -66,9 +66,9 @@ def test_in_prefill_the_head_sees_one_token():
     assert (timing.m, timing.rival_us, timing.measured) == (2048, 14, True)
 
 
-def gate_up_timing(op, rows, fusion=True):
+def gate_up_timing(op, rows, **options):
     workload = Workload("model", (Shape(Op(op), 512, 256, label="gate_up"),), engine="vllm")
-    (timing,) = estimate(workload, [Entry(table(*rows), "user")], "h100", [64], fusion=fusion).layers[0].timings
+    (timing,) = estimate(workload, [Entry(table(*rows), "user")], "h100", [64], **options).layers[0].timings
     return timing.fused, timing.rival_us - timing.ours_us
 
 

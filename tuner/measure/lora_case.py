@@ -59,7 +59,7 @@ class LoraCase(Case):
 
     def __init__(self, problem: Problem, plain: Matrices, x: Tensor, ids: Tensor, copies: list[Copy]) -> None:
         self.problem, self.walks = problem, {"copies": copies}
-        self._plain, self._x, self._ids = plain, x, ids.int()
+        self._plain, self._x, self.ids = plain, x, ids.int()
 
     @cached_property
     def torch_error(self) -> float:
@@ -70,7 +70,7 @@ class LoraCase(Case):
 
         def product(copy: Copy) -> Tensor:
             operands = lora.Operands(own.a, copy.weight.t(), own.scale_a, own.scale_w)
-            return lora.unfused(operands, Lora(self._x, copy.a, copy.b, self._ids), self.problem.op.is_fast)
+            return lora.unfused(operands, Lora(self._x, copy.a, copy.b, self.ids), self.problem.op.is_fast)
 
         return product
 
@@ -78,11 +78,11 @@ class LoraCase(Case):
         own, scales = self._plain, dict[str, Any](use_fast_accum=self.problem.op.is_fast)
         if own.scale_w is not None:
             scales |= {"x_quantized": own.a, "x_scale": own.scale_a, "weight_scale": own.scale_w.t()}
-        return dispatch.lora_linear(self._x, *copy, self._ids, **scales)
+        return dispatch.lora_linear(self._x, *copy, self.ids, **scales)
 
     def kernel_product(self, launch: Callable[..., None], stream: int) -> Product:
         own = self._plain
-        fixed = {"a": own.a, "d": own.d, "scale_a": own.scale_a, "scale_w": own.scale_w, "x": self._x, "ids": self._ids}
+        fixed = {"a": own.a, "d": own.d, "scale_a": own.scale_a, "scale_w": own.scale_w, "x": self._x, "ids": self.ids}
 
         def product(copy: Copy) -> Tensor:
             stacks = (*zip(A_NAMES, copy.a, strict=False), *zip(B_NAMES, copy.b, strict=False))
@@ -108,7 +108,7 @@ class LoraCase(Case):
         base = kernels.product(own.problem.op, own.a, own.weights[0], own.scale_a, own.scale_w, own.d.dtype)
         if base is None and self.problem.op.is_fp8:
             return None
-        add = adapters.adder(self._x, self._ids, [(copy.a, copy.b) for copy in copies])
+        add = adapters.adder(self._x, self.ids, [(copy.a, copy.b) for copy in copies])
 
         def product(copy: Copy) -> Tensor:
             out: Tensor = base(copy.weight) if base else torch.nn.functional.linear(own.a, copy.weight)
@@ -125,7 +125,7 @@ class LoraCase(Case):
         if self.problem.op.is_rowwise and own.scale_a is not None and own.scale_w is not None:
             exact.mul_(own.scale_a).mul_(own.scale_w)
         for slot in range(min(self.problem.m, self.problem.adapters.loras)):
-            x = self._x[tokens := self._ids == slot].double()
+            x = self._x[tokens := self.ids == slot].double()
             parts = [x @ a[slot].double().t() @ b[slot].double().t() for a, b in zip(all_a, all_b, strict=True)]
             exact[tokens] += torch.cat([each.float() for each in parts], 1)
         return exact

@@ -33,6 +33,7 @@ FP8_OPS = {"tensor": "fp8_row_fast", "compressed-tensor": "fp8_tensor"}
 def engine(monkeypatch, caplog):
     stand_in.install(monkeypatch)
     monkeypatch.setenv("DISPATCH_ENABLE", "1")
+    monkeypatch.setenv("DISPATCH_FUSION", "0")  # fusion has tests of its own
     monkeypatch.setattr(layers, "is_cuda", lambda: True)
     for name in ("fp8_scaled_mm", "w8a8_block_fp8_matmul_deepgemm", "FP8_GEMM_RUNNER_BACKEND"):
         monkeypatch.setattr(fp8_utils, name, getattr(fp8_utils, name, None), raising=False)  # each test starts afresh

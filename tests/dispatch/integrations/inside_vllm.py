@@ -49,6 +49,7 @@ COMPILED = {
 def engine(monkeypatch, tmp_path, caplog):
     stand_in.install(monkeypatch)
     monkeypatch.setenv("DISPATCH_ENABLE", "1")
+    monkeypatch.setenv("DISPATCH_FUSION", "0")  # fusion has tests of its own
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(hooks, "_log", logging.getLogger("plugin"))  # vLLM keeps its own loggers from caplog
     caplog.set_level(logging.INFO, "plugin")
