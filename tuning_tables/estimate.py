@@ -91,7 +91,7 @@ def estimate(
 ) -> Estimate:
     """For a workload that names its engine. `model_options` are the words that name it to `tuner sweep`.
 
-    With `fusion`, chained and gated rows come first, as they do in an engine.
+    With `fusion` and one rank, chained and gated rows come first, as they do in an engine.
     """
     if (device := device_slug(device)) not in KNOWN_PEAKS:
         raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
@@ -99,7 +99,7 @@ def estimate(
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
     if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
-    timer, ms = _Timer(tuple(entries), device, workload.engine, ep, fusion), sorted(set(ms))
+    timer, ms = _Timer(tuple(entries), device, workload.engine, ep, fusion and workload.tp == ep == 1), sorted(set(ms))
     ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m and not shape.experts}
     layers = [
         Layer(

@@ -92,6 +92,8 @@ class Workload:
     """What the user should know of it, such as a guess."""
     engine: str | None = None
     """The engine whose calls these are."""
+    tp: int = 1
+    """The tensor-parallel ranks, of which these are one's shapes."""
 
 
 def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape, ...]:

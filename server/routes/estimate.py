@@ -84,5 +84,5 @@ def answer(service: Service, question: PostedQuestion) -> Estimate:
     ranks = {"--tp": question.tp, "--ep": question.ep} if words else {}
     words += [str(word) for option in ranks.items() if option[1] for word in option]
     entries = service.views[question.channel].entries
-    ep, fusion = question.ep or 1, question.fusion and (question.tp or 1) == 1
+    ep, fusion = question.ep or 1, question.fusion
     return estimate(workload, entries, question.device, question.m, ep=ep, model_options=words, fusion=fusion)

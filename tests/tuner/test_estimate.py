@@ -10,6 +10,7 @@ from tuning_tables import Entry, InputError, Op, TorchConfig, write_table
 from tuning_tables.estimate import estimate
 from tuning_tables.files import user_tables_dir
 from tuning_tables.keys import CHAINED
+from tuning_tables.models import Serving, find_preset, preset_workload
 from tuning_tables.workload import Shape, Workload
 
 FAST = "fp8_row_fast"
@@ -85,6 +86,14 @@ def test_fusions_rows_come_first_as_in_an_engine():
     tables = ([plain], [plain, chained], [plain, chained, gated], [plain, lost])
     assert [gate_up_timing(FAST, rows) for rows in tables] == [(False, 1), (True, 2), (True, 3), (False, 1)]
     assert gate_up_timing(FAST, [plain, chained, gated], fusion=False) == (False, 1)
+
+
+@pytest.mark.parametrize(("tp", "fused"), [(None, False), (1, True)])
+def test_fusions_rows_do_not_count_for_a_preset_that_has_several_ranks(tp, fused):
+    workload = preset_workload(find_preset("llama-405b-fp8"), Serving(tp, engine="vllm"))
+    first = workload.shapes[0]
+    chained = row(op=first.op, n=first.n, k=first.k, dims=(CHAINED,), rivals_us={"vllm": 12.0})
+    assert estimate(workload, [Entry(table(chained), "user")], "h100", [64]).layers[0].timings[0].fused == fused
 
 
 def test_a_16_bit_gated_rows_gain_adds_to_its_products():

@@ -116,7 +116,7 @@ def config_workload(
         if not ops:
             where = f" in {serving.engine}" if form.own else ""
             skipped[f"{form.name} layers are not served{where}"] += weight.experts or 1
-    return Workload(name_from(name), shapes, skipped, (*found.notes, *notes), serving.engine)
+    return Workload(name_from(name), shapes, skipped, (*found.notes, *notes), serving.engine, tp)
 
 
 def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found:

@@ -52,7 +52,7 @@ def command(
     given = {"--model": model, "--tp": tp, "--ep": ep, "--op": ",".join(ops)}
     given |= {"--lora-rank": adapters.lora_rank, "--loras": adapters.loras} if adapters else {}
     words = [str(word) for option in given.items() if option[1] for word in option]
-    fusion = read_settings({}).fusion and (tp or 1) == 1
+    fusion = read_settings({}).fusion
     result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words, fusion=fusion)
     note_skipped(workload.skipped)
     for text in result.notes[len(workload.notes) :]:
