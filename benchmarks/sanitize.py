@@ -1,7 +1,8 @@
 """Runs each family of kernels once, for compute-sanitizer:
 
     compute-sanitizer --tool memcheck --report-api-errors no \\
-        --kernel-name regex='^(gemm|product|convert|route|quantize|sum)$' python -m benchmarks.sanitize [FAMILY ...]
+        --kernel-name regex='^(gemm|product|convert|route|quantize|sum|shrink|tokenwise)$' \\
+        python -m benchmarks.sanitize [FAMILY ...]
 
 A FAMILY is a place in the list below.
 Set PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor is an allocation of its own. For --tool racecheck, set
@@ -17,9 +18,10 @@ from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
 from dispatch.quantize.fp8 import quantize_activations
 from tests.builders import sm90
+from tests.dispatch.backends import test_chain, test_gated, test_lora
 from tests.dispatch.backends.layers import RealCard, prepare
 from tests.dispatch.experts import make_experts, make_tokens
-from tuning_tables import Op, Problem
+from tuning_tables import Config, Op, Problem
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
 from tuning_tables.configs.triton import TritonConfig
 
@@ -45,6 +47,10 @@ FAMILIES = [
     ("moe_fp8_block", Sm90MoeConfig.of(128, MANY._replace(direct_store=True), MANY)),
     ("moe_fp8_row_fast", Sm90MoeConfig.of(128, MANY, MANY._replace(direct_store=True))),
     ("moe_bf16", Sm90MoeConfig.of(64, *[Tiling(128, 64, 128, 3, 2, ping_pong=True)] * 2)),
+    ("gated_bf16", sm90(64, 160, "bf16")),
+    ("gated_fp8_block", sm90(128, 256, **test_gated.IN_TILE)),
+    ("lora_fp8_row", sm90(24, 40, swap_operands=True, **PERSISTENT)),
+    ("lora_bf16", sm90(128, 64, "bf16", num_consumer=2, **PERSISTENT)),
 ]
 
 
@@ -56,22 +62,33 @@ def run_experts(op: Op, config: Sm90MoeConfig) -> None:
     card.run(launch, **operands)
 
 
-def main() -> None:
+def run_dense(op: Op, config: Config) -> None:
     m, n, k = 136, 216, 1152
+    call = Call.dense(Problem(op, m, n, k), bias=True)
+    scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
+    sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
+    tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    launch = get_backend(config.backend).prepare(config, call, 0, driver.card(0).limits)
+    addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
+    launch(torch.cuda.current_stream().cuda_stream, **dict(addresses))
+    torch.cuda.synchronize()
+
+
+def main() -> None:
     for name, config in [FAMILIES[int(at)] for at in sys.argv[1:]] or FAMILIES:
         op = Op(name)
         print(op, config.summary(), flush=True)
         if op.is_moe:
             run_experts(op, config)
-            continue
-        call = Call.dense(Problem(op, m, n, k), bias=True)
-        scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
-        sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
-        tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
-        launch = get_backend(config.backend).prepare(config, call, 0, driver.card(0).limits)
-        addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
-        launch(torch.cuda.current_stream().cuda_stream, **dict(addresses))
-        torch.cuda.synchronize()
+        elif op.is_gated:
+            test_gated.check(RealCard(), config, op, 133, 512, 256)
+        elif op.is_lora:  # its ids include some that are out of range
+            for m in (5, 270):
+                test_lora.Layer(RealCard(), config, op, m, (56, 24, 24), 2064).check()
+        else:
+            run_dense(op, config)
+    for op in test_chain.SCALES:
+        test_chain.check_small_chain(RealCard(), op, (8, 128), swap_operands=True)
     x = torch.randn(5, 1056).bfloat16()
     for options in ({}, {"groups": True}, {"scale": torch.ones(1).cuda()}):
         quantize_activations(x.cuda(), **options)

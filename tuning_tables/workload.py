@@ -147,7 +147,7 @@ def with_adapters(workload: Workload, adapters: Adapters) -> Workload:
     """Each dense weight but the head becomes a LoRA product, with a slice for each part that an engine fuses."""
     shapes = []
     for shape in workload.shapes:
-        if shape.experts or shape.label == HEAD or not (op := lora_op(shape.op)):
+        if shape.experts or shape.label == HEAD or not (op := shape.op if shape.op.is_lora else lora_op(shape.op)):
             shapes.append(shape)
         elif not (shape.m and shape.label):  # a model names an M only for another form of scales, which rows share
             labels = shape.label.split(", ")

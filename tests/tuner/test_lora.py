@@ -107,6 +107,14 @@ def test_a_models_weights_get_adapters_from_numbers_or_folders_and_can_be_listed
         assert found == [(6144, 3, 32), (4096, None, 32), (28672, 2, 32), (4096, None, 32)]
 
 
+def test_naming_the_lora_op_keeps_the_adapters(cli):
+    def listed(op):
+        return json.loads(cli("shapes", *LLAMA, "--lora-rank", 16, "--loras", 2, "--op", op, "--json").out)
+
+    assert listed("lora_fp8_row_fast") == listed("fp8_row_fast")
+    assert {each["loras"] for each in listed("lora_fp8_row_fast")} == {2}
+
+
 def test_an_estimate_uses_the_rows_of_these_adapters(cli):
     dims, op = Adapters(8, 16, 3).dims, Op.LORA_FP8_ROW_FAST
     merge_table(table(row(1, 16, 6144, 4096, op, dims=dims, rivals_us={"vllm": 25.0})), user_tables_dir())
