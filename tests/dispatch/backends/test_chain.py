@@ -140,7 +140,7 @@ def test_thousands_of_replays_with_new_inputs_and_reloaded_weights(hopper, op, m
     assert chain.y.any()
 
 
-@pytest.mark.parametrize(("m", "attributes"), [(8, 1), (9, 0)])
+@pytest.mark.parametrize(("m", "attributes"), [(256, 1), (257, 0)])
 def test_a_small_kernel_starts_early_only_with_few_rows(emulated, monkeypatch, m, attributes):
     shapes = []
     monkeypatch.setattr(emulated._driver, "cuLaunchKernelEx", lambda shape, *_: shapes.append(shape) or (0,), False)

@@ -8,11 +8,14 @@ from typing import NamedTuple
 from ....cuda import driver
 from ....cuda.launcher import Launcher, launch_config
 from ....errors import UnsupportedCallError
+from ...quantizing import Scales
 from .program import SHARED_BYTES, VECTOR, Arguments, Split, Work, program
 
 _write_addresses = struct.Struct("6Q").pack_into
-DEPENDENT_UP_TO = 8
-"""Rows. On an H100, starting under the product before gained with 1 row, and lost much with 64."""
+DEPENDENT_UP_TO = 256
+"""Rows. Up to here it starts under the product before it."""
+RELEASES_AT_ONCE_UP_TO = 16
+"""Rows. Up to here the next product starts under the one before too. With 64, or with block scales, that is slower."""
 
 
 class Rows(NamedTuple):
@@ -43,11 +46,13 @@ class TokenwiseLaunch:
             width=rows.width // VECTOR,
             pieces=split.pieces,
             prefetches=dependent,
+            releases_at_once=rows.m <= RELEASES_AT_ONCE_UP_TO and work.quantizing.scales is not Scales.GROUP,
             power_of_two=work.quantizing.power_of_two,
             epsilon=epsilon,
         )
         shape = launch_config([rows.m * split.pieces], split.threads, SHARED_BYTES, dependent=dependent)
         function = driver.load_function(binary.image, binary.entry, index)
+        driver.prefer_shared_memory(function, index)
         self._launch = Launcher(function, shape, [ctypes.addressof(self._arguments)], index).launch
         self._lock = threading.Lock()
 

@@ -25,7 +25,7 @@ _FIELDS = (
     ("float*", "scales"),
     ("uint4*", "sum"),
     ("i64", "stride_x stride_residual stride_scales"),
-    ("int", "width pieces prefetches power_of_two"),
+    ("int", "width pieces prefetches releases_at_once power_of_two"),
     ("float", "epsilon"),
 )
 

@@ -33,7 +33,8 @@ DEVICE void reduce(float& sum, float& peak) {
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) tokenwise(const __grid_constant__ Arguments p) {
-  asm volatile("griddepcontrol.launch_dependents;");  // the next product loads its weights while this waits and runs
+  // Once released, the next product loads its weights while this runs.
+  if (p.releases_at_once) asm volatile("griddepcontrol.launch_dependents;");
   const i64 row = blockIdx.x / p.pieces;
   const int first = blockIdx.x % p.pieces * STEPS * blockDim.x + threadIdx.x;
   const auto place = [&](int step) { return first + step * int(blockDim.x); };
@@ -46,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) tokenwise(const __gri
       if (RESIDUAL) prefetch(other + clamped(step));
     }
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (!p.releases_at_once) asm volatile("griddepcontrol.launch_dependents;");
 
   uint4 loaded[STEPS][3];
 #pragma unroll
