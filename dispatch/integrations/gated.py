@@ -56,5 +56,6 @@ product = products.opaque(
             dtype=dtype,
         )
     ),
+    [CALLS, steps.RAN],
 )
 OP = torch.ops.gemm_dispatch.engine_gated.default

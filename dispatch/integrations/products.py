@@ -4,7 +4,7 @@ Under torch.compile each is an opaque op, so the row is chosen when the graph ru
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +21,7 @@ from ..ops.library import LIBRARY, TORCH_OPS
 from ..ops.scaled import try_scaled_mm
 from ..tensors.observers import PLAIN_TYPES
 from .constants import is_constant
+from .shortcuts import with_shortcuts
 
 _Result = TypeVar("_Result")
 
@@ -58,15 +59,23 @@ SCALED_PRODUCTS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
 """By the name of each one's op."""
 
 
-def opaque(schema: str, run: Callable[..., _Result], fake: Callable[..., _Result]) -> Callable[..., _Result]:
-    """`run`, as one op to the compiler. Its inputs keep their exact strides, and so block scales their padding."""
+def opaque(
+    schema: str, run: Callable[..., _Result], fake: Callable[..., _Result], counters: Sequence[Counter[Any]] = ()
+) -> Callable[..., _Result]:
+    """`run`, as one op to the compiler. Its inputs keep their exact strides, and so block scales their padding.
+
+    An op that names the `counters` which it adds to gets shortcuts.
+    """
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
-    op: Callable[..., _Result] = getattr(TORCH_OPS, name).default
+    op = getattr(TORCH_OPS, name).default
+    if counters:  # compiled code calls `op`, whose way through torch's dispatcher costs as much as a launch
+        op._op, run = (with_shortcuts(each, op._schema, counters) for each in (op._op, run))
 
     def call(*arguments: Any) -> _Result:
-        return op(*arguments) if is_dynamo_compiling() else run(*arguments)
+        result: _Result = op(*arguments) if is_dynamo_compiling() else run(*arguments)
+        return result
 
     return call
 
@@ -82,12 +91,14 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
         CALLS[ops, n, k, out is not None] += 1
         return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
 
-    SCALED_PRODUCTS[name] = ops, run
-    return opaque(
+    product = opaque(
         f"{name}(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias) -> Tensor",
         run,
         lambda a, b, scale_a, scale_b, dtype, bias: a.new_empty((a.shape[0], b.shape[1]), dtype=dtype),
+        [CALLS],
     )
+    SCALED_PRODUCTS[name] = ops, product
+    return product
 
 
 def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -120,5 +131,6 @@ linear = opaque(
     "engine_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
     _run_linear,
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
+    [CALLS],
 )
 """For layers that the engine gives to `torch.nn.functional.linear`."""

@@ -50,6 +50,7 @@ step = opaque(
         Quantizing(Scales(scales), power_of_two, padding),
         residual is not None,
     ),
+    [RAN],
 )
 
 

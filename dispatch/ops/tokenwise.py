@@ -43,15 +43,12 @@ def tokenwise(
     results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantizing, work.residual)
     if launch := _launch_for(work, x, scale, weight, epsilon, residual):
         scales = results[1] if quantizing.scales in (Scales.TOKEN, Scales.GROUP) else scale
-        launch(
-            route.raw_stream(x.get_device()),
-            x=x.data_ptr(),
-            out=results[0].data_ptr(),
-            scales=0 if scales is None else scales.data_ptr(),
-            weight=0 if weight is None else weight.data_ptr(),
-            residual=0 if residual is None else residual.data_ptr(),
-            sum=0 if residual is None else results[-1].data_ptr(),
-        )
+        operands = {"x": x, "out": results[0], "scales": scales, "weight": weight, "residual": residual}
+        operands["sum"] = None if residual is None else results[-1]
+        addresses = {name: 0 if each is None else each.data_ptr() for name, each in operands.items()}
+        launch(route.raw_stream(x.get_device()), **addresses)
+        if route.WATCHED:
+            route.tell_watcher(route.Launched(launch, addresses))
         return results
     plain = plain_tokenwise(work, x, scale, weight, epsilon, residual)
     return [result.copy_(values) for result, values in zip(results, plain, strict=True)]

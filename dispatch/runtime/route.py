@@ -1,6 +1,8 @@
 """One way for calls to go: to a ready kernel, or back to the caller. This runs for every call."""
 
+import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +16,9 @@ from ..tensors.layouts import Target
 from ..tensors.observers import is_observed
 
 # These are what torch.compile's own generated code calls, and each is several µs faster than its public form.
-_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
-_current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
+current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
 _ALIGNED = frozenset({"a", "w", "d", "w2", "x", *A_NAMES, *B_NAMES})
 
@@ -25,6 +27,20 @@ def raw_stream(card: int) -> int:
     """Torch's current stream on a card."""
     stream: int = _raw_stream(card)
     return stream
+
+
+class Launched(NamedTuple):
+    launch: Callable[..., None]
+    addresses: dict[str, int]
+    counting: "Route | None" = None
+
+
+WATCHED: dict[int, list[Launched]] = {}
+"""The launches of each thread that wants to repeat them. It is nearly always empty."""
+
+
+def tell_watcher(launched: Launched) -> None:
+    WATCHED.get(threading.get_ident(), []).append(launched)
 
 
 class Route:
@@ -90,12 +106,12 @@ class KernelRoute(Route):
     ) -> Tensor | None:
         """Each operand is spelt out, since a loop over them would add a tenth to a hit's host time."""
         card = self._card
-        if self._has_peers and _current_card() != card:
+        if self._has_peers and current_card() != card:
             with torch.cuda.device(card):
                 return self.run(a, w, bias=bias, scale_a=scale_a, scale_w=scale_w, out=out)
         if is_observed(a, w, bias):
             return self._on_refusal("autograd or a tracer must see the call").count()
-        result: Tensor = _empty(self._shape, self._strides, self._dtype) if out is None else out
+        result: Tensor = empty_on_card(self._shape, self._strides, self._dtype) if out is None else out
         at_a, at_w, at_d = a.data_ptr(), w.data_ptr(), result.data_ptr()
         at_bias = at_scale_a = at_scale_w = 0
         if (
@@ -111,6 +127,9 @@ class KernelRoute(Route):
             self.launch(_raw_stream(card), a=at_a, w=at_w, d=at_d, scale_a=at_scale_a, scale_w=at_scale_w, bias=at_bias)
         except CudaError as error:
             return self._on_failure(error).count()
+        if WATCHED:
+            at = {"a": at_a, "w": at_w, "d": at_d, "scale_a": at_scale_a, "scale_w": at_scale_w, "bias": at_bias}
+            tell_watcher(Launched(self.launch, at, self))
         if out is not None:
             torch.autograd.graph.increment_version(out)
         if self._special:
@@ -128,13 +147,13 @@ class ExpertRoute(KernelRoute):
     def run(self, a: Tensor, w: Tensor, *, out: Tensor | None = None, **others: Tensor | None) -> Tensor | None:
         """`others` go by the launch's names."""
         card = self._card
-        if self._has_peers and _current_card() != card:
+        if self._has_peers and current_card() != card:
             with torch.cuda.device(card):
                 return self.run(a, w, out=out, **others)
         given = {name: each for name, each in {"a": a, "w": w, "d": out, **others}.items() if each is not None}
         if is_observed(a, w, next((each for each in given.values() if each.requires_grad), None)):
             return self._on_refusal("autograd or a tracer must see the call").count()
-        result = given["d"] = _empty(self._shape, self._strides, self._dtype) if out is None else out
+        result = given["d"] = empty_on_card(self._shape, self._strides, self._dtype) if out is None else out
         at = {name: 0 if each.is_neg() else each.data_ptr() for name, each in given.items()}
         if not all(at.values()):
             return self._on_refusal("an operand is a negated view, or has no memory").count()
@@ -144,6 +163,8 @@ class ExpertRoute(KernelRoute):
             self.launch(_raw_stream(card), **at)
         except CudaError as error:
             return self._on_failure(error).count()
+        if WATCHED:
+            tell_watcher(Launched(self.launch, at, self))
         if out is not None:
             torch.autograd.graph.increment_version(out)
         self.count()

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 ROUTERS: dict[Hashable, Any] = {}
 """By the signature of a call. It is emptied whenever a decision may have changed."""
+SHORTCUTS: dict[Hashable, Any] = {}
+"""The launches that the engines' ops repeat. It is emptied likewise."""
 INDEXES: dict[Hashable, Index] = {}
 """By whatever `lookup` was given as the device."""
 
@@ -170,6 +172,7 @@ def reset() -> None:
 
 def forget_routes() -> None:
     ROUTERS.clear()
+    SHORTCUTS.clear()
     INDEXES.clear()
 
 

@@ -165,6 +165,8 @@ def install(monkeypatch):
     monkeypatch.setattr(driver, "card", lambda _: CARD)
     monkeypatch.setattr(Library, "index", lambda self, _: index(self, 0))
     monkeypatch.setattr(routes, "_is_card", lambda device: device.type == "cpu")
-    monkeypatch.setattr(route, "_current_card", lambda: 0)
+    monkeypatch.setattr(route, "current_card", lambda: 0)
     monkeypatch.setattr(route, "_raw_stream", lambda _: 0)
-    monkeypatch.setattr(route, "_empty", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype))
+    monkeypatch.setattr(
+        route, "empty_on_card", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+    )

@@ -95,6 +95,12 @@ def test_outputs_agree_up_to_a_near_tie(second, expected):
     assert agreement([[usual] * 3], [[usual, second, usual]]) == expected
 
 
+@pytest.mark.parametrize(("lead", "agree"), [(0.5, True), (3.0, False)])
+def test_a_token_that_the_other_does_not_list_agrees_only_among_nearly_equal_ones(lead, agree):
+    theirs, ours = Sampled(1, {1: -7.0, 2: -7.1, 3: -7.2}), Sampled(9, {9: lead - 7.1, 1: -7.0, 2: -7.1})
+    assert agreement([[theirs]], [[ours]])["agree"] == agree
+
+
 def test_a_folder_with_weights_is_loaded_and_fewer_layers_get_random_ones(tmp_path):
     preset = setup_in(model := tmp_path / "model")
     assert (preset.kv_bytes_per_token, preset.has_weights) == (128 << 10, False)

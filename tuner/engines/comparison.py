@@ -16,6 +16,7 @@ from .process import EngineProcess
 
 _CHECKED_TOKENS = 8
 _PROFILED_ROUNDS = 3
+_FLAT_NATS = 1.0
 
 
 def loads_of(setup: Setup) -> list[Load]:
@@ -114,7 +115,7 @@ def _compared(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, float
 def agreement(theirs: Sequence[Sequence[Sampled]], ours: Sequence[Sequence[Sampled]]) -> dict[str, Any]:
     """Each request's tokens are compared up to the first that differs, since all after it follow from other input.
 
-    Rounding can swap two tokens that are nearly as likely. So they agree there if each is among the other's likeliest.
+    Rounding can swap two tokens that are nearly as likely. So they agree there if each is plausible to the other.
     On average, at least half of the likeliest tokens must be the same too.
     """
     same, shared, compared, agree = 0, 0.0, 0, True
@@ -124,7 +125,13 @@ def agreement(theirs: Sequence[Sequence[Sampled]], ours: Sequence[Sequence[Sampl
             shared += len(one.top.keys() & other.top.keys()) / len(one.top)
             agree &= all(value < 0.001 for value in (*one.top.values(), *other.top.values()))  # which NaN is not
             if one.token != other.token:
-                agree &= one.token in other.top and other.token in one.top
+                agree &= _is_plausible(one, other) and _is_plausible(other, one)
                 break
             same += 1
     return {"agree": agree and shared / compared >= 0.5, "same_tokens": same / compared}
+
+
+def _is_plausible(one: Sampled, other: Sampled) -> bool:
+    """With random weights the likeliest tokens can all be so close that rounding moves the first off the list."""
+    is_flat = one.top[one.token] - min(one.top.values()) < _FLAT_NATS
+    return one.token in other.top or (is_flat and 2 * len(one.top.keys() & other.top.keys()) > len(one.top))

@@ -1,0 +1,108 @@
+"""Repeating an op's one launch for other tensors of the same form, without the work of choosing it again.
+
+Outside CUDA graphs an engine's step is often limited by the host, and its layers all make the same few calls.
+"""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
+
+from ..backends import ALIGNMENT
+from ..errors import CudaError
+from ..runtime import route
+from ..runtime.state import SHORTCUTS
+from ..tensors.observers import PLAIN_TYPES, is_observed
+from .constants import is_constant
+
+MAX_SHORTCUTS = 32_768
+
+
+class _Shortcut:
+    """It does nothing until it has learnt a call."""
+
+    __slots__ = ("_card", "_counts", "_fits", "_forms", "_launched", "_listed", "_places")
+
+    def __init__(self) -> None:
+        self._fits: Callable[..., bool] = lambda *_: False
+
+    def learn(self, tensors: list[Tensor], result: Any, launched: route.Launched, counts: list[Any]) -> None:
+        """Only if the launch wrote every result, and touched nothing else but the op's own tensors."""
+        results = result if isinstance(result, list) else [result]
+        known, used = [each.data_ptr() for each in (*tensors, *results)], set(launched.addresses.values())
+        if len({*known, 0}) <= len(known) or not {*known[len(tensors) :]} <= used <= {*known, 0}:
+            return
+        self._places = [(name, [*known, 0].index(address)) for name, address in launched.addresses.items()]
+        self._forms = [(tuple(each.shape), each.stride(), each.dtype) for each in results]
+        self._launched, self._counts, self._listed = launched, counts, isinstance(result, list)
+        self._card = max(tensors[0].get_device(), 0)
+        # Torch's own check for compiled code: each tensor's type, card, dtype, shape, strides and dispatch keys.
+        self._fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def run(self, tensors: list[Tensor]) -> Any:
+        """None means that the op must run as usual."""
+        if not self._fits(*tensors) or route.current_card() != self._card:
+            return None
+        results = [route.empty_on_card(*form) for form in self._forms]
+        addresses = [*map(Tensor.data_ptr, tensors + results), 0]
+        if math.gcd(*addresses) % ALIGNMENT or addresses.count(0) > 1:
+            return None
+        launch, _, counting = self._launched
+        try:
+            launch(route.raw_stream(self._card), **{name: addresses[place] for name, place in self._places})
+        except CudaError:
+            return None
+        if counting:
+            counting.count()
+        for counter, key in self._counts:
+            counter[key] += 1
+        return results if self._listed else results[0]
+
+
+def with_shortcuts(usual: Callable[..., Any], schema: Any, counters: Sequence[Counter[Any]]) -> Callable[..., Any]:
+    """`usual` must do the same for all calls whose tensors differ only in their addresses. It counts in `counters`.
+
+    The op's first tensor holds the tokens. If its second is not optional, that is the weight.
+    """
+    kinds = [str(each.type) for each in schema.arguments]
+    places = [at for at, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
+    others = [at for at in range(len(kinds)) if at not in places]
+    operands_of, options_of = itemgetter(*places), itemgetter(*others) if others else len
+    has_weight = kinds[places[1]] == "Tensor"
+
+    def call(*arguments: Any, **named: Any) -> Any:
+        x = None if named else arguments[places[0]]
+        if type(x) is not Tensor or torch.is_grad_enabled() or is_observed(x, x, None):
+            return usual(*arguments, **named)
+        operands = [each if each is None or type(each) in PLAIN_TYPES else each.data for each in operands_of(arguments)]
+        shapes = [None if each is None else each.shape for each in operands]
+        key = (usual, options_of(arguments), has_weight and is_constant(operands[1]), *shapes)
+        tensors = [each for each in operands if each is not None]
+        if (shortcut := SHORTCUTS.get(key)) is None:
+            return watch(key, arguments, tensors)
+        result = shortcut.run(tensors)
+        return usual(*arguments) if result is None else result
+
+    def watch(key: tuple[Any, ...], arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+        if len(SHORTCUTS) >= MAX_SHORTCUTS:
+            SHORTCUTS.clear()
+        shortcut = SHORTCUTS[key] = _Shortcut()  # first, so that tables which change during the call drop it
+        before, thread = [counter.copy() for counter in counters], threading.get_ident()
+        launches = route.WATCHED[thread] = []
+        try:
+            result = usual(*arguments)
+        finally:
+            is_outermost = route.WATCHED.pop(thread, None) is launches
+        if is_outermost and len(launches) == 1:
+            grown = zip(counters, before, strict=True)
+            counts = [(now, name) for now, earlier in grown for name in (now - earlier).elements()]
+            shortcut.learn(tensors, result, launches[0], counts)
+        return result
+
+    return call

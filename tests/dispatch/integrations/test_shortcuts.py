@@ -1,0 +1,141 @@
+"""A repeated call of an engine's op gives what its first call would have: on a card, and on the CPU standing in."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+
+import dispatch
+from dispatch.errors import CudaError
+from dispatch.integrations import constants, gated, products, shortcuts, steps
+from dispatch.ops.library import TORCH_OPS
+from dispatch.runtime.state import SHORTCUTS
+from tests.dispatch.tensors import FP8, close, counts, normal, scales
+from tests.dispatch.test_hits import card  # noqa: F401
+from tuning_tables import TorchConfig
+
+scaled = products.scaled_product("test_scaled_mm", products.FP8_FAST, lambda *_: pytest.fail("it missed"))
+BY_TOKEN, BY_GROUP = (("token", False, 1, None), ("group", False, 4, None))
+
+
+@pytest.fixture(autouse=True)
+def repeated(monkeypatch):
+    """The results of the calls that took a shortcut."""
+    run, found = shortcuts._Shortcut.run, []
+
+    def run_and_note(shortcut, tensors):
+        if (result := run(shortcut, tensors)) is not None:
+            found.append(result)
+        return result
+
+    monkeypatch.setattr(shortcuts._Shortcut, "run", run_and_note)
+    with torch.no_grad():
+        yield found
+    constants.forget()
+
+
+def fp8_operands():
+    return normal(5, 256, dtype=FP8), normal(512, 256, dtype=FP8).t(), scales(5, 1), scales(1, 512), torch.bfloat16
+
+
+def bits(result):
+    results = result if isinstance(result, list) else [result]
+    return [(each.dtype, each.shape, each.stride(), each.float().tolist()) for each in results]
+
+
+CALLS = {
+    "linear": (products.linear, "engine_linear", lambda: (normal(2, 3, 256), normal(512, 256), normal(512))),
+    "scaled": (scaled, "test_scaled_mm", lambda: (*fp8_operands(), None)),
+    "gated": (gated.product, "engine_gated", lambda: ("test_scaled_mm", *fp8_operands(), None, "silu", *BY_TOKEN)),
+    "norm": (steps.step, "engine_step", lambda: (normal(5, 256), normal(5, 256), normal(256), 1e-5, None, *BY_GROUP)),
+    "fixed": (steps.step, "engine_step", lambda: (normal(5, 256), None, None, 0.0, "gelu", "fixed", 0, 1, scales(1))),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", CALLS)
+def test_the_bits_and_the_counts_are_those_of_a_first_call(tuned, repeated, name, compiled):
+    for op in ("bf16", "fp8_row_fast", "gated_fp8_row_fast"):
+        tuned(op)
+    eager, op, draw = CALLS[name]
+    call, arguments = getattr(TORCH_OPS, op).default if compiled else eager, draw()
+
+    def outcome():
+        before = products.CALLS + steps.RAN, counts()[0]
+        return bits(call(*arguments)), products.CALLS + steps.RAN - before[0], counts()[0] - before[1]
+
+    call(*draw())
+    again = outcome()
+    assert len(repeated) == 1
+    SHORTCUTS.clear()
+    assert again == outcome()
+    assert len(repeated) == 1
+
+
+def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
+    tuned("bf16")
+    x, weight = normal(5, 256), normal(512, 256)
+    products.linear(x, weight, None)
+    for other in (
+        (normal(5, 264)[:, :256], weight),
+        (normal(5 * 256 + 1)[1:].view(5, 256), weight),
+        (x._neg_view(), weight),
+        (x, weight._neg_view()),
+        (x, normal(256, 512).t()),
+        (x.half(), weight.half()),
+    ):
+        close(products.linear(*other, None), functional.linear(*other))
+    with torch.autocast(x.device.type, torch.float16):
+        assert products.linear(x, weight, None).dtype == torch.float16
+    with torch.enable_grad():
+        assert products.linear(x, weight.clone().requires_grad_(), None).grad_fn
+    traced = make_fx(partial(TORCH_OPS.engine_linear.default, bias=None))(x, weight)
+    assert "engine_linear" in traced.code
+    assert not repeated
+
+
+def test_nothing_is_learnt_from_shared_operands_or_from_two_launches(tuned, repeated):
+    tuned("fp8_row_fast")
+    x, residual, weight = normal(5, 256), normal(5, 256), normal(256)
+    steps.step(x, x, weight, 1e-5, None, *steps.NOT_ROUNDED)
+    close(steps.step(x, residual, weight, 1e-5, None, *steps.NOT_ROUNDED)[1], x + residual)
+    assert not repeated
+    _, _, draw = CALLS["gated"]  # with no gated row, it is the product and then a small kernel
+    arguments = draw()
+    expected = bits(gated.product(*arguments))
+    SHORTCUTS.clear()
+    gated.product(*draw())
+    assert bits(gated.product(*arguments)) == expected
+    assert len(repeated) == 2
+
+
+def test_a_constant_weights_launch_is_not_repeated_for_another_weight(tuned, repeated):
+    tuned("bf16")
+    x, layer = normal(5, 256), torch.nn.Linear(1, 1)
+    layer.weight = torch.nn.Parameter(normal(512, 256))
+    constants.declare([layer])
+    products.linear(x, layer.weight, None)
+    products.linear(x, torch.nn.Parameter(normal(512, 256)), None)
+    assert not repeated
+    products.linear(x, layer.weight, None)
+    assert repeated
+
+
+def test_new_tables_and_a_failed_launch_end_a_shortcut(tuned, repeated):
+    tuned("bf16")
+    x, weight = normal(5, 256), normal(512, 256)
+    products.linear(x, weight, None)
+
+    def fail(*_, **__):
+        raise CudaError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
+
+    (shortcut,) = SHORTCUTS.values()
+    shortcut._launched = shortcut._launched._replace(launch=fail)
+    close(products.linear(x, weight, None), functional.linear(x, weight))
+    SHORTCUTS.clear()
+    products.linear(x, weight, None)
+    tuned("bf16", configs=[TorchConfig()] * 2)
+    products.linear(x, weight, None)
+    assert (repeated, dispatch.stats().hits) == ([], 4)
