@@ -116,9 +116,9 @@ def test_naming_the_lora_op_keeps_the_adapters(cli):
 
 
 def test_an_estimate_uses_the_rows_of_these_adapters(cli):
-    dims, op = Adapters(8, 16, 3).dims, Op.LORA_FP8_ROW_FAST
+    dims, op = Adapters(5, 16, 3).dims, Op.LORA_FP8_ROW_FAST
     merge_table(table(row(1, 16, 6144, 4096, op, dims=dims, rivals_us={"vllm": 25.0})), user_tables_dir())
-    found = json.loads(cli("estimate", *LLAMA, "--lora-rank", 16, "--loras", 8, "--m", 16, "--json").out)
+    found = json.loads(cli("estimate", *LLAMA, "--lora-rank", 16, "--loras", 5, "--m", 16, "--json").out)
     statuses = [each["timings"][0] for each in found["layers"] if each["op"] == op]
     assert [each["status"] for each in statuses] == ["hit", "untuned", "untuned", "untuned"]
     assert (statuses[0]["rival_us"], statuses[0]["ours_us"]) == (25, 10)
