@@ -10,7 +10,7 @@ from .buckets import DECODE_UP_TO
 from .catalog import Entry
 from .configs.engine_moe import with_engine
 from .configs.torch import TorchConfig
-from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
+from .devices import DEFAULT_DEVICE, KNOWN_LIMITS, KNOWN_PEAKS, device_slug
 from .errors import InputError
 from .keys import CHAINED, dims_argument, is_chained
 from .lookup import Index, Match
@@ -18,11 +18,13 @@ from .models.quantisation import OP_FORMATS
 from .ops import Op, Problem, gated_op, routing_fault
 from .rivals import TORCH_OPS, rival_us, speedup_over
 from .rows import OriginKind
+from .small_kernels import saved_before_us
 from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
 
 DEFAULT_MS = (1, 16, 64, 2048)
 MAX_MS = 32
 MAX_SHAPES = 200
+_HOPPER = 90
 _ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
 """A product that was never timed is taken to reach this share of its roofline, after this much to start."""
 
@@ -54,7 +56,7 @@ class Layer(BaseModel):
 
 
 class Step(BaseModel):
-    """The sums over a step's products. Attention, norms and communication are not in them."""
+    """The sums over a step's products. Attention and communication are not in them."""
 
     m: int
     phase: Literal["decode", "prefill"]
@@ -62,9 +64,10 @@ class Step(BaseModel):
     hits: int
     rival_us: float
     ours_us: float
-    saved_us: float
+    saved_us: float = Field(description="The sum of the three parts that follow.")
     saved_measured_us: float
     saved_estimated_us: float
+    saved_small_kernels_us: float = Field(description="Between the products, by fusion. It is always estimated.")
     measured_share: float = Field(description="Of `rival_us`.")
 
 
@@ -91,7 +94,7 @@ def estimate(
 ) -> Estimate:
     """For a workload that names its engine. `model_options` are the words that name it to `tuner sweep`.
 
-    With `fusion` and one rank, chained and gated rows come first, as they do in an engine.
+    With `fusion`, Hopper and one rank, chained and gated rows come first, as they do in an engine.
     """
     if (device := device_slug(device)) not in KNOWN_PEAKS:
         raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
@@ -99,7 +102,9 @@ def estimate(
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
     if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
-    timer, ms = _Timer(tuple(entries), device, workload.engine, ep, fusion and workload.tp == ep == 1), sorted(set(ms))
+    fusion, ms = fusion and workload.tp == ep == 1 and KNOWN_LIMITS[device].arch == _HOPPER, sorted(set(ms))
+    timer = _Timer(tuple(entries), device, workload.engine, ep, fusion)
+    fuses_small_kernels = fusion and workload.engine == "vllm"
     ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m and not shape.experts}
     layers = [
         Layer(
@@ -119,7 +124,7 @@ def estimate(
         engine=workload.engine,
         device=device,
         layers=layers,
-        steps=[_step(layers, m) for m in ms],
+        steps=[_step(layers, m, _small_kernels_us(layers, m, device) if fuses_small_kernels else 0) for m in ms],
         skipped=dict(workload.skipped),
         notes=[*workload.notes, *dict.fromkeys(shape.not_served for shape in workload.shapes if shape.not_served)],
         command=_command(layers, workload, workload.engine, model_options),
@@ -197,7 +202,16 @@ class _Timer:
         return used and used * self._peaks.floor_us(problem._replace(m=round(problem.m * chance * held / used)))
 
 
-def _step(layers: Sequence[Layer], m: int) -> Step:
+def _small_kernels_us(layers: Sequence[Layer], m: int, device: str) -> float:
+    return sum(
+        layer.calls * saved_before_us(layer.op, m, layer.k, KNOWN_PEAKS[device])
+        for layer in layers
+        for timing in layer.timings
+        if timing.m == m and timing.status == "hit" and not layer.dims and layer.label != HEAD
+    )
+
+
+def _step(layers: Sequence[Layer], m: int, small_kernels_us: float) -> Step:
     calls = [(layer.calls, timing) for layer in layers for timing in layer.timings if timing.m == m]
     rival, ours = (sum(count * getattr(each, side) for count, each in calls) for side in ("rival_us", "ours_us"))
     measured = [(count, each) for count, each in calls if each.measured]
@@ -209,9 +223,10 @@ def _step(layers: Sequence[Layer], m: int) -> Step:
         hits=sum(count for count, each in calls if each.status == "hit"),
         rival_us=round(rival, 1),
         ours_us=round(ours, 1),
-        saved_us=round(rival - ours, 1),
+        saved_us=round(rival - ours + small_kernels_us, 1),
         saved_measured_us=round(saved_measured, 1),
         saved_estimated_us=abs(round(rival - ours - saved_measured, 1)),
+        saved_small_kernels_us=round(small_kernels_us, 1),
         measured_share=round(sum(count * each.rival_us for count, each in measured) / (rival or 1), 3),
     )
 

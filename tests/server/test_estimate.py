@@ -70,4 +70,4 @@ def test_fusions_rows_count_unless_fusion_is_off(client):
     client.put("/v1/tables/h100-sxm/chained", content=codec.dumps(chained)).raise_for_status()
     asked = ({"fusion": False}, {})
     answers = (client.get("/v1/estimate", params={"model": "llama-8b-fp8", "m": 64} | each) for each in asked)
-    assert [each.json()["steps"][0]["saved_us"] for each in answers] == [0, 32 * 4]
+    assert [each.json()["steps"][0]["saved_measured_us"] for each in answers] == [0, 32 * 4]

@@ -102,6 +102,28 @@ def test_a_16_bit_gated_rows_gain_adds_to_its_products():
     assert gate_up_timing("bf16", [plain, gated]) == (True, pytest.approx(saved_us))
 
 
+def small_kernels_us(op=FAST, m=2048, engine="vllm", tp=1, device="h100-sxm", theirs=14.0, **options):
+    workload = Workload("model", (Shape(Op(op), 512, 256, count=1000),), engine=engine, tp=tp)
+    tuned = table(row(1, None, op=op, rivals_us={engine: theirs}), device=device)
+    (step,) = estimate(workload, [Entry(tuned, "user")], device, [m], **options).steps
+    parts = step.saved_measured_us + step.saved_estimated_us + step.saved_small_kernels_us
+    assert step.saved_us == pytest.approx(parts, abs=0.2)
+    return step.saved_small_kernels_us
+
+
+def test_small_kernels_save_by_their_bytes_and_by_overlap_with_few_tokens():
+    assert small_kernels_us(m=4096) == pytest.approx(2 * small_kernels_us(m=2048), abs=0.2)
+    assert small_kernels_us("fp8_block") > small_kernels_us() > 0
+    assert small_kernels_us(m=16) - small_kernels_us(m=17) == pytest.approx(1000, abs=1)
+
+
+@pytest.mark.parametrize(
+    "case", [{"fusion": False}, {"tp": 2}, {"engine": "sglang"}, {"device": "l40s"}, {"theirs": 9.0}, {"op": "bf16"}]
+)
+def test_small_kernels_count_only_before_an_fp8_hit_with_vllms_fusion(case):
+    assert small_kernels_us(**case) == 0
+
+
 def test_an_unknown_device_is_refused():
     with pytest.raises(InputError, match="speed of b300"):
         timings([], device="b300")

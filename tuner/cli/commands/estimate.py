@@ -73,20 +73,22 @@ def _print(result: Estimate) -> None:
     )
     say("\nAll the products of a step:")
     print_grid(
-        ("step", "calls that hit", rival, "ours µs", "saved µs", "measured", "estimated"),
+        ("step", "calls that hit", rival, "ours µs", "saved µs", "measured", "estimated", "small kernels"),
         (
             (
                 f"{step.phase}, M={step.m}",
                 f"{step.hits} of {step.calls}",
                 *map(round, (step.rival_us, step.ours_us, step.saved_us)),
-                *map(round, (step.saved_measured_us, step.saved_estimated_us)),
+                *map(round, (step.saved_measured_us, step.saved_estimated_us, step.saved_small_kernels_us)),
             )
             for step in result.steps
         ),
     )
     if any(at.fused for each in result.layers for at in each.timings):
         say("The times of a fused layer include the norm before it, and gate-up's its activation too.")
-    say("These times are of kernels alone. A live step often gains less, most of all in prefill.")
+    if any(step.saved_small_kernels_us for step in result.steps):
+        say("Fusion's saving on the small kernels between the products is estimated.")
+    say("A live step may gain more or less, most of all in prefill. tuner bench --engine measures it.")
     say(
         f"\nTo tune the rest, run this on the card:\n  {result.command}"
         if result.command
