@@ -10,7 +10,7 @@ from .buckets import DECODE_UP_TO
 from .catalog import Entry
 from .configs.engine_moe import with_engine
 from .configs.torch import TorchConfig
-from .devices import DEFAULT_DEVICE, KNOWN_LIMITS, KNOWN_PEAKS, device_slug
+from .devices import DEFAULT_DEVICE, KNOWN_LIMITS, KNOWN_PEAKS, Peaks, device_slug
 from .errors import InputError
 from .keys import CHAINED, dims_argument, is_chained
 from .lookup import Index, Match
@@ -24,7 +24,6 @@ from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
 DEFAULT_MS = (1, 16, 64, 2048)
 MAX_MS = 32
 MAX_SHAPES = 200
-_HOPPER = 90
 _ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
 """A product that was never timed is taken to reach this share of its roofline, after this much to start."""
 
@@ -102,7 +101,8 @@ def estimate(
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
     if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
-    fusion, ms = fusion and workload.tp == ep == 1 and KNOWN_LIMITS[device].arch == _HOPPER, sorted(set(ms))
+    ms = sorted(set(ms))
+    fusion = fusion and workload.tp == ep == 1 and KNOWN_LIMITS[device].arch == 90
     timer = _Timer(tuple(entries), device, workload.engine, ep, fusion)
     fuses_small_kernels = fusion and workload.engine == "vllm"
     ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m and not shape.experts}
@@ -124,7 +124,7 @@ def estimate(
         engine=workload.engine,
         device=device,
         layers=layers,
-        steps=[_step(layers, m, _small_kernels_us(layers, m, device) if fuses_small_kernels else 0) for m in ms],
+        steps=[_step(layers, m, KNOWN_PEAKS[device], fuses_small_kernels) for m in ms],
         skipped=dict(workload.skipped),
         notes=[*workload.notes, *dict.fromkeys(shape.not_served for shape in workload.shapes if shape.not_served)],
         command=_command(layers, workload, workload.engine, model_options),
@@ -202,25 +202,19 @@ class _Timer:
         return used and used * self._peaks.floor_us(problem._replace(m=round(problem.m * chance * held / used)))
 
 
-def _small_kernels_us(layers: Sequence[Layer], m: int, device: str) -> float:
-    return sum(
-        layer.calls * saved_before_us(layer.op, m, layer.k, KNOWN_PEAKS[device])
-        for layer in layers
-        for timing in layer.timings
-        if timing.m == m and timing.status == "hit" and not layer.dims and layer.label != HEAD
-    )
-
-
-def _step(layers: Sequence[Layer], m: int, small_kernels_us: float) -> Step:
-    calls = [(layer.calls, timing) for layer in layers for timing in layer.timings if timing.m == m]
-    rival, ours = (sum(count * getattr(each, side) for count, each in calls) for side in ("rival_us", "ours_us"))
-    measured = [(count, each) for count, each in calls if each.measured]
+def _step(layers: Sequence[Layer], m: int, peaks: Peaks, fuses_small_kernels: bool) -> Step:
+    calls = [(layer, timing) for layer in layers for timing in layer.timings if timing.m == m]
+    rival, ours = (sum(layer.calls * getattr(each, side) for layer, each in calls) for side in ("rival_us", "ours_us"))
+    measured = [(layer.calls, each) for layer, each in calls if each.measured]
     saved_measured = sum(count * (each.rival_us - each.ours_us) for count, each in measured)
+    hits = [layer for layer, each in calls if each.status == "hit"]
+    fused = [layer for layer in hits if fuses_small_kernels and not layer.dims and layer.label != HEAD]
+    small_kernels_us = sum(layer.calls * saved_before_us(layer.op, m, layer.k, peaks) for layer in fused)
     return Step(
         m=m,
         phase="decode" if m <= DECODE_UP_TO else "prefill",
-        calls=sum(count for count, _ in calls),
-        hits=sum(count for count, each in calls if each.status == "hit"),
+        calls=sum(layer.calls for layer, _ in calls),
+        hits=sum(layer.calls for layer in hits),
         rival_us=round(rival, 1),
         ours_us=round(ours, 1),
         saved_us=round(rival - ours + small_kernels_us, 1),

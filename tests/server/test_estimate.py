@@ -70,4 +70,6 @@ def test_fusions_rows_count_unless_fusion_is_off(client):
     client.put("/v1/tables/h100-sxm/chained", content=codec.dumps(chained)).raise_for_status()
     asked = ({"fusion": False}, {})
     answers = (client.get("/v1/estimate", params={"model": "llama-8b-fp8", "m": 64} | each) for each in asked)
-    assert [each.json()["steps"][0]["saved_measured_us"] for each in answers] == [0, 32 * 4]
+    off, on = (each.json()["steps"][0] for each in answers)
+    assert (off["saved_us"], on["saved_measured_us"]) == (0, 32 * 4)
+    assert on["saved_us"] == pytest.approx(32 * 4 + on["saved_small_kernels_us"])
