@@ -73,6 +73,9 @@ class Layer:
         (Op.LORA_FP8_BLOCK, (80, 64), SWAPPED, (85, (128, 16), 272), {"half_out": True, "rank": 32, "slots": 3}),
         (Op.LORA_BF16, (24, 40), SWAPPED, (21, (56, 24, 24), 136), {"ranks": (8, 16, 0, 5, 16)}),
         (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"rank": 24, "ranks": (12, 24, 1, 24, 22)}),
+        (Op.LORA_BF16, (128, 64), TWO, (270, (1032, 24, 40), 72), {"rank": 40, "bias": True, "wide": True}),
+        (Op.LORA_FP8_BLOCK, (128, 128), TWO, (330, (128, 16), 128), {"rank": 128, "slots": 3, "half_out": True}),
+        (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"rank": 64, "ranks": (12, 64, 1, 64, 33)}),
     ],
 )
 def test_the_result_is_right_whatever_unused_slots_and_ids_hold(hopper, op, tile, config, size, fields):

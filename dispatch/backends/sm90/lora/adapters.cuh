@@ -1,4 +1,4 @@
-// What the two kernels share: reading adapters' ids, and the small product.
+// What the kernels share: reading adapters and their ids, and the small product.
 #pragma once
 #include "ptx.cuh"
 
@@ -9,6 +9,12 @@ constexpr u64 EVICT_NORMAL = 0x1000000000000000;
 DEVICE u32 adapter_of(const void* ids, bool wide, int token, int slots) {
   const i64 id = wide ? static_cast<const i64*>(ids)[token] : static_cast<const int*>(ids)[token];
   return u64(id) < u64(slots) ? u32(id) : NO_ADAPTER;
+}
+
+// `n` is a column of D.
+template <typename AnyParams>
+DEVICE const u16* row_of_b(const AnyParams& p, int slice, u32 adapter, int n) {
+  return p.lora_b[slice] + (i64(adapter) * p.slot_rows[slice] + n - p.slice_starts[slice]) * RANK;
 }
 
 // Adds 16 P rows times 8 Q rows, over 16 of K, to sums that lie as wgmma's do. A lane gives four elements of row
@@ -25,6 +31,11 @@ DEVICE void mma(float* sums, uint2 p_low, uint2 p_high, uint2 q) {
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(p_low.x), "r"(p_high.x), "r"(p_low.y), "r"(p_high.y), "r"(q.x), "r"(q.y));
 #endif
+}
+
+DEVICE void mma_over_32(float* sums, uint4 p_low, uint4 p_high, uint4 q) {
+  mma(sums, {p_low.x, p_low.y}, {p_high.x, p_high.y}, {q.x, q.y});
+  mma(sums, {p_low.z, p_low.w}, {p_high.z, p_high.w}, {q.z, q.w});
 }
 
 // These give zeros, and read nothing, unless `wanted`. They have no branch, so that many can be in flight together.

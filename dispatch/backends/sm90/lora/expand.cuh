@@ -20,11 +20,6 @@ DEVICE u32 next_adapter(const u32 (&ids)[COUNT], u32 least) {
   return lowest;
 }
 
-// `n` is a column of D.
-DEVICE const u16* row_of_b(const Params& p, int slice, u32 adapter, int n) {
-  return p.lora_b[slice] + (i64(adapter) * p.slot_rows[slice] + n - p.slice_starts[slice]) * RANK;
-}
-
 // For one whole warp. It also asks L2 for the rows of B that the tile will need.
 DEVICE void stage_ids(const Params& p, const DenseTile& tile, int lane) {
   u32 ids[(TILE_M + 31) / 32];

@@ -1,9 +1,10 @@
-"""The launch of the shrink kernel and, beside it, the product."""
+"""The launch of the shrink kernel, the product, and any kernel that expands after it."""
 
 import ctypes
 import threading
+from collections.abc import Callable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
 
@@ -15,8 +16,17 @@ from ...adapters import A_NAMES, B_NAMES
 from ...base import Call
 from ..launch import Sm90Launch
 from ..schedule import ceil_div
-from .params import ShrinkParams
-from .programs import GROUP, MAX_SPLITS, WINDOW, LoraVariant, shrink_shared_bytes
+from .params import ExpandParams, ShrinkParams
+from .programs import (
+    EXPAND_COLUMNS,
+    EXPAND_GROUP,
+    GROUP,
+    MAX_SPLITS,
+    WINDOW,
+    LoraVariant,
+    expand_shared_bytes,
+    shrink_shared_bytes,
+)
 
 _K_AT_ONCE = 1024
 """What a block of the shrink kernel for few tokens loads in one go."""
@@ -29,10 +39,8 @@ class ShrinkPlan(NamedTuple):
 
 
 def plan_shrink(variant: LoraVariant, call: Call, limits: DeviceLimits) -> ShrinkPlan:
-    """It has blocks for the assignment that makes the most groups. Those that find none end at once."""
-    stack, tokens = call.stack, min(call.m, WINDOW)
+    stack, groups = call.stack, _most_groups(call, GROUP)
     row_groups, slices = variant.row_groups if call.m > WINDOW else 1, len(stack.widths)
-    groups = (tokens + (GROUP - 1) * min(stack.slots, tokens)) // GROUP
     row_blocks = slices * variant.rank // (8 * row_groups)
     sizes = {"m": call.m, "k": call.k, "slots": stack.slots, "slices": slices, "stride_x": stack.stride_x}
     clusters = ceil_div(call.m, WINDOW) * groups * row_blocks
@@ -41,10 +49,26 @@ def plan_shrink(variant: LoraVariant, call: Call, limits: DeviceLimits) -> Shrin
     return ShrinkPlan(params, clusters * splits, row_groups)
 
 
+def _most_groups(call: Call, size: int) -> int:
+    """In one window, under any assignment. Blocks that find no group end at once."""
+    tokens = min(call.m, WINDOW)
+    return (tokens + (size - 1) * min(call.stack.slots, tokens)) // size
+
+
 def _splits(k: int, sms: int) -> int:
     """The fewest that take the fewest loads in turn. An SM has room for one block beside the product's."""
     loads = ceil_div(k, _K_AT_ONCE)
     return ceil_div(loads, ceil_div(loads, max(1, min(sms, MAX_SPLITS))))
+
+
+def _expand_launch(kernel: Binary, rank: int, call: Call, index: int) -> tuple[ExpandParams, Callable[[int], None]]:
+    groups = _most_groups(call, EXPAND_GROUP)
+    all_groups = ceil_div(call.m, WINDOW) * groups
+    params = ExpandParams(stride_d=call.stride_d, m=call.m, slots=call.stack.slots, groups=groups, all_groups=all_groups)
+    blocks = all_groups * sum(ceil_div(width, EXPAND_COLUMNS) for width in call.stack.widths)
+    shape = launch_config([blocks], WINDOW, expand_shared_bytes(rank), dependent=True)
+    function = driver.load_function(kernel.image, kernel.entry, index)
+    return params, Launcher(function, shape, [ctypes.addressof(params)], index).launch
 
 
 class LoraLaunch:
@@ -53,10 +77,15 @@ class LoraLaunch:
     def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
         variant, widths = LoraVariant.for_call(config, call, limits), call.stack.widths
         self._product = Sm90Launch(binary, config, call._replace(dependent=True), index, limits)
-        own = self._product.params
-        own.wide_ids, own.slots_of_adapters, own.slices = call.wide_ids, call.stack.slots, len(widths)
-        own.slice_starts[1 : 1 + len(widths)] = list(accumulate(widths))
-        own.slot_rows[: len(widths)] = [call.n if call.stack.packed else width for width in widths]
+        self._second: Any = self._product.params
+        self._expand = None
+        if variant.expands_after:
+            self._second, self._expand = _expand_launch(binary.kernels[3], variant.rank, call, index)
+        else:
+            self._second.slots_of_adapters = call.stack.slots
+        self._second.wide_ids, self._second.slices = call.wide_ids, len(widths)
+        self._second.slice_starts[1 : 1 + len(widths)] = list(accumulate(widths))
+        self._second.slot_rows[: len(widths)] = [call.n if call.stack.packed else width for width in widths]
         self._params, blocks, row_groups = plan_shrink(variant, call, limits)
         kernel = binary.kernels[1 if row_groups == 1 else 2]
         function = driver.load_function(kernel.image, kernel.entry, index)
@@ -71,7 +100,7 @@ class LoraLaunch:
     def __call__(
         self, stream: int, *, x: int, ids: int, lora_scales: int = 0, lora_ranks: int = 0, **addresses: int
     ) -> None:
-        first, second = self._params, self._product.params
+        first, second = self._params, self._second
         shrunk = scratch.allocate(self._scratch_bytes, self._index, stream)
         try:
             with self._lock:
@@ -82,5 +111,8 @@ class LoraLaunch:
                 first.shrunk = second.shrunk = shrunk
                 self._shrink(stream)
                 self._product.run(stream, **addresses)
+                if self._expand:
+                    second.d = addresses["d"]
+                    self._expand(stream)
         finally:
             scratch.release(shrunk)

@@ -1,4 +1,4 @@
-"""The arguments of the two kernels."""
+"""The arguments of the kernels."""
 
 import ctypes
 
@@ -22,6 +22,13 @@ _SHRINK_GROUPS = (
     # Each window has blocks for `groups` groups of tokens, and each group has `row_blocks` clusters of `splits`.
     ("int", "m k wide_ids slots slices groups row_blocks splits"),
 )
+_EXPAND_GROUPS = (
+    ("u16*", "d"),
+    ("const u16*", f"shrunk lora_b[{MAX_SLICES}]"),
+    ("const void*", "ids"),
+    ("i64", "stride_d"),
+    ("int", f"m wide_ids slots slices groups all_groups slice_starts[{MAX_SLICES + 1}] slot_rows[{MAX_SLICES}]"),
+)
 
 
 class ProductParams(params.Params):
@@ -32,9 +39,17 @@ class ShrinkParams(ctypes.Structure):
     _fields_ = params.host_fields(_SHRINK_GROUPS)
 
 
+class ExpandParams(ctypes.Structure):
+    _fields_ = params.host_fields(_EXPAND_GROUPS)
+
+
 def product_declaration() -> str:
     return params.extended_declaration(_PRODUCT_GROUPS, ProductParams)
 
 
 def shrink_declaration() -> str:
     return params.declaration("ShrinkParams", _SHRINK_GROUPS, ShrinkParams)
+
+
+def expand_declaration() -> str:
+    return params.declaration("ExpandParams", _EXPAND_GROUPS, ExpandParams)

@@ -1,4 +1,4 @@
-"""The source and macros of the two kernels."""
+"""The source and macros of the kernels."""
 
 from dataclasses import replace
 from functools import cache
@@ -15,6 +15,8 @@ from . import params
 
 WINDOW, GROUP = 256, 16
 """The shrink kernel looks for tokens that share an adapter among WINDOW of them, and takes GROUP at a time."""
+EXPAND_GROUP, EXPAND_COLUMNS = 64, 1024
+"""The tokens and columns of a block, where the adapters are added after the product."""
 MAX_SPLITS = 8
 _MOST_ROW_GROUPS = 6
 
@@ -28,6 +30,7 @@ class LoraVariant(NamedTuple):
     """Of 8 rows of A, in a block of the shrink kernel for many tokens. With few tokens a block has one."""
     loads_in_flight: int
     """Of B, for each thread of the epilogue. Each takes two registers."""
+    expands_after: bool
 
     @classmethod
     def for_call(cls, config: Sm90Config, call: Call, limits: DeviceLimits) -> "LoraVariant":
@@ -36,7 +39,17 @@ class LoraVariant(NamedTuple):
         product = Variant.of(config, call.op, call.half_out, limits)
         layout = config.layout(call.op)
         crowded = layout.sum_registers > (64 if layout.swapped else 128)
-        return cls(product, rank, groups, 4 if layout.consumers > 2 else 8 if crowded else 16)
+        return cls(product, rank, groups, 4 if layout.consumers > 2 else 8 if crowded else 16, expands_after(call))
+
+
+def expands_after(call: Call) -> bool:
+    """Whether a second pass over the output costs less than the reads of B that the epilogue would make."""
+    loras, rank, _ = call.problem.adapters
+    return call.m > WINDOW and rank > 16 and loras * rank > 128
+
+
+def expand_shared_bytes(rank: int) -> int:
+    return 64 * EXPAND_GROUP * ((rank + 31) // 32 | 1) + 4 * (WINDOW + EXPAND_GROUP) + 64
 
 
 def shrink_shared_bytes(row_groups: int) -> int:
@@ -44,9 +57,13 @@ def shrink_shared_bytes(row_groups: int) -> int:
 
 
 @cache
-def programs(variant: LoraVariant) -> tuple[Program, Program, Program]:
-    """The product, the shrink kernel for few tokens, and that for many."""
+def programs(variant: LoraVariant) -> tuple[Program, ...]:
+    """The product, the shrink kernel for few tokens, and that for many. Last is any kernel that expands afterwards."""
     plain, own = program(variant.product), _sources()
+    shrinks = _shrink(variant, 1), _shrink(variant, variant.row_groups)
+    if variant.expands_after:
+        macros = {"GROUP": EXPAND_GROUP, "COLUMNS": EXPAND_COLUMNS, "SHARED_BYTES": expand_shared_bytes(variant.rank)}
+        return plain, *shrinks, _by_groups(variant, "expand_after", macros, params.expand_declaration())
     headers = {name: own[name] for name in ("adapters.cuh", "expand.cuh")}
     product = replace(
         plain,
@@ -54,15 +71,21 @@ def programs(variant: LoraVariant) -> tuple[Program, Program, Program]:
         macros={**plain.macros, "RANK": variant.rank, "LOADS_IN_FLIGHT": variant.loads_in_flight},
         headers={**plain.headers, **headers, "param_fields.cuh": params.product_declaration()},
     )
-    return product, _shrink(variant, 1), _shrink(variant, variant.row_groups)
+    return product, *shrinks
 
 
 def _shrink(variant: LoraVariant, row_groups: int) -> Program:
-    macros = {"RANK": variant.rank, "HALF_OUT": variant.product.half_out, "WINDOW": WINDOW}
-    macros |= {"ROW_GROUPS": row_groups, "SHARED_BYTES": shrink_shared_bytes(row_groups), "MAX_SPLITS": MAX_SPLITS}
-    headers = {name: source(name) for name in ("ptx.cuh", "barrier.cuh")}
-    headers |= {"adapters.cuh": _sources()["adapters.cuh"], "shrink_fields.cuh": params.shrink_declaration()}
-    return Program(_sources()["shrink.cu"], "shrink", "sm_90a", macros, headers)
+    macros = {"GROUP": GROUP, "ROW_GROUPS": row_groups, "MAX_SPLITS": MAX_SPLITS}
+    macros |= {"SHARED_BYTES": shrink_shared_bytes(row_groups)}
+    return _by_groups(variant, "shrink", macros, params.shrink_declaration())
+
+
+def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: str) -> Program:
+    """A kernel whose blocks each find a group of tokens."""
+    macros = {"RANK": variant.rank, "HALF_OUT": variant.product.half_out, "WINDOW": WINDOW, **macros}
+    headers = {each: source(each) for each in ("ptx.cuh", "barrier.cuh")}
+    headers |= {each: _sources()[each] for each in ("adapters.cuh", "groups.cuh")}
+    return Program(_sources()[f"{name}.cu"], name, "sm_90a", macros, headers | {"own_fields.cuh": fields})
 
 
 @cache

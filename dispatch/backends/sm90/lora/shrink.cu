@@ -1,51 +1,23 @@
 // shrunk[token, slice * RANK + r] = scale[id] * x[token] . A[slice][id, r], where id is the token's adapter.
 //
-// The tokens are cut into windows, and those of a window that share an adapter into groups of 16. A block finds its own
-// group, so nothing is sorted beforehand. It multiplies that by 8 * ROW_GROUPS rows of A, and its warps split K.
+// A block multiplies a group of tokens by 8 * ROW_GROUPS rows of A, and its warps split K.
 // Beside the product a load takes long, so where SMs are to spare the blocks of a cluster split K further.
-#include "adapters.cuh"
 #include "barrier.cuh"
-#include "shrink_fields.cuh"  // generated from the list in `params.py`
+#include "groups.cuh"
+#include "own_fields.cuh"  // generated from the list in `params.py`
 
-constexpr int WARPS = WINDOW / 32, GROUP = 16;
+static_assert(GROUP == 16, "a group is the P rows of one mma");
 constexpr int STEPS = ROW_GROUPS > 2 ? 2 : 4;  // of 32 elements of K, whose loads are in flight together
 
 struct Workspace {
   float partials[WARPS][ROW_GROUPS][32][4];
   u64 totals_full;
-  u32 ids[WINDOW];
-  int tokens[GROUP], leaders[WARPS];
-  u32 adapter, first_place;
+  Grouping group;
 };
 static_assert(MAX_SPLITS <= WARPS, "the splits' totals take the place of the warps'");
 static_assert(sizeof(Workspace) <= SHARED_BYTES, "the launch asks for too little shared memory");
 
 extern __shared__ __align__(16) char shared_memory[];
-
-// Lists the tokens of a window's group, with -1 past its end, and gives their adapter. Groups go by their first tokens.
-DEVICE u32 find_group(const ShrinkParams& p, Workspace& shared, int window, int group) {
-  const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32, token = window * WINDOW + thread;
-  const u32 id = token < p.m ? adapter_of(p.ids, p.wide_ids, token, p.slots) : NO_ADAPTER;
-  shared.ids[thread] = id;
-  if (thread < GROUP) shared.tokens[thread] = -1;
-  if (thread == 0) shared.adapter = NO_ADAPTER;
-  __syncthreads();
-  u32 place = 0;  // among the tokens of its adapter
-  if (id != NO_ADAPTER)
-    for (int before = 0; before < thread; ++before) place += shared.ids[before] == id;
-  const bool leads = id != NO_ADAPTER && place % GROUP == 0;
-  const u32 leaders = __ballot_sync(~0u, leads);
-  if (lane == 0) shared.leaders[warp] = __popc(leaders);
-  __syncthreads();
-  int own_group = __popc(leaders & ((1u << lane) - 1));
-  for (int before = 0; before < warp; ++before) own_group += shared.leaders[before];
-  if (leads && own_group == group) shared.adapter = id, shared.first_place = place;
-  __syncthreads();
-  const u32 adapter = shared.adapter;
-  if (id != NO_ADAPTER && id == adapter && place - shared.first_place < GROUP) shared.tokens[place % GROUP] = token;
-  __syncthreads();
-  return adapter;
-}
 
 // For the one warp that is left of each block. The first block adds the others' totals to its own, always in the same order.
 DEVICE void gather_splits(float* total, Workspace& shared, int split, int splits) {
@@ -73,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int splits = ROW_GROUPS == 1 ? p.splits : 1, split = blockIdx.x % splits, block = blockIdx.x / splits;
   const int first_row = block % p.row_blocks * 8 * ROW_GROUPS, group = block / p.row_blocks;
-  const u32 adapter = find_group(p, shared, group / p.groups, group % p.groups);
+  const u32 adapter = find_group(p, shared.group, group / p.groups, group % p.groups);
   if (adapter == NO_ADAPTER) return;
 
   // In a packed slot the slices are the adapter's own rank apart. Rows past that rank are read, and their sums dropped.
@@ -82,10 +54,10 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
     if (!p.lora_ranks) return p.lora_a[row / RANK] + (i64(adapter) * RANK + row % RANK) * p.k;
     return p.lora_a[0] + (i64(adapter) * p.slices * RANK + row / RANK * rank + row % RANK) * p.k;
   };
-  if (threadIdx.x < 8 * ROW_GROUPS && shared.first_place == 0 && split == 0)
+  if (threadIdx.x < 8 * ROW_GROUPS && shared.group.first_place == 0 && split == 0)
     prefetch_to_l2(row_of_a(first_row + threadIdx.x), 2 * p.k, EVICT_NORMAL);
   const float scale = p.lora_scales ? p.lora_scales[adapter] : 1;
-  const int tokens[2] = {shared.tokens[lane / 4], shared.tokens[lane / 4 + 8]};
+  const int tokens[2] = {shared.group.tokens[lane / 4], shared.group.tokens[lane / 4 + 8]};
   const u16* rows[ROW_GROUPS];
   UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) rows[j] = row_of_a(first_row + 8 * j + lane / 4);
 
@@ -99,11 +71,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
         x[step][h] = load_eight_if(k < p.k && tokens[h] >= 0, p.x + tokens[h] * p.stride_x + k);
     }
     UNROLLED for (int step = 0; step < STEPS; ++step)
-      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) {
-        const uint4 low = x[step][0], high = x[step][1], row = a[step][j];
-        mma(sums[j], {low.x, low.y}, {high.x, high.y}, {row.x, row.y});
-        mma(sums[j], {low.z, low.w}, {high.z, high.w}, {row.z, row.w});
-      }
+      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) mma_over_32(sums[j], x[step][0], x[step][1], a[step][j]);
   }
 
   UNROLLED for (int j = 0; j < ROW_GROUPS; ++j)
