@@ -83,8 +83,8 @@ def main() -> None:
         elif op.is_gated:
             test_gated.check(RealCard(), config, op, 133, 512, 256)
         elif op.is_lora:  # its ids include some that are out of range
-            for m in (5, 270):
-                test_lora.Layer(RealCard(), config, op, m, (56, 24, 24), 2064).check()
+            for m, rank in ((5, 16), (270, 16), (270, 40)):
+                test_lora.Layer(RealCard(), config, op, m, (56, 24, 24), 2064, rank=rank).check()
         else:
             run_dense(op, config)
     for op in test_chain.SCALES:

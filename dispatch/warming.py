@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
+from tuning_tables.buckets import STANDARD_EDGES
 from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.keys import dims_of, is_chained
 from tuning_tables.neighbours import GUESSED_MS
@@ -113,4 +114,6 @@ def _calls(row: Row, fp16_out: bool, activation: Activation) -> list[Call]:
     weight = row.key._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.key
     call = Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
     call = call._replace(activation=activation) if row.op.is_moe or row.op.is_gated else call
+    if row.op.is_lora:  # the kernels for many tokens may be others
+        return [call, call._replace(m=row.bucket.m or max(row.m_min, STANDARD_EDGES[-1]))]
     return [call._replace(wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]

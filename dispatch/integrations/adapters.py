@@ -16,7 +16,7 @@ from ..ops.lora import Lora, Operands, try_lora
 from ..runtime.control import resolve_device
 from . import FUSED_ADAPTERS
 from .plans import Served
-from .products import CALLS, LORA, Ops, is_alone, plain
+from .products import CALLS, LORA, Ops, plain
 from .steps import RAN
 
 
@@ -53,7 +53,7 @@ def serve(changes: Collection[Change], layers: int) -> None:
 
 def try_fused(ops: Ops, operands: Operands, lora: Lora, ranks: Tensor | None = None) -> Tensor | None:
     """As `try_lora`. A hit also counts for the base layer, whose ops are `ops`."""
-    out = try_lora(Operands(*map(plain, operands)), lora, ops[0].is_fast, None, is_alone(), ranks)
+    out = try_lora(Operands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks)
     LORA["misses" if out is None else "hits"] += 1
     if out is not None:
         k, n = operands.b.shape

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 import dispatch
+from dispatch.backends import get_backend
 from dispatch.quantize.fp8 import dequantize_weight, quantize_reference, quantize_weight
 from tests.builders import row, sm90, table
 from tests.dispatch.adapters import exact_update, random_lora
@@ -137,3 +138,13 @@ def test_bad_input_is_refused(change, message):
     usual = {name: torch.ones(shape) for name, shape in shapes.items()} | {"adapter_ids": torch.tensor([0, 1, -1])}
     with pytest.raises(InputError, match=message):
         dispatch.lora_linear(**usual | change)
+
+
+def test_warmup_builds_the_kernels_for_both_ends_of_a_row(monkeypatch):
+    backend, built = get_backend("sm90"), []
+    monkeypatch.setattr(backend, "build", lambda *job: built.append(backend.build_key(*job)))
+    wide = row(1, None, op="lora_fp16", config=sm90(op="lora_fp16"), dims=Adapters(8, 64, 1).dims)
+    merge_table(table(wide), user_tables_dir())
+    dispatch.reload()
+    dispatch.warmup(ops="lora_fp16")
+    assert {each.expands_after for each in built} == {False, True}

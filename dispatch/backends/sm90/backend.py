@@ -15,7 +15,7 @@ from . import space
 from .chain import with_full_ring
 from .launch import Sm90Launch
 from .lora import programs as lora
-from .lora.launch import LoraLaunch, plan_shrink
+from .lora.launch import LoraLaunch, plan_expand, plan_shrink
 from .plan import plan, quantizes_in_tile
 from .program import Variant, kernel_version, program, source_digest
 from .quantizing_launch import in_tile, in_two_steps
@@ -58,6 +58,9 @@ class Sm90Backend(Backend[Sm90Config]):
         if isinstance(variant := self.build_key(config, call, limits), Variant):
             return Recipe(source_digest(variant), cache.digest(used, *launch))
         first, *grid = plan_shrink(variant, call, limits)
+        if variant.expands_after:
+            last, blocks = plan_expand(call)
+            used += f"{bytes(last).hex()} {blocks}"
         return Recipe(lora.source_digest(variant), cache.digest(used, *launch, bytes(first).hex(), *grid))
 
     def prepare(self, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> Launch:

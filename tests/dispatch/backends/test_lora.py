@@ -67,15 +67,22 @@ class Layer:
     [
         (Op.LORA_BF16, (64, 160), {}, (70, (168, 24, 24), 136), {"bias": True, "rank": 8}),
         (Op.LORA_FP16, (64, 40), {"ping_pong": True, **TWO}, (70, (104,), 72), {"wide": True, "rank": 24}),
-        (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"scaled": False, "dependent": True}),
+        (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"scaled": False}),
         (Op.LORA_FP8_ROW, (24, 40), SWAPPED, (21, (56, 8, 24, 8), 1040), {"bias": True, "slots": 14}),
         (Op.LORA_FP8_ROW_FAST, (8, 144), SWAPPED | TWO, (1, (160,), 128), {"rank": 128, "scale_w_step": 0}),
         (Op.LORA_FP8_BLOCK, (80, 64), SWAPPED, (85, (128, 16), 272), {"half_out": True, "rank": 32, "slots": 3}),
         (Op.LORA_BF16, (24, 40), SWAPPED, (21, (56, 24, 24), 136), {"ranks": (8, 16, 0, 5, 16)}),
-        (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"rank": 24, "ranks": (12, 24, 1, 24, 22)}),
+        (
+            Op.LORA_FP8_ROW_FAST,
+            (128, 64),
+            TWO,
+            (270, (40, 40), 144),
+            {"rank": 24, "slots": 4, "ranks": (12, 24, 1, 22)},
+        ),
         (Op.LORA_BF16, (128, 64), TWO, (270, (1032, 24, 40), 72), {"rank": 40, "bias": True, "wide": True}),
         (Op.LORA_FP8_BLOCK, (128, 128), TWO, (330, (128, 16), 128), {"rank": 128, "slots": 3, "half_out": True}),
         (Op.LORA_FP8_ROW_FAST, (128, 64), TWO, (270, (40, 40), 144), {"rank": 64, "ranks": (12, 64, 1, 64, 33)}),
+        (Op.LORA_FP16, (64, 64), {}, (130, (24, 8), 72), {"rank": 8, "slots": 9}),
     ],
 )
 def test_the_result_is_right_whatever_unused_slots_and_ids_hold(hopper, op, tile, config, size, fields):
@@ -108,7 +115,8 @@ def test_the_epilogue_of_split_k_with_one_split(emulated, monkeypatch, tile, con
     [
         (Op.LORA_FP8_ROW_FAST, (24, 64), {"splits": 2, **SWAPPED}, 21, {"slots": 32, "bias": True}),
         (Op.LORA_BF16, (64, 56), {"splits": 3}, 70, {"rank": 64}),
-        (Op.LORA_FP8_ROW_FAST, (128, 256), {"cluster_shape": (2, 1, 1), **TWO}, 1100, {"dependent": True}),
+        (Op.LORA_FP8_ROW_FAST, (128, 256), {"cluster_shape": (2, 1, 1), **TWO}, 1100, {}),
+        (Op.LORA_FP8_ROW_FAST, (128, 256), {"cluster_shape": (2, 1, 1), **TWO}, 1100, {"rank": 64}),
     ],
 )
 def test_splits_and_clusters(hopper, op, tile, config, m, fields):
@@ -127,11 +135,14 @@ def test_the_shrink_kernel_splits_k_among_spare_sms(hopper, m, k, splits):
 
 
 @on_card
-@pytest.mark.parametrize(("m", "tile", "config"), [(16, (16, 64), SWAPPED), (300, (128, 64), TWO)])
-def test_a_graph_follows_changes_of_assignment_input_and_adapters(hopper, m, tile, config):
+@pytest.mark.parametrize(
+    ("m", "tile", "config", "slots"), [(16, (16, 64), SWAPPED, 9), (300, (128, 64), TWO, 8), (300, (128, 64), TWO, 9)]
+)
+def test_a_graph_follows_changes_of_assignment_input_and_adapters(hopper, m, tile, config, slots):
     """The kernel before each product writes its input, so an early read would see the old values."""
     op = Op.LORA_FP8_ROW_FAST
-    layer = Layer(hopper, sm90(*tile, op, **config), op, m, (2048, 2048), 4096, slots=9, dependent=True)
+    layer = Layer(hopper, sm90(*tile, op, **config), op, m, (2048, 2048), 4096, slots=slots)
+    assert bool(layer.launch._expand) == (m > 128 and slots > 8)
     lora, out = layer.lora, layer.product.d
     changing = [lora.ids, *lora.a, *lora.b, layer.product.scale_a, layer.product.a.view(torch.uint8), lora.x]
     states, results = [], []

@@ -61,11 +61,16 @@ def _splits(k: int, sms: int) -> int:
     return ceil_div(loads, ceil_div(loads, max(1, min(sms, MAX_SPLITS))))
 
 
-def _expand_launch(kernel: Binary, rank: int, call: Call, index: int) -> tuple[ExpandParams, Callable[[int], None]]:
-    groups = _most_groups(call, EXPAND_GROUP)
+def plan_expand(call: Call) -> tuple[ExpandParams, int]:
+    """With the number of blocks."""
+    stack, groups = call.stack, _most_groups(call, EXPAND_GROUP)
     all_groups = ceil_div(call.m, WINDOW) * groups
-    params = ExpandParams(stride_d=call.stride_d, m=call.m, slots=call.stack.slots, groups=groups, all_groups=all_groups)
-    blocks = all_groups * sum(ceil_div(width, EXPAND_COLUMNS) for width in call.stack.widths)
+    params = ExpandParams(stride_d=call.stride_d, m=call.m, slots=stack.slots, groups=groups, all_groups=all_groups)
+    return params, all_groups * sum(ceil_div(width, EXPAND_COLUMNS) for width in stack.widths)
+
+
+def _expand_launch(kernel: Binary, rank: int, call: Call, index: int) -> tuple[ExpandParams, Callable[[int], None]]:
+    params, blocks = plan_expand(call)
     shape = launch_config([blocks], WINDOW, expand_shared_bytes(rank), dependent=True)
     function = driver.load_function(kernel.image, kernel.entry, index)
     return params, Launcher(function, shape, [ctypes.addressof(params)], index).launch
@@ -92,7 +97,7 @@ class LoraLaunch:
         if row_groups == 1:
             driver.prefer_shared_memory(function, index)
         shared_bytes = shrink_shared_bytes(row_groups)
-        shape = launch_config([blocks], WINDOW, shared_bytes, cluster=self._params.splits, dependent=call.dependent)
+        shape = launch_config([blocks], WINDOW, shared_bytes, cluster=self._params.splits, dependent=True)
         self._shrink = Launcher(function, shape, [ctypes.addressof(self._params)], index).launch
         self._slices, self._scratch_bytes = len(widths), 2 * call.m * len(widths) * variant.rank
         self._index, self._lock = index, threading.Lock()

@@ -11,6 +11,7 @@ from ....cuda.cache import digest
 from ....cuda.nvrtc import Program
 from ...base import Call
 from ..program import Variant, program, program_digest, source, without_comments
+from ..schedule import ceil_div
 from . import params
 
 WINDOW, GROUP = 256, 16
@@ -19,6 +20,8 @@ EXPAND_GROUP, EXPAND_COLUMNS = 64, 1024
 """The tokens and columns of a block, where the adapters are added after the product."""
 MAX_SPLITS = 8
 _MOST_ROW_GROUPS = 6
+_FUSED_TOKENS, _FUSED_PASSES = 128, 8
+"""The epilogue makes a pass for each 16 of each adapter's rank. Up to either of these it is the faster way."""
 
 
 class LoraVariant(NamedTuple):
@@ -45,7 +48,7 @@ class LoraVariant(NamedTuple):
 def expands_after(call: Call) -> bool:
     """Whether a second pass over the output costs less than the reads of B that the epilogue would make."""
     loras, rank, _ = call.problem.adapters
-    return call.m > WINDOW and rank > 16 and loras * rank > 128
+    return call.m > _FUSED_TOKENS and loras * ceil_div(rank, 16) > _FUSED_PASSES
 
 
 def expand_shared_bytes(rank: int) -> int:
