@@ -42,7 +42,10 @@ def take_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
 
 
 def join_quantizing(graph: fx.Graph) -> None:
-    """A norm or a gate whose result is only quantised does that itself."""
+    """A norm or a gate whose result is only quantised does that itself.
+
+    Like vLLM's own fused kernels, it does not round its scales to powers of two, which would add to the error.
+    """
     for node in list(graph.find_nodes(op="call_function", target=_STEP)):
         x, _, weight, _, activation = node.args[:-_ROUNDING]
         path = _sole_source(x)
@@ -55,9 +58,10 @@ def join_quantizing(graph: fx.Graph) -> None:
         if not _has_kernel(work, x) or sum(user.args[1] == 0 for user in before.users) > 1:
             continue
         # It goes where the first step was, since the sum may be read before the second.
-        if (scale := node.args[-1]) is not None and scale.op != "placeholder":
+        scales, _, padding, scale = node.args[-_ROUNDING:]
+        if scale is not None and scale.op != "placeholder":
             continue
-        joined = _add(before, _STEP, (*before.args[:-_ROUNDING], *node.args[-_ROUNDING:]))
+        joined = _add(before, _STEP, (*before.args[:-_ROUNDING], scales, False, padding, scale))
         node.replace_all_uses_with(joined)
         _erase(node, *path)
         for total in list(before.users):

@@ -78,6 +78,15 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
     assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
 
 
+def test_scales_are_powers_of_two_only_where_vllm_has_no_fused_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(f"{kernel_classes.DEEP_GEMM.__module__}.is_deep_gemm_e8m0_used", lambda: True)
+    tuned(tmp_path, "block")
+    compiled(tmp_path)(7)
+    steps = [each for each in stand_in.launched if not isinstance(each, Call) and each.quantizing.scales == "group"]
+    found = {(each.norm or bool(each.activation), each.quantizing.power_of_two) for each in steps}
+    assert found == {(True, False), (False, True)}
+
+
 def test_the_compile_cache_keeps_fused_and_plain_graphs_apart(tmp_path):
     tuned(tmp_path, "block")
     results, keys = [], []
