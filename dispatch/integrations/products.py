@@ -71,7 +71,7 @@ def opaque(
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
     op = getattr(TORCH_OPS, name).default
     if counters:  # compiled code calls `op`, whose way through torch's dispatcher costs as much as a launch
-        op._op, run = (with_shortcuts(each, op._schema, counters) for each in (op._op, run))
+        op._op, run = (with_shortcuts(run, op._schema, counters, observed) for observed in (op._op, run))
 
     def call(*arguments: Any) -> _Result:
         result: _Result = op(*arguments) if is_dynamo_compiling() else run(*arguments)

@@ -65,9 +65,12 @@ class _Shortcut:
         return results if self._listed else results[0]
 
 
-def with_shortcuts(usual: Callable[..., Any], schema: Any, counters: Sequence[Counter[Any]]) -> Callable[..., Any]:
+def with_shortcuts(
+    usual: Callable[..., Any], schema: Any, counters: Sequence[Counter[Any]], observed: Callable[..., Any]
+) -> Callable[..., Any]:
     """`usual` must do the same for all calls whose tensors differ only in their addresses. It counts in `counters`.
 
+    `observed` takes the calls that autograd or a tracer may have to see.
     The op's first tensor holds the tokens. If its second is not optional, that is the weight.
     """
     kinds = [str(each.type) for each in schema.arguments]
@@ -79,7 +82,7 @@ def with_shortcuts(usual: Callable[..., Any], schema: Any, counters: Sequence[Co
     def call(*arguments: Any, **named: Any) -> Any:
         x = None if named else arguments[places[0]]
         if type(x) is not Tensor or torch.is_grad_enabled() or is_observed(x, x, None):
-            return usual(*arguments, **named)
+            return observed(*arguments, **named)
         operands = [each if each is None or type(each) in PLAIN_TYPES else each.data for each in operands_of(arguments)]
         shapes = [None if each is None else each.shape for each in operands]
         key = (usual, options_of(arguments), has_weight and is_constant(operands[1]), *shapes)

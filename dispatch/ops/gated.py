@@ -115,6 +115,9 @@ def try_gated(operands: Operands, options: Options, scale: Tensor | None = None)
         (router.fallback or router.missed("autocast is on")).count()
         return None
     route = router.routes.get(()) or router.add((), _target(router.problem, operands, options, scale))
+    if not route.launch:
+        route.count()
+        return None
     results = empty_results(a, a.shape[0], b.shape[1] // 2, options.quantizing, dtype=options.dtype)
     scale_d = results[1] if len(results) > 1 else scale
     ran = route.run(a, b, out=results[0], bias=bias, scale_a=scale_a, scale_w=scale_b, scale_d=scale_d)

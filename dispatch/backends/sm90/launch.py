@@ -20,7 +20,7 @@ from .plan import plan
 class Sm90Launch:
     """Its tensor maps and parameters are patched in place, under a lock."""
 
-    __slots__ = ("_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
+    __slots__ = ("_addresses", "_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
 
     def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
         layout, cluster = config.layout(call.op), config.cluster_blocks
@@ -34,19 +34,27 @@ class Sm90Launch:
         self._launch = Launcher(function, shape, arguments, index).launch
         self._stages_output = layout.store_buffers(limits.shared_bytes) > 0
         self._replace = driver.api().cuTensorMapReplaceAddress
-        self._index = index
+        self._addresses, self._index = [-1, -1, -1], index
         self._lock = threading.Lock()
 
     def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
         """A `Launch`."""
         with self._lock:
-            (map_a, map_w, map_d), replace = self._maps, self._replace
-            if replace(map_a, a)[0] or replace(map_w, w)[0] or (self._stages_output and replace(map_d, d)[0]):
-                with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
-                    for each, address in zip(self._maps, (a, w, d), strict=True):
-                        driver.checked(replace(each, address))
+            known = self._addresses  # an engine's layers often have their tokens and results in the same places
+            if a != known[0]:
+                self._point(0, a)
+            if w != known[1]:
+                self._point(1, w)
+            if d != known[2] and self._stages_output:
+                self._point(2, d)
             write_addresses(self.params, 0, d, scale_a, scale_w, bias, w)
             self._launch(stream)
+
+    def _point(self, at: int, address: int) -> None:
+        if self._replace(self._maps[at], address)[0]:
+            with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
+                driver.checked(self._replace(self._maps[at], address))
+        self._addresses[at] = address
 
 
 @cache
