@@ -19,6 +19,7 @@ from tuner.search.weight_search import History, WeightSearch
 from tuner.sweep.job_runner import published_configs
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, TorchConfig, WeightKey, illegal_reason
 from tuning_tables.formats import max_can_express
+from tuning_tables.keys import CHAINED
 
 SM90 = Scope(("sm90",))
 WEIGHT = WeightKey(Op.FP8_ROW, 4096, 4096)
@@ -72,6 +73,22 @@ def test_a_win_within_the_noise_goes_to_torch(search, margin, is_torch):
     best = min(true_us(PROBLEM, each.config) for each in SM90.pool(SyntheticMeasurer(), PROBLEM))
     choice = search(SyntheticMeasurer(lambda _: best * margin)).tune(PROBLEM, 40)
     assert isinstance(choice.winner.config, TorchConfig) == is_torch
+
+
+@pytest.mark.parametrize(
+    ("op", "dims", "margin", "backend"),
+    [
+        (Op.FP8_ROW_FAST, (CHAINED,), 0.995, "sm90"),
+        (Op.FP8_ROW_FAST, (CHAINED,), 0.97, "torch"),
+        (Op.FP8_ROW_FAST, (), 0.995, "torch"),
+        (Op.BF16, (CHAINED,), 0.995, "torch"),
+    ],
+)
+def test_a_chained_fp8_row_keeps_our_kernel_in_a_tie_with_torch(search, op, dims, margin, backend):
+    top = Problem(op, 640, 4096, 4096, dims)
+    best_us = min(true_us(top, each.config) for each in SM90.pool(SyntheticMeasurer(), top))
+    spans = tune_bucket(search(SyntheticMeasurer(lambda _: best_us * margin)), top.weight, Bucket(630, 640), 40)
+    assert {span.outcome.config.backend for span in spans} == {backend}
 
 
 def test_a_kernel_that_the_table_has_wins_a_close_race(search):

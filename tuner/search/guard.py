@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
 from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.keys import is_chained
 from tuning_tables.rivals import ENGINES, STAND_IN
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
@@ -22,6 +23,17 @@ _TORCH = TorchConfig.backend
 _ROUNDS = 6
 _CLEAR_WIN = 1.015
 """Beside a loss, a smaller gain than this is not worth a row."""
+_MOST_HANDICAP, _MOST_HANDICAP_US = 0.02, 5.0
+
+
+def torch_handicap(problem: Problem, torch_us: float | None) -> float:
+    """What torch's time is multiplied by before it is compared with ours.
+
+    Only engines use chained rows. There torch's FP8 call costs the host far more than our launch, so a tie is ours.
+    """
+    if not torch_us or not is_chained(problem.dims) or not problem.op.is_fp8 or problem.op.is_gated:
+        return 1.0
+    return 1 + min(_MOST_HANDICAP, _MOST_HANDICAP_US / torch_us)
 
 
 class Span(NamedTuple):
@@ -49,7 +61,7 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
 
     An M is passed over if each rival would be slower there, even at its best rate so far, than the config was above.
     """
-    config, above = outcome.config, _judged(top.m, outcome, outcome.for_torch())
+    config, above = outcome.config, _judged(top, outcome, outcome.for_torch())
     yield above
     if not (rival_times := _rivals_us(outcome)):
         return
@@ -80,31 +92,33 @@ def _rivals_us(outcome: Outcome) -> dict[str, float]:
     return engines | {_TORCH: outcome.baseline_us or 0} if is_ours else engines
 
 
-def _judged(m: int, ours: Outcome, torch: Outcome, beaten_above: frozenset[str] | None = None) -> Probe:
+def _judged(problem: Problem, ours: Outcome, torch: Outcome, beaten_above: frozenset[str] | None = None) -> Probe:
     """A rival that won just above must be beaten clearly."""
 
     def beaten_by(outcome: Outcome) -> set[str]:
         margins = {name: time / outcome.time_us for name, time in _rivals_us(outcome).items() if outcome.time_us}
+        if _TORCH in margins:
+            margins[_TORCH] *= torch_handicap(problem, outcome.baseline_us)
         lenient = margins if beaten_above is None else beaten_above
         return {name for name, margin in margins.items() if margin >= (1 if name in lenient else _CLEAR_WIN)}
 
     own = beaten_by(ours)
-    return Probe(m, ours, torch, frozenset(own if _TORCH in own else beaten_by(torch)))
+    return Probe(problem.m, ours, torch, frozenset(own if _TORCH in own else beaten_by(torch)))
 
 
 def _probe(race: Race, problem: Problem, config: Config, beaten_above: frozenset[str]) -> Probe:
     """One that would start a span is raced again by the whole protocol, since a row will keep its times."""
     ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
-    if _judged(problem.m, ours, torch, beaten_above).beaten != beaten_above and torch.rounds < FINAL_ROUNDS:
+    if _judged(problem, ours, torch, beaten_above).beaten != beaten_above and torch.rounds < FINAL_ROUNDS:
         if ours.status is Status.OK:
             ours, torch = race(problem, [config, TorchConfig()], FINAL_ROUNDS)
         else:  # a second try could hide a fault that comes and goes
             (torch,) = race(problem, [TorchConfig()], FINAL_ROUNDS)
-    probe = _judged(problem.m, ours, torch, beaten_above)
+    probe = _judged(problem, ours, torch, beaten_above)
     if probe.beaten == beaten_above:
         return probe
     # An engine will go by the row's times alone, with no margin.
-    return _judged(problem.m, ours, torch, probe.beaten | {*ENGINES, STAND_IN})
+    return _judged(problem, ours, torch, probe.beaten | {*ENGINES, STAND_IN})
 
 
 def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:

@@ -9,6 +9,7 @@ from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
+from .guard import torch_handicap
 from .sampler import ModelSampler
 from .scope import Scope
 from .studies import Studies
@@ -118,7 +119,10 @@ class WeightSearch:
         return outcomes
 
     def _winner(self, problem: Problem, finalists: Sequence[Outcome], torch: Outcome) -> Outcome | None:
-        allowed = [each for each in finalists if not self.scope.allows_torch or each.speedup > 1 + each.noise]
+        handicap = torch_handicap(problem, torch.time_us)
+        allowed = [
+            each for each in finalists if not self.scope.allows_torch or each.speedup * handicap > 1 + each.noise
+        ]
         if not allowed:
             return torch if self.scope.allows_torch and torch.status is Status.OK else None
 
