@@ -3,6 +3,9 @@
 Whether they run as one kernel depends on M, and so is settled when the graph runs.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,7 +31,7 @@ def _run(
     power_of_two: bool,
     padding: int,
     scale: Tensor | None,
-) -> list[Tensor]:
+) -> list[Tensor] | Callable[..., list[Tensor]]:
     """`product` names the op that this replaces. For 16 bits `b` is the weight, and otherwise its transpose."""
     ops, scaled = SCALED_PRODUCTS.get(product) or (HALF[dtype], None)
     operands = Operands(a, plain(b) if scaled else plain(b).t(), plain(scale_a), plain(scale_b), plain(bias))
@@ -39,8 +42,14 @@ def _run(
         CALLS[ops, n, k, True] += 1
         steps.note(scales, "product", activation)
         return results
+    return _unfused
+
+
+def _unfused(product: str, *arguments: Any) -> list[Tensor]:
+    a, b, scale_a, scale_b, dtype, bias, *gate = arguments
+    _, scaled = SCALED_PRODUCTS.get(product, ((), None))
     both = scaled(a, b, scale_a, scale_b, dtype, bias) if scaled else products.linear(a, b, bias)
-    return steps.step(both, None, None, 0.0, activation, scales, power_of_two, padding, scale)
+    return steps.step(both, None, None, 0.0, *gate)
 
 
 product = products.opaque(

@@ -5,7 +5,7 @@ Under torch.compile each is an opaque op, so the row is chosen when the graph ru
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -60,21 +60,30 @@ SCALED_PRODUCTS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
 
 
 def opaque(
-    schema: str, run: Callable[..., _Result], fake: Callable[..., _Result], counters: Sequence[Counter[Any]] = ()
+    schema: str,
+    run: Callable[..., _Result | Callable[..., _Result]],
+    fake: Callable[..., _Result],
+    counters: Sequence[Counter[Any]] = (),
 ) -> Callable[..., _Result]:
     """`run`, as one op to the compiler. Its inputs keep their exact strides, and so block scales their padding.
 
+    In place of a result, `run` may hand the call over: it then gives a function of the same arguments.
     An op that names the `counters` which it adds to gets shortcuts.
     """
+
+    def whole(*arguments: Any) -> Any:
+        result = run(*arguments)
+        return result(*arguments) if callable(result) else result
+
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, whole, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
-    op = getattr(TORCH_OPS, name).default
+    op, eager = getattr(TORCH_OPS, name).default, whole
     if counters:  # compiled code calls `op`, whose way through torch's dispatcher costs as much as a launch
-        op._op, run = (with_shortcuts(run, op._schema, counters, observed) for observed in (op._op, run))
+        op._op, eager = (with_shortcuts(run, op._schema, counters, observed) for observed in (op._op, whole))
 
     def call(*arguments: Any) -> _Result:
-        result: _Result = op(*arguments) if is_dynamo_compiling() else run(*arguments)
+        result: _Result = op(*arguments) if is_dynamo_compiling() else eager(*arguments)
         return result
 
     return call
@@ -84,12 +93,17 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
     """For FP8 layers that the engine gives to `own`. The engine's compile cache refers to the op by `name`."""
     fast = ops[0].is_fast
 
-    def run(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+    def by_engine(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Any) -> Tensor:
+        return own(a, plain(b), plain(scale_a), plain(scale_b), dtype, plain(bias))
+
+    def run(
+        a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None
+    ) -> Tensor | Callable[..., Tensor]:
         b, scale_a, scale_b, bias = plain(b), plain(scale_a), plain(scale_b), plain(bias)
         out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, is_alone(), is_constant(b))
         k, n = b.shape
         CALLS[ops, n, k, out is not None] += 1
-        return own(a, b, scale_a, scale_b, dtype, bias) if out is None else out
+        return by_engine if out is None else out if isinstance(out, Tensor) else partial(_scaled_by_torch, out)
 
     product = opaque(
         f"{name}(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias) -> Tensor",
@@ -101,12 +115,21 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
     return product
 
 
-def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _scaled_by_torch(product: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    *operands, dtype, bias = arguments
+    return product(tuple(map(plain, operands)), plain(bias), dtype)
+
+
+def _linear_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return functional.linear(x, plain(weight), plain(bias))
+
+
+def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | Callable[..., Tensor]:
     weight, bias = plain(weight), plain(bias)
     out = try_linear(x, weight, bias, dependent=is_alone(), constant=is_constant(weight))
     n, k = weight.shape
     CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
-    return functional.linear(x, weight, bias) if out is None else out
+    return _linear_by_torch if out is None else out
 
 
 @cache

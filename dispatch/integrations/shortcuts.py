@@ -1,4 +1,4 @@
-"""Repeating an op's one launch for other tensors of the same form, without the work of choosing it again.
+"""Repeating an op's one launch, or its hand-over, for other tensors of the same form, without choosing it again.
 
 Outside CUDA graphs an engine's step is often limited by the host, and its layers all make the same few calls.
 """
@@ -27,41 +27,69 @@ MAX_SHORTCUTS = 32_768
 class _Shortcut:
     """It does nothing until it has learnt a call."""
 
-    __slots__ = ("_card", "_counts", "_fits", "_forms", "_launched", "_listed", "_places")
+    __slots__ = (
+        "_card",
+        "_counting",
+        "_counts",
+        "_fits",
+        "_forms",
+        "_launch",
+        "_listed",
+        "_other",
+        "_places",
+        "failures",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, failures: int) -> None:
         self._fits: Callable[..., bool] = lambda *_: False
+        self._other: Callable[..., Any] | None = None
+        self._counting: route.Route | None = None
+        self.failures = failures
 
-    def learn(self, tensors: list[Tensor], result: Any, launched: route.Launched, counts: list[Any]) -> None:
-        """Only if the launch wrote every result, and touched nothing else but the op's own tensors."""
-        results = result if isinstance(result, list) else [result]
-        known, used = [each.data_ptr() for each in (*tensors, *results)], set(launched.addresses.values())
-        if len({*known, 0}) <= len(known) or not {*known[len(tensors) :]} <= used <= {*known, 0}:
+    def learn(self, tensors: list[Tensor], result: Any, taken: route.Launched | route.Route, counts: list[Any]) -> None:
+        if isinstance(taken, route.Route):
+            if not callable(result):
+                return
+            self._other, self._counting = result, taken
+        elif callable(result) or not self._learn_launch(tensors, result, taken):
             return
-        self._places = [(name, [*known, 0].index(address)) for name, address in launched.addresses.items()]
-        self._forms = [(tuple(each.shape), each.stride(), each.dtype) for each in results]
-        self._launched, self._counts, self._listed = launched, counts, isinstance(result, list)
-        self._card = max(tensors[0].get_device(), 0)
+        self._counts, self._card = counts, max(tensors[0].get_device(), 0)
         # Torch's own check for compiled code: each tensor's type, card, dtype, shape, strides and dispatch keys.
         self._fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
+    def _learn_launch(self, tensors: list[Tensor], result: Any, launched: route.Launched) -> bool:
+        """Only if it wrote every result, and touched nothing else but the op's own tensors."""
+        results = result if isinstance(result, list) else [result]
+        known, used = [each.data_ptr() for each in (*tensors, *results)], set(launched.addresses.values())
+        if len({*known, 0}) <= len(known) or not {*known[len(tensors) :]} <= used <= {*known, 0}:
+            return False
+        self._places = [(name, [*known, 0].index(address)) for name, address in launched.addresses.items()]
+        self._forms = [(tuple(each.shape), each.stride(), each.dtype) for each in results]
+        self._launch, self._counting = launched.launch, launched.counting
+        self._listed = isinstance(result, list)
+        return True
+
     def run(self, tensors: list[Tensor]) -> Any:
-        """None means that the op must run as usual."""
-        if not self._fits(*tensors) or route.current_card() != self._card:
+        """The result, or the function that takes the call over. None means that the op must run as usual."""
+        if not self._fits(*tensors) or (result := self._other or self._launched(tensors)) is None:
+            return None
+        if self._counting:
+            self._counting.count()
+        for counter, key in self._counts:
+            counter[key] += 1
+        return result
+
+    def _launched(self, tensors: list[Tensor]) -> Any:
+        if route.current_card() != self._card:
             return None
         results = [route.empty_on_card(*form) for form in self._forms]
         addresses = [*map(Tensor.data_ptr, tensors + results), 0]
         if math.gcd(*addresses) % ALIGNMENT or addresses.count(0) > 1:
             return None
-        launch, _, counting = self._launched
         try:
-            launch(route.raw_stream(self._card), **{name: addresses[place] for name, place in self._places})
+            self._launch(route.raw_stream(self._card), **{name: addresses[place] for name, place in self._places})
         except CudaError:
             return None
-        if counting:
-            counting.count()
-        for counter, key in self._counts:
-            counter[key] += 1
         return results if self._listed else results[0]
 
 
@@ -88,24 +116,28 @@ def with_shortcuts(
         key = (usual, options_of(arguments), has_weight and is_constant(operands[1]), *shapes)
         tensors = [each for each in operands if each is not None]
         if (shortcut := SHORTCUTS.get(key)) is None:
-            return watch(key, arguments, tensors)
-        result = shortcut.run(tensors)
-        return usual(*arguments) if result is None else result
+            result = watch(key, arguments, tensors, 0)
+        elif (result := shortcut.run(tensors)) is None:
+            # An engine's warm-up may differ from its steps, so the call is watched again, ever more seldom.
+            shortcut.failures += 1
+            is_due = shortcut.failures.bit_count() == 1
+            result = watch(key, arguments, tensors, shortcut.failures) if is_due else usual(*arguments)
+        return result(*arguments) if callable(result) else result
 
-    def watch(key: tuple[Any, ...], arguments: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+    def watch(key: tuple[Any, ...], arguments: tuple[Any, ...], tensors: list[Tensor], failures: int) -> Any:
         if len(SHORTCUTS) >= MAX_SHORTCUTS:
             SHORTCUTS.clear()
-        shortcut = SHORTCUTS[key] = _Shortcut()  # first, so that tables which change during the call drop it
+        shortcut = SHORTCUTS[key] = _Shortcut(failures)  # first, so that tables which change during the call drop it
         before, thread = [counter.copy() for counter in counters], threading.get_ident()
-        launches = route.WATCHED[thread] = []
+        taken = route.WATCHED[thread] = []
         try:
             result = usual(*arguments)
         finally:
-            is_outermost = route.WATCHED.pop(thread, None) is launches
-        if is_outermost and len(launches) == 1:
+            is_outermost = route.WATCHED.pop(thread, None) is taken
+        if is_outermost and len(taken) == 1:
             grown = zip(counters, before, strict=True)
             counts = [(now, name) for now, earlier in grown for name in (now - earlier).elements()]
-            shortcut.learn(tensors, result, launches[0], counts)
+            shortcut.learn(tensors, result, taken[0], counts)
         return result
 
     return call

@@ -1,7 +1,7 @@
 """Products of FP8 matrices with their scales. `_try` runs for every call, so it reads as little as it can."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -55,11 +55,12 @@ def try_scaled_mm(
     fast: bool,
     dependent: bool = False,
     constant: bool = False,
-) -> Tensor | None:
-    """For an engine: count the call, and run it if a row serves it. None means that the engine's kernel must.
+) -> Tensor | Callable[..., Tensor] | None:
+    """For an engine: count the call, and run it if a row has a kernel for it. None means that the engine's must.
 
-    A row that says `torch` serves too, since inside an engine it has beaten the engine's kernel. That holds
-    only for the forms of call that torch ran in the race. `dependent` and `constant` are as in `try_linear`.
+    A row that says `torch` has beaten the engine's kernel, on the forms of call that torch ran in the race. For those
+    it gives torch's call, as a function of the operands, bias and dtype.
+    `dependent` and `constant` are as in `try_linear`.
     """
     router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent, constant)
     if result is not None or not (router and router.torch_wins):
@@ -70,7 +71,9 @@ def try_scaled_mm(
         usual = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
         as_raced = usual and (not router.problem.op.is_blockwise or has_block_product(a.device))
         router.raced_forms[form] = as_raced
-    return _to_torch(router, operands, bias, None, out_dtype, fast, None) if as_raced else None
+    return (
+        (lambda operands, bias, dtype: _to_torch(router, operands, bias, None, dtype, fast, None)) if as_raced else None
+    )
 
 
 def scaled_product(

@@ -35,29 +35,33 @@ class Launched(NamedTuple):
     counting: "Route | None" = None
 
 
-WATCHED: dict[int, list[Launched]] = {}
-"""The launches of each thread that wants to repeat them. It is nearly always empty."""
+WATCHED: dict[int, list["Launched | Route"]] = {}
+"""The launches and final routes of each thread that wants to repeat them. It is nearly always empty."""
 
 
-def tell_watcher(launched: Launched) -> None:
-    WATCHED.get(threading.get_ident(), []).append(launched)
+def tell_watcher(taken: "Launched | Route") -> None:
+    WATCHED.get(threading.get_ident(), []).append(taken)
 
 
 class Route:
     """It counts its calls, and leaves them to the caller."""
 
-    __slots__ = ("_complaint", "_special", "launch", "tally", "watches_capture")
+    __slots__ = ("_complaint", "_special", "is_final", "launch", "tally", "watches_capture")
 
     def __init__(self, tally: Tally, *, watches_capture: bool = False, complaint: str = "") -> None:
         """With a `complaint`, each call raises it."""
         self.tally, self.watches_capture, self._complaint = tally, watches_capture, complaint
         self._special = bool(watches_capture or complaint or tally.on_first)
         self.launch: Launch | None = None
+        self.is_final = False
+        """Whether every call of its problem takes it, until the tables or the settings change."""
 
     def count(self) -> Tensor | None:
         """Always None, which is what a `try_` call gives where its caller must run the product."""
         tally = self.tally
         tally.count += 1
+        if WATCHED and self.is_final:
+            tell_watcher(self)
         if self._special:
             if self.watches_capture and torch._C._cuda_isCurrentStreamCapturing():
                 tally.captured += 1

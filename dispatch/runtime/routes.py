@@ -94,6 +94,8 @@ class Router:
             self.fallback = None
         else:
             self.fallback = self.missed(decision.reason, curable=not decision.lost)
+        if self.fallback:
+            self.fallback.is_final = True
         if on_card and weight.op in TUNABLE_OPS and not engine_of(weight.dims):  # the engine builds its own kernel
             now.wanted.add((request.device.index, self.problem, request.call))
 

@@ -243,7 +243,8 @@ def test_in_an_engine_a_torch_row_that_beat_it_runs_torchs_call(tuned):
     tuned("fp8_row_fast", configs=[TorchConfig()] * 2)
     operands = (normal(48, 256, dtype=FP8), normal(512, 256, dtype=FP8).t(), scales(48, 1), scales(512, 1))
     raced_vllm(11.0)
-    close(try_scaled_mm(*operands, None, torch.bfloat16, True), reference_scaled_mm("fp8_row", *operands))
+    by_torch = try_scaled_mm(*operands, None, torch.bfloat16, True)
+    close(by_torch(operands, None, torch.bfloat16), reference_scaled_mm("fp8_row", *operands))
     assert try_scaled_mm(*operands[:3], operands[3].half(), None, torch.bfloat16, True) is None
     raced_vllm(9.0)
     assert (try_scaled_mm(*operands, None, torch.bfloat16, True), counts()[1]) == (None, 1)

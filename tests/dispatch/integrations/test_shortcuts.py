@@ -1,5 +1,6 @@
 """A repeated call of an engine's op gives what its first call would have: on a card, and on the CPU standing in."""
 
+import operator
 from functools import partial
 
 import pytest
@@ -96,19 +97,54 @@ def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
     assert not repeated
 
 
-def test_nothing_is_learnt_from_shared_operands_or_from_two_launches(tuned, repeated):
-    tuned("fp8_row_fast")
+def test_nothing_is_learnt_from_shared_operands(repeated):
     x, residual, weight = normal(5, 256), normal(5, 256), normal(256)
     steps.step(x, x, weight, 1e-5, None, *steps.NOT_ROUNDED)
     close(steps.step(x, residual, weight, 1e-5, None, *steps.NOT_ROUNDED)[1], x + residual)
     assert not repeated
-    _, _, draw = CALLS["gated"]  # with no gated row, it is the product and then a small kernel
+
+
+def test_a_first_call_of_another_form_does_not_keep_later_ones_from_their_shortcut(repeated):
+    x, weight = normal(5, 256), normal(256)
+    for each in (weight, *[torch.nn.Parameter(weight)] * 5):
+        steps.step(x, None, each, 1e-5, None, *steps.NOT_ROUNDED)
+    assert len(repeated) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "op", "configs", "shortened"),
+    [
+        ("linear", "fp16", None, 1),
+        ("linear", "bf16", [TorchConfig()] * 2, 1),
+        ("scaled", "fp8_row_fast", [TorchConfig()] * 2, 1),
+        ("gated", "fp8_row_fast", None, 3),
+    ],
+)
+def test_a_miss_or_a_torch_row_is_handed_over_with_the_same_bits_and_counts(
+    tuned, repeated, name, op, configs, shortened
+):
+    tuned(op, configs=configs)
+    call, _, draw = CALLS[name]
     arguments = draw()
-    expected = bits(gated.product(*arguments))
+
+    def outcome():
+        before = products.CALLS + steps.RAN, counts()
+        result = bits(call(*arguments))
+        return result, products.CALLS + steps.RAN - before[0], [*map(operator.sub, counts(), before[1])]
+
+    call(*draw())
+    again = outcome()
+    assert len(repeated) == shortened
     SHORTCUTS.clear()
-    gated.product(*draw())
-    assert bits(gated.product(*arguments)) == expected
-    assert len(repeated) == 2
+    assert again == outcome()
+
+
+def test_a_refusal_for_an_address_is_not_repeated(tuned, repeated):
+    tuned("bf16")
+    weight = normal(512, 256)
+    products.linear(normal(5 * 256 + 1)[1:].view(5, 256), weight, None)
+    products.linear(normal(5, 256), weight, None)
+    assert counts() == (1, 1)
 
 
 def test_a_constant_weights_launch_is_not_repeated_for_another_weight(tuned, repeated):
@@ -132,7 +168,7 @@ def test_new_tables_and_a_failed_launch_end_a_shortcut(tuned, repeated):
         raise CudaError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
 
     (shortcut,) = SHORTCUTS.values()
-    shortcut._launched = shortcut._launched._replace(launch=fail)
+    shortcut._launch = fail
     close(products.linear(x, weight, None), functional.linear(x, weight))
     SHORTCUTS.clear()
     products.linear(x, weight, None)
