@@ -49,11 +49,12 @@ class Layer:
         return self.product.d
 
     def wrong(self):
-        """The shrunk tokens are rounded to 16 bits, as in vLLM."""
+        """As in vLLM, the shrunk tokens are rounded to 16 bits, and so is a product that is expanded afterwards."""
         (base, base_size), (update, size), out = self.product.reference(), exact_update(self.lora), self.product.d
         op, rounding, exact = self.product.call.op, torch.finfo(out.dtype).eps / 2, base + update
         summing = 2e-2 if op.is_fast else 4e-3 if op.is_fp8 else 2e-4
         allowed = 1.01 * rounding * exact.abs() + summing * base_size + (4 * rounding + 1e-4) * size
+        allowed += 1.01 * rounding * base.abs() * bool(self.launch._expand)
         return ~((out.double() - exact).abs() <= allowed)
 
     def check(self):
