@@ -102,7 +102,7 @@ class Sweep:
         if unknown := [task.top for job in self.jobs for task in job if not recording.knows(task.top)]:
             raise InputError(
                 f"there is no NVIDIA card here, and no recording for {len(unknown)} of this sweep's {self.tasks} "
-                f"problems, such as {unknown[0]}; run it on the card, or try --model llama-8b-fp8"
+                f"problems, such as {unknown[0]}; run it on the card, or try --model llama-8b-fp8 alone"
             )
         tops = (task.top for job in self.jobs for task in job)
         if bare := next((top for top in tops if not self.settings.scope.pool(recording, top)), None):
