@@ -46,6 +46,13 @@ def bits(result):
     return [(each.dtype, each.shape, each.stride(), each.float().tolist()) for each in results]
 
 
+def outcome(call, arguments):
+    """The bits of a call's result, and what it adds to each count."""
+    before = products.CALLS + steps.RAN, counts()
+    result = bits(call(*arguments))
+    return result, products.CALLS + steps.RAN - before[0], [*map(operator.sub, counts(), before[1])]
+
+
 CALLS = {
     "linear": (products.linear, "engine_linear", lambda: (normal(2, 3, 256), normal(512, 256), normal(512))),
     "scaled": (scaled, "test_scaled_mm", lambda: (*fp8_operands(), None)),
@@ -62,16 +69,11 @@ def test_the_bits_and_the_counts_are_those_of_a_first_call(tuned, repeated, name
         tuned(op)
     eager, op, draw = CALLS[name]
     call, arguments = getattr(TORCH_OPS, op).default if compiled else eager, draw()
-
-    def outcome():
-        before = products.CALLS + steps.RAN, counts()[0]
-        return bits(call(*arguments)), products.CALLS + steps.RAN - before[0], counts()[0] - before[1]
-
     call(*draw())
-    again = outcome()
+    again = outcome(call, arguments)
     assert len(repeated) == 1
     SHORTCUTS.clear()
-    assert again == outcome()
+    assert again == outcome(call, arguments)
     assert len(repeated) == 1
 
 
@@ -126,17 +128,11 @@ def test_a_miss_or_a_torch_row_is_handed_over_with_the_same_bits_and_counts(
     tuned(op, configs=configs)
     call, _, draw = CALLS[name]
     arguments = draw()
-
-    def outcome():
-        before = products.CALLS + steps.RAN, counts()
-        result = bits(call(*arguments))
-        return result, products.CALLS + steps.RAN - before[0], [*map(operator.sub, counts(), before[1])]
-
     call(*draw())
-    again = outcome()
+    again = outcome(call, arguments)
     assert len(repeated) == shortened
     SHORTCUTS.clear()
-    assert again == outcome()
+    assert again == outcome(call, arguments)
 
 
 def test_a_refusal_for_an_address_is_not_repeated(tuned, repeated):
