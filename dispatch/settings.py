@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from tuning_tables import InputError, Row
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
+from tuning_tables.files import expanded
 from tuning_tables.rivals import loss_reason, speedup_over
 
 from .logs import warn_once
@@ -88,7 +89,7 @@ class Settings(_OffSwitch):
     @field_validator("miss_file", "cache_dir")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
+        return path and expanded(path).absolute()
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:

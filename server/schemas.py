@@ -11,9 +11,11 @@ from pydantic import (
     Field,
     StringConstraints,
     Tag,
+    model_validator,
 )
 
 from tuning_tables import DeviceLimits, Op, device_slug
+from tuning_tables.keys import DIMENSIONS, dims_argument, dims_of
 from tuning_tables.misses import MAX_COUNT, Miss
 from tuning_tables.ops import MAX_DIMENSION
 from tuning_tables.rows import Dimension, Text
@@ -103,6 +105,14 @@ class Question(BaseModel):
     device: Annotated[str, StringConstraints(max_length=100)] = "h100-sxm"
     batch_invariant: bool = False
     dims: DimsText = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_named_dimensions(cls, fields: object) -> object:
+        """A row, a miss or a listed shape has each as a field of its own."""
+        if not isinstance(fields, dict) or DIMENSIONS.keys().isdisjoint(fields):
+            return fields
+        return fields | {"dims": f"{fields.get('dims', '')} {dims_argument(dims_of(fields))}"}
 
 
 Questions = Annotated[list[Question], Field(fail_fast=True), _at_most(MAX_BATCH)]

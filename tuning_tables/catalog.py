@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .devices import device_slug
 from .errors import GemmDispatchError, InputError
-from .files import SHIPPED_TABLES, user_tables_dir
+from .files import SHIPPED_TABLES, expanded, user_tables_dir
 from .store import read_table, table_path
 from .table import Table
 
@@ -70,7 +70,7 @@ def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = N
     catalog = Catalog()
     names: list[tuple[int, str]] = []
     for position, source in enumerate(sources):
-        path = Path(os.path.expanduser(source))
+        path = expanded(source)
         if is_url(source):
             _add_server(catalog, source, position, fetch)
         elif os.path.isdir(path):
@@ -105,7 +105,7 @@ def find_tables(name_or_file: str, device: str | None = None, fetch: Fetcher | N
 
 
 def _named(name_or_file: str, fetch: Fetcher | None) -> list[Entry]:
-    path = Path(os.path.expanduser(name_or_file))
+    path = expanded(name_or_file)
     if os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1:
         return [Entry(read_table(path), str(path), named=True)]
     catalog = load_catalog(fetch=fetch)

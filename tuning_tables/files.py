@@ -14,9 +14,14 @@ _APPLICATION = "gemm-dispatch"
 SHIPPED_TABLES = Path(__file__).with_name("shipped")
 
 
+def expanded(path: Path | str) -> Path:
+    """As a shell does it: `~name` stays as it is where there is no such user."""
+    return Path(os.path.expanduser(path))
+
+
 def data_dir() -> Path:
     """The home of the user's tables and of the tuner's studies: `DISPATCH_HOME`, or the platform's data folder."""
-    return Path(os.environ.get("DISPATCH_HOME") or platformdirs.user_data_dir(_APPLICATION)).expanduser()
+    return expanded(os.environ.get("DISPATCH_HOME") or platformdirs.user_data_dir(_APPLICATION))
 
 
 def user_tables_dir() -> Path:
@@ -26,7 +31,7 @@ def user_tables_dir() -> Path:
 
 def cache_dir() -> Path:
     """The home of what can be made again: `DISPATCH_CACHE_DIR`, or the platform's cache folder."""
-    return Path(os.environ.get("DISPATCH_CACHE_DIR") or platformdirs.user_cache_dir(_APPLICATION)).expanduser()
+    return expanded(os.environ.get("DISPATCH_CACHE_DIR") or platformdirs.user_cache_dir(_APPLICATION))
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:

@@ -10,6 +10,7 @@ from .configs.base import Flag
 from .devices import KNOWN_PEAKS, device_slug
 from .keys import MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
 from .ops import TUNABLE_OPS, Op, Problem, routing_fault, shape_fault
+from .rivals import dims_fault
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
@@ -110,7 +111,7 @@ class Miss(BaseModel):
             return f"this release does not know {unknown[0]}"
         if not self.tunable:
             return self.reason or "no row can cover it"
-        return routing_fault(Op(self.op), self.weight.dims) or shape_fault(Op(self.op), self.n, self.k)
+        return dims_fault(Op(self.op), self.weight.dims) or shape_fault(Op(self.op), self.n, self.k)
 
     @property
     def cure(self) -> str | None:

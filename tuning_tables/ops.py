@@ -245,6 +245,13 @@ def parse_op(text: str) -> Op:
         raise InputError(f"unknown op {text!r}; choose from {', '.join(Op)}") from None
 
 
+def dimensions_of(op: Op) -> tuple[str, ...]:
+    """The names of those that the op's keys may have."""
+    if op.has_experts:
+        return (*Routing._fields, "engine") if op.is_moe else Routing._fields
+    return Adapters._fields if op.is_lora else ("chained",)
+
+
 def routing_fault(op: Op, dims: Dims) -> str | None:
     """Why these are not the dimensions that the op's keys have, or None."""
     if "chained" in dict(dims) and (op.has_experts or not is_chained(dims)):

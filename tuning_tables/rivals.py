@@ -1,7 +1,10 @@
 """Inside a serving engine, the kernel to beat is the engine's own."""
 
+from collections.abc import Iterable
+
 from .configs.engine_moe import engine_of
-from .ops import HALF_OPS, LORA_OPS, MOE_OPS, Op
+from .keys import Dims, WeightKey
+from .ops import GATED_OPS, HALF_OPS, LORA_OPS, MOE_OPS, Op, routing_fault
 from .rows import Row
 
 ENGINES = ("vllm", "sglang")
@@ -16,6 +19,28 @@ ENGINE_OPS = OWN_KERNEL_OPS | TORCH_OPS
 
 STAND_IN = "tensorwise"
 """cuBLASLt with one scale on each side. A sweep races it in the engines' place where neither is installed."""
+
+
+def dims_fault(op: Op, dims: Dims) -> str | None:
+    """As `routing_fault`, and the engine that they name must be one whose kernel for experts we tune."""
+    if (engine := engine_of(dims)) and not op.is_moe:
+        return f"{op} has no engine"
+    if engine not in (None, *ENGINES):
+        return f"this release does not know the engine {engine!r:.40}"
+    return routing_fault(op, dims)
+
+
+def baseline_name(key: WeightKey) -> str:
+    """What the `baseline_us` of this weight's rows is the time of."""
+    if engine := engine_of(key.dims):
+        return f"{engine}'s own config"
+    if key.op in GATED_OPS:
+        return "the separate steps"
+    return "the plain path" if key.op in (*MOE_OPS, *LORA_OPS) else "torch"
+
+
+def baseline_names(keys: Iterable[WeightKey]) -> str:
+    return " or ".join(sorted({baseline_name(key) for key in keys}))
 
 
 def rival_us(row: Row, engine: str) -> float | None:

@@ -8,14 +8,18 @@ from typing import Any
 from .adapters import Adapters
 from .errors import InputError
 from .keys import DIMENSIONS, WeightKey, canonical_dims
-from .ops import Op, gated_op, lora_op, routing_fault, shape_fault
-from .rivals import ENGINES
+from .ops import Op, gated_op, lora_op, shape_fault
+from .rivals import dims_fault
 
 EXPERTS = "experts"
 HEAD = "head"
 LATENT_KV = "kv_b"
 """Labels of layers that do not see every token: the head in prefill, and latent attention's in decode."""
-_LORA_SLICES = {"qkv": 3, "gate_up": 2, "qkv_a": 2}
+_LORA_SLICES = {"qkv": 3, "gate_up": 2, "qkv_a": 2, "qkv_z": 4, "b_a": 2}
+_ONE_SLICE = (
+    "only --model says which weights are fused, so these get one slice of adapters; "
+    "in an engine, qkv needs a LoRA op with lora_slices=3, and gate-up with lora_slices=2"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,9 +117,7 @@ def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape,
 
 def untunable_reason(shape: Shape) -> str | None:
     """Why neither torch nor a kernel of ours can run it."""
-    if shape.engine not in (None, *ENGINES):
-        return f"this release does not know the engine {shape.engine!r:.40}"
-    return shape.not_served or routing_fault(shape.op, shape.weight.dims) or shape_fault(shape.op, shape.n, shape.k)
+    return shape.not_served or dims_fault(shape.op, shape.weight.dims) or shape_fault(shape.op, shape.n, shape.k)
 
 
 def tunable(workload: Workload) -> Workload:
@@ -145,18 +147,34 @@ def with_fusion(workload: Workload) -> Workload:
 
 def with_adapters(workload: Workload, adapters: Adapters) -> Workload:
     """Each dense weight but the head becomes a LoRA product, with a slice for each part that an engine fuses."""
-    shapes = []
+    shapes, unnamed = [], False
     for shape in workload.shapes:
         if shape.experts or shape.label == HEAD or not (op := shape.op if shape.op.is_lora else lora_op(shape.op)):
             shapes.append(shape)
-        elif not (shape.m and shape.label):  # a model names an M only for another form of scales, which rows share
-            labels = shape.label.split(", ")
-            for label in labels:
+            continue
+        unnamed |= not (shape.label or shape.op.is_lora)
+        labels = shape.label.split(", ")
+        for at, label in enumerate(labels):
+            layer = replace(shape, label=label, count=(shape.count + at) // len(labels))
+            if not shape.op.is_lora and _engine_runs_adapters(label, workload):
+                shapes.append(layer)
+            elif not (shape.m and label):  # a model names an M only for another form of scales, which rows share
                 dims = adapters._replace(lora_slices=_LORA_SLICES.get(label.rpartition(" ")[2], 1)).dims
-                shapes.append(replace(shape, op=op, label=label, count=-(-shape.count // len(labels)), **dict(dims)))
+                shapes.append(replace(layer, op=op, chained=None, **dict(dims)))
     if not any(shape.op.is_lora for shape in shapes):
         raise InputError("adapters need a dense weight in 16 bits or FP8")
-    return replace(workload, shapes=distinct(shapes, workload.engine))
+    if not workload.engine and all(shape.label for shape in shapes):
+        shapes = list(dict.fromkeys(shapes))  # a model lists a layer in each form of scales, and those share an op
+    return replace(workload, shapes=distinct(shapes, workload.engine), notes=workload.notes + (_ONE_SLICE,) * unnamed)
+
+
+def _engine_runs_adapters(label: str, workload: Workload) -> bool:
+    """Whether the plugin leaves this layer's adapters to the engine, and so sees only its plain product."""
+    if workload.engine and label in ("mamba in", "indexer k_weights"):
+        return True
+    kind = label.rpartition(" ")[2]
+    is_replicated, is_summed = kind in ("router", "qkv_a"), workload.tp > 1 and kind in ("o", "down", "out")
+    return workload.engine == "sglang" and (is_replicated or is_summed)
 
 
 def weights_only(workload: Workload) -> Workload:

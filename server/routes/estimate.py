@@ -40,6 +40,7 @@ class Question(BaseModel):
     model: Text | None = Field(None, description="A preset.", examples=["llama-8b-fp8"])
     tp: Number | None = None
     ep: Number | None = None
+    quantization: Literal["fp8"] | None = Field(None, description="As the engines' flag, for a 16-bit checkpoint.")
     engine: Literal["vllm", "sglang"] = "vllm"
     device: Device = "h100-sxm"
     m: Annotated[list[Number], Field(min_length=1, max_length=MAX_MS)] = list(DEFAULT_MS)
@@ -69,10 +70,10 @@ def estimate_posted(service: State, question: PostedQuestion) -> Estimate:
 def answer(service: Service, question: PostedQuestion) -> Estimate:
     if sum(each is not None for each in (question.model, question.config, question.shapes)) != 1:
         raise InputError("give one of a preset's name, a config and a list of shapes")
-    serving, words = Serving(question.tp, question.ep, question.engine), []
+    serving, words = Serving(question.tp, question.ep, question.engine, quantization=question.quantization), []
     if question.shapes is not None:
-        if question.tp:
-            raise InputError("a list of shapes is already one rank's, so it takes no tp")
+        if question.tp or question.quantization:
+            raise InputError("a list of shapes is already one rank's, so it takes no tp and no quantization")
         shapes = tuple(Shape(**dict(shape)) for shape in question.shapes)
         workload = Workload("model", shapes, engine=question.engine)
     elif question.config is not None:
@@ -81,8 +82,8 @@ def answer(service: Service, question: PostedQuestion) -> Estimate:
         workload, words = preset_workload(preset, serving), ["--model", preset.name]
     else:
         raise InputError(f"the presets are {', '.join(PRESETS)}; for another model, give its config")
-    ranks = {"--tp": question.tp, "--ep": question.ep} if words else {}
-    words += [str(word) for option in ranks.items() if option[1] for word in option]
+    given = {"--tp": question.tp, "--ep": question.ep, "--quantization": question.quantization} if words else {}
+    words += [str(word) for option in given.items() if option[1] for word in option]
     entries = service.views[question.channel].entries
     ep, fusion = question.ep or 1, question.fusion
     return estimate(workload, entries, question.device, question.m, ep=ep, model_options=words, fusion=fusion)

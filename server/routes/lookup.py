@@ -1,14 +1,15 @@
 """Lookups, one at a time and in batches."""
 
 import re
+from functools import lru_cache
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tuning_tables import Op
-from tuning_tables.keys import parse_dims
-from tuning_tables.ops import TUNABLE_OPS
+from tuning_tables import InputError, Op
+from tuning_tables.keys import Dims, WeightKey, parse_dims
+from tuning_tables.rivals import dims_fault
 
 from ..schemas import Answer, Batch, BatchBody, Channel, Device, DimsText, Name, Number
 from ..service import Service
@@ -21,6 +22,7 @@ _PLAIN = re.compile(
     r"|device=(?P<device>[a-z]\d[a-z0-9-]{0,40}))(?:&|$)){5}",
     re.ASCII,
 )
+_NEED_NO_DIMS = frozenset(op for op in Op if not dims_fault(op, ()))
 
 
 @router.get("", response_model=Answer)
@@ -38,7 +40,7 @@ async def lookup(
 ) -> Response:
     """The same answer as `tuner lookup`. With `table`, only that one is searched, even if it is opt-in."""
     view = service.views[channel]
-    decision = view.index(device, table).lookup(m, n, k, op, batch_invariant, parse_dims(dims))
+    decision = view.index(device, table).lookup(m, n, k, op, batch_invariant, _dims(op, dims))
     return Response(view.answer(decision), media_type="application/json")
 
 
@@ -49,10 +51,19 @@ def lookup_batch(
     """One answer for each problem, in order."""
     view, questions = service.views[channel], batch.problems if isinstance(batch, Batch) else batch
     decisions = (
-        view.index(q.device, table).lookup(q.m, q.n, q.k, q.op, q.batch_invariant, parse_dims(q.dims))
+        view.index(q.device, table).lookup(q.m, q.n, q.k, q.op, q.batch_invariant, _dims(q.op, q.dims))
         for q in questions
     )
     return Response(b"[%b]" % b",".join(map(view.answer, decisions)), media_type="application/json")
+
+
+@lru_cache(maxsize=1024)
+def _dims(op: Op, text: str) -> Dims:
+    """They must suit the op. With one from a later release that cannot be judged, and the answer is a miss."""
+    dims = parse_dims(text)
+    if not WeightKey(op, 1, 1, dims=dims).unknown_dims and (fault := dims_fault(op, dims)):
+        raise InputError(f"dims: {fault}; they are written as dims=experts=8,top_k=2")
+    return dims
 
 
 class PlainLookups:
@@ -64,7 +75,7 @@ class PlainLookups:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_lookup = scope.get("path") == router.prefix and scope.get("method") == "GET"
         asked = _PLAIN.fullmatch(scope["query_string"].decode("latin-1")) if is_lookup else None
-        if not asked or not all(asked.groups()) or asked["op"] not in TUNABLE_OPS:
+        if not asked or not all(asked.groups()) or asked["op"] not in _NEED_NO_DIMS:
             return await self._app(scope, receive, send)
         view, (m, n, k, op, device) = self._service.views["stable"], asked.groups()
         body = view.answer(view.index(device).lookup(int(m), int(n), int(k), op))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tuning_tables import Row
 from tuning_tables.keys import WeightKey
+from tuning_tables.rivals import baseline_names
 
 from .weights import weight_text
 
@@ -17,6 +18,7 @@ _MOST_LINES = 12
 
 class Chart(NamedTuple):
     op: str
+    baseline: str
     lines: list[tuple[str, str]]
     """Each weight's label and points."""
     x_ticks: list[tuple[float, int]]
@@ -54,4 +56,4 @@ def _chart(op: str, weights: dict[WeightKey, list[tuple[int, float]]]) -> Chart:
     ]
     x_ticks = [(x(2**power), 2**power) for power in range(first, last + 1, 1 + (last - first) // 7)]
     y_ticks = [(y(level * step), round(level * step, 1)) for level in range(low, high + 1)]
-    return Chart(op, lines, x_ticks, y_ticks, len(weights) - len(shown))
+    return Chart(op, baseline_names(shown), lines, x_ticks, y_ticks, len(weights) - len(shown))

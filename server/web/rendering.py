@@ -12,6 +12,7 @@ from fastapi import Request
 from fastapi.responses import HTMLResponse
 
 from tuning_tables.errors import printable
+from tuning_tables.rivals import baseline_name
 
 from . import chart, weights
 
@@ -25,6 +26,7 @@ _templates = jinja2.Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,  # text may be pasted into a terminal
 )
 _templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weights.weight_text}
+_templates.globals["baseline_name"] = baseline_name
 _templates.filters["quoted"] = shlex.quote
 _templates.filters["when"] = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
 

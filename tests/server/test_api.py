@@ -8,6 +8,7 @@ from tests.builders import row, sm90, table
 from tests.serving import HOST_TOKEN, bearer
 from tuning_tables import Index, codec, write_table
 from tuning_tables.formats import import_tables
+from tuning_tables.keys import CHAINED, parse_dims
 from tuning_tables.remote import ServerError
 
 MINE = "/v1/tables/h100-sxm/mine"
@@ -144,11 +145,14 @@ def test_who_may_read_report_and_publish(start, settings, token, statuses):
         ("POST", "/v1/misses", json.dumps([{}] * 10_001), 422, "limit of 10000"),
         ("POST", "/v1/misses", json.dumps({"misses": [MISS, {}, {}]}), 422, "body.misses.1.device"),
         ("GET", "/v1/lookup?m=1&n=1&k=1&dims=experts", None, 422, "experts=8"),
+        ("GET", "/v1/lookup?m=1&n=1&k=1&op=moe_bf16&device=h100", None, 422, "needs experts and top_k"),
+        ("GET", "/v1/lookup?m=1&n=1&k=1&op=bf16&dims=engine=vllm", None, 422, "bf16 has no engine"),
+        ("POST", "/v1/lookup", json.dumps([ASKED | {"op": "lora_bf16", "loras": 8}]), 422, "needs loras and lora_rank"),
         ("GET", "/v1/lookup?m=0&n=1&k=1", None, 422, "query.m"),
         ("GET", "/v1/lookup?m=1&m=1&n=1&op=bf16&device=h100", None, 422, "query.k"),
         ("GET", MINE, None, 404, "no table"),
     ],
-    ids=range(19),
+    ids=range(22),
 )
 def test_a_refusal_names_its_cause(start, method, path, body, status, cause):
     client = start()
@@ -205,3 +209,13 @@ def test_guessing_tokens_is_limited_wherever_a_wrong_one_shows(start, monkeypatc
 def test_a_report_past_the_limit_says_how_many_calls_it_lost(start):
     answer = start(max_misses=1).post("/v1/misses", json=[MISS | {"count": 900}, MISS | {"n": 1024}])
     assert (answer.status_code, ServerError("", 422, answer.headers).dropped) == (422, 3)
+
+
+def test_a_batch_takes_dimensions_as_rows_and_misses_have_them(start):
+    client, adapted = start(), row(op="lora_bf16", dims=parse_dims("loras=2,lora_rank=8"))
+    rows = [row(), row(dims=(CHAINED,)), adapted]
+    put(client, table(*rows))
+    asked = [ASKED | {"op": each.op} | dict(each.dims) for each in rows]
+    assert [each["row"] for each in client.post("/v1/lookup", json=asked).json()] == [each.to_json() for each in rows]
+    page = client.get("/", params=ASKED | {"op": "lora_bf16", "dims": "loras=2,lora_rank=8"}).text
+    assert ("1.25 times the plain path" in page, "lora_bf16: speed-up over the plain path" in page) == (True, True)

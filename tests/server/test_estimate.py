@@ -33,6 +33,12 @@ def test_a_preset_is_asked_for_by_name(client):
     assert answer["command"] == "tuner sweep --model llama-70b-fp8 --tp 4 --engine sglang"
 
 
+def test_a_model_may_be_quantised_as_it_loads(client):
+    answer = client.get("/v1/estimate", params={"model": "llama-70b-bf16", "quantization": "fp8"}).json()
+    assert {layer["op"] for layer in answer["layers"]} == {"fp8_row_fast", "bf16"}
+    assert answer["command"] == "tuner sweep --model llama-70b-bf16 --quantization fp8 --engine vllm"
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

@@ -47,7 +47,9 @@ class NoCard(Platform):
 vllm.platforms._current_platform = NoCard()
 
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config  # noqa: E402
+from vllm.config.lora import LoRAConfig  # noqa: E402
 from vllm.distributed import parallel_state  # noqa: E402
+from vllm.lora.utils import from_layer  # noqa: E402
 from vllm.model_executor.layers.attention import Attention, MLAAttention  # noqa: E402
 from vllm.model_executor.layers.fused_moe import config as moe_config  # noqa: E402
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe_method  # noqa: E402
@@ -55,7 +57,8 @@ from vllm.model_executor.layers.linear import LinearBase  # noqa: E402
 from vllm.model_executor.layers.logits_processor import LogitsProcessor  # noqa: E402
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding  # noqa: E402
 from vllm.model_executor.model_loader.utils import initialize_model  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
+from vllm.model_executor.models import registry, supports_lora  # noqa: E402
+from vllm.model_executor.utils import get_packed_modules_mapping  # noqa: E402
 
 
 def no_weights(self, *_, **__):
@@ -91,22 +94,28 @@ def build(folder, tp, expert_parallel):
         return initialize_model(config)
 
 
+def lora_slices(layer, parts):
+    wrapped = from_layer(layer, 1, LoRAConfig(max_lora_rank=8, lora_dtype=torch.bfloat16), parts)
+    return len(getattr(wrapped, "lora_a_stacked", ()))
+
+
 def weights_of(model):
-    """Of the language model, as [name, N, K, count]."""
+    """Of the language model, as [name, N, K, slices of LoRA adapters, count]."""
+    packed, has_lora = get_packed_modules_mapping(model), supports_lora(model)
     model = getattr(model, "language_model", model)
     found, modules = Counter(), dict(model.named_modules())
     for name, module in modules.items():
         name = re.sub(r".*?\.\d+\.", "", name, count=1)
         if isinstance(module, LinearBase | torch.nn.Linear) and module.weight.dim() == 2:
-            found[name, *module.weight.shape] += 1
+            slices = has_lora and lora_slices(module, packed.get(name.rpartition(".")[2], []))
+            found[name, *module.weight.shape, slices] += 1
         for part in ("w13_weight", "w2_weight"):
             if (stacked := module._parameters.get(part)) is not None:
-                found[part, *stacked.shape[1:]] += len(stacked)
+                found[part, *stacked.shape[1:], 0] += len(stacked)
     if any(isinstance(module, LogitsProcessor) for module in modules.values()):
         kinds = (ParallelLMHead, VocabParallelEmbedding)  # a tied head is the embedding
-        found[
-            "head", *next(each for kind in kinds for each in modules.values() if isinstance(each, kind)).weight.shape
-        ] = 1
+        head = next(each for kind in kinds for each in modules.values() if isinstance(each, kind))
+        found["head", *head.weight.shape, 0] = 1
     return [[*weight, count] for weight, count in found.items()]
 
 

@@ -66,5 +66,23 @@ class FragileRacer(SyntheticMeasurer):
         return super().race(problem, configs, rounds)
 
 
+class SlowEngineRacer(FragileRacer):
+    """Like the real one, it runs the engine's kernel when it first meets a problem. Here that is slow, or fatal."""
+
+    SECONDS, FATAL_M = 4, 13
+
+    def __init__(self, index, limits):
+        super().__init__(index, limits)
+        self.met = set()
+
+    def race(self, problem, configs, rounds, announce):
+        if problem.m == self.FATAL_M:
+            os._exit(11)
+        if problem not in self.met:
+            self.met.add(problem)
+            time.sleep(self.SECONDS)
+        return super().race(problem, configs, rounds, announce)
+
+
 def no_card(index, limits):
     raise RuntimeError("the card has fallen off the bus")

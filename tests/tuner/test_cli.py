@@ -5,11 +5,14 @@ from pathlib import Path
 import pytest
 
 from tests.builders import row, table
+from tuner.measure.replay import RECORDINGS
 from tuner.reports.bench_cases import Result, off_edge_ms, summarise
 from tuning_tables import Index, Op, Problem, codec, find_table, load_catalog, write_table
 from tuning_tables.buckets import STANDARD_EDGES
+from tuning_tables.configs.engine_moe import VllmMoeConfig
 from tuning_tables.devices import KNOWN_PEAKS
 from tuning_tables.files import user_tables_dir
+from tuning_tables.keys import parse_dims
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -92,6 +95,46 @@ def test_plot_draws_all_three_kinds(cli, tmp_path, suffix, start):
     assert cli("plot", "llama_8b_fp8", "--device", "h200", "--op", "fp8_row", "--out", out).err == ""
     assert out.read_bytes().startswith(start)
     assert suffix == "png" or all(title in out.read_text() for title in ("speed-up over torch", "roofline", "trials"))
+
+
+def test_plot_draws_only_the_trials_of_the_tables_own_weights(cli, tmp_path):
+    """The recordings have this op, N and K with other adapters."""
+    dims = parse_dims("loras=3,lora_rank=24")
+    write_table(table(row(n=4096, k=4096, op="lora_fp8_row_fast", dims=dims)), user_tables_dir())
+    drawn = cli("plot", "mine", "--trials", RECORDINGS / "h100-sxm.parquet", "--out", tmp_path / "plot.svg")
+    assert "No trials of this table" in drawn.err
+
+
+@pytest.mark.parametrize(
+    ("op", "dims", "config", "baseline"),
+    [
+        ("lora_bf16", "loras=2,lora_rank=8", None, "the plain path"),
+        ("gated_bf16", "", None, "the separate steps"),
+        (
+            "moe_bf16",
+            "engine=vllm,experts=8,top_k=2",
+            VllmMoeConfig(block_tile_shape=(16, 64, 64)),
+            "vllm's own config",
+        ),
+    ],
+)
+def test_a_speed_up_names_what_it_is_over(cli, tmp_path, op, dims, config, baseline):
+    write_table(table(row(op=op, config=config, dims=parse_dims(dims))), user_tables_dir())
+    assert f"1.25 times {baseline}" in cli("lookup", 8, 512, 256, "--op", op, "--dims", dims).out
+    cli("plot", "mine", "--kind", "speedup", "--out", tmp_path / "plot.svg")
+    assert f"speed-up over {baseline}" in (tmp_path / "plot.svg").read_text()
+
+
+def test_import_names_the_rows_that_cannot_be_used(cli, tmp_path):
+    text = codec.dumps(table(row(op="lora_bf16", dims=parse_dims("loras=2,lora_rank=8"))))
+    (tmp_path / "mine.json").write_text(text.replace('"lora_rank": 8, ', ""))
+    said = cli("import", tmp_path / "mine.json").err
+    assert ("mine keeps 1 rows" in said, "needs loras and lora_rank" in said) == (True, True)
+
+
+def test_a_path_under_no_users_home_is_a_missing_file(cli):
+    for command in ("shapes", "import", "misses"):
+        assert cli(command, "~no_such_user/list").status == 2
 
 
 def test_misses_are_ranked(cli, monkeypatch):

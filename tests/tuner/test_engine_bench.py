@@ -1,5 +1,6 @@
 import json
 import math
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -79,6 +80,8 @@ def test_the_report_says_which_of_the_kernels_asked_for_did_not_run(capsys):
     print_report(report)
     out = capsys.readouterr().out
     assert [each in out for each in ("3 norm", *warnings)] == [True, False, False]
+    print_report(report | {"hit_share": 0, "model": "my model", "tp": 2, "quantization": "fp8"})
+    assert "tuner sweep --engine vllm --model 'my model' --tp 2 --quantization fp8" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -113,12 +116,31 @@ def test_a_folder_with_weights_is_loaded_and_fewer_layers_get_random_ones(tmp_pa
         setup_in(tmp_path / "long", model, layers=33)
 
 
+@pytest.mark.parametrize(
+    ("engine", "text", "cause"),
+    [
+        ("vllm", "--quantization fp8", "must be a JSON object"),
+        ("vllm", '{"max_cudagraph_capture_size": "large"}', "must be a whole number"),
+        ("sglang", '["triton"]', "must be a JSON object"),
+    ],
+)
+def test_bad_arguments_for_an_engine_are_named_before_it_loads(tmp_path, monkeypatch, engine, text, cause):
+    monkeypatch.setenv(variable := f"TUNER_{engine.upper()}_OPTIONS", text)
+    with pytest.raises(InputError, match=f"{variable} {cause}"):
+        import_module(f"tuner.engines.{engine}").start(setup_in(tmp_path / "model"))
+
+
+def test_a_model_under_a_home_that_is_not_there_is_named(tmp_path):
+    with pytest.raises(InputError, match="no such preset"):
+        setup_in(tmp_path / "model", "~no_such_user/a/model")
+
+
 def test_random_weights_are_the_same_in_both_engines_and_of_a_real_size():
-    models = [torch.nn.ModuleDict({"up": torch.nn.Linear(64, 64), "norm": torch.nn.LayerNorm(64)}) for _ in range(2)]
+    models = [torch.nn.ModuleDict({"up": torch.nn.Linear(64, 64), "ln": torch.nn.LayerNorm(64)}) for _ in range(2)]
     for model in models:
         fill_randomly(model)
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
-    assert (round(models[0].up.weight.std().item(), 2), models[0].norm.weight.mean().item()) == (0.02, 1)
+    assert (round(models[0].up.weight.std().item(), 2), models[0].ln.weight.mean().item()) == (0.02, 1)
 
 
 @pytest.mark.skipif(bool(find_spec("vllm")), reason="vLLM is installed")

@@ -197,3 +197,30 @@ def test_an_unknown_model_is_read_from_its_tensors(tmp_path):
 def test_the_common_families_need_no_transformers(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert not from_model(saved(tmp_path, **EXPERTS)).notes
+
+
+def test_a_checkpoint_that_the_engine_quantises_has_fp8_ops_but_for_its_head_and_routers(cli):
+    model = ("--model", "qwen3-30b-a3b-bf16", "--quantization", "fp8")
+    listed = json.loads(cli("shapes", *model, "--engine", "vllm", "--json").out)
+    assert {(each["label"], each["op"], each.get("m")) for each in listed} == {
+        *((label, "fp8_row_fast", None) for label in ("qkv", "o")),
+        *((label, "fp8_tensor_fast", 1) for label in ("qkv", "o")),
+        *((label, "bf16", None) for label in ("router", "head")),
+        ("experts", "moe_fp8_tensor_fast", None),
+    }
+    assert json.loads(cli("estimate", *model, "--json").out)["command"].split()[2:6] == [*model]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--model llama-8b-fp8 --quantization fp8", "already quantised"),
+        ("--model llama-8b-bf16 --quantization awq", "takes fp8"),
+        ("--model llama-8b-bf16 --quantization fp8 --op bf16", "does not go with --op"),
+        ("--weight 8x16 --op bf16 --quantization fp8", "go with --model"),
+        ("--from-misses file --quantization fp8", "a whole workload"),
+    ],
+)
+def test_quantization_is_refused_where_it_would_mean_nothing(cli, arguments, cause):
+    status, _, err = cli("sweep", *arguments.split())
+    assert (status, cause in err) == (2, True)

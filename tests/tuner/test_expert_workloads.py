@@ -3,6 +3,7 @@
 import json
 import shlex
 
+import pandas as pd
 import pytest
 
 from tests.tuner.test_engine_workloads import BLOCK, EXPERTS, compressed
@@ -11,7 +12,19 @@ from tuner.cli.options import load_workload
 from tuner.workloads import from_file, from_misses, from_model, tunable
 from tuning_tables import InputError, Op
 from tuning_tables.keys import parse_dims
+from tuning_tables.miss_file import append_misses
 from tuning_tables.misses import Miss
+
+SIZES = {"device": "h100", "m": 16, "n": 768, "k": 512}
+EVERY_KIND = [
+    Miss(**SIZES, op="fp8_row_fast", count=1),
+    Miss(**SIZES, op="fp8_row_fast", count=2, chained=1),
+    Miss(**SIZES, op="gated_fp8_row_fast", count=4),
+    Miss(**SIZES, op="gated_fp8_row_fast", count=8, chained=1),
+    Miss(**SIZES, op="lora_fp8_row_fast", count=16, loras=4, lora_rank=16, lora_slices=3),
+    Miss(**SIZES, op="moe_fp8_row_fast", count=32, experts=8, top_k=2),
+    Miss(**SIZES, op="moe_fp8_row_fast", count=64, experts=8, top_k=2, engine="vllm"),
+]
 
 
 def layers(model, **options):
@@ -122,6 +135,52 @@ def test_a_table_names_a_layer_in_columns(tmp_path):
     ]
     assert "needs experts and top_k" in next(iter(workload.skipped))
     assert [each.op for each in from_file(path, ops=[Op.MOE_FP8_BLOCK, Op.FP8_BLOCK]).shapes] == [Op.FP8_BLOCK]
+
+
+@pytest.mark.parametrize("command", ["shapes", "misses"])
+@pytest.mark.parametrize("form", ["json", "csv", "parquet"])
+def test_a_listing_of_every_kind_of_weight_reads_back(cli, tmp_path, command, form):
+    append_misses(tmp_path / "misses.jsonl", EVERY_KIND)
+    (listing := tmp_path / "listing").write_text(cli(command, tmp_path / "misses.jsonl", "--json").out)
+    if form != "json":
+        getattr(pd.read_json(listing), f"to_{form}")(listing, index=False)
+    found = {each.weight: each.count for each in from_file(listing).shapes}
+    assert found == {miss.weight: miss.count for miss in EVERY_KIND}
+
+
+@pytest.mark.parametrize(
+    ("op", "counts"),
+    [("fp8_row", [1, 2]), ("gated_fp8_row", [4, 8]), ("lora_fp8_block", [16]), ("moe_fp8_block", [32, 64])],
+)
+def test_op_changes_the_scales_of_a_miss_and_never_its_call(op, counts):
+    shapes = tunable(from_misses(EVERY_KIND, ops=[Op(op)])).shapes
+    assert [(each.op, each.count) for each in shapes] == [(op, count) for count in counts]
+
+
+def test_a_table_with_no_op_gives_each_op_its_own_columns(tmp_path):
+    (path := tmp_path / "list.csv").write_text("M,N,K,experts,top_k,loras,lora_rank\n4,128,256,8,2,4,16\n")
+    shapes = from_file(path, ops=[Op.BF16, Op.MOE_BF16, Op.LORA_BF16]).shapes
+    assert [(dict(each.weight.dims), each.is_one_expert) for each in shapes] == [
+        ({}, False),
+        ({"experts": 8, "top_k": 2}, False),
+        ({"lora_rank": 16, "loras": 4}, False),
+    ]
+
+
+@pytest.mark.parametrize(("last", "ops"), [("bf16,4,128,256,,", ["moe_bf16", "bf16"]), ("bf16,4,128,25", ["moe_bf16"])])
+def test_a_last_line_with_empty_dimensions_is_not_cut_short(tmp_path, last, ops):
+    (path := tmp_path / "list.csv").write_text(f"op,M,N,K,experts,top_k\nmoe_bf16,4,128,256,8,2\n{last}")
+    assert [each.op for each in from_file(path).shapes] == ops
+
+
+def test_a_gated_op_leaves_experts_alone():
+    assert [each.label for each in from_model("deepseek-v3", ops=[Op.GATED_FP8_BLOCK]).shapes] == [
+        "gate_up",
+        "shared expert gate_up",
+    ]
+    for model, unfused in (("qwen3-30b-a3b-bf16", False), ("llama-8b-bf16", True)):
+        with pytest.raises(InputError, match="needs a fused gate-up weight"):
+            from_model(model, ops=[Op.GATED_BF16], unfused=unfused)
 
 
 def test_a_miss_and_its_cure_name_the_same_layer():

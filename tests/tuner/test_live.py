@@ -7,11 +7,11 @@ import pytest
 from dispatch.cuda import driver
 from dispatch.errors import CudaError
 from tests.builders import H100, L40S, row, sm90, table
-from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, SyntheticMeasurer, no_card
+from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, SlowEngineRacer, SyntheticMeasurer, no_card
 from tuner.measure import Status, cards
 from tuner.measure.builder import Builder
 from tuner.measure.live import LiveMeasurer
-from tuner.measure.measurer import CardLostError
+from tuner.measure.measurer import CardLostError, MeasureError
 from tuner.reports.verify import cases_of, verify_rows
 from tuning_tables import Entry, InputError, Op, Problem, TorchConfig
 
@@ -41,6 +41,17 @@ def test_a_crash_or_a_hang_costs_one_trial(builder, depth, status):
     configs = [sm90(num_pipeline_stages=stages, direct_store=True) for stages in (2, depth, 4)]
     with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=FragileRacer, patience_seconds=10)) as measurer:
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs, 4)] == [Status.OK, status, Status.OK]
+
+
+def test_no_config_is_blamed_for_an_engine_that_is_slow_to_start_or_crashes(builder):
+    configs = [sm90(num_pipeline_stages=stages, direct_store=True) for stages in (2, 4)]
+    patience = SlowEngineRacer.SECONDS - 1
+    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=SlowEngineRacer, patience_seconds=patience)) as measurer:
+        with pytest.raises(MeasureError, match="an engine's kernel fails"):
+            measurer.race(PROBLEM._replace(m=SlowEngineRacer.FATAL_M), configs, 4)
+        assert [outcome.status for outcome in measurer.race(PROBLEM, configs, 4)] == [Status.OK, Status.OK]
+        measurer._process.kill()
+        assert [outcome.status for outcome in measurer.race(PROBLEM, configs[:1], 4)] == [Status.OK]
 
 
 def test_a_kernel_that_spills_never_reaches_the_card(builder):

@@ -23,11 +23,12 @@ from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import Settings
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.sweep import Sweep
-from tuner.workloads import Shape
+from tuner.workloads import Shape, Workload, from_model
 from tuning_tables import STANDARD_BUCKETS, Op, Problem, TorchConfig, merge_table
 from tuning_tables.adapters import Adapters
 from tuning_tables.files import user_tables_dir
 from tuning_tables.ops import LORA_OPS
+from tuning_tables.workload import with_adapters
 
 DIMS = Adapters(4, 16, 2).dims
 LLAMA = ("--model", "llama-8b-fp8", "--engine", "vllm")
@@ -115,6 +116,36 @@ def test_naming_the_lora_op_keeps_the_adapters(cli):
     assert {each["loras"] for each in listed("lora_fp8_row_fast")} == {2}
 
 
+def test_each_layer_with_adapters_counts_once():
+    counts = [each.count for each in with_adapters(from_model("llama-8b-fp8"), Adapters(2, 16)).shapes]
+    assert counts == [32] * 8
+    alike = Workload("", (Shape(Op.BF16, 512, 256, count=61, label="o, down"),), engine="vllm")
+    assert [each.count for each in with_adapters(alike, Adapters(2, 16)).shapes] == [61]
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "tp", "plain"),
+    [
+        ("llama-8b-bf16", "vllm", 2, {"head"}),
+        ("llama-8b-bf16", "sglang", 1, {"head"}),
+        ("llama-8b-bf16", "sglang", 2, {"o", "down", "head"}),
+        ("qwen3-30b-a3b-bf16", "sglang", 1, {"router", "head", "experts"}),
+    ],
+)
+def test_a_layer_whose_adapters_stay_with_the_engine_keeps_its_plain_op(model, engine, tp, plain):
+    shapes = with_adapters(from_model(model, engine=engine, tp=tp), Adapters(2, 16)).shapes
+    assert {each.label for each in shapes if not each.op.is_lora} == plain
+
+
+def test_a_list_gets_one_slice_and_is_told_so(cli, tmp_path):
+    (path := tmp_path / "list.csv").write_text("op,M,N,K,chained\nbf16,16,6144,4096,1\n")
+    listed = cli("shapes", path, "--lora-rank", 16, "--loras", 2, "--json")
+    sizes = {"m": 16, "n": 6144, "k": 4096, "count": 1}
+    assert json.loads(listed.out) == [sizes | {"op": "lora_bf16", "loras": 2, "lora_rank": 16}]
+    assert "one slice" in listed.err
+    assert cli("shapes", *LLAMA, "--lora-rank", 16, "--loras", 2).err == ""
+
+
 def test_an_estimate_uses_the_rows_of_these_adapters(cli):
     dims, op = Adapters(5, 16, 3).dims, Op.LORA_FP8_ROW_FAST
     merge_table(table(row(1, 16, 6144, 4096, op, dims=dims, rivals_us={"vllm": 25.0})), user_tables_dir())
@@ -138,6 +169,7 @@ def test_a_sweep_builds_the_kernels_with_no_card(cli):
         ("sweep --loras 8 --lora-rank 16 --fusion", "--fusion"),
         ("estimate --loras 0 --lora-rank 16", "--loras must be 1 to"),
         ("estimate --lora nowhere", "not a PEFT adapter's folder"),
+        ("estimate --lora ~adapters/sql", "not a PEFT adapter's folder"),
     ],
 )
 def test_bad_options_are_refused(cli, command, message):

@@ -13,7 +13,9 @@ from transformers.models.auto import modeling_auto
 from tuner.workloads import from_model
 from tuner.workloads.checked import CHECKED_IN_VLLM
 from tuning_tables import InputError, Op
+from tuning_tables.adapters import MAX_SLICES, Adapters
 from tuning_tables.models import ModelConfig
+from tuning_tables.workload import with_adapters
 
 LAYERS = {"num_hidden_layers": 6}
 GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
@@ -51,6 +53,8 @@ CASES = [(name, *split) for name in FAMILIES for split in SPLITS] + [
 ]
 ONLY_LOADED = ("indexer.wk", "indexer.weights_proj")
 """vLLM loads these and then runs their fused form."""
+WITHOUT_LORA, STORED_FUSED = ("gpt2",), ("phi3", "granitemoehybrid")
+"""For the second kind, only the worker's log names the slices."""
 
 
 def save(name, folder):
@@ -118,6 +122,14 @@ def test_shapes_match_vllms_layers(built, name, tp, ep):
             ours[shape.k, shape.n] += shape.count * shape.experts
         else:
             ours[shape.n, shape.k] += shape.count
-    for layer, n, k, count in theirs:
+    for layer, n, k, _, count in theirs:
         expected[n, k] += count * (not layer.endswith(ONLY_LOADED))
     assert (+ours, workload.notes) == (+expected, ())
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in (*WITHOUT_LORA, *STORED_FUSED)])
+def test_adapters_have_the_slices_that_vllm_gives_them(built, name):
+    workload = with_adapters(from_model(built[0][name], ops=[Op.BF16], engine="vllm"), Adapters(8, 16))
+    ours = {(shape.n, shape.k, shape.lora_slices or 1) for shape in workload.shapes if shape.op.is_lora}
+    theirs = (each for layer, *each in built[1][name, 1, 1] if not layer.endswith(ONLY_LOADED))
+    assert ours == {(n, k, slices) for n, k, slices, _ in theirs if 1 <= slices <= MAX_SLICES}

@@ -96,3 +96,12 @@ def test_an_expert_layer_costs_what_its_tokens_reach():
     assert layer(1, 128, 8, 128).traffic_bytes == 8 * expert + 2 * 4096
     assert layer(4096, 128, 8, 128).traffic_bytes == 128 * expert + 2 * 4096 * 4096
     assert layer(10, 16, 8, 128).flops == 2 * 10 * expert
+
+
+@pytest.mark.parametrize(
+    ("op", "dims", "cause"),
+    [("bf16", {"engine": "vllm"}, "has no engine"), ("moe_bf16", {"experts": 8, "top_k": 2, "engine": "x"}, "'x'")],
+)
+def test_a_miss_has_no_cure_that_a_sweep_would_refuse(op, dims, cause):
+    miss = Miss(device="h100", op=op, m=4, n=512, k=256, **dims)
+    assert (cause in miss.obstacle, miss.cure) == (True, None)

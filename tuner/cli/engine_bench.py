@@ -1,7 +1,9 @@
 """`tuner bench --engine E --model M`: a live engine, without the plugin and with it."""
 
+import shlex
 import tempfile
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import dispatch
 from dispatch.integrations import FUSED_ADAPTERS, remarks
 from tuning_tables import InputError
 from tuning_tables.adapters import Adapters
-from tuning_tables.files import data_dir
+from tuning_tables.files import data_dir, expanded
 
 from ..engines.comparison import compare
 from ..engines.models import setup_of
@@ -32,15 +34,15 @@ def run_engines(
     prefill: int,
     adapters: Adapters | None = None,
     folders: Sequence[Path] = (),
+    quantization: str | None = None,
 ) -> dict[str, Any]:
     """`name` is the workload's, which names the folder of logs."""
     if max(batches := sorted(batches or BATCHES)) > _MAX_BATCH:
         raise InputError(f"with an engine, --m gives batch sizes, up to {_MAX_BATCH}")
     with tempfile.TemporaryDirectory() as scratch:
         setup = setup_of(model, Path(scratch), tp=tp, layers=layers, batches=batches, prefill=prefill)
-        setup = setup._replace(
-            adapters=adapters, adapter_folders=tuple(each.expanduser().resolve() for each in folders)
-        )
+        paths = tuple(expanded(each).resolve() for each in folders)
+        setup = setup._replace(adapters=adapters, adapter_folders=paths, quantization=quantization)
         if engine not in installed_engines():
             raise InputError(f"{engine} is not installed here; run this in its environment, or add --kernels")
         (card,) = choose_cards(usable_cards(), None)
@@ -49,7 +51,8 @@ def run_engines(
         logs = data_dir() / "logs" / engine / name
         note(f"Starting {engine} twice, which takes a few minutes the first time. Its logs are in {logs}")
         found = compare(f"tuner.engines.{engine}", setup, logs, lambda: note("Timing."))
-    options = dict(adapters.dims if adapters else ()) | {"fusion": dispatch.configure().fusion}
+    options = dict(adapters.dims if adapters else ()) | {"tp": tp, "quantization": quantization}
+    options["fusion"] = dispatch.configure().fusion
     return {"engine": engine, "model": model, "card": card.name, **options, **found}
 
 
@@ -66,14 +69,19 @@ def print_report(report: dict[str, Any]) -> None:
         say(f"  {layers} did not: {reason}")
     for line in remarks(first):
         say(f"  {line}")
-    command, lora = "tuner sweep --engine {engine} --model {model}", first.get("lora")
+    lora, named = first.get("lora"), ("engine", "model", "tp", "quantization")
     if report.get("fusion") and not first.get("fused", {}).keys() - {FUSED_ADAPTERS}:
         say("Fusion is on, but no step was fused. That needs Hopper and one rank, and in vLLM, Inductor.")
     if "loras" in report and (not lora or lora["misses"] or lora["layers_served"] < lora["layers"]):
-        cure = command + " --lora-rank {lora_rank} --loras {loras}"
-        say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}".format_map(report))
+        cure = _sweep(report, *named, "lora_rank", "loras")
+        say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}")
     if not report["hit_share"] or any(each["misses"] and not each["hits"] for each in first["weights"]):
-        say(f"To tune the rest: {command}".format_map(report))
+        say(f"To tune the rest: {_sweep(report, *named)}")
+
+
+def _sweep(report: dict[str, Any], *names: str) -> str:
+    given = ((f"--{name.replace('_', '-')}", str(report[name])) for name in names if report.get(name))
+    return shlex.join(["tuner", "sweep", *chain.from_iterable(given)])
 
 
 def _times(race: dict[str, float]) -> tuple[float, float, str]:

@@ -36,6 +36,9 @@ Ep = Annotated[int | None, typer.Option(help="Expert-parallel ranks, each of whi
 Engine = Annotated[
     str | None, typer.Option(callback=_engine, metavar="vllm|sglang", help="The ops that this serving engine calls.")
 ]
+Quantization = Annotated[
+    str | None, typer.Option(metavar="fp8", help="As the engines' flag: quantise a 16-bit checkpoint as it loads.")
+]
 Unfused = Annotated[bool, typer.Option("--unfused", help="Keep q, k, v, gate and up apart, as transformers does.")]
 Ops = Annotated[list[str] | None, typer.Option("--op", help="Ops, such as fp8_row or bf16. Repeat it or use commas.")]
 Ms = Annotated[list[str] | None, typer.Option("--m", help="Values of M, such as 1,16,128, in place of the workload's.")]
@@ -121,6 +124,7 @@ def load_workload(
     ep: int | None = None,
     dims: str | None = None,
     adapters: Adapters | None = None,
+    quantization: str | None = None,
 ) -> "Workload":
     """The workload that a command's options name. Its notes are printed."""
     from ..workloads import from_files, from_model
@@ -128,8 +132,9 @@ def load_workload(
     files = [file] if isinstance(file, Path) else file
     if (model is not None or bool(files)) == bool(weights):
         raise InputError(_ONE_WORKLOAD)
-    if (model is None or files) and (tp is not None or ep is not None or unfused):
-        raise InputError("--tp, --ep and --unfused go with --model" + ", and not with a shape list" * bool(files))
+    if (model is None or files) and (tp is not None or ep is not None or unfused or quantization is not None):
+        others = ", and not with a shape list" * bool(files)
+        raise InputError(f"--quantization, --tp, --ep and --unfused go with --model{others}")
     if dims is not None and not weights:
         raise InputError("--dims goes with --weight")
     if format is not None and not files:
@@ -139,14 +144,16 @@ def load_workload(
         if model is not None and not any(shape.engine for shape in workload.shapes):
             raise InputError(f"{_ONE_WORKLOAD}. --model goes with a list only if that names an engine's MoE files")
     elif model is not None:
-        workload = from_model(model, tp=tp, ops=ops, unfused=unfused, ep=ep, engine=engine)
+        workload = from_model(model, tp=tp, ops=ops, unfused=unfused, ep=ep, engine=engine, quantization=quantization)
     else:
         workload = _named_weights(weights, ops, dims)
     if engine and not workload.engine:
         workload = as_called_by(engine, workload)
+    if adapters:
+        workload = with_adapters(workload, adapters)
     for text in workload.notes:
         note(text)
-    return with_adapters(workload, adapters) if adapters else workload
+    return workload
 
 
 def _named_weights(weights: Sequence[str] | None, ops: Sequence[Op], dims: str | None) -> "Workload":

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tuning_tables import Table, write_table
-from tuning_tables.files import user_tables_dir
+from tuning_tables.files import expanded, user_tables_dir
 from tuning_tables.store import merge_into, preview_merge, table_path
 
 from .output import note
@@ -18,7 +18,7 @@ Replace = Annotated[bool, typer.Option("--replace", help="Drop the local rows in
 
 def store_tables(tables: Sequence[Table], out: Path | None, replace: bool) -> list[Path]:
     """All are checked before any is written. A merge keeps the local rows that were measured later."""
-    folder = (out or user_tables_dir()).expanduser()
+    folder = expanded(out or user_tables_dir())
     if replace:
         return [write_table(table, folder) for table in tables]
     paths = [table_path(folder, table.device, table.name) for table in tables]

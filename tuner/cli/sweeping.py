@@ -1,12 +1,11 @@
 """Running a sweep in front of the user, for `sweep` and for `verify --fix`."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from tuning_tables import Op
 from tuning_tables.catalog import is_url
-from tuning_tables.files import user_tables_dir
+from tuning_tables.files import expanded, user_tables_dir
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.miss_file import read_misses
 
@@ -26,7 +25,7 @@ def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant
         misses = client.misses(device)
         misses = misses if any(miss.tunable for miss in misses) else client.misses()
     else:
-        misses = read_misses(os.path.expanduser(source)).misses
+        misses = read_misses(expanded(source)).misses
     return from_misses(misses, ops=ops, device=device, batch_invariant=batch_invariant) if misses else None
 
 

@@ -47,6 +47,7 @@ class Setup(NamedTuple):
     """The requests take these in turn."""
     adapter_folders: tuple[Path, ...] = ()
     """Without any, the adapters are seeded random ones."""
+    quantization: str | None = None
 
     @property
     def step_tokens(self) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tuning_tables import InputError
+from tuning_tables.files import expanded
 from tuning_tables.models import find_preset, parse_config
 from tuning_tables.models.config import ModelConfig
 
@@ -17,7 +18,7 @@ def setup_of(
     model: str, scratch: Path, *, tp: int | None, layers: int | None, batches: Sequence[int], prefill: int
 ) -> Setup:
     """A folder with weights is used as it is. For any other model `scratch` gets the config, and nothing is fetched."""
-    folder = Path(model).expanduser()
+    folder = expanded(model)
     has_weights = layers is None and any(folder.glob("*.safetensors"))
     if preset := find_preset(model):
         whole, tp = dict(preset.config), tp or preset.tp

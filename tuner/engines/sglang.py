@@ -14,6 +14,7 @@ from tuning_tables.adapters import Adapters
 
 from .adapters import SGLANG_TARGETS, adapter_folders, sglang_adapted_shapes
 from .base import TIMED_STEPS, TOP_TOKENS, Prompts, Sampled, Setup
+from .options import given_options
 from .store import file_store
 
 _ENVIRONMENT = {
@@ -31,7 +32,7 @@ _decode_steps: deque[tuple[int, float]] = deque(maxlen=_ROUND_TOKENS)
 
 class SglangEngine:
     def __init__(self, setup: Setup) -> None:
-        """TUNER_SGLANG_OPTIONS may hold more of SGLang's server arguments, as a JSON object."""
+        given = given_options("TUNER_SGLANG_OPTIONS")
         os.environ.update(_ENVIRONMENT, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file_store())
         import sglang
         from sglang.srt.entrypoints.engine import Engine
@@ -39,6 +40,7 @@ class SglangEngine:
         options = {
             "model_path": str(setup.folder),
             "load_format": "auto" if setup.has_weights else "dummy",
+            "quantization": setup.quantization,
             "skip_tokenizer_init": True,
             "grammar_backend": "none",
             "sampling_backend": "pytorch",  # sampling is greedy
@@ -56,7 +58,7 @@ class SglangEngine:
         }
         engine_class = type("Engine", (Engine,), {"run_scheduler_process_func": staticmethod(_run_scheduler)})
         self.version = str(sglang.__version__)
-        self._engine = engine_class(**options | json.loads(os.environ.get("TUNER_SGLANG_OPTIONS", "{}")))
+        self._engine = engine_class(**options | given)
         if not setup.has_weights:
             self._engine.collective_rpc("tuner_fill")
         self._decoding: Prompts = []

@@ -9,7 +9,10 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
+from tuning_tables import InputError
+
 from .base import TIMED_STEPS, TOP_TOKENS, UNTIMED_STEPS, Prompts, Sampled, Setup
+from .options import given_options
 from .store import file_store
 
 _ENVIRONMENT = {
@@ -19,10 +22,13 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
+_LARGEST_GRAPH = 512
+"""The most tokens of a step that `vllm serve` runs in a CUDA graph, unless told otherwise."""
 
 
 class VllmEngine:
     def __init__(self, setup: Setup) -> None:
+        arguments = llm_arguments(setup)
         os.environ.update(_ENVIRONMENT)
         import vllm
 
@@ -30,23 +36,7 @@ class VllmEngine:
 
         use_file_store()
         self.version, self._sampling = str(vllm.__version__), vllm.SamplingParams
-        lora: dict[str, Any] = {}
-        if setup.adapters:
-            lora = {"enable_lora": True, "max_loras": setup.adapters.loras, "max_lora_rank": setup.adapters.lora_rank}
-        self._llm = vllm.LLM(
-            str(setup.folder),
-            load_format="auto" if setup.has_weights else "dummy",
-            skip_tokenizer_init=True,
-            tensor_parallel_size=setup.tp,
-            max_model_len=setup.longest,
-            max_num_seqs=max(setup.batches),
-            max_num_batched_tokens=max(setup.step_tokens, *setup.batches),
-            enable_prefix_caching=False,
-            gpu_memory_utilization=0.02,  # the cache's size is given, and the card is shared with the other engine
-            kv_cache_memory_bytes=setup.kv_tokens * setup.kv_bytes_per_token,
-            compilation_config={"cudagraph_capture_sizes": list(setup.batches)},
-            **lora,
-        )
+        self._llm = vllm.LLM(**arguments)
         if not setup.has_weights:
             self._llm.apply_model(fill_randomly)
         self._setup, self._engine, self._numbers = setup, self._llm.llm_engine, count()
@@ -141,6 +131,31 @@ class VllmEngine:
     def _finish(self) -> None:
         while self._engine.has_unfinished_requests():
             self._engine.step()
+
+
+def llm_arguments(setup: Setup) -> dict[str, Any]:
+    """Only the loads' own graphs are captured, and only those that a server would have."""
+    given = given_options("TUNER_VLLM_OPTIONS")
+    largest = given.pop("max_cudagraph_capture_size", _LARGEST_GRAPH)
+    if not isinstance(largest, int) or largest < 1:
+        raise InputError("max_cudagraph_capture_size in TUNER_VLLM_OPTIONS must be a whole number from 1 up")
+    arguments = {
+        "model": str(setup.folder),
+        "load_format": "auto" if setup.has_weights else "dummy",
+        "quantization": setup.quantization,
+        "skip_tokenizer_init": True,
+        "tensor_parallel_size": setup.tp,
+        "max_model_len": setup.longest,
+        "max_num_seqs": max(setup.batches),
+        "max_num_batched_tokens": max(setup.step_tokens, *setup.batches),
+        "enable_prefix_caching": False,
+        "gpu_memory_utilization": 0.02,  # the cache's size is given, and the card is shared with the other engine
+        "kv_cache_memory_bytes": setup.kv_tokens * setup.kv_bytes_per_token,
+        "cudagraph_capture_sizes": [size for size in (*setup.batches, setup.prefill) if 0 < size <= largest] or [1],
+    }
+    if setup.adapters:
+        arguments |= {"enable_lora": True, "max_loras": setup.adapters.loras, "max_lora_rank": setup.adapters.lora_rank}
+    return arguments | given
 
 
 def use_file_store() -> None:

@@ -33,7 +33,7 @@ def fill_randomly(model: torch.nn.Module) -> None:
             elif "input" in own_name:
                 data.fill_(0.05)
         elif data.dim() < 2:
-            data.fill_("norm" in owner and own_name != "bias")
+            data.fill_("norm" in kinds[owner].lower() and own_name != "bias")
         else:
             for piece in data.split(max(1, _ELEMENTS_AT_ONCE // data[0].numel())):
                 values = torch.randn(piece.shape, generator=generator, device=piece.device).clamp_(-4, 4)

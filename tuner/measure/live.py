@@ -3,6 +3,7 @@
 import multiprocessing
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Call, Candidate, get_backend
@@ -87,10 +88,10 @@ class LiveMeasurer(Measurer):
             return {}
         each_round = problem.flops / _SLOWEST_FLOPS_PER_SECOND
         if problem.op.has_experts:
-            self._prepare(problem)
             each_round = max(each_round, problem.traffic_bytes / _SLOWEST_BYTES_PER_SECOND)
             each_round *= 2 * draws_walked(problem, self.environment.limits.l2_bytes)
         seconds = self._patience + (len(configs) + 2) * (rounds + 2) * each_round
+        self._prepare(problem, _START_SECONDS + seconds)
         try:
             return dict(zip(configs, self._ask(seconds, "race", problem, configs, rounds), strict=True))
         except _WorkerLostError as loss:
@@ -100,10 +101,13 @@ class LiveMeasurer(Measurer):
             rest = self._race(problem, [config for config in configs if config != culprit], rounds)
             return rest | {culprit: Outcome(culprit, loss.status, message=loss.message)}
 
-    def _prepare(self, problem: Problem) -> None:
-        """An engine may take long to compile its kernels for a new M, and no config must be blamed for that."""
+    def _prepare(self, problem: Problem, seconds: float) -> None:
+        """An engine may take long to load, or to compile a kernel for a new M. No config must be blamed for that."""
+        with suppress(_WorkerLostError):  # the process may have been lost before, so a new one gets a second try
+            self._ask(seconds, "race", problem, [], 0)
+            return
         try:
-            self._ask(_START_SECONDS, "race", problem, [], 0)
+            self._ask(seconds, "race", problem, [], 0)
         except _WorkerLostError as loss:
             raise MeasureError(f"{problem}: the plain path or an engine's kernel fails: {loss.message}") from None
 

@@ -14,6 +14,7 @@ from matplotlib.ticker import ScalarFormatter
 from tuning_tables import InputError, Problem, Row, Table, WeightKey
 from tuning_tables.devices import KNOWN_PEAKS
 from tuning_tables.keys import dims_text
+from tuning_tables.rivals import baseline_names
 
 from ..measure.trials import dimension_columns
 
@@ -70,7 +71,7 @@ def _speedups(panel: Axes, rows: Sequence[Row]) -> None:
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set_xscale("log", base=2)
     panel.xaxis.set_major_formatter(ScalarFormatter())
-    panel.set(title=rows[0].op, xlabel="M", ylabel="speed-up over torch")
+    panel.set(title=rows[0].op, xlabel="M", ylabel=f"speed-up over {baseline_names(lines)}")
     if len(lines) <= _MOST_LABELS:
         panel.legend(fontsize=7)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
+from tuning_tables.files import expanded
 from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, parse_config, preset_workload
 from tuning_tables.models.config import MAX_CONFIG_BYTES
 from tuning_tables.workload import Workload
@@ -34,13 +35,14 @@ def from_model(
     unfused: bool = False,
     ep: int | None = None,
     engine: str | None = None,
+    quantization: str | None = None,
 ) -> Workload:
     """The weights of one of `tp` ranks, in `ops` or else in the checkpoint's own.
 
     Q, K and V are one product, and so are gate and up, unless `unfused`. Experts are spread over `ep` ranks. With an
-    `engine` the ops are those that it calls.
+    `engine` the ops are those that it calls. `quantization` is the engine's flag of that name, for a 16-bit checkpoint.
     """
-    serving = Serving(tp, ep, engine, ops, unfused)
+    serving = Serving(tp, ep, engine, ops, unfused, quantization=quantization)
     try:
         if preset := find_preset(model):
             return preset_workload(preset, serving)
@@ -52,7 +54,7 @@ def from_model(
 
 
 def locate(model: str) -> Checkpoint:
-    path = Path(os.path.abspath(os.path.expanduser(model)))
+    path = Path(os.path.abspath(expanded(model)))
     if model and os.path.exists(path):
         path = path / CONFIG if path.is_dir() else path
         if (content := _read(path.parent, path.name)) is None:

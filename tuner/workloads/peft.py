@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tuning_tables import InputError
 from tuning_tables.adapters import MAX_RANK, Adapters
+from tuning_tables.files import expanded
 
 CONFIG = "adapter_config.json"
 
@@ -29,7 +30,7 @@ def named_adapters(rank: int | None, loras: int | None, folders: Sequence[Path] 
 
 def _rank_in(folder: Path) -> int:
     try:
-        config = json.loads((folder.expanduser() / CONFIG).read_bytes())
+        config = json.loads((expanded(folder) / CONFIG).read_bytes())
         kind, ranks = config.get("peft_type", "LORA"), [config.get("r"), *(config.get("rank_pattern") or {}).values()]
     except OSError as error:
         raise InputError(f"{folder} is not a PEFT adapter's folder: {CONFIG}: {error.strerror}") from None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..files import expanded
 
 MAX_LINE = 1 << 20
 _HEAD = 1 << 20
@@ -53,7 +54,7 @@ def open_source(path: Path | str) -> Iterator[Source]:
     """The file as text. Any fault met while it is open becomes an InputError that names it."""
     try:
         with ExitStack() as stack:
-            raw: Any = stack.enter_context(open(Path(path).expanduser(), "rb"))
+            raw: Any = stack.enter_context(open(expanded(path), "rb"))
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 raw = stack.enter_context(gzip.open(raw))
             start = raw.peek(4)[:4]
@@ -63,7 +64,7 @@ def open_source(path: Path | str) -> Iterator[Source]:
             head = text.read(_HEAD).lstrip("\ufeff")
             if not head.strip():
                 raise InputError("the file is empty")
-            yield Source(Path(path).expanduser(), head, text)
+            yield Source(expanded(path), head, text)
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:

@@ -48,6 +48,8 @@ _NAMED = {
     "mxfp4": OP_FORMATS[Op.MXFP4],
 }
 """By `quant_method`, or by ModelOpt's `quant_algo`."""
+ON_LOAD = {"fp8": _DYNAMIC}
+"""What an engine makes of a 16-bit checkpoint, by the value of its `--quantization`."""
 _DTYPES = {"bfloat16": Op.BF16, "float16": Op.FP16, "half": Op.FP16}
 _EXEMPT = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude", "llm_int8_skip_modules")
 _MAX_GROUPS = 100

@@ -56,11 +56,11 @@ _ATTENTION = _table(
         "kv_a_proj_with_mqa": Role("kv_a", Split.WHOLE, "qkv_a"),
         "q_b_proj": Role("q_b", Split.QUERY),
         "kv_b_proj": Role(LATENT_KV, Split.QUERY),
-        "in_proj_qkv": Role("linear qkv", Split.COLUMN, "linear qkvz"),
-        "in_proj_z": Role("linear z", Split.COLUMN, "linear qkvz"),
+        "in_proj_qkv": Role("linear qkv", Split.COLUMN, "linear qkv_z"),
+        "in_proj_z": Role("linear z", Split.COLUMN, "linear qkv_z"),
         "in_proj_qkvz": Role("linear qkvz", Split.COLUMN),
-        "in_proj_b": Role("linear b", Split.COLUMN, "linear ba"),
-        "in_proj_a": Role("linear a", Split.COLUMN, "linear ba"),
+        "in_proj_b": Role("linear b", Split.COLUMN, "linear b_a"),
+        "in_proj_a": Role("linear a", Split.COLUMN, "linear b_a"),
         "in_proj_ba": Role("linear ba", Split.COLUMN),
     }
 )

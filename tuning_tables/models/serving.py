@@ -14,7 +14,7 @@ from . import families
 from .config import MissingSizeError, ModelConfig, Stored
 from .experts import mixtures
 from .presets import Preset
-from .quantisation import OP_FORMATS, Format, checkpoint_formats, half_op
+from .quantisation import ON_LOAD, OP_FORMATS, Format, checkpoint_formats, half_op
 from .roles import Layer, role_of
 from .sharding import Ranks, SplitError, check_expert_ranks
 
@@ -36,6 +36,8 @@ class Serving:
     unfused: bool = False
     each_expert: bool = True
     """With no engine, whether an expert's weights are listed as plain products too, for callers that loop over them."""
+    quantization: str | None = None
+    """The format that the engine gives a 16-bit checkpoint as it loads."""
 
     def __post_init__(self) -> None:
         for option, ranks in (("--tp", self.tp), ("--ep", self.ep)):
@@ -43,6 +45,10 @@ class Serving:
                 raise InputError(f"{option} must be 1 or more, not {ranks}")
         if self.unfused and (whole := next((op for op in self.ops if op.is_moe), None)):
             raise InputError(f"--unfused does not go with --op {whole}, which is a whole layer")
+        if self.quantization not in (None, *ON_LOAD):
+            raise InputError(f"--quantization takes {', '.join(ON_LOAD)}, not {self.quantization!r:.40}")
+        if self.quantization and self.ops:
+            raise InputError("--quantization does not go with --op, since each chooses the ops")
         if self.engine and self.unfused:
             raise InputError("--unfused does not go with --engine, since engines fuse these layers")
 
@@ -81,7 +87,7 @@ def guess(config: ModelConfig) -> Found:
 
 def preset_workload(preset: Preset, serving: Serving) -> Workload:
     """In an engine a preset is a checkpoint, with its 16-bit head. Without one, it has every op of its format."""
-    ops = serving.ops or (() if serving.engine else preset.ops)
+    ops = serving.ops or (() if serving.engine or serving.quantization else preset.ops)
     serving = replace(serving, tp=serving.tp or preset.tp, ops=ops, each_expert=False)
     return config_workload(preset.name, preset.config, serving)
 
@@ -104,6 +110,8 @@ def config_workload(
         shapes, skipped = _shapes(found.config, layers, serving, tp, ep)
     except SplitError as error:
         raise InputError(f"{error}; {_advice(found.config, layers, serving, tp)}") from None
+    if not shapes and (gated := next((op for op in serving.ops if op.is_gated), None)):
+        raise InputError(f"--op {gated} needs a fused gate-up weight that is not an expert's")
     if serving.engine:
         shapes = tuple(replace(shape, m_max=_MOST_REQUESTS) if shape.label == "head" else shape for shape in shapes)
     if too_large := next((shape for shape in shapes if max(shape.n, shape.k) > MAX_DIMENSION), None):
@@ -138,13 +146,17 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
             Layer(weight, role, form, form.ops(engine) if engine else (op,))
             for op, form in {(form.ops(engine) if engine else op): (op, form) for op, form in forms}.values()
             for weight, role in roles
-            if weight.bits != 0 and (role.quantised or op in HALF_OPS) and (weight.experts or not op.has_experts)
+            if weight.bits != 0 and (role.quantised or op in HALF_OPS)
+            if not (op.is_gated if weight.experts else op.has_experts)
         ], []
     format_of = checkpoint_formats(found.config, modelopt)
+    if (on_load := ON_LOAD.get(serving.quantization or "")) and format_of:
+        raise InputError("the checkpoint is already quantised, so leave --quantization out")
     half, note = half_op(found.config, engine, format_of is not None)
     layers = []
     for weight, role in roles:
         form = format_of(weight) if format_of and role.quantised and (weight.bits or 0) < 16 else None
+        form = on_load if on_load and role.quantised else form
         if weight.bits == 0:
             form = Format(form.name if form else "packed")
         form = form or OP_FORMATS[half]

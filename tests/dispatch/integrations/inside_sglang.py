@@ -1,6 +1,7 @@
 """Tests that run in SGLang's Python: its own plugin loader, weight loader and layers, with our stand-in launch."""
 
 import logging
+import os
 import sys
 from types import SimpleNamespace
 
@@ -8,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sglang.srt import plugins
+from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization import fp8, fp8_utils
 from sglang.srt.managers.scheduler import Scheduler
 
 import dispatch
@@ -20,7 +22,11 @@ from tests.dispatch.integrations import checkpoints, engine_kernels, sglang_on_c
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, assert_close
 from tests.dispatch.integrations.rows import tune
 from tests.dispatch.integrations.sglang_on_cpu import start
+from tuner.engines.base import Setup
+from tuner.engines.sglang import SglangEngine
+from tuner.workloads import from_model
 from tuning_tables import Op
+from tuning_tables.adapters import Adapters
 
 # isort: split
 from dispatch.integrations.sglang import kernels, layers, methods  # after the stand-ins, which these keep
@@ -119,6 +125,17 @@ def test_deep_gemm_sees_each_weight_before_any_request(tmp_path, monkeypatch):
     assert seen == {(n, k) for op, n, k in checkpoints.weights_of("block") if op == "fp8_block"}
 
 
+def test_a_checkpoint_that_sglang_quantises_as_it_loads_hits_the_ops_that_the_tuner_lists(tmp_path, monkeypatch):
+    for module in (fp8, fp8_utils):
+        monkeypatch.setattr(module, "per_token_group_quant_fp8", sglang_on_cpu.quantize_rows)
+    expected = checkpoints.write(tmp_path, "bf16")
+    shapes = from_model(str(tmp_path), engine="sglang", quantization="fp8").shapes
+    tune([(each.op, each.n, each.k) for each in shapes], "sglang")
+    check_layers(start(tmp_path, quantization="fp8"), expected)
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (DENSE_LAYERS, 0, [])
+    assert {call.op for call in stand_in.launched} == {each.op for each in shapes}
+
+
 def test_without_graphs_the_report_waits_for_the_first_batch(tmp_path, monkeypatch, caplog):
     model, expected = tuned_model(tmp_path, "bf16")
     monkeypatch.setattr(Scheduler, "run_batch", lambda _, m: check_layers(model, expected, m) or m)
@@ -169,3 +186,21 @@ def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel, monkeypatch
     assert engine_kernels.ran[-1] == kernel
     assert kernels.product(Op.FP8_TENSOR_FAST, a, weight, scale_a, scale_w, torch.bfloat16) is None
     assert kernels.version() == sys.modules["sglang"].__version__
+
+
+@pytest.mark.parametrize("adapters", [None, Adapters(3, 16)])
+def test_sglang_takes_the_benchs_arguments_and_the_users(tmp_path, monkeypatch, adapters):
+    def stop_before_the_workers(*_, server_args, **__):
+        raise StopIteration(server_args)
+
+    checkpoints.write(tmp_path, "bf16")
+    monkeypatch.setenv("TUNER_SGLANG_OPTIONS", '{"device": "cpu", "max_running_requests": 20}')
+    monkeypatch.setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1")
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(Engine, "_launch_subprocesses", stop_before_the_workers)
+    monkeypatch.setattr(Engine, "shutdown", lambda _: None)
+    with pytest.raises(StopIteration) as stopped:
+        SglangEngine(Setup(tmp_path, True, 1, 256, (1, 16), 2048, 1024, adapters))
+    given = stopped.value.value
+    assert (given.cuda_graph_bs_decode, given.max_running_requests) == ([1, 16], 20)
+    assert given.max_lora_rank == (adapters and adapters.lora_rank)

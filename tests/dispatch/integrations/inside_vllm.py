@@ -3,6 +3,7 @@
 import json
 import logging
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -21,6 +22,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.ray.ray_env import get_env_vars_to_copy
+from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -31,8 +33,10 @@ from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
 from tests.dispatch.integrations.rows import tune
-from tuner.engines.vllm import use_file_store
+from tuner.engines.base import Setup
+from tuner.engines.vllm import VllmEngine, use_file_store
 from tuner.engines.weights import fill_randomly
+from tuner.workloads import from_model
 from tuning_tables import Op
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "cutlass", "block": "deep_gemm"}
@@ -119,6 +123,17 @@ def test_the_compiled_model_hits_and_so_does_its_cached_copy(tmp_path, form):
     assert coverage.report()["hits"] == DENSE_LAYERS
     assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
     assert coverage.report()["hits"] == 0
+
+
+def test_a_checkpoint_that_vllm_quantises_as_it_loads_hits_the_ops_that_the_tuner_lists(tmp_path):
+    expected = checkpoints.write(tmp_path, "bf16")
+    shapes = from_model(str(tmp_path), engine="vllm", quantization="fp8").shapes
+    tune([(each.op, each.n, each.k) for each in shapes], "vllm")
+    worker = start(tmp_path, quantization="fp8")
+    for m in (1, 5):
+        check_layers(worker, expected, m)
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (2 * DENSE_LAYERS, 0, [])
+    assert {call.op for call in stand_in.launched} == {each.op for each in shapes}
 
 
 def test_the_report_says_why_layers_did_not_hit(tmp_path, caplog):
@@ -317,3 +332,30 @@ def test_two_shards_hit_and_stand_aside_for_fused_communication(tmp_path, capfd)
         assert_close(torch.from_numpy(logits), expected, 0.1)
         assert (report["hits"], report["misses"]) == (DENSE_LAYERS, 0)
         assert ["fuse_gemm_comms" in reason for reason in left] == [True] * (DENSE_LAYERS - 1)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "options", "graphs"),
+    [
+        (2048, {}, [1, 16]),
+        (400, {}, [1, 16, 400]),
+        (768, {"max_cudagraph_capture_size": 1024}, [1, 16, 768]),
+        (0, {"max_cudagraph_capture_size": 8, "compilation_config": {"custom_ops": ["all"]}}, [1]),
+    ],
+)
+def test_the_bench_has_a_servers_graphs_and_the_users_arguments(tmp_path, monkeypatch, prefill, options, graphs):
+    def stop_before_the_workers(engine_args, **_):
+        raise StopIteration(engine_args.create_engine_config())
+
+    checkpoints.write(tmp_path, "bf16")
+    monkeypatch.setenv("TUNER_VLLM_OPTIONS", json.dumps(options))
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "support_static_graph_mode", lambda _: True)
+    monkeypatch.setattr(LLMEngine, "from_engine_args", stop_before_the_workers)
+    with pytest.raises(StopIteration) as stopped:
+        VllmEngine(Setup(tmp_path, True, 1, 256, (1, 16), prefill, 1024, quantization=None if prefill else "fp8"))
+    config = stopped.value.value
+    assert config.compilation_config.cudagraph_capture_sizes == graphs
+    assert (config.model_config.quantization or "").startswith("fp8") == (not prefill)
+    assert ("all" in config.compilation_config.custom_ops) == ("compilation_config" in options)

@@ -40,6 +40,7 @@ from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, 
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
 from tuner.engines.experts import vllm_outputs
+from tuner.workloads import from_model
 from tuning_tables import Op
 from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
@@ -62,11 +63,6 @@ def topk_softmax(weights, ids, _, logits, *__, **___):
 _custom_ops.moe_align_block_size, _custom_ops.moe_sum, _custom_ops.topk_softmax = align, moe_sum, topk_softmax
 for name in ("silu", "gelu", "gelu_tanh"):
     vllm_on_cpu.define(f"{name}_and_mul(Tensor! out, Tensor x) -> ()", partial(interpreter.gate, name))
-for name in ("dynamic_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant"):
-    vllm_on_cpu.define(
-        f"{name}(Tensor! q, Tensor x, Tensor! scale, Tensor? most=None) -> ()",
-        lambda values, x, scales, _=None: engine_kernels.quantize(x, values, scales),
-    )
 triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
 ModelRegistry.register_model("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeForCausalLM)
 
@@ -111,6 +107,15 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
 def test_the_benchs_check_of_experts_passes_our_kernel_and_not_a_wrong_one(tmp_path, monkeypatch, form):
     model = tuned_worker(tmp_path, form)[0].get_model()
     check_it_passes_our_kernel_and_not_a_wrong_one(vllm_outputs, model, monkeypatch)
+
+
+def test_experts_that_vllm_quantises_as_it_loads_hit_the_op_that_the_tuner_lists(tmp_path):
+    expected = moe_checkpoints.write(tmp_path, "bf16")
+    (layer,) = (each for each in from_model(str(tmp_path), engine="vllm", quantization="fp8").shapes if each.op.is_moe)
+    tune_experts(layer.op, N, K, ROUTING, "vllm")
+    out = run_block(start(tmp_path, quantization="fp8"), tokens(3))
+    assert (expert_counts(coverage.report()), engine_calls()) == ([(1, 0)], 0)
+    assert_close(out, expected(tokens(3)), 0.15)
 
 
 def test_kernels_are_built_as_the_model_loads(tmp_path, monkeypatch):

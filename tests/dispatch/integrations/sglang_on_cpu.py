@@ -32,7 +32,7 @@ def torch_scaled_mm(a, b, scale_a, scale_b, bias=None, *, out_dtype):
 def quantize(x, scale=None, *, repeat_scale=False, **_):
     values = torch.empty_like(x, dtype=FP8)
     if scale is None:
-        engine_kernels.quantize(x, values, scale := torch.empty(x.shape[0], 1))
+        engine_kernels.quantize(x, values, scale := torch.empty(x.shape[0], 1, dtype=torch.float32))
     else:
         engine_kernels.quantize_by(x, values, scale)
     return values, scale.repeat(x.shape[0], 1) if repeat_scale else scale
@@ -42,6 +42,11 @@ def group_quantize(x, size, **_):
     values, scales = torch.empty_like(x, dtype=FP8), tma_aligned(torch.empty(x.shape[0], x.shape[1] // size))
     engine_kernels.quantize(x, values, scales)
     return values, scales
+
+
+def quantize_rows(x, group_size):
+    assert group_size == x.shape[1]
+    return quantize(x)
 
 
 def deep_gemm(a, scale_a, weight, scale_w, out, *_):
@@ -56,7 +61,8 @@ class Llama(llama.LlamaForCausalLM):
 
 def load_model(runner):
     """SGLang's loader, without the parts of the runner that need a card."""
-    runner.model_config, runner.load_config = ModelConfig(runner.server_args.model_path), LoadConfig()
+    given, runner.load_config = runner.server_args, LoadConfig()
+    runner.model_config = ModelConfig(given.model_path, quantization=given.quantization)
     runner.model = get_model(
         model_config=runner.model_config, load_config=runner.load_config, device_config=DeviceConfig("cpu")
     )

@@ -81,6 +81,11 @@ define(
     "static_scaled_fp8_quant(Tensor! q, Tensor x, Tensor scale, int[]? group) -> ()",
     lambda values, x, scale, _: engine_kernels.quantize_by(x, values, scale),
 )
+for name in ("dynamic_scaled_fp8_quant", "dynamic_per_token_scaled_fp8_quant"):
+    define(
+        f"{name}(Tensor! q, Tensor x, Tensor! scale, Tensor? most=None) -> ()",
+        lambda values, x, scales, _=None: engine_kernels.quantize(x, values, scales),
+    )
 for query in ("cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"):
     library.impl(library.define(f"{query}(int capability) -> bool"), lambda _: True, "CompositeExplicitAutograd")
 define(

@@ -20,6 +20,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    quantization: options.Quantization = None,
     engine: options.Engine = None,
     unfused: options.Unfused = False,
     shapes: options.ShapesFile = None,
@@ -67,7 +68,7 @@ def command(
 
     ops, ms = options.parse_ops(op), options.parse_ms(m)
     adapters = named_adapters(lora_rank, loras, lora)
-    if model or shapes or format or weight or dims or tp or ep or unfused or adapters:
+    if model or shapes or format or weight or dims or tp or ep or unfused or adapters or quantization:
         workload = options.load_workload(
             model=model,
             tp=tp,
@@ -80,6 +81,7 @@ def command(
             ep=ep,
             dims=dims,
             adapters=adapters,
+            quantization=quantization,
         )
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
@@ -92,7 +94,8 @@ def command(
 
         if op or ep or unfused or off_edge or table or heuristic or device:
             raise InputError(
-                "a live engine takes only --model, --tp, --m, --layers, --prefill and adapters; add --kernels for more"
+                "a live engine takes only --model, --tp, --quantization, --m, --layers, --prefill and adapters; "
+                "add --kernels for more"
             )
         live = run_engines(
             engine,
@@ -104,6 +107,7 @@ def command(
             prefill=prefill,
             adapters=adapters,
             folders=lora or (),
+            quantization=quantization,
         )
         print_json(live) if as_json else print_report(live)
         raise typer.Exit(0 if live["outputs_agree"] else 1)

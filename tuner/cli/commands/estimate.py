@@ -16,6 +16,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    quantization: options.Quantization = None,
     engine: options.Engine = "vllm",
     op: options.Ops = None,
     m: Annotated[list[str] | None, typer.Option("--m", help="Tokens in a step, such as 1,16,2048.")] = None,
@@ -44,12 +45,20 @@ def command(
     ops, ms, slug = options.parse_ops(op), options.parse_ms(m) or DEFAULT_MS, options.default_device(device)
     adapters = named_adapters(lora_rank, loras, lora)
     workload = options.load_workload(
-        model=model, tp=tp, ep=ep, engine=engine, unfused=False, file=None, ops=ops, adapters=adapters
+        model=model,
+        tp=tp,
+        ep=ep,
+        engine=engine,
+        unfused=False,
+        file=None,
+        ops=ops,
+        adapters=adapters,
+        quantization=quantization,
     )
     catalog = load_catalog(fetch=options.fetch_tables)
     for fault in catalog.faults:
         note(f"left out: {fault}")
-    given = {"--model": model, "--tp": tp, "--ep": ep, "--op": ",".join(ops)}
+    given = {"--model": model, "--tp": tp, "--ep": ep, "--quantization": quantization, "--op": ",".join(ops)}
     given |= {"--lora-rank": adapters.lora_rank, "--loras": adapters.loras} if adapters else {}
     words = [str(word) for option in given.items() if option[1] for word in option]
     fusion = read_settings({}).fusion

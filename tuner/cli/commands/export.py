@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tuning_tables import InputError
-from tuning_tables.files import write_atomically
+from tuning_tables.files import expanded, write_atomically
 from tuning_tables.formats import export_table
 from tuning_tables.formats.engine_moe import ENGINE_FORMATS, engine_files
 
@@ -36,7 +36,7 @@ def command(
       tuner export qwen3_30b_a3b_fp8 --format vllm-moe --out moe_configs
     """
     entry, ops = options.open_table(table, device), options.parse_ops(op)
-    chosen, out = entry.table.only(ops), out.expanduser()
+    chosen, out = entry.table.only(ops), expanded(out)
     if ops and not chosen.rows:
         raise InputError(f"{chosen.name} has no rows for {', '.join(ops)}")
     if engine := ENGINE_FORMATS.get((format or "").strip().lower().replace("_", "-")):

@@ -1,6 +1,7 @@
 """`tuner import`."""
 
 import dataclasses
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,8 @@ from tuning_tables.table import check_name
 
 from .. import options, storing
 from ..output import JsonFlag, note, print_json, say
+
+_MOST_CAUSES = 5
 
 
 def command(
@@ -55,6 +58,9 @@ def command(
     ]
     for each in left_out:
         note(f"left out: {each}")
+    for table in tables:
+        for cause, count in Counter(row.unknown for row in table.foreign_rows).most_common(_MOST_CAUSES):
+            note(f"{table.name} keeps {count} rows that this release cannot use: unknown {cause}")
     if as_json:
         print_json(written)
     else:

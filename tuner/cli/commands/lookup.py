@@ -6,6 +6,7 @@ import typer
 
 from tuning_tables import Index, load_catalog, parse_op
 from tuning_tables.catalog import find_tables
+from tuning_tables.rivals import baseline_name
 
 from .. import options
 from ..output import JsonFlag, note, print_json, say
@@ -56,4 +57,4 @@ def command(
     if row := decision.row:
         say(row.config.summary())
         if row.speedup:
-            say(f"{row.time_us:.2f} µs at M={row.origin.m or row.m}, {row.speedup:.2f} times torch")
+            say(f"{row.time_us:.2f} µs at M={row.origin.m or row.m}, {row.speedup:.2f} times {baseline_name(row.key)}")

@@ -29,7 +29,7 @@ def command(
       tuner plot llama_8b_fp8 --op fp8_row --kind speedup --out speedup.png
     """
     from ...measure.replay import RECORDINGS
-    from ...measure.trials import read_trials, trials_dir
+    from ...measure.trials import by_problem, read_trials, trials_dir
     from ...reports import plots
 
     kinds, ops = options.words(kind, "--kind") or plots.KINDS, options.parse_ops(op)
@@ -42,8 +42,8 @@ def command(
     shipped = entry.tier is Tier.SHIPPED
     usual = RECORDINGS / f"{chosen.device}.parquet" if shipped else trials_dir(chosen.device, chosen.name)
     found = read_trials([trials] if trials else [usual] if usual.exists() else [])
-    keys = {(row.op, row.n, row.k) for row in chosen.rows}
-    found = found.loc[[key in keys for key in zip(found["op"], found["n"], found["k"], strict=True)]]
+    keys = {row.problem.weight for row in chosen.rows}
+    found = found.iloc[[at for problem, places in by_problem(found).items() if problem.weight in keys for at in places]]
     write_atomically(out, plots.render(plots.draw(chosen, kinds, found), suffix))
     if found.empty and "search" in kinds:
         note("No trials of this table were found, so the search is not drawn; name them with --trials.")

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from tuning_tables import InputError
 from tuning_tables.codec import explain
-from tuning_tables.files import data_dir
+from tuning_tables.files import data_dir, expanded
 
 from ..output import note
 
@@ -37,7 +37,7 @@ def command(
     from gemm_dispatch_server.run import serve
 
     given = {
-        "data": (data or data_dir() / "server").expanduser(),
+        "data": expanded(data or data_dir() / "server"),
         "database": database,
         "private_reads": private_reads or None,
         "allow_replayed": allow_replayed or None,

@@ -17,6 +17,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    quantization: options.Quantization = None,
     engine: options.Engine = None,
     unfused: options.Unfused = False,
     op: options.Ops = None,
@@ -52,6 +53,7 @@ def command(
         engine=engine,
         ep=ep,
         adapters=adapters,
+        quantization=quantization,
     )
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])

@@ -10,6 +10,7 @@ import typer
 from tuning_tables import DeviceLimits, InputError, device_slug
 from tuning_tables.catalog import is_url
 from tuning_tables.devices import DEFAULT_DEVICE, known_limits
+from tuning_tables.files import expanded
 from tuning_tables.table import check_name
 
 from ... import DEFAULT_TRIALS
@@ -33,6 +34,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    quantization: options.Quantization = None,
     engine: options.Engine = None,
     unfused: options.Unfused = False,
     shapes: options.ShapesFile = None,
@@ -109,7 +111,8 @@ def command(
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
         raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
-    if from_misses is not None and (model or shapes or format or weight or dims or tp or ep or unfused or compile_only):
+    names_workload = model or shapes or format or weight or dims or tp or ep or unfused or quantization
+    if from_misses is not None and (names_workload or compile_only):
         raise InputError("--from-misses is a whole workload, for the card that is here")
     if fusion and (batch_invariant or max_compatible):
         raise InputError("--fusion goes with neither --batch-invariant nor --max-compatible")
@@ -142,6 +145,7 @@ def command(
                 ep=ep,
                 dims=dims,
                 adapters=adapters,
+                quantization=quantization,
             )
             target = device if device and compile_only else DEFAULT_DEVICE
             jobs = jobs_of(workload, known_limits(target))  # this refuses a bad workload before any card is opened
@@ -160,7 +164,7 @@ def command(
         scope = Scope(choose_backends(backends, hardware.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible
         settings = Settings(name, scope, trials, fresh, on_wait=note)
-        sweep = Sweep(jobs, hardware, settings, (out or hardware.default_folder).expanduser())
+        sweep = Sweep(jobs, hardware, settings, expanded(out or hardware.default_folder))
         for line in sweep.leave_out_experts():
             note(line)
         sweep.check()

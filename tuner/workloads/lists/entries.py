@@ -8,7 +8,8 @@ from tuning_tables.formats.engine_moe import FileName
 from tuning_tables.formats.text import Line
 from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
-from tuning_tables.ops import MAX_DIMENSION, routing_fault
+from tuning_tables.ops import MAX_DIMENSION
+from tuning_tables.rivals import dims_fault
 
 FP8 = "fp8"
 """An entry that is e4m3, and does not say how it is scaled."""
@@ -60,7 +61,7 @@ class Listed(NamedTuple):
     doubt: str = ""
     """Why it may be wrong."""
     dims: Dims = ()
-    """They count only in an op that has experts."""
+    """Each counts only in an op whose key has it."""
     file: ExpertFile | None = None
     """In place of the sizes, which only a model can give."""
 
@@ -109,7 +110,7 @@ def unsure_end(line: Line, size: str) -> str:
 
 def missed(miss: Miss, refusal: str | None = None) -> Listed:
     refusal = refusal or (None if miss.tunable else miss.reason[:100] or "no row could cover it")
-    kind = refusal or routing_fault(Op(miss.op), miss.weight.dims) or Op(miss.op)
+    kind = refusal or dims_fault(Op(miss.op), miss.weight.dims) or Op(miss.op)
     return Listed(kind, miss.m, miss.n, miss.k, miss.count, dims=miss.weight.dims)
 
 

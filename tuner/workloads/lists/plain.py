@@ -6,13 +6,23 @@ from contextlib import contextmanager
 from typing import Any
 
 from tuning_tables import InputError, Op
-from tuning_tables.adapters import Adapters
 from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
 from tuning_tables.formats.text import Line, Source, bad_line
-from tuning_tables.keys import Dims, canonical_dims
-from tuning_tables.routing import Routing
+from tuning_tables.keys import DIMENSIONS, Dims, canonical_dims
+from tuning_tables.ops import dimensions_of
 
-from .entries import CUT_SHORT, FP8, Listed, NotAListError, checked, is_dtype, kind_of, unsure_end, with_output
+from .entries import (
+    CUT_SHORT,
+    FP8,
+    Listed,
+    NotAListError,
+    checked,
+    is_dtype,
+    is_tunable,
+    kind_of,
+    unsure_end,
+    with_output,
+)
 
 MAX_JSON_BYTES = 32 << 20
 _MAX_PARQUET_ROWS = 100_000_000
@@ -21,8 +31,7 @@ _OUTPUTS = ("outdtype", "out_dtype", "output_dtype", "out_type", "output_type")
 _BATCHES = ("b", "batch", "batch_count")
 """Of products. A `batch_size` counts requests, which are already part of M."""
 _COUNTS = ("count", "calls")
-_DIMS = (*Routing._fields, *Adapters._fields)
-_COLUMNS = ("m", "n", "k", "op", "scaleab", "curable", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS, *_DIMS)
+_COLUMNS = ("m", "n", "k", "op", "scaleab", "curable", *_DTYPES, *_OUTPUTS, *_BATCHES, *_COUNTS, *DIMENSIONS)
 UNKNOWN = "not a shape list: expected the columns M, N and K, or another format in `tuner shapes --help`"
 
 
@@ -43,7 +52,8 @@ def read_rows(lines: Iterator[Line], entry_of: Callable[[Mapping[str, Any]], Lis
     for place, record in delimited_records(watched(), ("m", "n", "k"), UNKNOWN):
         unended, final = not last[1].endswith("\n"), next(reversed(record), "")
         width = max((at for at, cell in enumerate(record.values()) if cell), default=0)
-        if unended and widths and width < min(widths):
+        reach = len(record) - 1 if len(record) > width + 2 else width  # only a lone separator at its end may be a cut
+        if unended and widths and reach < min(widths):
             yield Listed(CUT_SHORT, None, 0, 0)
             continue
         with _at(place):
@@ -134,13 +144,20 @@ def _entry(record: Mapping[str, Any], needs_m: bool = False) -> Listed:
     n, k = (whole_number(record[name], name.upper()) for name in ("n", "k"))
     calls = whole_number(count, "the count") if (count := _first(record, _COUNTS)) is not None else 1
     kind = with_output(_kind(record), _first(record, _OUTPUTS))
-    has_dims = isinstance(kind, Op) and (kind.has_experts or kind.is_lora)
-    return checked(Listed(kind, m, n, k, calls, dims=_dims(record) if has_dims else ()))
+    return checked(Listed(kind, m, n, k, calls, dims=_dims(record, kind) if is_tunable(kind) else ()))
 
 
-def _dims(record: Mapping[str, Any]) -> Dims:
-    cells = {name: _first(record, (name, name.replace("_", ""))) for name in _DIMS}
-    return canonical_dims({name: whole_number(cell, name) for name, cell in cells.items() if cell is not None})
+def _dims(record: Mapping[str, Any], kind: str | None) -> Dims:
+    """Where --op is to give the op, any of them may be needed."""
+    fields: dict[str, int | str] = {}
+    for name in dimensions_of(kind) if isinstance(kind, Op) else DIMENSIONS:
+        if (cell := _first(record, (name, name.replace("_", "")))) is None:
+            continue
+        if name == "chained":
+            fields |= {name: 1} if truth(str(cell).removesuffix(".0"), name) else {}
+        else:
+            fields[name] = whole_number(cell, name) if DIMENSIONS[name] is int else str(cell).strip().lower()
+    return canonical_dims(fields)
 
 
 def _first(record: Mapping[str, Any], names: Iterable[str]) -> Any:

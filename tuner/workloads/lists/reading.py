@@ -8,14 +8,16 @@ from itertools import islice
 from pathlib import Path
 
 from tuning_tables import InputError, Op
+from tuning_tables.files import expanded
 from tuning_tables.formats.text import open_source
 from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
+from tuning_tables.ops import dimensions_of
 from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload, distinct
 
 from ..expert_files import Layers
-from .entries import FP8, ExpertFile, Listed, NotAListError, checked, is_tunable, missed
+from .entries import ExpertFile, Listed, NotAListError, checked, is_tunable, missed
 from .formats import reader_for
 
 MAX_DISTINCT = 200_000
@@ -52,7 +54,7 @@ def from_files(
 ) -> Workload:
     """Files and folders added up, under the first one's name. A folder may hold other files, which are pointed out."""
     parts, seen, read = [], set[Path](), partial(from_file, ops=ops, format=format, model=model, engine=engine)
-    for path in (Path(each).expanduser() for each in paths):
+    for path in (expanded(each) for each in paths):
         found = _in_folder(path, seen, read) if path.is_dir() else None
         if found or path.resolve() not in seen:
             parts.append(found or read(path))
@@ -139,7 +141,10 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
     for (kind, m, n, k, dims), count in calls.items():
         if not (chosen := _ops_for(kind, ops)):
             skipped[f"{kind}, which --op leaves out"] += count
-        shapes += [Shape(op, n, k, m, count, **dict(dims)) for op in chosen]
+        for op in chosen:
+            shapes.append(
+                Shape(op, n, k, m, count, **{name: value for name, value in dims if name in dimensions_of(op)})
+            )
     if not shapes and not skipped:
         raise NotAListError("it lists no products")
     return Workload(name, distinct(shapes), skipped, tuple(notes))
@@ -151,6 +156,6 @@ def _ops_for(kind: str | None, ops: Sequence[Op]) -> Sequence[Op]:
         raise InputError(f"it names {lack}, so give one with --op, such as --op {'fp8_row' if kind else 'bf16'}")
     if not ops or kind in ops:
         return [Op(str(kind))]
-    is_moe = isinstance(kind, Op) and kind.is_moe
-    is_fp8 = kind.is_fp8 if isinstance(kind, Op) else kind == FP8
-    return [op for op in ops if kind is None or (is_fp8 and op.is_fp8 and op.is_moe == is_moe)]
+    if isinstance(kind, Op):  # other scales, but never another call
+        return [op for op in ops if kind.is_fp8 and op.is_fp8 and op.numerics.family is kind.numerics.family]
+    return [op for op in ops if kind is None or (op.is_fp8 and not op.is_moe)]
