@@ -3,8 +3,10 @@
 The module keeps its class, its layers and its state-dict keys. Gate's and up's tensors become the two halves of one.
 """
 
+import inspect
 import operator
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,6 +48,15 @@ class GatedForward:
             return None
         gated, (n, k) = op and gated_op(op), gate.weight.shape
         return WeightKey(gated, 2 * n, k) if gated and not shape_fault(gated, 2 * n, k) else None
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`torch.export` reads this and the code of a module's `forward`."""
+        return inspect.signature(type(self.module).forward.__get__(self.module))
+
+    @property
+    def __code__(self) -> CodeType:
+        return type(self.module).forward.__code__
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         usual = len(given) == 1 and not named and not torch.compiler.is_compiling() and self._is_unwatched(given[0])
@@ -102,13 +113,32 @@ def fuse(module: Module) -> bool:
         return False
     for first, second in pairs:
         if first is not None and second is not None:
-            first.data, second.data = torch.cat([first.detach(), second.detach()]).chunk(2)
+            with torch.inference_mode(first.is_inference()):  # they stay the kind of tensor that they are
+                first.data, second.data = torch.cat([first.detach(), second.detach()]).chunk(2)
+    for layer in forward.parts[:2]:
+        if _part_storages not in layer._state_dict_hooks.values():
+            layer.register_state_dict_post_hook(_part_storages)
     module.forward = forward
     return True
 
 
 def fused_forwards(model: Module) -> Iterator[GatedForward]:
     return (each for module in model.modules() if isinstance(each := vars(module).get("forward"), GatedForward))
+
+
+def _part_storages(layer: Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """In a state dict each half is a whole storage, over the same memory.
+
+    accelerate would take the halves for tied weights and save only one, and safetensors would refuse them.
+    """
+    for name, own in (layer._parameters | layer._buffers).items():
+        half = state.get(prefix + name)
+        if half is own or type(half) is not Tensor or half.is_meta or not half.is_contiguous():
+            continue
+        if (storage := half.untyped_storage()).nbytes() == 2 * half.nbytes > 0:
+            start = half.data_ptr() - storage.data_ptr()
+            part = storage[start : start + half.nbytes]
+            state[prefix + name] = half.new_empty(0).set_(part, 0, half.shape, half.stride())
 
 
 class _Shallow(fx.Tracer):
@@ -148,9 +178,12 @@ def _activation_of(module: Module) -> Activation | None:
     if module.state_dict() or module._forward_hooks or module._forward_pre_hooks:
         return None
     points = torch.cat([torch.linspace(-8, 8, 65, device="cpu"), torch.tensor([-6e4, 6e4], device="cpu")]).double()
-    values = module(points.clone())
-    alike = (name for name, known in ACTIVATIONS.items() if torch.allclose(values, known(points), 1e-7, 1e-7))
-    return next(alike, None) if values.shape == points.shape else None
+    try:
+        values = module(points.clone())
+        alike = (name for name, known in ACTIVATIONS.items() if torch.allclose(values, known(points), 1e-7, 1e-7))
+        return next(alike, None) if values.shape == points.shape else None
+    except Exception:  # one that needs its own width, dtype or device may fail in any way
+        return None
 
 
 def _pairs(gate: Any, up: Any) -> Iterator[tuple[Tensor | None, Tensor | None]]:

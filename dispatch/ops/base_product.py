@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from tuning_tables import Op, Problem
 from tuning_tables.ops import product_op
 
+from ..errors import InputError
 from ..runtime import state
 from ..runtime.routes import Request
 from ..tensors.layouts import Target
@@ -30,9 +31,16 @@ class Operands(NamedTuple):
 def operands_of(
     a: Tensor, weight: Tensor, scale_a: Tensor | None, weight_scale: Tensor | None, bias: Tensor | None
 ) -> Operands:
-    """From those of a public call, where the weight is [N, K] and its scales lie as it does."""
-    scale_b = weight_scale.t() if weight_scale is not None and weight_scale.dim() == 2 else weight_scale
-    return Operands(a, weight.t(), scale_a, scale_b, bias)
+    """From those of a public call, where the weight is [N, K] and its scales lie as it does.
+
+    `a` is already a matrix, but its scales may still have the tokens' leading shape.
+    """
+    if weight_scale is None:
+        return Operands(a, weight.t(), scale_a, None, bias)
+    if not (isinstance(scale_a, Tensor) and isinstance(weight_scale, Tensor)):
+        raise InputError("each of x_scale and weight_scale must be a tensor")
+    scale_a = scale_a.flatten(0, -2) if scale_a.dim() > 2 else scale_a
+    return Operands(a, weight.t(), scale_a, weight_scale.t() if weight_scale.dim() == 2 else weight_scale, bias)
 
 
 def may_be_opaque(x: Tensor, *parameters: Tensor | None) -> bool:

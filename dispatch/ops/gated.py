@@ -140,6 +140,8 @@ def _check(
         raise InputError(f"x must be [..., K] and the weight [N, K] with an even N, not {shapes}")
     if not (x.dtype == FP8) == (x_scale is not None) == (scale is not None):
         raise InputError("x_scale and weight_scale go together, and with e4m3 operands")
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise InputError(f"the result must be floating point of 16 bits or more, not {dtype}; `quantize` gives e4m3")
     if x.dtype != FP8 and dtype != x.dtype:
         raise InputError(f"out_dtype goes with e4m3 operands; these give {x.dtype}")
     if x.dim() != 2 and (quantize or x.dtype == FP8):

@@ -56,6 +56,8 @@ def lora_linear(
     operands = operands_of(a, weight, x_scale, weight_scale, bias)
     if adapter_ids is None:
         return base_product(operands, x.dtype, use_fast_accum).view(*x.shape[:-1], weight.shape[0])
+    if not isinstance(adapter_ids, Tensor):
+        raise InputError(f"adapter_ids must be a tensor or None, not {type(adapter_ids).__name__}")
     if adapter_ids.shape != x.shape[:-1] or adapter_ids.dtype not in (torch.int32, torch.int64):
         found = f"{adapter_ids.dtype} {tuple(adapter_ids.shape)}"
         raise InputError(f"adapter_ids must be int32 or int64 {tuple(x.shape[:-1])}, one for each token, not {found}")
@@ -131,8 +133,9 @@ def _check_adapters(
         raise InputError(f"the stacks must be [slots, rank, {k}] and [slots, width, rank], {n} wide in all: {shapes}")
     if any(each.dtype != x.dtype for each in (*all_a, *all_b)):
         raise InputError(f"the adapters must have x's dtype, {x.dtype}")
-    if scales is not None and scales.shape != (slots,):
-        raise InputError(f"lora_scales must have a number for each of the {slots} slots, not {tuple(scales.shape)}")
+    if scales is not None and (not isinstance(scales, Tensor) or scales.shape != (slots,)):
+        found = tuple(scales.shape) if isinstance(scales, Tensor) else type(scales).__name__
+        raise InputError(f"lora_scales must be a tensor with a number for each of the {slots} slots, not {found}")
     if loras is not None and not 1 <= loras <= slots:
         raise InputError(f"loras must be 1 to {slots}, the number of slots, not {loras}")
 

@@ -18,6 +18,7 @@ from tuning_tables.ops import SCALE_BLOCK
 from ..backends.experts import Activation
 from ..quantize.block_scales import spread_groups
 from ..quantize.fp8 import quantize_reference
+from ..tensors.observers import needs_grad
 
 _TOKENS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 26
@@ -105,11 +106,11 @@ def _layer(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, 
     count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
     ids = local_ids(topk_ids, count, expert_map)
     blocks = _sort(ids.flatten(), count, count if expert_map is None else len(expert_map))
-    tokens, outputs = _as_quantised(op, x, a1_scale), []
+    inputs = (x[:, None] * topk_weights[..., None]).to(x.dtype).flatten(0, 1) if weights_on_input else x
+    tokens, outputs = _as_quantised(op, inputs, a1_scale), []
     for chosen, sources in _batches(blocks, w13):
-        first = torch.bmm(tokens[sources // top_k], dequantize_experts(op, w13, w13_scale, chosen, x.dtype).mT)
-        if weights_on_input:
-            first = first * topk_weights.flatten()[sources][..., None]
+        gathered = tokens[sources if weights_on_input else sources // top_k]
+        first = torch.bmm(gathered, dequantize_experts(op, w13, w13_scale, chosen, x.dtype).mT)
         gate, up = first.to(wide).chunk(2, 2)
         gated = _as_quantised(op, (ACTIVATIONS[activation](gate) * up).to(x.dtype).flatten(0, 1), a2_scale)
         outputs.append(torch.bmm(gated.view(gate.shape), dequantize_experts(op, w2, w2_scale, chosen, x.dtype).mT))
@@ -126,7 +127,9 @@ def _as_quantised(op: Op, matrix: Tensor, scale: Tensor | None) -> Tensor:
     if not op.is_fp8:
         return matrix
     values, scales = quantize_reference(matrix, scale, groups=op.is_blockwise)
-    return (values.float() * (spread_groups(scales, matrix) if op.is_blockwise else scales)).to(matrix.dtype)
+    rounded = (values.float() * (spread_groups(scales, matrix) if op.is_blockwise else scales)).to(matrix.dtype)
+    # Autograd would round the gradient to e4m3 too, where it is mostly zero. So it passes straight through.
+    return rounded.detach() + (matrix - matrix.detach()) if needs_grad(matrix, scale) else rounded
 
 
 def _sort(ids: Tensor, experts: int, global_experts: int) -> _Blocks:

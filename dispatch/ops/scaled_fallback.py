@@ -50,7 +50,7 @@ def adapted_scaled_mm(
         result = reference_scaled_mm(op, a, b, scale_a, scale_b, bias).to(dtype)
     elif op.is_blockwise:
         result = _block_product(a, b, scale_a, scale_b, dtype, out)
-        result = result if bias is None else result + bias
+        result = result if bias is None else (result + bias).to(result.dtype)
     else:
         result = torch._scaled_mm(a, b, _as(scale_a, m, 1), _as(scale_b, 1, n), bias, scale_result, dtype, fast)
     return result if out is None or result is out else out.resize_(result.shape).copy_(result)

@@ -53,6 +53,17 @@ def test_fp32_autocast_gradients_and_out():
     assert [(miss.op, miss.curable) for miss in dispatch.stats().by_miss] == [("float32", False)]
 
 
+@pytest.mark.parametrize("op", [op for op in MOE_OPS if op.is_fp8])
+def test_gradients_pass_through_the_quantising(op):
+    experts, routed = make_experts(op, 4, 128, 256), make_tokens(5, 256, 4, 2)
+    expected = call_moe(experts, routed)
+    routed.x.requires_grad_()
+    result, exact = call_moe(experts, routed), exact_moe(experts, routed)
+    (ours,), (theirs,) = (torch.autograd.grad(each.mean(), routed.x) for each in (result, exact))
+    assert torch.equal(result, expected)
+    assert (ours - theirs).norm() < 0.06 * theirs.norm()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -193,6 +193,17 @@ def test_weights_on_the_input_hit_with_one_expert_for_each_token(top_k):
     assert counts() == (top_k == 1, top_k > 1)
 
 
+@pytest.mark.parametrize("hit", [True, False])
+def test_a_fixed_scale_is_for_the_token_times_its_weight(hit):
+    op, routing = Op.MOE_FP8_TENSOR_FAST, Routing(6, 1, 6)
+    if hit:
+        tune(op, routing.dims)
+    experts, (x, weights, ids) = layer(op, routing=routing, a1_scale=on_device(0.02), a2_scale=on_device(0.5))
+    result = call_moe(experts, Routed(16 * x, weights / 16, ids), apply_router_weight_on_input=True)
+    assert_right(result, experts, Routed(x * weights, torch.ones_like(weights), ids))
+    assert counts() == (hit, not hit)
+
+
 def test_a_torch_row_and_the_heuristic():
     tune(Op.MOE_BF16, config=TorchConfig())
     check(*layer())

@@ -1,8 +1,11 @@
 """`gated_linear` and the fused MLPs of `patch`: on a card, and on the CPU standing in for one."""
 
 import copy
+import io
 
+import accelerate
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch.nn import functional
@@ -95,6 +98,16 @@ def test_bad_input_gets_a_clear_error(rows, options, message):
         dispatch.gated_linear(normal(4, 256), normal(rows, 256), **options)
 
 
+def test_integers_and_a_scale_that_is_no_tensor_are_refused():
+    (x, weight, _), scales, _ = operands("fp8_row", 4)
+    with pytest.raises(InputError, match="floating point"):
+        dispatch.gated_linear(x.long(), weight.long())
+    with pytest.raises(InputError, match="floating point"):
+        dispatch.gated_linear(x, weight, **scales, out_dtype=torch.int32)
+    with pytest.raises(InputError, match="weight_scale must be a tensor"):
+        dispatch.gated_linear(x, weight, **scales | {"weight_scale": 0.5})
+
+
 def test_a_small_kernel_leaves_odd_layouts_to_torch():
     wide, weight = normal(5, 600), normal(256)
     for x in (wide[:, :256], wide[:, 1:257], wide[:, :512:2], wide[:1, :256].expand(5, 256)):
@@ -167,9 +180,52 @@ def test_a_fused_mlp_gives_way_to_hooks_gradients_and_moved_weights(tuned):
     assert gated_hits() == 1
 
 
+@pytest.mark.parametrize("form", [None, "fp8"])
+def test_savers_that_drop_shared_tensors_keep_both_halves(tmp_path, form):
+    model = build(mlp_bias=True).to(tensors.DEVICE)
+    dispatch.patch(model, form)
+    expected = {key: each.float().cpu() for key, each in copy.deepcopy(model).state_dict().items()}
+    assert dispatch.patch(model, fuse=True).fused
+    torch.save(model, whole := io.BytesIO())
+    accelerate.Accelerator(cpu=True).save_model(model, tmp_path)
+    safetensors.torch.save_model(torch.load(io.BytesIO(whole.getvalue()), weights_only=False), tmp_path / "other")
+    for name in ("model.safetensors", "other"):
+        saved = {key: each.float() for key, each in safetensors.torch.load_file(tmp_path / name).items()}
+        torch.testing.assert_close(saved, expected, rtol=0, atol=0)
+    up = model.model.layers[0].mlp.up_proj
+    assert up.state_dict()["weight"].data_ptr() == up.weight.data_ptr()
+    assert up.state_dict(keep_vars=True)["weight"] is up.weight
+
+
+@pytest.mark.parametrize("built_for_inference", [False, True])
+def test_fusing_does_not_depend_on_inference_mode(tuned, built_for_inference):
+    tuned("gated_bf16", 256, 64)
+    with torch.inference_mode(built_for_inference):
+        model = build().to(tensors.DEVICE)
+    expected = logits(model).double()
+    with torch.inference_mode(not built_for_inference):
+        dispatch.patch(model, fuse=True)
+    assert relative_error(logits(model), expected) < 0.02
+    assert gated_hits() == 1
+    assert {each.is_inference() for each in model.parameters()} == {built_for_inference}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_fused_mlp_exports_under_its_own_signature(strict):
+    mlp, x = build().model.layers[0].mlp.to(tensors.DEVICE).requires_grad_(False), normal(5, 64)
+    expected = mlp(x)
+    assert dispatch.patch(mlp, fuse=True).fused
+    program = torch.export.export(mlp, (x[:3],), dynamic_shapes={"x": {0: torch.export.Dim.AUTO}}, strict=strict)
+    assert relative_error(program.module()(x), expected.double()) < 0.01
+
+
 def test_an_mlp_that_computes_something_else_is_left_alone():
     assert not dispatch.patch(build(hidden_act="gelu_10"), fuse=True).fused
     model = build()
     mlp = model.model.layers[0].mlp
+    for other in (torch.nn.LayerNorm(128, elementwise_affine=False), torch.nn.ConstantPad1d((0, 1), 0)):
+        mlp.act_fn = other
+        assert not dispatch.patch(model, fuse=True).fused
+    mlp.act_fn = torch.nn.SiLU()
     mlp.__class__ = type("Scaled", (type(mlp),), {"forward": lambda self, x: 2 * super(type(self), self).forward(x)})
     assert not dispatch.patch(model, fuse=True).fused

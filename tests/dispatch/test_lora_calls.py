@@ -71,6 +71,16 @@ def test_the_row_is_that_of_the_adapters_in_use_and_no_ids_is_the_plain_product(
     assert torch.equal(dispatch.lora_linear(x, weight, a, b, None, bias), functional.linear(x, weight, bias))
 
 
+@pytest.mark.parametrize("op", ["fp8_row", "fp8_block"])
+def test_the_scales_of_a_batch_may_have_its_leading_shape(card, op):  # noqa: F811
+    tune(f"lora_{op}")
+    (x, weight, a, b, ids, bias), more, exact = operands(op, 20)
+    more |= {name: more[name].unflatten(0, (4, 5)) for name in ("x_quantized", "x_scale")}
+    out = dispatch.lora_linear(x.view(4, 5, K), weight, a, b, ids.view(4, 5), bias, **more)
+    assert relative_error(out, exact.view(4, 5, -1)) < 0.005
+    assert counts() == (1, 0)
+
+
 def test_adapters_that_no_kernel_can_read_take_the_plain_path(card):  # noqa: F811
     tune("lora_bf16")
     (x, weight, a, b, *rest), more, exact = operands("bf16", 20)
@@ -130,6 +140,8 @@ def test_it_agrees_with_peft_on_a_batch_of_mixed_ranks(card, hits):  # noqa: F81
         ({"lora_scales": torch.ones(3)}, "each of the 2 slots"),
         ({"weight": torch.ones(24, 16).to(torch.float8_e4m3fn)}, "go together"),
         ({"x": torch.ones(3, 16).to(torch.float8_e4m3fn)}, "x_quantized"),
+        ({"lora_scales": 2.0}, "lora_scales must be a tensor"),
+        ({"adapter_ids": [0, 1, -1]}, "adapter_ids must be a tensor"),
         ({"loras": 3}, "1 to 2"),
     ],
 )

@@ -11,6 +11,7 @@ import torch
 import dispatch
 from dispatch.cuda import driver
 from dispatch.ops import scaled_fallback
+from tuning_tables import Op
 from tuning_tables.miss_file import read_misses
 
 
@@ -55,3 +56,14 @@ def test_a_block_scaled_miss_asks_torch_only_where_its_build_can(monkeypatch, cu
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     assert scaled_fallback.has_block_product(torch.device("cuda")) == has
+
+
+@pytest.mark.parametrize("bias_dtype", [torch.float32, torch.float16])
+def test_a_bias_of_another_dtype_leaves_that_of_torchs_block_product(monkeypatch, bias_dtype):
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(scaled_fallback, "has_block_product", lambda _: True)
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *_, out_dtype: torch.ones(4, 128, dtype=out_dtype))
+    a, b = (torch.ones(shape).to(torch.float8_e4m3fn) for shape in ((4, 512), (512, 128)))
+    operands, bias = (a, b, torch.ones(4, 4), torch.ones(4, 1)), torch.ones(128, dtype=bias_dtype)
+    out = scaled_fallback.adapted_scaled_mm(Op.FP8_BLOCK, operands, bias, None, torch.bfloat16, False, None)
+    torch.testing.assert_close(out, torch.full((4, 128), 2, dtype=torch.bfloat16))
