@@ -14,6 +14,8 @@ def remarks(report: dict[str, Any]) -> list[str]:
     if lora := report.get("lora"):
         counts = "{layers_served} of {layers} LoRA layers have rows (calls: {hits} hit, {misses} missed)"
         lines.append(counts.format_map(lora))
+    for command, layers in report.get("untuned_lora", {}).items():
+        lines.append(f"{layers} LoRA layers have no row that beat the engine. To tune them: {command}")
     if tuned := report.get("engine_config_hits"):
         lines.append(f"{tuned} of the experts' hits ran the engine's own kernel, with a tuned config")
     return lines

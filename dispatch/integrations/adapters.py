@@ -9,6 +9,7 @@ from torch import Tensor
 import dispatch
 from tuning_tables import Bucket, Sm90Config, WeightKey
 from tuning_tables.adapters import Adapters
+from tuning_tables.keys import dims_argument
 from tuning_tables.ops import lora_op
 
 from .. import runtime
@@ -16,7 +17,7 @@ from ..ops.lora import Lora, Operands, try_lora
 from ..runtime.control import resolve_device
 from . import FUSED_ADAPTERS
 from .plans import Served
-from .products import CALLS, LORA, Ops, plain
+from .products import CALLS, LORA, UNTUNED_LORA, Ops, plain
 from .steps import RAN
 
 
@@ -36,7 +37,11 @@ def tuned_weight(base: Served, adapters: Adapters) -> WeightKey | None:
     ops, n, k, _ = base.weight
     weight = WeightKey(lora_op(ops[0]) or "", n, k, dims=adapters.dims)
     decisions = runtime.current().library.index(resolve_device(None)).across(weight, Bucket(1, None))
-    return weight if any(each.row and isinstance(each.row.config, Sm90Config) for each in decisions) else None
+    if any(each.row and isinstance(each.row.config, Sm90Config) for each in decisions):
+        return weight
+    if weight.op and not adapters.fault:  # no call of it will reach us, so no miss would name it
+        UNTUNED_LORA[f"tuner sweep --weight {n}x{k} --op {weight.op} --dims {dims_argument(weight.dims)}"] += 1
+    return None
 
 
 def serve(changes: Collection[Change], layers: int) -> None:

@@ -16,7 +16,7 @@ from tuning_tables.routing import Routing
 from ..runtime.routes import GUESSED
 from . import constants, remarks
 from .plans import Plan
-from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, Weight, is_alone
+from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Weight, is_alone
 from .steps import RAN
 
 _NOT_CALLED = "no call has reached it"
@@ -30,7 +30,7 @@ _experts_left: Counter[str] = Counter()
 
 
 def reset() -> None:
-    for record in (CALLS, REFUSALS, RAN, LORA, TUNED_ENGINE, _served, _notes, _left, _experts_left):
+    for record in (CALLS, REFUSALS, RAN, LORA, UNTUNED_LORA, TUNED_ENGINE, _served, _notes, _left, _experts_left):
         record.clear()
     constants.forget()
 
@@ -67,7 +67,8 @@ def report(_: object = None) -> dict[str, Any]:
     Layers of one format and shape are counted together. A call in a CUDA graph counts once, at capture.
     `layers` are the dense ones, and `expert_layers` the others. The calls, reasons and weights are those of both.
     With fusion, `fused` counts the calls between the products by what each did. With LoRA, `lora` counts the layers
-    with adapters and their calls. `engine_config_hits` are those hits of experts that ran the engine's own kernel.
+    with adapters and their calls, and `untuned_lora` those with no row, by the command that tunes them.
+    `engine_config_hits` are those hits of experts that ran the engine's own kernel.
     """
     dense, experts = _summary(False), _summary(True)
     return {
@@ -79,6 +80,7 @@ def report(_: object = None) -> dict[str, Any]:
         "reasons": dict(dense["reasons"] + experts["reasons"]),
         **({"fused": dict(RAN)} if RAN else {}),
         **({"lora": dict(LORA)} if LORA else {}),
+        **({"untuned_lora": dict(UNTUNED_LORA)} if UNTUNED_LORA else {}),
         **({"engine_config_hits": TUNED_ENGINE.total()} if TUNED_ENGINE.total() else {}),
     }
 

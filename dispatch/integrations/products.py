@@ -55,6 +55,8 @@ TUNED_ENGINE: Counter[Weight] = Counter()
 """Of the hits of experts, those that ran the engine's own kernel with a row's config."""
 LORA: Counter[str] = Counter()
 """With LoRA on: the `layers`, the `layers_served`, and the `hits` and `misses` of those."""
+UNTUNED_LORA: Counter[str] = Counter()
+"""The LoRA layers that lack only a row, by the command that tunes them."""
 SCALED_PRODUCTS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
 """By the name of each one's op."""
 

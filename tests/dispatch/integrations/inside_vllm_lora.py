@@ -94,6 +94,17 @@ def test_nothing_changes_without_a_row_that_beat_vllm(tmp_path, lost):
     assert "lora" not in envs.environment_variables["DISPATCH_ENABLE"]()
 
 
+def test_the_log_gives_the_sweep_for_each_layer_that_has_no_row(tmp_path, caplog):
+    checkpoints.write(tmp_path, "row")
+    tune([(Op.LORA_FP8_ROW_FAST, 256, 512)], "vllm", dims=Adapters(SLOTS, RANK).dims)
+    start(tmp_path, **OPTIONS).compile_or_warm_up_model()
+    told = [line.partition("To tune them: ")[2] for line in caplog.messages if "2 LoRA layers have no row" in line]
+    assert told == [
+        f"tuner sweep --weight {weight} --op lora_fp8_row_fast --dims lora_rank=16,{slices}loras=2"
+        for weight, slices in (("1536x256", "lora_slices=3,"), ("2560x256", "lora_slices=2,"), ("256x1280", ""))
+    ]
+
+
 def test_one_compiled_graph_serves_any_assignment(tmp_path):
     checkpoints.write(tmp_path, "row")
     tune_adapters("row")
