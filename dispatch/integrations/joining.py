@@ -1,57 +1,95 @@
 """Rewrites of a functional graph, which make one kernel of neighbouring steps. They go by ops, and know no model."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch._inductor.pattern_matcher import fwd_only
 
 from ..backends.quantizing import Quantizing, Scales
 from ..backends.sm90.tokenwise.program import Work
-from ..ops.library import LIBRARY, TORCH_OPS
+from ..ops.library import TORCH_OPS
+from ..quantize.fp8 import quantize_reference
 from ..tensors.layouts import HALF_OPS
 from . import gated
+from .nodes import (
+    VIEWS,
+    add,
+    base_of,
+    drop_views,
+    erase,
+    is_generated,
+    is_ours,
+    is_tokens,
+    replace,
+    reshaped,
+    same_shape,
+    value,
+)
 from .products import SCALED_PRODUCTS
 from .steps import NOT_ROUNDED
 
-_STEP = TORCH_OPS.engine_step.default
-_VIEWS = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default)
+_STEP, _LINEAR = TORCH_OPS.engine_step.default, TORCH_OPS.engine_linear.default
+_ADD_NORM, _ADD = TORCH_OPS.engine_add_norm.default, torch.ops.aten.add.Tensor
 _ROUNDING = len(NOT_ROUNDED)
 
 
-def take_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
-    """`norms` are the engine's ops, which name their arguments as vLLM's do. One with a residual gives the sum second.
+def join_steps(graph: fx.Graph, norms: Collection[Any]) -> None:
+    """`norms` are the engine's ops, with vLLM's names for their arguments. One with a residual gives the sum second."""
+    _flatten_products(graph)
+    _take_norms(graph, norms)
+    drop_views(graph)
+    _join_quantizing(graph)
+    _join_gates(graph)
+    _hand_back_quantizing(graph)
+    _pair_sums(graph)
 
-    A norm over heads, or of a slice, stays with the compiler, which joins it to the rotary embedding.
+
+def _flatten_products(graph: fx.Graph) -> None:
+    for node in list(graph.find_nodes(op="call_function", target=_LINEAR)):
+        x, *others = node.args
+        if value(x).dim() > 2 and is_tokens(x):
+            replace(node, add(node, _LINEAR, (reshaped(node, x), *others)))
+
+
+def _take_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
+    """A norm over heads, or of a slice, stays with the compiler, which joins it to the rotary embedding.
+
+    So does one after a sum that we cannot take. The compiler makes one kernel of the two, and need not round the sum.
     """
     for node in [each for each in graph.nodes if each.target in norms]:
         given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
         x, residual, weight = given["x"], given.get("x_residual"), given["weight"]
         if weight is None or given.get("variance_size") is not None or not _suits_norm(x, residual, weight):
             continue
-        if residual is None and not _feeds_ours(node):
-            continue
-        joined = _add(node, _STEP, (x, residual, weight, given["epsilon"], None, *NOT_ROUNDED))
-        if residual is None:
-            node.replace_all_uses_with(_add(node, operator.getitem, (joined, 0)))
+        if residual is not None:
+            first, readers = node, [(each, each.args[1]) for each in node.users]
+        elif _is_residual_add(x) and weight.op == "placeholder":  # it goes there, since the sum may be read early
+            first, readers, (x, residual) = x, [(node, 0), (x, 1)], x.args
+        elif _feeds_ours(node) and base_of(x).target is not _ADD:
+            first, readers = node, [(node, 0)]
         else:
-            node.replace_all_uses_with(joined)
-        graph.erase_node(node)
+            continue
+        operands = (reshaped(first, x), residual and reshaped(first, residual), weight, given["epsilon"])
+        joined = add(first, _STEP, (*operands, None, *NOT_ROUNDED))
+        for reader, index in readers:
+            replace(reader, add(reader, operator.getitem, (joined, index)))
+        if given.get("x_residual") is not None:
+            erase(node)
 
 
-def join_quantizing(graph: fx.Graph) -> None:
+def _join_quantizing(graph: fx.Graph) -> None:
     """A norm or a gate whose result is only quantised does that itself.
 
     Like vLLM's own fused kernels, it does not round its scales to powers of two, which would add to the error.
     """
-    for node in list(graph.find_nodes(op="call_function", target=_STEP)):
-        x, _, weight, _, activation = node.args[:-_ROUNDING]
-        path = _sole_source(x)
-        if weight is not None or activation or not path or path[-1].target is not operator.getitem:
+    for node in _only_quantizing(graph):
+        x = node.args[0]
+        if x.target is not operator.getitem or len(x.users) > 1:
             continue
-        before, index = path[-1].args
+        before, index = x.args
         if before.target is not _STEP or index or before.args[-_ROUNDING] != Scales.NONE:
             continue
         work = Work(norm=before.args[2] is not None, quantizing=Quantizing(Scales(node.args[-_ROUNDING])))
@@ -61,74 +99,100 @@ def join_quantizing(graph: fx.Graph) -> None:
         scales, _, padding, scale = node.args[-_ROUNDING:]
         if scale is not None and scale.op != "placeholder":
             continue
-        joined = _add(before, _STEP, (*before.args[:-_ROUNDING], scales, False, padding, scale))
+        joined = add(before, _STEP, (*before.args[:-_ROUNDING], scales, False, padding, scale))
         node.replace_all_uses_with(joined)
-        _erase(node, *path)
+        erase(node, x)
         for total in list(before.users):
-            total.args = (joined, len(joined.meta["val"]) - 1)
-        _erase(before)
+            total.args = (joined, len(value(joined)) - 1)
+        erase(before)
 
 
-def join_gates(graph: fx.Graph) -> None:
+def _join_gates(graph: fx.Graph) -> None:
     """A product of ours whose result only goes through a gate becomes one op with that step."""
     for node in list(graph.find_nodes(op="call_function", target=_STEP)):
         x, _, _, _, activation, *rounding = node.args
-        path = _sole_source(x) if activation else []
-        if not path or getattr(path[-1].target, "namespace", None) != LIBRARY.ns:
+        if not activation or len(x.users) > 1:
             continue
-        name, operands = path[-1].target._opname, path[-1].args
-        if name == "engine_linear":
-            operands = (*operands[:2], None, None, _value(path[-1]).dtype, operands[2])
+        name, operands = getattr(x.target, "_opname", None), x.args
+        if x.target is _LINEAR:
+            operands = (*operands[:2], None, None, value(x).dtype, operands[2])
         elif name not in SCALED_PRODUCTS:
             continue
-        node.replace_all_uses_with(_add(node, gated.OP, (name, *operands, activation, *rounding)))
-        _erase(node, *path)
+        node.replace_all_uses_with(add(node, gated.OP, (name, *operands, activation, *rounding)))
+        erase(node, x)
 
 
-def _sole_source(node: fx.Node) -> list[Any]:
-    """From a node back through views that change nothing. Empty if anything else reads one of them."""
-    path = [node]
-    while path[-1].target in _VIEWS:
-        view, base = path[-1], path[-1].all_input_nodes[0]
-        if not statically_known_true(sym_eq(tuple(_value(view).shape), tuple(_value(base).shape))):
-            break
-        path.append(base)
-    return path if all(len(each.users) == 1 for each in path) else []
+def _hand_back_quantizing(graph: fx.Graph) -> None:
+    """After a norm or an activation that stays with the compiler, that quantises in the same kernel, as without us.
+
+    The engine has a kernel of its own for block scales, so there ours adds none.
+    """
+    for node in _only_quantizing(graph):
+        x, scales, scale = node.args[0], node.args[-_ROUNDING], node.args[-1]
+        if scales == Scales.GROUP or not is_generated(x):
+            continue
+        inputs = [x] if scale is None else [x, scale]
+        with value(x).fake_mode:
+            plain = fwd_only(lambda *given: quantize_reference(*given), [value(each) for each in inputs]).graph
+        with graph.inserting_before(node):
+            results: Any = graph.graph_copy(plain, dict(zip(plain.find_nodes(op="placeholder"), inputs, strict=True)))
+        for reader in list(node.users):
+            replace(reader, results[reader.args[1]])
+        erase(node)
 
 
-def _erase(*nodes: fx.Node) -> None:
-    for node in nodes:
-        node.graph.erase_node(node)
+def _pair_sums(graph: fx.Graph) -> None:
+    """A sum that only the next norm reads is not stored, and that norm adds all three terms.
+
+    So the residual is rounded once in a layer, as in the compiler's own code, and as many bytes move as with two sums.
+    """
+    for first in list(graph.find_nodes(op="call_function", target=_STEP)):
+        if first._erased or first.args[1] is None:
+            continue
+        totals = [each for each in first.users if each.args[1] == len(value(first)) - 1]
+        if len(totals) != 1 or len(totals[0].users) != 1:
+            continue
+        (total,), (second,) = totals, totals[0].users
+        if second.target is not _STEP:
+            continue
+        x, residual = second.args[:2]
+        if residual is None or x is residual:
+            continue
+        _as_add_norm(second, residual if x is total else x, *first.args[:2], drops_sum=False)
+        erase(total)
+        _as_add_norm(first, first.args[0], None, first.args[1], drops_sum=True)
 
 
-def _add(place: fx.Node, target: Callable[..., Any], arguments: Sequence[Any]) -> fx.Node:
-    """A new node just before `place`."""
-    with place.graph.inserting_before(place):
-        node = place.graph.call_function(target, tuple(arguments))
-    values = fx.map_arg(node.args, _value)
-    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
-        node.meta["val"] = target(*values)
-    return node
+def _as_add_norm(step: fx.Node, *terms: Any, drops_sum: bool) -> None:
+    step.replace_all_uses_with(add(step, _ADD_NORM, (*terms, *step.args[2:4], drops_sum, *step.args[-_ROUNDING:])))
+    erase(step)
 
 
-def _value(node: fx.Node) -> Any:
-    return node.meta["val"]
+def _only_quantizing(graph: fx.Graph) -> list[Any]:
+    steps = graph.find_nodes(op="call_function", target=_STEP)
+    return [each for each in steps if each.args[2] is None and not each.args[4]]
 
 
 def _has_kernel(work: Work, x: fx.Node) -> bool:
-    width = _value(x).shape[-1]
+    width = value(x).shape[-1]
     return isinstance(width, int) and work.fits(width)
 
 
 def _suits_norm(x: fx.Node, residual: fx.Node | None, weight: fx.Node) -> bool:
-    first, *others = (_value(each) for each in (x, residual, weight) if each is not None)
-    alike = all(each.dtype == first.dtype for each in others) and _value(weight).dim() == 1
-    alike = alike and (residual is None or statically_known_true(sym_eq(tuple(first.shape), tuple(others[0].shape))))
-    return alike and first.dim() == 2 and first.dtype in HALF_OPS and _has_kernel(Work(norm=True), x)
+    dtype = value(x).dtype
+    alike = (value(weight).dtype, value(weight).dim()) == (dtype, 1) and (residual is None or _are_alike(x, residual))
+    return alike and is_tokens(x) and dtype in HALF_OPS and _has_kernel(Work(norm=True), x)
+
+
+def _are_alike(one: fx.Node, other: fx.Node) -> bool:
+    return value(one).dtype == value(other).dtype and same_shape(one, other)
+
+
+def _is_residual_add(node: fx.Node) -> bool:
+    """A sum of two tensors that the compiler would give a kernel of its own."""
+    terms = node.all_input_nodes if node.target is _ADD and not node.kwargs else []
+    return len(terms) == 2 and all(_are_alike(node, each) and not is_generated(each) for each in terms)
 
 
 def _feeds_ours(node: fx.Node) -> bool:
-    return any(
-        _feeds_ours(user) if user.target in _VIEWS else getattr(user.target, "namespace", None) == LIBRARY.ns
-        for user in node.users
-    )
+    return any(_feeds_ours(user) if user.target in VIEWS else is_ours(user) for user in node.users)

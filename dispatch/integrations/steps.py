@@ -54,6 +54,44 @@ step = opaque(
 )
 
 
+def _add_norm(
+    x: Tensor,
+    earlier: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    epsilon: float,
+    drops_sum: bool,
+    scales: str,
+    power_of_two: bool,
+    padding: int,
+    scale: Tensor | None,
+) -> list[Tensor]:
+    """A step that leaves its sum to the next norm, or that is the next and so adds three terms."""
+    note(scales, "add", "norm")
+    quantizing = Quantizing(Scales(scales), power_of_two, padding)
+    return tokenwise(
+        x,
+        quantizing,
+        plain(scale),
+        weight=plain(weight),
+        epsilon=epsilon,
+        residual=residual,
+        earlier=earlier,
+        drops_sum=drops_sum,
+    )
+
+
+add_norm = opaque(
+    "engine_add_norm(Tensor x, Tensor? earlier, Tensor residual, Tensor weight, float epsilon, bool drops_sum,"
+    f" {ROUNDING_SCHEMA}) -> Tensor[]",
+    _add_norm,
+    lambda x, earlier, residual, weight, epsilon, drops_sum, scales, power_of_two, padding, scale: empty_results(
+        x, x.shape[0], x.shape[1], Quantizing(Scales(scales), power_of_two, padding), not drops_sum
+    ),
+    [RAN],
+)
+
+
 def gate(activation: str, x: Tensor) -> Tensor:
     """The activation of the first half of each row, times the second half."""
     (out,) = step(x.reshape(-1, x.shape[-1]), None, None, 0.0, activation, *NOT_ROUNDED)

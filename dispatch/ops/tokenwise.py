@@ -34,28 +34,32 @@ def tokenwise(
     weight: Tensor | None = None,
     epsilon: float = 0.0,
     residual: Tensor | None = None,
+    earlier: Tensor | None = None,
+    drops_sum: bool = False,
 ) -> list[Tensor]:
     """For a matrix of tokens: the result, then any scales that were found, then any sum with the residual.
 
     `weight` asks for the norm, and `activation` for the gate. `scale` goes with `Scales.FIXED`.
+    `earlier` goes with `residual`, and is added to it first.
     """
-    work = Work(x.dtype == torch.float16, weight is not None, residual is not None, activation, quantizing)
-    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantizing, work.residual)
-    if launch := _launch_for(work, x, scale, weight, epsilon, residual):
+    half, norm = x.dtype == torch.float16, weight is not None
+    work = Work(half, norm, residual is not None, activation, quantizing, earlier is not None, drops_sum)
+    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantizing, work.stores_sum)
+    if launch := _launch_for(work, x, scale, weight, epsilon, residual, earlier):
         scales = results[1] if quantizing.scales in (Scales.TOKEN, Scales.GROUP) else scale
         operands = {"x": x, "out": results[0], "scales": scales, "weight": weight, "residual": residual}
-        operands["sum"] = None if residual is None else results[-1]
+        operands |= {"earlier": earlier, "sum": results[-1] if work.stores_sum else None}
         addresses = {name: 0 if each is None else each.data_ptr() for name, each in operands.items()}
         launch(route.raw_stream(x.get_device()), **addresses)
         if route.WATCHED:
             route.tell_watcher(route.Launched(launch, addresses))
         return results
-    plain = plain_tokenwise(work, x, scale, weight, epsilon, residual)
+    plain = plain_tokenwise(work, x, scale, weight, epsilon, residual, earlier)
     return [result.copy_(values) for result, values in zip(results, plain, strict=True)]
 
 
 def empty_results(
-    like: Tensor, m: int, width: int, quantizing: Quantizing, residual: bool = False, dtype: torch.dtype | None = None
+    like: Tensor, m: int, width: int, quantizing: Quantizing, with_sum: bool = False, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
     """`like` has the device, and the 16-bit type unless that is given."""
     results = [like.new_empty((m, width), dtype=dtype if quantizing.scales is Scales.NONE else FP8)]
@@ -64,16 +68,23 @@ def empty_results(
     elif quantizing.scales is Scales.GROUP:
         shape = (m, -(-width // SCALE_BLOCK))
         results.append(like.new_empty_strided(shape, (1, quantizing.column_stride(m)), dtype=torch.float32))
-    return [*results, like.new_empty((m, width))] if residual else results
+    return [*results, like.new_empty((m, width))] if with_sum else results
 
 
 def plain_tokenwise(
-    work: Work, x: Tensor, scale: Tensor | None, weight: Tensor | None, epsilon: float, residual: Tensor | None
+    work: Work,
+    x: Tensor,
+    scale: Tensor | None,
+    weight: Tensor | None,
+    epsilon: float,
+    residual: Tensor | None,
+    earlier: Tensor | None = None,
 ) -> list[Tensor]:
     """On any device, and like the kernel with nothing rounded on the way."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    wide = wide if residual is None else wide + residual
-    sums = [] if residual is None else [wide.to(x.dtype)]
+    if residual is not None:
+        wide = wide + (residual if earlier is None else residual.to(wide.dtype) + earlier)
+    sums = [wide.to(x.dtype)] if work.stores_sum else []
     if work.activation:
         gate, up = wide.chunk(2, 1)
         wide = ACTIVATIONS[work.activation](gate) * up
@@ -87,10 +98,16 @@ def plain_tokenwise(
 
 
 def _launch_for(
-    work: Work, x: Tensor, scale: Tensor | None, weight: Tensor | None, epsilon: float, residual: Tensor | None
+    work: Work,
+    x: Tensor,
+    scale: Tensor | None,
+    weight: Tensor | None,
+    epsilon: float,
+    residual: Tensor | None,
+    earlier: Tensor | None,
 ) -> TokenwiseLaunch | None:
     (m, columns), index = x.shape, x.get_device()
-    for each, shape in ((x, x.shape), (residual, x.shape), (weight, (columns,))):
+    for each, shape in ((x, x.shape), (residual, x.shape), (earlier, x.shape), (weight, (columns,))):
         if each is not None and not (
             may_convert(each)
             and (each.dtype, each.shape, each.get_device(), each.stride(-1)) == (x.dtype, shape, index, 1)
@@ -101,13 +118,11 @@ def _launch_for(
         may_convert(scale) and (scale.dtype, scale.numel(), scale.get_device()) == (torch.float32, 1, index)
     ):
         return None
-    strides = [
-        each.stride(0) if each.is_contiguous() else row_stride(each)
-        for each in (x, x if residual is None else residual)
-    ]
-    if x.dtype not in HALF_OPS or not m or not strides[0] or not strides[1] or (work.activation and columns % 2):
+    terms = [each for each in (x, residual, earlier) if each is not None]
+    strides = [each.stride(0) if each.is_contiguous() else row_stride(each) or 0 for each in terms]
+    if x.dtype not in HALF_OPS or not m or not all(strides) or (work.activation and columns % 2):
         return None
-    return _prepared(work, Rows(m, columns // (2 if work.activation else 1), strides[0], strides[1]), index, epsilon)
+    return _prepared(work, Rows(m, columns // (2 if work.activation else 1), *strides), index, epsilon)
 
 
 @lru_cache(16384)

@@ -31,6 +31,11 @@ launched = []
 """The `Call` of each dense product that ran, and the `Work` of each small kernel."""
 
 
+def residual_adds():
+    """For each that ran, its number of terms, and whether it stored their sum."""
+    return [(2 + each.earlier, each.stores_sum) for each in launched if isinstance(each, Work) and each.residual]
+
+
 def matrix(address, dtype, shape, strides):
     extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = (ctypes.c_char * (extent * dtype.itemsize)).from_address(address)
@@ -133,14 +138,15 @@ def prepare_experts(config, call, index, limits):
 
 
 def prepare_tokenwise(work, rows, index, epsilon):
-    dtype, (m, width, stride_x, stride_residual) = torch.float16 if work.half else torch.bfloat16, rows
+    dtype, (m, width, stride_x, *strides) = torch.float16 if work.half else torch.bfloat16, rows
 
-    def launch(stream, *, x, out, scales, weight, residual, sum):
+    def launch(stream, *, x, out, scales, weight, residual, earlier, sum):
         fixed = work.quantizing.scales is Scales.FIXED
         x = matrix(x, dtype, (m, width * (2 if work.activation else 1)), (stride_x, 1))
-        residual = matrix(residual, dtype, (m, width), (stride_residual, 1)) if residual else None
+        terms = zip((residual, earlier), strides, strict=True)
+        terms = [matrix(address, dtype, (m, width), (stride, 1)) if address else None for address, stride in terms]
         scale = packed(scales * fixed, torch.float32, 1)
-        results = tokenwise.plain_tokenwise(work, x, scale, packed(weight, dtype, width), epsilon, residual)
+        results = tokenwise.plain_tokenwise(work, x, scale, packed(weight, dtype, width), epsilon, *terms)
         store(work.quantizing, results, out, scales * (not fixed), sum)
         launched.append(work)
 

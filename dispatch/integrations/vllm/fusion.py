@@ -23,7 +23,7 @@ from ...backends.experts import Activation
 from ...backends.quantizing import Scales
 from ...cuda.cache import digest
 from ...ops import tokenwise
-from .. import gated, joining, steps
+from .. import gated, joining, nodes, steps
 from ..switch import require_parameters
 from .layers import fp8_kernel
 
@@ -36,9 +36,7 @@ class JoiningPass(InductorPass):  # type: ignore[misc]
     """It runs after vLLM's own fusions, and after any pass that the user gave."""
 
     def __call__(self, graph: fx.Graph) -> None:
-        joining.take_norms(graph, _norms())
-        joining.join_quantizing(graph)
-        joining.join_gates(graph)
+        joining.join_steps(graph, _norms())
 
     def uuid(self) -> str:
         return version()
@@ -61,7 +59,7 @@ _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
 
 def version() -> str:
     """Of all that shapes the compiled graphs."""
-    files = (__file__, *(module.__file__ for module in (gated, joining, steps, tokenwise)))
+    files = (__file__, *(module.__file__ for module in (gated, joining, nodes, steps, tokenwise)))
     return digest(*(Path(str(file)).read_text() for file in files))
 
 
@@ -81,10 +79,15 @@ def plan_changes(models: Iterable[torch.nn.Module], served: set[Any], config: An
             changes.append(partial(setattr, kernel, "quant_fp8", quantize))
     for parent in (parent for model in models for parent in model.modules()):
         if served.intersection(children := list(parent.children())):
-            changes += [
-                partial(setattr, each, "__class__", _GATES[type(each)]) for each in children if type(each) in _GATES
-            ]
+            gates = (each for each in map(_unwrapped, children) if type(each) in _GATES)
+            changes += [partial(setattr, each, "__class__", _GATES[type(each)]) for each in gates]
     return changes
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """vLLM's Transformers backend puts a gate alone inside another module."""
+    children = list(module.children())
+    return children[0] if len(children) == 1 else module
 
 
 @cache

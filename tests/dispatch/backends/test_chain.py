@@ -21,28 +21,35 @@ REPLAYS = 2000
 
 
 class Chain:
-    """Layers of add and norm, gate-up, gate and down. They share their buffers, as an engine's layers do."""
+    """Layers of add and norm, gate-up, gate and down. They share their buffers, as an engine's layers do.
 
-    def __init__(self, card, op, m, hidden, inner, config_for, layers=2):
+    The first of the three norms stores its sum, and the second leaves its own to the third.
+    """
+
+    def __init__(self, card, op, m, hidden, inner, config_for):
         self.card, self.config_for, quantizing = card, config_for, Quantizing(SCALES[op])
         self.up, self.down = (
-            [Product(make_call(op, m, n, k), card.device, seed) for seed in range(layers)]
+            [Product(make_call(op, m, n, k), card.device, seed) for seed in range(3)]
             for n, k in ((2 * inner, hidden), (hidden, inner))
         )
-        self.x, self.y, self.norm = (torch.randn(rows, hidden, device=card.device).bfloat16() for rows in (m, m, 1))
-        self.sums, self.wide = [torch.empty_like(self.x) for _ in range(2)], self.x.new_empty(m, 2 * inner)
+        self.x, self.norm = (torch.randn(rows, hidden, device=card.device).bfloat16() for rows in (m, 1))
+        self.sums, self.outs = ([torch.empty_like(self.x) for _ in range(2)] for _ in range(2))
+        self.y, self.wide = self.outs[0], self.x.new_empty(m, 2 * inner)
         self.normed, self.gated = (
             dict(zip(("out", "scales"), empty_results(self.x, m, width, quantizing), strict=False))
             for width in (hidden, inner)
         )
+        add_norm = Work(norm=True, residual=True, quantizing=quantizing)
         self.small = (
-            (Work(norm=True, residual=True, quantizing=quantizing), Rows(m, hidden, hidden, hidden)),
+            (add_norm, Rows(m, *[hidden] * 3)),
+            (add_norm._replace(drops_sum=True), Rows(m, *[hidden] * 3)),
+            (add_norm._replace(earlier=True), Rows(m, *[hidden] * 4)),
             (Work(activation=Activation.SILU, quantizing=quantizing), Rows(m, inner, 2 * inner)),
         )
 
     def launches(self, overlapped):
         """Each with its tensors by name."""
-        norm, gate = (TokenwiseLaunch(work, rows, 0, 1e-5, dependent=overlapped) for work, rows in self.small)
+        *norms, gate = (TokenwiseLaunch(work, rows, 0, 1e-5, dependent=overlapped) for work, rows in self.small)
 
         def product(own, tokens, d):
             call = own.call._replace(dependent=overlapped, constant_weights=overlapped)
@@ -55,14 +62,18 @@ class Chain:
                 "d": d,
             }
 
+        terms = (
+            {"x": self.x, "residual": self.x, "sum": self.sums[0]},
+            {"x": self.outs[0], "residual": self.sums[0]},
+            {"x": self.outs[1], "earlier": self.outs[0], "residual": self.sums[0], "sum": self.sums[1]},
+        )
         found = []
         for at, (up, down) in enumerate(zip(self.up, self.down, strict=True)):
-            x, residual = (self.y, self.sums[~at % 2]) if at else (self.x, self.x)
             found += [
-                (norm, {"x": x, "residual": residual, "weight": self.norm, "sum": self.sums[at % 2], **self.normed}),
+                (norms[at], {**terms[at], "weight": self.norm, **self.normed}),
                 product(up, self.normed, self.wide),
                 (gate, {"x": self.wide, **self.gated}),
-                product(down, self.gated, self.y),
+                product(down, self.gated, self.outs[at % 2]),
             ]
         return found
 
@@ -126,7 +137,7 @@ def test_thousands_of_replays_with_new_inputs_and_reloaded_weights(hopper, op, m
     def config_for(call):
         return sm90(64, 64, op, **fields) if fields else best_guess(call.problem, hopper.limits)
 
-    chain = Chain(hopper, op, m, 2048, 3072, config_for, layers=3)
+    chain = Chain(hopper, op, m, 2048, 3072, config_for)
     graphs, wrong = [chain.capture(overlapped) for overlapped in (True, False)], torch.zeros((), device="cuda")
     for replay in range(REPLAYS):
         if replay % 100 == 0:

@@ -18,6 +18,7 @@ from tests.dispatch.tensors import dequantized
 EPSILON = 1e-5
 NONE, FIXED, TOKEN, GROUP = map(Quantizing, Scales)
 ADD_NORM, SILU = Work(norm=True, residual=True), Work(activation=Activation.SILU)
+NO_SUM, THREE_TERMS = ADD_NORM._replace(drops_sum=True), ADD_NORM._replace(earlier=True)
 
 
 def operands(work, m, width, device):
@@ -25,14 +26,17 @@ def operands(work, m, width, device):
     torch.manual_seed(width)
     dtype, columns = torch.float16 if work.half else torch.bfloat16, width * (2 if work.activation else 1)
     sizes = (torch.rand(m, 1) * 3 + 0.01) * (torch.arange(m, 0, -1) > (m > 2))[:, None]
-    x, residual = (guarded(torch.randn(m, columns) * sizes, dtype, columns + pad, device)[0] for pad in (8, 24))
+    x, residual, earlier = (
+        guarded(torch.randn(m, columns) * sizes, dtype, columns + pad, device)[0] for pad in (8, 24, 40)
+    )
     weight = (1 + torch.randn(width) / 4).to(device, dtype) if work.norm else None
     scale = torch.full((1,), 0.3, device=device) if work.quantizing.scales is Scales.FIXED else None
-    return x, scale, weight, EPSILON, residual if work.residual else None
+    return x, scale, weight, EPSILON, residual if work.residual else None, earlier if work.earlier else None
 
 
-def step_by_step(work, x, scale, weight, epsilon, residual):
+def step_by_step(work, x, scale, weight, epsilon, residual, earlier):
     """As the engines' own kernels round it."""
+    residual = residual + earlier if work.earlier else residual
     if work.activation:
         x = ACTIVATIONS[work.activation](x.chunk(2, 1)[0]) * x.chunk(2, 1)[1]
     if work.norm:
@@ -42,18 +46,19 @@ def step_by_step(work, x, scale, weight, epsilon, residual):
 
 
 def check(card, work, m, width):
-    x, scale, weight, _, residual = given = operands(work, m, width, card.device)
-    results = empty_results(x, m, width, work.quantizing, work.residual)
+    x, scale, weight, _, residual, earlier = given = operands(work, m, width, card.device)
+    results = empty_results(x, m, width, work.quantizing, work.stores_sum)
     for each in results:
         each.copy_(torch.full(each.shape, math.nan))
     found = work.quantizing.scales in (Scales.TOKEN, Scales.GROUP)
-    launch = TokenwiseLaunch(work, Rows(m, width, x.stride(0), residual.stride(0) if work.residual else 0), 0, EPSILON)
+    strides = (each.stride(0) for each in (x, residual, earlier) if each is not None)
+    launch = TokenwiseLaunch(work, Rows(m, width, *strides), 0, EPSILON)
     outputs = {
         "out": results[0],
         "scales": results[1] if found else scale,
-        "sum": results[-1] if work.residual else None,
+        "sum": results[-1] if work.stores_sum else None,
     }
-    card.run(launch, x=x, weight=weight, residual=residual, **outputs)
+    card.run(launch, x=x, weight=weight, residual=residual, earlier=earlier, **outputs)
 
     plain, unfused = plain_tokenwise(work, *given), step_by_step(work, *given)
     exact = plain_tokenwise(work._replace(quantizing=NONE), x.double(), *given[1:])[0]
@@ -63,7 +68,7 @@ def check(card, work, m, width):
     assert relative_error(ours, exact) <= relative_error(theirs, exact) * (1 + 1 / math.sqrt(m * width))
     if found:
         torch.testing.assert_close(results[1], plain[1], rtol=1e-5, atol=0)
-    if work.residual:
+    if work.stores_sum:
         assert torch.equal(results[-1], plain[-1])
 
 
@@ -75,6 +80,10 @@ def check(card, work, m, width):
         (ADD_NORM._replace(quantizing=TOKEN), 3, 4104),
         (ADD_NORM._replace(quantizing=FIXED), 3, 256),
         (ADD_NORM._replace(quantizing=Quantizing(Scales.GROUP, power_of_two=True)), 5, 640),
+        (NO_SUM._replace(quantizing=TOKEN), 3, 4104),
+        (NO_SUM, 1, 264),
+        (THREE_TERMS._replace(half=True), 3, 4104),
+        (THREE_TERMS._replace(quantizing=GROUP), 5, 640),
         (SILU, 3, 1032),
         (SILU._replace(quantizing=TOKEN), 3, 8200),
         (SILU._replace(quantizing=GROUP), 257, 384),
@@ -91,13 +100,19 @@ def test_the_result_is_right_and_no_worse_than_step_by_step(hopper, work, m, wid
 @pytest.mark.gpu
 @pytest.mark.parametrize("hopper", ["real"], indirect=True)
 @pytest.mark.parametrize("quantizing", [NONE, TOKEN, GROUP])
-@pytest.mark.parametrize(("work", "width"), [(ADD_NORM, 5120), (ADD_NORM, 16384), (SILU, 14336), (SILU, 32768)])
+@pytest.mark.parametrize(
+    ("work", "width"),
+    [(ADD_NORM, 5120), (ADD_NORM, 16384), (NO_SUM, 4096), (THREE_TERMS, 16384), (SILU, 14336), (SILU, 32768)],
+)
 def test_the_sizes_of_real_models(hopper, work, width, quantizing):
     for m in (1, 64, 1001):
         check(hopper, work._replace(quantizing=quantizing), m, width)
 
 
-@pytest.mark.parametrize("work", [ADD_NORM._replace(quantizing=GROUP), SILU._replace(quantizing=TOKEN)])
+@pytest.mark.parametrize(
+    "work",
+    [ADD_NORM._replace(quantizing=GROUP), THREE_TERMS._replace(quantizing=TOKEN), SILU._replace(quantizing=TOKEN)],
+)
 def test_the_widest_rows_fit_a_block_and_do_not_spill(work):
     widest = max(filter(work.fits, range(128, 1 << 16, 128)))
     for rows in (1, 4096):

@@ -65,6 +65,7 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
     assert coverage.report()["fused"] == (FUSED_16_BIT if form == "bf16" else FUSED_FP8)
     assert len(stand_in.launched) == sum(coverage.report()["fused"].values())
     assert "quantize" not in engine_kernels.ran
+    assert stand_in.residual_adds() == [(2, False), (3, True)] * LAYERS
     hit = run(7)
     assert [(each.dependent, each.constant_weights) for each in products()] == [(True, True)] * DENSE_LAYERS
     assert_close(hit, missed[:7], 0.03)

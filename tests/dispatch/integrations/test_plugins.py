@@ -32,7 +32,8 @@ PARTS = ("", "_experts", "_fusion", "_lora")
         (engine, tests)
         for engine in ("vllm", "sglang")
         for tests in (*(f"inside_{engine}{part}.py" for part in PARTS), "engine_configs.py")
-    ],
+    ]
+    + [("vllm", "inside_vllm_families.py")],
 )
 def test_inside_the_engine(engine, tests, tmp_path):
     """Its newest and oldest releases run side by side."""

@@ -58,6 +58,7 @@ CALLS = {
     "scaled": (scaled, "test_scaled_mm", lambda: (*fp8_operands(), None)),
     "gated": (gated.product, "engine_gated", lambda: ("test_scaled_mm", *fp8_operands(), None, "silu", *BY_TOKEN)),
     "norm": (steps.step, "engine_step", lambda: (normal(5, 256), normal(5, 256), normal(256), 1e-5, None, *BY_GROUP)),
+    "pair": (steps.add_norm, "engine_add_norm", lambda: (*normal(3, 5, 256), normal(256), 1e-5, False, *BY_TOKEN)),
     "fixed": (steps.step, "engine_step", lambda: (normal(5, 256), None, None, 0.0, "gelu", "fixed", 0, 1, scales(1))),
 }
 

@@ -26,6 +26,7 @@ class Rows(NamedTuple):
     """Of the result."""
     stride_x: int
     stride_residual: int = 0
+    stride_earlier: int = 0
 
 
 class TokenwiseLaunch:
@@ -42,6 +43,7 @@ class TokenwiseLaunch:
         self._arguments = Arguments(
             stride_x=rows.stride_x // VECTOR,
             stride_residual=rows.stride_residual // VECTOR,
+            stride_earlier=rows.stride_earlier // VECTOR,
             stride_scales=work.quantizing.column_stride(rows.m),
             width=rows.width // VECTOR,
             pieces=split.pieces,
@@ -57,8 +59,18 @@ class TokenwiseLaunch:
         self._lock = threading.Lock()
 
     def __call__(
-        self, stream: int, *, x: int, out: int, scales: int = 0, weight: int = 0, residual: int = 0, sum: int = 0
+        self,
+        stream: int,
+        *,
+        x: int,
+        out: int,
+        scales: int = 0,
+        weight: int = 0,
+        residual: int = 0,
+        earlier: int = 0,
+        sum: int = 0,
     ) -> None:
         with self._lock:
             _write_addresses(self._arguments, 0, x, residual, weight, out, scales, sum)
+            self._arguments.earlier = earlier
             self._launch(stream)

@@ -27,6 +27,8 @@ _FIELDS = (
     ("i64", "stride_x stride_residual stride_scales"),
     ("int", "width pieces prefetches releases_at_once power_of_two"),
     ("float", "epsilon"),
+    ("const uint4*", "earlier"),
+    ("i64", "stride_earlier"),
 )
 
 
@@ -41,10 +43,17 @@ class Work(NamedTuple):
     """Whether the 16-bit values are fp16 rather than bf16."""
     norm: bool = False
     residual: bool = False
-    """Whether one is added before the norm, and the sum is stored too."""
+    """Whether one is added before the norm."""
     activation: Activation | None = None
     """With one, each row of the input holds a gate and then up."""
     quantizing: Quantizing = UNQUANTIZED
+    earlier: bool = False
+    """Whether the residual still lacks an earlier step's term, which is added to it first."""
+    drops_sum: bool = False
+
+    @property
+    def stores_sum(self) -> bool:
+        return self.residual and not self.drops_sum
 
     @property
     def needs_whole_rows(self) -> bool:
@@ -81,6 +90,8 @@ def program(work: Work, steps: int) -> Program:
         "FP16": work.half,
         "NORM": work.norm,
         "RESIDUAL": work.residual,
+        "EARLIER": work.earlier,
+        "STORES_SUM": work.stores_sum,
         "GATED": work.activation is not None,
         "ACTIVATION": list(Activation).index(work.activation or Activation.SILU),
         "SCALES": list(Scales).index(work.quantizing.scales),

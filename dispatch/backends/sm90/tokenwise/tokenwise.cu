@@ -40,21 +40,24 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) tokenwise(const __gri
   const auto place = [&](int step) { return first + step * int(blockDim.x); };
   const auto clamped = [&](int step) { return min(place(step), p.width - 1); };
   const uint4 *x = p.x + row * p.stride_x, *other = RESIDUAL ? p.residual + row * p.stride_residual : x + p.width;
+  const uint4* earlier = EARLIER ? p.earlier + row * p.stride_earlier : nullptr;
   // A prefetch is right even while an earlier kernel still writes there, since L2 is where those writes land.
   if (NORM && p.prefetches && threadIdx.x % 2 == 0)
     for (int step = 0; step < STEPS; ++step) {
       prefetch(p.weight + clamped(step));
       if (RESIDUAL) prefetch(other + clamped(step));
+      if (EARLIER) prefetch(earlier + clamped(step));
     }
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (!p.releases_at_once) asm volatile("griddepcontrol.launch_dependents;");
 
-  uint4 loaded[STEPS][3];
+  uint4 loaded[STEPS][4];
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
     loaded[step][0] = x[clamped(step)];
     if (RESIDUAL || GATED) loaded[step][1] = other[clamped(step)];
     if (NORM) loaded[step][2] = p.weight[clamped(step)];
+    if (EARLIER) loaded[step][3] = earlier[clamped(step)];
   }
   Eight held[STEPS];
   float squares = 0, peak = 0, scale = SCALES == FIXED_SCALE ? *p.scales : 0;
@@ -63,11 +66,15 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) tokenwise(const __gri
     const bool inside = place(step) < p.width;
     float* values = (held[step] = Eight(loaded[step][0])).values;
     if (RESIDUAL || GATED) {
-      const Eight second(loaded[step][1]);
+      Eight second(loaded[step][1]);
+      if (EARLIER) {
+        const Eight third(loaded[step][3]);
+        for (int i = 0; i < 8; ++i) second.values[i] += third.values[i];
+      }
       for (int i = 0; i < 8; ++i)
         values[i] = GATED ? activated<ACTIVATION>(values[i]) * second.values[i] : values[i] + second.values[i];
     }
-    if (RESIDUAL && inside) p.sum[row * p.width + place(step)] = held[step].as_16_bits();
+    if (STORES_SUM && inside) p.sum[row * p.width + place(step)] = held[step].as_16_bits();
     if (NORM) {
       const Eight weight(loaded[step][2]);
       float own = 0;
