@@ -1,6 +1,7 @@
 """The steps between an engine's products, as one op to its compiler. `joining.py` merges neighbouring ones."""
 
 from collections import Counter
+from typing import Any
 
 from torch import Tensor
 
@@ -31,11 +32,22 @@ def _run(
     power_of_two: bool,
     padding: int,
     scale: Tensor | None,
+    *,
+    earlier: Tensor | None = None,
+    drops_sum: bool = False,
 ) -> list[Tensor]:
     note(scales, None if residual is None else "add", None if weight is None else "norm", activation)
     quantizing, gate = Quantizing(Scales(scales), power_of_two, padding), ACTIVATION_NAMES.get(activation or "")
     return tokenwise(
-        x, quantizing, plain(scale), activation=gate, weight=plain(weight), epsilon=epsilon, residual=residual
+        x,
+        quantizing,
+        plain(scale),
+        activation=gate,
+        weight=plain(weight),
+        epsilon=epsilon,
+        residual=residual,
+        earlier=earlier,
+        drops_sum=drops_sum,
     )
 
 
@@ -55,30 +67,10 @@ step = opaque(
 
 
 def _add_norm(
-    x: Tensor,
-    earlier: Tensor | None,
-    residual: Tensor,
-    weight: Tensor,
-    epsilon: float,
-    drops_sum: bool,
-    scales: str,
-    power_of_two: bool,
-    padding: int,
-    scale: Tensor | None,
+    x: Tensor, earlier: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, drops_sum: bool, *rounding: Any
 ) -> list[Tensor]:
     """A step that leaves its sum to the next norm, or that is the next and so adds three terms."""
-    note(scales, "add", "norm")
-    quantizing = Quantizing(Scales(scales), power_of_two, padding)
-    return tokenwise(
-        x,
-        quantizing,
-        plain(scale),
-        weight=plain(weight),
-        epsilon=epsilon,
-        residual=residual,
-        earlier=earlier,
-        drops_sum=drops_sum,
-    )
+    return _run(x, residual, weight, epsilon, None, *rounding, earlier=earlier, drops_sum=drops_sum)
 
 
 add_norm = opaque(
