@@ -18,6 +18,11 @@ _DERIVED = ("cost_us", "cure")
 """Listings add these to a miss, and are read back as misses."""
 
 
+def sweep_command(weight: WeightKey) -> str:
+    dims = f" --dims {dims_argument(weight.dims)}" if weight.dims else ""
+    return f"tuner sweep --weight {weight.n}x{weight.k} --op {weight.op}{dims}"
+
+
 class Miss(BaseModel):
     """The missed calls of one weight in one standard bucket of M.
 
@@ -119,8 +124,7 @@ class Miss(BaseModel):
         if self.obstacle:
             return None
         flag = " --batch-invariant" * self.batch_invariant
-        dims = f" --dims {dims_argument(self.weight.dims)}" if self.weight.dims else ""
-        return f"tuner sweep --weight {self.n}x{self.k} --op {self.op}{dims} --m {self.m}{flag}"
+        return f"{sweep_command(self.weight)} --m {self.m}{flag}"
 
     def widened(self, other: Self) -> Self:
         """This miss, with the values of M that `other` has seen too."""

@@ -9,7 +9,7 @@ from torch import Tensor
 import dispatch
 from tuning_tables import Bucket, Sm90Config, WeightKey
 from tuning_tables.adapters import Adapters
-from tuning_tables.keys import dims_argument
+from tuning_tables.misses import sweep_command
 from tuning_tables.ops import lora_op
 
 from .. import runtime
@@ -40,7 +40,7 @@ def tuned_weight(base: Served, adapters: Adapters) -> WeightKey | None:
     if any(each.row and isinstance(each.row.config, Sm90Config) for each in decisions):
         return weight
     if weight.op and not adapters.fault:  # no call of it will reach us, so no miss would name it
-        UNTUNED_LORA[f"tuner sweep --weight {n}x{k} --op {weight.op} --dims {dims_argument(weight.dims)}"] += 1
+        UNTUNED_LORA[sweep_command(weight)] += 1
     return None
 
 
