@@ -55,14 +55,27 @@ def environment_of(card: Card) -> Environment:
 
 def crowding_warnings(cards: Sequence[Card]) -> list[str]:
     """Ask before measuring starts, since our own process would be listed too."""
-    listed = ""
-    with suppress(OSError, subprocess.SubprocessError):
-        query = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid", "--format=csv,noheader"]
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=False).stdout
-    users = [[cell.strip() for cell in line.split(",")] for line in listed.splitlines() if line.count(",") == 1]
+    users = _ask_smi("compute-apps", "gpu_uuid", "pid")
     return [
         f"warning: process {pid} is using card {card.index}, which spoils timings"
         for card in cards
         for uuid, pid in users
         if uuid.endswith(card.uuid) and pid != str(os.getpid())
     ]
+
+
+def spare_bytes(card: Card) -> int:
+    """The memory that further processes may take. A card in an exclusive mode allows only one process."""
+    for uuid, mode, mebibytes in _ask_smi("gpu", "uuid", "compute_mode", "memory.free"):
+        if uuid.endswith(card.uuid) and mode == "Default" and mebibytes.isdigit():
+            return int(mebibytes) << 20
+    return 0
+
+
+def _ask_smi(subject: str, *fields: str) -> list[list[str]]:
+    listed = ""
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", f"--query-{subject}={','.join(fields)}", "--format=csv,noheader,nounits"]
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=False).stdout
+    lines = ([cell.strip() for cell in line.split(",")] for line in listed.splitlines())
+    return [cells for cells in lines if len(cells) == len(fields)]

@@ -11,6 +11,7 @@ from .builder import Builder
 from .cards import choose_cards, crowding_warnings, environment_of, usable_cards
 from .live import LiveMeasurer
 from .measurer import CardLostError, Measurer, Outcome
+from .rival_builder import RivalBuilder
 
 _START_SECONDS = 90
 _CALLS_AT_ONCE = 8
@@ -23,7 +24,9 @@ def open_own_card() -> tuple[Measurer, list[str]]:
     """Ray shows an actor only the card that it holds."""
     (card,) = choose_cards(usable_cards(), None)
     warnings = crowding_warnings([card])
-    return LiveMeasurer(card.index, environment_of(card), Builder(card.limits)), warnings
+    return LiveMeasurer(
+        card.index, environment_of(card), Builder(card.limits), rival_builder=RivalBuilder(card)
+    ), warnings
 
 
 class _Worker:

@@ -15,6 +15,7 @@ from . import worker
 from .builder import Builder
 from .measurer import CardLostError, Environment, MeasureError, Measurer, Outcome, Status
 from .protocol import draws_walked
+from .rival_builder import RivalBuilder
 
 _START_SECONDS = 180
 _SLOWEST_FLOPS_PER_SECOND = 2e13
@@ -37,8 +38,9 @@ class LiveMeasurer(Measurer):
         *,
         factory: worker.RacerFactory = worker.open_racer,
         patience_seconds: float = 30,
+        rival_builder: RivalBuilder | None = None,
     ) -> None:
-        self.environment = environment
+        self.environment, self._rival_builder = environment, rival_builder
         self._index, self._builder, self._factory, self._patience = index, builder, factory, patience_seconds
         self._lock = threading.Lock()
         self._closed = self._ready = False
@@ -75,6 +77,8 @@ class LiveMeasurer(Measurer):
         return kernel_versions(config, problem, self.environment.limits)
 
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:
+        if self._rival_builder:
+            self._rival_builder.expect(problem)
         for config in configs:
             self._builder.submit(config, Call.dense(problem), urgent=False)
 

@@ -1,5 +1,6 @@
 """Random operands for one weight, and their product in float64. Every M uses the first rows of one A."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -75,6 +76,15 @@ class Matrices(NamedTuple):
         return torch._scaled_mm(
             self.a, weight.t(), self.scale_a, self.scale_w, out_dtype=out.dtype, use_fast_accum=fast, out=out
         )
+
+
+def blank_blocks(problem: Problem, device: str = "cuda") -> Matrices:
+    """A block FP8 problem's tensors as a race lays them out, but never filled."""
+    _, m, n, k = problem
+    empty, (n_blocks, k_blocks) = partial(torch.empty, device=device), (-(-size // SCALE_BLOCK) for size in (n, k))
+    a, weight = (empty(rows, k, dtype=torch.float8_e4m3fn) for rows in (m, n))
+    scales = empty(k_blocks, Call.dense(problem).scale_a_k_step).t()[:m], empty(n_blocks, k_blocks).t()
+    return Matrices(problem, a, [weight], *scales, empty(m + 1, n, dtype=torch.bfloat16), empty(0))
 
 
 class Operands:

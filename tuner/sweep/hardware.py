@@ -14,6 +14,7 @@ from ..measure import Environment, Measurer
 from ..measure.builder import Builder
 from ..measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
 from ..measure.live import LiveMeasurer
+from ..measure.rival_builder import RivalBuilder
 
 
 @dataclass(frozen=True)
@@ -92,4 +93,6 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
             f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that card."
         )
     builder = stack.enter_context(closing(Builder(environment.limits)))
-    return Hardware([LiveMeasurer(card.index, environment, builder) for card in chosen], notes, bool(emulate))
+    rivals = stack.enter_context(closing(RivalBuilder(chosen[0])))
+    measurers = [LiveMeasurer(card.index, environment, builder, rival_builder=rivals) for card in chosen]
+    return Hardware(measurers, notes, bool(emulate))
