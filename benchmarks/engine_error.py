@@ -68,6 +68,7 @@ class Engine(VllmEngine):
     def errors(self, prompts: Prompts, outputs: list[list[Sampled]]) -> str:
         sequences = [prompt + [each.token for each in own[:-1]] for prompt, own in zip(prompts, outputs, strict=True)]
         (exact,) = self._llm.apply_model(partial(log_probabilities, sequences=sequences))
+        torch.cuda.empty_cache()  # the other engine shares the card
         places = list(zip((each for own in outputs for each in own), exact.flatten(0, 1), strict=True))
         squares = [(value - float(row[token])) ** 2 for each, row in places for token, value in each.top.items()]
         behind = [float(row.max() - row[each.token]) for each, row in places]

@@ -142,6 +142,16 @@ def step_seconds(steps: list[tuple[int, float]], batch: int) -> float:
     return (starts[-1] - starts[-1 - TIMED_STEPS]) / TIMED_STEPS
 
 
+def replace_dummy_weights(runner: Any) -> None:
+    """SGLang reads adapters in the model's load format, and cannot read any in the dummy one."""
+    from sglang.srt.configs.load_config import LoadFormat
+
+    from .weights import fill_randomly
+
+    fill_randomly(runner.model)
+    runner.load_config.load_format = LoadFormat.AUTO
+
+
 def _run_scheduler(*arguments: Any, **options: Any) -> None:
     from sglang.srt.managers import scheduler
 
@@ -156,7 +166,6 @@ def _instrument(scheduler_class: Any) -> None:
 
     from .busy import end_profile, start_profile
     from .experts import sglang_outputs
-    from .weights import fill_randomly
 
     run_batch = scheduler_class.run_batch
 
@@ -166,7 +175,7 @@ def _instrument(scheduler_class: Any) -> None:
         return run_batch(scheduler, batch, *arguments, **options)
 
     def fill(scheduler: Any) -> None:
-        fill_randomly(scheduler.tp_worker.model_runner.model)
+        replace_dummy_weights(scheduler.tp_worker.model_runner)
         torch.get_device_module(scheduler.device).synchronize()  # steps run on another stream
 
     def answer(scheduler: Any, folder: str, expert_ms: list[int], profiled: bool) -> None:

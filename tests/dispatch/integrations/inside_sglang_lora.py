@@ -26,7 +26,7 @@ from tests.dispatch.integrations.inside_sglang import FP8_OPS, engine  # noqa: F
 from tests.dispatch.integrations.rows import tune
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
-from tuner.engines.sglang import lora_options
+from tuner.engines.sglang import lora_options, replace_dummy_weights
 from tuner.engines.weights import fill_randomly
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem
@@ -60,6 +60,8 @@ def start(folder, form, lost=False, **options):
     runner = sglang_on_cpu.start_runner(folder, **lora_options(Adapters(SLOTS, RANK)), **options)
     runner.dtype, runner.ps = torch.bfloat16, SimpleNamespace(tp_size=1, tp_rank=0)
     runner.init_lora_manager()
+    if options.get("load_format") == "dummy":
+        replace_dummy_weights(runner)
     shapes = adapters.sglang_adapted_shapes(runner.model)
     for name, rank in RANKS.items():
         path = adapters.write_adapter(folder / name, shapes, rank, rank)
@@ -98,6 +100,11 @@ def test_each_layer_gives_what_sglangs_own_kernels_give(tmp_path, form):
     assert check(layers[:1], assign(manager, ["low"], [65])) == 0
     assert sum(call.op.is_lora for call in stand_in.launched) == len(layers)
     assert coverage.report()["lora"] == {"layers": 8, "layers_served": 8, "hits": len(layers), "misses": 1}
+
+
+def test_the_bench_loads_adapters_beside_random_weights(tmp_path):
+    manager, layers = start(tmp_path, "row", load_format="dummy")
+    assert check(layers, assign(manager, ["low", None, "full"])) == len(layers)
 
 
 def test_fusion_keeps_the_adapters(tmp_path):

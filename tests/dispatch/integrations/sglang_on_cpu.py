@@ -61,7 +61,8 @@ class Llama(llama.LlamaForCausalLM):
 
 def load_model(runner):
     """SGLang's loader, without the parts of the runner that need a card."""
-    given, runner.load_config = runner.server_args, LoadConfig()
+    given = runner.server_args
+    runner.load_config = LoadConfig(given.load_format)
     runner.model_config = ModelConfig(given.model_path, quantization=given.quantization)
     runner.model = get_model(
         model_config=runner.model_config, load_config=runner.load_config, device_config=DeviceConfig("cpu")
