@@ -63,8 +63,9 @@ def write_adapter(folder: Path, shapes: Shapes, rank: int, seed: int) -> Path:
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for name, (n, k) in shapes.items():
         for side, shape in (("A", (rank, k)), ("B", (n, rank))):
-            values = _SIZE * torch.randn(shape, generator=generator)
-            tensors[f"base_model.model.{name}.lora_{side}.weight"] = values.bfloat16()
+            # `normal_` uses one thread. A cast would use them all, and stall on cores that the engines keep busy.
+            values = torch.empty(shape, dtype=torch.bfloat16).normal_(0, _SIZE, generator=generator)
+            tensors[f"base_model.model.{name}.lora_{side}.weight"] = values
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     targets = sorted({name.rpartition(".")[2] for name in shapes})
