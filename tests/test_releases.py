@@ -1,12 +1,14 @@
-"""Programs written against release 0.1.0 keep working. The other fixtures show that what it stored still opens."""
+"""Programs written against each release keep working, and what it stored still opens."""
 
 import json
 import pkgutil
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 import torch
 from fastapi.testclient import TestClient
+from packaging.version import Version
 
 import dispatch
 from gemm_dispatch_server import Settings, create_app
@@ -14,12 +16,12 @@ from tests import surface
 from tests.builders import row, sm90
 from tuner.measure import Outcome, Status
 from tuner.measure.replay import ReplayMeasurer
-from tuner.measure.trials import read_trials
-from tuning_tables import Op, Problem
+from tuner.measure.trials import by_problem, read_trials
+from tuning_tables import Op, Problem, codec, read_table
 from tuning_tables.files import user_tables_dir
 
 FIXTURES = Path(__file__).with_name("fixtures")
-PROMISED = json.loads((FIXTURES / "surface_0.1.0.json").read_text())
+PROMISED = {path.stem: json.loads(path.read_text()) for path in sorted(FIXTURES.glob("surface_*.json"))}
 
 IN_PICKLES_AND_ENTRY_POINTS = """
     calls:linear calls:matmul calls:scaled_mm calls:mx_linear control:configure control:lookup records:Stats
@@ -43,9 +45,9 @@ VARIABLES = {
 }
 
 
-@pytest.mark.parametrize("name", PROMISED["names"])
-def test_a_name_takes_the_arguments_that_it_took(name):
-    thing, then = pkgutil.resolve_name(name), PROMISED["names"][name]
+@pytest.mark.parametrize(("release", "name"), [(each, name) for each in PROMISED for name in PROMISED[each]["names"]])
+def test_a_name_takes_the_arguments_that_it_took(release, name):
+    thing, then = pkgutil.resolve_name(name), PROMISED[release]["names"][name]
     now = surface.parameters(thing)
     by_position = [[each for each, positional, _ in side if positional] for side in (then["parameters"], now)]
     required = [{each for each, _, needed in side if needed} for side in (then["parameters"], now)]
@@ -66,10 +68,16 @@ def test_saved_models_and_graphs_find_what_they_refer_to():
     assert all(hasattr(torch.ops.gemm_dispatch, op) for op in ("linear", "scaled_mm", "mx_linear", "fp8_linear"))
 
 
+def test_this_release_has_its_fixture():
+    release = Version(metadata.version("gemm-dispatch"))
+    assert release.is_devrelease or f"surface_{release}" in PROMISED
+
+
+@pytest.mark.parametrize("release", PROMISED)
 @pytest.mark.parametrize("kind", ["flags", "routes"])
-def test_every_flag_and_route_is_still_there(kind):
+def test_every_flag_and_route_is_still_there(release, kind):
     now = getattr(surface, kind)()
-    lost = {name: set(parts) - set(now[name]) for name, parts in PROMISED[kind].items()}
+    lost = {name: set(parts) - set(now[name]) for name, parts in PROMISED[release][kind].items()}
     assert {name: parts for name, parts in lost.items() if parts} == {}
 
 
@@ -92,9 +100,22 @@ def test_every_variable_is_still_read(monkeypatch, private_home):
     assert user_tables_dir() == private_home / "tables"
 
 
-def test_its_trials_open_whole():
+def test_the_first_releases_trials_open_whole():
     recording = ReplayMeasurer(read_trials([FIXTURES / "trials_format_1.parquet"]))
     assert recording.race(Problem(Op.FP8_ROW, 16, 512, 256), [sm90(), sm90(64, 8)], 1) == [
         Outcome(sm90(), Status.OK, 10.0, 12.5, 0.25, 0.5, 20, "", {"vllm": 11.0}),
         Outcome(sm90(64, 8), Status.WRONG, message="planted"),
     ]
+
+
+def test_trials_with_dimensions_open_whole():
+    trials = read_trials([FIXTURES / "trials_0.2.0.parquet"])
+    problem = Problem(Op.MOE_FP8_BLOCK, 8, 768, 2048, (("experts", 128), ("top_k", 8)))
+    assert {each: list(places) for each, places in by_problem(trials).items()} == {problem: [0, 1]}
+    assert [round(each, 1) for each in trials.time_us] == [82.1, 79.7]
+
+
+def test_rows_for_experts_adapters_and_fusion_open_whole():
+    table = read_table(path := FIXTURES / "table_0.2.0.json")
+    assert (len(table.rows), list(table.foreign_rows)) == (11, [])
+    assert codec.dumps(table) == path.read_text()
