@@ -45,13 +45,14 @@ def warmup(
     experts: int | None = None,
     top_k: int | None = None,
     global_experts: int | None = None,
-    activation: str = "silu",
+    activation: str | None = "silu",
 ) -> Warmed:
     """Build the kernels of the rows that serve `device`, and load them if it is here. No card is needed.
 
     `tables` (names), `ops` and `weights` (pairs of N and K) narrow the rows, and so does `model`, to its own layers.
     `fp16_out` builds the FP8 kernels for fp16 output instead of bf16. `experts`, `top_k` and `global_experts` narrow
-    the rows to such layers of experts. Their kernels and those of gated ops are built for `activation`.
+    the rows to such layers of experts. Their kernels and those of gated ops are built for `activation`, or left out if
+    that is None. A `model`'s gated MLPs are built for their own activations.
     """
     start, now = time.monotonic(), runtime.current()
     invariant = now.settings.batch_invariant
@@ -60,7 +61,8 @@ def warmup(
     if now.may_fuse:
         chosen_ops |= set(filter(None, map(gated_op, chosen_ops)))
     routing = set(dims_of({"experts": experts, "top_k": top_k, "global_experts": global_experts}))
-    gating = parse_activation(activation)
+    activations = set() if activation is None else {parse_activation(activation)}
+    model_activations: dict[WeightKey, set[Activation]] = {}
     shapes, layers = {(n, k) for n, k in weights}, None
     if model is not None:
         from .nn.gated_mlp import fused_forwards
@@ -68,7 +70,10 @@ def warmup(
 
         products = list(products_of(model))
         layers = {each.weight._replace(batch_invariant=invariant): each.fp16_out for each in products}
-        layers |= {each.weight: products[0].fp16_out for each in fused_forwards(model) if each.weight}
+        for mlp in fused_forwards(model):
+            if key := mlp.weight:
+                layers[key] = products[0].fp16_out
+                model_activations.setdefault(key, set()).add(mlp.activation)
         device = products[0].device if device is None and products else device
     place = resolve_device(device)
     index = now.library.index(place)
@@ -87,13 +92,18 @@ def warmup(
 
     serving = index.serving([*shapes, *(key.shape for key in layers or ())])
     rows = [row for row, entry in serving if is_wanted(row) and entry.table.name in (names or [entry.table.name])]
-    calls = [(row.config, call) for row in rows for call in _calls(row, (layers or {}).get(row.key, fp16_out), gating)]
+    calls = [(row.config, call) for row in rows for call in _calls(row, (layers or {}).get(row.key, fp16_out))]
     if now.settings.on_miss == "guarded" and index.limits:
         for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
             for problem in (Problem.of(weight, m) for m in GUESSED_MS):
                 wanted = now.guess_at(index, weight, problem.m, index.decide(weight, problem.m))
                 if wanted and (guess := best_guess(problem, index.limits)):
                     calls.append((guess, Call.dense(problem, half_out=fp16_out)))
+    calls = [
+        (config, each)
+        for config, call in calls
+        for each in _with_activations(call, model_activations.get(call.problem.weight, activations))
+    ]
     jobs = distinct(
         Job(config, form, index.limits) for config, call in calls for form in now.forms(call) if index.limits
     )
@@ -110,10 +120,14 @@ def _conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> list[Program
     return [conversions.program(mode, half and mode < conversions.Mode.FROM_MXFP8, limits.arch) for mode in modes]
 
 
-def _calls(row: Row, fp16_out: bool, activation: Activation) -> list[Call]:
+def _with_activations(call: Call, activations: set[Activation]) -> list[Call]:
+    """Return one call for each activation, if the op's kernel applies one. Any other call is returned as it is."""
+    return [call._replace(activation=each) for each in activations] if call.op.is_moe or call.op.is_gated else [call]
+
+
+def _calls(row: Row, fp16_out: bool) -> list[Call]:
     weight = row.key._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.key
     call = Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
-    call = call._replace(activation=activation) if row.op.is_moe or row.op.is_gated else call
     if row.op.is_lora:  # the kernels for many tokens may be others
         return [call, call._replace(m=row.bucket.m or max(row.m_min, STANDARD_EDGES[-1]))]
     return [call._replace(wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]

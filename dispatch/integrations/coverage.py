@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import product
 from typing import Any
 
 import torch
@@ -54,6 +55,15 @@ def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ())
     for (ops, dims, dtype, activation), weights in shapes.items():
         routing = Routing.of(dims)._asdict() if dims else {}
         dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, activation=activation, **routing)
+
+
+def warm_up_gated(dtypes: Iterable[torch.dtype], activations: Iterable[str]) -> None:
+    """Build the kernels that fuse the served dense layers' GEMMs with each of a model's gate activations."""
+    shapes = defaultdict(set)
+    for ops, n, k, _ in served_weights():
+        shapes[ops].add((n, k))
+    for (ops, weights), dtype, activation in product(shapes.items(), dtypes, activations):
+        dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, activation=activation)
 
 
 def served_weights() -> list[Weight]:

@@ -23,7 +23,8 @@ class Served(NamedTuple):
     """Routes the layer's calls to us."""
     note: str = ""
     """Why some of its calls stay with the engine all the same."""
-    activation: Activation = Activation.SILU
+    activation: Activation | None = None
+    """The activation of a layer of experts. A dense layer has none until fusion finds the gate after it."""
 
 
 Plan = Served | str

@@ -11,6 +11,7 @@ import torch
 from dispatch import mx
 from dispatch.backends import get_backend
 from dispatch.backends.adapters import A_NAMES, B_NAMES
+from dispatch.backends.building import Job
 from dispatch.backends.quantizing import Scales
 from dispatch.backends.sm90.tokenwise.program import Work
 from dispatch.cuda import driver
@@ -157,6 +158,18 @@ def store(quantizing, results, out, scales, total=0):
     for result, address in zip(results, filter(None, (out, scales, total)), strict=True):
         strides = (1, quantizing.column_stride(len(result))) if address == scales else (result.shape[1], 1)
         matrix(address, result.dtype, result.shape, strides).copy_(result)
+
+
+def record_gated_builds(monkeypatch):
+    """Return a set that gets the activation of each gated kernel that is built ahead of its call."""
+    found, build = set(), Job.build
+
+    def build_and_record(job, card=None):
+        found.update([job.call.activation] if job.call.op.is_gated else [])
+        build(job, card)
+
+    monkeypatch.setattr(Job, "build", build_and_record)
+    return found
 
 
 def install(monkeypatch):

@@ -13,7 +13,7 @@ from sglang.srt.layers.layernorm import RMSNorm
 from torch import Tensor
 
 from ...backends.sm90.tokenwise.program import Work
-from .. import steps
+from .. import coverage, steps
 from ..plans import Plan, Served
 from ..switch import require_parameters
 from . import mlp
@@ -28,7 +28,9 @@ def plan_changes(model: torch.nn.Module, plans: Mapping[Any, Plan]) -> list[Call
     served = {layer: plan for layer, plan in plans.items() if isinstance(plan, Served)}
     linears = {layer: linear for layer, plan in served.items() if (linear := Linear.of(layer, plan))}
     forwards = [*_norms(model, {plan.weight.k for plan in served.values()}), *_gates(model, served, linears)]
-    changes = [partial(setattr, module, "forward", forward) for module, forward in forwards]
+    changes: list[Callable[[], None]] = [partial(setattr, module, "forward", forward) for module, forward in forwards]
+    activations = {name for module in model.modules() if (name := _activation_of(module))}
+    changes.append(partial(coverage.warm_up_gated, {plan.out_dtype for plan in served.values()}, activations))
     return [*changes, *(linear.take_quantizing for linear in linears.values() if linear.quantizes)]
 
 

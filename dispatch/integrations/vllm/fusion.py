@@ -23,7 +23,7 @@ from ...backends.experts import Activation
 from ...backends.quantizing import Scales
 from ...cuda.cache import digest
 from ...ops import tokenwise
-from .. import gated, joining, nodes, steps
+from .. import coverage, gated, joining, nodes, steps
 from ..switch import require_parameters
 from .layers import fp8_kernel
 
@@ -51,10 +51,16 @@ class _Silu(SiluAndMul):  # type: ignore[misc]
 
 class _Gelu(GeluAndMul):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        return steps.gate("gelu_tanh" if self.approximate == "tanh" else "gelu", x)
+        return steps.gate(_activation_of(self), x)
 
 
 _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
+
+
+def _activation_of(gate: Any) -> str:
+    if isinstance(gate, GeluAndMul):
+        return "gelu_tanh" if gate.approximate == "tanh" else "gelu"
+    return Activation.SILU.value
 
 
 def version() -> str:
@@ -77,11 +83,13 @@ def plan_changes(models: Iterable[torch.nn.Module], served: set[Any], config: An
     for kernel in filter(None, map(fp8_kernel, served)):
         if quantize := _quantizer(kernel.quant_fp8):
             changes.append(partial(setattr, kernel, "quant_fp8", quantize))
+    gates: list[torch.nn.Module] = []
     for parent in (parent for model in models for parent in model.modules()):
         if served.intersection(children := list(parent.children())):
-            gates = (each for each in map(_unwrapped, children) if type(each) in _GATES)
-            changes += [partial(setattr, each, "__class__", _GATES[type(each)]) for each in gates]
-    return changes
+            gates += [each for each in map(_unwrapped, children) if type(each) in _GATES]
+    changes += [partial(setattr, each, "__class__", _GATES[type(each)]) for each in gates]
+    dtypes = {getattr(layer, "params_dtype", config.model_config.dtype) for layer in served}
+    return [*changes, partial(coverage.warm_up_gated, dtypes, set(map(_activation_of, gates)))]
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:

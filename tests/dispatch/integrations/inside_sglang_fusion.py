@@ -101,6 +101,16 @@ def test_gelu(tmp_path, monkeypatch):
     assert_close(out, exact_mlp(expected, x, partial(functional.gelu, approximate="tanh")), 0.08)
 
 
+@pytest.mark.parametrize(("gate", "activation"), [(llama.SiluAndMul, "silu"), (GeluAndMul, "gelu_tanh")])
+def test_loading_builds_the_gated_kernel_for_the_models_own_activation(tmp_path, monkeypatch, gate, activation):
+    monkeypatch.setattr(llama, "SiluAndMul", gate)
+    op, n, k = checkpoints.weights_of("row")[3]
+    tune([(gated_op(Op(op)), n, k)], "sglang", dims=(CHAINED,))
+    built = stand_in.record_gated_builds(monkeypatch)
+    fused_model(tmp_path, "row")
+    assert built == {activation}
+
+
 def _down(mlp, x, between=lambda both: both):
     return mlp.down_proj(mlp.act_fn(between(mlp.gate_up_proj(x)[0])))[0]
 

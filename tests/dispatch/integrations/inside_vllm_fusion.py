@@ -9,6 +9,7 @@ from tests.dispatch.integrations.inside_vllm import COMPILED, check_layers, engi
 from vllm import envs
 from vllm.compilation.passes.inductor_pass import CallableInductorPass
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 import dispatch
@@ -77,6 +78,17 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
     assert coverage.report()["fused"]["product+silu" + "+quantise" * (form != "bf16")] == LAYERS
     assert coverage.report()["hits"] == 2 * DENSE_LAYERS
     assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
+
+
+@pytest.mark.parametrize(("gate", "activation"), [(SiluAndMul, "silu"), (GeluAndMul, "gelu")])
+def test_loading_builds_the_gated_kernel_for_the_models_own_activation(tmp_path, monkeypatch, gate, activation):
+    monkeypatch.setattr("vllm.model_executor.models.llama.SiluAndMul", gate)
+    tuned(tmp_path, "row")
+    op, n, k = checkpoints.weights_of("row")[3]
+    tune([(gated_op(Op(op)), n, k)], "vllm", dims=(CHAINED,))
+    built = stand_in.record_gated_builds(monkeypatch)
+    start(tmp_path, compilation_config=COMPILED)
+    assert built == {activation}
 
 
 def test_scales_are_powers_of_two_only_where_vllm_has_no_fused_kernel(tmp_path, monkeypatch):
