@@ -32,6 +32,9 @@ spec:
           ports: [{containerPort: 5432}]
           readinessProbe:
             exec: {command: [pg_isready, -U, tuner, -h, 127.0.0.1]}
+          resources:
+            requests: {memory: 512Mi}
+            limits: {memory: 2Gi}
           volumeMounts: [{name: data, mountPath: /var/lib/postgresql/data}]
   volumeClaimTemplates:
     - metadata: {name: data}
@@ -84,6 +87,7 @@ spec:
             timeoutSeconds: 10
           resources:
             requests: {cpu: 500m, memory: 512Mi}
+            limits: {memory: 2Gi}
           securityContext:
             runAsNonRoot: true
             allowPrivilegeEscalation: false
@@ -112,5 +116,5 @@ spec:
                 - name: TUNER_TOKEN
                   valueFrom: {secretKeyRef: {name: gemm-dispatch, key: token}}
               resources:
-                limits: {nvidia.com/gpu: 1}
+                limits: {nvidia.com/gpu: 1, memory: 48Gi}
                 requests: {cpu: 8, memory: 16Gi}

@@ -1,5 +1,8 @@
 """What this server's tables would save on a model."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
@@ -11,11 +14,15 @@ from tuning_tables.models import PRESETS, Serving, config_workload, find_preset,
 from tuning_tables.rows import Text
 from tuning_tables.workload import Shape, Workload
 
+from ..errors import RefusalError
 from ..schemas import Channel, Device, Number
 from ..service import Service
+from ..settings import MAX_WAITING_ESTIMATES
 from .common import JsonRoute, State
 
 router = APIRouter(prefix="/v1/estimate", tags=["estimate"], route_class=JsonRoute)
+
+_places, _running = threading.Semaphore(MAX_WAITING_ESTIMATES), threading.Lock()
 
 
 class ListedShape(BaseModel):
@@ -67,6 +74,21 @@ def estimate_posted(service: State, question: PostedQuestion) -> Estimate:
     return answer(service, question)
 
 
+@contextmanager
+def _one_at_a_time() -> Iterator[None]:
+    """Queue estimates, so that however many arrive, they leave the worker's memory and threads to the other routes."""
+    if not _places.acquire(blocking=False):
+        raise RefusalError(
+            429, f"more than the limit of {MAX_WAITING_ESTIMATES} estimates at once", {"Retry-After": "5"}
+        )
+    try:
+        with _running:
+            yield
+    finally:
+        _places.release()
+
+
+@_one_at_a_time()
 def answer(service: Service, question: PostedQuestion) -> Estimate:
     if sum(each is not None for each in (question.model, question.config, question.shapes)) != 1:
         raise InputError("give one of a preset's name, a config and a list of shapes")

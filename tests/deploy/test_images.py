@@ -58,6 +58,11 @@ def test_kubernetes_would_accept_each_object(described):
         kubernetes_validate.validate(described | {"spec": described["spec"] | {"slip": 1}}, "1.32", strict=True)
 
 
+@pytest.mark.parametrize("kind", ["StatefulSet", "Deployment", "CronJob"])
+def test_each_container_has_a_memory_limit(kind):
+    assert all(each["resources"]["limits"]["memory"] for each in pod(kind)["spec"]["containers"])
+
+
 def test_each_service_selects_the_pod_that_its_clients_expect():
     selectors = {each["metadata"]["name"]: each["spec"]["selector"] for each in OBJECTS if each["kind"] == "Service"}
     database = httpx.URL(variables(pod("Deployment")["spec"]["containers"][0])["TUNER_DATABASE"])

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 
@@ -79,3 +80,19 @@ def test_fusions_rows_count_unless_fusion_is_off(client):
     off, on = (each.json()["steps"][0] for each in answers)
     assert (off["saved_us"], on["saved_measured_us"]) == (0, 32 * 4)
     assert on["saved_us"] == pytest.approx(32 * 4 + on["saved_small_kernels_us"])
+
+
+def test_a_pattern_that_needs_gigabytes_is_refused(client):
+    scheme = {"quant_method": "fp8", "ignored_layers": ["re:(?x)b{9 9 9 9 9 9 9 9}"]}
+    answer = client.post("/v1/estimate", json={"config": CONFIG | {"quantization_config": scheme}})
+    assert (answer.status_code, "limit of 5 s or 256 MB" in answer.json()["detail"]) == (422, True)
+
+
+def test_estimates_past_the_queue_are_refused_and_lookups_go_on(client, monkeypatch):
+    monkeypatch.setattr("gemm_dispatch_server.routes.estimate._places", places := threading.Semaphore(1))
+    assert client.post("/v1/estimate", json={}).status_code == 422  # which gives its place back
+    assert places.acquire(blocking=False)
+    assert [
+        client.get(path, params={"model": "llama-8b-fp8"}).status_code for path in ("/v1/estimate", "/estimate")
+    ] == [429] * 2
+    assert client.get("/v1/lookup", params={"device": "h100", "op": "bf16", "m": 64, "n": 512, "k": 256}).is_success

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 
 import pytest
 import torch
@@ -118,13 +117,25 @@ def test_a_format_without_a_kernel_is_named(cli, tmp_path, scheme, name):
     assert err == f"skipped 18 that cannot be tuned: {name} layers are not served\n"
 
 
-@pytest.mark.parametrize("pattern", ["re:(", "re:((a{999}){999}){999}", r"re:(.|\w|\D)*\1\d\d\d", 7])
-def test_a_bad_pattern_is_refused_in_time(tmp_path, monkeypatch, pattern):
-    monkeypatch.setattr("tuning_tables.models.patterns._SECONDS", 0.1)
-    start = time.monotonic()
-    with pytest.raises(InputError, match="ignore"):
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        ("re:(", "in ignore is no regular expression"),
+        (7, "ignore must be a list"),
+        ("re:((a{999}){999}){999}", "ignore and targets take more than the limit of 1 s or 256 MB"),
+        ("re:(?x)a{9 9 9 9 9 9 9 9}", "ignore and targets take more than the limit"),
+        (r"re:(.|\w|\D)*\1\d\d\d", "ignore and targets take more than the limit"),
+    ],
+)
+def test_a_bad_or_costly_pattern_is_refused(tmp_path, monkeypatch, pattern, cause):
+    monkeypatch.setattr("tuning_tables.models.patterns._CPU_SECONDS", 1)
+    with pytest.raises(InputError, match=cause):
         layers(tmp_path, compressed(ignore=[pattern]))
-    assert time.monotonic() - start < 5
+
+
+def test_a_pattern_is_never_compiled_in_the_callers_process(tmp_path, monkeypatch):
+    monkeypatch.setattr("regex.compile", None)
+    assert layers(tmp_path, compressed(ignore=["re:a{1000}", r"re:^(?!.*self_attn).*down"]))["down", "bf16"] == 3
 
 
 def test_experts_are_spread_and_split(tmp_path):

@@ -1,12 +1,15 @@
 """The format of each weight of a checkpoint, and the ops that it is multiplied in."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..ops import Op
 from .config import ModelConfig, Stored
-from .patterns import LayerList
+from .patterns import LayerList, first_lists, layer_list
+
+_WIDTH_IN_NAME = re.compile(r"16|[2-8]")
 
 
 class Format(NamedTuple):
@@ -17,6 +20,14 @@ class Format(NamedTuple):
     sglang: Op | None = None
     lone_token: bool = False
     """Whether the weight has a single scale in vLLM, so that a step of one token has a single one on each side."""
+    packed_bits: int | None = None
+    """The bits of each weight, where the format's name does not give them."""
+
+    @property
+    def bits(self) -> int:
+        """The bits of each weight. A format that names no width is taken to have 4, as most do."""
+        named = _WIDTH_IN_NAME.search(self.name)
+        return self.packed_bits or (int(named[0]) if named else 4)
 
     def ops(self, engine: str | None) -> tuple[Op, ...]:
         """With no engine, those that any caller needs."""
@@ -53,9 +64,11 @@ ON_LOAD = {"fp8": _DYNAMIC}
 _DTYPES = {"bfloat16": Op.BF16, "float16": Op.FP16, "half": Op.FP16}
 _EXEMPT = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude", "llm_int8_skip_modules")
 _MAX_GROUPS = 100
+_EXPERTS_FORMAT = ("store_dtype", "expert_dtype", "routed_experts_quant_method")
+"""Under any of these keys, an FP8 checkpoint may say that its routed experts are MXFP4."""
 
-Formats = Callable[[Stored], Format | None]
-"""None for a weight that stays in 16 bits."""
+_Rules = list[tuple[LayerList, Format | None]]
+"""Lists of layers with their formats. None is 16 bits."""
 
 
 def half_op(config: ModelConfig, engine: str | None, quantised: bool) -> tuple[Op, str | None]:
@@ -70,63 +83,72 @@ def half_op(config: ModelConfig, engine: str | None, quantised: bool) -> tuple[O
     return op, f"{fact}, so {op} is a guess for its 16-bit layers"
 
 
-def checkpoint_formats(config: ModelConfig, modelopt: Mapping[str, Any]) -> Formats | None:
-    """None for a checkpoint that is not quantised. `modelopt` is its hf_quant_config.json, or empty."""
+def checkpoint_formats(
+    config: ModelConfig, modelopt: Mapping[str, Any], weights: Sequence[Stored]
+) -> list[Format | None] | None:
+    """Return each weight's format, with None for one that stays in 16 bits; or None if nothing is quantised.
+
+    `modelopt` is the checkpoint's hf_quant_config.json, or empty.
+    """
     scheme = _section(config.fields, "quantization_config") or _section(config.fields, "compression_config")
     sources = (_section(modelopt, "quantization"), _section(scheme, "quantization"), scheme)
     method = str(scheme.get("quant_method")).lower().replace("_tensors", "-tensors")
     exact = method == "compressed-tensors"
     if source := next((each for each in sources if each.get("quant_algo")), None):
-        chosen = _modelopt(source)
+        groups, rest = _modelopt(source)
     elif not scheme or method == "modelopt":  # only its KV cache is quantised
         return None
     else:
-        chosen = _by_groups(_section(scheme, "config_groups")) if exact else _by_method(method, scheme, config)
-    exempt = [LayerList(each[key], key, exact=exact) for each in sources for key in _EXEMPT if each.get(key)]
+        groups, rest = _by_groups(_section(scheme, "config_groups")) if exact else ([], _by_method(method, scheme))
+    if len(groups) > _MAX_GROUPS:
+        raise InputError(f"more groups of quantised layers than the limit of {_MAX_GROUPS}")
+    exempt = [layer_list(each[key], key, exact=exact) for each in sources for key in _EXEMPT if each.get(key)]
     if skipped := [f"re:{rule[2:]}" for rule in _section(scheme, "dynamic") if rule.startswith("-:")]:  # GPTQ's
-        exempt.append(LayerList(skipped, "dynamic"))
-    return lambda weight: None if any(weight in layers for layers in exempt) else chosen(weight)
+        exempt.append(layer_list(skipped, "dynamic"))
+    rules: _Rules = [*((layers, None) for layers in exempt), *groups]
+    of_experts = OP_FORMATS[Op.MXFP4] if method == "fp8" and _has_mxfp4_experts(config, scheme) else rest
+    places = zip(weights, first_lists([layers for layers, _ in rules], weights), strict=True)
+    return [rules[at][1] if at is not None else of_experts if weight.experts else rest for weight, at in places]
+
+
+def _has_mxfp4_experts(config: ModelConfig, scheme: Mapping[str, Any]) -> bool:
+    """DeepSeek-V4 has them unless its config says otherwise."""
+    named = [str(each[key]).lower() for each in (scheme, config.fields) for key in _EXPERTS_FORMAT if each.get(key)]
+    return named[0] in ("fp4", "mxfp4") if named else config.kind.startswith("deepseek_v4")
 
 
 def _named(name: object) -> Format:
     return _NAMED.get(str(name).lower()) or Format(f"{name!s:.40}".upper())
 
 
-def _modelopt(source: Mapping[str, Any]) -> Formats:
+def _modelopt(source: Mapping[str, Any]) -> tuple[_Rules, Format | None]:
+    """Return the rules, and the format of the layers that none of them names."""
     if not (layers := _section(source, "quantized_layers")):
-        return lambda _: _named(source["quant_algo"])
+        return [], _named(source["quant_algo"])
     groups: dict[Format, list[str]] = {}
     for name in layers:
         groups.setdefault(_named(_section(layers, name).get("quant_algo")), []).append(name)
-    return _first_of([(LayerList(names, "quantized_layers"), form) for form, names in groups.items()], None)
+    return [(layer_list(names, "quantized_layers"), form) for form, names in groups.items()], None
 
 
-def _by_method(method: str, scheme: Mapping[str, Any], config: ModelConfig) -> Formats:
+def _by_method(method: str, scheme: Mapping[str, Any]) -> Format:
     if method != "fp8":
-        form = _named(method)
-    elif block := scheme.get("weight_block_size"):
-        form = _blockwise(block)
-    else:
-        form = _STATIC if scheme.get("activation_scheme") == "static" else _DYNAMIC
-    packed_experts = config.fields.get("expert_dtype") == "fp4"
-    return lambda weight: Format("FP4") if packed_experts and weight.experts else form
+        bits = 8 if scheme.get("load_in_8bit") else scheme.get("bits")
+        return _named(method)._replace(packed_bits=bits if type(bits) is int and 0 < bits <= 16 else None)
+    if block := scheme.get("weight_block_size"):
+        return _blockwise(block)
+    return _STATIC if scheme.get("activation_scheme") == "static" else _DYNAMIC
 
 
-def _by_groups(groups: Mapping[str, Any]) -> Formats:
-    """A group that names layers wins over one for every `Linear`."""
+def _by_groups(groups: Mapping[str, Any]) -> tuple[_Rules, Format | None]:
+    """As `_modelopt`, for compressed-tensors. A group that names layers wins over one for every `Linear`."""
     named, rest = [], None
     for name in groups:
         group = _section(groups, name)
         targets = group.get("targets") or ["Linear"]
-        named.append((LayerList(targets, "targets", exact=True), form := _compressed(group)))
+        named.append((layer_list(targets, "targets", exact=True), form := _compressed(group)))
         rest = rest or (form if "Linear" in targets else None)
-    return _first_of(named, rest)
-
-
-def _first_of(groups: Sequence[tuple[LayerList, Format | None]], rest: Format | None) -> Formats:
-    if len(groups) > _MAX_GROUPS:
-        raise InputError(f"more groups of quantised layers than the limit of {_MAX_GROUPS}")
-    return lambda weight: next((form for layers, form in groups if weight in layers), rest)
+    return named, rest
 
 
 def _compressed(group: Mapping[str, Any]) -> Format | None:

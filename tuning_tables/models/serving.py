@@ -149,13 +149,13 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
             if weight.bits != 0 and (role.quantised or op in HALF_OPS)
             if not (op.is_gated if weight.experts else op.has_experts)
         ], []
-    format_of = checkpoint_formats(found.config, modelopt)
-    if (on_load := ON_LOAD.get(serving.quantization or "")) and format_of:
+    formats = checkpoint_formats(found.config, modelopt, found.weights)
+    if (on_load := ON_LOAD.get(serving.quantization or "")) and formats:
         raise InputError("the checkpoint is already quantised, so leave --quantization out")
-    half, note = half_op(found.config, engine, format_of is not None)
+    half, note = half_op(found.config, engine, formats is not None)
     layers = []
-    for weight, role in roles:
-        form = format_of(weight) if format_of and role.quantised and (weight.bits or 0) < 16 else None
+    for at, (weight, role) in enumerate(roles):
+        form = formats[at] if formats and role.quantised and (weight.bits or 0) < 16 else None
         form = on_load if on_load and role.quantised else form
         if weight.bits == 0:
             form = Format(form.name if form else "packed")
