@@ -1,8 +1,9 @@
 """All that differs between the engines."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -18,7 +19,7 @@ Entries = tuple[Mapping[str, Any], Mapping[str, Any] | None]
 
 
 class Engine(ABC):
-    """Its context managers change names in the engine's modules, so only one thread may be calling the engine."""
+    """A serving engine's Triton kernel for experts. The context managers change its modules, for every thread."""
 
     @property
     @abstractmethod
@@ -42,18 +43,42 @@ class Engine(ABC):
         """Meanwhile `run` acts as on such a card, and its CUDA kernels only give their results' shapes."""
 
 
-@contextmanager
-def replaced(owner: object, **values: object) -> Iterator[None]:
-    """Names in a module, for a while. One that it lacks is there only meanwhile."""
-    names = vars(owner)
-    before = {name: names[name] for name in values if name in names}
-    names.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - before.keys():
-            del names[name]
-        names.update(before)
+_ABSENT = object()
+_lock = threading.Lock()
+_histories: dict[tuple[int, str], dict[object, object]] = {}
+"""For each replaced name of a module: its original value, and then the value of each open `replaced`, oldest first."""
+
+
+class replaced:
+    """A context that sets names in a module, or adds them, and restores the module at its end.
+
+    Uses may overlap, and end in any order. The newest one that is still open gives a name its value.
+    """
+
+    __slots__ = ("_names", "_values")
+
+    def __init__(self, owner: object, **values: object) -> None:
+        self._names, self._values = vars(owner), values
+
+    def __enter__(self) -> None:
+        names = self._names
+        with _lock:
+            for name, value in self._values.items():
+                history = _histories.setdefault((id(names), name), {None: names.get(name, _ABSENT)})
+                names[name] = history[self] = value
+
+    def __exit__(self, *_: object) -> None:
+        names = self._names
+        with _lock:
+            for name in self._values:
+                history = _histories[key := (id(names), name)]
+                del history[self]
+                if len(history) == 1:
+                    del _histories[key]
+                if (value := next(reversed(history.values()))) is _ABSENT:
+                    del names[name]
+                else:
+                    names[name] = value
 
 
 def nothing(*_: object, **__: object) -> None:
