@@ -91,7 +91,7 @@ def compile_kernel(variant: Variant) -> Any:
         for name in product.arg_names
     }
     aligned = {(POINTERS.index(name),): [["tt.divisibility", 16]] for name in _ALIGNED}
-    options = {"num_warps": variant.warps, "num_stages": variant.stages}
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
     return triton.compile(
         ASTSource(product, signature, constants, aligned), GPUTarget("cuda", variant.arch, 32), options
     )

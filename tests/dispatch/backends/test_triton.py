@@ -36,6 +36,14 @@ def test_on_ada_only_precise_ops_add_outside_the_tensor_cores():
     assert [len(re.findall(r"\badd\.(?:rn\.)?f32", ptx)) for ptx in (precise, fast)] == [sums_of_a_thread, 0]
 
 
+def test_fp_fusion_does_not_depend_on_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+    fused = ada_ptx(Op.FP8_BLOCK)
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    assert "fma.rn.f32" in fused
+    assert ada_ptx(Op.FP8_BLOCK) == fused
+
+
 def test_ampere_has_only_the_16_bit_ops():
     ampere, config = L40S.model_copy(update={"arch": 80}), CONFIGS[0]
     assert "sm_89" in illegal_reason(config, Op.FP8_ROW, ampere)
