@@ -16,6 +16,7 @@ from ..plans import Plan, Served, card_objection, dense_layers, plan_half
 from ..products import FP8_BLOCK, Weight
 from ..switch import require_parameters
 from . import methods
+from .kernels import row_wise_op
 
 
 def plan_layers(model: torch.nn.Module) -> dict[Any, Plan]:
@@ -75,7 +76,8 @@ def _plan_scaled(layer: Any, holder: Any) -> Plan:
     k, n = layer.weight.shape
     scales = layer.weight_scale.numel() if hasattr(layer, "weight_scale") else 0
     if scales == n and fp8_utils.cutlass_fp8_supported():
-        return Served(Weight(methods.ROW_WISE, n, k), layer.params_dtype, methods.attach_row_wise)
+        ops = (row_wise_op(capability()),)
+        return Served(Weight(ops, n, k), layer.params_dtype, partial(methods.attach_row_wise, ops))
     static = type(holder) is CompressedTensorsW8A8Fp8 and getattr(layer, "input_scale", None) is not None
     if not (scales == 1 and static):
         return f"{type(holder).__name__} does not give it to SGLang's CUTLASS kernel"

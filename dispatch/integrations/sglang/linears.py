@@ -29,6 +29,8 @@ class Linear(NamedTuple):
     """The name of its op."""
     rounding: tuple[Any, ...] = steps.NOT_ROUNDED
     """Of its input, as `steps.ROUNDING_SCHEMA` has it."""
+    scaled_mm: Callable[..., Tensor] | None = None
+    """The GEMM of a layer with row-wise scales."""
 
     @classmethod
     def of(cls, layer: Any, plan: Served) -> Self | None:
@@ -46,9 +48,11 @@ class Linear(NamedTuple):
             options = getattr(holder.w8a8_block_fp8_linear, "keywords", {})
             rounding = (Scales.GROUP.value, bool(options.get("act_scale_ue8m0")), SCALE_PADDING, None)
             return cls(layer, methods.BLOCK_PRODUCT, rounding)
-        if ops != methods.ROW_WISE or n % 16 or k % 16 or fp8_utils.use_triton_w8a8_fp8_kernel:
+        if ops not in methods.ROW_WISE_PRODUCTS or n % 16 or k % 16 or fp8_utils.use_triton_w8a8_fp8_kernel:
             return None
-        return cls(layer, methods.ROW_WISE_PRODUCT, (Scales.TOKEN.value, False, 1, None))
+        return cls(
+            layer, methods.ROW_WISE_PRODUCTS[ops], (Scales.TOKEN.value, False, 1, None), methods.FP8_SCALED_MM[ops]
+        )
 
     @property
     def quantizes(self) -> bool:
@@ -66,7 +70,7 @@ class Linear(NamedTuple):
         """As its op takes them."""
         if not self.quantizes:
             return rounded[0], self.layer.weight, None, None
-        if self.product == methods.ROW_WISE_PRODUCT:
+        if self.scaled_mm:
             return rounded[0], self.layer.weight, rounded[1], self.layer.weight_scale
         return rounded[0], self.layer.weight.t(), rounded[1], self._block_scales().t()
 
@@ -74,8 +78,8 @@ class Linear(NamedTuple):
         layer, dtype = self.layer, self.layer.params_dtype
         if not self.quantizes:
             return products.linear(rounded[0], layer.weight, bias)
-        if self.product == methods.ROW_WISE_PRODUCT:
-            return methods.fp8_scaled_mm(rounded[0], layer.weight, rounded[1], layer.weight_scale, dtype, bias)
+        if self.scaled_mm:
+            return self.scaled_mm(rounded[0], layer.weight, rounded[1], layer.weight_scale, dtype, bias)
         out = methods.block_matmul(rounded[0], layer.weight, rounded[1], self._block_scales(), methods.BLOCK, dtype)
         return out if bias is None else out.add_(bias)
 

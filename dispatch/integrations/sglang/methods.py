@@ -19,11 +19,14 @@ from ..block_scales import tma_aligned
 from ..switch import require_parameters
 from .offers import offered
 
-ROW_WISE = (Op.FP8_ROW_FAST,)
-"""SGLang spreads most per-tensor weight scales over the channels."""
+ROW_WISE_PRODUCTS: dict[products.Ops, str] = {
+    (Op.FP8_ROW_FAST,): "sglang_scaled_mm",
+    (Op.FP8_ROW,): "sglang_precise_scaled_mm",
+}
+"""The custom op for each accumulation. SGLang spreads most per-tensor weight scales over the channels."""
 PER_TENSOR = (Op.FP8_TENSOR,)
 BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
-ROW_WISE_PRODUCT, BLOCK_PRODUCT = "sglang_scaled_mm", "sglang_deep_gemm"
+BLOCK_PRODUCT = "sglang_deep_gemm"
 
 _own_row_wise: Any = getattr(fp8_utils, "fp8_scaled_mm", None)  # only with CUDA
 _own_block = fp8_utils.w8a8_block_fp8_matmul_deepgemm
@@ -43,14 +46,14 @@ def _torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.
     return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
 
 
-_row_wise = products.scaled_product(ROW_WISE_PRODUCT, ROW_WISE, _own_row_wise)
+_row_wise = {ops: products.scaled_product(name, ops, _own_row_wise) for ops, name in ROW_WISE_PRODUCTS.items()}
 _per_tensor = products.scaled_product("sglang_torch_scaled_mm", PER_TENSOR, _torch)
 _block = products.scaled_product(BLOCK_PRODUCT, products.FP8_BLOCK, _deep_gemm)
 
 
-def attach_row_wise() -> None:
+def attach_row_wise(ops: products.Ops) -> None:
     """Every FP8 method of SGLang reaches its CUTLASS kernel by this one name."""
-    fp8_utils.fp8_scaled_mm = fp8_scaled_mm
+    fp8_utils.fp8_scaled_mm = FP8_SCALED_MM[ops]
 
 
 @cache
@@ -79,11 +82,23 @@ def per_tensor(own: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor |
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def fp8_scaled_mm(
-    mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
-) -> Tensor:
-    out = offered(Operands(mat_a, mat_b, scales_a, scales_b, bias))
-    return _row_wise(mat_a, mat_b, scales_a, scales_b, out_dtype, bias) if out is None else out
+def _as_fp8_scaled_mm(product: products.ScaledProduct) -> Callable[..., Tensor]:
+    def fp8_scaled_mm(
+        mat_a: Tensor,
+        mat_b: Tensor,
+        scales_a: Tensor,
+        scales_b: Tensor,
+        out_dtype: torch.dtype,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        out = offered(Operands(mat_a, mat_b, scales_a, scales_b, bias))
+        return product(mat_a, mat_b, scales_a, scales_b, out_dtype, bias) if out is None else out
+
+    return fp8_scaled_mm
+
+
+FP8_SCALED_MM = {ops: _as_fp8_scaled_mm(product) for ops, product in _row_wise.items()}
+"""The replacement for SGLang's `fp8_scaled_mm`, for each accumulation."""
 
 
 def block_matmul(

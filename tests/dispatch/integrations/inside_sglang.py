@@ -32,6 +32,7 @@ from tuning_tables.adapters import Adapters
 from dispatch.integrations.sglang import kernels, layers, methods  # after the stand-ins, which these keep
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "torch", "block": "deep_gemm"}
+FP8_ROW_OPS = (Op.FP8_ROW, Op.FP8_ROW_FAST)
 FP8_OPS = {"tensor": "fp8_row_fast", "compressed-tensor": "fp8_tensor"}
 
 
@@ -116,6 +117,24 @@ def test_updated_weights_are_used(tmp_path, form):
     model.load_weights(load_file(tmp_path / "model.safetensors").items())
     check_layers(model, expected)
     assert coverage.report()["hits"] == 2 * DENSE_LAYERS
+
+
+@pytest.mark.parametrize("form", ["row", "tensor"])
+def test_on_ada_only_a_precise_op_displaces_sglangs_kernel(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(layers, "get_device_capability", lambda: (8, 9))
+    model, expected = tuned_model(tmp_path, form)
+    check_layers(model, expected)
+    assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1)
+    tune(checkpoints.weights_of(form, fp8_op="fp8_row"), "sglang")
+    check_layers(model, expected)
+    assert [call.op for call in stand_in.launched if call.op.is_fp8] == [Op.FP8_ROW] * (DENSE_LAYERS - 1)
+
+
+@pytest.mark.parametrize(("capability", "op"), [((8, 9), Op.FP8_ROW), ((9, 0), Op.FP8_ROW_FAST)])
+def test_the_tuner_races_sglangs_cutlass_kernel_in_the_op_of_its_own_precision(monkeypatch, capability, op):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+    *operands, _ = engine_kernels.operands(Op.FP8_ROW_FAST)
+    assert [each for each in FP8_ROW_OPS if kernels.product(each, *operands, torch.bfloat16)] == [op]
 
 
 def test_deep_gemm_sees_each_weight_before_any_request(tmp_path, monkeypatch):
