@@ -20,6 +20,7 @@ from ..tensors.observers import PLAIN_TYPES
 from .base_product import Operands, base_product, base_request, base_target, may_be_opaque, operands_of
 from .library import TORCH_OPS, define
 from .lora_fallback import Lora, add_adapters
+from .lora_stacks import read_stacks
 
 __all__ = ["Lora", "Operands", "lora_linear", "try_lora", "unfused"]
 
@@ -27,8 +28,8 @@ __all__ = ["Lora", "Operands", "lora_linear", "try_lora", "unfused"]
 def lora_linear(
     x: Tensor,
     weight: Tensor,
-    lora_a: Tensor | Sequence[Tensor],
-    lora_b: Tensor | Sequence[Tensor],
+    lora_a: Tensor | Sequence[Tensor | None],
+    lora_b: Tensor | Sequence[Tensor | None],
     adapter_ids: Tensor | None,
     bias: Tensor | None = None,
     *,
@@ -42,19 +43,20 @@ def lora_linear(
     """`x @ weight.T + bias`, plus `lora_scales[i] * x @ lora_a[i].T @ lora_b[i].T` for each token whose id is `i`.
 
     `lora_a` is [slots, rank, K] and `lora_b` [slots, N, rank], or as vLLM has them, with a 1 after the slots. A fused
-    weight takes a sequence of each, one for each slice of N. An id out of range, such as -1, is no adapter, and
-    `adapter_ids=None` says that of all tokens.
+    weight takes a sequence of each, one for each slice of N, with None for a slice that has no adapter. An id out of
+    range, such as -1, is no adapter, and `adapter_ids=None` says that of all tokens.
 
     An e4m3 weight multiplies `x_quantized`, with both scales as in `gated_linear`; the adapters still read `x`.
     `loras` is how many adapters are in use, if fewer than the slots. It only chooses the row.
     """
-    all_a, all_b = _stacks(lora_a), _stacks(lora_b)
     _check_product(x, weight, x_quantized, x_scale, weight_scale)
-    _check_adapters(x, weight, all_a, all_b, lora_scales, loras)
+    all_a, all_b = read_stacks(lora_a, lora_b, weight.shape[0])
+    if all_a:
+        _check_adapters(x, weight, all_a, all_b, lora_scales, loras)
     tokens = x.reshape(-1, x.shape[-1])
     a = tokens if x_quantized is None else x_quantized.reshape(tokens.shape)
     operands = operands_of(a, weight, x_scale, weight_scale, bias)
-    if adapter_ids is None:
+    if adapter_ids is None or not all_a:
         return base_product(operands, x.dtype, use_fast_accum).view(*x.shape[:-1], weight.shape[0])
     if not isinstance(adapter_ids, Tensor):
         raise InputError(f"adapter_ids must be a tensor or None, not {type(adapter_ids).__name__}")
@@ -101,10 +103,6 @@ def unfused(operands: Operands, lora: Lora, fast: bool) -> Tensor:
     return add_adapters(base_product(operands, lora.x.dtype, fast), lora)
 
 
-def _stacks(given: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    return [each.squeeze(1) if each.dim() == 4 else each for each in ([given] if isinstance(given, Tensor) else given)]
-
-
 def _check_product(
     x: Tensor, weight: Tensor, quantized: Tensor | None, x_scale: Tensor | None, weight_scale: Tensor | None
 ) -> None:
@@ -122,8 +120,6 @@ def _check_adapters(
     x: Tensor, weight: Tensor, all_a: list[Tensor], all_b: list[Tensor], scales: Tensor | None, loras: int | None
 ) -> None:
     n, k = weight.shape
-    if not all_a or len(all_a) != len(all_b) or any(each.dim() != 3 for each in (*all_a, *all_b)):
-        raise InputError("lora_a and lora_b need a stack each for every slice: [slots, rank, K] and [slots, N, rank]")
     slots, rank, _ = all_a[0].shape
     agree = all(
         a.shape == (slots, rank, k) and b.shape[::2] == (slots, rank) for a, b in zip(all_a, all_b, strict=True)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..tensors import autocast
+
 
 class Lora(NamedTuple):
     """The adapters of one call."""
@@ -22,6 +24,15 @@ class Lora(NamedTuple):
 
 
 def add_adapters(base: Tensor, lora: Lora) -> Tensor:
+    """Return `base` plus each token's adapter. fp16 adapters run in fp32, so that only the result can overflow."""
+    if base.dtype != torch.float16:
+        return _add_adapters(base, lora)
+    wide = lora._replace(x=lora.x.float(), a=[each.float() for each in lora.a], b=[each.float() for each in lora.b])
+    with autocast.disabled(base.device):
+        return _add_adapters(base.float(), wide).half()
+
+
+def _add_adapters(base: Tensor, lora: Lora) -> Tensor:
     """Every token is multiplied by all slots, and keeps only its own. So the work grows with the slots."""
     x, all_a, all_b, ids, scales = lora
     slots, rank, _ = all_a[0].shape

@@ -1,5 +1,7 @@
 """What autocast would do to the operands of a product."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -19,3 +21,8 @@ def cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor
 def agrees(tensor: Tensor) -> bool:
     kind = tensor.device.type
     return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == tensor.dtype
+
+
+def disabled(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which autocast is off for the device."""
+    return torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else nullcontext()

@@ -143,6 +143,9 @@ def test_it_agrees_with_peft_on_a_batch_of_mixed_ranks(card, hits):  # noqa: F81
         ({"lora_scales": 2.0}, "lora_scales must be a tensor"),
         ({"adapter_ids": [0, 1, -1]}, "adapter_ids must be a tensor"),
         ({"loras": 3}, "1 to 2"),
+        ({"lora_a": [None]}, "None for both"),
+        ({"lora_a": [None, torch.ones(2, 8, 16)], "lora_b": [None, torch.ones(2, 24, 8)]}, "leaves none"),
+        ({"lora_a": [None, torch.ones(2, 8, 16), None], "lora_b": [None, torch.ones(2, 8, 8), None]}, "not adjacent"),
     ],
 )
 def test_bad_input_is_refused(change, message):
@@ -160,3 +163,34 @@ def test_warmup_builds_the_kernels_for_both_ends_of_a_row(monkeypatch):
     dispatch.reload()
     dispatch.warmup(ops="lora_fp16")
     assert {each.expands_after for each in built} == {False, True}
+
+
+@pytest.mark.parametrize(("scale", "a", "b"), [(16, 0.5, 2**-9), (1 / 16, 128, 2**-9)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_an_fp16_miss_overflows_only_if_its_result_does(scale, a, b, autocast):
+    """The shrunk token is beyond fp16's range: after its scale in the first case, and before it too in the second."""
+    x, a, b = torch.eye(1, 64).half() * 10_000, torch.full((1, 8, 64), a).half(), torch.full((1, 16, 8), b).half()
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        out = dispatch.lora_linear(x, x.new_zeros(16, 64), a, b, torch.tensor([0]), lora_scales=torch.tensor([scale]))
+    assert (out.dtype, out.unique().tolist()) == (torch.float16, [1250])
+
+
+@pytest.mark.parametrize("missing", [(0,), (1,), (2,), (0, 1), (1, 2)])
+def test_a_slice_that_is_none_has_no_adapter(card, missing):  # noqa: F811
+    tune("lora_bf16")
+    compiled = torch.compile(dispatch.lora_linear, backend="aot_eager", fullgraph=True, dynamic=False)
+    torch._dynamo.reset()
+    for m, call in ((20, dispatch.lora_linear), (70, dispatch.lora_linear), (20, compiled)):
+        (x, weight, a, b, ids, bias), more, exact = operands("bf16", m)
+        base = functional.linear(x.double(), weight.double(), bias.double())
+        for at in missing:
+            a[at] = b[at] = None
+            exact.split(WIDTHS, 1)[at].copy_(base.split(WIDTHS, 1)[at])
+        assert relative_error(call(x, weight, a, b, ids, bias, **more), exact) < 0.005
+    assert dispatch.stats().hits == 2
+
+
+def test_slices_that_are_all_none_give_the_base_gemm():
+    x, weight = torch.randn(3, 16), torch.randn(24, 16)
+    out = dispatch.lora_linear(x, weight, [None] * 3, [None] * 3, torch.tensor([0, 1, -1]))
+    assert torch.equal(out, functional.linear(x, weight))
