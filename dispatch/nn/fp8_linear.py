@@ -10,6 +10,7 @@ from tuning_tables.ops import SCALE_BLOCK, scaled_op
 from tuning_tables.ops import Scaling as OpScaling
 
 from ..quantize.fp8 import E4M3_MAX, dequantize_weight, quantize_weight
+from ..quantize.scales import read_scales
 from ..tensors.layouts import FP8
 from .fp8_product import fp8_forward
 from .quantized import QuantizedLinear
@@ -148,15 +149,10 @@ class Fp8Linear(QuantizedLinear):
 
 
 def _pop_scales(state: dict[str, Any], prefix: str, *names: str) -> tuple[str, Tensor | None]:
-    """The key of whichever name is there, and its values in fp32. Bytes are E8M0 exponents."""
+    """Remove the scales that the state has under one of `names`. Return their key, and their values in fp32."""
     key = next((prefix + name for name in names if prefix + name in state), prefix + names[0])
-    if (scales := state.pop(key, None)) is None:
-        return key, None
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    if not scales.is_floating_point():
-        raise InputError(f"{key} is {scales.dtype}; scales are floating point, or E8M0 exponents in uint8")
-    return key, scales.float()
+    scales = state.pop(key, None)
+    return key, None if scales is None else read_scales(scales, key)
 
 
 def _scale_name(scaling: str) -> str:

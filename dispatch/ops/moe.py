@@ -1,24 +1,25 @@
 """A whole layer of gated experts. A miss runs the plain path in `moe_fallback`."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tuning_tables import Problem, WeightKey
 from tuning_tables.ops import shape_fault
 
 from ..backends import ALIGNMENT, Call
+from ..runtime.route import Route
 from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
+from ..tensors import autocast
 from ..tensors.layouts import HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of
 from ..tensors.observers import needs_grad
 from .library import TORCH_OPS, define
 from .moe_fallback import plain_moe
+from .moe_late_output import CopyingRoute, may_write_early
 from .moe_operands import Operands, Options, experts_of
 
 _ID_TYPES = (torch.int32, torch.uint32, torch.int64)
@@ -68,7 +69,7 @@ def try_moe(operands: Operands, options: Options, factor: float = 1) -> Tensor |
     router = router or add_router(key, _request(operands, options))
     if router.fallback:
         return router.fallback.count()
-    route = router.routes.get(()) or router.add((), _target(router.problem, operands, options))
+    route = router.routes.get(()) or _add_route(router, operands, options)
     if not route.launch:
         return route.count()
     if options.weights_on_input:
@@ -90,6 +91,15 @@ def try_moe(operands: Operands, options: Options, factor: float = 1) -> Tensor |
     )
 
 
+def _add_route(router: Router, operands: Operands, options: Options) -> Route:
+    if not (options.writes_out_last and operands.out is not None and may_write_early(router.problem, operands.x)):
+        return router.add((), _target(router.problem, operands, options))
+    route = router.add((), _target(router.problem, operands._replace(out=None), options))
+    if route.launch:
+        route = router.routes[()] = CopyingRoute(route)
+    return route
+
+
 def _eager(operands: Operands, options: Options) -> Tensor:
     result = try_moe(operands, options)
     return _plain(operands, options) if result is None else result
@@ -97,7 +107,7 @@ def _eager(operands: Operands, options: Options) -> Tensor:
 
 def _plain(operands: Operands, options: Options) -> Tensor:
     experts, x, out = experts_of(operands, options), operands.x, operands.out
-    with torch.autocast(x.device.type, enabled=False) if _is_any_autocast_enabled() else nullcontext():
+    with autocast.disabled(x.device):
         result = plain_moe(x, experts, operands.topk_weights, operands.topk_ids, options.weights_on_input)
     return result if out is None else out.copy_(result)
 
@@ -129,11 +139,10 @@ def _usual_call(problem: Problem, operands: Operands, options: Options) -> Call:
 
 
 def _target(problem: Problem, operands: Operands, options: Options) -> Target | str:
-    experts, x = experts_of(operands, options), operands.x
-    scales = (experts.w13_scale, experts.w2_scale, experts.a1_scale, experts.a2_scale)
-    if any(each is not None and (each.dtype != torch.float32 or not each.is_contiguous()) for each in scales):
+    x, scales = operands.x, operands.scales_used_by(problem.op)
+    if any(each.dtype != torch.float32 or not each.is_contiguous() for each in scales.values()):
         return "the scales are not contiguous fp32"
-    if (experts.a1_scale is None) != (experts.a2_scale is None):
+    if ("a1_scale" in scales) != ("a2_scale" in scales):
         return "only one of a1_scale and a2_scale is given"
     if options.weights_on_input:
         if problem.routing.top_k > 1:
@@ -151,7 +160,7 @@ def _target(problem: Problem, operands: Operands, options: Options) -> Target | 
 def _traced(operands: Operands, options: Options) -> Tensor:
     if needs_grad(*operands):
         return _plain(operands, options)
-    result: Tensor = TORCH_OPS.moe.default(*operands[:-1], *options[:-1])
+    result: Tensor = TORCH_OPS.moe.default(*operands[:-1], *options[:4])
     return result if operands.out is None else operands.out.copy_(result)
 
 

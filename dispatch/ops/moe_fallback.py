@@ -1,7 +1,7 @@
 """Expert products in plain PyTorch. All shapes are fixed by the operands', so nothing waits for the card.
 
-Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are rounded
-and quantised at the same steps as in the kernel.
+Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are
+quantised at the same steps as in the kernel. bf16 is also rounded there, but fp16 only at the end, since it overflows.
 """
 
 from collections.abc import Callable, Iterator
@@ -63,9 +63,10 @@ def plain_moe(
     """For `x` [M, K]. An id that names none of this rank's experts adds nothing."""
     if not topk_ids.numel():
         return x.new_zeros(x.shape)
-    tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (x, topk_weights, topk_ids))
+    wide = x.float() if x.dtype == torch.float16 else x
+    tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (wide, topk_weights, topk_ids))
     pieces = zip(tokens, weights, ids, strict=True)
-    return torch.cat([_layer(experts, *piece, weights_on_input) for piece in pieces])
+    return torch.cat([_layer(experts, *piece, weights_on_input) for piece in pieces]).to(x.dtype)
 
 
 def plain_grouped_mm(a: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
@@ -91,7 +92,7 @@ def local_ids(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tens
 def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: Tensor, dtype: torch.dtype) -> Tensor:
     """The `chosen` experts' matrices."""
     if scales is None:
-        return weights[chosen]
+        return weights[chosen].to(dtype)
     values = weights.view(torch.uint8)[chosen].view(weights.dtype).to(torch.promote_types(dtype, torch.float32))
     _, n, k = values.shape
     if not op.is_blockwise:

@@ -11,6 +11,7 @@ from tuning_tables.ops import SCALE_BLOCK
 from tuning_tables.routing import Routing
 
 from ..backends.experts import parse_activation
+from ..quantize.scales import read_scales
 from ..tensors.layouts import FP8, dtype_name
 from .moe_fallback import Experts
 
@@ -36,6 +37,13 @@ class Operands(NamedTuple):
         count = self.w13.shape[0]
         return Routing(count, self.topk_ids.shape[1], count if self.expert_map is None else len(self.expert_map))
 
+    def scales_used_by(self, op: Op) -> dict[str, Tensor]:
+        """Return the given scales by name, as they are stored. Block FP8 ignores fixed input scales, as vLLM does."""
+        scales = {"w13_scale": self.w13_scale, "w2_scale": self.w2_scale}
+        if not op.is_blockwise:
+            scales |= {"a1_scale": self.a1_scale, "a2_scale": self.a2_scale}
+        return {name: each for name, each in scales.items() if each is not None}
+
 
 class Options(NamedTuple):
     activation: str = "silu"
@@ -44,21 +52,24 @@ class Options(NamedTuple):
     block_shape: tuple[int, ...] | None = None
     dependent: bool = False
     """It asks for programmatic dependent launch."""
+    writes_out_last: bool = False
+    """Whether only the call's last kernel, after both GEMMs, may write `out`. Another stream may be reading it."""
 
 
 def experts_of(operands: Operands, options: Options) -> Experts:
-    """Raises InputError unless the arguments make a layer."""
+    """Return the layer, with its scales in fp32. Raises InputError unless the arguments make one."""
     for name, each in zip(Operands._fields, operands, strict=True):
         if not isinstance(each, Tensor) and (each is not None or name not in Operands._field_defaults):
             raise InputError(f"{name} must be a tensor, not {type(each).__name__}")
     _check_matrices(operands)
     _check_routing(operands, options.global_num_experts)
     op = _op_of(operands, options.block_shape)
-    fixed = (None, None) if op.is_blockwise else (operands.a1_scale, operands.a2_scale)  # as in vLLM
+    scales = {name: read_scales(each, name) for name, each in operands.scales_used_by(op).items()}
+    fixed = (scales.get("a1_scale"), scales.get("a2_scale"))
     if any(each is not None and each.numel() != 1 for each in fixed):
         raise InputError("a1_scale and a2_scale must each hold one number")
     a1_scale, a2_scale = (None if each is None else each.reshape(()) for each in fixed)
-    weights = (operands.w13, operands.w2, operands.w13_scale, operands.w2_scale)
+    weights = (operands.w13, operands.w2, scales.get("w13_scale"), scales.get("w2_scale"))
     return Experts(op, *weights, a1_scale, a2_scale, parse_activation(options.activation), operands.expert_map)
 
 

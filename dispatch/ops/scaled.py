@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from tuning_tables import Problem, WeightKey
 from tuning_tables.ops import SCALE_BLOCK, Scaling, scaled_op
 
+from ..quantize.scales import read_scales
 from ..runtime.routes import Request, Router, add_router
 from ..runtime.state import ROUTERS
 from ..tensors.layouts import FP8, HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
@@ -32,6 +33,7 @@ def scaled_mm(
     """As `torch._scaled_mm`, where `b` is `weight.t()`, but with bf16 output by default.
 
     Row-wise scales may also be flat, or a single number on one side. Block scales may have either memory layout.
+    Scales in `uint8` are E8M0 exponents.
     """
     if is_dynamo_compiling():
         check_out(out, out_dtype)
@@ -40,7 +42,7 @@ def scaled_mm(
     router, result = _try(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
     if result is not None:
         return result
-    if out is None and not (router and router.adapted_op):
+    if out is None and not (router and (router.adapted_op or not scale_a.dtype == scale_b.dtype == torch.float32)):
         return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
     return _to_torch(router, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
 
@@ -173,6 +175,16 @@ def target_for(
     return target_of(problem, a, [b, scale_a, scale_b], bias=bias, dtype=dtype, out=out, **steps)
 
 
+def _with_fp32_scales(operands: Operands) -> Operands:
+    """Convert per-tensor, row-wise and block scales to fp32. Other scalings, such as MX, are for torch to read."""
+    a, b, scale_a, scale_b = operands
+    if scale_a.dtype == scale_b.dtype == torch.float32 or a.dim() != 2 or b.dim() != 2 or a.dtype != FP8:
+        return operands
+    if not scaling_of(a.shape[0], b.shape[1], a.shape[1], scale_a.shape, scale_b.shape):
+        return operands
+    return a, b, read_scales(scale_a, "the input's scale"), read_scales(scale_b, "the weight's scale")
+
+
 def _to_torch(
     router: Router | None,
     operands: Operands,
@@ -182,6 +194,8 @@ def _to_torch(
     fast: bool,
     out: Tensor | None,
 ) -> Tensor:
+    if router:
+        operands = _with_fp32_scales(operands)
     if router and router.adapted_op:
         return adapted_scaled_mm(router.adapted_op, operands, bias, scale_result, dtype, fast, out)
     return torch._scaled_mm(*operands, bias, scale_result, dtype, fast, out=out)

@@ -8,6 +8,7 @@ from tuning_tables import Op
 from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
 
 from ..quantize.block_scales import spread_blocks, spread_groups
+from ..quantize.scales import read_scales
 
 Operands = tuple[Tensor, Tensor, Tensor, Tensor]
 """A, the transposed weight, and the scales of each."""
@@ -44,9 +45,8 @@ def adapted_scaled_mm(
         if bias.numel() != n:
             raise RuntimeError(f"the bias must have {n} elements, not {bias.numel()}")
         bias = bias.reshape(n)
-    sound = all(each.dtype == torch.float32 for each in (scale_a, scale_b)) and b.dtype == a.dtype
     lacking = not a.is_cuda or (op.is_blockwise and not has_block_product(a.device))
-    if sound and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):
+    if b.dtype == a.dtype and (lacking or not m) and dtype in (torch.bfloat16, torch.float16, torch.float32):
         result = reference_scaled_mm(op, a, b, scale_a, scale_b, bias).to(dtype)
     elif op.is_blockwise:
         result = _block_product(a, b, scale_a, scale_b, dtype, out)
@@ -89,6 +89,7 @@ def reference_scaled_mm(
     op: Op | str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """The product in plain fp32, on any device."""
+    scale_a, scale_b = read_scales(scale_a, "scale_a"), read_scales(scale_b, "scale_b")
     with torch.autocast(a.device.type, enabled=False):
         if Op(op).is_blockwise:
             result = (a.float() * spread_groups(scale_a, a)) @ (b.float() * spread_blocks(scale_b, b))

@@ -10,6 +10,7 @@ from ..tensors.layouts import FP8, HALF_OPS
 from ..tensors.observers import may_convert
 from .block_scales import spread_blocks, spread_groups
 from .kernels import Mode, conversion
+from .scales import read_scales
 
 E4M3_MAX = 448.0
 _SMALLEST_PEAK = 1e-12
@@ -50,6 +51,7 @@ def quantize_reference(
         scale = _scale_for(padded.unflatten(1, (-(-k // SCALE_BLOCK), SCALE_BLOCK)).abs().amax(2), power_of_two)
         return _rounded(wide, spread_groups(scale, x)), scale
     scale = _scale_for(wide.abs().amax(1, keepdim=True), power_of_two) if scale is None else scale
+    scale = read_scales(scale, "the fixed scale")
     return _rounded(wide, scale), scale
 
 
@@ -62,7 +64,8 @@ def quantize_weight(weight: Tensor, *, blocks: bool = False) -> tuple[Tensor, Te
 
 
 def dequantize_weight(weight: Tensor, scales: Tensor, blocks: bool) -> Tensor:
-    """In fp32."""
+    """Return the weight's values in fp32."""
+    scales = read_scales(scales, "the weight's scale")
     return weight.float() * (spread_blocks(scales, weight) if blocks else scales)
 
 

@@ -163,6 +163,15 @@ def test_patch_fuses_a_gated_mlp_and_the_model_still_saves(tuned, tmp_path, kind
     assert relative_error(logits(loaded), expected) < 0.06
 
 
+@pytest.mark.parametrize(("kind", "activation"), [("llama", "silu"), ("gemma", "gelu_tanh")])
+def test_warmup_builds_a_models_gated_kernel_for_its_own_activation(tuned, monkeypatch, kind, activation):
+    tuned("gated_bf16", 256, 64)
+    dispatch.patch(model := build(kind).to(tensors.DEVICE), fuse=True)
+    built = stand_in.record_gated_builds(monkeypatch)
+    dispatch.warmup(model)
+    assert built == {activation}
+
+
 def test_a_fused_mlp_gives_way_to_hooks_gradients_and_moved_weights(tuned):
     tuned("gated_bf16", 256, 64)
     model = build().to(tensors.DEVICE)

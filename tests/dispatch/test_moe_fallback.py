@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dispatch.backends.experts import Activation
-from dispatch.ops.moe_fallback import plain_grouped_mm, plain_moe
+from dispatch.ops.moe_fallback import Experts, plain_grouped_mm, plain_moe
 from tests.dispatch.experts import assert_right, make_experts, make_tokens
 from tuning_tables import Op
 from tuning_tables.ops import MOE_OPS
@@ -41,3 +41,19 @@ def test_a_grouped_product_agrees_with_torchs():
     result = plain_grouped_mm(a, weights, offsets)
     torch.testing.assert_close(result[:33], torch._grouped_mm(a, weights.mT, offsets)[:33])
     assert not result[33:].any()
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(
+    ("w13", "w2", "router_weight"), [(2**-5, 2**-10, 1), (2**-7, 4, 2**-8)], ids=["gate times up", "down"]
+)
+def test_fp16_overflows_only_if_the_result_does(fp8, w13, w2, router_weight):
+    """In the first case the gated values pass 65504, and in the second the expert's output before its weight."""
+    x, gate = torch.eye(1, 64).half() * 8192, 8192 * w13
+    weights = [torch.full(shape, value).half() for shape, value in (((1, 32, 64), w13), ((1, 64, 16), w2))]
+    experts = Experts(Op.MOE_FP16, *weights)
+    if fp8:
+        ones = (torch.ones_like(each).to(torch.float8_e4m3fn) for each in weights)
+        experts = Experts(Op.MOE_FP8_TENSOR_FAST, *ones, torch.tensor([w13]), torch.tensor([float(w2)]))
+    out = plain_moe(x, experts, torch.full((1, 1), router_weight).float(), torch.tensor([[0]]))
+    assert (out.dtype, out.unique().tolist()) == (torch.float16, [16 * gate * gate * w2 * router_weight])

@@ -107,7 +107,8 @@ def _layer(*arguments: Any, **options: Any) -> Tensor:
     x, blocks, factor = given["hidden_states"], given["block_shape"], given["routed_scaling_factor"]
     operands = Operands(*(given[name] for name in _TENSORS))
     operands = operands._replace(expert_map=layers.expert_map, out=x if given["inplace"] else None)
-    ours = Options(given["activation"], given["apply_router_weight_on_input"], block_shape=blocks and tuple(blocks))
+    activation, weights_on_input = given["activation"], given["apply_router_weight_on_input"]
+    ours = Options(activation, weights_on_input, block_shape=blocks and tuple(blocks), writes_out_last=True)
     if (out := try_experts(layers.weight, operands, ours, 1 if factor is None else factor)) is not None:
         return out
     with tuned_engine(RIVAL, layers.weight, x):

@@ -21,8 +21,10 @@ from sglang.srt.model_loader import loader
 from sglang.srt.models import qwen3_moe
 
 import dispatch
+from dispatch.backends import get_backend
 from dispatch.backends.experts import Activation
 from dispatch.integrations import coverage
+from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints, sglang_on_cpu
 from tests.dispatch.integrations.bench_of_experts import check_it_passes_our_kernel_and_not_a_wrong_one
@@ -137,6 +139,25 @@ def test_a_layer_hits_in_place_and_a_miss_runs_sglangs_kernel(tmp_path, form, ca
     assert_close(hit, missed[:8], 0.05 if OPS[form].is_fp8 else 0.01)
     become_ready()
     assert "1 of 1 expert layers hit (calls: 1 hit, 1 missed)" in caplog.text
+
+
+@pytest.mark.parametrize("fuse_sum", [False, True])
+def test_only_a_last_kernel_overwrites_the_tokens_that_a_shared_expert_may_be_reading(tmp_path, monkeypatch, fuse_sum):
+    """With `fuse_sum` the routing kernel and the second GEMM write the result, so they must get other memory."""
+    in_place = []
+
+    def prepare(*job):
+        launch = stand_in.prepare_experts(*job)
+        return lambda stream, **at: in_place.append(at["d"] == at["a"]) or launch(stream, **at)
+
+    monkeypatch.setattr(get_backend("sm90_moe"), "prepare", prepare)
+    expected = moe_checkpoints.write(tmp_path, "bf16")
+    tune_experts(Op.MOE_BF16, N, K, ROUTING, "sglang", fuse_sum=fuse_sum)
+    model, x = sglang_on_cpu.start(tmp_path), tokens(8, "bf16")
+    for _ in range(2):
+        run_layer(model, overwritten := x.clone())
+        assert_close(overwritten, expected.routed(x, routing_of(x)), 0.01)
+    assert (in_place, expert_counts(coverage.report())) == ([not fuse_sum] * 2, [(2, 0)])
 
 
 @pytest.mark.parametrize(
