@@ -1,7 +1,7 @@
 """Expert products in plain PyTorch. All shapes are fixed by the operands', so nothing waits for the card.
 
-Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are
-quantised at the same steps as in the kernel. bf16 is also rounded there, but fp16 only at the end, since it overflows.
+Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are rounded
+and quantised at the same steps as in the kernel.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,6 +19,7 @@ from ..backends.experts import Activation
 from ..quantize.block_scales import spread_groups
 from ..quantize.fp8 import quantize_reference
 from ..tensors.observers import needs_grad
+from ..tensors.rounding import rounded_to
 
 _TOKENS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 26
@@ -63,10 +64,9 @@ def plain_moe(
     """For `x` [M, K]. An id that names none of this rank's experts adds nothing."""
     if not topk_ids.numel():
         return x.new_zeros(x.shape)
-    wide = x.float() if x.dtype == torch.float16 else x
-    tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (wide, topk_weights, topk_ids))
+    tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (x, topk_weights, topk_ids))
     pieces = zip(tokens, weights, ids, strict=True)
-    return torch.cat([_layer(experts, *piece, weights_on_input) for piece in pieces]).to(x.dtype)
+    return torch.cat([_layer(experts, *piece, weights_on_input) for piece in pieces])
 
 
 def plain_grouped_mm(a: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
@@ -105,22 +105,23 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
 def _layer(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool) -> Tensor:
     op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, activation, expert_map = experts
     count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
+    dtype, x = x.dtype, x.float() if x.dtype == torch.float16 else x  # fp16 would overflow between the steps
     ids = local_ids(topk_ids, count, expert_map)
     blocks = _sort(ids.flatten(), count, count if expert_map is None else len(expert_map))
-    inputs = (x[:, None] * topk_weights[..., None]).to(x.dtype).flatten(0, 1) if weights_on_input else x
+    inputs = rounded_to(x[:, None] * topk_weights[..., None], dtype).flatten(0, 1) if weights_on_input else x
     tokens, outputs = _as_quantised(op, inputs, a1_scale), []
     for chosen, sources in _batches(blocks, w13):
         gathered = tokens[sources if weights_on_input else sources // top_k]
         first = torch.bmm(gathered, dequantize_experts(op, w13, w13_scale, chosen, x.dtype).mT)
-        gate, up = first.to(wide).chunk(2, 2)
-        gated = _as_quantised(op, (ACTIVATIONS[activation](gate) * up).to(x.dtype).flatten(0, 1), a2_scale)
+        gate, up = rounded_to(first, dtype).to(wide).chunk(2, 2)
+        gated = _as_quantised(op, rounded_to(ACTIVATIONS[activation](gate) * up, dtype).flatten(0, 1), a2_scale)
         outputs.append(torch.bmm(gated.view(gate.shape), dequantize_experts(op, w2, w2_scale, chosen, x.dtype).mT))
-    rows, places = torch.cat(outputs).flatten(0, 1), blocks.places.view(ids.shape)
+    rows, places = rounded_to(torch.cat(outputs), dtype).flatten(0, 1), blocks.places.view(ids.shape)
     total = x.new_zeros(x.shape, dtype=wide)
     for slot in range(top_k):
         share = rows[places[:, slot]].to(wide) * (1 if weights_on_input else topk_weights[:, slot, None])
         total = total + torch.where(ids[:, slot, None] < count, share, 0)
-    return total.to(x.dtype)
+    return total.to(dtype)
 
 
 def _as_quantised(op: Op, matrix: Tensor, scale: Tensor | None) -> Tensor:

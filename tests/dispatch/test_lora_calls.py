@@ -190,6 +190,12 @@ def test_a_slice_that_is_none_has_no_adapter(card, missing):  # noqa: F811
     assert dispatch.stats().hits == 2
 
 
+def test_an_fp16_miss_rounds_the_shrunk_tokens_as_the_kernel_does():
+    """A gives 2049 and 2048, which fp16 cannot tell apart, and B takes their difference."""
+    x, a, b = (torch.tensor(each).half() for each in ([[2048, 1]], [[[1, 1], [1, 0]]], [[[1, -1]]]))
+    assert dispatch.lora_linear(x, x.new_zeros(1, 2), a, b, torch.tensor([0])).item() == 0
+
+
 def test_slices_that_are_all_none_give_the_base_gemm():
     x, weight = torch.randn(3, 16), torch.randn(24, 16)
     out = dispatch.lora_linear(x, weight, [None] * 3, [None] * 3, torch.tensor([0, 1, -1]))
