@@ -33,6 +33,9 @@ Model = Annotated[
 ]
 Tp = Annotated[int | None, typer.Option(help="Tensor-parallel ranks. The shapes are those of one rank.")]
 Ep = Annotated[int | None, typer.Option(help="Expert-parallel ranks, each of which holds some of the experts.")]
+RedundantExperts = Annotated[
+    int, typer.Option(show_default=False, help="Copies of experts that the engine's load balancer adds to each layer.")
+]
 Engine = Annotated[
     str | None, typer.Option(callback=_engine, metavar="vllm|sglang", help="The ops that this serving engine calls.")
 ]
@@ -85,8 +88,8 @@ def parse_ops(texts: Sequence[str] | None) -> list[Op]:
     return list(dict.fromkeys(parse_op(word) for word in words(texts, "--op")))
 
 
-def parse_ms(texts: Sequence[str] | None) -> list[int]:
-    return [dimension(word, "each value of --m") for word in words(texts, "--m")]
+def parse_ms(texts: Sequence[str] | None, option: str = "--m") -> list[int]:
+    return [dimension(word, f"each value of {option}") for word in words(texts, option)]
 
 
 def dims_for(op: Op, text: str | None) -> Dims:
@@ -125,16 +128,21 @@ def load_workload(
     dims: str | None = None,
     adapters: Adapters | None = None,
     quantization: str | None = None,
+    redundant_experts: int = 0,
+    lora_folders: Sequence[Path] | None = None,
 ) -> "Workload":
     """The workload that a command's options name. Its notes are printed."""
     from ..workloads import from_files, from_model
+    from ..workloads.peft import lora_targets
 
     files = [file] if isinstance(file, Path) else file
     if (model is not None or bool(files)) == bool(weights):
         raise InputError(_ONE_WORKLOAD)
-    if (model is None or files) and (tp is not None or ep is not None or unfused or quantization is not None):
+    if (model is None or files) and (
+        tp is not None or ep is not None or unfused or quantization is not None or redundant_experts
+    ):
         others = ", and not with a shape list" * bool(files)
-        raise InputError(f"--quantization, --tp, --ep and --unfused go with --model{others}")
+        raise InputError(f"--quantization, --tp, --ep, --redundant-experts and --unfused go with --model{others}")
     if dims is not None and not weights:
         raise InputError("--dims goes with --weight")
     if format is not None and not files:
@@ -144,7 +152,17 @@ def load_workload(
         if model is not None and not any(shape.engine for shape in workload.shapes):
             raise InputError(f"{_ONE_WORKLOAD}. --model goes with a list only if that names an engine's MoE files")
     elif model is not None:
-        workload = from_model(model, tp=tp, ops=ops, unfused=unfused, ep=ep, engine=engine, quantization=quantization)
+        workload = from_model(
+            model,
+            tp=tp,
+            ops=ops,
+            unfused=unfused,
+            ep=ep,
+            engine=engine,
+            quantization=quantization,
+            redundant_experts=redundant_experts,
+            lora_targets=lora_targets(lora_folders, engine),
+        )
     else:
         workload = _named_weights(weights, ops, dims)
     if engine and not workload.engine:

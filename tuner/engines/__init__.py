@@ -1,1 +1,1 @@
-"""Timing a live serving engine with the plugin off and on. Each engine has a module of its name with a `start`."""
+"""Measuring a live serving engine without the plugin and with it: as a server under load, or step by step."""

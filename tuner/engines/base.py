@@ -1,9 +1,11 @@
-"""What the comparison needs of an engine."""
+"""What both kinds of comparison share, and what step timing needs of an engine."""
 
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from tuning_tables import GemmDispatchError
 from tuning_tables.adapters import Adapters
 
 PROMPT_TOKENS = 512
@@ -13,9 +15,37 @@ UNTIMED_STEPS, TIMED_STEPS = 2, 14
 PREFILLS = 3
 """In each round."""
 DECODE_TOKENS = ROUNDS * (UNTIMED_STEPS + TIMED_STEPS)
-TOP_TOKENS = 20
+WARM_UP_TOKENS = 8
+START_SECONDS = 3600
+LOOPBACK_ONLY = {
+    "HF_HUB_OFFLINE": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "no_proxy": "127.0.0.1",
+}
 
 Prompts = list[list[int]]
+
+
+class EngineError(GemmDispatchError, RuntimeError):
+    """An engine did not start, stopped, or refused a request."""
+
+
+class Side(NamedTuple):
+    """One way to run the engine."""
+
+    switch: str
+    """The value of DISPATCH_ENABLE."""
+    title: str
+
+
+STOCK, GRAPHS, TUNED = "without", "graphs", "with"
+SIDES = {
+    STOCK: Side("0", "without the plugin"),
+    GRAPHS: Side("graphs", "with only the plugin's CUDA graphs"),
+    TUNED: Side("1", "with the plugin"),
+}
 
 
 class Load(NamedTuple):
@@ -41,6 +71,7 @@ class Setup(NamedTuple):
     vocabulary: int
     batches: tuple[int, ...]
     prefill: int
+    """This and `batches` are the loads of step timing."""
     kv_bytes_per_token: int
     """On one rank."""
     adapters: Adapters | None = None
@@ -48,6 +79,14 @@ class Setup(NamedTuple):
     adapter_folders: tuple[Path, ...] = ()
     """Without any, the adapters are seeded random ones."""
     quantization: str | None = None
+    flags: tuple[str, ...] = ()
+    """The user's own flags for the engine."""
+    context: int = 0
+    """The longest request to allow where engines share the GPU. 0 leaves room for the loads of step timing."""
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
 
     @property
     def step_tokens(self) -> int:
@@ -61,18 +100,11 @@ class Setup(NamedTuple):
 
     @property
     def longest(self) -> int:
-        return max(self.step_tokens + 256, self.decode_length + 1)
+        return self.context or max(self.step_tokens + 256, self.decode_length + 1)
 
     @property
     def kv_tokens(self) -> int:
         return max(self.batches) * self.decode_length + 2 * self.longest
-
-
-class Sampled(NamedTuple):
-    """One generated token, and the log-probabilities of the likeliest at its place."""
-
-    token: int
-    top: dict[int, float]
 
 
 class Engine(Protocol):
@@ -80,7 +112,14 @@ class Engine(Protocol):
 
     version: str
 
-    def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]: ...
+    def score(self, prompts: Prompts, tokens: int, number: int) -> list[list[tuple[int, float]]]:
+        """As `agreement.Scorer.score`."""
+
+    def on_workers(self, task: str, *arguments: Any) -> list[Any]:
+        """Run one of `worker.TASKS` in every worker, and return their results."""
+
+    def warm_up(self, prompts: Prompts) -> None:
+        """Generate a few tokens, so that whatever the engine compiles late is not timed."""
 
     def begin_decode(self, prompts: Prompts) -> None:
         """Read the prompts, so that each further step gives every request one token."""
@@ -98,8 +137,16 @@ class Engine(Protocol):
     def end_profile(self) -> float:
         """The seconds for which the first worker's card was busy since `start_profile`."""
 
-    def expert_outputs(self, ms: list[int]) -> list[list[float]]:
-        """As `experts.py` gives them, from the first worker."""
 
-    def reports(self) -> list[dict[str, Any]]:
-        """Each worker's `dispatch.integrations.coverage.report`."""
+def require_plugin(workers: Sequence[dict[str, Any]], log: Path) -> None:
+    """Raise unless every worker's hit report shows that the plugin saw the model's layers."""
+    if not workers or not all(each["layers"] or each["expert_layers"] for each in workers):
+        raise EngineError(
+            "the plugin did not load in the engine's workers. Check that gemm-dispatch is installed with its entry "
+            f"points, and that VLLM_PLUGINS or SGLANG_PLUGINS does not leave it out. The engine's log is {log}"
+        )
+
+
+def summarise_workers(workers: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    hits, misses = (sum(worker[name] for worker in workers) for name in ("hits", "misses"))
+    return {"hit_share": hits / (hits + misses) if hits else 0.0, "workers": list(workers)}

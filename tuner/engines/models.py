@@ -1,24 +1,26 @@
 """A model as a folder that an engine can load."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tuning_tables import InputError
-from tuning_tables.files import expanded
+from tuning_tables.files import cache_dir, expanded, write_atomically
 from tuning_tables.models import find_preset, parse_config
 from tuning_tables.models.config import ModelConfig
 
 from ..workloads.models import CONFIG, MODELOPT, locate
 from .base import Setup
 
+_LEAST_CONTEXT = 4096
+_LEAST_TEXT_TOKENS, _MOST_CHARACTERS = 2000, 1 << 20
 
-def setup_of(
-    model: str, scratch: Path, *, tp: int | None, layers: int | None, batches: Sequence[int], prefill: int
-) -> Setup:
-    """A folder with weights is used as it is. For any other model `scratch` gets the config, and nothing is fetched."""
-    folder = expanded(model)
+
+def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequence[int] = (), prefill: int = 0) -> Setup:
+    """A folder with weights is used as it is. Any other model gets a folder with its config, and no weights are fetched."""
+    folder, files = expanded(model).absolute(), {}
     has_weights = layers is None and any(folder.glob("*.safetensors"))
     if preset := find_preset(model):
         whole, tp = dict(preset.config), tp or preset.tp
@@ -26,15 +28,46 @@ def setup_of(
         checkpoint = locate(model)
         whole = parse_config(checkpoint.config)
         if quantisation := checkpoint.read(MODELOPT):
-            (scratch / MODELOPT).write_bytes(quantisation)
+            files[MODELOPT] = quantisation
     if layers is not None:
         whole = _with_layers(whole, layers)
-    (scratch / CONFIG).write_text(json.dumps(whole))
     config = ModelConfig(whole)
     vocabulary, kv_bytes = config.size("vocab_size"), _kv_bytes(config, tp or 1)
-    return Setup(
-        folder if has_weights else scratch, has_weights, tp or 1, vocabulary, tuple(batches), prefill, kv_bytes
-    )
+    if not has_weights:
+        files[CONFIG] = json.dumps(whole).encode()
+        # The path is part of the key of vLLM's compile cache, so the same config must get the same path in every run.
+        folder = cache_dir() / "models" / hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
+        for name, content in files.items():
+            write_atomically(folder / name, content, durable=False)
+    return Setup(folder, has_weights, tp or 1, vocabulary, tuple(batches), prefill, kv_bytes)
+
+
+def context_for(setup: Setup, longest: int) -> int:
+    """Return a context length that holds requests of `longest` tokens.
+
+    It is a power of two where the model allows, so that vLLM's compile cache serves other loads too.
+    """
+    config = ModelConfig(parse_config((setup.folder / CONFIG).read_bytes()))
+    wanted = max(_LEAST_CONTEXT, 1 << (longest + 16).bit_length())
+    most = config.size("max_position_embeddings", "n_positions", default=wanted)
+    return wanted if longest >= most else min(wanted, most)  # scaled RoPE may allow more, which the engine knows
+
+
+def tokenize(setup: Setup, path: Path) -> list[int]:
+    """Return the first tokens of a text file, by the model's own tokenizer."""
+    if not setup.has_tokenizer:
+        raise InputError("--agreement-text needs a model folder with weights and a tokenizer, and no --layers")
+    from transformers import AutoTokenizer
+
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS)
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None
+    tokenizer = AutoTokenizer.from_pretrained(setup.folder, local_files_only=True, trust_remote_code=False)
+    if len(tokens := tokenizer.encode(text, add_special_tokens=False, verbose=False)) < _LEAST_TEXT_TOKENS:
+        raise InputError(f"{path} has {len(tokens)} tokens, and --agreement-text needs {_LEAST_TEXT_TOKENS}")
+    return list(tokens)
 
 
 def _with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:

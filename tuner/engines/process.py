@@ -10,17 +10,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tuning_tables import GemmDispatchError
-
 from ..measure.processes import follow_parent
-from .base import Setup
+from .agreement import Scored
+from .base import LOOPBACK_ONLY, START_SECONDS, EngineError, Prompts, Setup
 
-_START_SECONDS, _CALL_SECONDS, _CLOSING_SECONDS = 3600, 900, 5
-_LOOPBACK_ONLY = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
-
-class EngineError(GemmDispatchError, RuntimeError):
-    """An engine did not start, or stopped."""
+_CALL_SECONDS, _CLOSING_SECONDS = 900, 5
 
 
 class EngineProcess:
@@ -37,13 +31,19 @@ class EngineProcess:
 
     def wait_until_started(self) -> str:
         """It gives the engine's version."""
-        return str(self._answer(_START_SECONDS))
+        return str(self._answer(START_SECONDS))
 
     def call(self, method: str, *arguments: Any) -> Any:
         """A method of `Engine`."""
         with suppress(OSError):  # the answer says that it has ended
             self._pipe.send((method, arguments))
         return self._answer(_CALL_SECONDS)
+
+    def score(self, prompts: Prompts, tokens: int, number: int) -> list[Scored]:
+        return list(self.call("score", prompts, tokens, number))
+
+    def on_workers(self, task: str, *arguments: Any) -> list[Any]:
+        return list(self.call("on_workers", task, *arguments))
 
     def close(self) -> None:
         """It gets a little time to end by itself. Its workers are in its process group, and end with it."""
@@ -68,7 +68,7 @@ class EngineProcess:
 def _serve(pipe: Connection, module: str, setup: Setup, plugin: bool, log: Path) -> None:
     os.setpgrp()
     follow_parent(with_group=True)
-    os.environ.update(_LOOPBACK_ONLY, DISPATCH_ENABLE=str(int(plugin)))
+    os.environ.update(LOOPBACK_ONLY, DISPATCH_ENABLE=str(int(plugin)))
     with log.open("w") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

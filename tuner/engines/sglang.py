@@ -1,24 +1,24 @@
 """An SGLang engine. Its scheduler runs in a process of its own and cannot be stepped, so it notes when steps start."""
 
-import json
 import os
 import tempfile
 import time
+from argparse import ArgumentParser
 from collections import deque
-from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 from tuning_tables.adapters import Adapters
 
-from .adapters import SGLANG_TARGETS, adapter_folders, sglang_adapted_shapes
-from .base import TIMED_STEPS, TOP_TOKENS, Prompts, Sampled, Setup
-from .options import given_options
+from .adapters import SGLANG_TARGETS, adapter_folders
+from .agreement import Scored
+from .base import TIMED_STEPS, WARM_UP_TOKENS, Prompts, Setup
+from .options import as_options, given_options
+from .sglang_launch import leave_answer, run_task, take_answers
 from .store import file_store
 
-_ENVIRONMENT = {
-    "SGLANG_JIT_DEEPGEMM_PRECOMPILE": "0",  # each load runs untimed first
+ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",  # with these two, a crash is told only after a minute
     "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
@@ -33,46 +33,40 @@ _decode_steps: deque[tuple[int, float]] = deque(maxlen=_ROUND_TOKENS)
 class SglangEngine:
     def __init__(self, setup: Setup) -> None:
         given = given_options("TUNER_SGLANG_OPTIONS")
-        os.environ.update(_ENVIRONMENT, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file_store())
+        os.environ.update(ENVIRONMENT, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file_store())
+        os.environ["SGLANG_JIT_DEEPGEMM_PRECOMPILE"] = "0"  # each load runs untimed first
         import sglang
         from sglang.srt.entrypoints.engine import Engine
 
         options = {
-            "model_path": str(setup.folder),
-            "load_format": "auto" if setup.has_weights else "dummy",
-            "quantization": setup.quantization,
             "skip_tokenizer_init": True,
             "grammar_backend": "none",
             "sampling_backend": "pytorch",  # sampling is greedy
-            "tp_size": setup.tp,
-            "context_length": setup.longest,
             "max_running_requests": max(setup.batches),
             "chunked_prefill_size": setup.step_tokens,
             "disable_radix_cache": True,
-            "mem_fraction_static": 0.95,  # the cache's size is given, and the card is shared with the other engine
-            "max_total_tokens": setup.kv_tokens,
             "cuda_graph_bs_decode": list(setup.batches),
-            "disable_prefill_cuda_graph": True,
             "log_level": "info",
-            **(lora_options(setup.adapters) if setup.adapters else {}),
+            **model_options(setup),
+            **shared_gpu_options(setup, setup.kv_tokens),
         }
         engine_class = type("Engine", (Engine,), {"run_scheduler_process_func": staticmethod(_run_scheduler)})
         self.version = str(sglang.__version__)
-        self._engine = engine_class(**options | given)
+        self._engine = engine_class(**options | given | _flags_as_options(setup.flags))
         if not setup.has_weights:
-            self._engine.collective_rpc("tuner_fill")
+            self.on_workers("fill_randomly")
         self._decoding: Prompts = []
         self._adapters = self._load_adapters(setup)
 
-    def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]:
-        answers = self._greedy(prompts, tokens, return_logprob=True, top_logprobs_num=TOP_TOKENS)
-        return [
-            [
-                Sampled(token, {other: logprob for logprob, other, _ in top})
-                for (_, token, _), top in zip(info["output_token_logprobs"], info["output_top_logprobs"], strict=True)
-            ]
-            for info in (answer["meta_info"] for answer in answers)
-        ]
+    def score(self, prompts: Prompts, tokens: int, number: int) -> list[Scored]:
+        adapter = self._adapters[number % len(self._adapters)] if self._adapters else None
+        return list(map(scored, self._engine.generate(**scoring_request(prompts, tokens, adapter))))
+
+    def on_workers(self, task: str, *arguments: Any) -> list[Any]:
+        return self._ask_workers("tuner_task", call=[task, *arguments])
+
+    def warm_up(self, prompts: Prompts) -> None:
+        self._greedy(prompts, WARM_UP_TOKENS)
 
     def begin_decode(self, prompts: Prompts) -> None:
         """Each round reads the prompts again, since a scheduler with requests in hand would not leave the card idle."""
@@ -80,7 +74,7 @@ class SglangEngine:
 
     def time_decode(self) -> float:
         self._greedy(self._decoding, _ROUND_TOKENS)
-        return step_seconds(self._ask_workers()[0]["steps"], len(self._decoding))
+        return step_seconds(self._ask_workers("tuner_steps")[0], len(self._decoding))
 
     def end_decode(self) -> None:
         self._decoding = []
@@ -89,41 +83,74 @@ class SglangEngine:
         start = time.perf_counter()
         self._greedy(prompts, 1)
         seconds = time.perf_counter() - start
-        self._ask_workers()  # a step that was scheduled ahead may still run
+        self._ask_workers("tuner_steps")  # a step that was scheduled ahead may still run
         return seconds
 
     def start_profile(self) -> None:
         self._engine.collective_rpc("tuner_profile")
 
     def end_profile(self) -> float:
-        return float(self._ask_workers(profiled=True)[0]["busy"])
-
-    def reports(self) -> list[dict[str, Any]]:
-        return [worker["report"] for worker in self._ask_workers()]
-
-    def expert_outputs(self, ms: list[int]) -> list[list[float]]:
-        return list(self._ask_workers(ms)[0]["experts"])
+        return float(self._ask_workers("tuner_busy")[0])
 
     def _load_adapters(self, setup: Setup) -> list[str]:
         """It gives their names."""
         with tempfile.TemporaryDirectory() as scratch:
-            folders = adapter_folders(setup, lambda: self._ask_workers()[0]["adapted"], Path(scratch))
+            folders = adapter_folders(setup, lambda: self.on_workers("sglang_adapted_shapes")[0], Path(scratch))
             for at, folder in enumerate(folders):
                 if not (answer := self._engine.load_lora_adapter(f"adapter-{at}", str(folder))).success:
                     raise RuntimeError(f"SGLang refused the adapter in {folder}: {answer.error_message}")
         return [f"adapter-{at}" for at in range(len(folders))]
 
-    def _greedy(self, prompts: Prompts, tokens: int, **options: Any) -> Any:
-        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-        if self._adapters:
-            options["lora_path"] = list(islice(cycle(self._adapters), len(prompts)))
-        return self._engine.generate(input_ids=prompts, sampling_params=sampling, **options)
+    def _greedy(self, prompts: Prompts, tokens: int) -> None:
+        adapters = list(islice(cycle(self._adapters), len(prompts))) or None
+        self._engine.generate(input_ids=prompts, sampling_params=greedy(tokens), lora_path=adapters)
 
-    def _ask_workers(self, expert_ms: Sequence[int] = (), *, profiled: bool = False) -> list[Any]:
+    def _ask_workers(self, method: str, **arguments: Any) -> list[Any]:
         """SGLang's remote calls return nothing, so each worker answers in a file."""
         with tempfile.TemporaryDirectory() as folder:
-            self._engine.collective_rpc("tuner_answer", folder=folder, expert_ms=list(expert_ms), profiled=profiled)
-            return [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
+            self._engine.collective_rpc(method, folder=folder, **arguments)
+            return take_answers(Path(folder))
+
+
+def greedy(tokens: int) -> dict[str, Any]:
+    return {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+
+
+def scoring_request(prompts: Prompts, tokens: int, adapter: str | None) -> dict[str, Any]:
+    """Return a request for the log-probability of every token. It reads nothing from the prefix cache."""
+    request = {"input_ids": prompts, "sampling_params": greedy(tokens), "return_logprob": True, "logprob_start_len": 0}
+    return request | ({"lora_path": [adapter] * len(prompts)} if adapter else {})
+
+
+def scored(answer: dict[str, Any]) -> Scored:
+    places = answer["meta_info"]["input_token_logprobs"][1:] + answer["meta_info"]["output_token_logprobs"]
+    return [(token, logprob) for logprob, token, *_ in places]
+
+
+def model_options(setup: Setup) -> dict[str, Any]:
+    """Return the arguments without which SGLang could not load the model and its adapters."""
+    options = {"model_path": str(setup.folder), "tp_size": setup.tp, "quantization": setup.quantization}
+    if not setup.has_weights:
+        options["load_format"] = "dummy"
+    if not setup.has_tokenizer:
+        options["skip_tokenizer_init"] = True
+    return options | (lora_options(setup.adapters) if setup.adapters else {})
+
+
+def shared_gpu_options(setup: Setup, kv_tokens: int) -> dict[str, Any]:
+    """Return the arguments that leave room for other engines on the GPU."""
+    return {
+        "context_length": setup.longest,
+        "max_total_tokens": max(kv_tokens, 2 * setup.longest),
+        "mem_fraction_static": 0.95,  # or the memory that other engines take as they start leaves none for the cache
+    }
+
+
+def _flags_as_options(flags: tuple[str, ...]) -> dict[str, Any]:
+    from sglang.srt.server_args import ServerArgs
+
+    ServerArgs.add_cli_args(parser := ArgumentParser())
+    return as_options(parser, flags, required=["--model-path", "."])
 
 
 def lora_options(adapters: Adapters) -> dict[str, Any]:
@@ -146,9 +173,9 @@ def replace_dummy_weights(runner: Any) -> None:
     """SGLang reads adapters in the model's load format, and cannot read any in the dummy one."""
     from sglang.srt.configs.load_config import LoadFormat
 
-    from .weights import fill_randomly
+    from . import worker
 
-    fill_randomly(runner.model)
+    worker.run_task(runner.model, "fill_randomly")
     runner.load_config.load_format = LoadFormat.AUTO
 
 
@@ -162,10 +189,7 @@ def _run_scheduler(*arguments: Any, **options: Any) -> None:
 def _instrument(scheduler_class: Any) -> None:
     import torch
 
-    from dispatch.integrations.coverage import report
-
     from .busy import end_profile, start_profile
-    from .experts import sglang_outputs
 
     run_batch = scheduler_class.run_batch
 
@@ -174,25 +198,17 @@ def _instrument(scheduler_class: Any) -> None:
             _decode_steps.append((batch.batch_size(), time.perf_counter()))
         return run_batch(scheduler, batch, *arguments, **options)
 
-    def fill(scheduler: Any) -> None:
-        replace_dummy_weights(scheduler.tp_worker.model_runner)
-        torch.get_device_module(scheduler.device).synchronize()  # steps run on another stream
+    def answer_task(scheduler: Any, folder: str, call: list[Any]) -> None:
+        leave_answer(folder, run_task(scheduler, *call))
 
-    def answer(scheduler: Any, folder: str, expert_ms: list[int], profiled: bool) -> None:
+    def answer_steps(scheduler: Any, folder: str) -> None:
         torch.get_device_module(scheduler.device).synchronize()
-        model = scheduler.tp_worker.model_runner.model
-        found = {
-            "steps": list(_decode_steps),
-            "report": report(),
-            "busy": end_profile() if profiled else 0.0,
-            "adapted": sglang_adapted_shapes(model),
-            "experts": sglang_outputs(model, expert_ms) if expert_ms else [],
-        }
-        Path(folder, f"{torch.distributed.get_rank():06}").write_text(json.dumps(found))
+        leave_answer(folder, list(_decode_steps))
         _decode_steps.clear()
 
     scheduler_class.run_batch = note_and_run_batch
-    scheduler_class.tuner_fill, scheduler_class.tuner_answer = fill, answer
+    scheduler_class.tuner_task, scheduler_class.tuner_steps = answer_task, answer_steps
+    scheduler_class.tuner_busy = lambda _, folder: leave_answer(folder, end_profile())
     scheduler_class.tuner_profile = start_profile
 
 

@@ -9,52 +9,51 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
-from tuning_tables import InputError
-
-from .base import TIMED_STEPS, TOP_TOKENS, UNTIMED_STEPS, Prompts, Sampled, Setup
-from .options import given_options
+from .agreement import Scored
+from .base import TIMED_STEPS, UNTIMED_STEPS, WARM_UP_TOKENS, Prompts, Setup
+from .options import as_options, given_options
 from .store import file_store
 
-_ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # sampling is greedy
-    "VLLM_DEEP_GEMM_WARMUP": "skip",  # each load runs untimed first
+ENVIRONMENT = {
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # sampling is greedy, and this sampler takes minutes to compile
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
-_LARGEST_GRAPH = 512
-"""The most tokens of a step that `vllm serve` runs in a CUDA graph, unless told otherwise."""
+_STEPPED_BY_HAND = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # each load runs untimed first
+}
+_SERVER_STEP_TOKENS, _SERVER_REQUESTS = 8192, 1024
+"""The limits of one step in `vllm serve` on an H100. vLLM derives the sizes of its CUDA graphs from them."""
 
 
 class VllmEngine:
     def __init__(self, setup: Setup) -> None:
         arguments = llm_arguments(setup)
-        os.environ.update(_ENVIRONMENT)
+        os.environ.update(ENVIRONMENT | _STEPPED_BY_HAND)
         import vllm
-
-        from .weights import fill_randomly
 
         use_file_store()
         self.version, self._sampling = str(vllm.__version__), vllm.SamplingParams
-        self._llm = vllm.LLM(**arguments)
+        self._llm = vllm.LLM(**arguments | _flags_as_options(setup.flags))
         if not setup.has_weights:
-            self._llm.apply_model(fill_randomly)
+            self.on_workers("fill_randomly")
         self._setup, self._engine, self._numbers = setup, self._llm.llm_engine, count()
         self._decoding: list[str] = []
         self._adapters = self._load_adapters()
 
-    def generate(self, prompts: Prompts, tokens: int) -> list[list[Sampled]]:
+    def score(self, prompts: Prompts, tokens: int, number: int) -> list[Scored]:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
-        adapters = [each for each, _ in zip(cycle(self._adapters), prompts, strict=False)] or None
-        sampling = self._greedy(tokens, logprobs=TOP_TOKENS)
-        answers = self._llm.generate(requests, sampling, use_tqdm=False, lora_request=adapters)
-        return [
-            [
-                Sampled(token, {other: each.logprob for other, each in top.items()})
-                for token, top in zip(answer.outputs[0].token_ids, answer.outputs[0].logprobs, strict=True)
-            ]
-            for answer in answers
-        ]
+        adapter = self._adapters[number % len(self._adapters)] if self._adapters else None
+        sampling = self._greedy(tokens, logprobs=0, prompt_logprobs=0)
+        return list(map(_scored, self._llm.generate(requests, sampling, use_tqdm=False, lora_request=adapter)))
+
+    def on_workers(self, task: str, *arguments: Any) -> list[Any]:
+        return list(self._llm.apply_model(partial(_run_task, task, arguments)))
+
+    def warm_up(self, prompts: Prompts) -> None:
+        self._add(prompts, WARM_UP_TOKENS)
+        self._finish()
 
     def begin_decode(self, prompts: Prompts) -> None:
         self._decoding = self._add(prompts, self._setup.decode_length - len(prompts[0]))
@@ -94,16 +93,6 @@ class VllmEngine:
 
         return float(self._llm.apply_model(end_profile)[0])
 
-    def reports(self) -> list[dict[str, Any]]:
-        from dispatch.integrations.coverage import report
-
-        return list(self._llm.apply_model(report))
-
-    def expert_outputs(self, ms: list[int]) -> list[list[float]]:
-        from .experts import vllm_outputs
-
-        return list(self._llm.apply_model(partial(vllm_outputs, ms=ms))[0])
-
     def _load_adapters(self) -> list[Any]:
         """vLLM has room for them all, and so never reads their folders again."""
         if not self._setup.adapters:
@@ -133,29 +122,57 @@ class VllmEngine:
             self._engine.step()
 
 
+def model_options(setup: Setup) -> dict[str, Any]:
+    """Return the arguments without which vLLM could not load the model and its adapters."""
+    options: dict[str, Any] = {"tensor_parallel_size": setup.tp, "quantization": setup.quantization}
+    if not setup.has_weights:
+        options["load_format"] = "dummy"
+    if not setup.has_tokenizer:
+        options["skip_tokenizer_init"] = True
+    if setup.adapters:
+        options |= {"enable_lora": True, "max_loras": setup.adapters.loras, "max_lora_rank": setup.adapters.lora_rank}
+    return options
+
+
+def shared_gpu_options(setup: Setup, kv_tokens: int) -> dict[str, Any]:
+    """Return the arguments that leave room for other engines on the GPU."""
+    return {
+        "max_model_len": setup.longest,
+        "kv_cache_memory_bytes": max(kv_tokens, 2 * setup.longest) * setup.kv_bytes_per_token,
+        "gpu_memory_utilization": 0.02,  # with the cache's size given, only a check at start-up reads this
+    }
+
+
 def llm_arguments(setup: Setup) -> dict[str, Any]:
-    """Only the loads' own graphs are captured, and only those that a server would have."""
-    given = given_options("TUNER_VLLM_OPTIONS")
-    largest = given.pop("max_cudagraph_capture_size", _LARGEST_GRAPH)
-    if not isinstance(largest, int) or largest < 1:
-        raise InputError("max_cudagraph_capture_size in TUNER_VLLM_OPTIONS must be a whole number from 1 up")
+    """Return the arguments for step timing. The CUDA graphs are left to vLLM and the plugin, as in a server."""
     arguments = {
         "model": str(setup.folder),
-        "load_format": "auto" if setup.has_weights else "dummy",
-        "quantization": setup.quantization,
         "skip_tokenizer_init": True,
-        "tensor_parallel_size": setup.tp,
-        "max_model_len": setup.longest,
-        "max_num_seqs": max(setup.batches),
-        "max_num_batched_tokens": max(setup.step_tokens, *setup.batches),
+        "max_num_seqs": _SERVER_REQUESTS,
+        "max_num_batched_tokens": max(setup.step_tokens, _SERVER_STEP_TOKENS),
         "enable_prefix_caching": False,
-        "gpu_memory_utilization": 0.02,  # the cache's size is given, and the card is shared with the other engine
-        "kv_cache_memory_bytes": setup.kv_tokens * setup.kv_bytes_per_token,
-        "cudagraph_capture_sizes": [size for size in (*setup.batches, setup.prefill) if 0 < size <= largest] or [1],
     }
-    if setup.adapters:
-        arguments |= {"enable_lora": True, "max_loras": setup.adapters.loras, "max_lora_rank": setup.adapters.lora_rank}
-    return arguments | given
+    arguments |= model_options(setup) | shared_gpu_options(setup, setup.kv_tokens)
+    return arguments | given_options("TUNER_VLLM_OPTIONS")
+
+
+def _flags_as_options(flags: tuple[str, ...]) -> dict[str, Any]:
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return as_options(EngineArgs.add_cli_args(FlexibleArgumentParser()), flags) if flags else {}
+
+
+def _scored(answer: Any) -> Scored:
+    (reply,) = answer.outputs
+    tokens, places = [*answer.prompt_token_ids, *reply.token_ids], [*answer.prompt_logprobs, *reply.logprobs]
+    return [(token, place[token].logprob) for token, place in zip(tokens[1:], places[1:], strict=True)]
+
+
+def _run_task(task: str, arguments: tuple[Any, ...], model: Any) -> Any:
+    from .worker import run_task
+
+    return run_task(model, task, *arguments)
 
 
 def use_file_store() -> None:

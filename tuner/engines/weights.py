@@ -1,5 +1,6 @@
-"""Seeded random weights. An engine's own dummy weights are near zero, which flatters kernels that power limits.
+"""Changing a live engine's weights in place, so that its captured CUDA graphs stay good.
 
+An engine's own dummy weights are near zero, which flatters kernels that power limits, so seeded ones replace them.
 As in a trained model, each layer adds only a little to the residual stream. With equal sizes throughout, a deep FP8
 model magnifies one rounding until its likeliest tokens change, and two right kernels would seem to disagree.
 """
@@ -11,12 +12,13 @@ import torch
 _SIZE = 0.02
 _EMBEDDING_SIZE = 1.0
 _FP8_SIZE = 100.0
-_ELEMENTS_AT_ONCE = 1 << 26
+_ELEMENTS_AT_ONCE = 1 << 24
+_DENSE_MLP_WIDTH = 16384
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def fill_randomly(model: torch.nn.Module) -> None:
-    """In place, so captured graphs stay good. Each parameter's values follow from its name."""
+    """Give every floating-point parameter random values that follow from its name."""
     # SGLang's LoRA layers register their base layer's weight as their own.
     kinds = {name: type(getattr(module, "base_layer", module)).__name__ for name, module in model.named_modules()}
     damping = max(1, sum(type(module).__name__ == "RowParallelLinear" for module in model.modules())) ** -0.5
@@ -27,6 +29,8 @@ def fill_randomly(model: torch.nn.Module) -> None:
         owner, _, own_name = name.rpartition(".")
         size = _EMBEDDING_SIZE if kinds[owner] == "VocabParallelEmbedding" else _SIZE
         size *= damping if kinds[owner] == "RowParallelLinear" or own_name.startswith("w2_") else 1
+        if own_name.startswith("w2_"):  # narrow experts must add as much as a dense MLP, or wrong ones go unseen
+            size *= max(1, _DENSE_MLP_WIDTH / getattr(model.get_submodule(owner), "w2_weight", data).shape[-1]) ** 0.5
         if "scale" in own_name:
             if "weight" in own_name and data.dtype == torch.float32:
                 data.uniform_(0.5, 1.5, generator=generator).mul_(size / _FP8_SIZE)
@@ -38,3 +42,28 @@ def fill_randomly(model: torch.nn.Module) -> None:
             for piece in data.split(max(1, _ELEMENTS_AT_ONCE // data[0].numel())):
                 values = torch.randn(piece.shape, generator=generator, device=piece.device).clamp_(-4, 4)
                 piece.copy_(values.mul_(_FP8_SIZE if data.element_size() == 1 else size))
+
+
+@torch.inference_mode()
+def flip_last_embedding_bits(model: torch.nn.Module) -> None:
+    """Move each value of the token embedding to a neighbouring number. A second call undoes it exactly."""
+    tables = {each.weight.data_ptr(): each.weight for each in model.modules() if _is(each, "VocabParallelEmbedding")}
+    for table in tables.values():
+        table.data.view(torch.uint8)[:, :: table.element_size()].bitwise_xor_(1)
+
+
+@torch.inference_mode()
+def scale_output_projections(model: torch.nn.Module, factor: float) -> None:
+    """Plant a wrong scale in every o_proj and down_proj, and in every expert's down_proj."""
+    for layer in model.modules():
+        own, name = (
+            dict(layer.named_parameters(recurse=False)),
+            "weight" if _is(layer, "RowParallelLinear") else "w2_weight",
+        )
+        if found := [each for each in (f"{name}_scale_inv", f"{name}_scale", name) if each in own]:
+            own[found[0]].data.mul_(factor)
+
+
+def _is(module: torch.nn.Module, kind: str) -> bool:
+    """Return whether a module's class has this name. Both engines use the same names."""
+    return type(module).__name__ == kind

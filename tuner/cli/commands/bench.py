@@ -1,13 +1,16 @@
 """`tuner bench`."""
 
 import random
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tuning_tables import InputError, Op, Problem
 from tuning_tables.devices import KNOWN_PEAKS
+from tuning_tables.files import expanded
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.models import as_called_by
 
@@ -37,12 +40,43 @@ def command(
         bool, typer.Option("--kernels", help="With --engine: race products, and start no engine.")
     ] = False,
     layers: Annotated[int | None, typer.Option(min=1, help="With --engine: only this many layers.")] = None,
-    prefill: Annotated[int, typer.Option(min=0, max=1 << 15, help="With --engine: the prefill's tokens.")] = 2048,
+    clients: Annotated[
+        list[str] | None, typer.Option(help="With --engine: numbers of clients, 1,16,64 by default. --m does the same.")
+    ] = None,
+    prompt_tokens: Annotated[
+        str | None, typer.Option(help="Prompt lengths: N, LOW-HIGH, or log-normal MEDIAN:MOST. 600:2500 by default.")
+    ] = None,
+    reply_tokens: Annotated[str | None, typer.Option(help="Reply lengths, likewise. 50-200 by default.")] = None,
+    load: Annotated[
+        list[str] | None, typer.Option(help="A load as CLIENTSxPROMPTxREPLY, such as 16x8000x50-200. May be repeated.")
+    ] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, max=1000, help="Rounds of each load, 4 by default.")] = None,
+    work: Annotated[
+        float | None, typer.Option(min=0.01, max=100, help="The size of a round. 1 is about 3 s on an 8B model.")
+    ] = None,
+    together: Annotated[
+        bool, typer.Option("--together", help="Run all servers at once, with small KV caches.")
+    ] = False,
+    same_graphs: Annotated[
+        bool, typer.Option("--same-graphs", help="Also measure stock vLLM with the plugin's wider CUDA graphs.")
+    ] = False,
+    steps: Annotated[bool, typer.Option("--steps", help="With --engine: time single steps, not a server.")] = False,
+    prefill: Annotated[
+        int | None, typer.Option(min=0, max=1 << 15, help="The prefill's tokens, 2048 by default. Implies --steps.")
+    ] = None,
+    agreement_text: Annotated[
+        Path | None, typer.Option(help="Check agreement on this text, in place of random tokens.")
+    ] = None,
+    plant_scale: Annotated[
+        list[str] | None, typer.Option(help="At the end, plant this wrong scale and see the agreement check fail.")
+    ] = None,
+    logs: Annotated[Path | None, typer.Option(help="Make the folder of the engine's logs in this one.")] = None,
     device: options.Device = None,
     lora_rank: options.LoraRank = None,
     loras: options.Loras = None,
     lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
+    engine_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- ENGINE FLAGS]", show_default=False)] = None,
 ) -> None:
     """Race the public dispatch calls against torch's on this card. It exits with 1 if a result is wrong.
 
@@ -50,13 +84,15 @@ def command(
 
     Experts are raced with uniform and with skewed routing. Their "torch" is the plain path.
 
-    With --engine and --model it starts that engine without the plugin and with it, and compares their step times and
-    outputs. --m then gives the batch sizes. A model with no checkpoint here gets random weights.
+    With --engine and --model it starts that engine's server without the plugin and with it, and loads each with the
+    same requests. It compares tokens a second, TTFT, time per output token and log-probabilities. Flags after -- go to
+    the engine. A model with no checkpoint here gets random weights.
 
     \b
     Examples:
       tuner bench --engine vllm --model llama-8b-fp8
-      tuner bench --engine vllm --model llama-8b-fp8 --lora-rank 16 --loras 8
+      tuner bench --engine vllm --model llama-8b-fp8 --together --load 16x8000x100 -- --enforce-eager
+      tuner bench --engine vllm --model llama-8b-fp8 --steps --lora-rank 16 --loras 8
       tuner bench
       tuner bench --model llama-8b-bf16 --off-edge 8
       tuner bench --model qwen3-30b-a3b-fp8
@@ -89,30 +125,38 @@ def command(
             "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
         )
         workload = as_called_by(engine, workload) if engine else workload
+    for_serving = {"--prompt-tokens": prompt_tokens, "--reply-tokens": reply_tokens, "--load": load, "--rounds": rounds}
+    for_serving |= {"--work": work, "--together": together, "--same-graphs": same_graphs}
     if engine and model and not kernels:
-        from ..engine_bench import print_report, run_engines
+        from ...engines.agreement import Check
+        from ...engines.models import setup_of, tokenize
+        from ...engines.serving import Experiment
+        from .. import engine_bench as live
 
-        if op or ep or unfused or off_edge or table or heuristic or device:
-            raise InputError(
-                "a live engine takes only --model, --tp, --quantization, --m, --layers, --prefill and adapters; "
-                "add --kernels for more"
-            )
-        live = run_engines(
-            engine,
-            model,
-            workload.name,
-            tp=tp,
-            layers=layers,
-            batches=options.parse_ms(m),
-            prefill=prefill,
+        for_kernels = {"--op": op, "--ep": ep, "--unfused": unfused, "--off-edge": off_edge, "--table": table}
+        _refuse(for_kernels | {"--heuristic": heuristic, "--device": device}, "needs --kernels, not a live engine")
+        sizes = sorted({*ms, *options.parse_ms(clients, "--clients")})
+        setup = setup_of(model, tp=tp, layers=layers)._replace(
             adapters=adapters,
-            folders=lora or (),
+            adapter_folders=tuple(expanded(each).resolve() for each in lora or ()),
             quantization=quantization,
+            flags=live.check_flags(engine, engine_flags or ()),
         )
-        print_json(live) if as_json else print_report(live)
-        raise typer.Exit(0 if live["outputs_agree"] else 1)
-    if layers is not None:
-        raise InputError("--layers goes with --engine and --model")
+        if steps or prefill is not None:
+            _refuse(for_serving, "is for a server under load, and does not go with --steps or --prefill")
+            setup = setup._replace(batches=tuple(live.batch_sizes(sizes)), prefill=2048 if prefill is None else prefill)
+            experiment = None
+        else:
+            loads = live.parse_loads(sizes, load, prompt_tokens, reply_tokens)
+            experiment = Experiment(loads, rounds or 4, work or 1.0, live.sides_of(engine, same_graphs), together)
+        text = tokenize(setup, expanded(agreement_text)) if agreement_text else ()
+        check = Check(setup.vocabulary, text, live.parse_scales(plant_scale))
+        found = live.run_engines(engine, model, setup, experiment, check, live.logs_folder(logs, engine, workload.name))
+        print_json(found | {"tp": tp}) if as_json else live.print_report(found | {"tp": tp})
+        raise typer.Exit(0 if live.succeeded(found) else 1)
+    for_engines = {"--layers": layers, "--clients": clients, "--steps": steps, "--agreement-text": agreement_text}
+    for_engines |= {"--plant-scale": plant_scale, "--logs": logs, f"{(engine_flags or [''])[0]!r:.40}": engine_flags}
+    _refuse(for_engines | for_serving, "goes with --engine and --model")
     if any(shape.engine for shape in workload.shapes):
         raise InputError("bench races our own kernels; `tuner verify TABLE` races the configs of an engine's kernel")
     if any(shape.chained for shape in workload.shapes):
@@ -152,6 +196,13 @@ def command(
 
 
 _GRID_OPS = (Op.FP8_TENSOR, Op.FP8_ROW)
+
+
+def _refuse(values: Mapping[str, object], reason: str) -> None:
+    """Raise for the first of these options that was given."""
+    for option, value in values.items():
+        if value:
+            raise InputError(f"{option} {reason}")
 
 
 def _title(record: dict[str, Any]) -> str:
