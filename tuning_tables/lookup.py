@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from .buckets import Bucket
@@ -14,7 +14,18 @@ from .configs.engine_moe import engine_of, with_engine
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .keys import WILDCARD, Dims, WeightKey
 from .ops import Op
-from .rivals import ENGINE_OPS, ENGINES, loss_reason, speedup_over
+from .rivals import (
+    ENGINE_OPS,
+    ENGINES,
+    LayerRivals,
+    Rival,
+    Rivals,
+    kernel_phrase,
+    layer_key,
+    loss_reason,
+    speedup_over,
+    stock_rivals,
+)
 from .rows import OriginKind, Row
 
 _MAX_RESOLVED_ROWS = 300_000
@@ -76,7 +87,8 @@ class Index:
     Precedence is settled once for each weight, on first use. After that a lookup is one hash and one bisection.
     `limits` are the driver's where the card is present. Rows tuned under other `versions` are reported stale, and so
     are those for which `kernel_changes` gives anything. A row that was slower than the `rival` library's kernel does
-    not serve, and where the rival is an engine, nor does one that never raced it.
+    not serve, and where the rival is an engine, nor does one that never raced it. The engine's kernel for a weight is
+    the one in `layer_rivals`, and otherwise the one that a stock install would choose.
     `arranged` are rows that the caller keeps by weight, in place of those of `entries`.
     """
 
@@ -89,12 +101,14 @@ class Index:
         *,
         allow_replayed: bool = False,
         rival: str | None = None,
+        layer_rivals: LayerRivals | None = None,
         kernel_changes: Callable[[Match], tuple[str, ...]] | None = None,
         arranged: Mapping[WeightKey, Sequence[Match]] | None = None,
     ) -> None:
         self.entries = tuple(entries)
         self._aim_at(device, limits, versions or {})
         self._allow_replayed, self._rival, self._kernel_changes = allow_replayed, rival, kernel_changes
+        self._layer_rivals = layer_rivals or {}
         matches: dict[WeightKey, list[Match]] = defaultdict(list)
         for entry in self.entries:
             for row in entry.table.rows:
@@ -131,6 +145,16 @@ class Index:
         edges, decisions = self._resolved.get(key) or self._resolve(WeightKey(*key))
         return decisions[bisect_left(edges, bucket.m_min) : bucket.m and bisect_left(edges, bucket.m) + 1]
 
+    def rivals(self, key: WeightKey) -> Rivals:
+        """The kernels that a row for this weight would displace."""
+        if self._rival is None or key.batch_invariant:
+            return ()
+        if chosen := self._layer_rivals.get(layer_key(key)):
+            return chosen
+        if self._rival in ENGINES and key.op in ENGINE_OPS and self.limits:
+            return stock_rivals(self._rival, key, self.limits.arch)
+        return (Rival(self._rival),)
+
     def weights_like(self, key: WeightKey) -> list[WeightKey]:
         """The other weights with rows of their own, whose keys differ from this one only in N and K."""
         return [other for other in self._matches if other.wildcard == key.wildcard and other not in (key, key.wildcard)]
@@ -154,19 +178,21 @@ class Index:
         judged = [(match, self.refusal(match, *key.shape)) for match in matches]
         if key.batch_invariant:
             judged = list(_from_one_table(judged))
-        edges = sorted({0} | {edge for row, _ in matches for edge in (row.m_min - 1, row.m) if edge is not None})
+        rivals = self.rivals(key) if matches else ()
+        buckets = [*(row.bucket for row, _ in matches), *(each.bucket for each in rivals)]
+        edges = sorted({0} | {edge for m_min, m in buckets for edge in (m_min - 1, m) if edge is not None})
         covering: list[list[tuple[Match, str | None]]] = [[] for _ in range(len(edges) + 1)]
         for match, refusal in judged:
             last = len(edges) if match.row.m is None else bisect_left(edges, match.row.m)
-            for segment in covering[bisect_left(edges, match.row.m_min) : last + 1]:
-                segment.append((match, refusal))
-        tuned = any(refusal is None for _, refusal in judged)
+            for at in range(bisect_left(edges, match.row.m_min), last + 1):
+                covering[at].append((match, refusal or _race_refusal(match, key, rivals, edges[at - 1] + 1)))
+        tuned = any(refusal is None for segment in covering for _, refusal in segment)
         absent = f"no {'batch-invariant ' * key.batch_invariant}row for {key} on {self.device}"
         absent += " covers this M" * tuned
         if len(self._resolved) >= self._most_resolved:
             self._resolved.clear()
         resolved = (edges, [self._decide(segment, absent) for segment in covering])
-        if self._rival and matches and key.dims and not engine_of(key.dims):
+        if self._rival and Rival(f"{self._rival}/triton") in rivals and key.dims and not engine_of(key.dims):
             resolved = self._against_tuned_engine(key, self._rival, *resolved)
         self._resolved[key] = resolved
         return resolved
@@ -181,12 +207,12 @@ class Index:
         their_edges, theirs = self._resolve(their_key)
 
         def gain(decision: Decision) -> float:
-            return (decision.row and speedup_over(decision.row, engine)) or 0
+            return (decision.row and speedup_over(decision.row, f"{engine}/triton")) or 0
 
         def decide(m: int) -> Decision:
             ours, tuned = decisions[bisect_left(edges, m)], theirs[bisect_left(their_edges, m)]
             loses = ours.hit and gain(tuned) > gain(ours)
-            return Decision(f"{self._loss} with its config from {tuned.table}", lost=True) if loses else ours
+            return Decision(f"{loss_reason(engine)} with its config from {tuned.table}", lost=True) if loses else ours
 
         merged = sorted({*edges, *their_edges})
         return merged, [decide(m) for m in (*merged, merged[-1] + 1)]
@@ -198,7 +224,7 @@ class Index:
         return (borrowed, entry.tier, entry.position, far, row.is_wildcard, -row.origin.timestamp, entry.table.name)
 
     def refusal(self, match: Match, n: int | None = None, k: int | None = None) -> str | None:
-        """Why a row cannot serve this weight here, whatever other rows there are."""
+        """Why a row cannot run this weight here, whatever other rows and rivals there are."""
         row, entry = match
         table = entry.table
         if self.limits is None or table.limits.arch != self.limits.arch:
@@ -216,24 +242,16 @@ class Index:
         fault = None if legal else illegal_reason(row.config, row.op, self.limits, n, k)
         if reason := fault or row.config.version_fault(self._versions):
             return f"the row in {table.name} cannot run: {reason}"
-        if self._rival is None or row.batch_invariant:
-            return None
-        if (speedup := speedup_over(row, self._rival)) is None:
-            unraced = f"its row has not raced {self._rival}'s kernel; run `tuner verify {table.name} --renew` there"
-            return unraced if self._rival in ENGINES and row.op in ENGINE_OPS else None
-        return None if speedup >= 1 else self._loss
-
-    @property
-    def _loss(self) -> str:
-        return loss_reason(self._rival)
+        return None
 
     def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:
         usable = tuple(match for match, refusal in covering if refusal is None)
-        if losers := [match.entry.table.device for match, refusal in covering if refusal == self._loss]:
+        loss = loss_reason(self._rival)
+        if losers := {match.entry.table.device: why for match, why in covering if why and why.startswith(loss)}:
             if self.device in losers:  # a win on another card says less than a loss on this one
                 usable = tuple(match for match in usable if match.entry.table.device == self.device)
             if not usable:
-                return Decision(self._loss, lost=True)
+                return Decision(losers.get(self.device) or min(losers.values()), lost=True)
         if not usable:
             return Decision(f"{absent}; {covering[0][1]}" if covering else absent)
         row, entry = usable[0]
@@ -244,6 +262,19 @@ class Index:
         if stale:
             reason += f"; stale: {', '.join(stale)}"
         return Decision(reason, usable, stale)
+
+
+def _race_refusal(match: Match, key: WeightKey, rivals: Rivals, m: int) -> str | None:
+    """Why a row may not displace the rivals that would run this M, or None if it beat each of them."""
+    row = replace(match.row, n=key.n, k=key.k) if match.row.is_wildcard else match.row
+    for name in (each.name for each in rivals if each.bucket.holds(m)):
+        speedup = speedup_over(row, name)
+        if speedup is None and "/" in name:  # an engine's own kernel
+            cure = f"run `tuner verify {match.entry.table.name} --renew` there"
+            return f"its row has not raced {kernel_phrase(name)}; {cure}"
+        if speedup is not None and speedup < 1:
+            return loss_reason(name)
+    return None
 
 
 def _from_one_table(judged: Sequence[tuple[Match, str | None]]) -> Iterator[tuple[Match, str | None]]:

@@ -1,10 +1,16 @@
-"""Inside a serving engine, the kernel to beat is the engine's own."""
+"""The serving engines' kernels, which a row must beat before it displaces one.
 
-from collections.abc import Iterable
+A rival is named by its engine and its kernel, such as "vllm/flashinfer". A row stores each one's time under that name.
+"""
 
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from .buckets import Bucket
 from .configs.engine_moe import engine_of
 from .keys import Dims, WeightKey
-from .ops import GATED_OPS, HALF_OPS, LORA_OPS, MOE_OPS, Op, routing_fault
+from .ops import GATED_OPS, HALF_OPS, LORA_OPS, MOE_OPS, SCALE_BLOCK, Op, product_op, routing_fault
+from .routing import Routing
 from .rows import Row
 
 ENGINES = ("vllm", "sglang")
@@ -18,7 +24,111 @@ TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 ENGINE_OPS = OWN_KERNEL_OPS | TORCH_OPS
 
 STAND_IN = "tensorwise"
-"""cuBLASLt with one scale on each side. A sweep races it in the engines' place where neither is installed."""
+"""cuBLASLt with one scale on each side. A sweep races it in CUTLASS's place where neither engine is installed."""
+
+FLASHINFER_UP_TO = 31
+"""Where FlashInfer is present, vLLM gives it the block FP8 GEMMs of up to this many tokens, and DeepGEMM the rest."""
+_HOPPER = 90
+_KERNEL_LIBRARIES = ("flashinfer", "deep_gemm")
+
+
+class Rival(NamedTuple):
+    """One kernel of an engine, and the values of M for which a layer runs it."""
+
+    name: str
+    bucket: Bucket = Bucket(1, None)
+
+
+Rivals = tuple[Rival, ...]
+LayerRivals = Mapping[WeightKey, Rivals]
+"""The kernels that a running engine chose, by `layer_key`."""
+
+VLLM_FLASHINFER_THEN_DEEP_GEMM: Rivals = (
+    Rival("vllm/flashinfer", Bucket(1, FLASHINFER_UP_TO)),
+    Rival("vllm/deep_gemm", Bucket(FLASHINFER_UP_TO + 1, None)),
+)
+
+
+def engine_in(name: str) -> str | None:
+    """The engine that a rival's name starts with, or None for another library's kernel."""
+    return engine if (engine := name.partition("/")[0]) in ENGINES else None
+
+
+def packages_of(rivals: Iterable[str]) -> set[str]:
+    """The engines and libraries that these rivals come from, whose releases a row records."""
+    parts = [name.partition("/") for name in rivals]
+    libraries = {library for *_, kernel in parts for library in _KERNEL_LIBRARIES if kernel.startswith(library)}
+    return {owner for owner, *_ in parts} | libraries
+
+
+def layer_key(key: WeightKey) -> WeightKey:
+    """The key of the engine's layer that a row is for. Gated, LoRA and chained rows have that of the plain GEMM."""
+    op = Op(key.op)
+    if op.is_moe:
+        return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims)
+    return WeightKey(product_op(op) if op.is_gated or op.is_lora else op, key.n, key.k)
+
+
+def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
+    """The kernels that the engine's newest release chooses for a weight, with default flags and a CUDA toolkit."""
+    layer = layer_key(key)
+    kernel = _usual_kernel(layer)
+    if engine == "vllm" and arch == _HOPPER and kernel == "deep_gemm":
+        return VLLM_FLASHINFER_THEN_DEEP_GEMM
+    if Op(layer.op) is Op.FP8_BLOCK and arch != _HOPPER:
+        kernel = "marlin" if engine == "vllm" else "triton"
+    return (Rival(f"{engine}/{kernel}"),)
+
+
+def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
+    """The names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
+    names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
+    layer = layer_key(key)
+    others = [_usual_kernel(layer), *["cutlass"] * (engine == "vllm" and layer.op == Op.FP8_BLOCK)]
+    return list(dict.fromkeys([*names, *(f"{engine}/{kernel}" for kernel in others)]))
+
+
+def _usual_kernel(layer: WeightKey) -> str:
+    """The kernel that both engines have for a layer on Hopper. A time under an engine's bare name is this kernel's."""
+    op = Op(layer.op)
+    if op.is_moe:
+        return "triton"
+    if op.is_blockwise and layer.n % 64 == 0 and layer.k % SCALE_BLOCK == 0:
+        return "deep_gemm"
+    return "torch" if op in TORCH_OPS else "cutlass"
+
+
+def rival_us(row: Row, rival: str) -> float | None:
+    """A rival's time in the row's own race, or None if they never raced. An engine stands for its stock kernel."""
+    times, name = row.origin.rivals_us, _resolved(row, rival)
+    if not (engine := engine_in(name)) or name != f"{engine}/{_usual_kernel(layer_key(row.key))}":
+        return times.get(name)
+    if engine_of(row.dims) == engine:
+        return row.baseline_us
+    return times.get(name) or times.get(engine) or (row.baseline_us if row.op in TORCH_OPS else None)
+
+
+def speedup_over(row: Row, rival: str) -> float | None:
+    """A rival's time over the row's, or None if they never raced. The stand-in counts for a CUTLASS kernel."""
+    stands_in = _resolved(row, rival).endswith("/cutlass") and not row.op.is_blockwise
+    theirs = rival_us(row, rival) or (row.origin.rivals_us.get(STAND_IN) if stands_in else None)
+    return theirs / row.time_us if theirs and row.time_us else None
+
+
+def _resolved(row: Row, rival: str) -> str:
+    if rival not in ENGINES:
+        return rival
+    return next(each.name for each in stock_rivals(rival, row.key) if each.bucket.holds(row.problem.m))
+
+
+def kernel_phrase(rival: str | None) -> str:
+    """A rival as messages name it, such as "vllm's kernel, flashinfer"."""
+    owner, _, kernel = str(rival).partition("/")
+    return f"{owner}'s kernel" + f", {kernel}" * bool(kernel)
+
+
+def loss_reason(rival: str | None) -> str:
+    return f"its row was slower than {kernel_phrase(rival)}"
 
 
 def dims_fault(op: Op, dims: Dims) -> str | None:
@@ -41,22 +151,3 @@ def baseline_name(key: WeightKey) -> str:
 
 def baseline_names(keys: Iterable[WeightKey]) -> str:
     return " or ".join(sorted({baseline_name(key) for key in keys}))
-
-
-def rival_us(row: Row, engine: str) -> float | None:
-    """The time of the engine's kernel in the row's own race, or None if they never raced."""
-    if engine_of(row.dims) == engine:
-        return row.baseline_us
-    if engine in ENGINES and row.op in TORCH_OPS:
-        return row.origin.rivals_us.get(engine, row.baseline_us)
-    return row.origin.rivals_us.get(engine)
-
-
-def speedup_over(row: Row, engine: str) -> float | None:
-    """The engine's time over the row's, or else the stand-in's. None if the row raced neither."""
-    theirs = rival_us(row, engine) or (row.origin.rivals_us.get(STAND_IN) if engine in ENGINES else None)
-    return theirs / row.time_us if theirs and row.time_us else None
-
-
-def loss_reason(engine: str | None) -> str:
-    return f"its row was slower than {engine}'s kernel"

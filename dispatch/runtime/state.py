@@ -12,6 +12,7 @@ from tuning_tables.catalog import is_url
 from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.misses import Miss
 from tuning_tables.neighbours import guess_is_safe, guessed_m
+from tuning_tables.rivals import Rivals
 
 from .. import logs
 from ..backends import Call
@@ -40,6 +41,8 @@ class Runtime:
         self.lock = threading.RLock()
         self.records = records or Records(_write_at_once)
         self._pinned: dict[tuple[str, WeightKey], Index] = earlier._pinned if earlier else {}
+        self.layer_rivals: dict[WeightKey, Rivals] = dict(earlier.layer_rivals) if earlier else {}
+        """The kernels that an engine in this process chose for its layers."""
         self._library: Library | None = None
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
@@ -93,6 +96,14 @@ class Runtime:
             self._library = library
             forget_routes()
 
+    def add_rivals(self, layers: Iterable[tuple[WeightKey, Rivals]]) -> None:
+        """Note an engine's kernels. Layers of one shape share their rows, which must then beat the kernels of all."""
+        with self.lock:
+            for key, rivals in layers:
+                self.layer_rivals[key] = tuple(dict.fromkeys((*self.layer_rivals.get(key, ()), *rivals)))
+            self._library = None
+            forget_routes()
+
     @property
     def may_fuse(self) -> bool:
         """Only an engine's plugin does, and that names the engine as the rival."""
@@ -127,7 +138,8 @@ class Runtime:
         return m if on_miss == "heuristic" else None
 
     def _load(self) -> Library:
-        return Library(self.settings, lambda url: self.fleets[url].tables() if url in self.fleets else ())
+        fleets = self.fleets
+        return Library(self.settings, lambda url: fleets[url].tables() if url in fleets else (), self.layer_rivals)
 
 
 _current: Runtime | None = None

@@ -2,6 +2,7 @@
 
 from tuning_tables import Catalog, DeviceLimits, Index, Table, device_slug, load_catalog
 from tuning_tables.catalog import Fetcher
+from tuning_tables.rivals import LayerRivals
 
 from ..backends.staleness import kernel_changes
 from ..backends.versions import current_versions
@@ -11,9 +12,9 @@ from ..settings import Settings
 
 
 class Library:
-    def __init__(self, settings: Settings, fetch: Fetcher | None = None) -> None:
+    def __init__(self, settings: Settings, fetch: Fetcher | None, layer_rivals: LayerRivals) -> None:
         self.catalog: Catalog = load_catalog(settings.tables, fetch)
-        self._settings = settings
+        self._settings, self._layer_rivals = settings, layer_rivals
         self._indexes: dict[tuple[str, DeviceLimits | None], Index] = {}
         for fault in self.catalog.faults:
             warn_once(f"a table is left out: {fault}")
@@ -32,6 +33,7 @@ class Library:
                 current_versions() if card else None,
                 allow_replayed=self._settings.allow_replayed,
                 rival=self._settings.rival,
+                layer_rivals=self._layer_rivals,
                 kernel_changes=kernel_changes if card else None,
             )
         return self._indexes[key]

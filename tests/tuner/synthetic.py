@@ -9,6 +9,7 @@ from tests.builders import H100
 from tuner.measure import Environment, Measurer, Outcome, Status
 from tuning_tables import TorchConfig
 from tuning_tables.devices import KNOWN_PEAKS
+from tuning_tables.rivals import raced_rivals
 
 ENVIRONMENT = Environment("h100-sxm", H100, "Synthetic", {"driver": "1", "sm90": "a", "triton": "3"})
 
@@ -30,7 +31,8 @@ class SyntheticMeasurer(Measurer):
 
     def race(self, problem, configs, rounds, announce=None):
         self.raced += [(problem, config, rounds) for config in configs]
-        rivals_us = self.vllm_us and {"vllm": self.vllm_us(problem)}
+        names = raced_rivals("vllm", problem.weight, problem.m)
+        rivals_us = self.vllm_us and dict.fromkeys(names, self.vllm_us(problem))
         return [self._outcome(problem, config, rounds)._replace(rivals_us=rivals_us) for config in configs]
 
     def _outcome(self, problem, config, rounds):

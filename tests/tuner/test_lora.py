@@ -62,15 +62,25 @@ def test_a_rivals_own_tensors_last_as_long_as_its_graph(racer, monkeypatch):
     """A CUDA graph holds only addresses. With its routing tables freed, a rival would skip its work or crash."""
     tables = weakref.WeakSet()
 
-    def make():
+    def make(case):
         tables.add(table := torch.zeros(1))
-        return lambda _: table
+        return lambda copy: case.torch_product()(copy) + table.bfloat16()
 
-    monkeypatch.setattr(LoraCase, "rival_makers", lambda _: {"vllm": make})
+    monkeypatch.setattr(LoraCase, "rival_makers", lambda case: {"vllm": lambda: make(case)})
     monkeypatch.setattr(racer.timer, "capture", lambda _, steps: Graph(lambda _: None, steps))
     (outcome,) = racer.race(Problem(Op.LORA_BF16, 20, 512, 384, DIMS), [TorchConfig()], 2)
     gc.collect()
     assert (list(outcome.rivals_us), len(tables)) == (["vllm"], 1)
+
+
+@pytest.mark.parametrize(("factor", "races"), [(1, True), (1.1, False), (torch.nan, False)])
+def test_a_rival_races_only_if_its_result_is_right(racer, monkeypatch, caplog, factor, races):
+    def makers(case):
+        return {"vllm/torch": lambda: lambda copy: case.torch_product()(copy) * factor}
+
+    monkeypatch.setattr(LoraCase, "rival_makers", makers)
+    (outcome,) = racer.race(Problem(Op.LORA_BF16, 20, 512, 384, DIMS), [TorchConfig()], 2)
+    assert (outcome.rivals_us is not None, "vllm/torch does not race" in caplog.text) == (races, not races)
 
 
 def test_both_sides_of_each_knee_are_timed():

@@ -120,7 +120,7 @@ build_bucket(0, top)
 built, racer = kernels(), Racer(0)
 for m in (64, 63, 48, 33):
     (outcome,) = racer.race(top._replace(m=m), [TorchConfig()], 2)
-    assert "vllm" in outcome.rivals_us
+    assert "vllm/deep_gemm" in outcome.rivals_us
 assert built and kernels() == built, (built, kernels())
 """
 

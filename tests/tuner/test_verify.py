@@ -101,6 +101,21 @@ def test_a_row_is_split_where_it_loses_to_an_engine_and_still_serves_elsewhere(c
     assert set(range(176, 209)) <= set(lost) <= set(range(161, 256))
 
 
+def test_renewing_a_block_row_races_flashinfer_where_vllm_runs_it_and_keeps_the_margin_over_sglang(cli, card, tmp_path):
+    card.vllm_us = lambda _: 1e6
+    old = row(17, 48, op="fp8_block", rivals_us={"vllm": 11.0, "sglang": 15.0}, versions={"sglang": "0.5.17"})
+    path = write_table(table(old, row(49, 64, op="fp8_block")), tmp_path)
+    assert cli("verify", path, "--renew", "--up-to", 48).status == 0
+    few, more, unchecked = read_table(path).rows
+    assert [each.bucket for each in (few, more)] == [(17, 31), (32, 48)]
+    assert set(few.origin.rivals_us) == {"vllm/flashinfer", "vllm/deep_gemm", "vllm/cutlass", "sglang"}
+    assert set(more.origin.rivals_us) == {"vllm/deep_gemm", "vllm/cutlass", "sglang"}
+    for each in (few, more):
+        assert each.origin.rivals_us["sglang"] / each.time_us == pytest.approx(1.5, rel=1e-3)
+        assert each.origin.versions["sglang"] == "0.5.17"
+    assert unchecked == row(49, 64, op="fp8_block")
+
+
 def test_one_bad_race_does_not_cost_a_row_its_kernel(cli, card, tmp_path):
     times = iter([1])
     card.torch_us = lambda _: next(times, 1e9)

@@ -21,6 +21,7 @@ from tuning_tables.catalog import Tier, split_sources
 from tuning_tables.configs.cublaslt import CublasLtConfig
 from tuning_tables.devices import card_slug
 from tuning_tables.files import user_tables_dir
+from tuning_tables.rivals import Rival
 
 
 def winner(*entries, m=8, device="h100", **options):
@@ -178,6 +179,27 @@ def test_in_an_engine_a_row_serves_only_if_it_beat_that_engine(rivals_us, hit, l
         8, 512, 256, "fp8_row_fast"
     )
     assert (found.hit, found.lost) == (hit, lost)
+
+
+@pytest.mark.parametrize(
+    ("rivals_us", "chosen", "few", "many"),
+    [
+        ({"vllm": 11.0}, None, "has not raced vllm's kernel, flashinfer", "covers"),
+        ({"vllm": 11.0}, "vllm/deep_gemm", "covers", "covers"),
+        ({"vllm": 11.0}, "vllm/cutlass", "has not raced vllm's kernel, cutlass", "has not raced"),
+        ({"vllm/flashinfer": 11.0}, None, "covers", "has not raced vllm's kernel, deep_gemm"),
+        ({"vllm/flashinfer": 9.0, "vllm/deep_gemm": 11.0}, None, "slower than vllm's kernel, flashinfer", "covers"),
+        ({"vllm/cutlass": 11.0, "vllm/deep_gemm": 9.0}, "vllm/cutlass", "covers", "covers"),
+        ({"tensorwise": 11.0}, "vllm/deep_gemm", "has not raced", "has not raced"),
+    ],
+)
+def test_a_row_displaces_only_a_kernel_that_it_beat(rivals_us, chosen, few, many):
+    block = row(op="fp8_block", rivals_us=rivals_us)
+    index = Index([entry("a", block)], "h100", rival="vllm", layer_rivals=chosen and {block.key: (Rival(chosen),)})
+    for m, expected in ((31, few), (32, many)):
+        decision = index.decide(block.key, m)
+        assert expected in decision.reason
+        assert (decision.hit, decision.lost) == (expected == "covers", "slower" in expected)
 
 
 def test_a_loss_on_this_card_is_not_undone_by_a_win_on_another():

@@ -12,7 +12,7 @@ from dispatch.cuda.driver import Card
 from dispatch.errors import CudaError
 from tuning_tables import InputError, device_slug
 
-from .engines import installed_engines
+from .engines import installed_engines, installed_kernel_libraries
 from .measurer import Environment
 
 
@@ -50,7 +50,8 @@ def choose_cards(cards: Sequence[Card], device: str | None, gpus: str | None = N
 
 
 def environment_of(card: Card) -> Environment:
-    return Environment(card.slug, card.limits, card.name, current_versions() | installed_engines())
+    versions = current_versions() | installed_engines() | installed_kernel_libraries()
+    return Environment(card.slug, card.limits, card.name, versions)
 
 
 def crowding_warnings(cards: Sequence[Card]) -> list[str]:

@@ -47,8 +47,12 @@ class Case(ABC):
 
     @abstractmethod
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
-        """For each other library that is installed, what makes its product, or None if it has none."""
+        """By the name of each rival that is installed, what makes its product, or None if it has none."""
 
     @abstractmethod
     def check(self, product: Product, capture: Capture) -> Verdict:
         """Run the product, and judge what it writes."""
+
+    def check_rival(self, product: Product, capture: Capture) -> Verdict:
+        """Judge a rival's product as `check` does. It returns a tensor of its own, and writes none of ours."""
+        return self.check(product, capture)

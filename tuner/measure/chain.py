@@ -17,7 +17,7 @@ def norm_before(m: int, device: str) -> Callable[[], object]:
     weight = x[0].clone()
 
     def norm() -> object:
-        return tokenwise(x, UNQUANTIZED, weight=weight, epsilon=1e-6, residual=x)
+        return tokenwise(x, UNQUANTIZED, weight=weight, epsilon=1e-6, residual=x, releases_early=True)
 
     norm()
     return norm

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.nn import functional
@@ -73,7 +73,7 @@ class GatedCase(Case):
         return product
 
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
-        return {name: partial(self._with_gate, make) for name, make in matrix_rivals(self._plain.problem.op).items()}
+        return {name: partial(self._with_gate, make) for name, make in matrix_rivals(self._plain.problem).items()}
 
     def check(self, product: Product, capture: Capture) -> Verdict:
         comparison = self._compare(product)
@@ -85,9 +85,8 @@ class GatedCase(Case):
             return None
 
         def pair(weight: Tensor) -> list[Tensor]:
-            both = theirs(weight)
-            both = both if isinstance(both, Tensor) else self._plain.d
-            return tokenwise(both, self._quantizing, activation=self._options.activation)
+            both = cast(Tensor, theirs(weight))
+            return tokenwise(both, self._quantizing, activation=self._options.activation, releases_early=True)
 
         return pair
 

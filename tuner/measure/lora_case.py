@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,11 +16,13 @@ from dispatch.ops import lora
 from dispatch.ops.lora_fallback import Lora
 from tuning_tables import Problem
 from tuning_tables.ops import product_op
+from tuning_tables.rivals import engine_in, raced_rivals
 
 from .case import Capture, Case, Product, Verdict
 from .check import Comparison
 from .engines import installed_engines
 from .operands import Matrices, OperandKey, Operands
+from .rivals import engine_product
 
 
 class Copy(NamedTuple):
@@ -94,24 +96,24 @@ class LoraCase(Case):
 
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
         """SGLang's are not in its package of kernels, which may be installed alone."""
-        return {engine: partial(self._rival, engine) for engine in installed_engines() if find_spec(engine)}
+        engines = filter(find_spec, installed_engines())
+        names = (name for engine in engines for name in raced_rivals(engine, self.problem.weight, self.problem.m))
+        return {name: partial(self._rival, name) for name in names}
 
     def check(self, product: Product, capture: Capture) -> Verdict:
         comparison = self._compare(product)
         return Verdict(comparison.error, comparison.fault(self.torch_error, self.problem.m * self.problem.n))
 
-    def _rival(self, engine: str) -> Product | None:
-        kernels, adapters = (
-            import_module(f"dispatch.integrations.{engine}.{name}") for name in ("kernels", "lora_kernels")
-        )
+    def _rival(self, name: str) -> Product | None:
+        adapters = import_module(f"dispatch.integrations.{engine_in(name)}.lora_kernels")
         own, copies = self._plain, self.walks["copies"]
-        base = kernels.product(own.problem.op, own.a, own.weights[0], own.scale_a, own.scale_w, own.d.dtype)
+        base = engine_product(name, own)
         if base is None and self.problem.op.is_fp8:
             return None
         add = adapters.adder(self._x, self.ids, [(copy.a, copy.b) for copy in copies])
 
         def product(copy: Copy) -> Tensor:
-            out: Tensor = base(copy.weight) if base else torch.nn.functional.linear(own.a, copy.weight)
+            out = cast(Tensor, base(copy.weight)) if base else torch.nn.functional.linear(own.a, copy.weight)
             add(out, copy.a, copy.b)
             return out
 

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
+from typing import cast
+
+from torch import Tensor
 
 from tuning_tables import Problem
 
@@ -41,7 +44,10 @@ class MatrixCase(Case):
         return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_a=scale_a, scale_w=scale_w)
 
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
-        return {name: partial(make, self.matrices) for name, make in matrix_rivals(self.problem.op).items()}
+        return {name: partial(make, self.matrices) for name, make in matrix_rivals(self.problem).items()}
+
+    def check_rival(self, product: Product, capture: Capture) -> Verdict:
+        return self.check(lambda weight: self.matrices.d.copy_(cast(Tensor, product(weight))), capture)
 
     def check(self, product: Product, capture: Capture) -> Verdict:
         run = partial(product, self.first_step)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Bucket, Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
+from tuning_tables.rivals import packages_of
 
 FINAL_ROUNDS = 20
 """A race of this many rounds follows the whole protocol, control included. Shorter ones only screen."""
@@ -80,7 +81,7 @@ class Environment:
 
     def versions_for(self, op: Op, outcome: Outcome, kernel: Mapping[str, str]) -> dict[str, str]:
         """Those that a row with this outcome depends on. Digests of its `kernel` replace those of the source."""
-        names = ["driver", "torch", *(outcome.rivals_us or ())]
+        names = ["driver", "torch", *packages_of(outcome.rivals_us or ())]
         if outcome.config.backend in BACKEND_NAMES:
             backend = get_backend(outcome.config.backend)
             names += backend.libraries if kernel else backend.version_names(op)

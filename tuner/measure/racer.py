@@ -99,7 +99,14 @@ class Racer:
         return case.kernel_product(launch, self.timer.stream)
 
     def check(self, case: Case, product: Product) -> Verdict:
-        return case.check(product, lambda product, step: self.timer.capture(product, [step]).replay)
+        return case.check(product, self._replayer)
+
+    def rivals(self, case: Case) -> dict[str, Product]:
+        """The installed rivals that run the case and pass its check, by name."""
+        return rival_products(case, self._replayer)
+
+    def _replayer(self, product: Product, step: object) -> Callable[[], object]:
+        return self.timer.capture(product, [step]).replay
 
     def race(
         self,
@@ -161,7 +168,7 @@ class Racer:
                 raise MeasureError(f"{problem}: the engine's own config, {own.summary()}, fails: {failure.message}")
             prepared.errors[_TORCH], prepared.graphs[_TORCH] = prepared.errors.pop(own), prepared.graphs.pop(own)
             return prepared
-        prepared.rivals = {name: self._capture(prepared, rival) for name, rival in rival_products(case).items()}
+        prepared.rivals = {name: self._capture(prepared, rival) for name, rival in self.rivals(case).items()}
         if case.slow_torch:
             prepared.slow_torch_us = self.time_slow_torch(case)
         else:

@@ -15,6 +15,7 @@ from multiprocessing.queues import Queue
 
 from dispatch.cuda.driver import Card
 from tuning_tables import Op, Problem, standard_bucket
+from tuning_tables.rivals import FLASHINFER_UP_TO
 
 from .cards import spare_bytes
 from .engines import installed_engines
@@ -37,11 +38,18 @@ def build_bucket(index: int, top: Problem) -> None:
 
     torch.cuda.set_device(index)
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
-        for make in matrix_rivals(top.op).values():
-            for m in range(top.m, standard_bucket(top.m).m_min - 1, -_TILE_M):
-                case = blank_blocks(top._replace(m=m))
+        for m in _sizes(top.m):
+            case = blank_blocks(top._replace(m=m))
+            for make in matrix_rivals(case.problem).values():
                 if product := make(case):
                     product(case.weights[0])
+
+
+def _sizes(top: int) -> list[int]:
+    """An M for each number of tiles in a bucket, from `top` down. FlashInfer's tiles for few tokens have 8 rows."""
+    m_min = standard_bucket(top).m_min
+    few = range(min(top, FLASHINFER_UP_TO), m_min - 1, -_TILE_M // 2)
+    return list(dict.fromkeys([*range(top, m_min - 1, -_TILE_M), *few]))
 
 
 class RivalBuilder:

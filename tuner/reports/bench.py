@@ -26,7 +26,7 @@ from ..measure.matrix_case import MatrixCase
 from ..measure.operands import Matrices
 from ..measure.pairing import paired
 from ..measure.racer import Racer
-from ..measure.rivals import rival_products, tensorwise
+from ..measure.rivals import tensorwise
 from ..search.published import published_configs
 from .bench_cases import GUESS, LOSS, Result
 
@@ -75,11 +75,11 @@ def _contenders(
 ) -> tuple[dict[str, Product], Product]:
     """And ours in the form that the case checks."""
     if isinstance(case, LoraCase):
-        return {"ours": case.public_call, "control": case.public_call, **rival_products(case)}, case.public_call
+        return {"ours": case.public_call, "control": case.public_call, **bench.rivals(case)}, case.public_call
     if isinstance(case, GatedCase):
         pair = case.torch_product()
-        return {"ours": case.public_call, "torch": pair, "control": pair, **rival_products(case)}, case.public_call
-    contenders = _matrix_contenders(bench, case) if isinstance(case, MatrixCase) else _expert_contenders(case)
+        return {"ours": case.public_call, "torch": pair, "control": pair, **bench.rivals(case)}, case.public_call
+    contenders = _matrix_contenders(bench, case) if isinstance(case, MatrixCase) else _expert_contenders(bench, case)
     d = case.matrices.d if isinstance(case, MatrixCase) else case.d
     return contenders, lambda step: d.copy_(cast(torch.Tensor, contenders["ours"](step)))
 
@@ -88,7 +88,7 @@ def _matrix_contenders(bench: Racer, case: MatrixCase) -> dict[str, Product]:
     problem, matrices = case.problem, case.matrices
     theirs = partial(functional.linear, matrices.a) if problem.op in HALF_OPS else case.torch_product()
     contenders: dict[str, Product] = {"ours": partial(_dispatch_call, matrices), "torch": theirs, "control": theirs}
-    contenders |= rival_products(case)
+    contenders |= bench.rivals(case)
     if problem.op.is_rowwise or problem.op.is_blockwise:
         contenders[STAND_IN] = tensorwise(matrices)
     if problem.op.is_mx:
@@ -100,7 +100,7 @@ def _matrix_contenders(bench: Racer, case: MatrixCase) -> dict[str, Product]:
     return contenders
 
 
-def _expert_contenders(case: ExpertCase) -> dict[str, Product]:
+def _expert_contenders(bench: Racer, case: ExpertCase) -> dict[str, Product]:
     def ours(draw: Draw) -> torch.Tensor:
         layer, routed = draw
         if isinstance(layer, GroupedLayer):
@@ -118,7 +118,7 @@ def _expert_contenders(case: ExpertCase) -> dict[str, Product]:
             block_shape=(SCALE_BLOCK, SCALE_BLOCK) if op.is_blockwise else None,
         )
 
-    return {"ours": ours, "control": ours, **rival_products(case)}
+    return {"ours": ours, "control": ours, **bench.rivals(case)}
 
 
 def _row_for(problem: Problem) -> Row | None:

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tuning_tables import Index, Row, Table, load_catalog
 from tuning_tables.catalog import Tier
 from tuning_tables.files import user_tables_dir
+from tuning_tables.rivals import ENGINES, engine_in, packages_of
 from tuning_tables.store import merge_into, table_path
 
 from ..measure import Measurer
@@ -25,10 +27,25 @@ def renew_rows(findings: Sequence[Finding], measurer: Measurer) -> dict[Path, in
         if finding.spans and (path := _destination(finding, index)):
             renewed[path, finding.entry.table.name].append(finding)
     for (path, name), group in renewed.items():
-        spans = ((each.row.key, with_own_configs(each.row.key, each.spans, measurer)) for each in group)
-        rows = [row_of(key, span, measurer) for key, pieces in spans for span in pieces]
+        spans = ((each.row, with_own_configs(each.row.key, each.spans, measurer)) for each in group)
+        rows = [_with_absent_rivals(row_of(old.key, span, measurer), old) for old, pieces in spans for span in pieces]
         merge_into(path, Table(name, environment.device, environment.limits).with_rows(rows))
     return {path: len(group) for (path, _), group in renewed.items()}
+
+
+def _with_absent_rivals(new: Row, old: Row) -> Row:
+    """A config keeps its margin over the kernels of an engine that is not installed here, and so could not race.
+
+    Otherwise renewing a row in one engine's environment would stop the other engine from using it.
+    """
+    if new.config != old.config or not new.time_us or not old.time_us:
+        return new
+    absent = set(ENGINES) - {engine_in(name) for name in new.origin.rivals_us}
+    earlier = {name: time for name, time in old.origin.rivals_us.items() if engine_in(name) in absent}
+    times = {name: round(time * new.time_us / old.time_us, 3) for name, time in earlier.items()}
+    releases = {name: release for name, release in old.origin.versions.items() if name in packages_of(earlier)}
+    kept = {"rivals_us": new.origin.rivals_us | times, "versions": releases | new.origin.versions}
+    return replace(new, origin=new.origin.model_copy(update=kept))
 
 
 def _destination(finding: Finding, index: Index) -> Path | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tuning_tables import Bucket, Config, Problem, TorchConfig
 from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.keys import is_chained
-from tuning_tables.rivals import ENGINES, STAND_IN
+from tuning_tables.rivals import FLASHINFER_UP_TO, STAND_IN, engine_in
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from . import grid
@@ -49,7 +49,12 @@ class Probe(NamedTuple):
     outcome: Outcome
     torch: Outcome
     beaten: frozenset[str]
-    """Torch, if the config keeps this M; and the engines that whichever keeps it beats."""
+    """Torch, if the config keeps this M; and the engines' kernels that whichever keeps it beats."""
+
+    @property
+    def verdict(self) -> tuple[frozenset[str], frozenset[str]]:
+        """Who was beaten, and which of the engines' kernels raced. One row serves only M with the same verdict."""
+        return self.beaten, frozenset(_rivals_us(self.torch))
 
     @property
     def serving(self) -> Outcome:
@@ -68,11 +73,13 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
     us_per_token = min(rival_times.values()) / top.m
     knees = grid.around_knees(bucket, top, measurer.environment.limits.l2_bytes)
     probes = grid.probes(bucket, top) | knees | _rival_edges(measurer, bucket, top)
+    if top.op.is_blockwise and not top.op.has_experts and "vllm" in map(engine_in, rival_times):
+        probes |= dict.fromkeys((FLASHINFER_UP_TO, FLASHINFER_UP_TO + 1), True)
     for m, required in sorted(probes.items(), reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
         safe = not required and above_us is not None and above_us < m * us_per_token
         if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
-            probe = _probe(race, problem, config, above.beaten)
+            probe = _probe(race, problem, config, above)
             if probe.torch.status is Status.OK:
                 rates = (time / m for time in _rivals_us(probe.torch._replace(config=config)).values())
                 above, us_per_token = probe, min([us_per_token, *rates])
@@ -87,7 +94,7 @@ def _rival_edges(measurer: Measurer, bucket: Bucket, top: Problem) -> dict[int, 
 
 def _rivals_us(outcome: Outcome) -> dict[str, float]:
     """The times of those that the outcome's config must beat."""
-    engines = {name: time for name, time in (outcome.rivals_us or {}).items() if name in (*ENGINES, STAND_IN)}
+    engines = {name: time for name, time in (outcome.rivals_us or {}).items() if engine_in(name) or name == STAND_IN}
     is_ours = outcome.baseline_us and not isinstance(outcome.config, TorchConfig)
     return engines | {_TORCH: outcome.baseline_us or 0} if is_ours else engines
 
@@ -106,19 +113,19 @@ def _judged(problem: Problem, ours: Outcome, torch: Outcome, beaten_above: froze
     return Probe(problem.m, ours, torch, frozenset(own if _TORCH in own else beaten_by(torch)))
 
 
-def _probe(race: Race, problem: Problem, config: Config, beaten_above: frozenset[str]) -> Probe:
+def _probe(race: Race, problem: Problem, config: Config, above: Probe) -> Probe:
     """One that would start a span is raced again by the whole protocol, since a row will keep its times."""
     ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
-    if _judged(problem, ours, torch, beaten_above).beaten != beaten_above and torch.rounds < FINAL_ROUNDS:
+    if _judged(problem, ours, torch, above.beaten).verdict != above.verdict and torch.rounds < FINAL_ROUNDS:
         if ours.status is Status.OK:
             ours, torch = race(problem, [config, TorchConfig()], FINAL_ROUNDS)
         else:  # a second try could hide a fault that comes and goes
             (torch,) = race(problem, [TorchConfig()], FINAL_ROUNDS)
-    probe = _judged(problem, ours, torch, beaten_above)
-    if probe.beaten == beaten_above:
+    probe = _judged(problem, ours, torch, above.beaten)
+    if probe.verdict == above.verdict:
         return probe
     # An engine will go by the row's times alone, with no margin.
-    return _judged(problem, ours, torch, probe.beaten | {*ENGINES, STAND_IN})
+    return _judged(problem, ours, torch, probe.beaten.union(_rivals_us(torch)))
 
 
 def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:
@@ -127,7 +134,7 @@ def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:
     def standing(probe: Probe) -> tuple[bool, int]:
         return _TORCH in probe.beaten, len(probe.beaten)
 
-    runs = [list(run) for _, run in groupby(probes, lambda probe: probe.beaten)]
+    runs = [list(run) for _, run in groupby(probes, lambda probe: probe.verdict)]
     gaps = ((above[-1], below[0]) for above, below in pairwise(runs))
     lows = [above.m if standing(above) > standing(below) else below.m + 1 for above, below in gaps]
     highs = [bucket.m, *(low - 1 for low in lows)]

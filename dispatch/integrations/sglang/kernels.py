@@ -28,11 +28,18 @@ def row_wise_op(capability: Iterable[int]) -> Op:
 
 
 def product(
-    op: Op, a: Tensor, weight: Tensor, scale_a: Tensor | None, scale_w: Tensor | None, out_dtype: torch.dtype
+    op: Op,
+    a: Tensor,
+    weight: Tensor,
+    scale_a: Tensor | None,
+    scale_w: Tensor | None,
+    out_dtype: torch.dtype,
+    kernel: str = "",
 ) -> Callable[[Tensor], Tensor] | None:
     """The kernel that a row of `op` would displace, as a function of a copy of `weight` [N, K].
 
     The scales are as `torch._scaled_mm` takes them. None for 16-bit ops, and for those that we do not serve in SGLang.
+    SGLang has one kernel for each op, so the name of the `kernel` is not needed.
     """
     (m, k), n = a.shape, weight.shape[0]
     if scale_a is None or scale_w is None or n % 16 or k % 16:
@@ -41,10 +48,10 @@ def product(
         return lambda copy: torch._scaled_mm(a, copy.t(), scale_a, scale_w, out_dtype=out_dtype)
     if op.is_rowwise and op is row_wise_op(torch.cuda.get_device_capability(a.device)):
         # The engine's own function may choose between CUTLASS and torch by the shape.
-        kernel = import_module("sglang.kernels.ops.gemm" if find_spec("sglang") else "sgl_kernel").fp8_scaled_mm
+        gemm = import_module("sglang.kernels.ops.gemm" if find_spec("sglang") else "sgl_kernel").fp8_scaled_mm
         tokens = scale_a.reshape(-1, 1).expand(m, 1).contiguous()
         channels = scale_w.reshape(-1, 1).expand(n, 1).contiguous()
-        return lambda copy: kernel(a, copy.t(), tokens, channels, out_dtype)
+        return lambda copy: gemm(a, copy.t(), tokens, channels, out_dtype)
     if op is not Op.FP8_BLOCK or out_dtype != torch.bfloat16 or n % 64 or k % 128:
         return None
     if torch.cuda.get_device_capability(a.device) != (9, 0):

@@ -16,6 +16,7 @@ def command(
     table: options.TableName,
     device: options.Device = None,
     op: options.Ops = None,
+    up_to: Annotated[int | None, typer.Option(min=1, help="Only the rows that start at this M or below.")] = None,
     fix: Annotated[bool, typer.Option("--fix", help="Tune the rows that fail again, and only those.")] = False,
     renew: Annotated[bool, typer.Option("--renew", help="Give the rows that pass today's times and versions.")] = False,
     as_json: JsonFlag = False,
@@ -29,6 +30,7 @@ def command(
     Examples:
       tuner verify llama_8b_fp8
       tuner verify llama_8b_fp8 --op fp8_row --fix --renew
+      tuner verify qwen3_32b_fp8 --up-to 256 --renew
     """
     from ...measure.cards import choose_cards, usable_cards
     from ...reports.renewal import renew_rows
@@ -39,7 +41,8 @@ def command(
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table
-    if not (cases := [case for case in cases_of(entries) if not ops or case[1].op in ops]):
+    cases = [case for case in cases_of(entries) if not ops or case[1].op in ops]
+    if not (cases := [case for case in cases if up_to is None or case[0].row.m_min <= up_to]):
         raise InputError(f"{first.name} has no rows to check")
     cards = usable_cards()
     (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)

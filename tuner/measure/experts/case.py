@@ -70,7 +70,7 @@ class ExpertCase(Case):
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
         if not self.problem.op.is_moe:
             return {"grouped_mm": lambda: self._grouped_mm}
-        return {engine: partial(self._engine_product, engine) for engine in installed_engines()}
+        return {f"{engine}/triton": partial(self._engine_product, engine) for engine in installed_engines()}
 
     def check(self, product: Product, capture: Capture) -> Verdict:
         """One graph is replayed for every draw, with the routing changed under it."""
@@ -90,6 +90,9 @@ class ExpertCase(Case):
                 return Verdict(error, f"with {name} routing, {fault}")
             errors.append(error)
         return Verdict(max(errors), None)
+
+    def check_rival(self, product: Product, capture: Capture) -> Verdict:
+        return self.check(lambda draw: self.d.copy_(cast(Tensor, product(draw))), capture)
 
     def _grouped_mm(self, draw: Draw) -> Tensor:
         assert isinstance(draw.layer, GroupedLayer)
