@@ -65,7 +65,7 @@ class Call(NamedTuple):
             scales = Scales.GROUP if op.is_blockwise else Scales.TOKEN if op.is_fp8 else Scales.NONE
             plain = plain._replace(stride_d=n // 2, quantizing=Quantizing(scales))
         if op.is_lora:
-            plain = plain._replace(stack=Stack.usual(problem))
+            plain = plain._replace(stack=Stack.usual(problem), dependent=True)
         if op.is_moe:
             return plain._replace(stride_d=k)
         if op.is_blockwise:  # the layouts that torch asks for, with M padded as torch and our layer pad it

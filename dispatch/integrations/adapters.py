@@ -17,7 +17,7 @@ from ..ops.lora import Lora, Operands, try_lora
 from ..runtime.control import resolve_device
 from . import FUSED_ADAPTERS
 from .plans import Served
-from .products import CALLS, LORA, UNTUNED_LORA, Ops, plain
+from .products import CALLS, LORA, UNTUNED_LORA, Ops, is_alone, plain
 from .steps import RAN
 
 
@@ -58,7 +58,7 @@ def serve(changes: Collection[Change], layers: int) -> None:
 
 def try_fused(ops: Ops, operands: Operands, lora: Lora, ranks: Tensor | None = None) -> Tensor | None:
     """As `try_lora`. A hit also counts for the base layer, whose ops are `ops`."""
-    out = try_lora(Operands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks)
+    out = try_lora(Operands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks, dependent=is_alone())
     LORA["misses" if out is None else "hits"] += 1
     if out is not None:
         k, n = operands.b.shape

@@ -36,7 +36,8 @@ def _run(
     ops, scaled = SCALED_PRODUCTS.get(product) or (HALF[dtype], None)
     operands = Operands(a, plain(b) if scaled else plain(b).t(), plain(scale_a), plain(scale_b), plain(bias))
     quantizing = Quantizing(Scales(scales), power_of_two, padding)
-    options = Options(dtype, Activation(activation), quantizing, ops[0].is_fast, products.is_alone(), is_constant(b))
+    chained = is_constant(b)
+    options = Options(dtype, Activation(activation), quantizing, ops[0].is_fast, dependent=chained, constant=chained)
     if results := try_gated(operands, options, plain(scale)):
         k, n = operands.b.shape
         CALLS[ops, n, k, True] += 1
@@ -49,7 +50,7 @@ def _unfused(product: str, *arguments: Any) -> list[Tensor]:
     a, b, scale_a, scale_b, dtype, bias, *gate = arguments
     _, scaled = SCALED_PRODUCTS.get(product, ((), None))
     both = scaled(a, b, scale_a, scale_b, dtype, bias) if scaled else products.linear(a, b, bias)
-    return steps.step(both, None, None, 0.0, *gate)
+    return steps.step(both, None, None, 0.0, *gate, True)  # only this step reads `both`
 
 
 product = products.opaque(

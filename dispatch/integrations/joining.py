@@ -15,7 +15,6 @@ from ..quantize.fp8 import quantize_reference
 from ..tensors.layouts import HALF_OPS
 from . import gated
 from .nodes import (
-    VIEWS,
     add,
     base_of,
     drop_views,
@@ -23,6 +22,7 @@ from .nodes import (
     is_generated,
     is_ours,
     is_tokens,
+    readers_of,
     replace,
     reshaped,
     same_shape,
@@ -45,6 +45,7 @@ def join_steps(graph: fx.Graph, norms: Collection[Any]) -> None:
     _join_gates(graph)
     _hand_back_quantizing(graph)
     _pair_sums(graph)
+    _mark_gemm_inputs(graph)
 
 
 def _flatten_products(graph: fx.Graph) -> None:
@@ -68,7 +69,7 @@ def _take_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
             first, readers = node, [(each, each.args[1]) for each in node.users]
         elif _is_residual_add(x) and weight.op == "placeholder":  # it goes there, since the sum may be read early
             first, readers, (x, residual) = x, [(node, 0), (x, 1)], x.args
-        elif _feeds_ours(node) and base_of(x).target is not _ADD:
+        elif any(map(is_ours, readers_of(node))) and base_of(x).target is not _ADD:
             first, readers = node, [(node, 0)]
         else:
             continue
@@ -163,6 +164,15 @@ def _pair_sums(graph: fx.Graph) -> None:
         _as_add_norm(first, first.args[0], None, first.args[1], drops_sum=True)
 
 
+def _mark_gemm_inputs(graph: fx.Graph) -> None:
+    """Set `feeds_gemm` in each step whose result only our GEMMs read."""
+    gemms = {_LINEAR, gated.OP, *(getattr(TORCH_OPS, name).default for name in SCALED_PRODUCTS)}
+    for step in (each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)):
+        readers = [reader for result in step.users if result.args[1] == 0 for reader in readers_of(result)]
+        if readers and all(reader.target in gemms for reader in readers):
+            step.args = (*step.args, True)
+
+
 def _as_add_norm(step: fx.Node, *terms: Any, drops_sum: bool) -> None:
     step.replace_all_uses_with(add(step, _ADD_NORM, (*terms, *step.args[2:4], drops_sum, *step.args[-_ROUNDING:])))
     erase(step)
@@ -192,7 +202,3 @@ def _is_residual_add(node: fx.Node) -> bool:
     """A sum of two tensors that the compiler would give a kernel of its own."""
     terms = node.all_input_nodes if node.target is _ADD and not node.kwargs else []
     return len(terms) == 2 and all(_are_alike(node, each) and not is_generated(each) for each in terms)
-
-
-def _feeds_ours(node: fx.Node) -> bool:
-    return any(_feeds_ours(user) if user.target in VIEWS else is_ours(user) for user in node.users)

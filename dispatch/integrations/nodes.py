@@ -43,6 +43,11 @@ def base_of(node: fx.Node) -> fx.Node:
     return base_of(node.all_input_nodes[0]) if node.target in VIEWS else node
 
 
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read a value, directly or through views."""
+    return [reader for user in node.users for reader in (readers_of(user) if user.target in VIEWS else [user])]
+
+
 def add(place: fx.Node, target: Callable[..., Any], arguments: Sequence[Any]) -> fx.Node:
     """A new node just before `place`."""
     with place.graph.inserting_before(place):

@@ -102,7 +102,8 @@ def scaled_product(name: str, ops: Ops, own: ScaledProduct) -> ScaledProduct:
         a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None
     ) -> Tensor | Callable[..., Tensor]:
         b, scale_a, scale_b, bias = plain(b), plain(scale_a), plain(scale_b), plain(bias)
-        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, is_alone(), is_constant(b))
+        chained = is_constant(b)
+        out = try_scaled_mm(a, b, scale_a, scale_b, bias, dtype, fast, chained, chained)
         k, n = b.shape
         CALLS[ops, n, k, out is not None] += 1
         return by_engine if out is None else out if isinstance(out, Tensor) else partial(_scaled_by_torch, out)
@@ -128,7 +129,8 @@ def _linear_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | Callable[..., Tensor]:
     weight, bias = plain(weight), plain(bias)
-    out = try_linear(x, weight, bias, dependent=is_alone(), constant=is_constant(weight))
+    chained = is_constant(weight)
+    out = try_linear(x, weight, bias, dependent=chained, constant=chained)
     n, k = weight.shape
     CALLS[HALF.get(weight.dtype), n, k, out is not None] += 1
     return _linear_by_torch if out is None else out
@@ -136,10 +138,9 @@ def _run_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | Call
 
 @cache
 def is_alone() -> bool:
-    """Whether to use programmatic dependent launch, as DeepGEMM does in the engines.
+    """Whether the engine has a single rank. Only then do our kernels use programmatic dependent launch.
 
-    Our kernel lets the next one start before its own wait. A fused all-reduce reads its residual before it waits, and
-    so counts on more than that.
+    An engine's fused all-reduce reads its residual before its wait, and so assumes more of the kernels before it.
     """
     return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
 

@@ -103,7 +103,8 @@ def with_shortcuts(
     """
     kinds = [str(each.type) for each in schema.arguments]
     places = [at for at, kind in enumerate(kinds) if kind in ("Tensor", "Optional[Tensor]")]
-    others = [at for at in range(len(kinds)) if at not in places]
+    required = sum(not each.has_default_value() for each in schema.arguments)
+    others = [at for at in range(required) if at not in places]
     operands_of, options_of = itemgetter(*places), itemgetter(*others) if others else len
     has_weight = kinds[places[1]] == "Tensor"
 
@@ -113,7 +114,7 @@ def with_shortcuts(
             return observed(*arguments, **named)
         operands = [each if each is None or type(each) in PLAIN_TYPES else each.data for each in operands_of(arguments)]
         shapes = [None if each is None else each.shape for each in operands]
-        key = (usual, options_of(arguments), has_weight and is_constant(operands[1]), *shapes)
+        key = (usual, options_of(arguments), arguments[required:], has_weight and is_constant(operands[1]), *shapes)
         tensors = [each for each in operands if each is not None]
         if (shortcut := SHORTCUTS.get(key)) is None:
             result = watch(key, arguments, tensors, 0)

@@ -13,6 +13,8 @@ from .products import opaque, plain
 ROUNDING_SCHEMA = "str scales, bool power_of_two, int padding, Tensor? scale"
 """The last arguments of an op that may quantise: a `Quantizing`, and any fixed scale."""
 NOT_ROUNDED = (Scales.NONE.value, *UNQUANTIZED[1:], None)
+_FEEDS_GEMM_SCHEMA = "bool feeds_gemm=False"
+"""Says that only a GEMM reads the result, and comes next. That GEMM may then start before this step's wait."""
 
 RAN: Counter[str] = Counter()
 """Calls, by the steps that each did at once, such as "add+norm+quantise"."""
@@ -32,6 +34,7 @@ def _run(
     power_of_two: bool,
     padding: int,
     scale: Tensor | None,
+    feeds_gemm: bool = False,
     *,
     earlier: Tensor | None = None,
     drops_sum: bool = False,
@@ -48,14 +51,15 @@ def _run(
         residual=residual,
         earlier=earlier,
         drops_sum=drops_sum,
+        releases_early=feeds_gemm,
     )
 
 
 step = opaque(
-    f"engine_step(Tensor x, Tensor? residual, Tensor? weight, float epsilon, str? activation, {ROUNDING_SCHEMA})"
-    " -> Tensor[]",
+    f"engine_step(Tensor x, Tensor? residual, Tensor? weight, float epsilon, str? activation, {ROUNDING_SCHEMA},"
+    f" {_FEEDS_GEMM_SCHEMA}) -> Tensor[]",
     _run,
-    lambda x, residual, weight, epsilon, activation, scales, power_of_two, padding, scale: empty_results(
+    lambda x, residual, weight, epsilon, activation, scales, power_of_two, padding, *_: empty_results(
         x,
         x.shape[0],
         x.shape[1] // (2 if activation else 1),
@@ -75,9 +79,9 @@ def _add_norm(
 
 add_norm = opaque(
     "engine_add_norm(Tensor x, Tensor? earlier, Tensor residual, Tensor weight, float epsilon, bool drops_sum,"
-    f" {ROUNDING_SCHEMA}) -> Tensor[]",
+    f" {ROUNDING_SCHEMA}, {_FEEDS_GEMM_SCHEMA}) -> Tensor[]",
     _add_norm,
-    lambda x, earlier, residual, weight, epsilon, drops_sum, scales, power_of_two, padding, scale: empty_results(
+    lambda x, earlier, residual, weight, epsilon, drops_sum, scales, power_of_two, padding, *_: empty_results(
         x, x.shape[0], x.shape[1], Quantizing(Scales(scales), power_of_two, padding), not drops_sum
     ),
     [RAN],

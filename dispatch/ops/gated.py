@@ -127,7 +127,7 @@ def try_gated(operands: Operands, options: Options, scale: Tensor | None = None)
 def unfused(operands: Operands, options: Options) -> list[Tensor]:
     """What a miss runs, and what a row must beat. The product has rows of its own."""
     product = base_product(operands, options.dtype, options.fast, options.dependent, options.constant)
-    return tokenwise(product, options.quantizing, activation=options.activation)
+    return tokenwise(product, options.quantizing, activation=options.activation, releases_early=True)
 
 
 def _check(

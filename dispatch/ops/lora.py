@@ -74,25 +74,30 @@ def lora_linear(
 
 
 def try_lora(
-    operands: Operands, lora: Lora, fast: bool, loras: int | None = None, ranks: Tensor | None = None
+    operands: Operands,
+    lora: Lora,
+    fast: bool,
+    loras: int | None = None,
+    ranks: Tensor | None = None,
+    dependent: bool = True,
 ) -> Tensor | None:
     """Count the call, and run it if a row has our kernels for it. None means that the caller must.
 
     The shapes must already be known to agree. With `ranks`, the slices are the parts of packed stacks, as
-    `backends/adapters.py` describes them.
+    `backends/adapters.py` describes them. `dependent` allows programmatic dependent launch.
     """
     (a, b, scale_a, scale_b, bias), (x, all_a, all_b, ids, scales) = operands, lora
     try:
         layout = tuple(
             None if each is None else signature(each) for each in (*operands, x, ids, scales, ranks, *all_a, *all_b)
         )
-        router: Router | None = state.ROUTERS.get(key := (layout, fast, loras))
+        router: Router | None = state.ROUTERS.get(key := (layout, fast, loras, dependent))
     except UNREADABLE:
         return None
     router = router or add_router(key, _request(operands, lora, fast, loras))
     if router.fallback or _is_any_autocast_enabled():
         return (router.fallback or router.missed("autocast is on")).count()
-    route = router.routes.get(()) or router.add((), _target(router.problem, operands, lora, ranks))
+    route = router.routes.get(()) or router.add((), _target(router.problem, operands, lora, ranks, dependent))
     stacks = dict(zip(A_NAMES, all_a, strict=False)) | dict(zip(B_NAMES, all_b, strict=False))
     adapters = {"x": x, "ids": ids, "lora_scales": scales, "lora_ranks": ranks, **stacks}
     return route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, **adapters)
@@ -146,9 +151,9 @@ def _request(operands: Operands, lora: Lora, fast: bool, loras: int | None) -> R
     return request._replace(weight=weight._replace(dims=adapters.dims), flaw=flaw)
 
 
-def _target(problem: Problem, operands: Operands, lora: Lora, ranks: Tensor | None) -> Target | str:
+def _target(problem: Problem, operands: Operands, lora: Lora, ranks: Tensor | None, dependent: bool) -> Target | str:
     x, all_a, all_b, ids, scales = lora
-    if isinstance(target := base_target(problem, operands, x.dtype, dependent=True), str):
+    if isinstance(target := base_target(problem, operands, x.dtype, dependent), str):
         return target
     vectors, stacks = [each for each in (ids, scales, ranks) if each is not None], [*all_a, *all_b]
     if any(type(each) not in PLAIN_TYPES or each.device != operands.a.device for each in (x, *vectors, *stacks)):

@@ -36,16 +36,19 @@ def tokenwise(
     residual: Tensor | None = None,
     earlier: Tensor | None = None,
     drops_sum: bool = False,
+    releases_early: bool = False,
 ) -> list[Tensor]:
     """For a matrix of tokens: the result, then any scales that were found, then any sum with the residual.
 
     `weight` asks for the norm, and `activation` for the gate. `scale` goes with `Scales.FIXED`.
     `earlier` goes with `residual`, and is added to it first.
+    `releases_early` lets the next kernel start before this one's wait, while the kernel before this one may still run.
+    That is safe if the next is a GEMM that reads the result, or if only this kernel reads what the one before wrote.
     """
     half, norm = x.dtype == torch.float16, weight is not None
     work = Work(half, norm, residual is not None, activation, quantizing, earlier is not None, drops_sum)
     results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantizing, work.stores_sum)
-    if launch := _launch_for(work, x, scale, weight, epsilon, residual, earlier):
+    if launch := _launch_for(work, x, scale, weight, epsilon, residual, earlier, releases_early):
         scales = results[1] if quantizing.scales in (Scales.TOKEN, Scales.GROUP) else scale
         operands = {"x": x, "out": results[0], "scales": scales, "weight": weight, "residual": residual}
         operands |= {"earlier": earlier, "sum": results[-1] if work.stores_sum else None}
@@ -105,6 +108,7 @@ def _launch_for(
     epsilon: float,
     residual: Tensor | None,
     earlier: Tensor | None,
+    releases_early: bool,
 ) -> TokenwiseLaunch | None:
     (m, columns), index = x.shape, x.get_device()
     for each, shape in ((x, x.shape), (residual, x.shape), (earlier, x.shape), (weight, (columns,))):
@@ -122,7 +126,8 @@ def _launch_for(
     strides = [each.stride(0) if each.is_contiguous() else row_stride(each) or 0 for each in terms]
     if x.dtype not in HALF_OPS or not m or not all(strides) or (work.activation and columns % 2):
         return None
-    return _prepared(work, Rows(m, columns // (2 if work.activation else 1), *strides), index, epsilon)
+    rows = Rows(m, columns // (2 if work.activation else 1), *strides)._replace(releases_early=releases_early)
+    return _prepared(work, rows, index, epsilon)
 
 
 @lru_cache(16384)

@@ -8,8 +8,9 @@
 extern "C" __global__ void __launch_bounds__(1024)
     convert(const uint4* x, uint2* out, float* scales, i64 width, i64 stride) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");  // the product sets itself up while this runs
-  asm volatile("griddepcontrol.wait;" ::: "memory");    // and this may start under the product before it
+  // In this order: the GEMM after this one releases its dependents at once, and those may be anyone's kernels.
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // this may start under the kernel before it
+  asm volatile("griddepcontrol.launch_dependents;");  // and the GEMM sets itself up while this runs
 #endif
   x += blockIdx.x * stride, out += blockIdx.x * width;
   float scale = MODE == 1 ? *scales : 0;

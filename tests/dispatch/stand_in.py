@@ -29,6 +29,8 @@ from tuning_tables.ops import product_op
 
 CARD = driver.Card(0, "A stand-in", "h100-sxm", H100, "")
 launched = []
+released_early = []
+"""For each small kernel that ran, whether it let the next kernel start before its own wait."""
 """The `Call` of each dense product that ran, and the `Work` of each small kernel."""
 
 
@@ -139,7 +141,7 @@ def prepare_experts(config, call, index, limits):
 
 
 def prepare_tokenwise(work, rows, index, epsilon):
-    dtype, (m, width, stride_x, *strides) = torch.float16 if work.half else torch.bfloat16, rows
+    dtype, (m, width, stride_x, *strides, early) = torch.float16 if work.half else torch.bfloat16, rows
 
     def launch(stream, *, x, out, scales, weight, residual, earlier, sum):
         fixed = work.quantizing.scales is Scales.FIXED
@@ -150,6 +152,7 @@ def prepare_tokenwise(work, rows, index, epsilon):
         results = tokenwise.plain_tokenwise(work, x, scale, packed(weight, dtype, width), epsilon, *terms)
         store(work.quantizing, results, out, scales * (not fixed), sum)
         launched.append(work)
+        released_early.append(early)
 
     return launch
 
@@ -175,6 +178,7 @@ def record_gated_builds(monkeypatch):
 def install(monkeypatch):
     index = Library.index
     launched.clear()
+    released_early.clear()
     monkeypatch.setattr(tokenwise, "_prepared", lru_cache(tokenwise._prepared.__wrapped__))
     monkeypatch.setattr(tokenwise, "TokenwiseLaunch", prepare_tokenwise)
     monkeypatch.setattr(tokenwise, "may_convert", lambda tensor: not is_observed(tensor, tensor, None))

@@ -24,7 +24,7 @@ def in_tile(product: Sm90Launch) -> Callable[..., None]:
 
 def in_two_steps(product: Sm90Launch, call: Call, index: int) -> Callable[..., None]:
     """Where a scale spans several tiles, the product leaves 16 bits in scratch memory for a small kernel."""
-    rows = Rows(call.m, call.n // 2, call.stride_d)
+    rows = Rows(call.m, call.n // 2, call.stride_d, releases_early=True)  # only it reads the scratch memory
     quantize = TokenwiseLaunch(Work(call.half_out, quantizing=call.quantizing), rows, index)
 
     def launch(stream: int, *, d: int, scale_d: int, **addresses: int) -> None:

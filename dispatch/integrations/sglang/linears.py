@@ -64,7 +64,7 @@ class Linear(NamedTuple):
 
     def round(self, x: Tensor) -> list[Tensor]:
         """The input as the product takes it: the values, and then any scales."""
-        return steps.step(x, None, None, 0.0, None, *self.rounding) if self.quantizes else [x]
+        return steps.step(x, None, None, 0.0, None, *self.rounding, True) if self.quantizes else [x]
 
     def operands(self, rounded: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """As its op takes them."""

@@ -49,7 +49,10 @@ class Chain:
 
     def launches(self, overlapped):
         """Each with its tensors by name."""
-        *norms, gate = (TokenwiseLaunch(work, rows, 0, 1e-5, dependent=overlapped) for work, rows in self.small)
+        *norms, gate = (
+            TokenwiseLaunch(work, rows._replace(releases_early=True), 0, 1e-5, dependent=overlapped)
+            for work, rows in self.small
+        )
 
         def product(own, tokens, d):
             call = own.call._replace(dependent=overlapped, constant_weights=overlapped)

@@ -26,6 +26,10 @@ DEVICE void produce_factors(const Params& p, const TensorMap& map_d, int lane) {
   if constexpr (Scheduler::READS_DEVICE_MEMORY) grid_dependency_wait();
   Scheduler scheduler(p);
   grid_dependency_wait();
+#if EARLY_WEIGHTS
+  // Only now, since the next kernel may be an engine's, and read what the kernel before this one wrote without waiting.
+  launch_dependents();
+#endif
   for (u32 count = 0; scheduler.next(p, coord); ++count) {
     if constexpr (BLOCK_SCALED) load_block_scales(p, coord, scheduler.tile, at, lane);
     shared.factors_empty().wait(~count & 1);

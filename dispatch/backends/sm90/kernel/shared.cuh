@@ -71,7 +71,10 @@ struct Shared {
       cluster_wait();
     }
     named_sync(1, THREADS);
+#if !EARLY_WEIGHTS
+    // Such a launch waits for the kernel before it as usual, or follows a kernel of ours that has finished its own wait.
     launch_dependents();
+#endif
   }
 };
 

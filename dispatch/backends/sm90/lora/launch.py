@@ -71,7 +71,7 @@ def plan_expand(call: Call) -> tuple[ExpandParams, int]:
 
 def _expand_launch(kernel: Binary, rank: int, call: Call, index: int) -> tuple[ExpandParams, Callable[[int], None]]:
     params, blocks = plan_expand(call)
-    shape = launch_config([blocks], WINDOW, expand_shared_bytes(rank), dependent=True)
+    shape = launch_config([blocks], WINDOW, expand_shared_bytes(rank), dependent=call.dependent)
     function = driver.load_function(kernel.image, kernel.entry, index)
     return params, Launcher(function, shape, [ctypes.addressof(params)], index).launch
 
@@ -81,7 +81,7 @@ class LoraLaunch:
 
     def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
         variant, widths = LoraVariant.for_call(config, call, limits), call.stack.widths
-        self._product = Sm90Launch(binary, config, call._replace(dependent=True), index, limits)
+        self._product = Sm90Launch(binary, config, call, index, limits)
         self._second: Any = self._product.params
         self._expand = None
         if variant.expands_after:
@@ -97,7 +97,7 @@ class LoraLaunch:
         if row_groups == 1:
             driver.prefer_shared_memory(function, index)
         shared_bytes = shrink_shared_bytes(row_groups)
-        shape = launch_config([blocks], WINDOW, shared_bytes, cluster=self._params.splits, dependent=True)
+        shape = launch_config([blocks], WINDOW, shared_bytes, cluster=self._params.splits, dependent=call.dependent)
         self._shrink = Launcher(function, shape, [ctypes.addressof(self._params)], index).launch
         self._slices, self._scratch_bytes = len(widths), 2 * call.m * len(widths) * variant.rank
         self._index, self._lock = index, threading.Lock()

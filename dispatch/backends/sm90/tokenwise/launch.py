@@ -27,10 +27,12 @@ class Rows(NamedTuple):
     stride_x: int
     stride_residual: int = 0
     stride_earlier: int = 0
+    releases_early: bool = False
+    """Whether the next kernel may start before this one's wait. Only a GEMM that reads this result is safe then."""
 
 
 class TokenwiseLaunch:
-    """It lets the next kernel start at once. If `dependent`, it starts early too, and waits before it reads."""
+    """A ready norm, gate or quantising kernel. If `dependent`, it starts early, and waits before it reads."""
 
     __slots__ = ("_arguments", "_launch", "_lock")
 
@@ -40,6 +42,7 @@ class TokenwiseLaunch:
         if split is None or not 0 < rows.m * split.pieces < 2**31:
             raise UnsupportedCallError(f"there is no kernel for {rows.m} rows of {rows.width} values")
         binary = program(work, split.steps).build()
+        overlap_pays = rows.m <= RELEASES_AT_ONCE_UP_TO and work.quantizing.scales is not Scales.GROUP
         self._arguments = Arguments(
             stride_x=rows.stride_x // VECTOR,
             stride_residual=rows.stride_residual // VECTOR,
@@ -48,7 +51,7 @@ class TokenwiseLaunch:
             width=rows.width // VECTOR,
             pieces=split.pieces,
             prefetches=dependent,
-            releases_at_once=rows.m <= RELEASES_AT_ONCE_UP_TO and work.quantizing.scales is not Scales.GROUP,
+            releases_at_once=rows.releases_early and overlap_pays,
             power_of_two=work.quantizing.power_of_two,
             epsilon=epsilon,
         )
