@@ -47,6 +47,7 @@ class Settings(_OffSwitch):
     allow_replayed: bool = False
     background_compile: bool = False
     fusion: bool = True
+    graph_tokens: Annotated[int, Field(ge=0, le=1 << 16)] | None = None
     rival: str | None = None
     log: Literal["off", "error", "warning", "info", "debug"] | None = None
     miss_file: Path | None = None

@@ -1,4 +1,4 @@
-"""The layout in which both engines give token scales to DeepGEMM."""
+"""The layout in which both engines give token scales to DeepGEMM, and vLLM to FlashInfer."""
 
 from torch import Tensor
 
@@ -6,6 +6,7 @@ from tuning_tables.ops import SCALE_PADDING
 
 
 def tma_aligned(scales: Tensor) -> Tensor:
-    """A copy of [M, K / 128] scales, token-fastest, in columns a multiple of 16 bytes apart."""
+    """Return [M, K / 128] scales token-fastest, with M padded to a multiple of 16 bytes. It copies only if it must."""
     m = scales.shape[0]
-    return scales.new_empty_strided(scales.shape, (1, m + -m % SCALE_PADDING)).copy_(scales)
+    strides = (1, m + -m % SCALE_PADDING)
+    return scales if scales.stride() == strides else scales.new_empty_strided(scales.shape, strides).copy_(scales)

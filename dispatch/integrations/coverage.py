@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 import dispatch
+from tuning_tables import WeightKey
 from tuning_tables.configs.engine_moe import with_engine
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.misses import Miss
 from tuning_tables.routing import Routing
 
+from .. import runtime
 from ..runtime.routes import GUESSED
 from . import constants, remarks
 from .plans import Plan
@@ -42,7 +44,7 @@ def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ())
         dispatch.configure(on_miss="guarded")
     if not is_alone():  # or its kernels would be built for nothing
         dispatch.configure(fusion=False)
-    shapes = defaultdict(set)
+    shapes, rivals = defaultdict(set), set()
     for plan, left in [(each, _left) for each in plans] + [(each, _experts_left) for each in expert_plans]:
         if isinstance(plan, str):
             left[plan] += 1
@@ -52,6 +54,8 @@ def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ())
         _served[plan.weight] += 1
         _notes[plan.weight] = plan.note
         shapes[ops, dims, plan.out_dtype, plan.activation].add((n, k))
+        rivals |= {(WeightKey(op, n, k, dims=dims), plan.rivals) for op in ops}
+    runtime.current().add_rivals(sorted(rivals, key=str))
     for (ops, dims, dtype, activation), weights in shapes.items():
         routing = Routing.of(dims)._asdict() if dims else {}
         dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, activation=activation, **routing)

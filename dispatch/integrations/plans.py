@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tuning_tables.rivals import Rivals
+
 from .. import runtime
 from ..backends.experts import Activation
 from .products import HALF, Weight, is_alone, linear
-
-_CAPABILITIES = ((8, 9), (9, 0))
 
 
 class Served(NamedTuple):
@@ -25,14 +25,12 @@ class Served(NamedTuple):
     """Why some of its calls stay with the engine all the same."""
     activation: Activation | None = None
     """The activation of a layer of experts. A dense layer has none until fusion finds the gate after it."""
+    rivals: Rivals = ()
+    """The kernels that the engine chose for the layer. Without any, they are those of a stock install."""
 
 
 Plan = Served | str
 """A text says why the layer stays with the engine."""
-
-
-def card_objection(capability: Iterable[int] | None) -> str | None:
-    return None if tuple(capability or ()) in _CAPABILITIES else "the card is neither Ada nor Hopper"
 
 
 def fuses(capability: Iterable[int] | None) -> bool:

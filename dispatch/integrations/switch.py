@@ -3,12 +3,26 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
 def is_enabled() -> bool:
-    return os.environ.get("DISPATCH_ENABLE", "").strip().lower() in ("1", "true", "yes", "on")
+    return _switch() in ("1", "true", "yes", "on")
+
+
+def is_graphs_only() -> bool:
+    """Whether to widen vLLM's CUDA graphs and do nothing else, which shows how much of the gain is theirs."""
+    return _switch() == "graphs"
+
+
+def _switch() -> str:
+    return os.environ.get("DISPATCH_ENABLE", "").strip().lower()
+
+
+def card_objection(capability: Iterable[int] | None) -> str | None:
+    """Why a GPU of this compute capability is not served, or None."""
+    return None if tuple(capability or ()) in ((8, 9), (9, 0)) else "the card is neither Ada nor Hopper"
 
 
 def require_parameters(function: Callable[..., Any], names: str, *, more: bool = False) -> None:

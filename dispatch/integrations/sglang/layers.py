@@ -12,9 +12,11 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabPara
 from sglang.srt.runtime_context import get_exec
 from sglang.srt.utils import get_device_capability, is_cuda
 
-from ..plans import Plan, Served, card_objection, dense_layers, plan_half
+from tuning_tables.rivals import Rival
+
+from ..plans import Plan, Served, dense_layers, plan_half
 from ..products import FP8_BLOCK, Weight
-from ..switch import require_parameters
+from ..switch import card_objection, require_parameters
 from . import methods
 from .kernels import row_wise_op
 
@@ -77,7 +79,8 @@ def _plan_scaled(layer: Any, holder: Any) -> Plan:
     scales = layer.weight_scale.numel() if hasattr(layer, "weight_scale") else 0
     if scales == n and fp8_utils.cutlass_fp8_supported():
         ops = (row_wise_op(capability()),)
-        return Served(Weight(ops, n, k), layer.params_dtype, partial(methods.attach_row_wise, ops))
+        attach = partial(methods.attach_row_wise, ops)
+        return Served(Weight(ops, n, k), layer.params_dtype, attach, rivals=(Rival("sglang/cutlass"),))
     static = type(holder) is CompressedTensorsW8A8Fp8 and getattr(layer, "input_scale", None) is not None
     if not (scales == 1 and static):
         return f"{type(holder).__name__} does not give it to SGLang's CUTLASS kernel"

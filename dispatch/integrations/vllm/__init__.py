@@ -1,13 +1,13 @@
 """The vLLM plugin. Its `vllm.general_plugins` entry point does nothing unless DISPATCH_ENABLE is set."""
 
-from ..switch import is_enabled
+from ..switch import is_enabled, is_graphs_only
 
 RIVAL = "vllm"
 
 
 def register() -> None:
     """vLLM calls this in each of its processes."""
-    if is_enabled():
+    if is_enabled() or is_graphs_only():
         from .hooks import install
 
         install()

@@ -1,4 +1,4 @@
-"""Where the plugin enters a vLLM worker: after the model has loaded, and after warm-up.
+"""Where the plugin enters vLLM: as it chooses its CUDA graphs, after the model has loaded, and after warm-up.
 
 vLLM first chooses each layer's kernel and prepares its weights, just as it does without us. So its switches keep their
 meaning, and so do its checks of a kernel's class. Its registry of kernels would rank ours last, and never sees bf16.
@@ -9,8 +9,8 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
-from ..switch import warn_unfit
-from . import RIVAL
+from ..switch import card_objection, is_enabled, warn_unfit
+from . import RIVAL, graph_sizes
 
 _log = logging.getLogger("vllm.gemm_dispatch")  # under vLLM's own handlers
 
@@ -30,9 +30,22 @@ def install() -> None:
         construct(worker, *arguments, **options)
         _follow(type(worker))
 
+    try:
+        _widen_graphs()
+    except Exception as error:
+        warn_unfit(_log, error, "its CUDA graphs")
     base.__init__ = construct_and_follow
     # Local workers inherit the environment. Ray's get these, which stay out of the compile cache's key.
     vars(ray).update(DEFAULT_ENV_VAR_PREFIXES=prefixes, DEFAULT_EXTRA_ENV_VARS=names)
+
+
+def _widen_graphs() -> None:
+    """Only where the plugin may serve layers. The GPU is asked through NVML, which does not start CUDA."""
+    from vllm import config, envs, platforms
+
+    platform = platforms.current_platform
+    if platform.is_cuda() and not card_objection(platform.get_device_capability()) and not envs.VLLM_BATCH_INVARIANT:
+        graph_sizes.widen_by_default(config.VllmConfig)
 
 
 def _follow(worker_class: Any) -> None:
@@ -41,6 +54,13 @@ def _follow(worker_class: Any) -> None:
         return
     from .. import coverage
 
+    worker_class.gemm_dispatch_report = coverage.report
+    try:
+        graph_sizes.follow_worker(worker_class)
+    except Exception as error:
+        warn_unfit(_log, error, "its attention and the size of its KV cache")
+    if not is_enabled():
+        return
     load, warm_up = worker_class.load_model, worker_class.compile_or_warm_up_model
 
     @wraps(load)
@@ -56,7 +76,6 @@ def _follow(worker_class: Any) -> None:
         return result
 
     worker_class.load_model, worker_class.compile_or_warm_up_model = load_and_serve, warm_up_and_report
-    worker_class.gemm_dispatch_report = coverage.report
 
 
 def _serve(worker: Any) -> None:

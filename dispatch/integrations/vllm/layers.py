@@ -1,11 +1,10 @@
 """Which of a loaded vLLM model's layers we serve, and the method of each that we replace."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm import _custom_ops, envs
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
@@ -22,18 +21,14 @@ from vllm.platforms import current_platform
 
 from tuning_tables.ops import SCALE_BLOCK
 
-from ..plans import Plan, Served, card_objection, dense_layers, plan_half
+from ..plans import Plan, Served, dense_layers, plan_half
 from ..products import FP8_BLOCK, FP8_FAST, Weight
-from ..switch import require_parameters
+from ..switch import card_objection, require_parameters
 from . import methods
 from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
 _UNQUANTIZED = (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply)
-_BLOCK_METHODS: dict[type, Callable[..., Tensor]] = {
-    DEEP_GEMM: methods.deep_gemm_block,
-    CUTLASS_BLOCK: methods.cutlass_block,
-    FLASHINFER: methods.flashinfer_block,
-}
+_BLOCK_KERNELS = (DEEP_GEMM, CUTLASS_BLOCK, FLASHINFER)
 FP8_SWITCH = "GemmDispatchFP8LinearKernel"
 """Our name in VLLM_DISABLED_KERNELS."""
 _GEMM_COMMS = "fuse_gemm_comms fuses its product with communication"
@@ -61,8 +56,10 @@ def _holder(layer: Any) -> Any:
 def _check_release() -> None:
     for apply in _UNQUANTIZED:
         require_parameters(apply, "self layer x bias")
-    for kernel in _BLOCK_METHODS:
-        require_parameters(kernel.apply_block_scaled_mm, "self A B As Bs")  # type: ignore[attr-defined]
+    for kernel in _BLOCK_KERNELS:
+        require_parameters(kernel.apply_block_scaled_mm, "self A B As Bs")
+    if FLASHINFER.apply_input_quant or FLASHINFER.fallback_type is not DEEP_GEMM:
+        raise TypeError(f"{FLASHINFER.__name__} no longer quantises for itself and falls back on DeepGEMM")
     require_parameters(CUTLASS.apply_scaled_mm, "self A B out_dtype As Bs bias output_shape")
     require_parameters(_custom_ops.cutlass_scaled_mm, "a b scale_a scale_b out_dtype bias", more=True)
 
@@ -85,12 +82,12 @@ def _plan(layer: Any, config: Any) -> Plan:
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
     kernel = fp8_kernel(layer)
-    if type(kernel) not in (*_BLOCK_METHODS, CUTLASS):
+    if type(kernel) not in methods.REPLACEMENTS:
         return f"it runs {type(kernel or _holder(layer)).__name__}"
     if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
     chosen = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
-    is_block = type(kernel) in _BLOCK_METHODS
+    is_block = type(kernel) in _BLOCK_KERNELS
     if (backend := chosen.get("fp8_block_w8a8" if is_block else "fp8_w8a8", "auto")) != "auto":
         return f"linear_backend_per_quant chooses {backend}"
     if is_block:
@@ -114,14 +111,23 @@ def _plan_cutlass(layer: Any, kernel: Any) -> Plan:
     ):
         return "vLLM pads its weight"
     attach = partial(setattr, kernel, "apply_scaled_mm", methods.cutlass)
-    return Served(Weight(FP8_FAST, n, k), kernel.config.out_dtype, attach)
+    return Served(Weight(FP8_FAST, n, k), kernel.config.out_dtype, attach, rivals=methods.REPLACEMENTS[CUTLASS].rivals)
 
 
 def _plan_block(layer: Any, kernel: Any) -> Plan:
     groups = (*kernel.config.activation_quant_key.scale.group_shape, *kernel.weight_group_shape)
     if groups != (1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK) or layer.weight.dim() != 2:
         return f"its weight is not a matrix with {SCALE_BLOCK} x {SCALE_BLOCK} blocks"
-    dtype = kernel.config.out_dtype
-    attach = partial(setattr, kernel, "apply_block_scaled_mm", partial(_BLOCK_METHODS[type(kernel)], dtype))
-    note = methods.FLASHINFER_NOTE if type(kernel) is FLASHINFER else ""
-    return Served(Weight(FP8_BLOCK, *layer.weight.shape), dtype, attach, note)
+    weight, rivals = Weight(FP8_BLOCK, *layer.weight.shape), methods.REPLACEMENTS[type(kernel)].rivals
+    return Served(weight, kernel.config.out_dtype, partial(_attach_block, kernel), rivals=rivals)
+
+
+def _attach_block(kernel: Any) -> None:
+    kernel.apply_block_scaled_mm = partial(
+        methods.block, methods.REPLACEMENTS[type(kernel)].gemm, kernel.config.out_dtype
+    )
+    if type(kernel) is FLASHINFER:
+        # The layer now quantises before its GEMM, as a DeepGEMM layer does, so that the step before can be fused with
+        # that. Like FlashInfer's own quantising, it does not round the scales to powers of two.
+        kernel.apply_input_quant, kernel.quant_fp8 = True, kernel.fallback.quant_fp8
+        kernel.quant_fp8.use_ue8m0 = False

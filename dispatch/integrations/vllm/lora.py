@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,20 +18,21 @@ from ..adapters import Change, try_fused, tuned_weight
 from ..plans import Plan, Served
 from ..products import HALF, SCALED_PRODUCTS
 from ..switch import require_parameters
-from .kernel_classes import CUTLASS, CUTLASS_BLOCK, DEEP_GEMM
+from .kernel_classes import CUTLASS
 from .layers import fp8_kernel
+from .methods import REPLACEMENTS
 
-_PRODUCTS = {CUTLASS: "engine_scaled_mm", CUTLASS_BLOCK: "vllm_cutlass_block_mm", DEEP_GEMM: "vllm_deep_gemm"}
+_wrappers: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""Each model's Punica wrapper, by the address of its tokens' adapter ids.
 
-_wrappers: list[Any] = []
-"""They hold each step's assignment. The op names one by its place here."""
+The op takes those ids and finds the wrapper here. So it serves its own model, even from a graph in the compile cache.
+"""
 
 
 def plan_changes(models: Iterable[torch.nn.Module], plans: Mapping[Any, Plan]) -> dict[str, Change]:
     """By the layer's name. `plans` are those of the base layers. It raises if this release is not as we expect."""
     require_parameters(BaseLinearLayerWithLoRA._apply_sync, "self x bias")
     require_parameters(PunicaWrapperGPU.add_lora_linear, "self y x lora_a_stacked lora_b_stacked scale", more=True)
-    _wrappers.clear()
     layers = (each for model in models for each in model.named_modules())
     wrapped = ((name, layer) for name, layer in layers if isinstance(layer, BaseLinearLayerWithLoRA))
     return {name: change for name, layer in wrapped if (change := _plan(layer, plans.get(layer.base_layer)))}
@@ -45,18 +47,17 @@ def _plan(layer: Any, base: Plan | None) -> Change | None:
     (_, n, k, _), (slots, _, rank, _) = base.weight, layer.lora_a_stacked[0].shape
     shapes = [(a.shape, b.shape, a.dtype) for a, b in zip(layer.lora_a_stacked, layer.lora_b_stacked, strict=True)]
     expected = [((slots, 1, rank, k), (slots, 1, width, rank), base.out_dtype) for width in layer.output_slices]
-    if shapes != expected or sum(layer.output_slices) != n or (kernel is not None and type(kernel) not in _PRODUCTS):
+    if shapes != expected or sum(layer.output_slices) != n:
         return None
     if not (weight := tuned_weight(base, Adapters(slots, rank, len(shapes)))):
         return None
     _step_of(wrapper, 1)
-    if wrapper not in _wrappers:
-        _wrappers.append(wrapper)
-    apply = partial(_apply, layer, kernel, _PRODUCTS.get(type(kernel), ""), _wrappers.index(wrapper))
+    _wrappers[wrapper._token_lora_indices.data_ptr()] = wrapper
+    apply = partial(_apply, layer, kernel, REPLACEMENTS[type(kernel)].name if kernel else "")
     return Change(weight, base.out_dtype, partial(setattr, layer, "_apply_sync", apply))
 
 
-def _apply(layer: Any, kernel: Any, product: str, wrapper: int, x: Tensor, bias: Tensor | None = None) -> Tensor:
+def _apply(layer: Any, kernel: Any, product: str, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """The input is quantised by vLLM's own code, outside the op, where its compiler passes can fuse that."""
     base, tokens = layer.base_layer, x.reshape(-1, x.shape[-1])
     if kernel is None:
@@ -68,8 +69,8 @@ def _apply(layer: Any, kernel: Any, product: str, wrapper: int, x: Tensor, bias:
         own = kernel._get_layer_params(base)
         b, scale_b = own.weight.t(), (own.weight_scale if own.weight_scale_inv is None else own.weight_scale_inv).t()
         a, scale_a = kernel.quant_fp8(tokens, own.input_scale, own.input_scale_ub, use_triton=kernel.use_triton)
-    stacks = list(layer.lora_a_stacked), list(layer.lora_b_stacked)
-    return _product(product, wrapper, a, b, scale_a, scale_b, bias, tokens, *stacks).view(*x.shape[:-1], b.shape[1])
+    ids, stacks = layer.punica_wrapper._token_lora_indices, (list(layer.lora_a_stacked), list(layer.lora_b_stacked))
+    return _product(product, ids, a, b, scale_a, scale_b, bias, tokens, *stacks).view(*x.shape[:-1], b.shape[1])
 
 
 def _step_of(wrapper: Any, m: int) -> Tensor | None:
@@ -83,7 +84,7 @@ def _step_of(wrapper: Any, m: int) -> Tensor | None:
 
 def _run(
     product: str,
-    wrapper: int,
+    all_ids: Tensor,
     a: Tensor,
     b: Tensor,
     scale_a: Tensor | None,
@@ -94,7 +95,7 @@ def _run(
     lora_b: list[Tensor],
 ) -> Tensor:
     """`product` names the op of an FP8 layer without adapters."""
-    (ops, scaled), own = SCALED_PRODUCTS.get(product) or (HALF[x.dtype], None), _wrappers[wrapper]
+    (ops, scaled), own = SCALED_PRODUCTS.get(product) or (HALF[x.dtype], None), _wrappers[all_ids.data_ptr()]
     if (ids := _step_of(own, len(x))) is not None:
         lora = Lora(x, [each[:, 0] for each in lora_a], [each[:, 0] for each in lora_b], ids)
         if (out := try_fused(ops, Operands(a, b, scale_a, scale_b, bias), lora)) is not None:
@@ -110,8 +111,8 @@ def _run(
 
 
 _product = products.opaque(
-    "vllm_lora(str product, int wrapper, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, Tensor x,"
+    "vllm_lora(str product, Tensor ids, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, Tensor x,"
     " Tensor[] lora_a, Tensor[] lora_b) -> Tensor",
     _run,
-    lambda product, wrapper, a, b, scale_a, scale_b, bias, x, *_: x.new_empty((a.shape[0], b.shape[1])),
+    lambda product, ids, a, b, scale_a, scale_b, bias, x, *_: x.new_empty((a.shape[0], b.shape[1])),
 )

@@ -3,25 +3,43 @@
 Quantising the input and adding a block layer's bias stay in vLLM's code, where its compiler passes can fuse them.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
-from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.rivals import VLLM_FLASHINFER_THEN_DEEP_GEMM, Rival, Rivals
 
 from .. import products
 from . import kernels
+from .kernel_classes import CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
-FLASHINFER_BELOW = 32
-"""With FlashInfer, vLLM gives it the block FP8 products of fewer tokens than this, and DeepGEMM the rest."""
-FLASHINFER_NOTE = (
-    f"FlashInfer keeps its calls of fewer than {FLASHINFER_BELOW} tokens, unless VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER=0"
-)
 
-_cutlass = products.scaled_product("engine_scaled_mm", products.FP8_FAST, kernels.cutlass)
-_cutlass_block = products.scaled_product("vllm_cutlass_block_mm", products.FP8_BLOCK, kernels.cutlass)
-_deep_gemm = products.scaled_product("vllm_deep_gemm", products.FP8_BLOCK, kernels.deep_gemm)
+class Replacement(NamedTuple):
+    """Our op for the layers of one of vLLM's FP8 kernel classes."""
+
+    name: str
+    """vLLM's compile cache refers to the op by this name."""
+    gemm: Callable[..., Tensor]
+    rivals: Rivals
+    """The kernels that a miss runs, which a row must therefore beat."""
+
+
+def _replacement(name: str, ops: products.Ops, own: products.ScaledProduct, *rivals: Rival) -> Replacement:
+    return Replacement(name, products.scaled_product(name, ops, own), rivals)
+
+
+_BLOCK, _CUTLASS = products.FP8_BLOCK, Rival("vllm/cutlass")
+REPLACEMENTS: dict[type, Replacement] = {
+    CUTLASS: _replacement("engine_scaled_mm", products.FP8_FAST, kernels.cutlass, _CUTLASS),
+    CUTLASS_BLOCK: _replacement("vllm_cutlass_block_mm", _BLOCK, kernels.cutlass, _CUTLASS),
+    DEEP_GEMM: _replacement("vllm_deep_gemm", _BLOCK, kernels.deep_gemm, Rival("vllm/deep_gemm")),
+    FLASHINFER: _replacement(
+        "vllm_flashinfer_block_mm", _BLOCK, kernels.flashinfer_or_deep_gemm, *VLLM_FLASHINFER_THEN_DEEP_GEMM
+    ),
+}
+_cutlass = REPLACEMENTS[CUTLASS].gemm
 
 
 def cutlass(
@@ -37,34 +55,6 @@ def cutlass(
     return _cutlass(A, B, As, Bs, out_dtype, bias).view(*output_shape)
 
 
-def cutlass_block(dtype: torch.dtype, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    return _cutlass_block(A, B.t(), As, Bs.t(), dtype, None)
-
-
-def deep_gemm_block(dtype: torch.dtype, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    """On Hopper, scales that vLLM rounds to E8M0 are still stored as fp32."""
-    return _deep_gemm(A, B.t(), As, Bs.t(), dtype, None)
-
-
-def flashinfer_block(dtype: torch.dtype, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    """`A` is not quantised yet, and `As` is a placeholder."""
-    return _flashinfer_or_deep_gemm(A, B, Bs)
-
-
-def _run_flashinfer_or_deep_gemm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    """FlashInfer quantises inside its product, which no row has raced. So we stand in for DeepGEMM alone."""
-    e8m0 = is_deep_gemm_e8m0_used()
-    if x.shape[0] < FLASHINFER_BELOW:
-        out: Tensor = torch.ops.vllm.dynamic_flashinfer_deepgemm_blockscale_gemm(x, weight, scales, SCALE_BLOCK, e8m0)
-        return out
-    a, scale_a = per_token_group_quant_fp8(
-        x, SCALE_BLOCK, column_major_scales=True, tma_aligned_scales=True, use_ue8m0=e8m0
-    )
-    return deep_gemm_block(torch.bfloat16, a, weight, scale_a, scales)
-
-
-_flashinfer_or_deep_gemm = products.opaque(
-    "vllm_flashinfer_or_deep_gemm(Tensor x, Tensor weight, Tensor scales) -> Tensor",
-    _run_flashinfer_or_deep_gemm,
-    lambda x, weight, scales: x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.bfloat16),
-)
+def block(gemm: Callable[..., Tensor], dtype: torch.dtype, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+    """Run a block FP8 layer's GEMM. On Hopper, scales that vLLM rounds to E8M0 are still stored as fp32."""
+    return gemm(A, B.t(), As, Bs.t(), dtype, None)

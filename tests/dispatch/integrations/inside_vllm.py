@@ -195,31 +195,40 @@ def test_reloaded_and_moved_weights_are_used(tmp_path, form):
     assert coverage.report()["hits"] == 3 * DENSE_LAYERS
 
 
-def test_flashinfer_keeps_its_small_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_on_cpu.fp8_kernels.flashinfer, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
-    monkeypatch.setattr(torch, "cond", lambda small, one, other, operands: (one if small else other)(*operands))
-    expected = checkpoints.write(tmp_path, "block")
-    name = "model.layers.0.mlp.down_proj"
-    tune(checkpoints.weights_of("block"), "vllm")
-    seen = {}
-    for backend in ("flashinfer_cutlass", "auto"):
-        worker = start(tmp_path, linear_backend=backend)
-        for m in (31, 32, 70):
-            check_layers(worker, {name: expected[name]}, m)
-        seen[backend] = list(engine_kernels.ran)
-    assert seen["flashinfer_cutlass"] == ["flashinfer", "quantize", "deep_gemm", "quantize", "deep_gemm"]
-    assert seen["auto"] == ["flashinfer", "quantize", "quantize", "deep_gemm"]
-    assert coverage.report()["hits"] == 1
+@pytest.fixture
+def flashinfer(monkeypatch):
+    """vLLM as it is with a CUDA toolkit."""
+    for module in (vllm_on_cpu.fp8_kernels.flashinfer, kernels.vllm_flashinfer):
+        monkeypatch.setattr(module, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
 
 
-def test_disabling_deep_gemm_makes_cutlass_the_fallback(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("raced", "ran"),
+    [
+        ("vllm", ["flashinfer", "deep_gemm"]),  # as 0.2.0 stored a race with DeepGEMM
+        ("vllm/flashinfer", ["deep_gemm", "deep_gemm"]),
+        ("vllm/cutlass", ["flashinfer", "deep_gemm", "deep_gemm"]),
+    ],
+)
+def test_a_row_displaces_flashinfer_or_deep_gemm_only_if_it_beat_that_kernel(tmp_path, flashinfer, raced, ran):
+    expected, name = checkpoints.write(tmp_path, "block"), "model.layers.0.mlp.down_proj"
+    tune(checkpoints.weights_of("block"), raced)
+    worker = start(tmp_path)
+    assert type(layers.fp8_kernel(worker.get_model().get_submodule(name))) is kernel_classes.FLASHINFER
+    for m in (31, 32, 70):
+        check_layers(worker, {name: expected[name]}, m)
+    assert (engine_kernels.products(), coverage.report()["hits"]) == (ran, 3 - len(ran))
+
+
+@pytest.mark.parametrize(("raced", "hits"), [("vllm/cutlass", DENSE_LAYERS), ("vllm/deep_gemm", 1)])
+def test_disabling_deep_gemm_makes_cutlass_the_fallback_and_the_rival(tmp_path, monkeypatch, raced, hits):
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", kernel_classes.DEEP_GEMM.__name__)
     expected = checkpoints.write(tmp_path, "block")
-    tune(checkpoints.weights_of("block"), "vllm")
+    tune(checkpoints.weights_of("block"), raced)
     worker = start(tmp_path)
     check_layers(worker, expected)
     check_layers(worker, expected, m=70)
-    assert (coverage.report()["hits"], engine_kernels.products()) == (DENSE_LAYERS, ["cutlass"] * (DENSE_LAYERS - 1))
+    assert (coverage.report()["hits"], engine_kernels.products()) == (hits, ["cutlass"] * (2 * DENSE_LAYERS - 1 - hits))
 
 
 @pytest.mark.parametrize(
@@ -278,13 +287,17 @@ def test_a_changed_kernel_class_gets_one_warning_and_no_change(tmp_path, monkeyp
     assert "DISPATCH_ENABLE" not in envs.compile_factors()
 
 
-@pytest.mark.parametrize(("op", "kernel"), [(Op.FP8_ROW_FAST, "cutlass"), (Op.FP8_BLOCK, "deep_gemm")])
-def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel):
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [(Op.FP8_ROW_FAST, "cutlass"), *((Op.FP8_BLOCK, each) for each in ("cutlass", "deep_gemm", "flashinfer"))],
+)
+def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(flashinfer, op, kernel):
     a, weight, scale_a, scale_w, expected = engine_kernels.operands(op)
-    assert_close(kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16)(weight.clone()), expected, 0.01)
+    rival = kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16, kernel)
+    assert_close(rival(weight.clone()), expected, 0.01)
     assert engine_kernels.ran[-1] == kernel
-    assert kernels.product(Op.FP8_ROW, a, weight, scale_a, scale_w, torch.bfloat16) is None
-    assert kernels.product(Op.BF16, a, weight, None, None, torch.bfloat16) is None
+    assert kernels.product(Op.FP8_ROW, a, weight, scale_a, scale_w, torch.bfloat16, kernel) is None
+    assert kernels.product(Op.BF16, a, weight, None, None, torch.bfloat16, kernel) is None
     assert kernels.version() == sys.modules["vllm"].__version__
 
 

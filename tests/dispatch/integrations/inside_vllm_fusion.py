@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tests.dispatch.integrations.inside_vllm import COMPILED, check_layers, engine, forward, start  # noqa: F401
+from tests.dispatch.integrations.inside_vllm import (  # noqa: F401
+    COMPILED,
+    check_layers,
+    engine,
+    flashinfer,
+    forward,
+    start,
+)
 
 # isort: split
 from vllm import envs
@@ -67,6 +74,9 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
     assert len(stand_in.launched) == sum(coverage.report()["fused"].values())
     assert "quantize" not in engine_kernels.ran
     assert stand_in.residual_adds() == [(2, False), (3, True)] * LAYERS
+    assert stand_in.released_early == [True] * (len(stand_in.launched) - 1) + [
+        False
+    ]  # the last norm feeds no GEMM here
     hit = run(7)
     assert [(each.dependent, each.constant_weights) for each in products()] == [(True, True)] * DENSE_LAYERS
     assert_close(hit, missed[:7], 0.03)
@@ -89,6 +99,21 @@ def test_loading_builds_the_gated_kernel_for_the_models_own_activation(tmp_path,
     built = stand_in.record_gated_builds(monkeypatch)
     start(tmp_path, compilation_config=COMPILED)
     assert built == {activation}
+
+
+@pytest.mark.usefixtures("flashinfer")
+def test_flashinfers_layers_get_our_quantising_and_the_gated_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(f"{kernel_classes.DEEP_GEMM.__module__}.is_deep_gemm_e8m0_used", lambda: True)
+    tuned(tmp_path, "block")
+    run = compiled(tmp_path)
+    missed = run(7)
+    assert (coverage.report()["fused"], engine_kernels.ran) == (FUSED_FP8, ["flashinfer"] * (DENSE_LAYERS - 1))
+    assert not any(each.quantizing.power_of_two for each in stand_in.launched)
+    _, n, k = checkpoints.weights_of("block")[3]
+    tune(checkpoints.weights_of("block"), "vllm/flashinfer")
+    tune([(Op.GATED_FP8_BLOCK, n, k)], "vllm/flashinfer", dims=(CHAINED,))
+    assert_close(run(7), missed, 0.05)
+    assert (len(products()), coverage.report()["fused"]["product+silu+quantise"]) == (DENSE_LAYERS, LAYERS)
 
 
 def test_scales_are_powers_of_two_only_where_vllm_has_no_fused_kernel(tmp_path, monkeypatch):
@@ -117,6 +142,7 @@ def test_the_compile_cache_keeps_fused_and_plain_graphs_apart(tmp_path):
 def test_cutlass_gets_its_own_layout_of_block_scales_and_a_users_pass_still_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", kernel_classes.DEEP_GEMM.__name__)
     tuned(tmp_path, "block")
+    tune(checkpoints.weights_of("block"), "vllm/cutlass")
     graphs = []
     own = CallableInductorPass(lambda graph: graphs.append(graph), uuid="mine")
     compiled(tmp_path, inductor_compile_config={"post_grad_custom_post_pass": own})(7)
@@ -135,7 +161,7 @@ def test_only_a_weight_that_lies_where_it_was_loaded_is_read_early(tmp_path):
     for parameter, data in zip(worker.get_model().parameters(), before, strict=True):
         parameter.data = data.clone()
     check_layers(worker, expected)
-    assert [each.constant_weights for each in stand_in.launched] == [False] * DENSE_LAYERS
+    assert [(each.constant_weights, each.dependent) for each in stand_in.launched] == [(False, False)] * DENSE_LAYERS
 
 
 def test_a_changed_quantiser_gets_one_warning_and_stays(tmp_path, monkeypatch, caplog):

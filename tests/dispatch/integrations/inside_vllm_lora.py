@@ -18,7 +18,7 @@ from tests.builders import H100
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints
 from tests.dispatch.integrations.checkpoints import LAYERS, assert_close
-from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward, start  # noqa: F401
+from tests.dispatch.integrations.inside_vllm import COMPILED, engine, flashinfer, forward, start  # noqa: F401
 from tests.dispatch.integrations.rows import tune
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
@@ -46,9 +46,9 @@ def with_lora(monkeypatch):
     monkeypatch.setattr(adapters, "_SIZE", 0.1)
 
 
-def tune_adapters(form, **options):
+def tune_adapters(form, rival="vllm", **options):
     for (op, n, k), parts in zip(checkpoints.weights_of(form)[1:], checkpoints.FUSED.values(), strict=True):
-        tune([(lora_op(Op(op)), n, k)], "vllm", dims=Adapters(SLOTS, RANK, len(parts)).dims, **options)
+        tune([(lora_op(Op(op)), n, k)], rival, dims=Adapters(SLOTS, RANK, len(parts)).dims, **options)
 
 
 def assign(worker, folder, ids):
@@ -63,10 +63,13 @@ def fused_calls(worker):
     return worker.gemm_dispatch_report().get("fused", {}).get(FUSED_ADAPTERS, 0)
 
 
-@pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
-def test_each_layer_gives_what_vllms_own_kernels_give(tmp_path, form):
+@pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block", "flashinfer"])
+def test_each_layer_gives_what_vllms_own_kernels_give(tmp_path, request, form):
+    form, rival = (
+        ("block", request.getfixturevalue(form) or "vllm/flashinfer") if form == "flashinfer" else (form, "vllm")
+    )
     checkpoints.write(tmp_path, form)
-    tune_adapters(form)
+    tune_adapters(form, rival)
     worker = start(tmp_path, **OPTIONS)
     layers = [worker.get_model().get_submodule(f"model.layers.0.{name}") for name in checkpoints.FUSED]
     for ids, hits in (([1, 0, 2, 2, 1], len(layers)), ([2] * 65, 0), ([0] * 5, 0)):
@@ -120,10 +123,36 @@ def test_one_compiled_graph_serves_any_assignment(tmp_path):
     assert (results[3] - results[2][:3]).norm() > 0.5 * results[3].norm()
 
 
+@pytest.mark.parametrize("options", [{}, {"compilation_config": COMPILED}])
+def test_two_models_in_one_process_keep_their_own_adapter_ids(tmp_path, options):
+    checkpoints.write(tmp_path, "row")
+    tune_adapters("row")
+    first = start(tmp_path, **OPTIONS, **options)
+    assign(first, tmp_path, [1, 0, 2, 2, 1])
+    alone = forward(first, 5)
+    second = start(tmp_path, **OPTIONS, **options)
+    assign(second, tmp_path, [2, 2, 0, 1, 0])
+    assert (forward(second, 5) - alone).norm() > 0.5 * alone.norm()
+    launches = len(stand_in.launched)
+    assert torch.equal(forward(first, 5), alone)
+    assert sum(call.op.is_lora for call in stand_in.launched[launches:]) == FUSED_LAYERS
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_the_kernels_use_dependent_launch_only_with_one_rank(tmp_path, monkeypatch, alone):
+    monkeypatch.setattr("dispatch.integrations.adapters.is_alone", lambda: alone)
+    checkpoints.write(tmp_path, "row")
+    tune_adapters("row")
+    worker = start(tmp_path, **OPTIONS)
+    assign(worker, tmp_path, [1, 0, 2])
+    forward(worker, 3)
+    assert [call.dependent for call in stand_in.launched if call.op.is_lora] == [alone] * FUSED_LAYERS
+
+
 @pytest.mark.parametrize("op", [Op.LORA_BF16, Op.LORA_FP8_ROW_FAST])
 def test_the_tuners_rival_is_vllms_product_with_its_adapters(op):
     racer = Racer(0, H100, CpuTimer())
     racer.timer.l2_bytes = 1  # for the fewest copies
     case = racer.case(Problem(op, 6, 128, 256, Adapters(3, RANK, 2).dims))
-    error, fault = racer.check(case, case.rival_makers()["vllm"]())
+    error, fault = racer.check(case, case.rival_makers()["vllm/cutlass" if op.is_fp8 else "vllm/torch"]())
     assert (error < 0.01, fault) == (True, None)

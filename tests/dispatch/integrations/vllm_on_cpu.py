@@ -72,8 +72,12 @@ def group_quantize(x, values, scales, group, eps, low, high, e8m0, *_):
     engine_kernels.quantize(x, values, scales, e8m0=e8m0)
 
 
-def flashinfer(input, weight, weight_scale, out_dtype):
-    return engine_kernels.scaled_mm("flashinfer", input, weight, torch.ones(1), weight_scale).to(out_dtype)
+def flashinfer(input, weight, weight_scale, out_dtype, input_scale=None):
+    """Like the real one, it reads the token scales from their address: token-fastest, with M padded to 4."""
+    m, k = input.shape
+    scales = torch.ones(1) if input_scale is None else input_scale.as_strided((m, k // 128), (1, m + -m % 4))
+    assert input.is_contiguous() and weight.is_contiguous() and weight_scale.is_contiguous()
+    return engine_kernels.scaled_mm("flashinfer", input, weight, scales, weight_scale).to(out_dtype)
 
 
 define("cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor sa, Tensor sb, Tensor? bias) -> ()", cutlass)
@@ -104,6 +108,7 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import ModelRegistry, llama
 from vllm.utils import deep_gemm
+from vllm.utils import flashinfer as vllm_flashinfer
 from vllm.v1.worker.worker_base import WorkerBase
 
 StandInPlatform._enum = PlatformEnum.CUDA
@@ -118,7 +123,7 @@ deep_gemm._import_deep_gemm = lambda: SimpleNamespace(
 )
 fp8_kernels = getattr(linear, "scaled_mm", None) or linear.fp8  # by release
 fp8_kernels.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
-fp8_kernels.flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
+fp8_kernels.flashinfer.flashinfer_fp8_blockscale_gemm = vllm_flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
 for module in (fp8_utils, fp8_kernels.pytorch):
     module.current_platform = type("OnCard", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
 
@@ -145,6 +150,9 @@ class Worker(WorkerBase):
 
     def get_model(self):
         return self.model
+
+    def determine_available_memory(self):
+        return 10 << 30
 
     def compile_or_warm_up_model(self):
         """Tests make their own calls first."""

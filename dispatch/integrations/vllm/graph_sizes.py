@@ -1,0 +1,147 @@
+"""Widening vLLM's CUDA graphs, so that steps with a prompt in them are replayed and not launched kernel by kernel.
+
+vLLM captures steps of up to 512 tokens. The CPU limits larger ones up to a few thousand, and faster kernels gain
+nothing there. The added graphs are piecewise: attention still runs outside them.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import wraps
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from ...settings import read_settings
+
+DEFAULT_TOKENS = 4096
+_FINE_UP_TO, _FINE_STEP, _COARSE_STEP = 2048, 64, 128
+"""A step is padded to the next graph's size. A GEMM's tiles have about as many rows, so the padding costs it little."""
+_BYTES_PER_GRAPH = 8 << 20
+"""An allowance for the driver's own memory."""
+_SIZE_OPTIONS = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "prefill_cudagraph_capture_token_sizes",
+    "max_prefill_cudagraph_capture_tokens",
+)
+_WIDENING = "gemm_dispatch_widening"
+"""Marks a config of compilation. It is not a field, so vLLM does not hash or print it, but it reaches the workers."""
+
+_log = logging.getLogger("vllm.gemm_dispatch")
+
+
+class Widening(NamedTuple):
+    added: list[int]
+    attention_tokens: int
+    """The largest graph that has attention in it."""
+
+
+def widen_by_default(config_class: Any) -> None:
+    """Add our sizes whenever vLLM chooses its own."""
+    choose = config_class._set_cudagraph_sizes
+
+    @wraps(choose)
+    def choose_and_widen(config: Any) -> None:
+        is_given = any(getattr(config.compilation_config, name, None) is not None for name in _SIZE_OPTIONS)
+        choose(config)
+        if not is_given:
+            _widen(config)
+
+    config_class._set_cudagraph_sizes = choose_and_widen
+
+
+def follow_worker(worker_class: Any) -> None:
+    """Keep the memory of the added graphs small, and out of the KV cache's."""
+    groups = import_module("vllm.v1.worker.utils").AttentionGroup
+    if not hasattr(groups, _WIDENING):
+        groups.create_metadata_builders = _keeping_attention(groups.create_metadata_builders)
+        setattr(groups, _WIDENING, True)
+    worker_class.determine_available_memory = _reserving(worker_class.determine_available_memory)
+
+
+def added_sizes(above: int, up_to: int) -> list[int]:
+    """The token counts of the graphs to add, past vLLM's largest."""
+    grid = {*range(0, _FINE_UP_TO, _FINE_STEP), *range(_FINE_UP_TO, up_to, _COARSE_STEP), up_to}
+    return sorted(size for size in grid if above < size <= up_to)
+
+
+def _widen(config: Any) -> None:
+    compilation, scheduler, settings = config.compilation_config, config.scheduler_config, read_settings({})
+    has_prefill_sizes = hasattr(compilation, "prefill_cudagraph_capture_token_sizes")
+    own = (
+        compilation.prefill_cudagraph_capture_token_sizes if has_prefill_sizes else compilation.cudagraph_capture_sizes
+    )
+    if not own or compilation.cudagraph_mode.mixed_mode().name != "PIECEWISE" or settings.disable:
+        return
+    tokens = DEFAULT_TOKENS if settings.graph_tokens is None else settings.graph_tokens
+    longest_step = min(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * config.model_config.max_model_len)
+    if not (added := added_sizes(max(own), min(tokens, longest_step))):
+        return
+    if settings.graph_tokens is None and (objection := _objection(config, has_prefill_sizes)):
+        _log.info("gemm-dispatch adds no CUDA graphs, since %s. DISPATCH_GRAPH_TOKENS=%d would", objection, tokens)
+        return
+    attention_tokens = compilation.max_cudagraph_capture_size
+    if has_prefill_sizes:
+        compilation.prefill_cudagraph_capture_token_sizes = [*own, *added]
+        compilation.max_prefill_cudagraph_capture_tokens = added[-1]
+        given = compilation.max_decode_cudagraph_capture_tokens
+        compilation.max_decode_cudagraph_capture_tokens = min(given or attention_tokens, attention_tokens)
+    else:  # older releases also capture whole decode steps at any size that one can have
+        attention_tokens = max(attention_tokens, scheduler.max_num_seqs * (1 + config.num_speculative_tokens))
+    compilation.cudagraph_capture_sizes = sorted({*compilation.cudagraph_capture_sizes, *added})
+    compilation.max_cudagraph_capture_size = compilation.cudagraph_capture_sizes[-1]
+    setattr(compilation, _WIDENING, Widening(added, attention_tokens))
+    message = "gemm-dispatch adds %d CUDA graphs, for steps of %d to %d tokens. DISPATCH_GRAPH_TOKENS=0 turns that off"
+    _log.info(message, len(added), max(own) + 1, added[-1])
+
+
+def _objection(config: Any, has_prefill_sizes: bool) -> str | None:
+    """Why wider graphs are not a safe default here."""
+    if config.cache_config.kv_cache_memory_bytes or config.cache_config.num_gpu_blocks_override:
+        return "the KV cache has a fixed size, which may leave them no memory"
+    if config.parallel_config.data_parallel_size > 1:
+        return "data-parallel ranks exchange tokens in buffers that the graphs' sizes affect"
+    if config.speculative_config and not has_prefill_sizes:
+        return "this release would capture speculative decoding at those sizes too"
+    return None
+
+
+def _keeping_attention(create: Callable[..., None]) -> Callable[..., None]:
+    """FlashAttention splits each step that fits a graph 32 ways, into a buffer of gigabytes at 4096 tokens.
+
+    Only a graph with attention in it needs that. So the added sizes get the attention that they have without us.
+    """
+
+    @wraps(create)
+    def create_and_limit(group: Any, vllm_config: Any, *arguments: Any, **options: Any) -> None:
+        create(group, vllm_config, *arguments, **options)
+        compilation = vllm_config.compilation_config
+        if (
+            widening := getattr(compilation, _WIDENING, None)
+        ) and compilation.cudagraph_mode.mixed_mode().name != "FULL":
+            for builder in (each for each in group.metadata_builders if getattr(each, "max_cudagraph_size", None)):
+                builder.max_cudagraph_size = min(builder.max_cudagraph_size, widening.attention_tokens)
+
+    return create_and_limit
+
+
+def _reserving(determine: Callable[[Any], int]) -> Callable[[Any], int]:
+    """vLLM measures its graphs before it sizes the KV cache. Where it does not, room is kept for ours."""
+
+    @wraps(determine)
+    def determine_and_reserve(worker: Any) -> int:
+        available, config = determine(worker), worker.vllm_config
+        widening = getattr(config.compilation_config, _WIDENING, None)
+        if not widening or config.cache_config.kv_cache_memory_bytes:
+            return available
+        measures = import_module("vllm.envs").VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS
+        if measures and getattr(worker, "cudagraph_memory_estimate", 0):
+            message = "gemm-dispatch: all CUDA graphs take %d MiB, which vLLM keeps out of the KV cache"
+            _log.info(message, worker.cudagraph_memory_estimate >> 20)
+            return available
+        # The graphs share one pool, which holds the activations of the largest.
+        share = widening.added[-1] / config.scheduler_config.max_num_batched_tokens
+        reserved = int(getattr(worker, "peak_activation_memory", 0) * share) + len(widening.added) * _BYTES_PER_GRAPH
+        _log.info("gemm-dispatch keeps %d MiB out of the KV cache, for the CUDA graphs that it adds", reserved >> 20)
+        return available - reserved
+
+    return determine_and_reserve
