@@ -4,28 +4,29 @@ An engine replaces weights only between steps, and each step starts with ordinar
 """
 
 from collections.abc import Iterable
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor
 
-_LAYERS: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
-"""By the address of the weight."""
+_LAYERS: dict[int, ref[torch.nn.Module]] = {}
+"""The layers of every model in this process, by the address that the weight had when it loaded."""
 
 
 def declare(models: Iterable[torch.nn.Module]) -> None:
+    for address in [address for address, layer in _LAYERS.items() if layer() is None]:
+        del _LAYERS[address]
     for layer in (layer for model in models for layer in model.modules()):
         if (weight := layer._parameters.get("weight")) is not None and weight.dim() == 2:
-            _LAYERS[weight.data_ptr()] = layer
+            _LAYERS[weight.data_ptr()] = ref(layer)
 
 
-def forget() -> None:
-    _LAYERS.clear()
+def is_constant(weight: Tensor, address: int = 0) -> bool:
+    """Whether this is a layer's own weight, where it was loaded. A caller that knows the `address` may pass it.
 
-
-def is_constant(weight: Tensor) -> bool:
-    """A weight that was copied or computed for this call is not, even at an address that a layer's once had."""
-    if not _LAYERS or (layer := _LAYERS.get(address := weight.data_ptr())) is None:
+    A weight that was copied or computed for this call is not, even at an address that a layer's once had.
+    """
+    if not _LAYERS or (known := _LAYERS.get(address := address or weight.data_ptr())) is None:
         return False
-    own = layer._parameters.get("weight")
-    return own is not None and own.data_ptr() == address
+    own = None if (layer := known()) is None else layer._parameters.get("weight")
+    return own is weight or (own is not None and own.data_ptr() == address)

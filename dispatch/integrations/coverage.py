@@ -17,7 +17,7 @@ from tuning_tables.routing import Routing
 
 from .. import runtime
 from ..runtime.routes import GUESSED
-from . import constants, remarks
+from . import remarks
 from .plans import Plan
 from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Weight, is_alone
 from .steps import RAN
@@ -35,7 +35,6 @@ _experts_left: Counter[str] = Counter()
 def reset() -> None:
     for record in (CALLS, REFUSALS, RAN, LORA, UNTUNED_LORA, TUNED_ENGINE, _served, _notes, _left, _experts_left):
         record.clear()
-    constants.forget()
 
 
 def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ()) -> None:

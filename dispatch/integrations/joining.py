@@ -167,10 +167,11 @@ def _pair_sums(graph: fx.Graph) -> None:
 def _mark_gemm_inputs(graph: fx.Graph) -> None:
     """Set `feeds_gemm` in each step whose result only our GEMMs read."""
     gemms = {_LINEAR, gated.OP, *(getattr(TORCH_OPS, name).default for name in SCALED_PRODUCTS)}
-    for step in (each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)):
+    for step in [each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)]:
         readers = [reader for result in step.users if result.args[1] == 0 for reader in readers_of(result)]
         if readers and all(reader.target in gemms for reader in readers):
-            step.args = (*step.args, True)
+            step.replace_all_uses_with(add(step, step.target, (*step.args, True)))
+            erase(step)
 
 
 def _as_add_norm(step: fx.Node, *terms: Any, drops_sum: bool) -> None:

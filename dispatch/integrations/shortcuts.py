@@ -7,7 +7,9 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from functools import partial
+from itertools import starmap
+from operator import is_not, itemgetter
 from typing import Any
 
 import torch
@@ -22,10 +24,15 @@ from ..tensors.observers import PLAIN_TYPES, is_observed
 from .constants import is_constant
 
 MAX_SHORTCUTS = 32_768
+_PLAIN_OR_ABSENT = PLAIN_TYPES | {type(None)}
+_address, _is_given = Tensor.data_ptr, partial(is_not, None)
 
 
 class _Shortcut:
-    """It does nothing until it has learnt a call."""
+    """A cached launch, or hand-over, for one call signature. It does nothing until it has learnt a call.
+
+    It runs for every kernel of an eager step, so its loops are those of builtins, and none is in Python.
+    """
 
     __slots__ = (
         "_card",
@@ -35,8 +42,9 @@ class _Shortcut:
         "_forms",
         "_launch",
         "_listed",
+        "_names",
         "_other",
-        "_places",
+        "_pick",
         "failures",
     )
 
@@ -63,7 +71,8 @@ class _Shortcut:
         known, used = [each.data_ptr() for each in (*tensors, *results)], set(launched.addresses.values())
         if len({*known, 0}) <= len(known) or not {*known[len(tensors) :]} <= used <= {*known, 0}:
             return False
-        self._places = [(name, [*known, 0].index(address)) for name, address in launched.addresses.items()]
+        given = {name: known.index(address) for name, address in launched.addresses.items() if address}
+        self._names, self._pick = tuple(given), itemgetter(*given.values())
         self._forms = [(tuple(each.shape), each.stride(), each.dtype) for each in results]
         self._launch, self._counting = launched.launch, launched.counting
         self._listed = isinstance(result, list)
@@ -82,12 +91,12 @@ class _Shortcut:
     def _launched(self, tensors: list[Tensor]) -> Any:
         if route.current_card() != self._card:
             return None
-        results = [route.empty_on_card(*form) for form in self._forms]
-        addresses = [*map(Tensor.data_ptr, tensors + results), 0]
-        if math.gcd(*addresses) % ALIGNMENT or addresses.count(0) > 1:
+        results = [*starmap(route.empty_on_card, self._forms)]
+        addresses = [*map(_address, tensors), *map(_address, results)]
+        if math.gcd(*addresses) % ALIGNMENT or 0 in addresses:
             return None
         try:
-            self._launch(route.raw_stream(self._card), **{name: addresses[place] for name, place in self._places})
+            self._launch(route.raw_stream(self._card), **dict(zip(self._names, self._pick(addresses))))  # noqa: B905
         except CudaError:
             return None
         return results if self._listed else results[0]
@@ -106,16 +115,18 @@ def with_shortcuts(
     required = sum(not each.has_default_value() for each in schema.arguments)
     others = [at for at in range(required) if at not in places]
     operands_of, options_of = itemgetter(*places), itemgetter(*others) if others else len
-    has_weight = kinds[places[1]] == "Tensor"
+    first, has_weight = places[0], kinds[places[1]] == "Tensor"
 
     def call(*arguments: Any, **named: Any) -> Any:
-        x = None if named else arguments[places[0]]
+        x = None if named else arguments[first]
         if type(x) is not Tensor or torch.is_grad_enabled() or is_observed(x, x, None):
             return observed(*arguments, **named)
-        operands = [each if each is None or type(each) in PLAIN_TYPES else each.data for each in operands_of(arguments)]
-        shapes = [None if each is None else each.shape for each in operands]
-        key = (usual, options_of(arguments), arguments[required:], has_weight and is_constant(operands[1]), *shapes)
-        tensors = [each for each in operands if each is not None]
+        operands = operands_of(arguments)
+        types, tensors = (*map(type, operands),), [*filter(_is_given, operands)]
+        if not _PLAIN_OR_ABSENT.issuperset(types):
+            tensors = [each if type(each) in PLAIN_TYPES else each.data for each in tensors]
+        weight = has_weight and (tensors[1].shape, is_constant(operands[1], _address(tensors[1])))
+        key = (usual, options_of(arguments), arguments[required:], types, x.shape, weight)
         if (shortcut := SHORTCUTS.get(key)) is None:
             result = watch(key, arguments, tensors, 0)
         elif (result := shortcut.run(tensors)) is None:

@@ -143,7 +143,7 @@ def prepare_experts(config, call, index, limits):
 def prepare_tokenwise(work, rows, index, epsilon):
     dtype, (m, width, stride_x, *strides, early) = torch.float16 if work.half else torch.bfloat16, rows
 
-    def launch(stream, *, x, out, scales, weight, residual, earlier, sum):
+    def launch(stream, *, x, out, scales=0, weight=0, residual=0, earlier=0, sum=0):
         fixed = work.quantizing.scales is Scales.FIXED
         x = matrix(x, dtype, (m, width * (2 if work.activation else 1)), (stride_x, 1))
         terms = zip((residual, earlier), strides, strict=True)

@@ -34,7 +34,6 @@ def repeated(monkeypatch):
     monkeypatch.setattr(shortcuts._Shortcut, "run", run_and_note)
     with torch.no_grad():
         yield found
-    constants.forget()
 
 
 def fp8_operands():
