@@ -62,11 +62,15 @@ _KNOWN = {
     "h800": _Known(_limits(90, 132, 227, 50), Peaks(3.35e6, 989e6), "h100-sxm"),
     "h800-pcie": _Known(_limits(90, 114, 227, 50), Peaks(2.0e6, 756e6), "h100-sxm"),
     "h20": _Known(_limits(90, 78, 227, 60), Peaks(4.0e6, 148e6), "h20-3e"),
+    "h20-3e": _Known(_limits(90, 78, 227, 60), Peaks(4.8e6, 148e6), "h20"),
     "gh200-480gb": _Known(_limits(90, 132, 227, 60), Peaks(4.0e6, 989e6), "h200"),
     "gh200-144g-hbm3e": _Known(_limits(90, 132, 227, 60), Peaks(4.9e6, 989e6), "h200"),
     "l40s": _Known(_ADA, Peaks(0.864e6, 362e6), "rtx-6000-ada-generation"),
     "l40": _Known(_ADA, Peaks(0.864e6, 181e6), "l40s"),
     "rtx-6000-ada-generation": _Known(_ADA, Peaks(0.96e6, 364e6), "l40s"),
+    "l20": _Known(_limits(89, 92, 99, 96), Peaks(0.864e6, 119.5e6), "l40s"),
+    "l4": _Known(_limits(89, 58, 99, 48), Peaks(0.3e6, 121e6), "l40s"),
+    "geforce-rtx-4090": _Known(_limits(89, 128, 99, 72), Peaks(1.008e6, 165e6), "l40s"),
 }
 
 KNOWN_LIMITS = {slug: known.limits for slug, known in _KNOWN.items()}
@@ -76,6 +80,7 @@ KNOWN_PEAKS = {slug: known.peaks for slug, known in _KNOWN.items()}
 _ALIASES = {
     **dict.fromkeys(("h100", "h100-80gb-hbm3", "h100-sxm5", "h100-sxm5-80gb"), "h100-sxm"),
     "gh200": "gh200-480gb",
+    "rtx-4090": "geforce-rtx-4090",
     "rtx-6000-ada": "rtx-6000-ada-generation",
 }
 _MAX_SLUG = 64

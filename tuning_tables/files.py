@@ -4,7 +4,8 @@ import glob
 import os
 import secrets
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -34,16 +35,28 @@ def cache_dir() -> Path:
     return expanded(os.environ.get("DISPATCH_CACHE_DIR") or platformdirs.user_cache_dir(_APPLICATION))
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put `path` in any system error that names no file. A failed write, as on a full disk, names none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
     """Replace `path` in one step. With `durable`, the content is on disk before the name points to it."""
     if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout
-        path.write_bytes(content)
+        with naming(path):
+            path.write_bytes(content)
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(6)}.tmp")
     try:
-        with scratch.open("xb") as file:
+        with naming(path), scratch.open("xb") as file:
             file.write(content)
             if durable:
                 file.flush()

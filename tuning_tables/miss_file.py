@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from .codec import explain
 from .errors import InputError
+from .files import naming
 from .formats.text import Line, bad_line, open_source
 from .misses import Miss, ranked
 
@@ -35,7 +36,8 @@ def append_misses(path: Path, misses: Iterable[Miss]) -> bool:
         if size + len(text) > MAX_FILE_BYTES:
             return False
         after_torn_line = size and os.pread(descriptor, 1, size - 1) != b"\n"
-        os.write(descriptor, b"\n" + text if after_torn_line else text)
+        with naming(path):
+            os.write(descriptor, b"\n" + text if after_torn_line else text)
     finally:
         os.close(descriptor)
     return True

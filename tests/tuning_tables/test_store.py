@@ -1,3 +1,4 @@
+import errno
 import json
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ from tuning_tables import Op, TableError, TorchConfig, codec, illegal_reason, me
 from tuning_tables.configs import CONFIG_TYPES
 from tuning_tables.diff import diff_tables, header_changes
 from tuning_tables.files import SHIPPED_TABLES, write_atomically
+from tuning_tables.miss_file import append_misses
 from tuning_tables.store import merge_into
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "table_format_1.json"
@@ -205,3 +207,14 @@ def test_the_fixture_holds_every_field_of_every_config():
     stored = [each.config.to_json() for each in read_table(FIXTURE).rows]
     held = {(config["backend"], name) for config in stored for name in config}
     assert {(backend, name) for backend, kind in CONFIG_TYPES.items() for name in kind.model_fields} <= held
+
+
+@pytest.mark.parametrize("failing", ["fsync", "write"])
+def test_a_full_disk_is_named_by_the_file(tmp_path, monkeypatch, failing):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, failing, full)
+    with pytest.raises(OSError) as caught:
+        write_atomically(tmp_path / "file", b"x") if failing == "fsync" else append_misses(tmp_path / "file", [])
+    assert caught.value.filename == str(tmp_path / "file")

@@ -5,12 +5,14 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, groupby
+from pathlib import Path
 
 from filelock import BaseFileLock, Timeout
 from optuna.storages import BaseStorage
 
 from tuning_tables import Origin, Problem, Row, WeightKey
 from tuning_tables.codec import RowReader
+from tuning_tables.files import naming
 from tuning_tables.table import name_from
 
 from .. import DEFAULT_TRIALS
@@ -69,7 +71,8 @@ def run_job(
     for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
         dims = (name_from(f"{name} {value}") for name, value in weight.dims)
         study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, settings.scope.of_weight(weight).label))
-        with _turn(studies_lock(environment, study_key), budget, str(weight), settings) as ours:
+        lock = studies_lock(environment, study_key)
+        with naming(Path(lock.lock_file).parent), _turn(lock, budget, str(weight), settings) as ours:
             if not ours:
                 return
             fresh = settings.fresh and weight not in assignment.begun
