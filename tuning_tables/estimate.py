@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -16,16 +17,19 @@ from .keys import CHAINED, dims_argument, is_chained
 from .lookup import Index, Match
 from .models.quantisation import OP_FORMATS
 from .ops import Op, Problem, gated_op, routing_fault
+from .plugin_support import as_served_on
 from .rivals import TORCH_OPS, rival_us, speedup_over
 from .rows import OriginKind
 from .small_kernels import saved_before_us
-from .workload import HEAD, LATENT_KV, Shape, Workload, untunable_reason
+from .workload import FEWER_EXPERTS, HEAD, LATENT_KV, OtherFormat, Shape, Workload, untunable_reason
 
 DEFAULT_MS = (1, 16, 64, 2048)
 MAX_MS = 32
 MAX_SHAPES = 200
 _ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
 """A product that was never timed is taken to reach this share of its roofline, after this much to start."""
+_DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
+_MOE_BACKEND = "the experts' times are for vllm's Triton kernel, and count only if you serve with --moe-backend triton"
 
 Status = Literal["hit", "slower", "untuned", "not served"]
 
@@ -50,8 +54,9 @@ class Layer(BaseModel):
     dims: dict[str, int] = Field(
         {}, description="For a layer of experts: experts, top_k and global_experts. For LoRA, its adapters."
     )
-    calls: int = Field(description="In each step. All of a layer's experts are one call.")
+    calls: int = Field(description="In each step of the first rank. All of a layer's experts are one call.")
     timings: list[Timing]
+    format: str | None = Field(None, description="The weight's number format, where no op has it. `op` is then bf16.")
 
 
 class Step(BaseModel):
@@ -61,13 +66,18 @@ class Step(BaseModel):
     phase: Literal["decode", "prefill"]
     calls: int
     hits: int
-    rival_us: float
+    rival_us: float = Field(description="With `saved_small_kernels_us`, which the engine spends and we do not.")
     ours_us: float
-    saved_us: float = Field(description="The sum of the three parts that follow.")
+    saved_us: float = Field(description="`rival_us` less `ours_us`, and the sum of the three parts that follow.")
     saved_measured_us: float
     saved_estimated_us: float
     saved_small_kernels_us: float = Field(description="Between the products, by fusion. It is always estimated.")
     measured_share: float = Field(description="Of `rival_us`.")
+
+    def whole_microseconds(self) -> tuple[int, ...]:
+        """Return the six times in the order of their fields, rounded so that they still add up."""
+        parts = [round(each) for each in (self.saved_measured_us, self.saved_estimated_us, self.saved_small_kernels_us)]
+        return round(self.ours_us) + sum(parts), round(self.ours_us), sum(parts), *parts
 
 
 class Estimate(BaseModel):
@@ -97,43 +107,80 @@ def estimate(
     """
     if (device := device_slug(device)) not in KNOWN_PEAKS:
         raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
-    if workload.engine is None or len(ms) > MAX_MS or len(workload.shapes) > MAX_SHAPES:
+    if workload.engine is None or len(ms) > MAX_MS or len(workload.shapes) + len(workload.other_formats) > MAX_SHAPES:
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
     if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
-    ms = sorted(set(ms))
+    ms, engine = sorted(set(ms)), workload.engine
+    workload = _as_served(workload, device)
     fusion = fusion and workload.tp == ep == 1 and KNOWN_LIMITS[device].arch == 90
-    timer = _Timer(tuple(entries), device, workload.engine, ep, fusion)
-    fuses_small_kernels = fusion and workload.engine == "vllm"
+    timer = _Timer(tuple(entries), device, engine, ep, fusion)
+    fuses_small_kernels = fusion and engine == "vllm"
     ops_at = {(shape.n, shape.k, shape.m): shape.op for shape in workload.shapes if shape.m and not shape.experts}
     layers = [
-        Layer(
-            label=shape.label,
-            op=shape.op,
-            n=shape.n,
-            k=shape.k,
-            dims=dict(shape.weight.dims),
-            calls=shape.count // (shape.experts or 1) if shape.is_one_expert else shape.count,
-            timings=[timer.time(shape, ops_at.get((shape.n, shape.k, m)), m) for m in ms if _runs(shape, m)],
-        )
+        _layer(shape, [timer.time(shape, ops_at.get((shape.n, shape.k, m)), m) for m in ms if _runs(shape, m)])
         for shape in workload.shapes
         if not shape.m
     ]
+    layers += (
+        _layer(other.shape, [timer.time_other(other, m) for m in ms if _runs(other.shape, m)], other.name)
+        for other in workload.other_formats
+        if not other.shape.m
+    )
+    counted = [other.shape for other in workload.other_formats]
+    causes = dict.fromkeys(filter(None, map(untunable_reason, (*workload.shapes, *counted))))
     return Estimate(
         model=workload.name,
-        engine=workload.engine,
+        engine=engine,
         device=device,
         layers=layers,
         steps=[_step(layers, m, KNOWN_PEAKS[device], fuses_small_kernels) for m in ms],
-        skipped=dict(workload.skipped),
-        notes=[*workload.notes, *dict.fromkeys(shape.not_served for shape in workload.shapes if shape.not_served)],
-        command=_command(layers, workload, workload.engine, model_options),
+        skipped={cause: count for cause, count in workload.skipped.items() if cause not in causes},
+        notes=[*workload.notes, *causes, *[_MOE_BACKEND] * _needs_moe_backend(workload, device)],
+        command=_command(layers, workload, engine, model_options),
+    )
+
+
+def _as_served(workload: Workload, device: str) -> Workload:
+    workload = as_served_on(workload, KNOWN_LIMITS[device])
+    if workload.engine != "vllm" or not workload.data_parallel:
+        return workload
+    shapes = (replace(each, not_served=_DATA_PARALLEL) if each.op.is_moe else each for each in workload.shapes)
+    return replace(workload, shapes=tuple(shapes))
+
+
+def _needs_moe_backend(workload: Workload, device: str) -> bool:
+    """Return whether vLLM may choose another kernel for experts. It prefers Triton only for block FP8 without EP."""
+    layers = [shape for shape in workload.shapes if shape.op.is_moe and not shape.not_served]
+    on_hopper = KNOWN_LIMITS[device].arch == 90
+    is_default = all(
+        on_hopper and each.op.is_blockwise and each.global_experts in (None, each.experts) for each in layers
+    )
+    return workload.engine == "vllm" and not is_default
+
+
+def _layer(shape: Shape, timings: list[Timing], number_format: str | None = None) -> Layer:
+    calls = shape.count // (shape.experts or 1) if shape.is_one_expert else shape.count
+    return Layer(
+        label=shape.label,
+        op=shape.op,
+        n=shape.n,
+        k=shape.k,
+        dims=dict(shape.weight.dims),
+        calls=0 if shape.label == FEWER_EXPERTS else calls,
+        timings=timings,
+        format=number_format,
     )
 
 
 def _runs(shape: Shape, m: int) -> bool:
     """In decode, engines fold latent attention's up-projection into the attention itself."""
     return shape.label != LATENT_KV or m > DECODE_UP_TO
+
+
+def _problem(shape: Shape, op: Op, m: int) -> Problem:
+    """In prefill, the head sees only the last token."""
+    return Problem(op, 1 if shape.label == HEAD and m > DECODE_UP_TO else m, shape.n, shape.k, shape.weight.dims)
 
 
 class _Timer:
@@ -145,11 +192,8 @@ class _Timer:
     def time(self, shape: Shape, own_op: Op | None, m: int) -> Timing:
         """`own_op` is that of a dense layer at this M, where it is not the usual one."""
         op = shape.op if shape.experts else own_op or shape.op
-        last_token_only = shape.label == HEAD and m > DECODE_UP_TO
-        problem = Problem(op, 1 if last_token_only else m, shape.n, shape.k, shape.weight.dims)
-        floor = self._experts_floor(shape, problem) if shape.is_one_expert else self._peaks.floor_us(problem)
-        modelled = round(floor / _ROOFLINE_SHARE + _LAUNCH_US, 2)
-        timing = Timing(m=m, status="not served", measured=False, rival_us=modelled, ours_us=modelled)
+        problem = _problem(shape, op, m)
+        timing = self._by_roofline(shape, problem, m, self._peaks)
         if shape.is_one_expert or untunable_reason(shape):
             return timing
         if not self._fusion or problem.dims:
@@ -158,6 +202,16 @@ class _Timer:
         product = self._by_rows(problem, timing) if product.status == "untuned" else product
         gated = gated_op(op) if shape.is_gate_up else None
         return self._with_gate(chained._replace(op=gated), product) if gated else product
+
+    def time_other(self, other: OtherFormat, m: int) -> Timing:
+        """Time a weight that has no op as a 16-bit GEMM that moves fewer bytes, in proportion to its bits."""
+        peaks = self._peaks._replace(bytes_per_us=self._peaks.bytes_per_us * 16 / other.bits)
+        return self._by_roofline(other.shape, _problem(other.shape, other.shape.op, m), m, peaks)
+
+    def _by_roofline(self, shape: Shape, problem: Problem, m: int, peaks: Peaks) -> Timing:
+        floor = self._experts_floor(shape, problem, peaks) if shape.is_one_expert else peaks.floor_us(problem)
+        modelled = round(floor / _ROOFLINE_SHARE + _LAUNCH_US, 2)
+        return Timing(m=m, status="not served", measured=False, rival_us=modelled, ours_us=modelled)
 
     def _with_gate(self, gated: Problem, product: Timing) -> Timing:
         """A 16-bit gated row has raced our own product and not the engine's, so its gain adds to that product's."""
@@ -194,12 +248,12 @@ class _Timer:
         real = row.origin.kind is OriginKind.MEASURED and rival_us(row, self._engine) is not None
         return ours * (speedup_over(row, self._engine) or 1), ours, exact and real
 
-    def _experts_floor(self, shape: Shape, problem: Problem) -> float:
+    def _experts_floor(self, shape: Shape, problem: Problem, peaks: Peaks) -> float:
         """Tokens are taken to go to all experts alike."""
         held = shape.experts or 1
         chance = min((shape.top_k or 1) / (held * self._ep), 1)
         used = held * (1 - (1 - chance) ** problem.m)
-        return used and used * self._peaks.floor_us(problem._replace(m=round(problem.m * chance * held / used)))
+        return used and used * peaks.floor_us(problem._replace(m=round(problem.m * chance * held / used)))
 
 
 def _step(layers: Sequence[Layer], m: int, peaks: Peaks, fuses_small_kernels: bool) -> Step:
@@ -210,18 +264,21 @@ def _step(layers: Sequence[Layer], m: int, peaks: Peaks, fuses_small_kernels: bo
     hits = [layer for layer, each in calls if each.status == "hit"]
     fused = [layer for layer in hits if fuses_small_kernels and not layer.dims and layer.label != HEAD]
     small_kernels_us = sum(layer.calls * saved_before_us(layer.op, m, layer.k, peaks) for layer in fused)
+    parts = [round(each, 1) + 0.0 for each in (saved_measured, rival - ours - saved_measured, small_kernels_us)]
     return Step(
         m=m,
         phase="decode" if m <= DECODE_UP_TO else "prefill",
         calls=sum(layer.calls for layer, _ in calls),
         hits=sum(layer.calls for layer in hits),
-        rival_us=round(rival, 1),
+        rival_us=round(round(ours, 1) + sum(parts), 1),
         ours_us=round(ours, 1),
-        saved_us=round(rival - ours + small_kernels_us, 1),
-        saved_measured_us=round(saved_measured, 1),
-        saved_estimated_us=abs(round(rival - ours - saved_measured, 1)),
-        saved_small_kernels_us=round(small_kernels_us, 1),
-        measured_share=round(sum(count * each.rival_us for count, each in measured) / (rival or 1), 3),
+        saved_us=round(sum(parts), 1),
+        saved_measured_us=parts[0],
+        saved_estimated_us=parts[1],
+        saved_small_kernels_us=parts[2],
+        measured_share=round(
+            sum(count * each.rival_us for count, each in measured) / (rival + small_kernels_us or 1), 3
+        ),
     )
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .adapters import Adapters
 from .errors import InputError
@@ -12,9 +12,12 @@ from .ops import Op, gated_op, lora_op, shape_fault
 from .rivals import dims_fault
 
 EXPERTS = "experts"
+FEWER_EXPERTS = "experts of the last ranks"
+"""The label of the same layers on the ranks that hold one expert fewer. No rank runs both."""
 HEAD = "head"
 LATENT_KV = "kv_b"
 """Labels of layers that do not see every token: the head in prefill, and latent attention's in decode."""
+_EXPERTS_WITH_LORA = "the plugin leaves experts to the engine when they can have LoRA adapters"
 _LORA_SLICES = {"qkv": 3, "gate_up": 2, "qkv_a": 2, "qkv_z": 4, "b_a": 2}
 _ONE_SLICE = (
     "only --model says which weights are fused, so these get one slice of adapters; "
@@ -53,6 +56,8 @@ class Shape:
     lora_rank: int | None = None
     lora_slices: int | None = None
     """These three are a LoRA op's `Adapters`."""
+    takes_adapters: bool = True
+    """False where the engine gives the layer no LoRA slots, since no adapter targets it."""
 
     @property
     def weight(self) -> WeightKey:
@@ -85,6 +90,15 @@ _DENSE_DIMENSIONS = ("chained", *Adapters._fields)
 _OPTIONAL = ("label", "experts", "top_k", "global_experts", "m_max", "not_served", "engine", *_DENSE_DIMENSIONS)
 
 
+class OtherFormat(NamedTuple):
+    """A weight in a number format that is not served. It cannot be tuned, but it is part of a step's time."""
+
+    shape: Shape
+    """With a 16-bit op in place of its own."""
+    name: str
+    bits: int
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -98,6 +112,14 @@ class Workload:
     """The engine whose calls these are."""
     tp: int = 1
     """The tensor-parallel ranks, of which these are one's shapes."""
+    data_parallel: bool = False
+    """Whether its experts are spread over more ranks than its attention."""
+    other_formats: tuple[OtherFormat, ...] = ()
+    """The weights behind those of `skipped` whose sizes are known."""
+    engine_only: tuple[Shape, ...] = ()
+    """Layers of experts that our kernels cannot run, such as ungated ones. The engine's own can still be tuned."""
+    without_adapters: tuple[Shape, ...] = ()
+    """With adapters, the shapes for a GPU where the engine keeps its own LoRA kernels."""
 
 
 def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape, ...]:
@@ -107,12 +129,20 @@ def distinct(shapes: Iterable[Shape], engine: str | None = None) -> tuple[Shape,
     """
     found: dict[tuple[object, ...], Shape] = {}
     for shape in shapes:
-        key = (shape.weight, shape.m, engine and shape.experts, shape.not_served)
+        key = (shape.weight, shape.m, engine and shape.experts, shape.not_served, shape.takes_adapters)
         if earlier := found.get(key):
             label = ", ".join(filter(None, dict.fromkeys((*earlier.label.split(", "), shape.label))))
             shape = replace(earlier if earlier.experts else shape, count=earlier.count + shape.count, label=label)
         found[key] = shape
     return tuple(found.values())
+
+
+def engine_only_note(layer: Shape) -> str:
+    """Return what the user should know of tuning one of `Workload.engine_only`."""
+    return (
+        f"{layer.not_served}. The engine's own kernel is timed on a plain gated layer of their size, "
+        "and uses the rows only through exported files"
+    )
 
 
 def untunable_reason(shape: Shape) -> str | None:
@@ -148,33 +178,45 @@ def with_fusion(workload: Workload) -> Workload:
 def with_adapters(workload: Workload, adapters: Adapters) -> Workload:
     """Each dense weight but the head becomes a LoRA product, with a slice for each part that an engine fuses."""
     shapes, unnamed = [], False
-    for shape in workload.shapes:
-        if shape.experts or shape.label == HEAD or not (op := shape.op if shape.op.is_lora else lora_op(shape.op)):
-            shapes.append(shape)
+    plain = tuple(_beside_adapters(shape, workload.engine) for shape in workload.shapes)
+    for shape in plain:
+        op = shape.op if shape.op.is_lora else lora_op(shape.op)
+        if shape.experts or shape.label == HEAD or not shape.takes_adapters or not op:
+            shapes.append(replace(shape, takes_adapters=True))
             continue
         unnamed |= not (shape.label or shape.op.is_lora)
         labels = shape.label.split(", ")
         for at, label in enumerate(labels):
             layer = replace(shape, label=label, count=(shape.count + at) // len(labels))
-            if not shape.op.is_lora and _engine_runs_adapters(label, workload):
+            if not shape.op.is_lora and _engine_runs_adapters(layer, workload):
                 shapes.append(layer)
             elif not (shape.m and label):  # a model names an M only for another form of scales, which rows share
                 dims = adapters._replace(lora_slices=_LORA_SLICES.get(label.rpartition(" ")[2], 1)).dims
                 shapes.append(replace(layer, op=op, chained=None, **dict(dims)))
-    if not any(shape.op.is_lora for shape in shapes):
+    if not any(
+        (shape.op.is_lora or lora_op(shape.op)) and not shape.experts and shape.label != HEAD for shape in plain
+    ):
         raise InputError("adapters need a dense weight in 16 bits or FP8")
     if not workload.engine and all(shape.label for shape in shapes):
         shapes = list(dict.fromkeys(shapes))  # a model lists a layer in each form of scales, and those share an op
-    return replace(workload, shapes=distinct(shapes, workload.engine), notes=workload.notes + (_ONE_SLICE,) * unnamed)
+    notes = workload.notes + (_ONE_SLICE,) * unnamed
+    return replace(workload, shapes=distinct(shapes, workload.engine), notes=notes, without_adapters=plain)
 
 
-def _engine_runs_adapters(label: str, workload: Workload) -> bool:
+def _beside_adapters(shape: Shape, engine: str | None) -> Shape:
+    """Mark a layer of experts as not served if the engine gives it LoRA slots."""
+    stays = engine and shape.op.is_moe and shape.takes_adapters
+    return replace(shape, not_served=_EXPERTS_WITH_LORA) if stays else shape
+
+
+def _engine_runs_adapters(layer: Shape, workload: Workload) -> bool:
     """Whether the plugin leaves this layer's adapters to the engine, and so sees only its plain product."""
+    label = layer.label
     if workload.engine and label in ("mamba in", "indexer k_weights"):
         return True
     kind = label.rpartition(" ")[2]
     is_replicated, is_summed = kind in ("router", "qkv_a"), workload.tp > 1 and kind in ("o", "down", "out")
-    return workload.engine == "sglang" and (is_replicated or is_summed)
+    return workload.engine == "sglang" and (is_replicated or is_summed or layer.op is Op.FP8_TENSOR)
 
 
 def weights_only(workload: Workload) -> Workload:

@@ -47,6 +47,7 @@ class Question(BaseModel):
     model: Text | None = Field(None, description="A preset.", examples=["llama-8b-fp8"])
     tp: Number | None = None
     ep: Number | None = None
+    redundant_experts: Number | None = Field(None, description="Copies that the engine's load balancer adds.")
     quantization: Literal["fp8"] | None = Field(None, description="As the engines' flag, for a 16-bit checkpoint.")
     engine: Literal["vllm", "sglang"] = "vllm"
     device: Device = "h100-sxm"
@@ -92,10 +93,15 @@ def _one_at_a_time() -> Iterator[None]:
 def answer(service: Service, question: PostedQuestion) -> Estimate:
     if sum(each is not None for each in (question.model, question.config, question.shapes)) != 1:
         raise InputError("give one of a preset's name, a config and a list of shapes")
-    serving, words = Serving(question.tp, question.ep, question.engine, quantization=question.quantization), []
+    redundant, words = question.redundant_experts or 0, []
+    serving = Serving(
+        question.tp, question.ep, question.engine, quantization=question.quantization, redundant_experts=redundant
+    )
     if question.shapes is not None:
-        if question.tp or question.quantization:
-            raise InputError("a list of shapes is already one rank's, so it takes no tp and no quantization")
+        if question.tp or question.quantization or redundant:
+            raise InputError(
+                "a list of shapes is already one rank's, so it takes no tp, quantization or redundant_experts"
+            )
         shapes = tuple(Shape(**dict(shape)) for shape in question.shapes)
         workload = Workload("model", shapes, engine=question.engine)
     elif question.config is not None:
@@ -104,8 +110,9 @@ def answer(service: Service, question: PostedQuestion) -> Estimate:
         workload, words = preset_workload(preset, serving), ["--model", preset.name]
     else:
         raise InputError(f"the presets are {', '.join(PRESETS)}; for another model, give its config")
-    given = {"--tp": question.tp, "--ep": question.ep, "--quantization": question.quantization} if words else {}
-    words += [str(word) for option in given.items() if option[1] for word in option]
+    given = {"--tp": question.tp, "--ep": question.ep, "--quantization": question.quantization}
+    given |= {"--redundant-experts": redundant}
+    words += [str(word) for option in given.items() if words and option[1] for word in option]
     entries = service.views[question.channel].entries
     ep, fusion = question.ep or 1, question.fusion
     return estimate(workload, entries, question.device, question.m, ep=ep, model_options=words, fusion=fusion)

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.tuner.test_models import LATENT, saved
 from tuner.workloads import from_model, tunable
-from tuning_tables import InputError, find_table
+from tuning_tables import InputError, Op, find_table
 
 BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 EXPERTS = {"model_type": "qwen3_moe", "num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
@@ -146,7 +146,30 @@ def test_experts_are_spread_and_split(tmp_path):
     assert experts(tp=4) == (3, "moe_bf16 N=96 K=256 experts=12 top_k=2")
     assert experts(tp=4, ep=4) == experts(ep=4) == (3, "moe_bf16 N=384 K=256 experts=3 global_experts=12 top_k=2")
     assert experts(tp=4, ep=2, engine="sglang") == (3, "moe_bf16 N=192 K=256 experts=6 global_experts=12 top_k=2")
-    assert experts(tp=8, ep=8, engine="vllm") == (3, "moe_bf16 N=384 K=256 experts=2 global_experts=12 top_k=2")
+    assert experts(tp=8, ep=8, redundant_experts=4) == (3, "moe_bf16 N=384 K=256 experts=2 global_experts=16 top_k=2")
+
+
+@pytest.mark.parametrize("op", ["moe_bf16", "grouped_bf16"])
+def test_an_uneven_split_in_vllm_has_both_counts_of_experts(tmp_path, op):
+    shapes = from_model(saved(tmp_path, **EXPERTS), tp=8, ep=8, engine="vllm", ops=[Op(op)]).shapes
+    assert {(each.experts, each.count) for each in shapes} == {(2, 3), (1, 3)}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "config"),
+    [
+        ({"store_dtype": "mxfp4"}, {}),
+        ({"expert_dtype": "fp4"}, {}),
+        ({"routed_experts_quant_method": "mxfp4"}, {}),
+        ({}, {"expert_dtype": "fp4"}),
+    ],
+)
+def test_an_fp8_checkpoint_may_store_its_experts_in_mxfp4(tmp_path, scheme, config):
+    model = saved(tmp_path, quantization_config=BLOCK | scheme, **EXPERTS | config)
+    workload = from_model(model, engine="vllm")
+    assert {each.op for each in workload.shapes} == {"fp8_block", "bf16"}
+    assert workload.skipped == {"MXFP4 layers are not served in vllm": 3 * 3 * 12}
+    assert {each.op for each in from_model(model).shapes if each.experts} == {"mxfp4"}
 
 
 @pytest.mark.parametrize(
@@ -155,6 +178,7 @@ def test_experts_are_spread_and_split(tmp_path):
         ({"tp": 2}, r"192 .* splits a scale block of 128; use expert parallelism \(--tp 2 --ep 2\), or --tp 1$"),
         ({"tp": 4, "ep": 2, "engine": "vllm"}, "vLLM .*--tp 4 --ep 4"),
         ({"tp": 8, "ep": 8, "engine": "sglang"}, "does not divide the 12 experts; use --tp 1 without --ep"),
+        ({"ep": 3, "redundant_experts": 1, "engine": "vllm"}, "13 experts, of which 1 are redundant"),
         ({"tp": 2, "ep": 3}, "--ep 3 must divide --tp 2"),
     ],
 )

@@ -161,3 +161,93 @@ def test_the_command_tunes_exactly_the_rest(cli, tmp_path):
 def test_latent_attentions_up_projection_runs_only_in_prefill(cli, tmp_path):
     result = json.loads(cli("estimate", "--model", saved(tmp_path, model_type="deepseek_v3", **LATENT), "--json").out)
     assert [each["m"] for layer in result["layers"] if layer["label"] == "kv_b" for each in layer["timings"]] == [2048]
+
+
+def estimated(cli, *words):
+    status, out, err = cli("estimate", *words, "--json")
+    assert status == 0, err
+    result = json.loads(out)
+    return result, {layer["label"]: {each["status"] for each in layer["timings"]} for layer in result["layers"]}
+
+
+LORA = ("--lora-rank", 16, "--loras", 8)
+
+
+@pytest.mark.parametrize("words", [LORA, (*LORA, "--engine", "sglang"), ("--tp", 1, "--ep", 2)])
+def test_experts_that_the_plugin_leaves_to_the_engine_save_nothing(cli, words):
+    result, statuses = estimated(cli, "--model", "qwen3-30b-a3b-fp8", *words)
+    assert (statuses["experts"], "moe_" in result["command"]) == ({"not served"}, False)
+    assert any("leaves experts" in note for note in result["notes"])
+
+
+def test_in_sglang_only_the_modules_that_an_adapter_targets_have_adapters(cli, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 24, "target_modules": ["self_attn.q_proj", "down_proj"]}')
+
+    def adapted(engine, model="llama-8b-fp8"):
+        result, statuses = estimated(cli, "--model", model, "--engine", engine, "--lora", tmp_path)
+        pools = {each["label"]: each["dims"] for each in result["layers"] if "loras" in each["dims"]}
+        return {label: (dims["loras"], dims["lora_rank"]) for label, dims in pools.items()}, statuses
+
+    assert adapted("sglang")[0] == dict.fromkeys(("qkv", "down"), (8, 24))
+    assert adapted("vllm")[0] == dict.fromkeys(("qkv", "o", "gate_up", "down"), (1, 32))
+    assert adapted("sglang", "qwen3-30b-a3b-fp8")[1]["experts"] != {"not served"}
+
+
+@pytest.mark.parametrize(("engine", "op"), [("vllm", FAST), ("sglang", "fp8_row")])
+def test_on_ada_adapters_stay_with_the_engine_and_the_advised_sweep_tunes_the_base(cli, monkeypatch, engine, op):
+    result, _ = estimated(cli, "--model", "llama-8b-fp8", "--device", "l40s", "--engine", engine, *LORA)
+    assert {each["op"] for each in result["layers"]} == {op, "bf16"}
+    swept = set()
+    monkeypatch.setattr(
+        "tuner.cli.commands.sweep._compile", lambda jobs, *_: swept.update(job[0].top.op for job in jobs)
+    )
+    cli(*shlex.split(result["command"])[1:], "--device", "l40s", "--compile-only")
+    assert swept == {op, "bf16"}
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_on_ada_block_fp8_is_not_served_but_the_engines_kernel_for_experts_is_tuned(cli, engine):
+    _, statuses = estimated(cli, "--model", "qwen3-30b-a3b-fp8", "--device", "l40s", "--engine", engine)
+    assert [statuses[label] for label in ("qkv", "o", "experts")] == [{"not served"}, {"not served"}, {"untuned"}]
+
+
+def test_vllms_experts_come_with_the_flag_that_they_need(cli):
+    notes = [estimated(cli, "--model", f"qwen3-30b-a3b-{form}")[0]["notes"] for form in ("fp8", "bf16")]
+    assert ["--moe-backend triton" in "".join(each) for each in notes] == [False, True]
+
+
+def test_layers_in_a_format_that_is_not_served_are_in_the_totals(cli, tmp_path):
+    def down_and_calls(**scheme):
+        model = saved(tmp_path, hidden_size=4096, intermediate_size=16384, quantization_config=scheme)
+        result, _ = estimated(cli, "--model", model, "--m", 1)
+        (down,) = (each for each in result["layers"] if each["label"] == "down")
+        assert result["skipped"] == {}
+        return down["format"], down["timings"][0]["rival_us"] - 3, result["steps"][0]["calls"]
+
+    _, whole_us, calls = down_and_calls()
+    assert down_and_calls(quant_method="awq", bits=4) == ("AWQ", pytest.approx(whole_us / 4, abs=0.02), calls)
+    assert down_and_calls(quant_method="gptq", bits=8) == ("GPTQ", pytest.approx(whole_us / 2, abs=0.02), calls)
+
+
+def test_an_uneven_split_counts_one_ranks_experts(cli, tmp_path):
+    result, _ = estimated(cli, "--model", saved(tmp_path, **EXPERTS), "--tp", 8, "--ep", 8)
+    assert [(each["dims"]["experts"], each["calls"]) for each in result["layers"] if each["dims"]] == [(2, 3), (1, 0)]
+
+
+@pytest.mark.parametrize("model", ["llama-8b-fp8", "qwen3-30b-a3b-fp8", "deepseek-v3"])
+def test_the_columns_add_up(cli, model):
+    result, _ = estimated(cli, "--model", model)
+    printed = [line.split()[-6:] for line in cli("estimate", "--model", model).out.splitlines() if ", M=" in line]
+    for step, cells in zip(result["steps"], printed, strict=True):
+        rival, ours, saved_us, *parts = map(int, cells)
+        assert rival - ours == saved_us == sum(parts)
+        calls = [(each["calls"], at) for each in result["layers"] for at in each["timings"] if at["m"] == step["m"]]
+        of_layers = sum(count * at["rival_us"] for count, at in calls)
+        assert step["rival_us"] == pytest.approx(of_layers + step["saved_small_kernels_us"], abs=0.2)
+        assert step["rival_us"] - step["ours_us"] == pytest.approx(step["saved_us"])
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H20-3e", "NVIDIA L20", "NVIDIA L4", "NVIDIA GeForce RTX 4090"])
+def test_more_hopper_and_ada_gpus_are_known(cli, name):
+    assert estimated(cli, "--model", "llama-8b-fp8", "--device", name)[0]["command"]
+    assert "unknown architecture" not in "".join(cli("lookup", 1, 4096, 4096, "--op", "fp8_row", "--device", name)[1:])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from tests.tuner.test_engine_workloads import BLOCK, EXPERTS, compressed
-from tests.tuner.test_models import saved
+from tests.tuner.test_models import LATENT, saved
 from tuner.cli.options import load_workload
 from tuner.workloads import from_file, from_misses, from_model, tunable
 from tuning_tables import InputError, Op
@@ -54,6 +54,45 @@ def test_sglang_routes_every_token_to_deepseeks_shared_expert_unless_experts_are
 
     assert layers("deepseek-v3", engine="sglang") == {"moe_fp8_block N=256 K=7168 experts=257 top_k=9": 58}
     assert (shared(engine="sglang"), shared(engine="sglang", ep=8), shared(engine="vllm")) == ([], [512], [512])
+
+
+DEEPSEEK = LATENT | {"model_type": "deepseek_v3", "n_routed_experts": 256, "n_shared_experts": 1}
+DEEPSEEK |= {"first_k_dense_replace": 0, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
+QWEN_NEXT = EXPERTS | {"model_type": "qwen3_next", "layer_types": ["full_attention"] * 3}
+QWEN_NEXT |= {"shared_expert_intermediate_size": 384}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "ep", "routing"),
+    [
+        ("DeepseekV3", DEEPSEEK, 1, (257, 9, 257)),
+        ("DeepseekV3", DEEPSEEK, 2, (128, 8, 256)),
+        ("DeepseekV3", DEEPSEEK | {"n_routed_experts": 384}, 1, (384, 8, 384)),
+        ("DeepseekV3", DEEPSEEK | {"n_shared_experts": 2}, 1, (256, 8, 256)),
+        ("DeepseekV3", DEEPSEEK | {"quantization_config": compressed(ignore=["re:.*shared.*up"])}, 1, (256, 8, 256)),
+        ("DeepseekV32", DEEPSEEK, 1, (256, 8, 256)),
+        ("Glm4Moe", DEEPSEEK | {"n_routed_experts": 160}, 1, (161, 9, 161)),
+        ("Glm4MoeLite", DEEPSEEK | {"n_routed_experts": 64}, 1, (65, 9, 65)),
+        ("Qwen3Next", QWEN_NEXT, 1, (13, 3, 13)),
+        ("Qwen3Next", QWEN_NEXT, 2, (7, 3, 13)),
+        ("Qwen3Next", QWEN_NEXT | {"shared_expert_intermediate_size": 768}, 1, (12, 2, 12)),
+    ],
+)
+def test_shared_experts_join_the_routed_ones_just_where_sglang_does_it(tmp_path, architecture, config, ep, routing):
+    model = saved(tmp_path, architectures=[f"{architecture}ForCausalLM"], **config)
+    shapes = from_model(model, engine="sglang", tp=ep, ep=ep).shapes
+    assert [(each.experts, each.top_k, each.global_experts or each.experts) for each in shapes if each.experts] == [
+        routing
+    ]
+    assert any(each.label == "shared expert down" for each in shapes) == (routing[1] == config["num_experts_per_tok"])
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "served"),
+    [("deepseek-v3", "sglang", False), ("deepseek-v3", "vllm", True), ("qwen3-30b-a3b-fp8", "sglang", True)],
+)
+def test_a_router_that_the_plugin_never_sees_is_not_tuned(model, engine, served):
+    assert any(each.label == "router" for each in tunable(from_model(model, engine=engine)).shapes) == served
 
 
 @pytest.mark.parametrize("engine", [None, "vllm", "sglang"])
@@ -215,3 +254,26 @@ def test_dims_are_read_as_people_write_them(text):
 def test_bad_dims_get_one_error(cli, words, cause):
     status, _, err = cli(*words.split())
     assert (status, cause in err) == (2, True), err
+
+
+@pytest.mark.parametrize(
+    ("rows", "ops"), [("op,M,N,K\nmoe_bf16,4,128,256\n", ()), ("M,N,K\n4,128,256\n", ("--op", "moe_bf16"))]
+)
+def test_an_expert_op_with_no_dimensions_is_named_and_not_listed(cli, tmp_path, rows, ops):
+    (path := tmp_path / "list.csv").write_text(rows)
+    _, out, err = cli("shapes", path, *ops, "--json")
+    assert (json.loads(out), "moe_bf16 needs experts and top_k" in err) == ([], True)
+
+
+@pytest.mark.parametrize("typo", ["moe_bf61", "meo_bf16", "moe_fp8", "fp8_rwo", "bf61", "bff16", "lora_int8"])
+def test_a_mistyped_op_is_refused_with_its_line(tmp_path, typo):
+    (path := tmp_path / "list.csv").write_text(f"op,M,N,K\nbf16,4,128,256\n{typo},4,128,256\n")
+    with pytest.raises(InputError, match=f"line 3: unknown op {typo};"):
+        from_file(path, ops=[Op.BF16])
+
+
+def test_a_layers_name_or_another_format_in_the_op_column_is_no_typo(tmp_path):
+    names = ("moe_gate", "gated_mlp", "lora_A", "fc1", "w13", "mxfp6", "fp8_e5m2")
+    (path := tmp_path / "list.csv").write_text("op,M,N,K\n" + "".join(f"{name},4,128,256\n" for name in names))
+    workload = from_file(path, ops=[Op.BF16])
+    assert ([each.count for each in workload.shapes], {*workload.skipped}) == ([4], {"w13", "mxfp6", "fp8_e5m2"})

@@ -1,11 +1,13 @@
 import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +42,8 @@ from tuning_tables import (
     write_table,
 )
 from tuning_tables.files import user_tables_dir
+from tuning_tables.miss_file import append_misses
+from tuning_tables.misses import Miss
 
 SHAPES = [Shape(Op.FP8_ROW, n, 4096) for n in (1024, 2048)]
 REPLAY = ("sweep", "--model", "llama-8b-fp8")
@@ -292,3 +296,19 @@ def test_named_values_of_m_replace_a_files(cli, tmp_path):
     (tmp_path / "shapes").write_text("M,N,K,op\n1,4096,4096,fp8_row")
     rows = read_table(json.loads(cli("sweep", "--shapes", tmp_path / "shapes", "--m", 64, "--json").out)["path"]).rows
     assert (rows[0].m_min, rows[-1].m) == (33, 64)
+
+
+def test_with_no_gpu_the_recorded_misses_are_tuned_and_the_rest_are_named(cli, tmp_path):
+    sizes = [(16, 4096), (13, 4096), (16, 48), (50_000, 4096)]
+    append_misses(
+        path := tmp_path / "misses.jsonl", [Miss(device="h100", op="fp8_row", m=m, n=n, k=4096) for m, n in sizes]
+    )
+    status, out, err = cli("sweep", "--from-misses", path, "--trials", 2, "--out", tmp_path, "--json")
+    assert (status, "2 of 3 buckets have no recording" in err) == (0, True), err
+    assert [each["n"] for each in json.loads(out)["shapes"]] == [4096]
+
+
+def test_a_full_disk_is_named_by_the_folder_of_the_studies(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.search.studies._Journal.flush", lambda _: Path("/dev/full").write_text("x"))
+    status, _, err = cli(*REPLAY, "--out", tmp_path)
+    assert (status, bool(re.search(r"error: /.*studies.*: No space left", err))) == (2, True), err

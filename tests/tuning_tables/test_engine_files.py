@@ -163,3 +163,16 @@ def test_a_bad_file_gets_a_message(tmp_path, name, stored, cause):
     (tmp_path / name).write_text(json.dumps(stored))
     with pytest.raises(InputError, match=cause):
         imported(tmp_path / name)
+
+
+@pytest.mark.parametrize("opened", [".json", "_down.json"])
+@pytest.mark.parametrize(("engine", "down_n"), [("vllm", [128, 128, 128]), ("sglang", [128, 64, 128])])
+def test_a_down_entry_takes_the_tile_sizes_that_it_lacks_from_the_first_file(tmp_path, engine, down_n, opened):
+    up = {1: ENTRY, 256: ENTRY | {"BLOCK_SIZE_M": 64}}
+    down = {1: {"USE_TMA": False}, 256: {"BLOCK_SIZE_N": 64}, 1024: {"USE_TMA": False}}
+    for ending, entries in ((".json", up), ("_down.json", down)):
+        (tmp_path / f"{H100_NAME}{ending}").write_text(json.dumps(entries))
+    key = layer(engine, Op.MOE_BF16)
+    rows = import_tables(tmp_path / f"{H100_NAME}{opened}", find_layer=lambda _: key).tables[0].rows
+    found = [config_at(rows, m).products[1].block_tile_shape for m in (1, 256, 1024)]
+    assert (found, len(rows)) == (list(zip([16, 64, 64], down_n, [128] * 3, strict=True)), 2 + (engine == "sglang"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from dispatch.backends import get_backend
 from tuning_tables import DeviceLimits, InputError
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
-from tuning_tables.workload import Workload, distinct
+from tuning_tables.workload import Workload, distinct, engine_only_note
 
 
 def engines_named(backends: Sequence[str]) -> list[str]:
@@ -19,11 +19,13 @@ def for_backends(workload: Workload, backends: Sequence[str], limits: DeviceLimi
     if not backends and workload.engine and not get_backend("sm90_moe").preferred_on(limits):
         shapes = [replace(each, engine=workload.engine) if each.op.is_moe else each for each in workload.shapes]
     elif engines:
-        layers = [each for each in workload.shapes if each.op.is_moe]
+        layers = [each for each in (*workload.shapes, *workload.engine_only) if each.op.is_moe]
         if not layers:
             raise InputError(f"--backend {ENGINE_CONFIGS[engines[0]].backend} needs a workload with a layer of experts")
         ours = [each for each in workload.shapes if len(backends) > len(engines) and not each.engine]
-        shapes = [*ours, *(replace(each, engine=engine) for each in layers for engine in engines)]
+        shapes = [*ours, *(replace(each, engine=engine, not_served="") for each in layers for engine in engines)]
+        notes = dict.fromkeys(map(engine_only_note, workload.engine_only))
+        workload = replace(workload, notes=(*workload.notes, *notes))
     else:
         return workload
     return replace(workload, shapes=distinct(shapes, workload.engine))

@@ -71,6 +71,23 @@ class Sweep:
             notes.append(_NO_ENGINE)
         return notes
 
+    def leave_out_unrecorded(self) -> list[str]:
+        """With no GPU, drop the tasks that the recording cannot answer, unless that is all of them. Return a note."""
+        if not self.hardware.replayed:
+            return []
+        recording = self.hardware.measurers[0]
+        tasks = [task for job in self.jobs for task in job]
+        unknown = [
+            task for task in tasks if not (recording.knows(task.top) and self.settings.scope.pool(recording, task.top))
+        ]
+        if len(unknown) in (0, len(tasks)):
+            return []
+        dropped = set(unknown)
+        self.jobs = [kept for job in self.jobs if (kept := tuple(task for task in job if task not in dropped))]
+        return [
+            f"{len(unknown)} of {len(tasks)} buckets have no recording, such as {unknown[0].top}; tune those on the GPU"
+        ]
+
     def _obstacle(self, top: Problem) -> str | None:
         measurer, engine = self.hardware.measurers[0], engine_of(top.dims)
         if not measurer.knows(top):

@@ -1,16 +1,29 @@
 """The layer of experts that an engine's config file is for. Its name lacks the hidden size and top-k."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from tuning_tables import InputError, Op, WeightKey
 from tuning_tables.configs.engine_moe import with_engine
 from tuning_tables.formats.engine_moe import FileName
 from tuning_tables.ops import SCALE_BLOCK
 from tuning_tables.routing import Routing
-from tuning_tables.workload import Shape
+from tuning_tables.workload import Shape, engine_only_note
 
 from .models import from_model
+
+_UNEVEN = (
+    "experts a rank do not divide the model's. They may be redundant experts, or an uneven split. "
+    "To be exact, sweep with --model, --ep and --redundant-experts in place of the file"
+)
+
+
+class ExpertCounts(NamedTuple):
+    """What an engine's log says of the experts of all ranks. vLLM gives the first, and SGLang the second."""
+
+    total: int | None = None
+    redundant: int | None = None
 
 
 class Layers:
@@ -20,22 +33,47 @@ class Layers:
         """`engine` is for names that both engines spell alike, and `ops` for names that several ops share."""
         self._engine, self._ops, self._experts_of = engine, ops, cache(_experts_of)
 
-    def find(self, name: FileName, model: str) -> WeightKey:
-        """The name gives this rank's share of the layer, so the model's --tp and --ep are not needed."""
+    def find(self, name: FileName, model: str, counts: ExpertCounts | None = None) -> tuple[WeightKey, list[str]]:
+        """Return the layer's key, and what is uncertain about it.
+
+        The name gives this rank's share of the layer, so the model's --tp and --ep are not needed.
+        """
+        counts = counts or ExpertCounts()
         if name.engine and self._engine not in (None, name.engine):
             raise InputError(f"{name} is a file of {name.engine}, and not of {self._engine}")
         if not (engine := name.engine or self._engine):
             raise InputError(f"both engines read a file named {name}; add --engine vllm or --engine sglang")
-        # SGLang may run the shared experts as routed ones. It does not always, and vLLM never does.
-        whole = [each for each in self._experts_of(model, engine) if each.experts == name.experts]
-        spread = [each for each in self._experts_of(model, "vllm") if (each.experts or 0) >= name.experts]
-        layer = next((each for each in (*whole, *spread) if name.n < each.n + SCALE_BLOCK), None)
-        if layer is None:
+        layers = (each for each in self._forms(name, model, engine, counts) if name.n < each.n + SCALE_BLOCK)
+        if (layer := next(layers, None)) is None:
             raise InputError(f"{model[:300]} has no layer of experts that {name} could be for")
-        experts, top_k, _ = Routing.of(layer.weight.dims)
+        _, top_k, total = Routing.of(layer.weight.dims)
+        doubts = [engine_only_note(layer)] if layer.not_served else []
+        if counts.total is not None and counts.total >= max(total, name.experts):
+            total = counts.total
+        elif counts.redundant is None and total % name.experts:
+            total += -total % name.experts
+            doubts.append(f"global_experts={total} is a guess, since {name.experts} {_UNEVEN}")
         op = next(op for op in (*self._ops, layer.op, *name.ops) if op in name.ops)
-        return WeightKey(op, name.n, layer.k, dims=with_engine(Routing(name.experts, top_k, experts).dims, engine))
+        dims = with_engine(Routing(name.experts, top_k, total).dims, engine)
+        return WeightKey(op, name.n, layer.k, dims=dims), doubts
+
+    def _forms(self, name: FileName, model: str, engine: str, counts: ExpertCounts) -> Iterator[Shape]:
+        """Yield the layers that a rank with so many experts may be part of, the likeliest first.
+
+        SGLang may run the shared experts as routed ones. Its options can turn that off, and vLLM never does it.
+        """
+        own, apart = (self._experts_of(model, each, counts.redundant or 0, 1) for each in (engine, "vllm"))
+        yield from (each for each in (*own, *apart) if each.experts == name.experts)
+        if own != apart and all((each.experts or 0) % 2 == 0 for each in apart):
+            apart = self._experts_of(model, engine, counts.redundant or 0, 2)  # few models keep them under EP
+        most = counts.total or (2 if counts.redundant is None else 1) * max(map(_total, apart), default=0)
+        yield from apart if name.experts <= most else ()
 
 
-def _experts_of(model: str, engine: str) -> list[Shape]:
-    return [shape for shape in from_model(model, engine=engine).shapes if shape.op.is_moe]
+def _total(layer: Shape) -> int:
+    return Routing.of(layer.weight.dims).global_experts
+
+
+def _experts_of(model: str, engine: str, redundant: int, ep: int) -> list[Shape]:
+    workload = from_model(model, engine=engine, ep=ep, redundant_experts=redundant)
+    return [shape for shape in (*workload.shapes, *workload.engine_only) if shape.op.is_moe]

@@ -1,7 +1,7 @@
 """The workload of a model: a preset, a config.json, a model folder or a Hugging Face id."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from typing import NamedTuple
 from tuning_tables import InputError, Op
 from tuning_tables.files import expanded
 from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, parse_config, preset_workload
-from tuning_tables.models.config import MAX_CONFIG_BYTES
 from tuning_tables.workload import Workload
 
 from . import hub
 from .checkpoints import Headers, find_weights
+from .model_folder import CONFIG as CONFIG
+from .model_folder import config_in, read_file, read_headers
 
-CONFIG = "config.json"
 MODELOPT = "hf_quant_config.json"
 
 
@@ -36,19 +36,31 @@ def from_model(
     ep: int | None = None,
     engine: str | None = None,
     quantization: str | None = None,
+    redundant_experts: int = 0,
+    lora_targets: Collection[str] | None = None,
 ) -> Workload:
     """The weights of one of `tp` ranks, in `ops` or else in the checkpoint's own.
 
     Q, K and V are one product, and so are gate and up, unless `unfused`. Experts are spread over `ep` ranks. With an
     `engine` the ops are those that it calls. `quantization` is the engine's flag of that name, for a 16-bit checkpoint.
+    `Serving` describes the other options.
     """
-    serving = Serving(tp, ep, engine, ops, unfused, quantization=quantization)
+    serving = Serving(
+        tp,
+        ep,
+        engine,
+        ops,
+        unfused,
+        quantization=quantization,
+        redundant_experts=redundant_experts,
+        lora_targets=lora_targets,
+    )
     try:
         if preset := find_preset(model):
             return preset_workload(preset, serving)
-        name, config, read, read_headers = locate(model)
+        name, config, read, headers = locate(model)
         fields, modelopt = parse_config(config), {} if ops else parse_config(read(MODELOPT) or b"{}", MODELOPT)
-        return config_workload(name, fields, serving, modelopt, partial(find_weights, read_headers=read_headers))
+        return config_workload(name, fields, serving, modelopt, partial(find_weights, read_headers=headers))
     except InputError as error:
         raise InputError(f"{model[:300]}: {error}") from None
 
@@ -56,10 +68,9 @@ def from_model(
 def locate(model: str) -> Checkpoint:
     path = Path(os.path.abspath(expanded(model)))
     if model and os.path.exists(path):
-        path = path / CONFIG if path.is_dir() else path
-        if (content := _read(path.parent, path.name)) is None:
-            raise InputError(f"the folder has no {CONFIG}")
-        return Checkpoint(_name_of(path), content, partial(_read, path.parent), partial(_read_headers, path))
+        path = config_in(path) if path.is_dir() else path
+        read = partial(read_file, path.parent)
+        return Checkpoint(_name_of(path), read(path.name) or b"", read, partial(read_headers, path))
     unknown = f"no such preset (they are {', '.join(PRESETS)}), file or folder"
     # The Hub's ids without an owner are a few old ones, so any other bare word is a slip, not worth a request.
     if not hub.is_repository(model) or ("/" not in model and "gpt2" not in model):
@@ -80,28 +91,3 @@ def _name_of(config: Path) -> str:
     if config.parent.parent.name == "snapshots":  # the Hub's cache: models--OWNER--NAME/snapshots/REVISION
         return config.parents[2].name.rpartition("--")[2]
     return config.parent.name
-
-
-def _read(folder: Path, name: str) -> bytes | None:
-    try:
-        with open(folder / name, "rb") as file:
-            return file.read(MAX_CONFIG_BYTES + 1)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise InputError(f"{name} cannot be read: {error.strerror}") from None
-
-
-def _read_headers(config: Path) -> Headers:
-    """Tensors beside a config of another name may be another model's."""
-    from safetensors import SafetensorError, safe_open
-
-    headers: dict[str, tuple[list[int], str]] = {}
-    for path in sorted(config.parent.glob("*.safetensors")) if config.name == CONFIG else ():
-        try:
-            with safe_open(path, "numpy") as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                headers |= {name: (each.get_shape(), each.get_dtype()) for name, each in slices.items()}
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{path.name} cannot be read: {error}") from None
-    return headers

@@ -3,22 +3,40 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tuning_tables import InputError
 from tuning_tables.adapters import MAX_RANK, Adapters
 from tuning_tables.files import expanded
 
 CONFIG = "adapter_config.json"
+_SGLANG_POOL = 8
+"""The adapters that SGLang has slots for by default, however many it loads."""
 
 
-def named_adapters(rank: int | None, loras: int | None, folders: Sequence[Path] | None) -> Adapters | None:
-    """Folders give the number of adapters, and the least of vLLM's ranks that holds them all. The numbers win."""
+class _Adapter(NamedTuple):
+    rank: int
+    targets: list[str] | None
+    """The modules that it adapts, or None where its config does not list them."""
+
+
+def named_adapters(
+    rank: int | None, loras: int | None, folders: Sequence[Path] | None, engine: str | None = None
+) -> Adapters | None:
+    """Return the pool of adapters that the options name. `rank` and `loras` override what the folders give.
+
+    For SGLang, folders give its default pool, with the largest of their ranks. Otherwise they give a slot for each, and
+    the least of vLLM's ranks that holds them all.
+    """
     if folders:
-        needed = max(map(_rank_in, folders))
+        needed = max(_read(folder).rank for folder in folders)
         if needed > (rank or MAX_RANK):
             raise InputError(f"an adapter has rank {needed}, which is above {'--lora-rank' if rank else MAX_RANK}")
-        rank = max(8, 1 << (needed - 1).bit_length()) if rank is None else rank
-        loras = len(folders) if loras is None else loras
+        if engine == "sglang":
+            usual = Adapters(_SGLANG_POOL, needed + -needed % 8)
+        else:
+            usual = Adapters(len(folders), max(8, 1 << (needed - 1).bit_length()))
+        rank, loras = usual.lora_rank if rank is None else rank, usual.loras if loras is None else loras
     if rank is None and loras is None:
         return None
     if rank is None or loras is None:
@@ -28,7 +46,16 @@ def named_adapters(rank: int | None, loras: int | None, folders: Sequence[Path] 
     return Adapters(loras, rank)
 
 
-def _rank_in(folder: Path) -> int:
+def lora_targets(folders: Sequence[Path] | None, engine: str | None) -> set[str] | None:
+    """Return the modules that the engine gives LoRA slots, or None for all.
+
+    SGLang takes them from the adapters that it starts with. vLLM gives slots to every layer.
+    """
+    lists = [_read(folder).targets for folder in folders or ()] if engine == "sglang" else []
+    return {name for names in lists for name in names or ()} if lists and all(lists) else None
+
+
+def _read(folder: Path) -> _Adapter:
     try:
         config = json.loads((expanded(folder) / CONFIG).read_bytes())
         kind, ranks = config.get("peft_type", "LORA"), [config.get("r"), *(config.get("rank_pattern") or {}).values()]
@@ -41,4 +68,5 @@ def _rank_in(folder: Path) -> int:
         raise InputError(f"{folder} is not a plain LoRA adapter: {cause}")
     if bad := [each for each in ranks if type(each) is not int or each < 1]:
         raise InputError(f"{folder / CONFIG}: r and rank_pattern need whole numbers from 1, not {bad[0]!r:.40}")
-    return int(max(ranks))
+    targets = config.get("target_modules")
+    return _Adapter(max(ranks), list(map(str, targets)) if isinstance(targets, list) else None)

@@ -4,7 +4,7 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -22,6 +22,10 @@ Line = tuple[int, str]
 """A line's number, and its text with its ending."""
 
 
+class LongLineError(InputError):
+    """A line is longer than any table's."""
+
+
 class Source(NamedTuple):
     """An open file. Its start has been read, to tell its format by; `lines` or `whole` reads it once."""
 
@@ -35,18 +39,29 @@ class Source(NamedTuple):
 
     def lines(self) -> Iterator[Line]:
         """Each line that is not blank."""
-        start = io.StringIO(self.head + self.rest.readline(MAX_LINE + 1))
-        for number, line in enumerate(chain(start, iter(lambda: self.rest.readline(MAX_LINE + 1), "")), 1):
-            if len(line) > MAX_LINE:
-                raise InputError(f"line {number} is longer than the limit of {MAX_LINE >> 20} MB")
-            if not line.isspace():
+        return within_limit(self.log_lines())
+
+    def log_lines(self) -> Iterator[Line]:
+        """As `lines`, but a line past the limit comes in pieces, all with its number. Programs log anything."""
+        start, number = io.StringIO(self.head + self.rest.readline(MAX_LINE + 1)), 1
+        for line in chain(start, iter(lambda: self.rest.readline(MAX_LINE + 1), "")):
+            if not line.isspace() or len(line) > MAX_LINE:
                 yield number, line
+            number += line.endswith("\n")
 
     def whole(self, limit: int) -> str:
         text = self.head + self.rest.read(limit)
         if len(text) > limit:
             raise InputError(f"larger than the limit of {limit >> 20} MB for its format")
         return text
+
+
+def within_limit(lines: Iterable[Line]) -> Iterator[Line]:
+    """Pass the lines on, and refuse one that is too long."""
+    for line in lines:
+        if len(line[1]) > MAX_LINE:
+            raise LongLineError(f"line {line[0]} is longer than the limit of {MAX_LINE >> 20} MB")
+        yield line
 
 
 @contextmanager

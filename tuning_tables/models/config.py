@@ -1,7 +1,9 @@
 """A Hugging Face config.json, and the weights that a checkpoint stores."""
 
 import json
+import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..errors import InputError
@@ -21,6 +23,7 @@ _TOP_K = (
     "moe_top_k",
     "moe_k",
 )
+_LAYER_COUNT = re.compile(r"(?!max_)(?:.*_)?(?:layers|blocks|depths?|(?:n|num)_layer|(?:n|num)_block)")
 
 
 class MissingSizeError(InputError):
@@ -40,6 +43,13 @@ class Stored(NamedTuple):
     """Of its attention layer, where that may differ from the config's."""
     bits: int | None = None
     """Of each element, where a checkpoint's header tells. 0 for packed elements, whose N and K are not known."""
+    heads: int | None = None
+    """The query heads of its attention layer, where they may differ from the config's."""
+
+    @property
+    def layer(self) -> int | None:
+        """The number of the decoder layer that holds it."""
+        return next((int(part) for part in self.name.split(".") if part.isdecimal()), None)
 
 
 class ModelConfig:
@@ -57,10 +67,10 @@ class ModelConfig:
             raise InputError("it has no model_type, so it is no model config")
         return kind[:60]
 
-    @property
+    @cached_property
     def architecture(self) -> str:
         names = self.fields.get("architectures")
-        return str(names[0]) if isinstance(names, list) and names else ""
+        return str(names[0])[:200] if isinstance(names, list) and names else ""
 
     @property
     def is_nested(self) -> bool:
@@ -99,7 +109,9 @@ class ModelConfig:
 
     @property
     def layers(self) -> int:
-        if (layers := self.size("num_hidden_layers", "n_layer", "num_layers", "n_layers")) > MAX_LAYERS:
+        if (
+            layers := self.size("num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers")
+        ) > MAX_LAYERS:
             raise InputError(f"more layers than the limit of {MAX_LAYERS}")
         return layers
 
@@ -113,9 +125,22 @@ class ModelConfig:
         return Stored("lm_head", self.size("vocab_size", "padded_vocab_size"), self.hidden)
 
 
-def parse_config(content: bytes | str, what: str = "the config") -> dict[str, Any]:
-    if len(content) > MAX_CONFIG_BYTES:
-        raise InputError(f"{what} is larger than the limit of {MAX_CONFIG_BYTES >> 20} MB")
+def check_layer_counts(config: ModelConfig) -> None:
+    """Refuse a config that has too many layers under any key, in any of its parts."""
+    waiting: list[tuple[str, Any]] = list(config.whole.items())
+    while waiting:
+        key, value = waiting.pop()
+        if isinstance(value, dict):
+            waiting += value.items()
+        elif isinstance(value, list):  # of numbers, only a vision model's stages count layers
+            waiting += ((key, each) for each in value if key == "depths" or isinstance(each, dict))
+        elif isinstance(value, int | float) and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key[-100:]):
+            raise InputError(f"more layers than the limit of {MAX_LAYERS}, in {key:.60}")
+
+
+def parse_config(content: bytes | str, what: str = "the config", limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    if len(content) > limit:
+        raise InputError(f"{what} is larger than the limit of {limit >> 20} MB")
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:

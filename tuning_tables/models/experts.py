@@ -6,24 +6,25 @@ from typing import NamedTuple
 
 from ..ops import MOE_OPS, Op
 from ..routing import Routing
-from ..workload import EXPERTS, Shape
-from .config import EXPERT_COUNT, ModelConfig
+from ..workload import EXPERTS, FEWER_EXPERTS, Shape
+from .config import ModelConfig
 from .quantisation import Format
 from .roles import Layer
 from .sharding import Ranks
+from .shared_experts import fused_shared_experts
 
 _GATED = ({"expert gate", "expert up", "expert down"}, {"expert gate_up", "expert down"})
 _ACTIVATIONS = ("silu", "swish", "swiglu", "gelu", "gelu_new", "gelu_tanh", "gelu_pytorch_tanh")
-_SHARED_JOINS_IN_SGLANG = {"DeepseekV3ForCausalLM": 256, "GlmMoeDsaForCausalLM": 256, "Glm4MoeForCausalLM": None}
-"""By architecture, and the count of experts that it takes, if only one."""
+_UNGATED = {"expert up", "expert down"}
 
 
 class Mixture(NamedTuple):
     """One layer's experts."""
 
-    shape: Shape | None
+    shapes: tuple[Shape, ...]
+    """One for each number of experts that a rank may hold. With a fault, only the engine's own kernel runs them."""
     fault: str
-    """Why it has no shape."""
+    """Why our kernels cannot run it."""
     layers: Sequence[Layer]
     """The weights that an engine runs in it."""
 
@@ -40,53 +41,64 @@ def mixtures(layers: Sequence[Layer], ranks: Ranks) -> Iterator[Mixture]:
     for layer in layers:
         if layer.ops and Op.GROUPED_BF16 not in layer.ops:
             by_parent[layer.weight.name.rpartition(".")[0]].append(layer)
+    model_fault, clamps = _config_fault(ranks.config), _clamps(ranks.config)
     for parent, siblings in by_parent.items():
         by_op: dict[Op | None, list[Layer]] = defaultdict(list)
         for layer in (layer for layer in siblings if layer.weight.experts):
             by_op[moe_op(layer.format)].append(layer)
         gated = {layer.role.label for parts in by_op.values() for layer in parts} in _GATED
+        block = parent.rpartition(".")[0]
+        shared = by_parent.get(f"{block}.shared_experts") or by_parent.get(f"{block}.shared_expert", [])
         for op, parts in by_op.items():
-            if fault := _config_fault(ranks.config) or _weights_fault(op, parts, gated):
-                yield Mixture(None, fault, parts)
-            elif op:
-                shared = by_parent.get(f"{parent.rpartition('.')[0]}.shared_experts", ())
-                yield _mixture(op, parts, [each for each in shared if moe_op(each.format) is op], ranks)
+            clamped = "their SwiGLU is clamped" if _is_clamped(clamps, parts[0].weight.layer) else ""
+            fault = model_fault or clamped or _weights_fault(op, parts, gated)
+            is_whole = len(by_op) == 1 and (gated or {layer.role.label for layer in parts} == _UNGATED)
+            if op and is_whole and ranks.config.top_k:
+                alike = all(moe_op(each.format) is op for each in shared)
+                yield _mixture(op, parts, shared if alike else [], ranks, fault)
+            else:
+                yield Mixture((), fault or "their weights are in different formats", parts)
 
 
-def _mixture(op: Op, parts: list[Layer], shared: list[Layer], ranks: Ranks) -> Mixture:
+def _mixture(op: Op, parts: list[Layer], shared: list[Layer], ranks: Ranks, fault: str) -> Mixture:
     down = next(layer for layer in parts if layer.role.label == "expert down")
-    (hidden,), width, held = ranks.share(down.weight, down.role, (op,))
-    joined = ranks.config.size("n_shared_experts", default=1) if shared and _shared_joins(ranks) else 0
-    routing = Routing(held + joined, (ranks.config.top_k or 0) + joined, down.weight.experts + joined)
-    if routing.fault:
-        return Mixture(None, routing.fault, parts)
-    shape = Shape(op, width, hidden, label=EXPERTS, **dict(routing.dims))
-    return Mixture(shape, "", parts + shared if joined else parts)
+    (hidden,), width = ranks.share(down.weight, down.role, (op,))
+    shared_width = next((each.weight.k for each in shared if each.role.label == "shared expert down"), 0)
+    joined = fused_shared_experts(ranks, shared_width, down.weight.k)
+    top_k, total = (ranks.config.top_k or 0) + joined, down.weight.experts + ranks.redundant_experts + joined
+    routings = [Routing(held + joined, top_k, total) for held in ranks.held(down.weight.experts)]
+    if routings[0].fault:
+        return Mixture((), routings[0].fault, parts)
+    labelled = zip(routings, (EXPERTS, FEWER_EXPERTS), strict=False)
+    shapes = tuple(Shape(op, width, hidden, label=label, **dict(routing.dims)) for routing, label in labelled)
+    return Mixture(shapes, fault, parts + shared if joined else parts)
 
 
-def _shared_joins(ranks: Ranks) -> bool:
-    """Whether the shared experts run as routed ones that every token goes to."""
-    count = ranks.config.size(*EXPERT_COUNT, default=0, least=0)
-    fits = _SHARED_JOINS_IN_SGLANG.get(ranks.config.architecture, -1) in (None, count)
-    return fits and ranks.engine == "sglang" and ranks.ep == 1
-
-
-def _weights_fault(op: Op | None, parts: Sequence[Layer], gated: bool) -> str | None:
+def _weights_fault(op: Op | None, parts: Sequence[Layer], gated: bool) -> str:
     if op is None:
         return f"they are in {parts[0].format.name}"
     if {layer.role.label for layer in parts} in _GATED:
-        return None
+        return ""
     return "their weights are in different formats" if gated else "they have no gate"
 
 
-def _config_fault(config: ModelConfig) -> str | None:
-    fields = config.fields
+def _config_fault(config: ModelConfig) -> str:
     if config.kind == "gpt_oss":
         return "they have biases and a clamped SwiGLU"
-    limits = (value for name, value in fields.items() if "swiglu_limit" in name)
-    if any(any(value) if isinstance(value, list) else value for value in limits):
-        return "their SwiGLU is clamped"
-    activation = fields.get("hidden_activation") or fields.get("hidden_act") or "silu"
+    activation = config.fields.get("hidden_activation") or config.fields.get("hidden_act") or "silu"
     if str(activation).lower() not in _ACTIVATIONS:
         return f"their activation is {activation!r:.40}"
-    return None if config.top_k else "the config has no num_experts_per_tok"
+    return "" if config.top_k else "the config has no num_experts_per_tok"
+
+
+def _clamps(config: ModelConfig) -> set[int | None]:
+    """Return the numbers of the layers whose routed experts have a SwiGLU limit, with None for every layer."""
+    layers = set[int | None]()
+    for name, limits in config.fields.items():
+        if limits and "swiglu_limit" in name and "share" not in name:
+            layers |= {at for at, limit in enumerate(limits) if limit} if isinstance(limits, list) else {None}
+    return layers
+
+
+def _is_clamped(clamps: set[int | None], layer: int | None) -> bool:
+    return bool(clamps) if layer is None else not clamps.isdisjoint((layer, None))

@@ -13,14 +13,20 @@ Layer = Callable[[ModelConfig, int], Iterator[Stored]]
 """Gives the weights of the layer with that number, named from the layer down."""
 
 _WIDTH = ("intermediate_size", "ffn_hidden_size")
-_UNUSUAL = re.compile(r"mamba|ssm_|^linear_|state_size|hybrid|block_configs|attn_type_list|^index_|is_encoder_decoder")
+_UNUSUAL = re.compile(
+    r"mamba|ssm_|^linear_|state_size|hybrid|block_configs|attn_type_list|^index_|is_encoder_decoder"
+    r"|heads_per_layer|per_layer_config|attention_other_setting|(?:swa|global|sliding)_\w{0,20}head"
+)
+"""Keys of models that have other kinds of layers, or layers of different sizes."""
 
 
-def _attention(config: ModelConfig, fused: str | None = None, gated: bool = False) -> Iterator[Stored]:
-    """A gate on the output is stored with Q."""
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+def _attention(
+    config: ModelConfig, fused: str | None = None, gated: bool = False, heads: int | None = None
+) -> Iterator[Stored]:
+    """A gate on the output is stored with Q. `heads` are this layer's, where they are not the config's."""
+    q, kv = (heads or config.heads) * config.head_dim, config.kv_heads * config.head_dim
     for name, n in ({fused: q + 2 * kv} if fused else {"q_proj": q * (1 + gated), "k_proj": kv, "v_proj": kv}).items():
-        yield Stored(f"self_attn.{name}", n, config.hidden, kv_heads=config.kv_heads)
+        yield Stored(f"self_attn.{name}", n, config.hidden, kv_heads=config.kv_heads, heads=heads)
     yield Stored("self_attn.o_proj", config.hidden, q)
 
 
@@ -65,6 +71,12 @@ def _mixture(config: ModelConfig, width: int, parent: str = "mlp") -> Iterator[S
     yield from _gated_mlp(config, width, f"{parent}.experts", experts)
 
 
+def _listed(config: ModelConfig, key: str, layer: int) -> object:
+    """Return the layer's entry in a list that has one for each layer, or None."""
+    entries = config.fields.get(key)
+    return entries[layer] if isinstance(entries, list) and layer < len(entries) else None
+
+
 def _llama(config: ModelConfig, _: int) -> Iterator[Stored]:
     yield from _attention(config)
     yield from _gated_mlp(config, config.size(*_WIDTH))
@@ -103,9 +115,8 @@ def _qwen_moe(config: ModelConfig, layer: int) -> Iterator[Stored]:
 
 
 def _qwen_hybrid(config: ModelConfig, layer: int) -> Iterator[Stored]:
-    kinds = config.fields.get("layer_types")
-    if isinstance(kinds, list) and layer < len(kinds):
-        linear = kinds[layer] == "linear_attention"
+    if kind := _listed(config, "layer_types", layer):
+        linear = kind == "linear_attention"
     else:
         linear = (layer + 1) % config.size("full_attention_interval") > 0
     yield from _linear_attention(config) if linear else _attention(config, gated=True)
@@ -155,6 +166,33 @@ def _nemotron_h(config: ModelConfig, layer: int) -> Iterator[Stored]:
         raise InputError(f"hybrid_override_pattern has no M, *, E or - for layer {layer}")
 
 
+def _step(config: ModelConfig, layer: int) -> Iterator[Stored]:
+    """Step 3.5, whose layers with a sliding window have their own number of query heads."""
+    heads, other = config.heads, config.fields.get("attention_other_setting")
+    if _listed(config, "layer_types", layer) == "sliding_attention":
+        if isinstance(other, dict):
+            heads = ModelConfig({"heads": other.get("num_attention_heads")}).size("heads", default=heads)
+        heads = config.size("num_sliding_attention_heads", default=heads)
+    yield from _attention(config, heads=heads)
+    if config.fields.get("use_head_wise_attn_gate", True):
+        yield Stored("self_attn.g_proj", heads, config.hidden)
+    if _step_has_experts(config, layer):
+        yield from _mixture(config, config.size("moe_intermediate_size"), "moe")
+        yield from _gated_mlp(config, config.size("share_expert_dim", "share_expert_dims"), "share_expert")
+    else:
+        yield from _gated_mlp(config, config.size(*_WIDTH))
+
+
+def _step_has_experts(config: ModelConfig, layer: int) -> bool:
+    if kind := _listed(config, "mlp_layer_types", layer):
+        return kind == "sparse"
+    if (numbers := config.fields.get("moe_layers_enum")) is None:
+        return layer >= 3
+    if not isinstance(numbers, str | list) or len(numbers) > 6 * MAX_LAYERS:
+        raise InputError("moe_layers_enum must be a list of layer numbers")
+    return layer in numbers if isinstance(numbers, list) else f",{layer}," in f",{numbers},".replace(" ", "")
+
+
 def _deepseek(config: ModelConfig, layer: int) -> Iterator[Stored]:
     """With plain attention or no experts where the config has none, this is also the form of most other decoders."""
     yield from _latent_attention(config) if config.fields.get("kv_lora_rank") else _attention(config)
@@ -194,6 +232,7 @@ _FAMILIES: dict[str, tuple[Layer, dict[str, int]]] = {
     "minimax_m2": (_mixtral, {"num_key_value_heads": 8, "head_dim": 128}),
     "llama4_text": (_llama4, {"num_key_value_heads": 8, "head_dim": 128}),
     "nemotron_h": (_nemotron_h, {"num_key_value_heads": 8, "head_dim": 128}),
+    "step3p5": (_step, {"head_dim": 128}),
     "qwen3_vl_text": (_llama, {"num_key_value_heads": 32, "head_dim": 128}),
     "qwen3_vl_moe_text": (_qwen_moe, {"num_key_value_heads": 16}),
     "qwen3_next": (_qwen_hybrid, _QWEN_HYBRID_DEFAULTS),

@@ -99,7 +99,7 @@ def role_of(weight: Stored) -> Role:
     if leaf in ("gate", "router") or parent in ("gate", "router"):
         return Role("router", Split.WHOLE, quantised=False)
     role = _roles_under(parent).get(leaf) or Role(leaf[:40], Split.WHOLE, known=False)
-    kind = "expert " if weight.experts else "shared expert " if "shared" in parent else ""
+    kind = "expert " if weight.experts else "shared expert " if "share" in parent else ""
     return role._replace(label=kind + role.label, fused=role.fused and kind + role.fused)
 
 

@@ -1,7 +1,7 @@
 """The products that one rank runs: a checkpoint's weights, fused and split as engines do it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ from ..errors import InputError
 from ..ops import HALF_OPS, MAX_DIMENSION, Op
 from ..rivals import ENGINES
 from ..table import name_from
-from ..workload import Shape, Workload, distinct
+from ..workload import OtherFormat, Shape, Workload, distinct
 from . import families
 from .config import MissingSizeError, ModelConfig, Stored
+from .engine_layers import router_fault, takes_adapters
 from .experts import mixtures
 from .presets import Preset
 from .quantisation import ON_LOAD, OP_FORMATS, Format, checkpoint_formats, half_op
@@ -38,11 +39,17 @@ class Serving:
     """With no engine, whether an expert's weights are listed as plain products too, for callers that loop over them."""
     quantization: str | None = None
     """The format that the engine gives a 16-bit checkpoint as it loads."""
+    redundant_experts: int = 0
+    """The copies of experts that the engine's load balancer adds to each layer."""
+    lora_targets: Collection[str] | None = None
+    """The only modules that the engine gives LoRA slots. None stands for all."""
 
     def __post_init__(self) -> None:
         for option, ranks in (("--tp", self.tp), ("--ep", self.ep)):
             if ranks is not None and ranks < 1:
                 raise InputError(f"{option} must be 1 or more, not {ranks}")
+        if self.redundant_experts < 0:
+            raise InputError(f"--redundant-experts must be 0 or more, not {self.redundant_experts}")
         if self.unfused and (whole := next((op for op in self.ops if op.is_moe), None)):
             raise InputError(f"--unfused does not go with --op {whole}, which is a whole layer")
         if self.quantization not in (None, *ON_LOAD):
@@ -103,11 +110,12 @@ def config_workload(
     found = _weights(ModelConfig(fields), find)
     layers, notes = _layers(found, serving, modelopt or {})
     tp, ep = serving.tp or 1, serving.ep or 1
-    needs_experts = ["--ep"] * (ep > 1) + [f"--op {op}" for op in serving.ops if op.has_experts]
+    needs_experts = ["--ep"] * (ep > 1) + ["--redundant-experts"] * bool(serving.redundant_experts)
+    needs_experts += [f"--op {op}" for op in serving.ops if op.has_experts]
     if needs_experts and not any(weight.experts for weight in found.weights):
         raise InputError(f"{needs_experts[0]} goes with a model that has experts")
     try:
-        shapes, skipped = _shapes(found.config, layers, serving, tp, ep)
+        shapes, skipped, engine_only, other_formats = _shapes(found.config, layers, serving, tp, ep)
     except SplitError as error:
         raise InputError(f"{error}; {_advice(found.config, layers, serving, tp)}") from None
     if not shapes and (gated := next((op for op in serving.ops if op.is_gated), None)):
@@ -120,11 +128,24 @@ def config_workload(
         notes.append(f"it is a guess that engines run these whole and unfused: {', '.join([*unknown][:12])}")
     if found.config.fields.get("vision_config"):
         skipped["vision tower"] = 1
-    for weight, _, form, ops in layers:
-        if not ops:
-            where = f" in {serving.engine}" if form.own else ""
-            skipped[f"{form.name} layers are not served{where}"] += weight.experts or 1
-    return Workload(name_from(name), shapes, skipped, (*found.notes, *notes), serving.engine, tp)
+    for layer in layers:
+        if not layer.ops:
+            skipped[_format_fault(layer.format, serving.engine)] += layer.weight.experts or 1
+    return Workload(
+        name_from(name),
+        shapes,
+        skipped,
+        (*found.notes, *notes),
+        serving.engine,
+        tp,
+        data_parallel=ep > tp,
+        other_formats=other_formats,
+        engine_only=engine_only,
+    )
+
+
+def _format_fault(form: Format, engine: str | None) -> str:
+    return f"{form.name} layers are not served" + f" in {engine}" * bool(form.own)
 
 
 def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found:
@@ -164,32 +185,49 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
     return layers, [note] if note else []
 
 
-def _shapes(
-    config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int, ep: int
-) -> tuple[tuple[Shape, ...], Counter[str]]:
-    """And how many layers of experts have no shape, by cause."""
-    check_expert_ranks(tp, ep, serving.engine)
-    ranks = Ranks(config, tp, ep, serving.engine, padded=not serving.unfused)
+class _RankShapes(NamedTuple):
+    """One rank's share of a model, in the fields of a `Workload`."""
+
+    shapes: tuple[Shape, ...]
+    skipped: Counter[str]
+    """How many layers of experts have no shape, by cause."""
+    engine_only: tuple[Shape, ...]
+    other_formats: tuple[OtherFormat, ...]
+
+
+def _shapes(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int, ep: int) -> _RankShapes:
+    engine = serving.engine
+    check_expert_ranks(tp, ep, engine)
+    ranks = Ranks(config, tp, ep, engine, not serving.unfused, serving.redundant_experts)
     products: dict[object, list[Layer]] = defaultdict(list)
     for layer in layers:
         fused = not serving.unfused and layer.role.fused
-        products[layer.weight.name.rpartition(".")[0] if fused else layer.weight.name, fused, layer.ops].append(layer)
-    plain = [(parts[0], shape) for parts in products.values() for shape in _product(parts, ranks)]
-    whole, skipped, served, faults = [], Counter[str](), set[Layer](), dict[Layer, str]()
+        place = layer.weight.name.rpartition(".")[0] if fused else layer.weight.name
+        products[place, fused, layer.ops or layer.format].append(layer)
+    plain = [(parts, shape) for parts in products.values() for shape in _product(parts, ranks)]
+    whole, engine_only, skipped, served = list[Shape](), list[Shape](), Counter[str](), set[Layer]()
+    faults = dict.fromkeys((layer for layer in layers if layer.role.label == "router"), router_fault(config, engine))
     for mixture in () if serving.unfused else mixtures(layers, ranks):
+        if not mixture.fault:
+            adapted = takes_adapters(mixture.layers, serving.lora_targets)
+            whole += (replace(shape, takes_adapters=adapted) for shape in mixture.shapes)
+            served.update(mixture.layers if engine or not serving.each_expert else ())
+            continue
         cause = f"experts are not served as a layer, since {mixture.fault}"
-        if mixture.shape:
-            whole.append(mixture.shape)
-            served.update(mixture.layers if serving.engine or not serving.each_expert else ())
-        elif serving.engine and not any(op.is_moe for layer in mixture.layers for op in layer.ops):
+        engine_only += (replace(shape, not_served=cause) for shape in mixture.shapes)
+        if engine and not any(op.is_moe for layer in mixture.layers for op in layer.ops):
             faults |= dict.fromkeys(mixture.layers, cause)  # they stay listed, since they are part of a step's time
         else:
             skipped[cause] += 1
-    shapes = [replace(shape, not_served=faults.get(first, "")) for first, shape in plain if first not in served]
-    shapes = [*(shape for shape in shapes if not shape.op.is_moe), *whole]
-    shapes = [shape for shape in shapes if shape.is_gate_up or not shape.op.is_gated]
+    shapes = [
+        replace(shape, not_served=faults.get(parts[0], ""), takes_adapters=takes_adapters(parts, serving.lora_targets))
+        for parts, shape in plain
+        if parts[0] not in served and not shape.op.is_moe and (shape.is_gate_up or not shape.op.is_gated)
+    ] + whole
     order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
-    return distinct(sorted(shapes, key=lambda shape: order[shape.op]), serving.engine), skipped
+    shapes.sort(key=lambda shape: order[shape.op])
+    others = _other_formats([parts for parts in products.values() if not parts[0].ops], ranks)
+    return _RankShapes(distinct(shapes, engine), skipped, distinct(engine_only, engine), others)
 
 
 def _product(parts: Sequence[Layer], ranks: Ranks) -> Iterator[Shape]:
@@ -199,15 +237,28 @@ def _product(parts: Sequence[Layer], ranks: Ranks) -> Iterator[Shape]:
     if [part.role.label for part in parts] == ["q", "k"] and "attention_k_eq_v" in ranks.config.fields:
         parts = [*parts, parts[1]]  # engines load K's weight as V's too
     shares = [ranks.share(part.weight, part.role, part.ops) for part in parts]
-    n, (_, k, experts) = sum(size for share in shares for size in share.parts), shares[0]
+    n, k = sum(size for share in shares for size in share.parts), shares[0].k
     label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
+    experts = (held := ranks.held(first.weight.experts))[0]
     for op in first.ops:
         if op.has_experts:  # a grouped product is one call for all of them
-            yield Shape(op, n, k, None, 1, label, experts)
+            yield from (Shape(op, n, k, None, 1, label, each) for each in held)
         else:
             yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
     if first.format.lone_token and ranks.engine != "sglang" and not experts:
         yield Shape(Op.FP8_TENSOR_FAST, n, k, 1, 1, label)
+
+
+def _other_formats(products: Sequence[Sequence[Layer]], ranks: Ranks) -> tuple[OtherFormat, ...]:
+    """Return the shapes of GEMMs that have no op. Packed tensors that only a header describes have no known size."""
+    by_format: dict[Format, list[Shape]] = defaultdict(list)
+    for parts in (parts for parts in products if parts[0].weight.bits != 0):
+        by_format[parts[0].format] += _product([part._replace(ops=(Op.BF16,)) for part in parts], ranks)
+    return tuple(
+        OtherFormat(replace(shape, not_served=_format_fault(form, ranks.engine)), form.name, form.bits)
+        for form, shapes in by_format.items()
+        for shape in distinct(shapes, ranks.engine)
+    )
 
 
 def _advice(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int) -> str:

@@ -18,7 +18,6 @@ class Share(NamedTuple):
     parts: tuple[int, ...]
     """N, in the pieces that are split apart."""
     k: int
-    experts: int
 
 
 class Ranks(NamedTuple):
@@ -28,9 +27,9 @@ class Ranks(NamedTuple):
     engine: str | None
     padded: bool
     """Whether the vocabulary is padded, as engines do."""
+    redundant_experts: int = 0
 
     def share(self, weight: Stored, role: Role, ops: tuple[Op, ...]) -> Share:
-        """Of the first rank, which has the most."""
         ranks = max(self.tp // self.ep, 1) if weight.experts else self.tp
         what = "MLP" if role.label.endswith(("gate", "up", "down")) else role.label
         what = f"{'expert ' * bool(weight.experts)}{what} features"
@@ -42,7 +41,17 @@ class Ranks(NamedTuple):
         if ranks > 1 and role.split is not Split.WHOLE:
             for op in (op for op in ops if not (op.is_mx and weight.experts)):  # engines pad MX experts
                 _check_scale_blocks(op, role, (k,) if role.split is Split.ROW else parts)
-        return Share(parts, k, self._experts(weight.experts))
+        return Share(parts, k)
+
+    def held(self, experts: int) -> tuple[int, ...]:
+        """Return how many of a layer's experts a rank holds. Where vLLM's last ranks hold one fewer, both counts."""
+        if not experts:
+            return (0,)
+        total = experts + self.redundant_experts
+        if self.ep > total or (total % self.ep and (self.engine != "vllm" or self.redundant_experts)):
+            redundant = f", of which {self.redundant_experts} are redundant" * bool(self.redundant_experts)
+            raise SplitError(f"--ep {self.ep} does not divide the {total} experts{redundant}")
+        return tuple(dict.fromkeys((-(-total // self.ep), total // self.ep)))
 
     def _columns(self, weight: Stored, split: Split, what: str, ranks: int) -> tuple[int, ...]:
         n, config = weight.n, self.config
@@ -52,11 +61,11 @@ class Ranks(NamedTuple):
         if split is Split.WHOLE or ranks == 1:
             return (n,)
         if split in (Split.QUERY, Split.QKV):
-            self._divide(config.heads, "attention heads", ranks)
+            self._divide(weight.heads or config.heads, "attention heads", ranks)
         if split is Split.KEY_VALUE:
             return (self._key_value(n, weight.kv_heads or config.kv_heads),)
         if split is Split.QKV:
-            q = config.heads * config.head_dim
+            q = (weight.heads or config.heads) * config.head_dim
             kv = self._key_value((n - q) // 2, max((n - q) // 2 // config.head_dim, 1))
             return q // ranks, kv, kv
         if split is Split.MAMBA:
@@ -75,11 +84,6 @@ class Ranks(NamedTuple):
         if groups > 1:
             self._divide(groups, "Mamba groups", self.tp)
         return self._divide(n - state, "Mamba features", self.tp) + state
-
-    def _experts(self, experts: int) -> int:
-        if experts and (self.ep > experts or (experts % self.ep and self.engine != "vllm")):
-            raise SplitError(f"--ep {self.ep} does not divide the {experts} experts")
-        return -(-experts // self.ep)
 
     def _divide(self, total: int, what: str, ranks: int) -> int:
         if total % ranks:

@@ -16,6 +16,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    redundant_experts: options.RedundantExperts = 0,
     quantization: options.Quantization = None,
     engine: options.Engine = "vllm",
     op: options.Ops = None,
@@ -43,7 +44,7 @@ def command(
     if model is None:
         raise InputError("name a model, such as --model llama-8b-fp8")
     ops, ms, slug = options.parse_ops(op), options.parse_ms(m) or DEFAULT_MS, options.default_device(device)
-    adapters = named_adapters(lora_rank, loras, lora)
+    adapters = named_adapters(lora_rank, loras, lora, engine)
     workload = options.load_workload(
         model=model,
         tp=tp,
@@ -54,16 +55,20 @@ def command(
         ops=ops,
         adapters=adapters,
         quantization=quantization,
+        redundant_experts=redundant_experts,
+        lora_folders=lora,
     )
     catalog = load_catalog(fetch=options.fetch_tables)
     for fault in catalog.faults:
         note(f"left out: {fault}")
     given = {"--model": model, "--tp": tp, "--ep": ep, "--quantization": quantization, "--op": ",".join(ops)}
+    given |= {"--redundant-experts": redundant_experts}
     given |= {"--lora-rank": adapters.lora_rank, "--loras": adapters.loras} if adapters else {}
     words = [str(word) for option in given.items() if option[1] for word in option]
+    words += [word for folder in lora or () for word in ("--lora", str(folder))]
     fusion = read_settings({}).fusion
     result = estimate(workload, catalog.entries, slug, ms, ep=ep or 1, model_options=words, fusion=fusion)
-    note_skipped(workload.skipped)
+    note_skipped(result.skipped)
     for text in result.notes[len(workload.notes) :]:
         note(text)
     print_json(result.model_dump(mode="json")) if as_json else _print(result)
@@ -75,7 +80,14 @@ def _print(result: Estimate) -> None:
     print_grid(
         ("layer", "op", "N", "K", "calls", "M", "tables", rival, "ours µs", "saved µs", "times are"),
         (
-            (each.label, each.op + dims_text(tuple(each.dims.items())), each.n, each.k, each.calls, *_cells(at))
+            (
+                each.label,
+                (each.format or each.op) + dims_text(tuple(each.dims.items())),
+                each.n,
+                each.k,
+                each.calls,
+                *_cells(at),
+            )
             for each in result.layers
             for at in each.timings
         ),
@@ -84,19 +96,14 @@ def _print(result: Estimate) -> None:
     print_grid(
         ("step", "calls that hit", rival, "ours µs", "saved µs", "measured", "estimated", "small kernels"),
         (
-            (
-                f"{step.phase}, M={step.m}",
-                f"{step.hits} of {step.calls}",
-                *map(round, (step.rival_us, step.ours_us, step.saved_us)),
-                *map(round, (step.saved_measured_us, step.saved_estimated_us, step.saved_small_kernels_us)),
-            )
+            (f"{step.phase}, M={step.m}", f"{step.hits} of {step.calls}", *step.whole_microseconds())
             for step in result.steps
         ),
     )
     if any(at.fused for each in result.layers for at in each.timings):
         say("The times of a fused layer include the norm before it, and gate-up's its activation too.")
     if any(step.saved_small_kernels_us for step in result.steps):
-        say("Fusion's saving on the small kernels between the products is estimated.")
+        say(f"Fusion's saving on the small kernels between the products is estimated, and is part of {rival}.")
     say("A live step may gain more or less, most of all in prefill. tuner bench --engine measures it.")
     say(
         f"\nTo tune the rest, run this on the card:\n  {result.command}"

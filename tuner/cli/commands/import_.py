@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tuning_tables import InputError
+from tuning_tables import InputError, WeightKey
 from tuning_tables.formats import import_tables
+from tuning_tables.formats.engine_moe import FileName
 from tuning_tables.table import check_name
 
 from .. import options, storing
@@ -46,8 +46,15 @@ def command(
     from ...workloads.expert_files import Layers
 
     ops = options.parse_ops(op)
-    find_layer = None if model is None else partial(Layers(engine, ops).find, model=model)
-    tables, left_out = import_tables(file, ops=ops, device=device, skip_illegal=skip_illegal, find_layer=find_layer)
+
+    def find_layer(file_name: FileName) -> WeightKey:
+        key, doubts = Layers(engine, ops).find(file_name, model or "")
+        for doubt in doubts:
+            note(doubt)
+        return key
+
+    finder = None if model is None else find_layer
+    tables, left_out = import_tables(file, ops=ops, device=device, skip_illegal=skip_illegal, find_layer=finder)
     if name is not None:
         if len(tables) > 1:
             raise InputError(f"--name needs one table, and the file holds {', '.join(each.name for each in tables)}")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tuning_tables.workload import Shape
+from tuning_tables.workload import Shape, untunable_reason
 
 from .. import options
 from ..output import JsonFlag, note_skipped, op_text, print_grid, print_json
@@ -17,6 +17,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    redundant_experts: options.RedundantExperts = 0,
     quantization: options.Quantization = None,
     engine: options.Engine = None,
     unfused: options.Unfused = False,
@@ -42,7 +43,7 @@ def command(
     """
     from ...workloads.peft import named_adapters
 
-    adapters = named_adapters(lora_rank, loras, lora)
+    adapters = named_adapters(lora_rank, loras, lora, engine)
     workload = options.load_workload(
         model=model,
         tp=tp,
@@ -54,13 +55,15 @@ def command(
         ep=ep,
         adapters=adapters,
         quantization=quantization,
+        redundant_experts=redundant_experts,
+        lora_folders=lora,
     )
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])
     else:
         cells = ((op_text(each.weight), each.m, each.n, each.k, each.count, _layers(each)) for each in workload.shapes)
         print_grid(("op", "M", "N", "K", "count", "layers"), cells)
-    unserved = (Counter({shape.not_served: shape.count}) for shape in workload.shapes if shape.not_served)
+    unserved = (Counter({cause: shape.count}) for shape in workload.shapes if (cause := untunable_reason(shape)))
     note_skipped(sum(unserved, Counter(workload.skipped)))
 
 

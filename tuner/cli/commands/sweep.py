@@ -34,6 +34,7 @@ def command(
     model: options.Model = None,
     tp: options.Tp = None,
     ep: options.Ep = None,
+    redundant_experts: options.RedundantExperts = 0,
     quantization: options.Quantization = None,
     engine: options.Engine = None,
     unfused: options.Unfused = False,
@@ -87,6 +88,7 @@ def command(
       tuner sweep --from-misses http://127.0.0.1:8642 --push
       tuner sweep --model llama-8b-fp8 --device l40s --compile-only
     """
+    from tuning_tables.plugin_support import as_served_on
     from tuning_tables.workload import with_fusion
 
     from ...search.scope import Scope
@@ -111,12 +113,14 @@ def command(
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
         raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
-    names_workload = model or shapes or format or weight or dims or tp or ep or unfused or quantization
+    names_workload = (
+        model or shapes or format or weight or dims or tp or ep or unfused or quantization or redundant_experts
+    )
     if from_misses is not None and (names_workload or compile_only):
         raise InputError("--from-misses is a whole workload, for the card that is here")
     if fusion and (batch_invariant or max_compatible):
         raise InputError("--fusion goes with neither --batch-invariant nor --max-compatible")
-    if (adapters := named_adapters(lora_rank, loras, lora)) and (
+    if (adapters := named_adapters(lora_rank, loras, lora, engine)) and (
         from_misses is not None or fusion or batch_invariant or max_compatible
     ):
         raise InputError("adapters go with none of --from-misses, --fusion, --batch-invariant and --max-compatible")
@@ -126,10 +130,10 @@ def command(
         raise InputError("--channel goes with --push")
     client = _publisher(from_misses if from_misses and is_url(from_misses) else server, channel) if push else None
 
-    def jobs_of(workload: Workload, limits: DeviceLimits) -> "list[Job]":
+    def planned(workload: Workload, limits: DeviceLimits) -> Workload:
+        workload = as_served_on(workload, limits)
         workload = with_fusion(workload) if fusion else workload
-        workload = for_backends(weights_only(workload) if ms else workload, backends, limits)
-        return plan_jobs(tunable(workload).shapes, ms)
+        return tunable(for_backends(weights_only(workload) if ms else workload, backends, limits))
 
     with ExitStack() as stack:
         if from_misses is None:
@@ -146,9 +150,12 @@ def command(
                 dims=dims,
                 adapters=adapters,
                 quantization=quantization,
+                redundant_experts=redundant_experts,
+                lora_folders=lora,
             )
             target = device if device and compile_only else DEFAULT_DEVICE
-            jobs = jobs_of(workload, known_limits(target))  # this refuses a bad workload before any card is opened
+            # This refuses a bad workload before any card is opened.
+            jobs = plan_jobs(planned(workload, known_limits(target)).shapes, ms)
             if compile_only:
                 return _compile(jobs, target, backends, trials, as_json)
         most = len(jobs) if from_misses is None else 1 << 16
@@ -159,13 +166,18 @@ def command(
             if not (missed := sweeping.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)):
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
             workload = missed
-        jobs = jobs_of(workload, hardware.environment.limits)
-        note_skipped(tunable(workload).skipped)
+        here = planned(workload, hardware.environment.limits)
+        jobs = plan_jobs(here.shapes, ms)
+        for line in here.notes[len(workload.notes) :]:
+            note(line)
+        note_skipped(here.skipped)
         scope = Scope(choose_backends(backends, hardware.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible
         settings = Settings(name, scope, trials, fresh, on_wait=note)
         sweep = Sweep(jobs, hardware, settings, expanded(out or hardware.default_folder))
         for line in sweep.leave_out_experts():
+            note(line)
+        for line in sweep.leave_out_unrecorded() if from_misses is not None else ():
             note(line)
         sweep.check()
         if storage is not None:

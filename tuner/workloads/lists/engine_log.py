@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from tuning_tables.formats.engine_moe.names import NAME, FileName
 from tuning_tables.formats.text import Line
 
+from ..expert_files import ExpertCounts
 from . import vllm_config
 from .entries import ExpertFile, Listed, checked
 
@@ -13,33 +15,47 @@ MARK = re.compile(r"\b(?:N=(\d{1,10}),K=(\d{1,10})|E=\d{1,10},N=\d{1,10}),device
 _OPTIONS = {"vllm": "with config: ", "sglang": "server_args="}
 _MODEL = re.compile(r"\bmodel(?:_path)?(?:=|': )'([^']{1,1000})'")
 _FOUND = "Using configuration from", "Using MoE kernel config from"
+_VLLM_EXPERTS = re.compile(r"Local/global number of experts: \d{1,9}/(\d{1,9})")
+_SGLANG_REDUNDANT = re.compile(r"\bep_num_redundant_experts(?:=|': )(\d{1,9})")
 
 
-def read(lines: Iterable[Line]) -> Iterator[Listed]:
-    """Each file counts once, though every rank warns of it."""
-    seen, engine, model = set[object](), None, None
+class Launch(NamedTuple):
+    """What a log has said so far of the engine that is running."""
+
+    engine: str | None = None
+    model: str | None = None
+    counts: ExpertCounts = ExpertCounts()
+
+    def after(self, text: str) -> "Launch":
+        """Return what is known once this line has been read too."""
+        for engine, mark in _OPTIONS.items():
+            if mark in text and (model := _MODEL.search(text, text.index(mark))):
+                redundant = _SGLANG_REDUNDANT.search(text)
+                return Launch(engine, model[1], ExpertCounts(redundant=int(redundant[1]) if redundant else None))
+        if "Local/global" in text and (experts := _VLLM_EXPERTS.search(text)):
+            return self._replace(counts=ExpertCounts(total=int(experts[1])))
+        return self
+
+
+def read(lines: Iterable[Line], launch: Launch | None = None) -> Iterator[Listed]:
+    """Each file counts once, though every rank warns of it. `launch` is from any lines before these."""
+    seen, launch = set[object](), launch or Launch()
     for _, text in lines:
-        engine, model = started(text) or (engine, model)
+        launch = launch.after(text)
+        if "device_name=" not in text:
+            continue
         for found in () if any(words in text for words in _FOUND) else MARK.finditer(text):
             if found[1]:
                 entry = checked(Listed(vllm_config.kind_in_name(found[0]), None, int(found[1]), int(found[2])))
             elif parts := NAME.fullmatch(found[0]):
                 name = FileName.parse(parts)._replace(down=False)
-                name = name._replace(engine=name.engine or _engine_in(text) or engine)
-                entry = Listed(None, None, 0, 0, file=ExpertFile(name, model))
+                name = name._replace(engine=name.engine or _engine_in(text) or launch.engine)
+                entry = Listed(None, None, 0, 0, file=ExpertFile(name, launch.model, launch.counts))
             else:
                 entry = Listed("a config for experts with a name that we do not know", None, 0, 0)
             if entry not in seen:
                 seen.add(entry)
                 yield entry
-
-
-def started(text: str) -> tuple[str, str] | None:
-    """The engine and its model, from the line with its options."""
-    for engine, mark in _OPTIONS.items():
-        if mark in text and (model := _MODEL.search(text, text.index(mark))):
-            return engine, model[1]
-    return None
 
 
 def _engine_in(text: str) -> str | None:

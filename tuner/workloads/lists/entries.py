@@ -1,6 +1,8 @@
 """What every grammar yields."""
 
 import re
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
@@ -10,6 +12,8 @@ from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION
 from tuning_tables.rivals import dims_fault
+
+from ..expert_files import ExpertCounts
 
 FP8 = "fp8"
 """An entry that is e4m3, and does not say how it is scaled."""
@@ -38,6 +42,7 @@ _OTHER_NAMES = {
     "f64": "fp64",
 }
 _NUMBER_FORMAT = re.compile(r"(?:(?:mx|nv)?fp|b?float|u?int|[tbn]f|[fiuwe])\d")
+_FAMILY = re.compile(r"(?:moe|grouped|gated|lora)_(.*)")
 
 
 class NotAListError(InputError):
@@ -45,10 +50,11 @@ class NotAListError(InputError):
 
 
 class ExpertFile(NamedTuple):
-    """An engine's config file for a layer of experts, and the model if the list names one."""
+    """An engine's config file for a layer of experts, with what the list says of its model."""
 
     name: FileName
     model: str | None = None
+    counts: ExpertCounts = ExpertCounts()
 
 
 class Listed(NamedTuple):
@@ -78,6 +84,19 @@ def kind_of(dtype: object) -> str | None:
 def is_dtype(kind: str | None) -> bool:
     """Whether `kind_of` was given an op or a number format, be it one that we cannot tune."""
     return isinstance(kind, Op) or bool(_NUMBER_FORMAT.match(kind or ""))
+
+
+@lru_cache(1024)
+def refuse_mistyped_op(kind: str | None) -> None:
+    """Raise if the cell of an `op` column resembles an op and is none. A layer's name may stand there."""
+    if kind is None or is_tunable(kind):
+        return
+    name, ops = kind.replace("-", "_").replace(" ", "_"), [op.value for op in Op]
+    nearest = get_close_matches(name, ops, 1, cutoff=0.8) if "_" in name or not is_dtype(name) else []
+    nearest = [op for op in ops if sorted(op) == sorted(name)] or nearest
+    if nearest or ((family := _FAMILY.fullmatch(name)) and is_dtype(family[1])):
+        advice = f"the nearest is {nearest[0]}" if nearest else f"choose from {', '.join(ops)}"
+        raise InputError(f"unknown op {kind}; {advice}")
 
 
 def is_tunable(kind: str | None) -> bool:

@@ -6,13 +6,14 @@ from itertools import chain, islice
 
 from tuning_tables import InputError
 from tuning_tables.formats.records import MAX_TITLE_LINES, NoHeaderError
-from tuning_tables.formats.text import Line, Source
+from tuning_tables.formats.text import Line, LongLineError, Source, within_limit
 from tuning_tables.miss_file import parse_misses
 
-from . import blas_bench, cublaslt_log, engine_log, plain, profiler, tunableop, vllm_config
+from . import blas_bench, cublaslt_log, engine_log, json_log, plain, profiler, tunableop, vllm_config
 from .entries import Listed, NotAListError, missed
 
-MAX_PREAMBLE = 64 << 20
+MAX_PREAMBLE = 1 << 30
+_MAX_BINARY_PREAMBLE = 16 << 20
 _MISS = re.compile(r'^\s*\{"device":.{0,999}"curable"', re.M)
 _JSON_LINES = re.compile(r"\s*\{.*\}\s*\n\s*\{")
 
@@ -25,10 +26,10 @@ READERS: dict[str, Reader] = {
     "parquet": plain.read_parquet,
     "tunableop": tunableop.read,
     "hipblaslt": blas_bench.read,
-    "cublaslt-log": lambda source: cublaslt_log.read(source.lines()),
+    "cublaslt-log": lambda source: cublaslt_log.read(json_log.unwrapped(source.log_lines())),
     "profiler": profiler.read,
     "vllm-config": vllm_config.read,
-    "engine-log": lambda source: engine_log.read(source.lines()),
+    "engine-log": lambda source: engine_log.read(json_log.unwrapped(source.log_lines())),
     "misses": lambda source: map(missed, parse_misses(source.lines()).misses),
 }
 
@@ -51,6 +52,8 @@ def _guess(source: Source) -> str:
         return "profiler"
     if cublaslt_log.MARK.search(head):
         return "cublaslt-log"
+    if json_log.message_of(head.partition("\n")[0]) is not None:
+        return ""
     if head.startswith("{") and _MISS.search(start):
         return "misses"
     if head.startswith("{") and (vllm_config.NAME.match(source.path.name) or vllm_config.CONTENT.search(head)):
@@ -64,18 +67,31 @@ def _guess(source: Source) -> str:
 
 def _table_or_log(source: Source) -> Iterator[Listed]:
     """A program may print a great deal before the first line that is for us."""
-    lines = source.lines()
+    lines = json_log.unwrapped(source.log_lines())
     start = list(islice(lines, MAX_TITLE_LINES))
+    is_table = False
     try:
-        yield from plain.read_delimited(chain(start, lines))
-    except NoHeaderError as error:
-        read, started = 0, list[Line]()
-        for line in (everything := chain(start, lines)):
-            for log in (cublaslt_log, engine_log):
-                if log.MARK.search(line[1]):
-                    yield from log.read(chain(started, [line], everything))
-                    return
-            started = [line] if engine_log.started(line[1]) else started
-            if (read := read + len(line[1])) > MAX_PREAMBLE:
-                break
-        raise NotAListError(str(error)) from None
+        for entry in plain.read_delimited(within_limit(chain(start, lines))):
+            is_table = True
+            yield entry
+    except (NoHeaderError, LongLineError) as error:
+        if is_table:
+            raise
+        yield from _log(chain(start, lines), str(error), _MAX_BINARY_PREAMBLE if "\0" in source.head else MAX_PREAMBLE)
+
+
+def _log(lines: Iterator[Line], fault: str, limit: int) -> Iterator[Listed]:
+    """Read the log of whichever kind first shows itself. `fault` says why the file is no table."""
+    read, launch = 0, engine_log.Launch()
+    for line in lines:
+        if "device_name=" in line[1] and engine_log.MARK.search(line[1]):
+            return engine_log.read(chain([line], lines), launch)
+        if cublaslt_log.MARK.search(line[1]):
+            return cublaslt_log.read(chain([line], lines))
+        launch = launch.after(line[1])
+        if (read := read + len(line[1])) > limit:
+            advice = "for a log with more before its first GEMM, add --format engine-log or cublaslt-log"
+            raise NotAListError(f"no shape within the limit of {limit >> 20} MB; {advice}")
+    if launch.engine:
+        raise NotAListError(f"this log of {launch.engine} has no warning of a missing config file; use --model")
+    raise NotAListError(fault)

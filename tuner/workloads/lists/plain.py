@@ -20,6 +20,7 @@ from .entries import (
     is_dtype,
     is_tunable,
     kind_of,
+    refuse_mistyped_op,
     unsure_end,
     with_output,
 )
@@ -170,5 +171,6 @@ def _kind(record: Mapping[str, Any]) -> str | None:
     if record.get("curable") is not None and not truth(record["curable"], "curable"):  # misses, saved as a table
         return "no row could cover it"
     named = kind_of(record.get("op"))  # which may as well be a layer's name
+    refuse_mistyped_op(named)
     kind = named if is_dtype(named) else kind_of(_first(record, _DTYPES))
     return Op.FP8_TENSOR if kind == FP8 and truth(record.get("scaleab"), "scaleAB") else kind

@@ -1,6 +1,5 @@
 """Traces of torch.profiler, recorded with record_shapes=True. Each event of a product is one call."""
 
-import json
 import math
 import re
 from collections import Counter
@@ -10,10 +9,11 @@ from typing import Any, NamedTuple
 from tuning_tables import InputError, Op
 from tuning_tables.formats.text import Source
 
+from . import trace_experts
 from .entries import FP8, Listed, checked, fp8_op, is_tunable, kind_of, with_layout, with_output
+from .trace_events import events
 
 MARK = re.compile(r'"traceEvents"\s*:')
-MAX_BYTES = 1 << 30
 
 
 class _Call(NamedTuple):
@@ -42,44 +42,50 @@ _CALLS = {  # aten::linear and aten::matmul are left out, since each ends in one
     "sgl_kernel::fp8_blockwise_scaled_mm": _Call(0, 1, (2, 3), out=4),
 }
 _BATCHED = ("aten::bmm", "aten::baddbmm", "aten::_grouped_mm", "aten::_scaled_grouped_mm")
+_WRAPPED_EXPERTS = "a layer of experts whose sizes the trace does not give; use --model"
+_WITHOUT_SIZES = {
+    **dict.fromkeys(_BATCHED, "batched"),
+    **dict.fromkeys(("vllm::moe_forward", "vllm::moe_forward_shared"), _WRAPPED_EXPERTS),
+    "vllm::lora_shrink": "a layer's LoRA adapters; use --model with --lora-rank and --loras",
+}
+"""Ops that give no shape to tune, with the cause."""
+_WANTED = {*_CALLS, *trace_experts.CALLS, *_WITHOUT_SIZES}
 _SCALAR_TYPES = {"5": "half", "6": "float", "15": "bfloat16", "23": "float8_e5m2", "24": "float8_e4m3fn"}
 _NO_SHAPES = "a call without its shapes; profile with record_shapes=True"
 
 
 def read(source: Source) -> Iterator[Listed]:
-    calls: Counter[Listed] = Counter()
-
-    def count(event: dict[str, Any]) -> dict[str, Any] | None:
-        """Each event is dropped once it is seen, so a large trace needs little more memory than its text."""
-        if "ph" not in event:
-            return event
-        name = str(event.get("name"))
-        if event["ph"] in ("X", "B") and not str(event.get("cat")).startswith("gpu_"):
-            if name in _CALLS:
-                calls[_entry(name, event.get("args") or {})] += 1
-            elif name in _BATCHED:
-                calls[Listed("batched", None, 0, 0)] += 1
-        return None
-
-    text = source.whole(MAX_BYTES)
-    try:
-        json.loads(text, object_hook=count)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"not valid JSON, as when a trace is cut short: {error}") from None
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise InputError("the trace has a product whose arguments cannot be read") from None
-    if any(entry.kind == _NO_SHAPES for entry in calls) and not any(entry.n for entry in calls):
+    seen, sized = Counter[str | None](), False
+    for event in events(source, _WANTED.__contains__):
+        if event.get("ph") not in ("X", "B") or str(event.get("cat")).startswith("gpu_"):
+            continue
+        try:
+            entry = _entry(event["name"], event.get("args") or {})
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
+            raise InputError("the trace has a product whose arguments cannot be read") from None
+        seen[entry.kind if entry.kind in (_NO_SHAPES, _WRAPPED_EXPERTS) else event["name"]] += 1
+        sized |= bool(entry.n)
+        if entry.kind != _WRAPPED_EXPERTS:
+            yield entry
+    if seen[_NO_SHAPES] and not sized:
         raise InputError("the trace has no shapes; profile with record_shapes=True")
-    if not calls:
+    if not seen:
         raise InputError("the trace has no products; profile CPU activity too, and run the model without CUDA graphs")
-    return (entry._replace(calls=number) for entry, number in calls.items())
+    if (
+        unsized := seen[_WRAPPED_EXPERTS] - sum(seen[name] for name in trace_experts.CALLS)
+    ) > 0:  # an op with the sizes may run inside each
+        yield Listed(_WRAPPED_EXPERTS, None, 0, 0, unsized)
 
 
 def _entry(name: str, args: dict[str, Any]) -> Listed:
+    if name in _WITHOUT_SIZES:
+        return Listed(_WITHOUT_SIZES[name], None, 0, 0)
     if "Input Dims" not in args:
         return Listed(_NO_SHAPES, None, 0, 0)
+    if name in trace_experts.CALLS:
+        return trace_experts.layer_entry(name, args)
     call, dims, types = _CALLS[name], args["Input Dims"], args["Input type"]
     values = dict(enumerate(args.get("Concrete Inputs", ())))
     (m, k), n = map(int, dims[call.a]), int(dims[call.b][not call.b_is_weight])

@@ -13,6 +13,7 @@ from tuning_tables.formats.text import open_source
 from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
 from tuning_tables.ops import dimensions_of
+from tuning_tables.rivals import dims_fault
 from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload, distinct
 
@@ -68,12 +69,12 @@ def _layer(file: ExpertFile, layers: Layers, model: str | None) -> Listed:
     if not (known := model or file.model):
         return Listed("a config for experts, whose name has neither K nor top-k; add --model", None, 0, 0)
     try:
-        key = layers.find(file.name, known)
+        key, doubts = layers.find(file.name, known, file.counts)
     except InputError as error:
         if model:
             raise
         return Listed(f"a config for experts, which needs --model: {error}", None, 0, 0)
-    doubt = "" if model else f"the experts' sizes are those of {known!r}, which it names"
+    doubt = ". ".join([f"the experts' sizes are those of {known!r}, which it names"] * (not model) + doubts)
     return checked(Listed(Op(key.op), None, key.n, key.k, doubt=doubt, dims=key.dims))
 
 
@@ -127,9 +128,10 @@ def from_misses(
 def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Workload:
     calls: Counter[tuple[str | None, int | None, int, int, Dims]] = Counter()
     skipped: Counter[str] = Counter()
-    notes = []
+    notes: dict[str, None] = {}
     for entry in entries:
-        notes += [entry.doubt] * bool(entry.doubt)
+        if entry.doubt and len(notes) < _MAX_CAUSES:
+            notes[entry.doubt] = None
         if entry.kind is None or is_tunable(entry.kind):
             calls[*entry[:4], entry.dims] += entry.calls
         else:
@@ -142,9 +144,11 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
         if not (chosen := _ops_for(kind, ops)):
             skipped[f"{kind}, which --op leaves out"] += count
         for op in chosen:
-            shapes.append(
-                Shape(op, n, k, m, count, **{name: value for name, value in dims if name in dimensions_of(op)})
-            )
+            shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in dimensions_of(op)})
+            if op.has_experts and (fault := dims_fault(op, shape.weight.dims)):
+                skipped[f"{fault}; a list gives them in columns of those names"] += count
+            else:
+                shapes.append(shape)
     if not shapes and not skipped:
         raise NotAListError("it lists no products")
     return Workload(name, distinct(shapes), skipped, tuple(notes))

@@ -24,6 +24,7 @@ MAX_BYTES, MAX_KEYS = 1 << 20, 1000
 _CONTENT = re.compile(r'"\s*\d+\s*"\s*:\s*\{[^{}]{0,999}?"BLOCK_SIZE', re.I)
 _FOLDER = re.compile(r"triton_(\d{1,4}_\d{1,4}_\d{1,4})")
 _SPELLINGS = {name.lower(): name for name in ENTRY_NAMES}
+_TILE_NAMES = ENTRY_NAMES[:4]
 _NO_EFFECT = {"split_k", "num_ctas"}
 
 LayerFinder = Callable[[FileName], WeightKey]
@@ -45,7 +46,7 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
         raise InputError("no op of ours has the number format in its name")
     if find_layer is None:
         raise InputError("its name has neither the hidden size nor top-k; add --model")
-    entries, triton = _parse(source)
+    entries, triton = _parse(source, name.down)
     key = find_layer(name._replace(engine=name.engine or ("sglang" if folder else "vllm" if triton else None)))
     kind, op = ENGINE_CONFIGS[str(engine_of(key.dims))], Op(key.op)
     up = down = entries
@@ -54,7 +55,7 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
         raise InputError(f"it is for the second product only, and {twin.name} is not beside it")
     if twin.is_file():
         with open_source(twin) as other:
-            up, down = (_parse(other)[0], entries) if name.down else (entries, _parse(other)[0])
+            up, down = (_parse(other, False)[0], entries) if name.down else (entries, _parse(other, True)[0])
     card = name.device_name.replace("_", " ")
     triton = folder[1].replace("_", ".") if folder else triton
     try:
@@ -64,8 +65,9 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
         raise InputError("its triton_version or the name of its card is not plain text") from None
     rows: list[Row] = []
     for bucket in _ranges([up, down]):
+        first = _nearest(up, bucket.m_min)
         try:
-            config = kind.of_entries(_nearest(up, bucket.m_min), _nearest(down, bucket.m_min), op)
+            config = kind.of_entries(first, _completed(_nearest(down, bucket.m_min), first), op)
         except ValidationError as error:
             fault = error.errors()[0]
             raise InputError(f"the entry for M={bucket}: {fault['loc'][0]}: {fault['msg']}") from None
@@ -76,7 +78,7 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
     return Table(f"{kind.engine}_moe_files", slug, known_limits(slug), tuple(rows), opt_in=True)
 
 
-def _parse(source: Source) -> tuple[_Entries, Any]:
+def _parse(source: Source, is_down: bool) -> tuple[_Entries, Any]:
     """Its entries in the file's order, and the version of Triton that it names."""
     text = source.whole(MAX_BYTES)
     try:
@@ -88,22 +90,31 @@ def _parse(source: Source) -> tuple[_Entries, Any]:
         raise InputError("it must be an object that has an object for each M")
     if len(stored) > MAX_KEYS:
         raise InputError(f"more keys than the limit of {MAX_KEYS}")
-    entries = {whole_number(key, "each key"): _entry(key, entry) for key, entry in stored.items()}
+    entries = {whole_number(key, "each key"): _entry(key, entry, is_down) for key, entry in stored.items()}
     if not 0 <= min(entries) <= max(entries) <= MAX_DIMENSION:
         raise InputError(f"each key must be 0 to {MAX_DIMENSION}")
     return entries, triton
 
 
-def _entry(key: str, stored: dict[str, Any]) -> dict[str, Any]:
+def _entry(key: str, stored: dict[str, Any], is_down: bool) -> dict[str, Any]:
     entry = {}
     for written, value in stored.items():
         if name := _SPELLINGS.get(written.strip().lower()):
             entry[name] = value if isinstance(value, bool) else whole_number(value, f"{name} of M={key[:20]}")
         elif written.strip().lower() not in _NO_EFFECT or str(value) != "1":
             raise InputError(f"M={key[:20]} sets {written[:40]!r}, which is not among {', '.join(ENTRY_NAMES)}")
-    if missing := [name for name in ENTRY_NAMES[:4] if name not in entry]:
+    if not is_down and (missing := [name for name in _TILE_NAMES if name not in entry]):
         raise InputError(f"M={key[:20]} has no {missing[0]}")
     return entry
+
+
+def _completed(down: dict[str, Any], up: dict[str, Any]) -> dict[str, Any]:
+    """Return a `_down` entry with the first GEMM's value for each tile size that it lacks.
+
+    One with no tile size at all only sets USE_TMA, so it takes Triton's options from the first GEMM too.
+    """
+    names = _TILE_NAMES if down.keys() & {*_TILE_NAMES} else up.keys() - {"USE_TMA"}
+    return {name: up[name] for name in names} | down
 
 
 def _nearest(entries: _Entries, m: int) -> dict[str, Any]:
