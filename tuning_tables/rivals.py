@@ -75,6 +75,8 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
     kernel = _usual_kernel(layer)
     if engine == "vllm" and arch == _HOPPER and kernel == "deep_gemm":
         return VLLM_FLASHINFER_THEN_DEEP_GEMM
+    if engine == "vllm" and arch == _HOPPER and Op(layer.op).is_moe and not engine_of(key.dims):
+        kernel = _vllm_experts_kernel(layer)
     if Op(layer.op) is Op.FP8_BLOCK and arch != _HOPPER:
         kernel = "marlin" if engine == "vllm" else "triton"
     return (Rival(f"{engine}/{kernel}"),)
@@ -84,8 +86,22 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """The names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
     layer = layer_key(key)
-    others = [_usual_kernel(layer), *["cutlass"] * (engine == "vllm" and layer.op == Op.FP8_BLOCK)]
+    may_run_cutlass = engine == "vllm" and layer.op in (Op.FP8_BLOCK, Op.MOE_FP8_TENSOR_FAST)
+    others = [_usual_kernel(layer), *["cutlass"] * may_run_cutlass]
     return list(dict.fromkeys([*names, *(f"{engine}/{kernel}" for kernel in others)]))
+
+
+def _vllm_experts_kernel(layer: WeightKey) -> str:
+    """vLLM's choice for a layer of experts on Hopper, by the name that `--moe-backend` gives it.
+
+    Per-tensor FP8 is taken to have fixed input scales, as in the tuner's races. Without them vLLM runs Triton.
+    """
+    op, routing = Op(layer.op), Routing.of(layer.dims)
+    if not op.is_fp8:
+        return "flashinfer_cutedsl"
+    if op.is_rowwise:
+        return "cutlass"
+    return "triton" if op.is_blockwise and routing.experts == routing.global_experts else "flashinfer_cutlass"
 
 
 def _usual_kernel(layer: WeightKey) -> str:

@@ -19,24 +19,22 @@ from ...ops.moe_fallback import Experts, local_ids
 own_layer: Callable[..., Tensor] = fused_moe.fused_experts_impl
 
 
-def moe_product(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Callable[[], Tensor] | None:
-    """The kernels that a row would displace, helpers included. It needs no running engine.
+def load_layer(
+    experts: Experts, dtype: torch.dtype, top_k: int, kernel: str
+) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+    """Return SGLang's layer as a function of the tokens, the router's weights and its ids. No engine need be running.
 
-    Each call reads the tensors anew, but for ids that need the expert map: SGLang maps those before its layer, for our
-    kernel too. None where SGLang cannot run the layer.
+    The ids are those of `router_ids`. None means that SGLang cannot run the layer.
     """
-    op, count, is_mapped = experts.op, len(experts.w13), experts.expert_map is not None
-    if not x.is_contiguous() or (op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:])):
+    op = experts.op
+    if kernel != "triton" or (op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:])):
         return None
-    if is_mapped:
-        places = local_ids(topk_ids, count, experts.expert_map)
-        topk_ids = torch.where(places < count, places, -1).int()
     try:
         runtime_context.get_exec()
     except ValueError:  # no engine has published its options
         runtime_context.get_context().override_server_args().install()
 
-    def run() -> Tensor:
+    def run(x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         with _on_one_rank():
             return own_layer(
                 x,
@@ -52,10 +50,16 @@ def moe_product(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Ten
                 a1_scale=experts.a1_scale,
                 a2_scale=experts.a2_scale,
                 block_shape=[SCALE_BLOCK, SCALE_BLOCK] if op.is_blockwise else None,
-                filter_expert=is_mapped,
+                filter_expert=experts.expert_map is not None,
             )
 
     return run
+
+
+def router_ids(experts: Experts, topk_ids: Tensor) -> Tensor:
+    """Return the ids that SGLang gives its layer, and so our kernel too: places on this rank, or -1."""
+    places = local_ids(topk_ids, len(experts.w13), experts.expert_map)
+    return torch.where(places < len(experts.w13), places, -1).int()
 
 
 def _on_one_rank() -> AbstractContextManager[Any]:

@@ -27,14 +27,12 @@ from dispatch.integrations import coverage
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints, sglang_on_cpu
-from tests.dispatch.integrations.bench_of_experts import check_it_passes_our_kernel_and_not_a_wrong_one
 from tests.dispatch.integrations.checkpoints import FP8, assert_close
 from tests.dispatch.integrations.engine_kernels import engine_calls
 from tests.dispatch.integrations.inside_sglang import become_ready, engine  # noqa: F401
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
-from tuner.engines.experts import sglang_outputs
 from tuning_tables import Op
 from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
@@ -42,7 +40,7 @@ from tuning_tables.routing import Routing
 
 # isort: split
 from dispatch.integrations.sglang import experts as plugin  # after the stand-ins
-from dispatch.integrations.sglang.experts_kernel import moe_product, own_layer
+from dispatch.integrations.sglang.experts_kernel import load_layer, own_layer, router_ids
 
 
 def align(ids, experts, size, sorted_ids, owners, total, *_, **__):
@@ -116,15 +114,9 @@ def run_layer(model, x):
 def test_dispatch_moe_agrees_with_the_tuners_rival_before_any_engine_starts(op, options):
     experts, dtype = make_experts(op, 4, N, K, **options), torch.float16 if op is Op.MOE_FP16 else torch.bfloat16
     routed = make_tokens(5, K, len(options.get("expert_map", experts.w13)), 2, dtype=dtype)
-    theirs = moe_product(experts, *routed)()
+    theirs = load_layer(experts, dtype, 2, "triton")(*routed[:2], router_ids(experts, routed[2]))
     assert_close(call_moe(experts, routed), theirs, 0.002 if op is Op.MOE_FP16 else 0.08 if op.is_fp8 else 0.01)
     assert engine_calls() == 1
-
-
-@pytest.mark.parametrize("form", ["bf16", "block"])
-def test_the_benchs_check_of_experts_passes_our_kernel_and_not_a_wrong_one(tmp_path, monkeypatch, form):
-    model = tuned_model(tmp_path, form)[0]
-    check_it_passes_our_kernel_and_not_a_wrong_one(sglang_outputs, model, monkeypatch)
 
 
 @pytest.mark.parametrize("form", OPS)

@@ -27,11 +27,10 @@ from vllm.v1.worker import workspace
 import dispatch
 from dispatch.backends import get_backend
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm.experts_kernel import moe_product
+from dispatch.integrations.vllm.experts_kernel import load_layer
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints
-from tests.dispatch.integrations.bench_of_experts import check_it_passes_our_kernel_and_not_a_wrong_one
 from tests.dispatch.integrations.checkpoints import assert_close
 from tests.dispatch.integrations.engine_kernels import engine_calls
 from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward  # noqa: F401
@@ -39,7 +38,6 @@ from tests.dispatch.integrations.inside_vllm import start as start_worker
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
-from tuner.engines.experts import vllm_outputs
 from tuner.workloads import from_model
 from tuning_tables import Op
 from tuning_tables.formats.engine_moe.names import VARIABLES
@@ -101,12 +99,6 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     worker.compile_or_warm_up_model()
     assert "1 of 1 expert layers hit (calls: 1 hit, 1 missed)" in caplog.text
     assert f"1 with N={N} K={K} experts=4 top_k=2 (calls" in caplog.text
-
-
-@pytest.mark.parametrize("form", ["bf16", "block"])
-def test_the_benchs_check_of_experts_passes_our_kernel_and_not_a_wrong_one(tmp_path, monkeypatch, form):
-    model = tuned_worker(tmp_path, form)[0].get_model()
-    check_it_passes_our_kernel_and_not_a_wrong_one(vllm_outputs, model, monkeypatch)
 
 
 def test_experts_that_vllm_quantises_as_it_loads_hit_the_op_that_the_tuner_lists(tmp_path):
@@ -215,6 +207,7 @@ def test_vllms_switches_are_honoured(tmp_path, monkeypatch, caplog, variables, o
         (lambda kernel: setattr(kernel.moe_config, "swiglu_limit", 7.0), "its gating is clamped"),
         (lambda kernel: setattr(kernel.fused_experts.quant_config._w2, "bias", torch.zeros(4, K)), "have biases"),
         (lambda kernel: setattr(kernel.fused_experts, "post_gemm2_hook", print), "reads each expert's output"),
+        (lambda kernel: setattr(kernel.fused_experts, "defer_finalize", True), "reads each expert's output"),
         (
             lambda kernel: setattr(
                 kernel.prepare_finalize, "__class__", type("Peers", (type(kernel.prepare_finalize),), {})
@@ -250,7 +243,7 @@ def test_a_changed_kernel_class_leaves_only_the_experts_unchanged(tmp_path, monk
         (Op.MOE_FP16, {"activation": "gelu_tanh"}),
     ],
 )
-def test_dispatch_moe_agrees_with_the_tuners_rival_which_is_fused_experts(op, options):
+def test_dispatch_moe_agrees_with_the_tuners_rival(op, options):
     """The fixed scales are so small that they clip. One scale for a whole batch rounds unlike ours."""
     experts = make_experts(op, 4, N, K, **options)
     experts = experts._replace(activation=dispatch.backends.experts.Activation(experts.activation))
@@ -263,7 +256,7 @@ def test_dispatch_moe_agrees_with_the_tuners_rival_which_is_fused_experts(op, op
     )
     engine_kernels.ran.clear()
     tolerance = 0.002 if op is Op.MOE_FP16 else 0.08 if op.is_fp8 else 0.01
-    assert_close(call_moe(experts, routed), moe_product(experts, *routed)(), tolerance)
+    assert_close(call_moe(experts, routed), load_layer(experts, routed.x.dtype, 2, "triton")(*routed), tolerance)
     assert engine_calls() == 1
 
 

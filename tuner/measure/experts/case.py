@@ -4,13 +4,13 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from importlib import import_module
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from tuning_tables import Problem
+from tuning_tables.rivals import raced_rivals
 
 from ..case import Capture, Case, Product, Verdict
 from ..engines import installed_engines
@@ -18,6 +18,7 @@ from ..operands import DTYPES
 from ..protocol import draws_walked, layers_walked
 from .check import Reference
 from .layers import Draw, GroupedLayer, Layer, MoeLayer
+from .rivals import EngineProduct, engine_product
 from .routings import SKEWS, Router
 
 
@@ -70,38 +71,46 @@ class ExpertCase(Case):
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
         if not self.problem.op.is_moe:
             return {"grouped_mm": lambda: self._grouped_mm}
-        return {f"{engine}/triton": partial(self._engine_product, engine) for engine in installed_engines()}
+        weight, m = self.problem.weight, self.problem.m
+        names = (name for engine in installed_engines() for name in raced_rivals(engine, weight, m))
+        return {name: partial(self._engine_product, name) for name in names}
 
     def check(self, product: Product, capture: Capture) -> Verdict:
-        """One graph is replayed for every draw, with the routing changed under it."""
-        fixed = Draw(self.first_step.layer, tuple(each.clone() for each in self.first_step.routed))
+        return self._check(product, capture, _routed)
+
+    def check_rival(self, product: Product, capture: Capture) -> Verdict:
+        run, inputs = (product.run, product.inputs) if isinstance(product, EngineProduct) else (product, _routed)
+        return self._check(lambda draw: self.d.copy_(cast(Tensor, run(draw))), capture, inputs)
+
+    def _check(self, product: Product, capture: Capture, inputs: Callable[[Draw], tuple[Tensor, ...]]) -> Verdict:
+        """Replay one graph for every draw, with the routing changed under it. `inputs` gives a draw's tensors.
+
+        The error is the largest of any walk, since a rival is judged by that alone.
+        """
+        fixed = Draw(self.first_step.layer, tuple(each.clone() for each in inputs(self.first_step)))
         product(fixed)
-        replay, errors = capture(product, fixed), []
+        replay, errors, faults = capture(product, fixed), [], []
         for name, walk in self.walks.items():
             outputs = self.guarded_d.new_empty(len(walk), *self.guarded_d.shape)
             for draw, output in zip(walk, outputs, strict=True):
-                for place, values in zip(fixed.routed, draw.routed, strict=True):
+                for place, values in zip(fixed.routed, inputs(draw), strict=True):
                     place.copy_(values)
                 self.guarded_d.fill_(math.nan)
                 replay()
                 output.copy_(self.guarded_d)
             error, fault = self._references[name].judge(outputs)
-            if fault:
-                return Verdict(error, f"with {name} routing, {fault}")
             errors.append(error)
-        return Verdict(max(errors), None)
-
-    def check_rival(self, product: Product, capture: Capture) -> Verdict:
-        return self.check(lambda draw: self.d.copy_(cast(Tensor, product(draw))), capture)
+            faults += [f"with {name} routing, {fault}"] if fault else []
+        return Verdict(float(torch.tensor(errors, dtype=torch.float64).max()), next(iter(faults), None))  # keeps NaN
 
     def _grouped_mm(self, draw: Draw) -> Tensor:
         assert isinstance(draw.layer, GroupedLayer)
         return torch._grouped_mm(self.x, draw.layer.weights.mT, draw.routed[0])
 
-    def _engine_product(self, engine: str) -> Product | None:
-        moe_product = import_module(f"dispatch.integrations.{engine}.experts_kernel").moe_product
-        draws = {id(draw): draw for walk in self.walks.values() for draw in walk}
-        runs = {
-            key: moe_product(cast(MoeLayer, each.layer).experts, self.x, *each.routed) for key, each in draws.items()
-        }
-        return (lambda draw: runs[id(draw)]()) if all(runs.values()) else None
+    def _engine_product(self, name: str) -> Product | None:
+        draws = [draw for walk in self.walks.values() for draw in walk]
+        return engine_product(name, self.x, self.problem.routing.top_k, draws)
+
+
+def _routed(draw: Draw) -> tuple[Tensor, ...]:
+    return draw.routed

@@ -62,6 +62,8 @@ class MoeLayer(Layer):
         a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
         places = expert_map(problem.routing, device)
         self.experts, self.width = Experts(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places), k
+        self.in_engines: dict[str, Callable[..., Tensor] | None] = {}
+        """The layer as each rival has loaded it, by name. Every M shares these, since some copy the weights."""
 
     def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]:
         return topk_weights, topk_ids
