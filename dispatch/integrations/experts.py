@@ -11,6 +11,7 @@ from torch import Tensor
 from tuning_tables import InputError, WeightKey
 from tuning_tables.configs.engine_moe import EngineMoeConfig, with_engine
 from tuning_tables.formats.engine_moe.names import VARIABLES
+from tuning_tables.rivals import Rivals
 
 from ..backends.engine_moe.backend import engine_backend
 from ..ops.moe import try_moe
@@ -25,9 +26,14 @@ CLAMPED = "its gating is clamped"
 
 
 def plan_experts(
-    layer: dict[str, Any], dtype: torch.dtype, top_k: int, options: Options, attach: Callable[[Weight], None]
+    layer: dict[str, Any],
+    dtype: torch.dtype,
+    top_k: int,
+    options: Options,
+    attach: Callable[[Weight], None],
+    rivals: Rivals = (),
 ) -> Plan:
-    """`layer` has the fields of `Operands` that are the same in every call."""
+    """`layer` has the fields of `Operands` that are the same in every call. `rivals` are as in `Served`."""
     sizes = {"x": layer["w13"].shape[-1], "topk_weights": top_k, "topk_ids": top_k}
     dtypes = {"x": dtype, "topk_weights": torch.float32, "topk_ids": torch.int32}
     operands = Operands(**layer, **{name: torch.empty(0, size, dtype=dtypes[name]) for name, size in sizes.items()})
@@ -37,11 +43,11 @@ def plan_experts(
         return f"dispatch.moe does not take it: {error}"
     _, k, n = experts.w2.shape
     weight = Weight((experts.op,), n, k, operands.routing.dims)
-    return Served(weight, dtype, lambda: attach(weight), activation=experts.activation)
+    return Served(weight, dtype, lambda: attach(weight), activation=experts.activation, rivals=rivals)
 
 
 def try_experts(weight: Weight, operands: Operands, options: Options, factor: float = 1) -> Tensor | None:
-    """Run the call if a row gives it to our kernel. None means that the caller must, under `tuned_engine`."""
+    """Run the call if a row gives it to our kernel. None means that the caller must run it, and count it."""
     try:
         out = try_moe(Operands(*map(plain, operands)), options._replace(dependent=is_alone()), factor)
     except InputError as error:
@@ -52,7 +58,7 @@ def try_experts(weight: Weight, operands: Operands, options: Options, factor: fl
 
 
 def tuned_engine(engine: str, weight: Weight, x: Tensor) -> AbstractContextManager[object]:
-    """Count a call of the engine's kernel. Meanwhile that takes the config of its row, if it has one."""
+    """Count a call of the engine's Triton kernel. Meanwhile that takes the config of its row, if it has one."""
     config = None
     if not os.environ.get(VARIABLES[engine]):  # or the user has chosen files for it
         key = (engine, weight, len(x), x.device)
@@ -67,7 +73,12 @@ def _request(engine: str, weight: Weight, x: Tensor) -> Request:
     return Request(WeightKey(op, n, k, dims=with_engine(dims, engine)), len(x), x.device)
 
 
+def count_miss(weight: Weight) -> None:
+    """Count a call of an engine's kernel that takes no config from a row."""
+    CALLS[weight.counter(False)] += 1
+
+
 def refuse(weight: Weight, reason: str) -> None:
     """Count a call that must run just as it would without us."""
-    CALLS[weight.counter(False)] += 1
+    count_miss(weight)
     REFUSALS[weight] = reason

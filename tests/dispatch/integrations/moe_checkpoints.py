@@ -65,7 +65,8 @@ def write(folder, form, seed=0):
     }
     if form in QUANTIZATION:
         routers = [f"{BLOCK}.gate", f"{BLOCK}.shared_expert_gate", "lm_head"]
-        config["quantization_config"] = QUANTIZATION[form] | {"ignore" if form == "row" else "ignored_layers": routers}
+        skipped = "ignore" if "ignore" in QUANTIZATION[form] else "ignored_layers"
+        config["quantization_config"] = QUANTIZATION[form] | {skipped: routers}
     stored = {f"{name}.weight": torch.randn(128, K).to(dtype) for name in ("model.embed_tokens", "lm_head")}
     for norm in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
         stored[f"model.{norm}.weight"] = torch.ones(K, dtype=dtype)

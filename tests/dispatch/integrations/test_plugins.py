@@ -33,7 +33,12 @@ PARTS = ("", "_experts", "_fusion", "_lora")
         for engine in ("vllm", "sglang")
         for tests in (*(f"inside_{engine}{part}.py" for part in PARTS), "engine_configs.py")
     ]
-    + [("vllm", "inside_vllm_families.py"), ("vllm", "inside_vllm_graphs.py")],
+    + [
+        ("vllm", "inside_vllm_families.py"),
+        ("vllm", "inside_vllm_bench.py"),
+        ("vllm", "inside_vllm_graphs.py"),
+        ("vllm", "inside_vllm_expert_rivals.py"),
+    ],
 )
 def test_inside_the_engine(engine, tests, tmp_path):
     """Its newest and oldest releases run side by side."""
