@@ -6,18 +6,16 @@ or block FP8. The fp32 model has the engine's own random weights, and never quan
 
 import statistics
 import sys
-import tempfile
 from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuner.engines.base import Load, Prompts, Sampled
-from tuner.engines.comparison import agreement
+from tuner.engines.agreement import Scored
+from tuner.engines.base import Load, Prompts
 from tuner.engines.models import setup_of
 from tuner.engines.process import EngineProcess
 from tuner.engines.vllm import VllmEngine
@@ -65,13 +63,14 @@ def log_probabilities(model: Any, sequences: Prompts) -> Tensor:
 
 
 class Engine(VllmEngine):
-    def errors(self, prompts: Prompts, outputs: list[list[Sampled]]) -> str:
-        sequences = [prompt + [each.token for each in own[:-1]] for prompt, own in zip(prompts, outputs, strict=True)]
+    def errors(self, prompts: Prompts, scores: list[Scored]) -> str:
+        replies = [own[-TOKENS:] for own in scores]
+        sequences = [prompt + [token for token, _ in own[:-1]] for prompt, own in zip(prompts, replies, strict=True)]
         (exact,) = self._llm.apply_model(partial(log_probabilities, sequences=sequences))
         torch.cuda.empty_cache()  # the other engine shares the card
-        places = list(zip((each for own in outputs for each in own), exact.flatten(0, 1), strict=True))
-        squares = [(value - float(row[token])) ** 2 for each, row in places for token, value in each.top.items()]
-        behind = [float(row.max() - row[each.token]) for each, row in places]
+        places = list(zip((each for own in replies for each in own), exact.flatten(0, 1), strict=True))
+        squares = [(logprob - float(row[token])) ** 2 for (token, logprob), row in places]
+        behind = [float(row.max() - row[token]) for (token, _), row in places]
         return (
             f"RMS error {statistics.mean(squares) ** 0.5:.4f}; the chosen token is fp32's in "
             f"{behind.count(0) / len(behind):.1%}, and at most {max(behind):.3f} behind it"
@@ -83,20 +82,19 @@ start = Engine
 
 def main(model: str, layers: str) -> None:
     (logs := data_dir() / "logs" / "engine_error").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        setup = setup_of(model, Path(scratch), tp=1, layers=int(layers), batches=[LOAD.batch], prefill=0)
+    with ExitStack() as stack:
+        setup = setup_of(model, tp=1, layers=int(layers), batches=[LOAD.batch], prefill=0)
         begin = partial(EngineProcess, "benchmarks.engine_error", setup)
         engines = {
             name: stack.enter_context(closing(begin(plugin=plugin, log=logs / f"{name}.log")))
             for name, plugin in (("without", False), ("with", True))
         }
-        prompts, outputs = LOAD.prompts(setup.vocabulary), []
+        prompts = LOAD.prompts(setup.vocabulary)
         for name, engine in engines.items():
             engine.wait_until_started()
-            outputs.append(engine.call("generate", prompts, TOKENS))
-            print(f"{name} the plugin: {engine.call('errors', prompts, outputs[-1])}", flush=True)
-        (report,) = engines["with"].call("reports")
-        print(f"{agreement(*outputs)}; {report['hits']} hits and {report['misses']} misses")
+            print(f"{name} the plugin: {engine.call('errors', prompts, engine.score(prompts, TOKENS, 0))}", flush=True)
+        (report,) = engines["with"].on_workers("report")
+        print(f"{report['hits']} hits and {report['misses']} misses")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 import json
-import math
+import shutil
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -7,35 +7,38 @@ import pytest
 import torch
 
 from tuner.cli.engine_bench import print_report
-from tuner.engines.base import Sampled
+from tuner.engines.agreement import Check
+from tuner.engines.base import EngineError
 from tuner.engines.busy import covered, end_profile, start_profile
-from tuner.engines.comparison import agreement, compare
-from tuner.engines.models import setup_of
-from tuner.engines.process import EngineError
+from tuner.engines.models import context_for, setup_of
+from tuner.engines.steps import compare_steps
 from tuner.engines.weights import fill_randomly
 from tuning_tables import InputError
 
 
-def setup_in(folder, model="llama-8b-fp8", **options):
-    folder.mkdir()
-    return setup_of(str(model), folder, **{"tp": None, "layers": None, "batches": (1, 16), "prefill": 2048} | options)
+def setup_for(model="llama-8b-fp8", **options):
+    return setup_of(str(model), **{"tp": None, "layers": None, "batches": (1, 16), "prefill": 2048} | options)
+
+
+def compare(logs, fault=""):
+    return compare_steps("tests.tuner.fake_engine", setup_for()._replace(flags=(fault,)), Check(1000), logs, print)
 
 
 def test_each_load_is_timed_without_the_plugin_and_with_it(tmp_path):
-    report = compare("tests.tuner.fake_engine", setup_in(tmp_path / "model"), tmp_path / "logs")
+    report = compare(tmp_path)
     assert [(each["load"], round(each["with_ms"], 2), round(each["speedup"], 3)) for each in report["loads"]] == [
         ("batch 1", 4.0, 1.25),
         ("batch 16", 64.0, 1.25),
         ("prefill of 2048", 20.48, 1.0),
     ]
-    assert (report["outputs_agree"], report["hit_share"], report["weights"]) == (True, 0.75, "random")
-    assert (tmp_path / "logs" / "with.log").read_text() == "starting\n"
+    assert (report["outputs_agree"], report["hit_share"], report["failures"]) == (True, 0.75, [])
+    assert (tmp_path / "with.log").read_text() == "starting\n"
 
 
 def test_the_busy_time_of_a_prefill_is_given_where_there_is_a_profile(tmp_path):
-    *decode, prefill = compare("tests.tuner.fake_engine", setup_in(tmp_path / "model"), tmp_path)["loads"]
+    *decode, prefill = compare(tmp_path)["loads"]
     assert [prefill["busy"][name] for name in ("without_ms", "with_ms", "speedup")] == pytest.approx([12, 8, 1.5])
-    unprofiled = compare("tests.tuner.fake_engine", setup_in(tmp_path / "unprofiled"), tmp_path)["loads"]
+    unprofiled = compare(tmp_path, "unprofiled")["loads"]
     assert not any("busy" in each for each in (*decode, *unprofiled))
 
 
@@ -54,17 +57,17 @@ def test_a_profile_sees_the_card_work_and_not_wait():
 
 
 def test_other_outputs_and_a_failed_start_are_told(tmp_path):
-    assert not compare("tests.tuner.fake_engine", setup_in(tmp_path / "wrong"), tmp_path)["outputs_agree"]
+    assert compare(tmp_path, "wrong")["outputs_agree"] is False
     with pytest.raises(EngineError, match=r"with the plugin failed: RuntimeError: CUDA out of memory.*--layers"):
-        compare("tests.tuner.fake_engine", setup_in(tmp_path / "full"), tmp_path)
+        compare(tmp_path, "full")
+    with pytest.raises(EngineError, match="the plugin did not load"):
+        compare(tmp_path, "no-plugin")
 
 
-@pytest.mark.parametrize(("fault", "error"), [("experts", 0.05), ("experts-zero", 1), ("experts-nan", 1)])
-def test_wrong_experts_disagree_even_where_the_tokens_are_the_same(tmp_path, fault, error):
-    report = compare("tests.tuner.fake_engine", setup_in(tmp_path / fault), tmp_path)
-    assert [each["experts_error"] for each in report["loads"]] == pytest.approx([0, error, 0])
-    assert [each["agree"] for each in report["loads"]] == [True, error < 1, True]
-    assert report["outputs_agree"] == (error < 1)
+def test_an_engine_that_dies_leaves_the_steps_that_were_timed(tmp_path):
+    report = compare(tmp_path, "dies")
+    assert ([each["load"] for each in report["loads"]], report["outputs_agree"]) == (["batch 1"], None)
+    assert "its process died" in report["failures"][0]
 
 
 def test_the_report_says_which_of_the_kernels_asked_for_did_not_run(capsys):
@@ -72,6 +75,7 @@ def test_the_report_says_which_of_the_kernels_asked_for_did_not_run(capsys):
     worker |= {"lora": {"layers": 8, "layers_served": 2, "hits": 2, "misses": 0}, "engine_config_hits": 5}
     report = {"model": "m", "engine": "vllm", "version": "0", "card": "c", "weights": "random", "loads": []}
     report |= {"hit_share": 1.0, "workers": [worker], "loras": 8, "lora_rank": 16, "fusion": True}
+    report |= {"mode": "steps", "agreement": None, "planted": [], "failures": []}
     warnings = ("no step was fused", "--lora-rank 16 --loras 8")
     print_report(report)
     out = capsys.readouterr().out
@@ -84,55 +88,40 @@ def test_the_report_says_which_of_the_kernels_asked_for_did_not_run(capsys):
     assert "tuner sweep --engine vllm --model 'my model' --tp 2 --quantization fp8" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("second", "expected"),
-    [
-        (Sampled(1, {1: -1.0, 2: -1.01}), {"agree": True, "same_tokens": 1.0}),
-        (Sampled(2, {1: -1.01, 2: -1.0}), {"agree": True, "same_tokens": 0.5}),
-        (Sampled(9, {9: -1.0, 1: -1.01}), {"agree": False, "same_tokens": 0.5}),
-        (Sampled(1, {1: math.nan}), {"agree": False, "same_tokens": 1.0}),
-    ],
-)
-def test_outputs_agree_up_to_a_near_tie(second, expected):
-    usual = Sampled(1, {1: -1.0, 2: -1.01})
-    assert agreement([[usual] * 3], [[usual, second, usual]]) == expected
-
-
-@pytest.mark.parametrize(("lead", "agree"), [(0.5, True), (3.0, False)])
-def test_a_token_that_the_other_does_not_list_agrees_only_among_nearly_equal_ones(lead, agree):
-    theirs, ours = Sampled(1, {1: -7.0, 2: -7.1, 3: -7.2}), Sampled(9, {9: lead - 7.1, 1: -7.0, 2: -7.1})
-    assert agreement([[theirs]], [[ours]])["agree"] == agree
-
-
 def test_a_folder_with_weights_is_loaded_and_fewer_layers_get_random_ones(tmp_path):
-    preset = setup_in(model := tmp_path / "model")
+    preset, model = setup_for(), tmp_path / "model"
+    shutil.copytree(preset.folder, model)
     assert (preset.kv_bytes_per_token, preset.has_weights) == (128 << 10, False)
     (model / "model.safetensors").touch()
-    assert setup_in(tmp_path / "whole", model)[:2] == (model, True)
-    short = setup_in(tmp_path / "short", model, layers=4, tp=2)
+    assert setup_for(model)[:2] == (model, True)
+    short = setup_for(model, layers=4, tp=2)
     assert (short.has_weights, short.kv_bytes_per_token) == (False, 8 << 10)
     assert json.loads((short.folder / "config.json").read_text())["num_hidden_layers"] == 4
     with pytest.raises(InputError, match="at most"):
-        setup_in(tmp_path / "long", model, layers=33)
+        setup_for(model, layers=33)
+
+
+def test_a_model_keeps_its_folder_and_context_from_run_to_run():
+    assert setup_for().folder == setup_for().folder != setup_for(layers=4).folder
+    assert [context_for(setup_for(), longest) for longest in (100, 2710, 8200, 131000)] == [4096, 4096, 16384, 131072]
 
 
 @pytest.mark.parametrize(
     ("engine", "text", "cause"),
     [
         ("vllm", "--quantization fp8", "must be a JSON object"),
-        ("vllm", '{"max_cudagraph_capture_size": "large"}', "must be a whole number"),
         ("sglang", '["triton"]', "must be a JSON object"),
     ],
 )
-def test_bad_arguments_for_an_engine_are_named_before_it_loads(tmp_path, monkeypatch, engine, text, cause):
+def test_bad_arguments_for_an_engine_are_named_before_it_loads(monkeypatch, engine, text, cause):
     monkeypatch.setenv(variable := f"TUNER_{engine.upper()}_OPTIONS", text)
     with pytest.raises(InputError, match=f"{variable} {cause}"):
-        import_module(f"tuner.engines.{engine}").start(setup_in(tmp_path / "model"))
+        import_module(f"tuner.engines.{engine}").start(setup_for())
 
 
-def test_a_model_under_a_home_that_is_not_there_is_named(tmp_path):
+def test_a_model_under_a_home_that_is_not_there_is_named():
     with pytest.raises(InputError, match="no such preset"):
-        setup_in(tmp_path / "model", "~no_such_user/a/model")
+        setup_for("~no_such_user/a/model")
 
 
 def test_random_weights_are_the_same_in_both_engines_and_of_a_real_size():

@@ -68,7 +68,7 @@ def check_flags(engine: str, flags: Sequence[str]) -> tuple[str, ...]:
 def run_engines(
     engine: str, model: str, setup: Setup, experiment: Experiment | None, check: Check, logs: Path
 ) -> dict[str, Any]:
-    """Measure serving, or single steps if there is no `experiment`. This command's logs go in a new folder in `logs`."""
+    """Measure serving, or single steps if there is no `experiment`. The logs go in a new folder in `logs`."""
     if engine not in installed_engines():
         raise InputError(f"{engine} is not installed here; run this in its environment, or add --kernels")
     (card,) = choose_cards(usable_cards(), None)
@@ -133,9 +133,8 @@ def print_report(report: dict[str, Any]) -> None:
         say("\nDifferences of log-probabilities from the stock engine's:")
         _print_agreement(report["agreement"])
     for planted in report["planted"]:
-        say(
-            f"\nWith a planted scale of {planted['scale']}, which the check {'MISSED' if planted['agree'] else 'caught'}:"
-        )
+        verdict = "MISSED" if planted["agree"] else "caught"
+        say(f"\nWith a planted scale of {planted['scale']}, which the check {verdict}:")
         _print_agreement(planted)
     say()
     if report["workers"]:

@@ -10,7 +10,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .base import STOCK, TUNED, Prompts
+from .base import STOCK, TUNED, EngineError, Prompts
 from .traffic import random_tokens
 
 BOUND = 2.0
@@ -81,7 +81,7 @@ class Check:
 
 
 def make_probes(vocabulary: int, context: int, text: Sequence[int] = ()) -> list[Probe]:
-    """Return probes of random tokens, or of pieces of `text`. `context` is the longest request that the engine takes."""
+    """Return probes of random tokens, or of pieces of `text`. No request is longer than `context`."""
     chance = random.Random(0)
 
     def prompt(length: int) -> list[int]:
@@ -104,10 +104,18 @@ def make_probes(vocabulary: int, context: int, text: Sequence[int] = ()) -> list
 
 
 def score(engine: Scorer, probes: Sequence[Probe]) -> Scores:
-    return [
-        [each for at, batch in enumerate(probe.batches) for each in engine.score(batch, probe.reply_tokens, at)]
-        for probe in probes
-    ]
+    return [[each for at in range(len(probe.batches)) for each in _score_batch(engine, probe, at)] for probe in probes]
+
+
+def _score_batch(engine: Scorer, probe: Probe, at: int) -> list[Scored]:
+    prompts = probe.batches[at]
+    try:
+        scores = engine.score(prompts, probe.reply_tokens, at)
+    except (LookupError, TypeError, ValueError) as error:
+        raise EngineError(f"the engine's log-probabilities for {probe.name} are unreadable: {error!r:.200}") from None
+    if [len(each) for each in scores] != [len(each) - 1 + probe.reply_tokens for each in prompts]:
+        raise EngineError(f"the engine left out log-probabilities for {probe.name}")
+    return scores
 
 
 def score_baseline(stock: Scorer, probes: Sequence[Probe]) -> Baseline:

@@ -19,7 +19,7 @@ _LEAST_TEXT_TOKENS, _MOST_CHARACTERS = 2000, 1 << 20
 
 
 def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequence[int] = (), prefill: int = 0) -> Setup:
-    """A folder with weights is used as it is. Any other model gets a folder with its config, and no weights are fetched."""
+    """A folder with weights is used as it is. Any other model gets a folder with only its config."""
     folder, files = expanded(model).absolute(), {}
     has_weights = layers is None and any(folder.glob("*.safetensors"))
     if preset := find_preset(model):

@@ -47,9 +47,9 @@ def fill_randomly(model: torch.nn.Module) -> None:
 @torch.inference_mode()
 def flip_last_embedding_bits(model: torch.nn.Module) -> None:
     """Move each value of the token embedding to a neighbouring number. A second call undoes it exactly."""
-    tables = {each.weight.data_ptr(): each.weight for each in model.modules() if _is(each, "VocabParallelEmbedding")}
-    for table in tables.values():
-        table.data.view(torch.uint8)[:, :: table.element_size()].bitwise_xor_(1)
+    weights = (each.get_parameter("weight").data for each in model.modules() if _is(each, "VocabParallelEmbedding"))
+    for table in {each.data_ptr(): each for each in weights}.values():  # layers may share one
+        table.view(torch.uint8)[:, :: table.element_size()].bitwise_xor_(1)
 
 
 @torch.inference_mode()

@@ -219,7 +219,8 @@ def test_sglang_takes_the_benchs_arguments_and_the_users(tmp_path, monkeypatch, 
     monkeypatch.setattr(Engine, "_launch_subprocesses", stop_before_the_workers)
     monkeypatch.setattr(Engine, "shutdown", lambda _: None)
     with pytest.raises(StopIteration) as stopped:
-        SglangEngine(Setup(tmp_path, True, 1, 256, (1, 16), 2048, 1024, adapters))
+        SglangEngine(Setup(tmp_path, True, 1, 256, (1, 16), 2048, 1024, adapters, flags=("--page-size", "4")))
     given = stopped.value.value
     assert (given.cuda_graph_bs_decode, given.max_running_requests) == ([1, 16], 20)
+    assert (given.page_size, given.disable_prefill_cuda_graph) == (4, False)
     assert given.max_lora_rank == (adapters and adapters.lora_rank)

@@ -348,27 +348,30 @@ def test_two_shards_hit_and_stand_aside_for_fused_communication(tmp_path, capfd)
 
 
 @pytest.mark.parametrize(
-    ("prefill", "options", "graphs"),
+    ("prefill", "options", "flags", "largest"),
     [
-        (2048, {}, [1, 16]),
-        (400, {}, [1, 16, 400]),
-        (768, {"max_cudagraph_capture_size": 1024}, [1, 16, 768]),
-        (0, {"max_cudagraph_capture_size": 8, "compilation_config": {"custom_ops": ["all"]}}, [1]),
+        (2048, {}, (), 512),
+        (768, {"max_cudagraph_capture_size": 1024}, (), 1024),
+        (0, {"compilation_config": {"custom_ops": ["all"]}}, ("--max-cudagraph-capture-size", "8"), 8),
     ],
 )
-def test_the_bench_has_a_servers_graphs_and_the_users_arguments(tmp_path, monkeypatch, prefill, options, graphs):
+def test_the_bench_has_a_servers_graphs_and_the_users_arguments(
+    tmp_path, monkeypatch, prefill, options, flags, largest
+):
     def stop_before_the_workers(engine_args, **_):
         raise StopIteration(engine_args.create_engine_config())
 
     checkpoints.write(tmp_path, "bf16")
+    monkeypatch.setenv("DISPATCH_ENABLE", "0")
     monkeypatch.setenv("TUNER_VLLM_OPTIONS", json.dumps(options))
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "support_static_graph_mode", lambda _: True)
     monkeypatch.setattr(LLMEngine, "from_engine_args", stop_before_the_workers)
+    setup = Setup(tmp_path, True, 1, 256, (1, 16), prefill, 1024, flags=flags)
     with pytest.raises(StopIteration) as stopped:
-        VllmEngine(Setup(tmp_path, True, 1, 256, (1, 16), prefill, 1024, quantization=None if prefill else "fp8"))
+        VllmEngine(setup._replace(quantization=None if prefill else "fp8"))
     config = stopped.value.value
-    assert config.compilation_config.cudagraph_capture_sizes == graphs
+    assert max(config.compilation_config.cudagraph_capture_sizes) == largest
     assert (config.model_config.quantization or "").startswith("fp8") == (not prefill)
     assert ("all" in config.compilation_config.custom_ops) == ("compilation_config" in options)

@@ -1,7 +1,5 @@
 """vLLM's own command line, HTTP server, scheduler and model code, with a small model runner for the CPU."""
 
-import os
-
 import pytest
 import torch
 from torch.nn import functional
@@ -22,7 +20,6 @@ class Worker(vllm_on_cpu.Worker):
     """It keeps each request's keys and values itself, so vLLM sees a model with no KV cache."""
 
     def init_device(self):
-        stand_in.install(pytest.MonkeyPatch())
         self.requests, self.step = {}, {}
         Attention.forward = lambda layer, *parts, **_: self.attend(layer, *parts)
         with set_current_vllm_config(self.vllm_config):
@@ -99,14 +96,17 @@ def picked(rows, tokens):
     return LogprobsTensors(tokens[:, None].int(), rows.gather(1, tokens[:, None]), torch.ones(len(tokens), dtype=int))
 
 
-def configure(_, config):
-    config.parallel_config.worker_cls = "tests.dispatch.integrations.vllm_served_on_cpu.Worker"
+def install(monkeypatch):
+    def configure(config):
+        config.parallel_config.worker_cls = "tests.dispatch.integrations.vllm_served_on_cpu.Worker"
+
+    monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "check_and_update_config", staticmethod(configure))
 
 
-vllm_on_cpu.StandInPlatform.check_and_update_config = classmethod(configure)
-
-if __name__ == "__main__":  # the engine's processes import this module too, but under another name
+if __name__ in ("__main__", "__mp_main__"):  # the server, and the processes that it spawns
+    install(pytest.MonkeyPatch())
+    stand_in.install(pytest.MonkeyPatch())
+if __name__ == "__main__":
     from vllm.entrypoints.cli.main import main
 
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     main()

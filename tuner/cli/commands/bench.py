@@ -1,5 +1,6 @@
 """`tuner bench`."""
 
+import math
 import random
 from collections.abc import Mapping
 from dataclasses import replace
@@ -125,7 +126,12 @@ def command(
             "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
         )
         workload = as_called_by(engine, workload) if engine else workload
-    for_serving = {"--prompt-tokens": prompt_tokens, "--reply-tokens": reply_tokens, "--load": load, "--rounds": rounds}
+    for_serving: dict[str, object] = {
+        "--prompt-tokens": prompt_tokens,
+        "--reply-tokens": reply_tokens,
+        "--load": load,
+        "--rounds": rounds,
+    }
     for_serving |= {"--work": work, "--together": together, "--same-graphs": same_graphs}
     if engine and model and not kernels:
         from ...engines.agreement import Check
@@ -135,7 +141,7 @@ def command(
 
         for_kernels = {"--op": op, "--ep": ep, "--unfused": unfused, "--off-edge": off_edge, "--table": table}
         _refuse(for_kernels | {"--heuristic": heuristic, "--device": device}, "needs --kernels, not a live engine")
-        sizes = sorted({*ms, *options.parse_ms(clients, "--clients")})
+        counts = sorted({*ms, *options.parse_ms(clients, "--clients")})
         setup = setup_of(model, tp=tp, layers=layers)._replace(
             adapters=adapters,
             adapter_folders=tuple(expanded(each).resolve() for each in lora or ()),
@@ -144,10 +150,14 @@ def command(
         )
         if steps or prefill is not None:
             _refuse(for_serving, "is for a server under load, and does not go with --steps or --prefill")
-            setup = setup._replace(batches=tuple(live.batch_sizes(sizes)), prefill=2048 if prefill is None else prefill)
+            setup = setup._replace(
+                batches=tuple(live.batch_sizes(counts)), prefill=2048 if prefill is None else prefill
+            )
             experiment = None
         else:
-            loads = live.parse_loads(sizes, load, prompt_tokens, reply_tokens)
+            if work is not None and math.isnan(work):  # which passes the parser's limits
+                raise InputError("--work must be a number")
+            loads = live.parse_loads(counts, load, prompt_tokens, reply_tokens)
             experiment = Experiment(loads, rounds or 4, work or 1.0, live.sides_of(engine, same_graphs), together)
         text = tokenize(setup, expanded(agreement_text)) if agreement_text else ()
         check = Check(setup.vocabulary, text, live.parse_scales(plant_scale))
