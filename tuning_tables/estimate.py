@@ -29,7 +29,9 @@ MAX_SHAPES = 200
 _ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
 """A product that was never timed is taken to reach this share of its roofline, after this much to start."""
 _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
-_MOE_BACKEND = "the experts' times are for vllm's Triton kernel, and count only if you serve with --moe-backend triton"
+_MOE_BACKEND = (
+    "vllm may choose a kernel for these experts that the plugin cannot replace; --moe-backend triton avoids that"
+)
 
 Status = Literal["hit", "slower", "untuned", "not served"]
 

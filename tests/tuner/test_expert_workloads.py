@@ -277,3 +277,9 @@ def test_a_layers_name_or_another_format_in_the_op_column_is_no_typo(tmp_path):
     (path := tmp_path / "list.csv").write_text("op,M,N,K\n" + "".join(f"{name},4,128,256\n" for name in names))
     workload = from_file(path, ops=[Op.BF16])
     assert ([each.count for each in workload.shapes], {*workload.skipped}) == ([4], {"w13", "mxfp6", "fp8_e5m2"})
+
+
+def test_a_layer_of_experts_with_no_op_is_not_advised_a_dense_one(tmp_path):
+    (path := tmp_path / "list.csv").write_text("op,M,N,K,experts,top_k\nbf16,4,64,64,,\nmixture,4,128,256,8,2\n")
+    with pytest.raises(InputError, match=r"no dtype for N=128 K=256 experts=8 top_k=2; .*--op moe_bf16"):
+        from_file(path)

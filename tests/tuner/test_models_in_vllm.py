@@ -20,6 +20,13 @@ from tuning_tables.workload import with_adapters
 LAYERS = {"num_hidden_layers": 6}
 GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
 GEMMA4 |= {"enable_moe_block": True, "num_experts": 16, "top_k_experts": 2, "moe_intermediate_size": 704}
+STEP = {"architectures": ["Step3p5ForCausalLM"], "model_type": "step3p5", "hidden_size": 1024, "vocab_size": 4096}
+STEP |= {"num_hidden_layers": 3, "layer_types": ["full_attention"] + ["sliding_attention"] * 2, "sliding_window": 64}
+STEP |= {"num_attention_heads": 8, "num_attention_groups": 2, "head_dim": 128, "use_head_wise_attn_gate": True}
+STEP |= {"attention_other_setting": {"attention_type": "sliding_attention", "num_attention_heads": 12}}
+STEP |= {"intermediate_size": 1536, "moe_intermediate_size": 256, "share_expert_dim": 384, "moe_layers_enum": "1,2"}
+STEP |= {"moe_num_experts": 16, "moe_top_k": 4, "norm_expert_weight": True}
+STEP |= {"use_moe_router_bias": True, "need_fp32_gate": True}
 VISION = {"vision_config": {"depth": 1, "num_heads": 16, "hidden_size": 1024, "intermediate_size": 1024}}
 
 # Each has its class's defaults and few layers. The other fields choose a variant, or are ones that only vLLM reads.
@@ -40,6 +47,7 @@ FAMILIES = {
     "glm4_moe": LAYERS | {"head_dim": 128},
     "glm4_moe_lite": LAYERS | {"first_k_dense_replace": 1},
     "minimax_m2": LAYERS | {"rotary_dim": 64, "scoring_func": "sigmoid"},
+    "step3p5": STEP,
     "qwen2_vl": {"text_config": LAYERS},
     "qwen2_5_vl": {"text_config": LAYERS} | VISION,
     "qwen3_vl": {"text_config": LAYERS} | VISION,
@@ -53,12 +61,16 @@ CASES = [(name, *split) for name in FAMILIES for split in SPLITS] + [
 ]
 ONLY_LOADED = ("indexer.wk", "indexer.weights_proj")
 """vLLM loads these and then runs their fused form."""
-WITHOUT_LORA, STORED_FUSED = ("gpt2",), ("phi3", "granitemoehybrid")
+WITHOUT_LORA, STORED_FUSED = ("gpt2", "step3p5"), ("phi3", "granitemoehybrid")
 """For the second kind, only the worker's log names the slices."""
 
 
 def save(name, folder):
     kind = name.partition("/")[0]
+    if "model_type" in FAMILIES[name]:  # a whole config, of a family that transformers builds only inside another
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(FAMILIES[name]))
+        return str(folder / name)
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
     names = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES | modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -75,7 +87,7 @@ def test_every_family_that_is_called_checked_is_compared_here(tmp_path):
     assert {ModelConfig(config).kind for config in configs} >= CHECKED_IN_VLLM
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "model_type" not in FAMILIES[name]])
 def test_a_described_family_has_the_layers_that_transformers_builds(tmp_path, monkeypatch, name):
     def shapes():
         found = from_model(path, tp=2, ops=[Op.BF16], engine="vllm").shapes

@@ -10,7 +10,7 @@ from pathlib import Path
 from tuning_tables import InputError, Op
 from tuning_tables.files import expanded
 from tuning_tables.formats.text import open_source
-from tuning_tables.keys import Dims
+from tuning_tables.keys import Dims, WeightKey
 from tuning_tables.misses import Miss
 from tuning_tables.ops import dimensions_of
 from tuning_tables.rivals import dims_fault
@@ -141,7 +141,7 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
             raise InputError(f"more distinct shapes than the limit of {MAX_DISTINCT}")
     shapes = []
     for (kind, m, n, k, dims), count in calls.items():
-        if not (chosen := _ops_for(kind, ops)):
+        if not (chosen := _ops_for(kind, ops, WeightKey("", n, k, dims=dims))):
             skipped[f"{kind}, which --op leaves out"] += count
         for op in chosen:
             shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in dimensions_of(op)})
@@ -154,10 +154,12 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
     return Workload(name, distinct(shapes), skipped, tuple(notes))
 
 
-def _ops_for(kind: str | None, ops: Sequence[Op]) -> Sequence[Op]:
+def _ops_for(kind: str | None, ops: Sequence[Op], weight: WeightKey) -> Sequence[Op]:
     if not ops and not isinstance(kind, Op):
         lack = "no dtype" if kind is None else "FP8 but not its scaling"
-        raise InputError(f"it names {lack}, so give one with --op, such as --op {'fp8_row' if kind else 'bf16'}")
+        examples = (Op.MOE_BF16, Op.MOE_FP8_BLOCK) if "top_k" in dict(weight.dims) else (Op.BF16, Op.FP8_ROW)
+        advice = f"correct that entry, or give one with --op, such as --op {examples[bool(kind)]}"
+        raise InputError(f"it names {lack} for{weight}; {advice}")
     if not ops or kind in ops:
         return [Op(str(kind))]
     if isinstance(kind, Op):  # other scales, but never another call

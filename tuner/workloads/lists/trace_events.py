@@ -69,5 +69,5 @@ def events(source: Source, is_wanted: Callable[[str], bool]) -> Iterator[dict[st
     except InputError:
         raise
     except (ijson.JSONError, ValueError, ArithmeticError) as error:
-        cause = str(error).partition("\n")[0][:100]
+        cause = " ".join(str(error).partition("(right here)")[0].split())[:200]  # with the text around the fault
         raise InputError(f"not valid JSON, as when a trace is cut short: {cause}") from None
