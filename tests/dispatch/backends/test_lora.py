@@ -176,3 +176,17 @@ def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
         assert {illegal_reason(config, op, H100, call.n, call.k) for config in configs} == {None}
         assert build_all([(configs[0], call, H100)]) == [None]
     assert not get_backend("triton").space(call.problem, H100)
+
+
+@pytest.mark.parametrize(
+    ("tile", "config", "m", "rank"), [((24, 40), SWAPPED, 21, 16), ((64, 40), {}, 70, 16), ((128, 128), TWO, 330, 128)]
+)
+@pytest.mark.parametrize(("size", "scale"), [(5000, 16.0), (5000, -16.0), (200_000, 0.125)])
+def test_no_scale_takes_the_shrunk_tokens_past_the_range_of_fp16(hopper, tile, config, m, rank, size, scale):
+    """`size` is that of the first token times a row of A."""
+    layer = Layer(hopper, sm90(*tile, Op.LORA_FP16, **config), Op.LORA_FP16, m, (128,), 128, slots=3, rank=rank)
+    x, (a,), (b,), ids, scales = layer.lora
+    x[0], ids[0], a[1], scales[1] = size / 128, 1, 1, scale
+    b[1] = 0.125 / rank
+    layer.check()
+    assert abs(layer.product.d[0].float().mean() - size * scale / 8) < 0.02 * abs(size * scale / 8)

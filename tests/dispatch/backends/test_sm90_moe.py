@@ -221,3 +221,14 @@ def test_offsets_past_2_to_the_31():
     launch, operands = prepare(card, prefill(op), large, moved, d)
     card.run(launch, **operands)
     assert_right(d[::500], small, type(routed)(*(each[::500] for each in routed)))
+
+
+@pytest.mark.parametrize("op", [Op.MOE_FP16, Op.MOE_FP8_ROW_FAST, Op.MOE_FP8_BLOCK])
+@pytest.mark.parametrize("config", [decode, partial(decode, fused=False), prefill, partial(prefill, direct=True)])
+def test_an_output_past_the_range_of_fp16_is_weighted_before_it_is_rounded(hopper, op, config):
+    experts = make_experts(op, 3, 128, 128, device=hopper.device)
+    routed = make_tokens(20, 128, 3, 2, dtype=torch.float16, device=hopper.device)
+    routed = routed._replace(x=routed.x * 10, topk_weights=routed.topk_weights / 4096)
+    larger = {"w2_scale": experts.w2_scale * 4096} if op.is_fp8 else {"w2": experts.w2 * 4096}
+    result = run_layer(hopper, config(op), experts._replace(**larger), routed)
+    assert 65504 / 4096 < result.abs().max() < 65504

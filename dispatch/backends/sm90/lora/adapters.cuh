@@ -17,6 +17,13 @@ DEVICE const u16* row_of_b(const AnyParams& p, int slice, u32 adapter, int n) {
   return p.lora_b[slice] + (i64(adapter) * p.slot_rows[slice] + n - p.slice_starts[slice]) * RANK;
 }
 
+// An adapter's scale could take the shrunk tokens past fp16's range. So in fp16 the shrink kernel applies a scale only
+// as far as it is below 1, and leaves the rest for the expanded result: here, after the shrunk tokens, by adapter.
+template <typename AnyParams>
+DEVICE volatile float& late_scale(const AnyParams& p, u32 adapter) {
+  return reinterpret_cast<float*>(const_cast<u16*>(p.shrunk) + i64(p.m) * p.slices * RANK)[adapter];
+}
+
 // Adds 16 P rows times 8 Q rows, over 16 of K, to sums that lie as wgmma's do. A lane gives four elements of row
 // lane / 4 of each group of 8 rows. Which four does not matter, while it is the same for all three operands.
 DEVICE void mma(float* sums, uint2 p_low, uint2 p_high, uint2 q) {

@@ -78,6 +78,7 @@ DEVICE void expand(const Params& p, float* sums, int first_p, int first_q, const
         }
         UNROLLED for (int i = 0; i < AT_ONCE; ++i) {
           if (adapters[i] == NO_ADAPTER) break;
+          const float late = HALF_OUT ? late_scale(p, adapters[i]) : 1;
           UNROLLED for (int j = 0; j < GROUPS; ++j) {
             float update[4] = {};
             if constexpr (SWAPPED)
@@ -85,7 +86,7 @@ DEVICE void expand(const Params& p, float* sums, int first_p, int first_q, const
             else
               mma(update, shrunk[0], shrunk[TOKEN_GROUPS - 1], b[i][j % WEIGHT_GROUPS]);
             UNROLLED for (int at = 0; at < 4; ++at)
-              if (ids[SWAPPED ? 2 * j + at % 2 : at / 2] == adapters[i]) sums[4 * j + at] += update[at];
+              if (ids[SWAPPED ? 2 * j + at % 2 : at / 2] == adapters[i]) sums[4 * j + at] += late * update[at];
           }
         }
       }

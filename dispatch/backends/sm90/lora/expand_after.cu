@@ -40,6 +40,10 @@ DEVICE void add_columns(const ExpandParams& p, const Workspace& shared, int slic
       const uint4 high = shared.shrunk[16 * tile + lane / 4 + 8][4 * step + lane % 4];
       UNROLLED for (int j = 0; j < 4; ++j) mma_over_32(sums[j], low, high, b[j][step]);
     }
+    if constexpr (HALF_OUT) {
+      const float late = late_scale(p, adapter);
+      UNROLLED for (int at = 0; at < 16; ++at) sums[at / 4][at % 4] *= late;
+    }
     UNROLLED for (int h = 0; h < 2; ++h) {
       const auto added = [&](u32 pair, int j) {
         return pack<HALF_OUT>(widen<HALF_OUT>(pair) + sums[j][2 * h], widen<HALF_OUT>(pair >> 16) + sums[j][2 * h + 1]);

@@ -99,7 +99,8 @@ class LoraLaunch:
         shared_bytes = shrink_shared_bytes(row_groups)
         shape = launch_config([blocks], WINDOW, shared_bytes, cluster=self._params.splits, dependent=call.dependent)
         self._shrink = Launcher(function, shape, [ctypes.addressof(self._params)], index).launch
-        self._slices, self._scratch_bytes = len(widths), 2 * call.m * len(widths) * variant.rank
+        self._slices = len(widths)
+        self._scratch_bytes = 2 * call.m * len(widths) * variant.rank + 4 * call.stack.slots  # and each late scale
         self._index, self._lock = index, threading.Lock()
 
     def __call__(

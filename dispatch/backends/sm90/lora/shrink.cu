@@ -56,7 +56,12 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   };
   if (threadIdx.x < 8 * ROW_GROUPS && shared.group.first_place == 0 && split == 0)
     prefetch_to_l2(row_of_a(first_row + threadIdx.x), 2 * p.k, EVICT_NORMAL);
-  const float scale = p.lora_scales ? p.lora_scales[adapter] : 1;
+  float scale = p.lora_scales ? p.lora_scales[adapter] : 1;
+  if constexpr (HALF_OUT) {
+    const float late = fmaxf(1, fabsf(scale));
+    if (!threadIdx.x) late_scale(p, adapter) = late;
+    scale /= late;
+  }
   const int tokens[2] = {shared.group.tokens[lane / 4], shared.group.tokens[lane / 4 + 8]};
   const u16* rows[ROW_GROUPS];
   UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) rows[j] = row_of_a(first_row + 8 * j + lane / 4);

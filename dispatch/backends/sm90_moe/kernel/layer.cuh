@@ -9,6 +9,9 @@
 #include "layer_fields.cuh"  // generated from the list in `layer.py`
 
 constexpr int SCALE_BLOCK = 128;
+// An expert's output may be past fp16's range until the router's weight is applied, so in fp16 the down kernel applies
+// that before it rounds, as the engines do. In bf16 the sum applies it.
+constexpr bool WEIGHTED_ROWS = FP16;
 
 // Some neighbouring tiles of tokens that belong to one expert. The table has a copy of it for each of those tiles.
 struct alignas(16) Run {
@@ -26,6 +29,13 @@ struct Layer : LayerFields {
   DEVICE int* pair_rows() const { return at<int>(pair_rows_at); }  // -1 for a pair with no expert here
   DEVICE int* gated_counts() const { return at<int>(gated_counts_at); }
   DEVICE int* sum_counts() const { return at<int>(sum_counts_at); }
+
+  // The router's weight for a row. The route kernel must have ended.
+  DEVICE float weight_of(int row) const {
+    i64 pair = i64(load_from_l2(row_tokens() + row)) * top_k;
+    ROLLED for (int left = top_k - 1; left && load_from_l2(pair_rows() + pair) != row; --left) ++pair;
+    return topk_weights[pair];
+  }
 
   // x is the tokens, h the gated rows, and y the down product's rows.
   DEVICE u8* x8() const { return at<u8>(x8_at); }

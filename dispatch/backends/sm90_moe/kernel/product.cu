@@ -64,6 +64,7 @@ DEVICE void consume(const Params& p, const Layer& l, int warpgroup) {
     else
       mainloop.run<false>(sums, slot);  // an expert's few tokens leave even a large tile waiting for memory
     shared.factors_full(team).wait(count & 1);
+    if constexpr (APPLIES_WEIGHTS && !SCALED_AT_END) apply_token_factors(p, sums, member);
     epilogue.store(sums, epilogue.staging.tile());
     shared.factors_empty().arrive();
     if constexpr (PING_PONG) mainloop.skip_tile();

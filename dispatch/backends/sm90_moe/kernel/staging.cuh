@@ -5,6 +5,7 @@
 #include "expert_scheduler.cuh"
 
 constexpr int TEAM_THREADS = 128 * TEAM;
+constexpr bool APPLIES_WEIGHTS = WEIGHTED_ROWS && !GATED && !GROUPED;
 
 struct Staging {
   static constexpr int PITCH = 2 * TILE_N + 16;  // the padding puts eight lines in different banks
@@ -41,6 +42,17 @@ struct Staging {
   }
 };
 
+// Multiplies a thread's accumulators by their tokens' factors, for an op whose epilogue applies no scales.
+DEVICE void apply_token_factors(const Params& p, Sums& sums, int member) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
+  UNROLLED for (int band = 0; band < BANDS; ++band)
+    UNROLLED for (int at = 0; at < TILE_Q / 2; ++at) {
+      const int in_p = 64 * (member * BANDS + band) + 16 * warp + at / 2 % 2 * 8 + lane / 4;
+      const int in_q = at / 4 * 8 + lane % 4 * 2 + at % 2;
+      sums[band][at] *= load_shared(Shared{p}.token_scales() + 4 * (SWAPPED ? in_q : in_p));
+    }
+}
+
 // For one whole warp. It tells the consumers each tile, and brings the scales that apply to finished sums.
 // One tile at a time has these and the staging area, so teams that take turns can share them.
 DEVICE void announce_tiles(const Params& p, const Layer& l) {
@@ -62,11 +74,14 @@ DEVICE void announce_tiles(const Params& p, const Layer& l) {
         of_tokens[i] = GATED ? l.x_scales()[l.row_tokens()[row]] : l.h_scales()[row];
       }
     }
+    if constexpr (APPLIES_WEIGHTS)
+      UNROLLED for (int i = 0; i < OF_TOKENS; ++i)
+        of_tokens[i] = (SCALED_AT_END ? of_tokens[i] : 1) * l.weight_of(tile.m + min(32 * i + lane, tile.rows - 1));
     shared.factors_empty().wait(~count & 1);
-    if constexpr (SCALED_AT_END) {
+    if constexpr (SCALED_AT_END)
       fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return of_weights[(i - lane) / 32]; });
+    if constexpr (SCALED_AT_END || APPLIES_WEIGHTS)
       fill<TILE_M>(shared.token_scales(), lane, [&](int i) { return of_tokens[(i - lane) / 32]; });
-    }
     if (!lane) Staging{p}.write_tile(tile);
     shared.factors_full(PING_PONG ? count & 1 : 0).arrive();
   }

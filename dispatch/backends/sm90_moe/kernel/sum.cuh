@@ -15,7 +15,7 @@ DEVICE void sum_eights(const Layer& l, i64 token, int column, int step) {
     UNROLLED for (int i = 0; i < SHARES; ++i) {
       const i64 pair = token * l.top_k + min(first + i, l.top_k - 1);
       rows[i] = load_from_l2(l.pair_rows() + pair);
-      weights[i] = __int_as_float(load_from_l2(reinterpret_cast<const int*>(l.topk_weights + pair)));
+      weights[i] = WEIGHTED_ROWS ? 1 : __int_as_float(load_from_l2(reinterpret_cast<const int*>(l.topk_weights + pair)));
     }
     if constexpr (WAITS) grid_dependency_wait();
     UNROLLED for (int i = 0; i < SHARES; ++i) {
