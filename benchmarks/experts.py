@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 
 from tuning_tables import Op
-from tuning_tables.rivals import ENGINES
+from tuning_tables.rivals import engine_in
 
 LAYERS = (
     "--weight 768x2048 --op moe_fp8_block --dims experts=128,top_k=8",
@@ -31,10 +31,10 @@ def main(files: list[str]) -> None:
         groups = [f"{case['op']} N={case['n']} K={case['k']}"]
         if Op(case["op"]).is_fp8:
             groups.append("all FP8")
-        for group, engine in product(groups, case["ratios"].keys() & ENGINES):
-            ratios[group, engine, case["phase"]].append(case["ratios"][engine])
-    for (group, engine, phase), each in sorted(ratios.items()):
-        print(f"{group}, {phase}, against {engine}: {statistics.geometric_mean(each):.3f}, worst {min(each):.2f}")
+        for group, rival in product(groups, filter(engine_in, case["ratios"])):
+            ratios[group, rival, case["phase"]].append(case["ratios"][rival])
+    for (group, rival, phase), each in sorted(ratios.items()):
+        print(f"{group}, {phase}, against {rival}: {statistics.geometric_mean(each):.3f}, worst {min(each):.2f}")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ import dispatch
 from dispatch.backends import get_backend
 from dispatch.backends.experts import Activation
 from dispatch.integrations import coverage
+from tests.builders import H100
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints, sglang_on_cpu
@@ -33,7 +34,9 @@ from tests.dispatch.integrations.inside_sglang import become_ready, engine  # no
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
-from tuning_tables import Op
+from tests.tuner.cpu_racer import CpuTimer
+from tuner.measure.racer import Racer
+from tuning_tables import Op, Problem
 from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import MOE_OPS
 from tuning_tables.routing import Routing
@@ -261,3 +264,9 @@ def test_other_backends_are_left_alone(tmp_path, monkeypatch):
     assert plugin.plan_layers(model) == ["--moe-a2a-backend is deepep"]
     monkeypatch.setattr(plugin, "get_moe_runner_backend", lambda: utils.MoeRunnerBackend.DEEP_GEMM)
     assert plugin.plan_layers(model) == ["--moe-runner-backend is deep_gemm"]
+
+
+@pytest.mark.parametrize("op", [Op.MOE_BF16, Op.MOE_FP8_BLOCK])
+def test_the_tuners_rival_passes_its_check_with_expert_parallelism(op):
+    racer = Racer(0, H100, CpuTimer())
+    assert "sglang/triton" in racer.rivals(racer.case(Problem(op, 3, N, K, Routing(2, 2, 4).dims)))

@@ -127,7 +127,7 @@ def test_a_row_that_lost_leaves_the_layer_to_vllm(tmp_path):
     expected = moe_checkpoints.write(tmp_path, "bf16")
     tune_experts(Op.MOE_BF16, N, K, ROUTING, "vllm", lost=True)
     assert_close(run_block(start(tmp_path), tokens(3)), expected(tokens(3)), 0.01)
-    assert (engine_calls(), coverage.report()["reasons"]["its row was slower than vllm's kernel"]) == (1, 1)
+    assert (engine_calls(), coverage.report()["reasons"]["its row was slower than vllm's kernel, triton"]) == (1, 1)
 
 
 @pytest.mark.parametrize("form", ["bf16", "block"])

@@ -16,12 +16,13 @@ from vllm.model_executor.layers.fused_moe import moe_permute_unpermute
 from vllm.model_executor.layers.fused_moe.experts import cutlass_moe, flashinfer_cutlass_moe
 
 from dispatch.ops.moe_fallback import Experts
+from tests.dispatch.integrations import engine_kernels
 from tests.tuner.cpu_racer import moe_by_loop
 from tuning_tables import Op
 
 CUTEDSL = "vllm.model_executor.layers.fused_moe.experts.flashinfer_cutedsl_sm90_moe"
 HAS_CUTEDSL = bool(find_spec(CUTEDSL))
-ActivationType = IntEnum("ActivationType", "Swiglu")
+ActivationType = IntEnum("ActivationType", "Swiglu Geglu GegluTanh Relu2")
 
 
 def places(total, count, first):
@@ -31,6 +32,12 @@ def places(total, count, first):
 
 def swapped(halves):
     return halves.float().roll(halves.shape[1] // 2, 1)
+
+
+def gate_and_quantize(out, gate_up, scale):
+    """For a shared expert with fixed scales."""
+    gate, up = gate_up.float().chunk(2, -1)
+    engine_kernels.quantize_by(torch.nn.functional.silu(gate) * up, out, scale)
 
 
 class Kernels:
@@ -95,7 +102,7 @@ def install(monkeypatch):
     for name, contents in modules.items():
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(__spec__=None, **contents))
     monkeypatch.setattr(flashinfer_cutlass_moe, "has_flashinfer_cutlass_fused_moe", lambda: True)
-    monkeypatch.setattr(flashinfer_cutlass_moe, "activation_to_flashinfer_type", lambda _: ActivationType.Swiglu)
+    monkeypatch.setattr(flashinfer_cutlass_moe, "activation_to_flashinfer_type", str, raising=False)  # by release
     monkeypatch.setattr(flashinfer_cutlass_moe, "flashinfer_cutlass_fused_moe", kernels.flashinfer_cutlass)
     if HAS_CUTEDSL:
         monkeypatch.setattr(import_module(CUTEDSL), "has_flashinfer_cutedsl_moe_bf16", lambda: True)
@@ -105,4 +112,5 @@ def install(monkeypatch):
     for module in (cutlass_moe, moe_permute_unpermute):
         monkeypatch.setattr(module, "moe_permute_unpermute_supported", lambda: True)
     monkeypatch.setattr(torch.ops._moe_C, "moe_permute_sort_workspace_size", lambda *_: 16, raising=False)
+    monkeypatch.setattr(torch.ops._C, "silu_and_mul_quant", gate_and_quantize, raising=False)
     return kernels

@@ -1,15 +1,17 @@
 """The serving engines' kernels for a layer of experts, as contenders in a race."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import import_module
-from typing import NamedTuple, cast
+from typing import cast
 
 from torch import Tensor
 
 from .layers import Draw, MoeLayer
 
 
-class EngineProduct(NamedTuple):
+@dataclass(frozen=True)
+class EngineProduct:
     """Runs an engine's layer on a draw of the case's walks."""
 
     inputs: Callable[[Draw], tuple[Tensor, ...]]
