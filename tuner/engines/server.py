@@ -39,6 +39,7 @@ class Server(ABC):
     def __init__(self, setup: Setup, side: str, logs: Path, kv_tokens: int | None = None) -> None:
         """Start the server. With `kv_tokens` its KV cache has that size, and otherwise it may take the whole GPU."""
         self.setup, self.side, self.log = setup, side, logs / f"{side}.log"
+        self.shares_gpu = kv_tokens is not None
         self.adapters: list[str] = []
         self._scratch = tempfile.TemporaryDirectory()
         self.scratch = Path(self._scratch.name)

@@ -9,6 +9,8 @@ from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
+from dispatch.integrations.vllm.graph_sizes import DEFAULT_TOKENS
+
 from .agreement import Scored
 from .base import TIMED_STEPS, UNTIMED_STEPS, WARM_UP_TOKENS, Prompts, Setup
 from .options import as_options, given_options
@@ -19,6 +21,8 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
 }
+SHARED_GPU_ENVIRONMENT = {"DISPATCH_GRAPH_TOKENS": str(DEFAULT_TOKENS)}
+"""The plugin adds no CUDA graphs beside a KV cache of fixed size unless told to. The user's own value comes first."""
 _STEPPED_BY_HAND = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",  # each load runs untimed first
@@ -30,7 +34,7 @@ _SERVER_STEP_TOKENS, _SERVER_REQUESTS = 8192, 1024
 class VllmEngine:
     def __init__(self, setup: Setup) -> None:
         arguments = llm_arguments(setup)
-        os.environ.update(ENVIRONMENT | _STEPPED_BY_HAND)
+        os.environ.update(SHARED_GPU_ENVIRONMENT | dict(os.environ) | ENVIRONMENT | _STEPPED_BY_HAND)
         import vllm
 
         use_file_store()

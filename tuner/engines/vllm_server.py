@@ -10,7 +10,7 @@ from .base import Prompts
 from .options import as_flags, given_options
 from .server import Server
 from .traffic import Request
-from .vllm import ENVIRONMENT, model_options, shared_gpu_options
+from .vllm import ENVIRONMENT, SHARED_GPU_ENVIRONMENT, model_options, shared_gpu_options
 from .vllm_extension import STORE_VARIABLE, Extension
 
 
@@ -30,7 +30,7 @@ class VllmServer(Server):
         own = {"VLLM_SERVER_DEV_MODE": "1", STORE_VARIABLE: str(self.scratch / "store")}  # for /collective_rpc
         if self.setup.adapters:
             own["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        return inherited | ENVIRONMENT | own
+        return (SHARED_GPU_ENVIRONMENT if self.shares_gpu else {}) | inherited | ENVIRONMENT | own
 
     def stream_body(self, request: Request, number: int) -> dict[str, Any]:
         stream = {"stream": True, "stream_options": {"include_usage": True}}

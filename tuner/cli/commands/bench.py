@@ -104,7 +104,7 @@ def command(
     from ...workloads.peft import named_adapters
 
     ops, ms = options.parse_ops(op), options.parse_ms(m)
-    adapters = named_adapters(lora_rank, loras, lora)
+    adapters = named_adapters(lora_rank, loras, lora, engine)
     if model or shapes or format or weight or dims or tp or ep or unfused or adapters or quantization:
         workload = options.load_workload(
             model=model,
@@ -119,6 +119,7 @@ def command(
             dims=dims,
             adapters=adapters,
             quantization=quantization,
+            lora_folders=lora,
         )
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
