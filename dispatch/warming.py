@@ -87,12 +87,12 @@ def warmup(
             return False
         if routing and not (row.op.has_experts and routing <= Routing.of(row.key.dims)._asdict().items()):
             return False
-        in_model = layers is None or row.key in layers
+        in_model = layers is None or row.weight in layers
         return row.is_wildcard or (in_model and row.key.shape in (shapes or [row.key.shape]))
 
     serving = index.serving([*shapes, *(key.shape for key in layers or ())])
     rows = [row for row, entry in serving if is_wanted(row) and entry.table.name in (names or [entry.table.name])]
-    calls = [(row.config, call) for row in rows for call in _calls(row, (layers or {}).get(row.key, fp16_out))]
+    calls = [(row.config, call) for row in rows for call in _calls(row, (layers or {}).get(row.weight, fp16_out))]
     if now.settings.on_miss == "guarded" and index.limits:
         for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
             for problem in (Problem.of(weight, m) for m in GUESSED_MS):
@@ -126,7 +126,7 @@ def _with_activations(call: Call, activations: set[Activation]) -> list[Call]:
 
 
 def _calls(row: Row, fp16_out: bool) -> list[Call]:
-    weight = row.key._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.key
+    weight = row.weight._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.weight
     call = Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
     if row.op.is_lora:  # the kernels for many tokens may be others
         return [call, call._replace(m=row.bucket.m or max(row.m_min, STANDARD_EDGES[-1]))]

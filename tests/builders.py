@@ -1,8 +1,10 @@
 """Small configs, rows and tables for tests."""
 
 from tuning_tables import KNOWN_LIMITS, Op, Origin, Row, Sm90Config, Table
+from tuning_tables.configs.cublaslt import CublasLtConfig
 
 H100, L40S = KNOWN_LIMITS["h100-sxm"], KNOWN_LIMITS["l40s"]
+CUBLASLT_13_1_0 = CublasLtConfig(library_version=130100, algorithm=66)
 
 
 def sm90(tile_m=64, tile_n=64, op=Op.FP8_ROW, **fields):

@@ -15,8 +15,9 @@ from .configs import CONFIG_TYPES, Config, config_from_json
 from .configs.base import Flag
 from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
+from .fallbacks import stored_dims_fault
 from .keys import DIMENSIONS, WeightKey, dims_of
-from .ops import MAX_DIMENSION, Op, routing_fault
+from .ops import MAX_DIMENSION, Op
 from .rows import Dimension, ForeignRow, Micros, Origin, Row, Text
 from .table import FORMAT, Table, check_name
 
@@ -272,7 +273,7 @@ def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
     )
     if fields:
         return f"field {min(fields)[:60]!r}"
-    fault = routing_fault(_OPS[key.op], key.dims)
+    fault = stored_dims_fault(_OPS[key.op], key.dims)
     return fault and f"key ({fault})"
 
 

@@ -14,6 +14,7 @@ DIMENSIONS: dict[str, type[int] | type[str]] = {
     "chained": int,
     "engine": str,
     "experts": int,
+    "fallback": int,
     "global_experts": int,
     "lora_rank": int,
     "lora_slices": int,
@@ -30,6 +31,8 @@ Dims = tuple[tuple[str, Any], ...]
 
 CHAINED = ("chained", 1)
 """Such a row was timed behind a dependent launch, loading its weights before its wait. It serves only such calls."""
+FALLBACK = ("fallback", 1)
+"""Such a row serves its weight only in place of a cuBLASLt row that cannot run. No call or miss has this dimension."""
 
 
 class WeightKey(NamedTuple):
@@ -52,6 +55,11 @@ class WeightKey(NamedTuple):
         return self._replace(n=WILDCARD, k=WILDCARD)
 
     @property
+    def fallback(self) -> "WeightKey":
+        """The key of the rows that replace this weight's cuBLASLt rows under another release of the library."""
+        return self._replace(dims=tuple(sorted((*without_fallback(self.dims), FALLBACK), key=lambda each: each[0])))
+
+    @property
     def unknown_dims(self) -> list[str]:
         """The dimensions of a later release. Such a weight is kept apart, and is neither served nor tuned."""
         return [name for name, value in self.dims if type(value) is not DIMENSIONS.get(name)]
@@ -69,6 +77,10 @@ def dims_of(fields: Mapping[str, Any], names: Iterable[str] | None = None) -> Di
 
 def is_chained(dims: Dims) -> bool:
     return CHAINED in dims
+
+
+def without_fallback(dims: Dims) -> Dims:
+    return tuple(each for each in dims if each != FALLBACK)
 
 
 def dims_text(dims: Dims) -> str:

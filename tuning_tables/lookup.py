@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from .buckets import Bucket
 from .catalog import Entry
-from .configs import illegal_reason
+from .configs import TorchConfig, illegal_reason
 from .configs.engine_moe import engine_of, with_engine
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
-from .keys import WILDCARD, Dims, WeightKey
+from .fallbacks import as_torch_row, needs_fallback
+from .keys import CHAINED, FALLBACK, WILDCARD, Dims, WeightKey, is_chained
 from .ops import Op
 from .rivals import (
     ENGINE_OPS,
@@ -37,6 +38,10 @@ class Match(NamedTuple):
 
     row: Row
     entry: Entry
+
+
+_Judged = tuple[Match, str | None]
+"""A row, and why it may not serve, or None if it may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +94,7 @@ class Index:
     are those for which `kernel_changes` gives anything. A row that was slower than the `rival` library's kernel does
     not serve, and where the rival is an engine, nor does one that never raced it. The engine's kernel for a weight is
     the one in `layer_rivals`, and otherwise the one that a stock install would choose.
+    A cuBLASLt row from another release than the one in `versions` gives its place to its fallback rows.
     `arranged` are rows that the caller keeps by weight, in place of those of `entries`.
     """
 
@@ -116,10 +122,12 @@ class Index:
         self._matches = matches if arranged is None else arranged
         self._most_resolved = min(len(self._matches), _MAX_RESOLVED_ROWS) + _MAX_UNKNOWN_WEIGHTS
 
-    def for_device(self, device: str, limits: DeviceLimits | None = None) -> "Index":
-        """The same tables for another device, at no cost for each row."""
+    def for_device(
+        self, device: str, limits: DeviceLimits | None = None, versions: Mapping[str, str] | None = None
+    ) -> "Index":
+        """The same tables for another device or other versions, at no cost for each row."""
         other = copy(self)
-        other._aim_at(device, limits, {})
+        other._aim_at(device, limits, versions or {})
         return other
 
     def _aim_at(self, device: str, limits: DeviceLimits | None, versions: Mapping[str, str]) -> None:
@@ -166,22 +174,38 @@ class Index:
         keys |= {key._replace(n=n, k=k) for key in self._matches if key.n == WILDCARD for n, k in shapes}
         quick = copy(self)  # looking at each row's kernel would take most of the time
         quick._kernel_changes, quick._resolved = None, {}
-        winners = (d.matches[0] for key in sorted(keys) for d in quick._resolve(key)[1] if d.matches)
+        winners = (
+            d.matches[0]
+            for key in sorted(keys)
+            if FALLBACK not in key.dims
+            for d in quick._resolve(key)[1]
+            if d.matches
+        )
         return list({id(match.row): match for match in winners}.values())
 
-    def _resolve(self, key: WeightKey) -> tuple[list[int], list[Decision]]:
+    def _rows_of(self, key: WeightKey) -> list[Match]:
+        """Return the exact and wildcard rows for a key, in order of precedence."""
         wildcards = self._matches.get(key.wildcard, [])
         matches = [*self._matches.get(key, ())] + [
             match for match in wildcards if key.shape in (match.entry.table.shapes or [key.shape])
         ]
-        matches.sort(key=self._precedence)
+        return sorted(matches, key=self._precedence)
+
+    def _resolve(self, key: WeightKey) -> tuple[list[int], list[Decision]]:
+        matches = self._rows_of(key)
         judged = [(match, self.refusal(match, *key.shape)) for match in matches]
+        torch_rows = self._torch_rows(key, matches)
+        fallbacks = self._rows_of(key.fallback) if torch_rows else []
+        plain_key = key._replace(dims=tuple(each for each in key.dims if each != CHAINED))
+        plain_edges, plain = self._resolve(plain_key) if torch_rows and is_chained(key.dims) else ([], [Decision("")])
         if key.batch_invariant:
             judged = list(_from_one_table(judged))
         rivals = self.rivals(key) if matches else ()
-        buckets = [*(row.bucket for row, _ in matches), *(each.bucket for each in rivals)]
-        edges = sorted({0} | {edge for m_min, m in buckets for edge in (m_min - 1, m) if edge is not None})
-        covering: list[list[tuple[Match, str | None]]] = [[] for _ in range(len(edges) + 1)]
+        buckets = [*(row.bucket for row, _ in (*matches, *fallbacks)), *(each.bucket for each in rivals)]
+        edges = sorted(
+            {0, *plain_edges} | {edge for m_min, m in buckets for edge in (m_min - 1, m) if edge is not None}
+        )
+        covering: list[list[_Judged]] = [[] for _ in range(len(edges) + 1)]
         for match, refusal in judged:
             last = len(edges) if match.row.m is None else bisect_left(edges, match.row.m)
             for at in range(bisect_left(edges, match.row.m_min), last + 1):
@@ -191,11 +215,65 @@ class Index:
         absent += " covers this M" * tuned
         if len(self._resolved) >= self._most_resolved:
             self._resolved.clear()
-        resolved = (edges, [self._decide(segment, absent) for segment in covering])
+
+        def decide(segment: list[_Judged], m: int) -> Decision:
+            if not any(id(match) in torch_rows for match, _ in segment):
+                return self._decide(segment, absent)
+
+            def judge(match: Match) -> _Judged:
+                return match, self.refusal(match, *key.shape) or _race_refusal(match, key, rivals, m)
+
+            here = [judge(match) for match in fallbacks if match.row.bucket.holds(m)]
+            as_torch = {id(match): judge(torch_rows[id(match)]) for match, _ in segment if id(match) in torch_rows}
+            return self._decide_without_cublaslt(segment, here, as_torch, plain[bisect_left(plain_edges, m)], absent)
+
+        resolved = (edges, list(map(decide, covering, [0, *(edge + 1 for edge in edges)])))
         if self._rival and Rival(f"{self._rival}/triton") in rivals and key.dims and not engine_of(key.dims):
             resolved = self._against_tuned_engine(key, self._rival, *resolved)
         self._resolved[key] = resolved
         return resolved
+
+    def _torch_rows(self, key: WeightKey, matches: Iterable[Match]) -> dict[int, Match]:
+        """Return torch's side of each row that only the loaded cuBLASLt release rules out, by the id of its match."""
+        tied = (match for match in matches if needs_fallback(match.row.config))
+        twins = {
+            id(match): Match(as_torch_row(match.row), match.entry)
+            for match in tied
+            if match.row.config.version_fault(self._versions)
+        }
+        return {place: twin for place, twin in twins.items() if not self.refusal(twin, *key.shape)}
+
+    def _decide_without_cublaslt(
+        self,
+        covering: Sequence[_Judged],
+        fallbacks: Sequence[_Judged],
+        torch_rows: Mapping[int, _Judged],
+        plain: Decision,
+        absent: str,
+    ) -> Decision:
+        """Decide an M whose cuBLASLt row cannot run: its fallback, another row, the unchained `plain`, or torch."""
+        ranked: list[_Judged] = []
+        waiting, cause, outranked = list(fallbacks), None, False
+        for match, refusal in covering:
+            if id(match) in torch_rows:
+                cause = cause or refusal
+                ranked += [each for each in waiting if _same_table(each[0], match)]
+                waiting = [each for each in waiting if not _same_table(each[0], match)]
+            outranked |= refusal is None and cause is None
+            ranked.append((match, refusal))
+        decision, loss = self._decide(ranked, absent), loss_reason(self._rival)
+        if outranked:
+            return decision
+        fallback_lost = any(match.row.is_fallback and why and why.startswith(loss) for match, why in ranked)
+        if decision.row:
+            outcome = "its fallback serves" if decision.row.is_fallback else "another row serves"
+        elif fallback_lost:
+            outcome = "its fallback was tried"
+        elif plain.row and not isinstance(plain.row.config, TorchConfig):
+            decision, outcome = plain, "the row that is not chained serves"
+        else:
+            decision, outcome = self._decide([*torch_rows.values(), *ranked], absent), "torch's time in its race counts"
+        return replace(decision, reason=f"{decision.reason}; {cause}, so {outcome}")
 
     def _against_tuned_engine(
         self, key: WeightKey, engine: str, edges: list[int], decisions: list[Decision]
@@ -244,7 +322,7 @@ class Index:
             return f"the row in {table.name} cannot run: {reason}"
         return None
 
-    def _decide(self, covering: Sequence[tuple[Match, str | None]], absent: str) -> Decision:
+    def _decide(self, covering: Sequence[_Judged], absent: str) -> Decision:
         usable = tuple(match for match, refusal in covering if refusal is None)
         loss = loss_reason(self._rival)
         if losers := {match.entry.table.device: why for match, why in covering if why and why.startswith(loss)}:
@@ -264,6 +342,11 @@ class Index:
         return Decision(reason, usable, stale)
 
 
+def _same_table(one: Match, other: Match) -> bool:
+    """Whether two rows' tables have one device and name, as a user's additions to a shipped table do."""
+    return (one.entry.table.device, one.entry.table.name) == (other.entry.table.device, other.entry.table.name)
+
+
 def _race_refusal(match: Match, key: WeightKey, rivals: Rivals, m: int) -> str | None:
     """Why a row may not displace the rivals that would run this M, or None if it beat each of them."""
     row = replace(match.row, n=key.n, k=key.k) if match.row.is_wildcard else match.row
@@ -277,7 +360,7 @@ def _race_refusal(match: Match, key: WeightKey, rivals: Rivals, m: int) -> str |
     return None
 
 
-def _from_one_table(judged: Sequence[tuple[Match, str | None]]) -> Iterator[tuple[Match, str | None]]:
+def _from_one_table(judged: Sequence[_Judged]) -> Iterator[_Judged]:
     """Batch invariance needs one order of summation, so the best table's rows shut out all others."""
     best = next((match for match, refusal in judged if refusal is None), None)
     for match, refusal in judged:

@@ -256,6 +256,8 @@ def routing_fault(op: Op, dims: Dims) -> str | None:
     """Why these are not the dimensions that the op's keys have, or None."""
     if "chained" in dict(dims) and (op.has_experts or not is_chained(dims)):
         return "chained must be 1, and does not go with experts"
+    if "fallback" in dict(dims):
+        return "fallback is not a dimension of a weight: fallback=1 marks a row that stands in for a cuBLASLt row"
     if op.is_lora:
         adapters = Adapters.of(dims)
         needs = f"{op} needs loras and lora_rank, lora_slices only above 1, and no other dimension"

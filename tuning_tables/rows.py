@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from .buckets import Bucket
 from .configs import Config
-from .keys import WILDCARD, Dims, WeightKey, dims_text
+from .keys import FALLBACK, WILDCARD, Dims, WeightKey, dims_text, without_fallback
 from .ops import MAX_DIMENSION, Op, Problem
 
 MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
@@ -92,9 +92,18 @@ class Row:
         return WeightKey(self.op, self.n, self.k, self.batch_invariant, self.dims)
 
     @property
+    def is_fallback(self) -> bool:
+        return FALLBACK in self.dims
+
+    @property
+    def weight(self) -> WeightKey:
+        """The key of the calls that the row serves. It differs from `key` only for a fallback row."""
+        return self.key._replace(dims=without_fallback(self.dims)) if self.is_fallback else self.key
+
+    @property
     def problem(self) -> Problem:
         """The one that it was measured on, or else the first that it serves."""
-        return Problem.of(self.key, self.origin.m or self.m_min)
+        return Problem.of(self.weight, self.origin.m or self.m_min)
 
     @property
     def bucket(self) -> Bucket:

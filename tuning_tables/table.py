@@ -12,8 +12,9 @@ from .configs import illegal_reason
 from .configs.engine_moe import engine_fault
 from .devices import DeviceLimits
 from .errors import InputError, TableError
+from .fallbacks import needs_fallback, stored_dims_fault
 from .keys import WILDCARD, WeightKey
-from .ops import MAX_DIMENSION, routing_fault
+from .ops import MAX_DIMENSION
 from .rows import MAX_TIME_US, MIN_TIME_US, ForeignRow, Row
 
 FORMAT = 1
@@ -51,12 +52,19 @@ class Table:
     """Top-level fields from a later release, kept on rewrite."""
 
     def with_rows(self, rows: Iterable[Row], foreign_rows: Iterable[ForeignRow] = ()) -> Self:
-        """This table with these rows added. They replace only the ranges of M that they cover."""
+        """This table with these rows added. They replace only the ranges of M that they cover.
+
+        A range that no longer goes to cuBLASLt loses its fallback.
+        """
         new, foreign = tuple(rows), tuple(foreign_rows)
         cuts: dict[WeightKey | None, list[Bucket]] = defaultdict(list)
         for key, bucket in [(row.key, row.bucket) for row in new] + [(row.key, row.bucket) for row in foreign]:
             if key is not None:
                 cuts[key].append(bucket)
+        has_fallbacks = {row.weight for row in self.rows if row.is_fallback}
+        for row in new:
+            if row.key in has_fallbacks and not needs_fallback(row.config):
+                cuts[row.key.fallback].append(row.bucket)
         arriving = {row.identity for row in foreign if row.key is None}
         kept = (row for row in _trimmed(self.foreign_rows, cuts) if row.key or row.identity not in arriving)
         return replace(
@@ -136,11 +144,22 @@ def range_fault(row: Row) -> str | None:
         return "n and k must both be positive, or both be -1"
     if unknown := row.key.unknown_dims:
         return f"{unknown[0]} is not a dimension, or its value has the wrong type"
-    if fault := routing_fault(row.op, row.dims) or engine_fault(row.config, row.dims):
+    if fault := stored_dims_fault(row.op, row.dims) or engine_fault(row.config, row.dims):
         return fault
+    if row.is_fallback and needs_fallback(row.config):
+        return "a fallback row must not need one release of cuBLASLt"
     if row.batch_invariant and row.config.summation_order() is None:
         return f"the {row.config.backend} backend cannot be batch-invariant"
     return None
+
+
+def without_fallbacks(rows: Iterable[Row], stored: Iterable[Row]) -> list[Row]:
+    """Return the cuBLASLt rows among `rows`, cut down to the ranges that no fallback row in `stored` covers."""
+    covered: dict[WeightKey | None, list[Bucket]] = defaultdict(list)
+    for row in stored:
+        if row.is_fallback:
+            covered[row.weight].append(row.bucket)
+    return list(_trimmed((row for row in rows if needs_fallback(row.config)), covered))
 
 
 def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[WeightKey | None, list[Bucket]]) -> Iterator[_AnyRow]:

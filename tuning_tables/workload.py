@@ -63,7 +63,7 @@ class Shape:
     def weight(self) -> WeightKey:
         """One expert's weight has the key of any other matrix."""
         dims = canonical_dims(
-            {name: getattr(self, name) for name in (DIMENSIONS if self.op.has_experts else _DENSE_DIMENSIONS)}
+            {name: getattr(self, name) for name in (_ALL_DIMENSIONS if self.op.has_experts else _DENSE_DIMENSIONS)}
         )
         return WeightKey(self.op, self.n, self.k, dims=dims)
 
@@ -86,6 +86,7 @@ class Shape:
         }
 
 
+_ALL_DIMENSIONS = DIMENSIONS.keys() - {"fallback"}  # only rows have that one
 _DENSE_DIMENSIONS = ("chained", *Adapters._fields)
 _OPTIONAL = ("label", "experts", "top_k", "global_experts", "m_max", "not_served", "engine", *_DENSE_DIMENSIONS)
 

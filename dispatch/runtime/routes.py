@@ -9,7 +9,7 @@ import torch
 
 from tuning_tables import Config, GemmDispatchError, Match, Op, Problem, TorchConfig, WeightKey
 from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.keys import CHAINED, dims_text
+from tuning_tables.keys import CHAINED, dims_text, is_chained
 from tuning_tables.misses import Miss
 from tuning_tables.ops import EXPERT_OPS, MAX_DIMENSION, TUNABLE_OPS
 
@@ -76,7 +76,7 @@ class Router:
         place = request.device.index if on_card else request.device.type
         if request.constant:
             _, in_chain = now.decide(place, chained := weight._replace(dims=(CHAINED,)), request.m)
-            weight = chained if in_chain.hit or in_chain.lost else weight
+            weight = chained if in_chain.lost or (in_chain.row and is_chained(in_chain.row.dims)) else weight
         self._request = request._replace(weight=weight)
         index, decision = now.decide(place, weight, request.m)
         self._device, self._decision = index.device, decision

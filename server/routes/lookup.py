@@ -37,21 +37,26 @@ async def lookup(
     channel: Channel = "stable",
     batch_invariant: bool = False,
     dims: DimsText = "",
+    cublaslt: str | None = None,
 ) -> Response:
     """The same answer as `tuner lookup`. With `table`, only that one is searched, even if it is opt-in."""
     view = service.views[channel]
-    decision = view.index(device, table).lookup(m, n, k, op, batch_invariant, _dims(op, dims))
+    decision = view.index(device, table, cublaslt).lookup(m, n, k, op, batch_invariant, _dims(op, dims))
     return Response(view.answer(decision), media_type="application/json")
 
 
 @router.post("", response_model=list[Answer])
 def lookup_batch(
-    service: State, batch: Annotated[BatchBody, Body()], table: Name | None = None, channel: Channel = "stable"
+    service: State,
+    batch: Annotated[BatchBody, Body()],
+    table: Name | None = None,
+    channel: Channel = "stable",
+    cublaslt: str | None = None,
 ) -> Response:
     """One answer for each problem, in order."""
     view, questions = service.views[channel], batch.problems if isinstance(batch, Batch) else batch
     decisions = (
-        view.index(q.device, table).lookup(q.m, q.n, q.k, q.op, q.batch_invariant, _dims(q.op, q.dims))
+        view.index(q.device, table, cublaslt).lookup(q.m, q.n, q.k, q.op, q.batch_invariant, _dims(q.op, q.dims))
         for q in questions
     )
     return Response(b"[%b]" % b",".join(map(view.answer, decisions)), media_type="application/json")

@@ -30,7 +30,7 @@ def charts(rows: Iterable[Row]) -> list[Chart]:
     """One for each op that has measured rows."""
     by_op: dict[str, dict[WeightKey, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        if row.speedup:
+        if row.speedup and not row.is_fallback:
             by_op[row.op][row.key].append((row.origin.m or row.m or row.m_min, min(row.speedup, 100)))
     return [_chart(op, weights) for op, weights in sorted(by_op.items())]
 

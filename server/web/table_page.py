@@ -59,7 +59,7 @@ def table_page(
         for change in (comparison.changes if comparison else ())
         if passes(change.key) and (m is None or change.bucket.holds(m))
     ]
-    keys = dict.fromkeys([*(row.key for row in table.rows), *map(foreign_key, table.foreign_rows)])
+    keys = dict.fromkeys([*(row.weight for row in table.rows), *map(foreign_key, table.foreign_rows)])
     history = service.tables.history(device, name, _REVISIONS, revisions_offset)
     total = service.tables.count_revisions(device, name)
     pending = rollout(service, info, hosts) if info.channels == ["canary"] and base == stable else None

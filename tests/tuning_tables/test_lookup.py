@@ -161,7 +161,9 @@ def test_part_of_a_card_is_not_the_card(name):
 def test_a_cublaslt_algorithm_serves_only_under_the_release_that_made_it():
     mine = entry("a", row(config=CublasLtConfig(library_version=130100, algorithm=66)))
     assert winner(mine, versions={"cublaslt": "13.1.0"}).hit
-    assert "from cuBLASLt 13.1.0, and 12.8.4 is loaded" in winner(mine, versions={"cublaslt": "12.8.4"}).reason
+    elsewhere = winner(mine, versions={"cublaslt": "12.8.4"})
+    assert "from cuBLASLt 13.1.0, and 12.8.4 is loaded" in elsewhere.reason
+    assert elsewhere.row.config == TorchConfig()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ _MOST_LABELS = 10
 
 def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame) -> Figure:
     """One panel of speed-ups for each op, then the roofline and the search. A kind with no data is left out."""
-    rows = [row for row in table.rows if row.speedup and not row.is_wildcard]
+    rows = [row for row in table.rows if row.speedup and not (row.is_wildcard or row.is_fallback)]
     ops = sorted({row.op for row in rows}) if "speedup" in kinds else []
     searched = trials[(trials["phase"] == "search") & (trials["status"] == "ok")]
     roofline, search = bool(rows) and "roofline" in kinds, not searched.empty and "search" in kinds

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tuning_tables import Index, Row, Table, load_catalog
+from tuning_tables import Entry, Index, Row, Table, load_catalog
 from tuning_tables.catalog import Tier
 from tuning_tables.files import user_tables_dir
 from tuning_tables.rivals import ENGINES, engine_in, packages_of
@@ -50,13 +50,15 @@ def _with_absent_rivals(new: Row, old: Row) -> Row:
 
 def _destination(finding: Finding, index: Index) -> Path | None:
     """None where a newer date, or a copy in the user's folder, would change which table serves."""
-    row, entry = finding.row, finding.entry
-    if _is_outranked(row, index):
-        return None
-    if is_own_file(entry, index.device):
+    return None if _is_outranked(finding.row, index) else writable_path(finding.entry, index.device)
+
+
+def writable_path(entry: Entry, device: str) -> Path | None:
+    """Return the file that takes new measurements of a table's rows, or None if it is not for this GPU to change."""
+    if is_own_file(entry, device):
         return Path(entry.location)
-    copyable = entry.tier is Tier.SHIPPED and entry.table.device == index.device and not entry.table.opt_in
-    return table_path(user_tables_dir(), index.device, entry.table.name) if copyable else None
+    copyable = entry.tier is Tier.SHIPPED and entry.table.device == device and not entry.table.opt_in
+    return table_path(user_tables_dir(), device, entry.table.name) if copyable else None
 
 
 def _is_outranked(row: Row, index: Index) -> bool:

@@ -17,10 +17,10 @@ from .verify import Finding
 
 
 def repair_groups(failed: Sequence[Finding]) -> list[list[Finding]]:
-    """Each needs a sweep of its own."""
-    groups: dict[tuple[str, bool], list[Finding]] = defaultdict(list)
+    """Each needs a sweep of its own. Fallback rows go apart, since their ranges overlap those of other rows."""
+    groups: dict[tuple[str, bool, bool], list[Finding]] = defaultdict(list)
     for finding in failed:
-        groups[finding.entry.location, finding.row.batch_invariant].append(finding)
+        groups[finding.entry.location, finding.row.batch_invariant, finding.row.is_fallback].append(finding)
     return list(groups.values())
 
 

@@ -18,7 +18,8 @@ def geometric_mean(ratios: Iterable[float | None]) -> float | None:
 def by_shape(rows: Iterable[Row]) -> list[dict[str, Any]]:
     groups: dict[tuple[int, int, str, Dims], list[Row]] = defaultdict(list)
     for row in rows:
-        groups[row.n, row.k, row.op, row.dims].append(row)
+        if not row.is_fallback:
+            groups[row.n, row.k, row.op, row.dims].append(row)
     return [
         {
             "op": op,

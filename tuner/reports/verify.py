@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, TorchConfig, illegal_reason
 from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.fallbacks import LIBRARY
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
@@ -36,17 +37,23 @@ class Finding(NamedTuple):
 
 
 def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
-    """Each row that serves among these tables of one device, at the M that it was measured at, grouped by weight."""
+    """Each row that serves among these tables of one device, at the M that it was measured at, grouped by weight.
+
+    That includes the fallback rows, which serve under another release of cuBLASLt.
+    """
     index = Index(entries, entries[0].table.device, entries[0].table.limits)
     exact = {(row.n, row.k) for entry in entries for row in entry.table.rows}
     untaken = next(weight for weight in ((n, _TYPICAL) for n in count(_TYPICAL, 256)) if weight not in exact)
     cases = []
-    for match in index.serving([untaken]):
+    elsewhere = index.for_device(index.device, index.limits, {LIBRARY: "another release"})
+    fallbacks = [match for match in elsewhere.serving([untaken]) if match.row.is_fallback]
+    for match in (*index.serving([untaken]), *fallbacks):
         row = match.row
+        decide = (elsewhere if row.is_fallback else index).decide
         for n, k in match.entry.table.weights_of(row) or [untaken]:
-            weight = row.key._replace(n=n, k=k)
+            weight = row.weight._replace(n=n, k=k)
             ms = (row.origin.m or 0, top_m(row.bucket, weight), row.m_min)
-            m = next((m for m in ms if index.decide(weight, m).row is row), None)
+            m = next((m for m in ms if decide(weight, m).row is row), None)
             if m or not row.is_wildcard:  # other rows may have taken a shape over, or both ends of a range
                 cases.append((match, Problem.of(weight, m or ms[1])))
     return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].dims, case[1].m))

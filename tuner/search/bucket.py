@@ -35,10 +35,10 @@ def tune_bucket(
         if search.measurer.knows(problem) and (required or _is_due(search, incumbent, latest, problem)):
             latest = problem
             if better := search.improve_on(problem, max(3, trials // 3), incumbent):
-                spans += _guarded(search, Bucket(edge + 1, upper), choice)
+                spans += guarded(search, Bucket(edge + 1, upper), choice)
                 upper, choice = edge, better
                 search.adopt(choice)
-    return sorted([*spans, *_guarded(search, Bucket(bucket.m_min, upper), choice)], key=lambda span: span.bucket.m_min)
+    return sorted([*spans, *guarded(search, Bucket(bucket.m_min, upper), choice)], key=lambda span: span.bucket.m_min)
 
 
 def _is_due(search: WeightSearch, config: Config, latest: Problem, problem: Problem) -> bool:
@@ -58,7 +58,8 @@ def _regret(search: WeightSearch, config: Config, problem: Problem) -> float:
     return own / min([own, *(each.estimate_us for each in backend.space(problem, limits, 1))])
 
 
-def _guarded(search: WeightSearch, bucket: Bucket, choice: Choice) -> list[Span]:
+def guarded(search: WeightSearch, bucket: Bucket, choice: Choice) -> list[Span]:
+    """Return spans that give the range to the choice's winner, but to torch wherever that is faster."""
     winner, top = choice.winner, choice.problem
     if not search.scope.allows_torch:
         return [Span(bucket, winner, top.m)]

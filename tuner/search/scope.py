@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dispatch.backends import SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, Problem, Sm90Config, WeightKey, illegal_reason
+from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
+from tuning_tables import Config, DeviceLimits, Problem, Sm90Config, WeightKey, illegal_reason
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, engine_of
 from tuning_tables.configs.sm90 import MOJO_FIELDS
+from tuning_tables.fallbacks import LIBRARY
 from tuning_tables.formats import max_can_express
 
 from ..measure import Measurer
@@ -33,6 +34,12 @@ class Scope:
         """A key that names an engine is for that engine's kernel alone."""
         engine = engine_of(weight.dims)
         return Scope((ENGINE_CONFIGS[engine].backend,)) if engine else self
+
+    def for_fallbacks(self, limits: DeviceLimits) -> "Scope":
+        """Return this scope without cuBLASLt. If that leaves no backend, it has those that suit the GPU."""
+        named = tuple(name for name in self.backends if name != LIBRARY)
+        usual = (name for name in BACKEND_NAMES if name != LIBRARY and get_backend(name).preferred_on(limits))
+        return Scope(named or tuple(usual))
 
     def pool(
         self, measurer: Measurer, problem: Problem, seeds: Sequence[Config] = (), size: int = SPACE_SIZE

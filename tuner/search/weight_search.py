@@ -14,7 +14,7 @@ from .sampler import ModelSampler
 from .scope import Scope
 from .studies import Studies
 from .surrogate import Observation
-from .trial_run import run_trials
+from .trial_run import SCREEN_ROUNDS, run_trials
 
 _FINALISTS = 4
 _FINALIST_REACH = 0.95
@@ -61,6 +61,10 @@ class WeightSearch:
 
     def tune(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> Choice:
         return self._final(problem, self._search(problem, trials, seeds), _FINALISTS)
+
+    def choose_among(self, problem: Problem, configs: Sequence[Config]) -> Choice:
+        """Screen just these configs, and race the best of them against torch."""
+        return self._final(problem, self.race(problem, configs, SCREEN_ROUNDS) if configs else (), _FINALISTS // 2)
 
     def improve_on(self, problem: Problem, trials: int, incumbent: Config) -> Choice | None:
         """The choice at this M, if its winner beats the incumbent by enough to be worth a boundary."""

@@ -13,7 +13,8 @@ from optuna.storages import BaseStorage
 from tuning_tables import Origin, Problem, Row, WeightKey
 from tuning_tables.codec import RowReader
 from tuning_tables.files import naming
-from tuning_tables.table import name_from
+from tuning_tables.keys import without_fallback
+from tuning_tables.table import name_from, without_fallbacks
 
 from .. import DEFAULT_TRIALS
 from ..measure import Measurer
@@ -21,6 +22,7 @@ from ..measure.measurer import MeasureError
 from ..measure.trials import trials_dir, write_trials
 from ..search.bucket import tune_bucket
 from ..search.engine_rows import engine_seeds, with_own_configs
+from ..search.fallback import fallback_spans
 from ..search.guard import Span
 from ..search.published import published_configs
 from ..search.scope import Scope
@@ -119,29 +121,33 @@ def _run_task(
     entry = f"M={task.bucket} wanted={list(task.wanted)} trials={settings.trials}"
     if stored := studies.ledger.user_attrs.get(entry):
         read = (RowReader().read(row, number) for number, row in enumerate(stored, 1))
-        return Finished(task, tuple(row for row in read if isinstance(row, Row)), resumed=True)
+        rows = tuple(row for row in read if isinstance(row, Row))
+        if not without_fallbacks(rows, rows):  # an earlier release stored none
+            return Finished(task, rows, resumed=True)
     search = WeightSearch(measurer, studies, settings.scope.of_weight(task.weight), history, may_go_on)
     try:
         seeds = [*published_configs(task.top), *engine_seeds(task.top, measurer, history)]
         spans = tune_bucket(search, task.weight, task.bucket, settings.trials, seeds, task.wanted)
         spans = list(with_own_configs(task.weight, spans, measurer))
+        fallbacks = fallback_spans(search, task.weight, spans)
     except MeasureError as error:
         return Finished(task, fault=str(error))
     weight = task.weight._replace(batch_invariant=settings.scope.batch_invariant)
     rows = tuple(row_of(weight, span, measurer) for span in spans)
+    rows += tuple(row_of(weight.fallback, span, measurer) for span in fallbacks)
     if may_go_on():  # what a budget cut short is taken further next time
         studies.ledger.set_user_attr(entry, [row.to_json() for row in rows])
         studies.save()
     return Finished(task, rows)
 
 
-def row_of(weight: WeightKey, span: Span, measurer: Measurer) -> Row:
+def row_of(key: WeightKey, span: Span, measurer: Measurer) -> Row:
     outcome, environment = span.outcome, measurer.environment
-    problem = Problem.of(weight, span.m)
+    problem = Problem.of(key._replace(dims=without_fallback(key.dims)), span.m)
     versions = environment.versions_for(problem.op, outcome, measurer.kernel_versions(problem, outcome.config))
     rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
     origin = Origin(
         kind=environment.kind, m=span.m, card=environment.card, versions=versions, date=now(), rivals_us=rivals_us
     )
     time_us, baseline_us = (time and round(time, 3) for time in (outcome.time_us, outcome.baseline_us))
-    return Row.of(weight, span.bucket, outcome.config, time_us=time_us, baseline_us=baseline_us, origin=origin)
+    return Row.of(key, span.bucket, outcome.config, time_us=time_us, baseline_us=baseline_us, origin=origin)

@@ -87,10 +87,10 @@ def _health(index: Index, versions: Mapping[str, str]) -> list[dict[str, Any]]:
         used = [row for row in table.rows if id(row) in serving]
         changes = [serving[id(row)] for row in used]
         because = sorted({change for each in changes for change in each})
-        hidden = (row for row in table.rows if id(row) not in serving)
+        hidden = [row for row in table.rows if id(row) not in serving and not row.is_fallback]
         refusals = (index.refusal(Match(row, entry), *next(iter(table.weights_of(row)), ())) for row in hidden)
         because += list(dict.fromkeys(refusal or "other rows come first" for refusal in refusals))[:_MOST_REASONS]
-        counts = {"serving": len(used), "hidden": len(table.rows) - len(used), "stale": sum(map(bool, changes))}
+        counts = {"serving": len(used), "hidden": len(hidden), "stale": sum(map(bool, changes))}
         health.append(
             describe(entry) | counts | {"because": because + ["rows from a later release"] * bool(table.foreign_rows)}
         )

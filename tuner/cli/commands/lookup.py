@@ -6,6 +6,7 @@ import typer
 
 from tuning_tables import Index, load_catalog, parse_op
 from tuning_tables.catalog import find_tables
+from tuning_tables.fallbacks import versions_with
 from tuning_tables.rivals import baseline_name
 
 from .. import options
@@ -22,6 +23,10 @@ def command(
     table: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Search only this table.")] = None,
     batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Look among those rows.")] = False,
     engine: options.Engine = None,
+    cublaslt: Annotated[
+        str | None,
+        typer.Option(metavar="RELEASE", help="Answer for this cuBLASLt, such as 13.1.1, not the loaded one."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say which row dispatch would use for a problem, and why. A miss is an answer too, and exits with 0.
@@ -47,7 +52,8 @@ def command(
     else:
         entries = find_tables(table, fetch=options.fetch_tables)
     card = next((card for card in cards if card.slug == slug), None)
-    limits, versions = (card.limits, current_versions()) if card else (None, None)
+    limits, versions = (card.limits, current_versions()) if card else (None, {})
+    versions |= versions_with(cublaslt)
     index = Index(entries, slug, limits, versions, rival=engine, kernel_changes=kernel_changes if card else None)
     decision = index.lookup(m, n, k, known_op, batch_invariant, known_dims)
     if as_json:

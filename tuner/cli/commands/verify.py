@@ -1,12 +1,13 @@
 """`tuner verify`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated
 
 import typer
 
-from tuning_tables import InputError
+from tuning_tables import Entry, InputError, Match, Problem
 
 from .. import options
 from ..output import JsonFlag, note, print_grid, print_json, progress, say
@@ -19,6 +20,10 @@ def command(
     up_to: Annotated[int | None, typer.Option(min=1, help="Only the rows that start at this M or below.")] = None,
     fix: Annotated[bool, typer.Option("--fix", help="Tune the rows that fail again, and only those.")] = False,
     renew: Annotated[bool, typer.Option("--renew", help="Give the rows that pass today's times and versions.")] = False,
+    fallbacks: Annotated[
+        bool,
+        typer.Option("--fallbacks", help="Only tune the fallbacks that cuBLASLt rows lack, which --renew also does."),
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check and time a table's rows on this card. Run it after upgrading the driver or torch.
@@ -31,8 +36,10 @@ def command(
       tuner verify llama_8b_fp8
       tuner verify llama_8b_fp8 --op fp8_row --fix --renew
       tuner verify qwen3_32b_fp8 --up-to 256 --renew
+      tuner verify llama_8b_bf16 --fallbacks --up-to 2048
     """
     from ...measure.cards import choose_cards, usable_cards
+    from ...reports.fallbacks import Filled, fill_fallbacks, missing_fallbacks
     from ...reports.renewal import renew_rows
     from ...reports.repair import plan_repair, repair_groups, why_unmended
     from ...reports.verify import Finding, cases_of, verify_rows
@@ -41,13 +48,20 @@ def command(
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table
-    cases = [case for case in cases_of(entries) if not ops or case[1].op in ops]
-    if not (cases := [case for case in cases if up_to is None or case[0].row.m_min <= up_to]):
+
+    def chosen_cases(tables: Sequence[Entry]) -> list[tuple[Match, Problem]]:
+        of_ops = (case for case in cases_of(tables) if not ops or case[1].op in ops)
+        return [case for case in of_ops if up_to is None or case[0].row.m_min <= up_to]
+
+    if not (cases := chosen_cases(entries)):
         raise InputError(f"{first.name} has no rows to check")
+    if fallbacks:
+        cases = [case for case in cases if case[0].row.is_fallback and (fix or renew)]
     cards = usable_cards()
     (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)
     findings: list[Finding] = []
     renewed: Counter[str] = Counter()
+    filled: list[Filled] = []
     with open_hardware(card.slug) as hardware:
         for line in hardware.notes:
             note(line)
@@ -61,6 +75,19 @@ def command(
                     advance()
                 if renew:  # weight by weight, so that a stop loses little
                     renewed.update({str(path): n for path, n in renew_rows(findings[first_new:], measurer).items()})
+        if renew or fallbacks:
+            entries = options.open_tables(table, device) if renewed else entries
+            to_retune = [finding.row for finding in findings if fix and finding.verdict != "ok"]
+            kept = (match for match, _ in chosen_cases(entries) if match.row not in to_retune)
+            missing = missing_fallbacks(kept, entries)
+            with progress("Tuning fallbacks", len(missing)) as advance:
+                for each in fill_fallbacks(missing, entries, measurer):
+                    filled.append(each)
+                    advance()
+    added = Counter(str(each.path) for each in filled if each.path)
+    unfilled = Counter(each.fault for each in filled if each.fault)
+    for fault, count in unfilled.items():
+        note(f"{count} ranges got no fallback: {fault}")
     failed = [finding for finding in findings if finding.verdict != "ok"]
     if failed and not as_json:  # before any repair, which may be stopped
         print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
@@ -78,11 +105,17 @@ def command(
     counts, paths = Counter(finding.verdict for finding in findings), list(dict.fromkeys(paths))
     if as_json:
         rows = [each.to_json() for each in findings]
-        print_json({"counts": counts, "unmended": left, "fixed_in": paths, "renewed": renewed, "rows": rows})
+        changes = {"fixed_in": paths, "renewed": renewed, "fallbacks": added}
+        print_json({"counts": counts, "unmended": left, **changes, "rows": rows})
     else:
-        say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
+        if counts:
+            say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
+        if fallbacks and not filled:
+            say("No cuBLASLt row lacks a fallback.")
+        for path, count in added.items():
+            say(f"{count} ranges got a fallback, in {path}")
         for path, count in renewed.items():
             say(f"{count} renewed, in {path}")
         if paths:
             say(f"{len(failed) - left} mended, in {' and '.join(paths)}")
-    raise typer.Exit(1 if left else 0)
+    raise typer.Exit(1 if left or (fallbacks and unfilled) else 0)
