@@ -53,8 +53,9 @@ def _unfused(product: str, *arguments: Any) -> list[Tensor]:
     return steps.step(both, None, None, 0.0, *gate, True)  # only this step reads `both`
 
 
+NAME = "engine_gated"
 product = products.opaque(
-    "engine_gated(str product, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, ScalarType dtype, Tensor? bias,"
+    f"{NAME}(str product, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, ScalarType dtype, Tensor? bias,"
     f" str activation, {steps.ROUNDING_SCHEMA}) -> Tensor[]",
     _run,
     lambda product, a, b, scale_a, scale_b, dtype, bias, activation, scales, power_of_two, padding, scale: (

@@ -21,7 +21,7 @@ from ..ops.library import LIBRARY, TORCH_OPS
 from ..ops.scaled import try_scaled_mm
 from ..tensors.observers import PLAIN_TYPES
 from .constants import is_constant
-from .shortcuts import with_shortcuts
+from .shortcuts import bound_with_shortcuts, with_shortcuts
 
 _Result = TypeVar("_Result")
 
@@ -59,6 +59,12 @@ UNTUNED_LORA: Counter[str] = Counter()
 """The LoRA layers that lack only a row, by the command that tunes them."""
 SCALED_PRODUCTS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
 """By the name of each one's op."""
+_BINDERS: dict[str, Callable[..., Callable[..., Any]]] = {}
+
+
+def bind(name: str, *arguments: Any, on_miss: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """Return the op of this name as a function of the tensors given as `...`. See `bound_with_shortcuts`."""
+    return _BINDERS[name](arguments, on_miss)
 
 
 def opaque(
@@ -88,6 +94,7 @@ def opaque(
         result: _Result = op(*arguments) if is_dynamo_compiling() else eager(*arguments)
         return result
 
+    _BINDERS[name] = partial(bound_with_shortcuts, run, counters, call)
     return call
 
 

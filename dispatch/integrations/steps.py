@@ -1,6 +1,7 @@
 """The steps between an engine's products, as one op to its compiler. `joining.py` merges neighbouring ones."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from ..backends.experts import ACTIVATION_NAMES
 from ..backends.quantizing import UNQUANTIZED, Quantizing, Scales
 from ..ops.tokenwise import empty_results, tokenwise
+from . import products
 from .products import opaque, plain
 
 ROUNDING_SCHEMA = "str scales, bool power_of_two, int padding, Tensor? scale"
@@ -92,6 +94,11 @@ def gate(activation: str, x: Tensor) -> Tensor:
     """The activation of the first half of each row, times the second half."""
     (out,) = step(x.reshape(-1, x.shape[-1]), None, None, 0.0, activation, *NOT_ROUNDED)
     return out.view(*x.shape[:-1], out.shape[1])
+
+
+def bind(activation: str | None, rounding: Sequence[Any], feeds_gemm: bool) -> Callable[[Tensor], list[Tensor]]:
+    """Return a step with no norm, as a function of its input."""
+    return products.bind("engine_step", ..., None, None, 0.0, activation, *rounding, feeds_gemm)
 
 
 def quantize(x: Tensor, scales: str, power_of_two: bool, padding: int, scale: Tensor | None) -> tuple[Tensor, Tensor]:

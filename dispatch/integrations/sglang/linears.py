@@ -13,14 +13,10 @@ from torch import Tensor
 from tuning_tables.ops import SCALE_PADDING
 
 from ...backends.quantizing import Scales
-from .. import products, steps
+from .. import gated, products, steps
+from ..modules import is_tokens
 from ..plans import Served
 from . import methods
-
-
-def is_tokens(x: Any) -> bool:
-    """SGLang also passes tuples of quantised values and scales, and empty batches."""
-    return isinstance(x, Tensor) and x.dim() == 2 and x.dtype in products.HALF and x.shape[0] > 0
 
 
 class Linear(NamedTuple):
@@ -62,9 +58,16 @@ class Linear(NamedTuple):
         method = self.layer.quant_method
         method.apply = partial(self._apply, method.apply)
 
-    def round(self, x: Tensor) -> list[Tensor]:
-        """The input as the product takes it: the values, and then any scales."""
+    def quantize(self, x: Any) -> list[Tensor] | None:
+        """Return the input as the GEMM takes it: the values, and then any scales. None leaves the call to SGLang."""
+        if not is_tokens(x, self.layer.params_dtype):
+            return None
         return steps.step(x, None, None, 0.0, None, *self.rounding, True) if self.quantizes else [x]
+
+    def join(self, activation: str, down: "Linear") -> Callable[[list[Tensor]], Tensor]:
+        """Return this layer's GEMM, the gate and the layer `down`, as a function of what `quantize` gives."""
+        options = (self.layer.params_dtype, None, activation, *down.rounding)
+        return lambda quantized: down.multiply(gated.product(self.product, *self.operands(quantized), *options), None)
 
     def operands(self, rounded: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """As its op takes them."""
@@ -89,6 +92,6 @@ class Linear(NamedTuple):
         return scales
 
     def _apply(self, own: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
-        if layer is self.layer and is_tokens(x) and x.dtype == layer.params_dtype:
-            return self.multiply(self.round(x), bias)
+        if layer is self.layer and (quantized := self.quantize(x)) is not None:
+            return self.multiply(quantized, bias)
         return own(layer, x, bias)

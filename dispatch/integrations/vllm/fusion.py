@@ -1,4 +1,4 @@
-"""Putting our small kernels into a loaded vLLM model, and our pass into its compiler.
+"""Putting our small kernels into a vLLM model that Inductor compiles, and our pass into its compiler.
 
 Quantising and gates are replaced in their layers, so that they reach the graph as our ops whatever vLLM would have
 made of them. Norms reach it as vLLM's own ops.
@@ -17,15 +17,16 @@ from vllm.config import CompilationMode
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
-from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
-
 from ...backends.experts import Activation
-from ...backends.quantizing import Scales
 from ...cuda.cache import digest
 from ...ops import tokenwise
 from .. import coverage, gated, joining, nodes, steps
+from ..modules import find_gates
 from ..switch import require_parameters
+from . import quantizers
 from .layers import fp8_kernel
+from .quantizers import quantizing_of
+from .uncompiled import activation_of, gelu_of
 
 _NORM_ARGUMENTS = ("weight", "epsilon", "variance_size")
 _FUSES = "gemm_dispatch_fuses"
@@ -51,21 +52,15 @@ class _Silu(SiluAndMul):  # type: ignore[misc]
 
 class _Gelu(GeluAndMul):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        return steps.gate(_activation_of(self), x)
+        return steps.gate(gelu_of(self), x)
 
 
 _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
 
 
-def _activation_of(gate: Any) -> str:
-    if isinstance(gate, GeluAndMul):
-        return "gelu_tanh" if gate.approximate == "tanh" else "gelu"
-    return Activation.SILU.value
-
-
 def version() -> str:
     """Of all that shapes the compiled graphs."""
-    files = (__file__, *(module.__file__ for module in (gated, joining, nodes, steps, tokenwise)))
+    files = (__file__, *(module.__file__ for module in (gated, joining, nodes, quantizers, steps, tokenwise)))
     return digest(*(Path(str(file)).read_text() for file in files))
 
 
@@ -73,7 +68,7 @@ def plan_changes(models: Iterable[torch.nn.Module], served: set[Any], config: An
     """Changes nothing yet, and raises if this release is not as we expect. `served` are the layers that we run."""
     compilation = config.compilation_config
     if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
-        return []  # with no pass to join them, the steps would only add host time
+        return []  # our pass would never run
     require_parameters(QuantFP8.forward_native, "self x scale scale_ub use_triton")
     for norm, names in zip(_norms(), ("x", "x x_residual"), strict=True):
         if (found := [each.name for each in norm._schema.arguments]) != [*names.split(), *_NORM_ARGUMENTS]:
@@ -81,21 +76,12 @@ def plan_changes(models: Iterable[torch.nn.Module], served: set[Any], config: An
     require_parameters(VllmBackend.configure_post_pass, "self")
     changes: list[Callable[[], None]] = [_add_pass, partial(setattr, compilation, _FUSES, True)]
     for kernel in filter(None, map(fp8_kernel, served)):
-        if quantize := _quantizer(kernel.quant_fp8):
-            changes.append(partial(setattr, kernel, "quant_fp8", quantize))
-    gates: list[torch.nn.Module] = []
-    for parent in (parent for model in models for parent in model.modules()):
-        if served.intersection(children := list(parent.children())):
-            gates += [each for each in map(_unwrapped, children) if type(each) in _GATES]
+        if form := quantizing_of(kernel.quant_fp8):
+            changes.append(partial(setattr, kernel, "quant_fp8", partial(_quantize, kernel.quant_fp8, *form)))
+    gates = {gate: activation for _, gate, activation in find_gates(models, served, activation_of)}
     changes += [partial(setattr, each, "__class__", _GATES[type(each)]) for each in gates]
     dtypes = {getattr(layer, "params_dtype", config.model_config.dtype) for layer in served}
-    return [*changes, partial(coverage.warm_up_gated, dtypes, set(map(_activation_of, gates)))]
-
-
-def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """vLLM's Transformers backend puts a gate alone inside another module."""
-    children = list(module.children())
-    return children[0] if len(children) == 1 else module
+    return [*changes, partial(coverage.warm_up_gated, dtypes, set(gates.values()))]
 
 
 @cache
@@ -114,18 +100,6 @@ def _add_pass() -> None:
 
 def _norms() -> tuple[Any, Any]:
     return torch.ops.vllm_ir.rms_norm.default, torch.ops.vllm_ir.fused_add_rms_norm.default
-
-
-def _quantizer(own: Any) -> Callable[..., tuple[Tensor, Tensor]] | None:
-    """None where vLLM's own does what ours cannot, such as finding one scale for a whole batch."""
-    if type(own) is not QuantFP8 or own.num_token_padding is not None:
-        return None
-    form = (own.static, *own.group_shape)
-    if form == (False, 1, SCALE_BLOCK) and own.column_major_scales:
-        padding = SCALE_PADDING if own.tma_aligned_scales else 1
-        return partial(_quantize, own, Scales.GROUP.value, bool(own.use_ue8m0), padding)
-    scales = {(False, 1, -1): Scales.TOKEN, (True, -1, -1): Scales.FIXED}.get(form)
-    return partial(_quantize, own, scales.value, False, 1) if scales else None
 
 
 def _quantize(

@@ -100,25 +100,34 @@ def _serve(worker: Any) -> None:
 
 
 def _fuse(models: Any, plans: dict[Any, Any], config: Any) -> str:
-    """It gives what fusion adds to the compile cache's key. A release that it does not fit still gets the rest."""
+    """Put our small kernels into the models, and return what that adds to the compile cache's key.
+
+    A release that this does not fit still gets the rest.
+    """
     from .. import constants
     from ..plans import fuses
     from .layers import capability
 
-    if not fuses(capability()):
-        return ""
-    constants.declare(models)
+    if is_fused := fuses(capability()):
+        constants.declare(models)
     try:
-        from . import fusion
+        from . import uncompiled
 
-        served = {layer for layer, plan in plans.items() if not isinstance(plan, str)}
-        changes = fusion.plan_changes(models, served, config)
+        if uncompiled.applies(config):
+            changes, factor = uncompiled.plan_changes(models, plans, config, is_fused), ""
+        elif is_fused:
+            from . import fusion
+
+            served = {layer for layer, plan in plans.items() if not isinstance(plan, str)}
+            changes, factor = fusion.plan_changes(models, served, config), f" fusion {fusion.version()}"
+        else:
+            return ""
     except Exception as error:
         warn_unfit(_log, error, "its norms, activations and quantising")
         return ""
     for change in changes:
         change()
-    return f" fusion {fusion.version()}"
+    return factor
 
 
 def _serve_adapters(models: Any, plans: dict[Any, Any]) -> str:

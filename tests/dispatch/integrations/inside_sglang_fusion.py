@@ -85,7 +85,9 @@ def test_a_norm_gives_what_sglangs_gives_and_leaves_it_the_other_forms(tmp_path)
     both, calls = ran(norm, x, residual)
     assert calls == {"add+norm": 1}
     assert_close(torch.stack(both), torch.stack(norm.forward_native(x, residual)), 0.01)
-    assert ran(norm, x, residual, post_residual_addition=x)[1] == ran(norm, x[None])[1] == ran(norm, x[:0])[1] == {}
+    assert ran(norm, x, residual, post_residual_addition=x)[1] == ran(norm, x[:0])[1] == {}
+    batch, calls = ran(norm, x[None])
+    assert (torch.equal(batch, out[None]), calls) == (True, {"norm": 1})
 
 
 def test_a_norm_with_other_arithmetic_stays(tmp_path, monkeypatch):

@@ -1,0 +1,202 @@
+"""vLLM's linear layers bound straight to our ops, for models that it does not compile.
+
+There Python runs for each layer of each step outside a CUDA graph, and vLLM's wrappers cost as much as our launch.
+A call that is not a plain one still goes through those wrappers, and reaches our op at their end.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import is_not
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, ReplicatedLinear, RowParallelLinear
+
+from ...backends.quantizing import Quantizing, Scales
+from ...backends.sm90.tokenwise.program import Work
+from .. import gated, products, steps
+from ..mlp import replaced
+from ..modules import is_batch, is_tokens
+from ..plans import Plan, Served
+from ..products import plain
+from .kernel_classes import CUTLASS
+from .layers import fp8_kernel
+from .methods import REPLACEMENTS
+from .quantizers import bind_own, quantizing_of
+
+_FORWARDS = (ColumnParallelLinear.forward, RowParallelLinear.forward, ReplicatedLinear.forward)
+_address, _is_given = Tensor.data_ptr, partial(is_not, None)
+
+
+def plan_linears(plans: Mapping[Any, Plan], fuses: bool) -> dict[Any, "Linear"]:
+    """Return a `Linear` for each served layer that can be bound. With `fuses`, our kernel quantises its input."""
+    served = ((layer, plan) for layer, plan in plans.items() if isinstance(plan, Served))
+    return {layer: Linear(layer, plan.out_dtype, fuses) for layer, plan in served if _can_bind(layer)}
+
+
+def _can_bind(layer: Any) -> bool:
+    if not isinstance(layer, LinearBase):
+        return False
+    kernel = fp8_kernel(layer)
+    operands = (layer.weight,) if kernel is None else _operands(layer, kernel)
+    parameters = {id(each) for each in (None, *layer._parameters.values())}
+    if not parameters.issuperset(map(id, (*operands, layer.bias))):
+        return False  # only a parameter is seen to move
+    return kernel is None or _only_calls(layer, kernel)
+
+
+def _operands(layer: Any, kernel: Any) -> tuple[Any, ...]:
+    """Return an FP8 layer's weight and its scales, and the input's fixed scale and upper bound or None."""
+    own = kernel._get_layer_params(layer)
+    if type(kernel) is CUTLASS:
+        return tuple(own)
+    scales = own.weight_scale if own.weight_scale_inv is None else own.weight_scale_inv
+    return own.weight, scales, own.input_scale, own.input_scale_ub
+
+
+def _only_calls(layer: Any, kernel: Any) -> bool:
+    """Return whether the layer's method does nothing but call its kernel. Some rotate the input first."""
+    given, out = (layer, object(), object()), object()
+
+    def stub(layer: Any, x: object, bias: object = None) -> object:
+        return out if (layer, x, bias) == given else None
+
+    with replaced(kernel, "apply_weights", stub):
+        try:
+            return layer.quant_method.apply(*given) is out
+        except Exception:  # any other method may fail on markers in any way
+            return False
+
+
+class Linear:
+    """A served layer as its two steps, quantising and the GEMM, each bound to the layer's parameters.
+
+    Once a parameter has moved, as when vLLM offloads it, the binding is dropped for good and vLLM's code runs.
+    """
+
+    def __init__(self, layer: Any, dtype: torch.dtype, fuses: bool) -> None:
+        self.layer, self.kernel, self.dtype = layer, fp8_kernel(layer), dtype
+        self._method, self._parameters = layer.quant_method, layer._parameters.values()
+        self._addresses: set[int] | None = {*map(_address, filter(_is_given, self._parameters))}
+        self._bound: dict[str, Callable[..., Any]] = {}
+        """All that holds the weights' memory."""
+        self._skips_bias = layer.skip_bias_add
+        self._bias = None if layer.skip_bias_add else layer.bias
+        self.rounding: tuple[Any, ...] | None = steps.NOT_ROUNDED
+        """How our kernels quantise its input, as `steps.ROUNDING_SCHEMA` has it. None if only vLLM's can."""
+        self._fixed_scale: list[Tensor] = []
+        self._key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
+        if self.kernel is None:
+            weight, bias = plain(layer.weight), plain(self._bias)
+            self._bound["gemm"] = products.bind(
+                "engine_linear", ..., weight, bias, on_miss=lambda x: functional.linear(x, weight, bias)
+            )
+        else:
+            self._bind_fp8(fuses)
+
+    def _bind_fp8(self, fuses: bool) -> None:
+        name, *operands = self._gemm_arguments()
+        fixed, bound = map(plain, _operands(self.layer, self.kernel)[2:])
+        bias, own = plain(self._bias), self.kernel.quant_fp8
+        if type(self.kernel) is CUTLASS or bias is None:
+            self._bound["gemm"] = products.bind(name, *operands, self.dtype, bias)
+        else:
+            gemm = products.bind(name, *operands, self.dtype, None)
+            self._bound["gemm"] = lambda *quantized: gemm(*quantized).add_(bias)
+        form = quantizing_of(own) if fuses and bound is None and (fixed is not None) == own.static else None
+        if form and Work(quantizing=Quantizing(Scales(form[0]))).fits(operands[1].shape[0]):
+            self.rounding, self._fixed_scale = (*form, fixed), [] if fixed is None else [fixed]
+            self._bound["quantize"] = steps.bind(None, self.rounding, True)
+        else:
+            self.rounding, self._bound["quantize"] = None, bind_own(own, fixed, bound)
+
+    def _gemm_arguments(self) -> tuple[Any, ...]:
+        """Return the name of the GEMM's op, and its operands and scales with `...` for those of the tokens."""
+        if self.kernel is None:
+            return "engine_linear", ..., plain(self.layer.weight), None, None
+        weight, scales = map(plain, _operands(self.layer, self.kernel)[:2])
+        if type(self.kernel) is not CUTLASS:
+            weight, scales = weight.t(), scales.t()
+        return REPLACEMENTS[type(self.kernel)].name, ..., weight, ..., scales
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the layer's `forward` is its GEMM alone, with no communication and no code of the model's."""
+        layer = self.layer
+        return type(layer).forward in _FORWARDS and "forward" not in vars(layer) and getattr(layer, "tp_size", 1) == 1
+
+    def attach(self) -> None:
+        """Route the layer's calls through the binding."""
+        self._method.apply = partial(self._apply, self._method.apply)
+        if self.is_whole:
+            self.layer.forward = self._forward
+
+    def accept_quantized(self, key: Any) -> None:
+        """Tell the model that it may quantise this layer's input in its own fused kernels, in the form `key`."""
+        self._key = self.layer._input_quant_key = key
+        self.kernel.input_quant_key = lambda: key
+
+    def _is_bound(self) -> bool:
+        if is_dynamo_compiling():
+            return False
+        with DisableTorchFunctionSubclass():  # or each of vLLM's parameter classes would cost several µs
+            addresses = {*map(_address, filter(_is_given, self._parameters))}
+        if addresses == self._addresses and self.layer.quant_method is self._method:
+            return True
+        self._addresses = None
+        self._bound.clear()
+        return False
+
+    def quantize(self, x: Any) -> list[Tensor] | None:
+        """Return the input as the GEMM takes it: the values, and then any scales. None leaves the call to vLLM."""
+        if not self._is_bound():
+            return None
+        if is_tokens(x, self.dtype):
+            return [x] if self.kernel is None else self._bound["quantize"](x) + self._fixed_scale
+        if type(x) is QuantizedActivation and x.quant_key == self._key and x.data.dim() == 2:
+            return [x.data, x.scale]
+        return None
+
+    def join(self, activation: str, down: "Linear") -> Callable[[list[Tensor]], Tensor] | None:
+        """Return this layer's GEMM, the gate and the layer `down`, as a function of what `quantize` gives."""
+        if down.rounding is None or down.dtype != self.dtype:
+            return None
+        gemm, gate = self._bound["gemm"], steps.bind(activation, down.rounding, True)
+        arguments = (*self._gemm_arguments(), self.dtype, None, activation, *down.rounding)
+        bound = self._bound
+        bound["gated"] = products.bind(gated.NAME, *arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
+
+        def run(quantized: list[Tensor]) -> Tensor:
+            if down._is_bound():
+                out = down._bound["gemm"](*bound["gated"](*quantized), *down._fixed_scale)
+            else:
+                activated = steps.gate(activation, bound["gemm"](*quantized))
+                out = down.layer.quant_method.apply(down.layer, activated, None)
+            return cast(Tensor, out)
+
+        return run
+
+    def _apply(self, own: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+        if layer is self.layer and bias is self._bias and (quantized := self.quantize(x)) is not None:
+            return self._bound["gemm"](*quantized)
+        return own(layer, x, bias)
+
+    def _forward(self, *given: Any, **named: Any) -> Any:
+        layer = self.layer
+        if named or len(given) != 1 or layer.skip_bias_add is not self._skips_bias:
+            return type(layer).forward(layer, *given, **named)
+        (x,) = given
+        if self.kernel is None and is_tokens(x, self.dtype) and self._is_bound():  # the cheapest call, made cheaper
+            out = self._bound["gemm"](x)
+        elif (quantized := self.quantize(x)) is not None:
+            out = self._bound["gemm"](*quantized)
+        elif is_batch(x) and (quantized := self.quantize(x.flatten(0, 1))) is not None:
+            out = self._bound["gemm"](*quantized).unflatten(0, x.shape[:2])
+        else:
+            return type(layer).forward(layer, x)
+        return (out, layer.bias if self._skips_bias else None) if layer.return_bias else out
