@@ -126,7 +126,8 @@ def _launch_for(
     strides = [each.stride(0) if each.is_contiguous() else row_stride(each) or 0 for each in terms]
     if x.dtype not in HALF_OPS or not m or not all(strides) or (work.activation and columns % 2):
         return None
-    rows = Rows(m, columns // (2 if work.activation else 1), *strides)._replace(releases_early=releases_early)
+    stride_x, stride_residual, stride_earlier, *_ = *strides, 0, 0
+    rows = Rows(m, columns // (2 if work.activation else 1), stride_x, stride_residual, stride_earlier, releases_early)
     return _prepared(work, rows, index, epsilon)
 
 

@@ -21,7 +21,7 @@ _ERROR_OVER_TORCH = 2.0
 
 def rival_products(case: Case, capture: Capture) -> dict[str, Product]:
     """The rivals that run the case and give the right result, by name. Each has already run once."""
-    found = {}
+    found: dict[str, Product] = {}
     for name, make in case.rival_makers().items():
         try:
             if not (product := make()):
@@ -33,7 +33,7 @@ def rival_products(case: Case, capture: Capture) -> dict[str, Product]:
             fault = (str(error).splitlines() or [repr(error)])[0]
         if fault:
             warn_once(f"{name} does not race, so no row will displace it: {fault}")
-        else:
+        elif product:
             found[name] = product
     return found
 

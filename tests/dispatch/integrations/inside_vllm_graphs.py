@@ -58,7 +58,7 @@ def test_sizes_are_added_to_vllms_own_and_logged(tmp_path, monkeypatch, caplog):
         ({"max_cudagraph_capture_size": 256}, 256),
         ({"cudagraph_capture_sizes": [1, 8]}, 8),
         ({"enforce_eager": True}, 0),
-        ({"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}, 512),
+        ({"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}, 256 if HAS_PREFILL_SIZES else 512),
         ({"kv_cache_memory_bytes": 1 << 30}, 512),
         ({"max_num_batched_tokens": 1000}, 1000),
         ({"max_num_seqs": 4}, 1024),
@@ -66,8 +66,7 @@ def test_sizes_are_added_to_vllms_own_and_logged(tmp_path, monkeypatch, caplog):
     ],
 )
 def test_what_the_user_set_is_kept(tmp_path, options, largest):
-    found = max(sizes_of(tmp_path, **options), default=0)
-    assert found == largest or (found == 256 and "FULL_DECODE_ONLY" in str(options))  # a graph for each request
+    assert max(sizes_of(tmp_path, **options), default=0) == largest
 
 
 def test_the_variable_asks_for_graphs_beside_a_fixed_kv_cache(tmp_path, monkeypatch):
