@@ -161,12 +161,11 @@ def bound_with_shortcuts(
     form = _FORMS.setdefault((usual, *described), len(_FORMS))
 
     def call(*given: Tensor) -> Any:
-        x = given[0]
-        if is_dynamo_compiling() or is_grad_enabled() or is_observed(x, x, None):
+        # A tracer or a dispatch mode changes the dispatch keys that a shortcut checks, so `usual` gets those calls.
+        if is_dynamo_compiling() or is_grad_enabled():
             return observed(*[(fixed + given)[at] for at in order])
-        if (shortcut := SHORTCUTS.get(key := (form, x.shape))) is None or (
-            result := shortcut.run(given + held)
-        ) is None:
+        shortcut = SHORTCUTS.get(key := (form, given[0].shape))
+        if shortcut is None or (result := shortcut.run(given + held)) is None:
             result = _run_and_learn(usual, counters, key, in_order(fixed + given), given + held)
         if not callable(result):
             return result

@@ -191,7 +191,7 @@ class Linear:
         if named or len(given) != 1 or layer.skip_bias_add is not self._skips_bias:
             return type(layer).forward(layer, *given, **named)
         (x,) = given
-        if self.kernel is None and is_tokens(x, self.dtype) and self._is_bound():  # the cheapest call, made cheaper
+        if self.kernel is None and type(x) is Tensor and self._is_bound():  # the 16-bit op takes any tensor
             out = self._bound["gemm"](x)
         elif (quantized := self.quantize(x)) is not None:
             out = self._bound["gemm"](*quantized)

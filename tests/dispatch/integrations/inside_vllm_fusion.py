@@ -155,13 +155,13 @@ def test_only_a_weight_that_lies_where_it_was_loaded_is_read_early(tmp_path):
     expected = tuned(tmp_path, "row")
     worker = start(tmp_path)
     check_layers(worker, expected)
-    assert [each.constant_weights for each in stand_in.launched] == [True] * DENSE_LAYERS
+    assert [each.constant_weights for each in products()] == [True] * DENSE_LAYERS
     stand_in.launched.clear()
     before = [each.data for each in worker.get_model().parameters()]
     for parameter, data in zip(worker.get_model().parameters(), before, strict=True):
         parameter.data = data.clone()
     check_layers(worker, expected)
-    assert [(each.constant_weights, each.dependent) for each in stand_in.launched] == [(False, False)] * DENSE_LAYERS
+    assert [(each.constant_weights, each.dependent) for each in products()] == [(False, False)] * DENSE_LAYERS
 
 
 def test_a_changed_quantiser_gets_one_warning_and_stays(tmp_path, monkeypatch, caplog):

@@ -10,6 +10,7 @@ from tests.dispatch.integrations.inside_vllm import EAGER, check_layers, engine,
 
 # isort: split
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 from vllm.config import CUDAGraphMode, set_current_vllm_config
 from vllm.distributed import destroy_model_parallel
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
@@ -145,6 +146,15 @@ def test_without_fusion_a_bound_layer_gives_what_vllms_wrappers_give(tmp_path, f
         (out, _), calls = ran(layer, x)
         assert (calls, len(stand_in.launched)) == ({}, x.shape[-2] == 7)
         assert torch.equal(out, layer.quant_method.apply.args[0](layer, x, layer.bias))
+
+
+def test_a_dispatch_mode_sees_torchs_ops_even_after_a_launch_was_cached(tmp_path):
+    mlp, x = fused_llama(tmp_path, "bf16")[0].get_model().model.layers[0].mlp, tokens()
+    out = [mlp(x) for _ in range(2)][-1]
+    with FlopCounterMode(display=False) as counter:
+        assert_close(ran(mlp, x)[0], out, 0.02)
+    assert (stand_in.launched, counter.get_total_flops()) == ([], 6 * len(x) * HIDDEN * checkpoints.INTERMEDIATE)
+    assert (torch.equal(ran(mlp, x)[0], out), len(stand_in.launched)) == (True, 3)
 
 
 def test_a_weight_that_moves_is_let_go_and_its_new_values_are_used(tmp_path):
