@@ -217,6 +217,11 @@ def scaled_op(scaling: Scaling, fast: bool) -> Op:
     return _BY_NUMERICS[_scaled(scaling, accumulation)]
 
 
+def precise_op(op: Op) -> Op:
+    """Return the form of a fast op that promotes to fp32. Any other op is returned as it is. Not for experts."""
+    return _BY_NUMERICS[replace(op.numerics, accumulation=Accumulation.PROMOTED)] if op.is_fast else op
+
+
 def rowwise_twin(op: Op) -> Op:
     """One scale for a tensor runs the kernels of row-wise scales. Any other op is its own twin."""
     return _BY_NUMERICS[replace(op.numerics, scaling=Scaling.ROW)] if op.numerics.scaling is Scaling.TENSOR else op

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from .devices import DeviceLimits
-from .ops import SCALE_BLOCK, Op
+from .ops import SCALE_BLOCK
+from .rivals import as_precise_as_cutlass
 from .workload import Shape, Workload, distinct
 
 _HOPPER = 90
@@ -35,6 +36,4 @@ def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
         return replace(shape, not_served=_LORA_NEEDS_HOPPER)
     if shape.op.is_blockwise:
         return replace(shape, not_served=f"the plugin replaces {engine}'s block FP8 kernels only on a Hopper GPU")
-    if engine == "sglang" and shape.op is Op.FP8_ROW_FAST:  # its kernel for Ada accumulates in fp32
-        return replace(shape, op=Op.FP8_ROW)
-    return shape
+    return replace(shape, op=as_precise_as_cutlass(shape.op, limits.arch))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .buckets import Bucket
 from .configs.engine_moe import engine_of
 from .keys import Dims, WeightKey
-from .ops import GATED_OPS, HALF_OPS, LORA_OPS, MOE_OPS, SCALE_BLOCK, Op, product_op, routing_fault
+from .ops import GATED_OPS, HALF_OPS, LORA_OPS, MOE_OPS, SCALE_BLOCK, Op, precise_op, product_op, routing_fault
 from .routing import Routing
 from .rows import Row
 
@@ -67,6 +67,14 @@ def layer_key(key: WeightKey) -> WeightKey:
     if op.is_moe:
         return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims)
     return WeightKey(product_op(op) if op.is_gated or op.is_lora else op, key.n, key.k)
+
+
+def as_precise_as_cutlass(op: Op, arch: int) -> Op:
+    """Return the form of a dense op that may displace an engine's CUTLASS FP8 kernel on this architecture.
+
+    Both engines accumulate fast on Hopper. On Ada, SGLang always promotes to fp32, and vLLM does for some values of M.
+    """
+    return op if arch == _HOPPER else precise_op(op)
 
 
 def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
