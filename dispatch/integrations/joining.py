@@ -1,17 +1,19 @@
 """Rewrites of a functional graph, which make one kernel of neighbouring steps. They go by ops, and know no model."""
 
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor.pattern_matcher import fwd_only
+from torch.nn import functional
 
+from ..backends.experts import Activation
 from ..backends.quantizing import Quantizing, Scales
 from ..backends.sm90.tokenwise.program import Work
 from ..ops.library import TORCH_OPS
-from ..quantize.fp8 import quantize_reference
+from ..ops.tokenwise import plain_tokenwise
 from ..tensors.layouts import HALF_OPS
 from . import gated
 from .nodes import (
@@ -46,6 +48,19 @@ def join_steps(graph: fx.Graph, norms: Collection[Any]) -> None:
     _hand_back_quantizing(graph)
     _pair_sums(graph)
     _mark_gemm_inputs(graph)
+
+
+def hand_back_steps(graph: fx.Graph) -> None:
+    """Leave the gates, the quantising and the 16-bit GEMMs to the compiler and torch, as they are without us."""
+    for node in list(graph.find_nodes(op="call_function", target=_STEP)):
+        _hand_back(node)
+    for node in list(graph.find_nodes(op="call_function", target=_LINEAR)):
+        replace(node, _traced(node, functional.linear, [each for each in node.args if each is not None]))
+
+
+def quantizes_blocks(graph: fx.Graph) -> bool:
+    """Whether a step finds block scales. The engine's kernel for that costs as much to launch as ours."""
+    return any(each.args[-_ROUNDING] == Scales.GROUP for each in graph.find_nodes(op="call_function", target=_STEP))
 
 
 def _flatten_products(graph: fx.Graph) -> None:
@@ -129,17 +144,30 @@ def _hand_back_quantizing(graph: fx.Graph) -> None:
     The engine has a kernel of its own for block scales, so there ours adds none.
     """
     for node in _only_quantizing(graph):
-        x, scales, scale = node.args[0], node.args[-_ROUNDING], node.args[-1]
-        if scales == Scales.GROUP or not is_generated(x):
-            continue
-        inputs = [x] if scale is None else [x, scale]
-        with value(x).fake_mode:
-            plain = fwd_only(lambda *given: quantize_reference(*given), [value(each) for each in inputs]).graph
-        with graph.inserting_before(node):
-            results: Any = graph.graph_copy(plain, dict(zip(plain.find_nodes(op="placeholder"), inputs, strict=True)))
-        for reader in list(node.users):
-            replace(reader, results[reader.args[1]])
-        erase(node)
+        if node.args[-_ROUNDING] != Scales.GROUP and is_generated(node.args[0]):
+            _hand_back(node)
+
+
+def _hand_back(step: Any) -> None:
+    """Replace a step that has no norm by torch's ops."""
+    x, *_, activation, scales, _, _, scale = step.args
+    work = Work(activation=activation and Activation(activation), quantizing=Quantizing(Scales(scales)))
+
+    def plain(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
+        return plain_tokenwise(work, x, scale, None, 0, None)
+
+    results = _traced(step, plain, [x] if scale is None else [x, scale])
+    for reader in list(step.users):
+        replace(reader, results[reader.args[1]])
+    erase(step)
+
+
+def _traced(place: fx.Node, function: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Add the ops of a call of `function` just before `place`, and return the nodes of its results."""
+    with value(inputs[0]).fake_mode:
+        traced = fwd_only(lambda *given: function(*given), [value(each) for each in inputs]).graph
+    with place.graph.inserting_before(place):
+        return place.graph.graph_copy(traced, dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True)))
 
 
 def _pair_sums(graph: fx.Graph) -> None:

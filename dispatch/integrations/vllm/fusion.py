@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from vllm.compilation.backends import VllmBackend
-from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
@@ -24,6 +24,7 @@ from .. import coverage, gated, joining, nodes, steps
 from ..modules import find_gates
 from ..switch import require_parameters
 from . import quantizers
+from .graph_sizes import host_bound_above
 from .layers import fp8_kernel
 from .quantizers import quantizing_of
 from .uncompiled import activation_of, gelu_of
@@ -34,13 +35,24 @@ _FUSES = "gemm_dispatch_fuses"
 
 
 class JoiningPass(InductorPass):  # type: ignore[misc]
-    """It runs after vLLM's own fusions, and after any pass that the user gave."""
+    """Our compiler pass. It runs after vLLM's own fusions, and after any pass that the user gave.
+
+    Inductor launches its kernels in half the time that we need for a small kernel. So it keeps the steps of more than
+    `host_bound_above` tokens, which run outside CUDA graphs.
+    """
+
+    def __init__(self, host_bound_above: int | None) -> None:
+        self._host_bound_above = host_bound_above
 
     def __call__(self, graph: fx.Graph) -> None:
-        joining.join_steps(graph, _norms())
+        above = self._host_bound_above
+        if above is None or get_pass_context().compile_range.start <= above or joining.quantizes_blocks(graph):
+            joining.join_steps(graph, _norms())
+        else:
+            joining.hand_back_steps(graph)
 
     def uuid(self) -> str:
-        return version()
+        return f"{version()} {self._host_bound_above}"
 
 
 class _Silu(SiluAndMul):  # type: ignore[misc]
@@ -93,7 +105,7 @@ def _add_pass() -> None:
     def configure_and_add(backend: Any) -> None:
         configure(backend)
         if getattr(backend.compilation_config, _FUSES, False):
-            backend.pass_manager.add(JoiningPass())
+            backend.pass_manager.add(JoiningPass(host_bound_above(backend.compilation_config)))
 
     VllmBackend.configure_post_pass = configure_and_add
 

@@ -11,10 +11,13 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from ...settings import read_settings
+from ..switch import is_enabled
 
 DEFAULT_TOKENS = 4096
 _FINE_UP_TO, _FINE_STEP, _COARSE_STEP = 2048, 64, 128
 """A step is padded to the next graph's size. A GEMM's tiles have about as many rows, so the padding costs it little."""
+_HOST_BOUND_BELOW = 2048
+"""Tokens. The GPU takes longer over a larger step of an 8B model than the CPU takes to launch it."""
 _BYTES_PER_GRAPH = 8 << 20
 """An allowance for the driver's own memory."""
 _SIZE_OPTIONS = (
@@ -45,6 +48,7 @@ def widen_by_default(config_class: Any) -> None:
         choose(config)
         if not is_given:
             _widen(config)
+        _split_compile_range(config)
 
     config_class._set_cudagraph_sizes = choose_and_widen
 
@@ -56,6 +60,12 @@ def follow_worker(worker_class: Any) -> None:
         groups.create_metadata_builders = _keeping_attention(groups.create_metadata_builders)
         setattr(groups, _WIDENING, True)
     worker_class.determine_available_memory = _reserving(worker_class.determine_available_memory)
+
+
+def host_bound_above(compilation: Any) -> int | None:
+    """Return the size of the largest graph, if the CPU limits the steps just above it. None means that it does not."""
+    largest = compilation.max_cudagraph_capture_size or 0
+    return largest if largest < _HOST_BOUND_BELOW else None
 
 
 def added_sizes(above: int, up_to: int) -> list[int]:
@@ -92,6 +102,14 @@ def _widen(config: Any) -> None:
     setattr(compilation, _WIDENING, Widening(added, attention_tokens))
     message = "gemm-dispatch adds %d CUDA graphs, for steps of %d to %d tokens. DISPATCH_GRAPH_TOKENS=0 turns that off"
     _log.info(message, len(added), max(own) + 1, added[-1])
+
+
+def _split_compile_range(config: Any) -> None:
+    """Have vLLM compile the steps outside its graphs apart, so that our pass can leave those to Inductor's kernels."""
+    compilation, settings = config.compilation_config, read_settings({})
+    may_fuse = is_enabled() and settings.fusion and not settings.disable and config.parallel_config.world_size == 1
+    if may_fuse and (largest := host_bound_above(compilation)):
+        compilation.compile_ranges_endpoints = [*(compilation.compile_ranges_endpoints or ()), largest]
 
 
 def _objection(config: Any, has_prefill_sizes: bool) -> str | None:

@@ -28,7 +28,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import dispatch
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import hooks, kernel_classes, kernels, layers
+from dispatch.integrations.vllm import graph_sizes, hooks, kernel_classes, kernels, layers
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
@@ -54,6 +54,7 @@ def engine(monkeypatch, tmp_path, caplog):
     stand_in.install(monkeypatch)
     monkeypatch.setenv("DISPATCH_ENABLE", "1")
     monkeypatch.setenv("DISPATCH_FUSION", "0")  # fusion has tests of its own
+    monkeypatch.setattr(graph_sizes, "_HOST_BOUND_BELOW", 0)  # a CPU has no CUDA graphs, so compile as if inside one
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setattr(hooks, "_log", logging.getLogger("plugin"))  # vLLM keeps its own loggers from caplog
     caplog.set_level(logging.INFO, "plugin")
@@ -363,6 +364,7 @@ def test_the_bench_has_a_servers_graphs_and_the_users_arguments(
 
     checkpoints.write(tmp_path, "bf16")
     monkeypatch.setenv("DISPATCH_ENABLE", "0")
+    monkeypatch.setenv("DISPATCH_GRAPH_TOKENS", "0")  # an earlier test has left the plugin in this process
     monkeypatch.setenv("TUNER_VLLM_OPTIONS", json.dumps(options))
     monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
     monkeypatch.setattr(os, "environ", os.environ.copy())

@@ -10,6 +10,7 @@ from tests.dispatch.integrations.inside_vllm import (  # noqa: F401
     flashinfer,
     forward,
     start,
+    vllm_on_cpu,
 )
 
 # isort: split
@@ -22,7 +23,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import kernel_classes, layers
+from dispatch.integrations.vllm import graph_sizes, kernel_classes, layers
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, LAYERS, assert_close
@@ -88,6 +89,22 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
     assert coverage.report()["fused"]["product+silu" + "+quantise" * (form != "bf16")] == LAYERS
     assert coverage.report()["hits"] == 2 * DENSE_LAYERS
     assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
+
+
+@pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
+def test_steps_outside_small_graphs_keep_inductors_kernels_unless_they_find_block_scales(tmp_path, monkeypatch, form):
+    tuned(tmp_path, form)
+    fused = compiled(tmp_path)(40)
+    monkeypatch.delenv("DISPATCH_FUSION")
+    monkeypatch.setattr(graph_sizes, "_HOST_BOUND_BELOW", 2048)
+    monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "support_static_graph_mode", lambda _: True)
+    monkeypatch.setattr("vllm.compilation.backends.wrap_with_cudagraph_if_needed", lambda compiled, *_, **__: compiled)
+    run = compiled(tmp_path, cudagraph_capture_sizes=[8])
+    assert_close(run(40), fused, 0.1)
+    has_our_steps = len(stand_in.launched) > len(products())
+    assert (has_our_steps, len(products())) == (form == "block", 1 if form == "bf16" else DENSE_LAYERS)
+    assert_close(run(8), fused[:8], 0.03)
+    assert len(stand_in.launched) - DENSE_LAYERS == sum((FUSED_16_BIT if form == "bf16" else FUSED_FP8).values())
 
 
 @pytest.mark.parametrize(("gate", "activation"), [(SiluAndMul, "silu"), (GeluAndMul, "gelu")])
