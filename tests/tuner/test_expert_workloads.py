@@ -56,6 +56,29 @@ def test_sglang_routes_every_token_to_deepseeks_shared_expert_unless_experts_are
     assert (shared(engine="sglang"), shared(engine="sglang", ep=8), shared(engine="vllm")) == ([], [512], [512])
 
 
+@pytest.mark.parametrize(("engine", "routing"), [("sglang", (257, 9)), ("vllm", (256, 8)), (None, (256, 8))])
+@pytest.mark.parametrize(
+    ("ops", "expected"),
+    [
+        ("moe_fp8_block", ["moe_fp8_block"]),
+        ("fp8_block moe_fp8_block", ["moe_fp8_block"]),
+        ("moe_bf16 moe_fp8_block", ["moe_bf16", "moe_fp8_block"]),
+        ("bf16 fp8_block", ["moe_bf16", "moe_fp8_block"]),
+        ("gated_bf16 moe_fp8_block", ["moe_fp8_block"]),
+    ],
+)
+def test_each_chosen_op_has_the_layer_of_experts_that_the_engine_runs(engine, routing, ops, expected):
+    workload = from_model("deepseek-v3", engine=engine, ops=[Op(op) for op in ops.split()])
+    found = [(each.op, each.experts, each.top_k, each.count) for each in workload.shapes if each.experts]
+    assert (found, dict(workload.skipped)) == ([(op, *routing, 58) for op in expected], {})
+
+
+@pytest.mark.parametrize(("ep", "labels"), [(1, ["gate_up"]), (8, ["gate_up", "shared expert gate_up"])])
+def test_a_gated_op_leaves_out_a_shared_expert_that_sglang_fuses(ep, labels):
+    shapes = from_model("deepseek-v3", engine="sglang", ep=ep, ops=[Op.GATED_FP8_BLOCK]).shapes
+    assert [each.label for each in shapes] == labels
+
+
 DEEPSEEK = LATENT | {"model_type": "deepseek_v3", "n_routed_experts": 256, "n_shared_experts": 1}
 DEEPSEEK |= {"first_k_dense_replace": 0, "num_experts_per_tok": 8, "moe_intermediate_size": 128}
 QWEN_NEXT = EXPERTS | {"model_type": "qwen3_next", "layer_types": ["full_attention"] * 3}

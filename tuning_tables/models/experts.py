@@ -46,18 +46,27 @@ def mixtures(layers: Sequence[Layer], ranks: Ranks) -> Iterator[Mixture]:
         by_op: dict[Op | None, list[Layer]] = defaultdict(list)
         for layer in (layer for layer in siblings if layer.weight.experts):
             by_op[moe_op(layer.format)].append(layer)
-        gated = {layer.role.label for parts in by_op.values() for layer in parts} in _GATED
+        labels = {layer.role.label for parts in by_op.values() for layer in parts}
+        gated = labels in _GATED
         block = parent.rpartition(".")[0]
         shared = by_parent.get(f"{block}.shared_experts") or by_parent.get(f"{block}.shared_expert", [])
         for op, parts in by_op.items():
             clamped = "their SwiGLU is clamped" if _is_clamped(clamps, parts[0].weight.layer) else ""
             fault = model_fault or clamped or _weights_fault(op, parts, gated)
-            is_whole = len(by_op) == 1 and (gated or {layer.role.label for layer in parts} == _UNGATED)
+            is_whole = {layer.role.label for layer in parts} == labels and (gated or labels == _UNGATED)
             if op and is_whole and ranks.config.top_k:
-                alike = all(moe_op(each.format) is op for each in shared)
-                yield _mixture(op, parts, shared if alike else [], ranks, fault)
+                yield _mixture(op, parts, _in_format_of(op, shared), ranks, fault)
             else:
                 yield Mixture((), fault or "their weights are in different formats", parts)
+
+
+def _in_format_of(op: Op, shared: Sequence[Layer]) -> list[Layer]:
+    """Return a shared expert's layers in the format of `op`, or none if any of its weights lacks that format.
+
+    With several `--op`s, each weight has one layer for each of them.
+    """
+    alike = [layer for layer in shared if moe_op(layer.format) is op]
+    return alike if {layer.weight.name for layer in alike} == {layer.weight.name for layer in shared} else []
 
 
 def _mixture(op: Op, parts: list[Layer], shared: list[Layer], ranks: Ranks, fault: str) -> Mixture:

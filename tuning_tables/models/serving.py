@@ -163,13 +163,14 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
     engine, roles = serving.engine, [(weight, role_of(weight)) for weight in found.weights]
     if serving.ops:
         forms = [(op, OP_FORMATS[op]) for op in dict.fromkeys(serving.ops)]
-        return [
+        layers = [
             Layer(weight, role, form, form.ops(engine) if engine else (op,))
             for op, form in {(form.ops(engine) if engine else op): (op, form) for op, form in forms}.values()
             for weight, role in roles
             if weight.bits != 0 and (role.quantised or op in HALF_OPS)
-            if not (op.is_gated if weight.experts else op.has_experts)
-        ], []
+        ]
+        # SGLang may fuse shared and routed experts, so the shapes of either depend on both.
+        return [each for each in layers if _is_wanted(each) or (engine == "sglang" and "expert" in each.role.label)], []
     formats = checkpoint_formats(found.config, modelopt, found.weights)
     if (on_load := ON_LOAD.get(serving.quantization or "")) and formats:
         raise InputError("the checkpoint is already quantised, so leave --quantization out")
@@ -183,6 +184,11 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
         form = form or OP_FORMATS[half]
         layers.append(Layer(weight, role, form, form.ops(engine)))
     return layers, [note] if note else []
+
+
+def _is_wanted(layer: Layer) -> bool:
+    """Return whether the layer's op applies to it: a gated op only to a dense weight, and an expert op to experts."""
+    return not any(op.is_gated if layer.weight.experts else op.has_experts for op in layer.ops)
 
 
 class _RankShapes(NamedTuple):
@@ -200,7 +206,7 @@ def _shapes(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: 
     check_expert_ranks(tp, ep, engine)
     ranks = Ranks(config, tp, ep, engine, not serving.unfused, serving.redundant_experts)
     products: dict[object, list[Layer]] = defaultdict(list)
-    for layer in layers:
+    for layer in filter(_is_wanted, layers):
         fused = not serving.unfused and layer.role.fused
         place = layer.weight.name.rpartition(".")[0] if fused else layer.weight.name
         products[place, fused, layer.ops or layer.format].append(layer)
@@ -208,6 +214,9 @@ def _shapes(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: 
     whole, engine_only, skipped, served = list[Shape](), list[Shape](), Counter[str](), set[Layer]()
     faults = dict.fromkeys((layer for layer in layers if layer.role.label == "router"), router_fault(config, engine))
     for mixture in () if serving.unfused else mixtures(layers, ranks):
+        if not any(_is_wanted(layer) for layer in mixture.layers if layer.weight.experts):
+            served.update(mixture.layers)  # a fused shared expert has no GEMM of its own
+            continue
         if not mixture.fault:
             adapted = takes_adapters(mixture.layers, serving.lora_targets)
             whole += (replace(shape, takes_adapters=adapted) for shape in mixture.shapes)
