@@ -4,12 +4,17 @@ from dataclasses import replace
 
 from .devices import DeviceLimits
 from .ops import SCALE_BLOCK
-from .rivals import as_precise_as_cutlass
+from .rivals import as_precise_as_cutlass, stock_rivals
 from .workload import Shape, Workload, distinct
 
 _HOPPER = 90
 _DEEP_GEMM_N = 64
 _LORA_NEEDS_HOPPER = "our LoRA kernels need a Hopper GPU"
+_DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
+_FLASHINFER = (
+    "vllm gives these experts to FlashInfer, which the plugin cannot replace; "
+    "with --moe-backend triton, rows can serve them"
+)
 
 
 def as_served_on(workload: Workload, limits: DeviceLimits) -> Workload:
@@ -22,6 +27,31 @@ def as_served_on(workload: Workload, limits: DeviceLimits) -> Workload:
         notes += (f"{_LORA_NEEDS_HOPPER}, so {engine} keeps its own, and only the base GEMMs count",)
     served = (_as_served(shape, engine, limits) for shape in shapes)
     return replace(workload, shapes=distinct(served, engine), notes=notes)
+
+
+def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
+    """As `as_served_on`, but the layers of experts that vLLM keeps as it is launched by default are `not_served` too.
+
+    Estimates use this. Sweeps still tune those layers, since other flags let the plugin serve them.
+    """
+    workload = as_served_on(workload, limits)
+    if workload.engine != "vllm":
+        return workload
+    shapes = (
+        replace(shape, not_served=_vllm_experts_fault(shape, workload, limits)) if shape.op.is_moe else shape
+        for shape in workload.shapes
+    )
+    return replace(workload, shapes=tuple(shapes))
+
+
+def _vllm_experts_fault(layer: Shape, workload: Workload, limits: DeviceLimits) -> str:
+    """Return why the plugin leaves a layer of experts to vLLM, or an empty text."""
+    if workload.data_parallel:
+        return _DATA_PARALLEL
+    if layer.not_served or layer.dynamic_scales:  # FlashInfer's per-tensor kernel needs fixed input scales
+        return layer.not_served
+    (rival,) = stock_rivals("vllm", layer.weight, limits.arch)
+    return _FLASHINFER if rival.name.startswith("vllm/flashinfer") else ""
 
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:

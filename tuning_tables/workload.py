@@ -58,6 +58,8 @@ class Shape:
     """These three are a LoRA op's `Adapters`."""
     takes_adapters: bool = True
     """False where the engine gives the layer no LoRA slots, since no adapter targets it."""
+    dynamic_scales: bool = False
+    """For experts in per-tensor FP8: True where the checkpoint has no fixed input scales."""
 
     @property
     def weight(self) -> WeightKey:
@@ -88,7 +90,17 @@ class Shape:
 
 _ALL_DIMENSIONS = DIMENSIONS.keys() - {"fallback"}  # only rows have that one
 _DENSE_DIMENSIONS = ("chained", *Adapters._fields)
-_OPTIONAL = ("label", "experts", "top_k", "global_experts", "m_max", "not_served", "engine", *_DENSE_DIMENSIONS)
+_OPTIONAL = (
+    "label",
+    "experts",
+    "top_k",
+    "global_experts",
+    "m_max",
+    "not_served",
+    "engine",
+    "dynamic_scales",
+    *_DENSE_DIMENSIONS,
+)
 
 
 class OtherFormat(NamedTuple):

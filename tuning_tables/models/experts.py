@@ -79,7 +79,11 @@ def _mixture(op: Op, parts: list[Layer], shared: list[Layer], ranks: Ranks, faul
     if routings[0].fault:
         return Mixture((), routings[0].fault, parts)
     labelled = zip(routings, (EXPERTS, FEWER_EXPERTS), strict=False)
-    shapes = tuple(Shape(op, width, hidden, label=label, **dict(routing.dims)) for routing, label in labelled)
+    dynamic = op is Op.MOE_FP8_TENSOR_FAST and down.format.lone_token
+    shapes = tuple(
+        Shape(op, width, hidden, label=label, dynamic_scales=dynamic, **dict(routing.dims))
+        for routing, label in labelled
+    )
     return Mixture(shapes, fault, parts + shared if joined else parts)
 
 
