@@ -77,6 +77,26 @@ def test_a_sweep_covers_every_m_is_never_slower_than_the_engine_and_exports(cli,
     assert len(list(tmp_path.rglob("E=128,N=768,*.json"))) == (1 if engine == "vllm" else 2)
 
 
+@pytest.mark.parametrize(
+    ("op", "dims", "subject", "rival"),
+    [
+        ("moe_fp8_block", "experts=8,top_k=2", "our kernels for experts", "vllm/triton"),
+        ("lora_bf16", "loras=2,lora_rank=16", "LoRA ops", "vllm/torch"),
+    ],
+)
+@pytest.mark.parametrize("has_engine", [False, True])
+def test_a_sweep_ends_by_naming_the_engines_kernel_that_it_raced(
+    cli, monkeypatch, op, dims, subject, rival, has_engine
+):
+    card = lend(monkeypatch, SyntheticMeasurer(lambda _: 500.0))
+    card.vllm_us = (lambda _: 200.0) if has_engine else None
+    weight = ("--weight", "256x1024", "--op", op, "--dims", dims)
+    status, out, err = cli("sweep", *weight, "--m", 16, "--trials", 2, "--name", "mine")
+    (tuned,) = own_rows("mine")
+    raced = f"Over {rival}: {200 / tuned.time_us:.2f}x" if has_engine else "No engine's kernel raced them."
+    assert (status, f"For {subject}, the speed-up above is over the plain path. {raced}" in out) == (0, True), out + err
+
+
 def test_on_ada_an_engines_kernel_is_tuned_by_default_and_within_the_cards_limits(cli, monkeypatch):
     card = lend(monkeypatch, EngineCard("vllm", "l40s", L40S))
     assert cli("sweep", "--model", QWEN, "--engine", "vllm", "--op", "moe_bf16", "--m", "4,256").status == 0

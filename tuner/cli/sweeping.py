@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tuning_tables import Op
+from tuning_tables import Op, Row
 from tuning_tables.catalog import is_url
+from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.files import expanded, user_tables_dir
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.miss_file import read_misses
+from tuning_tables.rivals import baseline_names
 
 from ..measure.trials import trials_dir
-from ..reports.summary import by_shape
+from ..reports.summary import by_shape, geometric_mean, speedups_over_engines
 from ..sweep.sweep import Sweep
 from ..workloads import Workload, from_misses
 from .options import connect
@@ -64,10 +66,9 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
         say("Where the op names an engine, the speed-up is over the config that the engine would choose itself.")
     if any(Op(each["op"]).is_gated for each in report["shapes"]):
         say("A gated op is set against its product and a small kernel, and a row that says torch runs those two.")
-    if any(Op(each["op"]).is_lora for each in report["shapes"]):
-        say("A LoRA op is set against the plain path here. `tuner bench --kernels` races it against the engine's.")
-    if any("experts" in each and "engine" not in each for each in report["shapes"]):
-        say("Our kernel for experts is set against the plain path here. `tuner bench` races it against an engine's.")
+    ours = [row for row in sweep.table.rows if not row.is_fallback and not engine_of(row.dims)]
+    _print_races("LoRA ops", [row for row in ours if row.op.is_lora])
+    _print_races("our kernels for experts", [row for row in ours if row.op.has_experts])
     for fault in report["faults"]:
         note(f"not tuned: {fault}")
     if report["resumed"]:
@@ -80,3 +81,15 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
         say(f"Trials are in {report['trials']}")
         if sweep.hardware.emulated or sweep.folder.resolve() != user_tables_dir().resolve():
             say("Dispatch uses this table only if DISPATCH_TABLES names its file.")
+
+
+def _print_races(subject: str, rows: Sequence[Row]) -> None:
+    """Say what the speed-ups of these rows are over, and how they did against each engine's kernel that they raced."""
+    if not rows:
+        return
+    races = [
+        f"{rival}: {geometric_mean(speedups):.2f}x (geometric mean of {len(speedups)} of {len(rows)} rows)"
+        for rival, speedups in speedups_over_engines(rows).items()
+    ]
+    raced = f"Over {'; over '.join(races)}." if races else "No engine's kernel raced them."
+    say(f"For {subject}, the speed-up above is over {baseline_names(row.key for row in rows)}. {raced}")

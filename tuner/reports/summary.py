@@ -8,11 +8,22 @@ from typing import Any
 from tuning_tables import Row, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.keys import Dims
+from tuning_tables.rivals import engine_in
 
 
 def geometric_mean(ratios: Iterable[float | None]) -> float | None:
     known = [ratio for ratio in ratios if ratio]
     return statistics.geometric_mean(known) if known else None
+
+
+def speedups_over_engines(rows: Iterable[Row]) -> dict[str, list[float]]:
+    """Return, for each engine's kernel by name, its time over that of each row that raced it."""
+    speedups: dict[str, list[float]] = defaultdict(list)
+    for row in rows:
+        for rival, time_us in row.origin.rivals_us.items():
+            if engine_in(rival) and row.time_us:
+                speedups[rival].append(time_us / row.time_us)
+    return dict(sorted(speedups.items()))
 
 
 def by_shape(rows: Iterable[Row]) -> list[dict[str, Any]]:
