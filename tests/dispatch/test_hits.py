@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace as jit_trace  # torch 2.16 no longer exports it as torch.jit.trace
 from torch.nn import functional
 
 import dispatch
@@ -296,7 +297,7 @@ def quantised_layers():
 def test_tracers_see_all_that_a_quantised_layer_does(tuned):
     tuned("fp8_row"), tuned("mxfp4")
     first, second, (fp8, mx) = normal(4, 256), normal(4, 256), quantised_layers()
-    for layer, traced in [(fp8, make_fx(fp8)(first)), (mx, make_fx(mx)(first)), (fp8, torch.jit.trace(fp8, first))]:
+    for layer, traced in [(fp8, make_fx(fp8)(first)), (mx, make_fx(mx)(first)), (fp8, jit_trace(fp8, first))]:
         torch.testing.assert_close(traced(second), layer(second), rtol=0.02, atol=0.02)
 
 
