@@ -12,8 +12,10 @@ import pytest
 
 from tuner.cli import engine_bench
 from tuner.engines import serving
+from tuner.engines.adapters import write_adapter
 from tuner.engines.clients import Reply, figures
 from tuner.engines.options import as_flags
+from tuner.engines.sglang_launch import leave_answer
 from tuner.engines.traffic import PROMPTS, REPLIES, Lengths, Traffic
 from tuner.engines.vllm_server import VllmServer
 
@@ -63,6 +65,31 @@ def test_all_sides_get_the_same_fresh_requests_and_the_users_flags(bench, tmp_pa
     assert others == [stock, stock]
     assert len(dict(stock)) == len(stock) > 50
     assert_no_worker_is_left(logs)
+
+
+@pytest.mark.parametrize("name", ["without.log", "so-far.json"])
+def test_a_full_disk_is_named_by_the_file_that_the_bench_was_writing(bench, monkeypatch, name):
+    def on_full_disk(kind, setup, experiment, check, logs, tell):
+        (logs / name).symlink_to("/dev/full")
+        return serving.Comparison(kind, setup, experiment, check, logs, tell)
+
+    monkeypatch.setattr(engine_bench, "Comparison", on_full_disk)
+    status, _, err = bench(*SMALL, "--clients", "1")
+    assert (status, f"/{name}: No space left" in err) == (2, True), err
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_config.json"])
+def test_a_full_disk_is_named_by_the_adapters_file(tmp_path, name):
+    (tmp_path / name).symlink_to("/dev/full")
+    with pytest.raises(OSError, match=f"No space left.*/{name}"):
+        write_adapter(tmp_path, {"layers.0.q_proj": (16, 16)}, 8, 0)
+
+
+def test_a_full_disk_is_named_by_a_workers_answer(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 3)
+    (tmp_path / "000003").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space left.*/000003"):
+        leave_answer(str(tmp_path), {})
 
 
 def test_wrong_outputs_exit_with_1(bench):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tuning_tables.adapters import Adapters
+from tuning_tables.files import write_atomically
 
 from ..workloads.peft import CONFIG
 from .base import Setup
@@ -58,7 +59,7 @@ def adapter_folders(setup: Setup, shapes: Callable[[], Shapes], scratch: Path) -
 
 
 def write_adapter(folder: Path, shapes: Shapes, rank: int, seed: int) -> Path:
-    from safetensors.torch import save_file
+    from safetensors.torch import save
 
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for name, (n, k) in shapes.items():
@@ -66,10 +67,8 @@ def write_adapter(folder: Path, shapes: Shapes, rank: int, seed: int) -> Path:
             # `normal_` uses one thread. A cast would use them all, and stall on cores that the engines keep busy.
             values = torch.empty(shape, dtype=torch.bfloat16).normal_(0, _SIZE, generator=generator)
             tensors[f"base_model.model.{name}.lora_{side}.weight"] = values
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "adapter_model.safetensors")
     targets = sorted({name.rpartition(".")[2] for name in shapes})
-    (folder / CONFIG).write_text(
-        json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets})
-    )
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+    write_atomically(folder / "adapter_model.safetensors", save(tensors), durable=False)
+    write_atomically(folder / CONFIG, json.dumps(config).encode(), durable=False)
     return folder

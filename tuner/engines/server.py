@@ -16,6 +16,8 @@ from typing import Any, ClassVar
 
 import httpx
 
+from tuning_tables.files import naming
+
 from .agreement import Scored
 from .base import LOOPBACK_ONLY, SIDES, EngineError, Prompts, Setup
 from .traffic import Request
@@ -50,7 +52,8 @@ class Server(ABC):
         )
         command = [sys.executable, "-m", *self.arguments(kv_tokens), "--host", host, "--port", str(port)]
         environment = self.environment() | LOOPBACK_ONLY | {"DISPATCH_ENABLE": SIDES[side].switch}
-        self.log.write_text(f"DISPATCH_ENABLE={SIDES[side].switch} {shlex.join(command)}\n")
+        with naming(self.log):
+            self.log.write_text(f"DISPATCH_ENABLE={SIDES[side].switch} {shlex.join(command)}\n")
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 ["sh", "-c", _DIE_WITH_PARENT, "sh", *command],

@@ -9,6 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tuning_tables.files import write_atomically
+
 from ..measure.pairing import paired
 from . import agreement
 from .base import SIDES, START_SECONDS, STOCK, TUNED, EngineError, Setup, require_plugin, summarise_workers
@@ -138,7 +140,7 @@ class Comparison:
         except EngineError as error:
             self._failures.append(f"{part}: {error}")
             self._tell(self._failures[-1])
-        (self._logs / "so-far.json").write_text(json.dumps(self.report(), indent=2))
+        write_atomically(self._logs / "so-far.json", json.dumps(self.report(), indent=2).encode(), durable=False)
 
 
 def _as_they_start(servers: Sequence[Server]) -> Iterator[Server]:

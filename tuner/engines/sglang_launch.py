@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tuning_tables.files import naming
+
 ANSWERS_VARIABLE = "TUNER_ANSWERS"
 TASK_PREFIX = "tuner task "
 
@@ -29,7 +31,8 @@ def run_task(scheduler: Any, task: str, *arguments: Any) -> Any:
 def leave_answer(folder: str, answer: Any) -> None:
     import torch
 
-    Path(folder, f"{torch.distributed.get_rank():06}").write_text(json.dumps(answer))
+    with naming(path := Path(folder, f"{torch.distributed.get_rank():06}")):
+        path.write_text(json.dumps(answer))
 
 
 def take_answers(folder: Path) -> list[Any]:
