@@ -21,6 +21,7 @@ from .rivals import (
     LayerRivals,
     Rival,
     Rivals,
+    cutlass_ops,
     kernel_phrase,
     layer_key,
     loss_reason,
@@ -159,7 +160,7 @@ class Index:
             return ()
         if chosen := self._layer_rivals.get(layer_key(key)):
             return chosen
-        if self._rival in ENGINES and key.op in ENGINE_OPS and self.limits:
+        if self._rival in ENGINES and self.limits and key.op in (*ENGINE_OPS, *cutlass_ops(self.limits.arch)):
             return stock_rivals(self._rival, key, self.limits.arch)
         return (Rival(self._rival),)
 

@@ -77,6 +77,11 @@ def as_precise_as_cutlass(op: Op, arch: int) -> Op:
     return op if arch == _HOPPER else precise_op(op)
 
 
+def cutlass_ops(arch: int) -> tuple[Op, Op]:
+    """Return the row-wise and the per-tensor op that may displace an engine's CUTLASS FP8 kernel."""
+    return as_precise_as_cutlass(Op.FP8_ROW_FAST, arch), as_precise_as_cutlass(Op.FP8_TENSOR_FAST, arch)
+
+
 def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
     """The kernels that the engine's newest release chooses for a weight, with default flags and a CUDA toolkit."""
     layer = layer_key(key)
@@ -85,6 +90,8 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
         return VLLM_FLASHINFER_THEN_DEEP_GEMM
     if engine == "vllm" and arch == _HOPPER and Op(layer.op).is_moe and not engine_of(key.dims):
         kernel = _vllm_experts_kernel(layer)
+    if engine == "vllm" and layer.op in cutlass_ops(arch):
+        kernel = "cutlass"
     if Op(layer.op) is Op.FP8_BLOCK and arch != _HOPPER:
         kernel = "marlin" if engine == "vllm" else "triton"
     return (Rival(f"{engine}/{kernel}"),)
@@ -122,9 +129,9 @@ def _usual_kernel(layer: WeightKey) -> str:
     return "torch" if op in TORCH_OPS else "cutlass"
 
 
-def rival_us(row: Row, rival: str) -> float | None:
+def rival_us(row: Row, rival: str, arch: int = _HOPPER) -> float | None:
     """A rival's time in the row's own race, or None if they never raced. An engine stands for its stock kernel."""
-    times, name = row.origin.rivals_us, _resolved(row, rival)
+    times, name = row.origin.rivals_us, _resolved(row, rival, arch)
     if not (engine := engine_in(name)) or name != f"{engine}/{_usual_kernel(layer_key(row.key))}":
         return times.get(name)
     if engine_of(row.dims) == engine:
@@ -132,17 +139,17 @@ def rival_us(row: Row, rival: str) -> float | None:
     return times.get(name) or times.get(engine) or (row.baseline_us if row.op in TORCH_OPS else None)
 
 
-def speedup_over(row: Row, rival: str) -> float | None:
+def speedup_over(row: Row, rival: str, arch: int = _HOPPER) -> float | None:
     """A rival's time over the row's, or None if they never raced. The stand-in counts for a CUTLASS kernel."""
-    stands_in = _resolved(row, rival).endswith("/cutlass") and not row.op.is_blockwise
-    theirs = rival_us(row, rival) or (row.origin.rivals_us.get(STAND_IN) if stands_in else None)
+    stands_in = _resolved(row, rival, arch).endswith("/cutlass") and not row.op.is_blockwise
+    theirs = rival_us(row, rival, arch) or (row.origin.rivals_us.get(STAND_IN) if stands_in else None)
     return theirs / row.time_us if theirs and row.time_us else None
 
 
-def _resolved(row: Row, rival: str) -> str:
+def _resolved(row: Row, rival: str, arch: int) -> str:
     if rival not in ENGINES:
         return rival
-    return next(each.name for each in stock_rivals(rival, row.key) if each.bucket.holds(row.problem.m))
+    return next(each.name for each in stock_rivals(rival, row.key, arch) if each.bucket.holds(row.problem.m))
 
 
 def kernel_phrase(rival: str | None) -> str:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tuning_tables.rivals import Rivals
+from tuning_tables.rivals import Rivals, cutlass_ops
 
 from .. import runtime
 from ..backends.experts import Activation
-from .products import HALF, Weight, is_alone, linear
+from .products import HALF, Ops, Weight, is_alone, linear
 
 
 class Served(NamedTuple):
@@ -38,6 +38,12 @@ def fuses(capability: Iterable[int] | None) -> bool:
     settings = runtime.current().settings
     wanted = settings.fusion and not settings.disable and not settings.batch_invariant
     return wanted and tuple(capability or ()) == (9, 0) and is_alone()
+
+
+def cutlass_ops_on(capability: Iterable[int]) -> Ops:
+    """Return the row-wise and the per-tensor op that are as precise as an engine's CUTLASS FP8 kernel on this GPU."""
+    major, minor = capability
+    return cutlass_ops(10 * major + minor)
 
 
 def dense_layers(model: torch.nn.Module, linear_class: type, head_class: type, embedding_class: type) -> list[Any]:

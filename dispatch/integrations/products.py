@@ -30,6 +30,7 @@ Ops = tuple[Op, ...]
 
 HALF: dict[torch.dtype, Ops] = {torch.bfloat16: (Op.BF16,), torch.float16: (Op.FP16,)}
 FP8_FAST: Ops = (Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST)
+FP8_PRECISE: Ops = (Op.FP8_ROW, Op.FP8_TENSOR)
 FP8_BLOCK: Ops = (Op.FP8_BLOCK,)
 
 ScaledProduct = Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]

@@ -1,12 +1,17 @@
 """The racer on the CPU. Operands and checks are the real ones; a graph is a list of calls, and times are given."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 
 from dispatch.ops.moe_fallback import Experts
 from tests.dispatch.stand_in import matrix
+from tuner.measure import matrix_case
+from tuner.measure.check import Comparison
+from tuner.measure.racer import Racer
+from tuning_tables import Problem
 
 FP8 = torch.float8_e4m3fn
 
@@ -35,6 +40,23 @@ class CpuTimer:
 
     def wait_for_clock(self):
         pass
+
+
+def raced_on_cpu(monkeypatch, op, limits):
+    """The names of the rivals that a sweep races for a dense FP8 op. They are compared in torch, not in CUDA."""
+
+    def compare(case, run, torch_error=0.0):
+        run()
+        exact = case.sums * case.scale_a * case.scale_w
+        return Comparison(float((case.d - exact).norm() / exact.norm()), 0, 0)
+
+    def torch_call(case, weight, out):
+        return out.copy_(case.a.float() @ weight.float().T * case.scale_a * case.scale_w)
+
+    monkeypatch.setattr(matrix_case, "checker_on", lambda _: SimpleNamespace(compare=compare))
+    monkeypatch.setattr(matrix_case.Matrices, "torch_call", torch_call)
+    racer = Racer(0, limits, CpuTimer())
+    return list(racer.rivals(racer.case(Problem(op, 48, 64, 128))))
 
 
 def tensor(address, dtype, *shape):

@@ -5,6 +5,8 @@ import torch
 
 from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.cuda import driver
+from tests.builders import H100, L40S
+from tests.tuner.cpu_racer import raced_on_cpu
 from tuner.measure import FINAL_ROUNDS, Status
 from tuner.measure.check import Comparison, compare_program
 from tuner.measure.operands import OperandKey, Operands
@@ -33,6 +35,12 @@ def test_a_verdict_looks_at_the_norm_the_elements_and_the_guard():
     assert "100 of" in Comparison(0.0017, 100, 0).fault(0.0017, 10**6)
     assert "past the end" in Comparison(0.0017, 0, 8).fault(0.0017, 10**6)
     assert Comparison(float("nan"), 0, 0).fault(0.0017, 10**6)
+
+
+@pytest.mark.parametrize("op", [Op.FP8_ROW, Op.FP8_TENSOR])
+def test_with_no_engine_a_precise_op_races_the_stand_in_for_cutlass_only_on_ada(monkeypatch, op):
+    monkeypatch.setattr("tuner.measure.rivals.installed_engines", dict)
+    assert [raced_on_cpu(monkeypatch, op, limits) for limits in (L40S, H100)] == [["tensorwise"], []]
 
 
 def test_pairing_cancels_drift_and_ignores_one_outlier():

@@ -7,6 +7,7 @@ from typing import cast
 from torch import Tensor
 
 from tuning_tables import Problem
+from tuning_tables.ops import scaled_op
 
 from .case import Capture, Case, Product, Verdict
 from .check import checker_on
@@ -25,6 +26,11 @@ class MatrixOperands:
 class MatrixCase(Case):
     def __init__(self, matrices: Matrices) -> None:
         self.matrices, self.problem, self.walks = matrices, matrices.problem, {"copies": matrices.weights}
+
+    def with_fast_accumulation(self) -> "MatrixCase":
+        """Return the case of this FP8 op's fast form, on the same tensors."""
+        fast = self.problem._replace(op=scaled_op(self.problem.op.numerics.scaling, fast=True))
+        return self if fast == self.problem else MatrixCase(self.matrices._replace(problem=fast))
 
     @cached_property
     def torch_error(self) -> float:

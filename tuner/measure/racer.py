@@ -15,13 +15,14 @@ from tuning_tables import Bucket, Config, DeviceLimits, Problem, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.keys import is_chained
 from tuning_tables.ops import Family
+from tuning_tables.rivals import cutlass_ops
 
 from .case import Case, Product, Verdict
 from .chain import norm_before
 from .experts.case import ExpertOperands
 from .gated_case import GatedOperands
 from .lora_case import LoraOperands
-from .matrix_case import MatrixOperands
+from .matrix_case import MatrixCase, MatrixOperands
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
 from .operands import OperandKey
 from .pairing import paired
@@ -102,7 +103,13 @@ class Racer:
         return case.check(product, self._replayer)
 
     def rivals(self, case: Case) -> dict[str, Product]:
-        """The installed rivals that run the case and pass its check, by name."""
+        """The installed rivals that run the case and pass its check, by name.
+
+        On Ada a precise op displaces the engines' CUTLASS kernels, but vLLM's accumulates fast for most values of M.
+        So those kernels are found and checked as the fast op's rivals.
+        """
+        if isinstance(case, MatrixCase) and case.problem.op in cutlass_ops(self._limits.arch):
+            case = case.with_fast_accumulation()
         return rival_products(case, self._replayer)
 
     def _replayer(self, product: Product, step: object) -> Callable[[], object]:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from dispatch.logs import warn_once
-from tuning_tables import Op, Problem
+from tuning_tables import Problem
 from tuning_tables.rivals import OWN_KERNEL_OPS, STAND_IN, raced_rivals
 
 from .case import Capture, Case, Product
@@ -47,7 +47,7 @@ def matrix_rivals(problem: Problem) -> dict[str, Callable[[Matrices], Product | 
     """What makes each rival's GEMM for a problem with one weight, by the rival's name."""
     op, engines = problem.op, installed_engines()
     makers: dict[str, Callable[[Matrices], Product | None]] = {}
-    if op in OWN_KERNEL_OPS or op is Op.FP8_ROW:  # which SGLang's kernel computes on Ada
+    if op in OWN_KERNEL_OPS:
         names = (name for engine in engines for name in raced_rivals(engine, problem.weight, problem.m))
         makers = {name: partial(engine_product, name) for name in names}
     if op in OWN_KERNEL_OPS and not engines:

@@ -1,6 +1,6 @@
 """SGLang's own FP8 kernels, for the tuner to race. Its packages `sglang-kernel` and `sgl-deep-gemm` are enough."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from importlib import import_module, metadata
 from importlib.util import find_spec
 
@@ -17,14 +17,6 @@ def version() -> str:
         return metadata.version("sglang")
     except metadata.PackageNotFoundError:
         return f"sglang-kernel {metadata.version('sglang-kernel')}"
-
-
-def row_wise_op(capability: Iterable[int]) -> Op:
-    """Return the op that is as precise as SGLang's CUTLASS kernel on a GPU of this compute capability.
-
-    That kernel uses CUTLASS's `FP8FastAccum` schedules on Hopper, but `OpMultiplyAdd`, which promotes to fp32, on Ada.
-    """
-    return Op.FP8_ROW_FAST if tuple(capability) == (9, 0) else Op.FP8_ROW
 
 
 def product(
@@ -46,7 +38,7 @@ def product(
         return None
     if op is Op.FP8_TENSOR:  # without this race, no row of the op would serve
         return lambda copy: torch._scaled_mm(a, copy.t(), scale_a, scale_w, out_dtype=out_dtype)
-    if op.is_rowwise and op is row_wise_op(torch.cuda.get_device_capability(a.device)):
+    if op is Op.FP8_ROW_FAST:  # on Ada, the tuner asks for this op when it races the precise one
         # The engine's own function may choose between CUTLASS and torch by the shape.
         gemm = import_module("sglang.kernels.ops.gemm" if find_spec("sglang") else "sgl_kernel").fp8_scaled_mm
         tokens = scale_a.reshape(-1, 1).expand(m, 1).contiguous()

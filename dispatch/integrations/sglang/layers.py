@@ -14,11 +14,10 @@ from sglang.srt.utils import get_device_capability, is_cuda
 
 from tuning_tables.rivals import Rival
 
-from ..plans import Plan, Served, dense_layers, plan_half
+from ..plans import Plan, Served, cutlass_ops_on, dense_layers, plan_half
 from ..products import FP8_BLOCK, Weight
 from ..switch import card_objection, require_parameters
 from . import methods
-from .kernels import row_wise_op
 
 
 def plan_layers(model: torch.nn.Module) -> dict[Any, Plan]:
@@ -78,7 +77,7 @@ def _plan_scaled(layer: Any, holder: Any) -> Plan:
     k, n = layer.weight.shape
     scales = layer.weight_scale.numel() if hasattr(layer, "weight_scale") else 0
     if scales == n and fp8_utils.cutlass_fp8_supported():
-        ops = (row_wise_op(capability()),)
+        ops = cutlass_ops_on(capability())[:1]  # SGLang spreads a single scale over the channels
         attach = partial(methods.attach_row_wise, ops)
         return Served(Weight(ops, n, k), layer.params_dtype, attach, rivals=(Rival("sglang/cutlass"),))
     static = type(holder) is CompressedTensorsW8A8Fp8 and getattr(layer, "input_scale", None) is not None

@@ -22,7 +22,7 @@ from vllm.platforms import current_platform
 from tuning_tables.ops import SCALE_BLOCK
 
 from ..plans import Plan, Served, dense_layers, plan_half
-from ..products import FP8_BLOCK, FP8_FAST, Weight
+from ..products import FP8_BLOCK, Weight
 from ..switch import card_objection, require_parameters
 from . import methods
 from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
@@ -82,7 +82,7 @@ def _plan(layer: Any, config: Any) -> Plan:
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
     kernel = fp8_kernel(layer)
-    if type(kernel) not in methods.REPLACEMENTS:
+    if type(kernel) not in (CUTLASS, *_BLOCK_KERNELS):
         return f"it runs {type(kernel or _holder(layer)).__name__}"
     if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
@@ -110,22 +110,21 @@ def _plan_cutlass(layer: Any, kernel: Any) -> Plan:
         getattr(layer, "input_size_per_partition", getattr(layer, "input_size", k)),
     ):
         return "vLLM pads its weight"
-    attach = partial(setattr, kernel, "apply_scaled_mm", methods.cutlass)
-    return Served(Weight(FP8_FAST, n, k), kernel.config.out_dtype, attach, rivals=methods.REPLACEMENTS[CUTLASS].rivals)
+    ours = methods.replacement_for(kernel)
+    attach = partial(setattr, kernel, "apply_scaled_mm", methods.cutlass(ours.gemm))
+    return Served(Weight(ours.ops, n, k), kernel.config.out_dtype, attach, rivals=ours.rivals)
 
 
 def _plan_block(layer: Any, kernel: Any) -> Plan:
     groups = (*kernel.config.activation_quant_key.scale.group_shape, *kernel.weight_group_shape)
     if groups != (1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK) or layer.weight.dim() != 2:
         return f"its weight is not a matrix with {SCALE_BLOCK} x {SCALE_BLOCK} blocks"
-    weight, rivals = Weight(FP8_BLOCK, *layer.weight.shape), methods.REPLACEMENTS[type(kernel)].rivals
+    weight, rivals = Weight(FP8_BLOCK, *layer.weight.shape), methods.replacement_for(kernel).rivals
     return Served(weight, kernel.config.out_dtype, partial(_attach_block, kernel), rivals=rivals)
 
 
 def _attach_block(kernel: Any) -> None:
-    kernel.apply_block_scaled_mm = partial(
-        methods.block, methods.REPLACEMENTS[type(kernel)].gemm, kernel.config.out_dtype
-    )
+    kernel.apply_block_scaled_mm = partial(methods.block, methods.replacement_for(kernel).gemm, kernel.config.out_dtype)
     if type(kernel) is FLASHINFER:
         # The layer now quantises before its GEMM, as a DeepGEMM layer does, so that the step before can be fused with
         # that. Like FlashInfer's own quantising, it does not round the scales to powers of two.

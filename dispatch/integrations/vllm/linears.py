@@ -26,7 +26,7 @@ from ..plans import Plan, Served
 from ..products import plain
 from .kernel_classes import CUTLASS
 from .layers import fp8_kernel
-from .methods import REPLACEMENTS
+from .methods import replacement_for
 from .quantizers import bind_own, quantizing_of
 
 _FORWARDS = (ColumnParallelLinear.forward, RowParallelLinear.forward, ReplicatedLinear.forward)
@@ -122,7 +122,7 @@ class Linear:
         weight, scales = map(plain, _operands(self.layer, self.kernel)[:2])
         if type(self.kernel) is not CUTLASS:
             weight, scales = weight.t(), scales.t()
-        return REPLACEMENTS[type(self.kernel)].name, ..., weight, ..., scales
+        return replacement_for(self.kernel).name, ..., weight, ..., scales
 
     @property
     def is_whole(self) -> bool:

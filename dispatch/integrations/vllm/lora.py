@@ -20,7 +20,7 @@ from ..products import HALF, SCALED_PRODUCTS
 from ..switch import require_parameters
 from .kernel_classes import CUTLASS
 from .layers import fp8_kernel
-from .methods import REPLACEMENTS
+from .methods import replacement_for
 
 _wrappers: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """Each model's Punica wrapper, by the address of its tokens' adapter ids.
@@ -53,7 +53,7 @@ def _plan(layer: Any, base: Plan | None) -> Change | None:
         return None
     _step_of(wrapper, 1)
     _wrappers[wrapper._token_lora_indices.data_ptr()] = wrapper
-    apply = partial(_apply, layer, kernel, REPLACEMENTS[type(kernel)].name if kernel else "")
+    apply = partial(_apply, layer, kernel, replacement_for(kernel).name if kernel else "")
     return Change(weight, base.out_dtype, partial(setattr, layer, "_apply_sync", apply))
 
 

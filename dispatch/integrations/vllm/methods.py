@@ -4,14 +4,16 @@ Quantising the input and adding a block layer's bias stay in vLLM's code, where 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from vllm.platforms import current_platform
 
 from tuning_tables.rivals import VLLM_FLASHINFER_THEN_DEEP_GEMM, Rival, Rivals
 
 from .. import products
+from ..plans import cutlass_ops_on
 from . import kernels
 from .kernel_classes import CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
@@ -21,38 +23,53 @@ class Replacement(NamedTuple):
 
     name: str
     """vLLM's compile cache refers to the op by this name."""
+    ops: products.Ops
     gemm: Callable[..., Tensor]
     rivals: Rivals
     """The kernels that a miss runs, which a row must therefore beat."""
 
 
 def _replacement(name: str, ops: products.Ops, own: products.ScaledProduct, *rivals: Rival) -> Replacement:
-    return Replacement(name, products.scaled_product(name, ops, own), rivals)
+    return Replacement(name, ops, products.scaled_product(name, ops, own), rivals)
 
 
 _BLOCK, _CUTLASS = products.FP8_BLOCK, Rival("vllm/cutlass")
-REPLACEMENTS: dict[type, Replacement] = {
-    CUTLASS: _replacement("engine_scaled_mm", products.FP8_FAST, kernels.cutlass, _CUTLASS),
+_CUTLASS_REPLACEMENTS = {
+    ops: _replacement(name, ops, kernels.cutlass, _CUTLASS)
+    for name, ops in (("engine_scaled_mm", products.FP8_FAST), ("vllm_precise_scaled_mm", products.FP8_PRECISE))
+}
+_BLOCK_REPLACEMENTS: dict[type, Replacement] = {
     CUTLASS_BLOCK: _replacement("vllm_cutlass_block_mm", _BLOCK, kernels.cutlass, _CUTLASS),
     DEEP_GEMM: _replacement("vllm_deep_gemm", _BLOCK, kernels.deep_gemm, Rival("vllm/deep_gemm")),
     FLASHINFER: _replacement(
         "vllm_flashinfer_block_mm", _BLOCK, kernels.flashinfer_or_deep_gemm, *VLLM_FLASHINFER_THEN_DEEP_GEMM
     ),
 }
-_cutlass = REPLACEMENTS[CUTLASS].gemm
 
 
-def cutlass(
-    *,
-    A: Tensor,
-    B: Tensor,
-    out_dtype: torch.dtype,
-    As: Tensor,
-    Bs: Tensor,
-    bias: Tensor | None,
-    output_shape: list[int],
-) -> Tensor:
-    return _cutlass(A, B, As, Bs, out_dtype, bias).view(*output_shape)
+def replacement_for(kernel: Any) -> Replacement:
+    """Return our op for one of vLLM's FP8 kernel objects on this GPU. Ask when a layer is planned, not in a call."""
+    if type(kernel) is CUTLASS:
+        return _CUTLASS_REPLACEMENTS[cutlass_ops_on(current_platform.get_device_capability())]
+    return _BLOCK_REPLACEMENTS[type(kernel)]
+
+
+def cutlass(gemm: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return `gemm` in the form of the CUTLASS kernel's `apply_scaled_mm`."""
+
+    def apply_scaled_mm(
+        *,
+        A: Tensor,
+        B: Tensor,
+        out_dtype: torch.dtype,
+        As: Tensor,
+        Bs: Tensor,
+        bias: Tensor | None,
+        output_shape: list[int],
+    ) -> Tensor:
+        return gemm(A, B, As, Bs, out_dtype, bias).view(*output_shape)
+
+    return apply_scaled_mm
 
 
 def block(gemm: Callable[..., Tensor], dtype: torch.dtype, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:

@@ -37,6 +37,7 @@ PARTS = ("", "_experts", "_fusion", "_lora")
         ("vllm", "inside_vllm_families.py"),
         ("vllm", "inside_vllm_uncompiled.py"),
         ("vllm", "inside_vllm_bench.py"),
+        ("vllm", "inside_vllm_precision.py"),
         ("vllm", "inside_vllm_graphs.py"),
         ("vllm", "inside_vllm_expert_rivals.py"),
     ],
