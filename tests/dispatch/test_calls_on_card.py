@@ -29,7 +29,7 @@ def test_wrong_arguments_raise_as_torch_does(tuned):
             dispatch.linear(*arguments)
     for bad in [
         (scales(5, 1), scales(1, 512)),
-        (scales(4, 1).half(), scales(1, 512)),
+        (scales(4, 1).int(), scales(1, 512)),
         (scales(4, 1), scales(1, 512).cpu()),
     ]:
         with pytest.raises((RuntimeError, ValueError)):

@@ -17,6 +17,7 @@ FORMS = {
     "uint8": lambda scales: scales.to(torch.float8_e8m0fnu).view(torch.uint8),
     "e8m0": lambda scales: scales.to(torch.float8_e8m0fnu),
     "bf16": torch.Tensor.bfloat16,
+    "fp16": torch.Tensor.half,
 }
 SHAPES = {"fp8_tensor": ((), ()), "fp8_row": ((8, 1), (512, 1)), "fp8_block": ((8, 2), (4, 2))}
 each_form = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
