@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -17,8 +16,8 @@ from .keys import CHAINED, dims_argument, is_chained
 from .lookup import Index, Match
 from .models.quantisation import OP_FORMATS
 from .ops import Op, Problem, gated_op, routing_fault
-from .plugin_support import as_served_on
-from .rivals import TORCH_OPS, rival_us, speedup_over
+from .plugin_support import as_served_by_default
+from .rivals import TORCH_OPS, Rival, rival_us, speedup_over
 from .rows import OriginKind
 from .small_kernels import saved_before_us
 from .workload import FEWER_EXPERTS, HEAD, LATENT_KV, OtherFormat, Shape, Workload, untunable_reason
@@ -28,10 +27,6 @@ MAX_MS = 32
 MAX_SHAPES = 200
 _ROOFLINE_SHARE, _LAUNCH_US = 0.85, 3.0
 """A product that was never timed is taken to reach this share of its roofline, after this much to start."""
-_DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
-_MOE_BACKEND = (
-    "vllm may choose a kernel for these experts that the plugin cannot replace; --moe-backend triton avoids that"
-)
 
 Status = Literal["hit", "slower", "untuned", "not served"]
 
@@ -114,7 +109,7 @@ def estimate(
     if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
     ms, engine = sorted(set(ms)), workload.engine
-    workload = _as_served(workload, device)
+    workload = as_served_by_default(workload, KNOWN_LIMITS[device])
     fusion = fusion and workload.tp == ep == 1 and KNOWN_LIMITS[device].arch == 90
     timer = _Timer(tuple(entries), device, engine, ep, fusion)
     fuses_small_kernels = fusion and engine == "vllm"
@@ -138,27 +133,9 @@ def estimate(
         layers=layers,
         steps=[_step(layers, m, KNOWN_PEAKS[device], fuses_small_kernels) for m in ms],
         skipped={cause: count for cause, count in workload.skipped.items() if cause not in causes},
-        notes=[*workload.notes, *causes, *[_MOE_BACKEND] * _needs_moe_backend(workload, device)],
+        notes=[*workload.notes, *causes],
         command=_command(layers, workload, engine, model_options),
     )
-
-
-def _as_served(workload: Workload, device: str) -> Workload:
-    workload = as_served_on(workload, KNOWN_LIMITS[device])
-    if workload.engine != "vllm" or not workload.data_parallel:
-        return workload
-    shapes = (replace(each, not_served=_DATA_PARALLEL) if each.op.is_moe else each for each in workload.shapes)
-    return replace(workload, shapes=tuple(shapes))
-
-
-def _needs_moe_backend(workload: Workload, device: str) -> bool:
-    """Return whether vLLM may choose another kernel for experts. It prefers Triton only for block FP8 without EP."""
-    layers = [shape for shape in workload.shapes if shape.op.is_moe and not shape.not_served]
-    on_hopper = KNOWN_LIMITS[device].arch == 90
-    is_default = all(
-        on_hopper and each.op.is_blockwise and each.global_experts in (None, each.experts) for each in layers
-    )
-    return workload.engine == "vllm" and not is_default
 
 
 def _layer(shape: Shape, timings: list[Timing], number_format: str | None = None) -> Layer:
@@ -189,7 +166,7 @@ class _Timer:
     def __init__(self, entries: Sequence[Entry], device: str, engine: str, ep: int, fusion: bool) -> None:
         self._serving, self._any = Index(entries, device, rival=engine), Index(entries, device)
         self._device, self._engine, self._ep, self._peaks = device, engine, ep, KNOWN_PEAKS[device]
-        self._fusion = fusion
+        self._fusion, self._arch = fusion, KNOWN_LIMITS[device].arch
 
     def time(self, shape: Shape, own_op: Op | None, m: int) -> Timing:
         """`own_op` is that of a dense layer at this M, where it is not the usual one."""
@@ -231,11 +208,12 @@ class _Timer:
         if op.is_moe and not decision.hit:
             weight = problem.weight._replace(dims=with_engine(problem.dims, self._engine))
             decision = tuned if (tuned := self._serving.decide(weight, problem.m)).hit else decision
-        engines_own = op in TORCH_OPS and decision.row is not None and isinstance(decision.row.config, TorchConfig)
+        calls_torch = op in TORCH_OPS and Rival(f"{self._engine}/torch") in self._serving.rivals(problem.weight)
+        engines_own = calls_torch and decision.row is not None and isinstance(decision.row.config, TorchConfig)
         timing.status = "slower" if engines_own else "hit" if decision.hit else "slower" if decision.lost else "untuned"
         timing.table = decision.table
         matches = decision.matches or self._any.decide(problem.weight, problem.m).matches
-        if raced := next((match for match in matches if speedup_over(match.row, self._engine)), None):
+        if raced := next((match for match in matches if speedup_over(match.row, self._engine, self._arch)), None):
             theirs, ours, timing.measured = self._from_race(raced, problem)
             timing.rival_us, timing.ours_us = round(theirs, 2), round(ours if decision.hit else theirs, 2)
         return timing
@@ -247,8 +225,8 @@ class _Timer:
         scale = self._peaks.floor_us(problem) / KNOWN_PEAKS.get(device, self._peaks).floor_us(raced)
         ours = (row.time_us or 0) * scale
         exact = raced.m == problem.m and device == self._device and not row.is_wildcard
-        real = row.origin.kind is OriginKind.MEASURED and rival_us(row, self._engine) is not None
-        return ours * (speedup_over(row, self._engine) or 1), ours, exact and real
+        real = row.origin.kind is OriginKind.MEASURED and rival_us(row, self._engine, self._arch) is not None
+        return ours * (speedup_over(row, self._engine, self._arch) or 1), ours, exact and real
 
     def _experts_floor(self, shape: Shape, problem: Problem, peaks: Peaks) -> float:
         """Tokens are taken to go to all experts alike."""

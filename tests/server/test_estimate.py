@@ -18,6 +18,14 @@ def client(start):
     return client
 
 
+@pytest.mark.parametrize(("model", "is_dynamic"), [("mixtral-8x7b-fp8", False), ("mixtral-8x7b-bf16", True)])
+def test_listed_experts_keep_the_kind_of_input_scales_that_decides_vllms_kernel(client, cli, model, is_dynamic):
+    listed = cli("shapes", "--model", model, *["--quantization", "fp8"] * is_dynamic, "--engine", "vllm", "--json")
+    layers = client.post("/v1/estimate", json={"shapes": json.loads(listed.out), "m": [64]}).json()["layers"]
+    found = [(each["op"], each["timings"][0]["status"]) for each in layers if each["label"] == "experts"]
+    assert found == [("moe_fp8_tensor_fast", "untuned" if is_dynamic else "not served")]
+
+
 def test_a_config_and_its_shapes_get_the_same_estimate(client, cli, tmp_path):
     answer = client.post("/v1/estimate", json={"config": CONFIG, "m": [64]}).json()
     assert [(step["hits"], step["saved_measured_us"]) for step in answer["steps"]] == [(5, 12.5)]

@@ -7,6 +7,7 @@ from tests.builders import row, table
 from tests.tuner.test_engine_workloads import BLOCK, EXPERTS
 from tests.tuner.test_models import LATENT, saved
 from tuning_tables import Entry, InputError, Op, TorchConfig, write_table
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
 from tuning_tables.estimate import estimate
 from tuning_tables.files import user_tables_dir
 from tuning_tables.keys import CHAINED
@@ -132,7 +133,7 @@ def test_an_unknown_device_is_refused():
 def test_the_command_tunes_exactly_the_rest(cli, tmp_path):
     (folder := tmp_path / "my model").mkdir()
     model = saved(folder, quantization_config=BLOCK, **EXPERTS | {"num_experts": 16})
-    result = json.loads(cli("estimate", "--model", model, "--tp", 2, "--ep", 2, "--json").out)
+    result = json.loads(cli("estimate", "--model", model, "--tp", 2, "--ep", 2, "--engine", "sglang", "--json").out)
     assert shlex.split(result["command"]) == [
         "tuner",
         "sweep",
@@ -143,18 +144,18 @@ def test_the_command_tunes_exactly_the_rest(cli, tmp_path):
         "--ep",
         "2",
         "--engine",
-        "vllm",
+        "sglang",
     ]
     experts = next(layer for layer in result["layers"] if layer["label"] == "experts")
     assert (experts["calls"], {each["status"] for each in experts["timings"]}) == (3, {"untuned"})
 
     write_table(table(*(row(1, None, n, k, "bf16") for n, k in ((16, 256), (512, 256)))), user_tables_dir())
-    status, out, _ = cli("estimate", "--model", model, "--tp", 2, "--ep", 2)
+    status, out, _ = cli("estimate", "--model", model, "--tp", 2, "--ep", 2, "--engine", "sglang")
     assert (status, "4 of 13" in out) == (0, True)
     assert out.splitlines()[-1].strip().split(" && ") == [
-        "tuner sweep --weight 768x256,256x512 --op fp8_block --name my_model --engine vllm",
+        "tuner sweep --weight 768x256,256x512 --op fp8_block --name my_model --engine sglang",
         "tuner sweep --weight 384x256 --op moe_fp8_block --dims experts=8,global_experts=16,top_k=2"
-        " --name my_model --engine vllm",
+        " --name my_model --engine sglang",
     ]
 
 
@@ -176,7 +177,7 @@ LORA = ("--lora-rank", 16, "--loras", 8)
 @pytest.mark.parametrize("words", [LORA, (*LORA, "--engine", "sglang"), ("--tp", 1, "--ep", 2)])
 def test_experts_that_the_plugin_leaves_to_the_engine_save_nothing(cli, words):
     result, statuses = estimated(cli, "--model", "qwen3-30b-a3b-fp8", *words)
-    assert (statuses["experts"], "moe_" in result["command"]) == ({"not served"}, False)
+    assert (statuses["experts"], "moe_" in (result["command"] or "")) == ({"not served"}, False)
     assert any("leaves experts" in note for note in result["notes"])
 
 
@@ -193,8 +194,28 @@ def test_in_sglang_only_the_modules_that_an_adapter_targets_have_adapters(cli, t
     assert adapted("sglang", "qwen3-30b-a3b-fp8")[1]["experts"] != {"not served"}
 
 
-@pytest.mark.parametrize(("engine", "op"), [("vllm", FAST), ("sglang", "fp8_row")])
-def test_on_ada_adapters_stay_with_the_engine_and_the_advised_sweep_tunes_the_base(cli, monkeypatch, engine, op):
+@pytest.mark.parametrize(
+    ("engine", "op", "rivals_us", "status", "rival_us"),
+    [
+        ("vllm", "fp8_row", {"vllm/cutlass": 14.0}, "hit", 14),
+        ("vllm", "fp8_tensor", {"vllm/cutlass": 14.0}, "hit", 14),
+        ("vllm", "fp8_tensor", {"vllm/cutlass": 9.0}, "slower", 9),
+        ("vllm", "fp8_tensor", {}, "untuned", None),
+        ("vllm", "fp8_row", {}, "untuned", None),
+        ("sglang", "fp8_row", {}, "untuned", None),
+    ],
+)
+def test_on_ada_a_precise_row_counts_only_against_the_engines_cutlass_kernel(engine, op, rivals_us, status, rival_us):
+    workload = Workload("model", (Shape(Op(f"{op}_fast"), 512, 256),), engine=engine)
+    tuned = table(row(op=op, config=TorchConfig(), rivals_us=rivals_us), device="l40s")
+    (layer,) = estimate(workload, [Entry(tuned, "user")], "l40s", [64]).layers
+    (timing,) = layer.timings
+    assert (layer.op, timing.status, timing.rival_us if timing.measured else None) == (op, status, rival_us)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_on_ada_adapters_stay_with_the_engine_and_the_advised_sweep_tunes_the_base(cli, monkeypatch, engine):
+    op = "fp8_row"
     result, _ = estimated(cli, "--model", "llama-8b-fp8", "--device", "l40s", "--engine", engine, *LORA)
     assert {each["op"] for each in result["layers"]} == {op, "bf16"}
     swept = set()
@@ -211,9 +232,45 @@ def test_on_ada_block_fp8_is_not_served_but_the_engines_kernel_for_experts_is_tu
     assert [statuses[label] for label in ("qkv", "o", "experts")] == [{"not served"}, {"not served"}, {"untuned"}]
 
 
-def test_vllms_experts_come_with_the_flag_that_they_need(cli):
-    notes = [estimated(cli, "--model", f"qwen3-30b-a3b-{form}")[0]["notes"] for form in ("fp8", "bf16")]
-    assert ["--moe-backend triton" in "".join(each) for each in notes] == [False, True]
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("qwen3-30b-a3b-bf16", "not served"),
+        ("qwen3-30b-a3b-bf16 --op fp16", "not served"),
+        ("mixtral-8x7b-fp8", "not served"),
+        ("qwen3-30b-a3b-fp8 --tp 2 --ep 2", "not served"),
+        ("qwen3-30b-a3b-fp8 --tp 2", "untuned"),
+        ("qwen3-30b-a3b-bf16 --op fp8_row", "untuned"),
+        ("qwen3-30b-a3b-bf16 --quantization fp8", "untuned"),
+        ("qwen3-30b-a3b-bf16 --device l40s", "untuned"),
+        ("qwen3-30b-a3b-bf16 --tp 2 --engine sglang", "untuned"),
+    ],
+)
+def test_only_experts_that_vllm_gives_to_flashinfer_are_not_served(cli, words, status):
+    result, statuses = estimated(cli, "--model", *words.split())
+    names_flag = "--moe-backend triton" in "".join(result["notes"])
+    assert (statuses["experts"], names_flag) == ({status}, status == "not served")
+
+
+@pytest.mark.parametrize(
+    ("op", "rival", "hits", "saved_us"),
+    [(Op.MOE_BF16, "vllm/flashinfer_cutedsl", 0, 0), (Op.MOE_FP8_ROW_FAST, "vllm/cutlass", 3, 12)],
+)
+def test_a_winning_row_saves_time_only_where_the_plugin_can_take_the_experts(op, rival, hits, saved_us):
+    layer, tiling = Shape(op, 512, 256, count=3, experts=8, top_k=2), Tiling(128, 128 // op.element_bytes, 128, 3, 1)
+    won = row(op=op, config=Sm90MoeConfig.of(64, tiling, tiling), dims=layer.weight.dims, rivals_us={rival: 14.0})
+    result = estimate(Workload("model", (layer,), engine="vllm"), [Entry(table(won), "user")], "h100", [64])
+    assert [(step.calls, step.hits, step.saved_us) for step in result.steps] == [(3, hits, saved_us)]
+    assert result.command is None
+
+
+def test_a_sweep_still_tunes_the_experts_that_need_a_flag(cli, monkeypatch):
+    swept = set()
+    monkeypatch.setattr(
+        "tuner.cli.commands.sweep._compile", lambda jobs, *_: swept.update(job[0].top.op for job in jobs)
+    )
+    cli("sweep", "--model", "qwen3-30b-a3b-bf16", "--engine", "vllm", "--compile-only")
+    assert swept == {"bf16", "moe_bf16"}
 
 
 def test_layers_in_a_format_that_is_not_served_are_in_the_totals(cli, tmp_path):
@@ -234,7 +291,7 @@ def test_an_uneven_split_counts_one_ranks_experts(cli, tmp_path):
     assert [(each["dims"]["experts"], each["calls"]) for each in result["layers"] if each["dims"]] == [(2, 3), (1, 0)]
 
 
-@pytest.mark.parametrize("model", ["llama-8b-fp8", "qwen3-30b-a3b-fp8", "deepseek-v3"])
+@pytest.mark.parametrize("model", ["llama-8b-fp8", "qwen3-30b-a3b-fp8", "qwen3-30b-a3b-bf16", "deepseek-v3"])
 def test_the_columns_add_up(cli, model):
     result, _ = estimated(cli, "--model", model)
     printed = [line.split()[-6:] for line in cli("estimate", "--model", model).out.splitlines() if ", M=" in line]
