@@ -17,11 +17,13 @@ from sglang.srt.managers.scheduler import Scheduler
 import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
+from tests.builders import H100, L40S
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels, sglang_on_cpu
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, assert_close
 from tests.dispatch.integrations.rows import tune
 from tests.dispatch.integrations.sglang_on_cpu import start
+from tests.tuner.cpu_racer import raced_on_cpu
 from tuner.engines.base import Setup
 from tuner.engines.sglang import SglangEngine
 from tuner.workloads import from_model
@@ -32,7 +34,6 @@ from tuning_tables.adapters import Adapters
 from dispatch.integrations.sglang import kernels, layers, methods  # after the stand-ins, which these keep
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "torch", "block": "deep_gemm"}
-FP8_ROW_OPS = (Op.FP8_ROW, Op.FP8_ROW_FAST)
 FP8_OPS = {"tensor": "fp8_row_fast", "compressed-tensor": "fp8_tensor"}
 
 
@@ -130,11 +131,11 @@ def test_on_ada_only_a_precise_op_displaces_sglangs_kernel(tmp_path, monkeypatch
     assert [call.op for call in stand_in.launched if call.op.is_fp8] == [Op.FP8_ROW] * (DENSE_LAYERS - 1)
 
 
-@pytest.mark.parametrize(("capability", "op"), [((8, 9), Op.FP8_ROW), ((9, 0), Op.FP8_ROW_FAST)])
-def test_the_tuner_races_sglangs_cutlass_kernel_in_the_op_of_its_own_precision(monkeypatch, capability, op):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
-    *operands, _ = engine_kernels.operands(Op.FP8_ROW_FAST)
-    assert [each for each in FP8_ROW_OPS if kernels.product(each, *operands, torch.bfloat16)] == [op]
+@pytest.mark.parametrize(("limits", "op"), [(L40S, Op.FP8_ROW), (H100, Op.FP8_ROW_FAST)], ids=["ada", "hopper"])
+def test_the_tuner_races_sglangs_cutlass_kernel_in_the_op_of_its_own_precision(monkeypatch, limits, op):
+    monkeypatch.setattr("sglang.kernels.ops.gemm.fp8_scaled_mm", sglang_on_cpu.fp8_scaled_mm)
+    assert raced_on_cpu(monkeypatch, op, limits) == ["sglang/cutlass"]
+    assert bool(raced_on_cpu(monkeypatch, Op.FP8_ROW, limits)) == (op is Op.FP8_ROW)
 
 
 def test_deep_gemm_sees_each_weight_before_any_request(tmp_path, monkeypatch):
