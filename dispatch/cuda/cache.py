@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -85,9 +86,16 @@ def peek(key: str) -> Binary | None:
     """The cached binary, if there is a sound one."""
     path = kernel_folder() / f"{key}.bin"
     try:
-        digest, _, body = path.read_bytes().partition(b"\n")
+        status = path.stat()
+        return _read(path, (status.st_mtime_ns, status.st_size))
     except OSError:
         return None
+
+
+@lru_cache(maxsize=512)
+def _read(path: Path, _revision: tuple[int, int]) -> Binary | None:
+    """Read a cache entry once, since an engine asks for the same kernel again for each new number of tokens."""
+    digest, _, body = path.read_bytes().partition(b"\n")
     if digest != hashlib.sha256(body).hexdigest().encode():
         warn_once(f"the cached kernel {path} is damaged, and is built again")
         return None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ class Program:
         macros = (f"-D{name}={int(value)}" for name, value in self.macros.items())
         return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v", *_release_options(), *macros]
 
-    @property
+    @cached_property
     def key(self) -> str:
         return cache_key("nvrtc", version(), self.source, dict(self.headers), self.options)
 

@@ -3,6 +3,7 @@
 P is the operand on `wgmma`'s 64-row side and Q the other: tokens and weights, or the reverse when swapped.
 """
 
+from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
@@ -128,6 +129,7 @@ class Layout(NamedTuple):
     def offsets(self, shared_limit: int) -> Offsets:
         return self._offsets(self.store_buffers(shared_limit))
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (a layout is a small value)
     def _offsets(self, store_buffers: int) -> Offsets:
         rows_m, rows_n = (self.tile_q, self.padded_p) if self.swapped else (self.padded_p, self.tile_q)
         staging = self.stages * self.stage_bytes
