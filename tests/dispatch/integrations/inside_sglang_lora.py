@@ -165,5 +165,5 @@ def test_the_tuners_rival_is_sglangs_product_with_its_adapters(op, monkeypatch):
     racer = Racer(0, H100, CpuTimer())
     racer.timer.l2_bytes = 1  # for the fewest copies
     case = racer.case(Problem(op, 40, 128, 256, Adapters(2, RANK, 2).dims))
-    error, fault = racer.check(case, case.rival_makers()["sglang"]())
+    error, fault = racer.check(case, case.rival_makers()["sglang/cutlass" if op.is_fp8 else "sglang/torch"]())
     assert (error < 0.01, fault) == (True, None)
