@@ -1,12 +1,11 @@
 """Rewrites of a functional graph, which make one kernel of neighbouring steps. They go by ops, and know no model."""
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.pattern_matcher import fwd_only
 from torch.nn import functional
 
 from ..backends.experts import Activation
@@ -28,6 +27,7 @@ from .nodes import (
     replace,
     reshaped,
     same_shape,
+    traced,
     value,
 )
 from .products import SCALED_PRODUCTS
@@ -55,7 +55,7 @@ def hand_back_steps(graph: fx.Graph) -> None:
     for node in list(graph.find_nodes(op="call_function", target=_STEP)):
         _hand_back(node)
     for node in list(graph.find_nodes(op="call_function", target=_LINEAR)):
-        replace(node, _traced(node, functional.linear, [each for each in node.args if each is not None]))
+        replace(node, traced(node, functional.linear, [each for each in node.args if each is not None]))
 
 
 def quantizes_blocks(graph: fx.Graph) -> bool:
@@ -156,18 +156,10 @@ def _hand_back(step: Any) -> None:
     def plain(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
         return plain_tokenwise(work, x, scale, None, 0, None)
 
-    results = _traced(step, plain, [x] if scale is None else [x, scale])
+    results = traced(step, plain, [x] if scale is None else [x, scale])
     for reader in list(step.users):
         replace(reader, results[reader.args[1]])
     erase(step)
-
-
-def _traced(place: fx.Node, function: Callable[..., Any], inputs: list[Any]) -> Any:
-    """Add the ops of a call of `function` just before `place`, and return the nodes of its results."""
-    with value(inputs[0]).fake_mode:
-        traced = fwd_only(lambda *given: function(*given), [value(each) for each in inputs]).graph
-    with place.graph.inserting_before(place):
-        return place.graph.graph_copy(traced, dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True)))
 
 
 def _pair_sums(graph: fx.Graph) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor.pattern_matcher import fwd_only
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ..ops.library import LIBRARY
@@ -88,3 +89,11 @@ def drop_views(graph: fx.Graph) -> None:
 def _namespace(node: fx.Node) -> str | None:
     made_by = node.all_input_nodes[0] if node.target is operator.getitem else node
     return getattr(made_by.target, "namespace", None)
+
+
+def traced(place: fx.Node, function: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Add the ops of a call of `function` just before `place`, and return the nodes of its results."""
+    with value(inputs[0]).fake_mode:
+        graph = fwd_only(lambda *given: function(*given), [value(each) for each in inputs]).graph
+    with place.graph.inserting_before(place):
+        return place.graph.graph_copy(graph, dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
@@ -20,16 +21,19 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from ...backends.experts import Activation
 from ...cuda.cache import digest
 from ...ops import tokenwise
+from ...ops.library import TORCH_OPS
 from .. import coverage, gated, joining, nodes, steps
 from ..modules import find_gates
 from ..switch import require_parameters
 from . import quantizers
 from .graph_sizes import host_bound_above
 from .layers import fp8_kernel
+from .methods import CUTLASS_REPLACEMENTS
 from .quantizers import quantizing_of
 from .uncompiled import activation_of, gelu_of
 
 _NORM_ARGUMENTS = ("weight", "epsilon", "variance_size")
+_CUTLASS_ALIGNMENT = 16
 _FUSES = "gemm_dispatch_fuses"
 """Marks a config of compilation. It is not a field, so vLLM does not hash or print it."""
 
@@ -37,8 +41,8 @@ _FUSES = "gemm_dispatch_fuses"
 class JoiningPass(InductorPass):  # type: ignore[misc]
     """Our compiler pass. It runs after vLLM's own fusions, and after any pass that the user gave.
 
-    Inductor launches its kernels in half the time that we need for a small kernel. So it keeps the steps of more than
-    `host_bound_above` tokens, which run outside CUDA graphs.
+    Steps of more than `host_bound_above` tokens run outside CUDA graphs, where our launches cost the CPU more than our
+    kernels save. The pass gives those steps back to Inductor's and vLLM's kernels.
     """
 
     def __init__(self, host_bound_above: int | None) -> None:
@@ -50,9 +54,27 @@ class JoiningPass(InductorPass):  # type: ignore[misc]
             joining.join_steps(graph, _norms())
         else:
             joining.hand_back_steps(graph)
+            _hand_back_gemms(graph)
 
     def uuid(self) -> str:
         return f"{version()} {self._host_bound_above}"
+
+
+def _hand_back_gemms(graph: fx.Graph) -> None:
+    """Have the compiled code call vLLM's CUTLASS op directly, in place of our op for per-channel and per-tensor FP8."""
+    for each in CUTLASS_REPLACEMENTS.values():
+        for node in list(graph.find_nodes(op="call_function", target=getattr(TORCH_OPS, each.name).default)):
+            *operands, dtype, bias = node.args
+            if all(size % _CUTLASS_ALIGNMENT == 0 for size in nodes.value(operands[1]).shape):
+                inputs = operands if bias is None else [*operands, bias]
+                nodes.replace(node, nodes.traced(node, partial(_cutlass_gemm, dtype), inputs))
+
+
+def _cutlass_gemm(dtype: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any = None) -> Any:
+    """vLLM's CUTLASS GEMM as a functional graph has it. Inductor later makes it write in place again."""
+    op, out = torch.ops._C.cutlass_scaled_mm.default, a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
+    names = (each.name for each in op._schema.arguments)
+    return auto_functionalized(op, **dict(zip(names, (out, a, b, scale_a, scale_b, bias), strict=True)))[1]
 
 
 class _Silu(SiluAndMul):  # type: ignore[misc]

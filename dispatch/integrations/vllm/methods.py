@@ -34,7 +34,7 @@ def _replacement(name: str, ops: products.Ops, own: products.ScaledProduct, *riv
 
 
 _BLOCK, _CUTLASS = products.FP8_BLOCK, Rival("vllm/cutlass")
-_CUTLASS_REPLACEMENTS = {
+CUTLASS_REPLACEMENTS = {
     ops: _replacement(name, ops, kernels.cutlass, _CUTLASS)
     for name, ops in (("engine_scaled_mm", products.FP8_FAST), ("vllm_precise_scaled_mm", products.FP8_PRECISE))
 }
@@ -50,7 +50,7 @@ _BLOCK_REPLACEMENTS: dict[type, Replacement] = {
 def replacement_for(kernel: Any) -> Replacement:
     """Return our op for one of vLLM's FP8 kernel objects on this GPU. Ask when a layer is planned, not in a call."""
     if type(kernel) is CUTLASS:
-        return _CUTLASS_REPLACEMENTS[cutlass_ops_on(current_platform.get_device_capability())]
+        return CUTLASS_REPLACEMENTS[cutlass_ops_on(current_platform.get_device_capability())]
     return _BLOCK_REPLACEMENTS[type(kernel)]
 
 

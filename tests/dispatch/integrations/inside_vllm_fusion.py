@@ -92,7 +92,7 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
 
 
 @pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
-def test_steps_outside_small_graphs_keep_inductors_kernels_unless_they_find_block_scales(tmp_path, monkeypatch, form):
+def test_steps_outside_small_graphs_keep_vllms_kernels_unless_they_find_block_scales(tmp_path, monkeypatch, form):
     tuned(tmp_path, form)
     fused = compiled(tmp_path)(40)
     monkeypatch.delenv("DISPATCH_FUSION")
@@ -100,9 +100,11 @@ def test_steps_outside_small_graphs_keep_inductors_kernels_unless_they_find_bloc
     monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "support_static_graph_mode", lambda _: True)
     monkeypatch.setattr("vllm.compilation.backends.wrap_with_cudagraph_if_needed", lambda compiled, *_, **__: compiled)
     run = compiled(tmp_path, cudagraph_capture_sizes=[8])
+    engine_kernels.ran.clear()
     assert_close(run(40), fused, 0.1)
+    assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1) * (form in ("row", "tensor"))
     has_our_steps = len(stand_in.launched) > len(products())
-    assert (has_our_steps, len(products())) == (form == "block", 1 if form == "bf16" else DENSE_LAYERS)
+    assert (has_our_steps, len(products())) == ((True, DENSE_LAYERS) if form == "block" else (False, 1))  # the head
     assert_close(run(8), fused[:8], 0.03)
     assert len(stand_in.launched) - DENSE_LAYERS == sum((FUSED_16_BIT if form == "bf16" else FUSED_FP8).values())
 
