@@ -1,8 +1,8 @@
 """An engine's MLP as our gated GEMM, which also quantises down's input, and then down's GEMM."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from itertools import permutations
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..backends.engine_moe.engine import replaced
 from .modules import Forward, is_batch, unwrapped
 
 _TRIAL_TOKENS = (1, 512)
@@ -57,19 +58,6 @@ def fused_forward(
     return None
 
 
-@contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Give an object another attribute for the length of a `with` block."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
-
-
 class _Marker:
     """Stands for a layer's result in a trial. All that it allows is one multiplication, by the given factor."""
 
@@ -100,7 +88,7 @@ def _is_mlp(parent: Module, gate_up: Any, gate: Module, down: Any, weigher: Modu
             (weigher, x, logits),
         ):
             if part is not None:
-                stubs.enter_context(replaced(part, "forward", stub(part, takes, gives)))
+                stubs.enter_context(replaced(part, forward=stub(part, takes, gives)))
         try:
             return parent(x) is (out if weigher is None else out.product) and bool((x == 3).all())
         except Exception:  # any other forward may fail on markers in any way

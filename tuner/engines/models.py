@@ -11,7 +11,8 @@ from tuning_tables.files import cache_dir, expanded, write_atomically
 from tuning_tables.models import find_preset, parse_config
 from tuning_tables.models.config import ModelConfig
 
-from ..workloads.models import CONFIG, MODELOPT, locate
+from ..workloads.model_folder import CONFIG
+from ..workloads.models import MODELOPT, locate
 from .base import Setup
 
 _LEAST_CONTEXT = 4096

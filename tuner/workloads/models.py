@@ -13,8 +13,7 @@ from tuning_tables.workload import Workload
 
 from . import hub
 from .checkpoints import Headers, find_weights
-from .model_folder import CONFIG as CONFIG
-from .model_folder import config_in, read_file, read_headers
+from .model_folder import CONFIG, config_in, read_file, read_headers
 
 MODELOPT = "hf_quant_config.json"
 

@@ -10,7 +10,7 @@ from functools import wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ...settings import read_settings
+from ...settings import Settings, read_settings
 from ..switch import is_enabled
 
 DEFAULT_TOKENS = 4096
@@ -46,9 +46,10 @@ def widen_by_default(config_class: Any) -> None:
     def choose_and_widen(config: Any) -> None:
         is_given = any(getattr(config.compilation_config, name, None) is not None for name in _SIZE_OPTIONS)
         choose(config)
+        settings = read_settings({})
         if not is_given:
-            _widen(config)
-        _split_compile_range(config)
+            _widen(config, settings)
+        _split_compile_range(config, settings)
 
     config_class._set_cudagraph_sizes = choose_and_widen
 
@@ -74,8 +75,8 @@ def added_sizes(above: int, up_to: int) -> list[int]:
     return sorted(size for size in grid if above < size <= up_to)
 
 
-def _widen(config: Any) -> None:
-    compilation, scheduler, settings = config.compilation_config, config.scheduler_config, read_settings({})
+def _widen(config: Any, settings: Settings) -> None:
+    compilation, scheduler = config.compilation_config, config.scheduler_config
     has_prefill_sizes = hasattr(compilation, "prefill_cudagraph_capture_token_sizes")
     own = (
         compilation.prefill_cudagraph_capture_token_sizes if has_prefill_sizes else compilation.cudagraph_capture_sizes
@@ -104,9 +105,9 @@ def _widen(config: Any) -> None:
     _log.info(message, len(added), max(own) + 1, added[-1])
 
 
-def _split_compile_range(config: Any) -> None:
+def _split_compile_range(config: Any, settings: Settings) -> None:
     """Have vLLM compile the steps outside its graphs apart, so that our pass can leave those to Inductor's kernels."""
-    compilation, settings = config.compilation_config, read_settings({})
+    compilation = config.compilation_config
     may_fuse = is_enabled() and settings.fusion and not settings.disable and config.parallel_config.world_size == 1
     if may_fuse and (largest := host_bound_above(compilation)):
         compilation.compile_ranges_endpoints = [*(compilation.compile_ranges_endpoints or ()), largest]

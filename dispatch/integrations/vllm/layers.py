@@ -49,6 +49,15 @@ def fp8_kernel(layer: Any) -> Any:
     return next((each for each in getattr(_holder(layer), "__dict__", {}).values() if isinstance(each, ANY_FP8)), None)
 
 
+def fp8_operands(layer: Any, kernel: Any) -> tuple[Any, ...]:
+    """Return an FP8 layer's weight and its scales, and the input's fixed scale and upper bound or None."""
+    own = kernel._get_layer_params(layer)
+    if type(kernel) is CUTLASS:
+        return tuple(own)
+    scales = own.weight_scale if own.weight_scale_inv is None else own.weight_scale_inv
+    return own.weight, scales, own.input_scale, own.input_scale_ub
+
+
 def _holder(layer: Any) -> Any:
     return getattr(layer, "scheme", None) or layer.quant_method
 

@@ -17,15 +17,15 @@ from torch.nn import functional
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, ReplicatedLinear, RowParallelLinear
 
+from ...backends.engine_moe.engine import replaced
 from ...backends.quantizing import Quantizing, Scales
 from ...backends.sm90.tokenwise.program import Work
 from .. import gated, products, steps
-from ..mlp import replaced
 from ..modules import is_batch, is_tokens
 from ..plans import Plan, Served
 from ..products import plain
 from .kernel_classes import CUTLASS
-from .layers import fp8_kernel
+from .layers import fp8_kernel, fp8_operands
 from .methods import replacement_for
 from .quantizers import bind_own, quantizing_of
 
@@ -43,20 +43,11 @@ def _can_bind(layer: Any) -> bool:
     if not isinstance(layer, LinearBase):
         return False
     kernel = fp8_kernel(layer)
-    operands = (layer.weight,) if kernel is None else _operands(layer, kernel)
+    operands = (layer.weight,) if kernel is None else fp8_operands(layer, kernel)
     parameters = {id(each) for each in (None, *layer._parameters.values())}
     if not parameters.issuperset(map(id, (*operands, layer.bias))):
         return False  # only a parameter is seen to move
     return kernel is None or _only_calls(layer, kernel)
-
-
-def _operands(layer: Any, kernel: Any) -> tuple[Any, ...]:
-    """Return an FP8 layer's weight and its scales, and the input's fixed scale and upper bound or None."""
-    own = kernel._get_layer_params(layer)
-    if type(kernel) is CUTLASS:
-        return tuple(own)
-    scales = own.weight_scale if own.weight_scale_inv is None else own.weight_scale_inv
-    return own.weight, scales, own.input_scale, own.input_scale_ub
 
 
 def _only_calls(layer: Any, kernel: Any) -> bool:
@@ -66,7 +57,7 @@ def _only_calls(layer: Any, kernel: Any) -> bool:
     def stub(layer: Any, x: object, bias: object = None) -> object:
         return out if (layer, x, bias) == given else None
 
-    with replaced(kernel, "apply_weights", stub):
+    with replaced(kernel, apply_weights=stub):
         try:
             return layer.quant_method.apply(*given) is out
         except Exception:  # any other method may fail on markers in any way
@@ -101,7 +92,7 @@ class Linear:
 
     def _bind_fp8(self, fuses: bool) -> None:
         name, *operands = self._gemm_arguments()
-        fixed, bound = map(plain, _operands(self.layer, self.kernel)[2:])
+        fixed, bound = map(plain, fp8_operands(self.layer, self.kernel)[2:])
         bias, own = plain(self._bias), self.kernel.quant_fp8
         if type(self.kernel) is CUTLASS or bias is None:
             self._bound["gemm"] = products.bind(name, *operands, self.dtype, bias)
@@ -119,7 +110,7 @@ class Linear:
         """Return the name of the GEMM's op, and its operands and scales with `...` for those of the tokens."""
         if self.kernel is None:
             return "engine_linear", ..., plain(self.layer.weight), None, None
-        weight, scales = map(plain, _operands(self.layer, self.kernel)[:2])
+        weight, scales = map(plain, fp8_operands(self.layer, self.kernel)[:2])
         if type(self.kernel) is not CUTLASS:
             weight, scales = weight.t(), scales.t()
         return replacement_for(self.kernel).name, ..., weight, ..., scales

@@ -19,7 +19,7 @@ from ..plans import Plan, Served
 from ..products import HALF, SCALED_PRODUCTS
 from ..switch import require_parameters
 from .kernel_classes import CUTLASS
-from .layers import fp8_kernel
+from .layers import fp8_kernel, fp8_operands
 from .methods import replacement_for
 
 _wrappers: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -63,12 +63,12 @@ def _apply(layer: Any, kernel: Any, product: str, x: Tensor, bias: Tensor | None
     if kernel is None:
         a, b, scale_a, scale_b = tokens, base.weight.t(), None, None
     elif type(kernel) is CUTLASS:
-        b, scale_b, fixed, bound = kernel._get_layer_params(base)
+        b, scale_b, fixed, bound = fp8_operands(base, kernel)
         a, scale_a = kernel.quant_fp8(tokens, fixed, bound)
     else:
-        own = kernel._get_layer_params(base)
-        b, scale_b = own.weight.t(), (own.weight_scale if own.weight_scale_inv is None else own.weight_scale_inv).t()
-        a, scale_a = kernel.quant_fp8(tokens, own.input_scale, own.input_scale_ub, use_triton=kernel.use_triton)
+        weight, scales, fixed, bound = fp8_operands(base, kernel)
+        b, scale_b = weight.t(), scales.t()
+        a, scale_a = kernel.quant_fp8(tokens, fixed, bound, use_triton=kernel.use_triton)
     ids, stacks = layer.punica_wrapper._token_lora_indices, (list(layer.lora_a_stacked), list(layer.lora_b_stacked))
     return _product(product, ids, a, b, scale_a, scale_b, bias, tokens, *stacks).view(*x.shape[:-1], b.shape[1])
 

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
 
+from ...backends.engine_moe.engine import replaced
 from ...backends.experts import Activation
 from ...backends.quantizing import Scales
 from .. import coverage, mlp, modules
@@ -82,7 +83,7 @@ def _gates(gates: Sequence[tuple[Module, Any, str]], linears: Mapping[Any, Linea
         )
         with ExitStack() as trial:
             for layer in linears.keys() & parent.children():  # or that fusion would go round the trial's stub gate
-                trial.enter_context(mlp.replaced(layer, "requires_unquantized_input", True))
+                trial.enter_context(replaced(layer, requires_unquantized_input=True))
             if forward := mlp.fused_forward(parent, gate, activation, linears):
                 changes.append(partial(setattr, parent, "forward", forward))
     return changes

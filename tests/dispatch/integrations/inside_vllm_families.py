@@ -40,14 +40,19 @@ def attention(_, layer, query, key, value, *others, output, **named):
     output.copy_((value * (query * key).sigmoid()).view_as(output))
 
 
-def logits(folder, **options):
-    torch._dynamo.reset()
+def with_random_weights(folder, **options):
     worker = start(folder, load_format="dummy", **options)
     fill_randomly(model := worker.get_model())
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.uniform_(0.5, 1.5)
+    return worker
+
+
+def logits(folder, **options):
+    torch._dynamo.reset()
+    worker = with_random_weights(folder, **options)
     with set_current_vllm_config(worker.vllm_config):
         return forward(worker, 7)
 

@@ -25,9 +25,8 @@ from dispatch.integrations.vllm import uncompiled
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels, vllm_hand_fused
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, HIDDEN, LAYERS, QUANTIZATION, assert_close
-from tests.dispatch.integrations.inside_vllm_families import SIZES, attention
+from tests.dispatch.integrations.inside_vllm_families import SIZES, attention, with_random_weights
 from tests.dispatch.integrations.rows import tune
-from tuner.engines.weights import fill_randomly
 from tuner.workloads import from_model
 from tuning_tables import Op
 from tuning_tables.keys import CHAINED
@@ -85,13 +84,9 @@ def save(folder, kind, architecture, form="bf16", **fields):
 
 def random_model(folder, **options):
     destroy_model_parallel()  # only a model with experts gets their group
-    worker = start(folder, load_format="dummy", **options)
-    fill_randomly(model := worker.get_model())
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.uniform_(0.5, 1.5)
-        elif "embed_tokens" in name:
+    worker = with_random_weights(folder, **options)
+    for name, parameter in worker.get_model().named_parameters():
+        if "embed_tokens" in name:
             parameter.mul_(0.02)  # so that the layers, and not the embedding, make the logits
     return worker
 
