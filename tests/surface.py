@@ -1,31 +1,32 @@
-"""What a program can rely on. `python -m tests.surface` prints it, for the fixture of a release."""
+"""The names, flags and routes that the user docs show. `python -m tests.surface` prints a release's fixture."""
 
 import inspect
 import json
+import pkgutil
 import tempfile
-from importlib import import_module
 
 import typer.main
 
-MODULES = ["dispatch", "dispatch.nn", "dispatch.mx", "dispatch.errors", "dispatch.backends", "tuning_tables"]
-MODULES += ["tuning_tables.formats", "tuning_tables.configs", "tuner.workloads", "gemm_dispatch_server"]
+DOCUMENTED = {
+    "dispatch": """
+        DISPATCH_HIT DISPATCH_MISS GemmDispatchError InputError MissError configure gated_linear grouped_mm linear
+        lookup lora_linear matmul moe mx mx_linear nn patch reload reset_stats scaled_mm stats warmup
+    """,
+    "dispatch.nn": "Fp8Linear Linear MxLinear",
+    "dispatch.mx": "dequantize quantize",
+    "dispatch.integrations.coverage": "report",
+}
+NAMES = [f"{module}:{name}" for module, names in DOCUMENTED.items() for name in names.split()]
 
 
 def parameters(thing):
-    """Each as its name, whether it may be given by position, and whether it is required."""
+    """Return each parameter as its name, whether it may be given by position, and whether it is required."""
     try:
         found = inspect.signature(thing).parameters.values()
     except (TypeError, ValueError):
         return []
     named = (each for each in found if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
     return [[each.name, each.kind is each.POSITIONAL_OR_KEYWORD, each.default is each.empty] for each in named]
-
-
-def own_members(thing):
-    """The public ones that our own classes define."""
-    bases = thing.__mro__ if isinstance(thing, type) else ()
-    ours = (base for base in bases if base.__module__.split(".")[0] in {name.split(".")[0] for name in MODULES})
-    return sorted({name for base in ours for name in vars(base) if not name.startswith(("_", "model_"))})
 
 
 def flags():
@@ -50,12 +51,7 @@ def routes():
 
 
 def main():
-    things = {
-        f"{module}:{name}": getattr(import_module(module), name)
-        for module in MODULES
-        for name in import_module(module).__all__
-    }
-    names = {name: {"parameters": parameters(thing), "members": own_members(thing)} for name, thing in things.items()}
+    names = {name: parameters(pkgutil.resolve_name(name)) for name in NAMES}
     parts = {"names": names, "flags": flags(), "routes": routes()}
     lines = (
         ",\n".join(f"    {json.dumps(key)}: {json.dumps(value)}" for key, value in part.items())

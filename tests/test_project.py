@@ -94,7 +94,7 @@ def test_an_upward_import_would_be_seen(planted):
     [
         ("import gemm_dispatch_server, tuner.cli.app", "torch optuna pandas"),
         ("import dispatch; dispatch.lookup(1, 8, 16, device='h100')", "torch"),
-        ("import dispatch.vllm_plugin as plugin; plugin.register()", "torch vllm tuning_tables"),
+        ("import dispatch.integrations.vllm as plugin; plugin.register()", "torch vllm tuning_tables"),
         ("import dispatch; dispatch.linear, dispatch.nn", "optuna pandas fastapi httpx"),
     ],
 )

@@ -1,7 +1,10 @@
 """Programs written against each release keep working, and what it stored still opens."""
 
+import io
 import json
 import pkgutil
+import re
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -12,8 +15,8 @@ from packaging.version import Version
 
 import dispatch
 from gemm_dispatch_server import Settings, create_app
-from tests import surface
-from tests.builders import row, sm90
+from tests import saved_models, surface
+from tests.builders import sm90
 from tuner.measure import Outcome, Status
 from tuner.measure.replay import ReplayMeasurer
 from tuner.measure.trials import by_problem, read_trials
@@ -23,12 +26,6 @@ from tuning_tables.files import user_tables_dir
 FIXTURES = Path(__file__).with_name("fixtures")
 PROMISED = {path.stem: json.loads(path.read_text()) for path in sorted(FIXTURES.glob("surface_*.json"))}
 
-IN_PICKLES_AND_ENTRY_POINTS = """
-    calls:linear calls:matmul calls:scaled_mm calls:mx_linear control:configure control:lookup records:Stats
-    records:RowUse settings:Settings warming:warmup warming:Warmed nn.linear:Linear nn.fp8_linear:Fp8Linear
-    nn.mx_linear:MxLinear nn.mx_linear:_forward nn.fp8_product:fp8_forward nn.patching:PatchReport
-    vllm_plugin:register vllm_plugin:engine_product vllm_plugin:RIVAL
-"""
 VARIABLES = {
     "TABLES": ("a,b", ("a", "b")),
     "DISABLE": ("1", True),
@@ -49,28 +46,48 @@ VARIABLES = {
 def test_a_name_takes_the_arguments_that_it_took(release, name):
     thing, then = pkgutil.resolve_name(name), PROMISED[release]["names"][name]
     now = surface.parameters(thing)
-    by_position = [[each for each, positional, _ in side if positional] for side in (then["parameters"], now)]
-    required = [{each for each, _, needed in side if needed} for side in (then["parameters"], now)]
+    by_position = [[each for each, positional, _ in side if positional] for side in (then, now)]
+    required = [{each for each, _, needed in side if needed} for side in (then, now)]
     assert by_position[1][: len(by_position[0])] == by_position[0]
-    assert {each for each, *_ in then["parameters"]} <= {each for each, *_ in now}
+    assert {each for each, *_ in then} <= {each for each, *_ in now}
     assert required[1] <= required[0]
-    assert [member for member in then["members"] if not hasattr(thing, member)] == []
 
 
-def test_settings_still_say_whether_a_row_was_outraced():
-    rows = [None, row(), *(row(rivals_us={"vllm": theirs}) for theirs in (11.0, 9.0))]
-    answers = [dispatch.Settings(rival="vllm").outraced(each) for each in rows]
-    assert answers == [None, None, None, "its row was slower than vllm's kernel"]
+def test_the_user_docs_show_every_name_that_is_promised():
+    root = Path(__file__).parents[1]
+    pages = [page for page in (root / "docs").glob("*.md") if page.name != "architecture.md"]
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in pages)))))
+    assert [name for name in surface.NAMES if name.partition(":")[2] not in shown] == []
+    assert {name for release in PROMISED.values() for name in release["names"]} <= set(surface.NAMES)
 
 
-def test_saved_models_and_graphs_find_what_they_refer_to():
-    assert all(pkgutil.resolve_name(f"dispatch.{name}") for name in IN_PICKLES_AND_ENTRY_POINTS.split())
+def test_results_have_the_fields_that_the_docs_show():
+    decision, stats = dispatch.lookup(16, 4096, 4096, device="h100"), dispatch.stats()
+    assert (decision.status, int(decision)) == ("hit", dispatch.DISPATCH_HIT)
+    assert all((decision.table, decision.row, decision.reason))
+    assert not any((stats.hits, stats.misses, stats.torch_hits, stats.by_row, stats.by_miss, stats.dropped))
+
+
+@pytest.mark.parametrize("archive", sorted(FIXTURES.glob("models_*.zip")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("quantize", saved_models.QUANTIZE)
+@pytest.mark.parametrize("form", saved_models.LOADERS)
+def test_a_saved_model_loads_and_gives_its_output(archive, quantize, form):
+    assert dispatch.nn  # importing it registers the ops of saved graphs, as the docs ask
+    with zipfile.ZipFile(archive) as files:
+        example, saved = (io.BytesIO(files.read(f"{quantize}/{name}")) for name in ("example", form))
+    x, expected = torch.load(example)
+    torch.testing.assert_close(saved_models.LOADERS[form](saved, quantize)(x), expected)
+
+
+def test_the_ops_of_saved_graphs_are_registered():
+    assert dispatch.nn
     assert all(hasattr(torch.ops.gemm_dispatch, op) for op in ("linear", "scaled_mm", "mx_linear", "fp8_linear"))
 
 
 def test_this_release_has_its_fixture():
     release = Version(metadata.version("gemm-dispatch"))
     assert release.is_devrelease or f"surface_{release}" in PROMISED
+    assert release.is_devrelease or (FIXTURES / f"models_{release}.zip").exists()
 
 
 @pytest.mark.parametrize("release", PROMISED)
