@@ -2,7 +2,7 @@
 
 import statistics
 
-from tuner.reports.bench_cases import GRID_MS
+from tuner.reports.bench_results import GRID_MS
 from tuning_tables import Index, Op, find_table
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.rivals import ENGINES, speedup_over

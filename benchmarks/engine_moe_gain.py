@@ -11,7 +11,7 @@ import sys
 from dispatch.cuda import driver
 from tuner.measure import FINAL_ROUNDS
 from tuner.measure.racer import Racer
-from tuner.reports.bench_cases import off_edge_ms
+from tuner.reports.bench_results import off_edge_ms
 from tuning_tables import Index, Problem, find_table
 from tuning_tables.configs.engine_moe import engine_of
 

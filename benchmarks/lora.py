@@ -10,7 +10,7 @@ import dispatch
 from tuner.measure import FINAL_ROUNDS
 from tuner.measure.racer import Racer
 from tuner.reports.bench import bench_case
-from tuner.reports.bench_cases import GUESS
+from tuner.reports.bench_results import GUESS
 from tuning_tables import Op, Problem
 from tuning_tables.adapters import Adapters
 from tuning_tables.rivals import ENGINES

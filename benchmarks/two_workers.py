@@ -13,7 +13,7 @@ from pathlib import Path
 from tuner.measure.replay import ReplayMeasurer
 from tuner.search.scope import Scope
 from tuner.sweep.hardware import Hardware
-from tuner.sweep.job_runner import Settings
+from tuner.sweep.job_runner import SweepSettings
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.sweep import Sweep
 from tuner.workloads import from_model
@@ -25,7 +25,7 @@ def seconds(workers: int) -> float:
         os.environ["DISPATCH_HOME"] = home
         hardware = Hardware([ReplayMeasurer.shipped("h100-sxm", pace=1) for _ in range(workers)])
         jobs = plan_jobs(from_model("llama-405b-fp8").shapes)
-        sweep = Sweep(jobs, hardware, Settings("paced", Scope(("cublaslt", "sm90"))), Path(home))
+        sweep = Sweep(jobs, hardware, SweepSettings("paced", Scope(("cublaslt", "sm90"))), Path(home))
         sweep.run(None)
     return sweep.seconds
 

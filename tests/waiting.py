@@ -1,3 +1,5 @@
+"""Waiting for a condition, without a fixed sleep."""
+
 import time
 
 

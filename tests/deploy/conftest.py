@@ -59,3 +59,8 @@ def install(wheels, tmp_path_factory):
         return folder / "bin"
 
     return install
+
+
+@pytest.fixture(scope="session")
+def server_requirements():
+    return [line for line in (ROOT / "deploy/server-requirements.txt").read_text().splitlines() if line[0] != "#"]

@@ -37,10 +37,6 @@ def project(folder):
     return tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
 
 
-def server_requirements():
-    return [line for line in (ROOT / "deploy/server-requirements.txt").read_text().splitlines() if line[0] != "#"]
-
-
 def test_the_lighter_installs_follow_the_whole_package():
     whole, runtime = project("."), project("deploy/runtime")
     for field in ("version", "license", "requires-python", "entry-points"):

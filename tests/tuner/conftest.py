@@ -1,3 +1,5 @@
+"""Fixtures for the tuner's tests."""
+
 import pytest
 
 from tests.builders import H100

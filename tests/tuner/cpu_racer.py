@@ -78,7 +78,7 @@ def widened(op, weights, scales):
 
 
 def moe_by_loop(x, experts, topk_weights, topk_ids):
-    """It rounds at fewer steps than the plain path, so that their errors are not the same."""
+    """It rounds at fewer steps than the fallback, so that their errors are not the same."""
     op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, places = experts
     ids, out = topk_ids if places is None else places[topk_ids], torch.zeros(x.shape)
     for at in set(ids.flatten().tolist()) - {-1}:

@@ -1,4 +1,4 @@
-"""A made-up card, for testing the search's logic: times follow the estimate, bent by effects that it does not know."""
+"""A made-up GPU, for testing the search's logic: times follow the estimate, bent by effects that it does not know."""
 
 import hashlib
 import os
@@ -87,4 +87,4 @@ class SlowEngineRacer(FragileRacer):
 
 
 def no_card(index, limits):
-    raise RuntimeError("the card has fallen off the bus")
+    raise RuntimeError("the GPU has fallen off the bus")

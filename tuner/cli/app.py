@@ -1,4 +1,4 @@
-"""The entry point: it gathers the commands, and turns our errors into one line and an exit status."""
+"""The `tuner` entry point. It registers the commands, and turns our errors into one line and an exit status."""
 
 import os
 import pkgutil
@@ -16,8 +16,8 @@ from tuning_tables import GemmDispatchError, InputError
 from . import commands
 from .output import note
 
-_OUR_FAULT = (400, 401, 403, 404, 409, 413, 422)
-"""The answers of a server that mean bad input."""
+_BAD_INPUT_STATUSES = (400, 401, 403, 404, 409, 413, 422)
+"""The HTTP statuses that mean bad input."""
 
 app = typer.Typer(
     name="tuner",
@@ -41,7 +41,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Tune matrix products for your GPU, and look after the tables that dispatch reads.
+    """Tune GEMMs for your GPU, and look after the tables that dispatch reads.
 
     \b
     Examples:
@@ -51,7 +51,7 @@ def _options(
 
 
 class _Command(TyperCommand):
-    """Refuses a second use of an option that takes one value, where the parser would keep only the last."""
+    """A command that refuses a repeated single-valued option, where the parser would silently keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
@@ -69,7 +69,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with 2, and any other failure of ours with 1."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the search's matrices are small, and the cores are compiling
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # standard output is for the report
-    sys.setswitchinterval(0.0005)  # or the card idles while a thread with its answer waits for its turn
+    sys.setswitchinterval(0.0005)  # or the GPU idles while a thread with its answer waits for its turn
     try:
         app(arguments, prog_name="tuner")
     except BrokenPipeError:
@@ -78,7 +78,9 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
     except GemmDispatchError as error:
-        _fail(str(error), 2 if isinstance(error, InputError) or getattr(error, "status", 0) in _OUR_FAULT else 1)
+        _fail(
+            str(error), 2 if isinstance(error, InputError) or getattr(error, "status", 0) in _BAD_INPUT_STATUSES else 1
+        )
 
 
 def _fail(message: str, status: int) -> None:

@@ -12,7 +12,7 @@ from .output import note, say
 
 
 def write_engine_files(files: EngineFiles, folder: Path) -> None:
-    """Other files in the folder stay, so several tables can share it."""
+    """Write an engine's MoE config files. Other files in the folder stay, so several tables can share it."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--out must be a folder for this format, and {folder} is a file")
     for path, content in files.files.items():
@@ -26,7 +26,7 @@ def write_engine_files(files: EngineFiles, folder: Path) -> None:
 
 
 def _copy_hidden(files: EngineFiles, folder: Path) -> str | None:
-    """None where SGLang is not installed."""
+    """Copy the shipped SGLang files that the folder would hide, and return a note. Return None without SGLang."""
     spec = find_spec("sglang")
     if not (hidden := spec and spec.origin and files.hidden_files(Path(spec.origin).parent)):
         return None

@@ -1,4 +1,4 @@
-"""Options that several commands share, and how their text is read."""
+"""The options that several commands share, and their parsing."""
 
 import os
 import re
@@ -78,6 +78,7 @@ _ONE_WORKLOAD = "name one workload, such as --model llama-8b-fp8 or a shape list
 
 
 def words(texts: Sequence[str] | None, option: str) -> list[str]:
+    """Return the distinct values of a repeatable option, split at commas, semicolons and spaces."""
     found = list(dict.fromkeys(word for text in texts or () for word in re.split(r"[,;\s]+", text) if word))
     if (texts and not found) or len(found) > _MAX_VALUES:
         raise InputError(f"{option} takes 1 to {_MAX_VALUES} values")
@@ -93,7 +94,7 @@ def parse_ms(texts: Sequence[str] | None, option: str = "--m") -> list[int]:
 
 
 def dims_for(op: Op, text: str | None) -> Dims:
-    """Those of --dims, which must be the ones that the op has."""
+    """Parse --dims, and raise InputError unless they are the dimensions that the op takes."""
     dims = parse_dims(text or "")
     if unknown := WeightKey(op, 1, 1, dims=dims).unknown_dims:
         raise InputError(f"--dims takes whole numbers for all but engine, and only known names; check {unknown[0]:.40}")
@@ -131,7 +132,7 @@ def load_workload(
     redundant_experts: int = 0,
     lora_folders: Sequence[Path] | None = None,
 ) -> "Workload":
-    """The workload that a command's options name. Its notes are printed."""
+    """Return the workload that a command's options name, after printing its notes."""
     from ..workloads import from_files, from_model
     from ..workloads.peft import lora_targets
 
@@ -197,7 +198,7 @@ def fetch_tables(url: str) -> list[Table]:
 
 
 def default_device(device: str | None) -> str:
-    """The one named, or else the card here, or else the H100."""
+    """Return the slug of the named device, or else of this machine's GPU, or else of the H100."""
     from dispatch.cuda.driver import present_cards
 
     if device is not None:
@@ -206,7 +207,7 @@ def default_device(device: str | None) -> str:
 
 
 def open_tables(name_or_file: str, device: str | None) -> list[Entry]:
-    """Every table of that name for one device, in the search order. With none named, the default one is preferred."""
+    """Return every table of that name for one device, in search order. With no `device`, prefer the default one."""
     found = find_tables(name_or_file, device, fetch_tables)
     devices = [entry.table.device for entry in found]
     liked = (default_device(device), DEFAULT_DEVICE) if len(set(devices)) > 1 else ()
@@ -215,7 +216,10 @@ def open_tables(name_or_file: str, device: str | None) -> list[Entry]:
 
 
 def open_table(name_or_file: str, device: str | None) -> Entry:
-    """The first of them. The user hears of any others, since they serve the rows that it lacks."""
+    """Return the first table of that name in search order.
+
+    Print a note of any others, which serve the rows it lacks.
+    """
     first, *others = open_tables(name_or_file, device)
     if others:
         rest = " and ".join(entry.location for entry in others)

@@ -20,7 +20,7 @@ _MOST_FOLDED_ROWS = 200
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that treats no text as markup, and that does not wrap lines in a pipe."""
+    """Return a console that treats no text as markup, and that does not wrap lines in a pipe."""
     plain = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not plain.is_terminal:
         plain.width = 400
@@ -28,10 +28,12 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(text: str = "") -> None:
+    """Print a result on standard output."""
     console().print(_plain(text), soft_wrap=True)
 
 
 def note(text: str) -> None:
+    """Print a message on standard error."""
     console(stderr=True).print(_plain(text), soft_wrap=True)
 
 
@@ -44,7 +46,7 @@ def print_json(value: object) -> None:
 
 
 def print_grid(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """A table with numbers to the right, floats to two places, and None as a dash."""
+    """Print a table, with numbers aligned right, floats to two places, and None as a dash."""
     cells = [list(row) for row in rows]
     numeric = [all(isinstance(row[at], int | float | None) for row in cells) for at in range(len(header))]
     texts = [[_cell(cell) for cell in row] for row in cells]
@@ -66,7 +68,7 @@ def _cell(value: object) -> str:
 
 
 def op_text(key: WeightKey) -> str:
-    """All of a weight's key but N and K, which have columns of their own."""
+    """Return a weight's key as text, without N and K, which have columns of their own."""
     return key.op + " invariant" * key.batch_invariant + dims_text(key.dims)
 
 
@@ -77,7 +79,7 @@ def note_skipped(skipped: Mapping[str, int]) -> None:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[..., None]]:
-    """A bar with the time left. Call what it gives after each step, or with the steps done and their total.
+    """Show a progress bar. Call the yielded function after each step, or with the steps done and their total.
 
     Where standard error is no terminal, a line is printed for each tenth instead.
     """

@@ -1,4 +1,4 @@
-"""Checking and timing configs: on a card, in a process that can be replaced, or from a recording."""
+"""Checking and timing configs: on a GPU, through a replaceable process, or from recorded trials."""
 
 from .measurer import FINAL_ROUNDS, Environment, Measurer, Outcome, Status
 

@@ -1,4 +1,4 @@
-"""Compiling in parallel, ahead of the card."""
+"""Compiling candidates in a pool of processes, before the GPU needs them."""
 
 import itertools
 import multiprocessing
@@ -20,14 +20,16 @@ _MAX_WORKERS = 32
 
 
 class Built(NamedTuple):
+    """The result of compiling one kernel."""
+
     fault: str | None = None
     shared_bytes: int = 0
     too_large: bool = False
-    """Its fault is only that it does not fit the card, as is usual for some candidates."""
+    """Whether it failed only by exceeding the GPU's resources, which is expected of some candidates."""
 
 
 class Builder:
-    """Fills the kernel cache from a pool of processes. What is needed now goes before what is only expected."""
+    """A pool of processes that fills the kernel cache. Urgent builds go before those that are only expected."""
 
     def __init__(self, limits: DeviceLimits) -> None:
         self._limits = limits
@@ -43,6 +45,7 @@ class Builder:
             threading.Thread(target=self._feed, daemon=True).start()
 
     def submit(self, config: Config, call: Call, *, urgent: bool = True) -> Future[Built]:
+        """Queue a config's kernel, and return the future of its build. Configs with one binary share a future."""
         backend = get_backend(config.backend) if config.backend in BACKEND_NAMES else None
         key = backend and (config.backend, backend.build_key(config, call, self._limits))
         with self._lock:
@@ -78,7 +81,7 @@ class Builder:
                 future.set_exception(error)
 
     def _in_pool(self, config: Config, call: Call) -> Built:
-        """A process takes seconds to start, so one is started only for a kernel that the cache lacks."""
+        """Compile in a worker process. The pool starts on first use, since that takes seconds."""
         with self._lock:
             if self._closed:
                 raise CancelledError
@@ -94,7 +97,7 @@ class Builder:
 
 def _start_worker() -> None:
     follow_parent()
-    os.nice(5)  # the process that feeds the card must never wait for a core
+    os.nice(5)  # the process that feeds the GPU must never wait for a core
 
 
 def _build(config: Config, call: Call, limits: DeviceLimits) -> Built:

@@ -1,4 +1,4 @@
-"""Finding the cards to measure on."""
+"""Finding the GPUs to measure on."""
 
 import os
 import subprocess
@@ -17,13 +17,13 @@ from .measurer import Environment
 
 
 def usable_cards() -> list[Card]:
-    """None on a machine with no NVIDIA card. One that is there but cannot be used is an error."""
+    """Return this machine's NVIDIA GPUs, if any. Raise CudaError if one is present but cannot be used."""
     try:
         driver.api()
     except CudaError as error:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if not hidden and _hardware_is_present():
-            raise CudaError(f"an NVIDIA card is present but cannot be used: {error}") from None
+            raise CudaError(f"an NVIDIA GPU is present but cannot be used: {error}") from None
     return driver.present_cards()
 
 
@@ -32,9 +32,9 @@ def _hardware_is_present() -> bool:
 
 
 def choose_cards(cards: Sequence[Card], device: str | None, gpus: str | None = None) -> list[Card]:
-    """Cards of one kind. `gpus` is "all" or a list of numbers; without it, one card."""
+    """Return GPUs of one kind: those that `gpus` names ("all", or a list of numbers), or else just one."""
     if not cards:
-        raise InputError("this needs an NVIDIA card, and there is none here")
+        raise InputError("this needs an NVIDIA GPU, and there is none here")
     everything = gpus is None or gpus.strip().lower() == "all"
     if not everything:
         numbers = str(gpus).replace(",", " ").split()
@@ -44,21 +44,22 @@ def choose_cards(cards: Sequence[Card], device: str | None, gpus: str | None = N
     slug = device_slug(device) if device else cards[0].slug
     chosen = [card for card in cards if card.slug == slug]
     if not chosen or not (everything or len(chosen) == len(cards)):
-        here = ", ".join(f"card {card.index} is {card.slug}" for card in cards)
-        raise InputError(f"times for {slug} can be measured only on {slug} cards, and {here}")
+        here = ", ".join(f"GPU {card.index} is {card.slug}" for card in cards)
+        raise InputError(f"times for {slug} can be measured only on {slug} GPUs, and {here}")
     return chosen if gpus else chosen[:1]
 
 
 def environment_of(card: Card) -> Environment:
+    """Return the device, limits and library versions that times on this GPU are recorded with."""
     versions = current_versions() | installed_engines() | installed_kernel_libraries()
     return Environment(card.slug, card.limits, card.name, versions)
 
 
 def crowding_warnings(cards: Sequence[Card]) -> list[str]:
-    """Ask before measuring starts, since our own process would be listed too."""
+    """Return a warning for each other process on these GPUs. Call it before our measuring processes start."""
     users = _ask_smi("compute-apps", "gpu_uuid", "pid")
     return [
-        f"warning: process {pid} is using card {card.index}, which spoils timings"
+        f"warning: process {pid} is using GPU {card.index}, which spoils timings"
         for card in cards
         for uuid, pid in users
         if uuid.endswith(card.uuid) and pid != str(os.getpid())
@@ -66,7 +67,7 @@ def crowding_warnings(cards: Sequence[Card]) -> list[str]:
 
 
 def spare_bytes(card: Card) -> int:
-    """The memory that further processes may take. A card in an exclusive mode allows only one process."""
+    """Return the GPU memory that further processes may take. That is none in an exclusive compute mode."""
     for uuid, mode, mebibytes in _ask_smi("gpu", "uuid", "compute_mode", "memory.free"):
         if uuid.endswith(card.uuid) and mode == "Default" and mebibytes.isdigit():
             return int(mebibytes) << 20
@@ -74,6 +75,7 @@ def spare_bytes(card: Card) -> int:
 
 
 def _ask_smi(subject: str, *fields: str) -> list[list[str]]:
+    """Return the rows of an nvidia-smi query, or none if it cannot be run."""
     listed = ""
     with suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", f"--query-{subject}={','.join(fields)}", "--format=csv,noheader,nounits"]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from tuning_tables import Problem
 
 Product = Callable[[Any], object]
-"""Runs one product on the current stream, given a step of a walk: a copy of the weight, or a draw of the routing."""
+"""Runs one GEMM on the current stream, given a step of a walk: a copy of the weight, or a draw of the routing."""
 
 Capture = Callable[[Product, Any], Callable[[], object]]
-"""Records a product with one step in a graph, and gives what replays it."""
+"""Records a GEMM with one step in a graph, and gives what replays it."""
 
 
 class Verdict(NamedTuple):
@@ -47,12 +47,12 @@ class Case(ABC):
 
     @abstractmethod
     def rival_makers(self) -> Mapping[str, Callable[[], Product | None]]:
-        """By the name of each rival that is installed, what makes its product, or None if it has none."""
+        """By the name of each rival that is installed, what makes its GEMM, or None if it has none."""
 
     @abstractmethod
     def check(self, product: Product, capture: Capture) -> Verdict:
-        """Run the product, and judge what it writes."""
+        """Run the GEMM, and judge what it writes."""
 
     def check_rival(self, product: Product, capture: Capture) -> Verdict:
-        """Judge a rival's product as `check` does. It returns a tensor of its own, and writes none of ours."""
+        """Judge a rival's GEMM as `check` does. It returns a tensor of its own, and writes none of ours."""
         return self.check(product, capture)

@@ -1,4 +1,4 @@
-"""Measuring on the cards of an existing Ray cluster. The search stays here, and only races travel."""
+"""Measuring on the GPUs of an existing Ray cluster. The search runs locally, and only races are sent out."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -10,18 +10,18 @@ from tuning_tables import Bucket, Config, GemmDispatchError, InputError, Problem
 from .builder import Builder
 from .cards import choose_cards, crowding_warnings, environment_of, usable_cards
 from .live import LiveMeasurer
-from .measurer import CardLostError, Measurer, Outcome
+from .measurer import GpuLostError, Measurer, Outcome
 from .rival_builder import RivalBuilder
 
 _START_SECONDS = 90
 _CALLS_AT_ONCE = 8
 
 Opener = Callable[[], tuple[Measurer, list[str]]]
-"""Runs on a worker. It gives the measurer for that worker's card, and any warnings."""
+"""A function that runs on a worker, and returns the measurer for that worker's GPU and any warnings."""
 
 
-def open_own_card() -> tuple[Measurer, list[str]]:
-    """Ray shows an actor only the card that it holds."""
+def open_own_gpu() -> tuple[Measurer, list[str]]:
+    """Return a measurer and warnings for the one GPU that Ray shows to this actor."""
     (card,) = choose_cards(usable_cards(), None)
     warnings = crowding_warnings([card])
     return LiveMeasurer(
@@ -30,7 +30,7 @@ def open_own_card() -> tuple[Measurer, list[str]]:
 
 
 class _Worker:
-    """The actor. It holds one whole card, so Ray schedules nothing else there."""
+    """The Ray actor. It holds one whole GPU, so that Ray schedules nothing else there."""
 
     def open(self, opener: Opener) -> tuple[Any, ...]:
         self._measurer, warnings = opener()
@@ -44,6 +44,8 @@ class _Worker:
 
 
 class RayMeasurer(Measurer):
+    """A measurer that forwards its calls to a `_Worker`."""
+
     def __init__(self, ray: Any, actor: Any, opened: tuple[Any, ...]) -> None:
         self._ray, self._actor = ray, actor
         self.environment, self.compiles, self.warnings = opened
@@ -77,14 +79,14 @@ class RayMeasurer(Measurer):
         except self._ray.exceptions.RayTaskError:
             raise  # a fault in our own code
         except self._ray.exceptions.RayError as loss:  # its process or its node is gone, or Ray ended it for its memory
-            raise CardLostError(f"a Ray worker was lost: {type(loss).__name__}") from None
+            raise GpuLostError(f"a Ray worker was lost: {type(loss).__name__}") from None
         if error:
             raise error
         return value
 
 
-def open_cluster(address: str, device: str | None, most: int, opener: Opener = open_own_card) -> list[RayMeasurer]:
-    """Up to `most` measurers on free cards of one kind and one set of versions, so that their times compare."""
+def open_cluster(address: str, device: str | None, most: int, opener: Opener = open_own_gpu) -> list[RayMeasurer]:
+    """Return up to `most` measurers on free GPUs of one kind and one set of versions, so that their times compare."""
     try:
         import ray
     except ImportError:
@@ -116,6 +118,6 @@ def open_cluster(address: str, device: str | None, most: int, opener: Opener = o
         if each not in chosen:
             each.close()
     if not chosen:
-        offer = f"its free cards are {', '.join(kinds)}; choose with --device" if kinds else "it has no free card"
+        offer = f"its free GPUs are {', '.join(kinds)}; choose with --device" if kinds else "it has no free GPU"
         raise InputError("; ".join([f"the Ray cluster cannot run this sweep: {offer}", *faults[:1]]))
     return chosen

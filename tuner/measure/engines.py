@@ -1,4 +1,4 @@
-"""The serving engines and kernel libraries that are installed here, told without importing them."""
+"""Finding the installed serving engines and kernel libraries, without importing them."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,13 +10,13 @@ _KERNEL_LIBRARIES = {"flashinfer": ("flashinfer-python",), "deep_gemm": ("deep-g
 
 @cache
 def installed_engines() -> dict[str, str]:
-    """The version of each, by its name."""
+    """Return the version of each installed engine, by name."""
     return _versions(_ENGINES)
 
 
 @cache
 def installed_kernel_libraries() -> dict[str, str]:
-    """The version of each library that an engine takes kernels from, by the name that its kernels have as rivals."""
+    """Return the version of each installed library that engines take kernels from, by its name as a rival."""
     return _versions(_KERNEL_LIBRARIES)
 
 

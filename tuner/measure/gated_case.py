@@ -1,4 +1,4 @@
-"""The case of a gated product. Its "torch" is the unfused pair: the dispatched product, and our small kernel."""
+"""The case of a gated GEMM. Its "torch" is the unfused pair: the dispatched GEMM, and our small kernel."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ class GatedOperands:
 
 
 class GatedCase(Case):
-    """Each of its products gives its results: the values, and for FP8 their scales."""
+    """Each of its GEMMs gives its results: the values, and for FP8 their scales."""
 
     def __init__(self, problem: Problem, plain: Matrices) -> None:
         self._shrink = 2.0 ** -round(math.log2(problem.k) / 2)  # to where the activation bends, and fp16 has room
@@ -80,7 +80,7 @@ class GatedCase(Case):
         return Verdict(comparison.error, comparison.fault(self.torch_error, self._results[0].numel()))
 
     def _with_gate(self, make: Callable[[Matrices], Product | None]) -> Product | None:
-        """Another library's product, and then our small kernel, as in an engine."""
+        """Another library's GEMM, and then our small kernel, as in an engine."""
         if not (theirs := make(self._plain)):
             return None
 

@@ -1,4 +1,4 @@
-"""Measuring on a card, through a process that is replaced when a kernel crashes or hangs."""
+"""Measuring on a GPU, through a process that is replaced when a kernel crashes or hangs."""
 
 import multiprocessing
 import threading
@@ -13,8 +13,8 @@ from tuning_tables.configs.engine_moe import engine_of
 
 from . import worker
 from .builder import Builder
-from .measurer import CardLostError, Environment, MeasureError, Measurer, Outcome, Status
-from .protocol import draws_walked
+from .cold_l2 import draws_walked
+from .measurer import Environment, GpuLostError, MeasureError, Measurer, Outcome, Status
 from .rival_builder import RivalBuilder
 
 _START_SECONDS = 180
@@ -28,6 +28,8 @@ class _WorkerLostError(Exception):
 
 
 class LiveMeasurer(Measurer):
+    """A measurer that sends races to a worker process on one GPU, and blames a crash on the config that caused it."""
+
     compiles = True
 
     def __init__(
@@ -48,7 +50,7 @@ class LiveMeasurer(Measurer):
 
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
         builds = [self._builder.submit(config, Call.dense(problem)) for config in configs]
-        if engine_of(problem.dims):  # or the measuring process would compile it, while the card waits
+        if engine_of(problem.dims):  # or the measuring process would compile it, while the GPU waits
             for _, own in self.own_configs(problem, Bucket(problem.m, problem.m)):
                 self._builder.submit(own, Call.dense(problem)).result()
         outcomes = {
@@ -106,14 +108,14 @@ class LiveMeasurer(Measurer):
             return rest | {culprit: Outcome(culprit, loss.status, message=loss.message)}
 
     def _prepare(self, problem: Problem, seconds: float) -> None:
-        """An engine may take long to load, or to compile a kernel for a new M. No config must be blamed for that."""
+        """Set up a problem's baselines before any config runs, so that a slow engine is not taken for a hung config."""
         with suppress(_WorkerLostError):  # the process may have been lost before, so a new one gets a second try
             self._ask(seconds, "race", problem, [], 0)
             return
         try:
             self._ask(seconds, "race", problem, [], 0)
         except _WorkerLostError as loss:
-            raise MeasureError(f"{problem}: the plain path or an engine's kernel fails: {loss.message}") from None
+            raise MeasureError(f"{problem}: the fallback or an engine's kernel fails: {loss.message}") from None
 
     def _ask(self, seconds: float, *request: object) -> Any:
         with self._lock:
@@ -122,7 +124,7 @@ class LiveMeasurer(Measurer):
                     self._answer(_START_SECONDS)
                 except _WorkerLostError as loss:
                     self._closed = True
-                    raise CardLostError(f"card {self._index} cannot be used: {loss.message}") from None
+                    raise GpuLostError(f"GPU {self._index} cannot be used: {loss.message}") from None
                 self._ready = True
             self._running.value = worker.NOBODY
             try:
@@ -141,7 +143,7 @@ class LiveMeasurer(Measurer):
         except (EOFError, OSError):
             kind, value = "fatal", "the measuring process died"
         if self._closed:
-            raise CardLostError(f"card {self._index} is no longer in use")
+            raise GpuLostError(f"GPU {self._index} is no longer in use")
         if kind == "error":
             raise MeasureError(value)
         if kind != "ok":

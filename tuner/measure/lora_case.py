@@ -1,4 +1,4 @@
-"""The case of a LoRA product. Its "torch" is the plain path, and a rival an engine's product with its LoRA kernels."""
+"""The case of a LoRA GEMM. Its "torch" is the fallback, and a rival an engine's GEMM with its LoRA kernels."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -55,7 +55,7 @@ class LoraOperands:
 
 
 class LoraCase(Case):
-    """Each of its products gives its result."""
+    """Each of its GEMMs gives its result."""
 
     slow_torch = True
 

@@ -1,4 +1,4 @@
-"""The case of a product with one weight."""
+"""The case of a GEMM with one weight."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial

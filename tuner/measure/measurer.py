@@ -1,4 +1,4 @@
-"""All that the search knows of measurement."""
+"""The `Measurer` interface, through which the search times configs, and the outcomes that it returns."""
 
 import hashlib
 import json
@@ -14,29 +14,31 @@ from tuning_tables.configs import config_from_json
 from tuning_tables.rivals import packages_of
 
 FINAL_ROUNDS = 20
-"""A race of this many rounds follows the whole protocol, control included. Shorter ones only screen."""
+"""The rounds of a race that follows the whole timing protocol, control included. Shorter races only screen."""
 
 
 class MeasureError(GemmDispatchError, RuntimeError):
     """A problem cannot be measured at all, whatever the config."""
 
 
-class CardLostError(GemmDispatchError, RuntimeError):
+class GpuLostError(GemmDispatchError, RuntimeError):
     """This measurer can measure nothing more. Another may take over its work."""
 
 
 class Status(StrEnum):
+    """How a config's run ended."""
+
     OK = "ok"
     WRONG = "wrong"
     UNBUILT = "unbuilt"
-    """It did not compile, or it spills."""
+    """The kernel did not compile, or it spills registers."""
     REFUSED = "refused"
     CRASHED = "crashed"
     HUNG = "hung"
 
 
 class Outcome(NamedTuple):
-    """How one config did in one race. Only an OK one has times."""
+    """One config's result in one race. It has times only if its status is OK."""
 
     config: Config
     status: Status
@@ -44,20 +46,20 @@ class Outcome(NamedTuple):
     baseline_us: float | None = None
     """Torch's own call in the same race. For a key that names an engine, that engine's own config."""
     noise: float = 0.0
-    """The share by which the ratio of the two times may be off."""
+    """The relative uncertainty of the ratio of the two times."""
     error: float | None = None
-    """Against float64, relative and in norm."""
+    """The output's relative error against float64, in norm."""
     rounds: int = 0
     message: str = ""
     rivals_us: dict[str, float] | None = None
-    """Other libraries' kernels in the same race, where they are installed."""
+    """The times of other libraries' kernels in the same race, where they are installed."""
 
     @property
     def speedup(self) -> float:
         return self.baseline_us / self.time_us if self.time_us and self.baseline_us else 0.0
 
     def for_torch(self) -> "Outcome":
-        """Torch's side of the same race."""
+        """Return torch's outcome in the same race."""
         return self._replace(config=TorchConfig(), time_us=self.baseline_us)
 
     def to_json(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Environment:
-    """Where times come from."""
+    """The GPU and the library versions that times were measured with."""
 
     device: str
     limits: DeviceLimits
@@ -80,7 +82,10 @@ class Environment:
     kind: OriginKind = OriginKind.MEASURED
 
     def versions_for(self, op: Op, outcome: Outcome, kernel: Mapping[str, str]) -> dict[str, str]:
-        """Those that a row with this outcome depends on. Digests of its `kernel` replace those of the source."""
+        """Return the versions that a row with this outcome depends on.
+
+        `kernel`'s digests replace those of the source.
+        """
         names = ["driver", "torch", *packages_of(outcome.rivals_us or ())]
         if outcome.config.backend in BACKEND_NAMES:
             backend = get_backend(outcome.config.backend)
@@ -89,40 +94,40 @@ class Environment:
 
     @property
     def fingerprint(self) -> str:
-        """Trials are reused only under an equal one."""
+        """A digest of the environment. Stored trials are reused only under the same digest."""
         facts = [self.device, self.limits.model_dump(), self.card, dict(self.versions), self.kind]
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
 
 
 class Measurer(ABC):
-    """Its methods may be called from several threads."""
+    """Something that checks and times configs. Its methods may be called from several threads."""
 
     environment: Environment
     compiles = False
-    """Whether `expect` is of any use."""
+    """Whether the measurer compiles kernels, so that `expect` saves time."""
 
     @abstractmethod
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
-        """Check each config, and time the right ones against torch. One outcome each, in order."""
+        """Check each config's output, time the correct ones against torch, and return an outcome for each, in order."""
 
     def space(self, problem: Problem, backend: str, size: int = SPACE_SIZE) -> Sequence[Candidate]:
-        """The backend's configs that `race` can be asked about."""
+        """Return the backend's candidates that this measurer can race."""
         return get_backend(backend).space(problem, self.environment.limits, size)
 
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
-        """Whether the problem, and the config on it, can be raced. A recording holds only some."""
+        """Return whether the problem, and the config on it, can be raced. A recording holds only some."""
         return True
 
     def own_configs(self, problem: Problem, bucket: Bucket) -> Sequence[tuple[Bucket, Config]]:
-        """Across a range of M, what the engine that the key names would run with no file of ours."""
-        raise MeasureError(f"{problem}: an engine's kernel is tuned only on a card")
+        """Return the default configs, by range of M, of the engine that the problem's key names."""
+        raise MeasureError(f"{problem}: an engine's kernel is tuned only on a GPU")
 
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
-        """Digests of what `race` runs for the config, where they are known."""
+        """Return digests of the kernel and the launch that `race` runs for the config, where they are known."""
         return {}
 
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:  # noqa: B027
-        """A hint that these will be raced later."""
+        """Start compiling configs that will be raced later."""
 
     def close(self) -> None:  # noqa: B027
-        """Give up the card and any processes."""
+        """Release the GPU, and end any processes."""

@@ -1,4 +1,4 @@
-"""Random operands for one weight, and their product in float64. Every M uses the first rows of one A."""
+"""Random operands for one weight, and their GEMM in float64. Every M uses the first rows of one A."""
 
 from functools import partial
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from dispatch.ops.scaled_fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import FP8_OPS, SCALE_BLOCK, DType, Scaling, scaled_op
 
-from .protocol import copies_walked
+from .cold_l2 import copies_walked
 
 _CHUNK_ELEMENTS = 1 << 25
 DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
 
 
 class OperandKey(NamedTuple):
-    """Problems with one key share their operands and their unscaled product."""
+    """Problems with one key share their operands and their unscaled GEMM."""
 
     op: Op
     n: int
@@ -45,7 +45,7 @@ class Matrices(NamedTuple):
     guarded_d: torch.Tensor
     """D, and one more row that nothing may write."""
     sums: torch.Tensor
-    """The product with the first weight, before any scales that apply at the end."""
+    """The GEMM with the first weight, before any scales that apply at the end."""
 
     @property
     def d(self) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Child processes must not outlive a command, even one that was killed."""
+"""Ending child processes with their parent, even when the parent was killed."""
 
 import multiprocessing
 import os

@@ -1,4 +1,4 @@
-"""Races on the card, in this process. A kernel that crashes takes the process with it."""
+"""Races on the GPU, in this process. A kernel that crashes takes the process with it."""
 
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,7 +18,7 @@ from tuning_tables.ops import Family
 from tuning_tables.rivals import cutlass_ops
 
 from .case import Case, Product, Verdict
-from .chain import norm_before
+from .chained_norm import norm_before
 from .experts.case import ExpertOperands
 from .gated_case import GatedOperands
 from .lora_case import LoraOperands
@@ -73,7 +73,7 @@ class _Prepared:
 
 class Racer:
     def __init__(self, index: int, limits: DeviceLimits | None = None, timer: GraphTimer | None = None) -> None:
-        """`limits` are those that kernels are built for, where they are not the card's own."""
+        """`limits` are those that kernels are built for, where they are not the GPU's own."""
         self._index, self._limits = index, limits or driver.card(index).limits
         self.timer = timer or GraphTimer(index)
         self._operands: dict[Hashable, _Operands] = {}
@@ -151,7 +151,7 @@ class Racer:
     ) -> WalkTimes:
         graphs = [prepared.graphs[config][walk] for config in racing]
         control = graphs[: rounds >= FINAL_ROUNDS]
-        if prepared.case.problem.m <= DECODE_UP_TO:  # larger products run into the power limit, as they do in a model
+        if prepared.case.problem.m <= DECODE_UP_TO:  # larger GEMMs run into the power limit, as they do in a model
             self.timer.wait_for_clock()
         everyone = [*graphs, *(each[walk] for each in rivals.values()), *control]
         times = self.timer.race(everyone, len(prepared.case.walks[walk]), rounds)

@@ -1,4 +1,4 @@
-"""Measuring with no card: answers come from trials that were recorded on one."""
+"""Measuring with no GPU, from trials that were recorded on one."""
 
 import json
 import math
@@ -17,8 +17,8 @@ from tuning_tables import Config, InputError, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 from tuning_tables.devices import KNOWN_PEAKS
 
+from .cold_l2 import L2_CLEARS, copies_walked
 from .measurer import FINAL_ROUNDS, MeasureError, Measurer, Outcome, Status
-from .protocol import L2_CLEARS, copies_walked
 from .trials import by_problem, read_trials, recorded_environment
 
 RECORDINGS = Path(__file__).with_name("recordings")
@@ -34,10 +34,10 @@ def recorded_devices() -> list[str]:
 
 
 class ReplayMeasurer(Measurer):
-    """Gives each config the outcome of the longest race that it ran in, and knows no other config."""
+    """A measurer that answers with each config's longest recorded race, and knows no other config."""
 
     def __init__(self, trials: pd.DataFrame, pace: float = 0) -> None:
-        """With a `pace` of 1 it simulates a card: a race sleeps as long as it took there, and one runs at a time."""
+        """With a `pace` of 1, races run one at a time and sleep as long as they took on the GPU."""
         if trials.empty:
             raise InputError("the recording holds no trials")
         self.environment = replace(recorded_environment(trials), kind=OriginKind.REPLAYED)
@@ -45,13 +45,13 @@ class ReplayMeasurer(Measurer):
         self._columns = [trials[name].tolist() for name in Outcome._fields]
         self._places = by_problem(trials)
         self._outcomes: dict[Problem, dict[Config, Outcome]] = {}
-        self._pace, self._card = pace, threading.Lock()
+        self._pace, self._gpu_lock = pace, threading.Lock()
 
     @classmethod
     def shipped(cls, device: str, pace: float = 0) -> "ReplayMeasurer":
         if device not in recorded_devices():
             known = ", ".join(recorded_devices())
-            raise InputError(f"there is no NVIDIA card here, and no recorded trials for {device}, only for {known}")
+            raise InputError(f"there is no NVIDIA GPU here, and no recorded trials for {device}, only for {known}")
         return cls(read_trials([RECORDINGS / f"{device}.parquet"]), pace)
 
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
@@ -67,12 +67,12 @@ class ReplayMeasurer(Measurer):
             raise MeasureError(f"{problem}: {unknown[0].summary()} was not recorded")
         outcomes = [self.recorded(problem)[config] for config in configs]
         if self._pace:
-            with self._card:
-                time.sleep(self._pace * self._seconds_on_card(problem, outcomes, rounds))
+            with self._gpu_lock:
+                time.sleep(self._pace * self._gpu_seconds(problem, outcomes, rounds))
         return outcomes
 
-    def _seconds_on_card(self, problem: Problem, outcomes: Sequence[Outcome], rounds: int) -> float:
-        """Of each config's graph, torch's and the control's, with a first replay and the clearing of L2."""
+    def _gpu_seconds(self, problem: Problem, outcomes: Sequence[Outcome], rounds: int) -> float:
+        """Return a race's GPU time: the graphs of each config, torch and the control, and the clearing of L2."""
         l2_bytes = self.environment.limits.l2_bytes
         copies = copies_walked(problem.m, problem.op.weight_bytes(problem.n * problem.k), l2_bytes)
         times = [each.time_us for each in outcomes if each.time_us and each.config != TorchConfig()]

@@ -1,4 +1,4 @@
-"""Compiling the rivals' block FP8 kernels in parallel, ahead of the card.
+"""Compiling the rivals' block FP8 kernels in parallel, ahead of the GPU.
 
 DeepGEMM compiles dozens of kernels for each weight, for seconds each, and keeps them on disk. A kernel that is not
 there in time is compiled by the measuring process, which also reports any fault.
@@ -30,7 +30,7 @@ _Build = Callable[[int, Problem], object]
 
 
 def build_bucket(index: int, top: Problem) -> None:
-    """The calls are captured in a graph that is never replayed, so nothing runs on the card beside a race."""
+    """The calls are captured in a graph that is never replayed, so nothing runs on the GPU beside a race."""
     import torch
 
     from .operands import blank_blocks
@@ -53,7 +53,7 @@ def _sizes(top: int) -> list[int]:
 
 
 class RivalBuilder:
-    """DeepGEMM compiles only for tensors on a card, so each process takes some of the card's memory."""
+    """DeepGEMM compiles only for tensors on a GPU, so each process takes some of the GPU's memory."""
 
     def __init__(self, card: Card, build: _Build = build_bucket) -> None:
         self._card, self._build = card, build

@@ -1,4 +1,4 @@
-"""From the times of each round of each walk, to a config's outcome."""
+"""Turning the times of a race's rounds into a config's outcome."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -11,22 +11,24 @@ from .pairing import paired
 
 
 class WalkTimes(NamedTuple):
-    """Each contender's µs, round by round. Torch's are among those of the configs."""
+    """Each contender's µs in each round of one walk. `configs` includes torch's."""
 
     torch: Sequence[float]
     configs: Mapping[Config, Sequence[float]]
     rivals: Mapping[str, Sequence[float]]
     control: float
-    """The share by which a contender differed from itself."""
+    """The relative difference between two timings of the same graph."""
 
     def time_us(self, own: Sequence[float]) -> float:
+        """Return a contender's time, corrected for drift by pairing its rounds with torch's."""
         return statistics.median(self.torch) / paired(own, self.torch).speedup
 
 
 def score(config: Config, walks: Sequence[WalkTimes], error: float, rounds: int) -> Outcome:
-    """Its time is the mean of the walks'. Each rival's is as it stood to that on the walk that suits the config least.
+    """Return a config's outcome. Its time is the mean over the walks.
 
-    So a config is faster than a rival only if it won every walk. The same holds of torch, wherever torch won one.
+    Each rival's time is scaled to keep its ratio on the config's worst walk, so the config beats a rival only if it won
+    every walk. Torch's time is scaled likewise if torch won any walk.
     """
     own = [walk.time_us(walk.configs[config]) for walk in walks]
     time_us = statistics.fmean(own)

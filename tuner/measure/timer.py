@@ -10,7 +10,7 @@ import torch
 from dispatch.cuda import driver
 
 from .case import Product
-from .protocol import L2_CLEARS
+from .cold_l2 import L2_CLEARS
 
 _PROBE_KERNELS = 32
 _CLOCK_TOLERANCE = 1.04
@@ -18,7 +18,7 @@ _LONGEST_WAIT_SECONDS = 0.3
 
 
 class GraphTimer:
-    """Times CUDA graphs on one card. It makes that card current, and a stream of its own, since capture needs one."""
+    """A timer of CUDA graphs on one GPU. It makes that GPU current, with a stream of its own for capture."""
 
     device = "cuda"
 
@@ -32,7 +32,7 @@ class GraphTimer:
         self._events: list[torch.cuda.Event] = []
         self._empty: dict[int, tuple[torch.cuda.CUDAGraph, float]] = {}
         self._random = random.Random(0)
-        self._spacers_us(_PROBE_KERNELS)  # at the idle card's clock. Its graph also keeps the shared pool alive
+        self._spacers_us(_PROBE_KERNELS)  # at the idle GPU's clock. Its graph also keeps the shared pool alive
 
     @property
     def stream(self) -> int:
@@ -41,9 +41,9 @@ class GraphTimer:
     def capture(
         self, product: Product, steps: Sequence[object], before: Callable[[], object] | None = None
     ) -> torch.cuda.CUDAGraph:
-        """A graph that walks the steps with a small ordinary kernel before each product, as a model has.
+        """Return a graph that runs the GEMM on each step, after a small spacer kernel as in a model.
 
-        `before` takes that kernel's place. `race` still takes off only the ordinary kernel's time.
+        `before` replaces the spacer. `race` still subtracts only the spacer's time.
         """
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._pool)
@@ -56,14 +56,14 @@ class GraphTimer:
         return graph
 
     def race(self, graphs: Sequence[torch.cuda.CUDAGraph], copies: int, rounds: int) -> list[list[float]]:
-        """For each graph, the µs of one product in each round."""
+        """Return, for each graph of `copies` GEMMs, the µs of one GEMM in each round."""
         spacers = self._spacers_us(copies)
         return [[max(0.01, (each - spacers) / copies) for each in times] for times in self._replay(graphs, rounds)]
 
     def wait_for_clock(self) -> None:
-        """After products that reach the power limit, the SM clock stays low for about a tenth of a second.
+        """Wait until the SM clock recovers, about a tenth of a second after GEMMs that reach the power limit.
 
-        The driver's reading of it lags, so it is told from the time of some small kernels.
+        The driver's reading of the clock lags, so the time of some small kernels is used instead.
         """
         graph, usual_us = self._empty[_PROBE_KERNELS]
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
@@ -71,6 +71,7 @@ class GraphTimer:
             time.sleep(0.01)
 
     def _spacers_us(self, copies: int) -> float:
+        """Return the time of a graph of just `copies` spacer kernels."""
         if copies not in self._empty:
             if self._empty:
                 self.wait_for_clock()
@@ -80,7 +81,11 @@ class GraphTimer:
         return self._empty[copies][1]
 
     def _replay(self, graphs: Sequence[torch.cuda.CUDAGraph], rounds: int) -> list[list[float]]:
-        """Queued with no pause, in a new order each round, each from a cleared L2. A first replay uploads the graph."""
+        """Return each graph's µs in each round.
+
+        Replays are queued with no pause, shuffled in each round, and start from a cleared L2. One untimed replay
+        uploads each graph first.
+        """
         order = [at for _ in range(rounds) for at in self._random.sample(range(len(graphs)), len(graphs))]
         self._events += [torch.cuda.Event(enable_timing=True) for _ in range(2 * len(order) - len(self._events))]
         marks = list(zip(order, self._events[::2], self._events[1::2], strict=False))

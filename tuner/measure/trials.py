@@ -1,4 +1,4 @@
-"""Trials as Parquet: every outcome of every race, failures too."""
+"""Reading and writing trials as Parquet: every outcome of every race, failures too."""
 
 import io
 import json
@@ -30,7 +30,7 @@ SCHEMA = pa.schema(
         ),
     ]
 )
-"""Any other column is a dimension of the weight, be it one from a later release. It is null where it does not apply."""
+"""The fixed columns. Any other is a dimension of the weight, perhaps a later release's, or null if it has none."""
 _PROBLEM = ["op", "m", "n", "k"]
 _REQUIRED = {*_PROBLEM, "config", "status"}
 
@@ -76,7 +76,7 @@ def write_trials(path: Path, trials: Iterable[Trial], environment: Environment) 
 
 
 def read_trials(paths: Sequence[Path]) -> pd.DataFrame:
-    """The trials in these files, and in the files under these folders. A column that a file lacks is null there."""
+    """Return the trials in these files and under these folders. A column that a file lacks is null in its rows."""
     files = [file for path in paths for file in (sorted(path.rglob("*.parquet")) if path.is_dir() else [path])]
     tables = [SCHEMA.empty_table()]
     try:
@@ -96,7 +96,7 @@ def dimension_columns(trials: pd.DataFrame) -> list[str]:
 
 
 def by_problem(trials: pd.DataFrame) -> dict[Problem, Sequence[int]]:
-    """The places of each problem's trials. Those of an op from a later release are left out."""
+    """Return the row numbers of each problem's trials. Ops from a later release are left out."""
     names, found = dimension_columns(trials), {}
     for (op, m, n, k, *values), places in trials.groupby([*_PROBLEM, *names], dropna=False).indices.items():
         if op in TUNABLE_OPS:
@@ -107,7 +107,7 @@ def by_problem(trials: pd.DataFrame) -> dict[Problem, Sequence[int]]:
 
 
 def recorded_environment(trials: pd.DataFrame) -> Environment:
-    """Of the last of these trials."""
+    """Return the environment of the last of these trials."""
     last = trials.iloc[-1]
     limits = DeviceLimits.model_validate_json(last["limits"])
     return Environment(last["device"], limits, last["card"], json.loads(last["versions"]), OriginKind(last["kind"]))

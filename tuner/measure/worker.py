@@ -1,4 +1,4 @@
-"""The measuring process. It answers requests from a pipe until a kernel spoils its CUDA context."""
+"""The measuring process. It answers requests from a pipe until a kernel corrupts its CUDA context."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -31,9 +31,9 @@ def open_racer(index: int, limits: DeviceLimits) -> AnyRacer:
 
 
 def serve(pipe: Connection, running: Any, factory: RacerFactory, index: int, limits: DeviceLimits) -> None:
-    """Each answer is ("ok", value), ("error", message), or ("fatal", message) just before the process ends.
+    """Answer requests with ("ok", value), ("error", message), or ("fatal", message) just before exiting.
 
-    `running` is shared memory that names the config now on its first run, so a crash can be blamed on it.
+    `running` is shared memory that holds the index of the config now on its first run, so that a crash is blamed on it.
     """
     follow_parent()
 
@@ -62,4 +62,4 @@ def serve(pipe: Connection, running: Any, factory: RacerFactory, index: int, lim
         pass
     except Exception as error:
         pipe.send(("fatal", f"{type(error).__name__}: {(str(error).splitlines() or [''])[0]}"))
-    os._exit(0)  # tearing a spoilt context down may hang
+    os._exit(0)  # tearing a corrupt context down may hang

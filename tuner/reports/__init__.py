@@ -1,1 +1,1 @@
-"""What is told of tables and sweeps: summaries, benchmarks, checks and plots."""
+"""Reports on tables and sweeps: summaries, benchmarks, verification and plots."""

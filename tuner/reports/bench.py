@@ -1,4 +1,4 @@
-"""Racing the public calls against torch's, on the card."""
+"""Racing the public calls against torch's, on the GPU."""
 
 import itertools
 import statistics
@@ -27,15 +27,15 @@ from ..measure.operands import Matrices
 from ..measure.pairing import paired
 from ..measure.racer import Racer
 from ..measure.rivals import tensorwise
-from ..search.published import published_configs
-from .bench_cases import GUESS, LOSS, Result
+from ..search.max_configs import published_configs
+from .bench_results import GUESS, LOSS, BenchResult
 
 _ROUNDS = FINAL_ROUNDS + 4
 _REPEATS = 3
 
 
-def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[Result]:
-    """One result for each routing of an expert product, and one for any other."""
+def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[BenchResult]:
+    """One result for each routing of an expert GEMM, and one for any other."""
     case = bench.case(problem)
     assert isinstance(case, MatrixCase | ExpertCase | GatedCase | LoraCase)
     contenders, checked = _contenders(bench, case)
@@ -56,7 +56,7 @@ def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[R
         times = dict(zip(names, bench.timer.race(graphs, len(steps), _ROUNDS), strict=True))
         return {"torch": [slow_torch_us[walk]] * _ROUNDS} | times if slow_torch_us else times
 
-    def result(walk: str) -> Result:
+    def result(walk: str) -> BenchResult:
         times = race(walk, *contenders)
         ratios = {name: paired(times["ours"], times[name]).speedup for name in times if name != "ours"}
         ratios["control"] = paired(times["control"], times["ours" if case.slow_torch else "torch"]).speedup
@@ -65,7 +65,7 @@ def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[R
             again = race(walk, "ours", "torch")
             repeats.append(paired(again["ours"], again["torch"]).speedup)
         facts = (statistics.median(times["ours"]), ratios, error, case.torch_error, fault, tuple(repeats))
-        return Result(problem, off_edge, choice, *facts, routing=walk if problem.op.has_experts else None)
+        return BenchResult(problem, off_edge, choice, *facts, routing=walk if problem.op.has_experts else None)
 
     return [result(walk) for walk in case.walks]
 

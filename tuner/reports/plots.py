@@ -23,7 +23,7 @@ _MOST_LABELS = 10
 
 
 def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame) -> Figure:
-    """One panel of speed-ups for each op, then the roofline and the search. A kind with no data is left out."""
+    """Return a figure with a speed-up panel for each op, the roofline and the search's progress, where there is data."""
     rows = [row for row in table.rows if row.speedup and not (row.is_wildcard or row.is_fallback)]
     ops = sorted({row.op for row in rows}) if "speedup" in kinds else []
     searched = trials[(trials["phase"] == "search") & (trials["status"] == "ok")]
@@ -46,7 +46,7 @@ def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame) -> Figure:
 
 
 def render(figure: Figure, suffix: str) -> bytes:
-    """As ".png", ".svg", or one ".html" file that needs nothing else."""
+    """Return the figure as the content of a ".png", ".svg" or self-contained ".html" file."""
     content = io.BytesIO()
     figure.savefig(content, format="png" if suffix == ".png" else "svg", dpi=110)
     if suffix != ".html":

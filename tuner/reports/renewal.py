@@ -1,4 +1,4 @@
-"""Recording today's times and versions in the rows that passed their check."""
+"""`tuner verify --renew`: storing today's times and versions in the rows that passed their check."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,10 @@ from .verify import Finding
 
 
 def renew_rows(findings: Sequence[Finding], measurer: Measurer) -> dict[Path, int]:
-    """How many rows were renewed in each file: their own, or for shipped rows the user's table of that name."""
+    """Store the passing rows again, and return their count by file.
+
+    Shipped rows go to the user's table of that name.
+    """
     environment = measurer.environment
     index = Index(load_catalog().entries, environment.device, environment.limits, allow_replayed=True)
     renewed: dict[tuple[Path, str], list[Finding]] = defaultdict(list)
@@ -34,7 +37,7 @@ def renew_rows(findings: Sequence[Finding], measurer: Measurer) -> dict[Path, in
 
 
 def _with_absent_rivals(new: Row, old: Row) -> Row:
-    """A config keeps its margin over the kernels of an engine that is not installed here, and so could not race.
+    """Return `new` with `old`'s margins over the kernels of any engine that is not installed, and so was not timed.
 
     Otherwise renewing a row in one engine's environment would stop the other engine from using it.
     """
@@ -49,7 +52,7 @@ def _with_absent_rivals(new: Row, old: Row) -> Row:
 
 
 def _destination(finding: Finding, index: Index) -> Path | None:
-    """None where a newer date, or a copy in the user's folder, would change which table serves."""
+    """Return the file for a renewed row, or None if a newer date or a copy would change which table serves."""
     return None if _is_outranked(finding.row, index) else writable_path(finding.entry, index.device)
 
 
@@ -62,6 +65,6 @@ def writable_path(entry: Entry, device: str) -> Path | None:
 
 
 def _is_outranked(row: Row, index: Index) -> bool:
-    """Whether it is among the rows that dispatch sees, and another comes first somewhere in its range."""
+    """Return whether dispatch can see this row, but prefers another somewhere in its range."""
     decisions = index.across(row.key, row.bucket)
     return any(each.row != row and row in (match.row for match in each.matches) for each in decisions)

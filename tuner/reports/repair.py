@@ -1,4 +1,4 @@
-"""Tuning again the rows that failed their check, and telling whether that took them out of service."""
+"""`tuner verify --fix`: tuning failed rows again, and saying whether the new rows replace them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from tuning_tables.files import user_tables_dir
 
 from ..search.scope import Scope
 from ..sweep.hardware import Hardware, choose_backends
-from ..sweep.job_runner import Settings
+from ..sweep.job_runner import SweepSettings
 from ..sweep.jobs import Task
 from ..sweep.sweep import Sweep
 from .verify import Finding
 
 
 def repair_groups(failed: Sequence[Finding]) -> list[list[Finding]]:
-    """Each needs a sweep of its own. Fallback rows go apart, since their ranges overlap those of other rows."""
+    """Group failed rows by the sweep that repairs them. Fallback rows go apart, since they overlap other rows."""
     groups: dict[tuple[str, bool, bool], list[Finding]] = defaultdict(list)
     for finding in failed:
         groups[finding.entry.location, finding.row.batch_invariant, finding.row.is_fallback].append(finding)
@@ -25,19 +25,19 @@ def repair_groups(failed: Sequence[Finding]) -> list[list[Finding]]:
 
 
 def plan_repair(group: Sequence[Finding], hardware: Hardware) -> Sweep:
-    """Into the table's own file where that is the user's and for this card, and otherwise into the user's folder."""
+    """Return the sweep for one group. It writes to the table's own file if it may, and else to the user's folder."""
     entry, environment = group[0].entry, hardware.environment
     jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for finding in group:
         jobs[finding.problem.weight].append(Task(finding.problem.weight, finding.row.bucket))
     scope = Scope(choose_backends((), environment.limits), group[0].row.batch_invariant)
     file = Path(entry.location) if is_own_file(entry, environment.device) else None
-    settings = Settings(entry.table.name, scope, fresh=True)
+    settings = SweepSettings(entry.table.name, scope, fresh=True)
     return Sweep([tuple(job) for job in jobs.values()], hardware, settings, user_tables_dir(), file)
 
 
 def why_unmended(finding: Finding, sweep: Sweep) -> str | None:
-    """Why the row may still serve after its sweep, or None."""
+    """Return why the failed row may still be used after its sweep, or None if it was replaced."""
     row, entry = finding.row, finding.entry
     task = Task(finding.problem.weight, row.bucket)
     done = next((each for each in sweep.finished if each.task == task), None)
@@ -51,4 +51,5 @@ def why_unmended(finding: Finding, sweep: Sweep) -> str | None:
 
 
 def is_own_file(entry: Entry, device: str) -> bool:
+    """Return whether the table is a local file of the user's, for this device."""
     return entry.tier is not Tier.SHIPPED and not is_url(entry.location) and entry.table.device == device

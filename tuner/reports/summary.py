@@ -27,6 +27,7 @@ def speedups_over_engines(rows: Iterable[Row]) -> dict[str, list[float]]:
 
 
 def by_shape(rows: Iterable[Row]) -> list[dict[str, Any]]:
+    """Return a record for each weight: its number of rows, and its mean speed-ups in decode and in prefill."""
     groups: dict[tuple[int, int, str, Dims], list[Row]] = defaultdict(list)
     for row in rows:
         if not row.is_fallback:

@@ -1,4 +1,4 @@
-"""Checking a table's rows on this card."""
+"""`tuner verify`: checking and timing a table's rows on this GPU."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,16 +11,18 @@ from tuning_tables.fallbacks import LIBRARY
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
-from ..search.grid import top_m
-from ..search.guard import Span, guarded_spans, probe_down
-from .bench_cases import LOSS
+from ..search.m_grid import top_m
+from ..search.range_check import Span, guarded_spans, probe_down
+from .bench_results import LOSS
 
 _REPEATS = 3
 _TYPICAL = 4096
-"""N and K for a wildcard row that serves them all."""
+"""The N and K at which a wildcard row with no list of shapes is checked."""
 
 
 class Finding(NamedTuple):
+    """The result of checking one row."""
+
     row: Row
     entry: Entry
     problem: Problem
@@ -29,7 +31,7 @@ class Finding(NamedTuple):
     speedup: float | None = None
     message: str = ""
     spans: Sequence[Span] = ()
-    """The row's range as this card would have it, if the row passed and is for this weight alone."""
+    """The row's range as measured on this GPU. Empty for a wildcard row, or one that failed."""
 
     def to_json(self) -> dict[str, Any]:
         facts = {"verdict": self.verdict, "speedup": self.speedup, "message": self.message}
@@ -37,7 +39,7 @@ class Finding(NamedTuple):
 
 
 def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
-    """Each row that serves among these tables of one device, at the M that it was measured at, grouped by weight.
+    """Return each row in use among these tables of one device, with the problem to check it at, sorted by weight.
 
     That includes the fallback rows, which serve under another release of cuBLASLt.
     """
@@ -62,7 +64,7 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
 def verify_rows(
     cases: Sequence[tuple[Match, Problem]], measurer: Measurer, *, time_torch: bool = False
 ) -> Iterator[Finding]:
-    """`torch` rows pass as they are, unless their times are wanted."""
+    """Yield a finding for each case. A `torch` row passes without running, unless `time_torch` is set."""
     limits = measurer.environment.limits
     reasons = [illegal_reason(match.row.config, problem.op, limits, *problem.weight.shape) for match, problem in cases]
     for (match, problem), reason in zip(cases, reasons, strict=True):
@@ -81,7 +83,7 @@ def verify_rows(
 
 
 def _check(passed: Finding, measurer: Measurer) -> Finding:
-    """A batch-invariant row may lose, since torch is no choice there."""
+    """Check one row's output and speed. A batch-invariant row may lose to torch, which cannot replace it."""
     row, problem = passed.row, passed.problem
     raced = not row.batch_invariant
     race = partial(_race_again_if_lost, measurer) if raced else measurer.race
@@ -101,7 +103,7 @@ def _check(passed: Finding, measurer: Measurer) -> Finding:
 
 
 def _race_again_if_lost(measurer: Measurer, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
-    """A loss of the first config counts only if it repeats."""
+    """Race the configs, and again while the first loses to torch, so that only a repeated loss counts."""
     outcomes = measurer.race(problem, configs, rounds)
     for _ in range(_REPEATS - 1):
         if outcomes[0].status is Status.OK and outcomes[0].speedup < LOSS:

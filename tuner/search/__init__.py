@@ -1,1 +1,1 @@
-"""Finding the best config for one problem, and the best rows for one bucket. It knows only a measurer."""
+"""The search for the best config of one problem, and the best rows of one bucket. It times through a `Measurer`."""

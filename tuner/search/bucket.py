@@ -1,12 +1,12 @@
-"""The rows of one bucket: tuned at its upper edge, and split where another config pays or torch is faster."""
+"""Tuning one bucket of M: a search at its upper edge, then splits where another config or torch is faster."""
 
 from collections.abc import Collection, Sequence
 
 from dispatch.backends import get_backend
 from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey
 
-from .grid import around_knees, inner_edges, top_m
-from .guard import Span, guarded_spans, probe_down
+from .m_grid import around_knees, inner_edges, top_m
+from .range_check import Span, guarded_spans, probe_down
 from .weight_search import Choice, WeightSearch
 
 _LIKELY_GAIN = 1.03
@@ -22,7 +22,7 @@ def tune_bucket(
     seeds: Sequence[Config] = (),
     wanted: Collection[int] = (),
 ) -> list[Span]:
-    """Each of the `wanted` values of M is measured."""
+    """Return the spans that cover a bucket, each with its best config. Every M in `wanted` is measured."""
     top = Problem.of(weight, top_m(bucket, weight, wanted))
     choice = search.tune(top, trials // 2 + 1 if search.history.has_sibling(top) else trials, seeds)
     search.adopt(choice)
@@ -42,17 +42,17 @@ def tune_bucket(
 
 
 def _is_due(search: WeightSearch, config: Config, latest: Problem, problem: Problem) -> bool:
-    """Whether much may have changed for the config since the last M that was measured."""
+    """Return whether `config` may have lost its lead between `latest`, the last problem measured, and `problem`."""
     if not search.may_go_on():
         return False
     if isinstance(config, TorchConfig) or get_backend(config.backend).space_needs_card():
         return problem.m <= _UNMODELLED_STEP * latest.m
-    gain = _LIKELY_GAIN if problem.m <= 4096 else _LIKELY_GAIN**1.5  # power caps such products, which softens waves
+    gain = _LIKELY_GAIN if problem.m <= 4096 else _LIKELY_GAIN**1.5  # power caps such GEMMs, which softens waves
     return _regret(search, config, problem) > gain * _regret(search, config, latest)
 
 
 def _regret(search: WeightSearch, config: Config, problem: Problem) -> float:
-    """The config's estimate over the best estimate."""
+    """Return the config's estimated time divided by the best estimate of its backend."""
     backend, limits = get_backend(config.backend), search.measurer.environment.limits
     own = backend.assess([config], problem, limits)[0].estimate_us
     return own / min([own, *(each.estimate_us for each in backend.space(problem, limits, 1))])

@@ -1,7 +1,7 @@
-"""What is special to the rows of an engine's own kernel.
+"""Searching for configs of an engine's own MoE kernel.
 
-In their races the `torch` config stands for the engine as it runs with no file of ours. So the search and the guard
-keep a config only where it beats that. A file must serve every M, so a row then names the engine's own config.
+In these races the `torch` config stands for the engine with no config file of ours, so a config is kept only where it
+beats the engine's default. An exported file must cover every M, so the other rows store that default.
 """
 
 from collections.abc import Iterable, Iterator
@@ -11,15 +11,15 @@ from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig, en
 
 from ..measure import FINAL_ROUNDS, Measurer, Status
 from ..measure.measurer import MeasureError
-from .grid import top_m
-from .guard import Span
+from .m_grid import top_m
+from .range_check import Span
 from .weight_search import History
 
 _MOST_STORED = 4
 
 
 def engine_seeds(problem: Problem, measurer: Measurer, history: History) -> list[Config]:
-    """The winner of the nearest M, the engine's own choice, and what tables have for the layer, imports among them."""
+    """Return the first configs to try: the nearest M's winner, the engine's default, and the tables' for this layer."""
     if not (engine := engine_of(problem.dims)):
         return []
     neighbours = [each.candidate.config for observations in history.related(problem)[:1] for each in observations[:1]]
@@ -36,7 +36,7 @@ def engine_seeds(problem: Problem, measurer: Measurer, history: History) -> list
 
 
 def with_own_configs(weight: WeightKey, spans: Iterable[Span], measurer: Measurer) -> Iterator[Span]:
-    """Where the engine kept a range, it is cut into those of the engine's own configs. Other weights' spans pass."""
+    """Yield the spans, with each one that the engine's default won split into the engine's own configs."""
     for span in spans:
         if not (engine_of(weight.dims) and isinstance(span.outcome.config, TorchConfig)):
             yield span
@@ -56,6 +56,6 @@ def _any_engine(weight: WeightKey) -> WeightKey:
 
 
 def _entries(config: EngineMoeConfig, engine: str) -> tuple[dict[str, int], dict[str, int]]:
-    """The other engine's tiles are as good a start, but it means something else by TMA."""
+    """Return a config's entries for the up and down GEMMs. TMA is dropped across engines, where its meaning differs."""
     up, down = (each if config.engine == engine else each.model_copy(update={"tma": None}) for each in config.products)
     return up.entry(), down.entry()

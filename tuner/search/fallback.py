@@ -7,8 +7,8 @@ from tuning_tables.fallbacks import needs_fallback
 
 from ..measure import Measurer
 from .bucket import guarded
-from .grid import top_m
-from .guard import Span
+from .m_grid import top_m
+from .range_check import Span
 from .scope import Scope
 from .weight_search import WeightSearch
 

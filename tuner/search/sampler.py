@@ -27,13 +27,13 @@ _FIRST_OF_EACH_BACKEND = 2
 
 
 class PoolSampler(BaseSampler):
-    """Draws at random. A trial's parameters are its candidate's axes."""
+    """A sampler that draws from the pool at random. A trial's parameters are its candidate's axes."""
 
     def __init__(self, pool: Sequence[Candidate], seed: int = 0) -> None:
         self.pool = {candidate.config: candidate for candidate in pool}
         self.untried = dict(self.pool)
         self.drawn: dict[int, Candidate] = {}
-        """By trial number."""
+        """The candidate of each trial, by the trial's number."""
         self._planned: deque[Candidate] = deque()
         self._random = random.Random(seed)
 
@@ -46,7 +46,7 @@ class PoolSampler(BaseSampler):
         return chosen
 
     def observe(self, config: Config, time_us: float | None) -> None:
-        """A result, with None for a failure."""
+        """Record a config's time, or None if it failed."""
         self.untried.pop(config, None)
 
     def _choose(self, count: int) -> list[Candidate]:
@@ -69,12 +69,12 @@ class PoolSampler(BaseSampler):
 
 
 def distributions(candidate: Candidate) -> dict[str, BaseDistribution]:
-    """An axis at 0 is left out, as a parameter that the trial does not use."""
+    """Return Optuna's distribution for each axis of a candidate. An axis at 0 is unused, and is left out."""
     return {name: _AXIS for name, value in candidate.axes.items() if value}
 
 
 class ModelSampler(PoolSampler):
-    """Starts with the seeds and the best estimates, then draws what a model of the results so far finds hopeful."""
+    """A sampler that tries the seeds and the best estimates, then what a model of the results so far favours."""
 
     def __init__(
         self, pool: Sequence[Candidate], seeds: Iterable[Config] = (), related: Sequence[Observation] = ()
@@ -100,16 +100,19 @@ class ModelSampler(PoolSampler):
         chosen = {seed.config: seed for seed in self._seeds if seed.config in self.untried}
         # Estimates from different backends do not compare, so each is measured before any is preferred.
         unmeasured = (
-            self._hopeful([backend], _FIRST_OF_EACH_BACKEND, chosen)
+            self._most_promising([backend], _FIRST_OF_EACH_BACKEND, chosen)
             for backend in self._pools
             if backend not in self._measured
         )
         chosen |= {each.config: each for rank in zip_longest(*unmeasured) for each in rank if each}
         backends = self._measured or [max(self._pools, key=lambda backend: len(self._pools[backend]))]
-        chosen |= {each.config: each for each in self._hopeful(sorted(backends), count - len(chosen), chosen)}
+        chosen |= {each.config: each for each in self._most_promising(sorted(backends), count - len(chosen), chosen)}
         return list(chosen.values())[:count]
 
-    def _hopeful(self, backends: Iterable[str], count: int, taken: Mapping[Config, Candidate]) -> list[Candidate]:
+    def _most_promising(
+        self, backends: Iterable[str], count: int, taken: Mapping[Config, Candidate]
+    ) -> list[Candidate]:
+        """Return up to `count` untried candidates of these backends with the lowest confidence bound on their time."""
         if count <= 0:
             return []
         posteriors, open_places = {}, {}

@@ -1,4 +1,4 @@
-"""Which configs a sweep may use."""
+"""The scope of a sweep: which backends and configs it may use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ _ORDER_SETTING_M = 4096
 
 @dataclass(frozen=True)
 class Scope:
+    """The backends that a sweep searches, and any restriction on their configs."""
+
     backends: tuple[str, ...]
     batch_invariant: bool = False
     max_compatible: bool = False
 
     @property
     def label(self) -> str:
-        """Tells the studies of unlike sweeps apart."""
+        """The scope as text, which keeps the studies of different scopes apart."""
         return "+".join((*self.backends, *["invariant"] * self.batch_invariant, *["max"] * self.max_compatible))
 
     @property
@@ -31,7 +33,7 @@ class Scope:
         return not (self.batch_invariant or self.max_compatible)
 
     def of_weight(self, weight: WeightKey) -> "Scope":
-        """A key that names an engine is for that engine's kernel alone."""
+        """Return the scope for one weight. A key that names an engine is tuned only with that engine's kernel."""
         engine = engine_of(weight.dims)
         return Scope((ENGINE_CONFIGS[engine].backend,)) if engine else self
 
@@ -44,7 +46,7 @@ class Scope:
     def pool(
         self, measurer: Measurer, problem: Problem, seeds: Sequence[Config] = (), size: int = SPACE_SIZE
     ) -> list[Candidate]:
-        """Each backend's space, best guess first, then the seeds that it lacks."""
+        """Return the candidates for a problem: each backend's space, best estimate first, then any other legal seeds."""
         limits = measurer.environment.limits
         size = size if self.allows_torch else 4 * SPACE_SIZE
         pool = {each.config: each for backend in self.backends for each in measurer.space(problem, backend, size)}
@@ -68,7 +70,7 @@ class Scope:
         return [each for each in kept if not self.batch_invariant or (order and each.config.summation_order() == order)]
 
     def _order_setter(self, measurer: Measurer, problem: Problem) -> Config | None:
-        """The best guess for a large M, where a wrong order of summation would cost most."""
+        """Return the config whose summation order all batch-invariant rows share: the best estimate for a large M."""
         large = problem._replace(m=_ORDER_SETTING_M)
         backends = (get_backend(name) for name in self.backends)
         spaces = (each.space(large, measurer.environment.limits, 1) for each in backends if not each.space_needs_card())

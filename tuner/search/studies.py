@@ -22,8 +22,10 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class _Journal(BaseJournalBackend):
-    """Optuna's journal file, for one writer. Optuna's own backend locks and syncs the file for every field of every
-    trial, which takes longer than the card does; this one writes after each batch."""
+    """Optuna's journal file for a single writer, flushed after each batch of trials.
+
+    Optuna's own backend locks and syncs the file for every field of every trial, which takes longer than the GPU does.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -69,12 +71,14 @@ class Studies:
             self._journal.flush()
 
     def note_race(self, m: int, outcomes: Iterable[Outcome]) -> None:
+        """Store the outcomes of a race that was not one of Optuna's trials."""
         study = self.of(m)
         race = {"date": now(), "outcomes": [outcome.to_json() for outcome in outcomes]}
         study.set_user_attr(f"race {len(study.user_attrs)}", race)
         self.save()
 
     def trials(self, weight: WeightKey) -> Iterator[Trial]:
+        """Yield every stored outcome of the weight, from searches and from races."""
         for study in self._storage.get_all_studies():
             if study.study_name.startswith(start := f"{self._prefix}M="):
                 problem = Problem.of(weight, int(study.study_name.removeprefix(start)))
@@ -100,7 +104,7 @@ def now() -> str:
 
 
 def open_database(url: str) -> BaseStorage:
-    """Studies in a database, where optuna-dashboard can read them."""
+    """Return Optuna's storage for a database URL, where optuna-dashboard can read the studies."""
     if url.startswith(("postgres://", "postgresql://")):
         url = "postgresql+psycopg://" + url.partition("://")[2]
     try:
@@ -112,7 +116,7 @@ def open_database(url: str) -> BaseStorage:
 
 
 def studies_lock(environment: Environment, study_key: str) -> BaseFileLock:
-    """Whoever opens these studies must hold it. `study_key` names the op, the weight and any restriction."""
+    """Return the lock to hold while these studies are open. `study_key` names the op, the weight and the scope."""
     path = _journal_path(environment, study_key)
     return FileLock(path.with_name(f".{path.name}.lock"))
 
@@ -120,6 +124,7 @@ def studies_lock(environment: Environment, study_key: str) -> BaseFileLock:
 def open_studies(
     environment: Environment, study_key: str, database: BaseStorage | None = None, *, fresh: bool = False
 ) -> Studies:
+    """Return a weight's studies, from `database` or else from a journal file. `fresh` drops earlier ones."""
     prefix = f"{environment.device} {environment.fingerprint} {study_key} "
     if database:
         for name in optuna.get_all_study_names(database) if fresh else ():

@@ -1,4 +1,4 @@
-"""A Gaussian process over how far measured times are from a backend's estimates."""
+"""The search's model: a Gaussian process over the error of a backend's time estimates."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,12 +15,14 @@ Numbers = NDArray[np.float64]
 _ALONE, _TOGETHER, _NOISE, _OFFSET = 0.008, 0.03, 0.008, 0.3
 _LENGTH_SCALE = 1.6
 _TRANSFER = 0.7
-"""How alike the errors on a related problem are."""
+"""The correlation between the estimates' errors on this problem and on a related one."""
 _WORST = 0.15
 """A config that is further than this behind its estimate says little about its neighbours."""
 
 
 class Observation(NamedTuple):
+    """A candidate's measured time."""
+
     candidate: Candidate
     time_us: float
     source: int = 0
@@ -28,7 +30,7 @@ class Observation(NamedTuple):
 
 
 class Posterior:
-    """The log time of each candidate in a pool from one backend: a mean, and how unsure that is."""
+    """The predicted log time of each candidate in one backend's pool, as a mean and a standard deviation."""
 
     def __init__(self, pool: Sequence[Candidate], features: Numbers, seen: Sequence[Observation]) -> None:
         self._features = features
@@ -52,7 +54,7 @@ class Posterior:
         return np.asarray(np.sqrt(np.maximum(self._prior - (self._explained**2).sum(0), 1e-10)))
 
     def assume_measured(self, at: int) -> None:
-        """Make candidates like this one less unsure, so that a batch spreads out before any result is in."""
+        """Lower the deviation near candidate `at` as if it were measured, so that one batch spreads over the space."""
         shared = _covariance(self._features[at : at + 1], self._features)[0] + _OFFSET**2
         shared -= self._explained[:, at] @ self._explained
         self._explained = np.vstack([self._explained, shared / np.sqrt(max(shared[at], 0) + _NOISE**2)])

@@ -24,9 +24,9 @@ def run_trials(
     *,
     after_batch: Callable[[], bool] = lambda: True,
 ) -> list[Outcome]:
-    """Bring the study up to `trials` outcomes, or until `after_batch` says no more, and give them all.
+    """Run trials until the study has `trials` outcomes or `after_batch` returns False, and return all its outcomes.
 
-    A trial's value is its time over torch's in the same race, since clocks drift between batches.
+    A trial's value is its time divided by torch's in the same race, since clocks drift between batches.
     """
     kept = (trial.user_attrs.get("outcome") for trial in study.get_trials(deepcopy=False))
     outcomes = [Outcome.from_json(stored) for stored in kept if stored]

@@ -1,4 +1,4 @@
-"""One M of one weight: a search, and then a race of its finalists against torch."""
+"""Tuning one M of one weight: a search, and then a race of its finalists against torch."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.measurer import MeasureError
-from .guard import torch_handicap
+from .range_check import torch_handicap
 from .sampler import ModelSampler
 from .scope import Scope
 from .studies import Studies
@@ -25,33 +25,36 @@ _KNOWN_KERNEL_ALLOWANCE = 1.006
 
 
 class Choice(NamedTuple):
+    """The winner for one problem, and the finalists that it was chosen from."""
+
     problem: Problem
     winner: Outcome
     finalists: tuple[Outcome, ...]
-    """Fastest first. Torch is not among them."""
+    """The finalists other than torch, fastest first."""
 
 
 @dataclass
 class History:
-    """What earlier searches pass on to later ones."""
+    """The observations and compiled kernels that earlier searches pass on to later ones."""
 
     observations: dict[Problem, list[Observation]] = field(default_factory=dict)
     kernels: set[Hashable] = field(default_factory=set)
 
     def related(self, problem: Problem) -> list[list[Observation]]:
-        """From the same problem in a sibling op, and from the nearest other M, each fastest first."""
+        """Return the observations of the two nearest problems with this N and K, in any op, each list fastest first."""
         others = (other for other in self.observations if other != problem)
         kin = [other for other in others if other._replace(op=problem.op, m=problem.m) == problem]
         kin.sort(key=lambda other: (max(other.m, problem.m) / min(other.m, problem.m), other.op != problem.op))
         return [self.observations[other] for other in kin[:2]]
 
     def has_sibling(self, problem: Problem) -> bool:
+        """Return whether this M, N and K were already searched in another op."""
         return any(other._replace(op=problem.op) == problem and other != problem for other in self.observations)
 
 
 @dataclass
 class WeightSearch:
-    """Runs the searches of one weight in one op."""
+    """The searches of one weight in one op."""
 
     measurer: Measurer
     studies: Studies
@@ -60,6 +63,7 @@ class WeightSearch:
     may_go_on: Callable[[], bool] = lambda: True
 
     def tune(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> Choice:
+        """Search for a problem's best config, starting from `seeds`, and return the choice."""
         return self._final(problem, self._search(problem, trials, seeds), _FINALISTS)
 
     def choose_among(self, problem: Problem, configs: Sequence[Config]) -> Choice:
@@ -67,7 +71,7 @@ class WeightSearch:
         return self._final(problem, self.race(problem, configs, SCREEN_ROUNDS) if configs else (), _FINALISTS // 2)
 
     def improve_on(self, problem: Problem, trials: int, incumbent: Config) -> Choice | None:
-        """The choice at this M, if its winner beats the incumbent by enough to be worth a boundary."""
+        """Return the choice at this M, or None unless it beats `incumbent` by enough to be worth a new row."""
         screened = self._search(problem, trials, [incumbent])
         if not screened or max(each.speedup for each in screened) < _REAL_GAIN * _speedup(screened, incumbent):
             return None
@@ -94,6 +98,7 @@ class WeightSearch:
         raise MeasureError(f"{problem}: no config within the sweep's limits passed its check{cause}")
 
     def adopt(self, choice: Choice) -> None:
+        """Record that the table will use the winner's kernel, which later choices then prefer."""
         self.history.kernels.add(self._kernel(choice.winner.config, choice.problem))
 
     def _search(self, problem: Problem, trials: int, seeds: Sequence[Config]) -> list[Outcome]:
@@ -143,7 +148,7 @@ class WeightSearch:
 
 
 def kernel_of(config: Config, problem: Problem, limits: DeviceLimits) -> Hashable:
-    """Equal for configs that share a binary."""
+    """Return a key that is equal for configs that compile to the same binary."""
     if isinstance(config, TorchConfig):
         return None
     return get_backend(config.backend).build_key(config, Call.dense(problem), limits)
@@ -154,5 +159,5 @@ def _rivals_beaten(outcome: Outcome) -> int:
 
 
 def _speedup(outcomes: Sequence[Outcome], config: Config) -> float:
-    """Zero for a config that failed."""
+    """Return a config's speed-up over torch among these outcomes, or 0 if it failed."""
     return next((outcome.speedup for outcome in outcomes if outcome.config == config), float(config == TorchConfig()))

@@ -12,7 +12,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in such as "90s", "5m" or "1h30m"."""
+    """Return the seconds in a duration such as "90s", "5m" or "1h30m"."""
     cleaned = text.strip().lower().replace(" ", "").replace("min", "m")
     parts = re.findall(r"(\d+(?:\.\d+)?)([smh]?)", cleaned) if len(cleaned) < 40 else []
     seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
@@ -22,8 +22,10 @@ def parse_duration(text: str) -> float:
 
 
 class Budget:
+    """A sweep's deadline, and each task's share of the time until then."""
+
     def __init__(self, seconds: float | None, tasks: int, at_once: int) -> None:
-        """`at_once` tasks run at once."""
+        """`seconds` is None for no limit. `at_once` is how many of the `tasks` run concurrently."""
         self._deadline = time.monotonic() + (seconds or math.inf)
         self._tasks, self._at_once = tasks, at_once
         self._lock = threading.Lock()
@@ -36,7 +38,7 @@ class Budget:
         self._deadline = -math.inf
 
     def share(self) -> Callable[[], bool]:
-        """For a task that starts now: whether it may still do optional work."""
+        """Start a task's share of the time, and return a function that says whether optional work still fits in it."""
         with self._lock:
             start, part = time.monotonic(), min(1, self._at_once / max(1, self._tasks))
             self._tasks -= 1

@@ -1,4 +1,4 @@
-"""Building a sweep's candidates for a card that need not be here."""
+"""`tuner sweep --compile-only`: building a sweep's candidates for a GPU that need not be present."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
@@ -20,7 +20,7 @@ def compile_candidates(
     each: int,
     progress: Callable[[int, int], object],
 ) -> dict[str, Any]:
-    """The `each` likeliest candidates of every problem. Candidates that share a kernel count once."""
+    """Compile the `each` best candidates of every problem, and return a report. A shared kernel counts once."""
     scope = Scope(tuple(backends))
     problems = [task.top for job in jobs for task in job]
     with closing(Builder(limits)) as builder:

@@ -1,4 +1,4 @@
-"""Where a sweep is measured: on cards here, on a Ray cluster, or from the recording."""
+"""Opening a sweep's measurers: local GPUs, a Ray cluster, or recorded trials."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -19,9 +19,11 @@ from ..measure.rival_builder import RivalBuilder
 
 @dataclass(frozen=True)
 class Hardware:
+    """The measurers of one sweep. All have the same device and versions."""
+
     measurers: Sequence[Measurer]
     notes: Sequence[str] = ()
-    """What the user should hear before the sweep starts."""
+    """Messages to print before the sweep starts."""
     emulated: bool = False
 
     @property
@@ -34,7 +36,7 @@ class Hardware:
 
     @property
     def default_folder(self) -> Path:
-        """Dispatch reads only the last of these."""
+        """The folder for the sweep's table. Replayed and emulated rows go where dispatch does not read them."""
         return (
             data_dir() / "replayed"
             if self.replayed
@@ -48,6 +50,7 @@ class Hardware:
 def open_hardware(
     device: str | None, *, gpus: str | None = None, ray: str | None = None, emulate: str | None = None, jobs: int = 1
 ) -> Iterator[Hardware]:
+    """Yield measurers for up to `jobs` GPUs, and close them on exit."""
     with ExitStack() as stack:
         hardware = _on_cluster(ray, device, jobs) if ray is not None else _here(stack, device, gpus, emulate, jobs)
         for measurer in hardware.measurers:
@@ -56,7 +59,7 @@ def open_hardware(
 
 
 def choose_backends(names: Sequence[str], limits: DeviceLimits) -> tuple[str, ...]:
-    """Those named, or else those that suit the card. Torch always races."""
+    """Return the named backends, or else those that suit the GPU. Torch races in either case."""
     for name in names:
         get_backend(name)
     return tuple(sorted(set(names))) or tuple(name for name in BACKEND_NAMES if get_backend(name).preferred_on(limits))
@@ -76,7 +79,7 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
 
         recording = ReplayMeasurer.shipped(device_slug(device or DEFAULT_DEVICE))
         notice = (
-            f"No NVIDIA card was found, so this sweep replays trials recorded on an {recording.environment.card}. "
+            f"No NVIDIA GPU was found, so this sweep replays trials recorded on an {recording.environment.card}. "
             "Nothing is measured here, and its rows are marked replayed."
         )
         return Hardware([recording], [notice])
@@ -90,7 +93,7 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
         limits = limits.model_copy(update={"host_arch": environment.limits.arch})
         environment = replace(environment, device=f"{device_slug(emulate)}-on-{environment.device}", limits=limits)
         notes.append(
-            f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that card."
+            f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that GPU."
         )
     builder = stack.enter_context(closing(Builder(environment.limits)))
     rivals = stack.enter_context(closing(RivalBuilder(chosen[0])))

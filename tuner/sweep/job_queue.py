@@ -1,4 +1,4 @@
-"""Which measurer has which jobs."""
+"""The queue that hands a sweep's jobs to its measurers."""
 
 import threading
 from collections import deque
@@ -9,9 +9,9 @@ from .job_runner import Assignment
 
 
 class JobQueue:
-    """The jobs that nobody has. Each goes to the measurer with the fewest, which may take one over near the end.
+    """The jobs that wait for a measurer. Each goes to the measurer that holds the fewest.
 
-    A card does its decode tasks before any others, since large products lower its clock for the races that follow.
+    A GPU does its decode tasks before any others, since large GEMMs lower its clock for the races that follow.
     """
 
     def __init__(self, assignments: Sequence[Assignment], measurers: Sequence[Measurer]) -> None:
@@ -21,7 +21,10 @@ class JobQueue:
         self._changed = threading.Condition()
 
     def take(self, measurer: Measurer) -> Assignment | None:
-        """It waits while another's job may yet come back."""
+        """Return the measurer's next job, or None once all are done.
+
+        It blocks while another's job may be given back.
+        """
 
         def is_over() -> bool:
             return measurer not in self._working or not (self.waiting or any(self._held.values()))
@@ -36,6 +39,7 @@ class JobQueue:
             return assignment
 
     def is_overloaded(self, measurer: Measurer) -> bool:
+        """Return whether the measurer should give a job back, because another has at least two fewer."""
         with self._changed:
             return not self.waiting and len(self._held[measurer]) >= self._fewest() + 2
 
@@ -53,6 +57,7 @@ class JobQueue:
         return decode or (None if any(each.in_decode for each in self._held[measurer]) else self.waiting[0])
 
     def retire(self, measurer: Measurer) -> None:
+        """Hand no more jobs to a measurer whose GPU was lost."""
         with self._changed:
             self._working.discard(measurer)
             self._changed.notify_all()

@@ -1,4 +1,4 @@
-"""One job on one measurer, from its studies to its rows."""
+"""Running one job on one measurer: opening its studies, tuning each bucket and making the rows."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -23,8 +23,8 @@ from ..measure.trials import trials_dir, write_trials
 from ..search.bucket import tune_bucket
 from ..search.engine_rows import engine_seeds, with_own_configs
 from ..search.fallback import fallback_spans
-from ..search.guard import Span
-from ..search.published import published_configs
+from ..search.max_configs import published_configs
+from ..search.range_check import Span
 from ..search.scope import Scope
 from ..search.studies import Studies, now, open_studies, studies_lock
 from ..search.weight_search import History, WeightSearch
@@ -33,18 +33,22 @@ from .jobs import Task
 
 
 @dataclass(frozen=True)
-class Settings:
+class SweepSettings:
+    """The options of one sweep. `name` is its table's."""
+
     name: str
     scope: Scope
     trials: int = DEFAULT_TRIALS
     fresh: bool = False
     database: BaseStorage | None = None
     on_wait: Callable[[str], object] = lambda _: None
-    """Is told when another sweep holds a weight's studies."""
+    """Called with a message when another sweep holds the lock on a weight's studies."""
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The result of one task: its rows, or why it has none."""
+
     task: Task
     rows: tuple[Row, ...] = ()
     resumed: bool = False
@@ -53,12 +57,12 @@ class Finished:
 
 @dataclass(eq=False)
 class Assignment:
-    """A job in progress. All of it goes along when another measurer takes the job over."""
+    """A job in progress, with all the state that another measurer needs to take it over."""
 
     left: deque[Task]
     history: History
     begun: set[WeightKey] = field(default_factory=set)
-    """A fresh sweep has already dropped the earlier studies of these."""
+    """The weights whose earlier studies `--fresh` has already dropped."""
 
     @property
     def in_decode(self) -> bool:
@@ -66,15 +70,15 @@ class Assignment:
 
 
 def run_job(
-    assignment: Assignment, measurer: Measurer, settings: Settings, budget: Budget
+    assignment: Assignment, measurer: Measurer, settings: SweepSettings, budget: Budget
 ) -> Generator[Finished, None, None]:
-    """Takes each task off the assignment as it finishes. Stops early once the budget is spent."""
+    """Run an assignment's tasks, removing and yielding each as it finishes, until the budget is spent."""
     environment = measurer.environment
     for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
         dims = (name_from(f"{name} {value}") for name, value in weight.dims)
         study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, settings.scope.of_weight(weight).label))
         lock = studies_lock(environment, study_key)
-        with naming(Path(lock.lock_file).parent), _turn(lock, budget, str(weight), settings) as ours:
+        with naming(Path(lock.lock_file).parent), _locked(lock, budget, str(weight), settings) as ours:
             if not ours:
                 return
             fresh = settings.fresh and weight not in assignment.begun
@@ -94,8 +98,8 @@ def run_job(
 
 
 @contextmanager
-def _turn(lock: BaseFileLock, budget: Budget, what: str, settings: Settings) -> Iterator[bool]:
-    """Holds the lock, or gives False if the budget is spent first."""
+def _locked(lock: BaseFileLock, budget: Budget, what: str, settings: SweepSettings) -> Iterator[bool]:
+    """Hold the lock and yield True, or yield False if the budget is spent while waiting for it."""
     for attempt in count():
         if budget.spent:
             break
@@ -114,7 +118,7 @@ def _run_task(
     task: Task,
     measurer: Measurer,
     studies: Studies,
-    settings: Settings,
+    settings: SweepSettings,
     history: History,
     may_go_on: Callable[[], bool],
 ) -> Finished:
@@ -142,6 +146,7 @@ def _run_task(
 
 
 def row_of(key: WeightKey, span: Span, measurer: Measurer) -> Row:
+    """Return the table row for a span, with its times and the versions that they depend on."""
     outcome, environment = span.outcome, measurer.environment
     problem = Problem.of(key._replace(dims=without_fallback(key.dims)), span.m)
     versions = environment.versions_for(problem.op, outcome, measurer.kernel_versions(problem, outcome.config))

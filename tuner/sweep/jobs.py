@@ -8,7 +8,7 @@ from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, stan
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_twin
 
-from ..search.grid import top_m
+from ..search.m_grid import top_m
 from ..workloads import Shape
 
 
@@ -18,10 +18,11 @@ class Task(NamedTuple):
     weight: WeightKey
     bucket: Bucket
     wanted: tuple[int, ...] = ()
-    """The commonest of the values of M in it that were asked for by name."""
+    """The most frequent values of M in this bucket that the workload or --m names. Each is measured."""
 
     @property
     def top(self) -> Problem:
+        """The problem at which the bucket is searched."""
         return Problem.of(self.weight, top_m(self.bucket, self.weight, self.wanted))
 
     @property
@@ -36,7 +37,7 @@ _MOST_WANTED = 4
 
 
 def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
-    """In the order of the shapes. `ms` stand in for shapes that name no M; without any, those get every bucket."""
+    """Return the jobs for these shapes, in order. A shape with no M takes `ms`, or else every standard bucket."""
     counts: dict[WeightKey, dict[Bucket, dict[int, int]]] = defaultdict(lambda: defaultdict(dict))
     for shape in shapes:
         buckets = counts[shape.weight]

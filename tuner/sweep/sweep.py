@@ -15,28 +15,28 @@ from tuning_tables.store import merge_into, preview_merge, table_path
 
 from ..search.weight_search import kernel_of
 from .hardware import Hardware
-from .job_runner import Finished, Settings
+from .job_runner import Finished, SweepSettings
 from .jobs import Job
-from .runner import run_jobs
+from .threads import run_jobs
 
 _NOT_RECORDED = (
-    "there is no NVIDIA card here, and no recorded trials of these experts. "
+    "there is no NVIDIA GPU here, and no recorded trials of these experts. "
     "--compile-only builds their kernels, and `tuner estimate` says what is tuned"
 )
 _ENGINE_HINT = "; --backend vllm_moe or sglang_moe tunes the engine's own"
 _NO_ENGINE = (
-    "Neither vLLM nor SGLang is installed, so experts race only the plain path. "
+    "Neither vLLM nor SGLang is installed, so experts race only the fallback. "
     "For rows that an engine's plugin uses, sweep in that engine's environment."
 )
 
 
 @dataclass
 class Sweep:
-    """A task counts as finished once its rows are in the table on disk, so a sweep that is killed keeps them."""
+    """One sweep. A task counts as finished once its rows are on disk, so a sweep that is killed keeps them."""
 
     jobs: Sequence[Job]
     hardware: Hardware
-    settings: Settings
+    settings: SweepSettings
     folder: Path
     file: Path | None = None
     """The table's file, where that is not its usual place in the folder."""
@@ -53,7 +53,7 @@ class Sweep:
 
     @property
     def table(self) -> Table:
-        """With only this sweep's rows."""
+        """A table of only the rows that this sweep has finished."""
         return self._table_of([row for each in self.finished for row in each.rows])
 
     def leave_out_experts(self) -> list[str]:
@@ -118,16 +118,15 @@ class Sweep:
         recording = self.hardware.measurers[0]
         if unknown := [task.top for job in self.jobs for task in job if not recording.knows(task.top)]:
             raise InputError(
-                f"there is no NVIDIA card here, and no recording for {len(unknown)} of this sweep's {self.tasks} "
-                f"problems, such as {unknown[0]}; run it on the card, or try --model llama-8b-fp8 alone"
+                f"there is no NVIDIA GPU here, and no recording for {len(unknown)} of this sweep's {self.tasks} "
+                f"problems, such as {unknown[0]}; run it on the GPU, or try --model llama-8b-fp8 alone"
             )
         tops = (task.top for job in self.jobs for task in job)
         if bare := next((top for top in tops if not self.settings.scope.pool(recording, top)), None):
-            raise InputError(
-                f"there is no NVIDIA card here, and no recorded trial of {bare} suits this sweep's options"
-            )
+            raise InputError(f"there is no NVIDIA GPU here, and no recorded trial of {bare} suits this sweep's options")
 
     def run(self, seconds: float | None, on_finished: Callable[[Finished], object] = lambda _: None) -> None:
+        """Tune every task within `seconds`, merging each batch of rows into the table's file."""
         start = time.monotonic()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -147,7 +146,7 @@ class Sweep:
         return preview_merge(self.path, self._table_of(())).table
 
     def _kept_kernels(self) -> set[Hashable]:
-        """Of the stored rows that this sweep leaves in place."""
+        """Return the kernel keys of the stored rows that this sweep does not replace."""
         swept = {(task.weight, task.bucket) for job in self.jobs for task in job}
         return {
             kernel_of(row.config, row.problem, self.hardware.environment.limits)

@@ -1,4 +1,4 @@
-"""The weights of any model: from transformers' own layers, or else from its checkpoint's headers."""
+"""Finding any model's weight shapes: from transformers' own layers, or else from its checkpoint's headers."""
 
 import errno
 import json
@@ -19,7 +19,7 @@ from tuning_tables.models.config import ModelConfig, Stored, check_layer_counts
 from tuning_tables.models.roles import role_of
 from tuning_tables.models.serving import Found, guess
 
-from .checked import CHECKED_IN_VLLM
+from .verified_models import CHECKED_IN_VLLM
 
 Headers = Mapping[str, tuple[Sequence[int], str]]
 """Each tensor's shape and dtype, as safetensors names it."""
@@ -39,12 +39,12 @@ class _Tensor(NamedTuple):
     name: str
     shape: Sequence[int]
     head_dim: int | None = None
-    """Of its attention layer."""
+    """The head size of the attention layer that holds the tensor."""
     bits: int | None = None
 
 
 def find_weights(config: ModelConfig, read_headers: Callable[[], Headers]) -> Found:
-    """No code of the model's own is ever run."""
+    """Return a model's weights. No code that comes with the model is ever run."""
     check_layer_counts(config)
     notes: tuple[str, ...]
     try:
@@ -93,7 +93,7 @@ def _limit_on_modules() -> Iterator[None]:
 
 
 def _from_transformers(config: ModelConfig) -> tuple[ModelConfig, list[_Tensor]]:
-    """The config with its class's defaults, and the tensors of the language model."""
+    """Build the language model on the meta device. Return its config, with defaults filled in, and its tensors."""
     import torch
     import transformers
 
@@ -149,7 +149,7 @@ def _from_headers(config: ModelConfig, headers: Headers) -> Iterator[_Tensor]:
 
 
 def _stored(tensors: Iterable[_Tensor], config: ModelConfig) -> Iterator[Stored]:
-    """Experts may be stacked in one tensor, or each have their own. Both become one entry for each projection."""
+    """Yield one entry for each projection, whether experts are stacked in one tensor or each have their own."""
     named = [(_ONE_EXPERT.sub("", tensor.name), tensor) for tensor in tensors]
     experts = Counter(name for name, tensor in named if name != tensor.name)
     by_name = dict(named)
@@ -181,5 +181,8 @@ def _heads(tensors: Mapping[str, _Tensor], config: ModelConfig) -> dict[tuple[st
 
 
 def _is_transposed(gate_up: _Tensor | None, down: _Tensor | None) -> bool:
-    """Gate and up together are twice as wide as what down reads."""
+    """Return whether stacked experts are stored [E, K, N].
+
+    If not, gate-up has twice as many rows as down has columns.
+    """
     return gate_up is not None and down is not None and gate_up.shape[1] != 2 * down.shape[2]

@@ -1,4 +1,4 @@
-"""The layer of experts that an engine's config file is for. Its name lacks the hidden size and top-k."""
+"""Finding the MoE layer that an engine's config file is for. The file's name lacks the hidden size and top-k."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -20,17 +20,20 @@ _UNEVEN = (
 
 
 class ExpertCounts(NamedTuple):
-    """What an engine's log says of the experts of all ranks. vLLM gives the first, and SGLang the second."""
+    """The number of experts over all ranks, from an engine's log.
+
+    vLLM logs the total, and SGLang the redundant ones.
+    """
 
     total: int | None = None
     redundant: int | None = None
 
 
-class Layers:
-    """Those of the models that it is asked about. Each model is read once."""
+class MoeLayerFinder:
+    """A finder of the MoE layers that config files are for. It reads each model once."""
 
     def __init__(self, engine: str | None, ops: Sequence[Op]) -> None:
-        """`engine` is for names that both engines spell alike, and `ops` for names that several ops share."""
+        """`engine` decides file names that both engines use, and `ops` decides names that several ops share."""
         self._engine, self._ops, self._experts_of = engine, ops, cache(_experts_of)
 
     def find(self, name: FileName, model: str, counts: ExpertCounts | None = None) -> tuple[WeightKey, list[str]]:

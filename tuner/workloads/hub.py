@@ -15,7 +15,7 @@ def is_repository(name: str) -> bool:
 
 
 def download(repository: str, filename: str) -> bytes | None:
-    """A file from a model's main branch, or None where the model has no such file."""
+    """Return a file from a model's main branch, or None if the model has no such file."""
     from huggingface_hub import errors, hf_hub_download
 
     with _as_input_errors():
@@ -30,7 +30,7 @@ def download(repository: str, filename: str) -> bytes | None:
 
 
 def tensor_headers(repository: str) -> dict[str, tuple[list[int], str]]:
-    """Each tensor's shape and dtype, by range requests. Empty for a model with no safetensors."""
+    """Return each tensor's shape and dtype, read by range requests. A model with no safetensors has none."""
     from huggingface_hub import errors, get_safetensors_metadata
 
     with _as_input_errors():

@@ -1,4 +1,4 @@
-"""A model's folder as people have it: which of its files are the config and the weights that an engine would load."""
+"""Finding, in a model's folder, the config and the weight files that an engine would load."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,7 @@ from .checkpoints import Headers
 CONFIG = "config.json"
 _MAX_INDEX_BYTES = 256 << 20
 _COPIES = ("model", "consolidated")
-"""The names of a whole copy of the weights, the preferred one first. Mistral's folders hold both."""
+"""The file stems of a whole copy of the weights, the preferred one first. Mistral's folders hold both."""
 _SHARD = re.compile(r"(.+?)(?:\.safetensors)?[-_]\d{1,9}-of-(\d{1,9})\.safetensors")
 _LFS_POINTER = b"version https://git-lfs"
 _INSTEAD_OF_A_CONFIG = {

@@ -19,10 +19,12 @@ MODELOPT = "hf_quant_config.json"
 
 
 class Checkpoint(NamedTuple):
+    """A model's config, and functions that read the rest of its checkpoint."""
+
     name: str
     config: bytes
     read: Callable[[str], bytes | None]
-    """Gives a file beside the config."""
+    """Returns the content of a file beside the config, or None."""
     read_headers: Callable[[], Headers]
 
 
@@ -38,9 +40,9 @@ def from_model(
     redundant_experts: int = 0,
     lora_targets: Collection[str] | None = None,
 ) -> Workload:
-    """The weights of one of `tp` ranks, in `ops` or else in the checkpoint's own.
+    """Return the weights of one of `tp` ranks, in `ops` or else in the checkpoint's own ops.
 
-    Q, K and V are one product, and so are gate and up, unless `unfused`. Experts are spread over `ep` ranks. With an
+    Q, K and V are one GEMM, and so are gate and up, unless `unfused`. Experts are spread over `ep` ranks. With an
     `engine` the ops are those that it calls. `quantization` is the engine's flag of that name, for a 16-bit checkpoint.
     `Serving` describes the other options.
     """
@@ -65,6 +67,7 @@ def from_model(
 
 
 def locate(model: str) -> Checkpoint:
+    """Return the checkpoint that a path or a Hugging Face id names."""
     path = Path(os.path.abspath(expanded(model)))
     if model and os.path.exists(path):
         path = config_in(path) if path.is_dir() else path

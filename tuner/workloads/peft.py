@@ -1,4 +1,4 @@
-"""The adapters that a command's options name, by their numbers or by PEFT's folders."""
+"""The LoRA adapters that a command's options name, by count and rank or by PEFT folders."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from tuning_tables.files import expanded
 
 CONFIG = "adapter_config.json"
 _SGLANG_POOL = 8
-"""The adapters that SGLang has slots for by default, however many it loads."""
+"""The number of adapter slots that SGLang has by default, however many adapters it loads."""
 
 
 class _Adapter(NamedTuple):

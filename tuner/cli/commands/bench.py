@@ -1,4 +1,4 @@
-"""`tuner bench`."""
+"""`tuner bench`: timing the public calls against torch, or a live engine with and without the plugin."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from tuning_tables.files import expanded
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.models import as_called_by
 
-from ...reports.bench_cases import EXPERT_MS, GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
+from ...reports.bench_results import EXPERT_MS, GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
 from .. import options
 from ..output import JsonFlag, note, print_grid, print_json, progress, say
 
@@ -38,7 +38,7 @@ def command(
     table: Annotated[list[str] | None, typer.Option(help="Tables to search first, by name or file.")] = None,
     heuristic: Annotated[bool, typer.Option("--heuristic", help="Run misses with an untuned kernel.")] = False,
     kernels: Annotated[
-        bool, typer.Option("--kernels", help="With --engine: race products, and start no engine.")
+        bool, typer.Option("--kernels", help="With --engine: time single GEMMs, and start no engine.")
     ] = False,
     layers: Annotated[int | None, typer.Option(min=1, help="With --engine: only this many layers.")] = None,
     clients: Annotated[
@@ -79,11 +79,11 @@ def command(
     as_json: JsonFlag = False,
     engine_flags: Annotated[list[str] | None, typer.Argument(metavar="[-- ENGINE FLAGS]", show_default=False)] = None,
 ) -> None:
-    """Race the public dispatch calls against torch's on this card. It exits with 1 if a result is wrong.
+    """Time the public dispatch calls against torch's on this GPU. It exits with 1 if a result is wrong.
 
     With no workload it runs the grid: the weights of Llama-3.1-8B, and of 405B at TP 8, in fp8_tensor and fp8_row.
 
-    Experts are raced with uniform and with skewed routing. Their "torch" is the plain path.
+    Experts are raced with uniform and with skewed routing. Their "torch" is the fallback.
 
     With --engine and --model it starts that engine's server without the plugin and with it, and loads each with the
     same requests. It compares tokens a second, TTFT, time per output token and log-probabilities. Flags after -- go to

@@ -1,4 +1,4 @@
-"""`tuner diff`."""
+"""`tuner diff`: comparing two tables."""
 
 from collections import Counter
 from typing import Annotated
@@ -14,9 +14,9 @@ from ..output import JsonFlag, op_text, print_grid, print_json, say
 
 def command(
     old: Annotated[str, typer.Argument(help="A table's name or file.")],
-    new: Annotated[str, typer.Argument(help="Another.")],
+    new: Annotated[str, typer.Argument(help="The table to compare it with.")],
     device: options.Device = None,
-    noise: Annotated[float, typer.Option(help="A speed-up that moves by less than this share is noise.")] = NOISE,
+    noise: Annotated[float, typer.Option(help="The relative change in speed-up that counts as noise.")] = NOISE,
     everything: Annotated[bool, typer.Option("--all", help="List the noise too.")] = False,
     as_json: JsonFlag = False,
 ) -> None:

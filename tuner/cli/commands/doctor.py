@@ -1,4 +1,4 @@
-"""`tuner doctor`."""
+"""`tuner doctor`: reporting on the installation and its tables."""
 
 import platform
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _MOST_REASONS = 3
 
 
 def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
-    """Show versions, cards, the search order, and rows that are stale or hidden by others.
+    """Show versions, GPUs, the search order, and rows that are stale or hidden by others.
 
     It exits with 1 if it finds a fault, such as a table that cannot be read.
 
@@ -62,21 +62,22 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
 def _print(report: dict[str, Any]) -> None:
     say(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
     for card in report["cards"]:
-        say("Card {index}: {name} ({device}), sm_{arch}, {sm_count} SMs".format_map(card))
+        say("GPU {index}: {name} ({device}), sm_{arch}, {sm_count} SMs".format_map(card))
     if not report["cards"]:
-        say("No usable NVIDIA card: calls go to torch, and sweeps replay recorded trials.")
+        say("No usable NVIDIA GPU: calls go to torch, and sweeps replay recorded trials.")
     say("Sweeps write to {user_tables}\nKernels are kept in {cache}\n\nSearch order for {device}:".format_map(report))
     keys = ("name", "device", "source", "rows", "serving", "hidden", "stale")
     print_grid(
         (*keys, "because"), ([*(each[key] for key in keys), "; ".join(each["because"])] for each in report["tables"])
     )
     if any(each["stale"] for each in report["tables"]):
-        say("Stale rows are still used. On a card, `tuner verify TABLE --fix --renew` checks and refreshes them.")
+        say("Stale rows are still used. On a GPU, `tuner verify TABLE --fix --renew` checks and refreshes them.")
     for fault in report["faults"]:
         say(f"Fault: {fault}")
 
 
 def _health(index: Index, versions: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Return a record for each table: how many of its rows serve, are hidden or are stale, and why."""
     from dispatch.backends.staleness import stale_rows
 
     matches = index.serving()

@@ -1,4 +1,4 @@
-"""`tuner estimate`."""
+"""`tuner estimate`: predicting the time that the tables save on a model."""
 
 from typing import Annotated
 
@@ -29,7 +29,7 @@ def command(
 ) -> None:
     """Say how much time the tables would save on a model in a serving engine, and what is left to tune.
 
-    It needs no card. The times are those of one rank's matrix products.
+    It needs no GPU. The times are those of one rank's GEMMs.
 
     \b
     Examples:
@@ -92,7 +92,7 @@ def _print(result: Estimate) -> None:
             for at in each.timings
         ),
     )
-    say("\nAll the products of a step:")
+    say("\nAll the GEMMs of a step:")
     print_grid(
         ("step", "calls that hit", rival, "ours µs", "saved µs", "measured", "estimated", "small kernels"),
         (
@@ -103,10 +103,10 @@ def _print(result: Estimate) -> None:
     if any(at.fused for each in result.layers for at in each.timings):
         say("The times of a fused layer include the norm before it, and gate-up's its activation too.")
     if any(step.saved_small_kernels_us for step in result.steps):
-        say(f"Fusion's saving on the small kernels between the products is estimated, and is part of {rival}.")
+        say(f"Fusion's saving on the small kernels between the GEMMs is estimated, and is part of {rival}.")
     say("A live step may gain more or less, most of all in prefill. tuner bench --engine measures it.")
     say(
-        f"\nTo tune the rest, run this on the card:\n  {result.command}"
+        f"\nTo tune the rest, run this on the GPU:\n  {result.command}"
         if result.command
         else "\nNothing is left to tune."
     )

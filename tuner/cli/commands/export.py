@@ -1,4 +1,4 @@
-"""`tuner export`."""
+"""`tuner export`: writing a table in another format."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tuner import`."""
+"""`tuner import`: reading tables from another format."""
 
 import dataclasses
 from collections import Counter
@@ -12,7 +12,7 @@ from tuning_tables.formats import import_tables
 from tuning_tables.formats.engine_moe import FileName
 from tuning_tables.table import check_name
 
-from .. import options, storing
+from .. import options, table_folder
 from ..output import JsonFlag, note, print_json, say
 
 _MOST_CAUSES = 5
@@ -24,10 +24,10 @@ def command(
     ],
     op: options.Ops = None,
     device: options.Device = None,
-    out: storing.Out = None,
+    out: table_folder.Out = None,
     name: Annotated[str | None, typer.Option(help="Another name, where the file holds one table.")] = None,
     skip_illegal: Annotated[bool, typer.Option("--skip-illegal", help="Leave out rows that cannot run.")] = False,
-    replace: storing.Replace = False,
+    replace: table_folder.Replace = False,
     as_json: JsonFlag = False,
     model: Annotated[str | None, typer.Option(help="For an engine's MoE config file: the model.")] = None,
     engine: options.Engine = None,
@@ -43,12 +43,12 @@ def command(
       tuner import llama_8b_fp8.parquet
       tuner import 'E=8,N=7168,device_name=NVIDIA_L40S.json' --model mistralai/Mixtral-8x7B-v0.1 --engine vllm
     """
-    from ...workloads.expert_files import Layers
+    from ...workloads.expert_files import MoeLayerFinder
 
     ops = options.parse_ops(op)
 
     def find_layer(file_name: FileName) -> WeightKey:
-        key, doubts = Layers(engine, ops).find(file_name, model or "")
+        key, doubts = MoeLayerFinder(engine, ops).find(file_name, model or "")
         for doubt in doubts:
             note(doubt)
         return key
@@ -61,7 +61,7 @@ def command(
         tables = (dataclasses.replace(tables[0], name=check_name(name)),)
     written = [
         {"name": table.name, "device": table.device, "rows": len(table.rows), "path": str(path)}
-        for table, path in zip(tables, storing.store_tables(tables, out, replace), strict=True)
+        for table, path in zip(tables, table_folder.store_tables(tables, out, replace), strict=True)
     ]
     for each in left_out:
         note(f"left out: {each}")

@@ -1,4 +1,4 @@
-"""`tuner lookup`."""
+"""`tuner lookup`: explaining which row serves one problem."""
 
 from typing import Annotated
 
@@ -19,9 +19,9 @@ def command(
     k: Annotated[int, typer.Argument(help="Input features.")],
     op: Annotated[str, typer.Option(help="The op.")] = "fp8_row",
     dims: options.DimsText = None,
-    device: Annotated[str | None, typer.Option(help="By default the card here, or else h100-sxm.")] = None,
+    device: Annotated[str | None, typer.Option(help="By default the GPU here, or else h100-sxm.")] = None,
     table: Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="Search only this table.")] = None,
-    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Look among those rows.")] = False,
+    batch_invariant: Annotated[bool, typer.Option("--batch-invariant", help="Use batch-invariant rows.")] = False,
     engine: options.Engine = None,
     cublaslt: Annotated[
         str | None,

@@ -1,4 +1,4 @@
-"""`tuner misses`."""
+"""`tuner misses`: ranking the calls that no row covered."""
 
 import os
 from typing import Annotated
@@ -14,7 +14,7 @@ from .. import options
 from ..output import JsonFlag, note, op_text, print_grid, print_json, say
 
 _BEYOND_TOP = 900
-"""Fetched from a server besides, since they may add up with those of another source."""
+"""How many misses to fetch from a server beyond --top, since they may add up with another source's."""
 
 
 def command(

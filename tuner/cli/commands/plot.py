@@ -1,4 +1,4 @@
-"""`tuner plot`."""
+"""`tuner plot`: drawing a table and its search."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`tuner promote`."""
+"""`tuner promote`: pointing a server's channel at a revision."""
 
 from typing import Annotated, Any
 
@@ -32,6 +32,7 @@ def command(
 
 
 def move(verb: str, server: str, device: str | None, name: str, body: dict[str, Any], as_json: bool) -> None:
+    """Ask the server to promote, roll back or withdraw a table, and print the channel's new revision."""
     client = options.connect(server, "canary")  # which lists every table
     if device is None:
         devices = sorted({each.device for each in client.revisions() if each.name == name})

@@ -1,4 +1,4 @@
-"""`tuner pull`."""
+"""`tuner pull`: copying a server's tables into a folder."""
 
 from typing import Annotated
 
@@ -7,7 +7,7 @@ import typer
 from tuning_tables import InputError, device_slug
 from tuning_tables.catalog import is_shipped
 
-from .. import options, storing
+from .. import options, table_folder
 from ..output import JsonFlag, note, print_json, say
 
 
@@ -16,8 +16,8 @@ def command(
     names: Annotated[list[str] | None, typer.Argument(help="Tables by name; by default all.")] = None,
     device: options.Device = None,
     channel: options.Channel = None,
-    out: storing.Out = None,
-    replace: storing.Replace = False,
+    out: table_folder.Out = None,
+    replace: table_folder.Replace = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Copy a server's tables into a folder. Local rows that were measured later stay.
@@ -39,7 +39,7 @@ def command(
         if len(own) < len(chosen):
             note(f"{len(chosen) - len(own)} of the server's tables ship with this package, and are not copied.")
         chosen, tables = [each for each, _ in own], [table for _, table in own]
-    paths = storing.store_tables(tables, out, replace)
+    paths = table_folder.store_tables(tables, out, replace)
     written = [each.model_dump() | {"path": str(path)} for each, path in zip(chosen, paths, strict=True)]
     if as_json:
         print_json(written)

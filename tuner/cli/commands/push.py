@@ -1,4 +1,4 @@
-"""`tuner push`."""
+"""`tuner push`: publishing a table to a server."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ def command(
     device: options.Device = None,
     channel: options.Channel = None,
     replace: Annotated[bool, typer.Option("--replace", help="Drop the server's rows instead of merging.")] = False,
-    message: Annotated[str, typer.Option("--message", "-m", help="Why; the revision keeps it.")] = "",
+    message: Annotated[str, typer.Option("--message", "-m", help="A note to store with the revision.")] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Publish a table as a new revision. It needs TUNER_TOKEN.

@@ -1,4 +1,4 @@
-"""`tuner rollback`."""
+"""`tuner rollback`: returning a server's channel to its previous revision."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`tuner serve`."""
+"""`tuner serve`: starting the table server."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +17,9 @@ def command(
     data: Annotated[Path | None, typer.Option(envvar="TUNER_DATA", help="The folder of its SQLite database.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8642,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    database: Annotated[str | None, typer.Option(metavar="URL", envvar="TUNER_DATABASE", help="PostgreSQL.")] = None,
+    database: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="TUNER_DATABASE", help="A PostgreSQL URL.")
+    ] = None,
     workers: Annotated[int, typer.Option(min=1, max=64)] = 1,
     private_reads: Annotated[bool, typer.Option("--private-reads", help="Reading needs a token too.")] = False,
     allow_replayed: Annotated[bool, typer.Option("--allow-replayed", help="Accept replayed rows.")] = False,

@@ -1,4 +1,4 @@
-"""`tuner shapes`."""
+"""`tuner shapes`: listing a workload's GEMMs."""
 
 from collections import Counter
 from pathlib import Path
@@ -28,7 +28,7 @@ def command(
     lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the products of a model or of files, as a sweep would tune them.
+    """List the GEMMs of a model or of files, as a sweep would tune them.
 
     A file's format is told from its content. --format names it instead: csv (with the columns M, N and K, as AITER's
     lists), json, jsonl, parquet, tunableop, hipblaslt, cublaslt-log, profiler, vllm-config, engine-log or misses.

@@ -1,4 +1,4 @@
-"""`tuner show`."""
+"""`tuner show`: printing a table's rows."""
 
 from tuning_tables import codec
 

@@ -1,4 +1,4 @@
-"""`tuner sweep`."""
+"""`tuner sweep`: tuning a workload into a table."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -59,7 +59,7 @@ def command(
     fresh: Annotated[bool, _flag("--fresh", "Measure again what an earlier sweep finished.")] = False,
     compile_only: Annotated[bool, _flag("--compile-only", "Build the candidates for --device; no GPU needed.")] = False,
     emulate: Annotated[str | None, typer.Option(help="Build within this device's limits, and run here.")] = None,
-    gpus: Annotated[str | None, typer.Option(help="all, or cards such as 0,2.")] = None,
+    gpus: Annotated[str | None, typer.Option(help="all, or GPUs such as 0,2.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Measure on this Ray cluster.")] = None,
     storage: Annotated[str | None, typer.Option(metavar="URL", help="Keep the studies in this database.")] = None,
     push: Annotated[bool, _flag("--push", "Publish the rows to the server of --from-misses or --server.")] = False,
@@ -72,7 +72,7 @@ def command(
 ) -> None:
     """Find the fastest config for each (op, M bucket, N, K), and merge the winners into a table.
 
-    With no NVIDIA card, it replays recorded H100 trials. After a stop, the same command goes on where it was.
+    With no NVIDIA GPU, it replays recorded H100 trials. After a stop, the same command goes on where it was.
 
     \b
     Examples:
@@ -94,14 +94,14 @@ def command(
     from ...search.scope import Scope
     from ...search.studies import open_database
     from ...sweep.budget import parse_duration
-    from ...sweep.engine_layers import engines_named, for_backends
     from ...sweep.hardware import choose_backends, open_hardware
-    from ...sweep.job_runner import Settings
+    from ...sweep.job_runner import SweepSettings
     from ...sweep.jobs import plan_jobs
+    from ...sweep.moe_backends import engines_named, for_backends
     from ...sweep.sweep import Sweep
     from ...workloads import Workload, tunable, weights_only
     from ...workloads.peft import named_adapters
-    from .. import sweeping
+    from .. import sweep_report
 
     ops, ms, backends = options.parse_ops(op), options.parse_ms(m), options.words(backend, "--backend")
     if len(named := engines_named(backends)) == 1 and not unfused:
@@ -112,12 +112,12 @@ def command(
     device = None if device is None else device_slug(device)
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
-        raise InputError("--ray uses the cluster's cards, so it goes with neither --gpus nor --emulate")
+        raise InputError("--ray uses the cluster's GPUs, so it goes with neither --gpus nor --emulate")
     names_workload = (
         model or shapes or format or weight or dims or tp or ep or unfused or quantization or redundant_experts
     )
     if from_misses is not None and (names_workload or compile_only):
-        raise InputError("--from-misses is a whole workload, for the card that is here")
+        raise InputError("--from-misses is a whole workload, for the GPU that is here")
     if fusion and (batch_invariant or max_compatible):
         raise InputError("--fusion goes with neither --batch-invariant nor --max-compatible")
     if (adapters := named_adapters(lora_rank, loras, lora, engine)) and (
@@ -154,7 +154,7 @@ def command(
                 lora_folders=lora,
             )
             target = device if device and compile_only else DEFAULT_DEVICE
-            # This refuses a bad workload before any card is opened.
+            # This refuses a bad workload before any GPU is opened.
             jobs = plan_jobs(planned(workload, known_limits(target)).shapes, ms)
             if compile_only:
                 return _compile(jobs, target, backends, trials, as_json)
@@ -163,7 +163,9 @@ def command(
         for line in hardware.notes:
             note(line) if as_json else say(line)
         if from_misses is not None:
-            if not (missed := sweeping.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)):
+            if not (
+                missed := sweep_report.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)
+            ):
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
             workload = missed
         here = planned(workload, hardware.environment.limits)
@@ -173,7 +175,7 @@ def command(
         note_skipped(here.skipped)
         scope = Scope(choose_backends(backends, hardware.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible
-        settings = Settings(name, scope, trials, fresh, on_wait=note)
+        settings = SweepSettings(name, scope, trials, fresh, on_wait=note)
         sweep = Sweep(jobs, hardware, settings, expanded(out or hardware.default_folder))
         for line in sweep.leave_out_experts():
             note(line)
@@ -182,11 +184,11 @@ def command(
         sweep.check()
         if storage is not None:
             sweep.settings = replace(settings, database=open_database(storage))
-        sweeping.run_sweep(sweep, seconds)
+        sweep_report.run_sweep(sweep, seconds)
 
-    report = sweeping.report_of(sweep)
+    report = sweep_report.report_of(sweep)
     if not as_json:
-        sweeping.print_report(sweep, report)
+        sweep_report.print_report(sweep, report)
     if client and report["rows"]:
         report["revision"] = client.publish(sweep.table).revision
         note(f"Published as revision {report['revision']} on {client.address.channel}.")

@@ -1,4 +1,4 @@
-"""`tuner tables`."""
+"""`tuner tables`: listing the tables that dispatch searches."""
 
 from typing import Any
 

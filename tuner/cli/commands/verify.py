@@ -1,4 +1,4 @@
-"""`tuner verify`."""
+"""`tuner verify`: checking a table's rows on this GPU, and repairing or renewing them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def command(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check and time a table's rows on this card. Run it after upgrading the driver or torch.
+    """Check and time a table's rows on this GPU. Run it after upgrading the driver or torch.
 
     A name stands for every row in use under it: yours, and the shipped ones that yours leave in use.
     It exits with 1 if a row is wrong, cannot run or is slower than torch, unless --fix has mended them all.
@@ -44,7 +44,7 @@ def command(
     from ...reports.repair import plan_repair, repair_groups, why_unmended
     from ...reports.verify import Finding, cases_of, verify_rows
     from ...sweep.hardware import open_hardware
-    from ..sweeping import run_sweep
+    from ..sweep_report import run_sweep
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table

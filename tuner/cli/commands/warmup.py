@@ -1,4 +1,4 @@
-"""`tuner warmup`."""
+"""`tuner warmup`: filling the kernel cache."""
 
 import threading
 from dataclasses import asdict
@@ -17,7 +17,7 @@ _STILL_BUILDING = "Still building. Each new kernel takes about a second of one c
 
 
 def command(
-    device: Annotated[str | None, typer.Option(help="A device, which need not be here. By default the card.")] = None,
+    device: Annotated[str | None, typer.Option(help="A device, which need not be here. By default the GPU.")] = None,
     table: Annotated[list[str] | None, typer.Option(help="Only the rows of these tables, by name.")] = None,
     op: options.Ops = None,
     fp16_out: Annotated[bool, typer.Option("--fp16-out", help="Build the FP8 kernels for fp16 output.")] = False,
@@ -35,7 +35,7 @@ def command(
     from dispatch.cuda.driver import present_cards
 
     if device is None and not present_cards():
-        raise InputError("there is no card here, so name one with --device, such as --device h100")
+        raise InputError("there is no GPU here, so name one with --device, such as --device h100")
     reassurance = threading.Timer(_PATIENCE_SECONDS, note, [_STILL_BUILDING])
     reassurance.start()
     try:

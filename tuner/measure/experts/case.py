@@ -13,9 +13,9 @@ from tuning_tables import Problem
 from tuning_tables.rivals import raced_rivals
 
 from ..case import Capture, Case, Product, Verdict
+from ..cold_l2 import draws_walked, layers_walked
 from ..engines import installed_engines
 from ..operands import DTYPES
-from ..protocol import draws_walked, layers_walked
 from .check import Reference
 from .layers import Draw, GroupedLayer, Layer, MoeLayer
 from .rivals import EngineProduct, engine_product

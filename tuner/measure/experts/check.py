@@ -1,4 +1,4 @@
-"""Whether a layer's output is right: in norm against the plain path's error, and token by token."""
+"""Whether a layer's output is right: in norm against the fallback's error, and token by token."""
 
 import math
 
@@ -14,7 +14,7 @@ _UNEVENNESS = 8
 
 
 class Reference:
-    """Some tokens' results in float64, and how far the plain path is from them."""
+    """Some tokens' results in float64, and how far the fallback is from them."""
 
     def __init__(self, exact: Tensor, plain: Tensor, terms: int) -> None:
         """A token's error is the sum of at least this many `terms`."""

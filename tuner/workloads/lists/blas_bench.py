@@ -1,4 +1,4 @@
-"""The output of hipblaslt-bench and rocblas-bench. BLAS is column-major, so their m is our N and their n is our M."""
+"""Reading the output of hipblaslt-bench and rocblas-bench. BLAS is column-major, so their m and n are our N and M."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -8,16 +8,16 @@ from tuning_tables.formats.records import whole_number
 from tuning_tables.formats.text import Source
 
 from .entries import Listed, checked, kind_of, with_layout, with_output
-from .plain import read_rows
+from .tabular import read_rows
 
 MARK = re.compile(r"^(?=.{0,999}\btrans[_ -]?a\b)(?=.{0,999}\b(?:lda|a[_ -]type)\b)(?=.{0,999}\bk\b)", re.I | re.M)
-"""Other tables have a column for transposition too. Only a leading dimension or an operand's type means BLAS order."""
+"""Matches their header. Other tables name transposition too, so it also needs a leading dimension or a type."""
 _SOLUTION_NUMBER = re.compile(r"^\s*\[\d+\]:")
 _ROW = re.compile(r"(?:[^,;\t|]*[,;\t|]){5}")
 
 
 def read(source: Source) -> Iterator[Listed]:
-    """These programs print other lines around their rows, and a header for each row."""
+    """Yield the file's GEMMs. These programs print other lines around their rows, and a header before each row."""
     rows = (line for line in source.lines() if _ROW.match(line[1]) or not line[1].endswith("\n"))
     return read_rows(((number, _SOLUTION_NUMBER.sub("", text)) for number, text in rows), _entry)
 

@@ -1,4 +1,4 @@
-"""cuBLASLt's own log, as CUBLASLT_LOG_LEVEL writes it: one Trace line for each call."""
+"""Reading cuBLASLt's own log, as CUBLASLT_LOG_LEVEL writes it: one Trace line for each call."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ _ADDRESS = re.compile(r"0[xX][0-9A-Fa-f]+")
 
 
 def read(lines: Iterable[Line]) -> Iterator[Listed]:
-    """The log may share its stream with the program's own output, so other lines are passed over."""
+    """Yield the log's GEMMs. Other lines are skipped, since the program's own output may be mixed in."""
     for line in lines:
         if not (found := _CALL.search(line[1])):
             continue

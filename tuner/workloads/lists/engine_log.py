@@ -1,4 +1,4 @@
-"""The log of vLLM or SGLang, whose warnings name the config file that a product lacks."""
+"""Reading the log of vLLM or SGLang, whose warnings name the config file that a GEMM lacks."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,29 +19,29 @@ _VLLM_EXPERTS = re.compile(r"Local/global number of experts: \d{1,9}/(\d{1,9})")
 _SGLANG_REDUNDANT = re.compile(r"\bep_num_redundant_experts(?:=|': )(\d{1,9})")
 
 
-class Launch(NamedTuple):
+class Startup(NamedTuple):
     """What a log has said so far of the engine that is running."""
 
     engine: str | None = None
     model: str | None = None
     counts: ExpertCounts = ExpertCounts()
 
-    def after(self, text: str) -> "Launch":
+    def after(self, text: str) -> "Startup":
         """Return what is known once this line has been read too."""
         for engine, mark in _OPTIONS.items():
             if mark in text and (model := _MODEL.search(text, text.index(mark))):
                 redundant = _SGLANG_REDUNDANT.search(text)
-                return Launch(engine, model[1], ExpertCounts(redundant=int(redundant[1]) if redundant else None))
+                return Startup(engine, model[1], ExpertCounts(redundant=int(redundant[1]) if redundant else None))
         if "Local/global" in text and (experts := _VLLM_EXPERTS.search(text)):
             return self._replace(counts=ExpertCounts(total=int(experts[1])))
         return self
 
 
-def read(lines: Iterable[Line], launch: Launch | None = None) -> Iterator[Listed]:
-    """Each file counts once, though every rank warns of it. `launch` is from any lines before these."""
-    seen, launch = set[object](), launch or Launch()
+def read(lines: Iterable[Line], startup: Startup | None = None) -> Iterator[Listed]:
+    """Yield each missing config file once, though every rank warns of it. `startup` comes from any earlier lines."""
+    seen, startup = set[object](), startup or Startup()
     for _, text in lines:
-        launch = launch.after(text)
+        startup = startup.after(text)
         if "device_name=" not in text:
             continue
         for found in () if any(words in text for words in _FOUND) else MARK.finditer(text):
@@ -49,8 +49,8 @@ def read(lines: Iterable[Line], launch: Launch | None = None) -> Iterator[Listed
                 entry = checked(Listed(vllm_config.kind_in_name(found[0]), None, int(found[1]), int(found[2])))
             elif parts := NAME.fullmatch(found[0]):
                 name = FileName.parse(parts)._replace(down=False)
-                name = name._replace(engine=name.engine or _engine_in(text) or launch.engine)
-                entry = Listed(None, None, 0, 0, file=ExpertFile(name, launch.model, launch.counts))
+                name = name._replace(engine=name.engine or _engine_in(text) or startup.engine)
+                entry = Listed(None, None, 0, 0, file=ExpertFile(name, startup.model, startup.counts))
             else:
                 entry = Listed("a config for experts with a name that we do not know", None, 0, 0)
             if entry not in seen:
@@ -59,5 +59,5 @@ def read(lines: Iterable[Line], launch: Launch | None = None) -> Iterator[Listed
 
 
 def _engine_in(text: str) -> str | None:
-    """By the folder in which it looked."""
+    """Return the engine whose config folder a warning names, or None."""
     return "sglang" if "/configs/triton_" in text else "vllm" if "/fused_moe/configs/" in text else None

@@ -1,4 +1,4 @@
-"""What every grammar yields."""
+"""`Listed`, the entry that every reader of shape lists yields, and the parsing of dtypes that the readers share."""
 
 import re
 from difflib import get_close_matches
@@ -16,7 +16,7 @@ from tuning_tables.rivals import dims_fault
 from ..expert_files import ExpertCounts
 
 FP8 = "fp8"
-"""An entry that is e4m3, and does not say how it is scaled."""
+"""The kind of an entry that is e4m3, and does not say how it is scaled."""
 CUT_SHORT = "the last line, which is cut short"
 
 _HALF = {"bf16": Op.BF16, "bfloat16": Op.BF16, "fp16": Op.FP16, "float16": Op.FP16, "half": Op.FP16, "f16": Op.FP16}
@@ -58,6 +58,8 @@ class ExpertFile(NamedTuple):
 
 
 class Listed(NamedTuple):
+    """One GEMM of a shape list."""
+
     kind: str | None
     """An op, FP8, None where no dtype is named, or else why it cannot be tuned."""
     m: int | None
@@ -65,15 +67,15 @@ class Listed(NamedTuple):
     k: int
     calls: int = 1
     doubt: str = ""
-    """Why it may be wrong."""
+    """Why the entry may be wrong, as a note for the user."""
     dims: Dims = ()
-    """Each counts only in an op whose key has it."""
+    """Further dimensions. Each is kept only for an op whose key has it."""
     file: ExpertFile | None = None
-    """In place of the sizes, which only a model can give."""
+    """An engine's MoE config file, in place of sizes that only a model can give."""
 
 
 def kind_of(dtype: object) -> str | None:
-    """For any spelling of a dtype or an op."""
+    """Return the `Listed.kind` for any spelling of a dtype or an op."""
     name = "" if dtype is None else str(dtype).strip().lower()
     name = re.sub(r"^(torch\.|dtypes\.|c10::)|_r$", "", name)
     if name.replace("-", "_") in list(Op):
@@ -82,7 +84,7 @@ def kind_of(dtype: object) -> str | None:
 
 
 def is_dtype(kind: str | None) -> bool:
-    """Whether `kind_of` was given an op or a number format, be it one that we cannot tune."""
+    """Return whether a kind is an op or a number format, even one that we cannot tune."""
     return isinstance(kind, Op) or bool(_NUMBER_FORMAT.match(kind or ""))
 
 
@@ -110,14 +112,14 @@ def fp8_op(*, rowwise: bool, fast: bool) -> Op:
 
 
 def with_output(kind: str | None, dtype: object) -> str | None:
-    """The kind of a product with this output type. Ours give 16 bits, in the input's own type if it has 16."""
+    """Return `kind`, or why this output dtype cannot be tuned. Our outputs have 16 bits, and match a 16-bit input."""
     out = kind_of(dtype)
     allowed = [kind] if kind in _HALF.values() else _HALF.values()
     return kind if out is None or out in allowed or not is_tunable(kind) else f"{out} output"
 
 
 def with_layout(kind: str | None, layout: str) -> str | None:
-    """The kind of a product with these transpositions, as BLAS names them."""
+    """Return `kind`, or why this BLAS layout, such as "NN", cannot be tuned."""
     if layout.upper() == "TN" or not is_tunable(kind):
         return kind
     return f"layout {layout.upper()[:10]}, where the weight is not stored [N, K]"
@@ -128,12 +130,14 @@ def unsure_end(line: Line, size: str) -> str:
 
 
 def missed(miss: Miss, refusal: str | None = None) -> Listed:
+    """Return the entry for a miss. `refusal` says why this sweep cannot tune it."""
     refusal = refusal or (None if miss.tunable else miss.reason[:100] or "no row could cover it")
     kind = refusal or dims_fault(Op(miss.op), miss.weight.dims) or Op(miss.op)
     return Listed(kind, miss.m, miss.n, miss.k, miss.count, dims=miss.weight.dims)
 
 
 def checked(entry: Listed) -> Listed:
+    """Return the entry, marked as untunable if it is empty. Raise InputError if a size is out of range."""
     sizes = (1 if entry.m is None else entry.m, entry.n, entry.k)
     if not all(0 <= size <= MAX_DIMENSION for size in sizes) or entry.calls < 0:
         raise InputError(f"M, N and K must be 0 to {MAX_DIMENSION}, and a count must not be negative")

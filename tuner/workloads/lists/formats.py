@@ -9,7 +9,7 @@ from tuning_tables.formats.records import MAX_TITLE_LINES, NoHeaderError
 from tuning_tables.formats.text import Line, LongLineError, Source, within_limit
 from tuning_tables.miss_file import parse_misses
 
-from . import blas_bench, cublaslt_log, engine_log, json_log, plain, profiler, tunableop, vllm_config
+from . import blas_bench, cublaslt_log, engine_log, json_log, profiler, tabular, tunableop, vllm_config
 from .entries import Listed, NotAListError, missed
 
 MAX_PREAMBLE = 1 << 30
@@ -20,10 +20,10 @@ _JSON_LINES = re.compile(r"\s*\{.*\}\s*\n\s*\{")
 Reader = Callable[[Source], Iterator[Listed]]
 
 READERS: dict[str, Reader] = {
-    "csv": lambda source: plain.read_delimited(source.lines()),
-    "json": plain.read_json,
-    "jsonl": plain.read_json_lines,
-    "parquet": plain.read_parquet,
+    "csv": lambda source: tabular.read_delimited(source.lines()),
+    "json": tabular.read_json,
+    "jsonl": tabular.read_json_lines,
+    "parquet": tabular.read_parquet,
     "tunableop": tunableop.read,
     "hipblaslt": blas_bench.read,
     "cublaslt-log": lambda source: cublaslt_log.read(json_log.unwrapped(source.log_lines())),
@@ -35,7 +35,7 @@ READERS: dict[str, Reader] = {
 
 
 def reader_for(format: str | None) -> Reader:
-    """Without a format, the reader tells it from the content."""
+    """Return the reader of a format. With None, return a reader that detects the format from the content."""
     if format is None:
         return lambda source: READERS.get(_guess(source), _table_or_log)(source)
     if (reader := READERS.get(format.strip().lower())) is None:
@@ -66,12 +66,12 @@ def _guess(source: Source) -> str:
 
 
 def _table_or_log(source: Source) -> Iterator[Listed]:
-    """A program may print a great deal before the first line that is for us."""
+    """Read a file as delimited text, or else as a log, which may have much other output before its first GEMM."""
     lines = json_log.unwrapped(source.log_lines())
     start = list(islice(lines, MAX_TITLE_LINES))
     is_table = False
     try:
-        for entry in plain.read_delimited(within_limit(chain(start, lines))):
+        for entry in tabular.read_delimited(within_limit(chain(start, lines))):
             is_table = True
             yield entry
     except (NoHeaderError, LongLineError) as error:

@@ -1,4 +1,4 @@
-"""Traces of torch.profiler, recorded with record_shapes=True. Each event of a product is one call."""
+"""Reading traces of torch.profiler, recorded with record_shapes=True. Each GEMM event is one call."""
 
 import math
 import re
@@ -16,30 +16,30 @@ from .trace_events import events
 MARK = re.compile(r'"traceEvents"\s*:')
 
 
-class _Call(NamedTuple):
-    """Where an operator has its arguments."""
+class _Signature(NamedTuple):
+    """The positions of a GEMM operator's arguments."""
 
     a: int
     b: int
     scales: tuple[int, int] | None = None
     out: int | None = None
-    """The output, or its dtype."""
+    """The position of the output, or of its dtype."""
     fast: int | None = None
-    """None where it always accumulates fast."""
+    """The position of use_fast_accum, or None for an operator that always uses fast accumulation."""
     b_is_weight: bool = False
     """Whether b is [N, K], not its transpose."""
 
 
 _CALLS = {  # aten::linear and aten::matmul are left out, since each ends in one of these
-    "aten::mm": _Call(0, 1, out=2),
-    "aten::addmm": _Call(1, 2),
-    "aten::_addmm_activation": _Call(1, 2),
-    "aten::_scaled_mm": _Call(0, 1, (2, 3), out=6, fast=7),
-    "aten::_scaled_mm_v2": _Call(0, 1, (2, 5), out=9, fast=11),
-    "_C::cutlass_scaled_mm": _Call(1, 2, (3, 4), out=0),
-    "vllm::fp8_gemm_nt_op": _Call(0, 2, (1, 3), out=4, b_is_weight=True),
-    "sgl_kernel::fp8_scaled_mm": _Call(0, 1, (2, 3), out=4),
-    "sgl_kernel::fp8_blockwise_scaled_mm": _Call(0, 1, (2, 3), out=4),
+    "aten::mm": _Signature(0, 1, out=2),
+    "aten::addmm": _Signature(1, 2),
+    "aten::_addmm_activation": _Signature(1, 2),
+    "aten::_scaled_mm": _Signature(0, 1, (2, 3), out=6, fast=7),
+    "aten::_scaled_mm_v2": _Signature(0, 1, (2, 5), out=9, fast=11),
+    "_C::cutlass_scaled_mm": _Signature(1, 2, (3, 4), out=0),
+    "vllm::fp8_gemm_nt_op": _Signature(0, 2, (1, 3), out=4, b_is_weight=True),
+    "sgl_kernel::fp8_scaled_mm": _Signature(0, 1, (2, 3), out=4),
+    "sgl_kernel::fp8_blockwise_scaled_mm": _Signature(0, 1, (2, 3), out=4),
 }
 _BATCHED = ("aten::bmm", "aten::baddbmm", "aten::_grouped_mm", "aten::_scaled_grouped_mm")
 _WRAPPED_EXPERTS = "a layer of experts whose sizes the trace does not give; use --model"
@@ -64,7 +64,7 @@ def read(source: Source) -> Iterator[Listed]:
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
-            raise InputError("the trace has a product whose arguments cannot be read") from None
+            raise InputError("the trace has a GEMM whose arguments cannot be read") from None
         seen[entry.kind if entry.kind in (_NO_SHAPES, _WRAPPED_EXPERTS) else event["name"]] += 1
         sized |= bool(entry.n)
         if entry.kind != _WRAPPED_EXPERTS:
@@ -72,7 +72,7 @@ def read(source: Source) -> Iterator[Listed]:
     if seen[_NO_SHAPES] and not sized:
         raise InputError("the trace has no shapes; profile with record_shapes=True")
     if not seen:
-        raise InputError("the trace has no products; profile CPU activity too, and run the model without CUDA graphs")
+        raise InputError("the trace has no GEMMs; profile CPU activity too, and run the model without CUDA graphs")
     if (
         unsized := seen[_WRAPPED_EXPERTS] - sum(seen[name] for name in trace_experts.CALLS)
     ) > 0:  # an op with the sizes may run inside each

@@ -17,7 +17,7 @@ from tuning_tables.rivals import dims_fault
 from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload, distinct
 
-from ..expert_files import Layers
+from ..expert_files import MoeLayerFinder
 from .entries import ExpertFile, Listed, NotAListError, checked, is_tunable, missed
 from .formats import reader_for
 
@@ -34,11 +34,12 @@ def from_file(
     model: str | None = None,
     engine: str | None = None,
 ) -> Workload:
-    """`ops` are given to entries that name no dtype. For those that do, they choose among the ops of that dtype.
+    """Return the workload of one shape list.
 
-    `model` and `engine` complete the names of an engine's config files for experts.
+    `ops` are given to entries that name no dtype. For entries that do, they choose among the ops of that dtype. `model`
+    and `engine` complete the names of an engine's MoE config files.
     """
-    read, layers = reader_for(format), Layers(engine, ops)
+    read, layers = reader_for(format), MoeLayerFinder(engine, ops)
     with open_source(path) as source:
         entries = (_layer(entry.file, layers, model) if entry.file else entry for entry in read(source))
         workload = _workload(name_from(source.path.name.partition(".")[0]), entries, ops)
@@ -53,7 +54,7 @@ def from_files(
     model: str | None = None,
     engine: str | None = None,
 ) -> Workload:
-    """Files and folders added up, under the first one's name. A folder may hold other files, which are pointed out."""
+    """Return the sum of these files and folders, under the first one's name. Other files in a folder get a note."""
     parts, seen, read = [], set[Path](), partial(from_file, ops=ops, format=format, model=model, engine=engine)
     for path in (expanded(each) for each in paths):
         found = _in_folder(path, seen, read) if path.is_dir() else None
@@ -63,7 +64,7 @@ def from_files(
     return _sum(parts[0].name, parts)
 
 
-def _layer(file: ExpertFile, layers: Layers, model: str | None) -> Listed:
+def _layer(file: ExpertFile, layers: MoeLayerFinder, model: str | None) -> Listed:
     if not file.name.ops:
         return Listed("a config for experts in a number format that we do not tune", None, 0, 0)
     if not (known := model or file.model):
@@ -89,7 +90,7 @@ def _in_folder(folder: Path, seen: set[Path], read: Callable[[Path], Workload]) 
                 raise NotAListError
             parts.append(Workload("", ()) if file.resolve() in seen else read(file))
         except NotAListError:
-            others.append(f"{file} lists no products, and is left out")
+            others.append(f"{file} lists no GEMMs, and is left out")
         seen.add(file.resolve())
     if not parts:
         raise InputError(f"{folder}: the folder has no shape list. For a model's folder, use --model")
@@ -113,7 +114,7 @@ def _sum(name: str, parts: Sequence[Workload]) -> Workload:
 def from_misses(
     misses: Iterable[Miss], *, ops: Sequence[Op] = (), device: str | None = None, batch_invariant: bool = False
 ) -> Workload:
-    """With a `device`, only what a sweep there can cure: its own misses, and those of runs on the CPU."""
+    """Return the workload of these misses. With a `device`, keep only its own misses and those of runs on the CPU."""
 
     def elsewhere(miss: Miss) -> str | None:
         if device is not None and miss.device not in (device, "cpu"):
@@ -150,11 +151,12 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
             else:
                 shapes.append(shape)
     if not shapes and not skipped:
-        raise NotAListError("it lists no products")
+        raise NotAListError("it lists no GEMMs")
     return Workload(name, distinct(shapes), skipped, tuple(notes))
 
 
 def _ops_for(kind: str | None, ops: Sequence[Op], weight: WeightKey) -> Sequence[Op]:
+    """Return the ops to tune an entry in: its own, or those of --op that suit its kind."""
     if not ops and not isinstance(kind, Op):
         lack = "no dtype" if kind is None else "FP8 but not its scaling"
         examples = (Op.MOE_BF16, Op.MOE_FP8_BLOCK) if "top_k" in dict(weight.dims) else (Op.BF16, Op.FP8_ROW)

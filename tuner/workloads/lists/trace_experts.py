@@ -1,4 +1,4 @@
-"""Layers of experts in a profiler trace, from the custom ops that run them."""
+"""Reading MoE layers in a profiler trace, from the custom ops that run them."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,22 +10,22 @@ from tuning_tables.routing import Routing
 from .entries import FP8, Listed, checked, kind_of
 
 
-class _Call(NamedTuple):
-    """Where an op has its arguments. All start with the tokens, w13, w2, and the top-k weights and ids."""
+class _Signature(NamedTuple):
+    """The positions of an MoE op's arguments. All start with the tokens, w13, w2, and the top-k weights and ids."""
 
     w13_scale: int
     expert_map: int | None = None
     changes_gating: tuple[int, ...] = ()
-    """Biases, and the factor and limits of a clamped SwiGLU."""
+    """The positions of biases, and of the factor and limits of a clamped SwiGLU."""
     is_spread: int | None = None
-    """A flag for expert parallelism, where the op has no map."""
+    """The position of the flag for expert parallelism, where the op has no expert map."""
 
 
 CALLS = {
-    "vllm::fused_experts": _Call(15, expert_map=14, changes_gating=(22, 23)),
-    "sglang::inplace_fused_experts": _Call(15, changes_gating=(5, 6, 23, 24, 26), is_spread=25),
-    "sglang::outplace_fused_experts": _Call(15, changes_gating=(5, 6, 24, 25, 27), is_spread=26),
-    "gemm_dispatch::moe": _Call(5, expert_map=9),
+    "vllm::fused_experts": _Signature(15, expert_map=14, changes_gating=(22, 23)),
+    "sglang::inplace_fused_experts": _Signature(15, changes_gating=(5, 6, 23, 24, 26), is_spread=25),
+    "sglang::outplace_fused_experts": _Signature(15, changes_gating=(5, 6, 24, 25, 27), is_spread=26),
+    "gemm_dispatch::moe": _Signature(5, expert_map=9),
 }
 _HALF_OPS: dict[str | None, Op] = {Op.BF16: Op.MOE_BF16, Op.FP16: Op.MOE_FP16}
 

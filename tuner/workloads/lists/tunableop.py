@@ -1,4 +1,4 @@
-"""PyTorch TunableOp's untuned and result files. BLAS is column-major, so their m is our N and their n is our M."""
+"""Reading TunableOp's untuned and result files. BLAS is column-major, so their m is our N and their n is our M."""
 
 import re
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def read(source: Source) -> Iterator[Listed]:
 
 
 def _is_cut(text: str, found: re.Match[str] | None, previous: re.Match[str] | None) -> bool:
-    """For a last line with no ending: whether it stops before all that we need, where the line before it went on."""
+    """Return whether an unterminated last line lacks a field that we need, and that the line before it had."""
     if found is None:
         return previous is not None and not _NO_DATA.match(text)
     if found[1].lower().startswith("scaled") and found.end() == len(text) and not re.search(r"_rw_\d", text, re.I):

@@ -1,4 +1,4 @@
-"""vLLM's tuned config files. The name holds N, K and the dtype; the keys are values of M; the tiles are not ours."""
+"""Reading shapes from vLLM's tuned config files. The name gives N, K and the dtype, and the keys give M."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from tuning_tables.formats.records import whole_number
 from tuning_tables.formats.text import Source
 
 from .entries import FP8, ExpertFile, Listed, checked, kind_of
-from .plain import MAX_JSON_BYTES, parse_json
+from .tabular import MAX_JSON_BYTES, parse_json
 
 NAME = re.compile(r"N=(\d{1,10}),\s*K=(\d{1,10})\b", re.I)
 CONTENT = re.compile(r'"\d+"\s*:\s*\{\s*"BLOCK_SIZE', re.I)
