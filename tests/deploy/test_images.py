@@ -12,7 +12,6 @@ import yaml
 
 from tests.builders import row, table
 from tests.deploy.conftest import ROOT
-from tests.deploy.test_wheels import server_requirements
 from tests.serving import bearer, running_server
 from tuning_tables import merge_table
 from tuning_tables.files import user_tables_dir
@@ -72,11 +71,13 @@ def test_each_service_selects_the_pod_that_its_clients_expect():
     assert [str(server.port)] == instructions("server", "EXPOSE")
 
 
-def test_the_server_passes_its_probes_and_the_job_tunes_its_misses(install, postgres, tmp_path, cli, monkeypatch):
+def test_the_server_passes_its_probes_and_the_job_tunes_its_misses(
+    install, server_requirements, postgres, tmp_path, cli, monkeypatch
+):
     """The server has only its image's packages. With no card the job replays, so the server must allow that."""
     (container,), (job,) = (pod(kind)["spec"]["containers"] for kind in ("Deployment", "CronJob"))
     name, *arguments = json.loads(instructions("server", "ENTRYPOINT")[0])
-    program = [install(".", server_requirements()) / name, *arguments]
+    program = [install(".", server_requirements) / name, *arguments]
     settings = variables(container) | {"TUNER_DATABASE": postgres}
     with (
         running_server(tmp_path, "--allow-replayed", program=program, **settings) as server,

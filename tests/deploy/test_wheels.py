@@ -37,12 +37,12 @@ def project(folder):
     return tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
 
 
-def test_the_lighter_installs_follow_the_whole_package():
+def test_the_lighter_installs_follow_the_whole_package(server_requirements):
     whole, runtime = project("."), project("deploy/runtime")
     for field in ("version", "license", "requires-python", "entry-points"):
         assert runtime[field] == whole[field]
     offered = {*whole["dependencies"], *whole["optional-dependencies"]["postgres"]}
-    assert {*runtime["dependencies"], *server_requirements()} <= offered
+    assert {*runtime["dependencies"], *server_requirements} <= offered
 
 
 def test_both_wheels_have_the_licence_and_every_file_of_the_runtime(wheels):

@@ -23,7 +23,7 @@ _MOST_LABELS = 10
 
 
 def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame) -> Figure:
-    """Return a figure with a speed-up panel for each op, the roofline and the search's progress, where there is data."""
+    """Return a figure: a speed-up panel for each op, the roofline and the search's progress, where there is data."""
     rows = [row for row in table.rows if row.speedup and not (row.is_wildcard or row.is_fallback)]
     ops = sorted({row.op for row in rows}) if "speedup" in kinds else []
     searched = trials[(trials["phase"] == "search") & (trials["status"] == "ok")]

@@ -46,7 +46,7 @@ class Scope:
     def pool(
         self, measurer: Measurer, problem: Problem, seeds: Sequence[Config] = (), size: int = SPACE_SIZE
     ) -> list[Candidate]:
-        """Return the candidates for a problem: each backend's space, best estimate first, then any other legal seeds."""
+        """Return the candidates for a problem: each backend's space, best estimate first, then other legal seeds."""
         limits = measurer.environment.limits
         size = size if self.allows_torch else 4 * SPACE_SIZE
         pool = {each.config: each for backend in self.backends for each in measurer.space(problem, backend, size)}
