@@ -17,7 +17,7 @@ from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
 from .fallbacks import stored_dims_fault
 from .keys import DIMENSIONS, WeightKey, dims_of
-from .ops import MAX_DIMENSION, Op
+from .ops import MAX_DIMENSION, TUNABLE_OPS, Op
 from .rows import Dimension, ForeignRow, Micros, Origin, Row, Text
 from .table import FORMAT, Table, check_name
 
@@ -56,7 +56,6 @@ class _StoredRow(TypedDict):
 
 _ROW = TypeAdapter(_StoredRow)
 _ROW_FIELDS = frozenset(_StoredRow.__annotations__)
-_OPS = {op.value: op for op in Op}
 
 
 def loads(text: str | bytes | bytearray, where: str = "table", max_rows: int | None = None) -> Table:
@@ -224,9 +223,7 @@ class RowReader:
         except TableError as error:
             raise TableError(f"row {number}: {error}") from None
         times = fields.get("time_us"), fields.get("baseline_us")
-        return Row(
-            _OPS[key.op], fields.get("m_min", 1), fields["m"], *key.shape, config, *times, origin, invariant, dims
-        )
+        return Row(Op(key.op), fields.get("m_min", 1), fields["m"], *key.shape, config, *times, origin, invariant, dims)
 
 
 class _EarlyReader:
@@ -262,7 +259,7 @@ def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
     backend = stored["config"].get("backend")
     if not isinstance(backend, str):
         raise TableError("config.backend: the backend's name is required")
-    if stored["op"] not in _OPS:
+    if stored["op"] not in TUNABLE_OPS:
         return f"op {stored['op']!r}"
     if backend not in CONFIG_TYPES:
         return f"backend {backend[:60]!r}"
@@ -273,7 +270,7 @@ def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
     )
     if fields:
         return f"field {min(fields)[:60]!r}"
-    fault = stored_dims_fault(_OPS[key.op], key.dims)
+    fault = stored_dims_fault(Op(key.op), key.dims)
     return fault and f"key ({fault})"
 
 

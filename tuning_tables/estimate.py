@@ -14,8 +14,8 @@ from .devices import DEFAULT_DEVICE, KNOWN_LIMITS, KNOWN_PEAKS, Peaks, device_sl
 from .errors import InputError
 from .keys import CHAINED, dims_argument, is_chained
 from .lookup import Index, Match
-from .models.quantisation import OP_FORMATS
-from .ops import Op, Problem, gated_op, routing_fault
+from .models.quantisation import format_of
+from .ops import Op, Problem, dims_fault, gated_op
 from .plugin_support import as_served_by_default
 from .rivals import TORCH_OPS, Rival, rival_us, speedup_over
 from .rows import OriginKind
@@ -106,7 +106,7 @@ def estimate(
         raise InputError(f"the speed of {device} is not known; choose from {', '.join(KNOWN_PEAKS)}")
     if workload.engine is None or len(ms) > MAX_MS or len(workload.shapes) + len(workload.other_formats) > MAX_SHAPES:
         raise InputError(f"an estimate takes an engine, and at most {MAX_MS} values of M and {MAX_SHAPES} shapes")
-    if fault := next(filter(None, (routing_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
+    if fault := next(filter(None, (dims_fault(shape.op, shape.weight.dims) for shape in workload.shapes)), None):
         raise InputError(fault)
     ms, engine = sorted(set(ms)), workload.engine
     workload = as_served_by_default(workload, KNOWN_LIMITS[device])
@@ -278,7 +278,7 @@ def _command(layers: Sequence[Layer], workload: Workload, engine: str, model_opt
     served = sum(any(timing.status != "not served" for timing in layer.timings) for layer in layers)
     # With --weight, the engine would be taken to call another op for these.
     special = any(
-        shape.m or (shape.op.is_fp8 and OP_FORMATS[shape.op].ops(engine) != (shape.op,)) for shape in workload.shapes
+        shape.m or (shape.op.is_fp8 and format_of(shape.op).ops(engine) != (shape.op,)) for shape in workload.shapes
     )
     if model_options and ((special and dense) or len(ops) * len(weights) + len(sweeps_of_experts) >= served):
         return shlex.join(["tuner", "sweep", *model_options, "--engine", engine])

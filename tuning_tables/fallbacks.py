@@ -11,7 +11,7 @@ from .configs import Config, TorchConfig
 from .configs.cublaslt import CublasLtConfig
 from .errors import InputError
 from .keys import FALLBACK, Dims, without_fallback
-from .ops import Op, routing_fault
+from .ops import Op, dims_fault
 from .rows import Row
 
 LIBRARY = CublasLtConfig.backend
@@ -39,4 +39,4 @@ def as_torch_row(row: Row) -> Row:
 
 def stored_dims_fault(op: Op, dims: Dims) -> str | None:
     """Why a stored row cannot have these dimensions, or None. Unlike a weight, a row may be marked as a fallback."""
-    return routing_fault(op, without_fallback(dims) if FALLBACK in dims and op in CublasLtConfig.ops else dims)
+    return dims_fault(op, without_fallback(dims) if FALLBACK in dims and op in CublasLtConfig.ops else dims)

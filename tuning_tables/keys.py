@@ -1,4 +1,4 @@
-"""The one key of a weight. Tables, misses, trials and the server all carry it whole."""
+"""The key of a weight: its op, N, K and any further dimensions. Tables, misses, trials and the server all use it."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -21,25 +21,27 @@ DIMENSIONS: dict[str, type[int] | type[str]] = {
     "loras": int,
     "top_k": int,
 }
-"""What tells weights apart besides op, N and K, with the type of its value. A family adds its own here, and only here.
+"""Every dimension that tells weights apart besides op, N and K, with the type of its value.
 
 Each is stored as a field or a column of that name, and is absent where it does not apply.
 """
 
 Dims = tuple[tuple[str, Any], ...]
-"""Further dimensions, as names and values in the order of the names."""
+"""A weight's further dimensions, as (name, value) pairs sorted by name."""
 
+ENGINES = ("vllm", "sglang")
+"""The serving engines. As the value of `engine`, one marks the rows that tune that engine's own MoE kernel."""
 CHAINED = ("chained", 1)
-"""Such a row was timed behind a dependent launch, loading its weights before its wait. It serves only such calls."""
+"""Marks a row that was timed behind a dependent launch, prefetching its weights. It serves only such calls."""
 FALLBACK = ("fallback", 1)
-"""Such a row serves its weight only in place of a cuBLASLt row that cannot run. No call or miss has this dimension."""
+"""Marks a row that serves only in place of a cuBLASLt row that cannot run. No call or miss has this dimension."""
 
 
 class WeightKey(NamedTuple):
-    """Rows with one key must not overlap in M."""
+    """What identifies a weight. Within a table, rows with one key must not overlap in M."""
 
     op: str
-    """An op's name. For a miss that has no op, its dtype."""
+    """An op's name. For a miss that has no op, the name of its dtype."""
     n: int
     k: int
     batch_invariant: bool = False
@@ -49,6 +51,10 @@ class WeightKey(NamedTuple):
     def shape(self) -> tuple[int, int]:
         return self.n, self.k
 
+    def with_dim(self, name: str, value: int | str | None) -> "WeightKey":
+        """Return this key with one dimension set, or removed if `value` is None. The others are kept."""
+        return self._replace(dims=with_dim(self.dims, name, value))
+
     @property
     def wildcard(self) -> "WeightKey":
         """The key of the rows for any N and K that may serve this weight."""
@@ -57,11 +63,11 @@ class WeightKey(NamedTuple):
     @property
     def fallback(self) -> "WeightKey":
         """The key of the rows that replace this weight's cuBLASLt rows under another release of the library."""
-        return self._replace(dims=tuple(sorted((*without_fallback(self.dims), FALLBACK), key=lambda each: each[0])))
+        return self.with_dim(*FALLBACK)
 
     @property
     def unknown_dims(self) -> list[str]:
-        """The dimensions of a later release. Such a weight is kept apart, and is neither served nor tuned."""
+        """The names of its dimensions that only a later release knows. Such a weight is neither served nor tuned."""
         return [name for name, value in self.dims if type(value) is not DIMENSIONS.get(name)]
 
     def __str__(self) -> str:
@@ -69,8 +75,14 @@ class WeightKey(NamedTuple):
         return f"{self.op} {shape}{dims_text(self.dims)}"
 
 
+def with_dim(dims: Dims, name: str, value: int | str | None) -> Dims:
+    """Return the dimensions with one of them set, or removed if `value` is None."""
+    fields = dict(dims) | {name: value}
+    return dims_of(fields, fields)
+
+
 def dims_of(fields: Mapping[str, Any], names: Iterable[str] | None = None) -> Dims:
-    """Those of `names` that a stored record has a value for; by default the dimensions of this release."""
+    """Return the dimensions that a stored record has a value for, among `names` or else among `DIMENSIONS`."""
     present = (name for name in (DIMENSIONS if names is None else names) if fields.get(name) is not None)
     return tuple((name, fields[name]) for name in sorted(present))
 
@@ -79,22 +91,27 @@ def is_chained(dims: Dims) -> bool:
     return CHAINED in dims
 
 
+def engine_of(dims: Dims) -> str | None:
+    """Return the engine whose own MoE kernel the rows of a key are for, or None for every other key."""
+    return next((value for name, value in dims if name == "engine"), None)
+
+
 def without_fallback(dims: Dims) -> Dims:
     return tuple(each for each in dims if each != FALLBACK)
 
 
 def dims_text(dims: Dims) -> str:
-    """With a space before each, so that it can follow N and K."""
+    """Return the dimensions for a message, with a space before each so that they can follow N and K."""
     return "".join(f" {name}={value}" for name, value in dims)
 
 
 def dims_argument(dims: Dims) -> str:
-    """As `parse_dims` reads them."""
+    """Return the dimensions as the value of `--dims`, which `parse_dims` reads."""
     return ",".join(f"{name}={value}" for name, value in dims)
 
 
 def parse_dims(text: str) -> Dims:
-    """From such a text as "experts=8,top_k=2"."""
+    """Return the dimensions in a text such as "experts=8,top_k=2"."""
     if not text:
         return ()
     words = "=".join(part.strip() for part in text.split("=")).replace(",", " ").split()
@@ -106,7 +123,7 @@ def parse_dims(text: str) -> Dims:
 
 
 def canonical_dims(fields: Mapping[str, Any]) -> Dims:
-    """As a key holds what a user wrote: `global_experts` only with expert parallelism, `lora_slices` only above 1."""
+    """Return dimensions as a key holds them: `global_experts` only if it differs, `lora_slices` only above 1."""
     redundant = {"global_experts"} if fields.get("global_experts") == fields.get("experts") else set()
     redundant |= {"lora_slices"} if fields.get("lora_slices") == 1 else set()
     return dims_of(fields, fields.keys() - redundant)

@@ -9,8 +9,7 @@ from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
 from .devices import KNOWN_PEAKS, device_slug
 from .keys import MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
-from .ops import TUNABLE_OPS, Op, Problem, routing_fault, shape_fault
-from .rivals import dims_fault
+from .ops import TUNABLE_OPS, Op, Problem, dims_fault, shape_fault
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
@@ -105,8 +104,9 @@ class Miss(BaseModel):
     def cost_us(self) -> float:
         """The GPU time that these calls take at the roofline: what misses are ranked by."""
         problem = Problem(Op(self.op) if self.op in TUNABLE_OPS else Op.BF16, self.m, self.n, self.k)
-        if not self.weight.unknown_dims and not routing_fault(problem.op, self.weight.dims):
-            problem = problem._replace(dims=self.weight.dims)
+        weight = self.weight.with_dim("engine", None)
+        if not weight.unknown_dims and not dims_fault(problem.op, weight.dims):
+            problem = problem._replace(dims=weight.dims)
         return self.count * KNOWN_PEAKS.get(self.device, KNOWN_PEAKS["h100-sxm"]).floor_us(problem)
 
     @property

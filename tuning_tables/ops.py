@@ -1,296 +1,261 @@
-"""Ops, which fix the numerics of a product, and the problems that are posed in them."""
+"""Ops, each of which is a family and a weight format, and the problems that are posed in them."""
 
-from dataclasses import dataclass, replace
-from enum import Enum, StrEnum, auto
+from collections.abc import Callable, Iterator, Set
+from enum import EnumType, StrEnum
 from typing import Any, NamedTuple, Self
 
-from .adapters import Adapters
+from . import weight_formats as formats
 from .errors import InputError
-from .keys import Dims, WeightKey, dims_text, is_chained
-from .routing import Routing
+from .families import DENSE, GATED, GROUPED, LORA, MOE, Adapters, Family, Routing
+from .keys import ENGINES, Dims, WeightKey, dims_text, engine_of, is_chained, with_dim
+from .weight_formats import Accumulation, DType, Scaling, WeightFormat
 
 MAX_DIMENSION = 2**31 - 1
-SCALE_BLOCK = 128
-"""`fp8_block` has a scale for each 1 x 128 activations and each 128 x 128 weights."""
-SCALE_PADDING = 4
-"""Each run of block scales is padded to a multiple of this many, as cuBLASLt and bulk copies want."""
-MX_BLOCK = 32
-"""The MX ops have a scale for each 32 weights of a row."""
+
+_OPS: dict[Any, "Op"] = {}
+"""Every op by its name: the members of `Op`, and then those from `register_format`."""
 
 
-class Family(Enum):
-    """The ops of one family share a public call, and a file in `dispatch/ops/`."""
+class _OpenEnumType(EnumType):
+    """Makes iteration over `Op` include the ops that were registered after the class was made."""
 
-    DENSE = auto()
-    SCALED = auto()
-    MX = auto()
-    MOE = auto()
-    """A whole layer of gated experts. N is an expert's intermediate size, and K the hidden size."""
-    GROUPED = auto()
-    """One product, whose rows are cut into groups that each have a weight."""
-    GATED = auto()
-    """A product by a gate's rows and then up's, N in all, that gives the gate's activation times up."""
-    LORA = auto()
-    """A product plus each token's own low-rank adapter, which reads the tokens in the output's type."""
+    def __iter__(cls) -> Iterator["Op"]:  # type: ignore[override]
+        return iter(_OPS.values())
+
+    def __len__(cls) -> int:
+        return len(_OPS)
 
 
-class DType(Enum):
-    """A number format, by its name in PTX and its bits."""
-
-    BF16 = "bf16", 16
-    FP16 = "f16", 16
-    E4M3 = "e4m3", 8
-    E2M1 = "e2m1", 4
-
-    def __init__(self, ptx: str, bits: int) -> None:
-        self.ptx, self.bits = ptx, bits
+def _new_op(cls: Any, family: Family, weight_format: WeightFormat) -> "Op":
+    """Make an op and add it to the registry."""
+    name = family.op_name(weight_format.name)
+    op: Op = str.__new__(cls, name)
+    op._name_, op._value_, op.family, op.weight_format = name.upper(), name, family, weight_format
+    _OPS[op] = op
+    return op
 
 
-class Scaling(Enum):
-    """What shares a scale."""
+class Op(StrEnum, metaclass=_OpenEnumType):
+    """A family of calls in one weight format. Its value is the name that tables store, which is never parsed.
 
-    NONE = auto()
-    TENSOR = auto()
-    ROW = auto()
-    """A token, and an output channel."""
-    BLOCK = auto()
-    MX = auto()
-
-
-class Accumulation(Enum):
-    FP32 = auto()
-    """The tensor cores add 16-bit products in fp32."""
-    PROMOTED = auto()
-    """Partial sums move to fp32 every 128 K elements."""
-    FAST = auto()
-    """Sums stay in the tensor cores' short accumulator."""
-
-
-@dataclass(frozen=True)
-class Numerics:
-    """All that an op fixes."""
+    `register_format` adds ops to those named here. They work as members do, and `Op(name)` finds them.
+    """
 
     family: Family
-    input: DType
-    weight: DType
-    outputs: tuple[DType, ...]
-    """The usual one first."""
-    scaling: Scaling
-    accumulation: Accumulation
+    weight_format: WeightFormat
 
+    def __new__(cls, *family_and_format: Any) -> "Op":
+        return _new_op(cls, *family_and_format)
 
-def _dense(dtype: DType) -> Numerics:
-    return Numerics(Family.DENSE, dtype, dtype, (dtype,), Scaling.NONE, Accumulation.FP32)
+    BF16 = DENSE, formats.BF16
+    FP16 = DENSE, formats.FP16
+    FP8_TENSOR = DENSE, formats.FP8_TENSOR
+    FP8_ROW = DENSE, formats.FP8_ROW
+    FP8_TENSOR_FAST = DENSE, formats.FP8_TENSOR_FAST
+    FP8_ROW_FAST = DENSE, formats.FP8_ROW_FAST
+    FP8_BLOCK = DENSE, formats.FP8_BLOCK
+    MXFP8 = DENSE, formats.MXFP8
+    MXFP4 = DENSE, formats.MXFP4
+    MOE_BF16 = MOE, formats.BF16
+    MOE_FP16 = MOE, formats.FP16
+    MOE_FP8_TENSOR_FAST = MOE, formats.FP8_TENSOR_FAST
+    MOE_FP8_ROW_FAST = MOE, formats.FP8_ROW_FAST
+    MOE_FP8_BLOCK = MOE, formats.FP8_BLOCK
+    GROUPED_BF16 = GROUPED, formats.BF16
+    GATED_BF16 = GATED, formats.BF16
+    GATED_FP16 = GATED, formats.FP16
+    GATED_FP8_ROW = GATED, formats.FP8_ROW
+    GATED_FP8_ROW_FAST = GATED, formats.FP8_ROW_FAST
+    GATED_FP8_BLOCK = GATED, formats.FP8_BLOCK
+    LORA_BF16 = LORA, formats.BF16
+    LORA_FP16 = LORA, formats.FP16
+    LORA_FP8_ROW = LORA, formats.FP8_ROW
+    LORA_FP8_ROW_FAST = LORA, formats.FP8_ROW_FAST
+    LORA_FP8_BLOCK = LORA, formats.FP8_BLOCK
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Op | None":
+        return _OPS.get(value) if isinstance(value, str) else None
 
-def _scaled(scaling: Scaling, accumulation: Accumulation) -> Numerics:
-    return Numerics(Family.SCALED, DType.E4M3, DType.E4M3, (DType.BF16, DType.FP16), scaling, accumulation)
+    def __reduce_ex__(self, protocol: object) -> tuple[type["Op"], tuple[str]]:
+        return Op, (self.value,)
 
+    def in_family(self, family: Family) -> "Op | None":
+        """Return another family's op in this op's weight format, or None if that family lacks the format."""
+        return _OPS.get(family.op_name(self.weight_format.name))
 
-def _mx(weight: DType) -> Numerics:
-    return Numerics(Family.MX, DType.BF16, weight, (DType.BF16,), Scaling.MX, Accumulation.FP32)
+    @property
+    def dense(self) -> "Op":
+        """The op of one plain GEMM in this op's weight format, such as each GEMM inside a gated, LoRA or MoE op."""
+        return _OPS[self.weight_format.name]
 
-
-def _moe(products: Numerics) -> Numerics:
-    """Its tokens come in the output's type, and are quantised before each of its two products."""
-    return replace(products, family=Family.MOE)
-
-
-def _gated(product: Numerics) -> Numerics:
-    return replace(product, family=Family.GATED)
-
-
-def _lora(product: Numerics) -> Numerics:
-    return replace(product, family=Family.LORA)
-
-
-class Op(StrEnum):
-    """The stored name of some `Numerics`. Nothing is ever read out of the name itself."""
-
-    numerics: Numerics
-
-    def __new__(cls, name: str, *numerics: Numerics) -> Self:
-        op = str.__new__(cls, name)
-        op._value_, (op.numerics,) = name, numerics
-        return op
-
-    BF16 = "bf16", _dense(DType.BF16)
-    FP16 = "fp16", _dense(DType.FP16)
-    FP8_TENSOR = "fp8_tensor", _scaled(Scaling.TENSOR, Accumulation.PROMOTED)
-    FP8_ROW = "fp8_row", _scaled(Scaling.ROW, Accumulation.PROMOTED)
-    FP8_TENSOR_FAST = "fp8_tensor_fast", _scaled(Scaling.TENSOR, Accumulation.FAST)
-    FP8_ROW_FAST = "fp8_row_fast", _scaled(Scaling.ROW, Accumulation.FAST)
-    FP8_BLOCK = "fp8_block", _scaled(Scaling.BLOCK, Accumulation.PROMOTED)
-    MXFP8 = "mxfp8", _mx(DType.E4M3)
-    MXFP4 = "mxfp4", _mx(DType.E2M1)
-    MOE_BF16 = "moe_bf16", _moe(_dense(DType.BF16))
-    MOE_FP16 = "moe_fp16", _moe(_dense(DType.FP16))
-    MOE_FP8_TENSOR_FAST = "moe_fp8_tensor_fast", _moe(_scaled(Scaling.TENSOR, Accumulation.FAST))
-    MOE_FP8_ROW_FAST = "moe_fp8_row_fast", _moe(_scaled(Scaling.ROW, Accumulation.FAST))
-    MOE_FP8_BLOCK = "moe_fp8_block", _moe(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
-    GROUPED_BF16 = "grouped_bf16", replace(_dense(DType.BF16), family=Family.GROUPED)
-    GATED_BF16 = "gated_bf16", _gated(_dense(DType.BF16))
-    GATED_FP16 = "gated_fp16", _gated(_dense(DType.FP16))
-    GATED_FP8_ROW = "gated_fp8_row", _gated(_scaled(Scaling.ROW, Accumulation.PROMOTED))
-    GATED_FP8_ROW_FAST = "gated_fp8_row_fast", _gated(_scaled(Scaling.ROW, Accumulation.FAST))
-    GATED_FP8_BLOCK = "gated_fp8_block", _gated(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
-    LORA_BF16 = "lora_bf16", _lora(_dense(DType.BF16))
-    LORA_FP16 = "lora_fp16", _lora(_dense(DType.FP16))
-    LORA_FP8_ROW = "lora_fp8_row", _lora(_scaled(Scaling.ROW, Accumulation.PROMOTED))
-    LORA_FP8_ROW_FAST = "lora_fp8_row_fast", _lora(_scaled(Scaling.ROW, Accumulation.FAST))
-    LORA_FP8_BLOCK = "lora_fp8_block", _lora(_scaled(Scaling.BLOCK, Accumulation.PROMOTED))
+    # Only a family's own code, such as its kernels, should need the next four. Generic code asks `family`.
 
     @property
     def is_lora(self) -> bool:
-        return self.numerics.family is Family.LORA
+        return self.family is LORA
 
     @property
     def is_gated(self) -> bool:
-        return self.numerics.family is Family.GATED
+        return self.family is GATED
 
     @property
     def is_moe(self) -> bool:
-        return self.numerics.family is Family.MOE
+        return self.family is MOE
 
     @property
     def has_experts(self) -> bool:
-        """Whether its key has a `Routing`."""
-        return self.numerics.family in (Family.MOE, Family.GROUPED)
+        """Whether the op's keys have a `Routing`."""
+        return self.family is MOE or self.family is GROUPED
 
     @property
     def is_fp8(self) -> bool:
         """Whether both operands are e4m3."""
-        return self.numerics.input is self.numerics.weight is DType.E4M3
+        return self.weight_format.input is self.weight_format.weight is DType.E4M3
 
     @property
     def is_fast(self) -> bool:
-        return self.numerics.accumulation is Accumulation.FAST
+        return self.weight_format.accumulation is Accumulation.FAST
 
     @property
     def promotes(self) -> bool:
-        return self.numerics.accumulation is Accumulation.PROMOTED
+        return self.weight_format.accumulation is Accumulation.PROMOTED
 
     @property
     def is_rowwise(self) -> bool:
-        return self.numerics.scaling is Scaling.ROW
+        return self.weight_format.scaling is Scaling.ROW
 
     @property
     def is_blockwise(self) -> bool:
-        return self.numerics.scaling is Scaling.BLOCK
+        return self.weight_format.scaling is Scaling.BLOCK
+
+    @property
+    def is_weight_only(self) -> bool:
+        """Whether only the weights are quantised, so that a kernel decodes them to the activations' type."""
+        return self.weight_format.scaling is Scaling.GROUP
 
     @property
     def is_mx(self) -> bool:
-        return self.numerics.scaling is Scaling.MX
+        return (groups := self.weight_format.groups) is not None and groups.scale is DType.E8M0
 
     @property
     def element_bytes(self) -> int:
-        """Size of one activation element."""
-        return self.numerics.input.bits // 8
+        """The size of one activation as the GEMM reads it."""
+        return self.weight_format.input.bits // 8
+
+    @property
+    def output_bytes(self) -> int:
+        """The size of one output value."""
+        return self.weight_format.outputs[0].bits // 8
 
     @property
     def widening(self) -> int:
-        """How many times wider a weight element is when multiplied than when stored."""
-        return self.numerics.input.bits // self.numerics.weight.bits
+        """How many times wider a weight is when it is multiplied than when it is stored."""
+        return self.weight_format.input.bits // self.weight_format.weight.bits
 
     def weight_bytes(self, elements: int) -> int:
-        """Without the scales."""
-        return elements * self.numerics.weight.bits // 8
+        """Return the size of this many weights, without their scales."""
+        return elements * self.weight_format.weight.bits // 8
 
 
+def register_format(weight_format: WeightFormat, *families: Family) -> tuple[Op, ...]:
+    """Make a weight format's dense op and its op in each of `families`, and return them in that order.
+
+    Call this before any table with these ops is read. A process that has not called it skips their rows.
+    """
+    wanted = dict.fromkeys((DENSE, *families))
+    if taken := next((name for each in wanted if (name := each.op_name(weight_format.name)) in _OPS), None):
+        raise InputError(f"there is already an op named {taken}")
+    return tuple(_new_op(Op, family, weight_format) for family in wanted)
+
+
+class OpSet(Set[Op]):
+    """The ops that pass a test, including any that are registered later. `in` also takes any text."""
+
+    def __init__(self, test: Callable[[Op], bool]) -> None:
+        self._test = test
+
+    def __contains__(self, name: object) -> bool:
+        return (op := _OPS.get(name)) is not None and self._test(op)
+
+    def __iter__(self) -> Iterator[Op]:
+        return filter(self._test, _OPS.values())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    _from_iterable = frozenset  # type: ignore[assignment]
+
+
+def ops_of(*families: Family) -> OpSet:
+    """Return the ops of these families."""
+    return OpSet(lambda op: op.family in families)
+
+
+TUNABLE_OPS: Set[Op] = _OPS.keys()
+"""Every op. Unlike `Op`, this can be asked whether it holds any text, such as the dtype that names a miss."""
 FP8_OPS = (Op.FP8_TENSOR, Op.FP8_ROW, Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
 HALF_OPS = (Op.BF16, Op.FP16)
 MX_OPS = (Op.MXFP8, Op.MXFP4)
-MOE_OPS = tuple(op for op in Op if op.is_moe)
-EXPERT_OPS = tuple(op for op in Op if op.has_experts)
-GATED_OPS = tuple(op for op in Op if op.is_gated)
-LORA_OPS = tuple(op for op in Op if op.is_lora)
-SINGLE_WEIGHT_OPS = tuple(op for op in Op if not (op.has_experts or op.is_gated or op.is_lora))
-TUNABLE_OPS = frozenset(Op)
-"""Unlike the enumeration, this can be asked whether it holds any text."""
 
-_BY_NUMERICS = {op.numerics: op for op in Op}
+_SCALED_OPS = {(op.weight_format.scaling, op.is_fast): op for op in (*FP8_OPS, Op.FP8_BLOCK)}
 
 
 def scaled_op(scaling: Scaling, fast: bool) -> Op:
-    """The FP8 op with these scales. Block scales always promote, so they have no fast form."""
-    accumulation = Accumulation.FAST if fast and scaling is not Scaling.BLOCK else Accumulation.PROMOTED
-    return _BY_NUMERICS[_scaled(scaling, accumulation)]
+    """Return the dense FP8 op with these scales. Block scales always promote, so they have no fast form."""
+    return _SCALED_OPS[scaling, fast and scaling is not Scaling.BLOCK]
+
+
+def _in_format(op: Op, weight_format: WeightFormat | None) -> Op:
+    return _OPS[op.family.op_name(weight_format.name)] if weight_format else op
 
 
 def precise_op(op: Op) -> Op:
     """Return the form of a fast op that promotes to fp32. Any other op is returned as it is. Not for experts."""
-    return _BY_NUMERICS[replace(op.numerics, accumulation=Accumulation.PROMOTED)] if op.is_fast else op
+    return _in_format(op, op.weight_format.precise)
 
 
 def rowwise_twin(op: Op) -> Op:
-    """One scale for a tensor runs the kernels of row-wise scales. Any other op is its own twin."""
-    return _BY_NUMERICS[replace(op.numerics, scaling=Scaling.ROW)] if op.numerics.scaling is Scaling.TENSOR else op
-
-
-def product_op(op: Op) -> Op:
-    """The op in which each of an expert's products is made, or that of a gated or LoRA op."""
-    return _BY_NUMERICS[replace(op.numerics, family=Family.SCALED if op.is_fp8 else Family.DENSE)]
+    """Return the row-wise op whose kernels also run an op with per-tensor scales, or any other op as it is."""
+    return _in_format(op, op.weight_format.rowwise)
 
 
 def gated_op(op: Op) -> Op | None:
-    """The op that adds a gate to this product, if there is one. Row-wise rows also serve one scale for a tensor."""
-    return _BY_NUMERICS.get(_gated(rowwise_twin(op).numerics)) if op in SINGLE_WEIGHT_OPS else None
+    """Return the op that adds a gate to a dense op, if there is one. Row-wise kernels also run per-tensor scales."""
+    return rowwise_twin(op).in_family(GATED) if op is op.dense else None
 
 
 def lora_op(op: Op) -> Op | None:
-    """Likewise, the op that adds adapters to it."""
-    return _BY_NUMERICS.get(_lora(rowwise_twin(op).numerics)) if op in SINGLE_WEIGHT_OPS else None
+    """Return the op that adds adapters to a dense op, if there is one. Row-wise kernels also run per-tensor scales."""
+    return rowwise_twin(op).in_family(LORA) if op is op.dense else None
 
 
 def parse_op(text: str) -> Op:
-    """The op that a user named, in any letter case."""
+    """Return the op that a user named, in any letter case."""
     try:
         return Op(str(text).strip().lower().replace("-", "_"))
     except ValueError:
         raise InputError(f"unknown op {text!r}; choose from {', '.join(Op)}") from None
 
 
-def dimensions_of(op: Op) -> tuple[str, ...]:
-    """The names of those that the op's keys may have."""
-    if op.has_experts:
-        return (*Routing._fields, "engine") if op.is_moe else Routing._fields
-    return Adapters._fields if op.is_lora else ("chained",)
-
-
-def routing_fault(op: Op, dims: Dims) -> str | None:
-    """Why these are not the dimensions that the op's keys have, or None."""
-    if "chained" in dict(dims) and (op.has_experts or not is_chained(dims)):
+def dims_fault(op: Op, dims: Dims) -> str | None:
+    """Return why a weight of this op cannot have these dimensions, or None."""
+    if not dims and not op.family.example_dims:
+        return None
+    if (engine := engine_of(dims)) and not op.family.takes("engine"):
+        return f"{op} has no engine"
+    if engine not in (None, *ENGINES):
+        return f"this release does not know the engine {engine!r:.40}"
+    if "chained" in dict(dims) and (op.family.takes("experts") or not is_chained(dims)):
         return "chained must be 1, and does not go with experts"
     if "fallback" in dict(dims):
         return "fallback is not a dimension of a weight: fallback=1 marks a row that stands in for a cuBLASLt row"
-    if op.is_lora:
-        adapters = Adapters.of(dims)
-        needs = f"{op} needs loras and lora_rank, lora_slices only above 1, and no other dimension"
-        return adapters.fault if dims == adapters.dims else needs
-    if stray := next((name for name, _ in dims if name in Adapters._fields), None):
-        return f"{op} has no {stray}"
-    given = tuple(each for each in dims if each[0] in Routing._fields)
-    if not op.has_experts:
-        return f"{op} has no {given[0][0]}" if given else None
-    routing = Routing.of(dims)
-    if op.is_moe and given != routing.dims:
-        return f"{op} needs experts and top_k, and global_experts only where that is another number"
-    if not op.is_moe and given != routing.dims[:1]:
-        return f"{op} needs experts, and has no top_k or global_experts"
-    return routing.fault
+    return op.family.dims_fault(op, dims)
 
 
 def shape_fault(op: Op, n: int, k: int) -> str | None:
-    """Why neither torch nor a kernel of ours can run this weight, or None."""
-    if op.is_mx and k % MX_BLOCK:
-        return f"MX needs K to be a multiple of {MX_BLOCK}"
-    if op.is_fp8 and (n % 16 or k % 16):
-        return "FP8 needs N and K to be multiples of 16"
-    if op.is_lora and (n % 8 or k % 8):
-        return "LoRA needs N and K to be multiples of 8"
-    if op.is_gated and n % (multiple := 2 * SCALE_BLOCK if op.is_blockwise else 16):
-        return f"{op} needs N to be a multiple of {multiple}"
-    return None
+    """Return why neither torch nor a kernel of ours can run a weight of this shape, or None."""
+    return op.weight_format.shape_fault(n, k) or op.family.shape_fault(op, n, k)
 
 
 class _Sizes(NamedTuple):
@@ -301,7 +266,7 @@ class _Sizes(NamedTuple):
 
 
 class Problem(_Sizes):
-    """D[m, n] = A[m, k] . W[n, k]^T in one op. It unpacks as those four; the weight's `dims` go by name only."""
+    """D[m, n] = A[m, k] . W[n, k]^T in one op. It unpacks as (op, m, n, k); the weight's `dims` are an attribute."""
 
     dims: Dims = ()
 
@@ -313,6 +278,10 @@ class Problem(_Sizes):
     @classmethod
     def of(cls, weight: WeightKey, m: int) -> Self:
         return cls(Op(weight.op), m, weight.n, weight.k, weight.dims)
+
+    def with_dim(self, name: str, value: int | str | None) -> Self:
+        """Return this problem with one dimension set, or removed if `value` is None. The others are kept."""
+        return self._replace(dims=with_dim(self.dims, name, value))
 
     @property
     def weight(self) -> WeightKey:
@@ -327,26 +296,23 @@ class Problem(_Sizes):
         return Adapters.of(self.dims)
 
     @property
-    def expert_elements(self) -> int:
-        """Of one expert's weights, or of the one weight."""
-        return self.n * self.k * (3 if self.op.is_moe else 1)
+    def output_width(self) -> int:
+        """How many output columns each token has."""
+        return self.op.family.output_width(self.n, self.k)
+
+    @property
+    def weight_elements(self) -> int:
+        """The number of values in the weight, or in one expert's weights."""
+        return self.op.family.weight_elements(self.n, self.k)
 
     @property
     def flops(self) -> int:
-        adapter = self.adapters.elements(self.n, self.k) if self.op.is_lora else 0
-        return round(2 * self.routing.rows(self.m) * (self.expert_elements + adapter))
+        return self.op.family.flops(self)
 
     @property
     def traffic_bytes(self) -> int:
-        """Each operand read once and the output written once. Of experts, only those that are likely to be used."""
-        op, m, n, k = self
-        weights = op.weight_bytes(self.expert_elements) + op.is_mx * n * k // MX_BLOCK
-        weights = round(weights * self.routing.used_experts(m)) if op.has_experts else weights
-        if op.is_moe:
-            return weights + 2 * m * k * op.numerics.outputs[0].bits // 8
-        if op.is_lora:  # in FP8 the adapters read a 16-bit input of their own
-            weights += 2 * min(m, self.adapters.loras) * self.adapters.elements(n, k) + 2 * m * k * op.is_fp8
-        return m * k * op.element_bytes + weights + m * (n >> op.is_gated) * op.numerics.outputs[0].bits // 8
+        """The memory traffic of one call that reads each operand once and writes the output once."""
+        return self.op.family.weight_traffic(self) + self.op.family.token_traffic(self)
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | dict(self.dims)
@@ -365,3 +331,22 @@ class Problem(_Sizes):
 
     def __str__(self) -> str:
         return f"{self.op} M={self.m} N={self.n} K={self.k}{dims_text(self.dims)}"
+
+
+# OLD NAMES: each goes as soon as nothing uses it.
+MX_BLOCK, SCALE_BLOCK, SCALE_PADDING = formats.MX_BLOCK, formats.SCALE_BLOCK, formats.SCALE_PADDING
+MOE_OPS, EXPERT_OPS = tuple(ops_of(MOE)), tuple(ops_of(MOE, GROUPED))
+GATED_OPS, LORA_OPS, SINGLE_WEIGHT_OPS = tuple(ops_of(GATED)), tuple(ops_of(LORA)), tuple(ops_of(DENSE))
+routing_fault = dims_fault
+Problem.expert_elements = Problem.weight_elements
+Family.MOE, Family.GROUPED, Family.GATED, Family.LORA = MOE, GROUPED, GATED, LORA
+for _op in Op:
+    _op.numerics = type("Numerics", (), {**vars(_op.weight_format), "family": _op.family})
+
+
+def product_op(op: Op) -> Op:
+    return op.dense
+
+
+def dimensions_of(op: Op) -> tuple[str, ...]:
+    return op.family.dimensions

@@ -7,17 +7,16 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from .buckets import Bucket
-from .configs.engine_moe import engine_of
-from .keys import Dims, WeightKey
-from .ops import GATED_OPS, HALF_OPS, LORA_OPS, MOE_OPS, SCALE_BLOCK, Op, precise_op, product_op, routing_fault
-from .routing import Routing
+from .configs.engine_moe import EngineMoeConfig
+from .families import LORA, Routing
+from .keys import ENGINES, WeightKey, engine_of
+from .ops import HALF_OPS, Op, dims_fault, ops_of, precise_op  # noqa: F401 (OLD NAME: dims_fault)
 from .rows import Row
-
-ENGINES = ("vllm", "sglang")
+from .weight_formats import SCALE_BLOCK
 
 OWN_KERNEL_OPS = frozenset(
-    {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, *MOE_OPS, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
-).union(LORA_OPS)
+    {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
+).union(EngineMoeConfig.ops, ops_of(LORA))
 """The engines have kernels of their own for these."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """For these they call torch, which every measured row has raced."""
@@ -64,9 +63,7 @@ def packages_of(rivals: Iterable[str]) -> set[str]:
 def layer_key(key: WeightKey) -> WeightKey:
     """The key of the engine's layer that a row is for. Gated, LoRA and chained rows have that of the plain GEMM."""
     op = Op(key.op)
-    if op.is_moe:
-        return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims)
-    return WeightKey(product_op(op) if op.is_gated or op.is_lora else op, key.n, key.k)
+    return op.family.layer_key(op, key)
 
 
 def as_precise_as_cutlass(op: Op, arch: int) -> Op:
@@ -162,22 +159,11 @@ def loss_reason(rival: str | None) -> str:
     return f"its row was slower than {kernel_phrase(rival)}"
 
 
-def dims_fault(op: Op, dims: Dims) -> str | None:
-    """As `routing_fault`, and the engine that they name must be one whose kernel for experts we tune."""
-    if (engine := engine_of(dims)) and not op.is_moe:
-        return f"{op} has no engine"
-    if engine not in (None, *ENGINES):
-        return f"this release does not know the engine {engine!r:.40}"
-    return routing_fault(op, dims)
-
-
 def baseline_name(key: WeightKey) -> str:
     """What the `baseline_us` of this weight's rows is the time of."""
     if engine := engine_of(key.dims):
         return f"{engine}'s own config"
-    if key.op in GATED_OPS:
-        return "the separate steps"
-    return "the plain path" if key.op in (*MOE_OPS, *LORA_OPS) else "torch"
+    return Op(key.op).family.baseline
 
 
 def baseline_names(keys: Iterable[WeightKey]) -> str:

@@ -4,7 +4,8 @@ No row holds this, since both sides of a race run ours. The rates are from profi
 """
 
 from .devices import Peaks
-from .ops import Op, Scaling
+from .ops import Op
+from .weight_formats import Scaling
 
 _BYTES_PER_VALUE = 5
 """For each value of the product's input. It is 3 for quantising alone, 5 behind a gate and 7 behind a residual add."""
@@ -16,8 +17,8 @@ _OVERLAP_US, _OVERLAP_UP_TO = 1.0, 16
 
 def saved_before_us(op: Op, m: int, k: int, peaks: Peaks) -> float:
     """For one call of a dense layer."""
-    if (share := _VLLM_SHARES.get(op.numerics.scaling)) is None:
+    if (share := _VLLM_SHARES.get(op.weight_format.scaling)) is None:
         return 0.0
     floor_us = m * k * _BYTES_PER_VALUE / peaks.bytes_per_us
-    overlaps = op.numerics.scaling is Scaling.ROW and m <= _OVERLAP_UP_TO
+    overlaps = op.weight_format.scaling is Scaling.ROW and m <= _OVERLAP_UP_TO
     return floor_us / share - floor_us / _OUR_SHARE + _OVERLAP_US * overlaps

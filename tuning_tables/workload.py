@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from .adapters import Adapters
 from .errors import InputError
+from .families import Adapters
 from .keys import DIMENSIONS, WeightKey, canonical_dims
-from .ops import Op, gated_op, lora_op, shape_fault
-from .rivals import dims_fault
+from .ops import Op, dims_fault, gated_op, lora_op, shape_fault
 
 EXPERTS = "experts"
 FEWER_EXPERTS = "experts of the last ranks"

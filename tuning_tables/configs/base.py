@@ -1,16 +1,26 @@
 """What all configs have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Set
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..devices import DeviceLimits
-from ..ops import Op
+from ..families import Family
+from ..ops import Op, OpSet
+from ..weight_formats import WeightFormat
 
 Count = Annotated[int, Field(strict=True, ge=1, le=1 << 20)]
 Natural = Annotated[int, Field(strict=True, ge=0, lt=1 << 63)]
 Flag = Annotated[bool, Field(strict=True)]
+
+
+def kernel_ops(backend: str, families: Collection[Family], formats: Collection[WeightFormat]) -> OpSet:
+    """Return a backend's ops: those of these families, in these formats or in any format that names the backend."""
+    names = {each.name for each in formats}
+    return OpSet(
+        lambda op: op.family in families and (op.weight_format.name in names or backend in op.weight_format.backends)
+    )
 
 
 class Config(BaseModel):
@@ -19,8 +29,8 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     backend: ClassVar[str]
-    ops: ClassVar[frozenset[Op]] = frozenset()
-    """Those that its backend has kernels for. Every other is refused."""
+    ops: ClassVar[Set[Op]] = frozenset()
+    """The ops that its backend has kernels for, usually from `kernel_ops`. Every other op is refused."""
     always_stored: ClassVar[frozenset[str]] = frozenset()
     """Fields written even at their default. The rest are left out then, so that older hosts can run the row."""
 

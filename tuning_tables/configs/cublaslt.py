@@ -6,8 +6,10 @@ from typing import Annotated
 from pydantic import Field
 
 from ..devices import DeviceLimits
-from ..ops import FP8_OPS, HALF_OPS, Op
-from .base import Config, Flag
+from ..families import DENSE
+from ..ops import Op
+from ..weight_formats import FP8_FORMATS, HALF_FORMATS
+from .base import Config, Flag, kernel_ops
 
 NO_REDUCTION = 0
 FP32_REDUCTION = 2
@@ -26,7 +28,7 @@ class CublasLtConfig(Config):
     """The fields from `algorithm` on are those of `cublasLtMatmulAlgoConfigAttributes_t`. See docs/backends.md."""
 
     backend = "cublaslt"
-    ops = frozenset({*HALF_OPS, *FP8_OPS})
+    ops = kernel_ops(backend, [DENSE], [*HALF_FORMATS, *FP8_FORMATS])
 
     library_version: _Id
     """`cublasLtGetVersion()` of the library that suggested it."""

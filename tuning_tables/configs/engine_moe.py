@@ -7,9 +7,11 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict
 
 from ..devices import DeviceLimits
-from ..keys import Dims
-from ..ops import MOE_OPS, SCALE_BLOCK, Op
-from .base import Config, Count, Flag
+from ..families import MOE
+from ..keys import Dims, engine_of, with_dim
+from ..ops import Op
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, SCALE_BLOCK
+from .base import Config, Count, Flag, kernel_ops
 
 _BLOCK_NAMES = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K")
 _NAMES = {"group_m": "GROUP_SIZE_M", "num_warps": "num_warps", "num_stages": "num_stages", "tma": "USE_TMA"}
@@ -82,7 +84,7 @@ class EngineMoeConfig(MoeTiles, Config):
     engine: ClassVar[str]
     tma_since: ClassVar[tuple[int, ...]]
     """The first release that is known to take `tma` for the first product. Older ones raise."""
-    ops = frozenset(MOE_OPS)
+    ops = kernel_ops("engine_moe", [MOE], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
     always_stored = frozenset({"num_warps", "num_stages"})
 
     @classmethod
@@ -143,13 +145,8 @@ class SglangMoeConfig(EngineMoeConfig):
 ENGINE_CONFIGS: dict[str, type[EngineMoeConfig]] = {kind.engine: kind for kind in (VllmMoeConfig, SglangMoeConfig)}
 
 
-def engine_of(dims: Dims) -> str | None:
-    """The engine whose own kernel the rows of a key are for."""
-    return next((value for name, value in dims if name == "engine"), None)
-
-
-def with_engine(dims: Dims, engine: str | None) -> Dims:
-    return tuple(sorted([each for each in dims if each[0] != "engine"] + [("engine", engine)] * bool(engine)))
+def with_engine(dims: Dims, engine: str | None) -> Dims:  # OLD NAME
+    return with_dim(dims, "engine", engine)
 
 
 def engine_fault(config: Config, dims: Dims) -> str | None:

@@ -3,8 +3,10 @@
 from enum import StrEnum
 
 from ..devices import DeviceLimits
-from ..ops import FP8_OPS, GATED_OPS, HALF_OPS, LORA_OPS, MX_OPS, Op, shape_fault
-from .base import Config, Count, Flag, Natural
+from ..families import DENSE, GATED, LORA
+from ..ops import Op, shape_fault
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, MX_FORMATS
+from .base import Config, Count, Flag, Natural, kernel_ops
 from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
 
 
@@ -42,7 +44,7 @@ class Sm90Config(Config):
     """See docs/kernel.md for the meaning of each field."""
 
     backend = "sm90"
-    ops = frozenset({*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK, *MX_OPS, *GATED_OPS, *LORA_OPS})
+    ops = kernel_ops(backend, [DENSE, GATED, LORA], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS])
     always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
@@ -83,7 +85,7 @@ class Sm90Config(Config):
             direct_store=self.direct_store,
             block_scaled=op.is_blockwise,
             widening=op.widening,
-            shares_k=self.consumers_share_k and op.is_mx,
+            shares_k=self.consumers_share_k and op.is_weight_only,
             gated=op.is_gated,
             has_adapters=op.is_lora,
         )
@@ -96,7 +98,7 @@ class Sm90Config(Config):
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch != 90:
             return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
-        if op.is_mx and not self.swap_operands:
+        if op.is_weight_only and not self.swap_operands:
             return f"{op} needs swap_operands, since only wgmma's 64-row side can come from registers"
         if op.is_gated and (fault := self._gating_fault() or shape_fault(op, n or 0, 0)):
             return fault
@@ -133,7 +135,7 @@ class Sm90Config(Config):
     def _problem_fault(self, op: Op, n: int | None, k: int | None) -> str | None:
         if n is not None and n % 8:
             return "N must be a multiple of 8"
-        if k is not None and k % (multiple := 128 if op.is_mx else 16 // op.element_bytes):
+        if k is not None and k % (multiple := 128 if op.is_weight_only else 16 // op.element_bytes):
             return f"K must be a multiple of {multiple} for {op}"
         if k is not None and (self.splits or 1) > -(-k // self.block_tile_shape[2]):
             return "splits exceeds the number of K tiles"

@@ -6,8 +6,10 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from ..devices import DeviceLimits
-from ..ops import EXPERT_OPS, SCALE_BLOCK, Op, product_op
-from .base import Config, Count, Flag, Natural
+from ..families import GROUPED, MOE
+from ..ops import Op
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, SCALE_BLOCK
+from .base import Config, Count, Flag, Natural, kernel_ops
 from .sm90 import Sm90Config
 from .sm90_layout import SLICE_BYTES, Layout
 
@@ -52,7 +54,7 @@ def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[in
 
 def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
     twin = dense_twin(tiling, tile_m, swapped, op)
-    if fault := twin.illegal_reason(product_op(op), limits, None, None):
+    if fault := twin.illegal_reason(op.dense, limits, None, None):
         return fault
     layout = twin.layout(op)
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
@@ -68,7 +70,7 @@ class Sm90MoeConfig(Config):
     """See docs/moe_kernel.md. A list has a value for gate-up and one for down, or just one for a grouped product."""
 
     backend = "sm90_moe"
-    ops = frozenset(EXPERT_OPS)
+    ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
 
     tile_m: Count
     tile_n: Counts

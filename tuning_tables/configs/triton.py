@@ -1,8 +1,10 @@
 """The config of the Triton kernel, which serves Ampere and Ada and may also race on Hopper."""
 
 from ..devices import DeviceLimits
-from ..ops import FP8_OPS, HALF_OPS, Op
-from .base import Config, Count, Flag
+from ..families import DENSE
+from ..ops import Op
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS
+from .base import Config, Count, Flag, kernel_ops
 
 MAX_SPLITS = 16
 PROMOTION_INTERVAL = 128
@@ -15,7 +17,7 @@ class TritonConfig(Config):
     """See docs/backends.md for the meaning of each field."""
 
     backend = "triton"
-    ops = frozenset({*HALF_OPS, *FP8_OPS, Op.FP8_BLOCK})
+    ops = kernel_ops(backend, [DENSE], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
     always_stored = frozenset({"num_warps", "num_stages"})
 
     block_tile_shape: tuple[Count, Count, Count]

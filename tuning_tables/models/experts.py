@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..ops import MOE_OPS, Op
-from ..routing import Routing
+from ..families import MOE, Routing
+from ..ops import Op, ops_of
 from ..workload import EXPERTS, FEWER_EXPERTS, Shape
 from .config import ModelConfig
 from .quantisation import Format
@@ -31,8 +31,8 @@ class Mixture(NamedTuple):
 
 def moe_op(form: Format) -> Op | None:
     """Both engines keep a checkpoint's own weight scales in their experts, also a single one."""
-    wanted = [(op.numerics.weight, op.numerics.scaling) for op in form.own[:1]]
-    return next((op for op in MOE_OPS if (op.numerics.weight, op.numerics.scaling) in wanted), None)
+    wanted = [op.weight_format.precise or op.weight_format for op in form.own[:1]]
+    return next((op for op in ops_of(MOE) if (op.weight_format.precise or op.weight_format) in wanted), None)
 
 
 def mixtures(layers: Sequence[Layer], ranks: Ranks) -> Iterator[Mixture]:

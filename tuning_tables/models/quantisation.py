@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..ops import Op
+from ..ops import MX_OPS, Op
 from .config import ModelConfig, Stored
 from .patterns import LayerList, first_lists, layer_list
 
@@ -42,21 +42,22 @@ _DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW), lone_token=True)
 _COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR)
 """Only in compressed-tensors checkpoints does SGLang leave the scale single, and then it calls torch."""
 
-OP_FORMATS = {
-    **{op: Format(op, (op,), op, op) for op in Op},
-    Op.FP8_ROW: _ROW,
-    Op.FP8_TENSOR: _STATIC,
-    Op.MXFP8: Format("MXFP8", (Op.MXFP8,)),
-    Op.MXFP4: Format("MXFP4", (Op.MXFP4,)),
-}
+_OP_FORMATS = {Op.FP8_ROW: _ROW, Op.FP8_TENSOR: _STATIC, **{op: Format(op.upper(), (op,)) for op in MX_OPS}}
+
+
+def format_of(op: Op) -> Format:
+    """Return the checkpoint format that an op stands for. Unless listed above, both engines call that same op."""
+    return _OP_FORMATS.get(op) or Format(op, (op,), op, op)
+
+
 _NAMED = {
     "fbgemm_fp8": _ROW,
     "w8a8_fp8": _ROW,
     "fp8": _STATIC,
     "fp8_per_channel_per_token": _ROW,
-    "fp8_pb_wo": OP_FORMATS[Op.FP8_BLOCK],
-    "mxfp8": OP_FORMATS[Op.MXFP8],
-    "mxfp4": OP_FORMATS[Op.MXFP4],
+    "fp8_pb_wo": format_of(Op.FP8_BLOCK),
+    "mxfp8": format_of(Op.MXFP8),
+    "mxfp4": format_of(Op.MXFP4),
 }
 """By `quant_method`, or by ModelOpt's `quant_algo`."""
 ON_LOAD = {"fp8": _DYNAMIC}
@@ -106,7 +107,7 @@ def checkpoint_formats(
     if skipped := [f"re:{rule[2:]}" for rule in _section(scheme, "dynamic") if rule.startswith("-:")]:  # GPTQ's
         exempt.append(layer_list(skipped, "dynamic"))
     rules: _Rules = [*((layers, None) for layers in exempt), *groups]
-    of_experts = OP_FORMATS[Op.MXFP4] if method == "fp8" and _has_mxfp4_experts(config, scheme) else rest
+    of_experts = format_of(Op.MXFP4) if method == "fp8" and _has_mxfp4_experts(config, scheme) else rest
     places = zip(weights, first_lists([layers for layers, _ in rules], weights), strict=True)
     return [rules[at][1] if at is not None else of_experts if weight.experts else rest for weight, at in places]
 
@@ -157,7 +158,7 @@ def _compressed(group: Mapping[str, Any]) -> Format | None:
         return None
     kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.20}"
     if kind in ("float8", "float4") and weights.get("group_size") == 32:
-        return OP_FORMATS[Op.MXFP8 if kind == "float8" else Op.MXFP4]
+        return format_of(Op.MXFP8 if kind == "float8" else Op.MXFP4)
     if kind != "float8":
         return Format("NVFP4" if kind == "float4" else kind)
     if (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
@@ -173,7 +174,7 @@ def _compressed(group: Mapping[str, Any]) -> Format | None:
 
 
 def _blockwise(block: object) -> Format:
-    return OP_FORMATS[Op.FP8_BLOCK] if block in ([128, 128], "128x128") else Format(f"FP8 in blocks of {block!s:.40}")
+    return format_of(Op.FP8_BLOCK) if block in ([128, 128], "128x128") else Format(f"FP8 in blocks of {block!s:.40}")
 
 
 def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ from .config import MissingSizeError, ModelConfig, Stored
 from .engine_layers import router_fault, takes_adapters
 from .experts import mixtures
 from .presets import Preset
-from .quantisation import ON_LOAD, OP_FORMATS, Format, checkpoint_formats, half_op
+from .quantisation import ON_LOAD, Format, checkpoint_formats, format_of, half_op
 from .roles import Layer, role_of
 from .sharding import Ranks, SplitError, check_expert_ranks
 
@@ -78,9 +78,9 @@ def as_called_by(engine: str, workload: Workload) -> Workload:
     """A list of shapes, in the ops that the engine calls for them."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
-        shapes += [replace(shape, op=op) for op in OP_FORMATS[shape.op].ops(engine)]
-        if not OP_FORMATS[shape.op].ops(engine):
-            skipped[f"{OP_FORMATS[shape.op].name} layers are not served in {engine}"] += shape.count
+        shapes += [replace(shape, op=op) for op in format_of(shape.op).ops(engine)]
+        if not format_of(shape.op).ops(engine):
+            skipped[f"{format_of(shape.op).name} layers are not served in {engine}"] += shape.count
     return replace(workload, shapes=distinct(shapes, engine), skipped=skipped, engine=engine)
 
 
@@ -162,7 +162,7 @@ def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found
 def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tuple[list[Layer], list[str]]:
     engine, roles = serving.engine, [(weight, role_of(weight)) for weight in found.weights]
     if serving.ops:
-        forms = [(op, OP_FORMATS[op]) for op in dict.fromkeys(serving.ops)]
+        forms = [(op, format_of(op)) for op in dict.fromkeys(serving.ops)]
         layers = [
             Layer(weight, role, form, form.ops(engine) if engine else (op,))
             for op, form in {(form.ops(engine) if engine else op): (op, form) for op, form in forms}.values()
@@ -181,7 +181,7 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
         form = on_load if on_load and role.quantised else form
         if weight.bits == 0:
             form = Format(form.name if form else "packed")
-        form = form or OP_FORMATS[half]
+        form = form or format_of(half)
         layers.append(Layer(weight, role, form, form.ops(engine)))
     return layers, [note] if note else []
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from ...configs.engine_moe import engine_of
 from ...errors import InputError
+from ...families import MOE
 from ...keys import WeightKey
-from ...ops import MOE_OPS, SCALE_BLOCK, Op
+from ...ops import Op, ops_of
 from ...routing import Routing
+from ...weight_formats import SCALE_BLOCK
 
 VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
 """Each names a folder of such files."""
@@ -61,7 +63,7 @@ class FileName(NamedTuple):
         """Those whose layers would read this file."""
         if self.dtype not in (None, FP8) or self.block not in (None, (SCALE_BLOCK, SCALE_BLOCK)):
             return []
-        alike = [op for op in MOE_OPS if (op.is_fp8, op.is_blockwise) == (bool(self.dtype), bool(self.block))]
+        alike = [op for op in ops_of(MOE) if (op.is_fp8, op.is_blockwise) == (bool(self.dtype), bool(self.block))]
         return [op for op in alike if self.engine != "sglang" or op.is_rowwise == self.per_channel]
 
     def __str__(self) -> str:

@@ -1,0 +1,143 @@
+"""Weight formats: the number types, scales and accumulation of a GEMM, whichever family of ops it is part of."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+SCALE_BLOCK = 128
+"""`fp8_block` has one scale for each 1 x 128 activations and for each 128 x 128 weights."""
+SCALE_PADDING = 4
+"""Each run of block scales is padded to a multiple of this many, as cuBLASLt and bulk copies require."""
+MX_BLOCK = 32
+"""The MX formats have one scale for each 32 weights of a row."""
+
+
+class DType(Enum):
+    """A number type, with its name in PTX and its width in bits."""
+
+    BF16 = "bf16", 16
+    FP16 = "f16", 16
+    E4M3 = "e4m3", 8
+    E2M1 = "e2m1", 4
+    E8M0 = "ue8m0", 8
+    INT8 = "s8", 8
+    INT4 = "s4", 4
+
+    def __init__(self, ptx: str, bits: int) -> None:
+        self.ptx, self.bits = ptx, bits
+
+
+class Scaling(Enum):
+    """Which values share one scale."""
+
+    NONE = auto()
+    TENSOR = auto()
+    """One scale for all activations, and one for all weights."""
+    ROW = auto()
+    """One scale for each token, and one for each output channel."""
+    BLOCK = auto()
+    """One scale for each block of `SCALE_BLOCK` along K, on both sides."""
+    GROUP = auto()
+    """Only the weights are quantised, with one scale for each group along K."""
+
+
+class Accumulation(Enum):
+    """The precision in which a GEMM accumulates."""
+
+    FP32 = auto()
+    """The tensor cores accumulate 16-bit inputs in fp32."""
+    PROMOTED = auto()
+    """The tensor cores' partial sums are added to an fp32 accumulator every 128 K elements."""
+    FAST = auto()
+    """The whole sum stays in the tensor cores' reduced-precision accumulator."""
+
+
+@dataclass(frozen=True)
+class Groups:
+    """What a weight with `Scaling.GROUP` stores for each group of consecutive values in a row."""
+
+    size: int
+    scale: DType
+    zero_point: DType | None = None
+
+    @property
+    def bits(self) -> int:
+        """The bits of one group's scale and zero point."""
+        return self.scale.bits + (self.zero_point.bits if self.zero_point else 0)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """Everything about a GEMM's numerics. It is also the one source of a weight's size and shape rules."""
+
+    name: str
+    """The name of its dense op, and the end of the name of every other op in this format."""
+    title: str
+    """What messages call it, such as "FP8"."""
+    input: DType
+    weight: DType
+    outputs: tuple[DType, ...]
+    """The output types that it allows, with the default first."""
+    scaling: Scaling = Scaling.NONE
+    accumulation: Accumulation = Accumulation.FP32
+    groups: Groups | None = None
+    n_multiple: int = 1
+    k_multiple: int = 1
+    """No kernel, torch's included, runs a weight whose N or K is not a multiple of these."""
+    precise: "WeightFormat | None" = None
+    """For a format with fast accumulation, the same format with promotion to fp32."""
+    rowwise: "WeightFormat | None" = None
+    """For a format with per-tensor scales, the row-wise format whose kernels can also run it."""
+    backends: tuple[str, ...] = ()
+    """Backends that have a kernel for it, besides those whose config type lists it."""
+
+    def stored_bytes(self, elements: int) -> int:
+        """Return the size of this many weights with their groups' scales and zero points. Coarser scales are tiny."""
+        group_bits = elements // self.groups.size * self.groups.bits if self.groups else 0
+        return (elements * self.weight.bits + group_bits) // 8
+
+    def shape_fault(self, n: int, k: int) -> str | None:
+        """Return why a weight of this shape cannot be in this format, or None."""
+        if self.n_multiple == self.k_multiple and (n % self.n_multiple or k % self.k_multiple):
+            return f"{self.title} needs N and K to be multiples of {self.k_multiple}"
+        if n % self.n_multiple:
+            return f"{self.title} needs N to be a multiple of {self.n_multiple}"
+        return f"{self.title} needs K to be a multiple of {self.k_multiple}" if k % self.k_multiple else None
+
+
+BF16 = WeightFormat("bf16", "BF16", DType.BF16, DType.BF16, (DType.BF16,))
+FP16 = WeightFormat("fp16", "FP16", DType.FP16, DType.FP16, (DType.FP16,))
+
+FP8_ROW = WeightFormat(
+    "fp8_row",
+    "FP8",
+    input=DType.E4M3,
+    weight=DType.E4M3,
+    outputs=(DType.BF16, DType.FP16),
+    scaling=Scaling.ROW,
+    accumulation=Accumulation.PROMOTED,
+    n_multiple=16,
+    k_multiple=16,
+)
+FP8_TENSOR = replace(FP8_ROW, name="fp8_tensor", scaling=Scaling.TENSOR, rowwise=FP8_ROW)
+FP8_BLOCK = replace(FP8_ROW, name="fp8_block", scaling=Scaling.BLOCK)
+FP8_ROW_FAST = replace(FP8_ROW, name="fp8_row_fast", accumulation=Accumulation.FAST, precise=FP8_ROW)
+FP8_TENSOR_FAST = replace(
+    FP8_ROW_FAST, name="fp8_tensor_fast", scaling=Scaling.TENSOR, precise=FP8_TENSOR, rowwise=FP8_ROW_FAST
+)
+
+MXFP8 = WeightFormat(
+    "mxfp8",
+    "MX",
+    input=DType.BF16,
+    weight=DType.E4M3,
+    outputs=(DType.BF16,),
+    scaling=Scaling.GROUP,
+    groups=Groups(MX_BLOCK, DType.E8M0),
+    k_multiple=MX_BLOCK,
+)
+MXFP4 = replace(MXFP8, name="mxfp4", weight=DType.E2M1)
+
+HALF_FORMATS = (BF16, FP16)
+FP8_FORMATS = (FP8_TENSOR, FP8_ROW, FP8_TENSOR_FAST, FP8_ROW_FAST)
+"""The FP8 formats with per-tensor or row-wise scales."""
+MX_FORMATS = (MXFP8, MXFP4)
