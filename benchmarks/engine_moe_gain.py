@@ -20,7 +20,7 @@ BETWEEN = 10
 
 
 def main(name: str) -> None:
-    device = driver.card(0).slug
+    device = driver.gpu(0).slug
     entry, racer = find_table(name, device), Racer(0)
     index = Index([entry], device)
     for weight in dict.fromkeys(row.key for row in entry.table.rows if engine_of(row.dims)):

@@ -16,7 +16,7 @@ import torch
 from dispatch import mx
 from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
-from dispatch.quantize.fp8 import quantize_activations
+from dispatch.formats.fp8.quantize import quantize_activations
 from tests.builders import sm90
 from tests.dispatch.backends import test_chain, test_gated, test_lora
 from tests.dispatch.backends.layers import RealCard, prepare
@@ -64,11 +64,11 @@ def run_experts(op: Op, config: Sm90MoeConfig) -> None:
 
 def run_dense(op: Op, config: Config) -> None:
     m, n, k = 136, 216, 1152
-    call = Call.dense(Problem(op, m, n, k), bias=True)
+    call = Call.contiguous(Problem(op, m, n, k), bias=True)
     scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
     sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
     tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
-    launch = get_backend(config.backend).prepare(config, call, 0, driver.card(0).limits)
+    launch = get_backend(config.backend).prepare(config, call, 0, driver.gpu(0).limits)
     addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
     launch(torch.cuda.current_stream().cuda_stream, **dict(addresses))
     torch.cuda.synchronize()

@@ -7,13 +7,10 @@ if TYPE_CHECKING:
     from . import mx, nn
     from .errors import GemmDispatchError, InputError, MissError
     from .nn.patching import PatchReport, patch
-    from .ops.dense import linear, matmul
+    from .ops.dense import linear, matmul, mx_linear, scaled_mm
     from .ops.gated import gated_linear
-    from .ops.grouped import grouped_mm
     from .ops.lora import lora_linear
-    from .ops.moe import moe
-    from .ops.mx import mx_linear
-    from .ops.scaled import scaled_mm
+    from .ops.moe import grouped_mm, moe
     from .runtime.control import configure, lookup, reload, reset_stats, stats
     from .settings import Settings
     from .telemetry.records import Stats
@@ -24,13 +21,10 @@ DISPATCH_MISS = 0
 
 # Names are imported on first use, so that compiler processes and `tuner lookup` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("linear", "matmul"), "ops.dense"),
-    "scaled_mm": "ops.scaled",
+    **dict.fromkeys(("linear", "matmul", "mx_linear", "scaled_mm"), "ops.dense"),
     "gated_linear": "ops.gated",
     "lora_linear": "ops.lora",
-    "mx_linear": "ops.mx",
-    "moe": "ops.moe",
-    "grouped_mm": "ops.grouped",
+    **dict.fromkeys(("grouped_mm", "moe"), "ops.moe"),
     **dict.fromkeys(("configure", "lookup", "reload", "reset_stats", "stats"), "runtime.control"),
     **dict.fromkeys(("GemmDispatchError", "InputError", "MissError"), "errors"),
     **dict.fromkeys(("PatchReport", "patch"), "nn.patching"),

@@ -22,7 +22,7 @@ class BuildError(GemmDispatchError, RuntimeError):
 
 
 class ResourceError(BuildError):
-    """A kernel compiled, but it spills registers or needs more shared memory than the card has."""
+    """A kernel compiled, but it spills registers or needs more shared memory than the GPU has."""
 
 
 class UnsupportedCallError(GemmDispatchError, RuntimeError):

@@ -1,5 +1,5 @@
 """Weights in the OCP Microscaling formats. `dispatch/quantize/mx.py` describes their layout."""
 
-from .quantize.mx import dequantize, dequantize_reference, quantize
+from .formats.mx.quantize import dequantize, dequantize_reference, quantize
 
 __all__ = ["dequantize", "dequantize_reference", "quantize"]

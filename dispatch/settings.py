@@ -9,11 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from tuning_tables import InputError, Row
+from tuning_tables import InputError
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
 from tuning_tables.files import expanded
-from tuning_tables.rivals import loss_reason, speedup_over
 
 from .logs import warn_once
 
@@ -59,11 +58,6 @@ class Settings(_OffSwitch):
     @property
     def server_token(self) -> str | None:
         return self.token.get_secret_value() if self.token else None
-
-    def outraced(self, row: Row | None) -> str | None:
-        """Why a row that lost to the rival's kernel is not used. `lookup` also refuses one that never raced it."""
-        speedup = speedup_over(row, self.rival) if row and self.rival else None
-        return loss_reason(self.rival) if speedup and speedup <= 1 else None
 
     @field_validator("tables", mode="before")
     @classmethod

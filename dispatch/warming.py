@@ -15,10 +15,10 @@ from tuning_tables.routing import Routing
 
 from . import runtime
 from .backends import Call, best_guess
+from .backends.activations import Activation, parse_activation
 from .backends.building import Job, build_all, distinct
-from .backends.experts import Activation, parse_activation
 from .cuda.nvrtc import Program
-from .quantize import kernels as conversions
+from .formats.mx import kernel as conversions
 from .runtime.control import resolve_device
 
 _ANY_EXTENT = 4096
@@ -47,7 +47,7 @@ def warmup(
     global_experts: int | None = None,
     activation: str | None = "silu",
 ) -> Warmed:
-    """Build the kernels of the rows that serve `device`, and load them if it is here. No card is needed.
+    """Build the kernels of the rows that serve `device`, and load them if it is here. No GPU is needed.
 
     `tables` (names), `ops` and `weights` (pairs of N and K) narrow the rows, and so does `model`, to its own layers.
     `fp16_out` builds the FP8 kernels for fp16 output instead of bf16. `experts`, `top_k` and `global_experts` narrow
@@ -98,7 +98,7 @@ def warmup(
             for problem in (Problem.of(weight, m) for m in GUESSED_MS):
                 wanted = now.guess_at(index, weight, problem.m, index.decide(weight, problem.m))
                 if wanted and (guess := best_guess(problem, index.limits)):
-                    calls.append((guess, Call.dense(problem, half_out=fp16_out)))
+                    calls.append((guess, Call.contiguous(problem, half_out=fp16_out)))
     calls = [
         (config, each)
         for config, call in calls
@@ -127,7 +127,7 @@ def _with_activations(call: Call, activations: set[Activation]) -> list[Call]:
 
 def _calls(row: Row, fp16_out: bool) -> list[Call]:
     weight = row.weight._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.weight
-    call = Call.dense(Problem.of(weight, row.m_min), half_out=fp16_out)
+    call = Call.contiguous(Problem.of(weight, row.m_min), half_out=fp16_out)
     if row.op.is_lora:  # the kernels for many tokens may be others
         return [call, call._replace(m=row.bucket.m or max(row.m_min, STANDARD_EDGES[-1]))]
     return [call._replace(wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]

@@ -20,9 +20,9 @@ Result = namedtuple("Result", "status out err")
 def pytest_collection_modifyitems(items):
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing:
-        from dispatch.cuda.driver import card_count
+        from dispatch.cuda.driver import gpu_count
 
-        if not card_count():
+        if not gpu_count():
             for item in needing:
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
 

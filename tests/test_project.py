@@ -45,16 +45,15 @@ LAYERS = [
     {"cuda"},
     {"backends"},
     {"tensors"},
-    {"quantize"},
+    {"formats"},
     {"telemetry"},
     {"sources"},
     {"runtime"},
     {"ops"},
     {"nn"},
     {"warming"},
-    {"calls", "control", "mx", "records", "__init__"},  # only re-exports
+    {"mx", "__init__"},  # only re-exports
     {"integrations"},
-    {"vllm_plugin"},
 ]
 
 

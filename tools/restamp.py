@@ -1,7 +1,7 @@
-"""After an edit to the kernels' source: `python tools/restamp.py`. It needs no card.
+"""After an edit to the kernels' source: `python tools/restamp.py`. It needs no GPU.
 
 Shipped rows whose compiled code and launch are as they were measured get today's digest of the source, so that nobody
-else has to compile them to find that out. The others are listed: they need `tuner verify --fix --renew` on a card.
+else has to compile them to find that out. The others are listed: they need `tuner verify --fix --renew` on a GPU.
 """
 
 from collections import Counter

@@ -1,7 +1,7 @@
 """Makes the sweeps under a DISPATCH_HOME the shipped ones: `python tools/ship.py HOME`.
 
 Each table is merged into the shipped one of its name, and its trials replace those of the same problems in the
-recording that machines with no card replay.
+recording that machines with no GPU replay.
 """
 
 import sys

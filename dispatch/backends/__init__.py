@@ -23,9 +23,9 @@ def get_backend(name: str) -> Backend[Any]:
 
 
 def best_guess(problem: Problem, limits: DeviceLimits) -> Config | None:
-    """The untuned config that the estimate favours, from the backend of our own that suits the card."""
+    """The untuned config that the estimate favours, from the backend of our own that suits the GPU."""
     backends = map(get_backend, BACKEND_NAMES)
-    own = (each for each in backends if each.preferred_on(limits) and not each.space_needs_card())
+    own = (each for each in backends if each.preferred_on(limits) and not each.space_needs_gpu())
     return next((each.config for backend in own for each in backend.space(problem, limits, 1)), None)
 
 

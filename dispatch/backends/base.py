@@ -10,9 +10,9 @@ from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
 
 from ..cuda.cache import Binary
 from ..errors import UnsupportedCallError
-from .adapters import Stack
-from .experts import Activation
-from .quantizing import UNQUANTIZED, Quantizing, Scales
+from .activations import Activation
+from .families.lora import LoraLayout
+from .quantization import UNQUANTIZED, Quantization, ScaleMode
 
 ALIGNMENT = 16
 """A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
@@ -49,12 +49,12 @@ class Call(NamedTuple):
     """Whether the ids of experts or adapters are int64 rather than int32."""
     constant_weights: bool = False
     """No kernel that may still be running writes W, so a dependent launch may read it before its wait."""
-    quantizing: Quantizing = UNQUANTIZED
+    quantizing: Quantization = UNQUANTIZED
     """How a gated op rounds its result. That is N / 2 wide and contiguous, and its scales are the operand `scale_d`."""
-    stack: Stack = Stack()
+    stack: LoraLayout = LoraLayout()
 
     @classmethod
-    def dense(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
+    def contiguous(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
         """The call for contiguous operands, with the scales that the op is named for."""
         op, m, n, k = problem
         half_out = op.numerics.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.numerics.outputs)
@@ -62,10 +62,10 @@ class Call(NamedTuple):
         if is_chained(problem.dims):
             plain = plain._replace(dependent=True, constant_weights=True)
         if op.is_gated:  # FP8 is tuned with the quantising that the next product needs
-            scales = Scales.GROUP if op.is_blockwise else Scales.TOKEN if op.is_fp8 else Scales.NONE
-            plain = plain._replace(stride_d=n // 2, quantizing=Quantizing(scales))
+            scales = ScaleMode.GROUP if op.is_blockwise else ScaleMode.TOKEN if op.is_fp8 else ScaleMode.NONE
+            plain = plain._replace(stride_d=n // 2, quantizing=Quantization(scales))
         if op.is_lora:
-            plain = plain._replace(stack=Stack.usual(problem), dependent=True)
+            plain = plain._replace(stack=LoraLayout.usual(problem), dependent=True)
         if op.is_moe:
             return plain._replace(stride_d=k)
         if op.is_blockwise:  # the layouts that torch asks for, with M padded as torch and our layer pad it
@@ -142,7 +142,7 @@ class Backend(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def assess(self, configs: Sequence[ConfigT], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
-        """Any legal configs as the search sees them, with no card needed."""
+        """Any legal configs as the search sees them, with no GPU needed."""
 
     @abstractmethod
     def build_key(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Hashable:
@@ -150,7 +150,7 @@ class Backend(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def build(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Binary | None:
-        """Compile for a card with these limits, through the disk cache, with no card needed.
+        """Compile for a GPU with these limits, through the disk cache, with no GPU needed.
 
         None where there is nothing to compile. Raises BuildError, also for a kernel that spills.
         """
@@ -160,20 +160,24 @@ class Backend(ABC, Generic[ConfigT]):
         """Whether `build` would return without compiling."""
 
     def recipe(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Recipe | None:
-        """What a call runs, with no card and no compiler. None where the kernel is a library's."""
+        """What a call runs, with no GPU and no compiler. None where the kernel is a library's."""
         return None
 
     @abstractmethod
     def prepare(self, config: ConfigT, call: Call, index: int, limits: DeviceLimits) -> Launch:
-        """A ready launch on card `index`, building first if need be. It may be called during graph capture.
+        """A ready launch on GPU `index`, building first if need be. It may be called during graph capture.
 
         Raises BuildError, CudaError, or UnsupportedCallError.
         """
 
     def preferred_on(self, limits: DeviceLimits) -> bool:
-        """Whether sweeps on such a card include this backend without being asked to."""
+        """Whether sweeps on such a GPU include this backend without being asked to."""
         return True
 
-    def space_needs_card(self) -> bool:
-        """Whether `space` asks the card that is current, and so must run in the measuring process."""
+    def space_needs_gpu(self) -> bool:
+        """Whether `space` asks the GPU that is current, and so must run in the measuring process."""
         return False
+
+
+Call.dense = Call.contiguous  # type: ignore[attr-defined]  # TEMPORARY
+Backend.space_needs_card = lambda self: self.space_needs_gpu()  # type: ignore[attr-defined]  # TEMPORARY

@@ -29,25 +29,25 @@ class Job(NamedTuple):
     def is_built(self) -> bool:
         return get_backend(self.config.backend).is_built(*self)
 
-    def build(self, card: int | None = None) -> None:
-        """With a `card`, the kernel is loaded there too."""
+    def build(self, gpu: int | None = None) -> None:
+        """With a `gpu`, the kernel is loaded there too."""
         binary = get_backend(self.config.backend).build(*self)
-        if binary and card is not None:
+        if binary and gpu is not None:
             for kernel in binary.kernels:
-                driver.load_function(kernel.image, kernel.entry, card)
+                driver.load_function(kernel.image, kernel.entry, gpu)
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:
     """One for each kernel that needs compiling. Large M come first, since those kernels take longest."""
     found: dict[Hashable, Job] = {}
     for job in jobs:
-        if not isinstance(job.config, TorchConfig) and not get_backend(job.config.backend).space_needs_card():
+        if not isinstance(job.config, TorchConfig) and not get_backend(job.config.backend).space_needs_gpu():
             found.setdefault(job.key, job)
     return sorted(found.values(), key=lambda job: -job.call.m)
 
 
 def build_all(
-    jobs: Sequence[Job], card: int | None = None, also: Sequence[Callable[[], object]] = ()
+    jobs: Sequence[Job], gpu: int | None = None, also: Sequence[Callable[[], object]] = ()
 ) -> tuple[str, ...]:
     """On all cores. It gives the messages of those that fail."""
 
@@ -60,7 +60,7 @@ def build_all(
         return None
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # the compilers let go of the interpreter
-        return tuple(filter(None, pool.map(attempt, [*(partial(job.build, card) for job in jobs), *also])))
+        return tuple(filter(None, pool.map(attempt, [*(partial(job.build, gpu) for job in jobs), *also])))
 
 
 def pending_build(config: Config, call: Call, limits: DeviceLimits) -> Future[Any] | None:

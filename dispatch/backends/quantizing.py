@@ -1,32 +1,3 @@
-"""How a kernel rounds its result for the product that follows."""
-
-from enum import StrEnum
-from typing import NamedTuple
-
-from tuning_tables.ops import SCALE_PADDING
-
-
-class Scales(StrEnum):
-    """What shares a scale in an e4m3 result."""
-
-    NONE = "none"
-    """The result keeps 16 bits."""
-    FIXED = "fixed"
-    """All of it, and the caller gives the scale."""
-    TOKEN = "token"
-    GROUP = "group"
-    """Each 128 values of a token. These scales are stored token-fastest."""
-
-
-class Quantizing(NamedTuple):
-    scales: Scales = Scales.NONE
-    power_of_two: bool = False
-    """Whether each scale is rounded up to one, as E8M0 would hold it."""
-    padding: int = SCALE_PADDING
-    """The columns of group scales are a multiple of this many apart."""
-
-    def column_stride(self, m: int) -> int:
-        return (m + self.padding - 1) // self.padding * self.padding
-
-
-UNQUANTIZED = Quantizing()
+# TEMPORARY
+# ruff: noqa
+from .quantization import UNQUANTIZED as UNQUANTIZED

@@ -4,7 +4,7 @@ import torch
 
 
 def allocate(size: int, index: int, stream: int) -> int:
-    """The address of `size` bytes on a card, aligned to 256 or more, for use on `stream` alone.
+    """The address of `size` bytes on a GPU, aligned to 256 or more, for use on `stream` alone.
 
     During graph capture they come from the graph's own pool. This skips the tensor that `torch.empty` would make.
     """

@@ -18,7 +18,7 @@ def kernel_versions(config: Config, problem: Problem, limits: DeviceLimits) -> d
     """What a row records of its kernel, which is built if need be. A library's kernel has nothing to record."""
     if config.backend not in BACKEND_NAMES:
         return {}
-    backend, job = get_backend(config.backend), (config, Call.dense(problem), limits)
+    backend, job = get_backend(config.backend), (config, Call.contiguous(problem), limits)
     if not (recipe := backend.recipe(*job)) or not (binary := backend.build(*job)):
         return {}
     return {SOURCE: recipe.source, CODE: binary.code_digest, LAUNCH: recipe.launch}
@@ -56,4 +56,4 @@ def stale_rows(matches: Sequence[Match], versions: Mapping[str, str]) -> list[tu
 
 def job_of(match: Match) -> Job:
     """The call that a row was measured on."""
-    return Job(match.row.config, Call.dense(match.row.problem), match.entry.table.limits)
+    return Job(match.row.config, Call.contiguous(match.row.problem), match.entry.table.limits)

@@ -1,4 +1,4 @@
-"""Cards and loaded kernels, through the CUDA driver."""
+"""GPUs and loaded kernels, through the CUDA driver."""
 
 import sys
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ..errors import CudaError
 
 @cache
 def api() -> Any:
-    """`cuda.bindings.driver`, initialised. It is imported late, so that hosts with no card never need it."""
+    """`cuda.bindings.driver`, initialised. It is imported late, so that hosts with no GPU never need it."""
     try:
         from cuda.bindings import driver
 
@@ -34,8 +34,8 @@ def is_started() -> bool:
     return bool(api.cache_info().currsize or (torch and torch.cuda.is_initialized()))
 
 
-def present_cards() -> "list[Card]":
-    return [card(index) for index in range(card_count())]
+def present_gpus() -> "list[Gpu]":
+    return [gpu(index) for index in range(gpu_count())]
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -46,8 +46,8 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 @dataclass(frozen=True)
-class Card:
-    """A card that is present. `index` counts as torch does."""
+class Gpu:
+    """A GPU that is present. `index` counts as torch does."""
 
     index: int
     name: str
@@ -56,15 +56,15 @@ class Card:
     uuid: str
 
 
-def card_count() -> int:
-    """How many cards the driver offers; 0 where there is no driver."""
+def gpu_count() -> int:
+    """How many GPUs the driver offers; 0 where there is no driver."""
     with suppress(CudaError):
         return int(checked(api().cuDeviceGetCount()))
     return 0
 
 
 @cache
-def card(index: int) -> Card:
+def gpu(index: int) -> Gpu:
     cu = api()
     device = checked(cu.cuDeviceGet(index))
 
@@ -81,7 +81,7 @@ def card(index: int) -> Card:
         l2_bytes=attribute("L2_CACHE_SIZE"),
     )
     uuid = UUID(bytes=checked(cu.cuDeviceGetUuid(device)).bytes)
-    return Card(index, name, card_slug(name, limits.sm_count), limits, str(uuid))
+    return Gpu(index, name, card_slug(name, limits.sm_count), limits, str(uuid))
 
 
 @cache
@@ -91,8 +91,8 @@ def _primary_context(index: int) -> Any:
 
 
 @contextmanager
-def on_card(index: int) -> Iterator[None]:
-    """Make torch's context for a card current in this thread, and allow set-up calls during graph capture."""
+def on_gpu(index: int) -> Iterator[None]:
+    """Make torch's context for a GPU current in this thread, and allow set-up calls during graph capture."""
     cu = api()
     checked(cu.cuCtxPushCurrent(_primary_context(index)))
     mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
@@ -105,16 +105,16 @@ def on_card(index: int) -> Iterator[None]:
 
 @cache
 def load_function(image: bytes, entry: str, index: int) -> Any:
-    """The `CUfunction` in a cubin or PTX image, allowed all the card's shared memory.
+    """The `CUfunction` in a cubin or PTX image, allowed all the GPU's shared memory.
 
     Modules are never unloaded: a captured graph may launch from one for as long as the process lives.
     """
     cu = api()
     attribute = cu.CUfunction_attribute
-    with on_card(index):
+    with on_gpu(index):
         function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(image + b"\0")), entry.encode()))
         static = checked(cu.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-        dynamic = card(index).limits.shared_bytes - static
+        dynamic = gpu(index).limits.shared_bytes - static
         checked(cu.cuFuncSetAttribute(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))
     return function
 
@@ -123,5 +123,11 @@ def prefer_shared_memory(function: Any, index: int) -> None:
     """An SM changes its split between L1 and shared memory only while idle, so kernels that share one must agree."""
     cu = api()
     carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
-    with on_card(index):
+    with on_gpu(index):
         checked(cu.cuFuncSetAttribute(function, carveout, 100))
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY
+    if "card" not in name.lower():
+        raise AttributeError(name)
+    return globals()[name.replace("card", "gpu").replace("Card", "Gpu")]

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import CudaError
-from .driver import api, checked, on_card
+from .driver import api, checked, on_gpu
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def launch_config(
@@ -59,8 +63,8 @@ class Launcher:
             self._retry(status)
 
     def _retry(self, status: Any) -> None:
-        """A thread that has not used CUDA yet has no context, and one that used another card has the wrong one."""
+        """A thread that has not used CUDA yet has no context, and one that used another GPU has the wrong one."""
         if status.name not in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
             raise CudaError(status.name)
-        with on_card(self._index):
+        with on_gpu(self._index):
             checked(self._launch(self._config, self._function, self._address, 0))

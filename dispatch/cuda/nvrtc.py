@@ -1,4 +1,4 @@
-"""CUDA C++ to cubin, with the NVRTC that came with torch. No card and no toolkit is needed."""
+"""CUDA C++ to cubin, with the NVRTC that came with torch. No GPU and no toolkit is needed."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BuildError
-from .cache import Binary, cache_key, cached
+from .cache import Binary, cache_key, cached, digest
 
 
 @cache
@@ -39,9 +39,20 @@ def _release_options() -> list[str]:
 
 
 @cache
-def shared_headers() -> Mapping[str, str]:
-    """Those that kernels of more than one folder include."""
-    return {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.cuh"))}
+def read_sources(folder: Path) -> dict[str, str]:
+    """Return the text of a folder's `.cu` and `.cuh` files, by file name."""
+    return {path.name: path.read_text() for path in sorted(folder.glob("*.cu*"))}
+
+
+def shared_headers() -> dict[str, str]:
+    """Return the headers in this folder, which any kernel may include."""
+    return read_sources(Path(__file__).parent)
+
+
+@cache
+def without_comments(source: str) -> str:
+    """Strip the comments and white space from CUDA source, so that editing them changes no digest."""
+    return re.sub(r"//.*|(?s:/\*.*?\*/)|\s", "", source)
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class Program:
 
     source: str
     entry: str
+    """The kernel's name in a profile. The source may spell it `ENTRY`."""
     arch: str
     """Such as "sm_90a"."""
     macros: Mapping[str, int]
@@ -57,8 +69,16 @@ class Program:
 
     @property
     def options(self) -> list[str]:
-        macros = (f"-D{name}={int(value)}" for name, value in self.macros.items())
-        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v", *_release_options(), *macros]
+        return [f"-arch={self.arch}", "-std=c++17", "--ptxas-options=-v", *_release_options(), *self.defines]
+
+    @property
+    def defines(self) -> list[str]:
+        return [f"-DENTRY={self.entry}", *(f"-D{name}={int(value)}" for name, value in self.macros.items())]
+
+    @cached_property
+    def source_digest(self) -> str:
+        """A digest of the source, headers and macros, which comments and layout do not change."""
+        return digest(*map(without_comments, (self.source, *self.headers.values())), dict(self.macros))
 
     @cached_property
     def key(self) -> str:

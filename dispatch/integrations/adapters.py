@@ -13,12 +13,14 @@ from tuning_tables.misses import sweep_command
 from tuning_tables.ops import lora_op
 
 from .. import runtime
-from ..ops.lora import Lora, Operands, try_lora
+from ..ops.dense.base_gemm import GemmOperands
+from ..ops.lora.fallback import LoraInputs
+from ..ops.lora.fused import try_lora
 from ..runtime.control import resolve_device
 from . import FUSED_ADAPTERS
-from .plans import Served
-from .products import CALLS, LORA, UNTUNED_LORA, Ops, is_alone, plain
-from .steps import RAN
+from .fusion.elementwise_ops import RAN
+from .gemm_ops import CALLS, LORA, UNTUNED_LORA, Ops, is_alone, plain
+from .layer_plans import Served
 
 
 class Change(NamedTuple):
@@ -56,9 +58,9 @@ def serve(changes: Collection[Change], layers: int) -> None:
         dispatch.warmup(ops=op, weights=[shape], fp16_out=dtype == torch.float16)
 
 
-def try_fused(ops: Ops, operands: Operands, lora: Lora, ranks: Tensor | None = None) -> Tensor | None:
+def try_fused(ops: Ops, operands: GemmOperands, lora: LoraInputs, ranks: Tensor | None = None) -> Tensor | None:
     """As `try_lora`. A hit also counts for the base layer, whose ops are `ops`."""
-    out = try_lora(Operands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks, dependent=is_alone())
+    out = try_lora(GemmOperands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks, dependent=is_alone())
     LORA["misses" if out is None else "hits"] += 1
     if out is not None:
         k, n = operands.b.shape

@@ -18,9 +18,9 @@ from tuning_tables.routing import Routing
 from .. import runtime
 from ..runtime.routes import GUESSED
 from . import remarks
-from .plans import Plan
-from .products import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Weight, is_alone
-from .steps import RAN
+from .fusion.elementwise_ops import RAN
+from .gemm_ops import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Weight, is_alone
+from .layer_plans import Plan
 
 _NOT_CALLED = "no call has reached it"
 _TORCH_ROW = "its row leaves it to the engine's kernel"
@@ -38,7 +38,7 @@ def reset() -> None:
 
 
 def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ()) -> None:
-    """Take the layers over, and build their kernels for the current card. This must come before any graph capture."""
+    """Take the layers over, and build their kernels for the current GPU. This must come before any graph capture."""
     if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
         dispatch.configure(on_miss="guarded")
     if not is_alone():  # or its kernels would be built for nothing

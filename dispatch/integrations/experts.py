@@ -14,12 +14,12 @@ from tuning_tables.formats.engine_moe.names import VARIABLES
 from tuning_tables.rivals import Rivals
 
 from ..backends.engine_moe.backend import engine_backend
-from ..ops.moe import try_moe
-from ..ops.moe_operands import Operands, Options, experts_of
+from ..ops.moe.layer import try_moe
+from ..ops.moe.operands import MoeOperands, MoeOptions, experts_of
 from ..runtime.routes import Request, add_router
 from ..runtime.state import ROUTERS
-from .plans import Plan, Served
-from .products import CALLS, REFUSALS, TUNED_ENGINE, Weight, is_alone, plain
+from .gemm_ops import CALLS, REFUSALS, TUNED_ENGINE, Weight, is_alone, plain
+from .layer_plans import Plan, Served
 
 BIASES = "its experts have biases"
 CLAMPED = "its gating is clamped"
@@ -29,14 +29,14 @@ def plan_experts(
     layer: dict[str, Any],
     dtype: torch.dtype,
     top_k: int,
-    options: Options,
+    options: MoeOptions,
     attach: Callable[[Weight], None],
     rivals: Rivals = (),
 ) -> Plan:
-    """`layer` has the fields of `Operands` that are the same in every call. `rivals` are as in `Served`."""
+    """`layer` has the fields of `MoeOperands` that are the same in every call. `rivals` are as in `Served`."""
     sizes = {"x": layer["w13"].shape[-1], "topk_weights": top_k, "topk_ids": top_k}
     dtypes = {"x": dtype, "topk_weights": torch.float32, "topk_ids": torch.int32}
-    operands = Operands(**layer, **{name: torch.empty(0, size, dtype=dtypes[name]) for name, size in sizes.items()})
+    operands = MoeOperands(**layer, **{name: torch.empty(0, size, dtype=dtypes[name]) for name, size in sizes.items()})
     try:
         experts = experts_of(operands, options)
     except InputError as error:
@@ -46,10 +46,10 @@ def plan_experts(
     return Served(weight, dtype, lambda: attach(weight), activation=experts.activation, rivals=rivals)
 
 
-def try_experts(weight: Weight, operands: Operands, options: Options, factor: float = 1) -> Tensor | None:
+def try_experts(weight: Weight, operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Tensor | None:
     """Run the call if a row gives it to our kernel. None means that the caller must run it, and count it."""
     try:
-        out = try_moe(Operands(*map(plain, operands)), options._replace(dependent=is_alone()), factor)
+        out = try_moe(MoeOperands(*map(plain, operands)), options._replace(dependent=is_alone()), factor)
     except InputError as error:
         REFUSALS[weight] = f"dispatch.moe does not take it: {error}"
         return None

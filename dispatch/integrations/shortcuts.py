@@ -21,7 +21,7 @@ from ..errors import CudaError
 from ..runtime import route
 from ..runtime.state import SHORTCUTS
 from ..tensors.observers import PLAIN_TYPES, is_observed
-from .constants import is_constant
+from .constant_weights import is_constant
 
 MAX_SHORTCUTS = 32_768
 _PLAIN_OR_ABSENT = PLAIN_TYPES | {type(None)}
@@ -37,7 +37,7 @@ class _Shortcut:
     """
 
     __slots__ = (
-        "_card",
+        "_gpu",
         "_counting",
         "_counts",
         "_fits",
@@ -65,8 +65,8 @@ class _Shortcut:
             self._other, self._counting = result, taken
         elif callable(result) or not self._learn_launch(tensors, result, taken):
             return
-        self._counts, self._card = counts, max(tensors[0].get_device(), 0)
-        # Torch's own check for compiled code: each tensor's type, card, dtype, shape, strides and dispatch keys.
+        self._counts, self._gpu = counts, max(tensors[0].get_device(), 0)
+        # Torch's own check for compiled code: each tensor's type, GPU, dtype, shape, strides and dispatch keys.
         self._fits = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def _learn_launch(self, tensors: Sequence[Tensor], result: Any, launched: route.Launched) -> bool:
@@ -93,14 +93,14 @@ class _Shortcut:
         return result
 
     def _launched(self, tensors: Sequence[Tensor]) -> Any:
-        if route.current_card() != self._card:
+        if route.current_gpu() != self._gpu:
             return None
-        results = [*starmap(route.empty_on_card, self._forms)]
+        results = [*starmap(route.empty_on_gpu, self._forms)]
         addresses = [*map(_address, (*tensors, *results))]
         if math.gcd(*addresses) % ALIGNMENT or 0 in addresses:
             return None
         try:
-            self._launch(route.raw_stream(self._card), **dict(zip(self._names, self._pick(addresses))))  # noqa: B905
+            self._launch(route.raw_stream(self._gpu), **dict(zip(self._names, self._pick(addresses))))  # noqa: B905
         except CudaError:
             return None
         return results if self._listed else results[0]

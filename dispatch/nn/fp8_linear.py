@@ -9,10 +9,10 @@ from tuning_tables import InputError, Op
 from tuning_tables.ops import SCALE_BLOCK, scaled_op
 from tuning_tables.ops import Scaling as OpScaling
 
-from ..quantize.fp8 import E4M3_MAX, dequantize_weight, quantize_weight
-from ..quantize.scales import read_scales
+from ..formats.fp8.quantize import E4M3_MAX, dequantize_weight, quantize_weight
+from ..formats.fp8.scales import read_scales
 from ..tensors.layouts import FP8
-from .fp8_product import fp8_forward
+from .fp8_forward import fp8_forward
 from .quantized import QuantizedLinear
 
 torch.fx.wrap("fp8_forward")

@@ -17,11 +17,11 @@ from torch.nn.modules import module as all_modules
 from tuning_tables import WeightKey
 from tuning_tables.ops import gated_op, shape_fault
 
-from ..backends.experts import Activation
-from ..ops.gated import gated_linear
-from ..ops.moe_fallback import ACTIVATIONS
-from ..ops.scaled import scaled_product
-from ..quantize.fp8 import quantize_activations
+from ..backends.activations import Activation
+from ..formats.fp8.quantize import quantize_activations
+from ..ops.dense.scaled import scaled_gemm
+from ..ops.elementwise import ACTIVATIONS
+from ..ops.gated.fused import gated_linear
 from ..tensors.layouts import HALF_OPS
 from ..tensors.observers import PLAIN_TYPES, is_observed
 from .fp8_linear import Fp8Linear
@@ -94,7 +94,7 @@ class GatedForward:
             quantize="block" if blocks else "row",
         )
         operands = (gated, down.weight.t(), gated_scales, down.scales.t())
-        out = scaled_product(
+        out = scaled_gemm(
             operands, None if down.bias is None else down.bias.to(x.dtype), x.dtype, down.use_fast_accum, True
         )
         return out.view(*x.shape[:-1], down.out_features)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.dense import linear
+from ..ops.dense.half import linear
 
 torch.fx.wrap("linear")
 

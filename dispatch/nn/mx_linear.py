@@ -8,8 +8,8 @@ from torch import Tensor
 from tuning_tables import InputError, Op, parse_op
 from tuning_tables.ops import MX_BLOCK
 
-from ..ops.mx import mx_linear
-from ..quantize import mx
+from ..formats.mx.quantize import dequantize, quantize
+from ..ops.dense.weight_only import mx_linear
 from .quantized import QuantizedLinear, operands
 
 _SAME_BITS = {Op.MXFP8: torch.float8_e4m3fn, Op.MXFP4: torch.float4_e2m1fn_x2}
@@ -46,7 +46,7 @@ class MxLinear(QuantizedLinear):
     def from_linear(cls, source: torch.nn.Linear, *, format: Op | str = "mxfp4") -> Self:
         """A quantised copy."""
         layer = cls(source.in_features, source.out_features, False, "meta", format=format)
-        layer.weight, layer.weight_scale = mx.quantize(source.weight, format)
+        layer.weight, layer.weight_scale = quantize(source.weight, format)
         layer.bias = source.bias
         return layer
 
@@ -54,7 +54,7 @@ class MxLinear(QuantizedLinear):
         return _forward(input, self.weight, self.weight_scale, self.bias)
 
     def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
-        return mx.dequantize(buffers["weight"], buffers["weight_scale"], torch.float32)
+        return dequantize(buffers["weight"], buffers["weight_scale"], torch.float32)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, op={self.op}"

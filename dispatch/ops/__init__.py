@@ -1,8 +1,8 @@
-"""One file for each family of ops: its public call, how it recognises its tensors, its fallback and its traced form.
+"""One folder for each family of ops: its public calls, their operands, their fallback and their torch custom ops.
 
-Importing the package registers every family's torch ops, which a saved graph needs before it loads.
+Importing the package registers every family's custom ops, which a saved graph needs before it loads.
 """
 
-from . import dense, gated, grouped, lora, moe, mx, scaled
+from . import dense, gated, lora, moe
 
-__all__ = ["dense", "gated", "grouped", "lora", "moe", "mx", "scaled"]
+__all__ = ["dense", "gated", "lora", "moe"]

@@ -1,1 +1,3 @@
-"""Making FP8 and MX values, and turning them back."""
+# TEMPORARY
+# ruff: noqa
+

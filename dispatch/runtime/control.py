@@ -58,7 +58,7 @@ def lookup(
 ) -> Decision:
     """What dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
 
-    `device` is a name such as "h100", a card's number or a `torch.device`. The default is the current card.
+    `device` is a name such as "h100", a GPU's number or a `torch.device`. The default is the current GPU.
     A layer of experts also needs `experts` and `top_k`, and with expert parallelism `global_experts`.
     `chained` asks for the rows of `tuner sweep --fusion`, which an engine with fusion tries first.
     A LoRA op needs `loras` and `lora_rank`, and for a fused weight `lora_slices`.
@@ -87,18 +87,18 @@ _ASK_RUNTIME = Index((), "none")
 
 
 def resolve_device(device: Any) -> str | int:
-    """A card's number, or the name of a device that need not be present."""
+    """A GPU's number, or the name of a device that need not be present."""
     name = str(device)
     current = device is None or name == "cuda"
     if not (current or (number := name.removeprefix("cuda:")).isdecimal()):
         return name
-    cards, torch = driver.card_count(), sys.modules.get("torch")
-    if cards and torch and torch.version.cuda:
+    gpus, torch = driver.gpu_count(), sys.modules.get("torch")
+    if gpus and torch and torch.version.cuda:
         torch.cuda.init()  # asking has started the driver, and torch must know that before anything forks
     if current:
-        return "cpu" if not cards else int(torch.cuda.current_device()) if torch and torch.version.cuda else 0
-    if int(number) >= cards:
-        raise InputError(f"there is no card {number} here; name a device, such as h100-sxm")
+        return "cpu" if not gpus else int(torch.cuda.current_device()) if torch and torch.version.cuda else 0
+    if int(number) >= gpus:
+        raise InputError(f"there is no GPU {number} here; name a device, such as h100-sxm")
     return int(number)
 
 
@@ -106,8 +106,8 @@ def _index(device: Any) -> Index:
     now = state.current()
     with now.lock:
         index = now.library.index(resolve_device(device))
-        # The current card can change, which matters only on a host with unlike cards.
-        movable = str(device) in ("None", "cuda") and len({card.slug for card in driver.present_cards()}) > 1
+        # The current GPU can change, which matters only on a host with unlike GPUs.
+        movable = str(device) in ("None", "cuda") and len({gpu.slug for gpu in driver.present_gpus()}) > 1
         special = now.settings.batch_invariant or now.settings.disable
         index = _ASK_RUNTIME if movable or special else index
         now.remember(INDEXES, device, index)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends import ALIGNMENT, Launch
-from ..backends.adapters import A_NAMES, B_NAMES
+from ..backends.families.lora import A_NAMES, B_NAMES
 from ..cuda import driver
 from ..errors import CudaError, MissError
 from ..telemetry.records import Tally
@@ -16,16 +16,16 @@ from ..tensors.layouts import Target
 from ..tensors.observers import is_observed
 
 # These are what torch.compile's own generated code calls, and each is several µs faster than its public form.
-empty_on_card = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 _raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0)
-current_card = getattr(torch._C, "_cuda_getDevice", lambda: 0)
+current_gpu = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
 _ALIGNED = frozenset({"a", "w", "d", "w2", "x", *A_NAMES, *B_NAMES})
 
 
-def raw_stream(card: int) -> int:
-    """Torch's current stream on a card."""
-    stream: int = _raw_stream(card)
+def raw_stream(gpu: int) -> int:
+    """Torch's current stream on a GPU."""
+    stream: int = _raw_stream(gpu)
     return stream
 
 
@@ -80,7 +80,7 @@ class Route:
 class KernelRoute(Route):
     """It checks what may differ between calls of one layout, and launches."""
 
-    __slots__ = ("_card", "_dtype", "_has_peers", "_on_failure", "_on_refusal", "_shape", "_strides")
+    __slots__ = ("_dtype", "_gpu", "_has_peers", "_on_failure", "_on_refusal", "_shape", "_strides")
     launch: Launch
 
     def __init__(
@@ -88,13 +88,13 @@ class KernelRoute(Route):
         counting: Route,
         launch: Launch,
         target: Target,
-        card: int,
+        gpu: int,
         on_refusal: Callable[[str], Route],
         on_failure: Callable[[CudaError], Route],
     ) -> None:
         """It counts where `counting` does. The last two give the route for a call that it cannot run after all."""
         super().__init__(counting.tally, watches_capture=counting.watches_capture)
-        self.launch, self._card, self._has_peers = launch, card, driver.card_count() > 1
+        self.launch, self._gpu, self._has_peers = launch, gpu, driver.gpu_count() > 1
         self._shape, self._strides, self._dtype = target.shape, target.strides, target.dtype
         self._on_refusal, self._on_failure = on_refusal, on_failure
 
@@ -109,13 +109,13 @@ class KernelRoute(Route):
         out: Tensor | None = None,
     ) -> Tensor | None:
         """Each operand is spelt out, since a loop over them would add a tenth to a hit's host time."""
-        card = self._card
-        if self._has_peers and current_card() != card:
-            with torch.cuda.device(card):
+        gpu = self._gpu
+        if self._has_peers and current_gpu() != gpu:
+            with torch.cuda.device(gpu):
                 return self.run(a, w, bias=bias, scale_a=scale_a, scale_w=scale_w, out=out)
         if is_observed(a, w, bias):
             return self._on_refusal("autograd or a tracer must see the call").count()
-        result: Tensor = empty_on_card(self._shape, self._strides, self._dtype) if out is None else out
+        result: Tensor = empty_on_gpu(self._shape, self._strides, self._dtype) if out is None else out
         at_a, at_w, at_d = a.data_ptr(), w.data_ptr(), result.data_ptr()
         at_bias = at_scale_a = at_scale_w = 0
         if (
@@ -128,7 +128,7 @@ class KernelRoute(Route):
         if (at_a | at_w | at_d) % ALIGNMENT:
             return self._on_refusal(f"an operand does not start on a multiple of {ALIGNMENT} bytes").count()
         try:
-            self.launch(_raw_stream(card), a=at_a, w=at_w, d=at_d, scale_a=at_scale_a, scale_w=at_scale_w, bias=at_bias)
+            self.launch(_raw_stream(gpu), a=at_a, w=at_w, d=at_d, scale_a=at_scale_a, scale_w=at_scale_w, bias=at_bias)
         except CudaError as error:
             return self._on_failure(error).count()
         if WATCHED:
@@ -150,21 +150,21 @@ class ExpertRoute(KernelRoute):
 
     def run(self, a: Tensor, w: Tensor, *, out: Tensor | None = None, **others: Tensor | None) -> Tensor | None:
         """`others` go by the launch's names."""
-        card = self._card
-        if self._has_peers and current_card() != card:
-            with torch.cuda.device(card):
+        gpu = self._gpu
+        if self._has_peers and current_gpu() != gpu:
+            with torch.cuda.device(gpu):
                 return self.run(a, w, out=out, **others)
         given = {name: each for name, each in {"a": a, "w": w, "d": out, **others}.items() if each is not None}
         if is_observed(a, w, next((each for each in given.values() if each.requires_grad), None)):
             return self._on_refusal("autograd or a tracer must see the call").count()
-        result = given["d"] = empty_on_card(self._shape, self._strides, self._dtype) if out is None else out
+        result = given["d"] = empty_on_gpu(self._shape, self._strides, self._dtype) if out is None else out
         at = {name: 0 if each.is_neg() else each.data_ptr() for name, each in given.items()}
         if not all(at.values()):
             return self._on_refusal("an operand is a negated view, or has no memory").count()
         if any(at[name] % ALIGNMENT for name in at.keys() & _ALIGNED):
             return self._on_refusal(f"an operand does not start on a multiple of {ALIGNMENT} bytes").count()
         try:
-            self.launch(_raw_stream(card), **at)
+            self.launch(_raw_stream(gpu), **at)
         except CudaError as error:
             return self._on_failure(error).count()
         if WATCHED:

@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
 
 class Router:
-    """The routes of one problem on one card, by the layout of the operands."""
+    """The routes of one problem on one GPU, by the layout of the operands."""
 
     __slots__ = (
         "_decision",
@@ -69,21 +69,21 @@ class Router:
         """Where torch wins: by the operands' layout, whether its race stands for such a call."""
         if request is None or now.settings.disable or not all(map(_is_extent, (request.m, *request.weight.shape))):
             return  # not counted: torch gives the empty result, or the error
-        weight, on_card = (
+        weight, on_gpu = (
             request.weight._replace(batch_invariant=now.settings.batch_invariant),
-            _is_card(request.device),
+            _is_gpu(request.device),
         )
-        place = request.device.index if on_card else request.device.type
+        place = request.device.index if on_gpu else request.device.type
         if request.constant:
             _, in_chain = now.decide(place, chained := weight._replace(dims=(CHAINED,)), request.m)
             weight = chained if in_chain.lost or (in_chain.row and is_chained(in_chain.row.dims)) else weight
         self._request = request._replace(weight=weight)
         index, decision = now.decide(place, weight, request.m)
         self._device, self._decision = index.device, decision
-        self._guess_at = now.guess_at(index, weight, request.m, decision) if on_card else None
+        self._guess_at = now.guess_at(index, weight, request.m, decision) if on_gpu else None
         if request.flaw or weight.op not in TUNABLE_OPS:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
-        elif not on_card:
+        elif not on_gpu:
             self.fallback = self.missed(f"the tensors are on the {request.device.type}", curable=True)
         elif weight.op in EXPERT_OPS and not engine_of(weight.dims) and not _runs_experts(request.device):
             self.fallback = self.missed("our kernels for experts need Hopper")
@@ -96,7 +96,7 @@ class Router:
             self.fallback = self.missed(decision.reason, curable=not decision.lost)
         if self.fallback:
             self.fallback.is_final = True
-        if on_card and weight.op in TUNABLE_OPS and not engine_of(weight.dims):  # the engine builds its own kernel
+        if on_gpu and weight.op in TUNABLE_OPS and not engine_of(weight.dims):  # the engine builds its own kernel
             now.wanted.add((request.device.index, self.problem, request.call))
 
     @property
@@ -131,27 +131,27 @@ class Router:
             problem = f"{weight.op} M={m} N={weight.n} K={weight.k}{dims_text(weight.dims)}"
             self.routes[reason] = Route(
                 self._runtime.records.miss(miss),
-                watches_capture=self._runtime.reports_misses and _is_card(device),
+                watches_capture=self._runtime.reports_misses and _is_gpu(device),
                 complaint=f"{problem} missed: {reason}{cure}" if strict else "",
             )
         return self.routes[reason]
 
     def _first_that_runs(self, layout: Hashable, target: Target) -> Route:
-        reason, card = self._decision.reason, driver.card(self._request.device.index)
+        reason, gpu = self._decision.reason, driver.gpu(self._request.device.index)
         call = target.call._replace(constant_weights=self._request.constant)
         kind = ExpertRoute if call.op.has_experts or call.op.is_gated or call.op.is_lora else KernelRoute
 
         def launching(counting: Route, launch: Launch) -> Route:
-            return kind(counting, launch, target, card.index, self.missed, partial(self._give_up, layout))
+            return kind(counting, launch, target, gpu.index, self.missed, partial(self._give_up, layout))
 
         for match in self._decision.matches:
             config = match.row.config
-            launch = None if isinstance(config, TorchConfig) else self._prepare(config, call, card)
+            launch = None if isinstance(config, TorchConfig) else self._prepare(config, call, gpu)
             if not isinstance(launch, str):
                 return launching(self._hit(match), launch) if launch else self._hit(match)
             reason = launch
-        guess = best_guess(self.problem._replace(m=self._guess_at), card.limits) if self._guess_at else None
-        launch = self._prepare(guess, call, card) if guess else None
+        guess = best_guess(self.problem._replace(m=self._guess_at), gpu.limits) if self._guess_at else None
+        launch = self._prepare(guess, call, gpu) if guess else None
         reason = f"{GUESSED}: {reason}" if callable(launch) else reason
         missed = self.missed(reason, curable=not self._decision.hit)  # or a server would take the row for its cure
         return launching(missed, launch) if callable(launch) else missed
@@ -160,14 +160,14 @@ class Router:
         tally = self._runtime.records.hit(self._device, match, self._decision)
         return Route(tally, watches_capture=bool(self._runtime.fleets))
 
-    def _prepare(self, config: Config, call: Call, card: driver.Card) -> Launch | str:
+    def _prepare(self, config: Config, call: Call, gpu: driver.Gpu) -> Launch | str:
         """Or why the config cannot run the call."""
         settings = self._runtime.settings
         try:
             impatient = settings.background_compile and not settings.batch_invariant
-            if impatient and (build := pending_build(config, call, card.limits)):
+            if impatient and (build := pending_build(config, call, gpu.limits)):
                 raise _StillBuildingError(build)
-            return get_backend(config.backend).prepare(config, call, card.index, card.limits)
+            return get_backend(config.backend).prepare(config, call, gpu.index, gpu.limits)
         except GemmDispatchError as error:
             warn_once(f"a kernel cannot be used, so its calls fall back: {error}")
             return f"its row cannot run: {error}"
@@ -200,10 +200,10 @@ def _is_extent(size: object) -> bool:
 
 
 def _runs_experts(device: torch.device) -> bool:
-    return get_backend("sm90_moe").preferred_on(driver.card(device.index).limits)
+    return get_backend("sm90_moe").preferred_on(driver.gpu(device.index).limits)
 
 
-def _is_card(device: torch.device) -> bool:
+def _is_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.cuda is not None and _driver_works()
 
 

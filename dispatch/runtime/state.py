@@ -47,7 +47,7 @@ class Runtime:
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
         self.wanted: set[tuple[int, Problem, Call | None]] = set()
-        """The problems seen so far, each with its card and any known call. New tables are built for them first."""
+        """The problems seen so far, each with its GPU and any known call. New tables are built for them first."""
 
     def start(self) -> None:
         settings = self.settings
@@ -85,12 +85,12 @@ class Runtime:
         with self.lock:
             wanted = list(self.wanted)
         jobs = []
-        for card, problem, known in wanted:
+        for gpu, problem, known in wanted:
             weight = problem.weight._replace(batch_invariant=self.settings.batch_invariant)
-            if row := library.index(card).decide(weight, problem.m).row:
+            if row := library.index(gpu).decide(weight, problem.m).row:
                 # A call that missed never told its output's dtype, so each is built.
-                calls = {known or Call.dense(problem, half_out=half) for half in (False, True)}
-                jobs += [Job(row.config, form, driver.card(card).limits) for call in calls for form in self.forms(call)]
+                calls = {known or Call.contiguous(problem, half_out=half) for half in (False, True)}
+                jobs += [Job(row.config, form, driver.gpu(gpu).limits) for call in calls for form in self.forms(call)]
         build_all(distinct(jobs))
         with self.lock:
             self._library = library

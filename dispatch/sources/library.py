@@ -22,26 +22,26 @@ class Library:
             _warn_of_foreign_rows(entry.table)
 
     def index(self, device: str | int) -> Index:
-        """For a card's number, or a device's name. A card that is present has the driver's limits."""
-        card = driver.card(device) if isinstance(device, int) else _present(device_slug(device))
-        key = (card.slug, card.limits) if card else (device_slug(str(device)), None)
+        """For a GPU's number, or a device's name. A GPU that is present has the driver's limits."""
+        gpu = driver.gpu(device) if isinstance(device, int) else _present(device_slug(device))
+        key = (gpu.slug, gpu.limits) if gpu else (device_slug(str(device)), None)
         if key not in self._indexes:
             self._indexes[key] = Index(
                 self.catalog.entries,
                 key[0],
                 key[1],
-                current_versions() if card else None,
+                current_versions() if gpu else None,
                 allow_replayed=self._settings.allow_replayed,
                 rival=self._settings.rival,
                 layer_rivals=self._layer_rivals,
-                kernel_changes=kernel_changes if card else None,
+                kernel_changes=kernel_changes if gpu else None,
             )
         return self._indexes[key]
 
 
-def _present(slug: str) -> driver.Card | None:
+def _present(slug: str) -> driver.Gpu | None:
     """A name never starts the driver, since the process may yet fork."""
-    return next((card for card in driver.present_cards() if card.slug == slug), None) if driver.is_started() else None
+    return next((gpu for gpu in driver.present_gpus() if gpu.slug == slug), None) if driver.is_started() else None
 
 
 def _warn_of_foreign_rows(table: Table) -> None:

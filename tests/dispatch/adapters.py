@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from dispatch.backends.adapters import A_NAMES, B_NAMES
-from dispatch.ops.lora_fallback import Lora
+from dispatch.backends.families.lora import A_NAMES, B_NAMES
+from dispatch.ops.lora.fallback import LoraInputs
 
 
 def random_lora(x, widths, slots=5, rank=16, *, ids_dtype=torch.int32, scaled=True, size=1.0):
@@ -25,7 +25,7 @@ def random_lora(x, widths, slots=5, rank=16, *, ids_dtype=torch.int32, scaled=Tr
     choices = torch.tensor([0, *range(2, slots), 0, *range(2, slots), -1, slots, -7, beyond], device=x.device)
     ids = choices[torch.randint(len(choices), (m,), generator=generator, device=x.device)]
     ids[0] = slots - 1
-    return Lora(x, a, b, ids.to(ids_dtype), scales if scaled else None)
+    return LoraInputs(x, a, b, ids.to(ids_dtype), scales if scaled else None)
 
 
 def pack(lora, ranks):

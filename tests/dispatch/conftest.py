@@ -13,9 +13,9 @@ def tuned():
     """Gives a weight two rows for this card, split at M=64, with the best guesses of its own backend."""
 
     def install(op, n=512, k=256, *, configs=None, invariant=False):
-        card = driver.card(0)
+        card = driver.gpu(0)
         backends = [get_backend(name) for name in BACKEND_NAMES]
-        own = next(each for each in backends if each.preferred_on(card.limits) and not each.space_needs_card())
+        own = next(each for each in backends if each.preferred_on(card.limits) and not each.space_needs_gpu())
         spaces = [own.space(Problem(Op(op), m, n, k), card.limits) for m in (64, 2048)]
         if not all(spaces):
             pytest.skip(f"this card has no kernel for {op}")

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 import dispatch
-from dispatch.ops.moe_fallback import ACTIVATIONS, Experts
+from dispatch.ops.elementwise import ACTIVATIONS
+from dispatch.ops.moe.fallback import ExpertWeights
 from tuning_tables import Op
 
 
@@ -29,7 +30,7 @@ def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", **optio
         return values.to(torch.float8_e4m3fn).to(device), scales.to(device)
 
     (w13, w13_scale), (w2, w2_scale) = weight(2 * n, k), weight(k, n)
-    return Experts(op, w13, w2, w13_scale, w2_scale, **options)
+    return ExpertWeights(op, w13, w2, w13_scale, w2_scale, **options)
 
 
 def make_tokens(m, k, experts, top_k, *, dtype=torch.bfloat16, device="cpu", seed=0):

@@ -10,15 +10,15 @@ import torch
 
 from dispatch import mx
 from dispatch.backends import get_backend
-from dispatch.backends.adapters import A_NAMES, B_NAMES
 from dispatch.backends.building import Job
-from dispatch.backends.quantizing import Scales
-from dispatch.backends.sm90.tokenwise.program import Work
+from dispatch.backends.elementwise.program import ElementwiseSpec
+from dispatch.backends.families.lora import A_NAMES, B_NAMES
+from dispatch.backends.quantization import ScaleMode
 from dispatch.cuda import driver
-from dispatch.ops import tokenwise
-from dispatch.ops.lora_fallback import Lora
-from dispatch.ops.moe_fallback import Experts, plain_grouped_mm, plain_moe
-from dispatch.ops.scaled_fallback import reference_scaled_mm
+from dispatch.ops import elementwise
+from dispatch.ops.dense.scaled_fallback import reference_scaled_mm
+from dispatch.ops.lora.fallback import LoraInputs
+from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
 from dispatch.runtime import route, routes
 from dispatch.sources.library import Library
 from dispatch.tensors.observers import is_observed
@@ -27,16 +27,18 @@ from tests.dispatch.adapters import exact_update, unpack
 from tuning_tables import Op
 from tuning_tables.ops import product_op
 
-CARD = driver.Card(0, "A stand-in", "h100-sxm", H100, "")
+CARD = driver.Gpu(0, "A stand-in", "h100-sxm", H100, "")
 launched = []
 released_early = []
 """For each small kernel that ran, whether it let the next kernel start before its own wait."""
-"""The `Call` of each dense product that ran, and the `Work` of each small kernel."""
+"""The `Call` of each dense product that ran, and the `ElementwiseSpec` of each small kernel."""
 
 
 def residual_adds():
     """For each that ran, its number of terms, and whether it stored their sum."""
-    return [(2 + each.earlier, each.stores_sum) for each in launched if isinstance(each, Work) and each.residual]
+    return [
+        (2 + each.earlier, each.stores_sum) for each in launched if isinstance(each, ElementwiseSpec) and each.residual
+    ]
 
 
 def matrix(address, dtype, shape, strides):
@@ -74,12 +76,12 @@ def prepare(config, call, index, limits):
             result = result + update(call, dtype, **adapters) if call.op.is_lora else result
         result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
         if call.op.is_gated:
-            fixed = call.quantizing.scales is Scales.FIXED
+            fixed = call.quantizing.scales is ScaleMode.FIXED
             work, scale = (
-                Work(activation=call.activation, quantizing=call.quantizing),
+                ElementwiseSpec(activation=call.activation, quantizing=call.quantizing),
                 packed(scale_d * fixed, torch.float32, 1),
             )
-            out, *scales = tokenwise.plain_tokenwise(work, result, scale, None, 0, None)
+            out, *scales = elementwise.elementwise_fallback(work, result, scale, None, 0, None)
             store(call.quantizing, [out.to(dtype) if out.itemsize > 1 else out, *scales], d, scale_d * (not fixed))
         else:
             matrix(d, dtype, (call.m, call.n), (call.stride_d, 1)).copy_(result)
@@ -101,7 +103,7 @@ def update(call, dtype, *, x, ids, lora_scales=0, lora_ranks=0, **stacks):
         matrix(x, dtype, (call.m, call.k), (stride_x, 1)),
         packed(ids, torch.int64 if call.wide_ids else torch.int32, call.m),
     )
-    lora = Lora(x, a, b, ids, packed(lora_scales, torch.float32, slots))
+    lora = LoraInputs(x, a, b, ids, packed(lora_scales, torch.float32, slots))
     return exact_update(unpack(lora, packed(lora_ranks, torch.int32, slots).tolist()) if is_packed else lora)[0].float()
 
 
@@ -116,7 +118,7 @@ def prepare_experts(config, call, index, limits):
 
     def grouped(stream, *, a, w, d, offsets):
         ends = packed(offsets, torch.int32, count)
-        result = plain_grouped_mm(matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(w, dtype, count, n, k), ends)
+        result = grouped_mm_fallback(matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(w, dtype, count, n, k), ends)
         matrix(d, dtype, (m, n), (call.stride_d, 1))[: ends[-1]] = result[: ends[-1]]
 
     def weight(values, scales, rows, columns):
@@ -129,27 +131,27 @@ def prepare_experts(config, call, index, limits):
         assert not (scale_a and op.is_blockwise)
         (w13, w13_scale), (w2, w2_scale) = weight(w, scale_w, 2 * n, k), weight(w2, scale_w2, k, n)
         fixed = (packed(each, torch.float32) for each in (scale_a, scale_a2))
-        experts = Experts(
+        experts = ExpertWeights(
             op, w13, w2, w13_scale, w2_scale, *fixed, call.activation, packed(expert_map, torch.int32, known)
         )
         x, weights = matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(topk_weights, torch.float32, m, top_k)
         ids = packed(topk_ids, torch.int64 if call.wide_ids else torch.int32, m, top_k)
         with torch.autocast("cpu", enabled=False):
-            matrix(d, dtype, (m, k), (call.stride_d, 1)).copy_(plain_moe(x, experts, weights, ids))
+            matrix(d, dtype, (m, k), (call.stride_d, 1)).copy_(moe_fallback(x, experts, weights, ids))
 
     return moe if op.is_moe else grouped
 
 
-def prepare_tokenwise(work, rows, index, epsilon):
+def prepare_elementwise(work, rows, index, epsilon):
     dtype, (m, width, stride_x, *strides, early) = torch.float16 if work.half else torch.bfloat16, rows
 
     def launch(stream, *, x, out, scales=0, weight=0, residual=0, earlier=0, sum=0):
-        fixed = work.quantizing.scales is Scales.FIXED
+        fixed = work.quantizing.scales is ScaleMode.FIXED
         x = matrix(x, dtype, (m, width * (2 if work.activation else 1)), (stride_x, 1))
         terms = zip((residual, earlier), strides, strict=True)
         terms = [matrix(address, dtype, (m, width), (stride, 1)) if address else None for address, stride in terms]
         scale = packed(scales * fixed, torch.float32, 1)
-        results = tokenwise.plain_tokenwise(work, x, scale, packed(weight, dtype, width), epsilon, *terms)
+        results = elementwise.elementwise_fallback(work, x, scale, packed(weight, dtype, width), epsilon, *terms)
         store(work.quantizing, results, out, scales * (not fixed), sum)
         launched.append(work)
         released_early.append(early)
@@ -179,17 +181,17 @@ def install(monkeypatch):
     index = Library.index
     launched.clear()
     released_early.clear()
-    monkeypatch.setattr(tokenwise, "_prepared", lru_cache(tokenwise._prepared.__wrapped__))
-    monkeypatch.setattr(tokenwise, "TokenwiseLaunch", prepare_tokenwise)
-    monkeypatch.setattr(tokenwise, "may_convert", lambda tensor: not is_observed(tensor, tensor, None))
+    monkeypatch.setattr(elementwise, "_prepared", lru_cache(elementwise._prepared.__wrapped__))
+    monkeypatch.setattr(elementwise, "ElementwiseLaunch", prepare_elementwise)
+    monkeypatch.setattr(elementwise, "may_convert", lambda tensor: not is_observed(tensor, tensor, None))
     for name, stand_in in (("sm90", prepare), ("sm90_moe", prepare_experts)):
         monkeypatch.setattr(get_backend(name), "build", lambda *_: None)
         monkeypatch.setattr(get_backend(name), "prepare", stand_in)
-    monkeypatch.setattr(driver, "card", lambda _: CARD)
+    monkeypatch.setattr(driver, "gpu", lambda _: CARD)
     monkeypatch.setattr(Library, "index", lambda self, _: index(self, 0))
-    monkeypatch.setattr(routes, "_is_card", lambda device: device.type == "cpu")
-    monkeypatch.setattr(route, "current_card", lambda: 0)
+    monkeypatch.setattr(routes, "_is_gpu", lambda device: device.type == "cpu")
+    monkeypatch.setattr(route, "current_gpu", lambda: 0)
     monkeypatch.setattr(route, "_raw_stream", lambda _: 0)
     monkeypatch.setattr(
-        route, "empty_on_card", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+        route, "empty_on_gpu", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
     )

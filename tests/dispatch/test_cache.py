@@ -8,7 +8,7 @@ import dispatch
 from dispatch.cuda import cache
 from dispatch.cuda.nvrtc import Program
 from dispatch.errors import BuildError
-from dispatch.quantize import kernels
+from dispatch.formats.mx import kernel
 from tests.builders import row, sm90, table
 from tuning_tables import InputError, TorchConfig, write_table
 from tuning_tables.files import user_tables_dir
@@ -82,9 +82,9 @@ def test_a_compiler_error_is_ours():
         Program(SOURCE, "fill", "sm_89", {}, {}).build()
 
 
-@pytest.mark.parametrize("mode", kernels.Mode)
+@pytest.mark.parametrize("mode", kernel.Mode)
 def test_the_conversion_kernels_compile(mode):
-    assert [kernels.program(mode, half, arch).build().spill_bytes for half, arch in ((False, 89), (True, 90))] == [0, 0]
+    assert [kernel.program(mode, half, arch).build().spill_bytes for half, arch in ((False, 89), (True, 90))] == [0, 0]
 
 
 def test_warmup_builds_each_serving_kernel_once_with_no_card():
@@ -93,7 +93,7 @@ def test_warmup_builds_each_serving_kernel_once_with_no_card():
     write_table(table(*rows), user_tables_dir())
     runs = [dispatch.warmup(device="h100", tables="mine") for _ in range(2)]
     assert [(run.kernels, run.compiled, run.failures) for run in runs] == [(2, 2, ()), (2, 0, ())]
-    assert cache.peek(kernels.program(kernels.Mode.PER_TOKEN, False, 90).key)
+    assert cache.peek(kernel.program(kernel.Mode.PER_TOKEN, False, 90).key)
     assert dispatch.warmup(device="l40s").kernels == 0
     with pytest.raises(InputError, match="nowhere"):
         dispatch.warmup(device="h100", tables="nowhere")

@@ -76,7 +76,7 @@ def test_new_threads_on_their_own_streams(tuned):
 
 
 def test_the_tensors_own_card_is_used(tuned):
-    if driver.card_count() < 2 or driver.card(1).slug != driver.card(0).slug:
+    if driver.gpu_count() < 2 or driver.gpu(1).slug != driver.gpu(0).slug:
         pytest.skip("needs two like cards")
     tuned("bf16")
     x, weight = normal(4, 256).to(1), normal(512, 256).to(1)
@@ -97,7 +97,7 @@ def test_torch_serves_while_a_kernel_builds(tuned, tmp_path):
 
 
 def test_batch_invariance_holds_across_m_and_reloads(tuned):
-    if driver.card(0).limits.arch != 90:
+    if driver.gpu(0).limits.arch != 90:
         pytest.skip("needs a Hopper card")
     tuned("bf16", 512, 4096, invariant=True)
     dispatch.configure(batch_invariant=True)
@@ -128,7 +128,7 @@ def test_the_fp8_layer_agrees_with_its_cpu_form(tuned, options, dtype):
 
 @pytest.mark.parametrize("groups", [False, True])
 def test_the_quantising_kernel_gives_the_references_bits(groups):
-    from dispatch.quantize.fp8 import quantize_activations, quantize_reference
+    from dispatch.formats.fp8.quantize import quantize_activations, quantize_reference
 
     for m, k in [(1, 4096), (300, 14336), (5, 200), (2, 53248)]:
         x = normal(m, k) * normal(m, 1).exp()

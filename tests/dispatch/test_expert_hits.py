@@ -8,10 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dispatch
 from dispatch.backends import best_guess, get_backend
-from dispatch.backends.experts import Activation
+from dispatch.backends.activations import Activation
 from dispatch.cuda import driver
 from dispatch.errors import CudaError
-from dispatch.ops.moe_fallback import Experts
+from dispatch.ops.moe.fallback import ExpertWeights
 from tests.builders import row, table
 from tests.dispatch import stand_in, tensors
 from tests.dispatch.experts import Routed, assert_right, call_moe, make_experts, make_tokens
@@ -30,13 +30,13 @@ def card(request, monkeypatch):
     if request.param == "stand-in":
         monkeypatch.setattr(tensors, "DEVICE", "cpu")
         stand_in.install(monkeypatch)
-    elif driver.card(0).limits.arch != 90:
+    elif driver.gpu(0).limits.arch != 90:
         pytest.skip("the kernels for experts need Hopper")
 
 
 def tune(op, dims=ROUTING.dims, n=N, k=K, *, config=None, invariant=False):
     """Two rows, split at M=64."""
-    card = driver.card(0)
+    card = driver.gpu(0)
     rows = [
         row(*ms, n, k, op, config or best_guess(Problem(op, m, n, k, dims), card.limits), 1.25, invariant, dims)
         for ms, m in (((1, 64), 4), ((65, None), 2048))
@@ -313,6 +313,8 @@ def test_experts_past_two_to_the_31_bytes():
     w13[-2:], w2[-2:] = last.w13, last.w2
     assert w2[-2].data_ptr() - w2.data_ptr() > 2**31
     routed = make_tokens(3, k, 2, 2, device=tensors.DEVICE)
-    result = call_moe(Experts(Op.MOE_BF16, w13, w2), routed._replace(topk_ids=routed.topk_ids + routing.experts - 2))
+    result = call_moe(
+        ExpertWeights(Op.MOE_BF16, w13, w2), routed._replace(topk_ids=routed.topk_ids + routing.experts - 2)
+    )
     assert_right(result, last, routed)
     assert counts() == (1, 0)

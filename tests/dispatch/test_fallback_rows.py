@@ -4,7 +4,7 @@ import pytest
 
 import dispatch
 from dispatch.backends import get_backend
-from dispatch.ops.dense import try_linear
+from dispatch.ops.dense.half import try_linear
 from tests.builders import CUBLASLT_13_1_0, row, sm90, table
 from tests.dispatch import stand_in, tensors
 from tests.dispatch.tensors import close, counts, normal

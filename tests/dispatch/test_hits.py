@@ -14,8 +14,8 @@ from torch.nn import functional
 import dispatch
 from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.errors import BuildError, MissError
-from dispatch.ops.scaled import try_scaled_mm
-from dispatch.ops.scaled_fallback import reference_scaled_mm
+from dispatch.ops.dense.scaled import try_scaled_mm
+from dispatch.ops.dense.scaled_fallback import reference_scaled_mm
 from tests.dispatch import stand_in, tensors
 from tests.dispatch.tensors import FP8, close, counts, normal, scales
 from tuning_tables import TorchConfig, find_table, write_table
@@ -181,7 +181,7 @@ def test_a_kernel_that_does_not_build_costs_one_warning(tuned, monkeypatch, capl
 def test_the_heuristic_runs_our_kernel_and_still_counts_a_miss(monkeypatch):
     dispatch.configure(on_miss="heuristic")
     x, weight = normal(70, 264), normal(520, 264)
-    monkeypatch.setattr("dispatch.ops.dense.torch_linear", None)
+    monkeypatch.setattr("dispatch.ops.dense.half.torch_linear", None)
     close(dispatch.linear(x, weight), x @ weight.T)
     assert counts() == (0, 1)
 

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import dispatch
 from dispatch.backends import get_backend
-from dispatch.quantize.fp8 import dequantize_weight, quantize_reference, quantize_weight
+from dispatch.formats.fp8.quantize import dequantize_weight, quantize_reference, quantize_weight
 from tests.builders import row, sm90, table
 from tests.dispatch.adapters import exact_update, random_lora
 from tests.dispatch.backends.products import relative_error

@@ -10,7 +10,7 @@ import torch
 
 import dispatch
 from dispatch.cuda import driver
-from dispatch.ops import scaled_fallback
+from dispatch.ops.dense import scaled_fallback
 from tuning_tables import Op
 from tuning_tables.miss_file import read_misses
 

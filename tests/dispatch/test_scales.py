@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import dispatch
-from dispatch.backends.quantizing import Quantizing, Scales
-from dispatch.ops.scaled import try_scaled_mm
-from dispatch.ops.tokenwise import tokenwise
+from dispatch.backends.quantization import Quantization, ScaleMode
+from dispatch.ops.dense.scaled import try_scaled_mm
+from dispatch.ops.elementwise import elementwise
 from dispatch.tensors.layouts import FP8
 from tests.dispatch.experts import assert_right, call_moe
 from tests.dispatch.tensors import counts, normal
@@ -74,7 +74,7 @@ def test_experts_read_all_four_scales_and_no_kernel_gets_their_bytes(op, form):
 def test_a_fixed_scale_for_quantising(form):
     x = normal(4, 256)
     scale = x.new_tensor([0.125], dtype=torch.float32)
-    (values,) = tokenwise(x, Quantizing(Scales.FIXED), form(scale))
+    (values,) = elementwise(x, Quantization(ScaleMode.FIXED), form(scale))
     assert torch.equal(values.float(), (x.float() * 8).to(FP8).float())
 
 

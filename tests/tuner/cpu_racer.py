@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from dispatch.ops.moe_fallback import Experts
+from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.stand_in import matrix
 from tuner.measure import matrix_case
 from tuner.measure.check import Comparison
@@ -105,7 +105,7 @@ def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, ex
 
     (w13, w13_scale), (down, down_scale) = weight(w, "scale_w", 2 * n, k), weight(w2, "scale_w2", k, n)
     fixed = (tensor(scales.get(name), torch.float32, 1) for name in ("scale_a", "scale_a2"))
-    experts = Experts(
+    experts = ExpertWeights(
         op, w13, down, w13_scale, down_scale, *fixed, expert_map=tensor(expert_map, torch.int32, everywhere)
     )
     routed = tensor(topk_weights, torch.float32, m, top_k), tensor(topk_ids, torch.int32, m, top_k)

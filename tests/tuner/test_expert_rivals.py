@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dispatch.ops.moe_fallback import local_ids
+from dispatch.ops.moe.fallback import local_ids
 from tests.builders import H100
 from tests.tuner.cpu_racer import CpuTimer, moe_by_loop
 from tuner.measure.experts import case as expert_case

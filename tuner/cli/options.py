@@ -199,11 +199,11 @@ def fetch_tables(url: str) -> list[Table]:
 
 def default_device(device: str | None) -> str:
     """Return the slug of the named device, or else of this machine's GPU, or else of the H100."""
-    from dispatch.cuda.driver import present_cards
+    from dispatch.cuda.driver import present_gpus
 
     if device is not None:
         return device_slug(device)
-    return next((card.slug for card in present_cards()), DEFAULT_DEVICE)
+    return next((card.slug for card in present_gpus()), DEFAULT_DEVICE)
 
 
 def open_tables(name_or_file: str, device: str | None) -> list[Entry]:

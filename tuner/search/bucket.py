@@ -45,7 +45,7 @@ def _is_due(search: WeightSearch, config: Config, latest: Problem, problem: Prob
     """Return whether `config` may have lost its lead between `latest`, the last problem measured, and `problem`."""
     if not search.may_go_on():
         return False
-    if isinstance(config, TorchConfig) or get_backend(config.backend).space_needs_card():
+    if isinstance(config, TorchConfig) or get_backend(config.backend).space_needs_gpu():
         return problem.m <= _UNMODELLED_STEP * latest.m
     gain = _LIKELY_GAIN if problem.m <= 4096 else _LIKELY_GAIN**1.5  # power caps such GEMMs, which softens waves
     return _regret(search, config, problem) > gain * _regret(search, config, latest)

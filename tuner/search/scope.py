@@ -73,7 +73,7 @@ class Scope:
         """Return the config whose summation order all batch-invariant rows share: the best estimate for a large M."""
         large = problem._replace(m=_ORDER_SETTING_M)
         backends = (get_backend(name) for name in self.backends)
-        spaces = (each.space(large, measurer.environment.limits, 1) for each in backends if not each.space_needs_card())
+        spaces = (each.space(large, measurer.environment.limits, 1) for each in backends if not each.space_needs_gpu())
         return next((each.config for space in spaces for each in space), None)
 
 

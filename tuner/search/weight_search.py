@@ -151,7 +151,7 @@ def kernel_of(config: Config, problem: Problem, limits: DeviceLimits) -> Hashabl
     """Return a key that is equal for configs that compile to the same binary."""
     if isinstance(config, TorchConfig):
         return None
-    return get_backend(config.backend).build_key(config, Call.dense(problem), limits)
+    return get_backend(config.backend).build_key(config, Call.contiguous(problem), limits)
 
 
 def _rivals_beaten(outcome: Outcome) -> int:

@@ -25,10 +25,10 @@ def compile_candidates(
     problems = [task.top for job in jobs for task in job]
     with closing(Builder(limits)) as builder:
         futures = {
-            builder.submit(candidate.config, Call.dense(problem))
+            builder.submit(candidate.config, Call.contiguous(problem))
             for problem in problems
             for backend in map(get_backend, scope.of_weight(problem.weight).backends)
-            if not backend.space_needs_card()
+            if not backend.space_needs_gpu()
             for candidate in backend.space(problem, limits)[:each]
         }
         builds = []

@@ -123,6 +123,6 @@ def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings:
             return
         for measurer in (measurer for measurer in measurers if measurer.compiles):
             backends = map(get_backend, settings.scope.of_weight(task.weight).backends)
-            for backend in (backend for backend in backends if not backend.space_needs_card()):
+            for backend in (backend for backend in backends if not backend.space_needs_gpu()):
                 space = backend.space(task.top, measurer.environment.limits)
                 measurer.expect(task.top, [candidate.config for candidate in space[:_EXPECTED]])

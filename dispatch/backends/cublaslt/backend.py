@@ -24,7 +24,7 @@ class CublasLtBackend(Backend[CublasLtConfig]):
         def is_legal(config: CublasLtConfig) -> bool:
             return not config.illegal_reason(problem.op, limits, problem.n, problem.k)
 
-        if problem.op not in CublasLtConfig.ops or not driver.card_count():
+        if problem.op not in CublasLtConfig.ops or not driver.gpu_count():
             return []
         if not is_legal(CublasLtConfig(library_version=lt.version(), algorithm=0)):
             return []
@@ -32,11 +32,11 @@ class CublasLtBackend(Backend[CublasLtConfig]):
 
         index = torch.cuda.current_device()
         try:
-            description, handle = Description(Call.dense(problem)), lt.handle(index)
+            description, handle = Description(Call.contiguous(problem)), lt.handle(index)
         except UnsupportedCallError:
             return []
         configs = []
-        with driver.on_card(index):
+        with driver.on_gpu(index):
             for config in filter(is_legal, dict.fromkeys(description.suggestions(handle))):
                 with suppress(UnsupportedCallError):
                     description.rebuild(config, handle)
@@ -47,7 +47,7 @@ class CublasLtBackend(Backend[CublasLtConfig]):
     def assess(self, configs: Sequence[CublasLtConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
         return [Candidate(config, 1.0, _axes(config)) for config in configs]
 
-    def space_needs_card(self) -> bool:
+    def space_needs_gpu(self) -> bool:
         return True
 
     def build_key(self, config: CublasLtConfig, call: Call, limits: DeviceLimits) -> Hashable:
@@ -65,7 +65,7 @@ class CublasLtBackend(Backend[CublasLtConfig]):
         if reason := config.illegal_reason(call.op, limits, call.n, call.k) or config.version_fault(self.versions()):
             raise UnsupportedCallError(reason)
         description = Description(call)
-        with driver.on_card(index):
+        with driver.on_gpu(index):
             algorithm, workspace_bytes = _algorithm_for(description, config, lt.handle(index))
         return MatmulLaunch(description, algorithm, workspace_bytes, index).run
 
@@ -75,7 +75,7 @@ def _algorithm_for(description: Description, config: CublasLtConfig, handle: c_v
     try:
         return description.rebuild(config, handle)
     except UnsupportedCallError:
-        Description(Call.dense(description.call.problem)).rebuild(config, handle)  # it must run as it was tuned
+        Description(Call.contiguous(description.call.problem)).rebuild(config, handle)  # it must run as it was tuned
         if not (suggested := description.suggestions(handle)):
             raise
         return description.rebuild(suggested[0], handle)

@@ -30,7 +30,7 @@ class MatmulLaunch:
             *(byref(algorithm), self._workspace, c_size_t(workspace_bytes), self._stream),
         )
         self._matmul, self._set = lt.api().cublasLtMatmul, lt.api().cublasLtMatmulDescSetAttribute
-        self._current_card = driver.api().cuCtxGetDevice
+        self._current_gpu = driver.api().cuCtxGetDevice
         self._pointer = c_void_p()
         self._pointer_argument = (byref(self._pointer), c_size_t(8))
         self._vectors = [0, 0, 0]
@@ -41,9 +41,9 @@ class MatmulLaunch:
 
     def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
         """A `Launch`."""
-        status, current = self._current_card()
-        if status or int(current) != self._index:  # a new thread, or one that works on another card
-            with driver.on_card(self._index):
+        status, current = self._current_gpu()
+        if status or int(current) != self._index:  # a new thread, or one that works on another GPU
+            with driver.on_gpu(self._index):
                 return self.run(stream, a=a, w=w, d=d, scale_a=scale_a, scale_w=scale_w, bias=bias)
         vectors = [scale_a, scale_w, bias]
         held: list[int] = []

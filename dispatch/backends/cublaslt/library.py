@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tuning_tables.configs.cublaslt import release_of
 
-from ...cuda.driver import on_card
+from ...cuda.driver import on_gpu
 from ...errors import CudaError
 
 _WHEELS = ("nvidia-cublas", "nvidia-cublas-cu12")
@@ -132,8 +132,8 @@ def set_attribute(setter: Any, target: Any, attribute: Attribute, value: int) ->
 
 @cache
 def handle(index: int) -> c_void_p:
-    """One for each card, for good. It holds no stream and no workspace, so all threads and streams share it."""
+    """One for each GPU, for good. It holds no stream and no workspace, so all threads and streams share it."""
     created = c_void_p()
-    with on_card(index):
+    with on_gpu(index):
         check(api().cublasLtCreate(byref(created)))
     return created

@@ -82,7 +82,7 @@ class EngineMoeBackend(Backend[EngineMoeConfig]):
         return EngineLaunch(self.engine, config, call, torch.device("cuda", index))
 
     def own_configs(self, problem: Problem, bucket: Bucket) -> list[tuple[Bucket, EngineMoeConfig]]:
-        """What the engine runs on this card across a range of M when it is given no files, from the low end up."""
+        """What the engine runs on this GPU across a range of M when it is given no files, from the low end up."""
         with self.engine.own_choice(problem) as choose:
             ms = range(bucket.m_min, (bucket.m or max(bucket.m_min, _LAST_ASKED_M)) + 1)
             starts = [(next(run), self.kind.of_entries(*entries, problem.op)) for entries, run in groupby(ms, choose)]

@@ -12,7 +12,7 @@ from torch import Tensor
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.engine_moe import EngineMoeConfig
 
-from .operands import Layer
+from .operands import EngineOperands
 
 Entries = tuple[Mapping[str, Any], Mapping[str, Any] | None]
 """An engine's own form of a config: for the first product, and for the second if that has one."""
@@ -27,7 +27,7 @@ class Engine(ABC):
         """The module that launches `fused_moe_kernel`."""
 
     @abstractmethod
-    def run(self, layer: Layer, out: Tensor) -> None:
+    def run(self, layer: EngineOperands, out: Tensor) -> None:
         """The whole layer, as the engine runs it when it serves. No engine need be running."""
 
     @abstractmethod
@@ -36,11 +36,11 @@ class Engine(ABC):
 
     @abstractmethod
     def own_choice(self, problem: Problem) -> AbstractContextManager[Callable[[int], Entries]]:
-        """Gives what the engine chooses for each M of a layer on this card, from the files that it ships alone."""
+        """Gives what the engine chooses for each M of a layer on this GPU, from the files that it ships alone."""
 
     @abstractmethod
     def traced_for(self, limits: DeviceLimits) -> AbstractContextManager[object]:
-        """Meanwhile `run` acts as on such a card, and its CUDA kernels only give their results' shapes."""
+        """Meanwhile `run` acts as on such a GPU, and its CUDA kernels only give their results' shapes."""
 
 
 _ABSENT = object()

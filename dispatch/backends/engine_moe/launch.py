@@ -11,7 +11,7 @@ from tuning_tables.configs.engine_moe import EngineMoeConfig
 from ...errors import BuildError, UnsupportedCallError
 from ..base import Call
 from .engine import Engine
-from .operands import layer_of, tensor_at
+from .operands import operands_of, tensor_at
 
 _tensor_at = lru_cache(4096)(tensor_at)
 
@@ -35,6 +35,6 @@ class EngineLaunch:
         on_stream = nullcontext() if is_current else torch.cuda.stream(torch.cuda.ExternalStream(stream, device))
         try:
             with on_stream, self._engine.using(self._config):
-                self._engine.run(*layer_of(self._call, operand))
+                self._engine.run(*operands_of(self._call, operand))
         except TritonError as error:
             raise BuildError(f"Triton failed: {str(error).strip()[-400:]}") from error

@@ -10,14 +10,14 @@ from torch import Tensor
 from tuning_tables import Op
 from tuning_tables.ops import SCALE_BLOCK
 
+from ..activations import Activation
 from ..base import Call
-from ..experts import Activation
 
 Make = Callable[[str, tuple[int, ...], torch.dtype], Tensor | None]
 """Gives the contiguous operand of a `MoeLaunch` by its name, shape and type, or None if the call has none."""
 
 
-class Layer(NamedTuple):
+class EngineOperands(NamedTuple):
     op: Op
     x: Tensor
     topk_weights: Tensor
@@ -50,7 +50,7 @@ def block_shape(op: Op) -> list[int] | None:
     return [SCALE_BLOCK, SCALE_BLOCK] if op.is_blockwise else None
 
 
-def layer_of(call: Call, make: Make) -> tuple[Layer, Tensor]:
+def operands_of(call: Call, make: Make) -> tuple[EngineOperands, Tensor]:
     """The layer, and its output."""
     op, m, n, k = call.problem
     experts, top_k, global_experts = call.problem.routing
@@ -67,7 +67,7 @@ def layer_of(call: Call, make: Make) -> tuple[Layer, Tensor]:
         shape = blocks if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
         return needed(name, torch.float32, experts, *shape) if op.is_fp8 else None
 
-    return Layer(
+    return EngineOperands(
         op,
         needed("a", half, m, k),
         needed("topk_weights", torch.float32, m, top_k),

@@ -1,4 +1,4 @@
-"""Compiling an engine's kernel for any card, with none present.
+"""Compiling an engine's kernel for any GPU, with none present.
 
 Triton compiles a kernel for its arguments' types and divisibility, and the engine's own code decides those. So that
 code is run on tensors with no memory, and its two launches are compiled by the same path as a real launch takes.
@@ -20,7 +20,7 @@ from tuning_tables.ops import Scaling
 from ...errors import BuildError
 from ..base import Call
 from .engine import Engine, replaced
-from .operands import layer_of
+from .operands import operands_of
 
 _one_at_a_time = threading.Lock()
 
@@ -57,15 +57,15 @@ def compile_products(engine: Engine, config: EngineMoeConfig, call: Call, limits
         from triton.backends.compiler import GPUTarget
         from triton.runtime import driver
 
-        # A sweep that emulates another card runs the engine as it is on the host.
+        # A sweep that emulates another GPU runs the engine as it is on the host.
         host = limits.model_copy(update={"arch": getattr(limits, "host_arch", limits.arch)})
         target = GPUTarget("cuda", host.arch, 32)
-        no_card = SimpleNamespace(
+        no_gpu = SimpleNamespace(
             get_current_target=lambda: target, get_current_device=lambda: target, get_current_stream=lambda _: 0
         )
         with _one_at_a_time:
             launches = _trace(engine, config, call, host)
-            with replaced(driver, _active=no_card):
+            with replaced(driver, _active=no_gpu):
                 kernel = engine.kernels.fused_moe_kernel
                 return [kernel.run(*each, grid=None, warmup=True, **keywords) for each, keywords in launches.seen]
     except Exception as error:  # the engine, Triton's passes and its tools fail in many ways
@@ -85,7 +85,7 @@ def _trace(engine: Engine, config: EngineMoeConfig, call: Call, limits: DeviceLi
     launches = _Launches()
     noting = replaced(engine.kernels, fused_moe_kernel=launches)
     with engine.using(config), engine.traced_for(limits), noting, suppress(_BothSeenError):
-        engine.run(*layer_of(call, operand))
+        engine.run(*operands_of(call, operand))
     if len(launches.seen) != 2:
         raise BuildError("this release does not run a layer as two launches of fused_moe_kernel")
     return launches

@@ -1,4 +1,4 @@
-"""The configs of an engine's kernel that the search may propose, from the card's own limits."""
+"""The configs of an engine's kernel that the search may propose, from the GPU's own limits."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ _MAX_SUMS = 128
 _SM_BYTES_PER_US = 60e3
 _LOAD_LATENCY_US = 0.9
 _RATES = {90: (3.0e6, 7.0e6), 89: (0.8e6, 2.5e6), 86: (0.65e6, 0.9e6), 80: (1.7e6, 2.9e6)}
-"""In each µs: the card's bytes, and one SM's 16-bit flops."""
+"""In each µs: the GPU's bytes, and one SM's 16-bit flops."""
 
 
 @lru_cache(512)

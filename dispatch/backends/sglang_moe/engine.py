@@ -16,7 +16,7 @@ from tuning_tables.configs.engine_moe import EngineMoeConfig
 from tuning_tables.formats.engine_moe.names import FP8, VARIABLES
 
 from ..engine_moe.engine import Engine, Entries, nothing, replaced
-from ..engine_moe.operands import Layer, block_shape, quantized_like
+from ..engine_moe.operands import EngineOperands, block_shape, quantized_like
 
 _DEFAULTS = SimpleNamespace(
     deterministic=SimpleNamespace(enable_deterministic_inference=False),
@@ -35,7 +35,7 @@ class Sglang(Engine):
     def kernels(self) -> ModuleType:
         return import_module(_part("fused_moe").invoke_fused_moe_kernel.__module__)
 
-    def run(self, layer: Layer, out: Tensor) -> None:
+    def run(self, layer: EngineOperands, out: Tensor) -> None:
         """In place, since any other output is allocated with the help of a running server."""
         module, spread = _part("fused_moe"), layer.expert_map is not None
         ids = layer.topk_ids if layer.expert_map is None else layer.expert_map[layer.topk_ids]

@@ -10,14 +10,14 @@ from tuning_tables.keys import is_chained
 from ...cuda import cache, nvrtc
 from ...errors import ResourceError, UnsupportedCallError
 from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
-from ..quantizing import Scales
+from ..quantization import ScaleMode
 from . import space
-from .chain import with_full_ring
 from .launch import Sm90Launch
 from .lora import programs as lora
 from .lora.launch import LoraLaunch, plan_expand, plan_shrink
+from .pipeline_depth import with_deepest_pipeline
 from .plan import plan, quantizes_in_tile
-from .program import Variant, kernel_version, program, source_digest
+from .program import Variant, kernel_version, program
 from .quantizing_launch import in_tile, in_two_steps
 
 
@@ -56,7 +56,7 @@ class Sm90Backend(Backend[Sm90Config]):
         params, *launch = plan(config, call, limits, max(1, limits.sm_count // config.cluster_blocks))
         used = bytes(params).rstrip(b"\0").hex()  # a field that is added for other kernels changes nothing
         if isinstance(variant := self.build_key(config, call, limits), Variant):
-            return Recipe(source_digest(variant), cache.digest(used, *launch))
+            return Recipe(program(variant).source_digest, cache.digest(used, *launch))
         first, *grid = plan_shrink(variant, call, limits)
         if variant.expands_after:
             last, blocks = plan_expand(call)
@@ -69,9 +69,9 @@ class Sm90Backend(Backend[Sm90Config]):
         if call.op.is_lora:
             return cast(Launch, LoraLaunch(self.build(config, call, limits), config, call, index, limits))
         if call.constant_weights and not is_chained(call.dims):  # a chained row has its depth from a race
-            config = with_full_ring(config, call.op, call.m, call.n, limits)
+            config = with_deepest_pipeline(config, call.op, call.m, call.n, limits)
         product = Sm90Launch(self.build(config, call, limits), config, call, index, limits)
-        if call.quantizing.scales is Scales.NONE:
+        if call.quantizing.scales is ScaleMode.NONE:
             return product.run
         return in_tile(product) if quantizes_in_tile(config, call) else in_two_steps(product, call, index)
 

@@ -27,7 +27,7 @@ class Sm90Launch:
         function = driver.load_function(binary.image, binary.entry, index)
         resident = _resident_clusters(function, layout.threads, layout.offsets(limits.shared_bytes).end, cluster, index)
         self.params, blocks, shared_bytes, shapes = plan(config, call, limits, resident)
-        with driver.on_card(index):
+        with driver.on_gpu(index):
             self._maps = tuple(map(tensor_map, shapes))
         shape = launch_config([blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent)
         arguments = [*(each.getPtr() for each in self._maps), ctypes.addressof(self.params)]
@@ -52,7 +52,7 @@ class Sm90Launch:
 
     def _point(self, at: int, address: int) -> None:
         if self._replace(self._maps[at], address)[0]:
-            with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
+            with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
                 driver.checked(self._replace(self._maps[at], address))
         self._addresses[at] = address
 
@@ -60,13 +60,13 @@ class Sm90Launch:
 @cache
 def _resident_clusters(function: Any, threads: int, shared_bytes: int, cluster: int, index: int) -> int:
     cu = driver.api()
-    with driver.on_card(index):
+    with driver.on_gpu(index):
         if cluster > 1:
             shape = launch_config([cluster], threads, shared_bytes, cluster=cluster)
             count = driver.checked(cu.cuOccupancyMaxActiveClusters(function, shape))
         else:
             each = driver.checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
-            count = each * driver.card(index).limits.sm_count
+            count = each * driver.gpu(index).limits.sm_count
     if not count:
-        raise UnsupportedCallError(f"this card cannot hold a cluster of {cluster} such blocks")
+        raise UnsupportedCallError(f"this GPU cannot hold a cluster of {cluster} such blocks")
     return int(count)

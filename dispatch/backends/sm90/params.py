@@ -2,20 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from typing import Any
 
-
-class Divisor(ctypes.Structure):
-    """Division by a multiplication and a shift, as `kernel/params.cuh` does it."""
-
-    _fields_ = tuple((name, ctypes.c_uint32) for name in ("value", "multiplier", "shift"))
-
-    @classmethod
-    def of(cls, value: int) -> "Divisor":
-        shift = (value - 1).bit_length()
-        return cls(value, (((1 << shift) - value) << 32) // value + 1, shift)
-
+from ...cuda.structs import FieldGroups, declaration, host_fields
 
 # A new field goes at the end, where it leaves the code of existing kernels as it is.
 _GROUPS = (
@@ -42,23 +30,6 @@ _GROUPS = (
     ("int", "slots clusters along_m fast_tiles slow_tiles strip_height last_group snake"),
     ("Divisor", "strip_slots group_slots group_width last_width"),
 )
-Groups = Sequence[tuple[str, str]]
-"""Fields, as a C++ type and the names that have it. An array is written as in C++."""
-_TYPES: dict[str, Any] = {
-    "int": ctypes.c_int32,
-    "float": ctypes.c_float,
-    "u32": ctypes.c_uint32,
-    "i64": ctypes.c_int64,
-    "u64": ctypes.c_uint64,
-    "Divisor": Divisor,
-}
-
-
-def host_fields(groups: Groups) -> tuple[tuple[str, Any], ...]:
-    """The `_fields_` of a structure."""
-    types = ((ctypes.c_uint64 if kind.endswith("*") else _TYPES[kind], names) for kind, names in groups)
-    fields = ((*name.rstrip("]").partition("["), kind) for kind, names in types for name in names.split())
-    return tuple((name, kind * int(length) if length else kind) for name, _, length, kind in fields)
 
 
 class Params(ctypes.Structure):
@@ -74,18 +45,13 @@ class QuantizingParams(Params):
 
 
 def quantizing_declaration() -> str:
-    return extended_declaration(_QUANTIZING_GROUPS, QuantizingParams)
+    return params_header(_QUANTIZING_GROUPS, QuantizingParams)
 
 
-def extended_declaration(groups: Groups, host: type[Params]) -> str:
-    return declaration(groups=(*_GROUPS, *groups), host=host)
+def params_header(extra: FieldGroups = (), host: type[Params] = Params) -> str:
+    """Return the C++ declaration of `Params`, with any extra fields at its end."""
+    return declaration("ParamFields", (*_GROUPS, *extra), host)
 
 
 write_addresses = struct.Struct("5Q").pack_into
 """Takes a `Params`, the offset 0, and d, scale_a, scale_w, bias and w. It is quicker than setting each."""
-
-
-def declaration(name: str = "ParamFields", groups: Groups = _GROUPS, host: type[ctypes.Structure] = Params) -> str:
-    """The header that declares the fields to the kernel."""
-    fields = "".join(f"  {kind} {field};\n" for kind, names in groups for field in names.split())
-    return f"struct {name} {{\n{fields}}};\nstatic_assert(sizeof({name}) == {ctypes.sizeof(host)});\n"

@@ -1,17 +1,19 @@
-"""The numbers of one launch: the kernel's `Params`, its grid and its tensor maps. No card is needed."""
+"""The numbers of one launch: the kernel's `Params`, its grid and its tensor maps. No GPU is needed."""
 
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
 
+from ...cuda.launcher import ceil_div
+from ...cuda.structs import Divisor
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..base import ALIGNMENT, Call
-from ..quantizing import Scales
+from ..quantization import ScaleMode
 from .lora.params import ProductParams
-from .params import Divisor, Params, QuantizingParams
-from .schedule import ceil_div, walk
+from .params import Params, QuantizingParams
+from .schedule import walk
 
 # What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
 _EVICT_NORMAL = 0x1000000000000000
@@ -29,7 +31,7 @@ class Plan(NamedTuple):
 
 
 def quantizes_in_tile(config: Sm90Config, call: Call) -> bool:
-    return call.quantizing.scales is Scales.GROUP and config.layout(call.op).quantizes_in_tile
+    return call.quantizing.scales is ScaleMode.GROUP and config.layout(call.op).quantizes_in_tile
 
 
 def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters: int) -> Plan:

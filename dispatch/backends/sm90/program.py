@@ -1,7 +1,6 @@
 """The kernel's source and macros for a config."""
 
 import os
-import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +9,9 @@ from tuning_tables import DeviceLimits, Op, Sm90Config
 from tuning_tables.ops import DType
 
 from ...cuda.cache import digest
-from ...cuda.nvrtc import Program, shared_headers
+from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
+from ..activations import Activation
 from ..base import Call, require_op
-from ..experts import Activation
 from . import params
 from .plan import quantizes_in_tile
 
@@ -82,43 +81,24 @@ class Variant(NamedTuple):
 @cache
 def program(variant: Variant) -> Program:
     used = {_MAIN: False, _MX: variant.mx, _QUANTIZING: variant.quantizes}
-    headers = {name: text for name, text in _sources().items() if used.get(name, True)}
-    fields = params.quantizing_declaration() if variant.quantizes else params.declaration()
+    headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
+    fields = params.quantizing_declaration() if variant.quantizes else params.params_header()
     headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
     macros = {name.upper(): int(value) for name, value in variant._asdict().items() if name != "input"}
-    if variant.gated_tile:
-        headers, macros = headers | dict(shared_headers()), macros | {"FP16": variant.half_out}
-    return Program(_sources()[_MAIN], "gemm", "sm_90a", macros | {"FP8": variant.input is DType.E4M3}, headers)
+    macros |= {"FP16": variant.half_out, "FP8": variant.input is DType.E4M3}
+    entry = "gemm_dispatch_sm90_gated_gemm" if variant.gated_tile else "gemm_dispatch_sm90_gemm"
+    return Program(sources()[_MAIN], entry, "sm_90a", macros, headers)
 
 
 @cache
 def kernel_version() -> str:
     """A digest of all the source, which comments and layout do not change."""
-    return digest(*map(without_comments, (*_sources().values(), *shared_headers().values())), params.declaration())
+    return digest(*map(without_comments, (*sources().values(), *shared_headers().values())), params.params_header())
 
 
-@cache
-def source_digest(variant: Variant) -> str:
-    """Likewise, of just what this variant is compiled from."""
-    return program_digest(program(variant))
-
-
-def program_digest(built: Program) -> str:
-    return digest(*map(without_comments, (built.source, *built.headers.values())), dict(built.macros))
-
-
-@cache
-def without_comments(source: str) -> str:
-    return re.sub(r"//.*|(?s:/\*.*?\*/)|\s", "", source)
-
-
-def source(name: str) -> str:
-    return _sources()[name]
-
-
-@cache
-def _sources() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("kernel").glob("*.cu*"))}
+def sources() -> dict[str, str]:
+    """Return the files in `kernel/`, by name."""
+    return read_sources(Path(__file__).with_name("kernel"))
 
 
 def _wgmma_instruction(variant: Variant) -> str:

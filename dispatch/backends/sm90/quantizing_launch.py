@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from .. import scratch
 from ..base import Call
+from ..elementwise.launch import ElementwiseLaunch, RowLayout
+from ..elementwise.program import ElementwiseSpec
 from .launch import Sm90Launch
-from .tokenwise.launch import Rows, TokenwiseLaunch
-from .tokenwise.program import Work
 
 
 def in_tile(product: Sm90Launch) -> Callable[..., None]:
@@ -24,8 +24,8 @@ def in_tile(product: Sm90Launch) -> Callable[..., None]:
 
 def in_two_steps(product: Sm90Launch, call: Call, index: int) -> Callable[..., None]:
     """Where a scale spans several tiles, the product leaves 16 bits in scratch memory for a small kernel."""
-    rows = Rows(call.m, call.n // 2, call.stride_d, releases_early=True)  # only it reads the scratch memory
-    quantize = TokenwiseLaunch(Work(call.half_out, quantizing=call.quantizing), rows, index)
+    rows = RowLayout(call.m, call.n // 2, call.stride_d, releases_early=True)  # only it reads the scratch memory
+    quantize = ElementwiseLaunch(ElementwiseSpec(call.half_out, quantizing=call.quantizing), rows, index)
 
     def launch(stream: int, *, d: int, scale_d: int, **addresses: int) -> None:
         between = scratch.allocate(2 * call.m * call.stride_d, index, stream)

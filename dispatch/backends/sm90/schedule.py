@@ -1,15 +1,13 @@
-"""The four schedules as one walk over tiles. `kernel/scheduler.cuh` follows it on the card."""
+"""The four schedules as one walk over tiles. `kernel/scheduler.cuh` follows it on the GPU."""
 
 from typing import NamedTuple
 
 from tuning_tables import RasterOrder, Schedule, Sm90Config
 
+from ...cuda.launcher import ceil_div
+
 DS_GROUP = 16
 _DEFAULT_RECTANGLE_WIDTH = 8
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 class Walk(NamedTuple):
@@ -30,7 +28,7 @@ class Walk(NamedTuple):
 
 
 def walk(config: Sm90Config, m: int, n: int, resident_clusters: int) -> Walk:
-    """`resident_clusters` is how many the card runs at once, which is the size of a default persistent grid."""
+    """`resident_clusters` is how many the GPU runs at once, which is the size of a default persistent grid."""
     tile_m, tile_n, _ = config.block_tile_shape
     cluster_n, cluster_m, _ = config.cluster_shape
     tiles_m, tiles_n = ceil_div(m, tile_m * cluster_m), ceil_div(n, tile_n * cluster_n)

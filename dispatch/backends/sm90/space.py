@@ -14,11 +14,11 @@ from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
 from tuning_tables.keys import is_chained
 from tuning_tables.ops import rowwise_twin, shape_fault
 
+from ...cuda.launcher import ceil_div
 from ..base import Candidate
-from .chain import with_full_ring
 from .estimate import Tilings, estimate_us, resident_blocks
 from .layouts import layouts
-from .schedule import ceil_div
+from .pipeline_depth import with_deepest_pipeline
 
 _HOPELESS = 1.15
 _FEWEST_LAYOUTS = 24
@@ -46,7 +46,8 @@ def _candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[C
     configs = (config for block in _promising(problem, limits, size) for config in _configs(*block, problem, limits))
     if is_chained(problem.dims):
         twins = (
-            (with_full_ring(each, problem.op, problem.m, problem.n, limits), each) for each in islice(configs, size)
+            (with_deepest_pipeline(each, problem.op, problem.m, problem.n, limits), each)
+            for each in islice(configs, size)
         )
         configs = (each for each in dict.fromkeys(config for pair in twins for config in pair))
     return sorted(assess(list(islice(configs, size)), problem, limits), key=lambda each: each.estimate_us)

@@ -12,7 +12,7 @@ from ..base import SPACE_SIZE, Backend, Call, Candidate, Recipe
 from . import space
 from .launch import Sm90MoeLaunch
 from .plan import plan
-from .programs import Kernel, kernel_version, kernels, program, source_digest
+from .programs import Kernel, kernel_version, kernels, program
 
 
 class Sm90MoeBackend(Backend[Sm90MoeConfig]):
@@ -50,7 +50,7 @@ class Sm90MoeBackend(Backend[Sm90MoeConfig]):
             (step.blocks, step.threads, step.shared_bytes, bytes(step.params or b"").rstrip(b"\0").hex(), step.maps)
             for step in steps
         ]
-        sources = cache.digest(*(source_digest(step.kernel) for step in steps))
+        sources = cache.digest(*(program(step.kernel).source_digest for step in steps))
         return Recipe(sources, cache.digest(bytes(layer).hex(), launches))
 
     def prepare(self, config: Sm90MoeConfig, call: Call, index: int, limits: DeviceLimits) -> Any:

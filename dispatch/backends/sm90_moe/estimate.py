@@ -11,8 +11,8 @@ from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, dense_twin
 
+from ...cuda.launcher import ceil_div
 from ..sm90.estimate import MEMORY_BYTES_PER_US, slice_cycles
-from ..sm90.schedule import ceil_div
 
 _ROUTE_US = 3.0
 _QUANTIZE_US = 2.1

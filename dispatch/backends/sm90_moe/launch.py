@@ -12,12 +12,12 @@ from ...cuda.cache import Binary
 from ...cuda.launcher import Launcher, launch_config
 from ...cuda.tensor_map import tensor_map
 from .. import scratch
-from .layer import write_addresses
+from .params import write_addresses
 from .plan import Plan
 
 
 class Sm90MoeLaunch:
-    """Its tensor maps and its `Layer` are patched in place, under a lock."""
+    """Its tensor maps and its `MoeParams` are patched in place, under a lock."""
 
     def __init__(self, binaries: Sequence[Binary], plan: Plan, op: Op, index: int, dependent: bool) -> None:
         self._plan, self._index, self._lock = plan, index, threading.Lock()
@@ -26,7 +26,7 @@ class Sm90MoeLaunch:
         self._maps: list[Any] = []
         self._launches = []
         for at, (binary, step) in enumerate(zip(binaries, plan.steps, strict=True)):
-            with driver.on_card(index):
+            with driver.on_gpu(index):
                 self._maps += (maps := [tensor_map(shape) for shape in step.maps])
             structures = [plan.layer] if step.params is None else [plan.layer, step.params]
             arguments = [*(each.getPtr() for each in maps), *map(ctypes.addressof, structures)]
@@ -35,9 +35,7 @@ class Sm90MoeLaunch:
             self._launches.append(Launcher(function, shape, arguments, index).launch)
         # With a fixed scale, gate-up quantises its own output.
         launches = zip(self._launches, plan.steps, strict=True)
-        self._launches_if_fixed = [
-            each for each, step in launches if op.is_blockwise or step.kernel.entry != "quantize"
-        ]
+        self._launches_if_fixed = [each for each, step in launches if op.is_blockwise or step.kernel.name != "quantize"]
         if op.is_moe:
             self._unused_map = self._maps.pop(0)  # gate-up gathers its tokens with no map
 
@@ -79,7 +77,7 @@ class Sm90MoeLaunch:
         try:
             with self._lock:
                 if any(self._replace(each, address)[0] for each, address in zip(self._maps, mapped, strict=True)):
-                    with driver.on_card(self._index):  # a thread that has not used CUDA yet has no context
+                    with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
                         for each, address in zip(self._maps, mapped, strict=True):
                             driver.checked(self._replace(each, address))
                 write_addresses(self._plan.layer, 0, *operands, memory)

@@ -1,4 +1,4 @@
-"""The numbers of a launch: its `Layer`, its scratch memory, and each kernel's grid and arguments. No card is needed."""
+"""Planning an MoE launch, with no GPU: its `MoeParams`, its scratch memory, and each kernel's grid and arguments."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,13 @@ from tuning_tables.configs.sm90_layout import SLICE_BYTES
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING, product_op, routing_fault
 
+from ...cuda.launcher import ceil_div
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..base import ALIGNMENT, Call
 from ..sm90 import plan as dense
 from ..sm90.params import Params
-from ..sm90.schedule import ceil_div
-from .layer import Layer
+from .params import MoeParams
 from .programs import Kernel, kernels
 
 _SCRATCH_ALIGNMENT = 256
@@ -39,7 +39,7 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    layer: Layer
+    layer: MoeParams
     scratch_bytes: int
     steps: tuple[Step, ...]
 
@@ -58,14 +58,14 @@ def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Plan:
 
     steps, products = [], zip(config.twins(op), config.shared_offsets(op, limits), strict=True)
     for kernel in kernels(config, call, limits):
-        if kernel.entry == "route":
+        if kernel.name == "route":
             block = _SMALL_BLOCK if m * layer.top_k <= _SMALL_SORT or not op.is_moe else _LARGE_BLOCK
             layer.sorters = min(ceil_div(m * layer.top_k, block), _MOST_SORTERS) if op.is_moe else 1
             helpers = striding(max(quantizing(m, k), 32 * m * bool(layer.sum_counters)), block, layer.sorters)
             steps.append(Step(kernel, layer.sorters + helpers, block, 8 * layer.experts))
-        elif kernel.entry == "quantize":
+        elif kernel.name == "quantize":
             steps.append(Step(kernel, striding(quantizing(layer.max_rows, n), _SMALL_BLOCK), _SMALL_BLOCK))
-        elif kernel.entry == "sum":
+        elif kernel.name == "sum":
             threads = m * ceil_div(k // 8, dict(kernel.macros)["SUM_PIECES"])
             steps.append(Step(kernel, ceil_div(threads, _SMALL_BLOCK), _SMALL_BLOCK))
         else:
@@ -76,13 +76,13 @@ def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Plan:
 
 
 def _product(
-    kernel: Kernel, twin: Sm90Config, offsets: tuple[int, int], call: Call, layer: Layer, limits: DeviceLimits
+    kernel: Kernel, twin: Sm90Config, offsets: tuple[int, int], call: Call, layer: MoeParams, limits: DeviceLimits
 ) -> Step:
     """The ring is the dense kernel's for one tile of one expert. The maps then reach over all rows and experts."""
     op, (tile_m, tile_n, _) = product_op(call.op), twin.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
-    params, _, _, (tokens, weights, _) = dense.plan(twin, Call.dense(Problem(op, tile_m, n, k)), limits, 1)
+    params, _, _, (tokens, weights, _) = dense.plan(twin, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1)
     params.staging_offset, shared_bytes = offsets
     if call.op.is_moe:
         tokens = tokens._replace(rows=layer.max_rows)
@@ -97,7 +97,7 @@ def _product(
     )
 
 
-def _layer(config: Sm90MoeConfig, call: Call) -> tuple[Layer, int]:
+def _layer(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
     """With the bytes of scratch memory, which are enough for any routing."""
     op, m, n, k = call.problem
     routing, tile_m = call.problem.routing, config.tile_m
@@ -132,7 +132,7 @@ def _layer(config: Sm90MoeConfig, call: Call) -> tuple[Layer, int]:
     }
     counts = {"max_rows": rows, "max_tiles": tiles, "gated_counters": gated_counters, "sum_counters": sum_counters}
     counts["prefetch_slices"] = min(config.prefetch_bytes, op.weight_bytes(k)) // SLICE_BYTES
-    return Layer(**starts, **problem, **routing._asdict(), tile_m=tile_m, **counts), end
+    return MoeParams(**starts, **problem, **routing._asdict(), tile_m=tile_m, **counts), end
 
 
 def _check(call: Call) -> None:

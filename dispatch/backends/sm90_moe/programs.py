@@ -11,17 +11,17 @@ from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 from tuning_tables.ops import product_op
 
 from ...cuda.cache import digest
-from ...cuda.nvrtc import Program, shared_headers
+from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
+from ..activations import Activation
 from ..base import Call, require_op
-from ..experts import Activation
 from ..sm90 import program as dense
-from . import layer
+from . import params
 
 
 class Kernel(NamedTuple):
-    """All that a binary depends on. Its file in `kernel/` has the name of its entry."""
+    """All that a binary depends on. Its file in `kernel/` is `name`.cu."""
 
-    entry: str
+    name: str
     macros: tuple[tuple[str, int], ...]
     main_loop: dense.Variant | None = None
 
@@ -32,8 +32,8 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
     require_op(config, op)
     values = {"FP16": call.half_out, "BY_BLOCKS": op.is_blockwise}
 
-    def small(entry: str, **macros: int) -> Kernel:
-        return Kernel(entry, tuple((values | macros).items()))
+    def small(name: str, **macros: int) -> Kernel:
+        return Kernel(name, tuple((values | macros).items()))
 
     def product(at: int, *, gated: bool, fused: bool) -> Kernel:
         variant = dense.Variant.of(config.twins(op)[at], product_op(op), call.half_out, limits)
@@ -42,7 +42,7 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
         macros["DIRECT"] = config.tilings[at].direct_store
         activation = list(Activation).index(call.activation) if gated else 0
-        return small("product", ACTIVATION=activation, **macros)._replace(main_loop=variant)
+        return small("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 
     route = small("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.wide_ids)
     if not op.is_moe:
@@ -60,8 +60,9 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
 @cache
 def program(kernel: Kernel) -> Program:
     own = {name: text for name, text in _sources().items() if name.endswith(".cuh")}
-    headers = {**own, **shared_headers(), "layer_fields.cuh": layer.declaration(), "ptx.cuh": dense.source("ptx.cuh")}
-    built = Program(_sources()[f"{kernel.entry}.cu"], kernel.entry, "sm_90a", dict(kernel.macros), headers)
+    headers = {**own, **shared_headers(), "moe_param_fields.cuh": params.declaration()}
+    entry = f"gemm_dispatch_sm90_moe_{kernel.name}"
+    built = Program(_sources()[f"{kernel.name}.cu"], entry, "sm_90a", dict(kernel.macros), headers)
     if kernel.main_loop is None:
         return built
     main_loop = dense.program(kernel.main_loop)
@@ -69,17 +70,11 @@ def program(kernel: Kernel) -> Program:
 
 
 @cache
-def source_digest(kernel: Kernel) -> str:
-    return dense.program_digest(program(kernel))
-
-
-@cache
 def kernel_version() -> str:
     """A digest of all the source, which comments and layout do not change."""
     texts = (*_sources().values(), *shared_headers().values())
-    return digest(*map(dense.without_comments, texts), layer.declaration(), dense.kernel_version())
+    return digest(*map(without_comments, texts), params.declaration(), dense.kernel_version())
 
 
-@cache
 def _sources() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(Path(__file__).with_name("kernel").glob("*.cu*"))}
+    return read_sources(Path(__file__).with_name("kernel"))

@@ -7,7 +7,7 @@ import triton.language as tl
 
 
 @triton.jit
-def product(
+def gemm_dispatch_triton_gemm(
     a: tl.tensor,
     w: tl.tensor,
     d: tl.tensor,

@@ -1,4 +1,4 @@
-"""Compiling the Triton kernel for any card, with none present."""
+"""Compiling the Triton kernel for any GPU, with none present."""
 
 import hashlib
 import re
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     stages: int
     arch: int
     host_arch: int
-    """The card that runs it, where a sweep emulates another."""
+    """The GPU that runs it, where a sweep emulates another."""
 
     @classmethod
     def of(cls, config: TritonConfig, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
@@ -81,20 +81,18 @@ def compile_kernel(variant: Variant) -> Any:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from .kernel import product
+    from .kernel import gemm_dispatch_triton_gemm as gemm
 
     constants = dict(variant.constants)
     pointed = dict.fromkeys(POINTERS, "fp32") | dict.fromkeys("aw", variant.operand_type)
     pointed |= dict.fromkeys(("d", "bias"), variant.out_type)
     signature = {
         name: f"*{pointed[name]}" if name in pointed else "constexpr" if name in constants else "i32"
-        for name in product.arg_names
+        for name in gemm.arg_names
     }
     aligned = {(POINTERS.index(name),): [["tt.divisibility", 16]] for name in _ALIGNED}
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
-    return triton.compile(
-        ASTSource(product, signature, constants, aligned), GPUTarget("cuda", variant.arch, 32), options
-    )
+    return triton.compile(ASTSource(gemm, signature, constants, aligned), GPUTarget("cuda", variant.arch, 32), options)
 
 
 def compile_binary(variant: Variant) -> Binary:

@@ -1,4 +1,4 @@
-"""The Triton configs that the search may propose, from the card's own limits."""
+"""The Triton configs that the search may propose, from the GPU's own limits."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache

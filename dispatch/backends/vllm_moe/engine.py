@@ -17,7 +17,7 @@ from tuning_tables.configs.engine_moe import EngineMoeConfig
 from tuning_tables.formats.engine_moe.names import FP8
 
 from ..engine_moe.engine import Engine, Entries, nothing, replaced
-from ..engine_moe.operands import Layer, block_shape, quantized_like
+from ..engine_moe.operands import EngineOperands, block_shape, quantized_like
 
 _PACKAGE = "vllm.model_executor.layers.fused_moe"
 
@@ -25,11 +25,11 @@ _PACKAGE = "vllm.model_executor.layers.fused_moe"
 class Vllm(Engine):
     @cached_property
     def kernels(self) -> ModuleType:
-        # With no card vLLM swaps Triton for a dummy, unless it is told that the cards are only hidden.
+        # With no GPU vLLM swaps Triton for a dummy, unless it is told that the GPUs are only hidden.
         with patch.dict(os.environ, {} if torch.cuda.is_available() else {"CUDA_VISIBLE_DEVICES": ""}):
             return import_module(f"{_PACKAGE}.fused_moe")
 
-    def run(self, layer: Layer, out: Tensor) -> None:
+    def run(self, layer: EngineOperands, out: Tensor) -> None:
         everywhere = -1 if layer.expert_map is None else len(layer.expert_map)
         tensors = (layer.x, layer.w13, layer.w2, layer.topk_weights, layer.topk_ids)
         spread = {"global_num_experts": everywhere, "expert_map": layer.expert_map}
@@ -53,7 +53,7 @@ class Vllm(Engine):
 
     @contextmanager
     def traced_for(self, limits: DeviceLimits) -> Iterator[None]:
-        card = SimpleNamespace(
+        gpu = SimpleNamespace(
             is_cuda=lambda: True,
             is_integrated_gpu=lambda *_: False,
             is_device_capability_family=lambda arch: arch // 10 == limits.arch // 10,
@@ -63,11 +63,11 @@ class Vllm(Engine):
         module, utils = self.kernels, import_module(f"{_PACKAGE}.utils")
         swap = getattr(module.enable_swap_ab, "__wrapped__", module.enable_swap_ab)
         with (
-            replaced(module, current_platform=card, enable_swap_ab=swap, resolve_moe_use_td=nothing),
+            replaced(module, current_platform=gpu, enable_swap_ab=swap, resolve_moe_use_td=nothing),
             replaced(module, moe_kernel_quantize_input=_quantized, apply_moe_activation=nothing),
             replaced(module, set_triton_allocator=nothing),
             replaced(module.ops, moe_align_block_size=nothing),
-            replaced(utils, current_platform=card),
+            replaced(utils, current_platform=gpu),
         ):
             yield
 

@@ -1,6 +1,6 @@
 """The SGLang plugin. Its `sglang.srt.plugins` entry point does nothing unless DISPATCH_ENABLE is set."""
 
-from ..switch import is_enabled
+from ..preconditions import is_enabled
 
 RIVAL = "sglang"
 

@@ -17,18 +17,18 @@ from sglang.srt.runtime_context import get_exec, get_lora
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ...ops.moe_operands import Operands, Options
+from ...ops.moe.operands import MoeOperands, MoeOptions
 from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
-from ..plans import Plan
-from ..products import Weight
-from ..switch import require_parameters
+from ..gemm_ops import Weight
+from ..layer_plans import Plan
+from ..preconditions import require_parameters
 from . import RIVAL
 from .experts_kernel import own_layer
 from .layers import engine_objection
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(own_layer).parameters.items()}
 _TENSORS = ("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "w1_scale", "w2_scale", "a1_scale", "a2_scale")
-"""In the order of `Operands`."""
+"""In the order of `MoeOperands`."""
 _FOLLOWED = {*_TENSORS, "inplace", "activation", "apply_router_weight_on_input", "block_shape", "routed_scaling_factor"}
 _IMPLIED = {"use_fp8_w8a8", "per_channel_quant", "filter_expert", "gate_up_interleaved"}
 """The tensors and ids say the first three, and the last matters only with a clamp."""
@@ -89,7 +89,7 @@ def _plan(layer: Any) -> Plan:
         usual = getattr(layer, f"{name}_weight_scale", None)
         tensors[f"{name}_scale"] = getattr(layer, f"{name}_weight_scale_inv", usual)
     blocks = getattr(method, "weight_block_size", None)
-    options = Options(config.activation, block_shape=blocks and tuple(blocks))
+    options = MoeOptions(config.activation, block_shape=blocks and tuple(blocks))
     plan = plan_experts(tensors, config.params_dtype, config.top_k, options, partial(_attach, w13, expert_map))
     return plan if isinstance(plan, str) or not get_lora().enable_lora else plan._replace(note=_LORA_NOTE)
 
@@ -105,10 +105,10 @@ def _layer(*arguments: Any, **options: Any) -> Tensor:
     if is_dynamo_compiling() or not (layers := _layers_of(given)):
         return own_layer(*arguments, **options)
     x, blocks, factor = given["hidden_states"], given["block_shape"], given["routed_scaling_factor"]
-    operands = Operands(*(given[name] for name in _TENSORS))
+    operands = MoeOperands(*(given[name] for name in _TENSORS))
     operands = operands._replace(expert_map=layers.expert_map, out=x if given["inplace"] else None)
     activation, weights_on_input = given["activation"], given["apply_router_weight_on_input"]
-    ours = Options(activation, weights_on_input, block_shape=blocks and tuple(blocks), writes_out_last=True)
+    ours = MoeOptions(activation, weights_on_input, block_shape=blocks and tuple(blocks), writes_out_last=True)
     if (out := try_experts(layers.weight, operands, ours, 1 if factor is None else factor)) is not None:
         return out
     with tuned_engine(RIVAL, layers.weight, x):

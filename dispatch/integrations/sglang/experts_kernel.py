@@ -14,13 +14,13 @@ from torch import Tensor
 from tuning_tables.ops import SCALE_BLOCK
 
 from ...backends.engine_moe.engine import replaced
-from ...ops.moe_fallback import Experts, local_ids
+from ...ops.moe.fallback import ExpertWeights, local_ids
 
 own_layer: Callable[..., Tensor] = fused_moe.fused_experts_impl
 
 
 def load_layer(
-    experts: Experts, dtype: torch.dtype, top_k: int, kernel: str
+    experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
     """Return SGLang's layer as a function of the tokens, the router's weights and its ids. No engine need be running.
 
@@ -56,7 +56,7 @@ def load_layer(
     return run
 
 
-def router_ids(experts: Experts, topk_ids: Tensor) -> Tensor:
+def router_ids(experts: ExpertWeights, topk_ids: Tensor) -> Tensor:
     """Return the ids that SGLang gives its layer, and so our kernel too: places on this rank, or -1."""
     places = local_ids(topk_ids, len(experts.w13), experts.expert_map)
     return torch.where(places < len(experts.w13), places, -1).int()

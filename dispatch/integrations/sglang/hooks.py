@@ -6,7 +6,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from ..switch import warn_unfit
+from ..preconditions import warn_unfit
 from . import RIVAL
 
 _log = logging.getLogger("sglang.gemm_dispatch")
@@ -33,7 +33,7 @@ def install() -> None:
 def _serve(_: object, runner: Any) -> None:
     """A draft model has a runner of its own, which comes second."""
     from .. import coverage
-    from ..plans import fuses
+    from ..layer_plans import fuses
 
     if not getattr(runner, "is_draft_worker", False):
         coverage.reset()
@@ -53,9 +53,9 @@ def _serve(_: object, runner: Any) -> None:
 
 def _fuse(model: Any, plans: dict[Any, Any]) -> None:
     """A release that fusion does not fit still gets the rest."""
-    from .. import constants
+    from .. import constant_weights
 
-    constants.declare([model])
+    constant_weights.declare([model])
     try:
         from . import fusion
 

@@ -14,9 +14,9 @@ from sglang.srt.utils import get_device_capability, is_cuda
 
 from tuning_tables.rivals import Rival
 
-from ..plans import Plan, Served, cutlass_ops_on, dense_layers, plan_half
-from ..products import FP8_BLOCK, Weight
-from ..switch import card_objection, require_parameters
+from ..gemm_ops import FP8_BLOCK, Weight
+from ..layer_plans import Plan, Served, cutlass_ops_on, dense_layers, plan_half
+from ..preconditions import gpu_objection, require_parameters
 from . import methods
 
 
@@ -38,7 +38,7 @@ def engine_objection() -> str | None:
         return "deterministic inference is on"
     if getattr(options.graph, "torchao_config", None):
         return "--torchao-config is set"
-    return card_objection(capability())
+    return gpu_objection(capability())
 
 
 def capability() -> Any:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from tuning_tables.ops import SCALE_PADDING
 
-from ...backends.quantizing import Scales
-from .. import gated, products, steps
-from ..modules import is_tokens
-from ..plans import Served
+from ...backends.quantization import ScaleMode
+from .. import gemm_ops
+from ..fusion import elementwise_ops, gated_op
+from ..fusion.module_forwards import is_tokens
+from ..layer_plans import Served
 from . import methods
 
 
@@ -23,7 +24,7 @@ class Linear(NamedTuple):
     layer: Any
     product: str
     """The name of its op."""
-    rounding: tuple[Any, ...] = steps.NOT_ROUNDED
+    rounding: tuple[Any, ...] = elementwise_ops.NOT_ROUNDED
     """Of its input, as `steps.ROUNDING_SCHEMA` has it."""
     scaled_mm: Callable[..., Tensor] | None = None
     """The GEMM of a layer with row-wise scales."""
@@ -34,20 +35,20 @@ class Linear(NamedTuple):
         ops, n, k, _ = plan.weight
         if not isinstance(layer, LinearBase):
             return None
-        if ops in products.HALF.values():
+        if ops in gemm_ops.HALF.values():
             return cls(layer, "engine_linear")
         holder = getattr(layer, "scheme", None) or layer.quant_method
         known = type(holder) in (Fp8LinearMethod, CompressedTensorsW8A8Fp8)
         if not known or getattr(layer, "input_scale", None) is not None:
             return None
-        if ops == products.FP8_BLOCK:
+        if ops == gemm_ops.FP8_BLOCK:
             options = getattr(holder.w8a8_block_fp8_linear, "keywords", {})
-            rounding = (Scales.GROUP.value, bool(options.get("act_scale_ue8m0")), SCALE_PADDING, None)
+            rounding = (ScaleMode.GROUP.value, bool(options.get("act_scale_ue8m0")), SCALE_PADDING, None)
             return cls(layer, methods.BLOCK_PRODUCT, rounding)
         if ops not in methods.ROW_WISE_PRODUCTS or n % 16 or k % 16 or fp8_utils.use_triton_w8a8_fp8_kernel:
             return None
         return cls(
-            layer, methods.ROW_WISE_PRODUCTS[ops], (Scales.TOKEN.value, False, 1, None), methods.FP8_SCALED_MM[ops]
+            layer, methods.ROW_WISE_PRODUCTS[ops], (ScaleMode.TOKEN.value, False, 1, None), methods.FP8_SCALED_MM[ops]
         )
 
     @property
@@ -62,12 +63,14 @@ class Linear(NamedTuple):
         """Return the input as the GEMM takes it: the values, and then any scales. None leaves the call to SGLang."""
         if not is_tokens(x, self.layer.params_dtype):
             return None
-        return steps.step(x, None, None, 0.0, None, *self.rounding, True) if self.quantizes else [x]
+        return elementwise_ops.step(x, None, None, 0.0, None, *self.rounding, True) if self.quantizes else [x]
 
     def join(self, activation: str, down: "Linear") -> Callable[[list[Tensor]], Tensor]:
         """Return this layer's GEMM, the gate and the layer `down`, as a function of what `quantize` gives."""
         options = (self.layer.params_dtype, None, activation, *down.rounding)
-        return lambda quantized: down.multiply(gated.product(self.product, *self.operands(quantized), *options), None)
+        return lambda quantized: down.multiply(
+            gated_op.product(self.product, *self.operands(quantized), *options), None
+        )
 
     def operands(self, rounded: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """As its op takes them."""
@@ -80,7 +83,7 @@ class Linear(NamedTuple):
     def multiply(self, rounded: list[Tensor], bias: Tensor | None) -> Tensor:
         layer, dtype = self.layer, self.layer.params_dtype
         if not self.quantizes:
-            return products.linear(rounded[0], layer.weight, bias)
+            return gemm_ops.linear(rounded[0], layer.weight, bias)
         if self.scaled_mm:
             return self.scaled_mm(rounded[0], layer.weight, rounded[1], layer.weight_scale, dtype, bias)
         out = methods.block_matmul(rounded[0], layer.weight, rounded[1], self._block_scales(), methods.BLOCK, dtype)

@@ -14,14 +14,15 @@ from torch.compiler import is_dynamo_compiling
 
 from tuning_tables.adapters import Adapters
 
-from ...ops.lora import Lora, Operands
+from ...ops.dense.base_gemm import GemmOperands
+from ...ops.lora.fallback import LoraInputs
 from .. import adapters
 from ..adapters import Change
-from ..plans import Plan, Served
-from ..products import HALF, LORA
-from ..switch import require_parameters
+from ..gemm_ops import HALF, LORA
+from ..layer_plans import Plan, Served
+from ..preconditions import require_parameters
 from . import methods
-from .offers import Offer
+from .interception import Offer
 
 _COLUMN_LAYERS = (
     layers.ColumnParallelLinearWithLoRA,
@@ -122,9 +123,9 @@ def _forward(layer: Any, base: Served, widths: list[int], input_: Any, *others: 
     if ids is None or not isinstance(input_, Tensor) or input_.dim() != 2 or len(input_) > len(ids):
         return type(layer).forward(layer, input_, *others, **named)
     (a, b), own, ops = _stacks(layer), layer.base_layer, base.weight.ops
-    lora = Lora(input_, a.chunk(len(widths), 1), b.split(widths, 1), ids[: len(input_)], info.scalings)
+    lora = LoraInputs(input_, a.chunk(len(widths), 1), b.split(widths, 1), ids[: len(input_)], info.scalings)
     fused = partial(adapters.try_fused, ops, lora=lora, ranks=info.lora_ranks)
-    if ops in HALF.values() and (out := fused(Operands(input_, own.weight.t(), bias=own.bias))) is not None:
+    if ops in HALF.values() and (out := fused(GemmOperands(input_, own.weight.t(), bias=own.bias))) is not None:
         return out, None
     with Offer(fused) as offer:
         out = own.quant_method.apply(own, input_, own.bias)

@@ -13,13 +13,13 @@ from torch import Tensor
 from tuning_tables import Op
 from tuning_tables.ops import SCALE_BLOCK
 
-from ...ops.base_product import Operands
-from .. import products
+from ...ops.dense.base_gemm import GemmOperands
+from .. import gemm_ops
 from ..block_scales import tma_aligned
-from ..switch import require_parameters
-from .offers import offered
+from ..preconditions import require_parameters
+from .interception import offered
 
-ROW_WISE_PRODUCTS: dict[products.Ops, str] = {
+ROW_WISE_PRODUCTS: dict[gemm_ops.Ops, str] = {
     (Op.FP8_ROW_FAST,): "sglang_scaled_mm",
     (Op.FP8_ROW,): "sglang_precise_scaled_mm",
 }
@@ -46,12 +46,12 @@ def _torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.
     return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
 
 
-_row_wise = {ops: products.scaled_product(name, ops, _own_row_wise) for ops, name in ROW_WISE_PRODUCTS.items()}
-_per_tensor = products.scaled_product("sglang_torch_scaled_mm", PER_TENSOR, _torch)
-_block = products.scaled_product(BLOCK_PRODUCT, products.FP8_BLOCK, _deep_gemm)
+_row_wise = {ops: gemm_ops.scaled_product(name, ops, _own_row_wise) for ops, name in ROW_WISE_PRODUCTS.items()}
+_per_tensor = gemm_ops.scaled_product("sglang_torch_scaled_mm", PER_TENSOR, _torch)
+_block = gemm_ops.scaled_product(BLOCK_PRODUCT, gemm_ops.FP8_BLOCK, _deep_gemm)
 
 
-def attach_row_wise(ops: products.Ops) -> None:
+def attach_row_wise(ops: gemm_ops.Ops) -> None:
     """Every FP8 method of SGLang reaches its CUTLASS kernel by this one name."""
     fp8_utils.fp8_scaled_mm = FP8_SCALED_MM[ops]
 
@@ -75,14 +75,14 @@ def attach_head(processors: Iterable[Any]) -> None:
 
 def per_tensor(own: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """A compressed-tensors layer with one scale on each side, which SGLang gives to torch."""
-    if not isinstance(x, Tensor) or x.dtype not in products.HALF:  # the layer before has quantised it
+    if not isinstance(x, Tensor) or x.dtype not in gemm_ops.HALF:  # the layer before has quantised it
         return own(layer, x, bias)
     a, scale_a = fp8_utils.scaled_fp8_quant(x.view(-1, x.shape[-1]), layer.input_scale)
     out = _per_tensor(a, layer.weight, scale_a.view(1), layer.weight_scale.view(1), x.dtype, bias)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def _as_fp8_scaled_mm(product: products.ScaledProduct) -> Callable[..., Tensor]:
+def _as_fp8_scaled_mm(product: gemm_ops.ScaledProduct) -> Callable[..., Tensor]:
     def fp8_scaled_mm(
         mat_a: Tensor,
         mat_b: Tensor,
@@ -91,7 +91,7 @@ def _as_fp8_scaled_mm(product: products.ScaledProduct) -> Callable[..., Tensor]:
         out_dtype: torch.dtype,
         bias: Tensor | None = None,
     ) -> Tensor:
-        out = offered(Operands(mat_a, mat_b, scales_a, scales_b, bias))
+        out = offered(GemmOperands(mat_a, mat_b, scales_a, scales_b, bias))
         return product(mat_a, mat_b, scales_a, scales_b, out_dtype, bias) if out is None else out
 
     return fp8_scaled_mm
@@ -114,7 +114,7 @@ def block_matmul(
         own: Tensor = _own_block(a, weight, scale_a, scale_w, block_size, output_dtype, **extras)
         return own
     b, scale_b = weight.t(), scale_w.t()
-    out = offered(Operands(a, b, scale_a, scale_b))
+    out = offered(GemmOperands(a, b, scale_a, scale_b))
     return _block(a, b, scale_a, scale_b, output_dtype, None) if out is None else out
 
 
@@ -127,5 +127,5 @@ def _head(
     out = extras.get("out")
     bare = embedding_bias is None and extras.keys() <= {"out"} and (out is None or out.dtype != hidden_states.dtype)
     if plain and bare and hidden_states.dtype == lm_head.weight.dtype:
-        return products.linear(hidden_states, lm_head.weight, None)
+        return gemm_ops.linear(hidden_states, lm_head.weight, None)
     return own(hidden_states, lm_head, embedding_bias, **extras)

@@ -1,6 +1,6 @@
 """The vLLM plugin. Its `vllm.general_plugins` entry point does nothing unless DISPATCH_ENABLE is set."""
 
-from ..switch import is_enabled, is_graphs_only
+from ..preconditions import is_enabled, is_graphs_only
 
 RIVAL = "vllm"
 

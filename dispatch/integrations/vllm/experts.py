@@ -20,11 +20,11 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPr
 
 from tuning_tables.rivals import Rival
 
-from ...ops.moe_operands import Operands, Options
+from ...ops.moe.operands import MoeOperands, MoeOptions
 from ..experts import BIASES, CLAMPED, count_miss, plan_experts, refuse, try_experts, tuned_engine
-from ..plans import Plan
-from ..products import Weight
-from ..switch import require_parameters
+from ..gemm_ops import Weight
+from ..layer_plans import Plan
+from ..preconditions import require_parameters
 from . import RIVAL
 from .layers import FP8_SWITCH, worker_objection
 
@@ -112,9 +112,9 @@ def _scales(kernel: Any) -> dict[str, Any]:
     }
 
 
-def _options(kernel: Any, activation: Any, weights_on_input: bool) -> Options:
+def _options(kernel: Any, activation: Any, weights_on_input: bool) -> MoeOptions:
     blocks = kernel.fused_experts.quant_config.block_shape
-    return Options(activation.value, weights_on_input, block_shape=blocks and tuple(blocks))
+    return MoeOptions(activation.value, weights_on_input, block_shape=blocks and tuple(blocks))
 
 
 def _attach(config: Any, experts_class: type, weight: Weight) -> None:
@@ -145,7 +145,7 @@ def _apply(
     if objection := _objection(self, apply_router_weight_on_input):
         refuse(weight, objection)
         return _own_apply(self, *arguments)
-    operands = Operands(*tensors, **_scales(self), expert_map=expert_map)
+    operands = MoeOperands(*tensors, **_scales(self), expert_map=expert_map)
     if (out := try_experts(weight, operands, _options(self, activation, apply_router_weight_on_input))) is not None:
         _reserve_workspace(self, operands, activation, global_num_experts)
         return out
@@ -156,7 +156,7 @@ def _apply(
         return _own_apply(self, *arguments)
 
 
-def _reserve_workspace(kernel: Any, operands: Operands, activation: Any, global_num_experts: int) -> None:
+def _reserve_workspace(kernel: Any, operands: MoeOperands, activation: Any, global_num_experts: int) -> None:
     """Reserve what vLLM's kernel would need for this call.
 
     vLLM sizes its workspace by the calls of its warm-up, and then locks it. A later miss must find it large enough.

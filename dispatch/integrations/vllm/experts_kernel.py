@@ -22,7 +22,7 @@ from vllm.v1.worker import workspace
 from tuning_tables.ops import SCALE_BLOCK
 
 from ...backends.engine_moe.engine import replaced
-from ...ops.moe_fallback import Experts
+from ...ops.moe.fallback import ExpertWeights
 
 _MAX_BATCHED_TOKENS = 8192
 """The default of `vllm serve` on an H100, up to which it autotunes FlashInfer."""
@@ -62,7 +62,7 @@ class LoadedLayer:
         return out
 
 
-def load_layer(experts: Experts, dtype: torch.dtype, top_k: int, kernel: str) -> LoadedLayer | None:
+def load_layer(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str) -> LoadedLayer | None:
     """Return the layer as `--moe-backend KERNEL` runs it, or None where this install cannot run it so.
 
     `dtype` is that of the tokens. A kernel with a weight layout of its own gets a copy of w13.
@@ -82,12 +82,12 @@ def load_layer(experts: Experts, dtype: torch.dtype, top_k: int, kernel: str) ->
     return LoadedLayer(kernel, built, w13, w2, experts.expert_map)
 
 
-def router_ids(experts: Experts, topk_ids: Tensor) -> Tensor:
+def router_ids(experts: ExpertWeights, topk_ids: Tensor) -> Tensor:
     """Return the ids that vLLM gives its layer. They are the router's own, since the kernel applies the expert map."""
     return topk_ids
 
 
-def _select_backend(experts: Experts, config: Any) -> Any:
+def _select_backend(experts: ExpertWeights, config: Any) -> Any:
     """Ask vLLM's oracle for the layer's backend and the class of its kernel."""
     op = experts.op
     if not op.is_fp8:
@@ -102,7 +102,7 @@ def _select_backend(experts: Experts, config: Any) -> Any:
     return fp8.select_fp8_moe_backend(config, *keys, allow_vllm_cutlass=True)
 
 
-def _fits(experts: Experts, kernel: str) -> bool:
+def _fits(experts: ExpertWeights, kernel: str) -> bool:
     """Whether the layer has sizes that vLLM would give the kernel as they are. Its oracle does not check these."""
     count, k, n = experts.w2.shape
     if experts.op.is_blockwise and (n % SCALE_BLOCK or k % SCALE_BLOCK):
@@ -112,7 +112,7 @@ def _fits(experts: Experts, kernel: str) -> bool:
     return kernel != "flashinfer_cutedsl" or n % _CUTEDSL_INTERLEAVE == 0
 
 
-def _layer_config(experts: Experts, dtype: torch.dtype, top_k: int, kernel: str) -> Any:
+def _layer_config(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str) -> Any:
     (count, k, n), expert_map = experts.w2.shape, experts.expert_map
     total, ranks = count, moe_config.FusedMoEParallelConfig.make_no_parallel()
     if expert_map is not None:
@@ -135,13 +135,15 @@ def _layer_config(experts: Experts, dtype: torch.dtype, top_k: int, kernel: str)
     )
 
 
-def _unquantized_kernel(experts: Experts, layer: Any, backend: Any, experts_class: type) -> tuple[Any, Tensor, Tensor]:
+def _unquantized_kernel(
+    experts: ExpertWeights, layer: Any, backend: Any, experts_class: type
+) -> tuple[Any, Tensor, Tensor]:
     w13, w2 = unquantized.convert_to_unquantized_kernel_format(backend, layer.moe_config, experts.w13, experts.w2)
     quantisation = moe_config.FusedMoEQuantConfig.make()
     return unquantized.make_unquantized_moe_kernel(quantisation, layer.moe_config, backend, experts_class), w13, w2
 
 
-def _fp8_kernel(experts: Experts, layer: Any, backend: Any, experts_class: type) -> tuple[Any, Tensor, Tensor]:
+def _fp8_kernel(experts: ExpertWeights, layer: Any, backend: Any, experts_class: type) -> tuple[Any, Tensor, Tensor]:
     op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, *_ = experts
     layer.weight_block_size = [SCALE_BLOCK, SCALE_BLOCK] if op.is_blockwise else None
     convert = fp8.convert_to_fp8_moe_kernel_format

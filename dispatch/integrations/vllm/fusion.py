@@ -18,13 +18,14 @@ from vllm.config import CompilationMode
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
-from ...backends.experts import Activation
+from ...backends.activations import Activation
 from ...cuda.cache import digest
-from ...ops import tokenwise
+from ...ops import elementwise
 from ...ops.library import TORCH_OPS
-from .. import coverage, gated, joining, nodes, steps
-from ..modules import find_gates
-from ..switch import require_parameters
+from .. import coverage
+from ..fusion import elementwise_ops, fx_nodes, gated_op, graph_passes
+from ..fusion.module_forwards import find_gates
+from ..preconditions import require_parameters
 from . import quantizers
 from .graph_sizes import host_bound_above
 from .layers import fp8_kernel
@@ -50,10 +51,10 @@ class JoiningPass(InductorPass):  # type: ignore[misc]
 
     def __call__(self, graph: fx.Graph) -> None:
         above = self._host_bound_above
-        if above is None or get_pass_context().compile_range.start <= above or joining.quantizes_blocks(graph):
-            joining.join_steps(graph, _norms())
+        if above is None or get_pass_context().compile_range.start <= above or graph_passes.quantizes_blocks(graph):
+            graph_passes.join_steps(graph, _norms())
         else:
-            joining.hand_back_steps(graph)
+            graph_passes.hand_back_steps(graph)
             _hand_back_gemms(graph)
 
     def uuid(self) -> str:
@@ -65,9 +66,9 @@ def _hand_back_gemms(graph: fx.Graph) -> None:
     for each in CUTLASS_REPLACEMENTS.values():
         for node in list(graph.find_nodes(op="call_function", target=getattr(TORCH_OPS, each.name).default)):
             *operands, dtype, bias = node.args
-            if all(size % _CUTLASS_ALIGNMENT == 0 for size in nodes.value(operands[1]).shape):
+            if all(size % _CUTLASS_ALIGNMENT == 0 for size in fx_nodes.value(operands[1]).shape):
                 inputs = operands if bias is None else [*operands, bias]
-                nodes.replace(node, nodes.traced(node, partial(_cutlass_gemm, dtype), inputs))
+                fx_nodes.replace(node, fx_nodes.traced(node, partial(_cutlass_gemm, dtype), inputs))
 
 
 def _cutlass_gemm(dtype: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any = None) -> Any:
@@ -81,12 +82,12 @@ class _Silu(SiluAndMul):  # type: ignore[misc]
     """Newer releases join the exact class to quantising by hand, and so leave this one to us."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return steps.gate(Activation.SILU.value, x)
+        return elementwise_ops.gate(Activation.SILU.value, x)
 
 
 class _Gelu(GeluAndMul):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        return steps.gate(gelu_of(self), x)
+        return elementwise_ops.gate(gelu_of(self), x)
 
 
 _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
@@ -94,7 +95,8 @@ _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
 
 def version() -> str:
     """Of all that shapes the compiled graphs."""
-    files = (__file__, *(module.__file__ for module in (gated, joining, nodes, quantizers, steps, tokenwise)))
+    modules = (gated_op, graph_passes, fx_nodes, quantizers, elementwise_ops, elementwise)
+    files = (__file__, *(module.__file__ for module in modules))
     return digest(*(Path(str(file)).read_text() for file in files))
 
 
@@ -147,6 +149,6 @@ def _quantize(
     use_triton: bool = False,
 ) -> tuple[Tensor, Tensor]:
     if scale_ub is None and x.dim() == 2 and (scale is not None) == own.static:
-        return steps.quantize(x, scales, power_of_two, padding, scale)
+        return elementwise_ops.quantize(x, scales, power_of_two, padding, scale)
     result: tuple[Tensor, Tensor] = own(x, scale, scale_ub, use_triton)
     return result

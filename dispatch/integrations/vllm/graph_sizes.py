@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from ...settings import Settings, read_settings
-from ..switch import is_enabled
+from ..preconditions import is_enabled
 
 DEFAULT_TOKENS = 4096
 _FINE_UP_TO, _FINE_STEP, _COARSE_STEP = 2048, 64, 128

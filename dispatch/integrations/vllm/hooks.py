@@ -9,7 +9,7 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
-from ..switch import card_objection, is_enabled, warn_unfit
+from ..preconditions import gpu_objection, is_enabled, warn_unfit
 from . import RIVAL, graph_sizes
 
 _log = logging.getLogger("vllm.gemm_dispatch")  # under vLLM's own handlers
@@ -44,7 +44,7 @@ def _widen_graphs() -> None:
     from vllm import config, envs, platforms
 
     platform = platforms.current_platform
-    if platform.is_cuda() and not card_objection(platform.get_device_capability()) and not envs.VLLM_BATCH_INVARIANT:
+    if platform.is_cuda() and not gpu_objection(platform.get_device_capability()) and not envs.VLLM_BATCH_INVARIANT:
         graph_sizes.widen_by_default(config.VllmConfig)
 
 
@@ -104,12 +104,12 @@ def _fuse(models: Any, plans: dict[Any, Any], config: Any) -> str:
 
     A release that this does not fit still gets the rest.
     """
-    from .. import constants
-    from ..plans import fuses
+    from .. import constant_weights
+    from ..layer_plans import fuses
     from .layers import capability
 
     if is_fused := fuses(capability()):
-        constants.declare(models)
+        constant_weights.declare(models)
     try:
         from . import uncompiled
 

@@ -21,9 +21,9 @@ from vllm.platforms import current_platform
 
 from tuning_tables.ops import SCALE_BLOCK
 
-from ..plans import Plan, Served, dense_layers, plan_half
-from ..products import FP8_BLOCK, Weight
-from ..switch import card_objection, require_parameters
+from ..gemm_ops import FP8_BLOCK, Weight
+from ..layer_plans import Plan, Served, dense_layers, plan_half
+from ..preconditions import gpu_objection, require_parameters
 from . import methods
 from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
@@ -77,7 +77,7 @@ def worker_objection() -> str | None:
     """Why no layer of any kind is served."""
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
-    return card_objection(capability())
+    return gpu_objection(capability())
 
 
 def capability() -> Any:

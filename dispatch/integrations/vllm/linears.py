@@ -17,13 +17,14 @@ from torch.nn import functional
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, ReplicatedLinear, RowParallelLinear
 
+from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.engine_moe.engine import replaced
-from ...backends.quantizing import Quantizing, Scales
-from ...backends.sm90.tokenwise.program import Work
-from .. import gated, products, steps
-from ..modules import is_batch, is_tokens
-from ..plans import Plan, Served
-from ..products import plain
+from ...backends.quantization import Quantization, ScaleMode
+from .. import gemm_ops
+from ..fusion import elementwise_ops, gated_op
+from ..fusion.module_forwards import is_batch, is_tokens
+from ..gemm_ops import plain
+from ..layer_plans import Plan, Served
 from .kernel_classes import CUTLASS
 from .layers import fp8_kernel, fp8_operands
 from .methods import replacement_for
@@ -78,13 +79,13 @@ class Linear:
         """All that holds the weights' memory."""
         self._skips_bias = layer.skip_bias_add
         self._bias = None if layer.skip_bias_add else layer.bias
-        self.rounding: tuple[Any, ...] | None = steps.NOT_ROUNDED
+        self.rounding: tuple[Any, ...] | None = elementwise_ops.NOT_ROUNDED
         """How our kernels quantise its input, as `steps.ROUNDING_SCHEMA` has it. None if only vLLM's can."""
         self._fixed_scale: list[Tensor] = []
         self._key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
         if self.kernel is None:
             weight, bias = plain(layer.weight), plain(self._bias)
-            self._bound["gemm"] = products.bind(
+            self._bound["gemm"] = gemm_ops.bind(
                 "engine_linear", ..., weight, bias, on_miss=lambda x: functional.linear(x, weight, bias)
             )
         else:
@@ -95,14 +96,14 @@ class Linear:
         fixed, bound = map(plain, fp8_operands(self.layer, self.kernel)[2:])
         bias, own = plain(self._bias), self.kernel.quant_fp8
         if type(self.kernel) is CUTLASS or bias is None:
-            self._bound["gemm"] = products.bind(name, *operands, self.dtype, bias)
+            self._bound["gemm"] = gemm_ops.bind(name, *operands, self.dtype, bias)
         else:
-            gemm = products.bind(name, *operands, self.dtype, None)
+            gemm = gemm_ops.bind(name, *operands, self.dtype, None)
             self._bound["gemm"] = lambda *quantized: gemm(*quantized).add_(bias)
         form = quantizing_of(own) if fuses and bound is None and (fixed is not None) == own.static else None
-        if form and Work(quantizing=Quantizing(Scales(form[0]))).fits(operands[1].shape[0]):
+        if form and ElementwiseSpec(quantizing=Quantization(ScaleMode(form[0]))).fits(operands[1].shape[0]):
             self.rounding, self._fixed_scale = (*form, fixed), [] if fixed is None else [fixed]
-            self._bound["quantize"] = steps.bind(None, self.rounding, True)
+            self._bound["quantize"] = elementwise_ops.bind(None, self.rounding, True)
         else:
             self.rounding, self._bound["quantize"] = None, bind_own(own, fixed, bound)
 
@@ -157,16 +158,16 @@ class Linear:
         """Return this layer's GEMM, the gate and the layer `down`, as a function of what `quantize` gives."""
         if down.rounding is None or down.dtype != self.dtype:
             return None
-        gemm, gate = self._bound["gemm"], steps.bind(activation, down.rounding, True)
+        gemm, gate = self._bound["gemm"], elementwise_ops.bind(activation, down.rounding, True)
         arguments = (*self._gemm_arguments(), self.dtype, None, activation, *down.rounding)
         bound = self._bound
-        bound["gated"] = products.bind(gated.NAME, *arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
+        bound["gated"] = gemm_ops.bind(gated_op.NAME, *arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
 
         def run(quantized: list[Tensor]) -> Tensor:
             if down._is_bound():
                 out = down._bound["gemm"](*bound["gated"](*quantized), *down._fixed_scale)
             else:
-                activated = steps.gate(activation, bound["gemm"](*quantized))
+                activated = elementwise_ops.gate(activation, bound["gemm"](*quantized))
                 out = down.layer.quant_method.apply(down.layer, activated, None)
             return cast(Tensor, out)
 

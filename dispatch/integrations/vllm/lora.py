@@ -12,12 +12,13 @@ from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 
 from tuning_tables.adapters import Adapters
 
-from ...ops.lora import Lora, Operands
-from .. import products
+from ...ops.dense.base_gemm import GemmOperands
+from ...ops.lora.fallback import LoraInputs
+from .. import gemm_ops
 from ..adapters import Change, try_fused, tuned_weight
-from ..plans import Plan, Served
-from ..products import HALF, SCALED_PRODUCTS
-from ..switch import require_parameters
+from ..gemm_ops import HALF, SCALED_PRODUCTS
+from ..layer_plans import Plan, Served
+from ..preconditions import require_parameters
 from .kernel_classes import CUTLASS
 from .layers import fp8_kernel, fp8_operands
 from .methods import replacement_for
@@ -97,11 +98,11 @@ def _run(
     """`product` names the op of an FP8 layer without adapters."""
     (ops, scaled), own = SCALED_PRODUCTS.get(product) or (HALF[x.dtype], None), _wrappers[all_ids.data_ptr()]
     if (ids := _step_of(own, len(x))) is not None:
-        lora = Lora(x, [each[:, 0] for each in lora_a], [each[:, 0] for each in lora_b], ids)
-        if (out := try_fused(ops, Operands(a, b, scale_a, scale_b, bias), lora)) is not None:
+        lora = LoraInputs(x, [each[:, 0] for each in lora_a], [each[:, 0] for each in lora_b], ids)
+        if (out := try_fused(ops, GemmOperands(a, b, scale_a, scale_b, bias), lora)) is not None:
             return out
     if scaled is None:
-        out = products.linear(a, b.t(), bias)
+        out = gemm_ops.linear(a, b.t(), bias)
     elif ops[0].is_blockwise and bias is not None:
         out = scaled(a, b, scale_a, scale_b, x.dtype, None).add_(bias)
     else:
@@ -110,7 +111,7 @@ def _run(
     return out
 
 
-_product = products.opaque(
+_product = gemm_ops.opaque(
     "vllm_lora(str product, Tensor ids, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, Tensor x,"
     " Tensor[] lora_a, Tensor[] lora_b) -> Tensor",
     _run,

@@ -12,8 +12,8 @@ from vllm.platforms import current_platform
 
 from tuning_tables.rivals import VLLM_FLASHINFER_THEN_DEEP_GEMM, Rival, Rivals
 
-from .. import products
-from ..plans import cutlass_ops_on
+from .. import gemm_ops
+from ..layer_plans import cutlass_ops_on
 from . import kernels
 from .kernel_classes import CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
@@ -23,20 +23,20 @@ class Replacement(NamedTuple):
 
     name: str
     """vLLM's compile cache refers to the op by this name."""
-    ops: products.Ops
+    ops: gemm_ops.Ops
     gemm: Callable[..., Tensor]
     rivals: Rivals
     """The kernels that a miss runs, which a row must therefore beat."""
 
 
-def _replacement(name: str, ops: products.Ops, own: products.ScaledProduct, *rivals: Rival) -> Replacement:
-    return Replacement(name, ops, products.scaled_product(name, ops, own), rivals)
+def _replacement(name: str, ops: gemm_ops.Ops, own: gemm_ops.ScaledProduct, *rivals: Rival) -> Replacement:
+    return Replacement(name, ops, gemm_ops.scaled_product(name, ops, own), rivals)
 
 
-_BLOCK, _CUTLASS = products.FP8_BLOCK, Rival("vllm/cutlass")
+_BLOCK, _CUTLASS = gemm_ops.FP8_BLOCK, Rival("vllm/cutlass")
 CUTLASS_REPLACEMENTS = {
     ops: _replacement(name, ops, kernels.cutlass, _CUTLASS)
-    for name, ops in (("engine_scaled_mm", products.FP8_FAST), ("vllm_precise_scaled_mm", products.FP8_PRECISE))
+    for name, ops in (("engine_scaled_mm", gemm_ops.FP8_FAST), ("vllm_precise_scaled_mm", gemm_ops.FP8_PRECISE))
 }
 _BLOCK_REPLACEMENTS: dict[type, Replacement] = {
     CUTLASS_BLOCK: _replacement("vllm_cutlass_block_mm", _BLOCK, kernels.cutlass, _CUTLASS),

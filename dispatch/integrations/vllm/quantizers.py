@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
 
-from ...backends.quantizing import Quantizing, Scales
+from ...backends.quantization import Quantization, ScaleMode
 from ...runtime import route
 from ...tensors.layouts import FP8
 
@@ -18,7 +18,7 @@ _LEAST_PEAK, _FP8_MAX = 1e-10, torch.finfo(FP8).max
 
 
 def quantizing_of(own: Any) -> tuple[str, bool, int] | None:
-    """Return the fields of the `Quantizing` that does what vLLM's quantiser does.
+    """Return the fields of the `Quantization` that does what vLLM's quantiser does.
 
     None means that it does what ours cannot, such as finding one scale for a whole batch.
     """
@@ -26,8 +26,8 @@ def quantizing_of(own: Any) -> tuple[str, bool, int] | None:
         return None
     form = (own.static, *own.group_shape)
     if form == (False, 1, SCALE_BLOCK) and own.column_major_scales:
-        return Scales.GROUP.value, bool(own.use_ue8m0), SCALE_PADDING if own.tma_aligned_scales else 1
-    scales = {(False, 1, -1): Scales.TOKEN, (True, -1, -1): Scales.FIXED}.get(form)
+        return ScaleMode.GROUP.value, bool(own.use_ue8m0), SCALE_PADDING if own.tma_aligned_scales else 1
+    scales = {(False, 1, -1): ScaleMode.TOKEN, (True, -1, -1): ScaleMode.FIXED}.get(form)
     return (scales.value, False, 1) if scales else None
 
 
@@ -42,16 +42,16 @@ def bind_own(own: Any, scale: Tensor | None, upper_bound: Tensor | None) -> Call
     limits = (SCALE_BLOCK, _LEAST_PEAK, -_FP8_MAX, _FP8_MAX)
     options = (*limits, bool(own.use_ue8m0), own.column_major_scales, own.tma_aligned_scales)
     is_known = kernel is not None and len(kernel._schema.arguments) == 3 + len(options)
-    if not (is_known and form and form[0] == Scales.GROUP and forward == own.forward_cuda):
+    if not (is_known and form and form[0] == ScaleMode.GROUP and forward == own.forward_cuda):
         return lambda x: [*forward(x, scale, upper_bound)]
-    column_stride = Quantizing(padding=form[2]).column_stride
+    column_stride = Quantization(padding=form[2]).column_stride
 
     def quantize(x: Tensor) -> list[Tensor]:
         m, k = x.shape
         if k % SCALE_BLOCK or not x.is_contiguous():
             return [*forward(x, scale, upper_bound)]
-        values = route.empty_on_card((m, k), (k, 1), FP8)
-        scales = route.empty_on_card((m, k // SCALE_BLOCK), (1, column_stride(m)), torch.float32)
+        values = route.empty_on_gpu((m, k), (k, 1), FP8)
+        scales = route.empty_on_gpu((m, k // SCALE_BLOCK), (1, column_stride(m)), torch.float32)
         kernel(x, values, scales, *options)
         return [values, scales]
 

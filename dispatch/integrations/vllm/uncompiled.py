@@ -14,12 +14,13 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Dynamic128Sym
 
+from ...backends.activations import Activation
 from ...backends.engine_moe.engine import replaced
-from ...backends.experts import Activation
-from ...backends.quantizing import Scales
-from .. import coverage, mlp, modules
-from ..plans import Plan, Served
-from ..switch import require_parameters
+from ...backends.quantization import ScaleMode
+from .. import coverage
+from ..fusion import mlp, module_forwards
+from ..layer_plans import Plan, Served
+from ..preconditions import require_parameters
 from .linears import Linear, plan_linears
 
 Change = Callable[[], None]
@@ -41,8 +42,8 @@ def plan_changes(models: Sequence[Module], plans: Mapping[Any, Plan], config: An
         return changes
     require_parameters(RMSNorm.forward_native, "self x residual")
     served = {layer: plan for layer, plan in plans.items() if isinstance(plan, Served)}
-    changes += _norms(models, modules.norm_widths(served.values()))
-    gates = list(modules.find_gates(models, served, activation_of))
+    changes += _norms(models, module_forwards.norm_widths(served.values()))
+    gates = list(module_forwards.find_gates(models, served, activation_of))
     changes += _gates(gates, {layer: linear for layer, linear in linears.items() if linear.is_whole})
     if config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE and not config.lora_config:
         changes += _offers_to_quantize(linears)
@@ -71,7 +72,7 @@ def _norms(models: Sequence[Module], widths: set[int]) -> Iterator[Change]:
         )
         has_weight = norm._parameters.get("weight") is not None and getattr(norm, "pass_weight", True)
         if is_usual and has_weight and norm.variance_size_override is None and norm.hidden_size in widths:
-            yield partial(setattr, norm, "_forward_method", modules.norm_forward(norm, own))
+            yield partial(setattr, norm, "_forward_method", module_forwards.norm_forward(norm, own))
 
 
 def _gates(gates: Sequence[tuple[Module, Any, str]], linears: Mapping[Any, Linear]) -> list[Change]:
@@ -79,7 +80,7 @@ def _gates(gates: Sequence[tuple[Module, Any, str]], linears: Mapping[Any, Linea
     changes: list[Change] = []
     for parent, gate, activation in gates:
         changes.append(
-            partial(setattr, gate, "_forward_method", modules.gate_forward(activation, gate._forward_method))
+            partial(setattr, gate, "_forward_method", module_forwards.gate_forward(activation, gate._forward_method))
         )
         with ExitStack() as trial:
             for layer in linears.keys() & parent.children():  # or that fusion would go round the trial's stub gate
@@ -96,5 +97,5 @@ def _offers_to_quantize(linears: Mapping[Any, Linear]) -> Iterator[Change]:
     launch costs the host more than the two that it replaces, so this is only for models in CUDA graphs.
     """
     for linear in linears.values():
-        if linear.rounding and linear.rounding[0] == Scales.GROUP and hasattr(linear.kernel, "input_quant_key"):
+        if linear.rounding and linear.rounding[0] == ScaleMode.GROUP and hasattr(linear.kernel, "input_quant_key"):
             yield partial(linear.accept_quantized, kFp8Dynamic128Sym)

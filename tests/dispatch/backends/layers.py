@@ -5,7 +5,7 @@ import torch
 
 from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
-from dispatch.ops.moe_fallback import plain_moe
+from dispatch.ops.moe.fallback import moe_fallback
 from tests.builders import H100
 from tests.dispatch.backends.products import guarded
 from tests.dispatch.experts import assert_right
@@ -20,7 +20,7 @@ class RealCard:
     device = "cuda"
 
     def __init__(self):
-        self.limits = driver.card(0).limits
+        self.limits = driver.gpu(0).limits
         if self.limits.arch != 90:
             pytest.skip("needs a Hopper card")
 
@@ -37,7 +37,9 @@ def prepare(card, config, experts, routed, d):
     """The launch, and its operands by name."""
     (count, k, n), (m, top_k) = experts.w2.shape, routed.topk_ids.shape
     routing = Routing(count, top_k, count if experts.expert_map is None else len(experts.expert_map))
-    call = Call.dense(Problem(experts.op, m, n, k, routing.dims), half_out=routed.x.dtype == torch.float16)._replace(
+    call = Call.contiguous(
+        Problem(experts.op, m, n, k, routing.dims), half_out=routed.x.dtype == torch.float16
+    )._replace(
         stride_a=routed.x.stride(0),
         stride_d=d.stride(0),
         activation=experts.activation,
@@ -62,7 +64,7 @@ def run_layer(card, config, experts, routed, seed=0):
     d.fill_(torch.nan)
     assert around.isnan().all(), "something outside D was written"
     assert_right(result, experts, routed)
-    plain = plain_moe(routed.x, experts, *routed[1:]).float()
+    plain = moe_fallback(routed.x, experts, *routed[1:]).float()
     assert torch.equal(result.isnan().any(1), plain.isnan().any(1))
     assert (result - plain).nan_to_num().norm() <= (0.04 if experts.op.is_fp8 else 0.005) * plain.nan_to_num().norm()
     return result

@@ -23,7 +23,7 @@ GUARD = 256
 
 def make_call(op, m, n, k, *, pad=0, half_out=False, bias=False, **changes):
     """A dense call, with `pad` more elements in each row's stride and any other fields changed."""
-    call = Call.dense(Problem(Op(op), m, n, k), half_out=half_out, bias=bias)
+    call = Call.contiguous(Problem(Op(op), m, n, k), half_out=half_out, bias=bias)
     return call._replace(**{"stride_a": k + pad, "stride_w": k + 2 * pad, "stride_d": n + pad} | changes)
 
 

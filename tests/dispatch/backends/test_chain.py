@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from dispatch.backends import best_guess, get_backend
-from dispatch.backends.experts import Activation
-from dispatch.backends.quantizing import Quantizing, Scales
+from dispatch.backends.activations import Activation
+from dispatch.backends.elementwise.launch import ElementwiseLaunch, RowLayout
+from dispatch.backends.elementwise.program import ElementwiseSpec
+from dispatch.backends.quantization import Quantization, ScaleMode
 from dispatch.backends.sm90 import program
-from dispatch.backends.sm90.chain import with_full_ring
-from dispatch.backends.sm90.tokenwise.launch import Rows, TokenwiseLaunch
-from dispatch.backends.sm90.tokenwise.program import Work
-from dispatch.ops.tokenwise import empty_results
+from dispatch.backends.sm90.pipeline_depth import with_deepest_pipeline
+from dispatch.ops.elementwise import empty_results
 from tests.builders import H100, sm90
 from tests.dispatch.backends.layers import addresses
 from tests.dispatch.backends.products import Product, make_call
 from tuning_tables import Op
 
-SCALES = {Op.BF16: Scales.NONE, Op.FP8_ROW_FAST: Scales.TOKEN, Op.FP8_BLOCK: Scales.GROUP}
+SCALES = {Op.BF16: ScaleMode.NONE, Op.FP8_ROW_FAST: ScaleMode.TOKEN, Op.FP8_BLOCK: ScaleMode.GROUP}
 REPLAYS = 2000
 
 
@@ -27,7 +27,7 @@ class Chain:
     """
 
     def __init__(self, card, op, m, hidden, inner, config_for):
-        self.card, self.config_for, quantizing = card, config_for, Quantizing(SCALES[op])
+        self.card, self.config_for, quantizing = card, config_for, Quantization(SCALES[op])
         self.up, self.down = (
             [Product(make_call(op, m, n, k), card.device, seed) for seed in range(3)]
             for n, k in ((2 * inner, hidden), (hidden, inner))
@@ -39,18 +39,18 @@ class Chain:
             dict(zip(("out", "scales"), empty_results(self.x, m, width, quantizing), strict=False))
             for width in (hidden, inner)
         )
-        add_norm = Work(norm=True, residual=True, quantizing=quantizing)
+        add_norm = ElementwiseSpec(norm=True, residual=True, quantizing=quantizing)
         self.small = (
-            (add_norm, Rows(m, *[hidden] * 3)),
-            (add_norm._replace(drops_sum=True), Rows(m, *[hidden] * 3)),
-            (add_norm._replace(earlier=True), Rows(m, *[hidden] * 4)),
-            (Work(activation=Activation.SILU, quantizing=quantizing), Rows(m, inner, 2 * inner)),
+            (add_norm, RowLayout(m, *[hidden] * 3)),
+            (add_norm._replace(drops_sum=True), RowLayout(m, *[hidden] * 3)),
+            (add_norm._replace(earlier=True), RowLayout(m, *[hidden] * 4)),
+            (ElementwiseSpec(activation=Activation.SILU, quantizing=quantizing), RowLayout(m, inner, 2 * inner)),
         )
 
     def launches(self, overlapped):
         """Each with its tensors by name."""
         *norms, gate = (
-            TokenwiseLaunch(work, rows._replace(releases_early=True), 0, 1e-5, dependent=overlapped)
+            ElementwiseLaunch(work, rows._replace(releases_early=True), 0, 1e-5, dependent=overlapped)
             for work, rows in self.small
         )
 
@@ -119,7 +119,7 @@ def test_a_small_chain(hopper, op, tile, fields):
 
 def test_tokens_that_are_loaded_before_the_wait_would_be_seen(emulated, monkeypatch):
     hasty = program.source("producer.cuh").replace("#endif\n  grid_dependency_wait();", "#endif")
-    monkeypatch.setitem(program._sources(), "producer.cuh", hasty)
+    monkeypatch.setitem(program.sources(), "producer.cuh", hasty)
     monkeypatch.setattr("dispatch.backends.sm90.backend.program", program.program.__wrapped__)
     with pytest.raises(AssertionError):
         check_small_chain(emulated, Op.BF16, (8, 64), swap_operands=True, schedule="TILE1D")
@@ -158,12 +158,12 @@ def test_thousands_of_replays_with_new_inputs_and_reloaded_weights(hopper, op, m
 def test_a_small_kernel_starts_early_only_with_few_rows(emulated, monkeypatch, m, attributes):
     shapes = []
     monkeypatch.setattr(emulated._driver, "cuLaunchKernelEx", lambda shape, *_: shapes.append(shape) or (0,), False)
-    TokenwiseLaunch(Work(), Rows(m, 128, 128), 0)(0, x=0, out=0)
+    ElementwiseLaunch(ElementwiseSpec(), RowLayout(m, 128, 128), 0)(0, x=0, out=0)
     assert [shape.numAttrs for shape in shapes] == [attributes]
 
 
 def test_a_ring_is_filled_only_where_its_block_has_an_sm_to_itself():
     config = sm90(8, 32, swap_operands=True, block_tile_shape=(8, 32, 512))
-    assert with_full_ring(config, Op.FP8_ROW, 1, 4096, H100).num_pipeline_stages == 11
-    assert with_full_ring(config, Op.FP8_ROW, 1, 8192, H100) is config
-    assert with_full_ring(config, Op.FP8_ROW, 257, 32, H100) is config
+    assert with_deepest_pipeline(config, Op.FP8_ROW, 1, 4096, H100).num_pipeline_stages == 11
+    assert with_deepest_pipeline(config, Op.FP8_ROW, 1, 8192, H100) is config
+    assert with_deepest_pipeline(config, Op.FP8_ROW, 257, 32, H100) is config

@@ -36,7 +36,7 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
     op, dims = (Op.MOE_BF16, Routing(8, 2, 8).dims) if name == "sm90_moe" else (Op.BF16, ())
     made_up = str.__new__(Op, "made_up")
     made_up._name_, made_up._value_, made_up.numerics = "MADE_UP", "made_up", op.numerics
-    backend, call = get_backend(name), Call.dense(Problem(made_up, 16, 4096, 4096, dims))
+    backend, call = get_backend(name), Call.contiguous(Problem(made_up, 16, 4096, 4096, dims))
     guesses = [each.config for each in backend.space(call.problem._replace(op=op), H100, 1)]
     config = guesses[0] if guesses else CublasLtConfig(library_version=130100, algorithm=66)
     assert (config.backend, illegal_reason(config, op, H100)) == (name, None)
@@ -85,7 +85,7 @@ def test_the_hopper_kernel_is_not_offered_on_ada():
 def test_the_best_guesses_compile_within_the_cards_limits(name, limits, op):
     backend = get_backend(name)
     for m in (16, 2048):
-        call = Call.dense(Problem(op, m, 4096, 4096))
+        call = Call.contiguous(Problem(op, m, 4096, 4096))
         for candidate in backend.space(call.problem, limits, 1):
             binary = backend.build(candidate.config, call, limits)
             assert binary.image.startswith(b"\x7fELF")
@@ -96,7 +96,7 @@ def test_the_best_guesses_compile_within_the_cards_limits(name, limits, op):
 
 @pytest.fixture(params=["sm90", "triton", "triton for the L40S", "cublaslt"])
 def subject(request):
-    backend, limits = get_backend(request.param.split()[0]), driver.card(0).limits
+    backend, limits = get_backend(request.param.split()[0]), driver.gpu(0).limits
     if "L40S" in request.param:
         if limits.arch != 90:
             pytest.skip("only Hopper stands in for the L40S")
@@ -117,7 +117,7 @@ def launches(backend, limits, call, count):
         except BuildError as error:
             assert "spills" in str(error) or "shared memory" in str(error)
         except UnsupportedCallError:
-            assert backend.space_needs_card()
+            assert backend.space_needs_gpu()
 
 
 @pytest.mark.gpu
@@ -136,7 +136,7 @@ def test_products_are_right(subject, op):
             assert torch.equal(product.run(launch), first)
             ran += 1
     if not ran:
-        assert op.is_mx or op is Op.FP8_BLOCK or (op.is_rowwise and backend.space_needs_card())
+        assert op.is_mx or op is Op.FP8_BLOCK or (op.is_rowwise and backend.space_needs_gpu())
         pytest.skip("this backend has no kernel for the op")
 
 

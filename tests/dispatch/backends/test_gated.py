@@ -6,11 +6,10 @@ import pytest
 import torch
 
 from dispatch.backends import Call, get_backend
-from dispatch.backends.experts import Activation
-from dispatch.backends.quantizing import Quantizing, Scales
-from dispatch.backends.sm90.tokenwise.program import Work
-from dispatch.ops.moe_fallback import ACTIVATIONS
-from dispatch.ops.tokenwise import empty_results, plain_tokenwise
+from dispatch.backends.activations import Activation
+from dispatch.backends.elementwise.program import ElementwiseSpec
+from dispatch.backends.quantization import Quantization, ScaleMode
+from dispatch.ops.elementwise import ACTIVATIONS, elementwise_fallback, empty_results
 from tests.builders import H100, sm90
 from tests.dispatch.backends.products import Product, build_all, make_call, relative_error
 from tests.dispatch.tensors import dequantized
@@ -18,7 +17,7 @@ from tuning_tables import Op, Problem, illegal_reason
 from tuning_tables.ops import GATED_OPS, product_op
 
 SM90 = get_backend("sm90")
-NONE, FIXED, TOKEN, GROUP = map(Quantizing, Scales)
+NONE, FIXED, TOKEN, GROUP = map(Quantization, ScaleMode)
 TWO = {"num_consumer": 2}
 IN_TILE = {"mma_shape": (64, 128, 32), "num_pipeline_stages": 3, **TWO}
 PAIRED = {"cluster_shape": (1, 2, 1), "partitioned_multicast": True}
@@ -30,10 +29,10 @@ def check(card, config, op, m, n, k, **fields):
     product = Product(make_call(product_op(op), m, n, k, pad=16, **usual), card.device)
     for each in filter(lambda each: each is not None, (product.scale_w if op.is_fp8 else product.w, product.bias)):
         each.mul_(2 ** -round(math.log2(k) / 2))  # to where the activations bend
-    rounding = Call.dense(Problem(op, m, n, k)).quantizing
+    rounding = Call.contiguous(Problem(op, m, n, k)).quantizing
     call = product.call._replace(**{"op": op, "stride_d": n // 2, "quantizing": rounding} | fields)
     results = empty_results(product.d, m, n // 2, call.quantizing)
-    fixed = torch.full((1,), 0.05, device=card.device) if call.quantizing.scales is Scales.FIXED else None
+    fixed = torch.full((1,), 0.05, device=card.device) if call.quantizing.scales is ScaleMode.FIXED else None
     for each in results:
         each.copy_(torch.full(each.shape, math.nan))
     scale_d = [*results, fixed][1]
@@ -46,8 +45,8 @@ def check(card, config, op, m, n, k, **fields):
     allowed = 0.54 * torch.finfo(results[0].dtype).eps * exact.abs() + slack * (1 + gate.abs() + up.abs())
     assert ((ours - exact).abs() <= allowed).all(), config
     if not op.is_fp8 or call.quantizing != NONE:  # or the tensor cores' own rounding would decide
-        work = Work(activation=call.activation, quantizing=call.quantizing)
-        theirs = dequantized(*[*plain_tokenwise(work, sums.to(product.d.dtype), fixed, None, 0, None), fixed][:2])
+        work = ElementwiseSpec(activation=call.activation, quantizing=call.quantizing)
+        theirs = dequantized(*[*elementwise_fallback(work, sums.to(product.d.dtype), fixed, None, 0, None), fixed][:2])
         assert relative_error(ours, exact) <= relative_error(theirs, exact) * (1.01 + 3 / math.sqrt(m * n)), config
     if call.quantizing.power_of_two:
         assert (scale_d.frexp().mantissa == 0.5).all()
@@ -69,7 +68,7 @@ def check(card, config, op, m, n, k, **fields):
             (128, 256),
             IN_TILE,
             (3, 256, 128),
-            {"quantizing": Quantizing(Scales.GROUP, True, 1), "bias": True},
+            {"quantizing": Quantization(ScaleMode.GROUP, True, 1), "bias": True},
             1,
         ),
         (Op.GATED_FP8_BLOCK, (128, 256), IN_TILE, (3, 512, 128), {"quantizing": NONE}, 1),
@@ -96,7 +95,7 @@ def test_large_products_and_clusters(hopper, op):
 @pytest.mark.parametrize("op", GATED_OPS)
 def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     for m in (16, 2048):
-        call = Call.dense(Problem(op, m, 28672, 4096))
+        call = Call.contiguous(Problem(op, m, 28672, 4096))
         configs = [each.config for each in SM90.space(call.problem, H100)]
         assert {illegal_reason(config, op, H100, call.n, call.k) for config in configs} == {None}
         assert build_all([(configs[0], call, H100)]) == [None]

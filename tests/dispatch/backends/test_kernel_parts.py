@@ -35,7 +35,7 @@ def test_parts_that_do_not_go_together_do_not_compile():
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", CONFIGS)
 def test_a_count_from_the_card_and_an_output_of_another_type_and_width(config):
-    if (limits := driver.card(0).limits).arch != 90:
+    if (limits := driver.gpu(0).limits).arch != 90:
         pytest.skip("needs a Hopper card")
     product, launch = Product(CALL), Sm90Launch(build(config), config, CALL, 0, limits).run
     expected = product.reference()[0].unflatten(1, (-1, 2)).sum(2)

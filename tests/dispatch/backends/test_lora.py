@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dispatch.backends import Call, get_backend
-from dispatch.backends.adapters import Stack
+from dispatch.backends.families.lora import LoraLayout
 from dispatch.backends.sm90.program import Variant
 from tests.builders import H100, sm90
 from tests.dispatch.adapters import by_launch_name, exact_update, pack, random_lora
@@ -18,7 +18,7 @@ from tuning_tables.ops import LORA_OPS, product_op
 
 SM90 = get_backend("sm90")
 TWO, SWAPPED = {"num_consumer": 2}, {"swap_operands": True}
-on_card = pytest.mark.parametrize("hopper", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
+on_gpu = pytest.mark.parametrize("hopper", [pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
 
 
 class Layer:
@@ -31,7 +31,7 @@ class Layer:
         x, _ = guarded(torch.randn(m, k, generator=torch.Generator().manual_seed(m)), own.d.dtype, k + 8, card.device)
         ids_dtype = torch.int64 if wide else torch.int32
         self.lora = random_lora(x, widths, slots, rank, ids_dtype=ids_dtype, scaled=scaled, size=math.sqrt(k))
-        dims, stack = Adapters(slots, rank, len(widths)).dims, Stack(slots, widths, k + 8, bool(ranks))
+        dims, stack = Adapters(slots, rank, len(widths)).dims, LoraLayout(slots, widths, k + 8, bool(ranks))
         self.adapters = by_launch_name(pack(self.lora, ranks) if ranks else self.lora)
         if ranks:
             self.adapters["lora_ranks"] = torch.tensor(ranks, dtype=torch.int32, device=card.device)
@@ -110,7 +110,7 @@ def test_the_epilogue_of_split_k_with_one_split(emulated, monkeypatch, tile, con
     Layer(emulated, sm90(*tile, op, schedule="TILE1D", **config), op, 27, (56, 80), 128, bias=True).check()
 
 
-@on_card
+@on_gpu
 @pytest.mark.parametrize(
     ("op", "tile", "config", "m", "fields"),
     [
@@ -124,7 +124,7 @@ def test_splits_and_clusters(hopper, op, tile, config, m, fields):
     Layer(hopper, sm90(*tile, op, schedule="TILE1D", **config), op, m, (2048, 520, 504), 2048, **fields).check()
 
 
-@on_card
+@on_gpu
 @pytest.mark.parametrize(
     ("m", "k", "splits"), [(1, 1040, 2), (5, 14336, 7), (5, 8192, 8), (70, 3088, 4), (200, 7168, 3)]
 )
@@ -135,7 +135,7 @@ def test_the_shrink_kernel_splits_k_among_spare_sms(hopper, m, k, splits):
     layer.check()
 
 
-@on_card
+@on_gpu
 @pytest.mark.parametrize(
     ("m", "tile", "config", "slots"), [(16, (16, 64), SWAPPED, 9), (300, (128, 64), TWO, 8), (300, (128, 64), TWO, 9)]
 )
@@ -171,7 +171,7 @@ def test_a_graph_follows_changes_of_assignment_input_and_adapters(hopper, m, til
 @pytest.mark.parametrize("op", [op for op in LORA_OPS if op is not Op.LORA_FP16])
 def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     for m in (16, 2048):
-        call = Call.dense(Problem(op, m, 6144, 4096, Adapters(8, 16, 3).dims))
+        call = Call.contiguous(Problem(op, m, 6144, 4096, Adapters(8, 16, 3).dims))
         configs = [each.config for each in SM90.space(call.problem, H100)]
         assert {illegal_reason(config, op, H100, call.n, call.k) for config in configs} == {None}
         assert build_all([(configs[0], call, H100)]) == [None]

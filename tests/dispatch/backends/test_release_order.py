@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dispatch.backends import get_backend
-from dispatch.backends.sm90.tokenwise.launch import Rows, TokenwiseLaunch
-from dispatch.backends.sm90.tokenwise.program import Work
+from dispatch.backends.elementwise.launch import ElementwiseLaunch, RowLayout
+from dispatch.backends.elementwise.program import ElementwiseSpec
 from dispatch.cuda import driver
 from dispatch.cuda.launcher import Launcher, launch_config
 from dispatch.cuda.nvrtc import Program
@@ -59,5 +59,5 @@ def test_an_engines_gemm_releases_the_next_kernel_only_after_its_wait(hopper, co
 @pytest.mark.parametrize("early", [True, False])
 def test_a_small_kernel_releases_the_next_before_its_wait_only_if_asked(hopper, early):
     x, out = torch.ones(2, 4, 256, dtype=torch.bfloat16, device="cuda")
-    launch = TokenwiseLaunch(Work(norm=True), Rows(4, 256, 256, releases_early=early), 0)
+    launch = ElementwiseLaunch(ElementwiseSpec(norm=True), RowLayout(4, 256, 256, releases_early=early), 0)
     assert seen_after(lambda stream: launch(stream, x=x.data_ptr(), weight=x.data_ptr(), out=out.data_ptr())) != early

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dispatch.backends import get_backend
-from dispatch.backends.sm90.params import Divisor, Params, declaration, write_addresses
+from dispatch.backends.sm90.params import Divisor, Params, write_addresses
 from dispatch.backends.sm90.plan import plan
 from dispatch.cuda import driver
+from dispatch.cuda.structs import declaration
 from dispatch.errors import BuildError, UnsupportedCallError
 from tests.builders import H100, sm90
 from tests.dispatch.backends.products import Product, build_all, make_call
@@ -139,7 +140,7 @@ def test_launch_time_fields_need_no_new_kernel():
 
 @pytest.fixture
 def hopper():
-    if (limits := driver.card(0).limits).arch != 90:
+    if (limits := driver.gpu(0).limits).arch != 90:
         pytest.skip("needs a Hopper card")
     return limits
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dispatch.backends import Call
-from dispatch.backends.experts import Activation
+from dispatch.backends.activations import Activation
 from dispatch.backends.sm90_moe import programs
 from dispatch.errors import ResourceError, UnsupportedCallError
 from tests.builders import H100
@@ -57,7 +57,7 @@ def test_a_space_is_legal_distinct_ordered_and_storable(op):
 @pytest.mark.parametrize("op", EXPERT_OPS)
 @pytest.mark.parametrize("m", [1, 4096])
 def test_the_best_guesses_compile_within_the_cards_limits(op, m):
-    call = Call.dense(layer(op, m, 768, 2048, 128, 8))
+    call = Call.contiguous(layer(op, m, 768, 2048, 128, 8))
     space = BACKEND.space(call.problem, H100)
     config = space[0].config
     chain = BACKEND.build(config, call, H100)
@@ -71,7 +71,7 @@ def test_calls_that_would_overflow_a_count_are_refused():
     config = decode(Op.MOE_BF16)
     for sizes in [(2**28, 128, 128, 8, 8), (1, 2**20, 128, 4096, 1), (1, 128, 128, 5000, 1)]:
         with pytest.raises(UnsupportedCallError):
-            BACKEND.prepare(config, Call.dense(layer(Op.MOE_BF16, *sizes)), 0, H100)
+            BACKEND.prepare(config, Call.contiguous(layer(Op.MOE_BF16, *sizes)), 0, H100)
 
 
 @pytest.mark.parametrize("op", [Op.MOE_BF16, Op.MOE_FP8_BLOCK, Op.MOE_FP8_ROW_FAST])
@@ -150,7 +150,7 @@ def test_a_grouped_product_writes_just_its_groups_rows(hopper, ends):
     normal = partial(torch.randn, device=hopper.device, dtype=torch.bfloat16)
     a, w, d = normal(50, 88)[:, :72], normal(4, 104, 72), normal(50, 104).fill_(7)
     launch = BACKEND.prepare(
-        config, Call.dense(layer(Op.GROUPED_BF16, 50, 104, 72, 4, 1))._replace(stride_a=88), 0, hopper.limits
+        config, Call.contiguous(layer(Op.GROUPED_BF16, 50, 104, 72, 4, 1))._replace(stride_a=88), 0, hopper.limits
     )
     hopper.run(launch, a=a, w=w, d=d, offsets=torch.tensor(ends, dtype=torch.int32, device=hopper.device))
     expected, start = torch.full_like(d, 7), 0
@@ -164,7 +164,7 @@ def test_a_grouped_product_writes_just_its_groups_rows(hopper, ends):
     ("name", "old", "new"),
     [
         ("loaders.cuh", "  grid_dependency_wait();\n", ""),
-        ("product.cu", "if constexpr (GATED || GROUPED) grid_dependency_wait();", ""),
+        ("gemm.cu", "if constexpr (GATED || GROUPED) grid_dependency_wait();", ""),
         ("expert_epilogues.cuh", "left == 1 ? token", "left == 2 ? token"),
     ],
 )

@@ -4,6 +4,7 @@ import pytest
 
 from dispatch.backends.sm90 import plan, program
 from dispatch.backends.staleness import kernel_changes, kernel_versions, stale_rows
+from dispatch.cuda.nvrtc import shared_headers
 from tests.builders import H100, row, sm90, table
 from tuning_tables import Entry, Match
 
@@ -11,7 +12,7 @@ CODE = ("its kernel's code has changed",)
 
 
 def clear_caches():
-    for cached in (program.program, program.source_digest, program.kernel_version):
+    for cached in (program.program, program.kernel_version):
         cached.cache_clear()
 
 
@@ -28,7 +29,7 @@ def matches(monkeypatch, tmp_path):
 @pytest.fixture
 def edit(monkeypatch):
     def replace(name, old, new):
-        sources = program._sources()
+        sources = program.sources() if name in program.sources() else shared_headers()
         assert old in sources[name]
         monkeypatch.setitem(sources, name, sources[name].replace(old, new))
         clear_caches()

@@ -5,24 +5,23 @@ import math
 import pytest
 import torch
 
-from dispatch.backends.experts import Activation
-from dispatch.backends.quantizing import Quantizing, Scales
-from dispatch.backends.sm90.tokenwise.launch import Rows, TokenwiseLaunch
-from dispatch.backends.sm90.tokenwise.program import Split, Work, program
+from dispatch.backends.activations import Activation
+from dispatch.backends.elementwise.launch import ElementwiseLaunch, RowLayout
+from dispatch.backends.elementwise.program import ElementwiseSpec, RowSplit, program
+from dispatch.backends.quantization import Quantization, ScaleMode
 from dispatch.errors import UnsupportedCallError
-from dispatch.ops.moe_fallback import ACTIVATIONS
-from dispatch.ops.tokenwise import empty_results, plain_tokenwise
+from dispatch.ops.elementwise import ACTIVATIONS, elementwise_fallback, empty_results
 from tests.dispatch.backends.products import guarded, relative_error
 from tests.dispatch.tensors import dequantized
 
 EPSILON = 1e-5
-NONE, FIXED, TOKEN, GROUP = map(Quantizing, Scales)
-ADD_NORM, SILU = Work(norm=True, residual=True), Work(activation=Activation.SILU)
+NONE, FIXED, TOKEN, GROUP = map(Quantization, ScaleMode)
+ADD_NORM, SILU = ElementwiseSpec(norm=True, residual=True), ElementwiseSpec(activation=Activation.SILU)
 NO_SUM, THREE_TERMS = ADD_NORM._replace(drops_sum=True), ADD_NORM._replace(earlier=True)
 
 
 def operands(work, m, width, device):
-    """Rows of unlike sizes, with NaN between them. The last is all zeros."""
+    """RowLayout of unlike sizes, with NaN between them. The last is all zeros."""
     torch.manual_seed(width)
     dtype, columns = torch.float16 if work.half else torch.bfloat16, width * (2 if work.activation else 1)
     sizes = (torch.rand(m, 1) * 3 + 0.01) * (torch.arange(m, 0, -1) > (m > 2))[:, None]
@@ -30,7 +29,7 @@ def operands(work, m, width, device):
         guarded(torch.randn(m, columns) * sizes, dtype, columns + pad, device)[0] for pad in (8, 24, 40)
     )
     weight = (1 + torch.randn(width) / 4).to(device, dtype) if work.norm else None
-    scale = torch.full((1,), 0.3, device=device) if work.quantizing.scales is Scales.FIXED else None
+    scale = torch.full((1,), 0.3, device=device) if work.quantizing.scales is ScaleMode.FIXED else None
     return x, scale, weight, EPSILON, residual if work.residual else None, earlier if work.earlier else None
 
 
@@ -42,7 +41,7 @@ def step_by_step(work, x, scale, weight, epsilon, residual, earlier):
     if work.norm:
         wide = x.float() + (0 if residual is None else residual)
         x = (wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + epsilon)).to(x.dtype) * weight
-    return plain_tokenwise(Work(quantizing=work.quantizing), x, scale, None, 0, None)
+    return elementwise_fallback(ElementwiseSpec(quantizing=work.quantizing), x, scale, None, 0, None)
 
 
 def check(card, work, m, width):
@@ -50,9 +49,9 @@ def check(card, work, m, width):
     results = empty_results(x, m, width, work.quantizing, work.stores_sum)
     for each in results:
         each.copy_(torch.full(each.shape, math.nan))
-    found = work.quantizing.scales in (Scales.TOKEN, Scales.GROUP)
+    found = work.quantizing.scales in (ScaleMode.TOKEN, ScaleMode.GROUP)
     strides = (each.stride(0) for each in (x, residual, earlier) if each is not None)
-    launch = TokenwiseLaunch(work, Rows(m, width, *strides), 0, EPSILON)
+    launch = ElementwiseLaunch(work, RowLayout(m, width, *strides), 0, EPSILON)
     outputs = {
         "out": results[0],
         "scales": results[1] if found else scale,
@@ -60,8 +59,8 @@ def check(card, work, m, width):
     }
     card.run(launch, x=x, weight=weight, residual=residual, earlier=earlier, **outputs)
 
-    plain, unfused = plain_tokenwise(work, *given), step_by_step(work, *given)
-    exact = plain_tokenwise(work._replace(quantizing=NONE), x.double(), *given[1:])[0]
+    plain, unfused = elementwise_fallback(work, *given), step_by_step(work, *given)
+    exact = elementwise_fallback(work._replace(quantizing=NONE), x.double(), *given[1:])[0]
     ours, theirs = (dequantized(each[0], each[1] if found else scale) for each in (results, unfused))
     rounding = torch.finfo(results[0].dtype).eps / 2
     assert ((ours - exact).abs() <= 1.01 * rounding * exact.abs() + 1e-3 * exact.abs().amax(1, keepdim=True)).all()
@@ -75,11 +74,11 @@ def check(card, work, m, width):
 @pytest.mark.parametrize(
     ("work", "m", "width"),
     [
-        (Work(norm=True), 1, 264),
+        (ElementwiseSpec(norm=True), 1, 264),
         (ADD_NORM._replace(half=True), 3, 4104),
         (ADD_NORM._replace(quantizing=TOKEN), 3, 4104),
         (ADD_NORM._replace(quantizing=FIXED), 3, 256),
-        (ADD_NORM._replace(quantizing=Quantizing(Scales.GROUP, power_of_two=True)), 5, 640),
+        (ADD_NORM._replace(quantizing=Quantization(ScaleMode.GROUP, power_of_two=True)), 5, 640),
         (NO_SUM._replace(quantizing=TOKEN), 3, 4104),
         (NO_SUM, 1, 264),
         (THREE_TERMS._replace(half=True), 3, 4104),
@@ -87,10 +86,14 @@ def check(card, work, m, width):
         (SILU, 3, 1032),
         (SILU._replace(quantizing=TOKEN), 3, 8200),
         (SILU._replace(quantizing=GROUP), 257, 384),
-        (Work(True, activation=Activation.GELU, quantizing=Quantizing(Scales.GROUP, padding=1)), 3, 1152),
-        (Work(activation=Activation.GELU_TANH, quantizing=FIXED), 3, 512),
-        (Work(quantizing=TOKEN), 3, 8),
-        (Work(quantizing=GROUP), 6, 128),
+        (
+            ElementwiseSpec(True, activation=Activation.GELU, quantizing=Quantization(ScaleMode.GROUP, padding=1)),
+            3,
+            1152,
+        ),
+        (ElementwiseSpec(activation=Activation.GELU_TANH, quantizing=FIXED), 3, 512),
+        (ElementwiseSpec(quantizing=TOKEN), 3, 8),
+        (ElementwiseSpec(quantizing=GROUP), 6, 128),
     ],
 )
 def test_the_result_is_right_and_no_worse_than_step_by_step(hopper, work, m, width):
@@ -116,8 +119,8 @@ def test_the_sizes_of_real_models(hopper, work, width, quantizing):
 def test_the_widest_rows_fit_a_block_and_do_not_spill(work):
     widest = max(filter(work.fits, range(128, 1 << 16, 128)))
     for rows in (1, 4096):
-        split = Split.of(work, rows, widest)
+        split = RowSplit.of(work, rows, widest)
         assert (split.threads, split.pieces * split.threads * split.steps * 8) == (1024, widest)
         assert not program(work, split.steps).build().spill_bytes
     with pytest.raises(UnsupportedCallError, match="no kernel"):
-        TokenwiseLaunch(work, Rows(1, widest + 128, 1 << 17), 0)
+        ElementwiseLaunch(work, RowLayout(1, widest + 128, 1 << 17), 0)

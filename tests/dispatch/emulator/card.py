@@ -65,8 +65,7 @@ def _build(program):
     entry = f'extern "C" void emulated(void** list, u32* sizes) {{ enter({program.entry}, list, sizes); }}'
     files = {"kernel.cpp": f'#include "device.h"\n{translate(program.source)}\n{entry}\n'}
     files |= {name: translate(text) for name, text in program.headers.items()}
-    macros = [f"-D{name}={int(value)}" for name, value in program.macros.items()]
-    return Binary(_library(files, [*_CHECKED, *macros]).encode(), "emulated")
+    return Binary(_library(files, [*_CHECKED, *program.defines]).encode(), "emulated")
 
 
 class _TensorMap(ctypes.c_uint64 * 16):
@@ -115,8 +114,8 @@ class EmulatedCard:
         self._driver, self._scratch = _Driver(), []
         for module in (driver, launcher, tensor_map):
             monkeypatch.setattr(module, "api", lambda: self._driver)
-        monkeypatch.setattr(driver, "card", lambda _: SimpleNamespace(limits=LIMITS))
-        monkeypatch.setattr(driver, "on_card", lambda _: contextlib.nullcontext())
+        monkeypatch.setattr(driver, "gpu", lambda _: SimpleNamespace(limits=LIMITS))
+        monkeypatch.setattr(driver, "on_gpu", lambda _: contextlib.nullcontext())
         monkeypatch.setattr(driver, "load_function", self._load)
         monkeypatch.setattr(nvrtc.Program, "build", _build)
         monkeypatch.setattr(scratch, "allocate", self._allocate)

@@ -33,7 +33,7 @@ LOADER = (
 
 
 @contextmanager
-def on_card(name):
+def on_gpu(name):
     """The engine takes the card for one of this name."""
     with pytest.MonkeyPatch.context() as patch:
         if ENGINE == "vllm":
@@ -73,7 +73,7 @@ def test_the_engine_gives_every_m_the_config_of_its_row(cli, tmp_path, monkeypat
         down = MoeTiles(block_tile_shape=(16, 32, 128))
         rows = engine_rows(key, {7: tiles(ENGINE, down=down), 8: tiles(ENGINE, 32), None: tiles(ENGINE, 64)}, card=card)
     export(cli, rows, tmp_path, monkeypatch)
-    with on_card(card):
+    with on_gpu(card):
         for m in [*range(1, 1100), 10**6]:
             assert loaded(key, m) == tuple(each.entry() for each in config_at(rows, m).products)
 
@@ -84,20 +84,20 @@ def shipped_layer():
 
 
 def test_an_export_hides_none_of_the_engines_own_files(cli, tmp_path, monkeypatch):
-    with on_card("NVIDIA H200"):
+    with on_gpu("NVIDIA H200"):
         before = [loaded(shipped_layer(), m) for m in (1, 64, 4096)]
         assert LOADER.get_moe_configs(256, 256, "fp8_w8a8", 128, 128)
     export(cli, engine_rows(layer(ENGINE)), tmp_path, monkeypatch)
-    with on_card("NVIDIA H200"):
+    with on_gpu("NVIDIA H200"):
         assert [loaded(shipped_layer(), m) for m in (1, 64, 4096)] == before
 
 
 def test_the_tuners_rival_is_the_engines_own_choice_whatever_files_the_user_has(cli, tmp_path, monkeypatch):
     key, ms = shipped_layer(), range(1, 5000, 7)
-    with on_card("NVIDIA H200"):
+    with on_gpu("NVIDIA H200"):
         expected = [BACKEND.kind.of_entries(*loaded(key, m), key.op) for m in ms]
     export(cli, engine_rows(key, card="NVIDIA H200"), tmp_path, monkeypatch)
-    with on_card("NVIDIA H200"):
+    with on_gpu("NVIDIA H200"):
         own = BACKEND.own_configs(Problem.of(key, 1), Bucket(1, None))
     assert len(own) > 3
     assert [next(config for bucket, config in own if bucket.holds(m)) for m in ms] == expected
@@ -105,7 +105,7 @@ def test_the_tuners_rival_is_the_engines_own_choice_whatever_files_the_user_has(
 
 def test_the_engines_own_warning_names_the_layer_to_tune(tmp_path, caplog):
     LOADER.logger.addHandler(caplog.handler)
-    with on_card("A card"), caplog.at_level(logging.INFO, LOADER.logger.name):
+    with on_gpu("A card"), caplog.at_level(logging.INFO, LOADER.logger.name):
         loaded(key := layer(ENGINE, n=384), 1)
     (path := tmp_path / "engine.log").write_text(caplog.text)
     assert [each.weight for each in from_file(path, model="qwen3-30b-a3b-fp8").shapes] == [key]
@@ -130,7 +130,7 @@ def test_the_files_that_the_engine_ships_for_the_h100_import(tmp_path):
 def test_the_kernel_builds_with_no_card_and_takes_no_less_memory_than_was_foreseen(limits, op, m):
     problem = Problem.of(layer(ENGINE, op), m)
     (best,) = BACKEND.space(problem, limits, 1)
-    binary = BACKEND.build(best.config, Call.dense(problem), limits)
+    binary = BACKEND.build(best.config, Call.contiguous(problem), limits)
     assert f"sm_{limits.arch}".encode() in binary.image
     assert max(each.shared_bytes(op, limits) for each in best.config.products) <= binary.shared_bytes
     assert binary.shared_bytes <= limits.shared_bytes

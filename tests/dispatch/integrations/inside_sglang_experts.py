@@ -22,7 +22,7 @@ from sglang.srt.models import qwen3_moe
 
 import dispatch
 from dispatch.backends import get_backend
-from dispatch.backends.experts import Activation
+from dispatch.backends.activations import Activation
 from dispatch.integrations import coverage
 from tests.builders import H100
 from tests.dispatch import stand_in

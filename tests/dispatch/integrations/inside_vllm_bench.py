@@ -101,8 +101,8 @@ def test_our_experts_agree_and_wrong_ones_do_not(tmp_path, monkeypatch, form):
     )
     baseline = stock_baseline(scorer, probes)
     assert verdicts(scorer, probes, baseline) == [True]
-    own = stand_in.plain_moe
-    monkeypatch.setattr(stand_in, "plain_moe", lambda x, layer, weights, ids: own(x, layer, weights, (ids + 1) % 4))
+    own = stand_in.moe_fallback
+    monkeypatch.setattr(stand_in, "moe_fallback", lambda x, layer, weights, ids: own(x, layer, weights, (ids + 1) % 4))
     assert verdicts(scorer, probes, baseline) == [False]
 
 

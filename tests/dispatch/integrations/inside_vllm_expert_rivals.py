@@ -11,7 +11,7 @@ from vllm.v1.worker import workspace
 import dispatch
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm.experts_kernel import load_layer
-from dispatch.ops.moe_fallback import Experts
+from dispatch.ops.moe.fallback import ExpertWeights
 from tests.builders import H100
 from tests.dispatch.integrations import moe_checkpoints, vllm_moe_kernels
 from tests.dispatch.integrations.checkpoints import assert_close
@@ -77,7 +77,7 @@ def test_the_tuner_builds_the_kernel_and_the_weights_that_the_loader_does(tmp_pa
     given = plain.quant_method.moe_kernel.fused_experts.quant_config
     scales = (given.w1_scale, given.w2_scale, given.a1_scale, given.a2_scale)
     x, (rival,) = tokens(5, form), stock_rivals("vllm", problem.weight)
-    layer = Experts(problem.op, plain.w13_weight, plain.w2_weight, *scales)
+    layer = ExpertWeights(problem.op, plain.w13_weight, plain.w2_weight, *scales)
     raced = load_layer(layer, x.dtype, 2, rival.name.removeprefix("vllm/"))
     assert type(raced.kernel.prepare_finalize) is type(served.prepare_finalize)
     assert torch.equal(raced.w13.float(), stock.w13_weight.float())

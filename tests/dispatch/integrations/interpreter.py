@@ -12,7 +12,7 @@ import torch
 from triton import language
 from triton.runtime import interpreter
 
-from dispatch.ops.moe_fallback import ACTIVATIONS
+from dispatch.ops.elementwise import ACTIVATIONS
 from tests.dispatch.integrations import engine_kernels
 
 _TYPES = {language.bfloat16: (torch.bfloat16, numpy.int16), language.float8e4nv: (torch.float8_e4m3fn, numpy.uint8)}

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
-from dispatch.ops.moe_fallback import Experts
+from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.experts import Routed, exact_moe
 from tests.dispatch.integrations.checkpoints import QUANTIZATION, layer_tensors
 from tuning_tables import Op
@@ -28,8 +28,8 @@ class Block(NamedTuple):
     """In fp32."""
 
     router: torch.Tensor
-    experts: Experts
-    shared: Experts
+    experts: ExpertWeights
+    shared: ExpertWeights
 
     def routed(self, x, routed_by=None):
         weights, ids = routed_by or (x @ self.router.to(x.dtype).T).float().softmax(1).topk(ROUTING.top_k)
@@ -78,7 +78,9 @@ def write(folder, form, seed=0):
 
     def experts(names, n):
         w13 = [torch.cat([store(f"{name}.{part}_proj", n, K) for part in ("gate", "up")]) for name in names]
-        return Experts(Op.MOE_BF16, torch.stack(w13), torch.stack([store(f"{name}.down_proj", K, n) for name in names]))
+        return ExpertWeights(
+            Op.MOE_BF16, torch.stack(w13), torch.stack([store(f"{name}.down_proj", K, n) for name in names])
+        )
 
     for part in "qkvo":
         store(f"model.layers.0.self_attn.{part}_proj", K, K)

@@ -4,15 +4,15 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from dispatch.integrations import steps
-from dispatch.integrations.joining import join_steps
+from dispatch.integrations.fusion import elementwise_ops
+from dispatch.integrations.fusion.graph_passes import join_steps
 from dispatch.ops.library import TORCH_OPS
 from tests.dispatch.tensors import normal
 from tests.dispatch.test_hits import card  # noqa: F401
 
 
 def add_norm(x, residual, weight):
-    return TORCH_OPS.engine_step.default(x, residual, weight, 1e-5, None, *steps.NOT_ROUNDED)
+    return TORCH_OPS.engine_step.default(x, residual, weight, 1e-5, None, *elementwise_ops.NOT_ROUNDED)
 
 
 def in_a_row(count, swapped=False):

@@ -11,8 +11,7 @@ from types import ModuleType
 
 import pytest
 
-from dispatch import vllm_plugin
-from dispatch.integrations import sglang
+from dispatch.integrations import sglang, vllm
 
 LOOPBACK_ONLY = {
     "DO_NOT_TRACK": "1",
@@ -59,7 +58,7 @@ def test_inside_the_engine(engine, tests, tmp_path):
     assert not failed, "\n".join(f"{each.args[0]}:\n{(each.stdout + each.stderr)[-8000:]}" for each in failed)
 
 
-@pytest.mark.parametrize(("engine", "register"), [("vllm", vllm_plugin.register), ("sglang", sglang.register)])
+@pytest.mark.parametrize(("engine", "register"), [("vllm", vllm.register), ("sglang", sglang.register)])
 def test_a_release_with_no_hooks_gets_one_warning(engine, register, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, engine, ModuleType(engine))
     import_module(f"dispatch.integrations.{engine}.hooks").install.cache_clear()

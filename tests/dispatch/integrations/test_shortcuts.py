@@ -10,14 +10,15 @@ from torch.nn import functional
 
 import dispatch
 from dispatch.errors import CudaError
-from dispatch.integrations import constants, gated, products, shortcuts, steps
+from dispatch.integrations import constant_weights, gemm_ops, shortcuts
+from dispatch.integrations.fusion import elementwise_ops, gated_op
 from dispatch.ops.library import TORCH_OPS
 from dispatch.runtime.state import SHORTCUTS
 from tests.dispatch.tensors import FP8, close, counts, normal, scales
 from tests.dispatch.test_hits import card  # noqa: F401
 from tuning_tables import TorchConfig
 
-scaled = products.scaled_product("test_scaled_mm", products.FP8_FAST, lambda *_: pytest.fail("it missed"))
+scaled = gemm_ops.scaled_product("test_scaled_mm", gemm_ops.FP8_FAST, lambda *_: pytest.fail("it missed"))
 BY_TOKEN, BY_GROUP = (("token", False, 1, None), ("group", False, 4, None))
 
 
@@ -47,18 +48,30 @@ def bits(result):
 
 def outcome(call, arguments):
     """The bits of a call's result, and what it adds to each count."""
-    before = products.CALLS + steps.RAN, counts()
+    before = gemm_ops.CALLS + elementwise_ops.RAN, counts()
     result = bits(call(*arguments))
-    return result, products.CALLS + steps.RAN - before[0], [*map(operator.sub, counts(), before[1])]
+    return result, gemm_ops.CALLS + elementwise_ops.RAN - before[0], [*map(operator.sub, counts(), before[1])]
 
 
 CALLS = {
-    "linear": (products.linear, "engine_linear", lambda: (normal(2, 3, 256), normal(512, 256), normal(512))),
+    "linear": (gemm_ops.linear, "engine_linear", lambda: (normal(2, 3, 256), normal(512, 256), normal(512))),
     "scaled": (scaled, "test_scaled_mm", lambda: (*fp8_operands(), None)),
-    "gated": (gated.product, "engine_gated", lambda: ("test_scaled_mm", *fp8_operands(), None, "silu", *BY_TOKEN)),
-    "norm": (steps.step, "engine_step", lambda: (normal(5, 256), normal(5, 256), normal(256), 1e-5, None, *BY_GROUP)),
-    "pair": (steps.add_norm, "engine_add_norm", lambda: (*normal(3, 5, 256), normal(256), 1e-5, False, *BY_TOKEN)),
-    "fixed": (steps.step, "engine_step", lambda: (normal(5, 256), None, None, 0.0, "gelu", "fixed", 0, 1, scales(1))),
+    "gated": (gated_op.product, "engine_gated", lambda: ("test_scaled_mm", *fp8_operands(), None, "silu", *BY_TOKEN)),
+    "norm": (
+        elementwise_ops.step,
+        "engine_step",
+        lambda: (normal(5, 256), normal(5, 256), normal(256), 1e-5, None, *BY_GROUP),
+    ),
+    "pair": (
+        elementwise_ops.add_norm,
+        "engine_add_norm",
+        lambda: (*normal(3, 5, 256), normal(256), 1e-5, False, *BY_TOKEN),
+    ),
+    "fixed": (
+        elementwise_ops.step,
+        "engine_step",
+        lambda: (normal(5, 256), None, None, 0.0, "gelu", "fixed", 0, 1, scales(1)),
+    ),
 }
 
 
@@ -80,7 +93,7 @@ def test_the_bits_and_the_counts_are_those_of_a_first_call(tuned, repeated, name
 def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
     tuned("bf16")
     x, weight = normal(5, 256), normal(512, 256)
-    products.linear(x, weight, None)
+    gemm_ops.linear(x, weight, None)
     for other in (
         (normal(5, 264)[:, :256], weight),
         (normal(5 * 256 + 1)[1:].view(5, 256), weight),
@@ -89,11 +102,11 @@ def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
         (x, normal(256, 512).t()),
         (x.half(), weight.half()),
     ):
-        close(products.linear(*other, None), functional.linear(*other))
+        close(gemm_ops.linear(*other, None), functional.linear(*other))
     with torch.autocast(x.device.type, torch.float16):
-        assert products.linear(x, weight, None).dtype == torch.float16
+        assert gemm_ops.linear(x, weight, None).dtype == torch.float16
     with torch.enable_grad():
-        assert products.linear(x, weight.clone().requires_grad_(), None).grad_fn
+        assert gemm_ops.linear(x, weight.clone().requires_grad_(), None).grad_fn
     traced = make_fx(partial(TORCH_OPS.engine_linear.default, bias=None))(x, weight)
     assert "engine_linear" in traced.code
     assert not repeated
@@ -101,15 +114,15 @@ def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
 
 def test_nothing_is_learnt_from_shared_operands(repeated):
     x, residual, weight = normal(5, 256), normal(5, 256), normal(256)
-    steps.step(x, x, weight, 1e-5, None, *steps.NOT_ROUNDED)
-    close(steps.step(x, residual, weight, 1e-5, None, *steps.NOT_ROUNDED)[1], x + residual)
+    elementwise_ops.step(x, x, weight, 1e-5, None, *elementwise_ops.NOT_ROUNDED)
+    close(elementwise_ops.step(x, residual, weight, 1e-5, None, *elementwise_ops.NOT_ROUNDED)[1], x + residual)
     assert not repeated
 
 
 def test_a_first_call_of_another_form_does_not_keep_later_ones_from_their_shortcut(repeated):
     x, weight = normal(5, 256), normal(256)
     for each in (weight, *[torch.nn.Parameter(weight)] * 5):
-        steps.step(x, None, each, 1e-5, None, *steps.NOT_ROUNDED)
+        elementwise_ops.step(x, None, each, 1e-5, None, *elementwise_ops.NOT_ROUNDED)
     assert len(repeated) == 4
 
 
@@ -138,8 +151,8 @@ def test_a_miss_or_a_torch_row_is_handed_over_with_the_same_bits_and_counts(
 def test_a_refusal_for_an_address_is_not_repeated(tuned, repeated):
     tuned("bf16")
     weight = normal(512, 256)
-    products.linear(normal(5 * 256 + 1)[1:].view(5, 256), weight, None)
-    products.linear(normal(5, 256), weight, None)
+    gemm_ops.linear(normal(5 * 256 + 1)[1:].view(5, 256), weight, None)
+    gemm_ops.linear(normal(5, 256), weight, None)
     assert counts() == (1, 1)
 
 
@@ -147,27 +160,27 @@ def test_a_constant_weights_launch_is_not_repeated_for_another_weight(tuned, rep
     tuned("bf16")
     x, layer = normal(5, 256), torch.nn.Linear(1, 1)
     layer.weight = torch.nn.Parameter(normal(512, 256))
-    constants.declare([layer])
-    products.linear(x, layer.weight, None)
-    products.linear(x, torch.nn.Parameter(normal(512, 256)), None)
+    constant_weights.declare([layer])
+    gemm_ops.linear(x, layer.weight, None)
+    gemm_ops.linear(x, torch.nn.Parameter(normal(512, 256)), None)
     assert not repeated
-    products.linear(x, layer.weight, None)
+    gemm_ops.linear(x, layer.weight, None)
     assert repeated
 
 
 def test_new_tables_and_a_failed_launch_end_a_shortcut(tuned, repeated):
     tuned("bf16")
     x, weight = normal(5, 256), normal(512, 256)
-    products.linear(x, weight, None)
+    gemm_ops.linear(x, weight, None)
 
     def fail(*_, **__):
         raise CudaError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
 
     (shortcut,) = SHORTCUTS.values()
     shortcut._launch = fail
-    close(products.linear(x, weight, None), functional.linear(x, weight))
+    close(gemm_ops.linear(x, weight, None), functional.linear(x, weight))
     SHORTCUTS.clear()
-    products.linear(x, weight, None)
+    gemm_ops.linear(x, weight, None)
     tuned("bf16", configs=[TorchConfig()] * 2)
-    products.linear(x, weight, None)
+    gemm_ops.linear(x, weight, None)
     assert (repeated, dispatch.stats().hits) == ([], 4)

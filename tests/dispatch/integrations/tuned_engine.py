@@ -47,6 +47,6 @@ def tuners_verdict(engine, op, routing):
     """The tuner's check of the engine's kernel, and the launches that it made."""
     problem, racer = Problem.of(layer(engine, op, N, K, routing), 3), Racer(0, H100, CpuTimer())
     case, config = racer.case(problem), tiles(engine, 16, 128, group_m=GROUP)
-    launch = EngineLaunch(engine_backend(engine).engine, config, Call.dense(problem), case.x.device)
+    launch = EngineLaunch(engine_backend(engine).engine, config, Call.contiguous(problem), case.x.device)
     with launches(engine) as seen:
         return racer.check(case, case.kernel_product(launch, 0)).fault, set(seen)

@@ -15,7 +15,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import moe_permute_unpermute
 from vllm.model_executor.layers.fused_moe.experts import cutlass_moe, flashinfer_cutlass_moe
 
-from dispatch.ops.moe_fallback import Experts
+from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.integrations import engine_kernels
 from tests.tuner.cpu_racer import moe_by_loop
 from tuning_tables import Op
@@ -67,7 +67,7 @@ class Kernels:
         (w13_scale, w2_scale, x_scale, a2_scale), (topk_weights, scratch) = rest[:4], rest[-2:]
         if hasattr(scratch, "reserve"):
             scratch.reserve(ids.numel())
-        layer = Experts(Op.MOE_FP8_ROW_FAST, w13, w2, w13_scale, w2_scale, None, a2_scale, expert_map=expert_map)
+        layer = ExpertWeights(Op.MOE_FP8_ROW_FAST, w13, w2, w13_scale, w2_scale, None, a2_scale, expert_map=expert_map)
         layer = layer._replace(a1_scale=x_scale if x_scale.numel() == 1 else None)
         out.copy_(moe_by_loop(x8.float() * x_scale, layer, topk_weights, ids))
 
@@ -75,18 +75,18 @@ class Kernels:
         self._note("flashinfer_cutedsl")
         up, gate = (each.flatten(1, 2) for each in w1_weight.unflatten(1, (-1, 2, 32)).unbind(2))
         here = places(given["num_experts"], given["num_local_experts"], given["local_expert_offset"])
-        layer = Experts(Op.MOE_BF16, torch.cat([gate, up], 1), w2_weight, expert_map=here)
+        layer = ExpertWeights(Op.MOE_BF16, torch.cat([gate, up], 1), w2_weight, expert_map=here)
         given["moe_output"].copy_(moe_by_loop(x, layer, token_final_scales, token_selected_experts))
 
     def flashinfer_cutlass(self, *, input, fc1_expert_weights, fc2_expert_weights, quant_scales, **given):
         self._note("flashinfer_cutlass")
         weights, count = (swapped(fc1_expert_weights), fc2_expert_weights), len(fc1_expert_weights)
         if given["use_deepseek_fp8_block_scale"]:
-            x, layer = input, Experts(Op.MOE_FP8_BLOCK, *weights, swapped(quant_scales[0]), quant_scales[1])
+            x, layer = input, ExpertWeights(Op.MOE_FP8_BLOCK, *weights, swapped(quant_scales[0]), quant_scales[1])
         else:
             first, inverse_a2, second, a1 = quant_scales
             x = input.float() * a1
-            layer = Experts(Op.MOE_FP8_TENSOR_FAST, *weights, first / a1, second * inverse_a2, a1, 1 / inverse_a2)
+            layer = ExpertWeights(Op.MOE_FP8_TENSOR_FAST, *weights, first / a1, second * inverse_a2, a1, 1 / inverse_a2)
         layer = layer._replace(expert_map=places(count * given["ep_size"], count, count * given["ep_rank"]))
         given["output"].copy_(moe_by_loop(x, layer, given["token_final_scales"], given["token_selected_experts"]))
 

@@ -17,7 +17,7 @@ from tuning_tables import Entry, InputError, Op, Problem, TorchConfig
 
 PROBLEM = Problem(Op.FP8_ROW, 64, 512, 256)
 CARDS = [
-    driver.Card(at, slug, slug, H100 if slug == "h200" else L40S, f"u{at}")
+    driver.Gpu(at, slug, slug, H100 if slug == "h200" else L40S, f"u{at}")
     for at, slug in enumerate(["h200", "l40s", "h200"])
 ]
 

@@ -71,9 +71,9 @@ def bench():
 
 
 def best_guess(problem):
-    limits = driver.card(0).limits
+    limits = driver.gpu(0).limits
     backends = [
-        each for each in map(get_backend, BACKEND_NAMES) if each.preferred_on(limits) and not each.space_needs_card()
+        each for each in map(get_backend, BACKEND_NAMES) if each.preferred_on(limits) and not each.space_needs_gpu()
     ]
     return backends[0].space(problem, limits)[0].config
 

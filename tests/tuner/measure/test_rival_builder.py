@@ -21,7 +21,7 @@ from tuner.measure.operands import OperandKey, Operands, blank_blocks
 from tuner.measure.rival_builder import RivalBuilder
 from tuning_tables import Op, Problem
 
-CARD = driver.Card(1, "h200", "h200", H100, "u1")
+CARD = driver.Gpu(1, "h200", "h200", H100, "u1")
 BLOCK = Problem(Op.FP8_BLOCK, 64, 512, 256)
 
 
@@ -128,7 +128,7 @@ assert built and kernels() == built, (built, kernels())
 @pytest.mark.gpu
 @pytest.mark.skipif("vllm" not in installed_engines(), reason="needs vLLM")
 def test_races_in_a_built_bucket_compile_no_rival(tmp_path):
-    if driver.card(0).limits.arch != 90:
+    if driver.gpu(0).limits.arch != 90:
         pytest.skip("DeepGEMM needs Hopper")
     environment = os.environ | {"DG_JIT_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", RACE_AFTER_BUILDING], env=environment, check=True, timeout=300)

@@ -20,7 +20,7 @@ BAD = sm90(64, 8)
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     measurer = SyntheticMeasurer(lambda _: 1e9, lambda _, config: Status.WRONG if config == BAD else Status.OK)
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Card(0, "H100", "h100-sxm", H100, "")])
+    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Gpu(0, "H100", "h100-sxm", H100, "")])
     monkeypatch.setattr("tuner.sweep.hardware.open_hardware", lambda _: nullcontext(Hardware([measurer])))
     return measurer
 

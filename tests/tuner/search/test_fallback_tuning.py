@@ -37,7 +37,7 @@ def refuse_cublaslt(problem, config):
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
     measurer = WithCublasLt(lambda _: 1e6)
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Card(0, "H100", "h100-sxm", H100, "")])
+    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Gpu(0, "H100", "h100-sxm", H100, "")])
     monkeypatch.setattr("tuner.sweep.hardware.open_hardware", lambda _: nullcontext(Hardware([measurer])))
     return measurer
 

@@ -98,7 +98,7 @@ def test_a_kernel_that_the_table_has_wins_a_close_race(search):
     judge = search(SyntheticMeasurer())
 
     def kernel(outcome):
-        return get_backend("sm90").build_key(outcome.config, Call.dense(problem), H100)
+        return get_backend("sm90").build_key(outcome.config, Call.contiguous(problem), H100)
 
     best, *others = judge.tune(problem, 60).finalists
     runner_up = next(each for each in others if kernel(each) != kernel(best))

@@ -54,7 +54,7 @@ REPLAY = ("sweep", "--model", "llama-8b-fp8")
 @pytest.fixture(autouse=True)
 def no_card(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(driver, "card_count", lambda: 0)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 0)
 
 
 def swept(*measurers, seconds=None, ms=(8, 16, 64), **settings):

@@ -39,10 +39,10 @@ def command(
     """
     from dispatch.backends.staleness import kernel_changes
     from dispatch.backends.versions import current_versions
-    from dispatch.cuda.driver import present_cards
+    from dispatch.cuda.driver import present_gpus
 
     m, n, k = (options.dimension(size, what) for size, what in zip((m, n, k), "MNK", strict=True))
-    known_op, cards = parse_op(op), present_cards()
+    known_op, cards = parse_op(op), present_gpus()
     known_dims, slug = options.dims_for(known_op, dims), options.default_device(device)
     if table is None:
         catalog = load_catalog(fetch=options.fetch_tables)

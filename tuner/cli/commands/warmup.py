@@ -32,9 +32,9 @@ def command(
     """
     import dispatch
     from dispatch.cuda.cache import kernel_folder
-    from dispatch.cuda.driver import present_cards
+    from dispatch.cuda.driver import present_gpus
 
-    if device is None and not present_cards():
+    if device is None and not present_gpus():
         raise InputError("there is no GPU here, so name one with --device, such as --device h100")
     reassurance = threading.Timer(_PATIENCE_SECONDS, note, [_STILL_BUILDING])
     reassurance.start()
@@ -44,7 +44,7 @@ def command(
         )
     finally:
         reassurance.cancel()
-    if not warmed.kernels and device and warmed.device not in [card.slug for card in present_cards()]:
+    if not warmed.kernels and device and warmed.device not in [card.slug for card in present_gpus()]:
         known_limits(device)
     if as_json:
         print_json(asdict(warmed) | {"cache": str(kernel_folder())})

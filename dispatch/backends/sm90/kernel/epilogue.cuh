@@ -8,7 +8,7 @@
 #pragma once
 #include "factors.cuh"
 #if GATED_TILE
-#include "gating.cuh"
+#include "activations.cuh"
 #endif
 
 constexpr int BOXES_IN_BAND = STORE_BUFFERS ? OUT_Q / 64 : 0;

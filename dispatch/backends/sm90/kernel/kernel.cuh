@@ -76,8 +76,8 @@ DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    gemm(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_w,
-         const __grid_constant__ TensorMap map_d, const __grid_constant__ Params p) {
+    ENTRY(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_w,
+          const __grid_constant__ TensorMap map_d, const __grid_constant__ Params p) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const Shared shared{p};
   if (warp >= PRODUCER_WARP) {

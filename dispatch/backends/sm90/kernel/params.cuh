@@ -37,13 +37,6 @@ using Sums = float[BANDS][TILE_Q / 2];
 constexpr int FRAGMENTS = (OUT_Q + 15) / 16;
 DEVICE constexpr int fragment_sums(int fragment) { return 16 * fragment + 8 < OUT_Q ? 8 : 4; }
 
-// Division of a number below 2^31 by a multiplication and a shift.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  DEVICE u32 quotient(u32 number) const { return (__umulhi(number, multiplier) + number) >> shift; }
-};
-
 #include "param_fields.cuh"  // generated from the list in `params.py`
 
 struct Params : ParamFields {

@@ -18,7 +18,7 @@ struct QuantizingEpilogue : LinearEpilogue {
   DEVICE void store_band(const Band& band, const float* sums, const Tile& tile) const {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int h = 0; h < 2; ++h) {
-      Eight held[4];  // two neighbouring values of every 8 columns
+      Vector8 held[4];  // two neighbouring values of every 8 columns
       float peak = 0;
       UNROLLED for (int j = 0; j < 16; ++j) {
         const float2 pair = band.gated(sums + j / 2 * 8, j / 2, j % 2, h);

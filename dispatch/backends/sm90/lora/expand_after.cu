@@ -58,7 +58,7 @@ DEVICE void add_columns(const ExpandParams& p, const Workspace& shared, int slic
 
 // Neighbouring blocks have the same columns, so their B stays in L2.
 extern "C" __global__ void __launch_bounds__(WINDOW, RANK > 64 ? 1 : 2)
-    expand_after(const __grid_constant__ ExpandParams p) {
+    ENTRY(const __grid_constant__ ExpandParams p) {
   grid_dependency_wait();
   Workspace& shared = *reinterpret_cast<Workspace*>(shared_memory);
   const int group = blockIdx.x % p.all_groups;

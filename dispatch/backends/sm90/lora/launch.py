@@ -10,12 +10,11 @@ from tuning_tables import DeviceLimits, Sm90Config
 
 from ....cuda import driver
 from ....cuda.cache import Binary
-from ....cuda.launcher import Launcher, launch_config
+from ....cuda.launcher import Launcher, ceil_div, launch_config
 from ... import scratch
-from ...adapters import A_NAMES, B_NAMES
 from ...base import Call
+from ...families.lora import A_NAMES, B_NAMES
 from ..launch import Sm90Launch
-from ..schedule import ceil_div
 from .params import ExpandParams, ShrinkParams
 from .programs import (
     EXPAND_COLUMNS,

@@ -4,7 +4,8 @@ import ctypes
 
 from tuning_tables.adapters import MAX_SLICES
 
-from .. import params
+from ....cuda.structs import declaration, host_fields
+from ..params import Params, params_header
 
 _PRODUCT_GROUPS = (
     ("const u16*", f"shrunk lora_b[{MAX_SLICES}]"),
@@ -31,25 +32,25 @@ _EXPAND_GROUPS = (
 )
 
 
-class ProductParams(params.Params):
-    _fields_ = params.host_fields(_PRODUCT_GROUPS)
+class ProductParams(Params):
+    _fields_ = host_fields(_PRODUCT_GROUPS)
 
 
 class ShrinkParams(ctypes.Structure):
-    _fields_ = params.host_fields(_SHRINK_GROUPS)
+    _fields_ = host_fields(_SHRINK_GROUPS)
 
 
 class ExpandParams(ctypes.Structure):
-    _fields_ = params.host_fields(_EXPAND_GROUPS)
+    _fields_ = host_fields(_EXPAND_GROUPS)
 
 
 def product_declaration() -> str:
-    return params.extended_declaration(_PRODUCT_GROUPS, ProductParams)
+    return params_header(_PRODUCT_GROUPS, ProductParams)
 
 
 def shrink_declaration() -> str:
-    return params.declaration("ShrinkParams", _SHRINK_GROUPS, ShrinkParams)
+    return declaration("ShrinkParams", _SHRINK_GROUPS, ShrinkParams)
 
 
 def expand_declaration() -> str:
-    return params.declaration("ExpandParams", _EXPAND_GROUPS, ExpandParams)
+    return declaration("ExpandParams", _EXPAND_GROUPS, ExpandParams)

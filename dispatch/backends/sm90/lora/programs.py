@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tuning_tables import DeviceLimits, Sm90Config
 
 from ....cuda.cache import digest
-from ....cuda.nvrtc import Program
+from ....cuda.launcher import ceil_div
+from ....cuda.nvrtc import Program, read_sources, shared_headers, without_comments
 from ...base import Call
-from ..program import Variant, program, program_digest, source, without_comments
-from ..schedule import ceil_div
+from ..program import Variant, program
 from . import params
 
 WINDOW, GROUP = 256, 16
@@ -70,7 +70,8 @@ def programs(variant: LoraVariant) -> tuple[Program, ...]:
     headers = {name: own[name] for name in ("adapters.cuh", "expand.cuh")}
     product = replace(
         plain,
-        source=own["product.cu"],
+        source=own["gemm.cu"],
+        entry="gemm_dispatch_sm90_lora_gemm",
         macros={**plain.macros, "RANK": variant.rank, "LOADS_IN_FLIGHT": variant.loads_in_flight},
         headers={**plain.headers, **headers, "param_fields.cuh": params.product_declaration()},
     )
@@ -86,14 +87,14 @@ def _shrink(variant: LoraVariant, row_groups: int) -> Program:
 def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: str) -> Program:
     """A kernel whose blocks each find a group of tokens."""
     macros = {"RANK": variant.rank, "HALF_OUT": variant.product.half_out, "WINDOW": WINDOW, **macros}
-    headers = {each: source(each) for each in ("ptx.cuh", "barrier.cuh")}
-    headers |= {each: _sources()[each] for each in ("adapters.cuh", "groups.cuh")}
-    return Program(_sources()[f"{name}.cu"], name, "sm_90a", macros, headers | {"own_fields.cuh": fields})
+    headers = shared_headers() | {each: _sources()[each] for each in ("adapters.cuh", "groups.cuh")}
+    entry = f"gemm_dispatch_sm90_lora_{name}"
+    return Program(_sources()[f"{name}.cu"], entry, "sm_90a", macros, headers | {"own_fields.cuh": fields})
 
 
 @cache
 def source_digest(variant: LoraVariant) -> str:
-    return digest(*map(program_digest, programs(variant)))
+    return digest(*(each.source_digest for each in programs(variant)))
 
 
 @cache
@@ -102,6 +103,5 @@ def kernel_version() -> str:
     return digest(*map(without_comments, _sources().values()))
 
 
-@cache
 def _sources() -> dict[str, str]:
-    return {path.name: path.read_text() for path in sorted(Path(__file__).parent.glob("*.cu*"))}
+    return read_sources(Path(__file__).parent)

@@ -37,7 +37,7 @@ DEVICE void gather_splits(float* total, Workspace& shared, int split, int splits
 
 // With few tokens a block must leave most of an SM's registers to the product's.
 extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
-    shrink(const __grid_constant__ ShrinkParams p) {
+    ENTRY(const __grid_constant__ ShrinkParams p) {
   // In this order: the product reads its operands with no wait of its own.
   grid_dependency_wait();
   launch_dependents();

@@ -6,7 +6,7 @@
 // Where a step needs several blocks' tiles, each counts itself in once it has stored, and the last one takes the step.
 // It reads all tiles back in a fixed order, so the result does not depend on which block that is.
 #pragma once
-#include "gating.cuh"
+#include "activations.cuh"
 #include "lane_rows.cuh"
 #include "quantize.cuh"
 #include "staging.cuh"
@@ -14,7 +14,7 @@
 
 struct Team {
   const Params& p;
-  const Layer& l;
+  const MoeParams& l;
   int team, member;
   const Staging staging{p};
 
@@ -29,16 +29,16 @@ struct Team {
         rows.round(piece, pairs);
         const int column = tile.n + rows.column(piece);
         UNROLLED for (int h = 0; h < 2; ++h)
-          if (const uint4 eight = transposed_in_quad(pairs[h]); rows.row(h) < tile.rows && column < p.n)
-            *reinterpret_cast<uint4*>(to + (tile.m + rows.row(h)) * stride + column) = eight;
+          if (const uint4 vector = transposed_in_quad(pairs[h]); rows.row(h) < tile.rows && column < p.n)
+            *reinterpret_cast<uint4*>(to + (tile.m + rows.row(h)) * stride + column) = vector;
       }
     });
   }
 };
 
 DEVICE uint4 gate(uint4 gates, uint4 ups) {
-  Eight gated(gates);
-  const Eight up(ups);
+  Vector8 gated(gates);
+  const Vector8 up(ups);
   UNROLLED for (int i = 0; i < 8; ++i) gated.values[i] = activated<ACTIVATION>(gated.values[i]) * up.values[i];
   return gated.as_16_bits();
 }
@@ -63,7 +63,7 @@ struct GatedEpilogue : Team {
   // `peak` is that of the token's whole row of the tile.
   DEVICE void store_eight(uint4 gated, float peak, i64 row, int column) const {
     if (IN_TILE || fixed)
-      quantizer.store(Eight(gated), IN_TILE ? peak * (1 / E4M3_MAX) : fixed_scale, row, column);
+      quantizer.store(Vector8(gated), IN_TILE ? peak * (1 / E4M3_MAX) : fixed_scale, row, column);
     else
       *reinterpret_cast<uint4*>(l.h() + row * l.n + column) = gated;
   }
@@ -76,7 +76,7 @@ struct GatedEpilogue : Team {
     _Pragma("unroll 2") for (int first = 0; first < tile.rows; first += TEAM_THREADS / LANES) {
       const int own = first + thread() / LANES, row = min(own, tile.rows - 1);
       const uint4 gated = gate(load_shared_words(staging.at(row, column)), load_shared_words(staging.at(row, WIDTH + column)));
-      const float peak = IN_TILE ? peak_across(LANES, Eight(gated).peak()) : 0;
+      const float peak = IN_TILE ? peak_across(LANES, Vector8(gated).peak()) : 0;
       if (own == row) store_eight(gated, peak, tile.m + row, tile.n + column);
     }
   }
@@ -92,7 +92,7 @@ struct GatedEpilogue : Team {
     UNROLLED for (int h = 0; h < 2; ++h) {
       float peak = 0;
       if constexpr (IN_TILE) {
-        UNROLLED for (const uint4& eight : gated[h]) peak = fmaxf(peak, Eight(eight).peak());
+        UNROLLED for (const uint4& vector : gated[h]) peak = fmaxf(peak, Vector8(vector).peak());
         peak = peak_across(4, peak);
       }
       if (rows.row(h) < tile.rows)

@@ -1,6 +1,6 @@
 // Which tiles a block computes, from the table that the route kernel made.
 #pragma once
-#include "layer.cuh"
+#include "moe_params.cuh"
 #include "shared.cuh"
 
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // of a tile's output
@@ -22,13 +22,13 @@ struct ExpertTile {
 };
 
 DEVICE u32 column_tiles(const Params& p) { return (p.n + WIDTH - 1) / WIDTH; }
-DEVICE u32 slot_count(const Params& p, const Layer& l) { return load_from_l2(l.tile_count()) * column_tiles(p); }
+DEVICE u32 slot_count(const Params& p, const MoeParams& l) { return load_from_l2(l.tile_count()) * column_tiles(p); }
 
 // Slots number the tiles run by run, and block b takes slots b, b + blocks, and so on.
 // Within a run, blocks that are neighbours share their weights.
 struct ExpertScheduler {
   const Params& p;
-  const Layer& l;
+  const MoeParams& l;
   u32 slot = blockIdx.x, slots = slot_count(p, l);
   uint4 coming = fetch();  // the next slot's `Run`, which is asked for a tile ahead
   ExpertTile tile;

@@ -6,7 +6,7 @@
 constexpr int TOKEN_WARPS = GATED ? 2 : 1;
 
 // For one thread.
-DEVICE void load_weights(const Params& p, const Layer& l, const TensorMap& map_w) {
+DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& map_w) {
   const Shared shared{p};
   PipelineState at{0, 1};
   for (ExpertScheduler scheduler{p, l}; scheduler.next();) {
@@ -55,12 +55,12 @@ struct GatheredTokens {
   static constexpr int HELD = (TILE_M + 31) / 32, ARRIVALS = 32 * TOKEN_WARPS;
   int tokens[HELD];  // of rows lane, lane + 32 and so on, or -1
 
-  DEVICE GatheredTokens(const Layer& l, const ExpertTile& tile, int lane) {
+  DEVICE GatheredTokens(const MoeParams& l, const ExpertTile& tile, int lane) {
     UNROLLED for (int i = 0; i < HELD; ++i)
       tokens[i] = 32 * i + lane < tile.rows ? load_from_l2(l.row_tokens() + tile.m + 32 * i + lane) : -1;
   }
 
-  DEVICE void load(const Layer& l, const TensorMap&, const Stage& stage, int warp) const {
+  DEVICE void load(const MoeParams& l, const TensorMap&, const Stage& stage, int warp) const {
     const Params& p = stage.p;
     const int lane = stage.lane, row = 4 * warp + lane / 8, piece = lane % 8;
     const u32 stride = FP8 ? l.k : 2 * l.stride_x;
@@ -88,9 +88,9 @@ struct GatheredTokens {
 struct ContiguousTokens {
   static constexpr int ARRIVALS = 1 + 32 * BLOCK_SCALED;
 
-  DEVICE ContiguousTokens(const Layer&, const ExpertTile&, int) {}
+  DEVICE ContiguousTokens(const MoeParams&, const ExpertTile&, int) {}
 
-  DEVICE void load(const Layer& l, const TensorMap& map_a, const Stage& stage, int) const {
+  DEVICE void load(const MoeParams& l, const TensorMap& map_a, const Stage& stage, int) const {
     const Barrier full = stage.shared.full(stage.at.stage);
     if (elect_one()) {
       full.arrive_expecting(SLICES * TILE_M * (SLICE_BYTES + 4 * BLOCK_SCALED));
@@ -109,7 +109,7 @@ struct ContiguousTokens {
 
 // For one whole warp.
 template <typename Tokens>
-DEVICE void load_tokens(const Params& p, const Layer& l, const TensorMap& map_a, int warp) {
+DEVICE void load_tokens(const Params& p, const MoeParams& l, const TensorMap& map_a, int warp) {
   const Shared shared = Shared::pinned(p);
   const int lane = threadIdx.x % 32;
   PipelineState at{0, 1};

@@ -4,7 +4,7 @@
 
 // For one whole warp, while the route kernel still sorts and memory would be idle. With few tokens each expert has one
 // tile of them, so the ids tell which expert this block starts on. An earlier kernel may still be writing them.
-DEVICE void prefetch_first_tile(const Params& p, const Layer& l, const TensorMap& map_w) {
+DEVICE void prefetch_first_tile(const Params& p, const MoeParams& l, const TensorMap& map_w) {
   constexpr int HELD = 16;
   const u32 lane = threadIdx.x % 32, pairs = l.m * l.top_k;
   u32 experts[HELD];

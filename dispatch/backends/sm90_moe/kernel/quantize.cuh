@@ -1,6 +1,6 @@
 // Rows of 16-bit values to e4m3. A group is what shares a scale: 128 values with block scales, and else a whole row.
 #pragma once
-#include "layer.cuh"
+#include "moe_params.cuh"
 
 struct Quantizer {
   static constexpr int LANES = BY_BLOCKS ? SCALE_BLOCK / 8 : 32;
@@ -13,11 +13,11 @@ struct Quantizer {
   i64 row_step, group_step;  // of the scales
   const float* fixed_scale;
 
-  DEVICE static Quantizer of_tokens(const Layer& l) {
+  DEVICE static Quantizer of_tokens(const MoeParams& l) {
     return {l.x, l.stride_x, l.x8(), l.k, l.x_scales(), BY_BLOCKS ? l.k / SCALE_BLOCK : 1, 1, l.fixed_scale_x};
   }
 
-  DEVICE static Quantizer of_gated_rows(const Layer& l) {
+  DEVICE static Quantizer of_gated_rows(const MoeParams& l) {
     return {l.h(), l.n, l.h8(), l.n, l.h_scales(), 1, l.max_rows, l.fixed_scale_h};
   }
 
@@ -31,7 +31,7 @@ struct Quantizer {
       const i64 row = first_row + item / count;
       if constexpr (BY_BLOCKS) {
         const int group = first_group + item % count, column = group * SCALE_BLOCK + lane % LANES * 8;
-        store_block(Eight(load4_from_l2(from + row * from_stride + column)), row, column, true);
+        store_block(Vector8(load4_from_l2(from + row * from_stride + column)), row, column, true);
       } else {
         whole_row(row, lane);
       }
@@ -39,22 +39,22 @@ struct Quantizer {
   }
 
   // For a whole warp, in which each 16 lanes hold one group.
-  DEVICE void store_block(const Eight& eight, i64 row, int column, bool stores) const {
-    const float scale = peak_across(LANES, eight.peak()) * (1 / E4M3_MAX);
-    if (stores) store(eight, scale, row, column);
+  DEVICE void store_block(const Vector8& vector, i64 row, int column, bool stores) const {
+    const float scale = peak_across(LANES, vector.peak()) * (1 / E4M3_MAX);
+    if (stores) store(vector, scale, row, column);
   }
 
   // The first eight of a group bring its scale.
-  DEVICE void store(const Eight& eight, float scale, i64 row, int column) const {
-    *reinterpret_cast<uint2*>(to + row * width + column) = eight.as_e4m3(scale);
+  DEVICE void store(const Vector8& vector, float scale, i64 row, int column) const {
+    *reinterpret_cast<uint2*>(to + row * width + column) = vector.as_e4m3(scale);
     if (!(BY_BLOCKS ? column % SCALE_BLOCK : column)) scales[row * row_step + column / SCALE_BLOCK * group_step] = scale;
   }
 
   DEVICE void whole_row(i64 row, int lane) const {
     float peak = SMALLEST_PEAK;
-    if (!fixed_scale) walk(row, lane, [&](const Eight& eight, int) { peak = fmaxf(peak, eight.peak()); });
+    if (!fixed_scale) walk(row, lane, [&](const Vector8& vector, int) { peak = fmaxf(peak, vector.peak()); });
     const float scale = fixed_scale ? *fixed_scale : peak_across(32, peak) * (1 / E4M3_MAX);
-    walk(row, lane, [&](const Eight& eight, int column) { store(eight, scale, row, column); });
+    walk(row, lane, [&](const Vector8& vector, int column) { store(vector, scale, row, column); });
   }
 
   template <typename Visit>
@@ -65,7 +65,7 @@ struct Quantizer {
       UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
         packed[i] = load4_from_l2(from + row * from_stride + min(first + i * STEP, width - 8));
       UNROLLED for (int i = 0; i < IN_FLIGHT; ++i)
-        if (first + i * STEP < width) visit(Eight(packed[i]), first + i * STEP);
+        if (first + i * STEP < width) visit(Vector8(packed[i]), first + i * STEP);
     }
   }
 };

@@ -9,14 +9,14 @@ constexpr int ROW_ALIGNMENT = 4;  // of each expert's first row, since a bulk co
 extern __shared__ int per_expert[];
 
 // -1 for an id that names no expert of this rank. An id out of range indexes nothing.
-DEVICE int expert_of(const Layer& l, int pair) {
+DEVICE int expert_of(const MoeParams& l, int pair) {
   const u64 id = WIDE_IDS ? static_cast<const u64*>(l.topk_ids)[pair] : static_cast<const u32*>(l.topk_ids)[pair];
   const u32 expert = id >= u64(l.global_experts) ? ~0u : l.expert_map ? l.expert_map[id] : id;
   return expert < u32(l.experts) ? int(expert) : -1;
 }
 
 template <typename Visit>
-DEVICE void for_each_pair(const Layer& l, int begin, int end, Visit visit) {
+DEVICE void for_each_pair(const MoeParams& l, int begin, int end, Visit visit) {
   constexpr int IN_FLIGHT = 8;
   const int step = blockDim.x;
   ROLLED for (int first = begin + threadIdx.x; first < end; first += IN_FLIGHT * step) {
@@ -52,14 +52,14 @@ DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 struct Share {
   int first, end;
 
-  DEVICE explicit Share(const Layer& l) {
+  DEVICE explicit Share(const MoeParams& l) {
     const int each = ceil_div(l.experts, blockDim.x);
     first = min(int(threadIdx.x) * each, l.experts), end = min(first + each, l.experts);
   }
 };
 
 // Gives the tile after the expert's last. Long ones are cut into runs of nearly equal length.
-DEVICE int list_tiles(const Layer& l, int expert, int tile, int row, int rows) {
+DEVICE int list_tiles(const MoeParams& l, int expert, int tile, int row, int rows) {
   const int tiles = ceil_div(rows, l.tile_m), each = tiles ? ceil_div(tiles, ceil_div(tiles, RUN_TILES)) : 1;
   for (int first = 0; first < tiles; first += each) {
     const int end = min(first + each, tiles);
@@ -71,7 +71,7 @@ DEVICE int list_tiles(const Layer& l, int expert, int tile, int row, int rows) {
 
 // One SM is slow to scatter many words, so each sorting block places a range of the pairs. Each counts all of them, and
 // so needs nothing from the others.
-DEVICE void sort_pairs(const Layer& l) {
+DEVICE void sort_pairs(const MoeParams& l) {
   __shared__ u64 of_warps[32];
   int* const earlier = per_expert + l.experts;  // an expert's pairs before this block's range
   const int pairs = l.m * l.top_k, each = ceil_div(pairs, l.sorters), begin = blockIdx.x * each;
@@ -109,7 +109,7 @@ DEVICE void sort_pairs(const Layer& l) {
 }
 
 // For a grouped product, `topk_ids` holds the end of each expert's rows. One that falls back leaves its expert none.
-DEVICE void list_groups(const Layer& l) {
+DEVICE void list_groups(const MoeParams& l) {
   __shared__ u64 ends_of_warps[32], tiles_of_warps[32];
   const Share share(l);
   grid_dependency_wait();
@@ -128,7 +128,7 @@ DEVICE void list_groups(const Layer& l) {
 
 // The down kernel counts a token's rows down, and the block that stores the last adds them up. None would do that for
 // a token with no rows, so its zeros are written here.
-DEVICE void count_rows_of_tokens(const Layer& l, int thread, int threads) {
+DEVICE void count_rows_of_tokens(const MoeParams& l, int thread, int threads) {
   const int lane = thread % 32;
   for (int token = thread / 32; token < l.m; token += threads / 32) {
     const int rows = __popc(__ballot_sync(~0u, lane < l.top_k && expert_of(l, token * l.top_k + lane) >= 0));
@@ -138,7 +138,7 @@ DEVICE void count_rows_of_tokens(const Layer& l, int thread, int threads) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(1024, 1) route(const __grid_constant__ Layer l) {
+extern "C" __global__ void __launch_bounds__(1024, 1) ENTRY(const __grid_constant__ MoeParams l) {
   launch_dependents();
   if (blockIdx.x < l.sorters) return GROUPED ? list_groups(l) : sort_pairs(l);
   grid_dependency_wait();

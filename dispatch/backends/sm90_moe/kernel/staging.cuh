@@ -55,7 +55,7 @@ DEVICE void apply_token_factors(const Params& p, Sums& sums, int member) {
 
 // For one whole warp. It tells the consumers each tile, and brings the scales that apply to finished sums.
 // One tile at a time has these and the staging area, so teams that take turns can share them.
-DEVICE void announce_tiles(const Params& p, const Layer& l) {
+DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
   constexpr int OF_WEIGHTS = (TILE_N + 31) / 32, OF_TOKENS = (TILE_M + 31) / 32;
   const Shared shared{p};
   const int lane = threadIdx.x % 32;

@@ -1,13 +1,13 @@
 // A token's result: its rows of the down product, weighted and added in the order of its ids.
 #pragma once
-#include "layer.cuh"
+#include "moe_params.cuh"
 
 // For PIECES times eight columns, `step` apart. The fewer experts a token has, the more pieces keep memory busy.
 // If WAITS, the down kernel may still be running; the route kernel and all before it have ended.
 template <int PIECES, bool WAITS = false>
-DEVICE void sum_eights(const Layer& l, i64 token, int column, int step) {
+DEVICE void sum_eights(const MoeParams& l, i64 token, int column, int step) {
   constexpr int SHARES = 8 / PIECES;
-  Eight totals[PIECES];
+  Vector8 totals[PIECES];
   ROLLED for (int first = 0; first < l.top_k; first += SHARES) {
     int rows[SHARES];
     float weights[SHARES];
@@ -26,7 +26,7 @@ DEVICE void sum_eights(const Layer& l, i64 token, int column, int step) {
     }
     UNROLLED for (int i = 0; i < SHARES; ++i)
       UNROLLED for (int piece = 0; piece < PIECES; ++piece) {
-        const Eight share(packed[i][piece]);
+        const Vector8 share(packed[i][piece]);
         float* total = totals[piece].values;
         UNROLLED for (int j = 0; j < 8; ++j) total[j] = fmaf(weights[i], share.values[j], total[j]);
       }

@@ -76,7 +76,7 @@ def test_fusion_chains_a_models_weights_and_gates_its_gate_up(cli):
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", [Op.FP8_ROW_FAST, Op.GATED_BF16, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK])
 def test_chained_races_on_a_card(op):
-    if (limits := driver.card(0).limits).arch != 90:
+    if (limits := driver.gpu(0).limits).arch != 90:
         pytest.skip("needs a Hopper GPU")
     racer = Racer(0)
     try:

@@ -191,7 +191,7 @@ def test_bad_options_are_refused(cli, command, message):
 @pytest.mark.gpu
 def test_races_on_a_card():
     problem = Problem(Op.LORA_FP8_ROW_FAST, 16, 4096, 4096, DIMS)
-    if not (space := get_backend("sm90").space(problem, driver.card(0).limits, 1)):
+    if not (space := get_backend("sm90").space(problem, driver.gpu(0).limits, 1)):
         pytest.skip("needs a Hopper GPU")
     (outcome,) = Racer(0).race(problem, [space[0].config], 3)
     assert outcome.status is Status.OK, outcome.message

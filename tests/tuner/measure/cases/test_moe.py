@@ -31,7 +31,7 @@ def layer(op, m, routing=Routing(8, 2, 8)):  # noqa: B008
 def verdict(problem, compute=None):
     bench = Racer(0, H100, CpuTimer())
     case = bench.case(problem)
-    return bench.check(case, case.kernel_product(launch_for(Call.dense(problem), compute), 0))
+    return bench.check(case, case.kernel_product(launch_for(Call.contiguous(problem), compute), 0))
 
 
 @pytest.mark.parametrize("routing", [Routing(8, 2, 8), Routing(4, 4, 16)])
@@ -216,7 +216,7 @@ def test_the_plain_path_is_timed_once_and_a_drift_between_races_cancels(monkeypa
 @pytest.mark.parametrize("op", EXPERT_OPS)
 def test_a_kernel_races_on_the_card_and_a_wrong_one_does_not(monkeypatch, op, m):
     problem = layer(op, m, Routing(16, 4, 32))._replace(n=512, k=1024)
-    if not (config := best_guess(problem, driver.card(0).limits)):
+    if not (config := best_guess(problem, driver.gpu(0).limits)):
         pytest.skip("this GPU has no kernel for experts")
     try:
         (outcome,) = Racer(0).race(problem, [config], FINAL_ROUNDS)

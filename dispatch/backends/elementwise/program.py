@@ -1,0 +1,104 @@
+"""What one small kernel does, how its rows are dealt to threads, and its source and macros. No GPU is needed."""
+
+import ctypes
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tuning_tables.buckets import DECODE_UP_TO
+from tuning_tables.ops import SCALE_BLOCK
+
+from ...cuda.launcher import ceil_div
+from ...cuda.nvrtc import Program, shared_headers
+from ...cuda.structs import declaration, host_fields
+from ..activations import Activation
+from ..quantization import UNQUANTIZED, Quantization, ScaleMode
+
+VECTOR = 8
+"""The values that a thread loads at once. Widths and strides reach the kernel in these units."""
+SHARED_BYTES = 256
+_MOST_THREADS = 1024
+_MOST_STEPS = 4
+_FIELDS = (
+    ("const uint4*", "x residual weight"),
+    ("void*", "out"),
+    ("float*", "scales"),
+    ("uint4*", "sum"),
+    ("i64", "stride_x stride_residual stride_scales"),
+    ("int", "width pieces prefetches releases_at_once power_of_two"),
+    ("float", "epsilon"),
+    ("const uint4*", "earlier"),
+    ("i64", "stride_earlier"),
+)
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = host_fields(_FIELDS)
+
+
+class ElementwiseSpec(NamedTuple):
+    """A norm or a gate, or neither, and then the rounding."""
+
+    half: bool = False
+    """Whether the 16-bit values are fp16 rather than bf16."""
+    norm: bool = False
+    residual: bool = False
+    """Whether one is added before the norm."""
+    activation: Activation | None = None
+    """With one, each row of the input holds a gate and then up."""
+    quantizing: Quantization = UNQUANTIZED
+    earlier: bool = False
+    """Whether the residual still lacks an earlier step's term, which is added to it first."""
+    drops_sum: bool = False
+
+    @property
+    def stores_sum(self) -> bool:
+        return self.residual and not self.drops_sum
+
+    @property
+    def needs_whole_rows(self) -> bool:
+        return self.norm or self.quantizing.scales is ScaleMode.TOKEN
+
+    def fits(self, width: int) -> bool:
+        """Whether there is a kernel for results this wide."""
+        multiple = SCALE_BLOCK if self.quantizing.scales is ScaleMode.GROUP else VECTOR
+        most = VECTOR * _MOST_THREADS * _MOST_STEPS // (1 + self.norm) if self.needs_whole_rows else 1 << 24
+        return 0 < width <= most and not width % multiple
+
+
+class RowSplit(NamedTuple):
+    """How a row is dealt out."""
+
+    pieces: int
+    threads: int
+    steps: int
+
+    @classmethod
+    def of(cls, work: ElementwiseSpec, rows: int, width: int) -> "RowSplit":
+        """Few rows are spread over many threads. Many rows want several loads in flight from each thread."""
+        vectors, few = width // VECTOR, rows <= DECODE_UP_TO
+        if not work.needs_whole_rows:
+            steps = 1 if few else 2
+            return cls(ceil_div(vectors, 128 * steps), 128, steps)
+        steps = min(ceil_div(vectors, 512 if few else 256), _MOST_STEPS // (1 + work.norm))
+        return cls(1, ceil_div(vectors, 32 * steps) * 32, steps)
+
+
+@cache
+def program(work: ElementwiseSpec, steps: int) -> Program:
+    macros = {
+        "FP16": work.half,
+        "NORM": work.norm,
+        "RESIDUAL": work.residual,
+        "EARLIER": work.earlier,
+        "STORES_SUM": work.stores_sum,
+        "GATED": work.activation is not None,
+        "ACTIVATION": list(Activation).index(work.activation or Activation.SILU),
+        "SCALES": list(ScaleMode).index(work.quantizing.scales),
+        "STEPS": steps,
+        "MOST_THREADS": _MOST_THREADS,
+    }
+    headers = {**shared_headers(), "argument_fields.cuh": declaration("Arguments", _FIELDS, Arguments)}
+    return Program(
+        Path(__file__).with_name("elementwise.cu").read_text(), "gemm_dispatch_elementwise", "sm_90a", macros, headers
+    )

@@ -1,0 +1,100 @@
+"""Weights in the OCP Microscaling formats: blocks of 32 along K, each with one E8M0 scale.
+
+MXFP8 elements are `torch.float8_e4m3fn`, shaped [N, K]. MXFP4 elements are e2m1, two to a `torch.uint8` with the
+first in the low half, shaped [N, K / 2]. Scales are `torch.uint8`, shaped [N, K / 32].
+"""
+
+import torch
+from torch import Tensor
+
+from tuning_tables import InputError, Op, parse_op
+from tuning_tables.ops import MX_BLOCK
+
+from ...tensors.observers import may_convert
+from .kernel import Mode, conversion
+
+__all__ = ["dequantize", "dequantize_reference", "quantize"]
+
+_FORMATS = {torch.float8_e4m3fn: Op.MXFP8, torch.uint8: Op.MXFP4, torch.float4_e2m1fn_x2: Op.MXFP4}
+_LARGEST_EXPONENT = {Op.MXFP8: 8, Op.MXFP4: 2}
+_BIAS, _NAN = 127, 255
+_ROWS_AT_ONCE = 1024
+
+
+def quantize(weight: Tensor, format: Op | str = "mxfp4") -> tuple[Tensor, Tensor]:
+    """The elements and the scales of a matrix.
+
+    As the specification has it, a block's scale is the largest power of two in its peak over the largest that an
+    element holds. Elements round to nearest even, and saturate. A block with NaN or infinity gets the NaN scale.
+    """
+    if not (op := parse_op(format)).is_mx:
+        raise InputError(f"the format must be mxfp8 or mxfp4, not {op}")
+    if weight.dim() != 2 or weight.shape[1] % MX_BLOCK or not weight.is_floating_point():
+        raise InputError(f"an MX weight is a floating-point matrix whose K is a multiple of {MX_BLOCK}")
+    pieces = [_quantize_rows(piece, op) for piece in weight.detach().split(_ROWS_AT_ONCE)]
+    elements, scales = (torch.cat(parts) for parts in zip(*pieces, strict=True))
+    return elements.view(torch.float8_e4m3fn) if op is Op.MXFP8 else elements, scales
+
+
+def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The matrix that they stand for. In bf16 and fp32 it is exact, short of overflow and underflow."""
+    op, n, k = format_of(elements, scales)
+    plain = elements.is_contiguous() and scales.is_contiguous() and scales.device == elements.device
+    half = dtype in (torch.bfloat16, torch.float16)
+    if may_convert(elements) and may_convert(scales) and plain and n * k and half and not elements.data_ptr() % 4:
+        mode, index = Mode.FROM_MXFP8 if op is Op.MXFP8 else Mode.FROM_MXFP4, elements.get_device()
+        if launch := conversion(mode, dtype == torch.float16, index, n, k // 8):
+            out = torch.empty((n, k), dtype=dtype, device=elements.device)
+            launch(elements.data_ptr(), out.data_ptr(), scales.data_ptr(), torch._C._cuda_getCurrentRawStream(index))
+            return out
+    return dequantize_reference(elements, scales, dtype)
+
+
+def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """`dequantize` in plain PyTorch."""
+    op, n, k = format_of(elements, scales)
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise InputError(f"MX weights go with floating point of 16 bits or more, not {dtype}")
+    if op is Op.MXFP8:
+        values = elements.float()
+    else:
+        pairs = elements.view(torch.uint8)
+        codes = torch.stack((pairs & 15, pairs >> 4), -1).to(torch.int16)
+        values = ((codes & 7) << 9).view(torch.float16).float() * torch.where(codes < 8, 2.0**14, -(2.0**14))
+    return (
+        (values.reshape(n, k // MX_BLOCK, MX_BLOCK) * _powers(scales.view(torch.uint8))[..., None]).flatten(1).to(dtype)
+    )
+
+
+def format_of(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
+    """The op, N and K of an MX weight."""
+    if elements.dtype not in _FORMATS or scales.dtype not in (torch.uint8, torch.float8_e8m0fnu) or elements.dim() != 2:
+        raise InputError("an MX weight is a matrix of float8_e4m3fn or of packed uint8, with uint8 or E8M0 scales")
+    op = _FORMATS[elements.dtype]
+    n, k = elements.shape[0], elements.shape[1] * 8 // op.numerics.weight.bits
+    if k % MX_BLOCK or scales.shape != (n, k // MX_BLOCK):
+        raise InputError(
+            f"a {n} x {k} {op} weight needs a scale for each {MX_BLOCK} along K, not {tuple(scales.shape)}"
+        )
+    return op, n, k
+
+
+def _powers(exponents: Tensor) -> Tensor:
+    special = (exponents == 0) | (exponents == _NAN)
+    return (exponents.int() << 23 | special.int() << 22).view(torch.float32)
+
+
+def _quantize_rows(weight: Tensor, op: Op) -> tuple[Tensor, Tensor]:
+    blocks = weight.float().unflatten(1, (weight.shape[1] // MX_BLOCK, MX_BLOCK))
+    peaks = blocks.abs().amax(2)
+    exponents = ((peaks.view(torch.int32) >> 23 & 255) - _LARGEST_EXPONENT[op]).clamp(min=0)
+    finite = peaks.isfinite()
+    scaled = torch.where(finite[..., None], blocks * _powers(2 * _BIAS - exponents)[..., None], 0).flatten(1)
+    scales = torch.where(finite, exponents, _NAN).to(torch.uint8)
+    if op is Op.MXFP8:
+        return scaled.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales
+    size = scaled.abs()  # the codes are half a unit apart up to 2, one unit up to 4, and two units up to 6
+    codes = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4).clamp(max=7)
+    codes = torch.where(size < 2, (2 * size).round(), codes)
+    codes = codes.to(torch.uint8) | scaled.signbit().to(torch.uint8) << 3
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales

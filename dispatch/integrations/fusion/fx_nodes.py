@@ -1,0 +1,99 @@
+"""Reading and editing the nodes of a functional graph, whose values are fake tensors."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor.pattern_matcher import fwd_only
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from ...ops.library import LIBRARY
+
+VIEWS = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten._unsafe_view.default)
+_GENERATED = ("aten", "prims", "vllm_ir")
+"""The namespaces of the ops that the compiler writes its own kernels for."""
+
+
+def value(node: fx.Node) -> Any:
+    return node.meta["val"]
+
+
+def same_shape(one: fx.Node, other: fx.Node) -> bool:
+    return bool(statically_known_true(sym_eq(tuple(value(one).shape), tuple(value(other).shape))))
+
+
+def is_tokens(node: fx.Node) -> bool:
+    """A matrix, or a batch of one, which is how a `transformers` model holds an engine's tokens."""
+    shape = value(node).shape
+    return len(shape) >= 2 and all(statically_known_true(size == 1) for size in shape[:-2])
+
+
+def is_ours(node: fx.Node) -> bool:
+    return bool(_namespace(node) == LIBRARY.ns)
+
+
+def is_generated(node: fx.Node) -> bool:
+    """Whether the compiler's own code makes it, and so could do the next step in the same kernel."""
+    return _namespace(base_of(node)) in _GENERATED
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """What it is a view of."""
+    return base_of(node.all_input_nodes[0]) if node.target in VIEWS else node
+
+
+def readers_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read a value, directly or through views."""
+    return [reader for user in node.users for reader in (readers_of(user) if user.target in VIEWS else [user])]
+
+
+def add(place: fx.Node, target: Callable[..., Any], arguments: Sequence[Any]) -> fx.Node:
+    """A new node just before `place`."""
+    with place.graph.inserting_before(place):
+        node = place.graph.call_function(target, tuple(arguments))
+    values = fx.map_arg(node.args, value)
+    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
+        node.meta["val"] = target(*values)
+    return node
+
+
+def reshaped(place: fx.Node, tokens: fx.Node, dims: int = 2) -> fx.Node:
+    """The same tokens with that many dimensions, for use at `place`."""
+    if value(tokens).dim() == dims:
+        return tokens
+    return add(place, torch.ops.aten.reshape.default, (tokens, [*[1] * (dims - 2), -1, value(tokens).shape[-1]]))
+
+
+def replace(old: fx.Node, tokens: fx.Node) -> None:
+    """Its readers get these tokens, in its shape."""
+    old.replace_all_uses_with(reshaped(old, tokens, value(old).dim()))
+    erase(old)
+
+
+def erase(*nodes: fx.Node) -> None:
+    for node in nodes:
+        node.graph.erase_node(node)
+
+
+def drop_views(graph: fx.Graph) -> None:
+    """Those that lead from a result of ours back to its own shape, so that neighbouring steps read each other."""
+    for view in reversed([each for each in graph.nodes if each.target in VIEWS]):
+        if is_ours(base := base_of(view)) and same_shape(view, base):
+            view.replace_all_uses_with(base)
+        if not view.users:
+            erase(view)
+
+
+def _namespace(node: fx.Node) -> str | None:
+    made_by = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return getattr(made_by.target, "namespace", None)
+
+
+def traced(place: fx.Node, function: Callable[..., Any], inputs: list[Any]) -> Any:
+    """Add the ops of a call of `function` just before `place`, and return the nodes of its results."""
+    with value(inputs[0]).fake_mode:
+        graph = fwd_only(lambda *given: function(*given), [value(each) for each in inputs]).graph
+    with place.graph.inserting_before(place):
+        return place.graph.graph_copy(graph, dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True)))

@@ -1,0 +1,88 @@
+"""The product inside a gated or a LoRA call, in 16 bits or FP8."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuning_tables import Op, Problem
+from tuning_tables.ops import product_op
+
+from ...errors import InputError
+from ...runtime import state
+from ...runtime.routes import Request
+from ...tensors.layouts import Target
+from ...tensors.observers import PLAIN_TYPES, needs_grad
+from . import half, scaled
+
+
+class GemmOperands(NamedTuple):
+    """As `scaled_mm` takes them: `b` is the transposed weight. 16-bit operands have no scales."""
+
+    a: Tensor
+    b: Tensor
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    bias: Tensor | None = None
+
+
+def operands_of(
+    a: Tensor, weight: Tensor, scale_a: Tensor | None, weight_scale: Tensor | None, bias: Tensor | None
+) -> GemmOperands:
+    """From those of a public call, where the weight is [N, K] and its scales lie as it does.
+
+    `a` is already a matrix, but its scales may still have the tokens' leading shape.
+    """
+    if weight_scale is None:
+        return GemmOperands(a, weight.t(), scale_a, None, bias)
+    if not (isinstance(scale_a, Tensor) and isinstance(weight_scale, Tensor)):
+        raise InputError("each of x_scale and weight_scale must be a tensor")
+    scale_a = scale_a.flatten(0, -2) if scale_a.dim() > 2 else scale_a
+    return GemmOperands(a, weight.t(), scale_a, weight_scale.t() if weight_scale.dim() == 2 else weight_scale, bias)
+
+
+def may_be_opaque(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether the compiler may see the whole call as one op of ours."""
+    plain = all(each is None or type(each) in PLAIN_TYPES for each in parameters)
+    return plain and not needs_grad(x, *parameters) and not torch.is_autocast_enabled(x.device.type)
+
+
+def base_gemm(
+    operands: GemmOperands, dtype: torch.dtype, fast: bool, dependent: bool = False, constant: bool = False
+) -> Tensor:
+    """On its own, by the rows that it has."""
+    a, b, scale_a, scale_b, bias = operands
+    if scale_a is None or scale_b is None:
+        if is_dynamo_compiling():
+            return half.linear(a, b.t(), bias)
+        out = half.try_linear(a, b.t(), bias, False, dependent, constant)
+        return torch.nn.functional.linear(a, b.t(), bias) if out is None else out
+    if is_dynamo_compiling():
+        return scaled.scaled_mm(a, b, scale_a, scale_b, bias, None, dtype, fast)
+    return scaled.scaled_gemm((a, b, scale_a, scale_b), bias, dtype, fast, dependent, constant)
+
+
+def base_request(operands: GemmOperands, fast: bool, whole_op: Callable[[Op], Op | None]) -> Request | None:
+    """That of the whole call, whose op `whole_op` gives from the product's.
+
+    None where the product alone is counted: there is no such op, or it must keep its own order of summation.
+    """
+    a, b, scale_a, scale_b, _ = operands
+    if scale_a is None or scale_b is None:
+        plain = half.request_of(a, b, True)
+    else:
+        plain = scaled.request_of((a, b, scale_a, scale_b), fast)
+    if not plain or not isinstance(plain.weight.op, Op) or state.current().settings.batch_invariant:
+        return None
+    op = whole_op(plain.weight.op)
+    return Request(plain.weight._replace(op=op), plain.m, plain.device, plain.flaw) if op else None
+
+
+def base_target(problem: Problem, operands: GemmOperands, dtype: torch.dtype, dependent: bool) -> Target | str:
+    """`problem` is that of the whole call. The target has its dimensions, and the op of the product alone."""
+    (a, b, scale_a, scale_b, bias), plain = operands, problem._replace(op=product_op(problem.op))
+    if scale_a is None or scale_b is None:
+        return half.target_for(plain, a, b, bias, True, dependent)
+    return scaled.target_for(plain, (a, b, scale_a, scale_b), bias, dtype, None, dependent)

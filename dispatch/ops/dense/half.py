@@ -1,0 +1,109 @@
+"""Products of 16-bit matrices. `try_linear` runs for every call, so it reads as little of each tensor as it can."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear as torch_linear
+
+from tuning_tables import Problem, WeightKey
+
+from ...runtime.routes import Request, Router, add_router
+from ...runtime.state import ROUTERS
+from ...tensors import autocast
+from ...tensors.layouts import HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from ...tensors.observers import PLAIN_TYPES, needs_grad
+from ..library import TORCH_OPS, define
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `torch.nn.functional.linear`."""
+    if is_dynamo_compiling():
+        return _traced(x, weight, bias)
+    out = try_linear(x, weight, bias)
+    return torch_linear(x, weight, bias) if out is None else out
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As `torch.matmul`. It can hit where `b` is a transposed weight."""
+    if is_dynamo_compiling():
+        return _traced(a, b.t(), None) if b.dim() == 2 else torch.matmul(a, b)
+    out = try_linear(a, b, None, True)
+    return torch.matmul(a, b) if out is None else out
+
+
+def try_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+    dependent: bool = False,
+    constant: bool = False,
+) -> Tensor | None:
+    """Count the call, and run it if it is for a kernel of ours. None means that the caller must.
+
+    It is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch, and
+    `constant` promises that no kernel which may still be running writes the weight.
+    """
+    casting = _is_any_autocast_enabled()
+    if casting and isinstance(x, Tensor) and isinstance(weight, Tensor):
+        x, bias = autocast.cast(x, weight, bias)
+    try:
+        key = (x.shape, weight.shape, weight.stride(), x.dtype, x.device, transposed, constant)
+        router: Router | None = ROUTERS.get(key)
+    except UNREADABLE:
+        return None
+    router = router or add_router(key, request_of(x, weight, transposed), constant)
+    if router.fallback:
+        return router.fallback.count()
+    if casting and not autocast.agrees(x):
+        return router.missed(autocast.OTHER_DTYPE).count()
+    try:
+        of_bias = None if bias is None else signature(bias)
+        layout = (type(x), x.stride(), type(weight), weight.dtype, weight.get_device(), of_bias, dependent)
+    except UNREADABLE:
+        return None
+    if (route := router.routes.get(layout)) is None:
+        route = router.add(layout, target_for(router.problem, x, weight, bias, transposed, dependent))
+    return route.run(x, weight, bias=bias)
+
+
+def request_of(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
+    """None where the shapes do not make a product."""
+    if not x.dim() or not weight.dim():
+        return None
+    op, m, k = HALF_OPS.get(x.dtype) or dtype_name(x.dtype), math.prod(x.shape[:-1]), x.shape[-1]
+    if weight.dim() != 2:
+        n = weight.shape[-1] if weight.dim() > 2 else 1
+        return Request(WeightKey(op, n, k), m, x.device, "the weight is not a matrix")
+    weight = weight.detach().t() if transposed else weight
+    return (
+        Request(WeightKey(op, weight.shape[0], k), m, x.device, weight_flaw(weight)) if weight.shape[1] == k else None
+    )
+
+
+def target_for(
+    problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dependent: bool
+) -> Target | str:
+    if weight.dtype != x.dtype:
+        return "the operands' dtypes differ"
+    stride_w = weight.stride(int(transposed))
+    return target_of(problem, x, [weight], stride_w=stride_w, bias=bias, dtype=x.dtype, dependent=dependent)
+
+
+def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    x, bias = autocast.cast(x, weight, bias)
+    plain = type(weight) in PLAIN_TYPES and not x.is_nested and weight.dtype in HALF_OPS and x.device.type != "meta"
+    if needs_grad(x, weight, bias) or not plain or not autocast.agrees(weight):
+        return torch_linear(x, weight, bias)
+    result: Tensor = TORCH_OPS.linear.default(x, weight, bias)
+    return result
+
+
+define(
+    "linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor",
+    lambda x, weight, bias: linear(x, weight, bias).contiguous(),
+    lambda x, weight, bias: torch_linear(x, weight, bias).contiguous(),
+)

@@ -1,0 +1,214 @@
+"""Products of FP8 matrices with their scales. `_try` runs for every call, so it reads as little as it can."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from tuning_tables import Problem, WeightKey
+from tuning_tables.ops import SCALE_BLOCK, Scaling, scaled_op
+
+from ...formats.fp8.scales import read_scales
+from ...runtime.routes import Request, Router, add_router
+from ...runtime.state import ROUTERS
+from ...tensors.layouts import FP8, HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from ..library import TORCH_OPS, define
+from .scaled_fallback import ScaledOperands, adapted_scaled_mm, check_out, has_block_product, needs_adapting
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = torch.bfloat16,
+    use_fast_accum: bool = False,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """As `torch._scaled_mm`, where `b` is `weight.t()`, but with bf16 output by default.
+
+    Row-wise scales may also be flat, or a single number on one side. Block scales may have either memory layout.
+    Scales in `uint8` are E8M0 exponents.
+    """
+    if is_dynamo_compiling():
+        check_out(out, out_dtype)
+        new: Tensor = TORCH_OPS.scaled_mm.default(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+        return new if out is None else out.copy_(new)
+    router, result = _try(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
+    if result is not None:
+        return result
+    if out is None and not (router and (router.adapted_op or not scale_a.dtype == scale_b.dtype == torch.float32)):
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
+    return _to_torch(router, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
+
+
+def try_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast: bool,
+    dependent: bool = False,
+    constant: bool = False,
+) -> Tensor | Callable[..., Tensor] | None:
+    """For an engine: count the call, and run it if a row has a kernel for it. None means that the engine's must.
+
+    A row that says `torch` has beaten the engine's kernel, on the forms of call that torch ran in the race. For those
+    it gives torch's call, as a function of the operands, bias and dtype.
+    `dependent` and `constant` are as in `try_linear`.
+    """
+    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent, constant)
+    if result is not None or not (router and router.torch_wins):
+        return result
+    operands = (a, b, scale_a, scale_b)
+    form = (*map(signature, operands), None if bias is None else signature(bias), out_dtype)
+    if (as_raced := router.raced_forms.get(form)) is None:
+        usual = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
+        as_raced = usual and (not router.problem.op.is_blockwise or has_block_product(a.device))
+        router.raced_forms[form] = as_raced
+    return (
+        (lambda operands, bias, dtype: _to_torch(router, operands, bias, None, dtype, fast, None)) if as_raced else None
+    )
+
+
+def scaled_gemm(
+    operands: ScaledOperands,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast: bool,
+    dependent: bool,
+    constant: bool = False,
+) -> Tensor:
+    """For our own layers. `dependent` says that the kernel just before is one of ours."""
+    router, result = _try(*operands, bias, None, dtype, fast, None, dependent, constant)
+    return _to_torch(router, operands, bias, None, dtype, fast, None) if result is None else result
+
+
+def _try(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype | None,
+    fast: bool,
+    out: Tensor | None,
+    dependent: bool,
+    constant: bool = False,
+) -> tuple[Router | None, Tensor | None]:
+    """Count the call, and run it if it is for a kernel of ours. No result means that the caller must."""
+    try:
+        key = (a.shape, b.shape, b.stride(), scale_a.shape, scale_b.shape, a.dtype, a.device, fast, constant)
+        router: Router | None = ROUTERS.get(key)
+    except UNREADABLE:
+        return None, None
+    router = router or add_router(key, request_of((a, b, scale_a, scale_b), fast), constant)
+    if router.fallback:
+        return router, router.fallback.count()
+    try:
+        layout = (
+            type(a), a.stride(), type(b), b.dtype, b.get_device(), dtype, dependent, scale_result is None,
+            type(scale_a), scale_a.dtype, scale_a.get_device(), scale_a.stride(),
+            type(scale_b), scale_b.dtype, scale_b.get_device(), scale_b.stride(),
+            None if bias is None else signature(bias),
+            None if out is None else signature(out),
+        )  # fmt: skip
+    except UNREADABLE:
+        return router, None
+    if (route := router.routes.get(layout)) is None:
+        target = target_for(router.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
+        route = router.add(layout, target if scale_result is None else "the result is scaled")
+    return router, route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, out=out)
+
+
+def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence[int]) -> Scaling | None:
+    """What scales of these shapes mean."""
+    one_a, one_b = math.prod(scale_a) == 1, math.prod(scale_b) == 1
+    if one_a and one_b:
+        return Scaling.TENSOR
+    if (one_a or tuple(scale_a) in ((m,), (m, 1))) and (one_b or tuple(scale_b) in ((n,), (n, 1), (1, n))):
+        return Scaling.ROW
+    k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+    return Scaling.BLOCK if (tuple(scale_a), tuple(scale_b)) == ((m, k_blocks), (k_blocks, n_blocks)) else None
+
+
+def request_of(operands: ScaledOperands, fast: bool) -> Request | None:
+    """None where the shapes do not make a product."""
+    a, b, scale_a, scale_b = operands
+    if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
+        return None
+    (m, k), n = a.shape, b.shape[1]
+    if a.dtype != FP8 or not (scaling := scaling_of(m, n, k, scale_a.shape, scale_b.shape)):
+        return Request(WeightKey(dtype_name(a.dtype), n, k), m, a.device, _NO_KERNELS)
+    op = scaled_op(scaling, fast)
+    adapted = op if needs_adapting(op, operands) else None
+    return Request(WeightKey(op, n, k), m, a.device, weight_flaw(b.detach().t()), adapted)
+
+
+_NO_KERNELS = "there are no kernels for this dtype and scaling"
+
+
+def target_for(
+    problem: Problem,
+    operands: ScaledOperands,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+    out: Tensor | None,
+    dependent: bool,
+) -> Target | str:
+    a, b, scale_a, scale_b = operands
+    if b.dtype != FP8 or scale_a.dtype != torch.float32 or scale_b.dtype != torch.float32:
+        return "the weight is not e4m3, or the scales are not fp32"
+    if dtype is None or dtype not in HALF_OPS:
+        return "the output is neither bf16 nor fp16"
+    if problem.op.is_blockwise:
+        steps = {"scale_a_step": scale_a.stride(0), "scale_a_k_step": scale_a.stride(1)}
+        steps |= {"scale_w_step": scale_b.stride(1), "scale_w_k_step": scale_b.stride(0)}
+    elif scale_a.is_contiguous() and scale_b.is_contiguous():
+        steps = {"scale_a_step": int(scale_a.numel() > 1), "scale_w_step": int(scale_b.numel() > 1)}
+    else:
+        return "the scales are not contiguous"
+    steps |= {"stride_w": b.stride(1), "dependent": dependent}
+    return target_of(problem, a, [b, scale_a, scale_b], bias=bias, dtype=dtype, out=out, **steps)
+
+
+def _with_fp32_scales(operands: ScaledOperands) -> ScaledOperands:
+    """Convert per-tensor, row-wise and block scales to fp32. Other scalings, such as MX, are for torch to read."""
+    a, b, scale_a, scale_b = operands
+    if scale_a.dtype == scale_b.dtype == torch.float32 or a.dim() != 2 or b.dim() != 2 or a.dtype != FP8:
+        return operands
+    if not scaling_of(a.shape[0], b.shape[1], a.shape[1], scale_a.shape, scale_b.shape):
+        return operands
+    return a, b, read_scales(scale_a, "the input's scale"), read_scales(scale_b, "the weight's scale")
+
+
+def _to_torch(
+    router: Router | None,
+    operands: ScaledOperands,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    dtype: torch.dtype | None,
+    fast: bool,
+    out: Tensor | None,
+) -> Tensor:
+    if router:
+        operands = _with_fp32_scales(operands)
+    if router and router.adapted_op:
+        return adapted_scaled_mm(router.adapted_op, operands, bias, scale_result, dtype, fast, out)
+    return torch._scaled_mm(*operands, bias, scale_result, dtype, fast, out=out)
+
+
+define(
+    "scaled_mm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? scale_result,"
+    " ScalarType? out_dtype, bool use_fast_accum) -> Tensor",
+    scaled_mm,
+    lambda a, b, *rest: a.new_empty((a.shape[0], b.shape[1]), dtype=rest[4] or a.dtype),
+)

@@ -1,0 +1,6 @@
+"""The gated family: an MLP's gate-up GEMM fused with its activation."""
+
+from .fused import gated_linear
+
+__all__ = ["gated_linear"]
+from .fused import GatedOptions as Options, GemmOperands as Operands, unfused  # TEMPORARY # noqa

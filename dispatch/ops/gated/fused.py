@@ -1,0 +1,197 @@
+"""A gate-up product with its activation: one kernel where a row says so, and else the product and a small kernel."""
+
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from tuning_tables import Op, Problem
+from tuning_tables.ops import SCALE_BLOCK, gated_op, shape_fault
+
+from ...backends.activations import Activation, parse_activation
+from ...backends.elementwise.program import ElementwiseSpec
+from ...backends.quantization import UNQUANTIZED, Quantization, ScaleMode
+from ...errors import InputError
+from ...runtime import state
+from ...runtime.routes import Request, Router, add_router
+from ...tensors.layouts import FP8, UNREADABLE, Target, signature
+from ...tensors.observers import needs_grad
+from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
+from ..elementwise import elementwise, elementwise_fallback, empty_results
+from ..library import TORCH_OPS, define
+
+__all__ = ["GatedOptions", "GemmOperands", "gated_linear", "try_gated", "unfused"]
+
+_QUANTIZINGS = {None: UNQUANTIZED, "row": Quantization(ScaleMode.TOKEN), "block": Quantization(ScaleMode.GROUP)}
+
+
+class GatedOptions(NamedTuple):
+    dtype: torch.dtype
+    """That of the bias, and of a result that is not quantised."""
+    activation: Activation = Activation.SILU
+    quantizing: Quantization = UNQUANTIZED
+    fast: bool = False
+    dependent: bool = False
+    constant: bool = False
+    """These two are as in `try_linear`."""
+
+
+@overload
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    activation: str = ...,
+    x_scale: Tensor | None = ...,
+    weight_scale: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    use_fast_accum: bool = ...,
+    quantize: None = ...,
+) -> Tensor: ...
+
+
+@overload
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = ...,
+    *,
+    activation: str = ...,
+    x_scale: Tensor | None = ...,
+    weight_scale: Tensor | None = ...,
+    out_dtype: torch.dtype | None = ...,
+    use_fast_accum: bool = ...,
+    quantize: Literal["row", "block"],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    x_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+    quantize: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`activation(gate) * up`, where `weight` [N, K] holds the gate's rows and then up's. The result is N / 2 wide.
+
+    With e4m3 operands, `x` is a matrix and both scales are needed; `weight_scale` lies as the weight does.
+    With `quantize`, the result is e4m3 and comes with its scales: one for each token, or for each 128 values.
+    """
+    gating, dtype = parse_activation(activation), out_dtype or (torch.bfloat16 if x.dtype == FP8 else x.dtype)
+    _check(x, weight, x_scale, weight_scale, dtype, quantize)
+    operands = operands_of(x.reshape(-1, x.shape[-1]), weight, x_scale, weight_scale, bias)
+    if not is_dynamo_compiling():
+        results = _run(*operands, dtype, activation, quantize, use_fast_accum)
+    elif may_be_opaque(x, weight) and not needs_grad(bias):
+        results = TORCH_OPS.gated_linear.default(*operands, dtype, activation, quantize, use_fast_accum)
+    else:
+        work = ElementwiseSpec(activation=gating, quantizing=_QUANTIZINGS[quantize])
+        results = elementwise_fallback(work, base_gemm(operands, dtype, use_fast_accum), None, None, 0, None)
+    out = results[0].view(*x.shape[:-1], weight.shape[0] // 2)
+    return out if quantize is None else (out, results[1])
+
+
+def try_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | None = None) -> list[Tensor] | None:
+    """Count the call, and run it if a row says that one kernel is faster. None means that the caller must run the two.
+
+    The results are as those of `elementwise`, and so is `scale`.
+    """
+    a, b, scale_a, scale_b, bias = operands
+    try:
+        layout = tuple(None if each is None else signature(each) for each in (*operands, scale))
+        router: Router | None = state.ROUTERS.get(key := (layout, options))
+    except UNREADABLE:
+        return None
+    router = router or add_router(key, _request(operands, options), options.constant)
+    if router.fallback or _is_any_autocast_enabled():
+        (router.fallback or router.missed("autocast is on")).count()
+        return None
+    route = router.routes.get(()) or router.add((), _target(router.problem, operands, options, scale))
+    if not route.launch:
+        route.count()
+        return None
+    results = empty_results(a, a.shape[0], b.shape[1] // 2, options.quantizing, dtype=options.dtype)
+    scale_d = results[1] if len(results) > 1 else scale
+    ran = route.run(a, b, out=results[0], bias=bias, scale_a=scale_a, scale_w=scale_b, scale_d=scale_d)
+    return None if ran is None else results
+
+
+def unfused(operands: GemmOperands, options: GatedOptions) -> list[Tensor]:
+    """What a miss runs, and what a row must beat. The product has rows of its own."""
+    product = base_gemm(operands, options.dtype, options.fast, options.dependent, options.constant)
+    return elementwise(product, options.quantizing, activation=options.activation, releases_early=True)
+
+
+def _check(
+    x: Tensor, weight: Tensor, x_scale: Tensor | None, scale: Tensor | None, dtype: torch.dtype, quantize: str | None
+) -> None:
+    if quantize not in _QUANTIZINGS:
+        raise InputError(f"quantize must be 'row', 'block' or None, not {quantize!r}")
+    if weight.dim() != 2 or weight.shape[0] % 2 or not x.dim() or x.shape[-1] != weight.shape[1]:
+        shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
+        raise InputError(f"x must be [..., K] and the weight [N, K] with an even N, not {shapes}")
+    if not (x.dtype == FP8) == (x_scale is not None) == (scale is not None):
+        raise InputError("x_scale and weight_scale go together, and with e4m3 operands")
+    if not dtype.is_floating_point or dtype.itemsize < 2:
+        raise InputError(f"the result must be floating point of 16 bits or more, not {dtype}; `quantize` gives e4m3")
+    if x.dtype != FP8 and dtype != x.dtype:
+        raise InputError(f"out_dtype goes with e4m3 operands; these give {x.dtype}")
+    if x.dim() != 2 and (quantize or x.dtype == FP8):
+        raise InputError(f"with scales x must be a matrix, not {tuple(x.shape)}")
+    if quantize == "block" and weight.shape[0] % (2 * SCALE_BLOCK):
+        raise InputError(f"quantize='block' needs N to be a multiple of {2 * SCALE_BLOCK}, not {weight.shape[0]}")
+
+
+def _request(operands: GemmOperands, options: GatedOptions) -> Request | None:
+    if not (request := base_request(operands, options.fast, gated_op)):
+        return None
+    return request._replace(flaw=request.flaw or shape_fault(Op(request.weight.op), *request.weight.shape))
+
+
+def _target(problem: Problem, operands: GemmOperands, options: GatedOptions, scale: Tensor | None) -> Target | str:
+    a, width = operands.a, problem.n // 2
+    target = base_target(problem, operands, options.dtype, options.dependent)
+    if isinstance(target, str):
+        return target
+    if scale is not None and (scale.dtype, scale.numel(), scale.device) != (torch.float32, 1, a.device):
+        return "the result's fixed scale is not one fp32 number on the same GPU"
+    if not ElementwiseSpec(quantizing=options.quantizing).fits(width):
+        return "there is no kernel that quantises a result of this width"
+    call = target.call._replace(
+        op=problem.op, stride_d=width, activation=options.activation, quantizing=options.quantizing
+    )
+    return target._replace(call=call, shape=(problem.m, width), strides=(width, 1))
+
+
+def _run(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    activation: str,
+    quantize: str | None,
+    fast: bool,
+) -> list[Tensor]:
+    operands = GemmOperands(a, b, scale_a, scale_b, bias)
+    options = GatedOptions(dtype, Activation(activation), _QUANTIZINGS[quantize], fast)
+    return try_gated(operands, options) or unfused(operands, options)
+
+
+define(
+    "gated_linear(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, ScalarType dtype,"
+    " str activation, str? quantize, bool fast) -> Tensor[]",
+    _run,
+    lambda a, b, scale_a, scale_b, bias, dtype, activation, quantize, fast: empty_results(
+        a, a.shape[0], b.shape[1] // 2, _QUANTIZINGS[quantize], dtype=dtype
+    ),
+)

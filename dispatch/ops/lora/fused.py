@@ -1,0 +1,206 @@
+"""A product plus each token's own adapter: fused where a row says so, and else the product and plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from tuning_tables import Op, Problem
+from tuning_tables.adapters import Adapters
+from tuning_tables.ops import lora_op, shape_fault
+
+from ...backends.families.lora import A_NAMES, B_NAMES, LoraLayout
+from ...errors import InputError
+from ...runtime import state
+from ...runtime.routes import Request, Router, add_router
+from ...tensors.layouts import FP8, UNREADABLE, Target, row_stride, signature
+from ...tensors.observers import PLAIN_TYPES
+from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
+from ..library import TORCH_OPS, define
+from .fallback import LoraInputs, add_adapters
+from .stacks import read_stacks
+
+__all__ = ["GemmOperands", "LoraInputs", "lora_linear", "try_lora", "unfused"]
+
+
+def lora_linear(
+    x: Tensor,
+    weight: Tensor,
+    lora_a: Tensor | Sequence[Tensor | None],
+    lora_b: Tensor | Sequence[Tensor | None],
+    adapter_ids: Tensor | None,
+    bias: Tensor | None = None,
+    *,
+    lora_scales: Tensor | None = None,
+    x_quantized: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    use_fast_accum: bool = False,
+    loras: int | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias`, plus `lora_scales[i] * x @ lora_a[i].T @ lora_b[i].T` for each token whose id is `i`.
+
+    `lora_a` is [slots, rank, K] and `lora_b` [slots, N, rank], or as vLLM has them, with a 1 after the slots. A fused
+    weight takes a sequence of each, one for each slice of N, with None for a slice that has no adapter. An id out of
+    range, such as -1, is no adapter, and `adapter_ids=None` says that of all tokens.
+
+    An e4m3 weight multiplies `x_quantized`, with both scales as in `gated_linear`; the adapters still read `x`.
+    `loras` is how many adapters are in use, if fewer than the slots. It only chooses the row.
+    """
+    _check_product(x, weight, x_quantized, x_scale, weight_scale)
+    all_a, all_b = read_stacks(lora_a, lora_b, weight.shape[0])
+    if all_a:
+        _check_adapters(x, weight, all_a, all_b, lora_scales, loras)
+    tokens = x.reshape(-1, x.shape[-1])
+    a = tokens if x_quantized is None else x_quantized.reshape(tokens.shape)
+    operands = operands_of(a, weight, x_scale, weight_scale, bias)
+    if adapter_ids is None or not all_a:
+        return base_gemm(operands, x.dtype, use_fast_accum).view(*x.shape[:-1], weight.shape[0])
+    if not isinstance(adapter_ids, Tensor):
+        raise InputError(f"adapter_ids must be a tensor or None, not {type(adapter_ids).__name__}")
+    if adapter_ids.shape != x.shape[:-1] or adapter_ids.dtype not in (torch.int32, torch.int64):
+        found = f"{adapter_ids.dtype} {tuple(adapter_ids.shape)}"
+        raise InputError(f"adapter_ids must be int32 or int64 {tuple(x.shape[:-1])}, one for each token, not {found}")
+    lora = LoraInputs(tokens, all_a, all_b, adapter_ids.reshape(-1), lora_scales)
+    if not is_dynamo_compiling():
+        out = _run(*operands, *lora, use_fast_accum, loras)
+    elif may_be_opaque(x, weight, bias, lora_scales, *all_a, *all_b):
+        out = TORCH_OPS.lora_linear.default(*operands, *lora, use_fast_accum, loras)
+    else:
+        out = unfused(operands, lora, use_fast_accum)
+    return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def try_lora(
+    operands: GemmOperands,
+    lora: LoraInputs,
+    fast: bool,
+    loras: int | None = None,
+    ranks: Tensor | None = None,
+    dependent: bool = True,
+) -> Tensor | None:
+    """Count the call, and run it if a row has our kernels for it. None means that the caller must.
+
+    The shapes must already be known to agree. With `ranks`, the slices are the parts of packed stacks, as
+    `backends/adapters.py` describes them. `dependent` allows programmatic dependent launch.
+    """
+    (a, b, scale_a, scale_b, bias), (x, all_a, all_b, ids, scales) = operands, lora
+    try:
+        layout = tuple(
+            None if each is None else signature(each) for each in (*operands, x, ids, scales, ranks, *all_a, *all_b)
+        )
+        router: Router | None = state.ROUTERS.get(key := (layout, fast, loras, dependent))
+    except UNREADABLE:
+        return None
+    router = router or add_router(key, _request(operands, lora, fast, loras))
+    if router.fallback or _is_any_autocast_enabled():
+        return (router.fallback or router.missed("autocast is on")).count()
+    route = router.routes.get(()) or router.add((), _target(router.problem, operands, lora, ranks, dependent))
+    stacks = dict(zip(A_NAMES, all_a, strict=False)) | dict(zip(B_NAMES, all_b, strict=False))
+    adapters = {"x": x, "ids": ids, "lora_scales": scales, "lora_ranks": ranks, **stacks}
+    return route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, **adapters)
+
+
+def unfused(operands: GemmOperands, lora: LoraInputs, fast: bool) -> Tensor:
+    """What a miss runs. The product has rows of its own."""
+    return add_adapters(base_gemm(operands, lora.x.dtype, fast), lora)
+
+
+def _check_product(
+    x: Tensor, weight: Tensor, quantized: Tensor | None, x_scale: Tensor | None, weight_scale: Tensor | None
+) -> None:
+    if weight.dim() != 2 or not x.dim() or x.shape[-1] != weight.shape[1]:
+        raise InputError(f"x must be [..., K] and the weight [N, K], not {tuple(x.shape)} and {tuple(weight.shape)}")
+    if x.dtype == FP8:
+        raise InputError("the adapters read x before it is quantised; give the e4m3 values as x_quantized")
+    if any((each is None) == (weight.dtype == FP8) for each in (quantized, x_scale, weight_scale)):
+        raise InputError("x_quantized, x_scale and weight_scale go together, and with an e4m3 weight")
+    if quantized is not None and (quantized.shape != x.shape or quantized.dtype != FP8):
+        raise InputError(f"x_quantized must be e4m3 {tuple(x.shape)}, not {quantized.dtype} {tuple(quantized.shape)}")
+
+
+def _check_adapters(
+    x: Tensor, weight: Tensor, all_a: list[Tensor], all_b: list[Tensor], scales: Tensor | None, loras: int | None
+) -> None:
+    n, k = weight.shape
+    slots, rank, _ = all_a[0].shape
+    agree = all(
+        a.shape == (slots, rank, k) and b.shape[::2] == (slots, rank) for a, b in zip(all_a, all_b, strict=True)
+    )
+    if not agree or sum(b.shape[1] for b in all_b) != n:
+        shapes = f"{[tuple(each.shape) for each in all_a]} and {[tuple(each.shape) for each in all_b]}"
+        raise InputError(f"the stacks must be [slots, rank, {k}] and [slots, width, rank], {n} wide in all: {shapes}")
+    if any(each.dtype != x.dtype for each in (*all_a, *all_b)):
+        raise InputError(f"the adapters must have x's dtype, {x.dtype}")
+    if scales is not None and (not isinstance(scales, Tensor) or scales.shape != (slots,)):
+        found = tuple(scales.shape) if isinstance(scales, Tensor) else type(scales).__name__
+        raise InputError(f"lora_scales must be a tensor with a number for each of the {slots} slots, not {found}")
+    if loras is not None and not 1 <= loras <= slots:
+        raise InputError(f"loras must be 1 to {slots}, the number of slots, not {loras}")
+
+
+def _request(operands: GemmOperands, lora: LoraInputs, fast: bool, loras: int | None) -> Request | None:
+    slots, rank, _ = lora.a[0].shape
+    if not slots * rank or not (request := base_request(operands, fast, lora_op)):
+        return None
+    weight, adapters = request.weight, Adapters(loras or slots, rank, len(lora.a))
+    uneven = "a slice's width is not a multiple of 8" if any(each.shape[1] % 8 for each in lora.b) else None
+    flaw = request.flaw or adapters.fault or uneven or shape_fault(Op(weight.op), *weight.shape)
+    return request._replace(weight=weight._replace(dims=adapters.dims), flaw=flaw)
+
+
+def _target(
+    problem: Problem, operands: GemmOperands, lora: LoraInputs, ranks: Tensor | None, dependent: bool
+) -> Target | str:
+    x, all_a, all_b, ids, scales = lora
+    if isinstance(target := base_target(problem, operands, x.dtype, dependent), str):
+        return target
+    vectors, stacks = [each for each in (ids, scales, ranks) if each is not None], [*all_a, *all_b]
+    if any(type(each) not in PLAIN_TYPES or each.device != operands.a.device for each in (x, *vectors, *stacks)):
+        return "an operand is a tensor subclass, or on another device"
+    in_order = (
+        all(each.is_contiguous() for each in stacks) if ranks is None else _are_parts(all_a) and _are_parts(all_b)
+    )
+    if (stride_x := row_stride(x)) is None or not in_order or not all(each.is_contiguous() for each in vectors):
+        return "the input's rows, the adapters, their ids or their scales are not contiguous"
+    if scales is not None and scales.dtype != torch.float32:
+        return "the adapters' scales are not fp32"
+    if ranks is not None and ranks.dtype != torch.int32:
+        return "the adapters' ranks are not int32"
+    stack = LoraLayout(len(all_a[0]), tuple(each.shape[1] for each in all_b), stride_x, ranks is not None)
+    return target._replace(call=target.call._replace(op=problem.op, stack=stack, wide_ids=ids.dtype == torch.int64))
+
+
+def _are_parts(stacks: Sequence[Tensor]) -> bool:
+    """Whether they have the strides of one contiguous stack that was split by rows."""
+    rows, columns = sum(each.shape[1] for each in stacks), stacks[0].shape[2]
+    return all(each.stride() == (rows * columns, columns, 1) for each in stacks)
+
+
+def _run(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor | None,
+    scale_b: Tensor | None,
+    bias: Tensor | None,
+    x: Tensor,
+    lora_a: Sequence[Tensor],
+    lora_b: Sequence[Tensor],
+    ids: Tensor,
+    scales: Tensor | None,
+    fast: bool,
+    loras: int | None,
+) -> Tensor:
+    operands, lora = GemmOperands(a, b, scale_a, scale_b, bias), LoraInputs(x, lora_a, lora_b, ids, scales)
+    out = try_lora(operands, lora, fast, loras)
+    return unfused(operands, lora, fast) if out is None else out
+
+
+define(
+    "lora_linear(Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, Tensor x, Tensor[] lora_a,"
+    " Tensor[] lora_b, Tensor ids, Tensor? scales, bool fast, int? loras) -> Tensor",
+    _run,
+    lambda a, b, scale_a, scale_b, bias, x, *_: x.new_empty((a.shape[0], b.shape[1])),
+)

@@ -1,0 +1,150 @@
+"""Expert products in plain PyTorch. All shapes are fixed by the operands', so nothing waits for the GPU.
+
+Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are rounded
+and quantised at the same steps as in the kernel.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tuning_tables import Op
+from tuning_tables.ops import SCALE_BLOCK
+
+from ...backends.activations import Activation
+from ...formats.fp8.quantize import quantize_reference
+from ...formats.fp8.scales import spread_groups
+from ...tensors.observers import needs_grad
+from ...tensors.rounding import rounded_to
+from ..elementwise import ACTIVATIONS
+
+_TOKENS_AT_ONCE = 8192
+_WEIGHTS_AT_ONCE = 1 << 26
+
+
+class ExpertWeights(NamedTuple):
+    """One layer's experts, as the engines store them."""
+
+    op: Op
+    w13: Tensor
+    """[experts, 2 N, K]: each expert's gate rows, and then its up rows."""
+    w2: Tensor
+    """[experts, K, N]."""
+    w13_scale: Tensor | None = None
+    w2_scale: Tensor | None = None
+    a1_scale: Tensor | None = None
+    """A fixed scale for the tokens. Without one, each token gets its own, or one for each 128 elements."""
+    a2_scale: Tensor | None = None
+    activation: Activation = Activation.SILU
+    expert_map: Tensor | None = None
+    """For each id that the router gives, the expert's place on this rank, or -1."""
+
+
+class _Blocks(NamedTuple):
+    experts: Tensor
+    """Of each block."""
+    sources: Tensor
+    """[blocks, rows]: the row that fills each place. Unused places hold row 0."""
+    places: Tensor
+    """Of each row, counted through all blocks. A row with no expert gets place 0."""
+
+
+def moe_fallback(
+    x: Tensor, experts: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool = False
+) -> Tensor:
+    """For `x` [M, K]. An id that names none of this rank's experts adds nothing."""
+    if not topk_ids.numel():
+        return x.new_zeros(x.shape)
+    tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (x, topk_weights, topk_ids))
+    pieces = zip(tokens, weights, ids, strict=True)
+    return torch.cat([_layer(experts, *piece, weights_on_input) for piece in pieces])
+
+
+def grouped_mm_fallback(a: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    """For `a` [M, K], `weights` [groups, N, K], and the end of each group's rows. Rows past the last end are zero."""
+    groups, n, _ = weights.shape
+    if not len(a) or not groups:
+        return a.new_zeros((len(a), n))
+    ids = torch.searchsorted(offsets.long().cummax(0).values, torch.arange(len(a), device=a.device), right=True)
+    blocks = _sort(ids, groups, groups)
+    products = [torch.bmm(a[sources], weights[chosen].mT) for chosen, sources in _batches(blocks, weights)]
+    return torch.where((ids < groups)[:, None], torch.cat(products).flatten(0, 1)[blocks.places], 0)
+
+
+def local_ids(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tensor:
+    """Each id's place on this rank, or `experts` where it has none."""
+    ids = topk_ids.long()
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map[torch.where(known, ids, 0)].long(), -1)
+    return torch.where((ids >= 0) & (ids < experts), ids, experts)
+
+
+def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: Tensor, dtype: torch.dtype) -> Tensor:
+    """The `chosen` experts' matrices."""
+    if scales is None:
+        return weights[chosen].to(dtype)
+    values = weights.view(torch.uint8)[chosen].view(weights.dtype).to(torch.promote_types(dtype, torch.float32))
+    _, n, k = values.shape
+    if not op.is_blockwise:
+        return (values * scales.reshape(len(weights), -1, 1)[chosen]).to(dtype)
+    by_row = scales[chosen].repeat_interleave(SCALE_BLOCK, 1)[:, :n, :, None]
+    padded = functional.pad(values, (0, -k % SCALE_BLOCK)) if k % SCALE_BLOCK else values
+    return (torch.unflatten(padded, 2, (-1, SCALE_BLOCK)) * by_row).flatten(2)[..., :k].to(dtype)
+
+
+def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool) -> Tensor:
+    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, activation, expert_map = experts
+    count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
+    dtype, x = x.dtype, x.float() if x.dtype == torch.float16 else x  # fp16 would overflow between the steps
+    ids = local_ids(topk_ids, count, expert_map)
+    blocks = _sort(ids.flatten(), count, count if expert_map is None else len(expert_map))
+    inputs = rounded_to(x[:, None] * topk_weights[..., None], dtype).flatten(0, 1) if weights_on_input else x
+    tokens, outputs = _as_quantised(op, inputs, a1_scale), []
+    for chosen, sources in _batches(blocks, w13):
+        gathered = tokens[sources if weights_on_input else sources // top_k]
+        first = torch.bmm(gathered, dequantize_experts(op, w13, w13_scale, chosen, x.dtype).mT)
+        gate, up = rounded_to(first, dtype).to(wide).chunk(2, 2)
+        gated = _as_quantised(op, rounded_to(ACTIVATIONS[activation](gate) * up, dtype).flatten(0, 1), a2_scale)
+        outputs.append(torch.bmm(gated.view(gate.shape), dequantize_experts(op, w2, w2_scale, chosen, x.dtype).mT))
+    rows, places = rounded_to(torch.cat(outputs), dtype).flatten(0, 1), blocks.places.view(ids.shape)
+    total = x.new_zeros(x.shape, dtype=wide)
+    for slot in range(top_k):
+        share = rows[places[:, slot]].to(wide) * (1 if weights_on_input else topk_weights[:, slot, None])
+        total = total + torch.where(ids[:, slot, None] < count, share, 0)
+    return total.to(dtype)
+
+
+def _as_quantised(op: Op, matrix: Tensor, scale: Tensor | None) -> Tensor:
+    """The values that it has once it is quantised, in its own dtype."""
+    if not op.is_fp8:
+        return matrix
+    values, scales = quantize_reference(matrix, scale, groups=op.is_blockwise)
+    rounded = (values.float() * (spread_groups(scales, matrix) if op.is_blockwise else scales)).to(matrix.dtype)
+    # Autograd would round the gradient to e4m3 too, where it is mostly zero. So it passes straight through.
+    return rounded.detach() + (matrix - matrix.detach()) if needs_grad(matrix, scale) else rounded
+
+
+def _sort(ids: Tensor, experts: int, global_experts: int) -> _Blocks:
+    """`ids` has each row's expert, or `experts` for none. There are as many blocks as any ids could need."""
+    rows = len(ids)
+    size = max(1, rows // global_experts)
+    count = min(rows, (rows + experts * (size - 1)) // size)
+    by_expert, order = ids.sort(stable=True)
+    starts = torch.searchsorted(by_expert, torch.arange(experts + 1, device=ids.device))
+    block_ends = ((starts.diff() + size - 1) // size).cumsum(0)
+    first_places = functional.pad(block_ends, (1, 0)) * size
+    sorted_places = first_places[by_expert] + torch.arange(rows, device=ids.device) - starts[by_expert]
+    places = torch.empty_like(ids).scatter(0, order, torch.where(by_expert < experts, sorted_places, count * size))
+    sources = ids.new_zeros(count * size + 1).scatter(0, places, torch.arange(rows, device=ids.device))
+    owners = torch.searchsorted(block_ends, torch.arange(count, device=ids.device), right=True).clamp(max=experts - 1)
+    return _Blocks(owners, sources[:-1].view(count, size), places % (count * size))
+
+
+def _batches(blocks: _Blocks, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each block gets a copy of its expert's matrix, so only some are multiplied at once."""
+    step = max(1, _WEIGHTS_AT_ONCE // max(1, weights[0].numel()))
+    return zip(blocks.experts.split(step), blocks.sources.split(step), strict=True)

@@ -1,0 +1,93 @@
+"""One product whose rows are cut into groups, each with a weight of its own. A miss goes to torch."""
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import grouped_mm as torch_grouped_mm
+
+from tuning_tables import Op, Problem, WeightKey
+from tuning_tables.ops import routing_fault
+
+from ...runtime.routes import Request, Router, add_router
+from ...runtime.state import ROUTERS
+from ...tensors import autocast
+from ...tensors.layouts import UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from ...tensors.observers import PLAIN_TYPES, needs_grad
+from ..library import TORCH_OPS, define
+
+
+def grouped_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """As `torch.nn.functional.grouped_mm`, which leaves the rows past the last offset unwritten.
+
+    It can hit for bf16 `mat_a` [M, K], where `mat_b` is the transpose of contiguous weights [groups, N, K].
+    """
+    if not is_dynamo_compiling():
+        result = _try(mat_a, mat_b, offs, bias, out_dtype)
+    else:
+        result = _traced(mat_a, mat_b, offs) if bias is None and out_dtype in (None, torch.bfloat16) else None
+    return torch_grouped_mm(mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype) if result is None else result
+
+
+def _try(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    try:
+        key = (Op.GROUPED_BF16, a.shape, a.dtype, a.device, b.shape, b.stride(), offs is None)
+        router: Router | None = ROUTERS.get(key)
+        of_offs = None if offs is None else signature(offs)
+        layout = (type(a), a.stride(), type(b), b.dtype, b.device, of_offs, bias is None, dtype)
+    except UNREADABLE:
+        return None
+    router = router or add_router(key, _request(a, b, offs))
+    if router.fallback:
+        return router.fallback.count()
+    assert offs is not None
+    if _is_any_autocast_enabled() and not autocast.agrees(a):
+        return router.missed(autocast.OTHER_DTYPE).count()
+    route = router.routes.get(layout) or router.add(layout, _target(router.problem, a, b, offs, bias, dtype))
+    return route.run(a, b, offsets=offs)
+
+
+def _request(a: Tensor, b: Tensor, offs: Tensor | None) -> Request | None:
+    """None where the shapes do not make a product."""
+    if a.dim() not in (2, 3) or b.dim() not in (2, 3) or a.shape[-1] != b.shape[-2] or not b.numel():
+        return None
+    op = Op.GROUPED_BF16 if a.dtype == torch.bfloat16 else dtype_name(a.dtype)
+    m, (k, n) = a.shape[:-1].numel(), b.shape[-2:]
+    if (a.dim(), b.dim()) != (2, 3) or offs is None:
+        return Request(WeightKey(op, n, k), m, a.device, "it is not a matrix by a stack of weights, with offsets")
+    dims, weights = (("experts", len(b)),), b.detach().mT
+    flaw = weight_flaw(weights[0]) if weights.is_contiguous() else "the weights are not stored [groups, N, K]"
+    return Request(WeightKey(op, n, k, dims=dims), m, a.device, flaw or routing_fault(Op.GROUPED_BF16, dims))
+
+
+def _target(
+    problem: Problem, a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None, dtype: torch.dtype | None
+) -> Target | str:
+    if b.dtype != a.dtype or dtype not in (None, a.dtype) or bias is not None:
+        return "the weights or the output are not bf16, or there is a bias"
+    if offs.dtype != torch.int32 or offs.shape != (len(b),) or not offs.is_contiguous():
+        return "the offsets are not contiguous int32, one for each group"
+    return target_of(problem, a, [b, offs], stride_w=problem.k, bias=None, dtype=a.dtype)
+
+
+def _traced(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor | None:
+    """None where torch's own op belongs in the graph."""
+    fits = offs is not None and (a.dim(), b.dim()) == (2, 3) and a.dtype == b.dtype == torch.bfloat16
+    if not fits or needs_grad(a, b) or type(b) not in PLAIN_TYPES or not autocast.agrees(b):
+        return None
+    result: Tensor = TORCH_OPS.grouped_mm.default(a, b, offs)
+    return result
+
+
+define(
+    "grouped_mm(Tensor a, Tensor b, Tensor offs) -> Tensor",
+    lambda a, b, offs: grouped_mm(a, b, offs=offs).contiguous(),
+    lambda a, b, offs: a.new_empty((a.shape[0], b.shape[2])),
+)
