@@ -25,6 +25,7 @@ from .settings import MAX_BATCH
 
 Channel = Literal["stable", "canary"]
 CHANNELS: tuple[Channel, ...] = ("stable", "canary")
+Engine = Literal["vllm", "sglang"]
 Device = Annotated[str, StringConstraints(max_length=100), AfterValidator(device_slug), Field(examples=["h100-sxm"])]
 Name = Annotated[str, AfterValidator(check_name), Field(examples=["llama_8b_fp8"])]
 Number = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]

@@ -9,6 +9,7 @@ from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.fallbacks import versions_with
 from tuning_tables.keys import WeightKey
 from tuning_tables.misses import Miss
+from tuning_tables.policy import covers
 
 from .errors import RefusalError
 from .loaded import LoadedTables
@@ -24,7 +25,7 @@ class _Derived:
 
     listing: list[RevisionInfo] | None = None
     limits: dict[str, DeviceLimits] | None = None
-    indexes: dict[tuple[str, str | None, str | None], Index] = field(default_factory=dict)
+    indexes: dict[tuple[str | None, ...], Index] = field(default_factory=dict)
     named: dict[str, Index] = field(default_factory=dict)
     answers: dict[int, tuple[Decision, bytes]] = field(default_factory=dict)
 
@@ -86,14 +87,16 @@ class View:
             derived.limits = {entry.table.device: entry.table.limits for entry in reversed(self.entries)}
         return derived.limits.get(device)
 
-    def index(self, device: str, table: str | None = None, cublaslt: str | None = None) -> Index:
-        """For a host with that release of cuBLASLt. With none named, every cuBLASLt row is taken to run."""
+    def index(
+        self, device: str, table: str | None = None, cublaslt: str | None = None, engine: str | None = None
+    ) -> Index:
+        """Return the index of a host with this cuBLASLt release and engine. With no release, cuBLASLt rows all run."""
         indexes = self._derived.indexes
-        if (index := indexes.get((device, table, cublaslt))) is None:
+        if (index := indexes.get((device, table, cublaslt, engine))) is None:
             if len(indexes) >= _MAX_INDEXES:
                 indexes.clear()
-            key = (device_slug(device), table, cublaslt)
-            index = indexes[device, table, cublaslt] = indexes[key] = indexes.get(key) or self._new_index(*key)
+            key = (device_slug(device), table, cublaslt, engine)
+            index = indexes[device, table, cublaslt, engine] = indexes[key] = indexes.get(key) or self._new_index(*key)
         return index
 
     def answer(self, decision: Decision) -> bytes:
@@ -106,14 +109,14 @@ class View:
         return known[1]
 
     def cures(self, miss: Miss) -> bool:
-        return miss.tunable and all(each.hit for each in self.index(miss.device).across(miss.weight, miss.seen))
+        return miss.tunable and covers(self.index(miss.device), miss.weight, miss.seen)
 
-    def _new_index(self, device: str, name: str | None, cublaslt: str | None) -> Index:
+    def _new_index(self, device: str, name: str | None, cublaslt: str | None, engine: str | None) -> Index:
         versions = versions_with(cublaslt)
         if name is None:
-            return self._whole.for_device(device, self.limits(device), versions)
+            return self._whole.for_device(device, self.limits(device), versions, engine)
         if name not in (named := self._derived.named):
             if not (entries := [replace(each, named=True) for each in self.entries if each.table.name == name]):
                 raise RefusalError(404, f"there is no table {name}")
             named[name] = Index(entries, device)
-        return named[name].for_device(device, versions=versions)
+        return named[name].for_device(device, versions=versions, rival=engine)

@@ -8,16 +8,15 @@ from pydantic import BaseModel, Field
 
 from .buckets import DECODE_UP_TO
 from .catalog import Entry
-from .configs.engine_moe import with_engine
-from .configs.torch import TorchConfig
 from .devices import DEFAULT_DEVICE, KNOWN_LIMITS, KNOWN_PEAKS, Peaks, device_slug
 from .errors import InputError
-from .keys import CHAINED, dims_argument, is_chained
+from .keys import dims_argument, is_chained
 from .lookup import Index, Match
 from .models.quantisation import format_of
 from .ops import Op, Problem, dims_fault, gated_op
 from .plugin_support import as_served_by_default
-from .rivals import TORCH_OPS, Rival, rival_us, speedup_over
+from .policy import as_called, choose_in_engine, stays_with_engine
+from .rivals import TORCH_OPS, rival_us, speedup_over
 from .rows import OriginKind
 from .small_kernels import saved_before_us
 from .workload import FEWER_EXPERTS, HEAD, LATENT_KV, OtherFormat, Shape, Workload, untunable_reason
@@ -175,12 +174,9 @@ class _Timer:
         timing = self._by_roofline(shape, problem, m, self._peaks)
         if shape.is_one_expert or untunable_reason(shape):
             return timing
-        if not self._fusion or problem.dims:
-            return self._by_rows(problem, timing)
-        product = self._by_rows(chained := problem._replace(dims=(CHAINED,)), timing)
-        product = self._by_rows(problem, timing) if product.status == "untuned" else product
-        gated = gated_op(op) if shape.is_gate_up else None
-        return self._with_gate(chained._replace(op=gated), product) if gated else product
+        gemm = self._by_rows(problem, timing)
+        gated = gated_op(op) if self._fusion and shape.is_gate_up else None
+        return self._with_gate(problem._replace(op=gated), gemm) if gated else gemm
 
     def time_other(self, other: OtherFormat, m: int) -> Timing:
         """Time a weight that has no op as a 16-bit GEMM that moves fewer bytes, in proportion to its bits."""
@@ -197,25 +193,21 @@ class _Timer:
         whole = self._by_rows(gated, product)
         if whole.status != "hit":
             return product
+        whole.fused = True
         if gated.op in TORCH_OPS:
             whole.rival_us = round(whole.rival_us + product.rival_us - product.ours_us, 2)
             whole.measured &= product.measured
         return whole
 
     def _by_rows(self, problem: Problem, modelled: Timing) -> Timing:
-        op, timing = problem.op, modelled.model_copy(update={"fused": is_chained(problem.dims)})
-        decision = self._serving.decide(problem.weight, problem.m)
-        if op.is_moe and not decision.hit:
-            weight = problem.weight._replace(dims=with_engine(problem.dims, self._engine))
-            decision = tuned if (tuned := self._serving.decide(weight, problem.m)).hit else decision
-        calls_torch = op in TORCH_OPS and Rival(f"{self._engine}/torch") in self._serving.rivals(problem.weight)
-        engines_own = calls_torch and decision.row is not None and isinstance(decision.row.config, TorchConfig)
-        timing.status = "slower" if engines_own else "hit" if decision.hit else "slower" if decision.lost else "untuned"
-        timing.table = decision.table
-        matches = decision.matches or self._any.decide(problem.weight, problem.m).matches
+        choice = choose_in_engine(self._serving, as_called(problem.weight, chained=self._fusion), problem.m)
+        decision = choice.decision
+        timing = modelled.model_copy(update={"fused": is_chained(choice.weight.dims), "table": decision.table})
+        timing.status = "slower" if stays_with_engine(self._serving, choice) else "hit" if decision.hit else "untuned"
+        matches = decision.matches or self._any.decide(choice.weight, problem.m).matches
         if raced := next((match for match in matches if speedup_over(match.row, self._engine, self._arch)), None):
             theirs, ours, timing.measured = self._from_race(raced, problem)
-            timing.rival_us, timing.ours_us = round(theirs, 2), round(ours if decision.hit else theirs, 2)
+            timing.rival_us, timing.ours_us = round(theirs, 2), round(ours if timing.status == "hit" else theirs, 2)
         return timing
 
     def _from_race(self, match: Match, problem: Problem) -> tuple[float, float, bool]:

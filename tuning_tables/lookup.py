@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from .buckets import Bucket
 from .catalog import Entry
 from .configs import TorchConfig, illegal_reason
-from .configs.engine_moe import engine_of, with_engine
+from .configs.engine_moe import EngineMoeConfig
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
 from .fallbacks import as_torch_row, needs_fallback
-from .keys import CHAINED, FALLBACK, WILDCARD, Dims, WeightKey, is_chained
+from .keys import FALLBACK, WILDCARD, Dims, WeightKey, engine_of, is_chained
 from .ops import Op
 from .rivals import (
     ENGINE_OPS,
@@ -113,8 +113,8 @@ class Index:
         arranged: Mapping[WeightKey, Sequence[Match]] | None = None,
     ) -> None:
         self.entries = tuple(entries)
-        self._aim_at(device, limits, versions or {})
-        self._allow_replayed, self._rival, self._kernel_changes = allow_replayed, rival, kernel_changes
+        self._aim_at(device, limits, versions or {}, rival)
+        self._allow_replayed, self._kernel_changes = allow_replayed, kernel_changes
         self._layer_rivals = layer_rivals or {}
         matches: dict[WeightKey, list[Match]] = defaultdict(list)
         for entry in self.entries:
@@ -124,15 +124,19 @@ class Index:
         self._most_resolved = min(len(self._matches), _MAX_RESOLVED_ROWS) + _MAX_UNKNOWN_WEIGHTS
 
     def for_device(
-        self, device: str, limits: DeviceLimits | None = None, versions: Mapping[str, str] | None = None
+        self,
+        device: str,
+        limits: DeviceLimits | None = None,
+        versions: Mapping[str, str] | None = None,
+        rival: str | None = None,
     ) -> "Index":
         """The same tables for another device or other versions, at no cost for each row."""
         other = copy(self)
-        other._aim_at(device, limits, versions or {})
+        other._aim_at(device, limits, versions or {}, rival or self.rival)
         return other
 
-    def _aim_at(self, device: str, limits: DeviceLimits | None, versions: Mapping[str, str]) -> None:
-        self.device = device_slug(device)
+    def _aim_at(self, device: str, limits: DeviceLimits | None, versions: Mapping[str, str], rival: str | None) -> None:
+        self.device, self.rival = device_slug(device), rival
         own = (entry.table.limits for entry in self.entries if entry.table.device == self.device)
         self.limits = limits or KNOWN_LIMITS.get(self.device) or next(own, None)
         self._versions = versions
@@ -149,6 +153,10 @@ class Index:
         edges, decisions = self._resolved.get(key) or self._resolve(key)
         return decisions[bisect_left(edges, m)]
 
+    def edges(self, key: WeightKey) -> list[int]:
+        """Return each M after which a key's decision may change."""
+        return (self._resolved.get(key) or self._resolve(key))[0]
+
     def across(self, key: WeightKey, bucket: Bucket) -> list[Decision]:
         """Every decision within a range of M."""
         edges, decisions = self._resolved.get(key) or self._resolve(WeightKey(*key))
@@ -156,13 +164,18 @@ class Index:
 
     def rivals(self, key: WeightKey) -> Rivals:
         """The kernels that a row for this weight would displace."""
-        if self._rival is None or key.batch_invariant:
+        if self.rival is None or key.batch_invariant:
             return ()
         if chosen := self._layer_rivals.get(layer_key(key)):
             return chosen
-        if self._rival in ENGINES and self.limits and key.op in (*ENGINE_OPS, *cutlass_ops(self.limits.arch)):
-            return stock_rivals(self._rival, key, self.limits.arch)
-        return (Rival(self._rival),)
+        if self.rival in ENGINES and self.limits and key.op in (*ENGINE_OPS, *cutlass_ops(self.limits.arch)):
+            return stock_rivals(self.rival, key, self.limits.arch)
+        return (Rival(self.rival),)
+
+    def runs_tunable_kernel(self, key: WeightKey) -> bool:
+        """Return whether the engine runs this layer of ours in its Triton MoE kernel, whose config a row can give."""
+        may_name_engine = key.op in EngineMoeConfig.ops and not engine_of(key.dims)
+        return may_name_engine and Rival(f"{self.rival}/triton") in self.rivals(key)
 
     def weights_like(self, key: WeightKey) -> list[WeightKey]:
         """The other weights with rows of their own, whose keys differ from this one only in N and K."""
@@ -197,7 +210,7 @@ class Index:
         judged = [(match, self.refusal(match, *key.shape)) for match in matches]
         torch_rows = self._torch_rows(key, matches)
         fallbacks = self._rows_of(key.fallback) if torch_rows else []
-        plain_key = key._replace(dims=tuple(each for each in key.dims if each != CHAINED))
+        plain_key = key.with_dim("chained", None)
         plain_edges, plain = self._resolve(plain_key) if torch_rows and is_chained(key.dims) else ([], [Decision("")])
         if key.batch_invariant:
             judged = list(_from_one_table(judged))
@@ -229,8 +242,8 @@ class Index:
             return self._decide_without_cublaslt(segment, here, as_torch, plain[bisect_left(plain_edges, m)], absent)
 
         resolved = (edges, list(map(decide, covering, [0, *(edge + 1 for edge in edges)])))
-        if self._rival and Rival(f"{self._rival}/triton") in rivals and key.dims and not engine_of(key.dims):
-            resolved = self._against_tuned_engine(key, self._rival, *resolved)
+        if self.rival and matches and self.runs_tunable_kernel(key):
+            resolved = self._against_tuned_engine(key, self.rival, *resolved)
         self._resolved[key] = resolved
         return resolved
 
@@ -262,7 +275,7 @@ class Index:
                 waiting = [each for each in waiting if not _same_table(each[0], match)]
             outranked |= refusal is None and cause is None
             ranked.append((match, refusal))
-        decision, loss = self._decide(ranked, absent), loss_reason(self._rival)
+        decision, loss = self._decide(ranked, absent), loss_reason(self.rival)
         if outranked:
             return decision
         fallback_lost = any(match.row.is_fallback and why and why.startswith(loss) for match, why in ranked)
@@ -280,7 +293,7 @@ class Index:
         self, key: WeightKey, engine: str, edges: list[int], decisions: list[Decision]
     ) -> tuple[list[int], list[Decision]]:
         """Our row and the row for the engine's kernel each raced the engine's own config. The larger gain wins."""
-        their_key = key._replace(dims=with_engine(key.dims, engine))
+        their_key = key.with_dim("engine", engine)
         if their_key not in self._matches:
             return edges, decisions
         their_edges, theirs = self._resolve(their_key)
@@ -325,7 +338,7 @@ class Index:
 
     def _decide(self, covering: Sequence[_Judged], absent: str) -> Decision:
         usable = tuple(match for match, refusal in covering if refusal is None)
-        loss = loss_reason(self._rival)
+        loss = loss_reason(self.rival)
         if losers := {match.entry.table.device: why for match, why in covering if why and why.startswith(loss)}:
             if self.device in losers:  # a win on another card says less than a loss on this one
                 usable = tuple(match for match in usable if match.entry.table.device == self.device)

@@ -9,9 +9,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tuning_tables import InputError, Op
 from tuning_tables.keys import Dims, WeightKey, parse_dims
-from tuning_tables.rivals import dims_fault
+from tuning_tables.ops import OpSet, dims_fault
+from tuning_tables.policy import look_up
 
-from ..schemas import Answer, Batch, BatchBody, Channel, Device, DimsText, Name, Number
+from ..schemas import Answer, Batch, BatchBody, Channel, Device, DimsText, Engine, Name, Number
 from ..service import Service
 from .common import JsonRoute, State
 
@@ -22,7 +23,7 @@ _PLAIN = re.compile(
     r"|device=(?P<device>[a-z]\d[a-z0-9-]{0,40}))(?:&|$)){5}",
     re.ASCII,
 )
-_NEED_NO_DIMS = frozenset(op for op in Op if not dims_fault(op, ()))
+_NEED_NO_DIMS = OpSet(lambda op: not dims_fault(op, ()))
 
 
 @router.get("", response_model=Answer)
@@ -38,10 +39,12 @@ async def lookup(
     batch_invariant: bool = False,
     dims: DimsText = "",
     cublaslt: str | None = None,
+    engine: Engine | None = None,
 ) -> Response:
     """The same answer as `tuner lookup`. With `table`, only that one is searched, even if it is opt-in."""
     view = service.views[channel]
-    decision = view.index(device, table, cublaslt).lookup(m, n, k, op, batch_invariant, _dims(op, dims))
+    weight = WeightKey(op, n, k, batch_invariant, _dims(op, dims))
+    decision = look_up(view.index(device, table, cublaslt, engine), weight, m)
     return Response(view.answer(decision), media_type="application/json")
 
 
@@ -52,11 +55,16 @@ def lookup_batch(
     table: Name | None = None,
     channel: Channel = "stable",
     cublaslt: str | None = None,
+    engine: Engine | None = None,
 ) -> Response:
     """One answer for each problem, in order."""
     view, questions = service.views[channel], batch.problems if isinstance(batch, Batch) else batch
     decisions = (
-        view.index(q.device, table, cublaslt).lookup(q.m, q.n, q.k, q.op, q.batch_invariant, _dims(q.op, q.dims))
+        look_up(
+            view.index(q.device, table, cublaslt, engine),
+            WeightKey(q.op, q.n, q.k, q.batch_invariant, _dims(q.op, q.dims)),
+            q.m,
+        )
         for q in questions
     )
     return Response(b"[%b]" % b",".join(map(view.answer, decisions)), media_type="application/json")
@@ -83,7 +91,7 @@ class PlainLookups:
         if not asked or not all(asked.groups()) or asked["op"] not in _NEED_NO_DIMS:
             return await self._app(scope, receive, send)
         view, (m, n, k, op, device) = self._service.views["stable"], asked.groups()
-        body = view.answer(view.index(device).lookup(int(m), int(n), int(k), op))
+        body = view.answer(look_up(view.index(device), WeightKey(op, int(n), int(k)), int(m)))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         return await send({"type": "http.response.body", "body": body})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tuning_tables import Index, Match, TableError
 from tuning_tables.diff import Change
+from tuning_tables.policy import keys_tried
 
 from ..comparison import Comparison
 from ..hosts import may_serve
@@ -26,9 +27,10 @@ class Rollout(NamedTuple):
 
     def other_row(self, change: Change) -> Match | None:
         """What serves the start of the range on stable where this table has no row."""
-        matches = self.stable_index.decide(change.key, change.bucket.m_min).matches
-        table = (self.canary.device, self.canary.name)
-        return next((each for each in matches if (each.entry.table.device, each.entry.table.name) != table), None)
+        changed = (self.canary.device, self.canary.name, change.key.dims)
+        decisions = (self.stable_index.decide(key, change.bucket.m_min) for key in keys_tried(change.key))
+        matches = (match for decision in decisions for match in decision.matches)
+        return next((m for m in matches if (m.entry.table.device, m.entry.table.name, m.row.dims) != changed), None)
 
 
 def in_flight(service: Service) -> list[RevisionInfo]:

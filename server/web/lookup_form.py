@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from tuning_tables import KNOWN_LIMITS, Decision, InputError, device_slug, parse_op
+from tuning_tables import KNOWN_LIMITS, Decision, InputError, device_slug, parse_op, policy
 from tuning_tables.keys import parse_dims
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION
@@ -43,4 +43,4 @@ def look_up(service: Service, form: Mapping[str, str]) -> Found:
     if taken := [name for name, _ in dims if name in Miss.model_fields]:
         raise InputError(f"{taken[0]} is no further dimension")
     miss, view = Miss.model_validate(problem | dict(dims)), service.views[form["channel"]]
-    return Found(view.index(device).decide(miss.weight, m), view, miss)
+    return Found(policy.look_up(view.index(device), miss.weight, m), view, miss)
