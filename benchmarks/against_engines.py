@@ -2,7 +2,7 @@
 
 import statistics
 
-from tuner.reports.bench_results import GRID_MS
+from tuner.measure.cases import tuning_of
 from tuning_tables import Index, Op, find_table
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.rivals import ENGINES, speedup_over
@@ -17,7 +17,7 @@ def main() -> None:
     for (name, op), weights in WEIGHTS.items():
         index = Index([find_table(name, "h100")], "h100")
         for phase in ("decode", "prefill"):
-            ms = [m for m in GRID_MS if (m <= DECODE_UP_TO) == (phase == "decode")]
+            ms = [m for m in tuning_of(op).bench_ms if (m <= DECODE_UP_TO) == (phase == "decode")]
             rows = [index.lookup(m, n, k, op).row for n, k in weights for m in ms]
             ratios = {engine: [speedup_over(row, engine) for row in rows] for engine in ENGINES}
             for rival, each in (ratios | {"torch": [row.speedup for row in rows]}).items():

@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
 
         if not gpu_count():
             for item in needing:
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
 @pytest.fixture(scope="session")

@@ -127,11 +127,3 @@ def test_docs_name_only_files_that_exist():
     named = [ROOT / name for source in sources for name in re.findall(cited, source.read_text())]
     assert linked
     assert [str(path) for path in linked + named if not path.exists()] == []
-
-
-def test_the_sanitizers_command_names_every_kernel():
-    (checked,) = re.findall(r"regex='(.*)'", (ROOT / "benchmarks/sanitize.py").read_text())
-    entry = re.compile(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(")
-    kernels = {name for path in (ROOT / "dispatch").rglob("*.cu*") for name in entry.findall(path.read_text())}
-    assert {"gemm", "expand_after"} <= kernels
-    assert [name for name in kernels if not re.match(checked, name)] == []

@@ -41,7 +41,7 @@ def served_m():
 
 
 def test_the_whole_loop_on_replayed_trials(server, cli, monkeypatch):
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", list)
+    monkeypatch.setattr("tuner.measure.gpus.usable_gpus", list)
     client, x = Client(server.url, TOKEN), torch.ones(8, 8, dtype=torch.bfloat16)
     for device in ("h100-sxm", "h200"):  # or their rows would cure the miss below
         client.publish(table(name="llama_8b_fp8", device=device), merge=False)
@@ -115,7 +115,7 @@ def test_a_host_answers_as_the_server_does_once_shipped_rows_are_taken_out(serve
 
 
 def test_a_sweep_of_a_servers_misses_says_what_it_skips_and_may_push_to_canary(server, cli, monkeypatch):
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", list)
+    monkeypatch.setattr("tuner.measure.gpus.usable_gpus", list)
     client, miss = Client(server.url, TOKEN), {"op": "fp8_row", "m": 20, "n": 6144, "k": 4096}
     sweep = ("sweep", "--from-misses", server.url, "--trials", "4", "--channel", "canary")
     client.report({"misses": [miss | {"device": "l40s"}]})

@@ -154,7 +154,7 @@ def test_studies_can_be_kept_in_a_database(cli, tmp_path, database_url, monkeypa
 
     from tuner.search.studies import open_database
 
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", list)
+    monkeypatch.setattr("tuner.measure.gpus.usable_gpus", list)
     url = database_url or f"sqlite:///{tmp_path}/studies"
     command = ("sweep", "--weight", "4096x4096", "--op", "fp8_row", "--m", "16", "--trials", "4", "--storage", url)
     assert "already done" not in cli(*command).out

@@ -1,4 +1,4 @@
-"""The racer on the CPU. Operands and checks are the real ones; a graph is a list of calls, and times are given."""
+"""The racer on the CPU. TensorPool and checks are the real ones; a graph is a list of calls, and times are given."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -8,8 +8,8 @@ import torch
 
 from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.stand_in import matrix
-from tuner.measure import matrix_case
-from tuner.measure.check import Comparison
+from tuner.measure.cases.comparison import Comparison
+from tuner.measure.cases.dense import case as dense_case
 from tuner.measure.racer import Racer
 from tuning_tables import Problem
 
@@ -17,12 +17,12 @@ FP8 = torch.float8_e4m3fn
 
 
 class Graph(NamedTuple):
-    product: object
+    gemm: object
     steps: list
 
     def replay(self):
         for step in self.steps:
-            self.product(step)
+            self.gemm(step)
 
 
 class CpuTimer:
@@ -53,8 +53,8 @@ def raced_on_cpu(monkeypatch, op, limits):
     def torch_call(case, weight, out):
         return out.copy_(case.a.float() @ weight.float().T * case.scale_a * case.scale_w)
 
-    monkeypatch.setattr(matrix_case, "checker_on", lambda _: SimpleNamespace(compare=compare))
-    monkeypatch.setattr(matrix_case.Matrices, "torch_call", torch_call)
+    monkeypatch.setattr(dense_case, "checker_on", lambda _: SimpleNamespace(compare=compare))
+    monkeypatch.setattr(dense_case.DenseTensors, "torch_call", torch_call)
     racer = Racer(0, limits, CpuTimer())
     return list(racer.rivals(racer.case(Problem(op, 48, 64, 128))))
 

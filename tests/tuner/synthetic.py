@@ -86,5 +86,5 @@ class SlowEngineRacer(FragileRacer):
         return super().race(problem, configs, rounds, announce)
 
 
-def no_card(index, limits):
+def no_gpu(index, limits):
     raise RuntimeError("the GPU has fallen off the bus")

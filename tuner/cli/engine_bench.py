@@ -22,8 +22,8 @@ from ..engines.options import given_options
 from ..engines.serving import MEASURES, Comparison, Experiment
 from ..engines.steps import compare_steps
 from ..engines.traffic import MAX_CLIENTS, PROMPTS, REPLIES, Lengths, Traffic
-from ..measure.cards import choose_cards, crowding_warnings, spare_bytes, usable_cards
-from ..measure.engines import installed_engines
+from ..measure.gpus import choose_gpus, crowding_warnings, spare_bytes, usable_gpus
+from ..measure.rivals.installed import installed_engines
 from .options import words
 from .output import note, print_grid, say
 
@@ -71,13 +71,13 @@ def run_engines(
     """Measure serving, or single steps if there is no `experiment`. The logs go in a new folder in `logs`."""
     if engine not in installed_engines():
         raise InputError(f"{engine} is not installed here; run this in its environment, or add --kernels")
-    (card,) = choose_cards(usable_cards(), None)
-    for warning in crowding_warnings([card]):
+    (gpu,) = choose_gpus(usable_gpus(), None)
+    for warning in crowding_warnings([gpu]):
         note(warning)
     if experiment and experiment.together:
         setup = setup._replace(context=context_for(setup, max(load.longest for load in experiment.loads)))
         needed = len(experiment.sides) * experiment.kv_tokens * setup.kv_bytes_per_token
-        if not setup.flags and needed > (spare := spare_bytes(card)) > 0:
+        if not setup.flags and needed > (spare := spare_bytes(gpu)) > 0:
             raise InputError(
                 f"the KV caches for these loads take {needed >> 30} GiB, and the GPU has {spare >> 30} GiB free; "
                 "leave out --together, or use --layers"
@@ -96,7 +96,7 @@ def run_engines(
         "version": installed_engines()[engine],
         "model": model,
         "weights": "checkpoint" if setup.has_weights else "random",
-        "card": card.name,
+        "card": gpu.name,
         **dict(setup.adapters.dims if setup.adapters else ()),
         "quantization": setup.quantization,
         "fusion": dispatch.configure().fusion,

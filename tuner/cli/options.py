@@ -13,7 +13,7 @@ from tuning_tables.adapters import Adapters
 from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
 from tuning_tables.models import as_called_by, parse_engine
-from tuning_tables.ops import MAX_DIMENSION, routing_fault
+from tuning_tables.ops import MAX_DIMENSION, dims_fault
 from tuning_tables.workload import with_adapters
 
 from .output import note
@@ -100,12 +100,9 @@ def dims_for(op: Op, text: str | None) -> Dims:
         raise InputError(f"--dims takes whole numbers for all but engine, and only known names; check {unknown[0]:.40}")
     if engine := dict(dims).get("engine"):
         dims = canonical_dims(dict(dims) | {"engine": parse_engine(engine)})
-        if not op.is_moe:
-            raise InputError(f"{op} has no engine; leave it out of --dims")
-    if fault := routing_fault(op, dims):
-        example = "loras=8,lora_rank=16" if op.is_lora else "experts=8,top_k=2" if op.is_moe else "experts=8"
-        needed = op.has_experts or op.is_lora
-        raise InputError(f"{fault}; " + (f"give such as --dims {example}" if needed else "leave --dims out"))
+    if fault := dims_fault(op, dims):
+        advice = f"give such as --dims {op.family.example_dims}" if op.family.example_dims else "leave --dims out"
+        raise InputError(f"{fault}; {advice}")
     return dims
 
 
@@ -203,7 +200,7 @@ def default_device(device: str | None) -> str:
 
     if device is not None:
         return device_slug(device)
-    return next((card.slug for card in present_gpus()), DEFAULT_DEVICE)
+    return next((gpu.slug for gpu in present_gpus()), DEFAULT_DEVICE)
 
 
 def open_tables(name_or_file: str, device: str | None) -> list[Entry]:

@@ -11,6 +11,7 @@ from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.miss_file import read_misses
 from tuning_tables.rivals import baseline_names
 
+from ..measure.cases import tuning_of
 from ..measure.trials import trials_dir
 from ..reports.summary import by_shape, geometric_mean, speedups_over_engines
 from ..sweep.sweep import Sweep
@@ -65,11 +66,12 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
     print_grid(header, ([each["op"] + dims_text(dims_of(each)), *map(each.get, columns)] for each in report["shapes"]))
     if any("engine" in each for each in report["shapes"]):
         say("Where the op names an engine, the speed-up is over the config that the engine would choose itself.")
-    if any(Op(each["op"]).is_gated for each in report["shapes"]):
-        say("A gated op is set against its GEMM and a small kernel, and a row that says torch runs those two.")
-    ours = [row for row in sweep.table.rows if not row.is_fallback and not engine_of(row.dims)]
-    _print_races("LoRA ops", [row for row in ours if row.op.is_lora])
-    _print_races("our kernels for experts", [row for row in ours if row.op.has_experts])
+    for remark in filter(None, dict.fromkeys(tuning_of(row.op).report_note for row in sweep.table.rows)):
+        say(remark)
+    ours = (row for row in sweep.table.rows if not row.is_fallback and not engine_of(row.dims))
+    raced = [row for row in ours if tuning_of(row.op).reports_rivals]
+    for title in sorted({row.op.family.title for row in raced}):
+        _print_races(title, [row for row in raced if row.op.family.title == title])
     for fault in report["faults"]:
         note(f"not tuned: {fault}")
     if report["resumed"]:
@@ -86,8 +88,6 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
 
 def _print_races(subject: str, rows: Sequence[Row]) -> None:
     """Say what the speed-ups of these rows are over, and how they did against each engine's kernel that they raced."""
-    if not rows:
-        return
     races = [
         f"{rival}: {geometric_mean(speedups):.2f}x (geometric mean of {len(speedups)} of {len(rows)} rows)"
         for rival, speedups in speedups_over_engines(rows).items()

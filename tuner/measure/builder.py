@@ -51,7 +51,7 @@ class Builder:
         with self._lock:
             known = key in self._futures
             future = self._futures.setdefault(key, Future())
-            if not known and (backend is None or backend.space_needs_card()):
+            if not known and (backend is None or backend.space_needs_gpu()):
                 future.set_result(Built())
             elif not future.done() and (urgent or not known):
                 self._queue.put((not urgent, next(self._order), (future, config, call)))

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from dispatch.backends.quantizing import UNQUANTIZED
-from dispatch.ops.tokenwise import tokenwise
+from dispatch.backends.quantization import UNQUANTIZED
+from dispatch.ops.elementwise import elementwise
 from tuning_tables.buckets import DECODE_UP_TO
 
 _WIDTH = 4096
@@ -20,7 +20,7 @@ def norm_before(m: int, device: str) -> Callable[[], object]:
     weight = x[0].clone()
 
     def norm() -> object:
-        return tokenwise(x, UNQUANTIZED, weight=weight, epsilon=1e-6, residual=x, releases_early=True)
+        return elementwise(x, UNQUANTIZED, weight=weight, epsilon=1e-6, residual=x, releases_early=True)
 
     norm()
     return norm

@@ -8,10 +8,10 @@ from dispatch.backends import SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Bucket, Config, GemmDispatchError, InputError, Problem, device_slug
 
 from .builder import Builder
-from .cards import choose_cards, crowding_warnings, environment_of, usable_cards
+from .gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
 from .live import LiveMeasurer
 from .measurer import GpuLostError, Measurer, Outcome
-from .rival_builder import RivalBuilder
+from .rivals.precompile import RivalBuilder
 
 _START_SECONDS = 90
 _CALLS_AT_ONCE = 8
@@ -22,11 +22,9 @@ Opener = Callable[[], tuple[Measurer, list[str]]]
 
 def open_own_gpu() -> tuple[Measurer, list[str]]:
     """Return a measurer and warnings for the one GPU that Ray shows to this actor."""
-    (card,) = choose_cards(usable_cards(), None)
-    warnings = crowding_warnings([card])
-    return LiveMeasurer(
-        card.index, environment_of(card), Builder(card.limits), rival_builder=RivalBuilder(card)
-    ), warnings
+    (gpu,) = choose_gpus(usable_gpus(), None)
+    warnings = crowding_warnings([gpu])
+    return LiveMeasurer(gpu.index, environment_of(gpu), Builder(gpu.limits), rival_builder=RivalBuilder(gpu)), warnings
 
 
 class _Worker:
@@ -54,7 +52,7 @@ class RayMeasurer(Measurer):
         return list(self._call("race", problem, list(configs), rounds))
 
     def space(self, problem: Problem, backend: str, size: int = SPACE_SIZE) -> Sequence[Candidate]:
-        if self.compiles and not get_backend(backend).space_needs_card():
+        if self.compiles and not get_backend(backend).space_needs_gpu():
             return super().space(problem, backend, size)
         return list(self._call("space", problem, backend, size))
 

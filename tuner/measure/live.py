@@ -13,13 +13,11 @@ from tuning_tables.configs.engine_moe import engine_of
 
 from . import worker
 from .builder import Builder
-from .cold_l2 import draws_walked
+from .cases import tuning_of
 from .measurer import Environment, GpuLostError, MeasureError, Measurer, Outcome, Status
-from .rival_builder import RivalBuilder
+from .rivals.precompile import RivalBuilder
 
 _START_SECONDS = 180
-_SLOWEST_FLOPS_PER_SECOND = 2e13
-_SLOWEST_BYTES_PER_SECOND = 1e11
 
 
 class _WorkerLostError(Exception):
@@ -49,10 +47,10 @@ class LiveMeasurer(Measurer):
         self._start()
 
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
-        builds = [self._builder.submit(config, Call.dense(problem)) for config in configs]
+        builds = [self._builder.submit(config, Call.contiguous(problem)) for config in configs]
         if engine_of(problem.dims):  # or the measuring process would compile it, while the GPU waits
             for _, own in self.own_configs(problem, Bucket(problem.m, problem.m)):
-                self._builder.submit(own, Call.dense(problem)).result()
+                self._builder.submit(own, Call.contiguous(problem)).result()
         outcomes = {
             config: Outcome(config, Status.UNBUILT, message=fault)
             for config, build in zip(configs, builds, strict=True)
@@ -62,7 +60,7 @@ class LiveMeasurer(Measurer):
         return [outcomes[config] for config in configs]
 
     def space(self, problem: Problem, backend: str, size: int = SPACE_SIZE) -> Sequence[Candidate]:
-        if not get_backend(backend).space_needs_card():
+        if not get_backend(backend).space_needs_gpu():
             return super().space(problem, backend, size)
         try:
             return list(self._ask(self._patience, "space", problem, backend, size))
@@ -82,7 +80,7 @@ class LiveMeasurer(Measurer):
         if self._rival_builder:
             self._rival_builder.expect(problem)
         for config in configs:
-            self._builder.submit(config, Call.dense(problem), urgent=False)
+            self._builder.submit(config, Call.contiguous(problem), urgent=False)
 
     def close(self) -> None:
         self._closed = True
@@ -92,10 +90,7 @@ class LiveMeasurer(Measurer):
     def _race(self, problem: Problem, configs: list[Config], rounds: int) -> dict[Config, Outcome]:
         if not configs:
             return {}
-        each_round = problem.flops / _SLOWEST_FLOPS_PER_SECOND
-        if problem.op.has_experts:
-            each_round = max(each_round, problem.traffic_bytes / _SLOWEST_BYTES_PER_SECOND)
-            each_round *= 2 * draws_walked(problem, self.environment.limits.l2_bytes)
+        each_round = tuning_of(problem.op).longest_round_seconds(problem, self.environment.limits.l2_bytes)
         seconds = self._patience + (len(configs) + 2) * (rounds + 2) * each_round
         self._prepare(problem, _START_SECONDS + seconds)
         try:

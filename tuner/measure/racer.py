@@ -14,29 +14,16 @@ from dispatch.errors import BuildError, CudaError, UnsupportedCallError
 from tuning_tables import Bucket, Config, DeviceLimits, Problem, TorchConfig
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.keys import is_chained
-from tuning_tables.ops import Family
-from tuning_tables.rivals import cutlass_ops
 
-from .case import Case, Product, Verdict
+from .cases import case_maker_of
+from .cases.base import Case, CaseMaker, Gemm, Verdict
 from .chained_norm import norm_before
-from .experts.case import ExpertOperands
-from .gated_case import GatedOperands
-from .lora_case import LoraOperands
-from .matrix_case import MatrixCase, MatrixOperands
 from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
-from .operands import OperandKey
 from .pairing import paired
-from .rivals import rival_products
+from .rivals.check import checked_rivals
 from .scoring import WalkTimes, score
 from .timer import GraphTimer
 
-_Operands = MatrixOperands | ExpertOperands | GatedOperands | LoraOperands
-_OPERANDS: dict[Family, type[_Operands]] = {
-    Family.MOE: ExpertOperands,
-    Family.GROUPED: ExpertOperands,
-    Family.GATED: GatedOperands,
-    Family.LORA: LoraOperands,
-}
 _KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
 _SLOW_TORCH_ROUNDS = 3
 _TORCH = TorchConfig()
@@ -57,7 +44,7 @@ class _Prepared:
     slow_torch_us: dict[str, float] = field(default_factory=dict)
     pacer_us: dict[str, float] = field(default_factory=dict)
     """In its first race."""
-    products: list[Product] = field(default_factory=list)
+    gemms: list[Gemm] = field(default_factory=list)
     """A graph holds only addresses, so these keep the tensors that their graphs read."""
 
     def torch_times(self, walk: str, times: Mapping[Config, Sequence[float]], rounds: int) -> Sequence[float]:
@@ -74,46 +61,42 @@ class _Prepared:
 class Racer:
     def __init__(self, index: int, limits: DeviceLimits | None = None, timer: GraphTimer | None = None) -> None:
         """`limits` are those that kernels are built for, where they are not the GPU's own."""
-        self._index, self._limits = index, limits or driver.card(index).limits
+        self._index, self._limits = index, limits or driver.gpu(index).limits
         self.timer = timer or GraphTimer(index)
-        self._operands: dict[Hashable, _Operands] = {}
+        self._makers: dict[Hashable, CaseMaker] = {}
         self._prepared = lru_cache(_KEPT_PROBLEMS)(self._prepare)
         self._norm_before = cache(norm_before)  # graphs hold only the addresses of its tensors
 
     def case(self, problem: Problem) -> Case:
-        op = problem.op
-        key = problem.weight if op.has_experts or op.is_lora else OperandKey.of(problem)
-        operands = self._operands.pop(key, None)
-        if operands is None:
-            if len(self._operands) >= _KEPT_WEIGHTS:
+        """Return a problem's case. The tensors of the last few weights are kept."""
+        kind = case_maker_of(problem.op)
+        maker = self._makers.pop(key := (kind, kind.key(problem)), None)
+        if maker is None:
+            if len(self._makers) >= _KEPT_WEIGHTS:
                 self._prepared.cache_clear()
-                del self._operands[next(iter(self._operands))]
-            family = _OPERANDS.get(op.numerics.family, MatrixOperands)
-            operands = family(problem, self.timer.l2_bytes, self.timer.device)
-        self._operands[key] = operands
-        return operands.case(problem)
+                del self._makers[next(iter(self._makers))]
+            maker = kind(problem, self.timer.l2_bytes, self.timer.device)
+        self._makers[key] = maker
+        return maker.case(problem)
 
-    def product(self, case: Case, config: Config) -> Product:
+    def gemm(self, case: Case, config: Config) -> Gemm:
         if isinstance(config, TorchConfig):
-            return case.torch_product()
-        launch = get_backend(config.backend).prepare(config, Call.dense(case.problem), self._index, self._limits)
-        return case.kernel_product(launch, self.timer.stream)
+            return case.torch_gemm()
+        launch = get_backend(config.backend).prepare(config, Call.contiguous(case.problem), self._index, self._limits)
+        return case.kernel_gemm(launch, self.timer.stream)
 
-    def check(self, case: Case, product: Product) -> Verdict:
-        return case.check(product, self._replayer)
+    def check(self, case: Case, gemm: Gemm) -> Verdict:
+        return case.check(gemm, self._replayer)
 
-    def rivals(self, case: Case) -> dict[str, Product]:
-        """The installed rivals that run the case and pass its check, by name.
+    def check_returned(self, case: Case, gemm: Gemm) -> Verdict:
+        return case.check_returned(gemm, self._replayer)
 
-        On Ada a precise op displaces the engines' CUTLASS kernels, but vLLM's accumulates fast for most values of M.
-        So those kernels are found and checked as the fast op's rivals.
-        """
-        if isinstance(case, MatrixCase) and case.problem.op in cutlass_ops(self._limits.arch):
-            case = case.with_fast_accumulation()
-        return rival_products(case, self._replayer)
+    def rivals(self, case: Case) -> dict[str, Gemm]:
+        """Return the installed rivals that run the case and pass its check, by name."""
+        return checked_rivals(case.for_rivals(self._limits.arch), self._replayer)
 
-    def _replayer(self, product: Product, step: object) -> Callable[[], object]:
-        return self.timer.capture(product, [step]).replay
+    def _replayer(self, gemm: Gemm, step: object) -> Callable[[], object]:
+        return self.timer.capture(gemm, [step]).replay
 
     def race(
         self,
@@ -141,9 +124,9 @@ class Racer:
 
     def time_slow_torch(self, case: Case) -> dict[str, float]:
         """On the first step of each walk."""
-        product, steps = case.torch_product(), [walk[0] for walk in case.walks.values()]
-        product(steps[0])
-        times = self.timer.race([self.timer.capture(product, [step]) for step in steps], 1, _SLOW_TORCH_ROUNDS)
+        gemm, steps = case.torch_gemm(), [walk[0] for walk in case.walks.values()]
+        gemm(steps[0])
+        times = self.timer.race([self.timer.capture(gemm, [step]) for step in steps], 1, _SLOW_TORCH_ROUNDS)
         return dict(zip(case.walks, map(statistics.median, times), strict=True))
 
     def _time(
@@ -179,13 +162,13 @@ class Racer:
         if case.slow_torch:
             prepared.slow_torch_us = self.time_slow_torch(case)
         else:
-            prepared.graphs[_TORCH] = self._capture(prepared, case.torch_product())
+            prepared.graphs[_TORCH] = self._capture(prepared, case.torch_gemm())
         return prepared
 
     def _admit(self, prepared: _Prepared, config: Config) -> Outcome | None:
         try:
-            product = self.product(prepared.case, config)
-            error, fault = self.check(prepared.case, product)
+            gemm = self.gemm(prepared.case, config)
+            error, fault = self.check(prepared.case, gemm)
         except BuildError as refusal:
             return Outcome(config, Status.UNBUILT, message=str(refusal))
         except (UnsupportedCallError, CudaError) as refusal:
@@ -193,11 +176,11 @@ class Racer:
             return Outcome(config, Status.REFUSED, message=str(refusal))
         if fault:
             return Outcome(config, Status.WRONG, error=error, message=fault)
-        prepared.graphs[config], prepared.errors[config] = self._capture(prepared, product), error
+        prepared.graphs[config], prepared.errors[config] = self._capture(prepared, gemm), error
         return None
 
-    def _capture(self, prepared: _Prepared, product: Product) -> _Graphs:
+    def _capture(self, prepared: _Prepared, gemm: Gemm) -> _Graphs:
         case = prepared.case
-        prepared.products.append(product)
+        prepared.gemms.append(gemm)
         before = [self._norm_before(case.problem.m, self.timer.device)] if is_chained(case.problem.dims) else []
-        return {name: self.timer.capture(product, walk, *before) for name, walk in case.walks.items()}
+        return {name: self.timer.capture(gemm, walk, *before) for name, walk in case.walks.items()}

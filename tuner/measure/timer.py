@@ -9,7 +9,7 @@ import torch
 
 from dispatch.cuda import driver
 
-from .case import Product
+from .cases.base import Gemm
 from .cold_l2 import L2_CLEARS
 
 _PROBE_KERNELS = 32
@@ -25,7 +25,7 @@ class GraphTimer:
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
         torch.cuda.set_stream(torch.cuda.Stream())
-        self.l2_bytes = driver.card(index).limits.l2_bytes
+        self.l2_bytes = driver.gpu(index).limits.l2_bytes
         self._spacer = torch.zeros(4096, device="cuda")
         self._other = torch.randn(L2_CLEARS * self.l2_bytes // 4, device="cuda")
         self._pool = torch.cuda.graph_pool_handle()
@@ -39,7 +39,7 @@ class GraphTimer:
         return int(torch.cuda.current_stream().cuda_stream)
 
     def capture(
-        self, product: Product, steps: Sequence[object], before: Callable[[], object] | None = None
+        self, gemm: Gemm, steps: Sequence[object], before: Callable[[], object] | None = None
     ) -> torch.cuda.CUDAGraph:
         """Return a graph that runs the GEMM on each step, after a small spacer kernel as in a model.
 
@@ -50,7 +50,7 @@ class GraphTimer:
         try:
             for step in steps:
                 before() if before else self._spacer.add_(1)
-                product(step)
+                gemm(step)
         finally:
             graph.capture_end()
         return graph

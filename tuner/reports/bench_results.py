@@ -14,8 +14,6 @@ from tuning_tables.devices import Peaks
 from .summary import geometric_mean
 
 GRID_MODELS = ("llama-8b-fp8", "llama-405b-fp8")
-GRID_MS = (1, 16, 64, 128, 256, 512, 1024, 4096)
-EXPERT_MS = (1, 4, 16, 64, 256, 1024, 4096)
 FAST_P = (1.0, 1.1, 1.25)
 LOSS = 0.97
 GUESS = "miss, run by an untuned kernel"

@@ -10,8 +10,8 @@ from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.fallbacks import LIBRARY
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
+from ..measure.cases import top_m
 from ..measure.measurer import MeasureError
-from ..search.m_grid import top_m
 from ..search.range_check import Span, guarded_spans, probe_down
 from .bench_results import LOSS
 

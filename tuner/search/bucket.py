@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dispatch.backends import get_backend
 from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey
 
-from .m_grid import around_knees, inner_edges, top_m
+from ..measure.cases import top_m, tuning_of
 from .range_check import Span, guarded_spans, probe_down
 from .weight_search import Choice, WeightSearch
 
@@ -28,7 +28,7 @@ def tune_bucket(
     search.adopt(choice)
     spans: list[Span] = []
     upper, latest = bucket.m, top
-    edges = inner_edges(bucket, top) | around_knees(bucket, top, search.measurer.environment.limits.l2_bytes)
+    edges = tuning_of(top.op).inner_edges(bucket, top, search.measurer.environment.limits.l2_bytes)
     for edge in sorted({*edges, *wanted} - {top.m}, reverse=True):
         problem, incumbent = top._replace(m=edge), choice.winner.config
         required = edge in wanted or (edges[edge] and search.may_go_on())

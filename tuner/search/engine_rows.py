@@ -10,8 +10,8 @@ from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey, load_
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig, engine_of, with_engine
 
 from ..measure import FINAL_ROUNDS, Measurer, Status
+from ..measure.cases import top_m
 from ..measure.measurer import MeasureError
-from .m_grid import top_m
 from .range_check import Span
 from .weight_search import History
 

@@ -6,8 +6,8 @@ from tuning_tables import Bucket, Config, Problem, WeightKey
 from tuning_tables.fallbacks import needs_fallback
 
 from ..measure import Measurer
+from ..measure.cases import top_m
 from .bucket import guarded
-from .m_grid import top_m
 from .range_check import Span
 from .scope import Scope
 from .weight_search import WeightSearch

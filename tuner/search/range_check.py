@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
 from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.keys import is_chained
-from tuning_tables.rivals import FLASHINFER_UP_TO, STAND_IN, engine_in
+from tuning_tables.rivals import STAND_IN, engine_in
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
-from . import m_grid
+from ..measure.cases import tuning_of
 
 Race = Callable[[Problem, Sequence[Config], int], list[Outcome]]
 
@@ -23,17 +22,6 @@ _TORCH = TorchConfig.backend
 _ROUNDS = 6
 _CLEAR_WIN = 1.015
 """Next to an M where the config lost, a smaller gain than this is not worth a row."""
-_MOST_HANDICAP, _MOST_HANDICAP_US = 0.02, 5.0
-
-
-def torch_handicap(problem: Problem, torch_us: float | None) -> float:
-    """What torch's time is multiplied by before it is compared with ours.
-
-    Only engines use chained rows. There torch's FP8 call costs the host far more than our launch, so a tie is ours.
-    """
-    if not torch_us or not is_chained(problem.dims) or not problem.op.is_fp8 or problem.op.is_gated:
-        return 1.0
-    return 1 + min(_MOST_HANDICAP, _MOST_HANDICAP_US / torch_us)
 
 
 class Span(NamedTuple):
@@ -76,10 +64,8 @@ def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, out
     if not (rival_times := _rivals_us(outcome)):
         return
     us_per_token = min(rival_times.values()) / top.m
-    knees = m_grid.around_knees(bucket, top, measurer.environment.limits.l2_bytes)
-    probes = m_grid.probes(bucket, top) | knees | _rival_edges(measurer, bucket, top)
-    if top.op.is_blockwise and not top.op.has_experts and "vllm" in map(engine_in, rival_times):
-        probes |= dict.fromkeys((FLASHINFER_UP_TO, FLASHINFER_UP_TO + 1), True)
+    probes = tuning_of(top.op).probes(bucket, top, measurer.environment.limits.l2_bytes, rival_times)
+    probes |= _rival_edges(measurer, bucket, top)
     for m, required in sorted(probes.items(), reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
         safe = not required and above_us is not None and above_us < m * us_per_token
@@ -110,7 +96,7 @@ def _judged(problem: Problem, ours: Outcome, torch: Outcome, beaten_above: froze
     def beaten_by(outcome: Outcome) -> set[str]:
         margins = {name: time / outcome.time_us for name, time in _rivals_us(outcome).items() if outcome.time_us}
         if _TORCH in margins:
-            margins[_TORCH] *= torch_handicap(problem, outcome.baseline_us)
+            margins[_TORCH] *= tuning_of(problem.op).torch_handicap(problem, outcome.baseline_us)
         lenient = margins if beaten_above is None else beaten_above
         return {name for name, margin in margins.items() if margin >= (1 if name in lenient else _CLEAR_WIN)}
 

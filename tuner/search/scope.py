@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, Problem, Sm90Config, WeightKey, illegal_reason
+from tuning_tables import Config, DeviceLimits, Problem, WeightKey, illegal_reason
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, engine_of
-from tuning_tables.configs.sm90 import MOJO_FIELDS
 from tuning_tables.fallbacks import LIBRARY
 from tuning_tables.formats import max_can_express
 
 from ..measure import Measurer
+from .max_configs import max_seeds
 
 _ORDER_SETTING_M = 4096
 
@@ -50,9 +50,8 @@ class Scope:
         limits = measurer.environment.limits
         size = size if self.allows_torch else 4 * SPACE_SIZE
         pool = {each.config: each for backend in self.backends for each in measurer.space(problem, backend, size)}
-        if self.max_compatible:  # MAX has no tiles of fewer than 64 tokens
-            wider = get_backend("sm90").space(problem._replace(m=max(64, problem.m)), limits, size)
-            seeds = [*seeds, *(_in_max_terms(each.config) for each in wider if not vars(each.config)["swap_operands"])]
+        if self.max_compatible:
+            seeds = [*seeds, *max_seeds(problem, limits, size)]
         if model := self.batch_invariant and self._order_setter(measurer, problem):
             seeds = [config.summing_like(model) for config in (*seeds, *pool)]
         for backend in self.backends:
@@ -75,7 +74,3 @@ class Scope:
         backends = (get_backend(name) for name in self.backends)
         spaces = (each.space(large, measurer.environment.limits, 1) for each in backends if not each.space_needs_gpu())
         return next((each.config for space in spaces for each in space), None)
-
-
-def _in_max_terms(config: Config) -> Sm90Config:
-    return Sm90Config(**{name: getattr(config, name) for name in MOJO_FIELDS})

@@ -8,8 +8,8 @@ from dispatch.backends import SPACE_SIZE, Call, get_backend
 from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
+from ..measure.cases import tuning_of
 from ..measure.measurer import MeasureError
-from .range_check import torch_handicap
 from .sampler import ModelSampler
 from .scope import Scope
 from .studies import Studies
@@ -128,7 +128,8 @@ class WeightSearch:
         return outcomes
 
     def _winner(self, problem: Problem, finalists: Sequence[Outcome], torch: Outcome) -> Outcome | None:
-        handicap = torch_handicap(problem, torch.time_us)
+        tuning = tuning_of(problem.op)
+        handicap = tuning.torch_handicap(problem, torch.time_us)
         allowed = [
             each for each in finalists if not self.scope.allows_torch or each.speedup * handicap > 1 + each.noise
         ]
@@ -139,7 +140,7 @@ class WeightSearch:
             known = self._kernel(outcome.config, problem) in self.history.kernels
             return outcome.speedup * (_KNOWN_KERNEL_ALLOWANCE if known else 1)
 
-        if problem.op.has_experts:  # the best mean of two routings may lose to an engine on one of them
+        if tuning.prefers_beating_rivals:
             allowed = [each for each in allowed if _rivals_beaten(each) == max(map(_rivals_beaten, allowed))]
         return max(allowed, key=merit)
 

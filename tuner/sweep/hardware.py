@@ -12,9 +12,9 @@ from tuning_tables.files import data_dir, user_tables_dir
 
 from ..measure import Environment, Measurer
 from ..measure.builder import Builder
-from ..measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
+from ..measure.gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
 from ..measure.live import LiveMeasurer
-from ..measure.rival_builder import RivalBuilder
+from ..measure.rivals.precompile import RivalBuilder
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _on_cluster(address: str, device: str | None, jobs: int) -> Hardware:
 
 
 def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str | None, jobs: int) -> Hardware:
-    if not (cards := usable_cards()) and gpus is None and emulate is None:
+    if not (present := usable_gpus()) and gpus is None and emulate is None:
         from ..measure.replay import ReplayMeasurer
 
         recording = ReplayMeasurer.shipped(device_slug(device or DEFAULT_DEVICE))
@@ -83,7 +83,7 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
             "Nothing is measured here, and its rows are marked replayed."
         )
         return Hardware([recording], [notice])
-    chosen = choose_cards(cards, device, gpus)[:jobs]
+    chosen = choose_gpus(present, device, gpus)[:jobs]
     environment = environment_of(chosen[0])
     notes = [f"Measuring on {len(chosen)} x {environment.card}.", *crowding_warnings(chosen)]
     if emulate:
@@ -97,5 +97,5 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
         )
     builder = stack.enter_context(closing(Builder(environment.limits)))
     rivals = stack.enter_context(closing(RivalBuilder(chosen[0])))
-    measurers = [LiveMeasurer(card.index, environment, builder, rival_builder=rivals) for card in chosen]
+    measurers = [LiveMeasurer(gpu.index, environment, builder, rival_builder=rivals) for gpu in chosen]
     return Hardware(measurers, notes, bool(emulate))

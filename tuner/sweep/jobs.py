@@ -8,7 +8,7 @@ from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, stan
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_twin
 
-from ..search.m_grid import top_m
+from ..measure.cases import top_m
 from ..workloads import Shape
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dispatch.backends import get_backend
-from tuning_tables import DeviceLimits, InputError
+from dispatch.backends import BACKEND_NAMES, get_backend
+from tuning_tables import DeviceLimits, InputError, Op
+from tuning_tables.configs import CONFIG_TYPES
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
 from tuning_tables.workload import Workload, distinct, engine_only_note
 
@@ -20,10 +21,10 @@ def for_backends(workload: Workload, backends: Sequence[str], limits: DeviceLimi
     With none named, the engine's own kernel is tuned only on GPUs where ours cannot run.
     """
     engines = engines_named(backends)
-    if not backends and workload.engine and not get_backend("sm90_moe").preferred_on(limits):
-        shapes = [replace(each, engine=workload.engine) if each.op.is_moe else each for each in workload.shapes]
+    if not backends and workload.engine and (theirs := _without_our_kernel(workload, limits)):
+        shapes = [replace(each, engine=workload.engine) if each.op in theirs else each for each in workload.shapes]
     elif engines:
-        layers = [each for each in (*workload.shapes, *workload.engine_only) if each.op.is_moe]
+        layers = [each for each in (*workload.shapes, *workload.engine_only) if each.op.family.takes("engine")]
         if not layers:
             raise InputError(f"--backend {ENGINE_CONFIGS[engines[0]].backend} needs a workload with a layer of experts")
         ours = [each for each in workload.shapes if len(backends) > len(engines) and not each.engine]
@@ -33,3 +34,9 @@ def for_backends(workload: Workload, backends: Sequence[str], limits: DeviceLimi
     else:
         return workload
     return replace(workload, shapes=distinct(shapes, workload.engine))
+
+
+def _without_our_kernel(workload: Workload, limits: DeviceLimits) -> set[Op]:
+    """Return the workload's ops that an engine has a tunable kernel for, and no backend that suits this GPU has."""
+    ours = {op for name in BACKEND_NAMES if get_backend(name).preferred_on(limits) for op in CONFIG_TYPES[name].ops}
+    return {each.op for each in workload.shapes if each.op.family.takes("engine")} - ours

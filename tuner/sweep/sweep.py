@@ -13,6 +13,7 @@ from tuning_tables.files import user_tables_dir
 from tuning_tables.rivals import ENGINES
 from tuning_tables.store import merge_into, preview_merge, table_path
 
+from ..measure.cases import tuning_of
 from ..search.weight_search import kernel_of
 from .hardware import Hardware
 from .job_runner import Finished, SweepSettings
@@ -56,17 +57,17 @@ class Sweep:
         """A table of only the rows that this sweep has finished."""
         return self._table_of([row for each in self.finished for row in each.rows])
 
-    def leave_out_experts(self) -> list[str]:
+    def leave_out_optional(self) -> list[str]:
         """Drop the layers of experts that have no config to try here. It gives what the user should hear of experts."""
         notes = []
-        tops = {job: job[0].top for job in self.jobs if job[0].top.op.has_experts}
+        tops = {job: job[0].top for job in self.jobs if tuning_of(job[0].top.op).optional}
         for job, top in tops.items():
             if cause := self._obstacle(top):
                 notes.append(f"{top.weight} cannot be tuned: {cause}")
                 self.jobs = [each for each in self.jobs if each != job]
         if not self.jobs:
             raise InputError(notes[0])
-        kept = any(job[0].top.op.is_moe for job in self.jobs)
+        kept = any(job[0].top.op.family.takes("engine") for job in self.jobs)
         if kept and not self.hardware.replayed and self.hardware.environment.versions.keys().isdisjoint(ENGINES):
             notes.append(_NO_ENGINE)
         return notes
@@ -98,7 +99,9 @@ class Sweep:
             return "an engine's kernel goes with neither --batch-invariant nor --max-compatible"
         if self.settings.scope.of_weight(top.weight).pool(measurer, top):
             return None
-        return "no backend of this sweep has a kernel for it here" + _ENGINE_HINT * (top.op.is_moe and not engine)
+        return "no backend of this sweep has a kernel for it here" + _ENGINE_HINT * (
+            top.op.family.takes("engine") and not engine
+        )
 
     def check(self) -> None:
         """Refuse now whatever would stop the sweep later."""

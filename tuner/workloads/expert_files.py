@@ -79,4 +79,4 @@ def _total(layer: Shape) -> int:
 
 def _experts_of(model: str, engine: str, redundant: int, ep: int) -> list[Shape]:
     workload = from_model(model, engine=engine, ep=ep, redundant_experts=redundant)
-    return [shape for shape in (*workload.shapes, *workload.engine_only) if shape.op.is_moe]
+    return [shape for shape in (*workload.shapes, *workload.engine_only) if shape.op.family.takes("engine")]

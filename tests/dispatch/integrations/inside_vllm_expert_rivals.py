@@ -19,8 +19,8 @@ from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, 
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import tune_engine
 from tests.tuner.cpu_racer import CpuTimer
-from tuner.measure.experts import case as expert_case
 from tuner.measure.racer import Racer
+from tuner.measure.rivals import installed
 from tuning_tables import Op, Problem
 from tuning_tables.ops import MOE_OPS
 from tuning_tables.rivals import raced_rivals, stock_rivals
@@ -44,7 +44,7 @@ def kernels(monkeypatch):
 
 @pytest.fixture
 def racer(monkeypatch):
-    monkeypatch.setattr(expert_case, "installed_engines", lambda: {"vllm": ""})
+    monkeypatch.setattr(installed, "installed_engines", lambda: {"vllm": ""})
     return Racer(0, H100, CpuTimer())
 
 

@@ -49,4 +49,4 @@ def tuners_verdict(engine, op, routing):
     case, config = racer.case(problem), tiles(engine, 16, 128, group_m=GROUP)
     launch = EngineLaunch(engine_backend(engine).engine, config, Call.contiguous(problem), case.x.device)
     with launches(engine) as seen:
-        return racer.check(case, case.kernel_product(launch, 0)).fault, set(seen)
+        return racer.check(case, case.kernel_gemm(launch, 0)).fault, set(seen)

@@ -37,7 +37,7 @@ def test_a_race_at_the_same_m_is_measured_and_any_other_is_scaled():
 
 
 @pytest.mark.parametrize(("rivals", "device"), [({"tensorwise": 14.0}, "h100"), ({"vllm": 14.0}, "h200")])
-def test_a_stand_in_or_another_card_is_no_measurement(rivals, device):
+def test_a_stand_in_or_another_gpu_is_no_measurement(rivals, device):
     (timing,), (step,), _ = timings([row(op=FAST, rivals_us=rivals)], device=device)
     assert (timing.status, timing.measured, step.saved_measured_us, step.saved_estimated_us > 0) == (
         "hit",
@@ -98,7 +98,7 @@ def test_fusions_rows_do_not_count_for_a_preset_that_has_several_ranks(tp, fused
     assert estimate(workload, [Entry(table(chained), "user")], "h100", [64]).layers[0].timings[0].fused == fused
 
 
-def test_a_16_bit_gated_rows_gain_adds_to_its_products():
+def test_a_16_bit_gated_rows_gain_adds_to_its_gemms():
     plain, gated = row(op="bf16"), row(op="gated_bf16", dims=(CHAINED,))
     saved_us = plain.baseline_us - plain.time_us + gated.baseline_us - gated.time_us
     assert gate_up_timing("bf16", [plain, gated]) == (True, pytest.approx(saved_us))

@@ -23,10 +23,10 @@ def open_recording():
     """Of the cluster's three GPUs, the last is of another kind."""
     import ray
 
-    (card,) = map(int, ray.get_gpu_ids())
-    with (HOME / f"card{card}").open("x") as file:  # which fails if two workers get one GPU
+    (gpu,) = map(int, ray.get_gpu_ids())
+    with (HOME / f"gpu{gpu}").open("x") as file:  # which fails if two workers get one GPU
         file.write(str(os.getpid()))
-    return ReplayMeasurer.shipped("h200" if card == 2 else "h100-sxm"), []
+    return ReplayMeasurer.shipped("h200" if gpu == 2 else "h100-sxm"), []
 
 
 def kill_a_worker_midway(_):

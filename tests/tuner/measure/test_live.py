@@ -7,8 +7,8 @@ import pytest
 from dispatch.cuda import driver
 from dispatch.errors import CudaError
 from tests.builders import H100, L40S, row, sm90, table
-from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, SlowEngineRacer, SyntheticMeasurer, no_card
-from tuner.measure import Status, cards
+from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, SlowEngineRacer, SyntheticMeasurer, no_gpu
+from tuner.measure import Status, gpus
 from tuner.measure.builder import Builder
 from tuner.measure.live import LiveMeasurer
 from tuner.measure.measurer import GpuLostError, MeasureError
@@ -16,7 +16,7 @@ from tuner.reports.verify import cases_of, verify_rows
 from tuning_tables import Entry, InputError, Op, Problem, TorchConfig
 
 PROBLEM = Problem(Op.FP8_ROW, 64, 512, 256)
-CARDS = [
+GPUS = [
     driver.Gpu(at, slug, slug, H100 if slug == "h200" else L40S, f"u{at}")
     for at, slug in enumerate(["h200", "l40s", "h200"])
 ]
@@ -54,8 +54,8 @@ def test_no_config_is_blamed_for_an_engine_that_is_slow_to_start_or_crashes(buil
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs[:1], 4)] == [Status.OK]
 
 
-def test_a_kernel_that_spills_never_reaches_the_card(builder):
-    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=no_card)) as measurer:
+def test_a_kernel_that_spills_never_reaches_the_gpu(builder):
+    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=no_gpu)) as measurer:
         problem = PROBLEM._replace(op=Op.BF16)
         (outcome,) = measurer.race(problem, [sm90(128, 208, "bf16", num_consumer=2, ping_pong=True)], 4)
         assert (outcome.status, "spills" in outcome.message) == (Status.UNBUILT, True)
@@ -63,20 +63,20 @@ def test_a_kernel_that_spills_never_reaches_the_card(builder):
             measurer.race(problem, [TorchConfig()], 4)
 
 
-def test_a_card_that_is_present_but_unusable_is_an_error(monkeypatch):
+def test_a_gpu_that_is_present_but_unusable_is_an_error(monkeypatch):
     def broken():
         raise CudaError("CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")
 
     monkeypatch.setattr(driver, "api", broken)
-    monkeypatch.setattr(cards, "_hardware_is_present", lambda: True)
+    monkeypatch.setattr(gpus, "_hardware_is_present", lambda: True)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(CudaError, match=r"present but cannot be used.*MISMATCH"):
-        cards.usable_cards()
+        gpus.usable_gpus()
 
 
-def test_cards_are_chosen_of_one_kind():
+def test_gpus_are_chosen_of_one_kind():
     def chosen(*arguments):
-        return [card.index for card in cards.choose_cards(CARDS, *arguments)]
+        return [gpu.index for gpu in gpus.choose_gpus(GPUS, *arguments)]
 
     assert [chosen(None), chosen("l40s"), chosen(None, "all"), chosen(None, "2")] == [[0], [1], [0, 2], [2]]
     for arguments in [(None, "0,1"), (None, "7"), ("h100",), ("l40s", "0")]:
@@ -84,11 +84,11 @@ def test_cards_are_chosen_of_one_kind():
             chosen(*arguments)
 
 
-def test_another_process_on_the_card_is_warned_of(tmp_path, monkeypatch):
+def test_another_process_on_the_gpu_is_warned_of(tmp_path, monkeypatch):
     (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU-u2, 4242'\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert cards.crowding_warnings(CARDS) == ["warning: process 4242 is using GPU 2, which spoils timings"]
+    assert gpus.crowding_warnings(GPUS) == ["warning: process 4242 is using GPU 2, which spoils timings"]
 
 
 def test_verify_tells_wrong_from_slower_from_unusable():

@@ -8,8 +8,9 @@ from dispatch.cuda import driver
 from tests.builders import H100, L40S
 from tests.tuner.cpu_racer import raced_on_cpu
 from tuner.measure import FINAL_ROUNDS, Status
-from tuner.measure.check import Comparison, compare_program
-from tuner.measure.operands import OperandKey, Operands
+from tuner.measure.cases.comparison import Comparison
+from tuner.measure.cases.dense.check import compare_program
+from tuner.measure.cases.dense.tensors import PoolKey, TensorPool
 from tuner.measure.pairing import paired
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem
@@ -39,7 +40,7 @@ def test_a_verdict_looks_at_the_norm_the_elements_and_the_guard():
 
 @pytest.mark.parametrize("op", [Op.FP8_ROW, Op.FP8_TENSOR])
 def test_with_no_engine_a_precise_op_races_the_stand_in_for_cutlass_only_on_ada(monkeypatch, op):
-    monkeypatch.setattr("tuner.measure.rivals.installed_engines", dict)
+    monkeypatch.setattr("tuner.measure.rivals.installed.installed_engines", dict)
     assert [raced_on_cpu(monkeypatch, op, limits) for limits in (L40S, H100)] == [["tensorwise"], []]
 
 
@@ -53,7 +54,7 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
 @pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
 def test_the_reference_agrees_with_torchs_call(op):
     problem = Problem(op, 20, 272, 384)
-    case = Operands(OperandKey.of(problem), 1 << 18, "cpu").matrices(problem)
+    case = TensorPool(PoolKey.of(problem), 1 << 18, "cpu").tensors(problem)
     scaled = op.is_fp8 and op is not Op.FP8_BLOCK
     reference = case.sums * case.scale_a * case.scale_w if scaled else case.sums
     if op.is_rowwise:
@@ -81,13 +82,13 @@ def best_guess(problem):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_a_wrong_kernel_is_never_timed(bench, monkeypatch, fault):
-    problem, right = Problem(Op.FP8_ROW, 1024, 4096, 1024), bench.product
+    problem, right = Problem(Op.FP8_ROW, 1024, 4096, 1024), bench.gemm
 
     def planted(case, config):
-        product = right(case, config)
-        return (lambda weight: (product(weight), FAULTS[fault](case.matrices))) if fault else product
+        gemm = right(case, config)
+        return (lambda weight: (gemm(weight), FAULTS[fault](case.tensors))) if fault else gemm
 
-    monkeypatch.setattr(bench, "product", planted)
+    monkeypatch.setattr(bench, "gemm", planted)
     (outcome,) = bench.race(problem, [best_guess(problem)], FINAL_ROUNDS)
     assert outcome.status is (Status.WRONG if fault else Status.OK)
     assert (outcome.time_us is None) == bool(fault)

@@ -18,9 +18,9 @@ BAD = sm90(64, 8)
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
+def gpu(monkeypatch):
     measurer = SyntheticMeasurer(lambda _: 1e9, lambda _, config: Status.WRONG if config == BAD else Status.OK)
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Gpu(0, "H100", "h100-sxm", H100, "")])
+    monkeypatch.setattr("tuner.measure.gpus.usable_gpus", lambda: [driver.Gpu(0, "H100", "h100-sxm", H100, "")])
     monkeypatch.setattr("tuner.sweep.hardware.open_hardware", lambda _: nullcontext(Hardware([measurer])))
     return measurer
 
@@ -57,20 +57,20 @@ def test_a_name_stands_for_every_row_that_serves_under_it(cli):
     assert report["counts"] == {"ok": len(shipped.rows) + 1}
 
 
-def test_a_loss_inside_a_rows_range_is_found(cli, card, tmp_path):
-    card.torch_us = lambda problem: true_us(problem._replace(m=256), sm90()) * (0.5 if problem.m == 208 else 1.01)
+def test_a_loss_inside_a_rows_range_is_found(cli, gpu, tmp_path):
+    gpu.torch_us = lambda problem: true_us(problem._replace(m=256), sm90()) * (0.5 if problem.m == 208 else 1.01)
     status, out, _ = cli("verify", write_table(table(row(129, 256)), tmp_path), "--json")
     assert (status, json.loads(out)["rows"][0]["message"][:8]) == (1, "at M=208")
 
 
-def test_renewed_rows_are_not_stale_and_have_times_by_the_protocol(cli, card, tmp_path):
+def test_renewed_rows_are_not_stale_and_have_times_by_the_protocol(cli, gpu, tmp_path):
     old = row(1, 8, versions={"driver": "0"}), row(9, 64, config=TorchConfig(), versions={"driver": "0"})
     path = write_table(table(*old), tmp_path)
     assert json.loads(cli("verify", path, "--renew", "--json").out)["renewed"] == {str(path): 2}
     rows = read_table(path).rows
     assert [(each.bucket, each.config) for each in rows] == [(each.bucket, each.config) for each in old]
     assert [(each.origin.changes(ENVIRONMENT.versions), each.baseline_us) for each in rows] == [((), 1e9)] * 2
-    assert {(8, 20), (64, 20)} <= {(problem.m, rounds) for problem, _, rounds in card.raced}
+    assert {(8, 20), (64, 20)} <= {(problem.m, rounds) for problem, _, rounds in gpu.raced}
 
 
 @pytest.mark.parametrize("weight", [(1024, 4096), (-1, -1)])
@@ -91,10 +91,10 @@ def test_borrowed_and_opt_in_rows_are_not_copied_into_service(cli, name):
 
 
 @pytest.mark.parametrize("config", [sm90(), TorchConfig()])
-def test_a_row_is_split_where_it_loses_to_an_engine_and_still_serves_elsewhere(cli, card, tmp_path, config):
+def test_a_row_is_split_where_it_loses_to_an_engine_and_still_serves_elsewhere(cli, gpu, tmp_path, config):
     ours = true_us(Problem(Op.FP8_ROW, 256, 512, 256), sm90())
-    card.torch_us = lambda _: 1.2 * ours
-    card.vllm_us = lambda problem: ours * (0.5 if 176 <= problem.m <= 208 else 1.25)
+    gpu.torch_us = lambda _: 1.2 * ours
+    gpu.vllm_us = lambda problem: ours * (0.5 if 176 <= problem.m <= 208 else 1.25)
     path = write_table(table(row(129, 256, config=config)), tmp_path)
     assert cli("verify", path, "--renew").status == 0
     anywhere, in_vllm = (Index([find_table(str(path))], "h100", rival=rival) for rival in (None, "vllm"))
@@ -103,8 +103,8 @@ def test_a_row_is_split_where_it_loses_to_an_engine_and_still_serves_elsewhere(c
     assert set(range(176, 209)) <= set(lost) <= set(range(161, 256))
 
 
-def test_renewing_a_block_row_races_flashinfer_where_vllm_runs_it_and_keeps_the_margin_over_sglang(cli, card, tmp_path):
-    card.vllm_us = lambda _: 1e6
+def test_renewing_a_block_row_races_flashinfer_where_vllm_runs_it_and_keeps_the_margin_over_sglang(cli, gpu, tmp_path):
+    gpu.vllm_us = lambda _: 1e6
     old = row(17, 48, op="fp8_block", rivals_us={"vllm": 11.0, "sglang": 15.0}, versions={"sglang": "0.5.17"})
     path = write_table(table(old, row(49, 64, op="fp8_block")), tmp_path)
     assert cli("verify", path, "--renew", "--up-to", 48).status == 0
@@ -118,9 +118,9 @@ def test_renewing_a_block_row_races_flashinfer_where_vllm_runs_it_and_keeps_the_
     assert unchecked == row(49, 64, op="fp8_block")
 
 
-def test_one_bad_race_does_not_cost_a_row_its_kernel(cli, card, tmp_path):
+def test_one_bad_race_does_not_cost_a_row_its_kernel(cli, gpu, tmp_path):
     times = iter([1])
-    card.torch_us = lambda _: next(times, 1e9)
+    gpu.torch_us = lambda _: next(times, 1e9)
     assert cli("verify", path := write_table(table(row(1, 8)), tmp_path), "--renew").status == 0
     assert [each.config for each in read_table(path).rows] == [sm90()]
 

@@ -35,16 +35,16 @@ def refuse_cublaslt(problem, config):
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
+def gpu(monkeypatch):
     measurer = WithCublasLt(lambda _: 1e6)
-    monkeypatch.setattr("tuner.measure.cards.usable_cards", lambda: [driver.Gpu(0, "H100", "h100-sxm", H100, "")])
+    monkeypatch.setattr("tuner.measure.gpus.usable_gpus", lambda: [driver.Gpu(0, "H100", "h100-sxm", H100, "")])
     monkeypatch.setattr("tuner.sweep.hardware.open_hardware", lambda _: nullcontext(Hardware([measurer])))
     return measurer
 
 
-def sweep(card, dims=(), backends=("cublaslt", "sm90"), fresh=False):
+def sweep(gpu, dims=(), backends=("cublaslt", "sm90"), fresh=False):
     task = Task(WeightKey(Op.FP8_ROW, 512, 256, dims=dims), Bucket(33, 64))
-    job = Sweep([(task,)], Hardware([card]), SweepSettings("mine", Scope(backends), 8, fresh), user_tables_dir())
+    job = Sweep([(task,)], Hardware([gpu]), SweepSettings("mine", Scope(backends), 8, fresh), user_tables_dir())
     job.run(None)
     return read_table(job.path).rows
 
@@ -54,35 +54,35 @@ def under_another_release(rival=None):
 
 
 @pytest.mark.parametrize(("dims", "backends"), [((), ("cublaslt",)), ((CHAINED,), ("cublaslt", "sm90"))])
-def test_a_sweep_stores_a_fallback_that_raced_the_engine(card, dims, backends):
-    card.vllm_us = lambda _: 1e5
-    tied, spare = sweep(card, dims, backends)
+def test_a_sweep_stores_a_fallback_that_raced_the_engine(gpu, dims, backends):
+    gpu.vllm_us = lambda _: 1e5
+    tied, spare = sweep(gpu, dims, backends)
     assert (tied.config, spare.config.backend, spare.bucket) == (CUBLASLT_13_1_0, "sm90", (33, 64))
     assert under_another_release("vllm").decide(tied.key, 40).row == spare
-    assert {problem.dims for problem, _, _ in card.raced} == {dims}
+    assert {problem.dims for problem, _, _ in gpu.raced} == {dims}
     assert [each["rows"] for each in by_shape([tied, spare])] == [1]
-    card.raced.clear()
-    assert (sweep(card, dims, backends), card.raced) == ((tied, spare), [])
+    gpu.raced.clear()
+    assert (sweep(gpu, dims, backends), gpu.raced) == ((tied, spare), [])
 
 
-def test_a_fallback_leaves_torch_the_part_where_torch_is_faster(card):
-    card.torch_us = lambda problem: 1.5 if problem.m == 33 else 1e6
-    sweep(card)
+def test_a_fallback_leaves_torch_the_part_where_torch_is_faster(gpu):
+    gpu.torch_us = lambda problem: 1.5 if problem.m == 33 else 1e6
+    sweep(gpu)
     low, high = (under_another_release().lookup(m, 512, 256, "fp8_row").row for m in (33, 64))
     assert (low.is_fallback, low.config, high.config.backend) == (True, TorchConfig(), "sm90")
 
 
-def test_a_later_sweep_replaces_or_removes_the_fallback(card):
-    _, old = sweep(card)
-    card.status = lambda _, config: Status.WRONG if config == old.config else Status.OK
-    _, new = sweep(card, fresh=True)
+def test_a_later_sweep_replaces_or_removes_the_fallback(gpu):
+    _, old = sweep(gpu)
+    gpu.status = lambda _, config: Status.WRONG if config == old.config else Status.OK
+    _, new = sweep(gpu, fresh=True)
     assert (new.is_fallback, new.config != old.config) == (True, True)
-    card.status = refuse_cublaslt
-    assert not any(each.is_fallback for each in sweep(card, fresh=True))
+    gpu.status = refuse_cublaslt
+    assert not any(each.is_fallback for each in sweep(gpu, fresh=True))
 
 
-def test_only_the_missing_fallbacks_that_were_asked_for_are_tuned(cli, card):
-    neighbour, card.status = sm90(64, 24, num_pipeline_stages=3), refuse_cublaslt
+def test_only_the_missing_fallbacks_that_were_asked_for_are_tuned(cli, gpu):
+    neighbour, gpu.status = sm90(64, 24, num_pipeline_stages=3), refuse_cublaslt
     tied = [row(9, 64, config=CUBLASLT_13_1_0), row(65, 128, config=CUBLASLT_13_1_0)]
     rows = row(1, 8, config=neighbour), *tied, row(33, 64, dims=(FALLBACK,)), row(op="bf16", config=CUBLASLT_13_1_0)
     path = write_table(table(*rows), user_tables_dir())
@@ -90,12 +90,12 @@ def test_only_the_missing_fallbacks_that_were_asked_for_are_tuned(cli, card):
     status, out, _ = cli(*command)
     (added,) = (each for each in read_table(path).rows if each not in rows)
     assert (status, json.loads(out)["fallbacks"], added.bucket, added.is_fallback) == (0, {str(path): 1}, (9, 32), True)
-    raced = {config for _, config, _ in card.raced}
+    raced = {config for _, config, _ in gpu.raced}
     assert (neighbour in raced, CUBLASLT_13_1_0 in raced, len(raced) <= 9) == (True, False, True)
-    assert all(9 <= problem.m <= 32 for problem, _, _ in card.raced)
-    assert (added.problem, added.config, FINAL_ROUNDS) in card.raced
-    card.raced.clear()
-    assert (cli(*command).status, card.raced) == (0, [])
+    assert all(9 <= problem.m <= 32 for problem, _, _ in gpu.raced)
+    assert (added.problem, added.config, FINAL_ROUNDS) in gpu.raced
+    gpu.raced.clear()
+    assert (cli(*command).status, gpu.raced) == (0, [])
 
 
 def test_fallbacks_of_shipped_rows_go_to_the_users_folder_and_serve(cli, tmp_path, monkeypatch):
@@ -108,17 +108,17 @@ def test_fallbacks_of_shipped_rows_go_to_the_users_folder_and_serve(cli, tmp_pat
         assert answer["row"]["config"] == expected.to_json()
 
 
-def test_renew_adds_fallbacks_and_then_renews_them(cli, card):
+def test_renew_adds_fallbacks_and_then_renews_them(cli, gpu):
     path = write_table(table(row(config=CUBLASLT_13_1_0)), user_tables_dir())
     assert json.loads(cli("verify", "mine", "--renew", "--json").out)["fallbacks"] == {str(path): 1}
-    card.vllm_us = lambda _: 1e5
+    gpu.vllm_us = lambda _: 1e5
     assert cli("verify", "mine", "--renew", "--fallbacks").status == 0
     assert [(each.is_fallback, bool(each.origin.rivals_us)) for each in read_table(path).rows] == [(0, 0), (1, 1)]
 
 
-def test_a_wrong_fallback_is_found_and_mended(cli, card):
+def test_a_wrong_fallback_is_found_and_mended(cli, gpu):
     bad = sm90(64, 8)
-    card.status = lambda _, config: Status.WRONG if config == bad else Status.OK
+    gpu.status = lambda _, config: Status.WRONG if config == bad else Status.OK
     write_table(table(row(config=CUBLASLT_13_1_0), row(config=bad, dims=(FALLBACK,))), user_tables_dir())
     assert [cli("verify", "mine", *flags).status for flags in ([], ["--fix"], [])] == [1, 0, 0]
 

@@ -35,7 +35,7 @@ def own_choice(engine, m):
     return tiles(engine, 64 if m <= 300 else 128, 128, num_stages=3)
 
 
-class EngineCard(SyntheticMeasurer):
+class EngineGpu(SyntheticMeasurer):
     def __init__(self, engine, device="h100-sxm", limits=H100):
         versions = {engine: "9.0.0", "triton": "3.6.0"}
         super().__init__(self.own_us, environment=replace(ENVIRONMENT, card=CARD, versions=versions))
@@ -50,9 +50,9 @@ class EngineCard(SyntheticMeasurer):
         return [(piece, own_choice(self.engine, piece.m_min)) for piece in pieces]
 
 
-def lend(monkeypatch, card):
-    monkeypatch.setattr(hardware, "open_hardware", lambda *_, **__: nullcontext(hardware.Hardware([card])))
-    return card
+def lend(monkeypatch, gpu):
+    monkeypatch.setattr(hardware, "open_hardware", lambda *_, **__: nullcontext(hardware.Hardware([gpu])))
+    return gpu
 
 
 def own_rows(name):
@@ -61,13 +61,13 @@ def own_rows(name):
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_a_sweep_covers_every_m_is_never_slower_than_the_engine_and_exports(cli, monkeypatch, tmp_path, engine):
-    card = lend(monkeypatch, EngineCard(engine))
+    gpu = lend(monkeypatch, EngineGpu(engine))
     status, out, err = cli("sweep", "--model", QWEN, "--backend", f"{engine}_moe", "--trials", 6)
     assert (status, "over the config that the engine would choose" in out) == (0, True), err
     rows = own_rows("qwen3_30b_a3b_fp8")
     assert {each.key for each in rows} == {layer(engine)}
     for problem in (Problem.of(layer(engine), m) for m in range(1, 301)):
-        assert true_us(problem, config_at(rows, problem.m)) <= 1.001 * card.own_us(problem)
+        assert true_us(problem, config_at(rows, problem.m)) <= 1.001 * gpu.own_us(problem)
     assert config_at(rows, 1).block_tile_shape[0] == 16
     assert {config_at(rows, m) for m in (301, 512, 10**6)} == {own_choice(engine, 301)}
     assert all(each.origin.versions == {engine: "9.0.0", "triton": "3.6.0"} for each in rows)
@@ -88,8 +88,8 @@ def test_a_sweep_covers_every_m_is_never_slower_than_the_engine_and_exports(cli,
 def test_a_sweep_ends_by_naming_the_engines_kernel_that_it_raced(
     cli, monkeypatch, op, dims, subject, rival, has_engine
 ):
-    card = lend(monkeypatch, SyntheticMeasurer(lambda _: 500.0))
-    card.vllm_us = (lambda _: 200.0) if has_engine else None
+    gpu = lend(monkeypatch, SyntheticMeasurer(lambda _: 500.0))
+    gpu.vllm_us = (lambda _: 200.0) if has_engine else None
     weight = ("--weight", "256x1024", "--op", op, "--dims", dims)
     status, out, err = cli("sweep", *weight, "--m", 16, "--trials", 2, "--name", "mine")
     (tuned,) = own_rows("mine")
@@ -97,10 +97,10 @@ def test_a_sweep_ends_by_naming_the_engines_kernel_that_it_raced(
     assert (status, f"For {subject}, the speed-up above is over the fallback. {raced}" in out) == (0, True), out + err
 
 
-def test_on_ada_an_engines_kernel_is_tuned_by_default_and_within_the_cards_limits(cli, monkeypatch):
-    card = lend(monkeypatch, EngineCard("vllm", "l40s", L40S))
+def test_on_ada_an_engines_kernel_is_tuned_by_default_and_within_the_gpus_limits(cli, monkeypatch):
+    gpu = lend(monkeypatch, EngineGpu("vllm", "l40s", L40S))
     assert cli("sweep", "--model", QWEN, "--engine", "vllm", "--op", "moe_bf16", "--m", "4,256").status == 0
-    tried = [(problem, config) for problem, config, _ in card.raced if config.backend != "torch"]
+    tried = [(problem, config) for problem, config, _ in gpu.raced if config.backend != "torch"]
     assert {problem.weight for problem, _ in tried} == {layer("vllm", Op.MOE_BF16)}
     assert 64 << 10 < max(config.shared_bytes(Op.MOE_BF16, L40S) for _, config in tried) <= L40S.shared_bytes
 
@@ -131,7 +131,7 @@ def test_the_backends_choose_whose_kernel_is_tuned(backends, limits, dense, engi
     ],
 )
 def test_what_cannot_be_tuned_gets_one_error(cli, monkeypatch, words, cause):
-    lend(monkeypatch, EngineCard("vllm"))
+    lend(monkeypatch, EngineGpu("vllm"))
     status, _, err = cli(*words.split())
     assert (status, cause in err) == (2, True), err
 
@@ -166,7 +166,7 @@ def test_a_log_gives_just_the_layers_whose_files_are_missing(tmp_path, log, opti
 
 
 def test_a_log_is_swept_as_it_is(cli, monkeypatch, tmp_path):
-    lend(monkeypatch, EngineCard("vllm"))
+    lend(monkeypatch, EngineGpu("vllm"))
     (path := tmp_path / "engine.log").write_text(VLLM_LOG)
     assert cli("sweep", "--shapes", path, "--m", 4, "--trials", 4).status == 0
     assert {each.key for each in own_rows("engine")} == {layer("vllm", n=384)}
@@ -197,9 +197,9 @@ def test_an_imported_file_is_the_first_thing_that_a_sweep_tries(cli, monkeypatch
     assert "add --model" in cli("import", path).err
     assert "add --engine" in cli("import", path, "--model", QWEN).err
     assert cli("import", path, "--model", QWEN, "--engine", "vllm").status == 0
-    card = lend(monkeypatch, EngineCard("vllm"))
+    gpu = lend(monkeypatch, EngineGpu("vllm"))
     assert cli("sweep", "--shapes", path, "--model", QWEN, "--engine", "vllm", "--m", 8, "--trials", 4).status == 0
-    assert unusual in [config for _, config, _ in card.raced[:2]]
+    assert unusual in [config for _, config, _ in gpu.raced[:2]]
 
 
 def test_an_estimate_counts_the_gain_of_an_engines_tuned_kernel(cli, monkeypatch, tmp_path):

@@ -52,7 +52,7 @@ REPLAY = ("sweep", "--model", "llama-8b-fp8")
 
 
 @pytest.fixture(autouse=True)
-def no_card(monkeypatch):
+def no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(driver, "gpu_count", lambda: 0)
 
@@ -109,7 +109,7 @@ def test_a_sweep_of_a_few_m_takes_only_their_buckets():
     assert [task.bucket for task in plan_jobs(SHAPES)[0]] == list(STANDARD_BUCKETS)
 
 
-def test_finished_work_is_reused_only_on_the_same_card_and_versions():
+def test_finished_work_is_reused_only_on_the_same_gpu_and_versions():
     first = swept(SyntheticMeasurer())
     assert {each.origin.versions == {"driver": "1", "sm90": "a"} for each in first.table.rows} == {True}
     assert (swept(again := SyntheticMeasurer()).table, again.raced) == (first.table, [])
@@ -132,7 +132,7 @@ def test_what_crashed_is_kept_as_a_trial_and_not_tried_again():
     assert (read_trials([trials_dir("h100-sxm", "mine")])["status"] == "crashed").sum() == len(crashed)
 
 
-def test_the_work_of_a_lost_card_goes_to_another():
+def test_the_work_of_a_lost_gpu_goes_to_another():
     with pytest.raises(GpuLostError):
         swept(Lost())
     sweep = swept(Lost(), SyntheticMeasurer(), fresh=True)
@@ -155,7 +155,7 @@ def test_waiting_for_another_sweep_is_told_and_ends_with_the_budget():
     assert 1024 not in {each.task.weight.n for each in sweep.finished}
 
 
-def test_a_fresh_sweep_stays_fresh_when_a_job_changes_cards():
+def test_a_fresh_sweep_stays_fresh_when_a_job_changes_gpus():
     jobs = plan_jobs([Shape(op, 1024, 4096) for op in (Op.FP8_ROW, Op.FP8_TENSOR)], (8, 16))
     settings, budget = SweepSettings("mine", Scope(("sm90",)), 4, fresh=True), Budget(None, 4, 1)
     Sweep(jobs, Hardware([SyntheticMeasurer()]), settings, user_tables_dir()).run(None)
@@ -175,7 +175,7 @@ def test_a_spent_budget_stops_the_sweep_and_the_next_goes_on():
             parse_duration(text)
 
 
-def test_with_no_card_it_replays_and_invents_nothing(cli, private_home):
+def test_with_no_gpu_it_replays_and_invents_nothing(cli, private_home):
     status, out, _ = cli(*REPLAY, "--op", "fp8_row")
     assert (status, out.startswith("No NVIDIA GPU was found")) == (0, True)
     assert not user_tables_dir().exists()
@@ -251,7 +251,7 @@ def test_sweeps_into_one_table_all_survive_and_a_stopped_one_goes_on(cli, tmp_pa
     assert len({each.key for each in rows}) == 4 * len(commands)
 
 
-def test_misses_are_swept_for_this_card(cli, tmp_path):
+def test_misses_are_swept_for_this_gpu(cli, tmp_path):
     lines = [
         {"device": "h100", "op": "fp8_row", "m": 40, "n": 4096, "k": 4096, "curable": True},
         {"device": "l40s", "op": "fp8_row", "m": 1, "n": 4096, "k": 4096, "count": 3},
@@ -284,7 +284,7 @@ def test_compile_only_fails_on_a_fault_but_not_on_some_spills(cli, monkeypatch, 
     assert cli("sweep", "--device", "h100", "--compile-only", "--op", "fp8_row", "--m", "16").status == expected
 
 
-def test_compile_only_needs_no_card(cli):
+def test_compile_only_needs_no_gpu(cli):
     status, out, _ = cli(
         "sweep", "--device", "l40s", "--compile-only", "--op", "fp8_row", "--m", "16", "--trials", "3", "--json"
     )

@@ -35,7 +35,7 @@ def test_an_engine_picks_the_op_and_no_engine_serves_them_all(tmp_path, scheme, 
     assert {op for _, op in layers(tmp_path, scheme, None)} == {vllm, sglang, "bf16", *own}
 
 
-def test_a_lone_token_with_one_weight_scale_is_a_product_by_tensor(tmp_path):
+def test_a_lone_token_with_one_weight_scale_is_a_gemm_by_tensor(tmp_path):
     workload = from_model(saved(tmp_path, quantization_config={"quant_method": "fp8"}), engine="vllm")
     assert [(each.op, each.m) for each in workload.shapes if each.label == "o"] == [
         ("fp8_row_fast", None),

@@ -52,7 +52,7 @@ def test_a_cut_that_cannot_be_proved_is_pointed_out(cli, tmp_path):
         (PLAIN.replace("tn_512", "tn_*"), "a wildcard for N or K"),
     ],
 )
-def test_a_product_that_is_not_ours_is_named(tmp_path, content, cause):
+def test_a_gemm_that_is_not_ours_is_named(tmp_path, content, cause):
     assert read(tmp_path, content) == ([], {cause: 1})
 
 

@@ -15,7 +15,7 @@ from tuning_tables.files import expanded
 from tuning_tables.keys import dims_of, dims_text
 from tuning_tables.models import as_called_by
 
-from ...reports.bench_results import EXPERT_MS, GRID_MODELS, GRID_MS, LOSS, off_edge_ms, summarise
+from ...reports.bench_results import GRID_MODELS, LOSS, off_edge_ms, summarise
 from .. import options
 from ..output import JsonFlag, note, print_grid, print_json, progress, say
 
@@ -99,7 +99,8 @@ def command(
       tuner bench --model qwen3-30b-a3b-fp8
       tuner bench --weight 4096x4096 --op fp8_row --m 1,64 --json
     """
-    from ...measure.cards import choose_cards, crowding_warnings, environment_of, usable_cards
+    from ...measure.cases import tuning_of
+    from ...measure.gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
     from ...workloads import Workload, from_model, tunable, weights_only
     from ...workloads.peft import named_adapters
 
@@ -175,13 +176,13 @@ def command(
     workload, cases = weights_only(workload) if m else workload, []
     for shape in sorted(tunable(workload).shapes, key=lambda shape: (shape.n, shape.k)):
         drawn = off_edge_ms(off_edge, up_to, random.Random()) if off_edge else []
-        sizes = [shape.m] if shape.m else ms or (EXPERT_MS if shape.op.has_experts else GRID_MS)
+        sizes = [shape.m] if shape.m else ms or tuning_of(shape.op).bench_ms
         cases += [(Problem.of(shape.weight, size), False) for size in sizes]
         cases += [(Problem.of(shape.weight, size), True) for size in drawn]
     for name in table or ():
         options.open_tables(name, None)
-    (card,) = choose_cards(usable_cards(), device)
-    for warning in crowding_warnings([card]):
+    (gpu,) = choose_gpus(usable_gpus(), device)
+    for warning in crowding_warnings([gpu]):
         note(warning)
 
     import dispatch
@@ -193,15 +194,15 @@ def command(
     if dispatch.configure(tables=table or None, on_miss=on_miss, rival=engine).disable:
         raise InputError("DISPATCH_DISABLE is set, so there is nothing to measure")
     dispatch.warmup(
-        device=card.index, ops=[case[0].op for case in cases], weights=[case[0].weight.shape for case in cases]
+        device=gpu.index, ops=[case[0].op for case in cases], weights=[case[0].weight.shape for case in cases]
     )
-    bench, results = Racer(card.index), []
+    bench, results = Racer(gpu.index), []
     with progress("Racing", len(cases)) as advance:
         for case in cases:
             results += bench_case(bench, *case)
             advance()
-    report = {"card": card.name, "versions": environment_of(card).versions, **summarise(results)}
-    report["cases"] = [result.to_json(KNOWN_PEAKS.get(card.slug)) for result in results]
+    report = {"card": gpu.name, "versions": environment_of(gpu).versions, **summarise(results)}
+    report["cases"] = [result.to_json(KNOWN_PEAKS.get(gpu.slug)) for result in results]
     print_json(report) if as_json else _print(report)
     raise typer.Exit(1 if report["wrong"] else 0)
 

@@ -31,21 +31,21 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
     from dispatch.cuda import nvrtc
     from dispatch.settings import read_settings
 
-    from ...measure.cards import usable_cards
+    from ...measure.gpus import usable_gpus
 
     catalog = load_catalog(fetch=options.fetch_tables)
-    faults, cards = list(catalog.faults), []
-    for check in (lambda: cards.extend(usable_cards()), nvrtc.version, lambda: read_settings({})):
+    faults, gpus = list(catalog.faults), []
+    for check in (lambda: gpus.extend(usable_gpus()), nvrtc.version, lambda: read_settings({})):
         try:
             check()
         except GemmDispatchError as error:
             faults.append(str(error))
     slug = options.default_device(device)
-    limits = next((card.limits for card in cards if card.slug == slug), None)
+    limits = next((gpu.limits for gpu in gpus if gpu.slug == slug), None)
     versions = current_versions()
     report: dict[str, Any] = {
         "versions": {"gemm-dispatch": version("gemm-dispatch"), "python": platform.python_version(), **versions},
-        "cards": [{"index": card.index, "name": card.name, "device": card.slug, **dict(card.limits)} for card in cards],
+        "cards": [{"index": gpu.index, "name": gpu.name, "device": gpu.slug, **dict(gpu.limits)} for gpu in gpus],
         "device": slug,
         "user_tables": str(user_tables_dir()),
         "cache": str(cache_dir()),
@@ -61,8 +61,8 @@ def command(device: options.Device = None, as_json: JsonFlag = False) -> None:
 
 def _print(report: dict[str, Any]) -> None:
     say(", ".join(f"{name} {number}" for name, number in report["versions"].items()))
-    for card in report["cards"]:
-        say("GPU {index}: {name} ({device}), sm_{arch}, {sm_count} SMs".format_map(card))
+    for gpu in report["cards"]:
+        say("GPU {index}: {name} ({device}), sm_{arch}, {sm_count} SMs".format_map(gpu))
     if not report["cards"]:
         say("No usable NVIDIA GPU: calls go to torch, and sweeps replay recorded trials.")
     say("Sweeps write to {user_tables}\nKernels are kept in {cache}\n\nSearch order for {device}:".format_map(report))

@@ -42,7 +42,7 @@ def command(
     from dispatch.cuda.driver import present_gpus
 
     m, n, k = (options.dimension(size, what) for size, what in zip((m, n, k), "MNK", strict=True))
-    known_op, cards = parse_op(op), present_gpus()
+    known_op, gpus = parse_op(op), present_gpus()
     known_dims, slug = options.dims_for(known_op, dims), options.default_device(device)
     if table is None:
         catalog = load_catalog(fetch=options.fetch_tables)
@@ -51,10 +51,10 @@ def command(
             note(f"left out: {fault}")
     else:
         entries = find_tables(table, fetch=options.fetch_tables)
-    card = next((card for card in cards if card.slug == slug), None)
-    limits, versions = (card.limits, current_versions()) if card else (None, {})
+    gpu = next((gpu for gpu in gpus if gpu.slug == slug), None)
+    limits, versions = (gpu.limits, current_versions()) if gpu else (None, {})
     versions |= versions_with(cublaslt)
-    index = Index(entries, slug, limits, versions, rival=engine, kernel_changes=kernel_changes if card else None)
+    index = Index(entries, slug, limits, versions, rival=engine, kernel_changes=kernel_changes if gpu else None)
     decision = index.lookup(m, n, k, known_op, batch_invariant, known_dims)
     if as_json:
         print_json(decision.to_json())

@@ -177,7 +177,7 @@ def command(
         name = name or workload.name[:96] + "_max" * max_compatible
         settings = SweepSettings(name, scope, trials, fresh, on_wait=note)
         sweep = Sweep(jobs, hardware, settings, expanded(out or hardware.default_folder))
-        for line in sweep.leave_out_experts():
+        for line in sweep.leave_out_optional():
             note(line)
         for line in sweep.leave_out_unrecorded() if from_misses is not None else ():
             note(line)

@@ -38,7 +38,7 @@ def command(
       tuner verify qwen3_32b_fp8 --up-to 256 --renew
       tuner verify llama_8b_bf16 --fallbacks --up-to 2048
     """
-    from ...measure.cards import choose_cards, usable_cards
+    from ...measure.gpus import choose_gpus, usable_gpus
     from ...reports.fallbacks import Filled, fill_fallbacks, missing_fallbacks
     from ...reports.renewal import renew_rows
     from ...reports.repair import plan_repair, repair_groups, why_unmended
@@ -57,12 +57,12 @@ def command(
         raise InputError(f"{first.name} has no rows to check")
     if fallbacks:
         cases = [case for case in cases if case[0].row.is_fallback and (fix or renew)]
-    cards = usable_cards()
-    (card,) = choose_cards(cards, first.device if any(card.slug == first.device for card in cards) else None)
+    gpus = usable_gpus()
+    (gpu,) = choose_gpus(gpus, first.device if any(gpu.slug == first.device for gpu in gpus) else None)
     findings: list[Finding] = []
     renewed: Counter[str] = Counter()
     filled: list[Filled] = []
-    with open_hardware(card.slug) as hardware:
+    with open_hardware(gpu.slug) as hardware:
         for line in hardware.notes:
             note(line)
         measurer = hardware.measurers[0]
@@ -93,7 +93,7 @@ def command(
         print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
     paths, left = [], len(failed)
     for group in repair_groups(failed) if fix else ():
-        with open_hardware(card.slug) as hardware:
+        with open_hardware(gpu.slug) as hardware:
             sweep = plan_repair(group, hardware)
             sweep.check()
             run_sweep(sweep, None)

@@ -44,7 +44,7 @@ def command(
         )
     finally:
         reassurance.cancel()
-    if not warmed.kernels and device and warmed.device not in [card.slug for card in present_gpus()]:
+    if not warmed.kernels and device and warmed.device not in [gpu.slug for gpu in present_gpus()]:
         known_limits(device)
     if as_json:
         print_json(asdict(warmed) | {"cache": str(kernel_folder())})

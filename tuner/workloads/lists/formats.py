@@ -82,16 +82,16 @@ def _table_or_log(source: Source) -> Iterator[Listed]:
 
 def _log(lines: Iterator[Line], fault: str, limit: int) -> Iterator[Listed]:
     """Read the log of whichever kind first shows itself. `fault` says why the file is no table."""
-    read, launch = 0, engine_log.Launch()
+    read, startup = 0, engine_log.Startup()
     for line in lines:
         if "device_name=" in line[1] and engine_log.MARK.search(line[1]):
-            return engine_log.read(chain([line], lines), launch)
+            return engine_log.read(chain([line], lines), startup)
         if cublaslt_log.MARK.search(line[1]):
             return cublaslt_log.read(chain([line], lines))
-        launch = launch.after(line[1])
+        startup = startup.after(line[1])
         if (read := read + len(line[1])) > limit:
             advice = "for a log with more before its first GEMM, add --format engine-log or cublaslt-log"
             raise NotAListError(f"no shape within the limit of {limit >> 20} MB; {advice}")
-    if launch.engine:
-        raise NotAListError(f"this log of {launch.engine} has no warning of a missing config file; use --model")
+    if startup.engine:
+        raise NotAListError(f"this log of {startup.engine} has no warning of a missing config file; use --model")
     raise NotAListError(fault)

@@ -27,27 +27,27 @@ FAULTS = {
 @pytest.mark.parametrize("op", GATED_OPS)
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_a_gated_kernel_is_timed_only_if_it_is_right(racer, monkeypatch, op, fault):
-    right = racer.product
+    right = racer.gemm
 
     def planted(case, config):
-        product = right(case, config)
-        return lambda weight: (results := product(weight), fault and FAULTS[fault](*results))[0]
+        gemm = right(case, config)
+        return lambda weight: (results := gemm(weight), fault and FAULTS[fault](*results))[0]
 
-    monkeypatch.setattr(racer, "product", planted)
+    monkeypatch.setattr(racer, "gemm", planted)
     (outcome,) = racer.race(Problem(op, 20, 512, 384), [sm90(op=op)], 2)
     assert outcome.status is (Status.WRONG if fault else Status.OK), outcome.message
 
 
 def test_a_chained_row_is_timed_behind_our_norm_with_its_weights_loaded_early(racer):
-    racer.timer.capture = lambda product, steps, before: Graph(lambda step: (before(), product(step)), steps)
+    racer.timer.capture = lambda gemm, steps, before: Graph(lambda step: (before(), gemm(step)), steps)
     racer.race(Problem(Op.GATED_BF16, 4, 512, 384, (CHAINED,)), [sm90(op="bf16")], 1)
     stand_in.launched.clear()
     racer.timer.replayed[-1].replay()
-    norm, product = stand_in.launched[:2]
-    assert (norm.norm, product.dependent, product.constant_weights) == (True, True, True)
+    norm, gemm = stand_in.launched[:2]
+    assert (norm.norm, gemm.dependent, gemm.constant_weights) == (True, True, True)
 
 
-def test_a_chained_search_also_tries_rings_that_fill_shared_memory():
+def test_a_chained_search_also_tries_pipelines_that_fill_shared_memory():
     spaces = (
         get_backend("sm90").space(Problem(Op.FP8_ROW_FAST, 8, 4096, 4096, dims), H100) for dims in ((), (CHAINED,))
     )
@@ -75,7 +75,7 @@ def test_fusion_chains_a_models_weights_and_gates_its_gate_up(cli):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", [Op.FP8_ROW_FAST, Op.GATED_BF16, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK])
-def test_chained_races_on_a_card(op):
+def test_chained_races_on_a_gpu(op):
     if (limits := driver.gpu(0).limits).arch != 90:
         pytest.skip("needs a Hopper GPU")
     racer = Racer(0)

@@ -14,10 +14,10 @@ from tests.builders import H100, row, sm90, table
 from tests.tuner.cpu_racer import Graph
 from tests.tuner.synthetic import SyntheticMeasurer, usual_torch_us
 from tuner.measure import Status
-from tuner.measure.lora_case import LoraCase
+from tuner.measure.cases import tuning_of
+from tuner.measure.cases.lora.case import LoraCase
 from tuner.measure.racer import Racer
 from tuner.reports.bench import bench_case
-from tuner.search.m_grid import around_knees
 from tuner.search.scope import Scope
 from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import SweepSettings
@@ -44,8 +44,8 @@ FAULTS = {
 )
 def test_a_kernel_is_timed_only_if_it_is_right(racer, monkeypatch, op, fault):
     if fault:
-        right = racer.product
-        monkeypatch.setattr(racer, "product", lambda *given: lambda copy: FAULTS[fault](right(*given), copy))
+        right = racer.gemm
+        monkeypatch.setattr(racer, "gemm", lambda *given: lambda copy: FAULTS[fault](right(*given), copy))
     (outcome,) = racer.race(Problem(op, 20, 512, 384, DIMS), [sm90(op=op)], 2)
     assert outcome.status is (Status.WRONG if fault else Status.OK), outcome.message
 
@@ -64,7 +64,7 @@ def test_a_rivals_own_tensors_last_as_long_as_its_graph(racer, monkeypatch):
 
     def make(case):
         tables.add(table := torch.zeros(1))
-        return lambda copy: case.torch_product()(copy) + table.bfloat16()
+        return lambda copy: case.torch_gemm()(copy) + table.bfloat16()
 
     monkeypatch.setattr(LoraCase, "rival_makers", lambda case: {"vllm": lambda: make(case)})
     monkeypatch.setattr(racer.timer, "capture", lambda _, steps: Graph(lambda _: None, steps))
@@ -76,24 +76,29 @@ def test_a_rivals_own_tensors_last_as_long_as_its_graph(racer, monkeypatch):
 @pytest.mark.parametrize(("factor", "races"), [(1, True), (1.1, False), (torch.nan, False)])
 def test_a_rival_races_only_if_its_result_is_right(racer, monkeypatch, caplog, factor, races):
     def makers(case):
-        return {"vllm/torch": lambda: lambda copy: case.torch_product()(copy) * factor}
+        return {"vllm/torch": lambda: lambda copy: case.torch_gemm()(copy) * factor}
 
     monkeypatch.setattr(LoraCase, "rival_makers", makers)
     (outcome,) = racer.race(Problem(Op.LORA_BF16, 20, 512, 384, DIMS), [TorchConfig()], 2)
     assert (outcome.rivals_us is not None, "vllm/torch does not race" in caplog.text) == (races, not races)
 
 
+def always_searched(bucket, top):
+    return [m for m, always in tuning_of(top.op).inner_edges(bucket, top, H100.l2_bytes).items() if always]
+
+
 def test_both_sides_of_each_knee_are_timed():
     problem = Problem(Op.LORA_FP8_ROW_FAST, 1, 6144, 4096, DIMS)
     tops = [(bucket, problem._replace(m=bucket.m or 16384)) for bucket in STANDARD_BUCKETS]
-    timed = sorted(m for bucket, top in tops for m in (*around_knees(bucket, top, H100.l2_bytes), top.m))
+    timed = sorted(m for bucket, top in tops for m in (*always_searched(bucket, top), top.m))
     for size in (lambda m: problem._replace(m=m).traffic_bytes, lambda m: 2 * m * problem.n):
         below, above = (
             max(m for m in timed if size(m) <= H100.l2_bytes),
             min(m for m in timed if size(m) > H100.l2_bytes),
         )
         assert above - below <= 256
-    assert not around_knees(tops[-1][0], Problem(Op.FP8_ROW_FAST, 16384, 6144, 4096), H100.l2_bytes)
+    dense = Problem(Op.FP8_ROW_FAST, 16384, 6144, 4096)
+    assert not any(tuning_of(dense.op).inner_edges(tops[-1][0], dense, H100.l2_bytes).values())
 
 
 def test_a_sweep_ends_a_row_at_a_knee_that_shows_and_its_rows_serve_the_engine():
@@ -166,7 +171,7 @@ def test_an_estimate_uses_the_rows_of_these_adapters(cli):
     assert "loras" in found["command"]
 
 
-def test_a_sweep_builds_the_kernels_with_no_card(cli):
+def test_a_sweep_builds_the_kernels_with_no_gpu(cli):
     weight = ("--weight", "4096x4096", "--op", "fp8_row_fast", "--lora-rank", 16, "--loras", 8)
     assert json.loads(cli("sweep", *weight, "--m", 16, "--trials", 1, "--compile-only", "--json").out)["compiled"]
 
@@ -189,7 +194,7 @@ def test_bad_options_are_refused(cli, command, message):
 
 
 @pytest.mark.gpu
-def test_races_on_a_card():
+def test_races_on_a_gpu():
     problem = Problem(Op.LORA_FP8_ROW_FAST, 16, 4096, 4096, DIMS)
     if not (space := get_backend("sm90").space(problem, driver.gpu(0).limits, 1)):
         pytest.skip("needs a Hopper GPU")

@@ -11,8 +11,9 @@ from tests.builders import H100
 from tests.dispatch.experts import Routed, exact_moe
 from tests.tuner.cpu_racer import CpuTimer, launch_for, moe_by_loop, right_grouped, right_moe
 from tuner.measure import FINAL_ROUNDS, Status, racer
-from tuner.measure.cold_l2 import draws_walked, layers_walked
-from tuner.measure.experts.routings import SKEWS, Router
+from tuner.measure.cases.moe import draws_walked
+from tuner.measure.cases.moe.case import layers_walked
+from tuner.measure.cases.moe.routings import SKEWS, Router
 from tuner.measure.racer import Racer
 from tuner.measure.scoring import WalkTimes, score
 from tuning_tables import Op, Problem, TorchConfig
@@ -31,7 +32,7 @@ def layer(op, m, routing=Routing(8, 2, 8)):  # noqa: B008
 def verdict(problem, compute=None):
     bench = Racer(0, H100, CpuTimer())
     case = bench.case(problem)
-    return bench.check(case, case.kernel_product(launch_for(Call.contiguous(problem), compute), 0))
+    return bench.check(case, case.kernel_gemm(launch_for(Call.contiguous(problem), compute), 0))
 
 
 @pytest.mark.parametrize("routing", [Routing(8, 2, 8), Routing(4, 4, 16)])
@@ -182,25 +183,25 @@ def test_a_rival_is_stored_as_it_stood_on_the_routing_that_suits_us_least():
     assert outcome.rivals_us == pytest.approx({"vllm": 76})
 
 
-def test_a_config_that_loses_to_the_plain_path_on_one_routing_has_lost():
+def test_a_config_that_loses_to_the_fallback_on_one_routing_has_lost():
     assert score(FIRST, walks((100, 60), (300, 54), (1, 1)), 0.0, 3).speedup == pytest.approx(0.9)
 
 
-def test_the_plain_path_is_timed_once_and_a_drift_between_races_cancels(monkeypatch):
-    problem, products, clock = layer(Op.MOE_BF16, 4), {}, [1.0]
+def test_the_fallback_is_timed_once_and_a_drift_between_races_cancels(monkeypatch):
+    problem, gemms, clock = layer(Op.MOE_BF16, 4), {}, [1.0]
     wrong = FIRST.model_copy(update={"num_stages": 4})
     computes = {FIRST: right_moe, SECOND: right_moe, wrong: skips_an_expert}
     backend = SimpleNamespace(prepare=lambda config, call, *_: launch_for(call, computes[config]))
     monkeypatch.setattr(racer, "get_backend", lambda _: backend)
-    timer = CpuTimer(lambda graph: clock[0] * {FIRST: 100, SECOND: 80, None: 4000}[products.get(graph.product)])
+    timer = CpuTimer(lambda graph: clock[0] * {FIRST: 100, SECOND: 80, None: 4000}[gemms.get(graph.gemm)])
     bench = Racer(0, H100, timer)
-    make = bench.product
+    make = bench.gemm
 
     def noted(case, config):
-        products[product := make(case, config)] = config
-        return product
+        gemms[gemm := make(case, config)] = config
+        return gemm
 
-    monkeypatch.setattr(bench, "product", noted)
+    monkeypatch.setattr(bench, "gemm", noted)
     (alone,) = bench.race(problem, [TORCH], FINAL_ROUNDS)
     rejected, first = bench.race(problem, [wrong, FIRST], 4)
     clock[0] = 1.1
@@ -208,26 +209,26 @@ def test_the_plain_path_is_timed_once_and_a_drift_between_races_cancels(monkeypa
     assert (rejected.status, rejected.time_us) == (Status.WRONG, None)
     assert (alone.time_us, first.time_us, second.time_us) == pytest.approx((4000, 100, 88))
     assert (first.speedup, second.speedup, plain.speedup) == pytest.approx((40, 50, 1))
-    assert sum(graph.product not in products for graph in timer.replayed) == 6
+    assert sum(graph.gemm not in gemms for graph in timer.replayed) == 6
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 300])
 @pytest.mark.parametrize("op", EXPERT_OPS)
-def test_a_kernel_races_on_the_card_and_a_wrong_one_does_not(monkeypatch, op, m):
+def test_a_kernel_races_on_the_gpu_and_a_wrong_one_does_not(monkeypatch, op, m):
     problem = layer(op, m, Routing(16, 4, 32))._replace(n=512, k=1024)
     if not (config := best_guess(problem, driver.gpu(0).limits)):
         pytest.skip("this GPU has no kernel for experts")
     try:
         (outcome,) = Racer(0).race(problem, [config], FINAL_ROUNDS)
         assert (outcome.status, outcome.message) == (Status.OK, "")
-        right, bench = Racer.product, Racer(0)
+        right, bench = Racer.gemm, Racer(0)
 
         def planted(case, config):
-            product = right(bench, case, config)
-            return lambda draw: (product(draw), case.d[-1, :64].mul_(2))
+            gemm = right(bench, case, config)
+            return lambda draw: (gemm(draw), case.d[-1, :64].mul_(2))
 
-        monkeypatch.setattr(bench, "product", planted)
+        monkeypatch.setattr(bench, "gemm", planted)
         assert bench.race(problem, [config], FINAL_ROUNDS)[0].status is Status.WRONG
     finally:
         torch.cuda.set_stream(torch.cuda.default_stream())

@@ -1,4 +1,4 @@
-"""Random layers of experts: how each family is called, and its result in float64."""
+"""Random MoE layers: their weights, their launch operands, and their output in float64."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,31 +7,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dispatch.ops.moe_fallback import (
-    ACTIVATIONS,
-    Experts,
-    dequantize_experts,
-    local_ids,
-    plain_grouped_mm,
-    plain_moe,
-)
+from dispatch.ops.elementwise import ACTIVATIONS
+from dispatch.ops.moe.fallback import ExpertWeights, dequantize_experts, local_ids, moe_fallback
 from tuning_tables import Op, Problem
 from tuning_tables.ops import SCALE_BLOCK, Scaling
 
-from ..operands import DTYPES
+from ..dense.tensors import DTYPES
 from .routings import expert_map
 
 _FIXED_SCALES = (0.03, 0.3)
-"""For the tokens and the gated values, where the weights have one scale. Such checkpoints mostly bring them."""
+"""The static scales of the tokens and of the gated values, which most per-tensor checkpoints have."""
 
 
-class Layer(ABC):
-    """Its methods take a draw of the routing as the tensors that `routed` makes of it."""
+class ExpertLayer(ABC):
+    """The weights of one layer with experts. Its methods take a routing as the tensors that `routed` returns."""
 
     width: int
-    """Of the result."""
+    """The number of output columns."""
 
     @abstractmethod
+    def __init__(self, problem: Problem, device: str) -> None: ...
+
+    @abstractmethod
+                                                                                    """Return a draw of the router as
+                                                                                    the tensors that this layer's call
+                                                                                    takes.
+                                                                                    """
     def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]: ...
 
     @abstractmethod
@@ -39,7 +40,7 @@ class Layer(ABC):
         """A launch's operands, but for `a` and `d`."""
 
     @abstractmethod
-    def plain(self, x: Tensor, *routed: Tensor) -> Tensor: ...
+    def fallback(self, x: Tensor, *routed: Tensor) -> Tensor: ...
 
     @abstractmethod
     def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
@@ -49,19 +50,21 @@ class Layer(ABC):
 class Draw(NamedTuple):
     """One step of a walk."""
 
-    layer: Layer
+    layer: ExpertLayer
     routed: tuple[Tensor, ...]
 
 
-class MoeLayer(Layer):
+class MoeLayer(ExpertLayer):
     def __init__(self, problem: Problem, device: str) -> None:
         op, _, n, k = problem
         generator, count = torch.Generator(device).manual_seed(n + k), problem.routing.experts
-        (w13, w13_scale), (w2, w2_scale) = (_weights(op, count, *shape, generator) for shape in ((2 * n, k), (k, n)))
-        fixed = op.numerics.scaling is Scaling.TENSOR
+        (w13, w13_scale), (w2, w2_scale) = (
+            random_experts(op, count, *shape, generator) for shape in ((2 * n, k), (k, n))
+        )
+        fixed = op.weight_format.scaling is Scaling.TENSOR
         a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
         places = expert_map(problem.routing, device)
-        self.experts, self.width = Experts(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places), k
+        self.experts, self.width = ExpertWeights(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places), k
         self.in_engines: dict[str, Callable[..., Tensor] | None] = {}
         """The layer as each rival has loaded it, by name. Every M shares these, since some copy the weights."""
 
@@ -74,8 +77,8 @@ class MoeLayer(Layer):
         tensors |= {"scale_w": scale_w, "scale_w2": scale_w2, "scale_a": scale_a, "scale_a2": scale_a2}
         return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
 
-    def plain(self, x: Tensor, *routed: Tensor) -> Tensor:
-        return plain_moe(x, self.experts, routed[0], routed[1])
+    def fallback(self, x: Tensor, *routed: Tensor) -> Tensor:
+        return moe_fallback(x, self.experts, routed[0], routed[1])
 
     def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
         op, w13, w2, w13_scale, w2_scale, _, _, activation, places = self.experts
@@ -86,37 +89,11 @@ class MoeLayer(Layer):
             down = dequantize_experts(op, w2, w2_scale, chosen, tokens.dtype)[0].double()
             return (ACTIVATIONS[activation](gate) * up) @ down.T
 
-        exact = _by_expert(x, topk_weights, local_ids(topk_ids, len(w13), places), len(w13), self.width, expert)
-        return exact, self.plain(x, topk_weights, topk_ids)
+        exact = sum_by_expert(x, topk_weights, local_ids(topk_ids, len(w13), places), len(w13), self.width, expert)
+        return exact, self.fallback(x, topk_weights, topk_ids)
 
 
-class GroupedLayer(Layer):
-    def __init__(self, problem: Problem, device: str) -> None:
-        op, _, n, k = problem
-        generator = torch.Generator(device).manual_seed(n + k)
-        (self.weights, _), self.width = _weights(op, problem.routing.experts, n, k, generator), n
-
-    def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]:
-        return (topk_ids.flatten().bincount(minlength=len(self.weights)).cumsum(0).int(),)
-
-    def addresses(self, *routed: Tensor) -> dict[str, int]:
-        return {"w": self.weights.data_ptr(), "offsets": routed[0].data_ptr()}
-
-    def plain(self, x: Tensor, *routed: Tensor) -> Tensor:
-        return plain_grouped_mm(x, self.weights, routed[0])
-
-    def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
-        counts = (offsets.diff(prepend=offsets.new_zeros(1)) for (offsets,) in draws)
-        ids = torch.cat([torch.repeat_interleave(each.long()) for each in counts])[:, None]
-
-        def expert(chosen: Tensor, rows: Tensor) -> Tensor:
-            return rows @ self.weights[chosen][0].double().T
-
-        exact = _by_expert(x.repeat(len(draws), 1), torch.ones_like(ids), ids, len(self.weights), self.width, expert)
-        return exact, torch.cat([self.plain(x, *draw) for draw in draws])
-
-
-def _by_expert(
+def sum_by_expert(
     x: Tensor, weights: Tensor, ids: Tensor, experts: int, width: int, expert: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
     """The weighted sum of each token's experts. An id of `experts` names none."""
@@ -130,10 +107,10 @@ def _by_expert(
     return total
 
 
-def _weights(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
+def random_experts(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
     """They keep the size of what they multiply. Scales differ by up to three times, so that a wrong one shows."""
     device = generator.device
-    weights = torch.empty(experts, n, k, dtype=DTYPES[op.numerics.weight], device=device)
+    weights = torch.empty(experts, n, k, dtype=DTYPES[op.weight_format.weight], device=device)
     for matrix in weights:
         values = torch.randn(n, k, generator=generator, device=device)
         matrix.copy_(values if op.is_fp8 else values / k**0.5)

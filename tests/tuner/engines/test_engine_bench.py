@@ -21,7 +21,9 @@ def setup_for(model="llama-8b-fp8", **options):
 
 
 def compare(logs, fault=""):
-    return compare_steps("tests.tuner.fake_engine", setup_for()._replace(flags=(fault,)), Check(1000), logs, print)
+    return compare_steps(
+        "tests.tuner.engines.fake_engine", setup_for()._replace(flags=(fault,)), Check(1000), logs, print
+    )
 
 
 def test_each_load_is_timed_without_the_plugin_and_with_it(tmp_path):
@@ -47,7 +49,7 @@ def test_kernels_that_overlap_count_once():
 
 
 @pytest.mark.gpu
-def test_a_profile_sees_the_card_work_and_not_wait():
+def test_a_profile_sees_the_gpu_work_and_not_wait():
     x = torch.randn(4096, 4096, device="cuda")
     start_profile()
     idle = end_profile()

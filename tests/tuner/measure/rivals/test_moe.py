@@ -9,9 +9,9 @@ import torch
 from dispatch.ops.moe.fallback import local_ids
 from tests.builders import H100
 from tests.tuner.cpu_racer import CpuTimer, moe_by_loop
-from tuner.measure.experts import case as expert_case
-from tuner.measure.experts import rivals
 from tuner.measure.racer import Racer
+from tuner.measure.rivals import installed
+from tuner.measure.rivals import moe as rivals
 from tuning_tables import Op, Problem
 from tuning_tables.configs.engine_moe import with_engine
 from tuning_tables.ops import MOE_OPS
@@ -42,7 +42,7 @@ def races(monkeypatch, spoil=lambda out, ids: out):
 
     engine = SimpleNamespace(load_layer=load_layer, router_ids=router_ids)
     monkeypatch.setattr(rivals, "import_module", lambda _: engine)
-    monkeypatch.setattr(expert_case, "installed_engines", lambda: {"sglang": ""})
+    monkeypatch.setattr(installed, "installed_engines", lambda: {"sglang": ""})
     racer = Racer(0, H100, CpuTimer())
     return bool(racer.rivals(racer.case(SPLIT)))
 

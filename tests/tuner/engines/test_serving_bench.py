@@ -25,10 +25,12 @@ SMALL = ("--prompt-tokens", "5:20", "--reply-tokens", "2-6", "--work", "0.02", "
 @pytest.fixture
 def bench(cli, monkeypatch, tmp_path):
     arguments = VllmServer.arguments
-    monkeypatch.setattr(VllmServer, "arguments", lambda *given: ["tests.tuner.fake_server", *arguments(*given)[1:]])
+    monkeypatch.setattr(
+        VllmServer, "arguments", lambda *given: ["tests.tuner.engines.fake_server", *arguments(*given)[1:]]
+    )
     monkeypatch.setattr(engine_bench, "installed_engines", lambda: {"vllm": "0.0"})
-    monkeypatch.setattr(engine_bench, "choose_cards", lambda *_: [SimpleNamespace(name="GPU", uuid="none", index=0)])
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setattr(engine_bench, "choose_gpus", lambda *_: [SimpleNamespace(name="GPU", uuid="none", index=0)])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
     return lambda *more: cli("bench", "--engine", "vllm", "--model", "llama-8b-fp8", "--logs", str(tmp_path), *more)
 
 
@@ -126,12 +128,12 @@ def test_a_server_that_cannot_be_measured_is_named(bench, tmp_path, fault, cause
 def test_a_server_ends_with_a_bench_that_is_killed(tmp_path):
     script = """import os, pathlib, sys, time
 from tuner.engines import models, vllm_server
-vllm_server.VllmServer.arguments = lambda *_: ["tests.tuner.fake_server"]
+vllm_server.VllmServer.arguments = lambda *_: ["tests.tuner.engines.fake_server"]
 server = vllm_server.VllmServer(models.setup_of("llama-8b-fp8", tp=1, layers=1), "with", pathlib.Path(sys.argv[1]))
 while not server.is_ready():
     time.sleep(0.1)
 os.kill(os.getpid(), 9)"""
-    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[2], check=False)
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[3], check=False)
     (pid,) = re.findall(r"^worker (\d+)", (tmp_path / "with.log").read_text(), re.MULTILINE)
     subprocess.run(["sh", "-c", f"while ps -o stat= -p {pid} | grep -qv Z; do sleep 0.1; done"], timeout=60, check=True)
 

@@ -8,7 +8,7 @@ import sys
 
 from aiohttp import web
 
-from tests.tuner.fake_engine import Model
+from tests.tuner.engines.fake_engine import Model
 
 parser = argparse.ArgumentParser()
 for flag in ("--host", "--port", "--fault"):

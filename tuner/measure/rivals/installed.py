@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import metadata
 
+from tuning_tables import Problem
+from tuning_tables.rivals import raced_rivals
+
 _ENGINES = {"vllm": ("vllm",), "sglang": ("sglang", "sglang-kernel")}
 _KERNEL_LIBRARIES = {"flashinfer": ("flashinfer-python",), "deep_gemm": ("deep-gemm", "sgl-deep-gemm")}
 
@@ -18,6 +21,11 @@ def installed_engines() -> dict[str, str]:
 def installed_kernel_libraries() -> dict[str, str]:
     """Return the version of each installed library that engines take kernels from, by its name as a rival."""
     return _versions(_KERNEL_LIBRARIES)
+
+
+def rival_names(problem: Problem) -> list[str]:
+    """Return the names of the installed engines' kernels that race on a problem."""
+    return [name for engine in installed_engines() for name in raced_rivals(engine, problem.weight, problem.m)]
 
 
 def _versions(distributions: Mapping[str, Sequence[str]]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The serving engines' kernels for a layer of experts, as contenders in a race."""
+"""The rivals of an MoE layer: the serving engines' own MoE kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,23 +7,23 @@ from typing import cast
 
 from torch import Tensor
 
-from .layers import Draw, MoeLayer
+from ..cases.moe.random_layers import Draw, MoeLayer
 
 
 @dataclass(frozen=True)
-class EngineProduct:
-    """Runs an engine's layer on a draw of the case's walks."""
+class EngineLayerCall:
+    """A contender that runs an engine's MoE layer on one draw of the routing."""
 
     inputs: Callable[[Draw], tuple[Tensor, ...]]
-    """Gives a draw's routing as the engine hands it to its layer. That step is not timed: our kernel follows it too."""
+    """Returns a draw's routing in the form that the engine's layer takes. This is not timed, for us or for it."""
     run: Callable[[Draw], Tensor]
-    """Runs the layer on any draw whose routing is in that form."""
+    """Runs the layer on a draw whose routing is already in that form."""
 
     def __call__(self, draw: Draw) -> Tensor:
         return self.run(Draw(draw.layer, self.inputs(draw)))
 
 
-def engine_product(name: str, x: Tensor, top_k: int, draws: Sequence[Draw]) -> EngineProduct | None:
+def engine_layer_call(name: str, x: Tensor, top_k: int, draws: Sequence[Draw]) -> EngineLayerCall | None:
     """Return the engine's kernel of that name for these draws, or None where this install cannot run their layers."""
     engine, kernel = name.split("/")
     kernels, inputs, loaded = import_module(f"dispatch.integrations.{engine}.experts_kernel"), {}, {}
@@ -34,4 +34,4 @@ def engine_product(name: str, x: Tensor, top_k: int, draws: Sequence[Draw]) -> E
         if not (run := layer.in_engines[name]):
             return None
         loaded[draw.layer], inputs[id(draw)] = run, (topk_weights, kernels.router_ids(layer.experts, topk_ids))
-    return EngineProduct(lambda draw: inputs[id(draw)], lambda draw: loaded[draw.layer](x, *draw.routed))
+    return EngineLayerCall(lambda draw: inputs[id(draw)], lambda draw: loaded[draw.layer](x, *draw.routed))

@@ -12,13 +12,13 @@ import pytest
 
 from dispatch.cuda import driver
 from tests.builders import H100
-from tests.tuner.synthetic import ENVIRONMENT, no_card
-from tuner.measure import rival_builder
+from tests.tuner.synthetic import ENVIRONMENT, no_gpu
 from tuner.measure.builder import Builder
-from tuner.measure.engines import installed_engines
+from tuner.measure.cases.dense.tensors import PoolKey, TensorPool, blank_blocks
 from tuner.measure.live import LiveMeasurer
-from tuner.measure.operands import OperandKey, Operands, blank_blocks
-from tuner.measure.rival_builder import RivalBuilder
+from tuner.measure.rivals import precompile
+from tuner.measure.rivals.installed import installed_engines
+from tuner.measure.rivals.precompile import RivalBuilder
 from tuning_tables import Op, Problem
 
 CARD = driver.Gpu(1, "h200", "h200", H100, "u1")
@@ -43,13 +43,13 @@ def host(tmp_path, monkeypatch):
         tool.chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
-        monkeypatch.setattr(rival_builder, "installed_engines", lambda: dict.fromkeys(engines))
-        monkeypatch.setattr(rival_builder, "find_spec", lambda _: None)
+        monkeypatch.setattr(precompile, "installed_engines", lambda: dict.fromkeys(engines))
+        monkeypatch.setattr(precompile, "find_spec", lambda _: None)
 
     return describe
 
 
-def test_each_block_product_that_a_measurer_expects_is_built_once_and_nothing_waits_for_it(host, tmp_path):
+def test_each_block_gemm_that_a_measurer_expects_is_built_once_and_nothing_waits_for_it(host, tmp_path):
     host(3, "Default", 80000)
     (built := tmp_path / "built").touch()
     others = set(multiprocessing.active_children())
@@ -65,7 +65,7 @@ def test_each_block_product_that_a_measurer_expects_is_built_once_and_nothing_wa
     with (
         closing(Builder(H100)) as builder,
         closing(RivalBuilder(CARD, partial(note_build, built))) as rivals,
-        closing(LiveMeasurer(1, ENVIRONMENT, builder, factory=no_card, rival_builder=rivals)) as measurer,
+        closing(LiveMeasurer(1, ENVIRONMENT, builder, factory=no_gpu, rival_builder=rivals)) as measurer,
     ):
         for problem in expected:
             measurer.expect(problem, [])
@@ -90,9 +90,9 @@ def test_each_block_product_that_a_measurer_expects_is_built_once_and_nothing_wa
         ((16, "Default", 80000, ()), 0),
     ],
 )
-def test_helpers_leave_the_races_their_cores_and_their_card(host, facts, workers):
+def test_helpers_leave_the_races_their_cores_and_their_gpu(host, facts, workers):
     host(*facts)
-    assert rival_builder._worker_count(CARD) == workers
+    assert precompile._worker_count(CARD) == workers
 
 
 @pytest.mark.parametrize("m", [1, 6, 64])
@@ -102,14 +102,14 @@ def test_blank_tensors_lie_as_those_of_a_race(m):
         return [(each.shape, each.stride(), each.dtype) for each in tensors]
 
     problem = Problem(Op.FP8_BLOCK, m, 320, 384)
-    raced = Operands(OperandKey.of(problem), 1 << 16, "cpu").matrices(problem)
+    raced = TensorPool(PoolKey.of(problem), 1 << 16, "cpu").tensors(problem)
     assert layouts(blank_blocks(problem, "cpu")) == layouts(raced)
 
 
 RACE_AFTER_BUILDING = """
 import os, pathlib
 from tuner.measure.racer import Racer
-from tuner.measure.rival_builder import build_bucket
+from tuner.measure.rivals.precompile import build_bucket
 from tuning_tables import Op, Problem, TorchConfig
 
 def kernels():

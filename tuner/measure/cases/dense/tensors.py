@@ -7,17 +7,17 @@ import torch
 
 from dispatch import mx
 from dispatch.backends import Call
-from dispatch.ops.scaled_fallback import adapted_scaled_mm
+from dispatch.ops.dense.scaled_fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import FP8_OPS, SCALE_BLOCK, DType, Scaling, scaled_op
 
-from .cold_l2 import copies_walked
+from ...cold_l2 import copies_walked
 
 _CHUNK_ELEMENTS = 1 << 25
 DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
 
 
-class OperandKey(NamedTuple):
+class PoolKey(NamedTuple):
     """Problems with one key share their operands and their unscaled GEMM."""
 
     op: Op
@@ -25,7 +25,7 @@ class OperandKey(NamedTuple):
     k: int
 
     @classmethod
-    def of(cls, problem: Problem) -> "OperandKey":
+    def of(cls, problem: Problem) -> "PoolKey":
         return cls(Op.FP8_ROW if problem.op in FP8_OPS else problem.op, problem.n, problem.k)
 
     @property
@@ -34,7 +34,7 @@ class OperandKey(NamedTuple):
         return DTYPES[self.op.numerics.input]
 
 
-class Matrices(NamedTuple):
+class DenseTensors(NamedTuple):
     """The tensors of one problem, with scales shaped as torch takes them."""
 
     problem: Problem
@@ -57,7 +57,7 @@ class Matrices(NamedTuple):
         elements, scales = (part.view(n, -1) for part in weight.split(op.weight_bytes(n * k)))
         return elements.view(torch.float8_e4m3fn) if op is Op.MXFP8 else elements, scales
 
-    def with_one_scale(self) -> "Matrices":
+    def with_one_scale(self) -> "DenseTensors":
         """The same matrices, with a single scale on each side."""
         assert self.scale_a is not None and self.scale_w is not None
         problem = self.problem._replace(op=scaled_op(Scaling.TENSOR, self.problem.op.is_fast))
@@ -78,17 +78,17 @@ class Matrices(NamedTuple):
         )
 
 
-def blank_blocks(problem: Problem, device: str = "cuda") -> Matrices:
+def blank_blocks(problem: Problem, device: str = "cuda") -> DenseTensors:
     """A block FP8 problem's tensors as a race lays them out, but never filled."""
     _, m, n, k = problem
     empty, (n_blocks, k_blocks) = partial(torch.empty, device=device), (-(-size // SCALE_BLOCK) for size in (n, k))
     a, weight = (empty(rows, k, dtype=torch.float8_e4m3fn) for rows in (m, n))
-    scales = empty(k_blocks, Call.dense(problem).scale_a_k_step).t()[:m], empty(n_blocks, k_blocks).t()
-    return Matrices(problem, a, [weight], *scales, empty(m + 1, n, dtype=torch.bfloat16), empty(0))
+    scales = empty(k_blocks, Call.contiguous(problem).scale_a_k_step).t()[:m], empty(n_blocks, k_blocks).t()
+    return DenseTensors(problem, a, [weight], *scales, empty(m + 1, n, dtype=torch.bfloat16), empty(0))
 
 
-class Operands:
-    def __init__(self, key: OperandKey, l2_bytes: int, device: str = "cuda") -> None:
+class TensorPool:
+    def __init__(self, key: PoolKey, l2_bytes: int, device: str = "cuda") -> None:
         self._key, self._device = key, device
         self._generator = torch.Generator(device).manual_seed(key.n + key.k)
         self._plain = weight = self._normal(key.n)
@@ -103,14 +103,14 @@ class Operands:
         self._scale_w = self._scales(1.7, *(blocks if key.op.is_blockwise else (key.n, 1)))
         self._grow(1)
 
-    def matrices(self, problem: Problem) -> Matrices:
+    def tensors(self, problem: Problem) -> DenseTensors:
         op, m, _, _ = problem
         if m > len(self._a):
             self._grow(m)
         scale_a: torch.Tensor | None = None
         scale_w: torch.Tensor | None = None
         if op.is_blockwise:
-            padded = Call.dense(problem).scale_a_k_step
+            padded = Call.contiguous(problem).scale_a_k_step
             scale_a = torch.empty(self._k_blocks, padded, device=self._device).t()[:m].copy_(self._scale_a[:m])
             scale_w = self._scale_w.t()
         elif op.is_rowwise:
@@ -118,7 +118,7 @@ class Operands:
         elif op.is_fp8:
             scale_a, scale_w = self._scale_a[0, 0], self._scale_w[0, 0]
         weights = self._weights[: copies_walked(m, self._weights[0].nbytes, self._l2_bytes)]
-        return Matrices(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
+        return DenseTensors(problem, self._a[:m], weights, scale_a, scale_w, self._d[: m + 1], self._sums[:m])
 
     def _grow(self, m: int) -> None:
         op, n, k = self._key

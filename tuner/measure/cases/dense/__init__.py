@@ -1,0 +1,5 @@
+"""Tuning dense GEMMs, in any weight format."""
+
+from ..tuning import FamilyTuning
+
+TUNING = FamilyTuning()

@@ -1,0 +1,96 @@
+"""The race case of a dense GEMM, in any weight format. Its one walk cycles through copies of the weight."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import cast
+
+from torch import Tensor
+from torch.nn import functional
+
+import dispatch
+from tuning_tables import Op, Problem
+from tuning_tables.ops import HALF_OPS, scaled_op
+from tuning_tables.rivals import STAND_IN, cutlass_ops
+
+from ...rivals.dense import dense_rivals, tensorwise
+from ..base import Capture, Case, CaseMaker, Gemm, Verdict
+from .check import checker_on
+from .tensors import DenseTensors, PoolKey, TensorPool
+
+
+class DenseCaseMaker(CaseMaker):
+    key = staticmethod(PoolKey.of)
+
+    def __init__(self, problem: Problem, l2_bytes: int, device: str) -> None:
+        self._pool = TensorPool(PoolKey.of(problem), l2_bytes, device)
+
+    def case(self, problem: Problem) -> "DenseCase":
+        return DenseCase(self._pool.tensors(problem))
+
+
+class DenseCase(Case):
+    def __init__(self, tensors: DenseTensors) -> None:
+        self.tensors, self.problem, self.walks = tensors, tensors.problem, {"copies": tensors.weights}
+
+    @cached_property
+    def torch_error(self) -> float:
+        run = partial(self.torch_gemm(), self.first_step)
+        return checker_on(self.tensors.a.get_device()).compare(self.tensors, run).error
+
+    def torch_gemm(self) -> Gemm:
+        return partial(self.tensors.torch_call, out=self.tensors.d)
+
+    def kernel_gemm(self, launch: Callable[..., None], stream: int) -> Gemm:
+        own = self.tensors
+        a, d = own.a.data_ptr(), own.d.data_ptr()
+        scale_a, scale_w = (0 if scale is None else scale.data_ptr() for scale in (own.scale_a, own.scale_w))
+        if self.problem.op.is_mx:
+            to_scales = own.mx_parts(own.weights[0])[0].nbytes
+            return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_w=weight.data_ptr() + to_scales)
+        return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_a=scale_a, scale_w=scale_w)
+
+    def public_call(self, step: Tensor) -> Tensor:
+        case, weight = self.tensors, step
+        if case.problem.op.is_mx:
+            return dispatch.mx_linear(case.a, *case.mx_parts(weight))
+        if case.scale_a is None or case.scale_w is None:
+            return dispatch.linear(case.a, weight)
+        fast = case.problem.op.is_fast
+        return dispatch.scaled_mm(case.a, weight.t(), case.scale_a, case.scale_w, use_fast_accum=fast, out=case.d)
+
+    def for_rivals(self, arch: int) -> "DenseCase":
+        """Return the case of the fast op, on the same tensors, where this op displaces an engine's CUTLASS kernel.
+
+        On Ada a precise op does so, though vLLM's kernel uses fast accumulation for most values of M.
+        """
+        if (op := self.problem.op) not in cutlass_ops(arch) or op.is_fast:
+            return self
+        fast = self.problem._replace(op=scaled_op(op.weight_format.scaling, fast=True))
+        return DenseCase(self.tensors._replace(problem=fast))
+
+    def bench_baseline(self) -> Gemm:
+        return partial(functional.linear, self.tensors.a) if self.problem.op in HALF_OPS else self.torch_gemm()
+
+    def bench_extras(self, case_of: Callable[[Problem], Case]) -> dict[str, Gemm]:
+        """Return the GEMM that a user would otherwise choose: per-tensor FP8, or BF16 for a weight-only format."""
+        if self.problem.op.is_rowwise or self.problem.op.is_blockwise:
+            return {STAND_IN: tensorwise(self.tensors)}
+        if not self.problem.op.is_weight_only:
+            return {}
+        wide = itertools.cycle(*case_of(self.problem._replace(op=Op.BF16)).walks.values())
+        return {"bf16": lambda _: functional.linear(self.tensors.a, next(wide))}
+
+    def rival_makers(self) -> Mapping[str, Callable[[], Gemm | None]]:
+        return {name: partial(make, self.tensors) for name, make in dense_rivals(self.problem).items()}
+
+    def check_returned(self, gemm: Gemm, capture: Capture) -> Verdict:
+        return self.check(lambda weight: self.tensors.d.copy_(cast(Tensor, gemm(weight))), capture)
+
+    def check(self, gemm: Gemm, capture: Capture) -> Verdict:
+        run = partial(gemm, self.first_step)
+        comparison = checker_on(self.tensors.a.get_device()).compare(self.tensors, run, self.torch_error)
+        return Verdict(comparison.error, comparison.fault(self.torch_error, self.problem.m * self.problem.n))
+
+
+CASE_MAKER = DenseCaseMaker

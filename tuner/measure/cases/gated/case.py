@@ -1,0 +1,111 @@
+"""The race case of a gated GEMM. Its baseline is the unfused pair: the dispatched GEMM, then our activation kernel."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, cast
+
+from torch import Tensor
+from torch.nn import functional
+
+import dispatch
+from dispatch.backends import Call
+from dispatch.formats.fp8.scales import spread_groups
+from dispatch.ops.dense.base_gemm import GemmOperands
+from dispatch.ops.elementwise import elementwise, empty_results
+from dispatch.ops.gated.fused import GatedOptions, unfused
+from tuning_tables import Problem
+from tuning_tables.keys import is_chained
+
+from ...rivals.dense import dense_rivals
+from ..base import Capture, Case, CaseMaker, Gemm, Verdict
+from ..comparison import Comparison
+from ..dense.tensors import DenseTensors, PoolKey, TensorPool
+from ..tuning import dense_part
+
+
+class GatedCaseMaker(CaseMaker):
+    key = staticmethod(PoolKey.of)
+
+    def __init__(self, problem: Problem, l2_bytes: int, device: str) -> None:
+        self._pool = TensorPool(PoolKey.of(dense_part(problem)), l2_bytes, device)
+
+    def case(self, problem: Problem) -> "GatedCase":
+        return GatedCase(problem, self._pool.tensors(dense_part(problem)))
+
+
+class GatedCase(Case):
+    """A gated problem. Its contenders return a list: the output values, and for FP8 their scales."""
+
+    def __init__(self, problem: Problem, dense: DenseTensors) -> None:
+        self._shrink = 2.0 ** -round(math.log2(problem.k) / 2)  # keeps the gate near 0, and within fp16's range
+        if dense.scale_w is None:
+            self._dense = dense._replace(a=dense.a * self._shrink)
+        else:
+            self._dense = dense._replace(scale_w=dense.scale_w * self._shrink)
+        self.problem, self.walks = problem, {"copies": dense.weights}
+        chained, self._quantizing = is_chained(problem.dims), Call.contiguous(problem).quantizing
+        self._options = GatedOptions(dense.d.dtype, fast=problem.op.is_fast, dependent=chained, constant=chained)
+        self._results = empty_results(dense.d, problem.m, problem.n // 2, self._quantizing)
+
+    @cached_property
+    def torch_error(self) -> float:
+        return self._compare(self.torch_gemm()).error
+
+    def torch_gemm(self) -> Gemm:
+        own, options = self._dense, self._options._replace(quantizing=self._quantizing)
+        return lambda weight: unfused(GemmOperands(own.a, weight.t(), own.scale_a, own.scale_w), options)
+
+    def public_call(self, step: Tensor) -> list[Tensor]:
+        own, op = self._dense, self.problem.op
+        if own.scale_w is None:
+            return [dispatch.gated_linear(own.a, step)]
+        scales: dict[str, Any] = {"x_scale": own.scale_a, "weight_scale": own.scale_w.t(), "use_fast_accum": op.is_fast}
+        return list(dispatch.gated_linear(own.a, step, quantize="block" if op.is_blockwise else "row", **scales))
+
+    def kernel_gemm(self, launch: Callable[..., None], stream: int) -> Gemm:
+        own, results = self._dense, self._results
+        tensors = {"a": own.a, "scale_a": own.scale_a, "scale_w": own.scale_w}
+        tensors |= zip(("d", "scale_d"), results, strict=False)
+        addresses = {name: each.data_ptr() for name, each in tensors.items() if each is not None}
+
+        def gemm(weight: Tensor) -> list[Tensor]:
+            launch(stream, w=weight.data_ptr(), **addresses)
+            return results
+
+        return gemm
+
+    def rival_makers(self) -> Mapping[str, Callable[[], Gemm | None]]:
+        return {name: partial(self._with_gate, make) for name, make in dense_rivals(self._dense.problem).items()}
+
+    def check(self, gemm: Gemm, capture: Capture) -> Verdict:
+        comparison = self._compare(gemm)
+        return Verdict(comparison.error, comparison.fault(self.torch_error, self._results[0].numel()))
+
+    def _with_gate(self, make: Callable[[DenseTensors], Gemm | None]) -> Gemm | None:
+        """Return a rival's GEMM followed by our activation kernel, as an engine with the plugin would run them."""
+        if not (theirs := make(self._dense)):
+            return None
+
+        def pair(weight: Tensor) -> list[Tensor]:
+            both = cast(Tensor, theirs(weight))
+            return elementwise(both, self._quantizing, activation=self._options.activation, releases_early=True)
+
+        return pair
+
+    def _compare(self, gemm: Callable[[Tensor], Any]) -> Comparison:
+        own, op = self._dense, self.problem.op
+        for each in self._results:
+            each.fill_(math.nan)
+        values, *scales = gemm(self.first_step)
+        out = values.float()
+        if scales:
+            out *= spread_groups(scales[0], out) if op.is_blockwise else scales[0]
+        at_end: Tensor | float = self._shrink
+        if op.is_rowwise and own.scale_a is not None and own.scale_w is not None:
+            at_end = own.scale_a * own.scale_w
+        gate, up = (own.sums * at_end).chunk(2, 1)
+        return Comparison.by_row_peak(out, functional.silu(gate).mul_(up), values.dtype, op.is_fast)
+
+
+CASE_MAKER = GatedCaseMaker

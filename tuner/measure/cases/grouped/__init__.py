@@ -1,0 +1,5 @@
+"""Tuning grouped GEMMs. They are searched as MoE layers are."""
+
+from ..moe import TUNING
+
+__all__ = ["TUNING"]

@@ -1,1 +1,0 @@
-"""Measuring layers of experts: their weights, their routings, and the check."""

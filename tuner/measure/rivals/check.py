@@ -1,0 +1,33 @@
+"""Admitting rivals to a race. Each must run, and pass the case's check, as a candidate must."""
+
+from dispatch.logs import warn_once
+from tuning_tables.rivals import STAND_IN
+
+from ..cases.base import Capture, Case, Gemm
+
+_ERROR_OVER_TORCH = 2.0
+"""A rival may be less precise than our kernels must be, since displacing it then loses no precision."""
+
+
+def checked_rivals(case: Case, capture: Capture) -> dict[str, Gemm]:
+    """Return the rivals that run the case and give the right result, by name. Each has already run once."""
+    found: dict[str, Gemm] = {}
+    for name, make in case.rival_makers().items():
+        try:
+            if not (gemm := make()):
+                continue
+            gemm(case.first_step)
+            # The stand-in has other scales, and so computes something else.
+            fault = None if name == STAND_IN else _fault(case, gemm, capture)
+        except Exception as error:  # another project's kernel may fail in any way
+            fault = (str(error).splitlines() or [repr(error)])[0]
+        if fault:
+            warn_once(f"{name} does not race, so no row will displace it: {fault}")
+        elif gemm:
+            found[name] = gemm
+    return found
+
+
+def _fault(case: Case, gemm: Gemm, capture: Capture) -> str | None:
+    error, fault = case.check_returned(gemm, capture)
+    return None if error <= _ERROR_OVER_TORCH * case.torch_error else fault
