@@ -1,4 +1,4 @@
-"""The races that the shipped H100 rows store, summed up: `python benchmarks/against_engines.py`. It needs no card."""
+"""The races that the shipped H100 rows store, summed up: `python benchmarks/against_engines.py`. It needs no GPU."""
 
 import statistics
 

@@ -1,6 +1,6 @@
 """How far a live vLLM's log-probabilities are from an fp32 model's, without the plugin and with it.
 
-`python -m benchmarks.engine_error MODEL LAYERS` needs the card and vLLM. MODEL is a Llama or a dense Qwen3, in 16 bits
+`python -m benchmarks.engine_error MODEL LAYERS` needs the GPU and vLLM. MODEL is a Llama or a dense Qwen3, in 16 bits
 or block FP8. The fp32 model has the engine's own random weights, and never quantises its activations.
 """
 
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from tuner.engines.agreement import Scored
 from tuner.engines.base import Load, Prompts
-from tuner.engines.models import setup_of
+from tuner.engines.model_setup import setup_of
 from tuner.engines.process import EngineProcess
 from tuner.engines.vllm import VllmEngine
 from tuning_tables.files import data_dir
@@ -67,7 +67,7 @@ class Engine(VllmEngine):
         replies = [own[-TOKENS:] for own in scores]
         sequences = [prompt + [token for token, _ in own[:-1]] for prompt, own in zip(prompts, replies, strict=True)]
         (exact,) = self._llm.apply_model(partial(log_probabilities, sequences=sequences))
-        torch.cuda.empty_cache()  # the other engine shares the card
+        torch.cuda.empty_cache()  # the other engine shares the GPU
         places = list(zip((each for own in replies for each in own), exact.flatten(0, 1), strict=True))
         squares = [(logprob - float(row[token])) ** 2 for (token, logprob), row in places]
         behind = [float(row.max() - row[token]) for (token, _), row in places]

@@ -1,6 +1,6 @@
 """A table's rows for an engine's MoE kernel, against the config that the engine picks by itself.
 
-`python benchmarks/engine_moe_gain.py TABLE` needs the card and the engine. It races the batch sizes that the engines'
+`python benchmarks/engine_moe_gain.py TABLE` needs the GPU and the engine. It races the batch sizes that the engines'
 own files have, and random ones between them.
 """
 

@@ -1,6 +1,6 @@
 """Our expert kernels against the engines', on five layers: `python benchmarks/experts.py`.
 
-It needs the card and an engine. Given files, it sums up reports that `tuner bench --json` made earlier.
+It needs the GPU and an engine. Given files, it sums up reports that `tuner bench --json` made earlier.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Host time of one eager call, against torch's own: `python benchmarks/host_time.py`. It needs a tuned card."""
+"""Host time of one eager call, against torch's own: `python benchmarks/host_time.py`. It needs a tuned GPU."""
 
 import statistics
 import time
@@ -15,7 +15,7 @@ SIZES = {"hit": 4096, "miss": 4112}
 
 
 def race(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Few enough calls that the launch queue never fills, so the card's own speed plays no part."""
+    """Few enough calls that the launch queue never fills, so the GPU's own speed plays no part."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, call in contenders.items():
@@ -44,7 +44,7 @@ def contenders(op: str, n: int) -> dict[str, Callable[[], object]]:
 
 def main() -> None:
     if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs an NVIDIA card")
+        raise SystemExit("this benchmark needs an NVIDIA GPU")
     for op in ("bf16", "fp8_tensor", "fp8_row"):
         for status, n in SIZES.items():
             if (found := dispatch.lookup(M, n, K, op)).status != status:

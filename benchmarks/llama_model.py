@@ -1,6 +1,6 @@
 """A Llama-3.1-8B-shaped `transformers` model with random weights, patched and not: `python benchmarks/llama_model.py`.
 
-Each step runs as a CUDA graph. Decoding attends to 512 cached tokens. It needs a tuned card with 48 GB.
+Each step runs as a CUDA graph. Decoding attends to 512 cached tokens. It needs a tuned GPU with 48 GB.
 """
 
 import copy

@@ -1,6 +1,6 @@
-"""Llama 8B's four FP8 products with adapters, against the engines': `python benchmarks/lora.py`.
+"""Llama 8B's four FP8 GEMMs with adapters, against the engines': `python benchmarks/lora.py`.
 
-It needs the card and an engine. Adapters that no table has run with an untuned kernel.
+It needs the GPU and an engine. Adapters that no table has run with an untuned kernel.
 """
 
 import copy
@@ -37,7 +37,7 @@ def against_engines(racer: Racer, four: list[Problem]) -> str:
 
 
 def without_adapters(racer: Racer, problem: Problem) -> list[float]:
-    """The microseconds of the plain product, and of the same with ids that are all -1."""
+    """The microseconds of the plain GEMM, and of the same with ids that are all -1."""
     case = racer.case(problem)
     plain, walk = copy.copy(case), case.walks["copies"]
     plain.ids = None
@@ -58,7 +58,7 @@ def main() -> None:
     for m in MS:
         times = (without_adapters(racer, problem) for problem in problems(*ADAPTERS[0], m))
         plain, unused = map(sum, zip(*times, strict=True))
-        print(f"ids all -1, M = {m}: {unused:.1f} us, {unused / plain:.3f} times the plain product's")
+        print(f"ids all -1, M = {m}: {unused:.1f} us, {unused / plain:.3f} times the plain GEMM's")
 
 
 if __name__ == "__main__":

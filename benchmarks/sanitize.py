@@ -1,7 +1,7 @@
 """Runs each family of kernels once, for compute-sanitizer:
 
     compute-sanitizer --tool memcheck --report-api-errors no \\
-        --kernel-name regex='^(gemm|product|convert|route|quantize|sum|shrink|expand_after|tokenwise)$' \\
+        --kernel-name regex='^gemm_dispatch_' \\
         python -m benchmarks.sanitize [FAMILY ...]
 
 A FAMILY is a place in the list below.

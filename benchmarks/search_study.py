@@ -1,6 +1,6 @@
 """Whether the search earns its place: against random search with as many trials, and one with 20 times as many.
 
-python benchmarks/search_study.py              # on the card
+python benchmarks/search_study.py              # on the GPU
 python benchmarks/search_study.py --recorded   # on the shipped recording of those long searches
 """
 

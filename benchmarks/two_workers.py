@@ -1,6 +1,6 @@
 """A simulated sweep on one worker and on two: `python benchmarks/two_workers.py`.
 
-No card takes part. Each race sleeps as long as it took when it was recorded, so this shows only how work is shared out.
+No GPU takes part. Each race sleeps as long as it took when it was recorded, so this shows only how work is shared out.
 """
 
 import multiprocessing

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+import dispatch.formats  # noqa: F401 (it registers the weight formats in its folders, so that --op knows them)
 from tuning_tables import GemmDispatchError, InputError
 
 from . import commands

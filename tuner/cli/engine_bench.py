@@ -17,10 +17,10 @@ from tuning_tables.files import data_dir, expanded
 
 from ..engines.agreement import Check
 from ..engines.base import GRAPHS, SIDES, STOCK, TUNED, Setup
-from ..engines.models import context_for
-from ..engines.options import given_options
+from ..engines.engine_options import given_options
+from ..engines.model_setup import context_for
 from ..engines.serving import MEASURES, Comparison, Experiment
-from ..engines.steps import compare_steps
+from ..engines.step_timing import compare_steps
 from ..engines.traffic import MAX_CLIENTS, PROMPTS, REPLIES, Lengths, Traffic
 from ..measure.gpus import choose_gpus, crowding_warnings, spare_bytes, usable_gpus
 from ..measure.rivals.installed import installed_engines

@@ -25,7 +25,7 @@ _SIZE = 0.01
 
 
 def adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
-    """Of a vLLM model: N and K over all ranks, by the names that a checkpoint has for the parts of fused layers."""
+    """Return N and K over all ranks for each LoRA layer of a vLLM model, by a checkpoint's names for the parts."""
     shapes: dict[str, tuple[int, int]] = {}
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_a_stacked") and hasattr(layer, "output_slices"):
@@ -37,7 +37,7 @@ def adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
 
 
 def sglang_adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
-    """Likewise. SGLang knows fused layers by these names in every model."""
+    """Return N and K over all ranks for each LoRA layer of an SGLang model, by a checkpoint's names for the parts."""
     shapes: dict[str, tuple[int, int]] = {}
     for name, layer in model.named_modules():
         parent, _, own = name.rpartition(".")
@@ -50,7 +50,7 @@ def sglang_adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
 
 
 def adapter_folders(setup: Setup, shapes: Callable[[], Shapes], scratch: Path) -> list[Path]:
-    """One for each adapter: the user's in turn, or else random ones that are written under `scratch`."""
+    """Return a folder for each adapter: the user's in turn, or else random ones written under `scratch`."""
     (loras, rank, _), given = setup.adapters or Adapters(0, 0), setup.adapter_folders
     if given or not loras:
         return [given[at % len(given)] for at in range(loras)]

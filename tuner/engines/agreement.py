@@ -1,4 +1,4 @@
-"""Whether an engine computes the same model with the plugin as without it, up to rounding.
+"""Checking that an engine computes the same model with the plugin as without it, up to rounding.
 
 Both engines get the same tokens, and their log-probabilities are compared. How far rounding alone moves those depends
 on the format, the depth and the weights. So it is measured: the stock engine scores the tokens a second time, with the
@@ -20,7 +20,7 @@ _DECODE_PROMPT_TOKENS = 8
 Scored = list[tuple[int, float]]
 """Each token of a request after its first, through to the end of the reply, and its log-probability."""
 Scores = list[list[Scored]]
-"""By probe and request."""
+"""The scored tokens of each request of each probe."""
 
 
 class Scorer(Protocol):
@@ -28,7 +28,7 @@ class Scorer(Protocol):
         """Run the prompts as one batch, and generate `tokens` greedily for each. `number` chooses the adapter."""
 
     def on_workers(self, task: str, *arguments: Any) -> list[Any]:
-        """Run one of `worker.TASKS` in every worker, and return their results."""
+        """Run one of `worker_tasks.TASKS` in every worker, and return their results."""
 
 
 class Probe(NamedTuple):
@@ -36,10 +36,10 @@ class Probe(NamedTuple):
 
     name: str
     batches: list[Prompts]
-    """These run one after another."""
+    """The batches of prompts, which run one after another."""
     reply_tokens: int = 1
     first_compared: int = 0
-    """An index into `Scored`."""
+    """The index of the first scored token that is compared."""
 
 
 class Baseline(NamedTuple):
@@ -50,7 +50,7 @@ class Baseline(NamedTuple):
 
 
 class Check:
-    """Collects each side's scores, in any order, and reports on them."""
+    """The agreement check. It collects each side's scores, in any order, and reports on them."""
 
     def __init__(self, vocabulary: int, text: Sequence[int] = (), wrong_scales: Sequence[float] = ()) -> None:
         """Each of `wrong_scales` is planted in the plugin's side afterwards, to show that the check can fail."""

@@ -1,4 +1,4 @@
-"""What both kinds of comparison share, and what step timing needs of an engine."""
+"""What the serving and the step comparisons share: the sides, the model's setup, and the `Engine` interface."""
 
 import random
 from collections.abc import Sequence
@@ -11,9 +11,9 @@ from tuning_tables.adapters import Adapters
 PROMPT_TOKENS = 512
 ROUNDS = 9
 UNTIMED_STEPS, TIMED_STEPS = 2, 14
-"""Of each round in decode."""
+"""The decode steps of each round."""
 PREFILLS = 3
-"""In each round."""
+"""The prefills in each round."""
 DECODE_TOKENS = ROUNDS * (UNTIMED_STEPS + TIMED_STEPS)
 WARM_UP_TOKENS = 8
 START_SECONDS = 3600
@@ -63,21 +63,23 @@ class Load(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """The model, and the options that an engine is started with."""
+
     folder: Path
-    """It has config.json."""
+    """The model's folder, which has config.json."""
     has_weights: bool
-    """Without any, the engine gets seeded random ones."""
+    """Whether the folder has weights. If not, the engine gets seeded random ones."""
     tp: int
     vocabulary: int
     batches: tuple[int, ...]
     prefill: int
-    """This and `batches` are the loads of step timing."""
+    """The tokens of the timed prefill. With `batches`, it gives the loads of step timing."""
     kv_bytes_per_token: int
-    """On one rank."""
+    """The KV cache's bytes for one token on one rank."""
     adapters: Adapters | None = None
-    """The requests take these in turn."""
+    """The pool of LoRA adapters, which requests take in turn."""
     adapter_folders: tuple[Path, ...] = ()
-    """Without any, the adapters are seeded random ones."""
+    """The user's adapters. With none, seeded random ones are used."""
     quantization: str | None = None
     flags: tuple[str, ...] = ()
     """The user's own flags for the engine."""
@@ -90,12 +92,12 @@ class Setup(NamedTuple):
 
     @property
     def step_tokens(self) -> int:
-        """The most in one step."""
+        """The most tokens in one step."""
         return max(self.prefill, 4 * PROMPT_TOKENS)
 
     @property
     def decode_length(self) -> int:
-        """The first request of a batch goes on decoding while the others' prompts are read."""
+        """The most tokens of a decode request. The first keeps decoding while the others' prompts are read."""
         return PROMPT_TOKENS + DECODE_TOKENS + max(self.batches) // 2 + 32
 
     @property
@@ -108,15 +110,15 @@ class Setup(NamedTuple):
 
 
 class Engine(Protocol):
-    """It samples greedily, and lives in a process of its own."""
+    """A serving engine in a process of its own, which samples greedily and can be timed step by step."""
 
     version: str
 
     def score(self, prompts: Prompts, tokens: int, number: int) -> list[list[tuple[int, float]]]:
-        """As `agreement.Scorer.score`."""
+        """Run the prompts as one batch, and return their tokens' log-probabilities. See `agreement.Scorer`."""
 
     def on_workers(self, task: str, *arguments: Any) -> list[Any]:
-        """Run one of `worker.TASKS` in every worker, and return their results."""
+        """Run one of `worker_tasks.TASKS` in every worker, and return their results."""
 
     def warm_up(self, prompts: Prompts) -> None:
         """Generate a few tokens, so that whatever the engine compiles late is not timed."""
@@ -125,17 +127,17 @@ class Engine(Protocol):
         """Read the prompts, so that each further step gives every request one token."""
 
     def time_decode(self) -> float:
-        """The seconds of one step, over TIMED_STEPS after UNTIMED_STEPS. The card is idle afterwards."""
+        """Return the seconds of one step, over TIMED_STEPS after UNTIMED_STEPS. The GPU is idle afterwards."""
 
     def end_decode(self) -> None: ...
 
     def time_prefill(self, prompts: Prompts) -> float:
-        """The seconds from a request to its first token."""
+        """Return the seconds from a request to its first token."""
 
     def start_profile(self) -> None: ...
 
     def end_profile(self) -> float:
-        """The seconds for which the first worker's card was busy since `start_profile`."""
+        """Return the seconds for which the first worker's GPU was busy since `start_profile`."""
 
 
 def require_plugin(workers: Sequence[dict[str, Any]], log: Path) -> None:

@@ -18,10 +18,10 @@ _CALL_SECONDS, _CLOSING_SECONDS = 900, 5
 
 
 class EngineProcess:
-    """It starts at once. All that the engine prints goes to `log`."""
+    """A child process that runs an `Engine`. It starts at once, and all that the engine prints goes to `log`."""
 
     def __init__(self, module: str, setup: Setup, *, plugin: bool, log: Path) -> None:
-        """`module` has a `start`, which takes the setup and gives an `Engine`."""
+        """`module` must have a `start`, which takes the setup and returns an `Engine`."""
         context, self._log = multiprocessing.get_context("spawn"), log
         self._name = f"the engine {'with' if plugin else 'without'} the plugin"
         self._pipe, far_end = context.Pipe()
@@ -30,11 +30,11 @@ class EngineProcess:
         far_end.close()
 
     def wait_until_started(self) -> str:
-        """It gives the engine's version."""
+        """Wait until the engine has started, and return its version."""
         return str(self._answer(START_SECONDS))
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """A method of `Engine`."""
+        """Call a method of the `Engine`, and return its result."""
         with suppress(OSError):  # the answer says that it has ended
             self._pipe.send((method, arguments))
         return self._answer(_CALL_SECONDS)
@@ -46,7 +46,7 @@ class EngineProcess:
         return list(self.call("on_workers", task, *arguments))
 
     def close(self) -> None:
-        """It gets a little time to end by itself. Its workers are in its process group, and end with it."""
+        """Give the engine a moment to exit, and then kill its process group, which includes its workers."""
         self._pipe.close()
         self._process.join(_CLOSING_SECONDS)
         with suppress(ProcessLookupError):
@@ -60,7 +60,7 @@ class EngineProcess:
         except (EOFError, OSError):
             fault = "its process died"
         if fault:
-            hint = " Two engines share the card, so try --layers." if "memory" in fault.lower() else ""
+            hint = " Two engines share the GPU, so try --layers." if "memory" in fault.lower() else ""
             raise EngineError(f"{self._name} failed: {fault}. Its log is {self._log}.{hint}")
         return value
 

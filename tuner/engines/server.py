@@ -32,9 +32,11 @@ _DIE_WITH_PARENT = 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@" </dev/null 3<
 
 
 class Server(ABC):
+    """A running HTTP server of one engine, on loopback."""
+
     engine: ClassVar[str]
     route: ClassVar[str]
-    """Where requests for tokens go."""
+    """The path that takes generation requests."""
     closing_events: ClassVar[int] = 0
     """How many events follow the last token of a stream, apart from [DONE]."""
 
@@ -81,11 +83,11 @@ class Server(ABC):
 
     @abstractmethod
     def score(self, prompts: Prompts, tokens: int, number: int) -> list[Scored]:
-        """As `agreement.Scorer.score`."""
+        """Run the prompts as one batch, and return their tokens' log-probabilities. See `agreement.Scorer`."""
 
     @abstractmethod
     def on_workers(self, task: str, *arguments: Any) -> list[Any]:
-        """Run one of `worker.TASKS` in every worker, and return their results."""
+        """Run one of `worker_tasks.TASKS` in every worker, and return their results."""
 
     @abstractmethod
     def load_adapter(self, name: str, folder: Path) -> None: ...
@@ -146,7 +148,7 @@ class Server(ABC):
         self._scratch.cleanup()
 
     def _last_errors(self) -> str:
-        """The end of the log. A worker's error comes before the errors that it causes in other processes."""
+        """Return the end of the log. A worker's error comes before the errors that it causes in other processes."""
         return "\n".join(self.log.read_text(errors="replace").splitlines()[-200:])
 
 

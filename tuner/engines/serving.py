@@ -1,4 +1,4 @@
-"""The same traffic on an engine's server without the plugin and with it."""
+"""Comparing an engine's server without the plugin and with it, under the same traffic."""
 
 import json
 import random
@@ -15,9 +15,9 @@ from ..measure.pairing import paired
 from . import agreement
 from .base import SIDES, START_SECONDS, STOCK, TUNED, EngineError, Setup, require_plugin, summarise_workers
 from .clients import figures, run_round
+from .gpu_locks import gpu_turn
 from .server import Server
 from .traffic import Request, Traffic, random_tokens
-from .turns import gpu_turn
 
 MEASURES = {"tokens_per_s": "tokens/s", "ttft_ms": "TTFT, ms", "tpot_ms": "ms per output token"}
 _WARM_UP_WORK = 0.3
@@ -25,6 +25,8 @@ _WARM_UP_PROMPTS = 24
 
 
 class Experiment(NamedTuple):
+    """The loads, rounds and sides of one serving comparison."""
+
     loads: tuple[Traffic, ...]
     rounds: int
     work: float
@@ -39,7 +41,7 @@ class Experiment(NamedTuple):
 
 
 class Comparison:
-    """Runs an experiment. A failure is noted, and whatever else can be measured still is."""
+    """One run of an experiment. A failure is noted, and everything else is still measured."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""An SGLang engine. Its scheduler runs in a process of its own and cannot be stepped, so it notes when steps start."""
+"""Step timing in SGLang. Its scheduler is another process and cannot be stepped, so it notes when steps start."""
 
 import os
 import tempfile
@@ -14,9 +14,9 @@ from tuning_tables.adapters import Adapters
 from .adapters import SGLANG_TARGETS, adapter_folders
 from .agreement import Scored
 from .base import TIMED_STEPS, WARM_UP_TOKENS, Prompts, Setup
-from .options import as_options, given_options
+from .engine_options import as_options, given_options
+from .rendezvous import file_store
 from .sglang_launch import leave_answer, run_task, take_answers
-from .store import file_store
 
 ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -27,7 +27,7 @@ _ROUND_TOKENS = 64
 """Requests may join the batch a few steps apart, so a round has many more steps than are timed."""
 
 _decode_steps: deque[tuple[int, float]] = deque(maxlen=_ROUND_TOKENS)
-"""In a scheduler's process: the batch size and start of the latest ones."""
+"""The batch size and start time of the latest decode steps, in a scheduler's process."""
 
 
 class SglangEngine:
@@ -69,7 +69,7 @@ class SglangEngine:
         self._greedy(prompts, WARM_UP_TOKENS)
 
     def begin_decode(self, prompts: Prompts) -> None:
-        """Each round reads the prompts again, since a scheduler with requests in hand would not leave the card idle."""
+        """Keep the prompts. Each round sends them again, since a scheduler with requests never leaves the GPU idle."""
         self._decoding = prompts
 
     def time_decode(self) -> float:
@@ -93,7 +93,7 @@ class SglangEngine:
         return float(self._ask_workers("tuner_busy")[0])
 
     def _load_adapters(self, setup: Setup) -> list[str]:
-        """It gives their names."""
+        """Load the adapters, and return their names."""
         with tempfile.TemporaryDirectory() as scratch:
             folders = adapter_folders(setup, lambda: self.on_workers("sglang_adapted_shapes")[0], Path(scratch))
             for at, folder in enumerate(folders):
@@ -106,7 +106,7 @@ class SglangEngine:
         self._engine.generate(input_ids=prompts, sampling_params=greedy(tokens), lora_path=adapters)
 
     def _ask_workers(self, method: str, **arguments: Any) -> list[Any]:
-        """SGLang's remote calls return nothing, so each worker answers in a file."""
+        """Call a method on every worker, and return the answers. They come in files, as SGLang's RPC returns none."""
         with tempfile.TemporaryDirectory() as folder:
             self._engine.collective_rpc(method, folder=folder, **arguments)
             return take_answers(Path(folder))
@@ -162,7 +162,7 @@ def lora_options(adapters: Adapters) -> dict[str, Any]:
 
 
 def step_seconds(steps: list[tuple[int, float]], batch: int) -> float:
-    """Over the last steps that served the whole batch. A step is scheduled ahead, so only a run of them tells."""
+    """Return the mean time of the last steps that served the whole batch. Steps overlap, so one alone is no guide."""
     starts = [start for size, start in steps if size == batch]
     if len(starts) < 2 * TIMED_STEPS:
         raise RuntimeError("too few steps served the whole batch")
@@ -170,12 +170,12 @@ def step_seconds(steps: list[tuple[int, float]], batch: int) -> float:
 
 
 def replace_dummy_weights(runner: Any) -> None:
-    """SGLang reads adapters in the model's load format, and cannot read any in the dummy one."""
+    """Fill the model with random weights, and leave the dummy load format, in which SGLang cannot read adapters."""
     from sglang.srt.configs.load_config import LoadFormat
 
-    from . import worker
+    from . import worker_tasks
 
-    worker.run_task(runner.model, "fill_randomly")
+    worker_tasks.run_task(runner.model, "fill_randomly")
     runner.load_config.load_format = LoadFormat.AUTO
 
 
@@ -189,7 +189,7 @@ def _run_scheduler(*arguments: Any, **options: Any) -> None:
 def _instrument(scheduler_class: Any) -> None:
     import torch
 
-    from .busy import end_profile, start_profile
+    from .gpu_busy_time import end_profile, start_profile
 
     run_batch = scheduler_class.run_batch
 

@@ -18,14 +18,14 @@ TASK_PREFIX = "tuner task "
 
 
 def run_task(scheduler: Any, task: str, *arguments: Any) -> Any:
-    """Run one of `worker.TASKS` on a scheduler's model."""
-    from . import worker
+    """Run one of `worker_tasks.TASKS` on a scheduler's model."""
+    from . import worker_tasks
     from .sglang import replace_dummy_weights
 
     runner = scheduler.tp_worker.model_runner
     if task == "fill_randomly":
         return replace_dummy_weights(runner)
-    return worker.run_task(runner.model, task, *arguments)
+    return worker_tasks.run_task(runner.model, task, *arguments)
 
 
 def leave_answer(folder: str, answer: Any) -> None:

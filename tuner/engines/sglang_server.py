@@ -7,7 +7,7 @@ from typing import Any
 
 from .agreement import Scored
 from .base import Prompts
-from .options import as_flags, given_options
+from .engine_options import as_flags, given_options
 from .server import Server
 from .sglang import ENVIRONMENT, greedy, model_options, scored, scoring_request, shared_gpu_options
 from .sglang_launch import ANSWERS_VARIABLE, TASK_PREFIX, take_answers

@@ -1,4 +1,4 @@
-"""A vLLM engine in this process, stepped by hand."""
+"""Step timing in vLLM: an engine in this process, stepped by hand."""
 
 import os
 import tempfile
@@ -13,8 +13,8 @@ from dispatch.integrations.vllm.graph_sizes import DEFAULT_TOKENS
 
 from .agreement import Scored
 from .base import TIMED_STEPS, UNTIMED_STEPS, WARM_UP_TOKENS, Prompts, Setup
-from .options import as_options, given_options
-from .store import file_store
+from .engine_options import as_options, given_options
+from .rendezvous import file_store
 
 ENVIRONMENT = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # sampling is greedy, and this sampler takes minutes to compile
@@ -66,7 +66,7 @@ class VllmEngine:
                 raise RuntimeError("the KV cache does not hold the whole batch")
 
     def time_decode(self) -> float:
-        """vLLM may schedule a step ahead, so only a run of steps tells the time of one."""
+        """Return the mean time of a run of decode steps. vLLM may schedule ahead, so one alone is no guide."""
         for _ in range(UNTIMED_STEPS):
             self._engine.step()
         start = time.perf_counter()
@@ -88,17 +88,17 @@ class VllmEngine:
         return time.perf_counter() - start
 
     def start_profile(self) -> None:
-        from .busy import start_profile
+        from .gpu_busy_time import start_profile
 
         self._llm.apply_model(start_profile)
 
     def end_profile(self) -> float:
-        from .busy import end_profile
+        from .gpu_busy_time import end_profile
 
         return float(self._llm.apply_model(end_profile)[0])
 
     def _load_adapters(self) -> list[Any]:
-        """vLLM has room for them all, and so never reads their folders again."""
+        """Load the adapters, and return their requests. vLLM keeps them all, so their folders may then go."""
         if not self._setup.adapters:
             return []
         from vllm.lora.request import LoRARequest
@@ -174,13 +174,16 @@ def _scored(answer: Any) -> Scored:
 
 
 def _run_task(task: str, arguments: tuple[Any, ...], model: Any) -> Any:
-    from .worker import run_task
+    from .worker_tasks import run_task
 
     return run_task(model, task, *arguments)
 
 
 def use_file_store() -> None:
-    """Newer releases do so by themselves, and older ones have no option for it."""
+    """Make vLLM's ranks rendezvous through a file.
+
+    Newer releases do so anyway, and older ones have no option for it.
+    """
     for kind in ("uniproc", "multiproc"):
         vars(import_module(f"vllm.v1.executor.{kind}_executor")).update(get_distributed_init_method=file_store)
 

@@ -9,8 +9,8 @@ STORE_VARIABLE = "TUNER_RANKS_STORE"
 
 class Extension:
     def tuner_task(self: Any, call: str) -> str:
-        """Run one of `worker.TASKS`. vLLM's /collective_rpc passes only strings, so both directions are JSON."""
-        from .worker import run_task
+        """Run one of `worker_tasks.TASKS`. vLLM's /collective_rpc passes only strings, so both directions are JSON."""
+        from .worker_tasks import run_task
 
         return json.dumps(run_task(self.get_model(), *json.loads(call)))
 
@@ -24,4 +24,5 @@ class Extension:
 
     @distributed_init_method.setter
     def distributed_init_method(self, chosen: str) -> None:
+        """The ranks' rendezvous: a file in place of older releases' TCP store, which listens on every interface."""
         self._chosen_store = chosen

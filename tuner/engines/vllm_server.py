@@ -7,7 +7,7 @@ from typing import Any
 
 from .agreement import Scored
 from .base import Prompts
-from .options import as_flags, given_options
+from .engine_options import as_flags, given_options
 from .server import Server
 from .traffic import Request
 from .vllm import ENVIRONMENT, SHARED_GPU_ENVIRONMENT, model_options, shared_gpu_options

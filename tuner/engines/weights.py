@@ -1,4 +1,4 @@
-"""Changing a live engine's weights in place, so that its captured CUDA graphs stay good.
+"""Changing a live engine's weights in place, so that its captured CUDA graphs stay valid.
 
 An engine's own dummy weights are near zero, which flatters kernels that power limits, so seeded ones replace them.
 As in a trained model, each layer adds only a little to the residual stream. With equal sizes throughout, a deep FP8

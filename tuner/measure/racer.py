@@ -1,4 +1,4 @@
-"""Races on the GPU, in this process. A kernel that crashes takes the process with it."""
+"""Checking and timing configs on the GPU, in this process. A kernel that crashes takes the process with it."""
 
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -29,26 +29,26 @@ _SLOW_TORCH_ROUNDS = 3
 _TORCH = TorchConfig()
 
 _Graphs = Mapping[str, torch.cuda.CUDAGraph]
-"""One contender's, by walk."""
+"""One contender's CUDA graphs, by the name of the walk."""
 
 
 @dataclass
 class _Prepared:
-    """One problem, and the error and graphs of each config that has passed the check on it."""
+    """One problem's case, with the error and the graphs of each config that has passed its check."""
 
     case: Case
     errors: dict[Config, float]
     rivals: dict[str, _Graphs] = field(default_factory=dict)
     graphs: dict[Config, _Graphs] = field(default_factory=dict)
-    """The first is the pacer, which runs in every race so that races compare. It is torch, unless that is slow."""
+    """The first is the pacer, which runs in every race so that races compare. It is torch, unless torch is slow."""
     slow_torch_us: dict[str, float] = field(default_factory=dict)
     pacer_us: dict[str, float] = field(default_factory=dict)
-    """In its first race."""
+    """The pacer's time on each walk in its first race."""
     gemms: list[Gemm] = field(default_factory=list)
-    """A graph holds only addresses, so these keep the tensors that their graphs read."""
+    """The contenders, which keep their graphs' tensors alive. A graph holds only addresses."""
 
     def torch_times(self, walk: str, times: Mapping[Config, Sequence[float]], rounds: int) -> Sequence[float]:
-        """A slow torch was timed once, and is taken to drift as the pacer does."""
+        """Return torch's time in each round. A slow torch is timed once, and assumed to drift as the pacer does."""
         if not self.slow_torch_us:
             return times[_TORCH]
         paces = next(iter(times.values()), None)
@@ -59,8 +59,10 @@ class _Prepared:
 
 
 class Racer:
+    """Runs races on one GPU. A race checks each config's output, then times the configs and baselines interleaved."""
+
     def __init__(self, index: int, limits: DeviceLimits | None = None, timer: GraphTimer | None = None) -> None:
-        """`limits` are those that kernels are built for, where they are not the GPU's own."""
+        """`limits` are those to build kernels for, if they are not the GPU's own."""
         self._index, self._limits = index, limits or driver.gpu(index).limits
         self.timer = timer or GraphTimer(index)
         self._makers: dict[Hashable, CaseMaker] = {}
@@ -80,6 +82,7 @@ class Racer:
         return maker.case(problem)
 
     def gemm(self, case: Case, config: Config) -> Gemm:
+        """Return the contender that runs a config on the case's tensors."""
         if isinstance(config, TorchConfig):
             return case.torch_gemm()
         launch = get_backend(config.backend).prepare(config, Call.contiguous(case.problem), self._index, self._limits)
@@ -105,7 +108,10 @@ class Racer:
         rounds: int,
         announce: Callable[[int | None], None] = lambda _: None,
     ) -> list[Outcome]:
-        """`announce` is told which config is about to run for the first time, and None before all run together."""
+        """Return each config's outcome.
+
+        `announce` gets the index of each config just before its first run, and None before they all run together.
+        """
         prepared = self._prepared(problem)
         if not configs:
             return []
@@ -123,7 +129,7 @@ class Racer:
         return [failures.get(config) or score(config, walks, prepared.errors[config], rounds) for config in configs]
 
     def time_slow_torch(self, case: Case) -> dict[str, float]:
-        """On the first step of each walk."""
+        """Return torch's time on the first step of each walk."""
         gemm, steps = case.torch_gemm(), [walk[0] for walk in case.walks.values()]
         gemm(steps[0])
         times = self.timer.race([self.timer.capture(gemm, [step]) for step in steps], 1, _SLOW_TORCH_ROUNDS)
@@ -144,6 +150,7 @@ class Racer:
         return WalkTimes(by_config[_TORCH], by_config, dict(zip(rivals, times[len(racing) :], strict=False)), off)
 
     def _prepare(self, problem: Problem) -> _Prepared:
+        """Make a problem's case, and check and capture its baseline and rivals."""
         try:
             case = self.case(problem)
             error = case.torch_error
@@ -166,13 +173,14 @@ class Racer:
         return prepared
 
     def _admit(self, prepared: _Prepared, config: Config) -> Outcome | None:
+        """Build, check and capture a config. Return its outcome if it fails, or else None."""
         try:
             gemm = self.gemm(prepared.case, config)
             error, fault = self.check(prepared.case, gemm)
         except BuildError as refusal:
             return Outcome(config, Status.UNBUILT, message=str(refusal))
         except (UnsupportedCallError, CudaError) as refusal:
-            torch.cuda.synchronize()  # raises if the fault has spoilt the context
+            torch.cuda.synchronize()  # raises if the fault has corrupted the context
             return Outcome(config, Status.REFUSED, message=str(refusal))
         if fault:
             return Outcome(config, Status.WRONG, error=error, message=fault)

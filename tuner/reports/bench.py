@@ -1,12 +1,12 @@
-"""Racing the public calls against torch's, on the GPU."""
+"""Timing the public calls against torch's and the rivals', on the GPU."""
 
 import statistics
 from contextlib import suppress
 
 import dispatch
-from dispatch.runtime.routes import GUESSED
 from tuning_tables import GemmDispatchError, Problem, Row
 from tuning_tables.buckets import DECODE_UP_TO
+from tuning_tables.policy import GUESSED
 
 from ..measure import FINAL_ROUNDS
 from ..measure.cases.base import Case, Gemm
@@ -20,7 +20,7 @@ _REPEATS = 3
 
 
 def bench_case(bench: Racer, problem: Problem, off_edge: bool = False) -> list[BenchResult]:
-    """One result for each routing of an expert GEMM, and one for any other."""
+    """Check and time the public call on one problem. Return a result for each of its case's walks."""
     case = bench.case(problem)
     contenders = _contenders(bench, case)
     hits, guesses = dispatch.stats().hits, _guesses()

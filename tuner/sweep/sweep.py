@@ -58,7 +58,7 @@ class Sweep:
         return self._table_of([row for each in self.finished for row in each.rows])
 
     def leave_out_optional(self) -> list[str]:
-        """Drop the layers of experts that have no config to try here. It gives what the user should hear of experts."""
+        """Drop the optional weights, such as MoE layers, that have no config to try here. Return notes for the user."""
         notes = []
         tops = {job: job[0].top for job in self.jobs if tuning_of(job[0].top.op).optional}
         for job, top in tops.items():
@@ -90,6 +90,7 @@ class Sweep:
         ]
 
     def _obstacle(self, top: Problem) -> str | None:
+        """Return why an optional weight cannot be tuned here, or None."""
         measurer, engine = self.hardware.measurers[0], engine_of(top.dims)
         if not measurer.knows(top):
             return _NOT_RECORDED

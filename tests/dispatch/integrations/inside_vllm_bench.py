@@ -17,7 +17,7 @@ from tests.dispatch.integrations.inside_vllm import engine  # noqa: F401
 from tests.dispatch.integrations.rows import tune, tune_experts
 from tuner.engines import agreement
 from tuner.engines.vllm_extension import STORE_VARIABLE, Extension
-from tuner.engines.worker import run_task
+from tuner.engines.worker_tasks import run_task
 
 
 class Scorer:

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tuner.engines.agreement import Baseline, Probe, judge, make_probes, score
 from tuner.engines.base import EngineError, Setup
-from tuner.engines.models import tokenize
+from tuner.engines.model_setup import tokenize
 from tuner.engines.weights import flip_last_embedding_bits
 from tuning_tables import InputError
 

@@ -9,9 +9,9 @@ import torch
 from tuner.cli.engine_bench import print_report
 from tuner.engines.agreement import Check
 from tuner.engines.base import EngineError
-from tuner.engines.busy import covered, end_profile, start_profile
-from tuner.engines.models import context_for, setup_of
-from tuner.engines.steps import compare_steps
+from tuner.engines.gpu_busy_time import covered, end_profile, start_profile
+from tuner.engines.model_setup import context_for, setup_of
+from tuner.engines.step_timing import compare_steps
 from tuner.engines.weights import fill_randomly
 from tuning_tables import InputError
 

@@ -14,7 +14,7 @@ from tuner.cli import engine_bench
 from tuner.engines import serving
 from tuner.engines.adapters import write_adapter
 from tuner.engines.clients import Reply, figures
-from tuner.engines.options import as_flags
+from tuner.engines.engine_options import as_flags
 from tuner.engines.sglang_launch import leave_answer
 from tuner.engines.traffic import PROMPTS, REPLIES, Lengths, Traffic
 from tuner.engines.vllm_server import VllmServer
@@ -127,9 +127,10 @@ def test_a_server_that_cannot_be_measured_is_named(bench, tmp_path, fault, cause
 
 def test_a_server_ends_with_a_bench_that_is_killed(tmp_path):
     script = """import os, pathlib, sys, time
-from tuner.engines import models, vllm_server
+from tuner.engines import model_setup, vllm_server
 vllm_server.VllmServer.arguments = lambda *_: ["tests.tuner.engines.fake_server"]
-server = vllm_server.VllmServer(models.setup_of("llama-8b-fp8", tp=1, layers=1), "with", pathlib.Path(sys.argv[1]))
+logs = pathlib.Path(sys.argv[1])
+server = vllm_server.VllmServer(model_setup.setup_of("llama-8b-fp8", tp=1, layers=1), "with", logs)
 while not server.is_ready():
     time.sleep(0.1)
 os.kill(os.getpid(), 9)"""

@@ -31,7 +31,7 @@ def open_recording():
 
 def kill_a_worker_midway(_):
     if len(sweep.finished) == 3:
-        os.kill(int((HOME / "card0").read_text()), signal.SIGKILL)
+        os.kill(int((HOME / "gpu0").read_text()), signal.SIGKILL)
 
 
 head = [

@@ -137,7 +137,7 @@ def command(
     for_serving |= {"--work": work, "--together": together, "--same-graphs": same_graphs}
     if engine and model and not kernels:
         from ...engines.agreement import Check
-        from ...engines.models import setup_of, tokenize
+        from ...engines.model_setup import setup_of, tokenize
         from ...engines.serving import Experiment
         from .. import engine_bench as live
 

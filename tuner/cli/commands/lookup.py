@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tuning_tables import Index, load_catalog, parse_op
+from tuning_tables import Index, WeightKey, load_catalog, parse_op, policy
 from tuning_tables.catalog import find_tables
 from tuning_tables.fallbacks import versions_with
 from tuning_tables.rivals import baseline_name
@@ -55,7 +55,7 @@ def command(
     limits, versions = (gpu.limits, current_versions()) if gpu else (None, {})
     versions |= versions_with(cublaslt)
     index = Index(entries, slug, limits, versions, rival=engine, kernel_changes=kernel_changes if gpu else None)
-    decision = index.lookup(m, n, k, known_op, batch_invariant, known_dims)
+    decision = policy.look_up(index, WeightKey(known_op, n, k, batch_invariant, known_dims), m)
     if as_json:
         print_json(decision.to_json())
         return

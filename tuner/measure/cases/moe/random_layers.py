@@ -29,26 +29,24 @@ class ExpertLayer(ABC):
     def __init__(self, problem: Problem, device: str) -> None: ...
 
     @abstractmethod
-                                                                                    """Return a draw of the router as
-                                                                                    the tensors that this layer's call
-                                                                                    takes.
-                                                                                    """
-    def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]: ...
+    def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]:
+        """Return a draw of the router as the tensors that this layer's call takes."""
 
     @abstractmethod
     def addresses(self, *routed: Tensor) -> dict[str, int]:
-        """A launch's operands, but for `a` and `d`."""
+        """Return the addresses of a launch's operands by name, except for `a` and `d`."""
 
     @abstractmethod
-    def fallback(self, x: Tensor, *routed: Tensor) -> Tensor: ...
+    def fallback(self, x: Tensor, *routed: Tensor) -> Tensor:
+        """Run the layer through the fallback, and return its output."""
 
     @abstractmethod
     def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
-        """For all the draws, one below the other: the result in float64, and the plain path's."""
+        """Return the float64 outputs and the fallback's outputs, each with all the draws' rows stacked."""
 
 
 class Draw(NamedTuple):
-    """One step of a walk."""
+    """One step of a walk: a copy of the layer, and one random routing of the tokens."""
 
     layer: ExpertLayer
     routed: tuple[Tensor, ...]
@@ -64,9 +62,12 @@ class MoeLayer(ExpertLayer):
         fixed = op.weight_format.scaling is Scaling.TENSOR
         a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
         places = expert_map(problem.routing, device)
-        self.experts, self.width = ExpertWeights(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places), k
+        self.experts, self.width = (
+            ExpertWeights(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places),
+            k,
+        )
         self.in_engines: dict[str, Callable[..., Tensor] | None] = {}
-        """The layer as each rival has loaded it, by name. Every M shares these, since some copy the weights."""
+        """The layer as each rival has loaded it, by name. Every M shares these, since some rivals copy the weights."""
 
     def routed(self, topk_weights: Tensor, topk_ids: Tensor) -> tuple[Tensor, ...]:
         return topk_weights, topk_ids
@@ -96,7 +97,7 @@ class MoeLayer(ExpertLayer):
 def sum_by_expert(
     x: Tensor, weights: Tensor, ids: Tensor, experts: int, width: int, expert: Callable[[Tensor, Tensor], Tensor]
 ) -> Tensor:
-    """The weighted sum of each token's experts. An id of `experts` names none."""
+    """Return each token's weighted sum of its experts' outputs, in float64. An id equal to `experts` means none."""
     counts = ids.flatten().bincount(minlength=experts)[:experts].tolist()
     order = ids.flatten().argsort()[: sum(counts)]
     tokens, shares = (order // ids.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
@@ -108,7 +109,7 @@ def sum_by_expert(
 
 
 def random_experts(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
-    """They keep the size of what they multiply. Scales differ by up to three times, so that a wrong one shows."""
+    """Return random weights that preserve the input's magnitude, and scales that differ enough to show a wrong one."""
     device = generator.device
     weights = torch.empty(experts, n, k, dtype=DTYPES[op.weight_format.weight], device=device)
     for matrix in weights:

@@ -1,4 +1,4 @@
-"""Which experts the tokens of a race go to."""
+"""Random routings of a race's tokens to experts."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,11 @@ from torch import Tensor
 from tuning_tables.routing import Routing
 
 SKEWS = {"uniform": 0.0, "skewed": 0.6}
-"""The r-th most popular expert is drawn in proportion to r to the minus this."""
+"""Each routing's exponent s. The r-th most popular expert is drawn in proportion to r ** -s."""
 
 
 def expert_map(routing: Routing, device: str) -> Tensor | None:
-    """This rank holds the last experts, so that their ids are not their places."""
+    """Return the map from global to local expert ids. This rank holds the last experts, so that the two differ."""
     elsewhere = routing.global_experts - routing.experts
     if not elsewhere:
         return None
@@ -18,7 +18,7 @@ def expert_map(routing: Routing, device: str) -> Tensor | None:
 
 
 class Router:
-    """Draws routings for one layer. Each uses the experts that have rested longest, so that their weights are cold."""
+    """A source of routings for one layer. Each draw uses the least recently used experts, so their weights are cold."""
 
     def __init__(self, routing: Routing, skew: float, generator: torch.Generator) -> None:
         experts, self._top_k, everywhere = routing
@@ -31,7 +31,7 @@ class Router:
         self._rested = self._shuffled(experts)
 
     def draw(self, m: int) -> tuple[Tensor, Tensor]:
-        """The weights and ids of `m` tokens. No weight is so small that a check could overlook its expert."""
+        """Return the top-k weights and ids of `m` tokens. No weight is so small that a check could miss its expert."""
         waits = self._popularity.new_empty(m, len(self._popularity)).exponential_(generator=self._generator)
         ranks = (waits / self._popularity).topk(self._top_k, largest=False).indices
         here = self._here[self._shuffled(len(self._here))]

@@ -1,4 +1,4 @@
-"""Where an engine's ranks meet. torch's TCP store listens on every interface, whatever address it is given."""
+"""A file rendezvous for an engine's ranks. torch's TCP store listens on every interface, whatever its address."""
 
 import tempfile
 from functools import cache
@@ -10,5 +10,5 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def file_store(*_: object) -> str:
-    """torch's `init_method` for the one engine that this process starts."""
+    """Return torch's `init_method` for the one engine that this process starts."""
     return f"file://{_folder().name}/store"

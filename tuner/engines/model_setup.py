@@ -1,4 +1,4 @@
-"""A model as a folder that an engine can load."""
+"""Preparing a folder from which an engine can load a model."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _LEAST_TEXT_TOKENS, _MOST_CHARACTERS = 2000, 1 << 20
 
 
 def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequence[int] = (), prefill: int = 0) -> Setup:
-    """A folder with weights is used as it is. Any other model gets a folder with only its config."""
+    """Return a model's setup. A folder with weights is used as it is; any other model gets a folder with its config."""
     folder, files = expanded(model).absolute(), {}
     has_weights = layers is None and any(folder.glob("*.safetensors"))
     if preset := find_preset(model):
@@ -72,7 +72,7 @@ def tokenize(setup: Setup, path: Path) -> list[int]:
 
 
 def _with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
-    """Lists with an entry for each layer are cut too."""
+    """Return the config cut down to `layers` layers, with its per-layer lists cut to match."""
     if isinstance(inner := config.get("text_config"), dict):
         return config | {"text_config": _with_layers(inner, layers)}
     if not isinstance(depth := config.get("num_hidden_layers"), int) or layers > depth:
@@ -86,7 +86,7 @@ def _is_list_of(value: object, length: int) -> bool:
 
 
 def _kv_bytes(config: ModelConfig, tp: int) -> int:
-    """In 16 bits, as if every layer attended to the whole context."""
+    """Return one token's KV cache bytes on one rank, in 16 bits, as if every layer attended to the whole context."""
     heads = config.size("num_attention_heads", "n_head")
     if latent := config.size("kv_lora_rank", default=0):
         width = latent + config.size("qk_rope_head_dim")

@@ -1,4 +1,4 @@
-"""The tasks that the bench runs inside an engine's workers. Each takes the model, and gives plain data or nothing."""
+"""The tasks that the bench runs inside an engine's workers. Each takes the model, and returns plain data."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""How long a worker's card is busy. Where the host limits a step, only this shows what faster kernels save."""
+"""How long a worker's GPU is busy. Where the host limits a step, only this shows what faster kernels save."""
 
 import math
 from collections.abc import Iterable
@@ -15,11 +15,11 @@ def start_profile(_: object = None) -> None:
 
 
 def end_profile(_: object = None) -> float:
-    """The seconds since `start_profile` in which a kernel or a copy ran. 0 where the driver allows no profile."""
+    """Return the seconds since `start_profile` in which a kernel or a copy ran. 0 where the driver allows no profile."""
     profiler = _running.pop()
     profiler.stop()
-    on_card = (event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA)
-    return covered((each.start, each.end) for each in on_card) / 1e6
+    on_gpu = (event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA)
+    return covered((each.start, each.end) for each in on_gpu) / 1e6
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:

@@ -1,4 +1,4 @@
-"""The time of single steps in an engine without the plugin and one with it."""
+"""Comparing the time of single steps in an engine without the plugin and with it."""
 
 import random
 import statistics
@@ -10,8 +10,8 @@ from typing import Any
 from ..measure.pairing import paired
 from .agreement import Check
 from .base import PREFILLS, ROUNDS, STOCK, TUNED, EngineError, Load, Prompts, Setup, require_plugin, summarise_workers
+from .gpu_locks import gpu_turn
 from .process import EngineProcess
-from .turns import gpu_turn
 
 _PROFILED_ROUNDS = 3
 
@@ -68,7 +68,7 @@ def _race(engines: Sequence[EngineProcess], load: Load, prompts: Prompts) -> dic
 
 
 def _race_busy(engines: Sequence[EngineProcess], prompts: Prompts) -> dict[str, Any]:
-    """The card's busy time in a prefill, where it can be profiled."""
+    """Return the comparison of the GPU's busy time in a prefill, or nothing if it cannot be profiled."""
 
     def busy(engine: EngineProcess) -> float:
         engine.call("start_profile")
@@ -83,7 +83,7 @@ def _race_busy(engines: Sequence[EngineProcess], prompts: Prompts) -> dict[str, 
 def _in_rounds(
     engines: Sequence[EngineProcess], rounds: int, measure: Callable[[EngineProcess], float]
 ) -> list[list[float]]:
-    """Each engine's seconds. The order is drawn afresh for each round."""
+    """Return each engine's seconds in each round. The engines run in a new random order each round."""
     times: list[list[float]] = [[] for _ in engines]
     for _ in range(rounds):
         for engine, own in random.sample(list(zip(engines, times, strict=True)), len(engines)):

@@ -9,7 +9,7 @@ from tuning_tables.files import cache_dir
 
 @contextmanager
 def gpu_turn(*, all_memory: bool = False) -> Iterator[Callable[[], None]]:
-    """Wait until engines may start. The function that this gives waits until no other command starts or times any.
+    """Wait until engines may start. Yield a function that waits until no other command is starting or timing any.
 
     With `all_memory`, it first waits until other commands have ended, and keeps new ones from starting.
     """
