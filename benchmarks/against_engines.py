@@ -5,7 +5,8 @@ import statistics
 from tuner.measure.cases import tuning_of
 from tuning_tables import Index, Op, find_table
 from tuning_tables.buckets import DECODE_UP_TO
-from tuning_tables.rivals import ENGINES, speedup_over
+from tuning_tables.keys import ENGINES
+from tuning_tables.rivals import speedup_over
 
 WEIGHTS = {
     ("llama_8b_fp8", Op.FP8_ROW_FAST): [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],

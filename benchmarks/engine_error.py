@@ -20,7 +20,7 @@ from tuner.engines.model_setup import setup_of
 from tuner.engines.process import EngineProcess
 from tuner.engines.vllm import VllmEngine
 from tuning_tables.files import data_dir
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 LOAD, TOKENS = Load(64), 8
 _REQUESTS_AT_ONCE = 4

@@ -13,7 +13,7 @@ from tuner.measure import FINAL_ROUNDS
 from tuner.measure.racer import Racer
 from tuner.reports.bench_results import off_edge_ms
 from tuning_tables import Index, Problem, find_table
-from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.keys import engine_of
 
 KEYS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096)
 BETWEEN = 10

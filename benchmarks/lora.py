@@ -12,8 +12,8 @@ from tuner.measure.racer import Racer
 from tuner.reports.bench import bench_case
 from tuner.reports.bench_results import GUESS
 from tuning_tables import Op, Problem
-from tuning_tables.adapters import Adapters
-from tuning_tables.rivals import ENGINES
+from tuning_tables.families import Adapters
+from tuning_tables.keys import ENGINES
 
 WEIGHTS = ((6144, 4096, 3), (4096, 4096, 1), (28672, 4096, 2), (4096, 14336, 1))
 ADAPTERS = ((8, 16), (8, 8), (8, 64), (1, 16), (32, 16))

@@ -7,11 +7,10 @@ from typing import Any
 
 from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
 from tuning_tables.buckets import STANDARD_EDGES
-from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.keys import dims_of, is_chained
+from tuning_tables.families import Routing
+from tuning_tables.keys import dims_of, engine_of, is_chained
 from tuning_tables.neighbours import GUESSED_MS
 from tuning_tables.ops import gated_op
-from tuning_tables.routing import Routing
 
 from . import runtime
 from .backends import Call, best_guess

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tuning_tables import KNOWN_LIMITS, Decision, DeviceLimits, Entry, Index, Match, Table, device_slug
 from tuning_tables.devices import DEFAULT_DEVICE
-from tuning_tables.fallbacks import versions_with
+from tuning_tables.fallback_rows import versions_with
 from tuning_tables.keys import WeightKey
 from tuning_tables.misses import Miss
 from tuning_tables.policy import covers

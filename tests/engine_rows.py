@@ -4,14 +4,15 @@ from dataclasses import replace
 
 from tests.builders import row
 from tuning_tables import Op, WeightKey
-from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, with_engine
-from tuning_tables.routing import Routing
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
+from tuning_tables.families import Routing
+from tuning_tables.keys import with_dim
 
 CARD = "NVIDIA H100 80GB HBM3"
 
 
 def layer(engine, op=Op.MOE_FP8_BLOCK, n=768, k=2048, routing=Routing(128, 8, 128)):  # noqa: B008
-    return WeightKey(Op(op), n, k, dims=with_engine(routing.dims, engine))
+    return WeightKey(Op(op), n, k, dims=with_dim(routing.dims, "engine", engine))
 
 
 def tiles(engine, m=16, n=128, k=128, **fields):

@@ -1,12 +1,13 @@
-"""Ops, devices, configs, tables and lookup. Nothing here imports torch or CUDA."""
+"""Ops, devices, configs, tables, and the policy for what will run. Nothing here imports torch or CUDA."""
 
 from .buckets import MAX_M, STANDARD_BUCKETS, Bucket, standard_bucket
 from .catalog import Catalog, Entry, find_table, find_tables, load_catalog
 from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig, illegal_reason
+from .decision import Decision, Match
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
 from .errors import GemmDispatchError, InputError, TableError
 from .keys import WeightKey
-from .lookup import Decision, Index, Match
+from .lookup import Index
 from .ops import Op, Problem, parse_op
 from .rows import Origin, OriginKind, Row
 from .store import merge_table, read_table, write_table

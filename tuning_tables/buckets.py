@@ -4,11 +4,11 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 MAX_M = None
-"""The upper bound of a bucket that has none."""
+"""The upper bound of a bucket that is open at the top."""
 
 STANDARD_EDGES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 DECODE_UP_TO = 256
-"""Products with a larger M count as prefill."""
+"""GEMMs with up to this many tokens count as decode, and larger ones as prefill."""
 
 
 class Bucket(NamedTuple):
@@ -33,5 +33,5 @@ STANDARD_BUCKETS = tuple(
 
 
 def standard_bucket(m: int) -> Bucket:
-    """The standard bucket that holds `m`."""
+    """Return the standard bucket that holds `m`."""
     return STANDARD_BUCKETS[bisect_left(STANDARD_EDGES, m)]

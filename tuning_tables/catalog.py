@@ -34,28 +34,30 @@ class Entry:
     location: str
     tier: Tier = Tier.CONFIGURED
     position: int = 0
-    """Which of the configured sources it came from; an earlier one wins."""
+    """The index of its source among the configured ones. An earlier source wins."""
     named: bool = False
-    """Asked for by its name or its file, so that it serves even if it is opt-in or replayed."""
+    """Whether the user asked for it by name or by file, so that it serves even if it is opt-in or replayed."""
     checked: bool = False
-    """Its rows have passed `Table.check`, so a lookup need not judge them again under the table's own limits."""
+    """Whether its rows have passed `Table.check`, so that lookups under its own limits skip the legality check."""
 
 
 @dataclass
 class Catalog:
+    """All the tables that were found, in search order, and what could not be read."""
+
     entries: list[Entry] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """A message for each source or file that could not be read."""
     damaged: dict[str, str] = field(default_factory=dict)
-    """Those of the messages that are about files, by the file's stem."""
+    """The messages about damaged files, by each file's stem."""
 
 
 Fetcher = Callable[[str], Iterable[Table]]
-"""Gives the tables of a server URL."""
+"""A function that returns the tables of a server URL."""
 
 
 def split_sources(text: str) -> list[str]:
-    """The files, folders, table names and URLs in a `DISPATCH_TABLES` value, parted by commas or colons."""
+    """Return the files, folders, table names and URLs in a `DISPATCH_TABLES` value. Commas or colons part them."""
     return [source.strip() for source in _SOURCE.findall(text)]
 
 
@@ -64,7 +66,10 @@ def is_url(source: str) -> bool:
 
 
 def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = None) -> Catalog:
-    """Every table in the search order. `sources` defaults to `DISPATCH_TABLES`. A bad one is a fault, not an error."""
+    """Return every table in search order. `sources` defaults to `DISPATCH_TABLES`.
+
+    A source that cannot be read is listed in `faults`, and raises nothing.
+    """
     if sources is None:
         sources = split_sources(os.environ.get("DISPATCH_TABLES", ""))
     catalog = Catalog()
@@ -91,12 +96,12 @@ def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = N
 
 
 def find_table(name_or_file: str, device: str | None = None, fetch: Fetcher | None = None) -> Entry:
-    """The table in a file, or the first of that name in the search order; for `device`, if one is given."""
+    """Return the table in a file, or the first of that name in search order. `device` narrows the choice."""
     return find_tables(name_or_file, device, fetch)[0]
 
 
 def find_tables(name_or_file: str, device: str | None = None, fetch: Fetcher | None = None) -> list[Entry]:
-    """The table in a file, or every table of that name in the search order; for `device`, if one is given."""
+    """Return the table in a file, or every table of that name in search order. `device` narrows the choice."""
     found = _named(name_or_file, fetch)
     if own := [entry for entry in found if device is None or entry.table.device == device_slug(device)]:
         return own
@@ -119,7 +124,7 @@ def _named(name_or_file: str, fetch: Fetcher | None) -> list[Entry]:
 
 
 def is_shipped(table: Table) -> bool:
-    """Whether this release ships the very same table."""
+    """Return whether this release ships exactly this table."""
     path = table_path(SHIPPED_TABLES, table.device, table.name)
     return path.exists() and _read_shipped(path) == table
 

@@ -1,4 +1,4 @@
-"""The JSON form of a table."""
+"""Reading and writing the JSON form of a table, with limits on what an untrusted one may cost."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from .configs import CONFIG_TYPES, Config, config_from_json
 from .configs.base import Flag
 from .devices import DeviceLimits, device_slug
 from .errors import InputError, TableError
-from .fallbacks import stored_dims_fault
+from .fallback_rows import stored_dims_fault
 from .keys import DIMENSIONS, WeightKey, dims_of
 from .ops import MAX_DIMENSION, TUNABLE_OPS, Op
 from .rows import Dimension, ForeignRow, Micros, Origin, Row, Text
@@ -59,7 +59,7 @@ _ROW_FIELDS = frozenset(_StoredRow.__annotations__)
 
 
 def loads(text: str | bytes | bytearray, where: str = "table", max_rows: int | None = None) -> Table:
-    """The checked table in a JSON text. `where` names it in errors."""
+    """Parse and check a table's JSON text. `where` names the table in errors."""
     if len(text) > MAX_BYTES:
         raise TableError(f"{where}: larger than the limit of {MAX_BYTES >> 20} MB")
     _check_counts(text, where, max_rows or MAX_ROWS)
@@ -77,7 +77,7 @@ def loads(text: str | bytes | bytearray, where: str = "table", max_rows: int | N
 
 
 def from_json(stored: object, where: str = "table") -> Table:
-    """The checked table in parsed JSON. `where` names it in errors."""
+    """Return the checked table in JSON that is already parsed. `where` names the table in errors."""
     try:
         return _table(stored)
     except InputError as error:
@@ -85,7 +85,7 @@ def from_json(stored: object, where: str = "table") -> Table:
 
 
 def to_json(table: Table) -> dict[str, Any]:
-    """The stored form."""
+    """Return a table's stored form, as plain data."""
     return {
         "format": FORMAT,
         "name": table.name,
@@ -99,12 +99,12 @@ def to_json(table: Table) -> dict[str, Any]:
 
 
 def dumps(table: Table) -> str:
-    """The stored text, one row to a line."""
+    """Return a table's stored text, with one row to a line."""
     return "".join(lines(table))
 
 
 def lines(table: Table) -> Iterator[str]:
-    """The stored text in pieces."""
+    """Yield a table's stored text in pieces, so that a large one is never held whole."""
     yield "{\n"
     for key, value in to_json(replace(table, rows=(), foreign_rows=())).items():
         yield '  "rows": [' if key == "rows" else f"  {json.dumps(key)}: {json.dumps(value)},\n"
@@ -115,19 +115,19 @@ def lines(table: Table) -> Iterator[str]:
 
 
 def digest_of(stored: bytes) -> str:
-    """What names a table's stored text on a server."""
+    """Return the digest by which a server names a table's stored text."""
     return hashlib.sha256(stored).hexdigest()[:32]
 
 
 def explain(error: ValidationError) -> str:
-    """The first fault that pydantic found, as "field: cause"."""
+    """Return the first fault that pydantic found, as "field: cause"."""
     first = error.errors(include_url=False)[0]
     place = ".".join(str(part)[:60] for part in first["loc"])
     return f"{place}: {first['msg']}" if place else first["msg"]
 
 
 def _check_counts(text: str | bytes | bytearray, where: str, max_rows: int) -> None:
-    """Counting is quick, while parsing that much would hold up every thread of the process."""
+    """Refuse a text with too many rows or values before parsing it, which would hold up every thread."""
     if isinstance(text, str):
         rows, values = text.count('"config"'), text.count(",")
     else:
@@ -178,7 +178,7 @@ def _table(stored: object) -> Table:
 
 
 def _check_kept(value: object, depth: int = 0) -> None:
-    """Check what is kept without being understood, so that it can be written again."""
+    """Check a value that this release keeps without understanding it, so that it can be written again."""
     if depth > MAX_NESTING:
         raise TableError(f"nested deeper than the limit of {MAX_NESTING} levels")
     if isinstance(value, float) and value - value != 0:
@@ -196,7 +196,7 @@ class RowReader:
         self._origins: dict[str, Origin] = {}
 
     def read(self, stored: Any, number: int) -> Row | ForeignRow:
-        """The row, checked field by field. `number` names it in errors."""
+        """Return one stored row, checked field by field. `number` names the row in errors."""
         part = ""
         try:
             fields = _ROW.validate_python(stored)
@@ -227,7 +227,7 @@ class RowReader:
 
 
 class _EarlyReader:
-    """Turns sound rows into Rows as they are parsed, so that a large table is never held as dictionaries."""
+    """A JSON hook that turns valid rows into `Row`s during parsing, so that they are never all held as dicts."""
 
     def __init__(self) -> None:
         self._reader = RowReader()
@@ -251,11 +251,12 @@ _ORIGIN_FIELDS = set(Origin.model_fields)
 
 
 def _unknown_fields(stored: Mapping[str, Any], key: WeightKey) -> set[str]:
-    """Any of them may be a dimension, so a row that has one has no key here."""
+    """Return a row's fields that this release does not know. Any may be a dimension, so such a row has no key."""
     return {*(stored.keys() - _ROW_FIELDS - DIMENSIONS.keys()), *key.unknown_dims}
 
 
 def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
+    """Return what this release does not know about a stored row, or None if it can use the row."""
     backend = stored["config"].get("backend")
     if not isinstance(backend, str):
         raise TableError("config.backend: the backend's name is required")
@@ -275,7 +276,7 @@ def _unknown(stored: Mapping[str, Any], key: WeightKey) -> str | None:
 
 
 def _unknown_member(error: ValidationError) -> str | None:
-    """A name that a later release may have added to an enumeration or to a nested config, if nothing else is wrong."""
+    """Return the enum member or nested field that a later release may have added, if that is the only fault."""
     faults = error.errors(include_url=False)
     if all(fault["type"] == "extra_forbidden" for fault in faults):
         return f"field {str(faults[0]['loc'][-1])[:60]!r}"

@@ -1,4 +1,4 @@
-"""Names and limits of cards."""
+"""The names, limits and rooflines of GPUs."""
 
 import re
 from typing import Annotated, NamedTuple
@@ -12,7 +12,7 @@ _Limit = Annotated[int, Field(strict=True, gt=0, lt=2**40)]
 
 
 class DeviceLimits(BaseModel):
-    """What legality and the search need to know of a card."""
+    """The properties of a GPU that config legality and the search depend on."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -31,7 +31,7 @@ class Peaks(NamedTuple):
     half_flops_per_us: float
 
     def floor_us(self, problem: Problem) -> float:
-        """The roofline: no kernel does the problem much faster."""
+        """Return a problem's roofline time in µs. No kernel runs it much faster."""
         rate = self.half_flops_per_us * (2 if problem.op.is_fp8 else 1)
         return max(problem.traffic_bytes / self.bytes_per_us, problem.flops / rate)
 
@@ -41,7 +41,7 @@ def _limits(arch: int, sm_count: int, shared_kb: int, l2_mb: int) -> DeviceLimit
 
 
 DEFAULT_DEVICE = "h100-sxm"
-"""What a command means when it names no device and finds no card."""
+"""The device of a command that names none and finds no GPU."""
 
 
 class _Known(NamedTuple):
@@ -74,7 +74,7 @@ _KNOWN = {
 }
 
 KNOWN_LIMITS = {slug: known.limits for slug, known in _KNOWN.items()}
-"""Stand-ins for the driver's answer, for when the card is absent."""
+"""Each known device's limits, used in place of the driver's when the GPU is absent."""
 KNOWN_PEAKS = {slug: known.peaks for slug, known in _KNOWN.items()}
 
 _ALIASES = {
@@ -88,9 +88,9 @@ _LEAST_SM_SHARE = 0.85
 
 
 def device_slug(name: str) -> str:
-    """The slug for a card's name as the driver gives it, for an alias, or for a slug.
+    """Return the slug for a GPU's name as the driver gives it, for an alias, or for a slug.
 
-    A MIG slice keeps its profile in the slug, since it has fewer SMs than the whole card.
+    A MIG slice keeps its profile in the slug, since it has fewer SMs than the whole GPU.
     """
     slug = "-".join(word for word in re.findall(r"[a-z0-9]+", name.lower()) if word != "nvidia")
     if not slug or len(slug) > _MAX_SLUG or re.search(r"\.\.|[/\\]", name):
@@ -98,24 +98,24 @@ def device_slug(name: str) -> str:
     return _ALIASES.get(slug, slug)
 
 
-def card_slug(name: str, sm_count: int) -> str:
-    """For a card that is present. Part of a known card, as under an MPS limit, is a device of its own."""
+def gpu_slug(name: str, sm_count: int) -> str:
+    """Return the slug of a GPU that is present. Part of a known GPU, as under an MPS limit, gets its own slug."""
     slug = device_slug(name)
     return f"{slug}-{sm_count}sm" if slug in _KNOWN and sm_count < KNOWN_LIMITS[slug].sm_count else slug
 
 
 def nearest_device(device: str) -> str:
-    """The device whose rows this one borrows first."""
+    """Return the device whose rows this one borrows first."""
     return _KNOWN[device].nearest if device in _KNOWN else DEFAULT_DEVICE
 
 
 def have_like_sm_counts(one: DeviceLimits, other: DeviceLimits) -> bool:
-    """Tiles are chosen to fill the SMs, so a row is of no use on a card with a very different count."""
+    """Return whether two GPUs have similar enough SM counts to share rows, whose tiles are chosen to fill the SMs."""
     return min(one.sm_count, other.sm_count) >= _LEAST_SM_SHARE * max(one.sm_count, other.sm_count)
 
 
 def known_limits(device: str) -> DeviceLimits:
-    """The limits of a card that need not be present."""
+    """Return the limits of a known GPU, which need not be present."""
     if (limits := KNOWN_LIMITS.get(device_slug(device))) is None:
         raise InputError(f"the limits of {device} are not known; choose from {', '.join(KNOWN_LIMITS)}")
     return limits

@@ -17,7 +17,7 @@ NOISE = 0.03
 """A speed-up that moves by less than this share between two races is within what repeating one race shows."""
 
 Kind = Literal["slower", "removed", "unmeasured", "added", "faster", "noise"]
-"""Worst first."""
+"""The kinds of change, worst first."""
 
 
 class Change(NamedTuple):
@@ -26,14 +26,14 @@ class Change(NamedTuple):
     key: WeightKey
     bucket: Bucket
     kind: Kind
-    """`unmeasured` is another config, with no times at one M to compare."""
+    """`unmeasured` means that the config differs, and the two rows have no times at one M to compare."""
     old: Row | None
     new: Row | None
     ratio: float | None = None
-    """The new speed-up over the old. Each is against torch in its own race, which cancels the card's drift."""
+    """The new speed-up over the old. Each is against the baseline in its own race, which cancels clock drift."""
 
     def configs(self) -> tuple[str | None, str | None]:
-        """The old and the new config for people, each with the differing fields that a summary leaves out."""
+        """Return summaries of the old and the new config, each with the differing fields that a summary omits."""
         old, new = (row.config if row else None for row in (self.old, self.new))
         hidden = _hidden_differences(old, new) if old and new and type(old) is type(new) else []
         before, after = (
@@ -56,6 +56,7 @@ class Change(NamedTuple):
 
 
 def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
+    """Return each range of M in which two tables' stored rows differ."""
     sides: dict[WeightKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
     for side, table in enumerate((old, new)):
         for row in _spelt_out(table):
@@ -65,13 +66,13 @@ def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
 
 
 def worst_first(changes: Iterable[Change]) -> list[Change]:
-    """Regressions, the largest first, then the other kinds."""
+    """Sort changes with the largest regressions first, and then the other kinds."""
     places = {kind: at for at, kind in enumerate(get_args(Kind))}
     return sorted(changes, key=lambda change: (places[change.kind], change.ratio or 0))
 
 
 def header_changes(old: Table, new: Table) -> list[str]:
-    """What differs beside configs and times, and changes where rows serve or whether their times compare."""
+    """Describe the differences outside the rows that change where rows serve, or whether their times compare."""
     before, after = _settings(old), _settings(new)
     names = [name for name in before | after if old.device == new.device or not name.startswith("limits.")]
     changed = [(name, before.get(name), after.get(name)) for name in names if before.get(name) != after.get(name)]
@@ -83,6 +84,7 @@ def header_changes(old: Table, new: Table) -> list[str]:
 
 
 def _hidden_differences(old: Config, new: Config) -> list[str]:
+    """Return the fields in which two configs differ without their summaries showing it."""
     differing = {name: value for name, value in new if getattr(old, name) != value}
     return [name for name in differing if old.model_copy(update={name: differing[name]}).summary() == old.summary()]
 
@@ -99,7 +101,7 @@ def _settings(table: Table) -> dict[str, object]:
 
 
 def _spelt_out(table: Table) -> Sequence[Row]:
-    """Wildcard rows stand for each of the table's shapes, where no exact row comes first."""
+    """Return a table's rows with each wildcard row copied for the table's shapes, except under an exact row."""
     if not table.shapes:
         return table.rows
     copies = (replace(row, n=n, k=k) for row in table.rows if row.is_wildcard for n, k in dict.fromkeys(table.shapes))
@@ -107,6 +109,7 @@ def _spelt_out(table: Table) -> Sequence[Row]:
 
 
 def _pieces(old: Sequence[Row], new: Sequence[Row]) -> Iterator[tuple[Bucket, Row | None, Row | None]]:
+    """Yield each range of M in which neither side's row changes, with the old and the new row."""
     rows = [*old, *new]
     starts = sorted({row.m_min for row in rows} | {row.m + 1 for row in rows if row.m is not None})
     old_starts, new_starts = ({row.m_min: row for row in side} for side in (old, new))

@@ -1,4 +1,4 @@
-"""The one exception family of the project, and making outside text safe for its messages."""
+"""The project's one family of exceptions, and a helper that makes outside text safe to print."""
 
 
 class GemmDispatchError(Exception):
@@ -14,5 +14,5 @@ class TableError(InputError):
 
 
 def printable(text: str) -> str:
-    """With a space for each character that a terminal might obey."""
+    """Return the text with a space in place of each character that a terminal might obey."""
     return text if text.isprintable() else "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,4 +1,4 @@
-"""Where the project keeps its files, and how it writes one so that nobody sees it half done."""
+"""Where the project keeps its files, and how it writes one atomically."""
 
 import glob
 import os
@@ -16,22 +16,22 @@ SHIPPED_TABLES = Path(__file__).with_name("shipped")
 
 
 def expanded(path: Path | str) -> Path:
-    """As a shell does it: `~name` stays as it is where there is no such user."""
+    """Return the path with `~` expanded as a shell does it: `~name` stays if there is no such user."""
     return Path(os.path.expanduser(path))
 
 
 def data_dir() -> Path:
-    """The home of the user's tables and of the tuner's studies: `DISPATCH_HOME`, or the platform's data folder."""
+    """Return the folder of the user's tables and the tuner's studies: `DISPATCH_HOME`, or the platform's default."""
     return expanded(os.environ.get("DISPATCH_HOME") or platformdirs.user_data_dir(_APPLICATION))
 
 
 def user_tables_dir() -> Path:
-    """Where sweeps write by default, and where dispatch finds their tables."""
+    """Return the folder where sweeps write by default, and where dispatch finds their tables."""
     return data_dir() / "tables"
 
 
 def cache_dir() -> Path:
-    """The home of what can be made again: `DISPATCH_CACHE_DIR`, or the platform's cache folder."""
+    """Return the folder of files that can be made again: `DISPATCH_CACHE_DIR`, or the platform's default."""
     return expanded(os.environ.get("DISPATCH_CACHE_DIR") or platformdirs.user_cache_dir(_APPLICATION))
 
 

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from .codec import explain
 from .errors import InputError
+from .file_formats.text_files import Line, bad_line, open_source
 from .files import naming
-from .formats.text import Line, bad_line, open_source
 from .misses import Miss, ranked
 
 MAX_FILE_BYTES = 256 << 20
@@ -20,14 +20,16 @@ _BEFORE_RECORD = re.compile(r'(?<=.)(?=\{"device":)')
 
 
 class MissLog(NamedTuple):
+    """The contents of a miss file."""
+
     misses: list[Miss]
-    """Added up, costliest first."""
+    """The misses, added up by key, costliest first."""
     torn: int = 0
-    """Lines that a killed writer left unfinished."""
+    """How many lines a killed writer left unfinished."""
 
 
 def append_misses(path: Path, misses: Iterable[Miss]) -> bool:
-    """Append in one write, which the system does not interleave with another's. False if the file is full."""
+    """Append misses in one write, which no other writer's can interrupt. Return False if the file is full."""
     text = "".join(json.dumps(miss.to_json()) + "\n" for miss in misses).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
@@ -51,6 +53,7 @@ def read_misses(path: Path | str) -> MissLog:
 
 
 def parse_misses(lines: Iterable[Line]) -> MissLog:
+    """Parse the lines of a miss file. An unfinished record is counted as torn, and any other fault raises."""
     torn = 0
 
     def each() -> Iterator[Miss]:

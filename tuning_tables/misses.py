@@ -14,10 +14,11 @@ from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
 _DERIVED = ("cost_us", "cure")
-"""Listings add these to a miss, and are read back as misses."""
+"""Fields that listings add to a miss. They are dropped when a listing is read back as misses."""
 
 
 def sweep_command(weight: WeightKey) -> str:
+    """Return the command that tunes a weight at every M."""
     dims = f" --dims {dims_argument(weight.dims)}" if weight.dims else ""
     return f"tuner sweep --weight {weight.n}x{weight.k} --op {weight.op}{dims}"
 
@@ -25,7 +26,7 @@ def sweep_command(weight: WeightKey) -> str:
 class Miss(BaseModel):
     """The missed calls of one weight in one standard bucket of M.
 
-    Any further field with a whole number, a flag or a short text is a dimension of the weight, be it one from a later
+    Any further field with a whole number, a flag or a short text is a dimension of the weight, even one from a later
     release. Fields of any other kind are dropped.
     """
 
@@ -37,15 +38,15 @@ class Miss(BaseModel):
     m: Dimension
     """The largest M that was seen."""
     m_min: Dimension | None = None
-    """The smallest, where it is another."""
+    """The smallest M that was seen, if it differs from `m`."""
     n: Dimension
     k: Dimension
     count: Annotated[int, Field(strict=True, ge=1, le=MAX_COUNT)] = 1
     reason: Text = ""
     curable: Flag = True
-    """False where no row could help, as with a layout or a dtype. These are never swept."""
+    """False if no row could help, as with an unsupported layout or dtype. Such misses are never swept."""
     captured: Flag = False
-    """Met during CUDA graph capture, so that one count stands for any number of replays."""
+    """Whether it happened during CUDA graph capture, so that one count stands for any number of replays."""
     batch_invariant: Flag = False
 
     @field_validator("device")
@@ -78,12 +79,12 @@ class Miss(BaseModel):
 
     @property
     def seen(self) -> Bucket:
-        """The part of the bucket that rows must cover to cure it."""
+        """The part of the bucket that rows must cover to cure this miss."""
         return Bucket(max(self.bucket.m_min, min(self.m_min or self.m, self.m)), self.m)
 
     @property
     def key(self) -> tuple[object, ...]:
-        """Misses with one key are added up. The server stores it, so it may only grow at its end."""
+        """What misses are added up by. The server stores it, so new parts may only be added at its end."""
         return (
             self.device,
             self.op,
@@ -102,7 +103,7 @@ class Miss(BaseModel):
 
     @property
     def cost_us(self) -> float:
-        """The GPU time that these calls take at the roofline: what misses are ranked by."""
+        """The GPU time of these calls at the roofline. Misses are ranked by it."""
         problem = Problem(Op(self.op) if self.op in TUNABLE_OPS else Op.BF16, self.m, self.n, self.k)
         weight = self.weight.with_dim("engine", None)
         if not weight.unknown_dims and not dims_fault(problem.op, weight.dims):
@@ -111,7 +112,7 @@ class Miss(BaseModel):
 
     @property
     def obstacle(self) -> str | None:
-        """Why no sweep can cure it, or None."""
+        """Why no sweep can cure this miss, or None."""
         if unknown := self.weight.unknown_dims:
             return f"this release does not know {unknown[0]}"
         if not self.tunable:
@@ -120,18 +121,19 @@ class Miss(BaseModel):
 
     @property
     def cure(self) -> str | None:
-        """The command that tunes it, if one can."""
+        """The command that tunes this miss, if one can."""
         if self.obstacle:
             return None
         flag = " --batch-invariant" * self.batch_invariant
         return f"{sweep_command(self.weight)} --m {self.m}{flag}"
 
     def widened(self, other: Self) -> Self:
-        """This miss, with the values of M that `other` has seen too."""
+        """Return this miss with its range of M widened to include that of `other`."""
         low, high = min(self.seen.m_min, other.seen.m_min), max(self.m, other.m)
         return self.model_copy(update={"m": high, "m_min": low if low < high else None})
 
     def plus(self, other: Self) -> Self:
+        """Return the sum of two misses with one key. It has the later one's reason."""
         return other.widened(self).model_copy(update={"count": min(self.count + other.count, MAX_COUNT)})
 
     def to_json(self) -> dict[str, Any]:
@@ -139,14 +141,14 @@ class Miss(BaseModel):
 
 
 def _is_dimension(name: str, value: object) -> bool:
-    """Names and texts reach terminals and pages, so they are plain words."""
+    """Return whether an unknown field is kept as a dimension. Only plain words are, since they get printed."""
     plain = isinstance(value, int) and abs(value) <= MAX_COUNT
     plain = plain or (isinstance(value, str) and 0 < len(value) <= 200 and value.isprintable())
     return plain and name not in _DERIVED and len(name) <= 60 and name.isidentifier()
 
 
 def ranked(misses: Iterable[Miss]) -> list[Miss]:
-    """The misses added up by key, costliest first."""
+    """Return the misses added up by key, costliest first."""
     totals: dict[tuple[object, ...], Miss] = {}
     for miss in misses:
         key = miss.key

@@ -1,30 +1,31 @@
-"""Whether measured rows of similar weights show that an untuned kernel of ours will beat an engine's."""
+"""Guarded guesses: whether the rows of similar weights show that an untuned kernel of ours will beat an engine's."""
 
 import math
 
 from .buckets import standard_bucket
 from .configs import Sm90Config
+from .decision import Decision
 from .keys import WeightKey
-from .lookup import Decision, Index
+from .lookup import Index
 from .ops import Op
 from .rivals import rival_us
 
 GUESSED_UP_TO = 256
-"""Engines run these M in graphs of a few sizes, so the kernels can be built at the start. Above, margins are thin."""
+"""The largest M for a guess. Engines run these M in a few graph sizes, and above it our margins are thin."""
 GUESSED_MS = (8, *range(16, GUESSED_UP_TO + 1, 16))
-"""A guess is made for the first of these that holds M."""
+"""The values of M that guesses are made for. A call uses the first that is at least its own M."""
 SAFE_SPEEDUP = 1.10
 
 _GUESSED_OPS = (Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST)
-"""For the others the engines call cuBLASLt or DeepGEMM, whose speed on one shape says too little of the next."""
+"""The ops that may be guessed. For others engines call cuBLASLt or DeepGEMM, whose speed varies too much by shape."""
 _NEIGHBOURS = 3
 _FEWEST_NEIGHBOURS = 2
 _FURTHEST = 1.0
-"""In doublings of N, and of K."""
+"""How far a neighbouring weight may be, in doublings of N and of K."""
 
 
 def guess_is_safe(index: Index, weight: WeightKey, m: int, engine: str) -> bool:
-    """If the nearest weights all beat the engine by a wide margin with our own kernel, throughout M's bucket.
+    """Return whether our kernel beat the engine by a wide margin on all the nearest weights, throughout M's bucket.
 
     Only races against the engine itself, on this very device, count.
     """
@@ -47,4 +48,5 @@ def guess_is_safe(index: Index, weight: WeightKey, m: int, engine: str) -> bool:
 
 
 def guessed_m(m: int) -> int:
+    """Return the M whose guessed config a call of `m` tokens runs."""
     return next(each for each in GUESSED_MS if each >= m)

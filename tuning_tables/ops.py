@@ -215,19 +215,19 @@ def precise_op(op: Op) -> Op:
     return _in_format(op, op.weight_format.precise)
 
 
-def rowwise_twin(op: Op) -> Op:
+def rowwise_op(op: Op) -> Op:
     """Return the row-wise op whose kernels also run an op with per-tensor scales, or any other op as it is."""
     return _in_format(op, op.weight_format.rowwise)
 
 
 def gated_op(op: Op) -> Op | None:
     """Return the op that adds a gate to a dense op, if there is one. Row-wise kernels also run per-tensor scales."""
-    return rowwise_twin(op).in_family(GATED) if op is op.dense else None
+    return rowwise_op(op).in_family(GATED) if op is op.dense else None
 
 
 def lora_op(op: Op) -> Op | None:
     """Return the op that adds adapters to a dense op, if there is one. Row-wise kernels also run per-tensor scales."""
-    return rowwise_twin(op).in_family(LORA) if op is op.dense else None
+    return rowwise_op(op).in_family(LORA) if op is op.dense else None
 
 
 def parse_op(text: str) -> Op:

@@ -1,10 +1,10 @@
-"""What an engine's plugin can serve on a GPU. Estimates and sweeps both ask, so that neither counts on more."""
+"""Which layers an engine's plugin can serve on a GPU. Estimates and sweeps both ask here."""
 
 from dataclasses import replace
 
 from .devices import DeviceLimits
-from .ops import SCALE_BLOCK
 from .rivals import as_precise_as_cutlass, stock_rivals
+from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct
 
 _HOPPER = 90
@@ -55,7 +55,8 @@ def _vllm_experts_fault(layer: Shape, workload: Workload, limits: DeviceLimits) 
 
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
-    if shape.not_served or shape.experts or shape.op.has_experts:
+    """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
+    if shape.not_served or shape.experts or shape.is_all_experts:
         return shape
     if limits.arch == _HOPPER:
         is_ragged = shape.n % _DEEP_GEMM_N or shape.k % SCALE_BLOCK

@@ -7,7 +7,7 @@ A call tries these in order:
 3. An untuned config of our kernel, if `on_miss` allows a guess.
 4. The fallback: torch, or the engine's own kernel. An engine's Triton MoE kernel may take its config from a row.
 
-For each key, the `Index` ranks the rows. It puts fallback rows in the place of cuBLASLt rows that cannot run, and
+For each key, `ranking` orders the rows. It puts fallback rows in the place of cuBLASLt rows that cannot run, and
 leaves out the rows that have not beaten the engine's kernel. A row that lost to that kernel ends the search.
 """
 
@@ -16,8 +16,9 @@ from typing import Literal, NamedTuple
 
 from .buckets import Bucket, standard_bucket
 from .configs import TorchConfig
+from .decision import Decision, Match
 from .keys import CHAINED, WeightKey, engine_of, is_chained
-from .lookup import Decision, Index, Match
+from .lookup import Index
 from .neighbours import GUESSED_UP_TO, guess_is_safe, guessed_m
 from .ops import Op
 from .rivals import TORCH_OPS, Rival
@@ -102,7 +103,7 @@ def stays_with_engine(index: Index, choice: Choice) -> bool:
 
 def choices(index: Index, weight: WeightKey, bucket: Bucket) -> list[Choice]:
     """Return the choice for each part of a range of M that has its own, without guesses."""
-    starts = {edge + 1 for key in keys_tried(weight) for edge in index.edges(key) if bucket.holds(edge + 1)}
+    starts = {edge + 1 for key in keys_tried(weight) for edge in index.resolved(key)[0] if bucket.holds(edge + 1)}
     return [choose(index, weight, m) for m in sorted({bucket.m_min, *starts})]
 
 

@@ -1,4 +1,4 @@
-"""The client of a table server. Whatever the server says is checked as a file would be."""
+"""The client of a table server. Every answer is checked as strictly as a file would be."""
 
 import getpass
 import json
@@ -38,6 +38,7 @@ class ServerError(GemmDispatchError, RuntimeError):
         headers = headers or {}
         self.status, self.retry_after = status, _retry_seconds(headers.get("Retry-After", ""))
         dropped = re.fullmatch(r"[0-9]{1,30}", headers.get("X-Calls-Dropped", ""))
+        """For a report that was counted only in part, how many calls were dropped."""
         self.dropped = int(dropped[0]) if dropped else None
         """Of a report that was counted in part, the calls that were not."""
 
@@ -84,7 +85,7 @@ class Address(NamedTuple):
 
 
 def check_token(token: str) -> str:
-    """As it is sent."""
+    """Return a token as it is sent, or raise if it cannot go in a header."""
     if not (token.isascii() and token.strip().isprintable()):
         raise InputError("the token must be printable ASCII")
     return token.strip()
@@ -97,6 +98,8 @@ class _Answer(NamedTuple):
 
 
 class Client:
+    """A connection to one table server, for the channel and pins in its URL."""
+
     def __init__(self, url: str, token: str | None = None, seconds: float = 60) -> None:
         """No request takes much longer than `seconds`, however slowly the answer trickles in."""
         self.address, self._token, self._seconds = Address.parse(url), token, seconds
@@ -104,7 +107,7 @@ class Client:
 
     @cached_property
     def _http(self) -> httpx.Client:
-        """Made for the first request, so that a bad token, proxy or certificate file fails as a request does."""
+        """The HTTP client, made on first use so that a bad token, proxy or certificate fails as a request does."""
         headers = {"Authorization": f"Bearer {check_token(self._token)}"} if self._token else {}
         proxy = _proxy_for(self.address.base)
         try:
@@ -124,7 +127,7 @@ class Client:
         self._seconds = seconds
 
     def revisions(self) -> list[Revision]:
-        """What the address's channel and pins select. An unchanged list costs the server no work."""
+        """Return the revisions that the address's channel and pins select. An unchanged list is not sent again."""
         found: list[Revision] = []
         for offset in range(0, _MAX_TABLES, _PAGE):
             known = self._pages.get(offset)
@@ -149,7 +152,7 @@ class Client:
         return [self.table(revision) for revision in self.revisions()]
 
     def publish(self, table: Table, *, merge: bool = True, message: str = "") -> Revision:
-        """To the address's channel. A merge keeps the rows that others publish, even while it runs."""
+        """Publish a table to the address's channel. A merge keeps the rows that others publish, even meanwhile."""
         query, credit = {"channel": self.address.channel}, {"message": message, "publisher": _publisher()}
         for _ in range(_MERGE_ATTEMPTS):
             try:
@@ -179,11 +182,11 @@ class Client:
             raise InputError(f"{self.address.base} does not let this client publish; set TUNER_TOKEN on both sides")
 
     def move(self, verb: str, device: str, name: str, body: Mapping[str, Any]) -> Revision:
-        """`verb` is "promote" or "rollback"."""
+        """Point a channel at another revision. `verb` is "promote" or "rollback"."""
         return _parsed(Revision, self._post(f"{_path(device, name)}/{verb}", body))
 
     def misses(self, device: str | None = None, limit: int = _PAGE) -> list[Miss]:
-        """The costliest that no table cures yet: those of eager calls, then those met during graph capture."""
+        """Return the costliest misses that no table cures yet: those of eager calls, then those in graph capture."""
         found: list[Miss] = []
         for captured in (False, True):
             query: dict[str, object] = {"captured": captured, **({"device": device_slug(device)} if device else {})}
@@ -199,7 +202,7 @@ class Client:
             raise ServerError("the server's answer makes no sense: it does not acknowledge the report")
 
     def _table(self, device: str, name: str, query: Mapping[str, Any]) -> tuple[Table, str]:
-        """With its ETag. That is worked out here, since a proxy may rewrite or drop the header."""
+        """Fetch a table and return it with its ETag, which is computed here since a proxy may rewrite the header."""
         answer = self._ask("GET", _path(device, name), query, most=codec.MAX_BYTES)
         table = codec.loads(answer.body, f"{self.address.base}{_path(device, name)}")
         if (table.device, table.name) != (device_slug(device), name):
@@ -236,7 +239,7 @@ class Client:
 
 
 def _publisher() -> str:
-    """Publishers share a token, so each says who it is."""
+    """Return this publisher's name. Publishers share one token, so each says who it is."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # a container's user may have no name
@@ -245,7 +248,7 @@ def _publisher() -> str:
 
 
 def _proxy_for(url: str) -> str | None:
-    """The standard library reads the variables, since httpx refuses a NO_PROXY that has an IPv6 range."""
+    """Return the proxy for a URL, or None. urllib reads the variables, since httpx refuses IPv6 ranges in NO_PROXY."""
     parts, proxies = urlsplit(url), getproxies()
     host, proxy = parts.hostname or "", proxies.get(parts.scheme) or proxies.get("all")
     if not proxy or host in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc) or proxy_bypass(host):

@@ -1,6 +1,7 @@
 """The serving engines' kernels, which a row must beat before it displaces one.
 
-A rival is named by its engine and its kernel, such as "vllm/flashinfer". A row stores each one's time under that name.
+A rival is such a baseline kernel, named by engine and kernel, such as "vllm/flashinfer". A row stores each one's time
+under that name.
 """
 
 from collections.abc import Iterable, Mapping
@@ -8,18 +9,18 @@ from typing import NamedTuple
 
 from .buckets import Bucket
 from .configs.engine_moe import EngineMoeConfig
-from .families import LORA, Routing
+from .families import LORA
 from .keys import ENGINES, WeightKey, engine_of
-from .ops import HALF_OPS, Op, dims_fault, ops_of, precise_op  # noqa: F401 (OLD NAME: dims_fault)
+from .ops import HALF_OPS, Op, ops_of, precise_op
 from .rows import Row
 from .weight_formats import SCALE_BLOCK
 
 OWN_KERNEL_OPS = frozenset(
     {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
 ).union(EngineMoeConfig.ops, ops_of(LORA))
-"""The engines have kernels of their own for these."""
+"""The ops for which the engines have kernels of their own."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
-"""For these they call torch, which every measured row has raced."""
+"""The ops for which the engines call torch, which every measured row has raced."""
 ENGINE_OPS = OWN_KERNEL_OPS | TORCH_OPS
 
 STAND_IN = "tensorwise"
@@ -49,19 +50,19 @@ VLLM_FLASHINFER_THEN_DEEP_GEMM: Rivals = (
 
 
 def engine_in(name: str) -> str | None:
-    """The engine that a rival's name starts with, or None for another library's kernel."""
+    """Return the engine that a rival's name starts with, or None for another library's kernel."""
     return engine if (engine := name.partition("/")[0]) in ENGINES else None
 
 
 def packages_of(rivals: Iterable[str]) -> set[str]:
-    """The engines and libraries that these rivals come from, whose releases a row records."""
+    """Return the engines and libraries that these rivals come from. A row records their releases."""
     parts = [name.partition("/") for name in rivals]
     libraries = {library for *_, kernel in parts for library in _KERNEL_LIBRARIES if kernel.startswith(library)}
     return {owner for owner, *_ in parts} | libraries
 
 
 def layer_key(key: WeightKey) -> WeightKey:
-    """The key of the engine's layer that a row is for. Gated, LoRA and chained rows have that of the plain GEMM."""
+    """Return the key of the engine's layer that a row is for. Gated, LoRA and chained rows have the dense GEMM's."""
     op = Op(key.op)
     return op.family.layer_key(op, key)
 
@@ -80,22 +81,22 @@ def cutlass_ops(arch: int) -> tuple[Op, Op]:
 
 
 def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
-    """The kernels that the engine's newest release chooses for a weight, with default flags and a CUDA toolkit."""
+    """Return the kernels that the engine's newest release runs for a weight, with default flags and a CUDA toolkit."""
     layer = layer_key(key)
-    kernel = _usual_kernel(layer)
+    op, kernel = Op(layer.op), _usual_kernel(layer)
     if engine == "vllm" and arch == _HOPPER and kernel == "deep_gemm":
         return VLLM_FLASHINFER_THEN_DEEP_GEMM
-    if engine == "vllm" and arch == _HOPPER and Op(layer.op).is_moe and not engine_of(key.dims):
-        kernel = _vllm_experts_kernel(layer)
+    if engine == "vllm" and arch == _HOPPER and not engine_of(key.dims):
+        kernel = op.family.vllm_hopper_kernel(op, layer.dims) or kernel
     if engine == "vllm" and layer.op in cutlass_ops(arch):
         kernel = "cutlass"
-    if Op(layer.op) is Op.FP8_BLOCK and arch != _HOPPER:
+    if op is Op.FP8_BLOCK and arch != _HOPPER:
         kernel = "marlin" if engine == "vllm" else "triton"
     return (Rival(f"{engine}/{kernel}"),)
 
 
 def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
-    """The names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
+    """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
     layer = layer_key(key)
     may_run_cutlass = engine == "vllm" and layer.op in (Op.FP8_BLOCK, Op.MOE_FP8_TENSOR_FAST)
@@ -103,31 +104,18 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     return list(dict.fromkeys([*names, *(f"{engine}/{kernel}" for kernel in others)]))
 
 
-def _vllm_experts_kernel(layer: WeightKey) -> str:
-    """vLLM's choice for a layer of experts on Hopper, by the name that `--moe-backend` gives it.
-
-    Per-tensor FP8 is taken to have fixed input scales, as in the tuner's races. Without them vLLM runs Triton.
-    """
-    op, routing = Op(layer.op), Routing.of(layer.dims)
-    if not op.is_fp8:
-        return "flashinfer_cutedsl"
-    if op.is_rowwise:
-        return "cutlass"
-    return "triton" if op.is_blockwise and routing.experts == routing.global_experts else "flashinfer_cutlass"
-
-
 def _usual_kernel(layer: WeightKey) -> str:
-    """The kernel that both engines have for a layer on Hopper. A time under an engine's bare name is this kernel's."""
+    """Return the kernel that both engines have for a layer on Hopper. A time under a bare engine name is its time."""
     op = Op(layer.op)
-    if op.is_moe:
-        return "triton"
+    if op.family.engine_kernel:
+        return op.family.engine_kernel
     if op.is_blockwise and layer.n % 64 == 0 and layer.k % SCALE_BLOCK == 0:
         return "deep_gemm"
     return "torch" if op in TORCH_OPS else "cutlass"
 
 
 def rival_us(row: Row, rival: str, arch: int = _HOPPER) -> float | None:
-    """A rival's time in the row's own race, or None if they never raced. An engine stands for its stock kernel."""
+    """Return a rival's time in the row's race, or None if they never raced. An engine's name means its stock kernel."""
     times, name = row.origin.rivals_us, _resolved(row, rival, arch)
     if not (engine := engine_in(name)) or name != f"{engine}/{_usual_kernel(layer_key(row.key))}":
         return times.get(name)
@@ -137,20 +125,21 @@ def rival_us(row: Row, rival: str, arch: int = _HOPPER) -> float | None:
 
 
 def speedup_over(row: Row, rival: str, arch: int = _HOPPER) -> float | None:
-    """A rival's time over the row's, or None if they never raced. The stand-in counts for a CUTLASS kernel."""
+    """Return a rival's time over the row's, or None if they never raced. `STAND_IN` counts for a CUTLASS kernel."""
     stands_in = _resolved(row, rival, arch).endswith("/cutlass") and not row.op.is_blockwise
     theirs = rival_us(row, rival, arch) or (row.origin.rivals_us.get(STAND_IN) if stands_in else None)
     return theirs / row.time_us if theirs and row.time_us else None
 
 
 def _resolved(row: Row, rival: str, arch: int) -> str:
+    """Return a rival's full name. An engine's bare name becomes that of its stock kernel for the row."""
     if rival not in ENGINES:
         return rival
     return next(each.name for each in stock_rivals(rival, row.key, arch) if each.bucket.holds(row.problem.m))
 
 
 def kernel_phrase(rival: str | None) -> str:
-    """A rival as messages name it, such as "vllm's kernel, flashinfer"."""
+    """Return a rival as messages name it, such as "vllm's kernel, flashinfer"."""
     owner, _, kernel = str(rival).partition("/")
     return f"{owner}'s kernel" + f", {kernel}" * bool(kernel)
 
@@ -160,7 +149,7 @@ def loss_reason(rival: str | None) -> str:
 
 
 def baseline_name(key: WeightKey) -> str:
-    """What the `baseline_us` of this weight's rows is the time of."""
+    """Return what the `baseline_us` of this weight's rows is the time of."""
     if engine := engine_of(key.dims):
         return f"{engine}'s own config"
     return Op(key.op).family.baseline

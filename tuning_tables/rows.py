@@ -41,10 +41,11 @@ class Origin(BaseModel):
     m: Dimension | None = None
     """The M at which the row's times were measured."""
     card: Text | None = None
+    """The GPU's name, as the driver gives it."""
     versions: Annotated[dict[Text, Text], Field(max_length=32)] = {}
-    """Of the driver, the libraries and the kernel, by name."""
+    """The versions of the driver, the libraries and the kernel, by name."""
     date: Annotated[Text, AfterValidator(_check_date)] | None = None
-    """ISO 8601; UTC where it names no zone."""
+    """When it was measured, in ISO 8601. A date with no zone is in UTC."""
     source: Text | None = None
     """Whom to credit for an imported row."""
     rivals_us: Annotated[dict[Text, Micros], Field(max_length=32)] = {}
@@ -59,7 +60,7 @@ class Origin(BaseModel):
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
     def changes(self, versions: Mapping[str, str]) -> tuple[str, ...]:
-        """How `versions` differ from those that the row was tuned under. A row with any is stale."""
+        """Describe how `versions` differ from those that the row was tuned under. Any difference makes it stale."""
         return tuple(
             f"{name} {then} is now {versions[name]}"
             for name, then in self.versions.items()
@@ -69,6 +70,8 @@ class Origin(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One config for the calls of one weight with M from `m_min` to `m`, with the times of its race."""
+
     op: Op
     m_min: int
     m: int | None
@@ -83,7 +86,7 @@ class Row:
 
     @classmethod
     def of(cls, key: WeightKey, bucket: Bucket, config: Config, **measurement: Any) -> Self:
-        """`measurement` is any of `time_us`, `baseline_us` and `origin`."""
+        """Return a row for a key and a range. `measurement` is any of `time_us`, `baseline_us` and `origin`."""
         fields: dict[str, Any] = {**key._asdict(), "op": Op(key.op), **bucket._asdict(), **measurement}
         return cls(config=config, **fields)
 
@@ -102,7 +105,7 @@ class Row:
 
     @property
     def problem(self) -> Problem:
-        """The one that it was measured on, or else the first that it serves."""
+        """The problem that the row was measured on, or else the smallest that it serves."""
         return Problem.of(self.weight, self.origin.m or self.m_min)
 
     @property
@@ -115,14 +118,14 @@ class Row:
 
     @property
     def speedup(self) -> float | None:
-        """Torch's time over the row's, where both were measured."""
+        """The baseline's time over the row's, where both were measured."""
         return self.baseline_us / self.time_us if self.time_us and self.baseline_us else None
 
     def with_bucket(self, bucket: Bucket) -> Self:
         return replace(self, m_min=bucket.m_min, m=bucket.m)
 
     def to_json(self) -> dict[str, Any]:
-        """The stored form."""
+        """Return the row's stored form."""
         return {
             "op": self.op.value,
             "m_min": self.m_min,
@@ -150,7 +153,7 @@ class ForeignRow:
     unknown: str
     """What this release does not know, such as "backend 'sm100'"."""
     key: WeightKey | None = None
-    """None where the row's own fields are unknown, since those may be part of its key."""
+    """The row's key. It is None if the row has unknown fields, since those may be part of its key."""
 
     @property
     def bucket(self) -> Bucket:
@@ -158,7 +161,7 @@ class ForeignRow:
 
     @property
     def identity(self) -> str:
-        """All but its config and its measurement: a row of equal identity replaces it."""
+        """The row without its config and measurement, as text. A new row with the same identity replaces it."""
         outcome = ("config", "time_us", "baseline_us", "origin")
         return json.dumps({name: self.stored[name] for name in self.stored if name not in outcome}, sort_keys=True)
 

@@ -1,4 +1,4 @@
-"""Tables on disk."""
+"""Reading, writing and merging table files, safely among several processes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +17,11 @@ from .table import Table, check_name
 
 
 class Merge(NamedTuple):
+    """The result of merging rows into a stored table."""
+
     table: Table
     outdated: int = 0
-    """Arriving rows that gave way, in whole or in part, to later measurements."""
+    """How many arriving rows gave way, in whole or in part, to stored rows that were measured later."""
 
 
 def table_path(folder: Path, device: str, name: str) -> Path:
@@ -27,7 +29,7 @@ def table_path(folder: Path, device: str, name: str) -> Path:
 
 
 def read_table(path: Path | str) -> Table:
-    """The checked table in a file."""
+    """Read and check the table in a file."""
     try:
         with open(path, "rb") as file:
             content = file.read(codec.MAX_BYTES + 1)
@@ -62,7 +64,7 @@ def merge_into(path: Path, table: Table, *, keep_later: bool = False) -> Merge:
 
 
 def preview_merge(path: Path, table: Table, *, keep_later: bool = False) -> Merge:
-    """What `merge_into` would write. It refuses a merge that would take rows out of service."""
+    """Return what `merge_into` would write. A merge that would take rows out of service raises."""
     if not path.exists():
         return Merge(table)
     stored = read_table(path)
@@ -70,7 +72,7 @@ def preview_merge(path: Path, table: Table, *, keep_later: bool = False) -> Merg
         raise TableError(f"{path} holds {stored.device}/{stored.name}, and not {table.device}/{table.name}")
     if stored.rows and stored.limits.sm_count != table.limits.sm_count:
         counts = f"{stored.limits.sm_count} SMs, and the new rows for {table.limits.sm_count}"
-        raise TableError(f"{path} is for a card with {counts}; choose another folder or name")
+        raise TableError(f"{path} is for a GPU with {counts}; choose another folder or name")
     if table.opt_in and not stored.opt_in:
         raise TableError(f"{path} holds tuned rows, which opt-in ones would replace; choose another folder or name")
     arriving = table.yielding_to(stored) if keep_later else table

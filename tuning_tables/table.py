@@ -12,7 +12,7 @@ from .configs import illegal_reason
 from .configs.engine_moe import engine_fault
 from .devices import DeviceLimits
 from .errors import InputError, TableError
-from .fallbacks import needs_fallback, stored_dims_fault
+from .fallback_rows import needs_fallback, stored_dims_fault
 from .keys import WILDCARD, WeightKey
 from .ops import MAX_DIMENSION
 from .rows import MAX_TIME_US, MIN_TIME_US, ForeignRow, Row
@@ -24,7 +24,7 @@ _AnyRow = TypeVar("_AnyRow", Row, ForeignRow)
 
 
 def check_name(name: str) -> str:
-    """`name`, if it is safe as a file name and in a URL."""
+    """Return `name` if it is safe as a file name and in a URL, and raise otherwise."""
     if not _NAME.fullmatch(name) or ".." in name:
         raise InputError(
             f"{name[:120]!r} is not a table name: use up to 100 letters, digits, '_', '-' and single dots, "
@@ -34,27 +34,29 @@ def check_name(name: str) -> str:
 
 
 def name_from(text: str) -> str:
-    """A valid table name made from any text, such as a model's or a file's name."""
+    """Return a valid table name made from any text, such as a model's or a file's name."""
     return "_".join(re.findall(r"[a-z0-9]+", text.lower()))[:100] or "table"
 
 
 @dataclass(frozen=True)
 class Table:
+    """The rows for one device under one name."""
+
     name: str
     device: str
     limits: DeviceLimits
     rows: tuple[Row, ...] = ()
     shapes: tuple[tuple[int, int], ...] = ()
-    """The (N, K) that wildcard rows apply to; all of them if there are none."""
+    """The (N, K) that wildcard rows apply to. With none listed, they apply to every weight."""
     opt_in: bool = False
     foreign_rows: tuple[ForeignRow, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Top-level fields from a later release, kept on rewrite."""
 
     def with_rows(self, rows: Iterable[Row], foreign_rows: Iterable[ForeignRow] = ()) -> Self:
-        """This table with these rows added. They replace only the ranges of M that they cover.
+        """Return this table with these rows added. They replace only the ranges of M that they cover.
 
-        A range that no longer goes to cuBLASLt loses its fallback.
+        A range that no longer goes to cuBLASLt loses its fallback row.
         """
         new, foreign = tuple(rows), tuple(foreign_rows)
         cuts: dict[WeightKey | None, list[Bucket]] = defaultdict(list)
@@ -74,7 +76,7 @@ class Table:
         )
 
     def merged_with(self, other: "Table") -> Self:
-        """This table with all that `other` brings: its rows, and the shapes that its wildcard rows are for."""
+        """Return this table with the rows of `other` added, and the shapes that its wildcard rows are for."""
         table = replace(self.with_rows(other.rows, other.foreign_rows), extra={**self.extra, **other.extra})
         arriving = sum(row.is_wildcard for row in other.rows)
         if not arriving or set(other.shapes) == set(self.shapes):
@@ -84,28 +86,28 @@ class Table:
         return replace(table, shapes=other.shapes)
 
     def only(self, ops: Collection[str]) -> Self:
-        """This table with just the rows of these ops, or all of it if there are none."""
+        """Return this table with only the rows of these ops. With no ops, return it whole."""
         return replace(self, rows=tuple(row for row in self.rows if row.op in ops), foreign_rows=()) if ops else self
 
     def yielding_to(self, other: "Table") -> Self:
-        """This table without the ranges of M that `other` has measured later."""
+        """Return this table without the ranges of M that `other` has measured later."""
         theirs: dict[WeightKey, list[Row]] = defaultdict(list)
         for row in other.rows:
             theirs[row.key].append(row)
 
         def rest(row: Row) -> Iterator[Row]:
-            rivals = (each for each in theirs[row.key] if each.bucket.overlaps(row.bucket))
-            later = [each.bucket for each in rivals if each.origin.timestamp > row.origin.timestamp]
+            overlapping = (each for each in theirs[row.key] if each.bucket.overlaps(row.bucket))
+            later = [each.bucket for each in overlapping if each.origin.timestamp > row.origin.timestamp]
             return _trimmed([row], {row.key: later})
 
         return replace(self, rows=tuple(piece for row in self.rows for piece in rest(row)))
 
     def weights_of(self, row: Row) -> Sequence[tuple[int, int]]:
-        """The (N, K) that a row serves. None are listed for a wildcard row that serves them all."""
+        """Return the (N, K) that a row serves. The list is empty for a wildcard row that serves every weight."""
         return self.shapes if row.is_wildcard else [(row.n, row.k)]
 
     def illegal_reason(self, row: Row) -> str | None:
-        """Why the row's config cannot run on this table's device, or None."""
+        """Return why the row's config cannot run on this table's device, or None."""
         shape = (None, None) if row.is_wildcard else (row.n, row.k)
         return illegal_reason(row.config, row.op, self.limits, *shape)
 
@@ -133,7 +135,7 @@ class Table:
 
 
 def range_fault(row: Row) -> str | None:
-    """What is wrong with a row's own numbers, or None. A row that passes can be read again once it is written."""
+    """Return what is wrong with a row's own fields, or None. A row that passes can be written and read again."""
     if row.m_min < 1 or min(row.n, row.k) < WILDCARD or max(row.m_min, row.m or 1, row.n, row.k) > MAX_DIMENSION:
         return f"m_min, m, n and k must be 1 to {MAX_DIMENSION}"
     if not all(time is None or MIN_TIME_US <= time <= MAX_TIME_US for time in (row.time_us, row.baseline_us)):
@@ -163,6 +165,7 @@ def without_fallbacks(rows: Iterable[Row], stored: Iterable[Row]) -> list[Row]:
 
 
 def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[WeightKey | None, list[Bucket]]) -> Iterator[_AnyRow]:
+    """Yield the rows with the ranges of M in `cuts` taken out of them."""
     for row in rows:
         if row.key not in cuts:
             yield row
@@ -174,6 +177,7 @@ def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[WeightKey | None, list[Bucke
 
 
 def _outside(bucket: Bucket, cut: Bucket) -> Iterator[Bucket]:
+    """Yield the parts of `bucket` that lie outside `cut`."""
     if bucket.m_min < cut.m_min:
         yield Bucket(bucket.m_min, cut.m_min - 1 if bucket.holds(cut.m_min) else bucket.m)
     if cut.m is not None and (bucket.m is None or bucket.m > cut.m):

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
 from tuning_tables.keys import Dims, is_chained
-from tuning_tables.ops import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
+from tuning_tables.weight_formats import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
 
 from ..cuda.cache import Binary
 from ..errors import UnsupportedCallError
@@ -57,7 +57,7 @@ class Call(NamedTuple):
     def contiguous(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
         """The call for contiguous operands, with the scales that the op is named for."""
         op, m, n, k = problem
-        half_out = op.numerics.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.numerics.outputs)
+        half_out = op.weight_format.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.weight_format.outputs)
         plain = cls(op, m, n, k, k, k, n, half_out, bias=bias, dims=problem.dims)
         if is_chained(problem.dims):
             plain = plain._replace(dependent=True, constant_weights=True)

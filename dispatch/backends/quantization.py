@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from tuning_tables.ops import SCALE_PADDING
+from tuning_tables.weight_formats import SCALE_PADDING
 
 
 class ScaleMode(StrEnum):

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from tuning_tables import DeviceLimits
-from tuning_tables.devices import card_slug
+from tuning_tables.devices import gpu_slug
 
 from ..errors import CudaError
 
@@ -81,7 +81,7 @@ def gpu(index: int) -> Gpu:
         l2_bytes=attribute("L2_CACHE_SIZE"),
     )
     uuid = UUID(bytes=checked(cu.cuDeviceGetUuid(device)).bytes)
-    return Gpu(index, name, card_slug(name, limits.sm_count), limits, str(uuid))
+    return Gpu(index, name, gpu_slug(name, limits.sm_count), limits, str(uuid))
 
 
 @cache

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import dispatch
 from tuning_tables import Bucket, Sm90Config, WeightKey
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 from tuning_tables.misses import sweep_command
 from tuning_tables.ops import lora_op
 

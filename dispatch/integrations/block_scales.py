@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tuning_tables.ops import SCALE_PADDING
+from tuning_tables.weight_formats import SCALE_PADDING
 
 
 def tma_aligned(scales: Tensor) -> Tensor:

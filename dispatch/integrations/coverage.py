@@ -10,10 +10,9 @@ import torch
 
 import dispatch
 from tuning_tables import WeightKey
-from tuning_tables.configs.engine_moe import with_engine
-from tuning_tables.keys import dims_of, dims_text
+from tuning_tables.families import Routing
+from tuning_tables.keys import dims_of, dims_text, with_dim
 from tuning_tables.misses import Miss
-from tuning_tables.routing import Routing
 
 from .. import runtime
 from ..runtime.routes import GUESSED
@@ -135,7 +134,7 @@ def _summary(of_experts: bool) -> dict[str, Any]:
 def _entry(weight: Weight, misses: Iterable[Miss]) -> dict[str, Any]:
     ops, n, k, dims = weight
     alike = (miss for miss in misses if miss.op in ops and (miss.n, miss.k) == (n, k))
-    found = [miss for miss in alike if with_engine(miss.weight.dims, None) == dims]
+    found = [miss for miss in alike if with_dim(miss.weight.dims, "engine", None) == dims]
     found.sort(key=lambda miss: miss.weight.dims != dims)  # our kernel's reasons come before those of the engine's
     guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
     hit, missed = max(0, CALLS[weight.counter(True)] - guessed), CALLS[weight.counter(False)] + guessed

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError, WeightKey
-from tuning_tables.configs.engine_moe import EngineMoeConfig, with_engine
-from tuning_tables.formats.engine_moe.names import VARIABLES
+from tuning_tables.configs.engine_moe import EngineMoeConfig
+from tuning_tables.file_formats.engine_moe.names import VARIABLES
+from tuning_tables.keys import with_dim
 from tuning_tables.rivals import Rivals
 
 from ..backends.engine_moe.backend import engine_backend
@@ -70,7 +71,7 @@ def tuned_engine(engine: str, weight: Weight, x: Tensor) -> AbstractContextManag
 
 def _request(engine: str, weight: Weight, x: Tensor) -> Request:
     (op,), n, k, dims = weight
-    return Request(WeightKey(op, n, k, dims=with_engine(dims, engine)), len(x), x.device)
+    return Request(WeightKey(op, n, k, dims=with_dim(dims, "engine", engine)), len(x), x.device)
 
 
 def count_miss(weight: Weight) -> None:

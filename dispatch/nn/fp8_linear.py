@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError, Op
-from tuning_tables.ops import SCALE_BLOCK, scaled_op
-from tuning_tables.ops import Scaling as OpScaling
+from tuning_tables.ops import scaled_op
+from tuning_tables.weight_formats import SCALE_BLOCK
+from tuning_tables.weight_formats import Scaling as OpScaling
 
 from ..formats.fp8.quantize import E4M3_MAX, dequantize_weight, quantize_weight
 from ..formats.fp8.scales import read_scales

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError, Op, parse_op
-from tuning_tables.ops import MX_BLOCK
+from tuning_tables.weight_formats import MX_BLOCK
 
 from ..formats.mx.quantize import dequantize, quantize
 from ..ops.dense.weight_only import mx_linear

@@ -10,7 +10,8 @@ import torch
 from torch.nn import Module
 
 from tuning_tables import STANDARD_BUCKETS, Bucket, InputError, WeightKey
-from tuning_tables.ops import MX_BLOCK, TUNABLE_OPS
+from tuning_tables.ops import TUNABLE_OPS
+from tuning_tables.weight_formats import MX_BLOCK
 
 from ..runtime.control import lookup
 from ..tensors.layouts import HALF_OPS, dtype_name

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuning_tables import GemmDispatchError
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ..backends import ALIGNMENT
 from ..backends.activations import Activation

@@ -4,8 +4,9 @@ import sys
 from typing import Any
 
 from tuning_tables import Decision, Index, InputError, Op, WeightKey, parse_op
+from tuning_tables.families import DENSE
 from tuning_tables.keys import CHAINED, Dims, canonical_dims
-from tuning_tables.ops import SINGLE_WEIGHT_OPS, routing_fault
+from tuning_tables.ops import dims_fault, ops_of
 
 from ..cuda import driver
 from ..settings import Settings
@@ -13,7 +14,7 @@ from ..telemetry.records import Stats
 from . import state
 from .state import INDEXES
 
-_SINGLE_WEIGHT_OPS = {op.value: op for op in SINGLE_WEIGHT_OPS}
+_SINGLE_WEIGHT_OPS = {op.value: op for op in ops_of(DENSE)}
 
 
 def configure(**options: Any) -> Settings:
@@ -71,9 +72,9 @@ def lookup(
         routing = {"experts": experts, "top_k": top_k, "global_experts": global_experts}
         adapters = {"loras": loras, "lora_rank": lora_rank, "lora_slices": lora_slices}
         known, dims = parse_op(op), canonical_dims(routing | adapters)
-        if fault := routing_fault(known, dims):
+        if fault := dims_fault(known, dims):
             raise InputError(fault)
-    if chained and (fault := routing_fault(known, dims := (CHAINED, *dims))):
+    if chained and (fault := dims_fault(known, dims := (CHAINED, *dims))):
         raise InputError(fault)
     index = INDEXES.get(device) or _index(device)
     if index is _ASK_RUNTIME:

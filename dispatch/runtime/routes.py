@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tuning_tables import Config, GemmDispatchError, Match, Op, Problem, TorchConfig, WeightKey
-from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.keys import CHAINED, dims_text, is_chained
+from tuning_tables.families import GROUPED, MOE
+from tuning_tables.keys import CHAINED, dims_text, engine_of, is_chained
 from tuning_tables.misses import Miss
-from tuning_tables.ops import EXPERT_OPS, MAX_DIMENSION, TUNABLE_OPS
+from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS, ops_of
 
 from ..backends import Call, Launch, best_guess, get_backend
 from ..backends.building import pending_build
@@ -85,7 +85,7 @@ class Router:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
         elif not on_gpu:
             self.fallback = self.missed(f"the tensors are on the {request.device.type}", curable=True)
-        elif weight.op in EXPERT_OPS and not engine_of(weight.dims) and not _runs_experts(request.device):
+        elif weight.op in ops_of(MOE, GROUPED) and not engine_of(weight.dims) and not _runs_experts(request.device):
             self.fallback = self.missed("our kernels for experts need Hopper")
         elif decision.row and isinstance(decision.row.config, TorchConfig):
             self.fallback = Route(now.records.hit(self._device, decision.matches[0], decision))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuning_tables import Decision, Index, InputError, Problem, WeightKey
 from tuning_tables.catalog import is_url
-from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.keys import engine_of
 from tuning_tables.misses import Miss
 from tuning_tables.neighbours import guess_is_safe, guessed_m
 from tuning_tables.rivals import Rivals

@@ -10,8 +10,8 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from tuning_tables import InputError
-from tuning_tables.formats import export_table
-from tuning_tables.formats.engine_moe import ENGINE_FORMATS, engine_files
+from tuning_tables.file_formats import export_table
+from tuning_tables.file_formats.engine_moe import ENGINE_FORMATS, engine_files
 
 from ..errors import RefusalError
 from ..schemas import Channel, Device, Difference, Name, Number, Promotion, RevisionInfo, Rollback, StoredTable

@@ -7,9 +7,9 @@ from fastapi.responses import HTMLResponse
 from pydantic import BeforeValidator
 
 from tuning_tables import Table
-from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.formats.engine_moe import ENGINE_FORMATS
-from tuning_tables.formats.mojo import max_can_express
+from tuning_tables.file_formats.engine_moe import ENGINE_FORMATS
+from tuning_tables.file_formats.mojo import max_can_express
+from tuning_tables.keys import engine_of
 
 from ..routes.common import Offset, State
 from ..routes.tables import get_table

@@ -25,7 +25,6 @@ from dispatch.tensors.observers import is_observed
 from tests.builders import H100
 from tests.dispatch.adapters import exact_update, unpack
 from tuning_tables import Op
-from tuning_tables.ops import product_op
 
 CARD = driver.Gpu(0, "A stand-in", "h100-sxm", H100, "")
 launched = []
@@ -71,7 +70,7 @@ def prepare(config, call, index, limits):
 
     def launch(stream, *, a, w, d, scale_a=0, scale_w=0, bias=0, scale_d=0, **adapters):
         with torch.autocast("cpu", enabled=False):
-            plain = call._replace(op=product_op(call.op)) if call.op.is_gated or call.op.is_lora else call
+            plain = call._replace(op=call.op.dense) if call.op.is_gated or call.op.is_lora else call
             result = product(plain, a, w, scale_a, scale_w)
             result = result + update(call, dtype, **adapters) if call.op.is_lora else result
         result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result

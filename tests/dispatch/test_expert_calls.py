@@ -11,14 +11,14 @@ from tests.builders import row, table
 from tests.dispatch.experts import assert_right, call_moe, exact_moe, make_experts, make_tokens
 from tests.dispatch.tensors import counts
 from tuning_tables import Op, TorchConfig, merge_table
+from tuning_tables.families import MOE, Routing
 from tuning_tables.files import user_tables_dir
-from tuning_tables.ops import MOE_OPS
-from tuning_tables.routing import Routing
+from tuning_tables.ops import ops_of
 
 MAP = torch.tensor([-1, 1, -1, 0, 2, 3], dtype=torch.int32)
 
 
-@pytest.mark.parametrize("op", MOE_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE)))
 def test_the_op_is_told_from_the_tensors_and_a_miss_has_its_dims(op, caplog):
     caplog.set_level(logging.INFO, "dispatch")
     experts = make_experts(op, 4, 128, 256, expert_map=MAP)
@@ -53,7 +53,7 @@ def test_fp32_autocast_gradients_and_out():
     assert [(miss.op, miss.curable) for miss in dispatch.stats().by_miss] == [("float32", False)]
 
 
-@pytest.mark.parametrize("op", [op for op in MOE_OPS if op.is_fp8])
+@pytest.mark.parametrize("op", [op for op in ops_of(MOE) if op.is_fp8])
 def test_gradients_pass_through_the_quantising(op):
     experts, routed = make_experts(op, 4, 128, 256), make_tokens(5, 256, 4, 2)
     expected = call_moe(experts, routed)

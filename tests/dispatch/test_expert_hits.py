@@ -17,9 +17,9 @@ from tests.dispatch import stand_in, tensors
 from tests.dispatch.experts import Routed, assert_right, call_moe, make_experts, make_tokens
 from tests.dispatch.tensors import close, counts, normal
 from tuning_tables import Op, Problem, TorchConfig, merge_table
+from tuning_tables.families import MOE, Routing
 from tuning_tables.files import user_tables_dir
-from tuning_tables.ops import MOE_OPS
-from tuning_tables.routing import Routing
+from tuning_tables.ops import ops_of
 
 N, K, ROUTING = 128, 256, Routing(6, 2, 6)
 GROUPS = (("experts", 4),)
@@ -60,7 +60,7 @@ def check(experts, routed, **options):
     return result
 
 
-@pytest.mark.parametrize("op", MOE_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE)))
 def test_every_format_and_activation_hits_in_each_row(op):
     tune(op)
     for m, activation in zip((1, 33, 200), Activation, strict=True):

@@ -13,7 +13,7 @@ from tests.dispatch.backends.products import relative_error
 from tests.dispatch.tensors import counts, dequantized, normal
 from tests.dispatch.test_hits import card  # noqa: F401
 from tuning_tables import InputError, merge_table
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 from tuning_tables.files import user_tables_dir
 
 WIDTHS, K = (256, 128, 128), 256

@@ -5,10 +5,11 @@ from dispatch.backends.activations import Activation
 from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
 from tests.dispatch.experts import assert_right, make_experts, make_tokens
 from tuning_tables import Op
-from tuning_tables.ops import MOE_OPS
+from tuning_tables.families import MOE
+from tuning_tables.ops import ops_of
 
 
-@pytest.mark.parametrize("op", MOE_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE)))
 @pytest.mark.parametrize("m", [0, 1, 5, 70])
 def test_every_format_agrees_with_float64(op, m):
     experts = make_experts(op, 6, 144, 272, activation=list(Activation)[m % 3])

@@ -7,7 +7,7 @@ from gemm_dispatch_server.storage.schema import revisions
 from tests.builders import row, sm90, table
 from tests.serving import HOST_TOKEN, bearer
 from tuning_tables import Index, codec, write_table
-from tuning_tables.formats import import_tables
+from tuning_tables.file_formats import import_tables
 from tuning_tables.keys import CHAINED, parse_dims
 from tuning_tables.remote import ServerError
 
@@ -218,4 +218,7 @@ def test_a_batch_takes_dimensions_as_rows_and_misses_have_them(start):
     asked = [ASKED | {"op": each.op} | dict(each.dims) for each in rows]
     assert [each["row"] for each in client.post("/v1/lookup", json=asked).json()] == [each.to_json() for each in rows]
     page = client.get("/", params=ASKED | {"op": "lora_bf16", "dims": "loras=2,lora_rank=8"}).text
-    assert ("1.25 times the plain path" in page, "lora_bf16: speed-up over the plain path" in page) == (True, True)
+    assert ("1.25 times the PyTorch fallback" in page, "lora_bf16: speed-up over the PyTorch fallback" in page) == (
+        True,
+        True,
+    )

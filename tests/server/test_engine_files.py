@@ -6,7 +6,7 @@ import pytest
 from tests.builders import table
 from tests.engine_rows import engine_rows, layer
 from tuning_tables import codec
-from tuning_tables.formats.engine_moe import engine_files
+from tuning_tables.file_formats.engine_moe import engine_files
 
 URL = "/v1/tables/h100-sxm/mine"
 

@@ -10,9 +10,9 @@ from tests.builders import H100, L40S, row, table
 from tests.engine_rows import config_at, engine_rows, layer, tiles
 from tuning_tables import Entry, Index, InputError, Op, Problem, TableError, TorchConfig, codec, illegal_reason
 from tuning_tables.configs.engine_moe import MoeTiles
-from tuning_tables.formats import import_tables
-from tuning_tables.formats.engine_moe import engine_files
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
+from tuning_tables.file_formats import import_tables
+from tuning_tables.file_formats.engine_moe import engine_files
 
 H100_NAME = "E=128,N=768,device_name=NVIDIA_H100_80GB_HBM3"
 VLLM_FILE = f"{H100_NAME},dtype=fp8_w8a8,block_shape=[128,128].json"
@@ -149,7 +149,7 @@ def test_an_import_gives_each_m_its_nearest_key(tmp_path, encoding):
     [
         ("mine.json", {"1": ENTRY}, "needs its own name"),
         (f"{H100_NAME},dtype=int8_w8a16.json", {"1": ENTRY}, "number format"),
-        (VLLM_FILE.replace(".json", "_down.json"), {"1": ENTRY}, "second product only"),
+        (VLLM_FILE.replace(".json", "_down.json"), {"1": ENTRY}, "second GEMM only"),
         (VLLM_FILE, [ENTRY], "an object for each M"),
         (VLLM_FILE, {"one": ENTRY}, "whole number"),
         (VLLM_FILE, {"1": {"BLOCK_SIZE_M": 16}}, "M=1 has no BLOCK_SIZE_N"),
@@ -174,5 +174,5 @@ def test_a_down_entry_takes_the_tile_sizes_that_it_lacks_from_the_first_file(tmp
         (tmp_path / f"{H100_NAME}{ending}").write_text(json.dumps(entries))
     key = layer(engine, Op.MOE_BF16)
     rows = import_tables(tmp_path / f"{H100_NAME}{opened}", find_layer=lambda _: key).tables[0].rows
-    found = [config_at(rows, m).products[1].block_tile_shape for m in (1, 256, 1024)]
+    found = [config_at(rows, m).gemms[1].block_tile_shape for m in (1, 256, 1024)]
     assert (found, len(rows)) == (list(zip([16, 64, 64], down_n, [128] * 3, strict=True)), 2 + (engine == "sglang"))

@@ -8,8 +8,8 @@ from tests.builders import CUBLASLT_13_1_0, row, sm90, table
 from tuning_tables import Entry, Index, TorchConfig, codec, load_catalog
 from tuning_tables.catalog import Tier
 from tuning_tables.errors import TableError
-from tuning_tables.fallbacks import needs_fallback
-from tuning_tables.formats import flat
+from tuning_tables.fallback_rows import needs_fallback
+from tuning_tables.file_formats import tabular
 from tuning_tables.keys import CHAINED, DIMENSIONS, FALLBACK
 
 TIED = row(config=CUBLASLT_13_1_0)
@@ -70,7 +70,7 @@ def test_a_range_keeps_its_fallback_only_while_it_goes_to_cublaslt():
 
 def test_fallbacks_are_exported_and_a_release_without_them_skips_and_keeps_them(monkeypatch):
     both = table(TIED, SPARE)
-    assert flat.from_records(enumerate(flat._records(both)))[0].rows == both.rows
+    assert tabular.from_records(enumerate(tabular._records(both)))[0].rows == both.rows
     text = codec.dumps(both)
     monkeypatch.delitem(DIMENSIONS, "fallback")
     older = codec.loads(text.encode(), "mine")

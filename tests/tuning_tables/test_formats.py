@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.builders import row, sm90, table
 from tuning_tables import InputError, Op, RasterOrder, Schedule, TorchConfig, codec, find_table, read_table
-from tuning_tables.formats import export_table, import_tables
+from tuning_tables.file_formats import export_table, import_tables
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SOURCE = (FIXTURES / "rows.mojo").read_text()

@@ -7,10 +7,10 @@ import pytest
 
 from tests.builders import row, table
 from tuning_tables import Entry, Index, Op, Problem, TableError, codec, keys
-from tuning_tables.formats import export_table, import_tables
+from tuning_tables.families import Routing
+from tuning_tables.file_formats import export_table, import_tables
 from tuning_tables.miss_file import append_misses, read_misses
 from tuning_tables.misses import Miss
-from tuning_tables.routing import Routing
 
 PLAIN, EIGHT, SIXTY = (replace(row(), dims=dims) for dims in ((), (("later", 8),), (("later", 60),)))
 

@@ -19,7 +19,7 @@ from tuning_tables import (
 )
 from tuning_tables.catalog import Tier, split_sources
 from tuning_tables.configs.cublaslt import CublasLtConfig
-from tuning_tables.devices import card_slug
+from tuning_tables.devices import gpu_slug
 from tuning_tables.files import user_tables_dir
 from tuning_tables.rivals import Rival
 
@@ -149,8 +149,8 @@ def test_a_card_borrows_from_its_nearest_kin(name, lender):
 
 @pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA H100 80GB HBM3"])
 def test_part_of_a_card_is_not_the_card(name):
-    part, slug = H100.model_copy(update={"sm_count": 60}), card_slug(name, 60)
-    assert slug != card_slug("NVIDIA H100 80GB HBM3", 132) == "h100-sxm"
+    part, slug = H100.model_copy(update={"sm_count": 60}), gpu_slug(name, 60)
+    assert slug != gpu_slug("NVIDIA H100 80GB HBM3", 132) == "h100-sxm"
     assert "is for 132 SMs" in winner(entry("whole"), device=slug, limits=part).reason
     assert "is for 60 SMs" in winner(entry("part", limits=part)).reason
     write_table(table(row()), user_tables_dir())

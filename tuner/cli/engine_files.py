@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from tuning_tables import InputError
+from tuning_tables.file_formats.engine_moe import EngineFiles
 from tuning_tables.files import write_atomically
-from tuning_tables.formats.engine_moe import EngineFiles
 
 from .output import note, say
 

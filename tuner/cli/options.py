@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
-from tuning_tables.adapters import Adapters
 from tuning_tables.devices import DEFAULT_DEVICE
+from tuning_tables.families import Adapters
 from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
+from tuning_tables.lora_workload import with_adapters
 from tuning_tables.models import as_called_by, parse_engine
 from tuning_tables.ops import MAX_DIMENSION, dims_fault
-from tuning_tables.workload import with_adapters
 
 from .output import note
 

@@ -5,9 +5,8 @@ from typing import Any
 
 from tuning_tables import Op, Row
 from tuning_tables.catalog import is_url
-from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.files import expanded, user_tables_dir
-from tuning_tables.keys import dims_of, dims_text
+from tuning_tables.keys import dims_of, dims_text, engine_of
 from tuning_tables.miss_file import read_misses
 from tuning_tables.rivals import baseline_names
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 from tuning_tables.files import write_atomically
 
 from ..workloads.peft import CONFIG

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from tuning_tables import GemmDispatchError
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 
 PROMPT_TOKENS = 512
 ROUNDS = 9

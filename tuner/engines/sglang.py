@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 
 from .adapters import SGLANG_TARGETS, adapter_folders
 from .agreement import Scored

@@ -9,7 +9,7 @@ from typing import Any
 from dispatch.backends import SPACE_SIZE, Call, Candidate, get_backend
 from dispatch.backends.staleness import kernel_versions
 from tuning_tables import Bucket, Config, Problem
-from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.keys import engine_of
 
 from . import worker
 from .builder import Builder

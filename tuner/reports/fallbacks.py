@@ -7,7 +7,7 @@ from typing import NamedTuple
 from optuna.storages import InMemoryStorage
 
 from tuning_tables import Bucket, Config, Entry, Match, Problem, Table
-from tuning_tables.fallbacks import needs_fallback
+from tuning_tables.fallback_rows import needs_fallback
 from tuning_tables.store import merge_into
 from tuning_tables.table import without_fallbacks
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from tuning_tables import Entry, Index, Row, Table, load_catalog
 from tuning_tables.catalog import Tier
 from tuning_tables.files import user_tables_dir
-from tuning_tables.rivals import ENGINES, engine_in, packages_of
+from tuning_tables.keys import ENGINES
+from tuning_tables.rivals import engine_in, packages_of
 from tuning_tables.store import merge_into, table_path
 
 from ..measure import Measurer

@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, TorchConfig, illegal_reason
-from tuning_tables.configs.engine_moe import engine_of
-from tuning_tables.fallbacks import LIBRARY
+from tuning_tables.fallback_rows import LIBRARY
+from tuning_tables.keys import engine_of
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.cases import top_m

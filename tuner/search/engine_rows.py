@@ -7,7 +7,8 @@ beats the engine's default. An exported file must cover every M, so the other ro
 from collections.abc import Iterable, Iterator
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey, load_catalog
-from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig, engine_of, with_engine
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig
+from tuning_tables.keys import engine_of, with_dim
 
 from ..measure import FINAL_ROUNDS, Measurer, Status
 from ..measure.cases import top_m
@@ -52,10 +53,10 @@ def with_own_configs(weight: WeightKey, spans: Iterable[Span], measurer: Measure
 
 
 def _any_engine(weight: WeightKey) -> WeightKey:
-    return weight._replace(dims=with_engine(weight.dims, None))
+    return weight._replace(dims=with_dim(weight.dims, "engine", None))
 
 
 def _entries(config: EngineMoeConfig, engine: str) -> tuple[dict[str, int], dict[str, int]]:
     """Return a config's entries for the up and down GEMMs. TMA is dropped across engines, where its meaning differs."""
-    up, down = (each if config.engine == engine else each.model_copy(update={"tma": None}) for each in config.products)
+    up, down = (each if config.engine == engine else each.model_copy(update={"tma": None}) for each in config.gemms)
     return up.entry(), down.entry()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tuning_tables import Bucket, Config, Problem, WeightKey
-from tuning_tables.fallbacks import needs_fallback
+from tuning_tables.fallback_rows import needs_fallback
 
 from ..measure import Measurer
 from ..measure.cases import top_m

@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
-from tuning_tables.configs.engine_moe import engine_of
+from tuning_tables.keys import engine_of
 from tuning_tables.rivals import STAND_IN, engine_in
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status

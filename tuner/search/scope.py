@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Config, DeviceLimits, Problem, WeightKey, illegal_reason
-from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, engine_of
-from tuning_tables.fallbacks import LIBRARY
-from tuning_tables.formats import max_can_express
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
+from tuning_tables.fallback_rows import LIBRARY
+from tuning_tables.file_formats import max_can_express
+from tuning_tables.keys import engine_of
 
 from ..measure import Measurer
 from .max_configs import max_seeds

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, standard_bucket
 from tuning_tables.buckets import DECODE_UP_TO
-from tuning_tables.ops import MAX_DIMENSION, rowwise_twin
+from tuning_tables.ops import MAX_DIMENSION, rowwise_op
 
 from ..measure.cases import top_m
 from ..workloads import Shape
@@ -49,7 +49,7 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
     places = {shape: at for at, shape in enumerate(dict.fromkeys(weight.shape for weight in counts))}
     jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for weight, buckets in counts.items():
-        kernels = weight._replace(op=rowwise_twin(Op(weight.op)))
+        kernels = weight._replace(op=rowwise_op(Op(weight.op)))
         for bucket in sorted(buckets, key=lambda bucket: bucket.m_min):
             commonest = sorted(buckets[bucket], key=lambda m: (-buckets[bucket][m], -m))[:_MOST_WANTED]
             jobs[kernels].append(Task(weight, bucket, tuple(sorted(commonest))))

@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from tuning_tables import InputError, OriginKind, Problem, Row, Table, standard_bucket
-from tuning_tables.configs.engine_moe import engine_of
 from tuning_tables.files import user_tables_dir
-from tuning_tables.rivals import ENGINES
+from tuning_tables.keys import ENGINES, engine_of
 from tuning_tables.store import merge_into, preview_merge, table_path
 
 from ..measure.cases import tuning_of

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from tuning_tables import InputError
 from tuning_tables.files import write_atomically
-from tuning_tables.models.config import ModelConfig, Stored, check_layer_counts
+from tuning_tables.models.config import ModelConfig, StoredWeight, check_layer_counts
 from tuning_tables.models.roles import role_of
-from tuning_tables.models.serving import Found, guess
+from tuning_tables.models.serving import CheckpointWeights, guess
 
 from .verified_models import CHECKED_IN_VLLM
 
@@ -43,7 +43,7 @@ class _Tensor(NamedTuple):
     bits: int | None = None
 
 
-def find_weights(config: ModelConfig, read_headers: Callable[[], Headers]) -> Found:
+def find_weights(config: ModelConfig, read_headers: Callable[[], Headers]) -> CheckpointWeights:
     """Return a model's weights. No code that comes with the model is ever run."""
     check_layer_counts(config)
     notes: tuple[str, ...]
@@ -63,7 +63,7 @@ def find_weights(config: ModelConfig, read_headers: Callable[[], Headers]) -> Fo
                 raise InputError(f"{refusal}, or its folder with the weights. {cause}") from None
         full, notes = config, (_unchecked(config, "the checkpoint's tensors"), *_missing_layers(config, tensors))
     has_head = not config.architecture or config.architecture.endswith(_GENERATES)
-    return Found(full, [*_stored(tensors, full), *([full.head] if has_head else [])], notes)
+    return CheckpointWeights(full, [*_stored(tensors, full), *([full.head] if has_head else [])], notes)
 
 
 def _unchecked(config: ModelConfig, source: str) -> str:
@@ -148,7 +148,7 @@ def _from_headers(config: ModelConfig, headers: Headers) -> Iterator[_Tensor]:
             yield _Tensor(f"model.layers.{place[1]}.{place[2]}", shape[:3], head_dim, _BITS.get(dtype, 0))
 
 
-def _stored(tensors: Iterable[_Tensor], config: ModelConfig) -> Iterator[Stored]:
+def _stored(tensors: Iterable[_Tensor], config: ModelConfig) -> Iterator[StoredWeight]:
     """Yield one entry for each projection, whether experts are stacked in one tensor or each have their own."""
     named = [(_ONE_EXPERT.sub("", tensor.name), tensor) for tensor in tensors]
     experts = Counter(name for name, tensor in named if name != tensor.name)
@@ -158,20 +158,20 @@ def _stored(tensors: Iterable[_Tensor], config: ModelConfig) -> Iterator[Stored]
         parent, _, leaf = name.rpartition(".")
         if len(tensor.shape) == 2:
             own = {"heads": heads.get((parent, "o")), "kv_heads": heads.get((parent, "k")), "bits": tensor.bits}
-            yield Stored(name, tensor.shape[0], tensor.shape[1], experts[name], **own)
+            yield StoredWeight(name, tensor.shape[0], tensor.shape[1], experts[name], **own)
             continue
         stacked, n, k = tensor.shape
         if _is_transposed(by_name.get(f"{parent}.gate_up_proj"), by_name.get(f"{parent}.down_proj")):
             n, k = k, n
         leaves = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
-        yield from (Stored(f"{parent}.{each}", n // len(leaves), k, stacked, bits=tensor.bits) for each in leaves)
+        yield from (StoredWeight(f"{parent}.{each}", n // len(leaves), k, stacked, bits=tensor.bits) for each in leaves)
 
 
 def _heads(tensors: Mapping[str, _Tensor], config: ModelConfig) -> dict[tuple[str, str], int]:
     """Return each attention layer's own numbers of heads: of queries under "o", and of keys under "k"."""
     found = {}
     for name, tensor in tensors.items():
-        label = role_of(Stored(name, 0, 0)).label
+        label = role_of(StoredWeight(name, 0, 0)).label
         if label in ("k", "o") and type(tensor.head_dim) is int and tensor.bits != 0:
             width = config.size("v_head_dim", default=tensor.head_dim) if label == "o" else tensor.head_dim
             heads, rest = divmod(tensor.shape[label == "o"], width)

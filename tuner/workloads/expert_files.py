@@ -5,10 +5,10 @@ from functools import cache
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op, WeightKey
-from tuning_tables.configs.engine_moe import with_engine
-from tuning_tables.formats.engine_moe import FileName
-from tuning_tables.ops import SCALE_BLOCK
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
+from tuning_tables.file_formats.engine_moe import FileName
+from tuning_tables.keys import with_dim
+from tuning_tables.weight_formats import SCALE_BLOCK
 from tuning_tables.workload import Shape, engine_only_note
 
 from .models import from_model
@@ -57,7 +57,7 @@ class MoeLayerFinder:
             total += -total % name.experts
             doubts.append(f"global_experts={total} is a guess, since {name.experts} {_UNEVEN}")
         op = next(op for op in (*self._ops, layer.op, *name.ops) if op in name.ops)
-        dims = with_engine(Routing(name.experts, top_k, total).dims, engine)
+        dims = with_dim(Routing(name.experts, top_k, total).dims, "engine", engine)
         return WeightKey(op, name.n, layer.k, dims=dims), doubts
 
     def _forms(self, name: FileName, model: str, engine: str, counts: ExpertCounts) -> Iterator[Shape]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables import InputError
-from tuning_tables.adapters import MAX_RANK, Adapters
+from tuning_tables.families import Adapters
+from tuning_tables.families.lora import MAX_RANK
 from tuning_tables.files import expanded
 
 CONFIG = "adapter_config.json"

@@ -1,4 +1,4 @@
-"""Config types, one for each backend, and the one rule of legality."""
+"""Config types, one for each backend, and the one check of a config's legality."""
 
 import pkgutil
 from collections.abc import Mapping
@@ -24,14 +24,14 @@ CONFIG_TYPES = _backends_under(Config)
 
 
 def config_from_json(stored: Mapping[str, Any]) -> Config:
-    """The config for a stored form whose backend is known. Raises pydantic's ValidationError on a bad value."""
+    """Return the config in a stored form whose backend is known. A bad value raises pydantic's ValidationError."""
     return CONFIG_TYPES[stored["backend"]].model_validate({key: stored[key] for key in stored if key != "backend"})
 
 
 def illegal_reason(
     config: Config, op: Op, limits: DeviceLimits, n: int | None = None, k: int | None = None
 ) -> str | None:
-    """Why `config` cannot run this op on this card, or None. Search, import, server and dispatcher all ask here."""
+    """Return why `config` cannot run this op on this GPU, or None. Search, import, server and dispatcher all ask."""
     return config.illegal_reason(op, limits, n, k)
 
 

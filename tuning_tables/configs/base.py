@@ -1,4 +1,4 @@
-"""What all configs have in common."""
+"""The base class of all configs, and the field types that they share."""
 
 from collections.abc import Collection, Mapping, Set
 from typing import Annotated, Any, ClassVar
@@ -32,38 +32,38 @@ class Config(BaseModel):
     ops: ClassVar[Set[Op]] = frozenset()
     """The ops that its backend has kernels for, usually from `kernel_ops`. Every other op is refused."""
     always_stored: ClassVar[frozenset[str]] = frozenset()
-    """Fields written even at their default. The rest are left out then, so that older hosts can run the row."""
+    """Fields that are written even at their default. Others are then left out, so that older hosts can run the row."""
 
     def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        """Why this config cannot run, or None. `n` and `k` are None where a wildcard row leaves them open."""
+        """Return why this config cannot run, or None. `n` and `k` are None for a wildcard row."""
         if op not in self.ops:
             return f"the {self.backend} backend has no kernel for {op}"
         return self._fault(op, limits, n, k)
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        """The backend's own rules, for one of its `ops`."""
+        """Return why the backend's own rules refuse this config for one of its `ops`, or None."""
         return None
 
     def version_fault(self, versions: Mapping[str, str]) -> str | None:
-        """Why it cannot run on a host with these versions, or None. Most configs run under any."""
+        """Return why this config cannot run on a host with these versions, or None. Most run under any."""
         return None
 
     def summary(self) -> str:
-        """One short line for people."""
+        """Return the config as one short line for people."""
         return self.backend
 
     def summation_order(self) -> tuple[object, ...] | None:
-        """Equal for two configs that give each output the same bits at any M; None where that is not promised."""
+        """Return a value that is equal for configs whose outputs have the same bits at any M. None promises nothing."""
         return None
 
     def summing_like(self, other: "Config") -> "Config":
-        """The nearest config that may have `other`'s order of summation."""
+        """Return the nearest config to this one that may have the summation order of `other`."""
         if type(other) is type(self) and "splits" in type(self).model_fields:
             return self.model_copy(update={"splits": vars(other)["splits"]})
         return self
 
     def to_json(self) -> dict[str, Any]:
-        """The stored form."""
+        """Return the config's stored form."""
         fields = type(self).model_fields
         return {"backend": self.backend} | {
             name: value

@@ -1,4 +1,4 @@
-"""One of cuBLASLt's own algorithms, as the numbers that the library describes it with."""
+"""The config of the cuBLASLt backend: one of the library's algorithms, as the numbers that describe it."""
 
 from collections.abc import Mapping
 from typing import Annotated
@@ -13,19 +13,22 @@ from .base import Config, Flag, kernel_ops
 
 NO_REDUCTION = 0
 FP32_REDUCTION = 2
-"""The library's other schemes round each partial sum of a split to the output's type."""
+"""The only split-K reduction that is allowed. The others round each partial sum to the output's type."""
 
 _Id = Annotated[int, Field(strict=True, ge=0, lt=1 << 31)]
 _ShortId = Annotated[int, Field(strict=True, ge=0, lt=1 << 16)]
 
 
 def release_of(version: int) -> str:
-    """Such as "13.1.1" for 130101."""
+    """Return a cuBLASLt version number as a release, such as "13.1.1" for 130101."""
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
 class CublasLtConfig(Config):
-    """The fields from `algorithm` on are those of `cublasLtMatmulAlgoConfigAttributes_t`. See docs/backends.md."""
+    """A cuBLASLt algorithm. See docs/backends.md.
+
+    The fields from `algorithm` on are those of `cublasLtMatmulAlgoConfigAttributes_t`.
+    """
 
     backend = "cublaslt"
     ops = kernel_ops(backend, [DENSE], [*HALF_FORMATS, *FP8_FORMATS])
@@ -33,7 +36,7 @@ class CublasLtConfig(Config):
     library_version: _Id
     """`cublasLtGetVersion()` of the library that suggested it."""
     fast_accumulation: Flag = False
-    """Whether it was suggested for a `_fast` op."""
+    """Whether the library suggested it for a `_fast` op."""
 
     algorithm: _Id
     tile_id: _Id = 0
@@ -47,19 +50,19 @@ class CublasLtConfig(Config):
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch < (oldest := 89 if op.is_fp8 else 80):
-            return f"the cublaslt backend needs sm_{oldest} or later for {op}, and this card is sm_{limits.arch}"
+            return f"the cublaslt backend needs sm_{oldest} or later for {op}, and this GPU is sm_{limits.arch}"
         if op.is_rowwise and (limits.arch != 90 or self.library_version < 12_09_00):
             return "cuBLASLt has row-wise scales only on Hopper, from version 12.9"
         if self.fast_accumulation and not op.is_fast:
             return f"{op} must not use an algorithm with fast accumulation"
         if self.reduction_scheme not in (NO_REDUCTION, FP32_REDUCTION):
-            return "split sums must be reduced in fp32, not in the output's type"
+            return "split-K partial sums must be reduced in fp32, not in the output's type"
         if op.is_fp8 and ((n or 0) % 8 or (k or 0) % 16):
             return f"N must be a multiple of 8 and K of 16 for {op}"
         return None
 
     def version_fault(self, versions: Mapping[str, str]) -> str | None:
-        """NVIDIA allows a stored algorithm only under the release that suggested it."""
+        """Refuse any release but the one that suggested the algorithm, as NVIDIA requires."""
         own = release_of(self.library_version)
         loaded = versions.get("cublaslt", own)
         return None if loaded == own else f"its algorithm is from cuBLASLt {own}, and {loaded} is loaded"

@@ -1,4 +1,4 @@
-"""The configs of vLLM's and SGLang's own Triton kernels for experts. docs/engine_moe_files.md has the fields."""
+"""The configs of vLLM's and SGLang's own Triton MoE kernels. docs/engine_moe_files.md has the fields."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ..devices import DeviceLimits
 from ..families import MOE
-from ..keys import Dims, engine_of, with_dim
+from ..keys import Dims, engine_of
 from ..ops import Op
 from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, SCALE_BLOCK
 from .base import Config, Count, Flag, kernel_ops
@@ -20,7 +20,7 @@ _MAX_STAGES = 16
 
 
 class MoeTiles(BaseModel):
-    """One entry of an engine's file: how one of the layer's two products is cut up."""
+    """One entry of an engine's config file: the tiling of one of the layer's two GEMMs."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -29,11 +29,14 @@ class MoeTiles(BaseModel):
     num_warps: Count = 4
     num_stages: Count = 3
     tma: Flag | None = None
-    """None leaves it to the engine."""
+    """Whether to load with TMA. None leaves that to the engine."""
 
     @classmethod
     def of_entry(cls, entry: Mapping[str, Any], op: Op) -> Self:
-        """A K tile that spans block scales is cut down to one of them. Raises pydantic's ValidationError."""
+        """Return the tiles in an entry of an engine's file. A bad value raises pydantic's ValidationError.
+
+        With block scales, a K tile that spans several of them is cut down to one.
+        """
         fields = {field: entry[name] for field, name in _NAMES.items() if name in entry}
         tiles = cls.model_validate({"block_tile_shape": [entry.get(name) for name in _BLOCK_NAMES], **fields})
         *area, tile_k = tiles.block_tile_shape
@@ -42,17 +45,17 @@ class MoeTiles(BaseModel):
         )
 
     def entry(self) -> dict[str, int]:
-        """Under the engines' names."""
+        """Return these tiles as an entry of an engine's file."""
         rest = {name: value for field, name in _NAMES.items() if (value := getattr(self, field)) is not None}
         return dict(zip(_BLOCK_NAMES, self.block_tile_shape, strict=True)) | rest
 
     def uses_wgmma(self, op: Op, limits: DeviceLimits) -> bool:
-        """It takes 64 rows. With FP8 the engines swap a tile's sides if only its N has that many."""
+        """Return whether Triton uses `wgmma`, which needs 64 rows. With FP8 the engines swap the sides to get them."""
         tile_m, tile_n, _ = self.block_tile_shape
         return limits.arch == 90 and self.num_warps >= 4 and max(tile_m, tile_n * op.is_fp8) >= 64
 
     def shared_bytes(self, op: Op, limits: DeviceLimits) -> int:
-        """The pipeline's buffers, which is the least that it takes. With `mma.sync` one stage lives in registers."""
+        """Return the least shared memory that it needs: its pipeline stages. `mma.sync` keeps one in registers."""
         tile_m, tile_n, tile_k = self.block_tile_shape
         buffers = max(1, self.num_stages - (not self.uses_wgmma(op, limits)))
         return buffers * (tile_m + tile_n) * tile_k * op.element_bytes
@@ -68,9 +71,9 @@ class MoeTiles(BaseModel):
         if self.num_stages > _MAX_STAGES:
             return f"num_stages must be at most {_MAX_STAGES}"
         if self.tma and limits.arch < 90:
-            return f"TMA needs sm_90, and this card is sm_{limits.arch}"
+            return f"TMA needs sm_90, and this GPU is sm_{limits.arch}"
         if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
-            return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
+            return f"it needs {needed} bytes of shared memory, and the GPU has {limits.shared_bytes}"
         return None
 
     def tile_summary(self) -> str:
@@ -79,27 +82,28 @@ class MoeTiles(BaseModel):
 
 
 class EngineMoeConfig(MoeTiles, Config):
-    """What the two engines' configs share. Its own fields are for the first product, and by default for both."""
+    """The base of both engines' configs. Its own fields are for the first GEMM, and by default for both."""
 
     engine: ClassVar[str]
     tma_since: ClassVar[tuple[int, ...]]
-    """The first release that is known to take `tma` for the first product. Older ones raise."""
+    """The engine's first release that is known to take `tma` for the first GEMM. Older ones raise."""
     ops = kernel_ops("engine_moe", [MOE], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
     always_stored = frozenset({"num_warps", "num_stages"})
 
     @classmethod
     def of_entries(cls, up: Mapping[str, Any], down: Mapping[str, Any] | None, op: Op) -> Self:
-        """From an engine's entries for the two products."""
+        """Return the config in an engine's entries for the gate-up and the down GEMM."""
         return cls.of_entry(up, op)
 
     @property
-    def products(self) -> tuple[MoeTiles, MoeTiles]:
+    def gemms(self) -> tuple[MoeTiles, MoeTiles]:
+        """The tiles of the gate-up GEMM and of the down GEMM."""
         return self, self
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch < (oldest := 89 if op.is_fp8 else 80):
-            return f"the {self.backend} backend needs sm_{oldest} or later for {op}, and this card is sm_{limits.arch}"
-        return next(filter(None, (tiles.tile_fault(op, limits) for tiles in self.products)), None)
+            return f"the {self.backend} backend needs sm_{oldest} or later for {op}, and this GPU is sm_{limits.arch}"
+        return next(filter(None, (tiles.tile_fault(op, limits) for tiles in self.gemms)), None)
 
     def version_fault(self, versions: Mapping[str, str]) -> str | None:
         release = tuple(map(int, re.findall(r"\d{1,9}", versions.get(self.engine, ""))[:3]))
@@ -108,7 +112,7 @@ class EngineMoeConfig(MoeTiles, Config):
         return None
 
     def summary(self) -> str:
-        up, down = self.products
+        up, down = self.gemms
         return f"{self.backend} {up.tile_summary()}" + f"; down {down.tile_summary()}" * (down is not up)
 
 
@@ -120,37 +124,33 @@ class SglangMoeConfig(EngineMoeConfig):
     backend, engine, tma_since = "sglang_moe", "sglang", (1, 0, 1)
 
     down: MoeTiles | None = None
-    """For the second product, where it differs."""
+    """The tiles of the second GEMM, where they differ."""
 
     @classmethod
     def of_entries(cls, up: Mapping[str, Any], down: Mapping[str, Any] | None, op: Op) -> Self:
-        """Both products read one sorting of the tokens, so the second is given the first's M tile, as SGLang does."""
+        """Give the second GEMM the first one's M tile, as SGLang does, since both read one sorting of the tokens."""
         up, down = ({**each, "USE_TMA": each.get("USE_TMA") or None} for each in (up, down or up))  # it is opt-in
         config, second = cls.of_entry(up, op), MoeTiles.of_entry({**down, "BLOCK_SIZE_M": up.get("BLOCK_SIZE_M")}, op)
         return config.model_copy(update={"down": None if second.entry() == config.entry() else second})
 
     @property
-    def products(self) -> tuple[MoeTiles, MoeTiles]:
+    def gemms(self) -> tuple[MoeTiles, MoeTiles]:
         return self, self.down or self
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        up, down = self.products
+        up, down = self.gemms
         if down.block_tile_shape[0] != up.block_tile_shape[0]:
-            return "both products must have the same M tile"
+            return "both GEMMs must have the same M tile"
         if down.tma and op.is_fp8 and not op.is_blockwise:
-            return "with FP8, TMA in the second product needs block scales"
+            return "with FP8, TMA in the second GEMM needs block scales"
         return super()._fault(op, limits, n, k)
 
 
 ENGINE_CONFIGS: dict[str, type[EngineMoeConfig]] = {kind.engine: kind for kind in (VllmMoeConfig, SglangMoeConfig)}
 
 
-def with_engine(dims: Dims, engine: str | None) -> Dims:  # OLD NAME
-    return with_dim(dims, "engine", engine)
-
-
 def engine_fault(config: Config, dims: Dims) -> str | None:
-    """An engine's configs go with its keys, and with no others."""
+    """Return why a config and a key disagree about the engine that a row is for, or None."""
     own = config.engine if isinstance(config, EngineMoeConfig) else None
     if own == engine_of(dims):
         return None

@@ -1,4 +1,4 @@
-"""The config of our Hopper kernel: MAX's fields under MAX's names, and ours after them."""
+"""The config of our Hopper GEMM kernel: MAX's fields under MAX's names, and then our own."""
 
 from enum import StrEnum
 
@@ -11,7 +11,7 @@ from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
 
 
 class Schedule(StrEnum):
-    """How tiles are dealt to blocks. MAX numbers these 0 to 3, in this order."""
+    """How output tiles are assigned to thread blocks. MAX numbers these 0 to 3, in this order."""
 
     NONE = "NONE"
     TILE1D = "TILE1D"
@@ -41,7 +41,7 @@ MOJO_FIELDS = (
 
 
 class Sm90Config(Config):
-    """See docs/kernel.md for the meaning of each field."""
+    """A config of our Hopper GEMM kernel. docs/kernel.md has the meaning of each field."""
 
     backend = "sm90"
     ops = kernel_ops(backend, [DENSE, GATED, LORA], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS])
@@ -68,7 +68,7 @@ class Sm90Config(Config):
     prefetch_bytes: Natural = 0
 
     def layout(self, op: Op) -> Layout:
-        """How this config divides a block's threads, registers and shared memory."""
+        """Return how this config divides a block's threads, registers and shared memory."""
         tile_m, tile_n, tile_k = self.block_tile_shape
         tile_p, tile_q = (tile_n, tile_m) if self.swap_operands else (tile_m, tile_n)
         return Layout(
@@ -92,12 +92,12 @@ class Sm90Config(Config):
 
     @property
     def cluster_blocks(self) -> int:
-        """The blocks in one cluster: those that share tiles, for each split."""
+        """The thread blocks in one cluster: those that share tiles, times the K splits."""
         return self.cluster_shape[0] * self.cluster_shape[1] * (self.splits or 1)
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if limits.arch != 90:
-            return f"the sm90 backend needs a Hopper card, and this one is sm_{limits.arch}"
+            return f"the sm90 backend needs a Hopper GPU, and this one is sm_{limits.arch}"
         if op.is_weight_only and not self.swap_operands:
             return f"{op} needs swap_operands, since only wgmma's 64-row side can come from registers"
         if op.is_gated and (fault := self._gating_fault() or shape_fault(op, n or 0, 0)):
@@ -105,7 +105,7 @@ class Sm90Config(Config):
         return self._shape_fault(op) or self._problem_fault(op, n, k) or self.layout(op).fault(limits.shared_bytes)
 
     def _gating_fault(self) -> str | None:
-        """Half of a tile's weights are the gate's and half up's, and one thread must hold the sums of both."""
+        """Return why this config cannot gate, or None. One thread must hold the accumulators of both gate and up."""
         if self.swap_operands or (self.splits or 1) > 1 or self.block_tile_shape[1] % 16:
             return "a gated op needs the tile's N to be a multiple of 16, and neither swap_operands nor splits"
         if self.cluster_shape[1] > 1 + self.partitioned_multicast:

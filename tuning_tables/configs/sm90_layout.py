@@ -1,6 +1,7 @@
-"""The budget of one Hopper block: threads, registers and shared memory.
+"""The budget of one thread block of our Hopper kernel: threads, registers and shared memory.
 
-P is the operand on `wgmma`'s 64-row side and Q the other: tokens and weights, or the reverse when swapped.
+P is the operand on `wgmma`'s 64-row side, and Q is the other. P is the tokens and Q the weights, or the reverse with
+`swap_operands`.
 """
 
 from functools import lru_cache
@@ -12,7 +13,7 @@ MAX_STAGES = 32
 SLICE_BYTES = 128
 """K is cut into slices of this many bytes: one row of a swizzled tile, and the step of promotion."""
 STORE_BOX = 64
-"""The side of the square pieces in which output goes through shared memory."""
+"""The side of the square TMA boxes in which the output goes through shared memory."""
 
 _MAX_SLICES = 8
 _STORE_BUFFER_BYTES = STORE_BOX * STORE_BOX * 2
@@ -24,60 +25,65 @@ _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 
 
 class Offsets(NamedTuple):
-    """Where each part of shared memory starts. The ring comes first."""
+    """Where each part of shared memory starts. The pipeline stages come first, at 0."""
 
     staging: int
     """The output's staging buffers, or the partial sums that other splits send."""
     factors: int
+    """The tile's row-wise scales and its bias."""
     block_scales: int
     barriers: int
     end: int
 
 
 class Layout(NamedTuple):
+    """The sizes that follow from a config and an op, in terms of P and Q."""
+
     tile_p: int
     tile_q: int
     slices: int
+    """The 128-byte slices of K in one pipeline stage."""
     mma_n: int
     stages: int
     consumers: int
     swapped: bool
     ping_pong: bool
     partial_sums: int
+    """The sets of registers for partial sums that await promotion to fp32."""
     splits: int
     direct_store: bool
     block_scaled: bool
     widening: int = 1
-    """Slices of Q for each slice of P."""
+    """How many slices of Q there are for each slice of P. It is above 1 where weights are decoded to a wider type."""
     shares_k: bool = False
     gated: bool = False
-    """The Q side is the gate's rows and then as many of up's."""
+    """Whether the Q side is the gate's rows and then as many of up's."""
     has_adapters: bool = False
-    """The id of each token's adapter follows the factors."""
+    """Whether shared memory also holds each token's adapter id, after the factors."""
 
     @property
     def out_q(self) -> int:
-        """The Q side of the tile's result."""
+        """The size of the tile's output on the Q side."""
         return self.tile_q >> self.gated
 
     @property
     def quantizes_in_tile(self) -> bool:
-        """Whether a tile's result is just one group of block scales wide."""
+        """Whether a tile's output is exactly one block scale wide, so that the epilogue can quantise it."""
         return self.gated and self.block_scaled and self.out_q == 128
 
     @property
     def k_sharers(self) -> int:
-        """Warpgroups that each take a part of every stage's K."""
+        """How many warpgroups each take a part of every stage's K."""
         return self.consumers if self.shares_k else 1
 
     @property
     def team(self) -> int:
-        """Warpgroups that share the rows of one tile."""
+        """How many warpgroups share the rows of one tile."""
         return 1 if self.ping_pong or self.shares_k else self.consumers
 
     @property
     def bands(self) -> int:
-        """Bands of 64 P rows that each warpgroup owns."""
+        """How many bands of 64 P rows each warpgroup owns."""
         return -(-self.tile_p // (64 * self.team))
 
     @property
@@ -91,7 +97,7 @@ class Layout(NamedTuple):
 
     @property
     def stage_scale_bytes(self) -> int:
-        """Of the block scales, which travel through the ring."""
+        """The bytes of block scales in one pipeline stage."""
         rows_m = self.tile_q if self.swapped else self.padded_p
         return 4 * self.slices * (rows_m + 32) * self.block_scaled
 
@@ -103,15 +109,15 @@ class Layout(NamedTuple):
         return gcd(128, self.tile_p) if self.swapped else gcd(128, self.mma_n, self.out_q)
 
     @property
-    def sum_registers(self) -> int:
-        """With those that widened weights pass through."""
+    def accumulator_registers(self) -> int:
+        """Each consumer thread's accumulator registers, with those that hold decoded weights."""
         return (self.bands * self.tile_q + self.partial_sums * self.mma_n) // 2 + 48 * (self.widening > 1)
 
     @property
     def consumer_registers(self) -> int:
-        """What each consumer thread takes from the producer's warpgroup; 0 where an even share is enough."""
+        """The registers that each consumer thread claims with `setmaxnreg`; 0 where an even share is enough."""
         even_share = _UNSHARED_REGISTERS[self.consumers]
-        needed = self.sum_registers + 2 * _WORKING_REGISTERS + _ADAPTER_REGISTERS * self.has_adapters
+        needed = self.accumulator_registers + 2 * _WORKING_REGISTERS + _ADAPTER_REGISTERS * self.has_adapters
         enough = self.consumers == 1 or needed <= even_share
         return 0 if enough else _CONSUMER_REGISTERS[self.consumers]
 
@@ -120,7 +126,7 @@ class Layout(NamedTuple):
         return self.consumers * 128 + (128 if self.consumer_registers else 64)
 
     def store_buffers(self, shared_limit: int) -> int:
-        """Output buffers for each consumer: as many as its tile fills and the ring leaves room for."""
+        """Return each consumer's output staging buffers: as many as its tile fills and the stages leave room for."""
         if self.direct_store or self.splits > 1 or self.k_sharers > 1 or self.tile_p != self.padded_p:
             return 0
         room = (shared_limit - self._offsets(0).end) // (self.consumers * _STORE_BUFFER_BYTES)
@@ -136,19 +142,19 @@ class Layout(NamedTuple):
         factors = staging + self.consumers * store_buffers * _STORE_BUFFER_BYTES + self._reduction_bytes
         # The last slice's padding rows are read too, and should not lie where other warps write.
         factors = max(factors, staging + (self.padded_p - self.tile_p - self.tile_q) * SLICE_BYTES)
-        factors += (self.k_sharers - 1) * self.padded_p * self.tile_q * 4  # the other sharers' sums come just before
+        factors += (self.k_sharers - 1) * self.padded_p * self.tile_q * 4  # the other K sharers' partial sums
         block_scales = factors + 4 * rows_m * (1 + self.has_adapters) + 8 * rows_n
         barriers = block_scales + self.stages * self.stage_scale_bytes
         return Offsets(staging, factors, block_scales, barriers, barriers + 8 * _FIXED_BARRIERS + 16 * self.stages)
 
     @property
     def _reduction_bytes(self) -> int:
-        """Room for the fragments that this split finishes, as each of the others sends them."""
+        """The shared memory for the partial sums that the other K splits send to this one."""
         rounds = -(-self.bands * -(-self.tile_q // 16) // self.splits)
         return rounds * (self.splits - 1) * min(self.tile_q, 16) * 64 * 4 * self.team
 
     def fault(self, shared_limit: int) -> str | None:
-        """Why no block can be laid out like this, or None."""
+        """Return why no thread block can have this layout, or None."""
         side_p, side_q = ("N", "M") if self.swapped else ("M", "N")
         if self.consumers not in _CONSUMER_REGISTERS:
             return "num_consumer must be 1 to 4"
@@ -168,8 +174,8 @@ class Layout(NamedTuple):
             return f"block scales need {'the tile' if self.swapped else 'mma_shape'}'s N to be a multiple of 16"
         if not 2 <= self.stages <= MAX_STAGES:
             return f"num_pipeline_stages must be 2 to {MAX_STAGES}"
-        if self.sum_registers + _WORKING_REGISTERS > _CONSUMER_REGISTERS[self.consumers]:
-            return f"the sums need {self.sum_registers} registers a thread, which leaves too few"
+        if self.accumulator_registers + _WORKING_REGISTERS > _CONSUMER_REGISTERS[self.consumers]:
+            return f"the accumulators need {self.accumulator_registers} registers a thread, which leaves too few"
         if (needed := self._offsets(0).end) > shared_limit:
-            return f"it needs {needed} bytes of shared memory, and the card has {shared_limit}"
+            return f"it needs {needed} bytes of shared memory, and the GPU has {shared_limit}"
         return None

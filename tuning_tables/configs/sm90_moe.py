@@ -1,4 +1,4 @@
-"""The config of our Hopper kernels for experts. Each of their products is laid out as one of `sm90` is."""
+"""The config of our Hopper kernels for experts. Each of their GEMMs has the layout of an `sm90` config."""
 
 from functools import lru_cache
 from typing import Annotated, NamedTuple
@@ -17,11 +17,11 @@ Counts = Annotated[tuple[Count, ...], Field(min_length=1, max_length=2)]
 Flags = Annotated[tuple[Flag, ...], Field(max_length=2)]
 
 GATED_ROWS = (32, 64, 128, 256)
-"""The rows of a gate-up tile. Half are gate and half up, and each token's half is shared among a power of two lanes."""
+"""The allowed rows of a gate-up tile. Half are gate and half up, and a power of two lanes share each token's half."""
 
 
 class Tiling(NamedTuple):
-    """One product's share of the config."""
+    """The fields of a config that belong to one of its GEMMs."""
 
     tile_n: int
     tile_k: int
@@ -34,8 +34,8 @@ class Tiling(NamedTuple):
 
 
 @lru_cache(4096)
-def dense_twin(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Config:
-    """The config of the dense kernel that has the same ring and main loop."""
+def dense_config(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Config:
+    """Return the config of the dense kernel that has the same pipeline stages and main loop as a tiling."""
     fields = tiling._replace(direct_store=True)._asdict()
     return Sm90Config(
         mma_shape=(64, fields.pop("mma_n"), 32 // op.element_bytes),
@@ -46,28 +46,35 @@ def dense_twin(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Config
 
 
 def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[int, int]:
-    """The start and end of what follows the dense layout: a tile's rounded output, its place, and a word a token."""
+    """Return the start and end of the shared memory that follows the dense layout.
+
+    It holds the tile's output in 16 bits, the tile's position, and one word for each token.
+    """
     tile_m, tile_n = (layout.tile_q, layout.padded_p) if layout.swapped else (layout.padded_p, layout.tile_q)
     start = -(-layout.offsets(shared_limit).end // 16) * 16
     return start, start + -(-tile_m // 16) * 16 * (2 * tile_n + 16) * (not direct) + 32 + 4 * tile_m
 
 
 def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
-    twin = dense_twin(tiling, tile_m, swapped, op)
-    if fault := twin.illegal_reason(op.dense, limits, None, None):
+    """Return why one GEMM of a config cannot have this tiling, or None."""
+    dense = dense_config(tiling, tile_m, swapped, op)
+    if fault := dense.illegal_reason(op.dense, limits, None, None):
         return fault
-    layout = twin.layout(op)
+    layout = dense.layout(op)
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
         return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
     if tiling.direct_store and (swapped or tiling.tile_n % 64):
         return "direct_store needs a tile_n that is a multiple of 64, and no swap_operands"
     if (needed := staging_offsets(layout, tiling.direct_store, limits.shared_bytes)[1]) > limits.shared_bytes:
-        return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
+        return f"it needs {needed} bytes of shared memory, and the GPU has {limits.shared_bytes}"
     return None
 
 
 class Sm90MoeConfig(Config):
-    """See docs/moe_kernel.md. A list has a value for gate-up and one for down, or just one for a grouped product."""
+    """A config of our kernels for experts. docs/moe_kernel.md has the meaning of each field.
+
+    Each list has a value for the gate-up GEMM and one for the down GEMM, or just one for a grouped GEMM.
+    """
 
     backend = "sm90_moe"
     ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
@@ -99,22 +106,23 @@ class Sm90MoeConfig(Config):
         lists = (getattr(self, name) or [False] * len(self.tile_n) for name in Tiling._fields)
         return tuple(Tiling(*values) for values in zip(*lists, strict=False))
 
-    def twins(self, op: Op) -> list[Sm90Config]:
-        return [dense_twin(tiling, self.tile_m, self.swap_operands, op) for tiling in self.tilings]
+    def dense_configs(self, op: Op) -> list[Sm90Config]:
+        """Return the equivalent dense config of each GEMM."""
+        return [dense_config(tiling, self.tile_m, self.swap_operands, op) for tiling in self.tilings]
 
     def shared_offsets(self, op: Op, limits: DeviceLimits) -> list[tuple[int, int]]:
-        """Each product's `staging_offsets`."""
-        products = zip(self.twins(op), self.tilings, strict=True)
-        return [staging_offsets(twin.layout(op), each.direct_store, limits.shared_bytes) for twin, each in products]
+        """Return each GEMM's `staging_offsets`."""
+        gemms = zip(self.dense_configs(op), self.tilings, strict=True)
+        return [staging_offsets(dense.layout(op), each.direct_store, limits.shared_bytes) for dense, each in gemms]
 
     def quantizes_in_tile(self, op: Op) -> bool:
-        """Whether a gate-up tile holds all that shares a scale, and so needs no other block to quantise it."""
+        """Return whether a gate-up tile holds all values that share a scale, so that it can quantise them alone."""
         return op.is_blockwise and self.tile_n[0] == 2 * SCALE_BLOCK
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        products = 1 + op.is_moe
-        if any(len(getattr(self, name)) not in (0, products) for name in Tiling._fields):
-            return f"each list needs {products} values for {op}"
+        gemms = 1 + op.is_moe
+        if any(len(getattr(self, name)) not in (0, gemms) for name in Tiling._fields):
+            return f"each list needs {gemms} values for {op}"
         if op.is_moe and self.tile_n[0] not in GATED_ROWS:
             return f"the first tile_n must be one of {', '.join(map(str, GATED_ROWS))}"
         faults = (tiling_fault(each, self.tile_m, self.swap_operands, op, limits) for each in self.tilings)

@@ -9,12 +9,12 @@ from .base import Config, Count, Flag, kernel_ops
 MAX_SPLITS = 16
 PROMOTION_INTERVAL = 128
 _MAX_STAGES = 16
-_MAX_SUMS = 128
-"""For each thread. Twice as many cannot fit under the cap of 255 registers."""
+_MAX_ACCUMULATORS = 128
+"""The most accumulator registers for each thread. Twice as many cannot fit in 255 registers."""
 
 
 class TritonConfig(Config):
-    """See docs/backends.md for the meaning of each field."""
+    """A config of the Triton GEMM kernel. docs/backends.md has the meaning of each field."""
 
     backend = "triton"
     ops = kernel_ops(backend, [DENSE], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
@@ -30,7 +30,7 @@ class TritonConfig(Config):
     evict_weights_first: Flag = False
 
     def uses_wgmma(self, limits: DeviceLimits) -> bool:
-        """Triton takes Hopper's instruction for 64 rows and a whole warpgroup, and otherwise `mma.sync`."""
+        """Return whether Triton uses `wgmma`, which needs 64 rows and a whole warpgroup, rather than `mma.sync`."""
         return limits.arch == 90 and self._fills_warpgroup
 
     @property
@@ -42,13 +42,13 @@ class TritonConfig(Config):
         return (tile_m + tile_n) * tile_k * op.element_bytes
 
     def shared_bytes(self, op: Op, limits: DeviceLimits) -> int:
-        """The pipeline's buffers. With `mma.sync` one stage lives in registers."""
+        """Return the shared memory of the pipeline stages. `mma.sync` keeps one stage in registers."""
         buffers = self.num_stages - (not self.uses_wgmma(limits))
         return buffers * self.stage_bytes(op)
 
     def _fault(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
         if not (oldest := 89 if op.is_fp8 else 80) <= limits.arch <= 90:
-            return f"the triton backend needs sm_{oldest} to sm_90 for {op}, and this card is sm_{limits.arch}"
+            return f"the triton backend needs sm_{oldest} to sm_90 for {op}, and this GPU is sm_{limits.arch}"
         tile_m, tile_n, tile_k = self.block_tile_shape
         if not {tile_m, tile_n} <= {16, 32, 64, 128, 256} or tile_k not in (32, 64, 128, 256, 512):
             return "the tile's sides must be powers of two: M and N from 16 to 256, K from 32 to 512"
@@ -60,12 +60,12 @@ class TritonConfig(Config):
             return f"num_stages must be 2 to {_MAX_STAGES}"
         if self.splits > MAX_SPLITS:
             return f"splits must be at most {MAX_SPLITS}"
-        if (sums := tile_m * tile_n // (32 * self.num_warps)) > _MAX_SUMS:
-            return f"the sums need {sums} registers a thread, which leaves too few"
+        if (registers := tile_m * tile_n // (32 * self.num_warps)) > _MAX_ACCUMULATORS:
+            return f"the accumulators need {registers} registers a thread, which leaves too few"
         if (n or 0) % 8 or (k or 0) * op.element_bytes % 16:
             return f"N must be a multiple of 8 and K of {16 // op.element_bytes} for {op}"
         if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
-            return f"it needs {needed} bytes of shared memory, and the card has {limits.shared_bytes}"
+            return f"it needs {needed} bytes of shared memory, and the GPU has {limits.shared_bytes}"
         return None
 
     def summary(self) -> str:

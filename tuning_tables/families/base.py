@@ -26,6 +26,8 @@ class Family:
     """What its rows' `baseline_us` is the time of. The same code is the fallback of a miss."""
     fuses: ClassVar[bool] = False
     """Whether its ops add a step to a dense GEMM, so that the dense op and that step are their fallback."""
+    engine_kernel: ClassVar[str | None] = None
+    """The kernel that both engines have for a whole call of this family. None if they run the format's own GEMM."""
 
     def __init__(self) -> None:
         _CLAIMED_DIMENSIONS.update(self.dimensions)
@@ -69,8 +71,12 @@ class Family:
         return m * (k * op.element_bytes + self.output_width(n, k) * op.output_bytes)
 
     def layer_key(self, op: "Op", key: WeightKey) -> WeightKey:
-        """Return the key of the layer that a serving engine has for this weight: by default, the plain GEMM."""
+        """Return the key of the layer that a serving engine has for this weight: by default, the dense GEMM."""
         return WeightKey(op.dense, key.n, key.k)
+
+    def vllm_hopper_kernel(self, op: "Op", dims: Dims) -> str | None:
+        """Return the kernel that vLLM prefers to `engine_kernel` on Hopper, by its name in vLLM's flags, or None."""
+        return None
 
     def __repr__(self) -> str:
         return self.name.upper()

@@ -52,7 +52,7 @@ class Lora(Family):
     title = "LoRA ops"
     dimensions = Adapters._fields
     example_dims = "loras=8,lora_rank=16"
-    baseline = "the plain path"
+    baseline = "the PyTorch fallback"
     fuses = True
 
     def dims_fault(self, op: "Op", dims: Dims) -> str | None:

@@ -94,7 +94,8 @@ class Moe(_Experts):
     name = "moe"
     dimensions = (*Routing._fields, "engine")
     example_dims = "experts=8,top_k=2"
-    baseline = "the plain path"
+    baseline = "the PyTorch fallback"
+    engine_kernel = "triton"
 
     def _missing_fault(self, op: "Op", given: Dims, routing: Routing) -> str | None:
         needs = f"{op} needs experts and top_k, and global_experts only where that is another number"
@@ -111,6 +112,15 @@ class Moe(_Experts):
 
     def layer_key(self, op: "Op", key: WeightKey) -> WeightKey:
         return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims)
+
+    def vllm_hopper_kernel(self, op: "Op", dims: Dims) -> str:
+        if not op.is_fp8:
+            return "flashinfer_cutedsl"
+        if op.is_rowwise:
+            return "cutlass"
+        # Per-tensor FP8 is taken to have fixed input scales, as in the tuner's races. Without them vLLM runs Triton.
+        routing = Routing.of(dims)
+        return "triton" if op.is_blockwise and routing.experts == routing.global_experts else "flashinfer_cutlass"
 
 
 GROUPED, MOE = Grouped(), Moe()

@@ -1,4 +1,4 @@
-"""From a model's config to the products that one rank runs, without torch."""
+"""From a model's config to the GEMMs that one rank runs, without torch."""
 
 from .config import ModelConfig, parse_config
 from .presets import PRESETS, Preset, find_preset

@@ -30,19 +30,19 @@ class MissingSizeError(InputError):
     """A config leaves out a size."""
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     """A weight as its checkpoint has it: whole, and not yet fused with others."""
 
     name: str
-    """Such as "model.layers.0.self_attn.q_proj"."""
+    """The weight's name, such as "model.layers.0.self_attn.q_proj"."""
     n: int
     k: int
     experts: int = 0
     """How many experts of its layer have such a weight."""
     kv_heads: int | None = None
-    """Of its attention layer, where that may differ from the config's."""
+    """The KV heads of its attention layer, where they may differ from the config's."""
     bits: int | None = None
-    """Of each element, where a checkpoint's header tells. 0 for packed elements, whose N and K are not known."""
+    """The bits of each element, where a checkpoint's header gives them. 0 means packed, with unknown N and K."""
     heads: int | None = None
     """The query heads of its attention layer, where they may differ from the config's."""
 
@@ -53,7 +53,7 @@ class Stored(NamedTuple):
 
 
 class ModelConfig:
-    """The fields of the language model, which a multimodal config nests, with those of the whole model beneath."""
+    """A model's config.json. In a multimodal one, the nested language model's fields override the outer ones."""
 
     def __init__(self, whole: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
         self.whole, self.fields = whole, {**(defaults or {}), **whole}
@@ -63,6 +63,7 @@ class ModelConfig:
 
     @property
     def kind(self) -> str:
+        """The config's `model_type`."""
         if not isinstance(kind := self.fields.get("model_type"), str):
             raise InputError("it has no model_type, so it is no model config")
         return kind[:60]
@@ -77,7 +78,7 @@ class ModelConfig:
         return any(self.whole.get(nest) for nest in _NESTS)
 
     def size(self, *names: str, default: int | None = None, least: int = 1) -> int:
-        """The value under the first of `names` that the config has."""
+        """Return the whole number under the first of `names` that the config has."""
         for name in names:
             if (value := self.fields.get(name)) is not None:
                 if type(value) is not int or not least <= value <= MAX_DIMENSION:
@@ -121,8 +122,8 @@ class ModelConfig:
         return next((value for name in _TOP_K if type(value := self.fields.get(name)) is int and value > 0), None)
 
     @property
-    def head(self) -> Stored:
-        return Stored("lm_head", self.size("vocab_size", "padded_vocab_size"), self.hidden)
+    def head(self) -> StoredWeight:
+        return StoredWeight("lm_head", self.size("vocab_size", "padded_vocab_size"), self.hidden)
 
 
 def check_layer_counts(config: ModelConfig) -> None:
@@ -139,6 +140,7 @@ def check_layer_counts(config: ModelConfig) -> None:
 
 
 def parse_config(content: bytes | str, what: str = "the config", limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    """Return the JSON object in a config file. `what` names the file in errors."""
     if len(content) > limit:
         raise InputError(f"{what} is larger than the limit of {limit >> 20} MB")
     try:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from .config import ModelConfig
-from .matcher import FUSED_NAMES
-from .roles import Layer
+from .layer_list_matcher import FUSED_NAMES
+from .roles import LinearLayer
 
 _FP32_ROUTERS = ("glm4_moe", "glm4v_moe", "glm_moe_dsa", "minimax_m2", "ernie4_5_moe")
 _OWN_ROUTERS = {
@@ -23,7 +23,7 @@ def router_fault(config: ModelConfig, engine: str | None) -> str:
     return f"{engine} runs this model's routers with fp32 output or in a kernel of their own" if is_own else ""
 
 
-def takes_adapters(parts: Sequence[Layer], targets: Collection[str] | None) -> bool:
+def takes_adapters(parts: Sequence[LinearLayer], targets: Collection[str] | None) -> bool:
     """Return whether SGLang gives LoRA slots to the layer that has these weights.
 
     `targets` are the module names in the adapters' configs, or None for all. SGLang goes by the last part of a name,

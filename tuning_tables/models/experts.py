@@ -8,8 +8,8 @@ from ..families import MOE, Routing
 from ..ops import Op, ops_of
 from ..workload import EXPERTS, FEWER_EXPERTS, Shape
 from .config import ModelConfig
-from .quantisation import Format
-from .roles import Layer
+from .quantisation import CheckpointFormat
+from .roles import LinearLayer
 from .sharding import Ranks
 from .shared_experts import fused_shared_experts
 
@@ -18,32 +18,32 @@ _ACTIVATIONS = ("silu", "swish", "swiglu", "gelu", "gelu_new", "gelu_tanh", "gel
 _UNGATED = {"expert up", "expert down"}
 
 
-class Mixture(NamedTuple):
-    """One layer's experts."""
+class ExpertLayer(NamedTuple):
+    """The experts of one decoder layer."""
 
     shapes: tuple[Shape, ...]
-    """One for each number of experts that a rank may hold. With a fault, only the engine's own kernel runs them."""
+    """A shape for each number of experts that a rank may hold. With a fault, only the engine's kernel runs them."""
     fault: str
-    """Why our kernels cannot run it."""
-    layers: Sequence[Layer]
-    """The weights that an engine runs in it."""
+    """Why our kernels cannot run the layer, or an empty text."""
+    layers: Sequence[LinearLayer]
+    """The weights that an engine runs in its MoE kernel."""
 
 
-def moe_op(form: Format) -> Op | None:
-    """Both engines keep a checkpoint's own weight scales in their experts, also a single one."""
+def moe_op(form: CheckpointFormat) -> Op | None:
+    """Return the MoE op for experts in a checkpoint format, or None. Engines keep experts' weight scales as stored."""
     wanted = [op.weight_format.precise or op.weight_format for op in form.own[:1]]
     return next((op for op in ops_of(MOE) if (op.weight_format.precise or op.weight_format) in wanted), None)
 
 
-def mixtures(layers: Sequence[Layer], ranks: Ranks) -> Iterator[Mixture]:
-    """One for each layer that has experts, in each op."""
-    by_parent: dict[str, list[Layer]] = defaultdict(list)
+def expert_layers(layers: Sequence[LinearLayer], ranks: Ranks) -> Iterator[ExpertLayer]:
+    """Yield each decoder layer's experts, once for each op."""
+    by_parent: dict[str, list[LinearLayer]] = defaultdict(list)
     for layer in layers:
         if layer.ops and Op.GROUPED_BF16 not in layer.ops:
             by_parent[layer.weight.name.rpartition(".")[0]].append(layer)
     model_fault, clamps = _config_fault(ranks.config), _clamps(ranks.config)
     for parent, siblings in by_parent.items():
-        by_op: dict[Op | None, list[Layer]] = defaultdict(list)
+        by_op: dict[Op | None, list[LinearLayer]] = defaultdict(list)
         for layer in (layer for layer in siblings if layer.weight.experts):
             by_op[moe_op(layer.format)].append(layer)
         labels = {layer.role.label for parts in by_op.values() for layer in parts}
@@ -55,12 +55,12 @@ def mixtures(layers: Sequence[Layer], ranks: Ranks) -> Iterator[Mixture]:
             fault = model_fault or clamped or _weights_fault(op, parts, gated)
             is_whole = {layer.role.label for layer in parts} == labels and (gated or labels == _UNGATED)
             if op and is_whole and ranks.config.top_k:
-                yield _mixture(op, parts, _in_format_of(op, shared), ranks, fault)
+                yield _expert_layer(op, parts, _in_format_of(op, shared), ranks, fault)
             else:
-                yield Mixture((), fault or "their weights are in different formats", parts)
+                yield ExpertLayer((), fault or "their weights are in different formats", parts)
 
 
-def _in_format_of(op: Op, shared: Sequence[Layer]) -> list[Layer]:
+def _in_format_of(op: Op, shared: Sequence[LinearLayer]) -> list[LinearLayer]:
     """Return a shared expert's layers in the format of `op`, or none if any of its weights lacks that format.
 
     With several `--op`s, each weight has one layer for each of them.
@@ -69,7 +69,7 @@ def _in_format_of(op: Op, shared: Sequence[Layer]) -> list[Layer]:
     return alike if {layer.weight.name for layer in alike} == {layer.weight.name for layer in shared} else []
 
 
-def _mixture(op: Op, parts: list[Layer], shared: list[Layer], ranks: Ranks, fault: str) -> Mixture:
+def _expert_layer(op: Op, parts: list[LinearLayer], shared: list[LinearLayer], ranks: Ranks, fault: str) -> ExpertLayer:
     down = next(layer for layer in parts if layer.role.label == "expert down")
     (hidden,), width = ranks.share(down.weight, down.role, (op,))
     shared_width = next((each.weight.k for each in shared if each.role.label == "shared expert down"), 0)
@@ -77,17 +77,17 @@ def _mixture(op: Op, parts: list[Layer], shared: list[Layer], ranks: Ranks, faul
     top_k, total = (ranks.config.top_k or 0) + joined, down.weight.experts + ranks.redundant_experts + joined
     routings = [Routing(held + joined, top_k, total) for held in ranks.held(down.weight.experts)]
     if routings[0].fault:
-        return Mixture((), routings[0].fault, parts)
+        return ExpertLayer((), routings[0].fault, parts)
     labelled = zip(routings, (EXPERTS, FEWER_EXPERTS), strict=False)
     dynamic = op is Op.MOE_FP8_TENSOR_FAST and down.format.lone_token
     shapes = tuple(
         Shape(op, width, hidden, label=label, dynamic_scales=dynamic, **dict(routing.dims))
         for routing, label in labelled
     )
-    return Mixture(shapes, fault, parts + shared if joined else parts)
+    return ExpertLayer(shapes, fault, parts + shared if joined else parts)
 
 
-def _weights_fault(op: Op | None, parts: Sequence[Layer], gated: bool) -> str:
+def _weights_fault(op: Op | None, parts: Sequence[LinearLayer], gated: bool) -> str:
     if op is None:
         return f"they are in {parts[0].format.name}"
     if {layer.role.label for layer in parts} in _GATED:

@@ -6,6 +6,8 @@ from ..ops import FP8_OPS, MX_OPS, Op
 
 
 class Preset(NamedTuple):
+    """A model's config, with its default number of ranks and the ops that a sweep tunes without an engine."""
+
     config: dict[str, Any]
     tp: int
     ops: tuple[Op, ...]
@@ -51,7 +53,7 @@ _FORMS: dict[str, tuple[tuple[Op, ...], dict[str, Any]]] = {
     "fp16": ((Op.FP16,), {"dtype": "float16"}),
     "mx": (MX_OPS, {"quantization_config": {"quant_method": "mxfp4"}}),
 }
-"""The ops of each, and the checkpoint that it stands for in an engine."""
+"""For each ending of a preset's name: its ops, and the config fields of the checkpoint that it stands for."""
 
 _QWEN3_MOE = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -109,7 +111,7 @@ def _qwen3_moe(hidden: int, dense_width: int, width: int, heads: int, layers: in
 
 
 def _in_blocks(config: dict[str, Any]) -> dict[str, Any]:
-    """An engine may quantise a router that the checkpoint does not name."""
+    """Return the config of a block FP8 checkpoint. It lists the routers as exempt, or an engine may quantise them."""
     routers = [f"model.layers.{at}.mlp.gate" for at in range(config["num_hidden_layers"])]
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     return config | {"quantization_config": scheme | {"modules_to_not_convert": ["lm_head", *routers]}}

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..ops import MX_OPS, Op
-from .config import ModelConfig, Stored
-from .patterns import LayerList, first_lists, layer_list
+from .config import ModelConfig, StoredWeight
+from .layer_lists import LayerList, first_lists, layer_list
 
 _WIDTH_IN_NAME = re.compile(r"16|[2-8]")
 
 
-class Format(NamedTuple):
+class CheckpointFormat(NamedTuple):
+    """How a checkpoint stores a weight, and the op that each kind of caller multiplies it in."""
+
     name: str
     own: tuple[Op, ...] = ()
-    """The ops of `dispatch.nn`'s layers. With none, we have no kernel for it."""
+    """The ops that `dispatch.nn`'s layers use for it. With none, we have no kernel for the format."""
     vllm: Op | None = None
     sglang: Op | None = None
     lone_token: bool = False
@@ -30,24 +32,24 @@ class Format(NamedTuple):
         return self.packed_bits or (int(named[0]) if named else 4)
 
     def ops(self, engine: str | None) -> tuple[Op, ...]:
-        """With no engine, those that any caller needs."""
+        """Return the op that an engine calls for this format. With no engine, return those of every caller."""
         called = {"vllm": self.vllm, "sglang": self.sglang}
         return tuple(dict.fromkeys(filter(None, [called[engine]] if engine else [*self.own, *called.values()])))
 
 
 # Both engines accumulate fast in CUTLASS. SGLang spreads a single scale over the channels first.
-_ROW = Format("FP8", (Op.FP8_ROW,), Op.FP8_ROW_FAST, Op.FP8_ROW_FAST)
-_STATIC = Format("FP8", (Op.FP8_TENSOR,), Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
+_ROW = CheckpointFormat("FP8", (Op.FP8_ROW,), Op.FP8_ROW_FAST, Op.FP8_ROW_FAST)
+_STATIC = CheckpointFormat("FP8", (Op.FP8_TENSOR,), Op.FP8_TENSOR_FAST, Op.FP8_ROW_FAST)
 _DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW), lone_token=True)
 _COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR)
 """Only in compressed-tensors checkpoints does SGLang leave the scale single, and then it calls torch."""
 
-_OP_FORMATS = {Op.FP8_ROW: _ROW, Op.FP8_TENSOR: _STATIC, **{op: Format(op.upper(), (op,)) for op in MX_OPS}}
+_OP_FORMATS = {Op.FP8_ROW: _ROW, Op.FP8_TENSOR: _STATIC, **{op: CheckpointFormat(op.upper(), (op,)) for op in MX_OPS}}
 
 
-def format_of(op: Op) -> Format:
+def format_for_op(op: Op) -> CheckpointFormat:
     """Return the checkpoint format that an op stands for. Unless listed above, both engines call that same op."""
-    return _OP_FORMATS.get(op) or Format(op, (op,), op, op)
+    return _OP_FORMATS.get(op) or CheckpointFormat(op, (op,), op, op)
 
 
 _NAMED = {
@@ -55,25 +57,25 @@ _NAMED = {
     "w8a8_fp8": _ROW,
     "fp8": _STATIC,
     "fp8_per_channel_per_token": _ROW,
-    "fp8_pb_wo": format_of(Op.FP8_BLOCK),
-    "mxfp8": format_of(Op.MXFP8),
-    "mxfp4": format_of(Op.MXFP4),
+    "fp8_pb_wo": format_for_op(Op.FP8_BLOCK),
+    "mxfp8": format_for_op(Op.MXFP8),
+    "mxfp4": format_for_op(Op.MXFP4),
 }
-"""By `quant_method`, or by ModelOpt's `quant_algo`."""
+"""Formats by `quant_method`, or by ModelOpt's `quant_algo`."""
 ON_LOAD = {"fp8": _DYNAMIC}
-"""What an engine makes of a 16-bit checkpoint, by the value of its `--quantization`."""
+"""The format that an engine gives a 16-bit checkpoint as it loads, by the value of its `--quantization`."""
 _DTYPES = {"bfloat16": Op.BF16, "float16": Op.FP16, "half": Op.FP16}
 _EXEMPT = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude", "llm_int8_skip_modules")
 _MAX_GROUPS = 100
 _EXPERTS_FORMAT = ("store_dtype", "expert_dtype", "routed_experts_quant_method")
 """Under any of these keys, an FP8 checkpoint may say that its routed experts are MXFP4."""
 
-_Rules = list[tuple[LayerList, Format | None]]
-"""Lists of layers with their formats. None is 16 bits."""
+_Rules = list[tuple[LayerList, CheckpointFormat | None]]
+"""Lists of layers, each with its format. A format of None means 16 bits."""
 
 
 def half_op(config: ModelConfig, engine: str | None, quantised: bool) -> tuple[Op, str | None]:
-    """The op of the weights that are not quantised, and a note if that is a guess."""
+    """Return the op of the weights that are not quantised, and a note if that op is a guess."""
     dtype = config.fields.get("dtype") or config.fields.get("torch_dtype")
     if op := _DTYPES.get(str(dtype).removeprefix("torch.")):
         return op, None
@@ -85,8 +87,8 @@ def half_op(config: ModelConfig, engine: str | None, quantised: bool) -> tuple[O
 
 
 def checkpoint_formats(
-    config: ModelConfig, modelopt: Mapping[str, Any], weights: Sequence[Stored]
-) -> list[Format | None] | None:
+    config: ModelConfig, modelopt: Mapping[str, Any], weights: Sequence[StoredWeight]
+) -> list[CheckpointFormat | None] | None:
     """Return each weight's format, with None for one that stays in 16 bits; or None if nothing is quantised.
 
     `modelopt` is the checkpoint's hf_quant_config.json, or empty.
@@ -107,32 +109,32 @@ def checkpoint_formats(
     if skipped := [f"re:{rule[2:]}" for rule in _section(scheme, "dynamic") if rule.startswith("-:")]:  # GPTQ's
         exempt.append(layer_list(skipped, "dynamic"))
     rules: _Rules = [*((layers, None) for layers in exempt), *groups]
-    of_experts = format_of(Op.MXFP4) if method == "fp8" and _has_mxfp4_experts(config, scheme) else rest
+    of_experts = format_for_op(Op.MXFP4) if method == "fp8" and _has_mxfp4_experts(config, scheme) else rest
     places = zip(weights, first_lists([layers for layers, _ in rules], weights), strict=True)
     return [rules[at][1] if at is not None else of_experts if weight.experts else rest for weight, at in places]
 
 
 def _has_mxfp4_experts(config: ModelConfig, scheme: Mapping[str, Any]) -> bool:
-    """DeepSeek-V4 has them unless its config says otherwise."""
+    """Return whether an FP8 checkpoint's routed experts are MXFP4, as DeepSeek-V4's are by default."""
     named = [str(each[key]).lower() for each in (scheme, config.fields) for key in _EXPERTS_FORMAT if each.get(key)]
     return named[0] in ("fp4", "mxfp4") if named else config.kind.startswith("deepseek_v4")
 
 
-def _named(name: object) -> Format:
-    return _NAMED.get(str(name).lower()) or Format(f"{name!s:.40}".upper())
+def _named(name: object) -> CheckpointFormat:
+    return _NAMED.get(str(name).lower()) or CheckpointFormat(f"{name!s:.40}".upper())
 
 
-def _modelopt(source: Mapping[str, Any]) -> tuple[_Rules, Format | None]:
+def _modelopt(source: Mapping[str, Any]) -> tuple[_Rules, CheckpointFormat | None]:
     """Return the rules, and the format of the layers that none of them names."""
     if not (layers := _section(source, "quantized_layers")):
         return [], _named(source["quant_algo"])
-    groups: dict[Format, list[str]] = {}
+    groups: dict[CheckpointFormat, list[str]] = {}
     for name in layers:
         groups.setdefault(_named(_section(layers, name).get("quant_algo")), []).append(name)
     return [(layer_list(names, "quantized_layers"), form) for form, names in groups.items()], None
 
 
-def _by_method(method: str, scheme: Mapping[str, Any]) -> Format:
+def _by_method(method: str, scheme: Mapping[str, Any]) -> CheckpointFormat:
     if method != "fp8":
         bits = 8 if scheme.get("load_in_8bit") else scheme.get("bits")
         return _named(method)._replace(packed_bits=bits if type(bits) is int and 0 < bits <= 16 else None)
@@ -141,8 +143,8 @@ def _by_method(method: str, scheme: Mapping[str, Any]) -> Format:
     return _STATIC if scheme.get("activation_scheme") == "static" else _DYNAMIC
 
 
-def _by_groups(groups: Mapping[str, Any]) -> tuple[_Rules, Format | None]:
-    """As `_modelopt`, for compressed-tensors. A group that names layers wins over one for every `Linear`."""
+def _by_groups(groups: Mapping[str, Any]) -> tuple[_Rules, CheckpointFormat | None]:
+    """Return the rules and default format of compressed-tensors. A group that names layers beats one for `Linear`."""
     named, rest = [], None
     for name in groups:
         group = _section(groups, name)
@@ -152,29 +154,33 @@ def _by_groups(groups: Mapping[str, Any]) -> tuple[_Rules, Format | None]:
     return named, rest
 
 
-def _compressed(group: Mapping[str, Any]) -> Format | None:
+def _compressed(group: Mapping[str, Any]) -> CheckpointFormat | None:
     weights, inputs = _section(group, "weights"), _section(group, "input_activations")
     if not weights:
         return None
     kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.20}"
     if kind in ("float8", "float4") and weights.get("group_size") == 32:
-        return format_of(Op.MXFP8 if kind == "float8" else Op.MXFP4)
+        return format_for_op(Op.MXFP8 if kind == "float8" else Op.MXFP4)
     if kind != "float8":
-        return Format("NVFP4" if kind == "float4" else kind)
+        return CheckpointFormat("NVFP4" if kind == "float4" else kind)
     if (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):
-        return Format("FP8 with 16-bit activations")
+        return CheckpointFormat("FP8 with 16-bit activations")
     strategies = (weights.get("strategy"), inputs.get("strategy"))
     if strategies[0] == "block":
         return _blockwise(weights.get("block_structure"))
     if strategies[0] not in ("tensor", "channel") or strategies[1] not in ("tensor", "token"):
-        return Format(f"FP8 with scales by {strategies[0]!s:.20} and {strategies[1]!s:.20}")
+        return CheckpointFormat(f"FP8 with scales by {strategies[0]!s:.20} and {strategies[1]!s:.20}")
     if strategies[0] == "tensor":
         return _COMPRESSED_TENSOR if strategies[1] == "tensor" else _ROW._replace(lone_token=True)
     return _ROW
 
 
-def _blockwise(block: object) -> Format:
-    return format_of(Op.FP8_BLOCK) if block in ([128, 128], "128x128") else Format(f"FP8 in blocks of {block!s:.40}")
+def _blockwise(block: object) -> CheckpointFormat:
+    return (
+        format_for_op(Op.FP8_BLOCK)
+        if block in ([128, 128], "128x128")
+        else CheckpointFormat(f"FP8 in blocks of {block!s:.40}")
+    )
 
 
 def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

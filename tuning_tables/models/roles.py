@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 from ..ops import Op
 from ..workload import HEAD, LATENT_KV
-from .config import Stored
-from .quantisation import Format
+from .config import StoredWeight
+from .quantisation import CheckpointFormat
 
 
 class Split(Enum):
+    """How tensor parallelism divides a weight among ranks."""
+
     WHOLE = auto()
     """Every rank holds all of it."""
     COLUMN = auto()
     ROW = auto()
     QUERY = auto()
     KEY_VALUE = auto()
-    """By heads, which are replicated where there are fewer than ranks."""
+    """Divided by KV heads, which are replicated where there are fewer of them than ranks."""
     QKV = auto()
     GATE_UP = auto()
     MAMBA = auto()
@@ -24,19 +26,23 @@ class Split(Enum):
 
 
 class Role(NamedTuple):
+    """What a weight does in its model."""
+
     label: str
     split: Split
     fused: str | None = None
-    """The label of the one product that it makes with its siblings."""
+    """The label of the one GEMM into which engines fuse it and its siblings."""
     quantised: bool = True
-    """False for what stays in 16 bits, whatever the checkpoint lists."""
+    """False for a weight that stays in 16 bits, whatever the checkpoint lists."""
     known: bool = True
 
 
-class Layer(NamedTuple):
-    weight: Stored
+class LinearLayer(NamedTuple):
+    """A stored weight, with its role, its format and the ops that it is multiplied in."""
+
+    weight: StoredWeight
     role: Role
-    format: Format
+    format: CheckpointFormat
     ops: tuple[Op, ...]
 
 
@@ -91,7 +97,7 @@ _REPLICATED = _table(
 ) | {"per_layer_model_projection": Role("per_layer_model_projection", Split.COLUMN)}
 
 
-def role_of(weight: Stored) -> Role:
+def role_of(weight: StoredWeight) -> Role:
     *path, leaf = (part for part in weight.name.split(".") if not part.isdigit())
     parent = path[-1] if path else ""
     if leaf == "lm_head":
@@ -114,4 +120,4 @@ def _roles_under(parent: str) -> dict[str, Role]:
 
 
 _MIXER = _ATTENTION | _MLP | _MAMBA | _REPLICATED
-"""Hybrid models give this one name to layers of every kind."""
+"""The roles under "mixer", which hybrid models use as the name of layers of every kind."""

@@ -1,4 +1,4 @@
-"""The products that one rank runs: a checkpoint's weights, fused and split as engines do it."""
+"""The GEMMs that one rank runs: a checkpoint's weights, fused and split as engines do it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..keys import ENGINES
 from ..ops import HALF_OPS, MAX_DIMENSION, Op
-from ..rivals import ENGINES
 from ..table import name_from
 from ..workload import OtherFormat, Shape, Workload, distinct
-from . import families
-from .config import MissingSizeError, ModelConfig, Stored
+from . import architectures
+from .config import MissingSizeError, ModelConfig, StoredWeight
 from .engine_layers import router_fault, takes_adapters
-from .experts import mixtures
+from .experts import expert_layers
 from .presets import Preset
-from .quantisation import ON_LOAD, Format, checkpoint_formats, format_of, half_op
-from .roles import Layer, role_of
+from .quantisation import ON_LOAD, CheckpointFormat, checkpoint_formats, format_for_op, half_op
+from .roles import LinearLayer, role_of
 from .sharding import Ranks, SplitError, check_expert_ranks
 
 _USUAL_RANKS = (1, 2, 4, 8, 16, 32)
 
 _MOST_REQUESTS = 1024
-"""An engine's default limit for one step. Its output head gets one token of each request."""
+"""An engine's default limit on the requests in one step. Its output head gets one token of each."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Serving:
     ep: int | None = None
     engine: str | None = None
     ops: Sequence[Op] = ()
-    """In place of the checkpoint's own."""
+    """Ops to use in place of the checkpoint's own."""
     unfused: bool = False
     each_expert: bool = True
-    """With no engine, whether an expert's weights are listed as plain products too, for callers that loop over them."""
+    """With no engine, whether to list an expert's weights as dense GEMMs too, for callers that loop over them."""
     quantization: str | None = None
     """The format that the engine gives a 16-bit checkpoint as it loads."""
     redundant_experts: int = 0
@@ -60,11 +60,11 @@ class Serving:
             raise InputError("--unfused does not go with --engine, since engines fuse these layers")
 
 
-class Found(NamedTuple):
+class CheckpointWeights(NamedTuple):
     """A checkpoint's weights, and what is uncertain about them."""
 
     config: ModelConfig
-    weights: Sequence[Stored]
+    weights: Sequence[StoredWeight]
     notes: tuple[str, ...] = ()
 
 
@@ -75,25 +75,28 @@ def parse_engine(name: str) -> str:
 
 
 def as_called_by(engine: str, workload: Workload) -> Workload:
-    """A list of shapes, in the ops that the engine calls for them."""
+    """Return a list of shapes with each op replaced by the one that the engine calls for it."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
-        shapes += [replace(shape, op=op) for op in format_of(shape.op).ops(engine)]
-        if not format_of(shape.op).ops(engine):
-            skipped[f"{format_of(shape.op).name} layers are not served in {engine}"] += shape.count
+        shapes += [replace(shape, op=op) for op in format_for_op(shape.op).ops(engine)]
+        if not format_for_op(shape.op).ops(engine):
+            skipped[f"{format_for_op(shape.op).name} layers are not served in {engine}"] += shape.count
     return replace(workload, shapes=distinct(shapes, engine), skipped=skipped, engine=engine)
 
 
-def guess(config: ModelConfig) -> Found:
+def guess(config: ModelConfig) -> CheckpointWeights:
+    """Return the weights of a model of unknown architecture, on the assumption that it is a usual decoder."""
     try:
-        weights = families.guessed_weights(config)
+        weights = architectures.guessed_weights(config)
     except InputError as error:
         raise InputError(f"unknown architecture {config.kind!r}, and {error}; give a list of shapes instead") from None
-    return Found(config, weights, (f"these shapes are a guess: {config.kind!r} is taken for a usual decoder",))
+    return CheckpointWeights(
+        config, weights, (f"these shapes are a guess: {config.kind!r} is taken for a usual decoder",)
+    )
 
 
 def preset_workload(preset: Preset, serving: Serving) -> Workload:
-    """In an engine a preset is a checkpoint, with its 16-bit head. Without one, it has every op of its format."""
+    """Return a preset's workload. With an engine it is a checkpoint's; without one it has every op of its format."""
     ops = serving.ops or (() if serving.engine or serving.quantization else preset.ops)
     serving = replace(serving, tp=serving.tp or preset.tp, ops=ops, each_expert=False)
     return config_workload(preset.name, preset.config, serving)
@@ -104,9 +107,13 @@ def config_workload(
     fields: Mapping[str, Any],
     serving: Serving,
     modelopt: Mapping[str, Any] | None = None,
-    find: Callable[[ModelConfig], Found] = guess,
+    find: Callable[[ModelConfig], CheckpointWeights] = guess,
 ) -> Workload:
-    """`modelopt` is the checkpoint's hf_quant_config.json. `find` is asked of a family that is not described here."""
+    """Return one rank's workload for a model's config.json.
+
+    `modelopt` is the checkpoint's hf_quant_config.json. `find` gives the weights of an architecture that this package
+    does not describe.
+    """
     found = _weights(ModelConfig(fields), find)
     layers, notes = _layers(found, serving, modelopt or {})
     tp, ep = serving.tp or 1, serving.ep or 1
@@ -144,27 +151,30 @@ def config_workload(
     )
 
 
-def _format_fault(form: Format, engine: str | None) -> str:
+def _format_fault(form: CheckpointFormat, engine: str | None) -> str:
     return f"{form.name} layers are not served" + f" in {engine}" * bool(form.own)
 
 
-def _weights(config: ModelConfig, find: Callable[[ModelConfig], Found]) -> Found:
-    if family := families.family_of(config):
-        full = families.with_defaults(config, family)
+def _weights(config: ModelConfig, find: Callable[[ModelConfig], CheckpointWeights]) -> CheckpointWeights:
+    if model_type := architectures.described_type(config):
+        full = architectures.with_defaults(config, model_type)
         try:
-            return Found(full, families.described_weights(full, family))
+            return CheckpointWeights(full, architectures.described_weights(full, model_type))
         except MissingSizeError:
             if not config.is_nested or find is guess:  # a nested config keeps only what differs from its defaults
                 raise
     return find(config)
 
 
-def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tuple[list[Layer], list[str]]:
+def _layers(
+    found: CheckpointWeights, serving: Serving, modelopt: Mapping[str, Any]
+) -> tuple[list[LinearLayer], list[str]]:
+    """Return each weight with its format and ops, and notes on any guess."""
     engine, roles = serving.engine, [(weight, role_of(weight)) for weight in found.weights]
     if serving.ops:
-        forms = [(op, format_of(op)) for op in dict.fromkeys(serving.ops)]
+        forms = [(op, format_for_op(op)) for op in dict.fromkeys(serving.ops)]
         layers = [
-            Layer(weight, role, form, form.ops(engine) if engine else (op,))
+            LinearLayer(weight, role, form, form.ops(engine) if engine else (op,))
             for op, form in {(form.ops(engine) if engine else op): (op, form) for op, form in forms}.values()
             for weight, role in roles
             if weight.bits != 0 and (role.quantised or op in HALF_OPS)
@@ -180,13 +190,13 @@ def _layers(found: Found, serving: Serving, modelopt: Mapping[str, Any]) -> tupl
         form = formats[at] if formats and role.quantised and (weight.bits or 0) < 16 else None
         form = on_load if on_load and role.quantised else form
         if weight.bits == 0:
-            form = Format(form.name if form else "packed")
-        form = form or format_of(half)
-        layers.append(Layer(weight, role, form, form.ops(engine)))
+            form = CheckpointFormat(form.name if form else "packed")
+        form = form or format_for_op(half)
+        layers.append(LinearLayer(weight, role, form, form.ops(engine)))
     return layers, [note] if note else []
 
 
-def _is_wanted(layer: Layer) -> bool:
+def _is_wanted(layer: LinearLayer) -> bool:
     """Return whether the layer's op applies to it: a gated op only to a dense weight, and an expert op to experts."""
     return not any(op.is_gated if layer.weight.experts else op.has_experts for op in layer.ops)
 
@@ -201,31 +211,31 @@ class _RankShapes(NamedTuple):
     other_formats: tuple[OtherFormat, ...]
 
 
-def _shapes(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int, ep: int) -> _RankShapes:
+def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving, tp: int, ep: int) -> _RankShapes:
     engine = serving.engine
     check_expert_ranks(tp, ep, engine)
     ranks = Ranks(config, tp, ep, engine, not serving.unfused, serving.redundant_experts)
-    products: dict[object, list[Layer]] = defaultdict(list)
+    gemms: dict[object, list[LinearLayer]] = defaultdict(list)
     for layer in filter(_is_wanted, layers):
         fused = not serving.unfused and layer.role.fused
         place = layer.weight.name.rpartition(".")[0] if fused else layer.weight.name
-        products[place, fused, layer.ops or layer.format].append(layer)
-    plain = [(parts, shape) for parts in products.values() for shape in _product(parts, ranks)]
-    whole, engine_only, skipped, served = list[Shape](), list[Shape](), Counter[str](), set[Layer]()
+        gemms[place, fused, layer.ops or layer.format].append(layer)
+    plain = [(parts, shape) for parts in gemms.values() for shape in _gemm_shapes(parts, ranks)]
+    whole, engine_only, skipped, served = list[Shape](), list[Shape](), Counter[str](), set[LinearLayer]()
     faults = dict.fromkeys((layer for layer in layers if layer.role.label == "router"), router_fault(config, engine))
-    for mixture in () if serving.unfused else mixtures(layers, ranks):
-        if not any(_is_wanted(layer) for layer in mixture.layers if layer.weight.experts):
-            served.update(mixture.layers)  # a fused shared expert has no GEMM of its own
+    for experts in () if serving.unfused else expert_layers(layers, ranks):
+        if not any(_is_wanted(layer) for layer in experts.layers if layer.weight.experts):
+            served.update(experts.layers)  # a fused shared expert has no GEMM of its own
             continue
-        if not mixture.fault:
-            adapted = takes_adapters(mixture.layers, serving.lora_targets)
-            whole += (replace(shape, takes_adapters=adapted) for shape in mixture.shapes)
-            served.update(mixture.layers if engine or not serving.each_expert else ())
+        if not experts.fault:
+            adapted = takes_adapters(experts.layers, serving.lora_targets)
+            whole += (replace(shape, takes_adapters=adapted) for shape in experts.shapes)
+            served.update(experts.layers if engine or not serving.each_expert else ())
             continue
-        cause = f"experts are not served as a layer, since {mixture.fault}"
-        engine_only += (replace(shape, not_served=cause) for shape in mixture.shapes)
-        if engine and not any(op.is_moe for layer in mixture.layers for op in layer.ops):
-            faults |= dict.fromkeys(mixture.layers, cause)  # they stay listed, since they are part of a step's time
+        cause = f"experts are not served as a layer, since {experts.fault}"
+        engine_only += (replace(shape, not_served=cause) for shape in experts.shapes)
+        if engine and not any(op.is_moe for layer in experts.layers for op in layer.ops):
+            faults |= dict.fromkeys(experts.layers, cause)  # they stay listed, since they are part of a step's time
         else:
             skipped[cause] += 1
     shapes = [
@@ -235,11 +245,12 @@ def _shapes(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: 
     ] + whole
     order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
     shapes.sort(key=lambda shape: order[shape.op])
-    others = _other_formats([parts for parts in products.values() if not parts[0].ops], ranks)
+    others = _other_formats([parts for parts in gemms.values() if not parts[0].ops], ranks)
     return _RankShapes(distinct(shapes, engine), skipped, distinct(engine_only, engine), others)
 
 
-def _product(parts: Sequence[Layer], ranks: Ranks) -> Iterator[Shape]:
+def _gemm_shapes(parts: Sequence[LinearLayer], ranks: Ranks) -> Iterator[Shape]:
+    """Yield one rank's shape, in each op, of the GEMM that these weights are fused into."""
     first = parts[0]
     if not first.ops:
         return
@@ -250,7 +261,7 @@ def _product(parts: Sequence[Layer], ranks: Ranks) -> Iterator[Shape]:
     label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
     experts = (held := ranks.held(first.weight.experts))[0]
     for op in first.ops:
-        if op.has_experts:  # a grouped product is one call for all of them
+        if op.has_experts:  # a grouped GEMM is one call for all of them
             yield from (Shape(op, n, k, None, 1, label, each) for each in held)
         else:
             yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
@@ -258,11 +269,11 @@ def _product(parts: Sequence[Layer], ranks: Ranks) -> Iterator[Shape]:
         yield Shape(Op.FP8_TENSOR_FAST, n, k, 1, 1, label)
 
 
-def _other_formats(products: Sequence[Sequence[Layer]], ranks: Ranks) -> tuple[OtherFormat, ...]:
+def _other_formats(gemms: Sequence[Sequence[LinearLayer]], ranks: Ranks) -> tuple[OtherFormat, ...]:
     """Return the shapes of GEMMs that have no op. Packed tensors that only a header describes have no known size."""
-    by_format: dict[Format, list[Shape]] = defaultdict(list)
-    for parts in (parts for parts in products if parts[0].weight.bits != 0):
-        by_format[parts[0].format] += _product([part._replace(ops=(Op.BF16,)) for part in parts], ranks)
+    by_format: dict[CheckpointFormat, list[Shape]] = defaultdict(list)
+    for parts in (parts for parts in gemms if parts[0].weight.bits != 0):
+        by_format[parts[0].format] += _gemm_shapes([part._replace(ops=(Op.BF16,)) for part in parts], ranks)
     return tuple(
         OtherFormat(replace(shape, not_served=_format_fault(form, ranks.engine)), form.name, form.bits)
         for form, shapes in by_format.items()
@@ -270,7 +281,9 @@ def _other_formats(products: Sequence[Sequence[Layer]], ranks: Ranks) -> tuple[O
     )
 
 
-def _advice(config: ModelConfig, layers: Sequence[Layer], serving: Serving, tp: int) -> str:
+def _advice(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving, tp: int) -> str:
+    """Return which values of --tp and --ep would divide the model."""
+
     def works(tp: int, ep: int) -> bool:
         try:
             _shapes(config, layers, serving, tp, ep)

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from ..errors import InputError
-from ..ops import MX_BLOCK, SCALE_BLOCK, Op
-from .config import ModelConfig, Stored
+from ..ops import Op
+from ..weight_formats import SCALE_BLOCK
+from .config import ModelConfig, StoredWeight
 from .roles import Role, Split
 
 _VOCABULARY_PADDING = 64
@@ -15,12 +16,16 @@ class SplitError(InputError):
 
 
 class Share(NamedTuple):
+    """One rank's part of a weight."""
+
     parts: tuple[int, ...]
-    """N, in the pieces that are split apart."""
+    """Its N, as the pieces that are divided separately, such as Q, K and V."""
     k: int
 
 
 class Ranks(NamedTuple):
+    """A model and the parallelism that it is served with."""
+
     config: ModelConfig
     tp: int
     ep: int
@@ -29,7 +34,7 @@ class Ranks(NamedTuple):
     """Whether the vocabulary is padded, as engines do."""
     redundant_experts: int = 0
 
-    def share(self, weight: Stored, role: Role, ops: tuple[Op, ...]) -> Share:
+    def share(self, weight: StoredWeight, role: Role, ops: tuple[Op, ...]) -> Share:
         ranks = max(self.tp // self.ep, 1) if weight.experts else self.tp
         what = "MLP" if role.label.endswith(("gate", "up", "down")) else role.label
         what = f"{'expert ' * bool(weight.experts)}{what} features"
@@ -53,7 +58,7 @@ class Ranks(NamedTuple):
             raise SplitError(f"--ep {self.ep} does not divide the {total} experts{redundant}")
         return tuple(dict.fromkeys((-(-total // self.ep), total // self.ep)))
 
-    def _columns(self, weight: Stored, split: Split, what: str, ranks: int) -> tuple[int, ...]:
+    def _columns(self, weight: StoredWeight, split: Split, what: str, ranks: int) -> tuple[int, ...]:
         n, config = weight.n, self.config
         if split is Split.VOCABULARY:
             n += -n % _VOCABULARY_PADDING * (self.padded or ranks > 1)
@@ -78,7 +83,7 @@ class Ranks(NamedTuple):
         return n // heads * (1 if self.tp % heads == 0 else self._divide(heads, "KV heads", self.tp))
 
     def _mamba(self, n: int) -> int:
-        """A single group's B and C are replicated."""
+        """Return one rank's N of a Mamba input projection. With a single group, B and C are replicated."""
         groups = self.config.size("n_groups", "mamba_n_groups", "mamba_ngroups", "mamba_num_groups", default=0)
         state = 2 * self.config.size("ssm_state_size", "mamba_d_state", "state_size", default=0) * (groups == 1)
         if groups > 1:
@@ -92,7 +97,7 @@ class Ranks(NamedTuple):
 
 
 def check_expert_ranks(tp: int, ep: int, engine: str | None) -> None:
-    """With more expert ranks than `tp`, attention is data-parallel. With fewer, each expert is split too."""
+    """Raise unless `ep` suits `tp`. Above `tp`, attention is data-parallel. Below it, each expert is split too."""
     if tp % ep and ep % tp:
         raise SplitError(f"--ep {ep} must divide --tp {tp}, or be a multiple of it")
     if engine == "vllm" and 1 < ep < tp:
@@ -100,6 +105,7 @@ def check_expert_ranks(tp: int, ep: int, engine: str | None) -> None:
 
 
 def _check_scale_blocks(op: Op, role: Role, sizes: tuple[int, ...]) -> None:
-    block = SCALE_BLOCK if op.is_blockwise else MX_BLOCK if op.is_mx and role.split is Split.ROW else 1
+    groups = op.weight_format.groups
+    block = SCALE_BLOCK if op.is_blockwise else groups.size if groups and role.split is Split.ROW else 1
     if cut := next((size for size in sizes if size % block), None):
         raise SplitError(f"each rank would hold {cut} features of {role.label}, which splits a scale block of {block}")

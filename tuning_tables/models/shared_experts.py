@@ -10,8 +10,10 @@ from .sharding import Ranks
 
 
 class _Rule(NamedTuple):
+    """The conditions under which SGLang fuses one architecture's shared experts."""
+
     routed: int | None = None
-    """The only number of routed experts that it takes."""
+    """The only number of routed experts with which it does so, if there is such a limit."""
     several_shared: bool = False
     with_expert_parallelism: bool = False
 
@@ -29,7 +31,7 @@ _RULES = {
     "Qwen3NextForCausalLM": _Rule(with_expert_parallelism=True),
     "BailingMoeV3ForCausalLM": _Rule(with_expert_parallelism=True),
 }
-"""By architecture. SGLang compares the name itself, so DeepSeek-V2 and V3.2, which share V3's code, are not here."""
+"""The rules by `architectures` entry. SGLang compares that name, so DeepSeek-V2 and V3.2 are not here."""
 
 
 def fused_shared_experts(ranks: Ranks, shared_width: int, expert_width: int) -> int:

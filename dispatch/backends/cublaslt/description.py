@@ -5,7 +5,7 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p, sizeof
 from typing import Any
 
 from tuning_tables.configs.cublaslt import FP32_REDUCTION, CublasLtConfig
-from tuning_tables.ops import DType
+from tuning_tables.weight_formats import DType
 
 from ...errors import UnsupportedCallError
 from ..base import ALIGNMENT, Call
@@ -43,7 +43,7 @@ class Description:
     def __init__(self, call: Call) -> None:
         self.call = call
         self._out_type = lt.CUDA_R_16F if call.half_out else lt.CUDA_R_16BF
-        self._in_type = _TYPES[call.op.numerics.input]
+        self._in_type = _TYPES[call.op.weight_format.input]
         self.vector_scales = _has_vector_scales(call)
         self.w = self._layout(self._in_type, call.k, call.n, call.stride_w)
         self.a = self._layout(self._in_type, call.k, call.m, call.stride_a)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables.buckets import DECODE_UP_TO
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...cuda.launcher import ceil_div
 from ...cuda.nvrtc import Program, shared_headers

@@ -7,7 +7,8 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from tuning_tables import Bucket, DeviceLimits, Problem
-from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig, engine_of
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig
+from tuning_tables.keys import engine_of
 
 from ...cuda.cache import Binary
 from ...errors import BuildError, ResourceError, UnsupportedCallError

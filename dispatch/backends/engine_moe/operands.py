@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tuning_tables import Op
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ..activations import Activation
 from ..base import Call

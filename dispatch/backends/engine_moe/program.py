@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tuning_tables import DeviceLimits
 from tuning_tables.configs.engine_moe import EngineMoeConfig
-from tuning_tables.ops import Scaling
+from tuning_tables.weight_formats import Scaling
 
 from ...errors import BuildError
 from ..base import Call
@@ -76,7 +76,7 @@ def compile_products(engine: Engine, config: EngineMoeConfig, call: Call, limits
 def _trace(engine: Engine, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> _Launches:
     routing = call.problem.routing
     absent = {"expert_map"} if routing.experts == routing.global_experts else set()
-    absent |= set() if call.op.numerics.scaling is Scaling.TENSOR else {"scale_a", "scale_a2"}
+    absent |= set() if call.op.weight_format.scaling is Scaling.TENSOR else {"scale_a", "scale_a2"}
 
     def operand(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
         tensor = torch.empty(shape, dtype=dtype, device="meta")

@@ -8,7 +8,7 @@ from itertools import product
 
 from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.engine_moe import EngineMoeConfig, MoeTiles, SglangMoeConfig
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ..base import Candidate
 
@@ -54,7 +54,7 @@ def _axes(config: EngineMoeConfig) -> dict[str, int]:
         "stages": config.num_stages,
         "warps": config.num_warps,
         "grouped": config.group_m.bit_length() // 3,
-        "down_tma": bool(config.products[1].tma),
+        "down_tma": bool(config.gemms[1].tma),
     }
 
 
@@ -76,7 +76,7 @@ def _tiles(op: Op) -> Iterator[MoeTiles]:
 
 
 def _estimate_us(config: EngineMoeConfig, problem: Problem, limits: DeviceLimits) -> float:
-    up, down = config.products
+    up, down = config.gemms
     return (
         8
         + _product_us(up, problem, 2 * problem.n, problem.k, limits)

@@ -11,7 +11,7 @@ Its columns of B past that rank must be finite.
 from typing import NamedTuple
 
 from tuning_tables import Problem
-from tuning_tables.adapters import MAX_SLICES
+from tuning_tables.families.lora import MAX_SLICES
 
 A_NAMES = tuple(f"lora_a{at}" for at in range(MAX_SLICES))
 B_NAMES = tuple(f"lora_b{at}" for at in range(MAX_SLICES))

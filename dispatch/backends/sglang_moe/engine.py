@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.engine_moe import EngineMoeConfig
-from tuning_tables.formats.engine_moe.names import FP8, VARIABLES
+from tuning_tables.file_formats.engine_moe.names import FP8, VARIABLES
 
 from ..engine_moe.engine import Engine, Entries, nothing, replaced
 from ..engine_moe.operands import EngineOperands, block_shape, quantized_like
@@ -45,7 +45,7 @@ class Sglang(Engine):
 
     def using(self, config: EngineMoeConfig) -> AbstractContextManager[object]:
         """Its `override_config` has no config for the second product in older releases."""
-        up, down = config.products
+        up, down = config.gemms
 
         def choice(*_: object, **__: object) -> Any:
             return up.entry(), (down.entry(), down.block_tile_shape[0])

@@ -57,7 +57,7 @@ class Tilings(NamedTuple):
 
 def resident_blocks(layout: Layout, limits: DeviceLimits) -> int:
     by_memory = (limits.shared_bytes + 1024) // (layout.offsets(limits.shared_bytes).end + 1024)
-    return max(1, min(by_memory, 65536 // (layout.threads * (layout.sum_registers + 40))))
+    return max(1, min(by_memory, 65536 // (layout.threads * (layout.accumulator_registers + 40))))
 
 
 def slice_cycles(layout: Layout) -> tuple[float, float]:

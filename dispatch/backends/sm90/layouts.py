@@ -134,4 +134,4 @@ def _has_registers(layout: Layout) -> bool:
     most -= layout.mma_n // 4 * (layout.block_scaled and layout.swapped)  # a scale for each token
     widest = 192 if layout.consumers == 3 else 256
     sums = layout.bands * layout.tile_q
-    return layout.sum_registers <= most and layout.mma_n <= widest and sums <= 288
+    return layout.accumulator_registers <= most and layout.mma_n <= widest and sums <= 288

@@ -113,7 +113,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
 def _maps(call: Call, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapShape, MapShape]:
     """Elements of less than a byte are moved as bytes."""
     op = call.op
-    size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.numerics.outputs[0].bits // 8
+    size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.weight_format.outputs[0].bits // 8
     columns_w, stride_w = (op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))
     return (
         MapShape(call.m, call.k, call.stride_a, size_a, box_rows_a, SLICE_BYTES // size_a),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Op, Sm90Config
-from tuning_tables.ops import DType
+from tuning_tables.weight_formats import DType
 
 from ...cuda.cache import digest
 from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
@@ -57,7 +57,7 @@ class Variant(NamedTuple):
         require_op(config, op)
         layout = config.layout(op)
         return cls(
-            input=op.numerics.input,
+            input=op.weight_format.input,
             mx=op.is_mx,
             half_out=half_out,
             bands=layout.bands,

@@ -12,7 +12,7 @@ import numpy as np
 from tuning_tables import DeviceLimits, Op, Problem, RasterOrder, Schedule, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
 from tuning_tables.keys import is_chained
-from tuning_tables.ops import rowwise_twin, shape_fault
+from tuning_tables.ops import rowwise_op, shape_fault
 
 from ...cuda.launcher import ceil_div
 from ..base import Candidate
@@ -38,7 +38,7 @@ def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Ca
         return ()
     if op.is_lora and (problem.adapters.fault or n < 8 * problem.adapters.lora_slices):
         return ()
-    return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_twin(op)), limits, size)
+    return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_op(op)), limits, size)
 
 
 @lru_cache(512)

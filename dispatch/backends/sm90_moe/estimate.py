@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, dense_twin
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, dense_config
 
 from ...cuda.launcher import ceil_div
 from ..sm90.estimate import MEMORY_BYTES_PER_US, slice_cycles
@@ -55,7 +55,7 @@ def product_us(
 ) -> float:
     op, m, n, k = problem
     columns, depth = (2 * n, k) if gated else (k, n) if op.is_moe else (n, k)
-    layout = dense_twin(tiling, tile_m, swapped, op).layout(op)
+    layout = dense_config(tiling, tile_m, swapped, op).layout(op)
     slots = token_tiles(problem, tile_m) * ceil_div(columns, tiling.tile_n)
     waves = slots / limits.sm_count
     waves = math.ceil(waves) if m == 1 else max(1, waves + 0.5)  # one token's tiles are known, and others' vary

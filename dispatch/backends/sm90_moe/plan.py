@@ -5,7 +5,8 @@ from typing import NamedTuple
 from tuning_tables import DeviceLimits, Problem, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig
-from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING, product_op, routing_fault
+from tuning_tables.ops import dims_fault
+from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...cuda.launcher import ceil_div
 from ...cuda.tensor_map import MapShape
@@ -56,7 +57,7 @@ def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Plan:
     def striding(threads: int, block: int, taken: int = 0) -> int:
         return min(ceil_div(threads, block), max(1, limits.sm_count * _THREADS_OF_SM // block - taken))
 
-    steps, products = [], zip(config.twins(op), config.shared_offsets(op, limits), strict=True)
+    steps, products = [], zip(config.dense_configs(op), config.shared_offsets(op, limits), strict=True)
     for kernel in kernels(config, call, limits):
         if kernel.name == "route":
             block = _SMALL_BLOCK if m * layer.top_k <= _SMALL_SORT or not op.is_moe else _LARGE_BLOCK
@@ -79,7 +80,7 @@ def _product(
     kernel: Kernel, twin: Sm90Config, offsets: tuple[int, int], call: Call, layer: MoeParams, limits: DeviceLimits
 ) -> Step:
     """The ring is the dense kernel's for one tile of one expert. The maps then reach over all rows and experts."""
-    op, (tile_m, tile_n, _) = product_op(call.op), twin.block_tile_shape
+    op, (tile_m, tile_n, _) = call.op.dense, twin.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
     params, _, _, (tokens, weights, _) = dense.plan(twin, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1)
@@ -136,7 +137,7 @@ def _layer(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
 
 
 def _check(call: Call) -> None:
-    if fault := routing_fault(call.op, call.dims):
+    if fault := dims_fault(call.op, call.dims):
         raise UnsupportedCallError(fault)
     if any(
         2 * stride % ALIGNMENT or not 0 < stride < _MAX_COUNT

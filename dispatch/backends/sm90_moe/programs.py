@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tuning_tables import DeviceLimits
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig
-from tuning_tables.ops import product_op
 
 from ...cuda.cache import digest
 from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
@@ -36,7 +35,7 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         return Kernel(name, tuple((values | macros).items()))
 
     def product(at: int, *, gated: bool, fused: bool) -> Kernel:
-        variant = dense.Variant.of(config.twins(op)[at], product_op(op), call.half_out, limits)
+        variant = dense.Variant.of(config.dense_configs(op)[at], op.dense, call.half_out, limits)
         if gated and op.is_blockwise:
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}

@@ -6,8 +6,15 @@ from itertools import product
 
 from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES
-from tuning_tables.configs.sm90_moe import GATED_ROWS, Sm90MoeConfig, Tiling, dense_twin, staging_offsets, tiling_fault
-from tuning_tables.ops import routing_fault
+from tuning_tables.configs.sm90_moe import (
+    GATED_ROWS,
+    Sm90MoeConfig,
+    Tiling,
+    dense_config,
+    staging_offsets,
+    tiling_fault,
+)
+from tuning_tables.ops import dims_fault
 
 from ..base import Candidate
 from .estimate import launch_us, product_us
@@ -29,7 +36,7 @@ _PREFETCHED_BYTES, _PREFETCHED_UP_TO = 65536, 512
 @lru_cache(512)
 def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
     op, m, n, k = problem
-    if op not in Sm90MoeConfig.ops or limits.arch != 90 or routing_fault(op, problem.dims):
+    if op not in Sm90MoeConfig.ops or limits.arch != 90 or dims_fault(op, problem.dims):
         return ()
     sizes = [(size, swapped) for size, swapped in _TOKEN_TILES if size < 2 * m + 8]
 
@@ -102,7 +109,7 @@ def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: Dev
     """With the deepest ring that fits, if that has three stages or more."""
     if tiling_fault(tiling, tile_m, swapped, op, limits):
         return None
-    layout, room = dense_twin(tiling, tile_m, swapped, op).layout(op), limits.shared_bytes
+    layout, room = dense_config(tiling, tile_m, swapped, op).layout(op), limits.shared_bytes
     depths = range(_MOST_STAGES, 2, -1)
     fitting = (
         each for each in depths if staging_offsets(layout._replace(stages=each), tiling.direct_store, room)[1] <= room

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tuning_tables import DeviceLimits, Op
 from tuning_tables.configs.triton import PROMOTION_INTERVAL, TritonConfig
-from tuning_tables.ops import DType
+from tuning_tables.weight_formats import DType
 
 from ...cuda.cache import Binary, cache_key
 from ...errors import BuildError
@@ -52,7 +52,7 @@ class Variant(NamedTuple):
             "EVICT_FIRST": config.evict_weights_first,
         }
         archs = (limits.arch, int(getattr(limits, "host_arch", limits.arch)))
-        operand_type = _TYPES[op.numerics.input]
+        operand_type = _TYPES[op.weight_format.input]
         return cls(operand_type, out_type, tuple(constants.items()), config.num_warps, config.num_stages, *archs)
 
     @property

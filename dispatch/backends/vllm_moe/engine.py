@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.engine_moe import EngineMoeConfig
-from tuning_tables.formats.engine_moe.names import FP8
+from tuning_tables.file_formats.engine_moe.names import FP8
 
 from ..engine_moe.engine import Engine, Entries, nothing, replaced
 from ..engine_moe.operands import EngineOperands, block_shape, quantized_like

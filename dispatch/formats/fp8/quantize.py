@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
+from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...tensors.layouts import FP8, HALF_OPS
 from ...tensors.observers import may_convert

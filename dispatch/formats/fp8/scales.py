@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 
 def read_scales(scales: Tensor, name: str) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError, Op, parse_op
-from tuning_tables.ops import MX_BLOCK
+from tuning_tables.weight_formats import MX_BLOCK
 
 from ...tensors.observers import may_convert
 from .kernel import Mode, conversion
@@ -71,7 +71,7 @@ def format_of(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
     if elements.dtype not in _FORMATS or scales.dtype not in (torch.uint8, torch.float8_e8m0fnu) or elements.dim() != 2:
         raise InputError("an MX weight is a matrix of float8_e4m3fn or of packed uint8, with uint8 or E8M0 scales")
     op = _FORMATS[elements.dtype]
-    n, k = elements.shape[0], elements.shape[1] * 8 // op.numerics.weight.bits
+    n, k = elements.shape[0], elements.shape[1] * 8 // op.weight_format.weight.bits
     if k % MX_BLOCK or scales.shape != (n, k // MX_BLOCK):
         raise InputError(
             f"a {n} x {k} {op} weight needs a scale for each {MX_BLOCK} along K, not {tuple(scales.shape)}"

@@ -11,7 +11,7 @@ from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from torch import Tensor
 
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.engine_moe.engine import replaced
 from ...ops.moe.fallback import ExpertWeights, local_ids

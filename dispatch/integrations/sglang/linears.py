@@ -10,7 +10,7 @@ from sglang.srt.layers.quantization.compressed_tensors.schemes import Compressed
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
 from torch import Tensor
 
-from tuning_tables.ops import SCALE_PADDING
+from tuning_tables.weight_formats import SCALE_PADDING
 
 from ...backends.quantization import ScaleMode
 from .. import gemm_ops

@@ -12,7 +12,7 @@ from sglang.srt.lora.utils import generate_sequence_lengths
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 
 from ...ops.dense.base_gemm import GemmOperands
 from ...ops.lora.fallback import LoraInputs

@@ -11,7 +11,7 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabPara
 from torch import Tensor
 
 from tuning_tables import Op
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...ops.dense.base_gemm import GemmOperands
 from .. import gemm_ops

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.v1.worker import workspace
 
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.engine_moe.engine import replaced
 from ...ops.moe.fallback import ExpertWeights

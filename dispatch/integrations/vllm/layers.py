@@ -19,7 +19,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 from vllm.platforms import current_platform
 
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ..gemm_ops import FP8_BLOCK, Weight
 from ..layer_plans import Plan, Served, dense_layers, plan_half

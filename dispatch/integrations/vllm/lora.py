@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 
 from ...ops.dense.base_gemm import GemmOperands
 from ...ops.lora.fallback import LoraInputs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
-from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
+from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...backends.quantization import Quantization, ScaleMode
 from ...runtime import route

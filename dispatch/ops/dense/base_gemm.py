@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tuning_tables import Op, Problem
-from tuning_tables.ops import product_op
 
 from ...errors import InputError
 from ...runtime import state
@@ -82,7 +81,7 @@ def base_request(operands: GemmOperands, fast: bool, whole_op: Callable[[Op], Op
 
 def base_target(problem: Problem, operands: GemmOperands, dtype: torch.dtype, dependent: bool) -> Target | str:
     """`problem` is that of the whole call. The target has its dimensions, and the op of the product alone."""
-    (a, b, scale_a, scale_b, bias), plain = operands, problem._replace(op=product_op(problem.op))
+    (a, b, scale_a, scale_b, bias), plain = operands, problem._replace(op=problem.op.dense)
     if scale_a is None or scale_b is None:
         return half.target_for(plain, a, b, bias, True, dependent)
     return scaled.target_for(plain, (a, b, scale_a, scale_b), bias, dtype, None, dependent)

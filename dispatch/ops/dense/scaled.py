@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tuning_tables import Problem, WeightKey
-from tuning_tables.ops import SCALE_BLOCK, Scaling, scaled_op
+from tuning_tables.ops import scaled_op
+from tuning_tables.weight_formats import SCALE_BLOCK, Scaling
 
 from ...formats.fp8.scales import read_scales
 from ...runtime.routes import Request, Router, add_router

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuning_tables import Op
-from tuning_tables.ops import SCALE_BLOCK, SCALE_PADDING
+from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...formats.fp8.scales import read_scales, spread_blocks, spread_groups
 

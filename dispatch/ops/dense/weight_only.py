@@ -58,7 +58,7 @@ def _target(problem: Problem, x: Tensor, weight: Tensor, scales: Tensor, bias: T
     format_of(weight, scales)  # which refuses scales of another dtype
     if scales.stride(1) != 1:
         return "the rows of scales are not contiguous"
-    stride_w = weight.stride(0) * 8 // problem.op.numerics.weight.bits
+    stride_w = weight.stride(0) * 8 // problem.op.weight_format.weight.bits
     steps = {"stride_w": stride_w, "scale_w_step": scales.stride(0)}
     return target_of(problem, x, [weight, scales], bias=bias, dtype=x.dtype, out=None, **steps)
 

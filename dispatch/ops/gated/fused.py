@@ -8,7 +8,8 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tuning_tables import Op, Problem
-from tuning_tables.ops import SCALE_BLOCK, gated_op, shape_fault
+from tuning_tables.ops import gated_op, shape_fault
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import Activation, parse_activation
 from ...backends.elementwise.program import ElementwiseSpec

@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from tuning_tables import Op, Problem
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 from tuning_tables.ops import lora_op, shape_fault
 
 from ...backends.families.lora import A_NAMES, B_NAMES, LoraLayout

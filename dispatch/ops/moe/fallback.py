@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuning_tables import Op
-from tuning_tables.ops import SCALE_BLOCK
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import Activation
 from ...formats.fp8.quantize import quantize_reference

@@ -7,7 +7,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import grouped_mm as torch_grouped_mm
 
 from tuning_tables import Op, Problem, WeightKey
-from tuning_tables.ops import routing_fault
+from tuning_tables.ops import dims_fault
 
 from ...runtime.routes import Request, Router, add_router
 from ...runtime.state import ROUTERS
@@ -64,7 +64,7 @@ def _request(a: Tensor, b: Tensor, offs: Tensor | None) -> Request | None:
         return Request(WeightKey(op, n, k), m, a.device, "it is not a matrix by a stack of weights, with offsets")
     dims, weights = (("experts", len(b)),), b.detach().mT
     flaw = weight_flaw(weights[0]) if weights.is_contiguous() else "the weights are not stored [groups, N, K]"
-    return Request(WeightKey(op, n, k, dims=dims), m, a.device, flaw or routing_fault(Op.GROUPED_BF16, dims))
+    return Request(WeightKey(op, n, k, dims=dims), m, a.device, flaw or dims_fault(Op.GROUPED_BF16, dims))
 
 
 def _target(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from tuning_tables import InputError, Op
-from tuning_tables.ops import SCALE_BLOCK
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import parse_activation
 from ...formats.fp8.scales import read_scales

@@ -11,7 +11,7 @@ from tests.dispatch.backends.products import guarded
 from tests.dispatch.experts import assert_right
 from tuning_tables import Problem
 from tuning_tables.configs.sm90_moe import GATED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
 
 BACKEND = get_backend("sm90_moe")
 

@@ -2,10 +2,11 @@
 
 from tests.dispatch.backends.products import make_call
 from tuning_tables import KNOWN_LIMITS, Op, RasterOrder, Schedule, Sm90Config
-from tuning_tables.ops import SINGLE_WEIGHT_OPS
+from tuning_tables.families import DENSE
+from tuning_tables.ops import ops_of
 
 H100 = KNOWN_LIMITS["h100-sxm"]
-OPS = list(SINGLE_WEIGHT_OPS)
+OPS = list(ops_of(DENSE))
 
 
 def _until_legal(draw, op, n=None, k=None):

@@ -15,8 +15,8 @@ from tuning_tables import Op, Problem, illegal_reason
 from tuning_tables.configs import CONFIG_TYPES, config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
-from tuning_tables.ops import SINGLE_WEIGHT_OPS
-from tuning_tables.routing import Routing
+from tuning_tables.families import DENSE, Routing
+from tuning_tables.ops import ops_of
 
 OWN_BACKENDS = sorted(set(BACKEND_NAMES) - {kind.backend for kind in ENGINE_CONFIGS.values()})
 """The engines' kernels are tested in test_engine_moe.py."""
@@ -35,7 +35,7 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
     """It has a listed op's numerics, so nothing but the backend's own list can tell it apart."""
     op, dims = (Op.MOE_BF16, Routing(8, 2, 8).dims) if name == "sm90_moe" else (Op.BF16, ())
     made_up = str.__new__(Op, "made_up")
-    made_up._name_, made_up._value_, made_up.numerics = "MADE_UP", "made_up", op.numerics
+    made_up._name_, made_up._value_, made_up.weight_format = "MADE_UP", "made_up", op.weight_format
     backend, call = get_backend(name), Call.contiguous(Problem(made_up, 16, 4096, 4096, dims))
     guesses = [each.config for each in backend.space(call.problem._replace(op=op), H100, 1)]
     config = guesses[0] if guesses else CublasLtConfig(library_version=130100, algorithm=66)
@@ -49,7 +49,7 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
 
 
 @pytest.mark.parametrize(("name", "limits"), COMPILED)
-@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
 def test_a_space_is_legal_distinct_ordered_and_storable(name, limits, op):
     backend = get_backend(name)
     for size in [
@@ -81,7 +81,7 @@ def test_the_hopper_kernel_is_not_offered_on_ada():
 
 
 @pytest.mark.parametrize(("name", "limits"), [("sm90", H100), ("triton", L40S)])
-@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
 def test_the_best_guesses_compile_within_the_cards_limits(name, limits, op):
     backend = get_backend(name)
     for m in (16, 2048):
@@ -121,7 +121,7 @@ def launches(backend, limits, call, count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
 def test_products_are_right(subject, op):
     backend, limits = subject
     ran = 0

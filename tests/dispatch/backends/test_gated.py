@@ -14,7 +14,8 @@ from tests.builders import H100, sm90
 from tests.dispatch.backends.products import Product, build_all, make_call, relative_error
 from tests.dispatch.tensors import dequantized
 from tuning_tables import Op, Problem, illegal_reason
-from tuning_tables.ops import GATED_OPS, product_op
+from tuning_tables.families import GATED
+from tuning_tables.ops import ops_of
 
 SM90 = get_backend("sm90")
 NONE, FIXED, TOKEN, GROUP = map(Quantization, ScaleMode)
@@ -26,7 +27,7 @@ PAIRED = {"cluster_shape": (1, 2, 1), "partitioned_multicast": True}
 def check(card, config, op, m, n, k, **fields):
     """The unfused path rounds the product to 16 bits, and from there on is as exact as ours."""
     usual = {name: fields.pop(name, False) for name in ("bias", "half_out")}
-    product = Product(make_call(product_op(op), m, n, k, pad=16, **usual), card.device)
+    product = Product(make_call(op.dense, m, n, k, pad=16, **usual), card.device)
     for each in filter(lambda each: each is not None, (product.scale_w if op.is_fp8 else product.w, product.bias)):
         each.mul_(2 ** -round(math.log2(k) / 2))  # to where the activations bend
     rounding = Call.contiguous(Problem(op, m, n, k)).quantizing
@@ -92,7 +93,7 @@ def test_large_products_and_clusters(hopper, op):
         check(hopper, config, op, m, 7424, 2048, dependent=True, constant_weights=True)
 
 
-@pytest.mark.parametrize("op", GATED_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(GATED)))
 def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     for m in (16, 2048):
         call = Call.contiguous(Problem(op, m, 28672, 4096))

@@ -13,8 +13,8 @@ from tests.dispatch.adapters import by_launch_name, exact_update, pack, random_l
 from tests.dispatch.backends.layers import addresses
 from tests.dispatch.backends.products import Product, build_all, guarded, make_call
 from tuning_tables import Op, Problem, illegal_reason
-from tuning_tables.adapters import Adapters
-from tuning_tables.ops import LORA_OPS, product_op
+from tuning_tables.families import LORA, Adapters
+from tuning_tables.ops import ops_of
 
 SM90 = get_backend("sm90")
 TWO, SWAPPED = {"num_consumer": 2}, {"swap_operands": True}
@@ -27,7 +27,7 @@ class Layer:
     ):
         """With `ranks`, the kernels get packed stacks."""
         self.card, self.config = card, config
-        self.product = own = Product(make_call(product_op(op), m, sum(widths), k, pad=16, **fields), card.device)
+        self.product = own = Product(make_call(op.dense, m, sum(widths), k, pad=16, **fields), card.device)
         x, _ = guarded(torch.randn(m, k, generator=torch.Generator().manual_seed(m)), own.d.dtype, k + 8, card.device)
         ids_dtype = torch.int64 if wide else torch.int32
         self.lora = random_lora(x, widths, slots, rank, ids_dtype=ids_dtype, scaled=scaled, size=math.sqrt(k))
@@ -168,7 +168,7 @@ def test_a_graph_follows_changes_of_assignment_input_and_adapters(hopper, m, til
     assert not differing
 
 
-@pytest.mark.parametrize("op", [op for op in LORA_OPS if op is not Op.LORA_FP16])
+@pytest.mark.parametrize("op", [op for op in ops_of(LORA) if op is not Op.LORA_FP16])
 def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     for m in (16, 2048):
         call = Call.contiguous(Problem(op, m, 6144, 4096, Adapters(8, 16, 3).dims))

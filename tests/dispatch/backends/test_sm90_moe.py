@@ -17,8 +17,8 @@ from tests.dispatch.experts import assert_right, make_experts, make_tokens
 from tuning_tables import KNOWN_LIMITS, Op, Problem
 from tuning_tables.configs import config_from_json
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
-from tuning_tables.ops import EXPERT_OPS, MOE_OPS
-from tuning_tables.routing import Routing
+from tuning_tables.families import GROUPED, MOE, Routing
+from tuning_tables.ops import ops_of
 
 RANDOM_CASES = int(os.environ.get("TEST_RANDOM_LAYERS", "10"))
 
@@ -39,7 +39,7 @@ def layer(op, m, n, k, experts, top_k):
     return Problem(op, m, n, k, Routing(experts, top_k, experts).dims if op.is_moe else (("experts", experts),))
 
 
-@pytest.mark.parametrize("op", EXPERT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE, GROUPED)))
 def test_a_space_is_legal_distinct_ordered_and_storable(op):
     for sizes in [(1, 768, 2048, 128, 8), (100, 256, 7168, 256, 8), (9000, 7168, 4096, 8, 2), (3, 128, 128, 1, 1)]:
         problem = layer(op, *sizes)
@@ -54,7 +54,7 @@ def test_a_space_is_legal_distinct_ordered_and_storable(op):
     assert not BACKEND.space(problem._replace(k=1001), H100)
 
 
-@pytest.mark.parametrize("op", EXPERT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE, GROUPED)))
 @pytest.mark.parametrize("m", [1, 4096])
 def test_the_best_guesses_compile_within_the_cards_limits(op, m):
     call = Call.contiguous(layer(op, m, 768, 2048, 128, 8))
@@ -130,7 +130,7 @@ def test_fixed_scales_saturate_as_in_the_plain_path_and_the_result_may_replace_t
 @pytest.mark.parametrize("case", range(RANDOM_CASES))
 def test_random_configs_are_right(hopper, case):
     rng = random.Random(case)
-    op = MOE_OPS[case % len(MOE_OPS)]
+    op = tuple(ops_of(MOE))[case % len(tuple(ops_of(MOE)))]
     n, k = (rng.choice([128, 256, 384] if op.is_blockwise else [48, 128, 160, 272]) for _ in "nk")
     count, dtype = rng.choice([1, 2, 5]), torch.float16 if op is Op.MOE_FP16 else torch.bfloat16
     dtype = rng.choice([torch.float16, dtype]) if op.is_fp8 else dtype

@@ -17,9 +17,9 @@ from tests.engine_rows import CARD, config_at, engine_rows, layer, tiles
 from tuner.workloads import from_file
 from tuning_tables import Bucket, Op, Problem
 from tuning_tables.configs.engine_moe import MoeTiles
-from tuning_tables.formats import import_tables
-from tuning_tables.ops import MOE_OPS
-from tuning_tables.routing import Routing
+from tuning_tables.families import MOE, Routing
+from tuning_tables.file_formats import import_tables
+from tuning_tables.ops import ops_of
 from tuning_tables.store import write_table
 
 ENGINE = "vllm" if find_spec("vllm") else "sglang"
@@ -65,7 +65,8 @@ def export(cli, rows, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("op", "card"), [*((op, CARD) for op in MOE_OPS), (Op.MOE_BF16, "NVIDIA L40S"), (Op.MOE_BF16, "NVIDIA H200 NVL")]
+    ("op", "card"),
+    [*((op, CARD) for op in ops_of(MOE)), (Op.MOE_BF16, "NVIDIA L40S"), (Op.MOE_BF16, "NVIDIA H200 NVL")],
 )
 def test_the_engine_gives_every_m_the_config_of_its_row(cli, tmp_path, monkeypatch, op, card):
     rows = engine_rows(key := layer(ENGINE, op), card=card)
@@ -75,7 +76,7 @@ def test_the_engine_gives_every_m_the_config_of_its_row(cli, tmp_path, monkeypat
     export(cli, rows, tmp_path, monkeypatch)
     with on_gpu(card):
         for m in [*range(1, 1100), 10**6]:
-            assert loaded(key, m) == tuple(each.entry() for each in config_at(rows, m).products)
+            assert loaded(key, m) == tuple(each.entry() for each in config_at(rows, m).gemms)
 
 
 def shipped_layer():
@@ -132,7 +133,7 @@ def test_the_kernel_builds_with_no_card_and_takes_no_less_memory_than_was_forese
     (best,) = BACKEND.space(problem, limits, 1)
     binary = BACKEND.build(best.config, Call.contiguous(problem), limits)
     assert f"sm_{limits.arch}".encode() in binary.image
-    assert max(each.shared_bytes(op, limits) for each in best.config.products) <= binary.shared_bytes
+    assert max(each.shared_bytes(op, limits) for each in best.config.gemms) <= binary.shared_bytes
     assert binary.shared_bytes <= limits.shared_bytes
 
 

@@ -28,7 +28,7 @@ from tuner.engines.base import Setup
 from tuner.engines.sglang import SglangEngine
 from tuner.workloads import from_model
 from tuning_tables import Op
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 
 # isort: split
 from dispatch.integrations.sglang import kernels, layers, methods  # after the stand-ins, which these keep

@@ -30,7 +30,7 @@ from tuner.engines.sglang import lora_options, replace_dummy_weights
 from tuner.engines.weights import fill_randomly
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 from tuning_tables.ops import lora_op
 
 SLOTS, RANK = 3, 16

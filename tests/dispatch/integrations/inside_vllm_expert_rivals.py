@@ -22,12 +22,12 @@ from tests.tuner.cpu_racer import CpuTimer
 from tuner.measure.racer import Racer
 from tuner.measure.rivals import installed
 from tuning_tables import Op, Problem
-from tuning_tables.ops import MOE_OPS
+from tuning_tables.families import MOE, Routing
+from tuning_tables.ops import ops_of
 from tuning_tables.rivals import raced_rivals, stock_rivals
-from tuning_tables.routing import Routing
 
 SPLIT = Routing(2, 2, 4)
-LAYERS = [Problem(op, 3, N, K, routing.dims) for op in MOE_OPS for routing in (ROUTING, SPLIT)]
+LAYERS = [Problem(op, 3, N, K, routing.dims) for op in ops_of(MOE) for routing in (ROUTING, SPLIT)]
 CLASSES = {
     "vllm/triton": "TritonExperts",
     "vllm/cutlass": "TritonOrCutlassExperts",

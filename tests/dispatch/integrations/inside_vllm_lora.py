@@ -24,7 +24,7 @@ from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import Adapters
 from tuning_tables.ops import lora_op
 
 SLOTS, RANK = 2, 16

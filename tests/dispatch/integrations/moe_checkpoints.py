@@ -11,7 +11,7 @@ from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.experts import Routed, exact_moe
 from tests.dispatch.integrations.checkpoints import QUANTIZATION, layer_tensors
 from tuning_tables import Op
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
 
 N, K, ROUTING = 128, 256, Routing(4, 2, 4)
 OPS = {

@@ -14,7 +14,8 @@ from tuner.measure.cases.dense.tensors import PoolKey, TensorPool
 from tuner.measure.pairing import paired
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem
-from tuning_tables.ops import SINGLE_WEIGHT_OPS
+from tuning_tables.families import DENSE
+from tuning_tables.ops import ops_of
 
 FAULTS = {
     "a flipped bit": lambda case: case.d.view(torch.int16)[3, 5:6].bitwise_xor_(1 << 14),
@@ -51,7 +52,7 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
     assert paired([9, 11] * 10, [10] * 20).noise > 0.05
 
 
-@pytest.mark.parametrize("op", SINGLE_WEIGHT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
 def test_the_reference_agrees_with_torchs_call(op):
     problem = Problem(op, 20, 272, 384)
     case = TensorPool(PoolKey.of(problem), 1 << 18, "cpu").tensors(problem)

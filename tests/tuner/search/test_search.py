@@ -20,7 +20,7 @@ from tuner.search.trial_run import run_trials
 from tuner.search.weight_search import History, WeightSearch
 from tuner.sweep.job_runner import published_configs
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, TorchConfig, WeightKey, illegal_reason
-from tuning_tables.formats import max_can_express
+from tuning_tables.file_formats import max_can_express
 from tuning_tables.keys import CHAINED
 
 SM90 = Scope(("sm90",))

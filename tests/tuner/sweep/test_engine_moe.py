@@ -13,8 +13,8 @@ from tuner.sweep import hardware
 from tuner.sweep.moe_backends import for_backends
 from tuner.workloads import from_file, from_model
 from tuning_tables import Bucket, Op, Problem, load_catalog, merge_table
+from tuning_tables.families import Routing
 from tuning_tables.files import user_tables_dir
-from tuning_tables.routing import Routing
 
 QWEN = "qwen3-30b-a3b-fp8"
 BLOCKS = "device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8,block_shape=[128,{}128]"

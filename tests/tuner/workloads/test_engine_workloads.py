@@ -115,7 +115,7 @@ def test_a_format_without_a_kernel_is_named(cli, tmp_path, scheme, name):
     ],
 )
 def test_a_bad_or_costly_pattern_is_refused(tmp_path, monkeypatch, pattern, cause):
-    monkeypatch.setattr("tuning_tables.models.patterns._CPU_SECONDS", 1)
+    monkeypatch.setattr("tuning_tables.models.layer_lists._CPU_SECONDS", 1)
     with pytest.raises(InputError, match=cause):
         layers(tmp_path, compressed(ignore=[pattern]))
 

@@ -13,9 +13,10 @@ from transformers.models.auto import modeling_auto
 from tuner.workloads import from_model
 from tuner.workloads.verified_models import CHECKED_IN_VLLM
 from tuning_tables import InputError, Op
-from tuning_tables.adapters import MAX_SLICES, Adapters
+from tuning_tables.families import Adapters
+from tuning_tables.families.lora import MAX_SLICES
+from tuning_tables.lora_workload import with_adapters
 from tuning_tables.models import ModelConfig
-from tuning_tables.workload import with_adapters
 
 LAYERS = {"num_hidden_layers": 6}
 GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
@@ -95,7 +96,7 @@ def test_a_described_family_has_the_layers_that_transformers_builds(tmp_path, mo
 
     path = save(name, tmp_path)
     described = shapes()
-    monkeypatch.setattr("tuning_tables.models.families.family_of", lambda _: None)
+    monkeypatch.setattr("tuning_tables.models.architectures.described_type", lambda _: None)
     assert described == shapes()
 
 

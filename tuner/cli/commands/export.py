@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from tuning_tables import InputError
+from tuning_tables.file_formats import export_table
+from tuning_tables.file_formats.engine_moe import ENGINE_FORMATS, engine_files
 from tuning_tables.files import expanded, write_atomically
-from tuning_tables.formats import export_table
-from tuning_tables.formats.engine_moe import ENGINE_FORMATS, engine_files
 
 from .. import options
 from ..engine_files import write_engine_files

@@ -6,7 +6,7 @@ import typer
 
 from tuning_tables import Index, WeightKey, load_catalog, parse_op, policy
 from tuning_tables.catalog import find_tables
-from tuning_tables.fallbacks import versions_with
+from tuning_tables.fallback_rows import versions_with
 from tuning_tables.rivals import baseline_name
 
 from .. import options

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tuning_tables.formats.records import whole_number
-from tuning_tables.formats.text import Source
+from tuning_tables.file_formats.records import whole_number
+from tuning_tables.file_formats.text_files import Source
 
 from .entries import Listed, checked, kind_of, with_layout, with_output
 from .tabular import read_rows

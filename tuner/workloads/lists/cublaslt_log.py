@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.text import Line, bad_line
+from tuning_tables.file_formats.text_files import Line, bad_line
 
 from .entries import CUT_SHORT, Listed, checked, fp8_op, with_output
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tuning_tables.formats.engine_moe.names import NAME, FileName
-from tuning_tables.formats.text import Line
+from tuning_tables.file_formats.engine_moe.names import NAME, FileName
+from tuning_tables.file_formats.text_files import Line
 
 from ..expert_files import ExpertCounts
 from . import vllm_config

@@ -6,12 +6,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.engine_moe import FileName
-from tuning_tables.formats.text import Line
+from tuning_tables.file_formats.engine_moe import FileName
+from tuning_tables.file_formats.text_files import Line
 from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss
-from tuning_tables.ops import MAX_DIMENSION
-from tuning_tables.rivals import dims_fault
+from tuning_tables.ops import MAX_DIMENSION, dims_fault
 
 from ..expert_files import ExpertCounts
 

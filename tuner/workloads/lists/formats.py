@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain, islice
 
 from tuning_tables import InputError
-from tuning_tables.formats.records import MAX_TITLE_LINES, NoHeaderError
-from tuning_tables.formats.text import Line, LongLineError, Source, within_limit
+from tuning_tables.file_formats.records import MAX_TITLE_LINES, NoHeaderError
+from tuning_tables.file_formats.text_files import Line, LongLineError, Source, within_limit
 from tuning_tables.miss_file import parse_misses
 
 from . import blas_bench, cublaslt_log, engine_log, json_log, profiler, tabular, tunableop, vllm_config

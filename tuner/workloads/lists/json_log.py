@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from tuning_tables.formats.text import MAX_LINE, Line
+from tuning_tables.file_formats.text_files import MAX_LINE, Line
 
 _TEXT_FIELDS = ("log", "message", "MESSAGE", "msg", "textPayload")
 

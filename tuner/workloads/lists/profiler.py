@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.text import Source
+from tuning_tables.file_formats.text_files import Source
 
 from . import trace_experts
 from .entries import FP8, Listed, checked, fp8_op, is_tunable, kind_of, with_layout, with_output

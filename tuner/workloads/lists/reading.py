@@ -8,12 +8,11 @@ from itertools import islice
 from pathlib import Path
 
 from tuning_tables import InputError, Op
+from tuning_tables.file_formats.text_files import open_source
 from tuning_tables.files import expanded
-from tuning_tables.formats.text import open_source
 from tuning_tables.keys import Dims, WeightKey
 from tuning_tables.misses import Miss
-from tuning_tables.ops import dimensions_of
-from tuning_tables.rivals import dims_fault
+from tuning_tables.ops import dims_fault
 from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload, distinct
 
@@ -145,7 +144,7 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
         if not (chosen := _ops_for(kind, ops, WeightKey("", n, k, dims=dims))):
             skipped[f"{kind}, which --op leaves out"] += count
         for op in chosen:
-            shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in dimensions_of(op)})
+            shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in op.family.dimensions})
             if op.has_experts and (fault := dims_fault(op, shape.weight.dims)):
                 skipped[f"{fault}; a list gives them in columns of those names"] += count
             else:
@@ -165,5 +164,5 @@ def _ops_for(kind: str | None, ops: Sequence[Op], weight: WeightKey) -> Sequence
     if not ops or kind in ops:
         return [Op(str(kind))]
     if isinstance(kind, Op):  # other scales, but never another call
-        return [op for op in ops if kind.is_fp8 and op.is_fp8 and op.numerics.family is kind.numerics.family]
+        return [op for op in ops if kind.is_fp8 and op.is_fp8 and op.family is kind.family]
     return [op for op in ops if kind is None or (op.is_fp8 and not op.is_moe)]

@@ -6,10 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.records import Record, column_name, delimited_records, parquet_records, truth, whole_number
-from tuning_tables.formats.text import Line, Source, bad_line
+from tuning_tables.file_formats.records import (
+    Record,
+    column_name,
+    delimited_records,
+    parquet_records,
+    truth,
+    whole_number,
+)
+from tuning_tables.file_formats.text_files import Line, Source, bad_line
 from tuning_tables.keys import DIMENSIONS, Dims, canonical_dims
-from tuning_tables.ops import dimensions_of
 
 from .entries import (
     CUT_SHORT,
@@ -151,7 +157,7 @@ def _entry(record: Mapping[str, Any], needs_m: bool = False) -> Listed:
 def _dims(record: Mapping[str, Any], kind: str | None) -> Dims:
     """Return a record's dimensions: those that its op takes, or all of them if --op is to give the op."""
     fields: dict[str, int | str] = {}
-    for name in dimensions_of(kind) if isinstance(kind, Op) else DIMENSIONS:
+    for name in kind.family.dimensions if isinstance(kind, Op) else DIMENSIONS:
         if (cell := _first(record, (name, name.replace("_", "")))) is None:
             continue
         if name == "chained":

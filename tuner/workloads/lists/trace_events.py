@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tuning_tables import InputError
-from tuning_tables.formats.text import Source
+from tuning_tables.file_formats.text_files import Source
 
 MAX_BYTES = 1 << 30
 MAX_EVENT_BYTES = 16 << 20

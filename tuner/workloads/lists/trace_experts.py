@@ -4,8 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from tuning_tables import Op
-from tuning_tables.ops import SCALE_BLOCK
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
+from tuning_tables.weight_formats import SCALE_BLOCK
 
 from .entries import FP8, Listed, checked, kind_of
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.text import Source, bad_line
+from tuning_tables.file_formats.text_files import Source, bad_line
 
 from .entries import CUT_SHORT, Listed, checked, kind_of, unsure_end, with_layout, with_output
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from tuning_tables import InputError, Op
-from tuning_tables.formats.engine_moe import FileName, names
-from tuning_tables.formats.records import whole_number
-from tuning_tables.formats.text import Source
+from tuning_tables.file_formats.engine_moe import FileName, names
+from tuning_tables.file_formats.records import whole_number
+from tuning_tables.file_formats.text_files import Source
 
 from .entries import FP8, ExpertFile, Listed, checked, kind_of
 from .tabular import MAX_JSON_BYTES, parse_json

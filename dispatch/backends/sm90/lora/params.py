@@ -2,7 +2,7 @@
 
 import ctypes
 
-from tuning_tables.adapters import MAX_SLICES
+from tuning_tables.families.lora import MAX_SLICES
 
 from ....cuda.structs import declaration, host_fields
 from ..params import Params, params_header

@@ -41,7 +41,7 @@ class LoraVariant(NamedTuple):
         groups = max(count for count in range(1, _MOST_ROW_GROUPS + 1) if slices * rank // 8 % count == 0)
         product = Variant.of(config, call.op, call.half_out, limits)
         layout = config.layout(call.op)
-        crowded = layout.sum_registers > (64 if layout.swapped else 128)
+        crowded = layout.accumulator_registers > (64 if layout.swapped else 128)
         return cls(product, rank, groups, 4 if layout.consumers > 2 else 8 if crowded else 16, expands_after(call))
 
 

@@ -14,8 +14,9 @@ from tuner.measure import FINAL_ROUNDS, Status
 from tuner.measure.racer import Racer
 from tuner.workloads import from_model
 from tuning_tables import Op, Problem, TorchConfig
+from tuning_tables.families import GATED
 from tuning_tables.keys import CHAINED
-from tuning_tables.ops import GATED_OPS
+from tuning_tables.ops import ops_of
 from tuning_tables.workload import with_fusion
 
 FAULTS = {
@@ -24,7 +25,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("op", GATED_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(GATED)))
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_a_gated_kernel_is_timed_only_if_it_is_right(racer, monkeypatch, op, fault):
     right = racer.gemm

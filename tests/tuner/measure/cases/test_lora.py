@@ -25,10 +25,10 @@ from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.sweep import Sweep
 from tuner.workloads import Shape, Workload, from_model
 from tuning_tables import STANDARD_BUCKETS, Op, Problem, TorchConfig, merge_table
-from tuning_tables.adapters import Adapters
+from tuning_tables.families import LORA, Adapters
 from tuning_tables.files import user_tables_dir
-from tuning_tables.ops import LORA_OPS
-from tuning_tables.workload import with_adapters
+from tuning_tables.lora_workload import with_adapters
+from tuning_tables.ops import ops_of
 
 DIMS = Adapters(4, 16, 2).dims
 LLAMA = ("--model", "llama-8b-fp8", "--engine", "vllm")
@@ -40,7 +40,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize(
-    ("op", "fault"), [*((op, None) for op in LORA_OPS), *((Op.LORA_FP8_ROW_FAST, each) for each in FAULTS)]
+    ("op", "fault"), [*((op, None) for op in ops_of(LORA)), *((Op.LORA_FP8_ROW_FAST, each) for each in FAULTS)]
 )
 def test_a_kernel_is_timed_only_if_it_is_right(racer, monkeypatch, op, fault):
     if fault:

@@ -18,8 +18,8 @@ from tuner.measure.racer import Racer
 from tuner.measure.scoring import WalkTimes, score
 from tuning_tables import Op, Problem, TorchConfig
 from tuning_tables.configs.triton import TritonConfig
-from tuning_tables.ops import EXPERT_OPS, MOE_OPS
-from tuning_tables.routing import Routing
+from tuning_tables.families import GROUPED, MOE, Routing
+from tuning_tables.ops import ops_of
 
 TORCH = TorchConfig()
 FIRST, SECOND = (TritonConfig.model_construct(num_stages=stages) for stages in (2, 3))
@@ -36,7 +36,7 @@ def verdict(problem, compute=None):
 
 
 @pytest.mark.parametrize("routing", [Routing(8, 2, 8), Routing(4, 4, 16)])
-@pytest.mark.parametrize("op", MOE_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE)))
 def test_the_reference_agrees_with_a_loop_over_tokens(op, routing):
     case = Racer(0, H100, CpuTimer()).case(layer(op, 5, routing))
     draw = case.walks["skewed"][1]
@@ -46,7 +46,7 @@ def test_the_reference_agrees_with_a_loop_over_tokens(op, routing):
 
 
 @pytest.mark.parametrize(("m", "routing"), [(1, Routing(8, 2, 8)), (1, Routing(2, 1, 16)), (600, Routing(4, 4, 16))])
-@pytest.mark.parametrize("op", EXPERT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE, GROUPED)))
 def test_a_right_launch_passes(op, m, routing):
     assert verdict(layer(op, m, routing)).fault is None
 
@@ -214,7 +214,7 @@ def test_the_fallback_is_timed_once_and_a_drift_between_races_cancels(monkeypatc
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [1, 300])
-@pytest.mark.parametrize("op", EXPERT_OPS)
+@pytest.mark.parametrize("op", tuple(ops_of(MOE, GROUPED)))
 def test_a_kernel_races_on_the_gpu_and_a_wrong_one_does_not(monkeypatch, op, m):
     problem = layer(op, m, Routing(16, 4, 32))._replace(n=512, k=1024)
     if not (config := best_guess(problem, driver.gpu(0).limits)):

@@ -13,20 +13,22 @@ from tuner.measure.racer import Racer
 from tuner.measure.rivals import installed
 from tuner.measure.rivals import moe as rivals
 from tuning_tables import Op, Problem
-from tuning_tables.configs.engine_moe import with_engine
-from tuning_tables.ops import MOE_OPS
+from tuning_tables.families import MOE, Routing
+from tuning_tables.keys import with_dim
+from tuning_tables.ops import ops_of
 from tuning_tables.rivals import Rival, raced_rivals, stock_rivals
-from tuning_tables.routing import Routing
 
 SPLIT = Problem(Op.MOE_BF16, 5, 64, 128, Routing(4, 2, 8).dims)
-LAYERS = [Problem(op, 1, 512, 1024, each.dims) for op in MOE_OPS for each in (Routing(16, 4, 16), Routing(16, 4, 32))]
+LAYERS = [
+    Problem(op, 1, 512, 1024, each.dims) for op in ops_of(MOE) for each in (Routing(16, 4, 16), Routing(16, 4, 32))
+]
 
 
 def test_sglang_and_ada_and_rows_for_the_engines_own_config_have_triton_as_their_rival():
     for key in (each.weight for each in LAYERS):
         assert stock_rivals("sglang", key) == (Rival("sglang/triton"),)
         assert stock_rivals("vllm", key, 89) == (Rival("vllm/triton"),)
-        assert stock_rivals("vllm", key._replace(dims=with_engine(key.dims, "vllm"))) == (Rival("vllm/triton"),)
+        assert stock_rivals("vllm", key._replace(dims=with_dim(key.dims, "engine", "vllm"))) == (Rival("vllm/triton"),)
 
 
 def races(monkeypatch, spoil=lambda out, ids: out):

@@ -9,7 +9,8 @@ from dispatch import mx
 from dispatch.backends import Call
 from dispatch.ops.dense.scaled_fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
-from tuning_tables.ops import FP8_OPS, SCALE_BLOCK, DType, Scaling, scaled_op
+from tuning_tables.ops import FP8_OPS, scaled_op
+from tuning_tables.weight_formats import SCALE_BLOCK, DType, Scaling
 
 from ...cold_l2 import copies_walked
 
@@ -31,7 +32,7 @@ class PoolKey(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """Of the activations."""
-        return DTYPES[self.op.numerics.input]
+        return DTYPES[self.op.weight_format.input]
 
 
 class DenseTensors(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from dispatch.ops.elementwise import ACTIVATIONS
 from dispatch.ops.moe.fallback import ExpertWeights, dequantize_experts, local_ids, moe_fallback
 from tuning_tables import Op, Problem
-from tuning_tables.ops import SCALE_BLOCK, Scaling
+from tuning_tables.weight_formats import SCALE_BLOCK, Scaling
 
 from ..dense.tensors import DTYPES
 from .routings import expert_map

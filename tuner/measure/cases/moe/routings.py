@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tuning_tables.routing import Routing
+from tuning_tables.families import Routing
 
 SKEWS = {"uniform": 0.0, "skewed": 0.6}
 """Each routing's exponent s. The r-th most popular expert is drawn in proportion to r ** -s."""

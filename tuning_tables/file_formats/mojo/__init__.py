@@ -1,4 +1,4 @@
-"""MAX's `TuningConfigSM90` lists, both ways."""
+"""Reading and writing MAX's `TuningConfigSM90` lists."""
 
 from .reader import MAX_BYTES, is_mojo, read_mojo
 from .writer import max_can_express, write_mojo

@@ -1,4 +1,4 @@
-"""Choosing the reader or the writer for a format."""
+"""Importing and exporting tables: the choice of a reader or a writer for each file format."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,24 +9,24 @@ from ..devices import device_slug, known_limits
 from ..errors import InputError
 from ..ops import Op
 from ..table import Table
-from . import engine_moe, flat, mojo
-from .outcomes import Exported, Imported, LeftOut
+from . import engine_moe, mojo, tabular
 from .records import delimited_records, parquet_records
-from .text import Source, open_source
+from .results import Exported, Imported, LeftOut
+from .text_files import Source, open_source
 
 _WRITERS: dict[str, Callable[[Table], Exported]] = {
     "mojo": mojo.write_mojo,
-    "parquet": lambda table: Exported(flat.to_parquet(table)),
-    "csv": lambda table: Exported(flat.to_csv(table)),
+    "parquet": lambda table: Exported(tabular.to_parquet(table)),
+    "csv": lambda table: Exported(tabular.to_csv(table)),
     "json": lambda table: Exported(codec.dumps(table).encode()),
 }
 EXPORT_FORMATS = tuple(_WRITERS)
 
-_UNKNOWN = f"neither MAX's TuningConfigSM90 rows nor a table with the columns {', '.join(flat.REQUIRED)}"
+_UNKNOWN = f"neither MAX's TuningConfigSM90 rows nor a table with the columns {', '.join(tabular.REQUIRED)}"
 
 
 def export_table(table: Table, format: str) -> Exported:
-    """The table in one of `EXPORT_FORMATS`. Only Mojo leaves rows out."""
+    """Return the table in one of `EXPORT_FORMATS`. Only Mojo leaves rows out."""
     if (writer := _WRITERS.get(format.strip().lower())) is None:
         raise InputError(
             f"unknown format {format[:40]!r}; choose from {', '.join([*EXPORT_FORMATS, *engine_moe.ENGINE_FORMATS])}"
@@ -42,10 +42,10 @@ def import_tables(
     skip_illegal: bool = False,
     find_layer: engine_moe.LayerFinder | None = None,
 ) -> Imported:
-    """The checked tables in a file of any export format, or in MAX's reference page.
+    """Return the checked tables in a file of any export format, or in MAX's reference page.
 
     `ops` are given to rows that name none, and select among those that do. `device` replaces the file's own.
-    `find_layer` supplies what the name of an engine's file for experts leaves out.
+    `find_layer` supplies what the name of an engine's MoE config file leaves out.
     """
     ops, device = tuple(dict.fromkeys(ops)), None if device is None else device_slug(device)
     with open_source(path) as source:
@@ -66,14 +66,14 @@ def import_tables(
 
 def _whole_tables(source: Source) -> list[Table]:
     if source.is_parquet:
-        return flat.from_records(parquet_records(source.path, codec.MAX_ROWS, flat.columns()))
+        return tabular.from_records(parquet_records(source.path, codec.MAX_ROWS, tabular.columns()))
     if source.head.lstrip().startswith("{"):
         return [codec.loads(source.whole(codec.MAX_BYTES), "as a table")]
-    return flat.from_records(delimited_records(source.lines(), flat.REQUIRED, _UNKNOWN))
+    return tabular.from_records(delimited_records(source.lines(), tabular.REQUIRED, _UNKNOWN))
 
 
 def _adapted(tables: Sequence[Table], ops: Sequence[Op], device: str | None, skip_illegal: bool) -> Imported:
-    """A table that is given to another device becomes opt-in, since its times were not measured there."""
+    """Return the tables cut down to `ops`, on `device`. A table moved to another device becomes opt-in."""
     adapted, left_out = [], []
     for table in (table.only(ops) for table in tables):
         if device and device != table.device:

@@ -10,7 +10,7 @@ from ...errors import InputError
 from .values import BUILT_IN, constant, row_arguments
 
 MARK = "# gemm-dispatch:"
-"""Starts a comment in which an export says, as JSON, what Mojo cannot: of the next list, or of the next row."""
+"""The start of a comment in which an export says, as JSON, what Mojo cannot about the next list or row."""
 
 MAX_ROW_CHARACTERS = 16_384
 MAX_NESTING = 32
@@ -37,6 +37,8 @@ class Listing(NamedTuple):
 
 
 class MaxRow(NamedTuple):
+    """One `TuningConfigSM90(...)`, with its list, its line and the comment before it."""
+
     listing: Listing
     line: int
     arguments: dict[str, Any]
@@ -44,7 +46,7 @@ class MaxRow(NamedTuple):
 
 
 def scan(text: str) -> Iterator[MaxRow]:
-    """Each row that is not in a comment or a string."""
+    """Yield each row that is not in a comment or a string."""
     text = text.replace("\u00a0", " ")
     listing = Listing("", 1, {})
     marked: dict[str, Any] = {}

@@ -36,7 +36,7 @@ REQUIRED = ("table", "device", "op", "m", "n", "k", "config")
 
 
 def columns() -> dict[str, str]:
-    """With their Arrow types."""
+    """Return the name and the Arrow type of each column."""
     return _COLUMNS | {name: "int64" if kind is int else "string" for name, kind in DIMENSIONS.items()}
 
 
@@ -59,7 +59,7 @@ def to_parquet(table: Table) -> bytes:
 
 
 def from_records(records: Iterable[Record]) -> list[Table]:
-    """The tables in some records: one for each name and device."""
+    """Return the tables in some records: one for each name and device."""
     found: dict[tuple[str, str], dict[str, Any]] = {}
     for count, (place, record) in enumerate(records, 1):
         if count > codec.MAX_ROWS:

@@ -27,7 +27,7 @@ class LongLineError(InputError):
 
 
 class Source(NamedTuple):
-    """An open file. Its start has been read, to tell its format by; `lines` or `whole` reads it once."""
+    """An open file. `head` is its start, from which to tell its format. `lines` or `whole` can read it once."""
 
     path: Path
     head: str
@@ -38,11 +38,11 @@ class Source(NamedTuple):
         return self.head.startswith(_PARQUET.decode())
 
     def lines(self) -> Iterator[Line]:
-        """Each line that is not blank."""
+        """Yield each line that is not blank. A line past `MAX_LINE` raises."""
         return within_limit(self.log_lines())
 
     def log_lines(self) -> Iterator[Line]:
-        """As `lines`, but a line past the limit comes in pieces, all with its number. Programs log anything."""
+        """Yield each line that is not blank. A line past `MAX_LINE` comes in pieces, which all have its number."""
         start, number = io.StringIO(self.head + self.rest.readline(MAX_LINE + 1)), 1
         for line in chain(start, iter(lambda: self.rest.readline(MAX_LINE + 1), "")):
             if not line.isspace() or len(line) > MAX_LINE:
@@ -50,6 +50,7 @@ class Source(NamedTuple):
             number += line.endswith("\n")
 
     def whole(self, limit: int) -> str:
+        """Return the whole text, or raise if it is longer than `limit`."""
         text = self.head + self.rest.read(limit)
         if len(text) > limit:
             raise InputError(f"larger than the limit of {limit >> 20} MB for its format")
@@ -66,7 +67,7 @@ def within_limit(lines: Iterable[Line]) -> Iterator[Line]:
 
 @contextmanager
 def open_source(path: Path | str) -> Iterator[Source]:
-    """The file as text. Any fault met while it is open becomes an InputError that names it."""
+    """Open a file as text. Any fault while it is open becomes an InputError that names the file."""
     try:
         with ExitStack() as stack:
             raw: Any = stack.enter_context(open(expanded(path), "rb"))

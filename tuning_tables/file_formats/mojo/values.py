@@ -17,7 +17,7 @@ from ...errors import InputError
 
 INT_MAX = 2**63 - 1
 ARGUMENTS = ("M", "N", "K", *MOJO_FIELDS)
-"""Those of `TuningConfigSM90`, in order. The first nine are required."""
+"""The arguments of `TuningConfigSM90`, in order. The first nine are required."""
 
 BUILT_IN: dict[str, Any] = {
     "MAX_M": INT_MAX,
@@ -39,7 +39,7 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 
 def row_arguments(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of one `TuningConfigSM90(...)`, by name."""
+    """Return the arguments of one `TuningConfigSM90(...)`, by name."""
     call = _parse(text)
     if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
         raise InputError("not a plain TuningConfigSM90(...)")
@@ -66,7 +66,7 @@ def row_arguments(text: str, names: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def constant(text: str, names: Mapping[str, Any]) -> Any:
-    """The value of a declaration, or None where it is not one that a row could use."""
+    """Return the value of a declaration, or None if it is not one that a row could use."""
     with suppress(InputError, RecursionError):
         return _value(_parse(text), names)
     return None
@@ -90,8 +90,8 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
             return _bounded(number)
         case ast.Name() | ast.Attribute() if (name := _dotted(node)) in names:
             return names[name]
-        case ast.Attribute(value=ast.Call() as card, attr="sm_count") if _dotted(card.func) == "GPUInfo.from_family":
-            return _value(card, names)
+        case ast.Attribute(value=ast.Call() as gpu, attr="sm_count") if _dotted(gpu.func) == "GPUInfo.from_family":
+            return _value(gpu, names)
         case ast.Tuple(elts=items) | ast.List(elts=items):
             return tuple(_integer(item, names) for item in items)
         case ast.UnaryOp(op=ast.USub(), operand=operand):
@@ -109,7 +109,7 @@ def _value(node: ast.expr, names: Mapping[str, Any]) -> Any:
                 return tuple(_integer(item, names) for item in items)
             if name in _WRAPPERS and len(items) <= 1:
                 return _value(items[0], names) if items else None
-            if name == "GPUInfo.from_family" and items:  # the reference page prints a card for its SM count
+            if name == "GPUInfo.from_family" and items:  # the reference page prints a GPU for its SM count
                 return _integer(items[-1], names)
             if name in _ENUMERATIONS and len(items) == 1:
                 members, number = _ENUMERATIONS[name], _integer(items[0], names)

@@ -1,4 +1,4 @@
-"""An engine's file as rows, from which a search starts."""
+"""Reading an engine's MoE config file as rows, from which a search can start."""
 
 import json
 import re
@@ -9,15 +9,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...buckets import Bucket
-from ...configs.engine_moe import ENGINE_CONFIGS, ENTRY_NAMES, engine_of
+from ...configs.engine_moe import ENGINE_CONFIGS, ENTRY_NAMES
 from ...devices import device_slug, known_limits
 from ...errors import InputError
-from ...keys import WeightKey
+from ...keys import WeightKey, engine_of
 from ...ops import MAX_DIMENSION, Op
 from ...rows import Origin, Row
 from ...table import Table
 from ..records import whole_number
-from ..text import Source, open_source
+from ..text_files import Source, open_source
 from .names import NAME, FileName
 
 MAX_BYTES, MAX_KEYS = 1 << 20, 1000
@@ -28,7 +28,7 @@ _TILE_NAMES = ENTRY_NAMES[:4]
 _NO_EFFECT = {"split_k", "num_ctas"}
 
 LayerFinder = Callable[[FileName], WeightKey]
-"""Gives the whole key, engine and all, of the layer that a name stands for. Raises InputError."""
+"""A function that returns the whole key, with its engine, of the layer that a name stands for, or raises."""
 _Entries = dict[int, dict[str, Any]]
 
 
@@ -38,7 +38,7 @@ def is_engine_file(source: Source) -> bool:
 
 
 def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str | None) -> Table:
-    """Each M gets the config of the nearest key, as in the engine. The other file of a pair is read too."""
+    """Return the table in a file, or pair of files. Each M gets the config of the nearest key, as in the engine."""
     if not (found := NAME.search(source.path.name)):
         raise InputError("an engine's config for experts needs its own name, E=...,N=...,device_name=....json")
     name, folder = FileName.parse(found), _FOLDER.fullmatch(source.path.absolute().parent.name)
@@ -50,19 +50,19 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
     key = find_layer(name._replace(engine=name.engine or ("sglang" if folder else "vllm" if triton else None)))
     kind, op = ENGINE_CONFIGS[str(engine_of(key.dims))], Op(key.op)
     up = down = entries
-    twin = source.path.with_name(str(name._replace(engine=kind.engine, down=not name.down)))
-    if name.down and not twin.is_file():
-        raise InputError(f"it is for the second product only, and {twin.name} is not beside it")
-    if twin.is_file():
-        with open_source(twin) as other:
+    partner = source.path.with_name(str(name._replace(engine=kind.engine, down=not name.down)))
+    if name.down and not partner.is_file():
+        raise InputError(f"it is for the second GEMM only, and {partner.name} is not beside it")
+    if partner.is_file():
+        with open_source(partner) as other:
             up, down = (_parse(other, False)[0], entries) if name.down else (entries, _parse(other, True)[0])
-    card = name.device_name.replace("_", " ")
+    gpu_name = name.device_name.replace("_", " ")
     triton = folder[1].replace("_", ".") if folder else triton
     try:
         versions = {"triton": triton} if triton else {}
-        origin = Origin(card=card, versions=versions, source=f"{kind.engine}'s file {name}"[:200])
+        origin = Origin(card=gpu_name, versions=versions, source=f"{kind.engine}'s file {name}"[:200])
     except ValidationError:
-        raise InputError("its triton_version or the name of its card is not plain text") from None
+        raise InputError("its triton_version or the name of its GPU is not plain text") from None
     rows: list[Row] = []
     for bucket in _ranges([up, down]):
         first = _nearest(up, bucket.m_min)
@@ -74,12 +74,12 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
         if rows and rows[-1].config == config:
             bucket = Bucket(rows.pop().m_min, bucket.m)
         rows.append(Row.of(key, bucket, config, origin=origin))
-    slug = device or device_slug(card)
+    slug = device or device_slug(gpu_name)
     return Table(f"{kind.engine}_moe_files", slug, known_limits(slug), tuple(rows), opt_in=True)
 
 
 def _parse(source: Source, is_down: bool) -> tuple[_Entries, Any]:
-    """Its entries in the file's order, and the version of Triton that it names."""
+    """Return a file's entries in their order, and the version of Triton that the file names."""
     text = source.whole(MAX_BYTES)
     try:
         stored = json.loads(text)
@@ -118,12 +118,12 @@ def _completed(down: dict[str, Any], up: dict[str, Any]) -> dict[str, Any]:
 
 
 def _nearest(entries: _Entries, m: int) -> dict[str, Any]:
-    """Of two keys that are equally near, the first in the file."""
+    """Return the entry whose key is nearest to `m`. Of two that are equally near, the first in the file wins."""
     return entries[min(entries, key=lambda key: abs(key - m))]
 
 
 def _ranges(files: Sequence[_Entries]) -> list[Bucket]:
-    """Within each, no file's nearest key changes."""
+    """Return the ranges of M within which no file's nearest key changes."""
     middles = {(low + high) // 2 for entries in files for low, high in pairwise(sorted(entries))}
     starts = sorted({1, *(m for middle in middles for m in (middle, middle + 1) if m > 1)})
     return [Bucket(start, end and end - 1) for start, end in zip(starts, [*starts[1:], None], strict=True)]

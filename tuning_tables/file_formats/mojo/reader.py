@@ -1,4 +1,4 @@
-"""Tables from MAX's rows."""
+"""Making tables from MAX's rows."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from ...errors import InputError
 from ...ops import MAX_DIMENSION, TUNABLE_OPS, Op
 from ...rows import Dimension, Origin, Row, Text
 from ...table import Table, check_name, name_from, range_fault
-from ..outcomes import Imported, LeftOut
+from ..results import Imported, LeftOut
 from .scanner import Listing, MaxRow, scan
 
 MAX_BYTES = 16 << 20
@@ -31,6 +31,8 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class _ListMark(BaseModel):
+    """What the comment before an exported list says about it."""
+
     table: Text | None = None
     op: Op | None = None
     device: Text = _DEFAULT_DEVICE
@@ -51,7 +53,7 @@ def is_mojo(head: str) -> bool:
 
 
 def read_mojo(text: str, *, ops: Sequence[Op], device: str | None, skip_illegal: bool, default_name: str) -> Imported:
-    """An opt-in table for each list. The lists of one export come together again as one table."""
+    """Return an opt-in table for each list. The lists of one export come together again as one table."""
     lists: dict[tuple[str, int], list[MaxRow]] = defaultdict(list)
     for found in scan(text):
         lists[found.listing.name, found.listing.line].append(found)
@@ -97,7 +99,7 @@ def _rows(found: MaxRow, ops: Sequence[Op], origin: Origin) -> list[tuple[int, R
 
 
 def _bucketed(found: list[tuple[int, Row]], table: Table, skip_illegal: bool, left_out: list[LeftOut]) -> Iterator[Row]:
-    """MAX takes the first row with the least M that is large enough, so a row starts where the one below ends."""
+    """Yield the rows, each starting where the one below ends, since MAX takes the least M that is large enough."""
     groups: dict[object, list[tuple[int, Row]]] = defaultdict(list)
     for line, row in sorted(found, key=lambda entry: list(Op).index(entry[1].op)):
         groups[row.key].append((line, row))

@@ -1,4 +1,4 @@
-"""What an import or an export gives."""
+"""The results of an import or an export."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from ..table import Table
 
 
 class LeftOut(NamedTuple):
-    """A row that did not make the crossing, and why."""
+    """A row that could not be imported or exported, and why."""
 
     row: str
     reason: str

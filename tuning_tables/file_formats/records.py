@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .text import MAX_LINE, Line, bad_line
+from .text_files import MAX_LINE, Line, bad_line
 
 Record = tuple[str, dict[str, Any]]
 """A record's place, such as "line 7", and its values by column."""
@@ -17,7 +17,7 @@ Record = tuple[str, dict[str, Any]]
 MAX_TITLE_LINES = 50
 _SEPARATORS = ",\t;| "
 _NO_DATA = re.compile(r"""\s*#(?!DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|##+\s*[,;\t|])|[\s,;|:="'+-]*$""")
-"""A comment, or a line with only separators. A spreadsheet's error in the first cell is no comment."""
+"""Matches a comment, or a line with only separators. A spreadsheet's error in the first cell is not a comment."""
 _WHOLE = re.compile(r"(-?[0-9]{1,19})(?:[.,]0{1,2}|[.,]0{4,})?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:[,_' \u00a0\u202f\u2019][0-9]{3}){1,5}(?:\.0+)?")
 _SCIENTIFIC = re.compile(r"([1-9])(?:[.,]([0-9]{1,19}))?[eE]\+?([0-9]{1,2})")
@@ -25,17 +25,17 @@ _BATCH_ROWS = 8192
 
 
 class NoHeaderError(InputError):
-    """None of the first lines names the columns."""
+    """None of a file's first lines names the required columns."""
 
 
 @lru_cache(maxsize=1024)
 def column_name(title: str) -> str:
-    """The name that a column goes by: "Batch size (B)" is `batch_size`."""
+    """Return the name that a column goes by: "Batch size (B)" is `batch_size`."""
     return "_".join(re.findall(r"[^\W_]+", title.partition("(")[0].lower()))
 
 
 def whole_number(value: object, what: str) -> int:
-    """The integer in a cell, which a spreadsheet may have saved as 4096.0, "4,096" or 4.096E+03."""
+    """Return the integer in a cell, which a spreadsheet may have saved as 4096.0, "4,096" or 4.096E+03."""
     if type(value) is int:
         return value
     text = str(value).strip()
@@ -53,6 +53,7 @@ def whole_number(value: object, what: str) -> int:
 
 
 def truth(value: object, what: str) -> bool:
+    """Return the boolean in a cell. An empty cell is false."""
     text = "" if value is None else str(value).strip().lower()
     if text not in ("true", "yes", "1", "false", "no", "0", ""):
         raise InputError(f"{what} must be true or false, not {text[:40]!r}")
@@ -60,7 +61,7 @@ def truth(value: object, what: str) -> bool:
 
 
 def delimited_records(lines: Iterator[Line], required: Collection[str], expected: str) -> Iterator[Record]:
-    """The rows below the first line that names the `required` columns. `expected` is the message if none does."""
+    """Yield the records below the first line that names the `required` columns, or raise with `expected`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     separator, columns = _header(lines, required, expected)
     rows = (line for line in lines if not _NO_DATA.match(line[1]))
@@ -79,7 +80,7 @@ def delimited_records(lines: Iterator[Line], required: Collection[str], expected
 
 
 def parquet_records(path: Path, most_rows: int, wanted: Collection[str]) -> Iterator[Record]:
-    """The rows of a Parquet file, with the `wanted` columns that it has."""
+    """Yield the records of a Parquet file, with those of the `wanted` columns that it has."""
     import pyarrow
     import pyarrow.parquet
 
@@ -119,7 +120,7 @@ def _check_distinct(columns: Iterable[str]) -> None:
 
 
 def _is_open(text: str, separator: str) -> bool:
-    """Whether a quoted cell goes on in the next line."""
+    """Return whether a quoted cell continues on the next line."""
     return text.count('"') % 2 == 1 and next(_reader(text, separator))[-1].endswith("\n")
 
 

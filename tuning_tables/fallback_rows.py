@@ -19,7 +19,7 @@ LIBRARY = CublasLtConfig.backend
 
 
 def needs_fallback(config: Config) -> bool:
-    """Whether the config runs under only one release of cuBLASLt."""
+    """Return whether the config runs under only one release of cuBLASLt."""
     return isinstance(config, CublasLtConfig)
 
 
@@ -38,5 +38,5 @@ def as_torch_row(row: Row) -> Row:
 
 
 def stored_dims_fault(op: Op, dims: Dims) -> str | None:
-    """Why a stored row cannot have these dimensions, or None. Unlike a weight, a row may be marked as a fallback."""
+    """Return why a stored row cannot have these dimensions, or None. Unlike a weight, a row may be a fallback."""
     return dims_fault(op, without_fallback(dims) if FALLBACK in dims and op in CublasLtConfig.ops else dims)

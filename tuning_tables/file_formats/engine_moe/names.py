@@ -1,18 +1,16 @@
-"""A file's name, which is all that an engine finds it by."""
+"""The names of the engines' MoE config files. An engine finds a layer's file by its name alone."""
 
 import re
 from typing import NamedTuple
 
-from ...configs.engine_moe import engine_of
 from ...errors import InputError
-from ...families import MOE
-from ...keys import WeightKey
+from ...families import MOE, Routing
+from ...keys import WeightKey, engine_of
 from ...ops import Op, ops_of
-from ...routing import Routing
 from ...weight_formats import SCALE_BLOCK
 
 VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
-"""Each names a folder of such files."""
+"""For each engine, the environment variable that names a folder of such files."""
 FP8 = "fp8_w8a8"
 NAME = re.compile(
     r"\bE=(\d{1,10}),N=(\d{1,10}),device_name=([^,/\\\n]{0,100}?)(?:,dtype=(\w{1,40}?))?"
@@ -20,12 +18,12 @@ NAME = re.compile(
     re.I,
 )
 _OTHER_SPELLINGS = {"bf16": None, "bfloat16": None, "fp16": None, "float16": None, "float8": FP8}
-"""Some shipped files have these dtypes, which no engine looks for. A 16-bit layer's file has none."""
-_CARD = re.compile(r"[\w ().+-]{1,100}", re.A)
+"""Dtypes that some shipped files have in their names, but that no engine looks for."""
+_GPU_NAME = re.compile(r"[\w ().+-]{1,100}", re.A)
 
 
 class FileName(NamedTuple):
-    """It has neither the hidden size nor top-k. `engine` is None where both would spell it alike."""
+    """The parts of a file's name, which lacks the hidden size and top-k. `engine` is None if both spell it alike."""
 
     engine: str | None
     experts: int
@@ -37,12 +35,12 @@ class FileName(NamedTuple):
     down: bool = False
 
     @classmethod
-    def of(cls, key: WeightKey, card: str) -> "FileName":
-        """`card` is as the driver names it."""
+    def of(cls, key: WeightKey, gpu_name: str) -> "FileName":
+        """Return the name of a layer's file. `gpu_name` is as the driver gives it."""
         op, engine = Op(key.op), engine_of(key.dims)
-        if not _CARD.fullmatch(card):
-            raise InputError(f"the name of its card, {card!r}, cannot be part of a file's name")
-        device_name = re.sub(" +" if engine == "vllm" else " ", "_", card)
+        if not _GPU_NAME.fullmatch(gpu_name):
+            raise InputError(f"the name of its GPU, {gpu_name!r}, cannot be part of a file's name")
+        device_name = re.sub(" +" if engine == "vllm" else " ", "_", gpu_name)
         if engine == "vllm" and "H200" in device_name.split("_"):  # vLLM has one file for the whole family
             device_name = "NVIDIA_H200"
         block = (SCALE_BLOCK, SCALE_BLOCK) if op.is_blockwise else None
@@ -51,7 +49,7 @@ class FileName(NamedTuple):
 
     @classmethod
     def parse(cls, found: re.Match[str]) -> "FileName":
-        """From a match of `NAME`."""
+        """Return the name in a match of `NAME`."""
         experts, n, device_name, dtype, block_n, space, block_k, per_channel, down = found.groups()
         block = (int(block_n), int(block_k)) if block_n else None
         engine = "sglang" if space or per_channel else "vllm" if block else None
@@ -60,7 +58,7 @@ class FileName(NamedTuple):
 
     @property
     def ops(self) -> list[Op]:
-        """Those whose layers would read this file."""
+        """The ops whose layers would read this file."""
         if self.dtype not in (None, FP8) or self.block not in (None, (SCALE_BLOCK, SCALE_BLOCK)):
             return []
         alike = [op for op in ops_of(MOE) if (op.is_fp8, op.is_blockwise) == (bool(self.dtype), bool(self.block))]

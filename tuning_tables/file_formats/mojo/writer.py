@@ -10,7 +10,7 @@ from ...configs.sm90 import MOJO_FIELDS
 from ...ops import Op
 from ...rows import Row
 from ...table import Table
-from ..outcomes import Exported, LeftOut
+from ..results import Exported, LeftOut
 from .scanner import MARK
 
 _PREAMBLE = """\
@@ -22,12 +22,12 @@ comptime MAX_M = Int.MAX
 
 
 def max_can_express(config: Config) -> bool:
-    """Whether a `TuningConfigSM90` can say all that this config does."""
+    """Return whether a `TuningConfigSM90` can hold everything in this config."""
     return _beyond_max(config) is None
 
 
 def write_mojo(table: Table) -> Exported:
-    """One list for each op, and the rows that MAX cannot express."""
+    """Return the table as one Mojo list for each op, with the rows that MAX cannot express left out."""
     left_out = [LeftOut("a row from a later release", f"unknown {row.unknown}") for row in table.foreign_rows]
     by_op: dict[Op, list[Row]] = defaultdict(list)
     for row in table.rows:
@@ -43,6 +43,7 @@ def write_mojo(table: Table) -> Exported:
 
 
 def _beyond_max(config: Config) -> str | None:
+    """Return why MAX cannot express a config, or None."""
     if not isinstance(config, Sm90Config):
         return f"MAX has no {config.backend} backend"
     if not config.swap_operands and config.block_tile_shape[0] % (64 * config.num_consumer):

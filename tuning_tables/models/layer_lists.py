@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from . import matcher
-from .config import Stored
+from . import layer_list_matcher
+from .config import StoredWeight
 
 _CPU_SECONDS, _MEMORY_BYTES = 5, 256 << 20
 _WALL_SECONDS = 30
-"""Far above the limit on CPU time, so that a busy machine refuses no config that an idle one reads."""
+"""The limit on elapsed time. It is far above the CPU limit, so that a busy machine refuses no good config."""
 
 
 class LayerList(NamedTuple):
@@ -22,7 +22,7 @@ class LayerList(NamedTuple):
     """The list's key in the config."""
     entries: list[str]
     exact: bool
-    """Unless this is set, a name also stands for any run of parts, as "self_attn" does."""
+    """Whether names must match whole. Otherwise a name such as "self_attn" matches any run of a weight's parts."""
 
 
 def layer_list(entries: Any, what: str, *, exact: bool = False) -> LayerList:
@@ -33,12 +33,12 @@ def layer_list(entries: Any, what: str, *, exact: bool = False) -> LayerList:
     return LayerList(what, entries, exact)
 
 
-def first_lists(lists: Sequence[LayerList], weights: Sequence[Stored]) -> list[int | None]:
+def first_lists(lists: Sequence[LayerList], weights: Sequence[StoredWeight]) -> list[int | None]:
     """Return for each weight the place of the first list that names it, or None."""
     if not lists:
         return [None] * len(weights)
     question = json.dumps([lists, [(weight.name, bool(weight.experts)) for weight in weights]]).encode()
-    command = [sys.executable, "-P", matcher.__file__, str(_CPU_SECONDS), str(_MEMORY_BYTES)]
+    command = [sys.executable, "-P", layer_list_matcher.__file__, str(_CPU_SECONDS), str(_MEMORY_BYTES)]
     try:
         ended = subprocess.run(command, input=question, capture_output=True, timeout=_WALL_SECONDS, check=True)
     except subprocess.SubprocessError:

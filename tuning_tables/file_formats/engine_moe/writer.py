@@ -1,4 +1,4 @@
-"""A table's rows for an engine's kernel, as the files that the engine loads."""
+"""Writing a table's rows for an engine's MoE kernel as the config files that the engine loads."""
 
 import io
 import json
@@ -15,12 +15,12 @@ from ...errors import InputError
 from ...keys import WeightKey
 from ...rows import Row
 from ...table import Table
-from ..outcomes import LeftOut
+from ..results import LeftOut
 from .names import VARIABLES, FileName
 
 ENGINE_FORMATS = {f"{engine}-moe": engine for engine in ENGINE_CONFIGS}
 SGLANG_SHIPS_IN = "srt/layers/moe/moe_runner/triton_utils/configs"
-"""Within its package."""
+"""The folder of SGLang's own config files, within its package."""
 _HIDES = (
     f"{VARIABLES['sglang']} hides the files that SGLang ships. To keep them for other layers, run this in the folder, "
     f"with SGLang's Python: cp -Rn \"$(python -c 'import sglang; print(sglang.__path__[0])')/{SGLANG_SHIPS_IN}\" ."
@@ -28,9 +28,11 @@ _HIDES = (
 
 
 class EngineFiles(NamedTuple):
+    """The config files for one engine, and what the user should know about them."""
+
     engine: str
     files: Mapping[str, bytes]
-    """By their paths within the folder that the engine's variable names."""
+    """Each file's content, by its path within the folder that the engine's variable names."""
     left_out: tuple[LeftOut, ...]
     notes: tuple[str, ...]
 
@@ -43,13 +45,13 @@ class EngineFiles(NamedTuple):
         return _HIDES if self.engine == "sglang" else None
 
     def hidden_files(self, package: Path) -> dict[str, Path]:
-        """The files that SGLang's package ships for other layers, by the paths at which it would find copies."""
+        """Return the files that SGLang ships for other layers, by the paths at which it would find copies."""
         ours = {Path(path).name for path in self.files}
         shipped = sorted((package / SGLANG_SHIPS_IN).glob("triton_*/*.json"))
         return {f"configs/{path.parent.name}/{path.name}": path for path in shipped if path.name not in ours}
 
     def archive(self) -> bytes:
-        """A zip of the files, and of a note on using them. Equal files give equal bytes."""
+        """Return a zip of the files and of a note on using them. Equal files give equal bytes."""
         lines = [f"Set {self.variable} to this folder.", self.hiding_note, *self.notes]
         readme = "\n".join([*filter(None, lines), *(f"Left out: {each}" for each in self.left_out)]) + "\n"
         content = io.BytesIO()
@@ -62,7 +64,7 @@ class EngineFiles(NamedTuple):
 
 
 def engine_files(table: Table, engine: str) -> EngineFiles:
-    """A file, or for SGLang a pair, for each layer whose rows cover every M. Raises InputError if there is none."""
+    """Return a file, or for SGLang a pair, for each layer whose rows cover every M. Raise if there is none."""
     layers: dict[WeightKey, list[Row]] = defaultdict(list)
     for row in sorted(table.rows, key=lambda row: row.m_min):
         if isinstance(row.config, ENGINE_CONFIGS[engine]):
@@ -101,14 +103,14 @@ def engine_files(table: Table, engine: str) -> EngineFiles:
 
 
 def _require_every_m(rows: Sequence[Row]) -> None:
-    """An engine would give an M with no row its neighbour's config, which may be slower than the engine's own."""
+    """Raise unless the rows cover every M. An engine would fill a gap with a neighbour's config, which may be slow."""
     for reached, start in zip([0, *(row.m for row in rows)], [*(row.m_min for row in rows), None], strict=True):
         if reached is not None and start != reached + 1:
             raise InputError(f"a file covers every M, and M={reached + 1} has no row; sweep the layer with no --m")
 
 
 def _by_m(rows: Sequence[Row]) -> dict[int, EngineMoeConfig]:
-    """An engine takes the nearest key. With one on each side of a boundary, every M gets the config of its row."""
+    """Return a file's keys and configs. Engines take the nearest key, so each boundary has a key on both sides."""
     starts = [next(run) for _, run in groupby(rows, lambda row: row.config)]
     keys = {1: starts[0].config}
     for below, above in pairwise(starts):
@@ -116,13 +118,11 @@ def _by_m(rows: Sequence[Row]) -> dict[int, EngineMoeConfig]:
     return {m: config for m, config in keys.items() if isinstance(config, EngineMoeConfig)}
 
 
-def _text(configs: Mapping[int, EngineMoeConfig], product: int) -> bytes:
-    return (
-        json.dumps({m: config.products[product].entry() for m, config in configs.items()}, indent=4) + "\n"
-    ).encode()
+def _text(configs: Mapping[int, EngineMoeConfig], gemm: int) -> bytes:
+    return (json.dumps({m: config.gemms[gemm].entry() for m, config in configs.items()}, indent=4) + "\n").encode()
 
 
 def _triton_folder(version: str) -> str:
-    """SGLang turns to any other version's folder when its own lacks the file, and fails on a name with letters."""
+    """Return SGLang's folder for a Triton version. SGLang tries other versions' folders too, and fails on letters."""
     found = re.match(r"(\d+)\.(\d+)\.(\d+)", version, re.A)
     return "_".join(("triton", *(found.groups() if found else "000")))

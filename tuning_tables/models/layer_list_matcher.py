@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import regex
 
 _BARE_EXPRESSION = regex.compile(r"(?!re:)(?:\.\*|\^|[^\\]*\\)")
-"""transformers takes regular expressions without the "re:"."""
+"""Matches an entry that is a regular expression without "re:", which transformers accepts."""
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.", "transformer.", "thinker.model.")
 _OLDER_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 FUSED_NAMES = {
@@ -51,7 +51,7 @@ def _compile(pattern: str, what: str) -> "regex.Pattern[str]":
 
 
 def _spellings(name: str, is_expert: bool) -> tuple[str, ...]:
-    """The names that checkpoints and engines have for a weight. The first expert stands for all."""
+    """Return the names that checkpoints and engines have for a weight. The first expert stands for all."""
     parent, _, leaf = name.removeprefix("model.").rpartition(".")
     parents, leaves = [parent], [leaf, *([FUSED_NAMES[leaf]] if leaf in FUSED_NAMES else [])]
     if is_expert:
@@ -62,6 +62,7 @@ def _spellings(name: str, is_expert: bool) -> tuple[str, ...]:
 
 
 def _runs(names: Iterable[str]) -> Iterator[str]:
+    """Yield every run of consecutive parts of these dotted names."""
     for parts in (name.split(".") for name in names):
         yield from (".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
 
