@@ -105,7 +105,7 @@ spec:
       template:
         spec:
           restartPolicy: Never
-          # Rows are for the card that measured them, so run one job for each kind of card.
+          # Rows are for the GPU that measured them, so run one job for each kind of GPU.
           nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
           containers:
             - name: tune

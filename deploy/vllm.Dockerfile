@@ -7,7 +7,7 @@ FROM ${BASE}
 ARG PACKAGE=deploy/runtime
 RUN --mount=target=/source,rw python3 -m pip install --no-cache-dir "/source/${PACKAGE}"
 
-# The card, and the names of the tables to build kernels for. With no names, all are built.
+# The GPU, and the names of the tables to build kernels for. With no names, all are built.
 ARG DEVICE=h100
 ARG TABLES=""
 ENV DISPATCH_ENABLE=1 DISPATCH_CACHE_DIR=/opt/gemm-dispatch

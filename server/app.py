@@ -1,4 +1,4 @@
-"""The application, put together."""
+"""The FastAPI application: its routes, pages, error handlers and middleware."""
 
 import gc
 import inspect
@@ -9,8 +9,8 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from .gate import Gate
-from .refusals import HANDLED, refuse
+from .admission import Admission
+from .error_responses import HANDLED, refuse
 from .routes import estimate, fleet, lookup, status, tables
 from .routes.common import REFUSALS, AsciiJson
 from .service import Service
@@ -20,6 +20,7 @@ from .web import estimate as estimate_page
 
 
 def create_app(settings: Settings) -> FastAPI:
+    """Return the application for these settings. This opens the database and loads the tables."""
     service = Service(settings)
 
     @asynccontextmanager
@@ -50,10 +51,10 @@ def create_app(settings: Settings) -> FastAPI:
     for kind in HANDLED:
         app.add_exception_handler(kind, refuse)
     app.add_middleware(lookup.PlainLookups, service=service)
-    app.add_middleware(Gate, settings=settings)
+    app.add_middleware(Admission, settings=settings)
     return app
 
 
 def from_environment() -> FastAPI:
-    """For worker processes, which get their settings from the process that starts them."""
+    """Return the application of a worker process, which gets its settings from its parent's environment."""
     return create_app(Settings())

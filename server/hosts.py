@@ -5,15 +5,15 @@ from functools import cache
 
 from tuning_tables.devices import have_like_sm_counts
 
+from .channel_view import ChannelView
 from .schemas import Channel, Host, RevisionInfo
-from .view import View
 
-_NO_CARD = ("cpu", "meta")
+_NO_GPU = ("cpu", "meta")
 
 
-def may_serve(view: View, info: RevisionInfo, device: str) -> bool:
-    """Whether the table is the device's own, or one that it borrows. A card of unknown limits may borrow any."""
-    if info.device == device or device in _NO_CARD:
+def may_serve(view: ChannelView, info: RevisionInfo, device: str) -> bool:
+    """Return whether a table is the device's own, or one that it borrows. A GPU of unknown limits may borrow any."""
+    if info.device == device or device in _NO_GPU:
         return info.device == device
     table, limits = view.table(info), view.limits(device)
     if table is None or limits is None:
@@ -21,8 +21,8 @@ def may_serve(view: View, info: RevisionInfo, device: str) -> bool:
     return table.limits.arch == limits.arch and have_like_sm_counts(table.limits, limits)
 
 
-def mark_behind(hosts: Sequence[Host], views: Mapping[Channel, View]) -> None:
-    """Fill in `behind` and `graphs_behind`."""
+def mark_behind(hosts: Sequence[Host], views: Mapping[Channel, ChannelView]) -> None:
+    """Fill in each host's `behind` and `graphs_behind`."""
 
     @cache
     def due(channel: Channel, devices: tuple[str, ...]) -> list[tuple[str, int, bool]]:
@@ -31,7 +31,7 @@ def mark_behind(hosts: Sequence[Host], views: Mapping[Channel, View]) -> None:
         return [(info.path, info.revision, info.opt_in) for info in used]
 
     def behind(host: Host, running: Mapping[str, int]) -> list[str]:
-        """A host need not have an opt-in table, but an older revision of one may still be in service."""
+        """Return the tables that a host runs another revision of. It may lack an opt-in table altogether."""
         return [
             path
             for path, revision, opt_in in due(host.channel, tuple(host.devices))

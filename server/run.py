@@ -1,4 +1,4 @@
-"""Starting the server."""
+"""Starting the server under uvicorn, with one worker or several."""
 
 import os
 import socket
@@ -24,7 +24,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Callable[[str], object]) -> None:
-    """Port 0 takes any free one. Requests are not logged, so nothing in one can reach a log."""
+    """Run the server until it is stopped. Port 0 takes any free port. Requests are never logged."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)

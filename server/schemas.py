@@ -1,4 +1,4 @@
-"""What requests and answers hold."""
+"""The bodies of requests and responses."""
 
 from typing import Annotated, Any, Literal
 
@@ -34,7 +34,7 @@ Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 
 
 def _at_most(limit: int) -> BeforeValidator:
-    """Pydantic's own limit on length is checked only after the items are."""
+    """Return a validator that limits a list's length before its items are checked, as pydantic's own does not."""
 
     def check(items: object) -> object:
         if isinstance(items, list | dict) and len(items) > limit:
@@ -45,7 +45,7 @@ def _at_most(limit: int) -> BeforeValidator:
 
 
 def _form(body: object) -> str:
-    """Of a body that is a list or an object, only the form that was meant is checked."""
+    """Tell a list body from an object body, so that only the intended form is validated."""
     return "[list]" if isinstance(body, list) else "[object]"
 
 
@@ -57,14 +57,14 @@ class RevisionInfo(BaseModel):
     device: str
     name: str
     revision: int
-    digest: str = Field(description="Of the stored JSON. It is the table's ETag too.")
+    digest: str = Field(description="The digest of the stored JSON, which is also the table's ETag.")
     rows: int
     opt_in: bool
     shipped: bool
     created: float = Field(description="Seconds since 1970.")
     channels: list[Channel]
     message: str = ""
-    publisher: str = Field("", description="As the publisher named itself, or else its address.")
+    publisher: str = Field("", description="The name that the publisher gave, or else its address.")
 
     @property
     def path(self) -> str:
@@ -98,7 +98,9 @@ class Difference(BaseModel):
     changes: list[dict[str, Any]] = Field(description="Regressions first, then rows that are lost.")
 
 
-class Question(BaseModel):
+class LookupProblem(BaseModel):
+    """One problem in a batch of lookups."""
+
     m: Dimension
     n: Dimension
     k: Dimension
@@ -110,20 +112,22 @@ class Question(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _with_named_dimensions(cls, fields: object) -> object:
-        """A row, a miss or a listed shape has each as a field of its own."""
+        """Accept dimensions as fields of their own, as rows, misses and listed shapes have them."""
         if not isinstance(fields, dict) or DIMENSIONS.keys().isdisjoint(fields):
             return fields
         return fields | {"dims": f"{fields.get('dims', '')} {dims_argument(dims_of(fields))}"}
 
 
-Questions = Annotated[list[Question], Field(fail_fast=True), _at_most(MAX_BATCH)]
+LookupProblems = Annotated[list[LookupProblem], Field(fail_fast=True), _at_most(MAX_BATCH)]
 
 
 class Batch(BaseModel):
-    problems: Questions
+    problems: LookupProblems
 
 
-BatchBody = Annotated[Annotated[Batch, Tag("[object]")] | Annotated[Questions, Tag("[list]")], Discriminator(_form)]
+BatchBody = Annotated[
+    Annotated[Batch, Tag("[object]")] | Annotated[LookupProblems, Tag("[list]")], Discriminator(_form)
+]
 
 
 class Answer(BaseModel):
@@ -144,14 +148,14 @@ Misses = Annotated[list[Miss], Field(fail_fast=True), _at_most(MAX_BATCH)]
 
 
 class HostState(BaseModel):
-    """What a dispatcher says of itself. Revisions are keyed by DEVICE/NAME."""
+    """What a dispatcher reports about itself. Revisions are keyed by DEVICE/NAME."""
 
     name: Text = ""
     channel: Channel = "stable"
     devices: Annotated[list[Device], _at_most(64)] = []
     versions: Annotated[dict[Text, Text], _at_most(32)] = {}
     revisions: Revisions = {}
-    graph_revisions: Revisions | None = Field(None, description="Those in force when it last captured a CUDA graph.")
+    graph_revisions: Revisions | None = Field(None, description="The revisions when it last captured a CUDA graph.")
     dropped: Count = 0
 
 
@@ -183,7 +187,7 @@ class Host(HostState):
     behind: list[str] = Field(
         [], description="Tables that its devices use or borrow, whose channel has another revision."
     )
-    graphs_behind: list[str] = Field([], description="The same, for the graphs that it last captured.")
+    graphs_behind: list[str] = Field([], description="As `behind`, for the CUDA graphs that it last captured.")
 
 
 class Access(BaseModel):

@@ -11,15 +11,15 @@ from tuning_tables import OriginKind, Table, TableError, codec
 from tuning_tables.files import SHIPPED_TABLES
 from tuning_tables.misses import Miss
 
+from .channel_view import ChannelView
 from .comparison import Comparison, compare
 from .errors import RefusalError
 from .hosts import mark_behind
-from .loaded import LoadedTables
+from .loaded_tables import LoadedTables
 from .schemas import CHANNELS, Channel, Host, RevisionInfo
 from .settings import MAX_TABLE_ROWS, Settings
 from .storage import Database, ReportStore, TableStore
 from .storage.faults import log, report_fault
-from .view import View
 
 _FOLLOW_SECONDS = 0.5
 _COMPARISONS_KEPT = 32
@@ -28,13 +28,15 @@ ACTIVE_SECONDS = 3600
 
 
 class Service:
+    """Everything that the routes share. A background thread keeps its views in step with the database."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.database = Database(settings.data, settings.database.get_secret_value() if settings.database else None)
         self.tables = TableStore(self.database)
         self.reports = ReportStore(self.database, settings.max_misses, settings.max_hosts)
         self._loaded = LoadedTables()
-        self.views = {channel: View(self._loaded, settings.allow_replayed) for channel in CHANNELS}
+        self.views = {channel: ChannelView(self._loaded, settings.allow_replayed) for channel in CHANNELS}
         self._compared = lru_cache(_COMPARISONS_KEPT)(self._compare)
         self._generation = -1
         self._refreshing = threading.Lock()
@@ -74,7 +76,7 @@ class Service:
             self._generation = generation
 
     def head(self, device: str, name: str, channel: Channel) -> RevisionInfo | None:
-        """As the database has it now, where a view may be half a second behind."""
+        """Return a channel's revision of a table from the database, since a view may be half a second behind."""
         with suppress(RefusalError):
             return self.tables.find(device, name, channel)
         return None
@@ -86,6 +88,7 @@ class Service:
         return self._compared(new.device, new.name, old.revision if old else None, new.revision)
 
     def checked(self, content: bytes | bytearray, device: str, name: str) -> Table:
+        """Parse an uploaded table, and refuse one that does not match its path or that has replayed rows."""
         table = codec.loads(content, "the upload", MAX_TABLE_ROWS)
         if (table.device, table.name) != (device, name):
             raise RefusalError(422, f"the upload is {table.device}/{table.name}, and the path says {device}/{name}")
@@ -96,7 +99,7 @@ class Service:
         return table
 
     def open_misses(self, device: str | None = None, op: str | None = None) -> list[Miss]:
-        """Those that no table on stable cures, costliest first."""
+        """Return the misses that no table on stable cures, costliest first."""
         chosen = (each for each in self.reports.misses() if device in (None, each.device) and op in (None, each.op))
         return [miss for miss in chosen if not self.views["stable"].cures(miss)]
 
@@ -112,7 +115,7 @@ class Service:
         return compare(revision(old) if old else None, revision(new))
 
     def _seed(self) -> list[tuple[RevisionInfo, Table]]:
-        """A shipped table is added, or brought up to this release, until somebody publishes under its name."""
+        """Add each shipped table, or update it to this release's, unless somebody has published under its name."""
         seeded = []
         for path in sorted(SHIPPED_TABLES.glob("*/*.json")):
             text = path.read_bytes()
@@ -127,7 +130,7 @@ class Service:
         return seeded
 
     def _follow(self) -> None:
-        """Other workers and replicas write too."""
+        """Poll the database for what other workers and replicas have written."""
         while not self._stopped.wait(_FOLLOW_SECONDS):
             try:
                 self.refresh()

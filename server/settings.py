@@ -1,4 +1,4 @@
-"""How a server is set up, and the limits that it states."""
+"""The server's settings, and its limits on requests."""
 
 from pathlib import Path
 from typing import Self
@@ -10,7 +10,7 @@ from tuning_tables import InputError
 
 MAX_TABLE_BYTES = 128 << 20
 MAX_TABLE_ROWS = 100_000
-"""Both are for uploads. What is stored already may be as large as any table file."""
+"""The limits on an uploaded table. One that is already stored may be as large as any table file."""
 MAX_BODY_BYTES = 8 << 20
 MAX_BODY_VALUES = 250_000
 MAX_BATCH = 10_000
@@ -19,22 +19,22 @@ MAX_WAITING_ESTIMATES = 8
 
 
 class Settings(BaseSettings):
-    """What is not given is read from the environment, as TUNER_ and its name in capitals."""
+    """The server's settings. One that is not given is read from the environment, as TUNER_ and its name in capitals."""
 
     model_config = SettingsConfigDict(env_prefix="TUNER_", env_ignore_empty=True, frozen=True)
 
     data: Path
     database: SecretStr | None = None
-    """A PostgreSQL URL. Without one, SQLite in `data`."""
+    """A PostgreSQL URL. Without one, the server keeps a SQLite file in `data`."""
     token: SecretStr | None = None
-    """Lets its holder publish. With none, nobody can."""
+    """The token that allows publishing. With none, nobody can publish."""
     host_token: SecretStr | None = None
-    """Lets its holder read and report."""
+    """The token that allows reading and reporting."""
     private_reads: bool = False
     allow_replayed: bool = False
     reads_per_second: int = Field(20_000, ge=1)
     writes_per_second: int = Field(1000, ge=1)
-    """Both are for each client address, in each worker."""
+    """The rate limits for each client address, in each worker."""
     max_misses: int = Field(50_000, ge=1)
     max_hosts: int = Field(20_000, ge=1)
 
@@ -44,7 +44,7 @@ class Settings(BaseSettings):
         return token.strip() or None if isinstance(token, str) else token
 
     def to_environment(self) -> dict[str, str]:
-        """The variables from which a worker process reads these very settings."""
+        """Return the environment variables from which a worker process reads these same settings."""
         plain = {name: value.get_secret_value() if isinstance(value, SecretStr) else value for name, value in self}
         return {f"TUNER_{name.upper()}": "" if value is None else str(value) for name, value in plain.items()}
 

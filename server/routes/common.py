@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""What the routes share: JSON handling, paging, ETags and the service."""
 
 import json
 import re
@@ -17,11 +17,11 @@ from ..settings import MAX_BATCH, MAX_BODY_VALUES, MAX_PAGE
 
 _Item = TypeVar("_Item")
 _ADDED_BY_PROXY = re.compile(r"-(gzip|br|deflate|zstd)$")
-"""Apache marks the ETag of an answer that it has compressed."""
+"""The suffix that Apache adds to the ETag of a response that it has compressed."""
 
 
 class AsciiJson(JSONResponse):
-    """With escapes, so that a control character in a report does nothing to the terminal of somebody using curl."""
+    """A JSON response in ASCII, so that a control character in a report cannot affect a curl user's terminal."""
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
@@ -60,7 +60,7 @@ State = Annotated[Service, Depends(_service)]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Offset = Annotated[int, Query(ge=0, le=2**31)]
 TOKEN = [Depends(HTTPBearer(auto_error=False))]
-"""For the schema alone: the gate checks tokens."""
+"""Marks a route as needing a token in the OpenAPI schema. The check itself is in `admission`."""
 REFUSALS: dict[int | str, dict[str, Any]] = {
     status: {"model": Refusal} for status in (400, 401, 403, 404, 409, 412, 413, 422, 429, 503)
 }
@@ -72,6 +72,6 @@ def page(items: Sequence[_Item], limit: int, offset: int, response: Response) ->
 
 
 def matches(header: str | None, tag: str) -> bool:
-    """Whether an If-Match or If-None-Match header names the tag."""
+    """Return whether an If-Match or If-None-Match header names the tag."""
     named = (each.strip().removeprefix("W/").strip('"') for each in (header or "").split(","))
     return any(_ADDED_BY_PROXY.sub("", each) in ("*", tag) for each in named)

@@ -1,4 +1,4 @@
-"""What this server's tables would save on a model."""
+"""The routes that estimate what this server's tables would save on a model."""
 
 import threading
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from tuning_tables.rows import Text
 from tuning_tables.workload import Shape, Workload
 
 from ..errors import RefusalError
-from ..schemas import Channel, Device, Number
+from ..schemas import Channel, Device, Engine, Number
 from ..service import Service
 from ..settings import MAX_WAITING_ESTIMATES
 from .common import JsonRoute, State
@@ -42,7 +42,7 @@ class ListedShape(BaseModel):
     dynamic_scales: bool = False
 
 
-class Question(BaseModel):
+class EstimateRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     model: Text | None = Field(None, description="A preset.", examples=["llama-8b-fp8"])
@@ -50,14 +50,14 @@ class Question(BaseModel):
     ep: Number | None = None
     redundant_experts: Number | None = Field(None, description="Copies that the engine's load balancer adds.")
     quantization: Literal["fp8"] | None = Field(None, description="As the engines' flag, for a 16-bit checkpoint.")
-    engine: Literal["vllm", "sglang"] = "vllm"
+    engine: Engine = "vllm"
     device: Device = "h100-sxm"
     m: Annotated[list[Number], Field(min_length=1, max_length=MAX_MS)] = list(DEFAULT_MS)
     channel: Channel = "stable"
     fusion: bool = Field(True, description="False for an engine that runs with DISPATCH_FUSION=0.")
 
 
-class PostedQuestion(Question):
+class PostedEstimateRequest(EstimateRequest):
     config: dict[str, Any] | None = Field(None, description="A model's config.json.")
     shapes: Annotated[list[ListedShape], Field(max_length=MAX_SHAPES, fail_fast=True)] | None = Field(
         None, description="What `tuner shapes --model ... --engine ... --json` prints."
@@ -65,14 +65,14 @@ class PostedQuestion(Question):
 
 
 @router.get("")
-def estimate_preset(service: State, question: Annotated[Question, Query()]) -> Estimate:
+def estimate_preset(service: State, question: Annotated[EstimateRequest, Query()]) -> Estimate:
     """The same answer as `tuner estimate`, for a preset."""
-    return answer(service, PostedQuestion(**dict(question)))
+    return answer(service, PostedEstimateRequest(**dict(question)))
 
 
 @router.post("")
-def estimate_posted(service: State, question: PostedQuestion) -> Estimate:
-    """For one of a preset, a config and a list of shapes. The server reads no file and fetches no model."""
+def estimate_posted(service: State, question: PostedEstimateRequest) -> Estimate:
+    """Estimate for a preset, a config or a list of shapes. The server reads no file and fetches no model."""
     return answer(service, question)
 
 
@@ -91,7 +91,8 @@ def _one_at_a_time() -> Iterator[None]:
 
 
 @_one_at_a_time()
-def answer(service: Service, question: PostedQuestion) -> Estimate:
+def answer(service: Service, question: PostedEstimateRequest) -> Estimate:
+    """Return the estimate for a request. The web page calls this too."""
     if sum(each is not None for each in (question.model, question.config, question.shapes)) != 1:
         raise InputError("give one of a preset's name, a config and a list of shapes")
     redundant, words = question.redundant_experts or 0, []

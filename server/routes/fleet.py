@@ -1,4 +1,4 @@
-"""What hosts report, and what is made of it."""
+"""The routes on which hosts report, and that list their misses and their state."""
 
 from typing import Annotated
 
@@ -37,5 +37,5 @@ def list_misses(
 
 @router.get("/hosts")
 def list_hosts(service: State, response: Response, limit: Limit = MAX_PAGE, offset: Offset = 0) -> list[Host]:
-    """Those that reported in the last hour."""
+    """The hosts that reported in the last hour."""
     return page(service.hosts(), limit, offset, response)

@@ -1,4 +1,4 @@
-"""Lookups, one at a time and in batches."""
+"""The routes for lookups, one at a time and in batches."""
 
 import re
 from functools import lru_cache
@@ -72,7 +72,7 @@ def lookup_batch(
 
 @lru_cache(maxsize=1024)
 def _dims(op: Op, text: str) -> Dims:
-    """They must suit the op. With one from a later release that cannot be judged, and the answer is a miss."""
+    """Parse dimensions and check that they suit the op. One from a later release is let through, and misses."""
     dims = parse_dims(text)
     if not WeightKey(op, 1, 1, dims=dims).unknown_dims and (fault := dims_fault(op, dims)):
         raise InputError(f"dims: {fault}; they are written as dims=experts=8,top_k=2")
@@ -80,7 +80,7 @@ def _dims(op: Op, text: str) -> Dims:
 
 
 class PlainLookups:
-    """Answers the usual form of a single lookup ahead of the router, whose parsing takes most of a request's time."""
+    """Middleware that answers the usual single lookup ahead of the router, whose parsing is most of the cost."""
 
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service

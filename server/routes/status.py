@@ -1,4 +1,4 @@
-"""Health, metrics, and what a token allows."""
+"""The routes for health, metrics, and what a token allows."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..gate import Role, needed_role
+from ..admission import Role, needed_role
 from ..schemas import Access
 from ..service import Service
 from .common import State
@@ -17,7 +17,7 @@ router = APIRouter(tags=["status"])
 
 
 class _Fleet(Collector):
-    """Counts come from the database, so every worker and replica gives the same."""
+    """The fleet's Prometheus metrics. They come from the database, so every worker and replica gives the same."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -42,7 +42,7 @@ class _Fleet(Collector):
 @router.get("/healthz")
 @router.head("/healthz", include_in_schema=False)
 def health(service: State) -> dict[str, str]:
-    """503, with the cause, while the database does not answer or cannot be written."""
+    """Answers 503, with the cause, while the database does not answer or cannot be written."""
     service.database.check_writable()
     return {"status": "ok"}
 

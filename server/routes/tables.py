@@ -1,4 +1,4 @@
-"""Tables, their revisions and their channels."""
+"""The routes for tables, their revisions and their channels."""
 
 import hashlib
 import json
@@ -136,7 +136,7 @@ def put_table(
 def list_revisions(
     service: State, response: Response, device: Device, name: Name, limit: Limit = 100, offset: Offset = 0
 ) -> list[RevisionInfo]:
-    """Newest first."""
+    """A table's revisions, newest first."""
     response.headers["X-Total-Count"] = str(service.tables.count_revisions(device, name))
     return service.tables.history(device, name, limit, offset)
 

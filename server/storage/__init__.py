@@ -1,4 +1,4 @@
-"""SQLite or PostgreSQL, behind one set of calls."""
+"""Storage in SQLite or PostgreSQL, behind one interface."""
 
 from .database import Database
 from .reports import ReportStore

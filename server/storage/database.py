@@ -19,6 +19,8 @@ _MIGRATION_LOCK = 0x67656D6D
 
 
 class Database:
+    """An open database, migrated to this release's schema."""
+
     def __init__(self, data: Path, url: str | None = None) -> None:
         try:
             self.engine = _postgres(url) if url else _sqlite(data)
@@ -29,18 +31,18 @@ class Database:
 
     @contextmanager
     def writing(self, subject: Literal["tables", "reports"]) -> Iterator[sa.Connection]:
-        """Counting the write comes first, so writers of one subject take turns, across workers and replicas too."""
+        """Open a write transaction. It first increments the subject's counter, so that its writers take turns."""
         with self._writer, self.engine.begin() as connection:
             count_one(connection, subject)
             yield connection
 
     def generation(self) -> int:
-        """It grows with each change to tables or channels."""
+        """Return a number that grows with each change to tables or channels."""
         with self.engine.connect() as connection:
             return counter(connection, "tables")
 
     def check_writable(self) -> None:
-        """A write that matches no row. It fails as a real one would on a database that is read-only."""
+        """Raise if the database is read-only, by running a write that matches no row."""
         with self.engine.connect() as connection:
             connection.execute(counters.update().where(sa.false()).values(value=0))
 

@@ -1,4 +1,4 @@
-"""Naming what is wrong with the database."""
+"""Describing a database failure to clients, and logging it."""
 
 import logging
 import sqlite3
@@ -9,7 +9,7 @@ log = logging.getLogger("gemm_dispatch_server")
 
 
 def report_fault(error: Exception) -> str:
-    """The cause as a client may hear it, with no address or user in it. The log gets all of it, once a minute."""
+    """Log a failure, at most once a minute, and return its cause for a client, with no address or user in it."""
     cause = getattr(error, "orig", None) or error
     whole = (str(cause).strip() or type(cause).__name__).splitlines()[0]
     _log_once(whole, int(time.monotonic() / 60))

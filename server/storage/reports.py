@@ -1,4 +1,4 @@
-"""What hosts report: their misses, their totals, and what they run."""
+"""Storing what hosts report: their misses, their call counts, and the revisions that they run."""
 
 import json
 import time
@@ -26,7 +26,7 @@ class ReportStore:
         self._next_purge = 0.0
 
     def add(self, report: Report, is_cured: Callable[[Miss], bool] = lambda _: False) -> bool:
-        """False if this host's report of this sequence was added before. Cured misses make room when it is short."""
+        """Store a report, or return False if it was stored before. Cured misses are dropped when room runs out."""
         now = time.time()
         with self._database.writing("reports") as connection:
             if report.host is not None and not self._note_host(connection, report, now):
@@ -43,7 +43,7 @@ class ReportStore:
         return True
 
     def misses(self) -> list[Miss]:
-        """Costliest first."""
+        """Return the stored misses, costliest first."""
         query = sa.select(misses.c.miss).where(misses.c.last_seen > time.time() - _KEPT_SECONDS)
         with self._database.engine.connect() as connection:
             return ranked(map(Miss.model_validate, connection.scalars(query)))
@@ -54,11 +54,12 @@ class ReportStore:
             return [Host(**row.state, id=row.id, last_seen=row.last_seen) for row in rows]
 
     def totals(self) -> dict[tuple[str, str, str], float]:
-        """Calls by outcome, device and op."""
+        """Return the number of calls by outcome, device and op."""
         with self._database.engine.connect() as connection:
             return _totals(connection)
 
     def _note_host(self, connection: sa.Connection, report: Report, now: float) -> bool:
+        """Store a host's state, and return whether its report is new."""
         last = connection.scalar(sa.select(hosts.c.sequence).where(hosts.c.id == report.host))
         if last is not None and report.sequence <= last:
             return False
@@ -70,7 +71,7 @@ class ReportStore:
         return True
 
     def _add_totals(self, connection: sa.Connection, report: Report) -> None:
-        """These become metrics, so what is not a known device or op is "other"."""
+        """Add a report's call counts. They become metric labels, so an unknown device or op counts as "other"."""
         added: Counter[tuple[str, str, str]] = Counter()
         calls = [("hit", each.device, each.op, each.count) for each in report.hits]
         for outcome, device, op, count in calls + [
@@ -85,7 +86,7 @@ class ReportStore:
     def _add_misses(
         self, connection: sa.Connection, report: Report, now: float, is_cured: Callable[[Miss], bool]
     ) -> list[Miss]:
-        """Gives those that there is no room for."""
+        """Add a report's misses, and return those that there is no room for."""
         arriving = {json.dumps(miss.key): miss for miss in ranked(report.misses)}
         keys = list(arriving)
         known: dict[str, Miss] = {}

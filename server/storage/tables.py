@@ -22,6 +22,7 @@ _MAX_TRAIL = 1000
 MAX_TABLES = 10_000
 
 Trails = dict[str, list[int]]
+"""For each channel of a table, the revisions that it has pointed at, with the present one last."""
 
 
 class TableStore:
@@ -29,7 +30,7 @@ class TableStore:
         self._database = database
 
     def moved_since(self, generation: int) -> dict[Channel, dict[tuple[str, str], RevisionInfo]]:
-        """The revision that each channel has of the tables that were written later, by device and name."""
+        """Return each channel's revision of the tables that changed after `generation`, by device and name."""
         heads: dict[Channel, dict[tuple[str, str], RevisionInfo]] = {channel: {} for channel in CHANNELS}
         query = channels.select().where((channels.c.generation > generation) | channels.c.generation.is_(None))
         with self._database.engine.connect() as connection:
@@ -51,7 +52,7 @@ class TableStore:
             return _info(connection, device, name, number, trails)
 
     def history(self, device: str, name: str, limit: int, offset: int = 0) -> list[RevisionInfo]:
-        """Newest first."""
+        """Return a table's revisions, newest first."""
         with self._database.engine.connect() as connection:
             if not (trails := _trails(connection, device, name)):
                 raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
@@ -80,8 +81,9 @@ class TableStore:
         message: str = "",
         publisher: str = "",
     ) -> tuple[RevisionInfo, bool]:
-        """The revision, and whether it is new. `agreed` is asked of the channel's present one, under the lock.
+        """Publish a table to a channel, and return the revision and whether it is new.
 
+        `agreed` is called under the lock with the channel's present revision, and may refuse to replace it.
         `shipped_text` is the stored form of a table that came with the package.
         """
         shipped = shipped_text is not None

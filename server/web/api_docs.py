@@ -23,7 +23,7 @@ def api_docs(request: Request) -> HTMLResponse:
 
 
 def _type_words(schema: Mapping[str, Any]) -> list[str]:
-    """A type in words, such as "list of", "Host". A model's name is a word of its own, so that it can be a link."""
+    """Return a type in words, such as ["list of", "Host"]. A model's name stands alone, so that it can be a link."""
     if "$ref" in schema:
         return [schema["$ref"].rpartition("/")[2]]
     if forms := schema.get("anyOf") or schema.get("oneOf"):

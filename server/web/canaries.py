@@ -14,19 +14,21 @@ from ..service import Service
 
 
 class Rollout(NamedTuple):
+    """A revision that only canary has, with its changes and the hosts on each side."""
+
     canary: RevisionInfo
     stable: RevisionInfo | None
     comparison: Comparison | None
-    """None where this release cannot read one of the two."""
+    """The changes from stable, or None if this release cannot read one of the two revisions."""
     on_canary: list[Host]
     on_stable: list[Host]
     elsewhere: list[Host]
     """Hosts that may use the table, and run neither revision."""
     stable_index: Index
-    """Of all that stable has, for the table's device."""
+    """The index of all tables on stable, for this table's device."""
 
     def other_row(self, change: Change) -> Match | None:
-        """What serves the start of the range on stable where this table has no row."""
+        """Return the row on stable that would serve the start of a changed range if this table had none there."""
         changed = (self.canary.device, self.canary.name, change.key.dims)
         decisions = (self.stable_index.decide(key, change.bucket.m_min) for key in keys_tried(change.key))
         matches = (match for decision in decisions for match in decision.matches)
@@ -34,7 +36,7 @@ class Rollout(NamedTuple):
 
 
 def in_flight(service: Service) -> list[RevisionInfo]:
-    """The revisions that only canary has, newest first."""
+    """Return the revisions that only canary has, newest first."""
     only = (info for info in service.views["canary"].listing if "stable" not in info.channels)
     return sorted(only, key=lambda info: -info.created)
 

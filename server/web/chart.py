@@ -1,4 +1,4 @@
-"""Speed-up against M, as coordinates for an inline SVG."""
+"""Charts of speed-up against M, as coordinates for an inline SVG."""
 
 import math
 from collections import defaultdict
@@ -9,7 +9,7 @@ from tuning_tables import Row
 from tuning_tables.keys import WeightKey
 from tuning_tables.rivals import baseline_names
 
-from .weights import weight_text
+from .weight_labels import weight_text
 
 WIDTH, HEIGHT = 380, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 36, 18, 8, 22
@@ -27,7 +27,7 @@ class Chart(NamedTuple):
 
 
 def charts(rows: Iterable[Row]) -> list[Chart]:
-    """One for each op that has measured rows."""
+    """Return a chart for each op that has measured rows."""
     by_op: dict[str, dict[WeightKey, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row.speedup and not row.is_fallback:

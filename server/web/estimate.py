@@ -12,7 +12,7 @@ from tuning_tables.keys import ENGINES
 from tuning_tables.models import PRESETS, parse_config
 
 from ..routes.common import State
-from ..routes.estimate import PostedQuestion, answer
+from ..routes.estimate import PostedEstimateRequest, answer
 from .rendering import render
 
 router = APIRouter()
@@ -32,8 +32,8 @@ def estimate_page(service: State, request: Request) -> HTMLResponse:
     return render(request, "estimate.html", form=form, choices=choices, result=result, fault=fault)
 
 
-def _question(form: Mapping[str, str]) -> PostedQuestion:
+def _question(form: Mapping[str, str]) -> PostedEstimateRequest:
     given: dict[str, object] = {name: value for name, value in form.items() if value}
     if form["config"]:
         given |= {"model": None, "config": parse_config(form["config"])}
-    return PostedQuestion.model_validate(given)
+    return PostedEstimateRequest.model_validate(given)

@@ -10,26 +10,28 @@ from tuning_tables.keys import parse_dims
 from tuning_tables.misses import Miss
 from tuning_tables.ops import MAX_DIMENSION
 
+from ..channel_view import ChannelView
 from ..schemas import CHANNELS, Number
 from ..service import Service
-from ..view import View
 
 BLANK = {"m": "", "n": "", "k": "", "op": "fp8_row", "device": "h100-sxm", "dims": "", "channel": "stable"}
 _SIZE = TypeAdapter[int](Number)
 
 
-class Found(NamedTuple):
+class LookupResult(NamedTuple):
+    """The answer to the form."""
+
     decision: Decision
-    view: View
+    view: ChannelView
     miss: Miss
-    """The problem that was asked for. It knows the command that would tune it."""
+    """The problem that was asked about, as a miss, which knows the command that would tune it."""
 
 
 def devices(service: Service) -> list[str]:
     return list(dict.fromkeys([*KNOWN_LIMITS, *(info.device for info in service.views["canary"].listing)]))
 
 
-def look_up(service: Service, form: Mapping[str, str]) -> Found:
+def look_up(service: Service, form: Mapping[str, str]) -> LookupResult:
     try:
         m, n, k = (_SIZE.validate_python(form[name]) for name in "mnk")
     except ValidationError:
@@ -43,4 +45,4 @@ def look_up(service: Service, form: Mapping[str, str]) -> Found:
     if taken := [name for name, _ in dims if name in Miss.model_fields]:
         raise InputError(f"{taken[0]} is no further dimension")
     miss, view = Miss.model_validate(problem | dict(dims)), service.views[form["channel"]]
-    return Found(policy.look_up(view.index(device), miss.weight, m), view, miss)
+    return LookupResult(policy.look_up(view.index(device), miss.weight, m), view, miss)

@@ -14,7 +14,7 @@ from fastapi.responses import HTMLResponse
 from tuning_tables.errors import printable
 from tuning_tables.rivals import baseline_name
 
-from . import chart, weights
+from . import chart, weight_labels
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
 _templates = jinja2.Environment(
@@ -25,7 +25,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     finalize=lambda value: printable(value) if type(value) is str else value,  # text may be pasted into a terminal
 )
-_templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weights.weight_text}
+_templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weight_labels.weight_text}
 _templates.globals["baseline_name"] = baseline_name
 _templates.filters["quoted"] = shlex.quote
 _templates.filters["when"] = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
@@ -39,17 +39,17 @@ class Page(NamedTuple):
     size: int
     total: int
     parameter: str
-    """Of the query. It holds the offset."""
+    """The name of the query parameter that holds the offset."""
 
     @classmethod
     def of(cls, items: Sequence[Any], offset: int, size: int, parameter: str) -> "Page":
-        """An offset past the end, as after the list has shrunk, gives the first page."""
+        """Return one page of a list. An offset past the end, as after the list has shrunk, gives the first page."""
         offset = offset if offset < len(items) else 0
         return cls(items[offset : offset + size], offset, size, len(items), parameter)
 
 
 def render(request: Request, template: str, **values: Any) -> HTMLResponse:
-    """Links are relative, so that the pages work under any prefix of a proxy."""
+    """Render a template. Its links are relative, so that the pages work under any prefix of a proxy."""
 
     def link(**changes: object) -> str:
         query = {**request.query_params, **changes}

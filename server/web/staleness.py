@@ -1,4 +1,4 @@
-"""The server has no card, so a row is stale where a host with that device runs other versions."""
+"""Which rows are stale on the server: those whose device some host runs with other library versions."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from ..schemas import Host
 
 
 def staleness(hosts: Sequence[Host], device: str) -> Callable[[Row], list[str]]:
-    """Gives, for a row of that device, how the hosts' versions differ from its own."""
+    """Return a function that lists how the versions of a device's hosts differ from a row's own."""
     running = [dict(each) for each in {tuple(host.versions.items()) for host in hosts if device in host.devices}]
     known: dict[tuple[tuple[str, str], ...], list[str]] = {}
 

@@ -18,7 +18,7 @@ from .canaries import rollout
 from .chart import charts
 from .rendering import Page, render
 from .staleness import staleness
-from .weights import chooser, foreign_key, weight_text
+from .weight_labels import foreign_key, weight_filter, weight_text
 
 router = APIRouter(prefix="/tables/{device}/{name}")
 # Beneath the page's own path, since that is where a browser sends the password that it was given for the page.
@@ -45,13 +45,13 @@ def table_page(
     foreign_offset: Offset = 0,
     hosts_offset: Offset = 0,
 ) -> HTMLResponse:
-    """With no `against`, a revision that is not on stable is compared with the one that is."""
+    """Render a table. With no `against`, a revision that is not on stable is compared with the one that is."""
     stable, canary = service.head(device, name, "stable"), service.tables.find(device, name, "canary")
     info = service.tables.find(device, name, revision=revision) if revision else stable or canary
     table, hosts = service.table(info), service.hosts()
     base = service.tables.find(device, name, revision=against) if against else stable
     comparison = service.compare(base, info) if against or "stable" not in info.channels else None
-    passes = chooser(table, op, weight)
+    passes = weight_filter(table, op, weight)
     chosen = [row for row in table.rows if passes(row.key)]
     foreign = [(key, row) for row in table.foreign_rows if passes(key := foreign_key(row))]
     changes = [

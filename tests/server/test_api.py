@@ -199,7 +199,7 @@ def test_rows_are_arranged_before_any_lookup_for_any_number_of_devices(start, mo
 
 
 def test_guessing_tokens_is_limited_wherever_a_wrong_one_shows(start, monkeypatch):
-    monkeypatch.setattr("gemm_dispatch_server.gate._REFUSALS_PER_SECOND", 1)
+    monkeypatch.setattr("gemm_dispatch_server.admission._REFUSALS_PER_SECOND", 1)
     client = start()
     assert client.head("/healthz").status_code == 200
     assert {client.get("/v1/access", headers=bearer("wrong")).status_code for _ in range(30)} == {200, 429}

@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: rate, token and size, cheapest first."""
+"""Admission: the checks of rate, token and body size that every request passes before a route sees it."""
 
 import base64
 import binascii
@@ -9,8 +9,8 @@ from enum import IntEnum
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .error_responses import refuse
 from .errors import RefusalError
-from .refusals import refuse
 from .settings import MAX_BODY_BYTES, MAX_TABLE_BYTES, Settings
 
 _MAX_CLIENTS = 50_000
@@ -20,12 +20,15 @@ _BASIC = 'Basic realm="any name, and a token as the password"'
 
 
 class Role(IntEnum):
+    """What a request's token allows. Each role includes those below it."""
+
     ANYONE = 0
     HOST = 1
     PUBLISHER = 2
 
 
 def needed_role(settings: Settings, method: str, path: str) -> Role:
+    """Return the least role that may make a request."""
     if path == "/healthz":
         return Role.ANYONE
     if method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate"):
@@ -35,7 +38,9 @@ def needed_role(settings: Settings, method: str, path: str) -> Role:
     return Role.PUBLISHER if path.startswith("/v1/tables/") else Role.ANYONE
 
 
-class Gate:
+class Admission:
+    """Middleware that refuses requests which are too frequent, unauthorised or too large, in that order."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
         tokens = ((settings.token, Role.PUBLISHER), (settings.host_token, Role.HOST))
@@ -74,7 +79,7 @@ class Gate:
         raise RefusalError(401, "this needs a valid token, as a bearer token", {"WWW-Authenticate": "Bearer"})
 
     def _role(self, authorization: bytes, from_browser: bool) -> Role:
-        """A browser resends a password by itself, to any site's request, so a password only ever reads."""
+        """Return the role of an Authorization header. A password can only read, since browsers resend it unasked."""
         scheme, _, given = authorization.partition(b" ")
         if scheme.lower() == b"basic" and from_browser:
             try:
@@ -86,6 +91,7 @@ class Gate:
         return next((role for token, role in self._tokens if hmac.compare_digest(token, given.strip())), Role.ANYONE)
 
     def _spend(self, client: str, what: str, rate: int) -> None:
+        """Take one token from a client's rate-limit bucket, or refuse the request if the bucket is empty."""
         now = time.monotonic()
         left, then = self._buckets.get((client, what), (_BURST_SECONDS * rate, now))
         left = min(_BURST_SECONDS * rate, left + (now - then) * rate)
@@ -97,7 +103,7 @@ class Gate:
 
 
 async def _checked_body(scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> Receive:
-    """Reads the body within its limit. A table's stays in the scope, so that it is never copied."""
+    """Read the body within its size limit. An uploaded table is left in the scope, so that it is never copied."""
     is_table = scope["method"] == "PUT" and scope["path"].startswith("/v1/tables/")
     most = MAX_TABLE_BYTES if is_table else MAX_BODY_BYTES
     declared, body, more = headers.get(b"content-length", b"0"), bytearray(), True

@@ -12,7 +12,7 @@ from tuning_tables.misses import Miss
 from tuning_tables.policy import covers
 
 from .errors import RefusalError
-from .loaded import LoadedTables
+from .loaded_tables import LoadedTables
 from .schemas import RevisionInfo
 
 _MAX_INDEXES = 64
@@ -21,7 +21,7 @@ _MAX_ANSWERS = 100_000
 
 @dataclass
 class _Derived:
-    """What is worked out on first use, and holds until the channel moves."""
+    """A view's caches. They are filled on first use, and dropped when the channel moves."""
 
     listing: list[RevisionInfo] | None = None
     limits: dict[str, DeviceLimits] | None = None
@@ -31,7 +31,7 @@ class _Derived:
 
 
 class _Matches(Mapping[WeightKey, Sequence[Match]]):
-    """Of the loaded rows, those of the revisions that a channel points at."""
+    """The loaded rows that belong to the revisions which one channel points at, by weight."""
 
     def __init__(self, loaded: LoadedTables, heads: Mapping[tuple[str, str], RevisionInfo]) -> None:
         self._loaded, self._heads = loaded, heads
@@ -50,12 +50,12 @@ class _Matches(Mapping[WeightKey, Sequence[Match]]):
         return len(self._loaded.by_weight)
 
 
-class View:
-    """One thread moves it while others read. A move costs nothing for the tables that stay."""
+class ChannelView:
+    """One channel's tables. One thread moves it to new revisions while others read, at no cost for unchanged tables."""
 
     def __init__(self, loaded: LoadedTables, allow_replayed: bool) -> None:
         self.heads: dict[tuple[str, str], RevisionInfo] = {}
-        """By device and name. One that is not loaded is listed for hosts, and answers no lookup."""
+        """The channel's revisions, by device and name. One that could not be loaded is listed but answers no lookup."""
         self._loaded, self._allow_replayed = loaded, allow_replayed
         self.move({})
 
@@ -67,7 +67,7 @@ class View:
 
     @property
     def listing(self) -> list[RevisionInfo]:
-        """By device and name."""
+        """The channel's revisions, sorted by device and name."""
         if (derived := self._derived).listing is None:
             derived.listing = [self.heads[table] for table in sorted(self.heads)]
         return derived.listing
@@ -80,7 +80,7 @@ class View:
         return self._loaded.table(info.digest)
 
     def limits(self, device: str) -> DeviceLimits | None:
-        """A device that this release does not know has those of its first table."""
+        """Return a device's limits. For a device that this release does not know, they come from its first table."""
         if device in KNOWN_LIMITS:
             return KNOWN_LIMITS[device]
         if (derived := self._derived).limits is None:
@@ -100,7 +100,7 @@ class View:
         return index
 
     def answer(self, decision: Decision) -> bytes:
-        """As JSON. An index hands out the same decision for all M of a row, so most answers are ready."""
+        """Return a decision as JSON. An index returns one decision for all M of a row, so most answers are cached."""
         answers = self._derived.answers
         if (known := answers.get(id(decision))) is None:
             if len(answers) >= _MAX_ANSWERS:
@@ -109,6 +109,7 @@ class View:
         return known[1]
 
     def cures(self, miss: Miss) -> bool:
+        """Return whether this channel's tables now cover every M that a miss has seen."""
         return miss.tunable and covers(self.index(miss.device), miss.weight, miss.seen)
 
     def _new_index(self, device: str, name: str | None, cublaslt: str | None, engine: str | None) -> Index:

@@ -1,4 +1,4 @@
-"""Weights as people read them, and choosing some of a table's."""
+"""Labels for weights, and the table page's filter on them."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,20 +11,20 @@ _NO_DIMENSIONS = {"op", "m_min", "m", "n", "k", "batch_invariant", "config", "ti
 
 
 def weight_text(key: WeightKey) -> str:
-    """All of the key but its op, such as "1536x4096 experts=128 top_k=8"."""
+    """Return a key without its op, such as "1536x4096 experts=128 top_k=8"."""
     shape = "any" if key.n == WILDCARD else f"{key.n}x{key.k}"
     return shape + dims_text(key.dims)[:500] + " batch-invariant" * key.batch_invariant
 
 
 def foreign_key(row: ForeignRow) -> WeightKey:
-    """For showing and choosing only: each unknown field is taken for a dimension."""
+    """Return a key for showing and filtering a later release's row. Each unknown field counts as a dimension."""
     stored = row.stored
     dims = tuple((name, str(value)) for name, value in dims_of(stored, stored.keys() - _NO_DIMENSIONS))
     return WeightKey(stored["op"], stored["n"], stored["k"], stored.get("batch_invariant", False), dims)
 
 
-def chooser(table: Table, op: str, weight: str) -> Callable[[WeightKey], bool]:
-    """A key passes if its text has each word of `weight`. A wildcard row passes for the shapes that it serves."""
+def weight_filter(table: Table, op: str, weight: str) -> Callable[[WeightKey], bool]:
+    """Return a test for keys whose label has each word of `weight`. A wildcard passes for the shapes it serves."""
     wanted = set(weight.lower().replace(" x ", "x").replace(",", " ").split())
     served = {f"{n}x{k}" for n, k in table.shapes} or {word for word in wanted if word.replace("x", "").isdecimal()}
 

@@ -1,4 +1,4 @@
-"""Turning errors into answers: JSON on the API's routes, and a page anywhere else."""
+"""Turning errors into responses: JSON on the API's routes, and an HTML page anywhere else."""
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError

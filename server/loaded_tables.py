@@ -8,7 +8,7 @@ from tuning_tables.keys import WeightKey
 
 
 class WeightRows(NamedTuple):
-    """What one revision has for one weight."""
+    """The rows that one revision has for one weight."""
 
     digest: str
     entry: Entry
@@ -16,7 +16,7 @@ class WeightRows(NamedTuple):
 
 
 class LoadedTables:
-    """One thread adds and removes while others read. Either costs only as much as that table has rows."""
+    """The loaded revisions, by digest. One thread adds and removes them while others read."""
 
     def __init__(self) -> None:
         self._tables: dict[str, Table] = {}
