@@ -13,6 +13,7 @@ from tuning_tables import InputError
 from tuning_tables.catalog import is_url, split_sources
 from tuning_tables.codec import explain
 from tuning_tables.files import expanded
+from tuning_tables.policy import OnMiss
 
 from .logs import warn_once
 
@@ -41,7 +42,7 @@ class Settings(_OffSwitch):
     """See docs/dispatch.md for the meaning of each option."""
 
     tables: tuple[str, ...] = ()
-    on_miss: Literal["torch", "heuristic", "guarded", "error"] = "torch"
+    on_miss: OnMiss = "torch"
     batch_invariant: bool = False
     allow_replayed: bool = False
     background_compile: bool = False

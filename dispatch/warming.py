@@ -1,23 +1,20 @@
 """`dispatch.warmup`. A module of that name would hide the function."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from tuning_tables import DeviceLimits, InputError, Op, Problem, Row, WeightKey, parse_op
-from tuning_tables.buckets import STANDARD_EDGES
+from tuning_tables import Bucket, Config, InputError, Problem, Row, WeightKey, parse_op, policy
 from tuning_tables.families import Routing
-from tuning_tables.keys import dims_of, engine_of, is_chained
-from tuning_tables.neighbours import GUESSED_MS
+from tuning_tables.keys import dims_of
 from tuning_tables.ops import gated_op
 
 from . import runtime
 from .backends import Call, best_guess
 from .backends.activations import Activation, parse_activation
 from .backends.building import Job, build_all, distinct
-from .cuda.nvrtc import Program
-from .formats.mx import kernel as conversions
+from .backends.families import calls_of
 from .runtime.control import resolve_device
 
 _ANY_EXTENT = 4096
@@ -79,54 +76,48 @@ def warmup(
     if unknown := names - {entry.table.name for entry in index.entries}:
         raise InputError(f"no table is named {min(unknown)!r}")
 
-    def is_wanted(row: Row) -> bool:
-        if row.batch_invariant != invariant or row.op not in (chosen_ops or [row.op]) or engine_of(row.dims):
+    def is_wanted(row: Row, table: str) -> bool:
+        if row.op not in (chosen_ops or [row.op]) or table not in (names or [table]):
             return False
-        if is_chained(row.dims) and not now.may_fuse:
-            return False
-        if routing and not (row.op.has_experts and routing <= Routing.of(row.key.dims)._asdict().items()):
+        if routing and not (row.op.family.takes("experts") and routing <= Routing.of(row.dims)._asdict().items()):
             return False
         in_model = layers is None or row.weight in layers
         return row.is_wildcard or (in_model and row.key.shape in (shapes or [row.key.shape]))
 
-    serving = index.serving([*shapes, *(key.shape for key in layers or ())])
-    rows = [row for row, entry in serving if is_wanted(row) and entry.table.name in (names or [entry.table.name])]
-    calls = [(row.config, call) for row in rows for call in _calls(row, (layers or {}).get(row.weight, fp16_out))]
-    if now.settings.on_miss == "guarded" and index.limits:
-        for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
-            for problem in (Problem.of(weight, m) for m in GUESSED_MS):
-                wanted = now.guess_at(index, weight, problem.m, index.decide(weight, problem.m))
-                if wanted and (guess := best_guess(problem, index.limits)):
-                    calls.append((guess, Call.contiguous(problem, half_out=fp16_out)))
-    calls = [
-        (config, each)
-        for config, call in calls
-        for each in _with_activations(call, model_activations.get(call.problem.weight, activations))
+    all_shapes = [*shapes, *(key.shape for key in layers or ())]
+    wanted = [
+        _Wanted(row.config, _call_of(row, (layers or {}).get(row.weight, fp16_out)), row.bucket)
+        for row, entry in policy.rows_to_build(index, all_shapes, chained=now.may_fuse, batch_invariant=invariant)
+        if is_wanted(row, entry.table.name)
     ]
-    jobs = distinct(
-        Job(config, form, index.limits) for config, call in calls for form in now.forms(call) if index.limits
-    )
+    jobs: list[Job] = []
+    helpers: dict[str, Callable[[], object]] = {}
+    if limits := index.limits:
+        for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
+            for m in policy.guesses_to_build(index, weight, now.settings.on_miss):
+                if guess := best_guess(problem := Problem.of(weight, m), limits):
+                    wanted.append(_Wanted(guess, Call.contiguous(problem, half_out=fp16_out), Bucket(m, m)))
+        for config, default, bucket in wanted:
+            family = calls_of(default.op.family)
+            for call in family.warmup_calls(
+                default, bucket, model_activations.get(default.problem.weight, activations)
+            ):
+                jobs += [Job(config, form, limits) for form in now.forms(call)]
+                helpers |= {each.key: each.build for each in family.helper_kernels(call, limits.arch)}
+    jobs = distinct(jobs)
     compiled = sum(not job.is_built for job in jobs)
-    ops_used, half = {call.op for _, call in calls if not call.op.has_experts}, any(call.half_out for _, call in calls)
-    small = _conversions(ops_used, half, index.limits) if index.limits else []
-    failures = build_all(jobs, place if isinstance(place, int) else None, [each.build for each in small])
+    failures = build_all(jobs, place if isinstance(place, int) else None, list(helpers.values()))
     return Warmed(index.device, len(jobs), compiled, failures, time.monotonic() - start)
 
 
-def _conversions(ops: set[Op], half: bool, limits: DeviceLimits) -> list[Program]:
-    """The small kernels that the layers of these ops run beside their products."""
-    modes = {mode for op in ops for mode in conversions.modes_of(op) if mode.runs_on(limits.arch)}
-    return [conversions.program(mode, half and mode < conversions.Mode.FROM_MXFP8, limits.arch) for mode in modes]
+class _Wanted(NamedTuple):
+    """A config to build, with its default call and the range of M that it serves."""
+
+    config: Config
+    call: Call
+    bucket: Bucket
 
 
-def _with_activations(call: Call, activations: set[Activation]) -> list[Call]:
-    """Return one call for each activation, if the op's kernel applies one. Any other call is returned as it is."""
-    return [call._replace(activation=each) for each in activations] if call.op.is_moe or call.op.is_gated else [call]
-
-
-def _calls(row: Row, fp16_out: bool) -> list[Call]:
+def _call_of(row: Row, fp16_out: bool) -> Call:
     weight = row.weight._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.weight
-    call = Call.contiguous(Problem.of(weight, row.m_min), half_out=fp16_out)
-    if row.op.is_lora:  # the kernels for many tokens may be others
-        return [call, call._replace(m=row.bucket.m or max(row.m_min, STANDARD_EDGES[-1]))]
-    return [call._replace(wide_ids=wide) for wide in (False, True)] if row.op.is_moe else [call]
+    return Call.contiguous(Problem.of(weight, row.m_min), half_out=fp16_out)

@@ -8,7 +8,9 @@ from typing import Any
 from tuning_tables import Config, DeviceLimits, InputError, Problem
 from tuning_tables.configs import CONFIG_TYPES
 
-from .base import ALIGNMENT, SPACE_SIZE, Backend, Call, Candidate, Launch
+from ..cuda import ALIGNMENT
+from .base import SPACE_SIZE, Backend, Candidate, Launch
+from .call import Call, ScaleStrides
 
 BACKEND_NAMES = tuple(sorted({module.name for module in pkgutil.iter_modules(__path__)} & CONFIG_TYPES.keys()))
 
@@ -37,6 +39,7 @@ __all__ = [
     "Call",
     "Candidate",
     "Launch",
+    "ScaleStrides",
     "best_guess",
     "get_backend",
 ]

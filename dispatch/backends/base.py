@@ -5,79 +5,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
-from tuning_tables.keys import Dims, is_chained
-from tuning_tables.weight_formats import MX_BLOCK, SCALE_BLOCK, SCALE_PADDING, DType
 
 from ..cuda.cache import Binary
 from ..errors import UnsupportedCallError
-from .activations import Activation
-from .families.lora import LoraLayout
-from .quantization import UNQUANTIZED, Quantization, ScaleMode
-
-ALIGNMENT = 16
-"""A, W and D start on a multiple of this many bytes. The caller checks that at each call."""
+from .call import Call
 
 SPACE_SIZE = 400
-
-
-class Call(NamedTuple):
-    """All that a launch needs besides addresses. Rows of A, W and D are contiguous; strides count elements."""
-
-    op: Op
-    m: int
-    n: int
-    k: int
-    stride_a: int
-    stride_w: int
-    stride_d: int
-    half_out: bool = False
-    """D and the bias are fp16 rather than bf16. For a 16-bit op they have the operands' type."""
-    scale_a_step: int = 0
-    """1 for a contiguous fp32 scale per token, 0 for a single one. The 16-bit ops have no scales."""
-    scale_w_step: int = 0
-    """Likewise. For an MX op, the bytes from one row of scales to the next."""
-    bias: bool = False
-    """Whether a contiguous bias of D's type is added."""
-    scale_a_k_step: int = 0
-    """With block scales, the steps are strides: from one token or block of weights to the next, and these along K."""
-    scale_w_k_step: int = 0
-    dependent: bool = False
-    """It may set itself up while the kernel before ends, and waits before it reads. A backend may ignore it."""
-    dims: Dims = ()
-    activation: Activation = Activation.SILU
-    wide_ids: bool = False
-    """Whether the ids of experts or adapters are int64 rather than int32."""
-    constant_weights: bool = False
-    """No kernel that may still be running writes W, so a dependent launch may read it before its wait."""
-    quantizing: Quantization = UNQUANTIZED
-    """How a gated op rounds its result. That is N / 2 wide and contiguous, and its scales are the operand `scale_d`."""
-    stack: LoraLayout = LoraLayout()
-
-    @classmethod
-    def contiguous(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
-        """The call for contiguous operands, with the scales that the op is named for."""
-        op, m, n, k = problem
-        half_out = op.weight_format.outputs[0] is DType.FP16 or (half_out and DType.FP16 in op.weight_format.outputs)
-        plain = cls(op, m, n, k, k, k, n, half_out, bias=bias, dims=problem.dims)
-        if is_chained(problem.dims):
-            plain = plain._replace(dependent=True, constant_weights=True)
-        if op.is_gated:  # FP8 is tuned with the quantising that the next product needs
-            scales = ScaleMode.GROUP if op.is_blockwise else ScaleMode.TOKEN if op.is_fp8 else ScaleMode.NONE
-            plain = plain._replace(stride_d=n // 2, quantizing=Quantization(scales))
-        if op.is_lora:
-            plain = plain._replace(stack=LoraLayout.usual(problem), dependent=True)
-        if op.is_moe:
-            return plain._replace(stride_d=k)
-        if op.is_blockwise:  # the layouts that torch asks for, with M padded as torch and our layer pad it
-            padded, blocks = m + -m % SCALE_PADDING, -(-k // SCALE_BLOCK)
-            return plain._replace(scale_a_step=1, scale_a_k_step=padded, scale_w_step=blocks, scale_w_k_step=1)
-        if op.is_mx:
-            return plain._replace(scale_w_step=k // MX_BLOCK)
-        return plain._replace(scale_a_step=int(op.is_rowwise), scale_w_step=int(op.is_rowwise))
-
-    @property
-    def problem(self) -> Problem:
-        return Problem(self.op, self.m, self.n, self.k, self.dims)
 
 
 class Launch(Protocol):
@@ -174,10 +107,10 @@ class Backend(ABC, Generic[ConfigT]):
         """Whether sweeps on such a GPU include this backend without being asked to."""
         return True
 
+    def writes_output_early(self, config: ConfigT) -> bool:
+        """Return whether a kernel other than the launch's last one may write the output."""
+        return False
+
     def space_needs_gpu(self) -> bool:
         """Whether `space` asks the GPU that is current, and so must run in the measuring process."""
         return False
-
-
-Call.dense = Call.contiguous  # type: ignore[attr-defined]  # TEMPORARY
-Backend.space_needs_card = lambda self: self.space_needs_gpu()  # type: ignore[attr-defined]  # TEMPORARY

@@ -125,9 +125,3 @@ def prefer_shared_memory(function: Any, index: int) -> None:
     carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
     with on_gpu(index):
         checked(cu.cuFuncSetAttribute(function, carveout, 100))
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    if "card" not in name.lower():
-        raise AttributeError(name)
-    return globals()[name.replace("card", "gpu").replace("Card", "Gpu")]

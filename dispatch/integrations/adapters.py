@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 import dispatch
-from tuning_tables import Bucket, Sm90Config, WeightKey
+from tuning_tables import WeightKey
 from tuning_tables.families import Adapters
 from tuning_tables.misses import sweep_command
 from tuning_tables.ops import lora_op
+from tuning_tables.policy import has_kernel_row
 
 from .. import runtime
 from ..ops.dense.base_gemm import GemmOperands
@@ -38,8 +39,7 @@ def tuned_weight(base: Served, adapters: Adapters) -> WeightKey | None:
     """The base layer with these adapters, if some row would run it on our kernels."""
     ops, n, k, _ = base.weight
     weight = WeightKey(lora_op(ops[0]) or "", n, k, dims=adapters.dims)
-    decisions = runtime.current().library.index(resolve_device(None)).across(weight, Bucket(1, None))
-    if any(each.row and isinstance(each.row.config, Sm90Config) for each in decisions):
+    if has_kernel_row(runtime.current().library.index(resolve_device(None)), weight):
         return weight
     if weight.op and not adapters.fault:  # no call of it will reach us, so no miss would name it
         UNTUNED_LORA[sweep_command(weight)] += 1

@@ -13,12 +13,12 @@ from tuning_tables import WeightKey
 from tuning_tables.families import Routing
 from tuning_tables.keys import dims_of, dims_text, with_dim
 from tuning_tables.misses import Miss
+from tuning_tables.policy import GUESSED
 
 from .. import runtime
-from ..runtime.routes import GUESSED
 from . import remarks
 from .fusion.elementwise_ops import RAN
-from .gemm_ops import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Weight, is_alone
+from .gemm_ops import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Ops, Weight, is_alone
 from .layer_plans import Plan
 
 _NOT_CALLED = "no call has reached it"
@@ -55,7 +55,7 @@ def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ())
         rivals |= {(WeightKey(op, n, k, dims=dims), plan.rivals) for op in ops}
     runtime.current().add_rivals(sorted(rivals, key=str))
     for (ops, dims, dtype, activation), weights in shapes.items():
-        routing = Routing.of(dims)._asdict() if dims else {}
+        routing = Routing.of(dims)._asdict() if _has_experts(ops) else {}
         dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, activation=activation, **routing)
 
 
@@ -70,7 +70,7 @@ def warm_up_gated(dtypes: Iterable[torch.dtype], activations: Iterable[str]) -> 
 
 def served_weights() -> list[Weight]:
     """The dense ones, whose ops are in the engine's compiled graphs."""
-    return sorted(weight for weight in _served if not weight.dims)
+    return sorted(weight for weight in _served if not _has_experts(weight.ops))
 
 
 def report(_: object = None) -> dict[str, Any]:
@@ -114,9 +114,13 @@ def log_report(log: logging.Logger) -> None:
         log.info("gemm-dispatch: %s", line)
 
 
+def _has_experts(ops: Ops) -> bool:
+    return ops[0].family.takes("experts")
+
+
 def _summary(of_experts: bool) -> dict[str, Any]:
     left, misses = _experts_left if of_experts else _left, dispatch.stats().by_miss
-    weights = [_entry(weight, misses) for weight in _served if bool(weight.dims) == of_experts]
+    weights = [_entry(weight, misses) for weight in _served if _has_experts(weight.ops) == of_experts]
     reasons = Counter(left)
     for each in weights:
         if not each["hits"]:

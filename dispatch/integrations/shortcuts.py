@@ -37,11 +37,11 @@ class _Shortcut:
     """
 
     __slots__ = (
-        "_gpu",
         "_counting",
         "_counts",
         "_fits",
         "_forms",
+        "_gpu",
         "_launch",
         "_listed",
         "_names",

@@ -6,7 +6,8 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from .. import runtime
-from ..formats.fp8.quantize import dequantize_weight, quantize_activations
+from ..formats.fp8.quantize import dequantize_weight
+from ..ops.dense.fp8_input import quantize_activations
 from ..ops.dense.scaled import scaled_gemm
 from ..ops.library import define
 from ..tensors.layouts import HALF_OPS

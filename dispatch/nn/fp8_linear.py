@@ -10,7 +10,7 @@ from tuning_tables.ops import scaled_op
 from tuning_tables.weight_formats import SCALE_BLOCK
 from tuning_tables.weight_formats import Scaling as OpScaling
 
-from ..formats.fp8.quantize import E4M3_MAX, dequantize_weight, quantize_weight
+from ..formats.fp8.quantize import dequantize_weight, quantize_weight
 from ..formats.fp8.scales import read_scales
 from ..tensors.layouts import FP8
 from .fp8_forward import fp8_forward
@@ -19,6 +19,7 @@ from .quantized import QuantizedLinear
 torch.fx.wrap("fp8_forward")
 
 Scaling = Literal["channel", "tensor", "block"]
+_SCALINGS = {"channel": OpScaling.ROW, "tensor": OpScaling.TENSOR, "block": OpScaling.BLOCK}
 
 
 class Fp8Linear(QuantizedLinear):
@@ -59,12 +60,8 @@ class Fp8Linear(QuantizedLinear):
         """A quantised copy. `options` are `input_scale` and `use_fast_accum`."""
         weight = source.weight.detach()
         layer = cls(weight.shape[1], weight.shape[0], False, weight.device, scaling=scaling, **options)
-        if scaling == "tensor":
-            layer.scales.copy_(weight.abs().max().float().clamp(min=1e-12) / E4M3_MAX)
-            layer.weight = (weight.float() / layer.scales).clamp(-E4M3_MAX, E4M3_MAX).to(FP8).contiguous()
-        else:
-            layer.weight, scales = quantize_weight(weight, blocks=scaling == "block")
-            layer.scales.copy_(scales)
+        layer.weight, scales = quantize_weight(weight, _SCALINGS[scaling])
+        layer.scales.copy_(scales)
         layer.bias = source.bias
         return layer
 

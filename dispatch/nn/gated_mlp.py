@@ -18,7 +18,7 @@ from tuning_tables import WeightKey
 from tuning_tables.ops import gated_op, shape_fault
 
 from ..backends.activations import Activation
-from ..formats.fp8.quantize import quantize_activations
+from ..ops.dense.fp8_input import quantize_activations
 from ..ops.dense.scaled import scaled_gemm
 from ..ops.elementwise import ACTIVATIONS
 from ..ops.gated.fused import gated_linear

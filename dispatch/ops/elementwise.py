@@ -34,7 +34,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def elementwise(
     x: Tensor,
-    quantizing: Quantization,
+    quantization: Quantization,
     scale: Tensor | None = None,
     *,
     activation: Activation | None = None,
@@ -53,10 +53,10 @@ def elementwise(
     That is safe if the next is a GEMM that reads the result, or if only this kernel reads what the one before wrote.
     """
     half, norm = x.dtype == torch.float16, weight is not None
-    work = ElementwiseSpec(half, norm, residual is not None, activation, quantizing, earlier is not None, drops_sum)
-    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantizing, work.stores_sum)
+    work = ElementwiseSpec(half, norm, residual is not None, activation, quantization, earlier is not None, drops_sum)
+    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantization, work.stores_sum)
     if launch := _launch_for(work, x, scale, weight, epsilon, residual, earlier, releases_early):
-        scales = results[1] if quantizing.scales in (ScaleMode.TOKEN, ScaleMode.GROUP) else scale
+        scales = results[1] if quantization.scales in (ScaleMode.TOKEN, ScaleMode.GROUP) else scale
         operands = {"x": x, "out": results[0], "scales": scales, "weight": weight, "residual": residual}
         operands |= {"earlier": earlier, "sum": results[-1] if work.stores_sum else None}
         addresses = {name: 0 if each is None else each.data_ptr() for name, each in operands.items()}
@@ -69,15 +69,20 @@ def elementwise(
 
 
 def empty_results(
-    like: Tensor, m: int, width: int, quantizing: Quantization, with_sum: bool = False, dtype: torch.dtype | None = None
+    like: Tensor,
+    m: int,
+    width: int,
+    quantization: Quantization,
+    with_sum: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
     """`like` has the device, and the 16-bit type unless that is given."""
-    results = [like.new_empty((m, width), dtype=dtype if quantizing.scales is ScaleMode.NONE else FP8)]
-    if quantizing.scales is ScaleMode.TOKEN:
+    results = [like.new_empty((m, width), dtype=dtype if quantization.scales is ScaleMode.NONE else FP8)]
+    if quantization.scales is ScaleMode.TOKEN:
         results.append(like.new_empty((m, 1), dtype=torch.float32))
-    elif quantizing.scales is ScaleMode.GROUP:
+    elif quantization.scales is ScaleMode.GROUP:
         shape = (m, -(-width // SCALE_BLOCK))
-        results.append(like.new_empty_strided(shape, (1, quantizing.column_stride(m)), dtype=torch.float32))
+        results.append(like.new_empty_strided(shape, (1, quantization.column_stride(m)), dtype=torch.float32))
     return [*results, like.new_empty((m, width))] if with_sum else results
 
 
@@ -100,7 +105,7 @@ def elementwise_fallback(
         wide = ACTIVATIONS[work.activation](gate) * up
     if weight is not None:
         wide = wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + epsilon) * weight
-    kind, power_of_two, _ = work.quantizing
+    kind, power_of_two, _ = work.quantization
     if kind is ScaleMode.NONE:
         return [wide.to(x.dtype), *sums]
     values, scales = quantize_reference(wide, scale, groups=kind is ScaleMode.GROUP, power_of_two=power_of_two)

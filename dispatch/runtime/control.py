@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from tuning_tables import Decision, Index, InputError, Op, WeightKey, parse_op
+from tuning_tables import Decision, Index, InputError, Op, WeightKey, parse_op, policy
 from tuning_tables.families import DENSE
-from tuning_tables.keys import CHAINED, Dims, canonical_dims
+from tuning_tables.keys import CHAINED, Dims, canonical_dims, with_dim
 from tuning_tables.ops import dims_fault, ops_of
 
 from ..cuda import driver
@@ -14,7 +14,7 @@ from ..telemetry.records import Stats
 from . import state
 from .state import INDEXES
 
-_SINGLE_WEIGHT_OPS = {op.value: op for op in ops_of(DENSE)}
+_DENSE_OPS = {op.value: op for op in ops_of(DENSE)}
 
 
 def configure(**options: Any) -> Settings:
@@ -68,20 +68,20 @@ def lookup(
         raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
     dims: Dims = ()
     plain = experts is top_k is global_experts is loras is lora_rank is lora_slices is None
-    if (known := _SINGLE_WEIGHT_OPS.get(op)) is None or not plain:
+    if (known := _DENSE_OPS.get(op)) is None or not plain:
         routing = {"experts": experts, "top_k": top_k, "global_experts": global_experts}
         adapters = {"loras": loras, "lora_rank": lora_rank, "lora_slices": lora_slices}
         known, dims = parse_op(op), canonical_dims(routing | adapters)
         if fault := dims_fault(known, dims):
             raise InputError(fault)
-    if chained and (fault := dims_fault(known, dims := (CHAINED, *dims))):
+    if chained and (fault := dims_fault(known, dims := with_dim(dims, *CHAINED))):
         raise InputError(fault)
     index = INDEXES.get(device) or _index(device)
     if index is _ASK_RUNTIME:
         now = state.current()
-        _, decision = now.decide(resolve_device(device), WeightKey(known, n, k, now.settings.batch_invariant, dims), m)
-        return Decision("dispatch is disabled") if now.settings.disable else decision
-    return index.lookup(m, n, k, known, False, dims)
+        _, choice = now.choose(resolve_device(device), WeightKey(known, n, k, now.settings.batch_invariant, dims), m)
+        return Decision("dispatch is disabled") if now.settings.disable else choice.decision
+    return policy.look_up(index, WeightKey(known, n, k, dims=dims), m) if dims else index.lookup(m, n, k, known)
 
 
 _ASK_RUNTIME = Index((), "none")

@@ -12,8 +12,8 @@ from ..backends.families.lora import A_NAMES, B_NAMES
 from ..cuda import driver
 from ..errors import CudaError, MissError
 from ..telemetry.records import Tally
-from ..tensors.layouts import Target
 from ..tensors.observers import is_observed
+from .target import Target
 
 # These are what torch.compile's own generated code calls, and each is several µs faster than its public form.
 empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]

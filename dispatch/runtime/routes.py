@@ -8,23 +8,22 @@ from typing import Any, NamedTuple
 import torch
 
 from tuning_tables import Config, GemmDispatchError, Match, Op, Problem, TorchConfig, WeightKey
-from tuning_tables.families import GROUPED, MOE
-from tuning_tables.keys import CHAINED, dims_text, engine_of, is_chained
+from tuning_tables.keys import dims_text, engine_of
 from tuning_tables.misses import Miss
-from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS, ops_of
+from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
+from tuning_tables.policy import GUESSED, as_called
 
 from ..backends import Call, Launch, best_guess, get_backend
 from ..backends.building import pending_build
+from ..backends.families import calls_of
 from ..cuda import driver
 from ..logs import warn_once
 from ..telemetry.records import Tally
-from ..tensors.layouts import Target
 from . import state
 from .route import ExpertRoute, KernelRoute, Route
+from .target import Target
 
 MAX_ROUTERS = 32_768
-GUESSED = "an untuned kernel runs it"
-"""How the reason of such a miss starts."""
 
 
 class Request(NamedTuple):
@@ -69,25 +68,21 @@ class Router:
         """Where torch wins: by the operands' layout, whether its race stands for such a call."""
         if request is None or now.settings.disable or not all(map(_is_extent, (request.m, *request.weight.shape))):
             return  # not counted: torch gives the empty result, or the error
-        weight, on_gpu = (
-            request.weight._replace(batch_invariant=now.settings.batch_invariant),
-            _is_gpu(request.device),
-        )
-        place = request.device.index if on_gpu else request.device.type
-        if request.constant:
-            _, in_chain = now.decide(place, chained := weight._replace(dims=(CHAINED,)), request.m)
-            weight = chained if in_chain.lost or (in_chain.row and is_chained(in_chain.row.dims)) else weight
-        self._request = request._replace(weight=weight)
-        index, decision = now.decide(place, weight, request.m)
-        self._device, self._decision = index.device, decision
-        self._guess_at = now.guess_at(index, weight, request.m, decision) if on_gpu else None
+        on_gpu = _is_gpu(request.device)
+        called = as_called(request.weight, chained=request.constant, batch_invariant=now.settings.batch_invariant)
+        index, choice = now.choose(request.device.index if on_gpu else request.device.type, called, request.m)
+        weight, decision, guess_m = choice
+        self._request, self._device, self._decision = request._replace(weight=weight), index.device, decision
+        self._guess_at = guess_m if on_gpu else None
         if request.flaw or weight.op not in TUNABLE_OPS:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
         elif not on_gpu:
             self.fallback = self.missed(f"the tensors are on the {request.device.type}", curable=True)
-        elif weight.op in ops_of(MOE, GROUPED) and not engine_of(weight.dims) and not _runs_experts(request.device):
-            self.fallback = self.missed("our kernels for experts need Hopper")
-        elif decision.row and isinstance(decision.row.config, TorchConfig):
+        elif not engine_of(weight.dims) and (
+            fault := calls_of(Op(weight.op).family).gpu_fault(driver.gpu(request.device.index).limits)
+        ):
+            self.fallback = self.missed(fault)
+        elif choice.torch_wins:
             self.fallback = Route(now.records.hit(self._device, decision.matches[0], decision))
             self.torch_wins = True
         elif decision.hit or self._guess_at:
@@ -97,7 +92,7 @@ class Router:
         if self.fallback:
             self.fallback.is_final = True
         if on_gpu and weight.op in TUNABLE_OPS and not engine_of(weight.dims):  # the engine builds its own kernel
-            now.wanted.add((request.device.index, self.problem, request.call))
+            now.wanted.add((request.device.index, called, request.m, request.call))
 
     @property
     def problem(self) -> Problem:
@@ -139,7 +134,7 @@ class Router:
     def _first_that_runs(self, layout: Hashable, target: Target) -> Route:
         reason, gpu = self._decision.reason, driver.gpu(self._request.device.index)
         call = target.call._replace(constant_weights=self._request.constant)
-        kind = ExpertRoute if call.op.has_experts or call.op.is_gated or call.op.is_lora else KernelRoute
+        kind = KernelRoute if call.family_args is None else ExpertRoute
 
         def launching(counting: Route, launch: Launch) -> Route:
             return kind(counting, launch, target, gpu.index, self.missed, partial(self._give_up, layout))
@@ -197,10 +192,6 @@ def add_router(key: Hashable, request: Request | None, constant: bool = False) -
 def _is_extent(size: object) -> bool:
     """A nested tensor's sizes are symbols."""
     return type(size) is int and 0 < size <= MAX_DIMENSION
-
-
-def _runs_experts(device: torch.device) -> bool:
-    return get_backend("sm90_moe").preferred_on(driver.gpu(device.index).limits)
 
 
 def _is_gpu(device: torch.device) -> bool:

@@ -7,11 +7,9 @@ import threading
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from tuning_tables import Decision, Index, InputError, Problem, WeightKey
+from tuning_tables import Index, InputError, Problem, WeightKey, policy
 from tuning_tables.catalog import is_url
-from tuning_tables.keys import engine_of
 from tuning_tables.misses import Miss
-from tuning_tables.neighbours import guess_is_safe, guessed_m
 from tuning_tables.rivals import Rivals
 
 from .. import logs
@@ -46,8 +44,8 @@ class Runtime:
         self._library: Library | None = None
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
-        self.wanted: set[tuple[int, Problem, Call | None]] = set()
-        """The problems seen so far, each with its GPU and any known call. New tables are built for them first."""
+        self.wanted: set[tuple[int, WeightKey, int, Call | None]] = set()
+        """The GPU, weight, M and any known call of each problem so far. New tables are built for them first."""
 
     def start(self) -> None:
         settings = self.settings
@@ -85,11 +83,11 @@ class Runtime:
         with self.lock:
             wanted = list(self.wanted)
         jobs = []
-        for gpu, problem, known in wanted:
-            weight = problem.weight._replace(batch_invariant=self.settings.batch_invariant)
-            if row := library.index(gpu).decide(weight, problem.m).row:
+        for gpu, called, m, known in wanted:
+            weight, decision, _ = policy.choose(library.index(gpu), called, m)
+            if row := decision.row:
                 # A call that missed never told its output's dtype, so each is built.
-                calls = {known or Call.contiguous(problem, half_out=half) for half in (False, True)}
+                calls = {known or Call.contiguous(Problem.of(weight, m), half_out=half) for half in (False, True)}
                 jobs += [Job(row.config, form, driver.gpu(gpu).limits) for call in calls for form in self.forms(call)]
         build_all(distinct(jobs))
         with self.lock:
@@ -119,23 +117,15 @@ class Runtime:
         if self is not _current:
             ready.pop(key, None)
 
-    def decide(self, device: str | int, weight: WeightKey, m: int) -> tuple[Index, Decision]:
-        """A batch-invariant weight keeps the tables of its first hit, so that its bits never change."""
+    def choose(self, device: str | int, weight: WeightKey, m: int) -> tuple[Index, policy.Choice]:
+        """Return what a call will run. A batch-invariant weight keeps the tables of its first hit, and so its bits."""
         index = self.library.index(device)
-        index = self._pinned.get((index.device, weight), index)
-        decision = index.decide(weight, m)
-        if weight.batch_invariant and decision.hit:
-            self._pinned[index.device, weight] = index
-        return index, decision
-
-    def guess_at(self, index: Index, weight: WeightKey, m: int, decision: Decision) -> int | None:
-        """The M to choose an untuned config for, where one should run a call that no row can."""
-        on_miss, rival = self.settings.on_miss, self.settings.rival
-        if weight.batch_invariant or decision.lost or engine_of(weight.dims):
-            return None
-        if on_miss == "guarded" and rival and not decision.hit and guess_is_safe(index, weight, m, rival):
-            return guessed_m(m)
-        return m if on_miss == "heuristic" else None
+        if not weight.batch_invariant:
+            return index, policy.choose(index, weight, m, self.settings.on_miss)
+        index = self._pinned.get(key := (index.device, policy.keys_tried(weight)[-1]), index)
+        if (choice := policy.choose(index, weight, m, self.settings.on_miss)).decision.hit:
+            self._pinned[key] = index
+        return index, choice
 
     def _load(self) -> Library:
         fleets = self.fleets

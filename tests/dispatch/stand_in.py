@@ -1,6 +1,6 @@
-"""The CPU standing in for an H100, so that all of a hit but the kernel runs with no card.
+"""The CPU standing in for an H100, so that all of a hit but the kernel runs with no GPU.
 
-Its launch is given what a kernel is given, raw addresses and a `Call`, and works the product out from those alone.
+Its launch is given what a kernel is given, raw addresses and a `Call`, and works the GEMM out from those alone.
 """
 
 import ctypes
@@ -8,15 +8,15 @@ from functools import lru_cache
 
 import torch
 
-from dispatch import mx
 from dispatch.backends import get_backend
 from dispatch.backends.building import Job
 from dispatch.backends.elementwise.program import ElementwiseSpec
 from dispatch.backends.families.lora import A_NAMES, B_NAMES
 from dispatch.backends.quantization import ScaleMode
 from dispatch.cuda import driver
+from dispatch.formats import format_of
+from dispatch.formats.fp8.fallback import reference_scaled_mm
 from dispatch.ops import elementwise
-from dispatch.ops.dense.scaled_fallback import reference_scaled_mm
 from dispatch.ops.lora.fallback import LoraInputs
 from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
 from dispatch.runtime import route, routes
@@ -28,9 +28,9 @@ from tuning_tables import Op
 
 CARD = driver.Gpu(0, "A stand-in", "h100-sxm", H100, "")
 launched = []
+"""The `Call` of each dense GEMM that ran, and the `ElementwiseSpec` of each elementwise kernel."""
 released_early = []
-"""For each small kernel that ran, whether it let the next kernel start before its own wait."""
-"""The `Call` of each dense product that ran, and the `ElementwiseSpec` of each small kernel."""
+"""For each elementwise kernel that ran, whether it let the next kernel start before its own wait."""
 
 
 def residual_adds():
@@ -46,21 +46,22 @@ def matrix(address, dtype, shape, strides):
     return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).as_strided(shape, strides)
 
 
-def product(call, a, w, scale_a, scale_w):
+def gemm(call, a, w, scale_a, scale_w):
     op, m, n, k = call.problem
     dtype = torch.float8_e4m3fn if op.is_fp8 else torch.float16 if op is Op.FP16 else torch.bfloat16
     a = matrix(a, dtype, (m, k), (call.stride_a, 1))
-    if op.is_mx:
-        stored = torch.float8_e4m3fn if op is Op.MXFP8 else torch.uint8
-        w = matrix(w, stored, (n, op.weight_bytes(k)), (op.weight_bytes(call.stride_w), 1))
-        scales = matrix(scale_w, torch.uint8, (n, k // 32), (call.scale_w_step, 1))
-        return a.float() @ mx.dequantize_reference(w, scales, torch.float32).T
+    if op.is_weight_only:
+        weight_format = format_of(op)
+        values, scales = weight_format.quantize_weight(torch.zeros(1, k))  # for their dtypes and widths
+        w = matrix(w, torch.uint8, (n, values.nbytes), (op.weight_bytes(call.stride_w), 1)).view(values.dtype)
+        scales = matrix(scale_w, torch.uint8, (n, scales.nbytes), (call.scale_strides.w, 1)).view(scales.dtype)
+        return a.float() @ weight_format.dequantize_reference(w, scales, torch.float32).T
     w = matrix(w, dtype, (n, k), (call.stride_w, 1))
     if not op.is_fp8:
         return a.float() @ w.float().T
     along_k, along_n = (-(-k // 128), -(-n // 128)) if op is Op.FP8_BLOCK else (1, n)
-    scale_a = matrix(scale_a, torch.float32, (m, along_k), (call.scale_a_step, call.scale_a_k_step))
-    scale_w = matrix(scale_w, torch.float32, (along_k, along_n), (call.scale_w_k_step, call.scale_w_step))
+    scale_a = matrix(scale_a, torch.float32, (m, along_k), (call.scale_strides.a, call.scale_strides.a_k))
+    scale_w = matrix(scale_w, torch.float32, (along_k, along_n), (call.scale_strides.w_k, call.scale_strides.w))
     return reference_scaled_mm(op, a, w.T, scale_a, scale_w)
 
 
@@ -71,17 +72,22 @@ def prepare(config, call, index, limits):
     def launch(stream, *, a, w, d, scale_a=0, scale_w=0, bias=0, scale_d=0, **adapters):
         with torch.autocast("cpu", enabled=False):
             plain = call._replace(op=call.op.dense) if call.op.is_gated or call.op.is_lora else call
-            result = product(plain, a, w, scale_a, scale_w)
+            result = gemm(plain, a, w, scale_a, scale_w)
             result = result + update(call, dtype, **adapters) if call.op.is_lora else result
         result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
         if call.op.is_gated:
-            fixed = call.quantizing.scales is ScaleMode.FIXED
+            fixed = call.family_args.quantization.scales is ScaleMode.FIXED
             work, scale = (
-                ElementwiseSpec(activation=call.activation, quantizing=call.quantizing),
+                ElementwiseSpec(activation=call.family_args.activation, quantization=call.family_args.quantization),
                 packed(scale_d * fixed, torch.float32, 1),
             )
             out, *scales = elementwise.elementwise_fallback(work, result, scale, None, 0, None)
-            store(call.quantizing, [out.to(dtype) if out.itemsize > 1 else out, *scales], d, scale_d * (not fixed))
+            store(
+                call.family_args.quantization,
+                [out.to(dtype) if out.itemsize > 1 else out, *scales],
+                d,
+                scale_d * (not fixed),
+            )
         else:
             matrix(d, dtype, (call.m, call.n), (call.stride_d, 1)).copy_(result)
         launched.append(call)
@@ -90,7 +96,7 @@ def prepare(config, call, index, limits):
 
 
 def update(call, dtype, *, x, ids, lora_scales=0, lora_ranks=0, **stacks):
-    (slots, widths, stride_x, is_packed), rank = call.stack, call.problem.adapters.lora_rank
+    (slots, widths, stride_x, is_packed, _), rank = call.family_args, call.problem.adapters.lora_rank
     a = [packed(stacks[name], dtype, slots, rank, call.k) for name in A_NAMES[: len(widths)]]
     b = [
         matrix(stacks[name], dtype, (slots, width, rank), (rank * (call.n if is_packed else width), rank, 1))
@@ -100,7 +106,7 @@ def update(call, dtype, *, x, ids, lora_scales=0, lora_ranks=0, **stacks):
         a = packed(stacks[A_NAMES[0]], dtype, slots, len(widths) * rank, call.k).chunk(len(widths), 1)
     x, ids = (
         matrix(x, dtype, (call.m, call.k), (stride_x, 1)),
-        packed(ids, torch.int64 if call.wide_ids else torch.int32, call.m),
+        packed(ids, torch.int64 if call.family_args.wide_ids else torch.int32, call.m),
     )
     lora = LoraInputs(x, a, b, ids, packed(lora_scales, torch.float32, slots))
     return exact_update(unpack(lora, packed(lora_ranks, torch.int32, slots).tolist()) if is_packed else lora)[0].float()
@@ -131,10 +137,17 @@ def prepare_experts(config, call, index, limits):
         (w13, w13_scale), (w2, w2_scale) = weight(w, scale_w, 2 * n, k), weight(w2, scale_w2, k, n)
         fixed = (packed(each, torch.float32) for each in (scale_a, scale_a2))
         experts = ExpertWeights(
-            op, w13, w2, w13_scale, w2_scale, *fixed, call.activation, packed(expert_map, torch.int32, known)
+            op,
+            w13,
+            w2,
+            w13_scale,
+            w2_scale,
+            *fixed,
+            call.family_args.activation,
+            packed(expert_map, torch.int32, known),
         )
         x, weights = matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(topk_weights, torch.float32, m, top_k)
-        ids = packed(topk_ids, torch.int64 if call.wide_ids else torch.int32, m, top_k)
+        ids = packed(topk_ids, torch.int64 if call.family_args.wide_ids else torch.int32, m, top_k)
         with torch.autocast("cpu", enabled=False):
             matrix(d, dtype, (m, k), (call.stride_d, 1)).copy_(moe_fallback(x, experts, weights, ids))
 
@@ -145,22 +158,22 @@ def prepare_elementwise(work, rows, index, epsilon):
     dtype, (m, width, stride_x, *strides, early) = torch.float16 if work.half else torch.bfloat16, rows
 
     def launch(stream, *, x, out, scales=0, weight=0, residual=0, earlier=0, sum=0):
-        fixed = work.quantizing.scales is ScaleMode.FIXED
+        fixed = work.quantization.scales is ScaleMode.FIXED
         x = matrix(x, dtype, (m, width * (2 if work.activation else 1)), (stride_x, 1))
         terms = zip((residual, earlier), strides, strict=True)
         terms = [matrix(address, dtype, (m, width), (stride, 1)) if address else None for address, stride in terms]
         scale = packed(scales * fixed, torch.float32, 1)
         results = elementwise.elementwise_fallback(work, x, scale, packed(weight, dtype, width), epsilon, *terms)
-        store(work.quantizing, results, out, scales * (not fixed), sum)
+        store(work.quantization, results, out, scales * (not fixed), sum)
         launched.append(work)
         released_early.append(early)
 
     return launch
 
 
-def store(quantizing, results, out, scales, total=0):
+def store(quantization, results, out, scales, total=0):
     for result, address in zip(results, filter(None, (out, scales, total)), strict=True):
-        strides = (1, quantizing.column_stride(len(result))) if address == scales else (result.shape[1], 1)
+        strides = (1, quantization.column_stride(len(result))) if address == scales else (result.shape[1], 1)
         matrix(address, result.dtype, result.shape, strides).copy_(result)
 
 
@@ -168,9 +181,9 @@ def record_gated_builds(monkeypatch):
     """Return a set that gets the activation of each gated kernel that is built ahead of its call."""
     found, build = set(), Job.build
 
-    def build_and_record(job, card=None):
-        found.update([job.call.activation] if job.call.op.is_gated else [])
-        build(job, card)
+    def build_and_record(job, gpu=None):
+        found.update([job.call.family_args.activation] if job.call.op.is_gated else [])
+        build(job, gpu)
 
     monkeypatch.setattr(Job, "build", build_and_record)
     return found

@@ -1,4 +1,4 @@
-"""Operands for the dispatcher's tests, on whichever device the `card` fixture chose."""
+"""Operands for the dispatcher's tests, on whichever device the `gpu_or_stand_in` fixture chose."""
 
 import torch
 

@@ -9,7 +9,8 @@ from tuning_tables.configs.cublaslt import CublasLtConfig
 
 from ...cuda import driver
 from ...errors import UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, require_op
+from ..base import SPACE_SIZE, Backend, Candidate, Launch, require_op
+from ..call import Call
 from . import library as lt
 from .description import Description
 

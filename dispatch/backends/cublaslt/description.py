@@ -7,8 +7,9 @@ from typing import Any
 from tuning_tables.configs.cublaslt import FP32_REDUCTION, CublasLtConfig
 from tuning_tables.weight_formats import DType
 
+from ...cuda import ALIGNMENT
 from ...errors import UnsupportedCallError
-from ..base import ALIGNMENT, Call
+from ..call import Call
 from . import library as lt
 
 MAX_WORKSPACE_BYTES = 32 << 20
@@ -116,9 +117,9 @@ class Description:
 
 
 def _has_vector_scales(call: Call) -> bool:
-    if not (call.op.is_fp8 and (call.scale_a_step or call.scale_w_step)):
+    if not (call.op.is_fp8 and (call.scale_strides.a or call.scale_strides.w)):
         return False
-    if (call.scale_a_step or call.m == 1) and call.scale_w_step:
+    if (call.scale_strides.a or call.m == 1) and call.scale_strides.w:
         return True
     raise UnsupportedCallError("cuBLASLt does not take a single scale on one side and a vector on the other")
 

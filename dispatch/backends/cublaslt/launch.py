@@ -3,9 +3,8 @@
 import threading
 from ctypes import byref, c_float, c_size_t, c_void_p
 
-from ...cuda import driver
+from ...cuda import ALIGNMENT, driver
 from .. import scratch
-from ..base import ALIGNMENT
 from . import library as lt
 from .description import Description
 

@@ -8,6 +8,8 @@
 
 enum Scales { NO_SCALES, FIXED_SCALE, TOKEN_SCALES, GROUP_SCALES };
 constexpr int GROUP_LANES = 128 / 8;
+// A row that is too wide for one block's registers is cut into pieces, and each piece scans the row for its amax.
+static_assert(!SCANS_ROW || !(NORM || GATED), "the scan reads the values as they are stored");
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -34,7 +36,8 @@ DEVICE void reduce(float& sum, float& peak) {
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) ENTRY(const __grid_constant__ Arguments p) {
   // Once released, the next product loads its weights while this runs.
-  if (p.releases_at_once) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (HAS_PDL)
+    if (p.releases_at_once) launch_dependents();
   const i64 row = blockIdx.x / p.pieces;
   const int first = blockIdx.x % p.pieces * STEPS * blockDim.x + threadIdx.x;
   const auto place = [&](int step) { return first + step * int(blockDim.x); };
@@ -48,8 +51,9 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) ENTRY(const __grid_co
       if (RESIDUAL) prefetch(other + clamped(step));
       if (EARLIER) prefetch(earlier + clamped(step));
     }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (!p.releases_at_once) asm volatile("griddepcontrol.launch_dependents;");
+  if constexpr (HAS_PDL) grid_dependency_wait();
+  if constexpr (HAS_PDL)
+    if (!p.releases_at_once) launch_dependents();
 
   uint4 loaded[STEPS][4];
 #pragma unroll
@@ -84,6 +88,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) ENTRY(const __grid_co
     if (SCALES == TOKEN_SCALES)
       for (int i = 0; i < 8; ++i) peak = fmaxf(peak, fabsf(values[i]));
   }
+  if (SCANS_ROW)
+    for (int at = threadIdx.x; at < p.width; at += blockDim.x) peak = fmaxf(peak, Vector8(x[at]).peak());
 
   if (NORM || SCALES == TOKEN_SCALES) reduce(squares, peak);
   const float factor = NORM ? rsqrtf(squares / (8 * p.width) + p.epsilon) : 1;

@@ -9,7 +9,7 @@ from ...cuda import driver
 from ...cuda.launcher import Launcher, launch_config
 from ...errors import UnsupportedCallError
 from ..quantization import ScaleMode
-from .program import SHARED_BYTES, VECTOR, Arguments, ElementwiseSpec, RowSplit, program
+from .program import SHARED_BYTES, VECTOR, Arguments, ElementwiseSpec, RowSplit, program_for
 
 _write_addresses = struct.Struct("6Q").pack_into
 DEPENDENT_UP_TO = 256
@@ -43,18 +43,18 @@ class ElementwiseLaunch:
         split = RowSplit.of(work, rows.m, rows.width) if work.fits(rows.width) else None
         if split is None or not 0 < rows.m * split.pieces < 2**31:
             raise UnsupportedCallError(f"there is no kernel for {rows.m} rows of {rows.width} values")
-        binary = program(work, split.steps).build()
-        overlap_pays = rows.m <= RELEASES_AT_ONCE_UP_TO and work.quantizing.scales is not ScaleMode.GROUP
+        binary = program_for(work, split, driver.gpu(index).limits.arch).build()
+        overlap_pays = rows.m <= RELEASES_AT_ONCE_UP_TO and work.quantization.scales is not ScaleMode.GROUP
         self._arguments = Arguments(
             stride_x=rows.stride_x // VECTOR,
             stride_residual=rows.stride_residual // VECTOR,
             stride_earlier=rows.stride_earlier // VECTOR,
-            stride_scales=work.quantizing.column_stride(rows.m),
+            stride_scales=work.quantization.column_stride(rows.m),
             width=rows.width // VECTOR,
             pieces=split.pieces,
             prefetches=dependent,
             releases_at_once=rows.releases_early and overlap_pays,
-            power_of_two=work.quantizing.power_of_two,
+            power_of_two=work.quantization.power_of_two,
             epsilon=epsilon,
         )
         shape = launch_config([rows.m * split.pieces], split.threads, SHARED_BYTES, dependent=dependent)

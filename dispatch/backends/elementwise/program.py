@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tuning_tables import Op
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.weight_formats import SCALE_BLOCK
 
@@ -17,6 +18,7 @@ from ..quantization import UNQUANTIZED, Quantization, ScaleMode
 VECTOR = 8
 """The values that a thread loads at once. Widths and strides reach the kernel in these units."""
 SHARED_BYTES = 256
+OLDEST_FP8_ARCH = 89
 _MOST_THREADS = 1024
 _MOST_STEPS = 4
 _FIELDS = (
@@ -46,10 +48,12 @@ class ElementwiseSpec(NamedTuple):
     """Whether one is added before the norm."""
     activation: Activation | None = None
     """With one, each row of the input holds a gate and then up."""
-    quantizing: Quantization = UNQUANTIZED
+    quantization: Quantization = UNQUANTIZED
     earlier: bool = False
     """Whether the residual still lacks an earlier step's term, which is added to it first."""
     drops_sum: bool = False
+    any_width: bool = False
+    """For quantising alone: whether to accept a partial last group, and rows too wide for one block."""
 
     @property
     def stores_sum(self) -> bool:
@@ -57,11 +61,13 @@ class ElementwiseSpec(NamedTuple):
 
     @property
     def needs_whole_rows(self) -> bool:
-        return self.norm or self.quantizing.scales is ScaleMode.TOKEN
+        return self.norm or self.quantization.scales is ScaleMode.TOKEN
 
     def fits(self, width: int) -> bool:
         """Whether there is a kernel for results this wide."""
-        multiple = SCALE_BLOCK if self.quantizing.scales is ScaleMode.GROUP else VECTOR
+        if self.any_width:
+            return width > 0 and not width % VECTOR
+        multiple = SCALE_BLOCK if self.quantization.scales is ScaleMode.GROUP else VECTOR
         most = VECTOR * _MOST_THREADS * _MOST_STEPS // (1 + self.norm) if self.needs_whole_rows else 1 << 24
         return 0 < width <= most and not width % multiple
 
@@ -81,11 +87,12 @@ class RowSplit(NamedTuple):
             steps = 1 if few else 2
             return cls(ceil_div(vectors, 128 * steps), 128, steps)
         steps = min(ceil_div(vectors, 512 if few else 256), _MOST_STEPS // (1 + work.norm))
-        return cls(1, ceil_div(vectors, 32 * steps) * 32, steps)
+        pieces = ceil_div(vectors, _MOST_THREADS * steps)
+        return cls(pieces, ceil_div(vectors, 32 * steps * pieces) * 32, steps)
 
 
 @cache
-def program(work: ElementwiseSpec, steps: int) -> Program:
+def _program(work: ElementwiseSpec, steps: int, scans_row: bool, arch: int) -> Program:
     macros = {
         "FP16": work.half,
         "NORM": work.norm,
@@ -94,11 +101,34 @@ def program(work: ElementwiseSpec, steps: int) -> Program:
         "STORES_SUM": work.stores_sum,
         "GATED": work.activation is not None,
         "ACTIVATION": list(Activation).index(work.activation or Activation.SILU),
-        "SCALES": list(ScaleMode).index(work.quantizing.scales),
+        "SCALES": list(ScaleMode).index(work.quantization.scales),
         "STEPS": steps,
+        "SCANS_ROW": scans_row,
+        "HAS_PDL": arch >= 90,
         "MOST_THREADS": _MOST_THREADS,
     }
     headers = {**shared_headers(), "argument_fields.cuh": declaration("Arguments", _FIELDS, Arguments)}
     return Program(
-        Path(__file__).with_name("elementwise.cu").read_text(), "gemm_dispatch_elementwise", "sm_90a", macros, headers
+        Path(__file__).with_name("elementwise.cu").read_text(),
+        "gemm_dispatch_elementwise",
+        "sm_90a" if arch == 90 else f"sm_{arch}",
+        macros,
+        headers,
     )
+
+
+def quantizer_spec(half: bool, mode: ScaleMode) -> ElementwiseSpec:
+    """Return the spec that only quantises an FP8 layer's input."""
+    return ElementwiseSpec(half, quantization=Quantization(mode), any_width=True)
+
+
+def quantizer_programs(op: Op, half: bool, k: int, arch: int) -> list[Program]:
+    """Return every kernel that may quantise the input of an FP8 GEMM with this K, for few tokens and for many."""
+    modes = (ScaleMode.GROUP,) if op.is_blockwise else (ScaleMode.TOKEN, ScaleMode.FIXED)
+    specs = [quantizer_spec(half, mode) for mode in modes if arch >= OLDEST_FP8_ARCH]
+    return [program_for(spec, RowSplit.of(spec, rows, k), arch) for spec in specs for rows in (1, DECODE_UP_TO + 1)]
+
+
+def program_for(spec: ElementwiseSpec, split: RowSplit, arch: int = 90) -> Program:
+    """Return the kernel that runs a spec with this split of its rows."""
+    return _program(spec, split.steps, spec.needs_whole_rows and split.pieces > 1, arch)

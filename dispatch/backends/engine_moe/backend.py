@@ -13,7 +13,8 @@ from tuning_tables.keys import engine_of
 from ...cuda.cache import Binary
 from ...errors import BuildError, ResourceError, UnsupportedCallError
 from .. import get_backend
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, require_op
+from ..base import SPACE_SIZE, Backend, Candidate, Launch, require_op
+from ..call import Call
 from ..triton.program import triton_version
 from . import space
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tuning_tables.configs.engine_moe import EngineMoeConfig
 
 from ...errors import BuildError, UnsupportedCallError
-from ..base import Call
+from ..call import Call
 from .engine import Engine
 from .operands import operands_of, tensor_at
 

@@ -11,7 +11,7 @@ from tuning_tables import Op
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ..activations import Activation
-from ..base import Call
+from ..call import Call
 
 Make = Callable[[str, tuple[int, ...], torch.dtype], Tensor | None]
 """Gives the contiguous operand of a `MoeLaunch` by its name, shape and type, or None if the call has none."""
@@ -71,14 +71,14 @@ def operands_of(call: Call, make: Make) -> tuple[EngineOperands, Tensor]:
         op,
         needed("a", half, m, k),
         needed("topk_weights", torch.float32, m, top_k),
-        needed("topk_ids", torch.int64 if call.wide_ids else torch.int32, m, top_k),
+        needed("topk_ids", torch.int64 if call.family_args.wide_ids else torch.int32, m, top_k),
         needed("w", stored, experts, 2 * n, k),
         needed("w2", stored, experts, k, n),
         scales("scale_w", 2 * n, k),
         scales("scale_w2", k, n),
         make("scale_a", (1,), torch.float32),
         make("scale_a2", (1,), torch.float32),
-        call.activation,
+        call.family_args.activation,
         make("expert_map", (global_experts,), torch.int32),
     ), needed("d", half, m, k)
 

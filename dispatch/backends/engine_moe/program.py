@@ -18,7 +18,7 @@ from tuning_tables.configs.engine_moe import EngineMoeConfig
 from tuning_tables.weight_formats import Scaling
 
 from ...errors import BuildError
-from ..base import Call
+from ..call import Call
 from .engine import Engine, replaced
 from .operands import operands_of
 

@@ -1,17 +1,33 @@
-"""What the launches of expert products add to the backend interface.
+"""Calls of a whole MoE layer.
 
-In their `Call`, N is an expert's intermediate size and K the hidden size, and `dims` give the `Routing`. The weights
-and their scales are contiguous. `stride_a` and `stride_d` are those of the tokens and of the result.
+N is an expert's intermediate size, K is the hidden size, and `dims` give the `Routing`. The weights and their scales
+are contiguous. `stride_a` and `stride_d` are those of the tokens and of the output.
 """
 
-from typing import Protocol
+from collections.abc import Collection
+from typing import NamedTuple, Protocol
+
+from tuning_tables import Bucket, DeviceLimits, Problem
+
+from ...cuda.nvrtc import Program
+from ..activations import Activation
+from ..call import Call
+from .base import FamilyCalls
+
+
+class MoeArgs(NamedTuple):
+    """The `Call.family_args` of an op with experts. A grouped GEMM always has the defaults."""
+
+    activation: Activation = Activation.SILU
+    wide_ids: bool = False
+    """Whether the expert ids are int64 rather than int32."""
 
 
 class MoeLaunch(Protocol):
-    """As `Launch`, for a whole layer. `a` holds 16-bit tokens in every format, and `d` may be `a`.
+    """The `Launch` of an MoE layer. `a` holds 16-bit tokens in every weight format, and `d` may be `a`.
 
     `w` is w13. `topk_ids` and the fp32 `topk_weights` are contiguous [M, top_k], and `expert_map` is int32.
-    `scale_a` and `scale_a2` are single fixed scales for the two products' inputs; a call has both or neither.
+    `scale_a` and `scale_a2` are fixed scales for the two GEMMs' inputs; a call has both or neither.
     """
 
     def __call__(
@@ -32,7 +48,23 @@ class MoeLaunch(Protocol):
     ) -> None: ...
 
 
-class GroupedLaunch(Protocol):
-    """As `Launch`, for `w` [experts, N, K] and the int32 end of each expert's rows. Later rows are not written."""
+class ExpertCalls(FamilyCalls):
+    """What MoE layers and grouped GEMMs share."""
 
-    def __call__(self, stream: int, *, a: int, w: int, d: int, offsets: int) -> None: ...
+    def default_args(self, problem: Problem) -> MoeArgs:
+        return MoeArgs()
+
+    def gpu_fault(self, limits: DeviceLimits) -> str | None:
+        return None if limits.arch == 90 else "our kernels for experts need Hopper"
+
+    def helper_kernels(self, call: Call, arch: int) -> list[Program]:
+        """The launch quantises its own input."""
+        return []
+
+
+class MoeCalls(ExpertCalls):
+    def warmup_calls(self, call: Call, bucket: Bucket, activations: Collection[Activation]) -> list[Call]:
+        return [call.with_args(activation=each, wide_ids=wide) for each in activations for wide in (False, True)]
+
+
+CALLS = MoeCalls()

@@ -37,6 +37,7 @@ class Tilings(NamedTuple):
     ping_pong: Numbers
     unbuffered: Numbers
     resident: Numbers
+    gated: Numbers
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[Layout, int, int]], limits: DeviceLimits) -> "Tilings":
@@ -49,6 +50,7 @@ class Tilings(NamedTuple):
                 layout.ping_pong,
                 1 - layout.store_buffers(limits.shared_bytes) * 64 / (layout.bands * layout.out_q),
                 resident_blocks(layout, limits),
+                layout.gated,
             )
             for layout, cluster_n, cluster_m in blocks
         ]
@@ -105,8 +107,8 @@ def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
     compute_us = 0.4 + waves * slices * slice_us + (epilogues - 1) * epilogue_us
     memory_us = problem.traffic_bytes / MEMORY_BYTES_PER_US * (1 + 0.04 / t.slices + 0.01 * (tiles_m > 1))
     clustering_us = 0.25 * (sharers > 1) + 0.03 * t.splits
-    if op.is_gated and op.is_blockwise:  # any other tile leaves the quantising to a second kernel
-        epilogue_us = epilogue_us + (t.tile_n != 256) * 1.5 * m * n / MEMORY_BYTES_PER_US
+    if op.is_blockwise:  # a gated tile of any other width leaves the quantising to a second kernel
+        epilogue_us = epilogue_us + t.gated * (t.tile_n != 256) * 1.5 * m * n / MEMORY_BYTES_PER_US
     return _START_US + _soft_max(compute_us, memory_us) + epilogue_us + clustering_us + 0.01 * t.stages
 
 

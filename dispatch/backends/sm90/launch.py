@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,8 +13,8 @@ from ...cuda.cache import Binary
 from ...cuda.launcher import Launcher, launch_config
 from ...cuda.tensor_map import tensor_map
 from ...errors import UnsupportedCallError
-from ..base import Call
-from .params import write_addresses
+from ..call import Call
+from .params import Params, write_addresses
 from .plan import plan
 
 
@@ -22,11 +23,19 @@ class Sm90Launch:
 
     __slots__ = ("_addresses", "_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
 
-    def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
+    def __init__(
+        self,
+        binary: Binary,
+        config: Sm90Config,
+        call: Call,
+        index: int,
+        limits: DeviceLimits,
+        params_type: Callable[..., Params] = Params,
+    ) -> None:
         layout, cluster = config.layout(call.op), config.cluster_blocks
         function = driver.load_function(binary.image, binary.entry, index)
         resident = _resident_clusters(function, layout.threads, layout.offsets(limits.shared_bytes).end, cluster, index)
-        self.params, blocks, shared_bytes, shapes = plan(config, call, limits, resident)
+        self.params, blocks, shared_bytes, shapes = plan(config, call, limits, resident, params_type)
         with driver.on_gpu(index):
             self._maps = tuple(map(tensor_map, shapes))
         shape = launch_config([blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent)

@@ -7,6 +7,7 @@ from itertools import product
 from tuning_tables import DeviceLimits, Op
 from tuning_tables.configs.sm90_layout import STORE_BOX, Layout
 
+from .dense import kernels_of
 from .estimate import Tilings
 
 # Each Q width is a kernel of its own, so there are few. P is a launch argument, and may be any multiple of 8.
@@ -18,7 +19,7 @@ _SHRINK_BLOCK_BYTES = 6400
 """In decode, a block of the shrink kernel runs beside a LoRA product's."""
 _MOST_STAGES = 12
 _SLICES = (1, 2, 4)
-_MX_TEAMS = (
+_WEIGHT_ONLY_TEAMS = (
     *((tile_p, consumers, consumers > 1) for tile_p in (48, 64) for consumers in (1, 2, 4)),
     *((tile_p, 2, False) for tile_p in (96, 112, 128, 224, 256)),
     *((192, 3, False), (224, 4, False), (256, 4, False)),
@@ -30,7 +31,7 @@ _MX_TEAMS = (
 def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], Tilings]:
     """Each layout at its deepest sound ring, with the clusters that suit it."""
     blocks = []
-    for layout in _shapes(op):
+    for layout in kernels_of(op.family).layouts(_weight_only_shapes(op) if op.is_weight_only else _plain_shapes(op)):
         if depths := ring_depths(layout, shared_bytes):
             large = layout.tile_p >= 128 and layout.tile_q >= 96 and layout.splits == 1
             clusters = [(1, 1), (1, 2), (2, 1)] if large and layout.tile_p == layout.padded_p else [(1, 1)]
@@ -55,15 +56,6 @@ def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
     return [depth for depth in depths if depth >= 3 and not layout._replace(stages=depth).fault(shared_bytes)]
 
 
-def _shapes(op: Op) -> Iterator[Layout]:
-    if op.is_gated:
-        plain = (each for each in _plain_shapes(op) if not each.swapped and each.splits == 1 and each.tile_q % 16 == 0)
-        return (each._replace(gated=True) for each in plain)
-    if op.is_lora:
-        return (each._replace(has_adapters=True) for each in _plain_shapes(op))
-    return _mx_shapes(op) if op.is_mx else _plain_shapes(op)
-
-
 def _plain_shapes(op: Op) -> Iterator[Layout]:
     for swapped, tile_q in [*product([False], _WEIGHT_WIDTHS), *product([True], _TOKEN_WIDTHS)]:
         for tile_p, consumers, ping_pong in _teams(swapped, tile_q):
@@ -81,9 +73,9 @@ def _plain_shapes(op: Op) -> Iterator[Layout]:
                 yield from (layout for layout in _promotions(plain, op) if _has_registers(layout))
 
 
-def _mx_shapes(op: Op) -> Iterator[Layout]:
+def _weight_only_shapes(op: Op) -> Iterator[Layout]:
     """Widening costs as much for a padding row as for a real one, and needs many warps to hide its latency."""
-    for tile_q, (tile_p, consumers, shares_k) in product(_TOKEN_WIDTHS, _MX_TEAMS):
+    for tile_q, (tile_p, consumers, shares_k) in product(_TOKEN_WIDTHS, _WEIGHT_ONLY_TEAMS):
         for slices, splits in product(_SLICES, _splits(tile_p, tile_q)):
             layout = Layout(
                 *(tile_p, tile_q, slices, tile_q, 0, consumers, True, False),

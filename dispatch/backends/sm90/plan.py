@@ -1,18 +1,18 @@
 """The numbers of one launch: the kernel's `Params`, its grid and its tensor maps. No GPU is needed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
 
+from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
 from ...cuda.structs import Divisor
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
-from ..base import ALIGNMENT, Call
-from ..quantization import ScaleMode
-from .lora.params import ProductParams
-from .params import Params, QuantizingParams
+from ..call import Call
+from .params import Params
 from .schedule import walk
 
 # What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
@@ -30,11 +30,13 @@ class Plan(NamedTuple):
     """Of A, W and D."""
 
 
-def quantizes_in_tile(config: Sm90Config, call: Call) -> bool:
-    return call.quantizing.scales is ScaleMode.GROUP and config.layout(call.op).quantizes_in_tile
-
-
-def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters: int) -> Plan:
+def plan(
+    config: Sm90Config,
+    call: Call,
+    limits: DeviceLimits,
+    resident_clusters: int,
+    params_type: Callable[..., Params] = Params,
+) -> Plan:
     """For a gated op, the kernel's `n` and `tile_n` count the result's columns, each of which has two weight rows."""
     _check(call)
     layout = config.layout(call.op)
@@ -60,11 +62,7 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
     prefetch_rows = min(n, columns * cluster_n * out_n) if prefetch_bytes else 0
     ranks = range(config.cluster_blocks)
     numbers = tiles._asdict()
-    kind = ProductParams if call.op.is_lora else Params
-    if quantizes_in_tile(config, call):
-        kind, rounding = QuantizingParams, call.quantizing
-        numbers |= {"scale_d_step": rounding.column_stride(call.m), "power_of_two": rounding.power_of_two}
-    params = kind(
+    params = params_type(
         stride_w_bytes=call.op.weight_bytes(call.stride_w),
         stride_d=call.stride_d,
         policy_a=_EVICT_NORMAL,
@@ -76,10 +74,10 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         tile_n=out_n,
         last_m=max(0, call.m - tile_m),
         last_n=ceil_div(max(0, n - out_n), step_n) * step_n,
-        scale_a_step=call.scale_a_step,
-        scale_w_step=call.scale_w_step,
-        scale_a_k_step=call.scale_a_k_step,
-        scale_w_k_step=call.scale_w_k_step,
+        scale_a_step=call.scale_strides.a,
+        scale_w_step=call.scale_strides.w,
+        scale_a_k_step=call.scale_strides.a_k,
+        scale_w_k_step=call.scale_strides.w_k,
         stages=layout.stages,
         slice_stride=layout.stage_bytes // layout.slices,
         q_offset=layout.tile_p * SLICE_BYTES,
@@ -107,18 +105,18 @@ def plan(config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters
         **{name: Divisor.of(numbers.pop(name)) for name, field, *_ in Params._fields_ if field is Divisor},
         **numbers,
     )
-    return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, _maps(call, box_rows_a, share_w))
+    return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, _maps(call, n, box_rows_a, share_w))
 
 
-def _maps(call: Call, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapShape, MapShape]:
+def _maps(call: Call, width: int, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapShape, MapShape]:
     """Elements of less than a byte are moved as bytes."""
     op = call.op
-    size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.weight_format.outputs[0].bits // 8
+    size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.output_bytes
     columns_w, stride_w = (op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))
     return (
         MapShape(call.m, call.k, call.stride_a, size_a, box_rows_a, SLICE_BYTES // size_a),
         MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w),
-        MapShape(call.m, call.n >> op.is_gated, call.stride_d, size_d, STORE_BOX, STORE_BOX),
+        MapShape(call.m, width, call.stride_d, size_d, STORE_BOX, STORE_BOX),
     )
 
 
@@ -127,7 +125,10 @@ def _check(call: Call) -> None:
     strides = (call.stride_a * size, call.op.weight_bytes(call.stride_w), call.stride_d * 2)
     if any(stride % ALIGNMENT or not 0 < stride < 2**40 for stride in strides):
         raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
-    if call.op.is_mx and call.scale_w_step % 4:
-        raise UnsupportedCallError("rows of scales must be a multiple of 4 bytes apart")
+    if groups := call.op.weight_format.groups:
+        if 128 * groups.bits != 32 * groups.size:
+            raise UnsupportedCallError("the kernel reads one 32-bit word of scales for each 128 weights")
+        if call.scale_strides.w % 4:
+            raise UnsupportedCallError("rows of scales must be a multiple of 4 bytes apart")
     if max(call.m, call.n, call.k * size) > _MAX_EXTENT:
         raise UnsupportedCallError("a dimension is too large")

@@ -10,19 +10,18 @@ from tuning_tables.weight_formats import DType
 
 from ...cuda.cache import digest
 from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
-from ..activations import Activation
-from ..base import Call, require_op
+from ...formats import decode_step
 from . import params
-from .plan import quantizes_in_tile
 
-_MAIN, _MX, _QUANTIZING = "gemm.cu", "mx.cuh", "quantizing_epilogue.cuh"
+_MAIN, _WEIGHT_ONLY, _QUANTIZING = "gemm.cu", "weight_only_mainloop.cuh", "quantizing_epilogue.cuh"
 
 
 class Variant(NamedTuple):
     """All that a binary depends on; each number is a macro. Stages, schedule, cluster and hints come at launch."""
 
     input: DType
-    mx: bool
+    decoded_format: str
+    """The name of a weight-only format, whose decode step the kernel includes. It is empty for other formats."""
     half_out: bool
     bands: int
     tile_q: int
@@ -45,20 +44,13 @@ class Variant(NamedTuple):
     quantizes: bool = False
 
     @classmethod
-    def for_call(cls, config: Sm90Config, call: Call, limits: DeviceLimits) -> "Variant":
-        plain = cls.of(config, call.op, call.half_out, limits)._replace(early_weights=call.constant_weights)
-        if not call.op.is_gated:
-            return plain
-        gated = plain._replace(gated_tile=True, gate_activation=list(Activation).index(call.activation))
-        return gated._replace(quantizes=True, store_buffers=0) if quantizes_in_tile(config, call) else gated
-
-    @classmethod
-    def of(cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
-        require_op(config, op)
+    def of(
+        cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits, early_weights: bool = False
+    ) -> "Variant":
         layout = config.layout(op)
         return cls(
             input=op.weight_format.input,
-            mx=op.is_mx,
+            decoded_format=op.weight_format.name if op.is_weight_only else "",
             half_out=half_out,
             bands=layout.bands,
             tile_q=layout.tile_q,
@@ -75,17 +67,24 @@ class Variant(NamedTuple):
             scale_span=layout.scale_span,
             widening=layout.widening,
             trap_waits=os.environ.get("TUNER_TRAP_WAITS") == "1",
+            early_weights=early_weights,
         )
 
 
 @cache
 def program(variant: Variant) -> Program:
-    used = {_MAIN: False, _MX: variant.mx, _QUANTIZING: variant.quantizes}
+    used = {_MAIN: False, _WEIGHT_ONLY: bool(variant.decoded_format), _QUANTIZING: variant.quantizes}
     headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
     fields = params.quantizing_declaration() if variant.quantizes else params.params_header()
     headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
-    macros = {name.upper(): int(value) for name, value in variant._asdict().items() if name != "input"}
-    macros |= {"FP16": variant.half_out, "FP8": variant.input is DType.E4M3}
+    macros = {name.upper(): int(value) for name, value in variant._asdict().items() if isinstance(value, int)}
+    if variant.decoded_format:
+        headers["decode.cuh"] = decode_step(variant.decoded_format)
+    macros |= {
+        "WEIGHT_ONLY": bool(variant.decoded_format),
+        "FP16": variant.half_out,
+        "FP8": variant.input is DType.E4M3,
+    }
     entry = "gemm_dispatch_sm90_gated_gemm" if variant.gated_tile else "gemm_dispatch_sm90_gemm"
     return Program(sources()[_MAIN], entry, "sm_90a", macros, headers)
 
@@ -93,7 +92,10 @@ def program(variant: Variant) -> Program:
 @cache
 def kernel_version() -> str:
     """A digest of all the source, which comments and layout do not change."""
-    return digest(*map(without_comments, (*sources().values(), *shared_headers().values())), params.params_header())
+    decode_steps = dict.fromkeys(decode_step(op.weight_format.name) for op in Sm90Config.ops if op.is_weight_only)
+    return digest(
+        *map(without_comments, (*sources().values(), *shared_headers().values(), *decode_steps)), params.params_header()
+    )
 
 
 def sources() -> dict[str, str]:

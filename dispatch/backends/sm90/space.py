@@ -12,10 +12,11 @@ import numpy as np
 from tuning_tables import DeviceLimits, Op, Problem, RasterOrder, Schedule, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
 from tuning_tables.keys import is_chained
-from tuning_tables.ops import rowwise_op, shape_fault
+from tuning_tables.ops import rowwise_op
 
 from ...cuda.launcher import ceil_div
 from ..base import Candidate
+from .dense import kernels_of
 from .estimate import Tilings, estimate_us, resident_blocks
 from .layouts import layouts
 from .pipeline_depth import with_deepest_pipeline
@@ -32,11 +33,14 @@ _LISTING = threading.Lock()
 
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
     op, _, n, k = problem
-    if op not in Sm90Config.ops or limits.arch != 90 or n % 8 or k % (128 if op.is_mx else 16 // op.element_bytes):
+    if (
+        op not in Sm90Config.ops
+        or limits.arch != 90
+        or n % 8
+        or k % (128 if op.is_weight_only else 16 // op.element_bytes)
+    ):
         return ()
-    if op.is_gated and shape_fault(op, n, k):
-        return ()
-    if op.is_lora and (problem.adapters.fault or n < 8 * problem.adapters.lora_slices):
+    if not kernels_of(op.family).can_run(problem):
         return ()
     return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_op(op)), limits, size)
 

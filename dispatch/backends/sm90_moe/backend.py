@@ -8,7 +8,8 @@ from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 
 from ...cuda import cache, nvrtc
 from ...errors import ResourceError, UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Recipe
+from ..base import SPACE_SIZE, Backend, Candidate, Recipe
+from ..call import Call
 from . import space
 from .launch import Sm90MoeLaunch
 from .plan import plan
@@ -23,6 +24,9 @@ class Sm90MoeBackend(Backend[Sm90MoeConfig]):
 
     def preferred_on(self, limits: DeviceLimits) -> bool:
         return limits.arch == 90
+
+    def writes_output_early(self, config: Sm90MoeConfig) -> bool:
+        return config.fuse_sum
 
     def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
         return space.candidates(problem, limits)[:size]

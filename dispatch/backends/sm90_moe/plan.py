@@ -8,10 +8,11 @@ from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 from tuning_tables.ops import dims_fault
 from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
+from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
-from ..base import ALIGNMENT, Call
+from ..call import Call
 from ..sm90 import plan as dense
 from ..sm90.params import Params
 from .params import MoeParams
@@ -129,7 +130,7 @@ def _layer(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
         "stride_x": call.stride_a,
         "stride_d": call.stride_d,
         "by_channel": op.is_rowwise,
-        "id_words": 1 + call.wide_ids,
+        "id_words": 1 + call.family_args.wide_ids,
     }
     counts = {"max_rows": rows, "max_tiles": tiles, "gated_counters": gated_counters, "sum_counters": sum_counters}
     counts["prefetch_slices"] = min(config.prefetch_bytes, op.weight_bytes(k)) // SLICE_BYTES

@@ -12,7 +12,8 @@ from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 from ...cuda.cache import digest
 from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
 from ..activations import Activation
-from ..base import Call, require_op
+from ..base import require_op
+from ..call import Call
 from ..sm90 import program as dense
 from . import params
 
@@ -40,10 +41,10 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
         macros["DIRECT"] = config.tilings[at].direct_store
-        activation = list(Activation).index(call.activation) if gated else 0
+        activation = list(Activation).index(call.family_args.activation) if gated else 0
         return small("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 
-    route = small("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.wide_ids)
+    route = small("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.family_args.wide_ids)
     if not op.is_moe:
         return route, product(0, gated=False, fused=False)
     crosses_tiles = op.is_fp8 and not config.quantizes_in_tile(op)

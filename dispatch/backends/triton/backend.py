@@ -8,7 +8,8 @@ from tuning_tables.configs.triton import TritonConfig
 
 from ...cuda import cache
 from ...errors import ResourceError, UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Call, Candidate, Launch, Recipe
+from ..base import SPACE_SIZE, Backend, Candidate, Launch, Recipe
+from ..call import Call
 from . import space
 from .launch import TritonLaunch, grids, numbers
 from .program import Variant, compile_binary, kernel_version, triton_version

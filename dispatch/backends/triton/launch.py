@@ -6,11 +6,11 @@ import threading
 
 from tuning_tables.configs.triton import TritonConfig
 
-from ...cuda import driver
+from ...cuda import ALIGNMENT, driver
 from ...cuda.cache import Binary
 from ...cuda.launcher import Launcher, launch_config
 from ...errors import UnsupportedCallError
-from ..base import ALIGNMENT, Call
+from ..call import Call
 from .program import POINTERS
 
 _ADDED_AT_ONCE = 512
@@ -26,7 +26,7 @@ def numbers(config: TritonConfig, call: Call) -> list[int]:
     strides = ((call.stride_a, unit), (call.stride_w, unit), (call.stride_d, 8))
     if any(stride % step for stride, step in strides):
         raise UnsupportedCallError(f"rows must be a multiple of {ALIGNMENT} bytes apart")
-    steps = (call.scale_a_step, call.scale_w_step, call.scale_a_k_step, call.scale_w_k_step)
+    steps = (call.scale_strides.a, call.scale_strides.w, call.scale_strides.a_k, call.scale_strides.w_k)
     group_m = min(config.group_m, -(-call.m // config.block_tile_shape[0]))
     sizes = [call.m, call.n // 8, call.k // unit, *(stride // step for stride, step in strides), *steps]
     if max(*sizes, call.n, call.k * config.splits, _slots(config, call)) >= 2**30:

@@ -1,1 +1,8 @@
-"""MX."""
+"""MXFP8 and MXFP4 weights with bf16 activations. `quantize.py` describes their layout."""
+
+from tuning_tables.weight_formats import MX_FORMATS
+
+from .. import register
+from .kernel import warmup_programs
+
+register(__name__, MX_FORMATS, warmup_programs)

@@ -1,58 +1,46 @@
-"""Building and launching `convert.cu`."""
+"""Building and launching `dequantize.cu`, which an MX miss runs before torch's GEMM."""
 
 import ctypes
 import threading
 from collections.abc import Callable
-from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from tuning_tables import GemmDispatchError, Op
 
 from ...cuda import driver
-from ...cuda.launcher import Launcher, launch_config
-from ...cuda.nvrtc import Program, shared_headers
+from ...cuda.launcher import Launcher, ceil_div, launch_config
+from ...cuda.nvrtc import Program, read_sources, shared_headers
 from ...logs import warn_once
 
-
-class Mode(IntEnum):
-    PER_TOKEN = 0
-    STATIC = 1
-    PER_GROUP = 2
-    FROM_MXFP8 = 3
-    FROM_MXFP4 = 4
-
-    def runs_on(self, arch: int) -> bool:
-        return arch >= (80 if self >= Mode.FROM_MXFP8 else 89)
+_OLDEST_ARCH = 80
+_THREADS = 256
 
 
-def modes_of(op: Op) -> tuple[Mode, ...]:
-    own = {Op.FP8_BLOCK: Mode.PER_GROUP, Op.MXFP8: Mode.FROM_MXFP8, Op.MXFP4: Mode.FROM_MXFP4}
-    return (own[op],) if op in own else (Mode.PER_TOKEN, Mode.STATIC) if op.is_fp8 else ()
+@cache
+def program(op: Op, half: bool, arch: int) -> Program:
+    """Return the kernel that dequantises an op's weights to bf16, or with `half` to fp16."""
+    source = read_sources(Path(__file__).parent)["dequantize.cu"]
+    macros = {"ELEMENT_BITS": op.weight_format.weight.bits, "FP16": half}
+    return Program(source, "gemm_dispatch_mx_dequantize", f"sm_{arch}", macros, shared_headers())
 
 
-Conversion = Callable[[int, int, int, int], None]
-"""Takes the addresses of the input, the output and the scales, then the raw stream."""
-
-
-def program(mode: Mode, half: bool, arch: int) -> Program:
-    source = Path(__file__).with_name("convert.cu").read_text()
-    return Program(source, "gemm_dispatch_convert", f"sm_{arch}", {"MODE": mode, "FP16": half}, shared_headers())
+def warmup_programs(op: Op, arch: int) -> list[Program]:
+    """Return the kernel that a miss with bf16 input runs, if this architecture can run it."""
+    return [program(op, False, arch)] if arch >= _OLDEST_ARCH else []
 
 
 @lru_cache(8192)
-def conversion(mode: Mode, half: bool, index: int, rows: int, steps: int, stride: int = 0) -> Conversion | None:
-    """For rows of `steps` times 8 elements. None where the kernel cannot run, so that torch must do the work."""
-    if (function := _function(mode, half, index)) is None:
+def dequantizer(op: Op, half: bool, index: int, elements: int) -> Callable[[int, int, int, int], None] | None:
+    """Return a launch for a weight with this many elements on GPU `index`, or None if torch must do the work.
+
+    The launch takes the addresses of the elements, the output and the scales, and then the raw stream.
+    """
+    if (function := _function(op, half, index)) is None:
         return None
-    if mode >= Mode.FROM_MXFP8:
-        steps *= rows
-        shape = launch_config([-(-steps // 256)], 256)
-    else:  # few rows want every load in flight at once, and many rows want small blocks
-        threads = min(1024 if rows <= 256 else 256, -(-steps // 32) * 32)
-        shape = launch_config([rows], threads, dependent=driver.gpu(index).limits.arch >= 90)
-    values = (ctypes.c_int64 * 5)(0, 0, 0, steps, stride)
-    launcher = Launcher(function, shape, [ctypes.addressof(values) + 8 * at for at in range(5)], index)
+    values = (ctypes.c_int64 * 4)(0, 0, 0, elements // 8)
+    shape = launch_config([ceil_div(elements // 8, _THREADS)], _THREADS)
+    launcher = Launcher(function, shape, [ctypes.addressof(values) + 8 * at for at in range(4)], index)
     lock = threading.Lock()
 
     def launch(source: int, out: int, scales: int, stream: int) -> None:
@@ -63,14 +51,14 @@ def conversion(mode: Mode, half: bool, index: int, rows: int, steps: int, stride
     return launch
 
 
-@lru_cache(256)
-def _function(mode: Mode, half: bool, index: int) -> object | None:
+@cache
+def _function(op: Op, half: bool, index: int) -> object | None:
     try:
-        if not mode.runs_on(arch := driver.gpu(index).limits.arch):
+        if (arch := driver.gpu(index).limits.arch) < _OLDEST_ARCH:
             return None
-        binary = program(mode, half, arch).build()
+        binary = program(op, half, arch).build()
         function: object = driver.load_function(binary.image, binary.entry, index)
     except GemmDispatchError as error:
-        warn_once(f"a conversion kernel cannot be used, so torch does its work: {error}")
+        warn_once(f"the MX dequantise kernel cannot be used, so torch does its work: {error}")
         return None
     return function

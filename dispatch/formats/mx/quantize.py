@@ -11,11 +11,9 @@ from tuning_tables import InputError, Op, parse_op
 from tuning_tables.weight_formats import MX_BLOCK
 
 from ...tensors.observers import may_convert
-from .kernel import Mode, conversion
+from .kernel import dequantizer
 
-__all__ = ["dequantize", "dequantize_reference", "quantize"]
-
-_FORMATS = {torch.float8_e4m3fn: Op.MXFP8, torch.uint8: Op.MXFP4, torch.float4_e2m1fn_x2: Op.MXFP4}
+OPS_BY_DTYPE = {torch.float8_e4m3fn: Op.MXFP8, torch.uint8: Op.MXFP4, torch.float4_e2m1fn_x2: Op.MXFP4}
 _LARGEST_EXPONENT = {Op.MXFP8: 8, Op.MXFP4: 2}
 _BIAS, _NAN = 127, 255
 _ROWS_AT_ONCE = 1024
@@ -38,12 +36,12 @@ def quantize(weight: Tensor, format: Op | str = "mxfp4") -> tuple[Tensor, Tensor
 
 def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The matrix that they stand for. In bf16 and fp32 it is exact, short of overflow and underflow."""
-    op, n, k = format_of(elements, scales)
+    op, n, k = read_shape(elements, scales)
     plain = elements.is_contiguous() and scales.is_contiguous() and scales.device == elements.device
     half = dtype in (torch.bfloat16, torch.float16)
     if may_convert(elements) and may_convert(scales) and plain and n * k and half and not elements.data_ptr() % 4:
-        mode, index = Mode.FROM_MXFP8 if op is Op.MXFP8 else Mode.FROM_MXFP4, elements.get_device()
-        if launch := conversion(mode, dtype == torch.float16, index, n, k // 8):
+        index = elements.get_device()
+        if launch := dequantizer(op, dtype == torch.float16, index, n * k):
             out = torch.empty((n, k), dtype=dtype, device=elements.device)
             launch(elements.data_ptr(), out.data_ptr(), scales.data_ptr(), torch._C._cuda_getCurrentRawStream(index))
             return out
@@ -52,7 +50,7 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bflo
 
 def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """`dequantize` in plain PyTorch."""
-    op, n, k = format_of(elements, scales)
+    op, n, k = read_shape(elements, scales)
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise InputError(f"MX weights go with floating point of 16 bits or more, not {dtype}")
     if op is Op.MXFP8:
@@ -66,11 +64,15 @@ def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = 
     )
 
 
-def format_of(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
+def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
     """The op, N and K of an MX weight."""
-    if elements.dtype not in _FORMATS or scales.dtype not in (torch.uint8, torch.float8_e8m0fnu) or elements.dim() != 2:
+    if (
+        elements.dtype not in OPS_BY_DTYPE
+        or scales.dtype not in (torch.uint8, torch.float8_e8m0fnu)
+        or elements.dim() != 2
+    ):
         raise InputError("an MX weight is a matrix of float8_e4m3fn or of packed uint8, with uint8 or E8M0 scales")
-    op = _FORMATS[elements.dtype]
+    op = OPS_BY_DTYPE[elements.dtype]
     n, k = elements.shape[0], elements.shape[1] * 8 // op.weight_format.weight.bits
     if k % MX_BLOCK or scales.shape != (n, k // MX_BLOCK):
         raise InputError(

@@ -42,10 +42,10 @@ def _run(
     drops_sum: bool = False,
 ) -> list[Tensor]:
     note(scales, None if residual is None else "add", None if weight is None else "norm", activation)
-    quantizing, gate = Quantization(ScaleMode(scales), power_of_two, padding), ACTIVATION_NAMES.get(activation or "")
+    quantization, gate = Quantization(ScaleMode(scales), power_of_two, padding), ACTIVATION_NAMES.get(activation or "")
     return elementwise(
         x,
-        quantizing,
+        quantization,
         plain(scale),
         activation=gate,
         weight=plain(weight),

@@ -37,10 +37,10 @@ def _run(
     """`product` names the op that this replaces. For 16 bits `b` is the weight, and otherwise its transpose."""
     ops, scaled = SCALED_PRODUCTS.get(product) or (HALF[dtype], None)
     operands = GemmOperands(a, plain(b) if scaled else plain(b).t(), plain(scale_a), plain(scale_b), plain(bias))
-    quantizing = Quantization(ScaleMode(scales), power_of_two, padding)
+    quantization = Quantization(ScaleMode(scales), power_of_two, padding)
     chained = is_constant(b)
     options = GatedOptions(
-        dtype, Activation(activation), quantizing, ops[0].is_fast, dependent=chained, constant=chained
+        dtype, Activation(activation), quantization, ops[0].is_fast, dependent=chained, constant=chained
     )
     if results := try_gated(operands, options, plain(scale)):
         k, n = operands.b.shape

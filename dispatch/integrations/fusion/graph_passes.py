@@ -109,7 +109,7 @@ def _join_quantizing(graph: fx.Graph) -> None:
         if before.target is not _STEP or index or before.args[-_ROUNDING] != ScaleMode.NONE:
             continue
         work = ElementwiseSpec(
-            norm=before.args[2] is not None, quantizing=Quantization(ScaleMode(node.args[-_ROUNDING]))
+            norm=before.args[2] is not None, quantization=Quantization(ScaleMode(node.args[-_ROUNDING]))
         )
         if not _has_kernel(work, x) or sum(user.args[1] == 0 for user in before.users) > 1:
             continue
@@ -153,7 +153,9 @@ def _hand_back_quantizing(graph: fx.Graph) -> None:
 def _hand_back(step: Any) -> None:
     """Replace a step that has no norm by torch's ops."""
     x, *_, activation, scales, _, _, scale = step.args
-    work = ElementwiseSpec(activation=activation and Activation(activation), quantizing=Quantization(ScaleMode(scales)))
+    work = ElementwiseSpec(
+        activation=activation and Activation(activation), quantization=Quantization(ScaleMode(scales))
+    )
 
     def plain(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
         return elementwise_fallback(work, x, scale, None, 0, None)

@@ -101,7 +101,7 @@ class Linear:
             gemm = gemm_ops.bind(name, *operands, self.dtype, None)
             self._bound["gemm"] = lambda *quantized: gemm(*quantized).add_(bias)
         form = quantizing_of(own) if fuses and bound is None and (fixed is not None) == own.static else None
-        if form and ElementwiseSpec(quantizing=Quantization(ScaleMode(form[0]))).fits(operands[1].shape[0]):
+        if form and ElementwiseSpec(quantization=Quantization(ScaleMode(form[0]))).fits(operands[1].shape[0]):
             self.rounding, self._fixed_scale = (*form, fixed), [] if fixed is None else [fixed]
             self._bound["quantize"] = elementwise_ops.bind(None, self.rounding, True)
         else:

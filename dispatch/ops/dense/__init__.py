@@ -1,7 +1,8 @@
 """The dense family: one GEMM with one weight, in any weight format."""
 
+from .any_format import dense_gemm
 from .half import linear, matmul
 from .scaled import scaled_mm
-from .weight_only import mx_linear
+from .weight_only import mx_linear, weight_only_linear
 
-__all__ = ["linear", "matmul", "mx_linear", "scaled_mm"]
+__all__ = ["dense_gemm", "linear", "matmul", "mx_linear", "scaled_mm", "weight_only_linear"]

@@ -12,7 +12,7 @@ from tuning_tables import Op, Problem
 from ...errors import InputError
 from ...runtime import state
 from ...runtime.routes import Request
-from ...tensors.layouts import Target
+from ...runtime.target import Target
 from ...tensors.observers import PLAIN_TYPES, needs_grad
 from . import half, scaled
 

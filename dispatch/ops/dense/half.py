@@ -12,8 +12,9 @@ from tuning_tables import Problem, WeightKey
 
 from ...runtime.routes import Request, Router, add_router
 from ...runtime.state import ROUTERS
+from ...runtime.target import Target, target_of
 from ...tensors import autocast
-from ...tensors.layouts import HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from ...tensors.layouts import HALF_OPS, UNREADABLE, dtype_name, signature, weight_flaw
 from ...tensors.observers import PLAIN_TYPES, needs_grad
 from ..library import TORCH_OPS, define
 

@@ -11,12 +11,14 @@ from tuning_tables import Problem, WeightKey
 from tuning_tables.ops import scaled_op
 from tuning_tables.weight_formats import SCALE_BLOCK, Scaling
 
+from ...backends import ScaleStrides
+from ...formats.fp8.fallback import ScaledOperands, adapted_scaled_mm, check_out, needs_adapting, torch_has_block_gemm
 from ...formats.fp8.scales import read_scales
 from ...runtime.routes import Request, Router, add_router
 from ...runtime.state import ROUTERS
-from ...tensors.layouts import FP8, HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from ...runtime.target import Target, target_of
+from ...tensors.layouts import FP8, HALF_OPS, UNREADABLE, dtype_name, signature, weight_flaw
 from ..library import TORCH_OPS, define
-from .scaled_fallback import ScaledOperands, adapted_scaled_mm, check_out, has_block_product, needs_adapting
 
 
 def scaled_mm(
@@ -72,7 +74,7 @@ def try_scaled_mm(
     form = (*map(signature, operands), None if bias is None else signature(bias), out_dtype)
     if (as_raced := router.raced_forms.get(form)) is None:
         usual = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
-        as_raced = usual and (not router.problem.op.is_blockwise or has_block_product(a.device))
+        as_raced = usual and (not router.problem.op.is_blockwise or torch_has_block_gemm(a.device))
         router.raced_forms[form] = as_raced
     return (
         (lambda operands, bias, dtype: _to_torch(router, operands, bias, None, dtype, fast, None)) if as_raced else None
@@ -171,14 +173,23 @@ def target_for(
     if dtype is None or dtype not in HALF_OPS:
         return "the output is neither bf16 nor fp16"
     if problem.op.is_blockwise:
-        steps = {"scale_a_step": scale_a.stride(0), "scale_a_k_step": scale_a.stride(1)}
-        steps |= {"scale_w_step": scale_b.stride(1), "scale_w_k_step": scale_b.stride(0)}
+        strides = ScaleStrides(scale_a.stride(0), scale_b.stride(1), scale_a.stride(1), scale_b.stride(0))
     elif scale_a.is_contiguous() and scale_b.is_contiguous():
-        steps = {"scale_a_step": int(scale_a.numel() > 1), "scale_w_step": int(scale_b.numel() > 1)}
+        strides = ScaleStrides(int(scale_a.numel() > 1), int(scale_b.numel() > 1))
     else:
         return "the scales are not contiguous"
-    steps |= {"stride_w": b.stride(1), "dependent": dependent}
-    return target_of(problem, a, [b, scale_a, scale_b], bias=bias, dtype=dtype, out=out, **steps)
+    others = [b, scale_a, scale_b]
+    return target_of(
+        problem,
+        a,
+        others,
+        stride_w=b.stride(1),
+        bias=bias,
+        dtype=dtype,
+        out=out,
+        scale_strides=strides,
+        dependent=dependent,
+    )
 
 
 def _with_fp32_scales(operands: ScaledOperands) -> ScaledOperands:

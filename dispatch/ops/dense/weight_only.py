@@ -1,41 +1,56 @@
-"""Products of 16-bit activations with MXFP8 or MXFP4 weights. A miss dequantises the weight and calls torch."""
+"""GEMMs of 16-bit activations with a weight-only format, such as MXFP4. A miss dequantises and calls torch."""
 
 import math
 
-import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
-from tuning_tables import Problem, WeightKey
+from tuning_tables import Op, Problem, WeightKey
 
-from ...formats.mx.quantize import dequantize, dequantize_reference, format_of
+from ...backends import ScaleStrides
+from ...formats.base import weight_only_format
+from ...formats.mx import quantize as mx
 from ...runtime.routes import Request, Router, add_router
 from ...runtime.state import ROUTERS
+from ...runtime.target import Target, target_of
 from ...tensors import autocast
-from ...tensors.layouts import UNREADABLE, Target, signature, target_of, weight_flaw
+from ...tensors.layouts import UNREADABLE, signature, weight_flaw
 from ...tensors.observers import needs_grad
 from ..library import TORCH_OPS, define
 
 
 def mx_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, for a weight and its scales as `dispatch.mx.quantize` gives them. Only bf16 input can hit."""
+    """Compute `linear` for a weight and its scales from `dispatch.mx.quantize`. Only bf16 input can hit."""
     if is_dynamo_compiling():
-        return _traced(x, weight, scales, bias)
-    out = _try(x, weight, scales, bias)
-    return torch_linear(x, dequantize(weight, scales, x.dtype), bias) if out is None else out
+        if needs_grad(x, bias):
+            return torch_linear(x, mx.dequantize_reference(weight, scales, x.dtype), bias)
+        traced: Tensor = TORCH_OPS.mx_linear.default(x, weight, scales, bias)
+        return traced
+    op = mx.OPS_BY_DTYPE.get(weight.dtype)
+    out = _try(op, x, weight, scales, bias) if op else None
+    return torch_linear(x, mx.dequantize(weight, scales, x.dtype), bias) if out is None else out
 
 
-def _try(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor | None:
+def weight_only_linear(op: Op, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Compute `linear` for a weight in any registered weight-only format, which `op` names."""
+    out = _try(op, x, weight, scales, bias)
+    return torch_linear(x, weight_only_format(op).dequantize(weight, scales, x.dtype), bias) if out is None else out
+
+
+def _try(op: Op, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Count the call, and run it if a row has a kernel for it. None means that the caller must run the fallback."""
     try:
-        key = (x.shape, x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, scales.shape)
+        key = (op, x.shape, x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, scales.shape)
         router: Router | None = ROUTERS.get(key)
-        of_bias = None if bias is None else signature(bias)
-        layout = (type(x), x.stride(), type(weight), weight.device, signature(scales), of_bias)
+        layout = (
+            type(x), x.stride(), type(weight), weight.device, None if bias is None else signature(bias),
+            type(scales), scales.stride(), scales.dtype, scales.device,
+        )  # fmt: skip
     except UNREADABLE:
         return None
-    router = router or add_router(key, _request(x, weight, scales))
+    router = router or add_router(key, _request(op, x, weight, scales))
     if router.fallback:
         return router.fallback.count()
     if _is_any_autocast_enabled() and not autocast.agrees(x):
@@ -46,28 +61,26 @@ def _try(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tens
     return route.run(x, weight, bias=bias, scale_w=scales)
 
 
-def _request(x: Tensor, weight: Tensor, scales: Tensor) -> Request | None:
-    key = WeightKey(*format_of(weight, scales))
+def _request(op: Op, x: Tensor, weight: Tensor, scales: Tensor) -> Request | None:
+    weight_format = weight_only_format(op)
+    key = WeightKey(op, *weight_format.shape_of(weight, scales))
     if not x.dim() or x.shape[-1] != key.k:
         return None
-    flaw = weight_flaw(weight) if x.dtype == torch.bfloat16 else "the input is not bf16"
+    flaw = (
+        weight_flaw(weight)
+        if x.dtype == weight_format.input_dtype
+        else f"the input is not {op.weight_format.input.name.lower()}"
+    )
     return Request(key, math.prod(x.shape[:-1]), x.device, flaw)
 
 
 def _target(problem: Problem, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Target | str:
-    format_of(weight, scales)  # which refuses scales of another dtype
+    weight_only_format(problem.op).shape_of(weight, scales)  # the router's key lacks the dtype of the scales
     if scales.stride(1) != 1:
         return "the rows of scales are not contiguous"
-    stride_w = weight.stride(0) * 8 // problem.op.weight_format.weight.bits
-    steps = {"stride_w": stride_w, "scale_w_step": scales.stride(0)}
-    return target_of(problem, x, [weight, scales], bias=bias, dtype=x.dtype, out=None, **steps)
-
-
-def _traced(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    if needs_grad(x, bias):
-        return torch_linear(x, dequantize_reference(weight, scales, x.dtype), bias)
-    result: Tensor = TORCH_OPS.mx_linear.default(x, weight, scales, bias)
-    return result
+    stride_w = weight.stride(0) * weight.element_size() * 8 // problem.op.weight_format.weight.bits
+    strides = ScaleStrides(w=scales.stride(0) * scales.element_size())
+    return target_of(problem, x, [weight, scales], stride_w=stride_w, bias=bias, dtype=x.dtype, scale_strides=strides)
 
 
 define(

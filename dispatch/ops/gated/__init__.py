@@ -3,4 +3,3 @@
 from .fused import gated_linear
 
 __all__ = ["gated_linear"]
-from .fused import GatedOptions as Options, GemmOperands as Operands, unfused  # TEMPORARY # noqa

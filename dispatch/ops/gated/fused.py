@@ -13,11 +13,13 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import Activation, parse_activation
 from ...backends.elementwise.program import ElementwiseSpec
+from ...backends.families.gated import GatedArgs
 from ...backends.quantization import UNQUANTIZED, Quantization, ScaleMode
 from ...errors import InputError
 from ...runtime import state
 from ...runtime.routes import Request, Router, add_router
-from ...tensors.layouts import FP8, UNREADABLE, Target, signature
+from ...runtime.target import Target
+from ...tensors.layouts import FP8, UNREADABLE, signature
 from ...tensors.observers import needs_grad
 from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
 from ..elementwise import elementwise, elementwise_fallback, empty_results
@@ -32,7 +34,7 @@ class GatedOptions(NamedTuple):
     dtype: torch.dtype
     """That of the bias, and of a result that is not quantised."""
     activation: Activation = Activation.SILU
-    quantizing: Quantization = UNQUANTIZED
+    quantization: Quantization = UNQUANTIZED
     fast: bool = False
     dependent: bool = False
     constant: bool = False
@@ -94,7 +96,7 @@ def gated_linear(
     elif may_be_opaque(x, weight) and not needs_grad(bias):
         results = TORCH_OPS.gated_linear.default(*operands, dtype, activation, quantize, use_fast_accum)
     else:
-        work = ElementwiseSpec(activation=gating, quantizing=_QUANTIZINGS[quantize])
+        work = ElementwiseSpec(activation=gating, quantization=_QUANTIZINGS[quantize])
         results = elementwise_fallback(work, base_gemm(operands, dtype, use_fast_accum), None, None, 0, None)
     out = results[0].view(*x.shape[:-1], weight.shape[0] // 2)
     return out if quantize is None else (out, results[1])
@@ -119,7 +121,7 @@ def try_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | Non
     if not route.launch:
         route.count()
         return None
-    results = empty_results(a, a.shape[0], b.shape[1] // 2, options.quantizing, dtype=options.dtype)
+    results = empty_results(a, a.shape[0], b.shape[1] // 2, options.quantization, dtype=options.dtype)
     scale_d = results[1] if len(results) > 1 else scale
     ran = route.run(a, b, out=results[0], bias=bias, scale_a=scale_a, scale_w=scale_b, scale_d=scale_d)
     return None if ran is None else results
@@ -128,7 +130,7 @@ def try_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | Non
 def unfused(operands: GemmOperands, options: GatedOptions) -> list[Tensor]:
     """What a miss runs, and what a row must beat. The product has rows of its own."""
     product = base_gemm(operands, options.dtype, options.fast, options.dependent, options.constant)
-    return elementwise(product, options.quantizing, activation=options.activation, releases_early=True)
+    return elementwise(product, options.quantization, activation=options.activation, releases_early=True)
 
 
 def _check(
@@ -164,10 +166,10 @@ def _target(problem: Problem, operands: GemmOperands, options: GatedOptions, sca
         return target
     if scale is not None and (scale.dtype, scale.numel(), scale.device) != (torch.float32, 1, a.device):
         return "the result's fixed scale is not one fp32 number on the same GPU"
-    if not ElementwiseSpec(quantizing=options.quantizing).fits(width):
+    if not ElementwiseSpec(quantization=options.quantization).fits(width):
         return "there is no kernel that quantises a result of this width"
     call = target.call._replace(
-        op=problem.op, stride_d=width, activation=options.activation, quantizing=options.quantizing
+        op=problem.op, stride_d=width, family_args=GatedArgs(options.activation, options.quantization)
     )
     return target._replace(call=call, shape=(problem.m, width), strides=(width, 1))
 

@@ -3,4 +3,3 @@
 from .fused import lora_linear
 
 __all__ = ["lora_linear"]
-from .fused import GemmOperands as Operands, unfused  # TEMPORARY # noqa

@@ -11,11 +11,12 @@ from tuning_tables import Op, Problem
 from tuning_tables.families import Adapters
 from tuning_tables.ops import lora_op, shape_fault
 
-from ...backends.families.lora import A_NAMES, B_NAMES, LoraLayout
+from ...backends.families.lora import A_NAMES, B_NAMES, LoraArgs
 from ...errors import InputError
 from ...runtime import state
 from ...runtime.routes import Request, Router, add_router
-from ...tensors.layouts import FP8, UNREADABLE, Target, row_stride, signature
+from ...runtime.target import Target
+from ...tensors.layouts import FP8, UNREADABLE, row_stride, signature
 from ...tensors.observers import PLAIN_TYPES
 from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
 from ..library import TORCH_OPS, define
@@ -169,8 +170,10 @@ def _target(
         return "the adapters' scales are not fp32"
     if ranks is not None and ranks.dtype != torch.int32:
         return "the adapters' ranks are not int32"
-    stack = LoraLayout(len(all_a[0]), tuple(each.shape[1] for each in all_b), stride_x, ranks is not None)
-    return target._replace(call=target.call._replace(op=problem.op, stack=stack, wide_ids=ids.dtype == torch.int64))
+    args = LoraArgs(
+        len(all_a[0]), tuple(each.shape[1] for each in all_b), stride_x, ranks is not None, ids.dtype == torch.int64
+    )
+    return target._replace(call=target.call._replace(op=problem.op, family_args=args))
 
 
 def _are_parts(stacks: Sequence[Tensor]) -> bool:

@@ -9,10 +9,12 @@ from torch.nn.functional import grouped_mm as torch_grouped_mm
 from tuning_tables import Op, Problem, WeightKey
 from tuning_tables.ops import dims_fault
 
+from ...backends.families.moe import MoeArgs
 from ...runtime.routes import Request, Router, add_router
 from ...runtime.state import ROUTERS
+from ...runtime.target import Target, target_of
 from ...tensors import autocast
-from ...tensors.layouts import UNREADABLE, Target, dtype_name, signature, target_of, weight_flaw
+from ...tensors.layouts import UNREADABLE, dtype_name, signature, weight_flaw
 from ...tensors.observers import PLAIN_TYPES, needs_grad
 from ..library import TORCH_OPS, define
 
@@ -74,7 +76,8 @@ def _target(
         return "the weights or the output are not bf16, or there is a bias"
     if offs.dtype != torch.int32 or offs.shape != (len(b),) or not offs.is_contiguous():
         return "the offsets are not contiguous int32, one for each group"
-    return target_of(problem, a, [b, offs], stride_w=problem.k, bias=None, dtype=a.dtype)
+    target = target_of(problem, a, [b, offs], stride_w=problem.k, bias=None, dtype=a.dtype)
+    return target if isinstance(target, str) else target._replace(call=target.call._replace(family_args=MoeArgs()))
 
 
 def _traced(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor | None:

@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from tuning_tables import Problem
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig
 
+from ...backends import BACKEND_NAMES, get_backend
 from ...runtime import state
 from ...runtime.route import Route
 
@@ -19,10 +19,12 @@ def may_write_early(problem: Problem, x: Tensor) -> bool:
     """Return whether a config with `fuse_sum` may run the problem on x's GPU: from a row, or as an untuned guess."""
     now = state.current()
     weight = problem.weight._replace(batch_invariant=now.settings.batch_invariant)
-    _, decision = now.decide(x.device.index, weight, problem.m)
-    configs = (match.row.config for match in decision.matches)
-    fused = any(isinstance(config, Sm90MoeConfig) and config.fuse_sum for config in configs)
-    return fused or now.settings.on_miss == "heuristic"
+    _, choice = now.choose(x.device.index, weight, problem.m)
+    configs = (match.row.config for match in choice.decision.matches)
+    early = any(
+        get_backend(each.backend).writes_output_early(each) for each in configs if each.backend in BACKEND_NAMES
+    )
+    return early or choice.guess_m is not None
 
 
 class CopyingRoute(Route):

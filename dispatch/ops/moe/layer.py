@@ -11,11 +11,13 @@ from tuning_tables import Problem, WeightKey
 from tuning_tables.ops import shape_fault
 
 from ...backends import ALIGNMENT, Call
+from ...backends.families.moe import MoeArgs
 from ...runtime.route import Route
 from ...runtime.routes import Request, Router, add_router
 from ...runtime.state import ROUTERS
+from ...runtime.target import Target, target_of
 from ...tensors import autocast
-from ...tensors.layouts import HALF_OPS, UNREADABLE, Target, dtype_name, signature, target_of
+from ...tensors.layouts import HALF_OPS, UNREADABLE, dtype_name, signature
 from ...tensors.observers import needs_grad
 from ..library import TORCH_OPS, define
 from .fallback import moe_fallback
@@ -131,11 +133,9 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
 
 
 def _usual_call(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Call:
-    return Call.contiguous(problem, half_out=operands.x.dtype == torch.float16)._replace(
-        activation=experts_of(operands, options).activation,
-        wide_ids=operands.topk_ids.element_size() != 4,
-        dependent=options.dependent,
-    )
+    call = Call.contiguous(problem, half_out=operands.x.dtype == torch.float16)
+    args = MoeArgs(experts_of(operands, options).activation, wide_ids=operands.topk_ids.element_size() != 4)
+    return call._replace(dependent=options.dependent, family_args=args)
 
 
 def _target(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Target | str:

@@ -1,4 +1,4 @@
-"""What every backend promises. On a Hopper card the Triton kernel is also run as it is built for the L40S."""
+"""What every backend promises. On a Hopper GPU the Triton kernel is also run as it is built for the L40S."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ from dispatch.backends import BACKEND_NAMES, Call, get_backend
 from dispatch.cuda import driver
 from dispatch.errors import BuildError, UnsupportedCallError
 from tests.builders import H100, L40S
-from tests.dispatch.backends.products import Product, build_all, make_call
+from tests.dispatch.backends.gemms import Gemm, build_all, make_call
 from tuning_tables import Op, Problem, illegal_reason
 from tuning_tables.configs import CONFIG_TYPES, config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
@@ -19,7 +19,7 @@ from tuning_tables.families import DENSE, Routing
 from tuning_tables.ops import ops_of
 
 OWN_BACKENDS = sorted(set(BACKEND_NAMES) - {kind.backend for kind in ENGINE_CONFIGS.values()})
-"""The engines' kernels are tested in test_engine_moe.py."""
+"""The engines' kernels are tested in tests/dispatch/integrations/engine_configs.py."""
 COMPILED = [("sm90", H100), ("triton", H100), ("triton", L40S)]
 SIZES = [(1, 1024, 2048), (37, 400, 1424), (300, 1040, 1152), (2100, 2064, 640)]
 
@@ -35,7 +35,8 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
     """It has a listed op's numerics, so nothing but the backend's own list can tell it apart."""
     op, dims = (Op.MOE_BF16, Routing(8, 2, 8).dims) if name == "sm90_moe" else (Op.BF16, ())
     made_up = str.__new__(Op, "made_up")
-    made_up._name_, made_up._value_, made_up.weight_format = "MADE_UP", "made_up", op.weight_format
+    made_up._name_, made_up._value_ = "MADE_UP", "made_up"
+    made_up.family, made_up.weight_format = op.family, op.weight_format
     backend, call = get_backend(name), Call.contiguous(Problem(made_up, 16, 4096, 4096, dims))
     guesses = [each.config for each in backend.space(call.problem._replace(op=op), H100, 1)]
     config = guesses[0] if guesses else CublasLtConfig(library_version=130100, algorithm=66)
@@ -49,7 +50,7 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
 
 
 @pytest.mark.parametrize(("name", "limits"), COMPILED)
-@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
+@pytest.mark.parametrize("op", list(ops_of(DENSE)))
 def test_a_space_is_legal_distinct_ordered_and_storable(name, limits, op):
     backend = get_backend(name)
     for size in [
@@ -81,8 +82,8 @@ def test_the_hopper_kernel_is_not_offered_on_ada():
 
 
 @pytest.mark.parametrize(("name", "limits"), [("sm90", H100), ("triton", L40S)])
-@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
-def test_the_best_guesses_compile_within_the_cards_limits(name, limits, op):
+@pytest.mark.parametrize("op", list(ops_of(DENSE)))
+def test_the_best_guesses_compile_within_the_gpus_limits(name, limits, op):
     backend = get_backend(name)
     for m in (16, 2048):
         call = Call.contiguous(Problem(op, m, 4096, 4096))
@@ -102,7 +103,7 @@ def subject(request):
             pytest.skip("only Hopper stands in for the L40S")
         limits = L40S.model_copy(update={"host_arch": 90})
     if request.param == "sm90" and limits.arch != 90:
-        pytest.skip("needs a Hopper card")
+        pytest.skip("needs a Hopper GPU")
     torch.zeros(1, device="cuda")
     return backend, limits
 
@@ -121,19 +122,19 @@ def launches(backend, limits, call, count):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
-def test_products_are_right(subject, op):
+@pytest.mark.parametrize("op", list(ops_of(DENSE)))
+def test_gemms_are_right(subject, op):
     backend, limits = subject
     ran = 0
     for at, (m, n, k) in enumerate(SIZES):
         call = make_call(
             op, m, n, k - k % 128 * op.is_mx, pad=16 * (at % 2), half_out=at == 2 and op.is_fp8, bias=at > 0
         )
-        product = Product(call, vector_offset=int(at == 3 and op is not Op.FP8_BLOCK))
+        gemm = Gemm(call, vector_offset=int(at == 3 and op is not Op.FP8_BLOCK))
         for config, launch in launches(backend, limits, call, 1):
-            first = product.run(launch).clone()
-            product.check(config.summary())
-            assert torch.equal(product.run(launch), first)
+            first = gemm.run(launch).clone()
+            gemm.check(config.summary())
+            assert torch.equal(gemm.run(launch), first)
             ran += 1
     if not ran:
         assert op.is_mx or op is Op.FP8_BLOCK or (op.is_rowwise and backend.space_needs_gpu())
@@ -142,33 +143,33 @@ def test_products_are_right(subject, op):
 
 @pytest.mark.gpu
 def test_a_nan_stays_in_its_row(subject):
-    product = Product(make_call("bf16", 37, 400, 1424))
-    product.a[5, 77] = torch.nan
-    for _, launch in launches(*subject, product.call, 2):
-        assert product.run(launch).isnan().any(1).nonzero().flatten().tolist() == [5]
+    gemm = Gemm(make_call("bf16", 37, 400, 1424))
+    gemm.a[5, 77] = torch.nan
+    for _, launch in launches(*subject, gemm.call, 2):
+        assert gemm.run(launch).isnan().any(1).nonzero().flatten().tolist() == [5]
 
 
 @pytest.mark.gpu
 def test_one_launch_serves_many_threads_streams_and_graphs(subject):
     call = make_call("fp8_tensor", 16, 512, 8192)
     *_, (_, launch) = launches(*subject, call, 1)
-    products, start = [Product(call, seed=seed) for seed in range(6)], threading.Barrier(6)
+    gemms, start = [Gemm(call, seed=seed) for seed in range(6)], threading.Barrier(6)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        products[0].run(launch)
+        gemms[0].run(launch)
 
-    def work(product):
+    def work(gemm):
         stream = torch.cuda.Stream()
         start.wait()
         with torch.cuda.stream(stream):
             for _ in range(100):
-                graph.replay() if product is products[0] else product.run(launch)
+                graph.replay() if gemm is gemms[0] else gemm.run(launch)
         stream.synchronize()
 
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(work, products))
-    for product in products:
-        product.check()
+        list(pool.map(work, gemms))
+    for gemm in gemms:
+        gemm.check()
 
 
 @pytest.mark.gpu

@@ -10,9 +10,9 @@ import torch
 from dispatch.backends import get_backend
 from dispatch.backends.cublaslt import library as lt
 from dispatch.backends.cublaslt.description import Description
-from dispatch.cuda.driver import card
+from dispatch.cuda.driver import gpu
 from dispatch.errors import UnsupportedCallError
-from tests.dispatch.backends.products import Product, make_call
+from tests.dispatch.backends.gemms import Gemm, make_call
 from tuning_tables import KNOWN_LIMITS, Index, Op, load_catalog
 from tuning_tables.configs import config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
@@ -86,10 +86,10 @@ def test_the_descriptor_asks_for_the_ops_numerics(op):
 
 @needs_library
 def test_a_scalar_on_one_side_is_refused_unless_it_is_a_vector_of_one():
-    assert Description(make_call("fp8_row", 1, 64, 128, scale_a_step=0)).vector_scales
-    for side in ("scale_a_step", "scale_w_step"):
+    assert Description(make_call("fp8_row", 1, 64, 128, scale_strides={"a": 0})).vector_scales
+    for side in "aw":
         with pytest.raises(UnsupportedCallError, match="single scale"):
-            Description(make_call("fp8_row", 2, 64, 128, **{side: 0}))
+            Description(make_call("fp8_row", 2, 64, 128, scale_strides={side: 0}))
 
 
 @pytest.mark.parametrize(
@@ -123,37 +123,37 @@ def test_an_algorithm_from_another_release_is_refused():
 
 @pytest.mark.gpu
 def test_an_algorithm_that_does_not_exist_is_refused():
-    call, limits = make_call("bf16", 64, 512, 1024), card(0).limits
+    call, limits = make_call("bf16", 64, 512, 1024), gpu(0).limits
     with pytest.raises(UnsupportedCallError):
         BACKEND.prepare(config(library_version=lt.version(), algorithm=9999), call, 0, limits)
 
 
 @pytest.mark.gpu
 def test_every_shipped_algorithm_serves_with_a_bias():
-    index = Index(load_catalog().entries, card(0).slug, card(0).limits, BACKEND.versions())
+    index = Index(load_catalog().entries, gpu(0).slug, gpu(0).limits, BACKEND.versions())
     if not (rows := [row for row, _ in index.serving() if row.config.backend == "cublaslt"]):
-        pytest.skip("no shipped algorithm is for this card and this cuBLASLt")
+        pytest.skip("no shipped algorithm is for this GPU and this cuBLASLt")
     checked = set()
     for row in rows:
         call = make_call(*row.problem, bias=True)
-        launch = BACKEND.prepare(row.config, call, 0, card(0).limits)
+        launch = BACKEND.prepare(row.config, call, 0, gpu(0).limits)
         if (kind := (row.op, row.config.algorithm)) not in checked and call.m * call.n < 1 << 26:
             checked.add(kind)
-            (product := Product(call)).run(launch)
-            product.check(str(row))
+            (gemm := Gemm(call)).run(launch)
+            gemm.check(str(row))
     assert checked
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ["bf16", "fp8_tensor"])
 def test_every_suggestion_is_rebuilt_and_right(op):
-    call, limits = make_call(op, 16, 512, 16384), card(0).limits
+    call, limits = make_call(op, 16, 512, 16384), gpu(0).limits
     if call.op.is_fp8 and limits.arch < 89:
         pytest.skip("needs FP8 tensor cores")
-    product = Product(call)
+    gemm = Gemm(call)
     configs = [candidate.config for candidate in BACKEND.space(call.problem, limits)]
     assert configs
     assert set(configs) == set(Description(call).suggestions(lt.handle(0)))
     for suggested in configs:
-        product.run(BACKEND.prepare(suggested, call, 0, limits))
-        product.check(repr(suggested))
+        gemm.run(BACKEND.prepare(suggested, call, 0, limits))
+        gemm.check(repr(suggested))

@@ -39,7 +39,7 @@ def edit(monkeypatch):
 
 def test_comments_and_other_ops_headers_change_nothing(matches, edit):
     edit("ptx.cuh", "#pragma once", "#pragma once\n/* A\nremark. */ // Another.")
-    edit("mx.cuh", "0x00800080", "0x00800081")
+    edit("weight_only_mainloop.cuh", "int previous = -1;", "int previous = -2;")
     assert [kernel_changes(match) for match in matches] == [(), ()]
 
 

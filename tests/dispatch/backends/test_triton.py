@@ -1,4 +1,4 @@
-"""The Triton kernel with no card: its PTX for Ada, and its results under Triton's interpreter."""
+"""The Triton kernel with no GPU: its PTX for Ada, and its results under Triton's interpreter."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from dispatch.backends.triton.launch import grids, numbers
 from dispatch.backends.triton.program import Variant, compile_kernel
 from dispatch.errors import BuildError
 from tests.builders import L40S
-from tests.dispatch.backends.products import Product, make_call
+from tests.dispatch.backends.gemms import Gemm, make_call
 from tuning_tables import Op, illegal_reason
 from tuning_tables.configs.triton import TritonConfig
 
@@ -58,12 +58,12 @@ def test_a_config_that_spills_is_dropped():
 
 def interpret():
     """The interpreter has no bf16 arithmetic, so the output is fp16."""
-    from dispatch.backends.triton.kernel import product as kernel
+    from dispatch.backends.triton.kernel import gemm as kernel
 
     for op in ("fp16", "fp8_tensor", "fp8_row", "fp8_row_fast", "fp8_block"):
         for config in CONFIGS:
             call = make_call(op, 70, 136, 656, pad=16, half_out=True, bias=config.splits > 1)
-            case, spare = Product(call, "cpu"), torch.zeros(config.splits * call.m * call.n)
+            case, spare = Gemm(call, "cpu"), torch.zeros(config.splits * call.m * call.n)
             optional = (spare if tensor is None else tensor for tensor in (case.scale_a, case.scale_w, case.bias))
             tensors = (case.a, case.w, case.d, *optional, spare)
             constants = dict(Variant.of(config, call.op, True, L40S).constants)

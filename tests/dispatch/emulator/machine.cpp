@@ -99,7 +99,7 @@ bool is_global(u64 at, u64 bytes) {
 }
 
 char* in_global(u64 at, u64 bytes, u32 alignment) {
-  if (!is_global(at, bytes)) fail("outside the card's memory");
+  if (!is_global(at, bytes)) fail("outside the gpu's memory");
   if (at % alignment) fail("a misaligned access to global memory");
   return reinterpret_cast<char*>(at);
 }
@@ -247,7 +247,7 @@ bool barrier_test(u32 at, u32 parity, bool waits) {
   return passed();
 }
 
-// A copy's target is spoilt at once, since the card may write it at any time from then on.
+// A copy's target is spoilt at once, since the GPU may write it at any time from then on.
 void copy_async(u32 to, u64 from, u32 bytes, u32 read) {
   char *target = in_shared(to, bytes, bytes), *source = in_global(from, read, bytes);
   memset(target, RUBBISH, bytes);
@@ -347,7 +347,7 @@ u32 narrow(Type type, float value) {
   return bits >> 31 << 7 | (8 * (exponent + 6) + int(std::nearbyint(std::ldexp(size, 3 - exponent))));
 }
 
-// ---- For `card.py`, and for the compiler, which calls the last of these at each access through a pointer.
+// ---- For `GPU.py`, and for the compiler, which calls the last of these at each access through a pointer.
 
 extern "C" {
 void add_memory(u64 address, u64 bytes) { machine->memory.emplace_back(address, address + bytes); }

@@ -26,6 +26,7 @@ from vllm.v1.worker import workspace
 
 import dispatch
 from dispatch.backends import get_backend
+from dispatch.backends.activations import Activation
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm.experts_kernel import load_layer
 from tests.dispatch import stand_in
@@ -246,7 +247,7 @@ def test_a_changed_kernel_class_leaves_only_the_experts_unchanged(tmp_path, monk
 def test_dispatch_moe_agrees_with_the_tuners_rival(op, options):
     """The fixed scales are so small that they clip. One scale for a whole batch rounds unlike ours."""
     experts = make_experts(op, 4, N, K, **options)
-    experts = experts._replace(activation=dispatch.backends.experts.Activation(experts.activation))
+    experts = experts._replace(activation=Activation(experts.activation))
     routed = make_tokens(
         5,
         K,

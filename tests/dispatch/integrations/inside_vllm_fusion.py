@@ -127,7 +127,7 @@ def test_flashinfers_layers_get_our_quantising_and_the_gated_kernel(tmp_path, mo
     run = compiled(tmp_path)
     missed = run(7)
     assert (coverage.report()["fused"], engine_kernels.ran) == (FUSED_FP8, ["flashinfer"] * (DENSE_LAYERS - 1))
-    assert not any(each.quantizing.power_of_two for each in stand_in.launched)
+    assert not any(each.quantization.power_of_two for each in stand_in.launched)
     _, n, k = checkpoints.weights_of("block")[3]
     tune(checkpoints.weights_of("block"), "vllm/flashinfer")
     tune([(Op.GATED_FP8_BLOCK, n, k)], "vllm/flashinfer", dims=(CHAINED,))
@@ -139,8 +139,8 @@ def test_scales_are_powers_of_two_only_where_vllm_has_no_fused_kernel(tmp_path, 
     monkeypatch.setattr(f"{kernel_classes.DEEP_GEMM.__module__}.is_deep_gemm_e8m0_used", lambda: True)
     tuned(tmp_path, "block")
     compiled(tmp_path)(7)
-    steps = [each for each in stand_in.launched if not isinstance(each, Call) and each.quantizing.scales == "group"]
-    found = {(each.norm or bool(each.activation), each.quantizing.power_of_two) for each in steps}
+    steps = [each for each in stand_in.launched if not isinstance(each, Call) and each.quantization.scales == "group"]
+    found = {(each.norm or bool(each.activation), each.quantization.power_of_two) for each in steps}
     assert found == {(True, False), (False, True)}
 
 
@@ -167,7 +167,7 @@ def test_cutlass_gets_its_own_layout_of_block_scales_and_a_users_pass_still_runs
     compiled(tmp_path, inductor_compile_config={"post_grad_custom_post_pass": own})(7)
     assert graphs
     assert coverage.report()["fused"] == FUSED_FP8
-    assert {each.scale_a_k_step for each in products() if each.op.is_fp8} == {7}
+    assert {each.scale_strides.a_k for each in products() if each.op.is_fp8} == {7}
 
 
 def test_only_a_weight_that_lies_where_it_was_loaded_is_read_early(tmp_path):

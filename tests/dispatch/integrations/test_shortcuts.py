@@ -15,8 +15,9 @@ from dispatch.integrations.fusion import elementwise_ops, gated_op
 from dispatch.ops.library import TORCH_OPS
 from dispatch.runtime.state import SHORTCUTS
 from tests.dispatch.tensors import FP8, close, counts, normal, scales
-from tests.dispatch.test_hits import card  # noqa: F401
 from tuning_tables import TorchConfig
+
+pytestmark = pytest.mark.usefixtures("gpu_or_stand_in")
 
 scaled = gemm_ops.scaled_product("test_scaled_mm", gemm_ops.FP8_FAST, lambda *_: pytest.fail("it missed"))
 BY_TOKEN, BY_GROUP = (("token", False, 1, None), ("group", False, 4, None))

@@ -7,8 +7,8 @@
 #include "mainloop.cuh"
 #include "producer.cuh"
 #include "split_k.cuh"
-#if MX
-#include "mx.cuh"
+#if WEIGHT_ONLY
+#include "weight_only_mainloop.cuh"
 #endif
 
 constexpr int PRODUCER_WARP = 4 * CONSUMERS;

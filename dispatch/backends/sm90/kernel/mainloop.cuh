@@ -85,7 +85,7 @@ struct Mainloop {
   }
 
   template <typename Tile>
-  DEVICE void accumulate_widened(Sums& sums, const Tile& tile);  // in mx.cuh
+  DEVICE void accumulate_decoded(Sums& sums, const Tile& tile);  // in weight_only_mainloop.cuh
 
   DEVICE void start_unit(float* partial, int unit) const {
     wgmma_fence();
@@ -175,8 +175,8 @@ struct Mainloop {
 
   template <bool TENSOR_BOUND = (TILE_P * TILE_Q >= 128 * 128), typename Tile>
   DEVICE void run(Sums& sums, const Tile& tile) {
-#if MX
-    accumulate_widened(sums, tile);
+#if WEIGHT_ONLY
+    accumulate_decoded(sums, tile);
 #elif PARTIAL_SUMS
     if constexpr (TENSOR_BOUND && BLOCK_SCALED && PARTIAL_SUMS == 1)
       promote_without_gaps(sums);

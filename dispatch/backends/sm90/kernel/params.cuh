@@ -26,7 +26,7 @@ static_assert(!PING_PONG || (CONSUMERS == 2 && K_SHARERS == 1), "ping-pong takes
 static_assert(!(PING_PONG && SPLIT), "ping-pong and split-K use the same two barriers");
 static_assert(!STORE_BUFFERS || !(SPLIT || K_SHARERS > 1), "partial sums take the place of the staging buffers");
 static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block scales are applied at each promotion");
-static_assert(MX ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1, "only wgmma's P side can come from registers");
+static_assert(WEIGHT_ONLY ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1, "only wgmma's P side can come from registers");
 static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's sum and up's");
 
 // A thread's share of its warpgroup's sums. In each band, element 4 * j + 2 * h + i is at

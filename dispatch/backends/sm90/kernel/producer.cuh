@@ -53,7 +53,7 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
                        u16(p.column_mask << coord.n)},
                       p.n};
 #else
-  const TmaLoader<1, FP8 || MX ? 128 : 64> w{
+  const TmaLoader<1, FP8 || WEIGHT_ONLY ? 128 : 64> w{
       map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES, row_w < p.tile_n, p.cluster_m > 1,
       u16(p.column_mask << (coord.rank - coord.m * p.cluster_n))};
 #endif

@@ -1,1 +1,5 @@
-"""A product with an adapter for each token: a shrink kernel, and beside it the Hopper kernel with another epilogue."""
+"""The Hopper kernels for LoRA ops: a shrink kernel, and beside it the GEMM with an epilogue that adds the adapters."""
+
+from .kernels import LoraKernels
+
+KERNELS = LoraKernels()

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tuning_tables import DeviceLimits, Sm90Config
+from tuning_tables import DeviceLimits
 
 from ....cuda import driver
 from ....cuda.cache import Binary
 from ....cuda.launcher import Launcher, ceil_div, launch_config
 from ... import scratch
-from ...base import Call
+from ...call import Call
 from ...families.lora import A_NAMES, B_NAMES
 from ..launch import Sm90Launch
 from .params import ExpandParams, ShrinkParams
@@ -38,20 +38,22 @@ class ShrinkPlan(NamedTuple):
 
 
 def plan_shrink(variant: LoraVariant, call: Call, limits: DeviceLimits) -> ShrinkPlan:
-    stack, groups = call.stack, _most_groups(call, GROUP)
-    row_groups, slices = variant.row_groups if call.m > WINDOW else 1, len(stack.widths)
+    args, groups = call.family_args, _most_groups(call, GROUP)
+    row_groups, slices = variant.row_groups if call.m > WINDOW else 1, len(args.widths)
     row_blocks = slices * variant.rank // (8 * row_groups)
-    sizes = {"m": call.m, "k": call.k, "slots": stack.slots, "slices": slices, "stride_x": stack.stride_x}
+    sizes = {"m": call.m, "k": call.k, "slots": args.slots, "slices": slices, "stride_x": args.stride_x}
     clusters = ceil_div(call.m, WINDOW) * groups * row_blocks
     splits = _splits(call.k, limits.sm_count // clusters) if row_groups == 1 else 1
-    params = ShrinkParams(**sizes, wide_ids=call.wide_ids, groups=groups, row_blocks=row_blocks, splits=splits)
+    params = ShrinkParams(
+        **sizes, wide_ids=call.family_args.wide_ids, groups=groups, row_blocks=row_blocks, splits=splits
+    )
     return ShrinkPlan(params, clusters * splits, row_groups)
 
 
 def _most_groups(call: Call, size: int) -> int:
     """In one window, under any assignment. Blocks that find no group end at once."""
     tokens = min(call.m, WINDOW)
-    return (tokens + (size - 1) * min(call.stack.slots, tokens)) // size
+    return (tokens + (size - 1) * min(call.family_args.slots, tokens)) // size
 
 
 def _splits(k: int, sms: int) -> int:
@@ -62,10 +64,10 @@ def _splits(k: int, sms: int) -> int:
 
 def plan_expand(call: Call) -> tuple[ExpandParams, int]:
     """With the number of blocks."""
-    stack, groups = call.stack, _most_groups(call, EXPAND_GROUP)
+    args, groups = call.family_args, _most_groups(call, EXPAND_GROUP)
     all_groups = ceil_div(call.m, WINDOW) * groups
-    params = ExpandParams(stride_d=call.stride_d, m=call.m, slots=stack.slots, groups=groups, all_groups=all_groups)
-    return params, all_groups * sum(ceil_div(width, EXPAND_COLUMNS) for width in stack.widths)
+    params = ExpandParams(stride_d=call.stride_d, m=call.m, slots=args.slots, groups=groups, all_groups=all_groups)
+    return params, all_groups * sum(ceil_div(width, EXPAND_COLUMNS) for width in args.widths)
 
 
 def _expand_launch(kernel: Binary, rank: int, call: Call, index: int) -> tuple[ExpandParams, Callable[[int], None]]:
@@ -78,18 +80,19 @@ def _expand_launch(kernel: Binary, rank: int, call: Call, index: int) -> tuple[E
 class LoraLaunch:
     """A `Launch` that also takes the operands in `backends/adapters.py`."""
 
-    def __init__(self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> None:
-        variant, widths = LoraVariant.for_call(config, call, limits), call.stack.widths
-        self._product = Sm90Launch(binary, config, call, index, limits)
+    def __init__(
+        self, gemm: Sm90Launch, binary: Binary, variant: LoraVariant, call: Call, index: int, limits: DeviceLimits
+    ) -> None:
+        self._product, widths = gemm, call.family_args.widths
         self._second: Any = self._product.params
         self._expand = None
         if variant.expands_after:
             self._second, self._expand = _expand_launch(binary.kernels[3], variant.rank, call, index)
         else:
-            self._second.slots_of_adapters = call.stack.slots
-        self._second.wide_ids, self._second.slices = call.wide_ids, len(widths)
+            self._second.slots_of_adapters = call.family_args.slots
+        self._second.wide_ids, self._second.slices = call.family_args.wide_ids, len(widths)
         self._second.slice_starts[1 : 1 + len(widths)] = list(accumulate(widths))
-        self._second.slot_rows[: len(widths)] = [call.n if call.stack.packed else width for width in widths]
+        self._second.slot_rows[: len(widths)] = [call.n if call.family_args.packed else width for width in widths]
         self._params, blocks, row_groups = plan_shrink(variant, call, limits)
         kernel = binary.kernels[1 if row_groups == 1 else 2]
         function = driver.load_function(kernel.image, kernel.entry, index)
@@ -99,7 +102,9 @@ class LoraLaunch:
         shape = launch_config([blocks], WINDOW, shared_bytes, cluster=self._params.splits, dependent=call.dependent)
         self._shrink = Launcher(function, shape, [ctypes.addressof(self._params)], index).launch
         self._slices = len(widths)
-        self._scratch_bytes = 2 * call.m * len(widths) * variant.rank + 4 * call.stack.slots  # and each late scale
+        self._scratch_bytes = (
+            2 * call.m * len(widths) * variant.rank + 4 * call.family_args.slots
+        )  # and each late scale
         self._index, self._lock = index, threading.Lock()
 
     def __call__(

@@ -7,7 +7,7 @@ from tuning_tables.families.lora import MAX_SLICES
 from ....cuda.structs import declaration, host_fields
 from ..params import Params, params_header
 
-_PRODUCT_GROUPS = (
+_GEMM_GROUPS = (
     ("const u16*", f"shrunk lora_b[{MAX_SLICES}]"),
     ("const void*", "ids"),
     # `slot_rows` are the rows from one slot of a slice's B to the next.
@@ -32,8 +32,8 @@ _EXPAND_GROUPS = (
 )
 
 
-class ProductParams(Params):
-    _fields_ = host_fields(_PRODUCT_GROUPS)
+class LoraGemmParams(Params):
+    _fields_ = host_fields(_GEMM_GROUPS)
 
 
 class ShrinkParams(ctypes.Structure):
@@ -44,8 +44,8 @@ class ExpandParams(ctypes.Structure):
     _fields_ = host_fields(_EXPAND_GROUPS)
 
 
-def product_declaration() -> str:
-    return params_header(_PRODUCT_GROUPS, ProductParams)
+def gemm_declaration() -> str:
+    return params_header(_GEMM_GROUPS, LoraGemmParams)
 
 
 def shrink_declaration() -> str:

@@ -10,7 +10,7 @@ from tuning_tables import DeviceLimits, Sm90Config
 from ....cuda.cache import digest
 from ....cuda.launcher import ceil_div
 from ....cuda.nvrtc import Program, read_sources, shared_headers, without_comments
-from ...base import Call
+from ...call import Call
 from ..program import Variant, program
 from . import params
 
@@ -73,7 +73,7 @@ def programs(variant: LoraVariant) -> tuple[Program, ...]:
         source=own["gemm.cu"],
         entry="gemm_dispatch_sm90_lora_gemm",
         macros={**plain.macros, "RANK": variant.rank, "LOADS_IN_FLIGHT": variant.loads_in_flight},
-        headers={**plain.headers, **headers, "param_fields.cuh": params.product_declaration()},
+        headers={**plain.headers, **headers, "param_fields.cuh": params.gemm_declaration()},
     )
     return product, *shrinks
 
@@ -90,11 +90,6 @@ def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: 
     headers = shared_headers() | {each: _sources()[each] for each in ("adapters.cuh", "groups.cuh")}
     entry = f"gemm_dispatch_sm90_lora_{name}"
     return Program(_sources()[f"{name}.cu"], entry, "sm_90a", macros, headers | {"own_fields.cuh": fields})
-
-
-@cache
-def source_digest(variant: LoraVariant) -> str:
-    return digest(*(each.source_digest for each in programs(variant)))
 
 
 @cache

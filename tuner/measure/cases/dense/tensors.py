@@ -7,7 +7,7 @@ import torch
 
 from dispatch import mx
 from dispatch.backends import Call
-from dispatch.ops.dense.scaled_fallback import adapted_scaled_mm
+from dispatch.formats.fp8.fallback import adapted_scaled_mm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import FP8_OPS, scaled_op
 from tuning_tables.weight_formats import SCALE_BLOCK, DType, Scaling
@@ -84,7 +84,7 @@ def blank_blocks(problem: Problem, device: str = "cuda") -> DenseTensors:
     _, m, n, k = problem
     empty, (n_blocks, k_blocks) = partial(torch.empty, device=device), (-(-size // SCALE_BLOCK) for size in (n, k))
     a, weight = (empty(rows, k, dtype=torch.float8_e4m3fn) for rows in (m, n))
-    scales = empty(k_blocks, Call.contiguous(problem).scale_a_k_step).t()[:m], empty(n_blocks, k_blocks).t()
+    scales = empty(k_blocks, Call.contiguous(problem).scale_strides.a_k).t()[:m], empty(n_blocks, k_blocks).t()
     return DenseTensors(problem, a, [weight], *scales, empty(m + 1, n, dtype=torch.bfloat16), empty(0))
 
 
@@ -111,7 +111,7 @@ class TensorPool:
         scale_a: torch.Tensor | None = None
         scale_w: torch.Tensor | None = None
         if op.is_blockwise:
-            padded = Call.contiguous(problem).scale_a_k_step
+            padded = Call.contiguous(problem).scale_strides.a_k
             scale_a = torch.empty(self._k_blocks, padded, device=self._device).t()[:m].copy_(self._scale_a[:m])
             scale_w = self._scale_w.t()
         elif op.is_rowwise:

@@ -44,7 +44,7 @@ class GatedCase(Case):
         else:
             self._dense = dense._replace(scale_w=dense.scale_w * self._shrink)
         self.problem, self.walks = problem, {"copies": dense.weights}
-        chained, self._quantizing = is_chained(problem.dims), Call.contiguous(problem).quantizing
+        chained, self._quantizing = is_chained(problem.dims), Call.contiguous(problem).family_args.quantization
         self._options = GatedOptions(dense.d.dtype, fast=problem.op.is_fast, dependent=chained, constant=chained)
         self._results = empty_results(dense.d, problem.m, problem.n // 2, self._quantizing)
 
@@ -53,7 +53,7 @@ class GatedCase(Case):
         return self._compare(self.torch_gemm()).error
 
     def torch_gemm(self) -> Gemm:
-        own, options = self._dense, self._options._replace(quantizing=self._quantizing)
+        own, options = self._dense, self._options._replace(quantization=self._quantizing)
         return lambda weight: unfused(GemmOperands(own.a, weight.t(), own.scale_a, own.scale_w), options)
 
     def public_call(self, step: Tensor) -> list[Tensor]:

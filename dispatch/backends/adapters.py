@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from .families.lora import A_NAMES, B_NAMES, LoraLayout as Stack

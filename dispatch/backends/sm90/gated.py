@@ -1,0 +1,85 @@
+"""The Hopper kernel for gated ops. Its epilogue applies the activation, and quantises where the scales allow."""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from tuning_tables import DeviceLimits, Problem, Sm90Config
+from tuning_tables.configs.sm90_layout import Layout
+from tuning_tables.ops import shape_fault
+
+from ...cuda.cache import Binary
+from .. import scratch
+from ..activations import Activation
+from ..call import Call
+from ..elementwise.launch import ElementwiseLaunch, RowLayout
+from ..elementwise.program import ElementwiseSpec
+from ..quantization import ScaleMode
+from .dense import DenseKernels
+from .launch import Sm90Launch
+from .params import Params, QuantizingParams
+from .program import Variant
+
+
+class GatedKernels(DenseKernels):
+    def can_run(self, problem: Problem) -> bool:
+        return not shape_fault(problem.op, problem.n, problem.k)
+
+    def layouts(self, dense: Iterable[Layout]) -> Iterable[Layout]:
+        """One thread must hold both a gate's accumulator and up's, which rules out swapping and split-K."""
+        usable = (each for each in dense if not each.swapped and each.splits == 1 and each.tile_q % 16 == 0)
+        return (each._replace(gated=True) for each in usable)
+
+    def variant(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Variant:
+        dense: Variant = super().variant(config, call, limits)
+        gated = dense._replace(gated_tile=True, gate_activation=list(Activation).index(call.family_args.activation))
+        return gated._replace(quantizes=True, store_buffers=0) if _epilogue_quantizes(config, call) else gated
+
+    def params_type(self, config: Sm90Config, call: Call) -> Callable[..., Params]:
+        if not _epilogue_quantizes(config, call):
+            return Params
+        wanted = call.family_args.quantization
+        return partial(QuantizingParams, scale_d_step=wanted.column_stride(call.m), power_of_two=wanted.power_of_two)
+
+    def launch(
+        self, gemm: Sm90Launch, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits
+    ) -> Callable[..., None]:
+        if call.family_args.quantization.scales is ScaleMode.NONE:
+            return gemm.run
+        return _with_scale_d(gemm) if _epilogue_quantizes(config, call) else _then_quantize(gemm, call, index)
+
+
+def _epilogue_quantizes(config: Sm90Config, call: Call) -> bool:
+    return call.family_args.quantization.scales is ScaleMode.GROUP and config.layout(call.op).quantizes_in_tile
+
+
+def _with_scale_d(gemm: Sm90Launch) -> Callable[..., None]:
+    """Return the launch of a GEMM whose epilogue quantises, and so needs the address of the output's scales."""
+    lock = threading.Lock()
+
+    def launch(stream: int, *, scale_d: int, **addresses: int) -> None:
+        with lock:
+            gemm.params.scale_d = scale_d
+            gemm.run(stream, **addresses)
+
+    return launch
+
+
+def _then_quantize(gemm: Sm90Launch, call: Call, index: int) -> Callable[..., None]:
+    """Return a launch in which the GEMM writes 16 bits to scratch memory, and the elementwise kernel quantises them."""
+    rows = RowLayout(call.m, call.n // 2, call.stride_d, releases_early=True)  # nothing else reads the scratch memory
+    spec = ElementwiseSpec(call.half_out, quantization=call.family_args.quantization)
+    quantize = ElementwiseLaunch(spec, rows, index)
+
+    def launch(stream: int, *, d: int, scale_d: int, **addresses: int) -> None:
+        unquantized = scratch.allocate(2 * call.m * call.stride_d, index, stream)
+        try:
+            gemm.run(stream, d=unquantized, **addresses)
+            quantize(stream, x=unquantized, out=d, scales=scale_d)
+        finally:
+            scratch.release(unquantized)
+
+    return launch
+
+
+KERNELS = GatedKernels()

@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from .lora.fallback import LoraInputs as Lora

@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from .dense.scaled_fallback import adapted_scaled_mm

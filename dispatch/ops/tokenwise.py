@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from .elementwise import empty_results, elementwise as tokenwise

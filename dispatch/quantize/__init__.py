@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-

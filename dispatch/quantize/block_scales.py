@@ -1,3 +1,0 @@
-# TEMPORARY
-# ruff: noqa
-from ..formats.fp8.scales import spread_groups

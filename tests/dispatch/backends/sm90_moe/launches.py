@@ -1,0 +1,75 @@
+"""Running the experts' kernels on a GPU, real or emulated, and drawing legal configs for them at random."""
+
+import torch
+
+from dispatch.backends import Call, get_backend
+from dispatch.backends.families.moe import MoeArgs
+from dispatch.ops.moe.fallback import moe_fallback
+from tests.builders import H100
+from tests.dispatch.backends.gemms import guarded
+from tests.dispatch.experts import assert_right
+from tuning_tables import Problem
+from tuning_tables.configs.sm90_moe import GATED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
+from tuning_tables.families import Routing
+
+BACKEND = get_backend("sm90_moe")
+
+
+def prepare(gpu, config, experts, routed, d):
+    """The launch, and its operands by name."""
+    (count, k, n), (m, top_k) = experts.w2.shape, routed.topk_ids.shape
+    routing = Routing(count, top_k, count if experts.expert_map is None else len(experts.expert_map))
+    call = Call.contiguous(
+        Problem(experts.op, m, n, k, routing.dims), half_out=routed.x.dtype == torch.float16
+    )._replace(
+        stride_a=routed.x.stride(0),
+        stride_d=d.stride(0),
+        family_args=MoeArgs(experts.activation, wide_ids=routed.topk_ids.dtype == torch.int64),
+        dependent=True,
+    )
+    operands = {"a": routed.x, "w": experts.w13, "w2": experts.w2, "d": d, "expert_map": experts.expert_map}
+    operands |= {"topk_ids": routed.topk_ids, "topk_weights": routed.topk_weights}
+    operands |= {"scale_w": experts.w13_scale, "scale_w2": experts.w2_scale}
+    operands |= {"scale_a": experts.a1_scale, "scale_a2": experts.a2_scale}
+    return BACKEND.prepare(config, call, 0, gpu.limits), operands
+
+
+def run_layer(gpu, config, experts, routed, seed=0):
+    """The result, checked against float64 and against the fallback. The rows of both x and D have gaps."""
+    (m, k), dtype = routed.x.shape, routed.x.dtype
+    routed = routed._replace(x=guarded(routed.x, dtype, k + 16, gpu.device)[0])
+    d, around = guarded(torch.full((m, k), 12345.0), dtype, k + 8, gpu.device)
+    launch, operands = prepare(gpu, config, experts, routed, d)
+    gpu.run(launch, seed=seed, **operands)
+    result = d.clone()
+    d.fill_(torch.nan)
+    assert around.isnan().all(), "something outside D was written"
+    assert_right(result, experts, routed)
+    plain = moe_fallback(routed.x, experts, *routed[1:]).float()
+    assert torch.equal(result.isnan().any(1), plain.isnan().any(1))
+    assert (result - plain).nan_to_num().norm() <= (0.04 if experts.op.is_fp8 else 0.005) * plain.nan_to_num().norm()
+    return result
+
+
+def random_config(rng, op, n, k):
+    """Far beyond what the search proposes."""
+
+    def tiling(tile_m, swapped, widths):
+        for _ in range(200):
+            tile_n = rng.choice(widths)
+            tile_q, tile_k = tile_m if swapped else tile_n, rng.choice([1, 1, 2, 3]) * 128 // op.element_bytes
+            ring = (rng.choice([2, 3, 5]), rng.choice([1, 2, 2, 3, 4]), *(rng.random() < p for p in (0.4, 0.3, 0.6)))
+            drawn = Tiling(tile_n, tile_k, max(8, tile_q // rng.choice([1, 1, 2, 4])), *ring)
+            if not tiling_fault(drawn, tile_m, swapped, op, H100):
+                break
+        return drawn
+
+    while True:
+        swapped = rng.random() < 0.6
+        tile_m = rng.choice([8, 8, 16, 24, 40, 64, 96] if swapped else [64, 128, 192])
+        widths = [*[GATED_ROWS] * op.is_moe, (16, 48, 64, 96, 128, 192, 256)]
+        flags = {"swap_operands": swapped, "fuse_quantize": rng.random() < 0.5, "fuse_sum": rng.random() < 0.5}
+        flags["prefetch_bytes"] = rng.choice([0, 256, 4096])
+        config = Sm90MoeConfig.of(tile_m, *(tiling(tile_m, swapped, each) for each in widths), **flags)
+        if not config.illegal_reason(op, H100, n, k):
+            return config
