@@ -1,4 +1,4 @@
-"""Nothing about a server or its settings raises from a product."""
+"""Nothing about a server or its settings raises from a GEMM."""
 
 import json
 import threading

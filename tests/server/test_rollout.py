@@ -9,12 +9,10 @@ import sqlalchemy as sa
 from gemm_dispatch_server import Settings
 from gemm_dispatch_server.storage.schema import channels
 from tests.builders import H100, row, sm90, table
+from tests.server.uploads import ASKED, MINE
 from tests.serving import TOKEN
 from tuning_tables import Row, codec, write_table
 from tuning_tables.diff import header_changes
-
-MINE = "/v1/tables/h100-sxm/mine"
-ASKED = {"m": 8, "n": 512, "k": 256, "op": "fp8_row", "device": "h100"}
 
 
 @pytest.fixture
@@ -75,7 +73,7 @@ def test_a_device_that_only_a_table_describes_is_served_and_borrows(client):
     assert [reason.split()[0] for reason in reasons] == ["mine", "shipped"]
 
 
-def test_a_borrowed_row_is_judged_under_the_limits_of_the_card_that_asks(client):
+def test_a_borrowed_row_is_judged_under_the_limits_of_the_gpu_that_asks(client):
     put(client, table(row(config=sm90(num_pipeline_stages=8))))
     put(client, table(device="x1", limits=H100.model_copy(update={"shared_bytes": 64 << 10})))
     answers = [client.get("/v1/lookup", params=ASKED | {"device": device}).json() for device in ("h100", "x1")]

@@ -69,39 +69,9 @@ def test_a_problem_unpacks_as_four_and_keeps_its_dimensions():
     assert (plain != eight, len({plain, eight}), eight._replace(m=9).weight) == (True, 2, EIGHT.key)
 
 
-@pytest.mark.parametrize(
-    ("op", "dims", "cause"),
-    [
-        ("moe_bf16", {"experts": 8}, "needs experts and top_k"),
-        ("moe_bf16", {"experts": 8, "top_k": 9}, "top_k must be"),
-        ("moe_bf16", {"experts": 0, "top_k": 0}, "experts must be"),
-        ("grouped_bf16", {"experts": 8, "top_k": 2}, "has no top_k"),
-        ("bf16", {"experts": 8}, "bf16 has no experts"),
-    ],
-)
-def test_a_key_whose_routing_does_not_suit_its_op_is_kept_but_neither_served_nor_tuned(op, dims, cause):
-    stored = json.loads(codec.dumps(table(PLAIN)))
-    stored["rows"][0] |= {"op": op, **dims}
-    read = codec.loads(json.dumps(stored))
-    assert (read.rows, cause in read.foreign_rows[0].unknown) == ((), True)
-    miss = Miss(device="h100", op=op, m=4, n=512, k=256, **dims)
-    assert (cause in miss.obstacle, miss.cure, miss.cost_us > 0) == (True, None, True)
-
-
-def test_an_expert_layer_costs_what_its_tokens_reach():
-    def layer(m, *routing):
-        return Problem(Op.MOE_FP8_BLOCK, m, 768, 2048, Routing(*routing).dims)
-
-    expert = 3 * 768 * 2048
-    assert layer(1, 128, 8, 128).traffic_bytes == 8 * expert + 2 * 4096
-    assert layer(4096, 128, 8, 128).traffic_bytes == 128 * expert + 2 * 4096 * 4096
-    assert layer(10, 16, 8, 128).flops == 2 * 10 * expert
-
-
-@pytest.mark.parametrize(
-    ("op", "dims", "cause"),
-    [("bf16", {"engine": "vllm"}, "has no engine"), ("moe_bf16", {"experts": 8, "top_k": 2, "engine": "x"}, "'x'")],
-)
-def test_a_miss_has_no_cure_that_a_sweep_would_refuse(op, dims, cause):
-    miss = Miss(device="h100", op=op, m=4, n=512, k=256, **dims)
-    assert (cause in miss.obstacle, miss.cure) == (True, None)
+def test_setting_or_removing_a_dimension_keeps_the_others_in_order():
+    key = keys.WeightKey(Op.MOE_BF16, 512, 256, True, Routing(8, 2, 8).dims)
+    tuned = key.with_dim("engine", "vllm")
+    assert tuned == key._replace(dims=(("engine", "vllm"), ("experts", 8), ("top_k", 2)))
+    assert tuned.with_dim("engine", None) == key.with_dim("engine", None) == key
+    assert Problem.of(tuned, 4).with_dim("top_k", 1).dims == (("engine", "vllm"), ("experts", 8), ("top_k", 1))

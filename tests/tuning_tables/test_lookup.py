@@ -1,3 +1,5 @@
+"""Which rows of one key serve: precedence, borrowing, staleness, and races against an engine."""
+
 from dataclasses import replace
 
 import pytest
@@ -13,11 +15,10 @@ from tuning_tables import (
     TorchConfig,
     device_slug,
     find_table,
-    load_catalog,
     merge_table,
     write_table,
 )
-from tuning_tables.catalog import Tier, split_sources
+from tuning_tables.catalog import Tier
 from tuning_tables.configs.cublaslt import CublasLtConfig
 from tuning_tables.devices import gpu_slug
 from tuning_tables.files import user_tables_dir
@@ -96,38 +97,6 @@ def test_maxs_wildcards_admit_only_the_llama_8b_shapes():
 
 
 @pytest.mark.parametrize(
-    ("name", "slug"),
-    [
-        ("NVIDIA H100 80GB HBM3", "h100-sxm"),
-        ("H100", "h100-sxm"),
-        ("NVIDIA H100 PCIe", "h100-pcie"),
-        ("NVIDIA H100 NVL", "h100-nvl"),
-        ("NVIDIA L40S", "l40s"),
-        ("NVIDIA L40", "l40"),
-        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "h100-80gb-hbm3-mig-1g-10gb"),
-    ],
-)
-def test_device_names(name, slug):
-    assert device_slug(name) == device_slug(slug) == slug
-
-
-@pytest.mark.parametrize("name", ["", "../h100", "a/b", "x" * 100])
-def test_a_device_name_cannot_be_a_path(name):
-    with pytest.raises(InputError):
-        device_slug(name)
-
-
-def test_the_search_order_and_its_faults(tmp_path):
-    write_table(table(row(), name="given"), tmp_path)
-    write_table(table(row(), name="own"), user_tables_dir())
-    (tmp_path / "h100-sxm" / "broken.json").write_text("{")
-    catalog = load_catalog(split_sources(f"{tmp_path}:max_llama_8b_fp8, nowhere"))
-    assert [each.table.name for each in catalog.entries[:3]] == ["given", "max_llama_8b_fp8", "own"]
-    assert [fault.partition(":")[0].rpartition("/")[2] for fault in catalog.faults] == ["broken.json", "nowhere"]
-    assert split_sources("http://127.0.0.1:1?channel=canary,/a b") == ["http://127.0.0.1:1?channel=canary", "/a b"]
-
-
-@pytest.mark.parametrize(
     ("name", "lender"),
     [
         ("NVIDIA H100 PCIe", "h100-sxm"),
@@ -141,14 +110,14 @@ def test_the_search_order_and_its_faults(tmp_path):
         ("NVIDIA H20", None),
     ],
 )
-def test_a_card_borrows_from_its_nearest_kin(name, lender):
+def test_a_gpu_borrows_from_its_nearest_kin(name, lender):
     dated = {"h100-sxm": "2026-01-01", "h200": "2026-02-01", "l40s": "2026-01-01"}
     entries = [entry(device, row(config=TorchConfig(), date=date), device=device) for device, date in dated.items()]
     assert (device_slug(name) in KNOWN_LIMITS, winner(*entries, device=name).table) == (True, lender)
 
 
 @pytest.mark.parametrize("name", ["NVIDIA H100 80GB HBM3 MIG 3g.40gb", "NVIDIA H100 80GB HBM3"])
-def test_part_of_a_card_is_not_the_card(name):
+def test_part_of_a_card_is_not_the_gpu(name):
     part, slug = H100.model_copy(update={"sm_count": 60}), gpu_slug(name, 60)
     assert slug != gpu_slug("NVIDIA H100 80GB HBM3", 132) == "h100-sxm"
     assert "is for 132 SMs" in winner(entry("whole"), device=slug, limits=part).reason
@@ -204,7 +173,7 @@ def test_a_row_displaces_only_a_kernel_that_it_beat(rivals_us, chosen, few, many
         assert (decision.hit, decision.lost) == (expected == "covers", "slower" in expected)
 
 
-def test_a_loss_on_this_card_is_not_undone_by_a_win_on_another():
+def test_a_loss_on_this_gpu_is_not_undone_by_a_win_on_another():
     won = entry("won", row(rivals_us={"vllm": 11.0}), device="h200")
     assert winner(entry("lost", row(rivals_us={"vllm": 9.0})), won, rival="vllm").lost
 

@@ -12,7 +12,7 @@ from tests.builders import row, sm90, table
 from tuning_tables import InputError, Op, RasterOrder, Schedule, TorchConfig, codec, find_table, read_table
 from tuning_tables.file_formats import export_table, import_tables
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 SOURCE = (FIXTURES / "rows.mojo").read_text()
 PAGE = (FIXTURES / "reference_page.txt").read_text()
 

@@ -57,7 +57,7 @@ def test_the_whole_loop_on_replayed_trials(server, cli, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_whole_loop_on_the_card(server):
+def test_the_whole_loop_on_the_gpu(server):
     follow(server.url)
     a, weight = (torch.randn(rows, 3072, device="cuda").to(torch.float8_e4m3fn) for rows in (12, 5136))
     operands = (a, weight.t(), torch.ones(12, 1, device="cuda"), torch.ones(1, 5136, device="cuda"))
@@ -230,7 +230,7 @@ def test_a_report_whose_answer_is_lost_counts_once(server, monkeypatch):
 
 
 @pytest.mark.parametrize("manner", ["nonsense", "silence", "patience"])
-def test_a_bad_server_never_breaks_a_product(manner, caplog):
+def test_a_bad_server_never_breaks_a_gemm(manner, caplog):
     requests, done = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):

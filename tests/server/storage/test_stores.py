@@ -69,7 +69,7 @@ def test_migrations_make_the_schema_and_a_later_one_is_refused(replicas, tmp_pat
 def restore(schema, tmp_path, database_url):
     """The fixture is a dump of SQLite. PostgreSQL gets its rows, in tables made by the migrations up to it."""
     with closing(sqlite3.connect(tmp_path / "server.sqlite")) as connection:
-        connection.executescript((Path(__file__).parents[1] / "fixtures" / f"server_schema_{schema}.sql").read_text())
+        connection.executescript((Path(__file__).parents[2] / "fixtures" / f"server_schema_{schema}.sql").read_text())
     if not database_url:
         return
     urls = (f"sqlite:///{tmp_path}/server.sqlite", sa.make_url(database_url).set(drivername="postgresql+psycopg"))
