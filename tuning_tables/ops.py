@@ -184,7 +184,7 @@ class OpSet(Set[Op]):
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    _from_iterable = frozenset  # type: ignore[assignment]
+    _from_iterable = frozenset
 
 
 def ops_of(*families: Family) -> OpSet:
@@ -331,22 +331,3 @@ class Problem(_Sizes):
 
     def __str__(self) -> str:
         return f"{self.op} M={self.m} N={self.n} K={self.k}{dims_text(self.dims)}"
-
-
-# OLD NAMES: each goes as soon as nothing uses it.
-MX_BLOCK, SCALE_BLOCK, SCALE_PADDING = formats.MX_BLOCK, formats.SCALE_BLOCK, formats.SCALE_PADDING
-MOE_OPS, EXPERT_OPS = tuple(ops_of(MOE)), tuple(ops_of(MOE, GROUPED))
-GATED_OPS, LORA_OPS, SINGLE_WEIGHT_OPS = tuple(ops_of(GATED)), tuple(ops_of(LORA)), tuple(ops_of(DENSE))
-routing_fault = dims_fault
-Problem.expert_elements = Problem.weight_elements
-Family.MOE, Family.GROUPED, Family.GATED, Family.LORA = MOE, GROUPED, GATED, LORA
-for _op in Op:
-    _op.numerics = type("Numerics", (), {**vars(_op.weight_format), "family": _op.family})
-
-
-def product_op(op: Op) -> Op:
-    return op.dense
-
-
-def dimensions_of(op: Op) -> tuple[str, ...]:
-    return op.family.dimensions

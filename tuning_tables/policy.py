@@ -17,9 +17,9 @@ from typing import Literal, NamedTuple
 from .buckets import Bucket, standard_bucket
 from .configs import TorchConfig
 from .decision import Decision, Match
+from .guesses import GUESSED_UP_TO, guess_is_safe, guessed_m
 from .keys import CHAINED, WeightKey, engine_of, is_chained
 from .lookup import Index
-from .neighbours import GUESSED_UP_TO, guess_is_safe, guessed_m
 from .ops import Op
 from .rivals import TORCH_OPS, Rival
 
