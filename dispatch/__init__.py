@@ -1,4 +1,4 @@
-"""Matrix products that pick a tuned kernel from tables, and otherwise go to torch."""
+"""Matrix GEMMs that pick a tuned kernel from tables, and otherwise go to torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

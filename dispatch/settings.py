@@ -91,7 +91,7 @@ class Settings(_OffSwitch):
 def read_settings(options: Mapping[str, Any]) -> Settings:
     """The environment's settings, with `options` over them.
 
-    The first product reads the environment, so a fault in what it says of a server is a warning and no error.
+    The first GEMM reads the environment, so a fault in what it says of a server is a warning and no error.
     """
     if unknown := options.keys() - Settings.model_fields.keys():
         raise InputError(f"unknown option {min(unknown)!r}; choose from {', '.join(Settings.model_fields)}")

@@ -62,15 +62,15 @@ def warmup(
     shapes, layers = {(n, k) for n, k in weights}, None
     if model is not None:
         from .nn.gated_mlp import fused_forwards
-        from .nn.patching import products_of
+        from .nn.patching import gemms_of
 
-        products = list(products_of(model))
-        layers = {each.weight._replace(batch_invariant=invariant): each.fp16_out for each in products}
+        gemms = list(gemms_of(model))
+        layers = {each.weight._replace(batch_invariant=invariant): each.fp16_out for each in gemms}
         for mlp in fused_forwards(model):
             if key := mlp.weight:
-                layers[key] = products[0].fp16_out
+                layers[key] = gemms[0].fp16_out
                 model_activations.setdefault(key, set()).add(mlp.activation)
-        device = products[0].device if device is None and products else device
+        device = gemms[0].device if device is None and gemms else device
     place = resolve_device(device)
     index = now.library.index(place)
     if unknown := names - {entry.table.name for entry in index.entries}:

@@ -1,4 +1,4 @@
-"""How a kernel rounds its result for the product that follows."""
+"""How a kernel rounds its result for the GEMM that follows."""
 
 from enum import StrEnum
 from typing import NamedTuple

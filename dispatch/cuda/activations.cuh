@@ -1,4 +1,4 @@
-// What the kernels between two products share with a gated epilogue.
+// What the kernels between two GEMMs share with a gated epilogue.
 #pragma once
 #include "conversions.cuh"
 

@@ -3,7 +3,7 @@
 #include "ptx.cuh"
 
 constexpr float E4M3_MAX = 448;
-constexpr float SMALLEST_PEAK = 1e-12f;  // keeps a row of zeros from dividing by zero
+constexpr float SMALLEST_AMAX = 1e-12f;  // keeps a row of zeros from dividing by zero
 
 DEVICE float from_half(u16 bits) {
   float value;
@@ -24,10 +24,10 @@ struct Vector8 {
     }
   }
 
-  DEVICE float peak() const {
-    float peak = SMALLEST_PEAK;
-    for (float value : values) peak = fmaxf(peak, fabsf(value));
-    return peak;
+  DEVICE float amax() const {
+    float amax = SMALLEST_AMAX;
+    for (float value : values) amax = fmaxf(amax, fabsf(value));
+    return amax;
   }
 
   DEVICE uint2 as_e4m3(float scale) const {
@@ -51,13 +51,13 @@ struct Vector8 {
   }
 };
 
-DEVICE float peak_across(int lanes, float peak) {
-  for (int distance = lanes / 2; distance; distance /= 2) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
-  return peak;
+DEVICE float amax_across(int lanes, float amax) {
+  for (int distance = lanes / 2; distance; distance /= 2) amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, distance));
+  return amax;
 }
 
-// The scale that takes `peak` to the top of e4m3's range, or else the first power of two from there on.
-DEVICE float scale_for(float peak, bool power_of_two) {
-  const float scale = fmaxf(peak, SMALLEST_PEAK) * (1 / E4M3_MAX);
+// The scale that takes `amax` to the top of e4m3's range, or else the first power of two from there on.
+DEVICE float scale_for(float amax, bool power_of_two) {
+  const float scale = fmaxf(amax, SMALLEST_AMAX) * (1 / E4M3_MAX);
   return power_of_two ? __uint_as_float(__float_as_uint(scale) + 0x7fffff & 0x7f800000) : scale;
 }

@@ -1,4 +1,4 @@
-"""The layers of a model that must not be quantised, and the products that are not linear layers at all."""
+"""The layers of a model that must not be quantised, and the GEMMs that are not linear layers at all."""
 
 import dis
 import inspect
@@ -22,7 +22,7 @@ def exempt_layers(model: Module) -> dict[int, str]:
     return reasons | {id(layer): "part of an adapter, or read by one" for layer in _adapters(model)}
 
 
-def other_products(model: Module) -> Iterator[tuple[str, str]]:
+def other_gemms(model: Module) -> Iterator[tuple[str, str]]:
     """The names of modules that multiply by a weight without a `torch.nn.Linear`, and what they are."""
     for name, module in model.named_modules():
         stacked = any(weight.dim() == 3 for weight in module.parameters(recurse=False))

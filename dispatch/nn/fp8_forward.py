@@ -1,4 +1,4 @@
-"""What the FP8 layer computes: one kernel quantises the input, and the product follows it by dependent launch."""
+"""What the FP8 layer computes: one kernel quantises the input, and the GEMM follows it by dependent launch."""
 
 import torch
 from torch import Tensor

@@ -38,7 +38,7 @@ class GatedForward:
 
     @property
     def weight(self) -> WeightKey | None:
-        """None if these layers cannot share a product."""
+        """None if these layers cannot share a GEMM."""
         gate, up, down, _ = self.parts
         if type(gate) is type(up) is Linear:
             op = HALF_OPS.get(gate.weight.dtype)
@@ -163,10 +163,10 @@ def _pattern(module: Module) -> tuple[str, ...] | None:
         is_child = isinstance(node, fx.Node) and node.op == "call_module" and node.target in children
         return node.args[0] if is_child and len(node.args) == 1 and not node.kwargs else None
 
-    product = input_of(down := output.args[0])
-    if len(calls) != 5 or getattr(product, "target", None) is not operator.mul:
+    gemm = input_of(down := output.args[0])
+    if len(calls) != 5 or getattr(gemm, "target", None) is not operator.mul:
         return None
-    for activated, up in (product.args, product.args[::-1]):
+    for activated, up in (gemm.args, gemm.args[::-1]):
         if input_of(up) is x and input_of(gate := input_of(activated)) is x:
             names = tuple(each.target for each in (gate, up, down, activated))
             return names if len(set(names)) == 4 and isinstance(children[names[2]], Linear | Fp8Linear) else None

@@ -17,7 +17,7 @@ from ..runtime.control import lookup
 from ..tensors.layouts import HALF_OPS, dtype_name
 from ..tensors.observers import PLAIN_TYPES
 from . import gated_mlp
-from .exemptions import exempt_layers, other_products
+from .exemptions import exempt_layers, other_gemms
 from .fp8_linear import Fp8Linear
 from .linear import Linear
 from .mx_linear import MxLinear
@@ -86,13 +86,13 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
     Parameters, hooks, tied weights and state-dict keys stay as they are. `quantize` may be "fp8", "fp8_fast",
     "fp8_block", "mxfp8" or "mxfp4"; it adds a key for each layer's scales, and leaves the output head, adapters
     and tied weights as they are. `skip` holds patterns of layer names to leave alone, such as "*.gate".
-    With `fuse`, each gated MLP runs its gate and up as one product in inference, and their weights share one tensor.
+    With `fuse`, each gated MLP runs its gate and up as one GEMM in inference, and their weights share one tensor.
     """
     if quantize is not None and quantize not in _QUANTIZERS:
         raise InputError(f"quantize must be one of {', '.join(_QUANTIZERS)}, not {quantize!r}")
     patterns = [skip] if isinstance(skip, str) else skip
     exempt = exempt_layers(model) if quantize else {}
-    untouched = dict(other_products(model))
+    untouched = dict(other_gemms(model))
     for name, layer in list(model.named_modules()):
         if not isinstance(layer, torch.nn.Linear):
             continue
@@ -110,7 +110,7 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
     return PatchReport(tuple(_coverage(model)), untouched, fused)
 
 
-def products_of(model: Module) -> Iterator[Product]:
+def gemms_of(model: Module) -> Iterator[Product]:
     """Of the layers that are ours."""
     half = any(each.dtype == torch.float16 for each in model.parameters())
     for name, layer in model.named_modules():
@@ -138,8 +138,8 @@ def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
 
 def _coverage(model: Module) -> Iterator[Coverage]:
     groups: dict[tuple[WeightKey, torch.device], list[str]] = defaultdict(list)
-    for product in products_of(model):
-        groups[product.weight, product.device].append(product.name)
+    for gemm in gemms_of(model):
+        groups[gemm.weight, gemm.device].append(gemm.name)
     for (weight, device), names in groups.items():
         op, (n, k) = weight.op, weight.shape
         if op not in TUNABLE_OPS or not n * k:

@@ -1,6 +1,6 @@
-"""The steps between two products: an RMS norm with its residual add, a gate's activation, and quantising.
+"""The elementwise steps between two GEMMs: RMS norm with a residual add, a gate's activation, and quantising.
 
-Any norm or gate runs in one kernel with the quantising after it. Where that kernel cannot run, plain PyTorch does.
+A norm or an activation runs in one kernel with the quantising after it. Where that kernel cannot run, PyTorch does.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def elementwise(
     drops_sum: bool = False,
     releases_early: bool = False,
 ) -> list[Tensor]:
-    """For a matrix of tokens: the result, then any scales that were found, then any sum with the residual.
+    """Run the steps on a matrix of tokens. Return the output, then any dynamic scales, then any sum with the residual.
 
     `weight` asks for the norm, and `activation` for the gate. `scale` goes with `ScaleMode.FIXED`.
     `earlier` goes with `residual`, and is added to it first.
@@ -53,19 +53,19 @@ def elementwise(
     That is safe if the next is a GEMM that reads the result, or if only this kernel reads what the one before wrote.
     """
     half, norm = x.dtype == torch.float16, weight is not None
-    work = ElementwiseSpec(half, norm, residual is not None, activation, quantization, earlier is not None, drops_sum)
-    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantization, work.stores_sum)
-    if launch := _launch_for(work, x, scale, weight, epsilon, residual, earlier, releases_early):
+    spec = ElementwiseSpec(half, norm, residual is not None, activation, quantization, earlier is not None, drops_sum)
+    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantization, spec.stores_sum)
+    if launch := _launch_for(spec, x, scale, weight, epsilon, residual, earlier, releases_early):
         scales = results[1] if quantization.scales in (ScaleMode.TOKEN, ScaleMode.GROUP) else scale
         operands = {"x": x, "out": results[0], "scales": scales, "weight": weight, "residual": residual}
-        operands |= {"earlier": earlier, "sum": results[-1] if work.stores_sum else None}
+        operands |= {"earlier": earlier, "sum": results[-1] if spec.stores_sum else None}
         addresses = {name: 0 if each is None else each.data_ptr() for name, each in operands.items()}
         launch(route.raw_stream(x.get_device()), **addresses)
         if route.WATCHED:
             route.tell_watcher(route.Launched(launch, addresses))
         return results
-    plain = elementwise_fallback(work, x, scale, weight, epsilon, residual, earlier)
-    return [result.copy_(values) for result, values in zip(results, plain, strict=True)]
+    computed = elementwise_fallback(spec, x, scale, weight, epsilon, residual, earlier)
+    return [result.copy_(values) for result, values in zip(results, computed, strict=True)]
 
 
 def empty_results(
@@ -76,7 +76,7 @@ def empty_results(
     with_sum: bool = False,
     dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """`like` has the device, and the 16-bit type unless that is given."""
+    """Allocate the tensors that `elementwise` returns. `like` gives the device, and the 16-bit dtype by default."""
     results = [like.new_empty((m, width), dtype=dtype if quantization.scales is ScaleMode.NONE else FP8)]
     if quantization.scales is ScaleMode.TOKEN:
         results.append(like.new_empty((m, 1), dtype=torch.float32))
@@ -87,7 +87,7 @@ def empty_results(
 
 
 def elementwise_fallback(
-    work: ElementwiseSpec,
+    spec: ElementwiseSpec,
     x: Tensor,
     scale: Tensor | None,
     weight: Tensor | None,
@@ -95,17 +95,17 @@ def elementwise_fallback(
     residual: Tensor | None,
     earlier: Tensor | None = None,
 ) -> list[Tensor]:
-    """On any device, and like the kernel with nothing rounded on the way."""
+    """Compute `elementwise` in PyTorch, on any device. Like the kernel, it keeps every intermediate value in fp32."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if residual is not None:
         wide = wide + (residual if earlier is None else residual.to(wide.dtype) + earlier)
-    sums = [wide.to(x.dtype)] if work.stores_sum else []
-    if work.activation:
+    sums = [wide.to(x.dtype)] if spec.stores_sum else []
+    if spec.activation:
         gate, up = wide.chunk(2, 1)
-        wide = ACTIVATIONS[work.activation](gate) * up
+        wide = ACTIVATIONS[spec.activation](gate) * up
     if weight is not None:
         wide = wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + epsilon) * weight
-    kind, power_of_two, _ = work.quantization
+    kind, power_of_two, _ = spec.quantization
     if kind is ScaleMode.NONE:
         return [wide.to(x.dtype), *sums]
     values, scales = quantize_reference(wide, scale, groups=kind is ScaleMode.GROUP, power_of_two=power_of_two)
@@ -113,7 +113,7 @@ def elementwise_fallback(
 
 
 def _launch_for(
-    work: ElementwiseSpec,
+    spec: ElementwiseSpec,
     x: Tensor,
     scale: Tensor | None,
     weight: Tensor | None,
@@ -122,6 +122,7 @@ def _launch_for(
     earlier: Tensor | None,
     releases_early: bool,
 ) -> ElementwiseLaunch | None:
+    """Return the kernel's launch for these tensors, or None if their types or layouts need the fallback."""
     (m, columns), index = x.shape, x.get_device()
     for each, shape in ((x, x.shape), (residual, x.shape), (earlier, x.shape), (weight, (columns,))):
         if each is not None and not (
@@ -136,20 +137,20 @@ def _launch_for(
         return None
     terms = [each for each in (x, residual, earlier) if each is not None]
     strides = [each.stride(0) if each.is_contiguous() else row_stride(each) or 0 for each in terms]
-    if x.dtype not in HALF_OPS or not m or not all(strides) or (work.activation and columns % 2):
+    if x.dtype not in HALF_OPS or not m or not all(strides) or (spec.activation and columns % 2):
         return None
     stride_x, stride_residual, stride_earlier, *_ = *strides, 0, 0
     rows = RowLayout(
-        m, columns // (2 if work.activation else 1), stride_x, stride_residual, stride_earlier, releases_early
+        m, columns // (2 if spec.activation else 1), stride_x, stride_residual, stride_earlier, releases_early
     )
-    return _prepared(work, rows, index, epsilon)
+    return _prepared(spec, rows, index, epsilon)
 
 
 @lru_cache(16384)
-def _prepared(work: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float) -> ElementwiseLaunch | None:
+def _prepared(spec: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float) -> ElementwiseLaunch | None:
     try:
-        if work.fits(rows.width) and driver.gpu(index).limits.arch == 90:
-            return ElementwiseLaunch(work, rows, index, epsilon)
+        if spec.fits(rows.width) and driver.gpu(index).limits.arch == 90:
+            return ElementwiseLaunch(spec, rows, index, epsilon)
     except GemmDispatchError as error:
-        warn_once(f"a small kernel cannot be used, so torch does its work: {error}")
+        warn_once(f"the elementwise kernel cannot be used, so torch does its work: {error}")
     return None

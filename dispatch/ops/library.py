@@ -1,4 +1,4 @@
-"""Our products as `torch.compile` sees them: opaque ops, so that the row is chosen when the graph runs."""
+"""Registering our calls as torch custom ops. `torch.compile` cannot see into them, so rows are chosen at run time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ TORCH_OPS = torch.ops.gemm_dispatch
 
 
 def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """The op's inputs keep the strides that they have in eager mode, since torch's scaled product needs that."""
+    """Register a custom op. Its inputs keep their eager strides when compiled, which `torch._scaled_mm` needs."""
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=LIBRARY)

@@ -39,7 +39,7 @@ os.register_at_fork(after_in_child=_identity.cache_clear)
 
 
 class Fleet:
-    """No call of this class is on the path of a product, except that the first waits a bounded time for tables."""
+    """No call of this class is on the path of a GEMM, except that the first waits a bounded time for tables."""
 
     def __init__(self, url: str, settings: Settings, records: Records | None, on_change: Callable[[], object]) -> None:
         """Counts are reported if there are `records`. `on_change` is called after new tables have come."""
@@ -91,7 +91,7 @@ class Fleet:
         """None if it went well, and otherwise how long the server asks us to stay away."""
         try:
             step()
-        except Exception as error:  # whatever happens here, products must go on
+        except Exception as error:  # whatever happens here, GEMMs must go on
             cause = str(error) if isinstance(error, GemmDispatchError) else f"{type(error).__name__}: {error}"
             warn_once(f"the table server is passed over for now: {cause}")
             return error.retry_after if isinstance(error, ServerError) else 0

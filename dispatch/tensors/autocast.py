@@ -1,4 +1,4 @@
-"""What autocast would do to the operands of a product."""
+"""What autocast would do to the operands of a GEMM."""
 
 from contextlib import AbstractContextManager, nullcontext
 

@@ -1,1 +1,1 @@
-"""The small kernels between two products. They are not tuned, so they have no config and no rows."""
+"""The elementwise kernels between two GEMMs. They are not tuned, so they have no config and no rows."""

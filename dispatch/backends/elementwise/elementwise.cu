@@ -1,7 +1,7 @@
-// What lies between two products, in one pass over each token's row: a residual add with an RMS norm, or the
+// What lies between two GEMMs, in one pass over each token's row: a residual add with an RMS norm, or the
 // activation of a gate times up, or neither; and then rounding to 16 bits or to e4m3. All between is fp32.
 //
-// A thread holds STEPS vectors of 8 values in registers. A block takes a whole row where it needs a sum or a peak of
+// A thread holds STEPS vectors of 8 values in registers. A block takes a whole row where it needs a sum or a amax of
 // it, and else one of the row's `pieces`.
 #include "activations.cuh"
 #include "argument_fields.cuh"  // generated from the list in `program.py`
@@ -18,24 +18,24 @@ DEVICE float sum_across_warp(float sum) {
   return sum;
 }
 
-// Every thread gets the block's sum and peak, always added in the same order.
-DEVICE void reduce(float& sum, float& peak) {
+// Every thread gets the block's sum and amax, always added in the same order.
+DEVICE void reduce(float& sum, float& amax) {
   extern __shared__ __align__(8) float2 of_warps[];
   const auto across_warp = [&] {
     if (NORM) sum = sum_across_warp(sum);
-    if (SCALES == TOKEN_SCALES) peak = peak_across(32, peak);
+    if (SCALES == TOKEN_SCALES) amax = amax_across(32, amax);
   };
   const int lane = threadIdx.x % 32;
   across_warp();
-  if (!lane) of_warps[threadIdx.x / 32] = {sum, peak};
+  if (!lane) of_warps[threadIdx.x / 32] = {sum, amax};
   __syncthreads();
   const float2 own = lane < blockDim.x / 32 ? of_warps[lane] : float2{0, 0};
-  sum = own.x, peak = own.y;
+  sum = own.x, amax = own.y;
   across_warp();
 }
 
 extern "C" __global__ void __launch_bounds__(MOST_THREADS) ENTRY(const __grid_constant__ Arguments p) {
-  // Once released, the next product loads its weights while this runs.
+  // Once released, the next GEMM loads its weights while this runs.
   if constexpr (HAS_PDL)
     if (p.releases_at_once) launch_dependents();
   const i64 row = blockIdx.x / p.pieces;
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) ENTRY(const __grid_co
     if (EARLIER) loaded[step][3] = earlier[clamped(step)];
   }
   Vector8 held[STEPS];
-  float squares = 0, peak = 0, scale = SCALES == FIXED_SCALE ? *p.scales : 0;
+  float squares = 0, amax = 0, scale = SCALES == FIXED_SCALE ? *p.scales : 0;
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
     const bool inside = place(step) < p.width;
@@ -86,22 +86,22 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) ENTRY(const __grid_co
       if (inside) squares += own;
     }
     if (SCALES == TOKEN_SCALES)
-      for (int i = 0; i < 8; ++i) peak = fmaxf(peak, fabsf(values[i]));
+      for (int i = 0; i < 8; ++i) amax = fmaxf(amax, fabsf(values[i]));
   }
   if (SCANS_ROW)
-    for (int at = threadIdx.x; at < p.width; at += blockDim.x) peak = fmaxf(peak, Vector8(x[at]).peak());
+    for (int at = threadIdx.x; at < p.width; at += blockDim.x) amax = fmaxf(amax, Vector8(x[at]).amax());
 
-  if (NORM || SCALES == TOKEN_SCALES) reduce(squares, peak);
+  if (NORM || SCALES == TOKEN_SCALES) reduce(squares, amax);
   const float factor = NORM ? rsqrtf(squares / (8 * p.width) + p.epsilon) : 1;
   if (SCALES == TOKEN_SCALES) {
-    scale = scale_for(peak * factor, p.power_of_two);
+    scale = scale_for(amax * factor, p.power_of_two);
     if (!threadIdx.x) p.scales[row] = scale;
   }
 #pragma unroll
   for (int step = 0; step < STEPS; ++step) {
     const int at = place(step);
     for (float& value : held[step].values) value *= factor;
-    if (SCALES == GROUP_SCALES) scale = scale_for(peak_across(GROUP_LANES, held[step].peak()), p.power_of_two);
+    if (SCALES == GROUP_SCALES) scale = scale_for(amax_across(GROUP_LANES, held[step].amax()), p.power_of_two);
     if (at >= p.width) continue;
     if (SCALES == GROUP_SCALES && at % GROUP_LANES == 0) p.scales[at / GROUP_LANES * p.stride_scales + row] = scale;
     if (SCALES == NO_SCALES)

@@ -1,4 +1,4 @@
-"""A launch of a small kernel with everything but the addresses and the stream made ready."""
+"""A launch of an elementwise kernel with everything but the addresses and the stream made ready."""
 
 import ctypes
 import struct
@@ -13,9 +13,9 @@ from .program import SHARED_BYTES, VECTOR, Arguments, ElementwiseSpec, RowSplit,
 
 _write_addresses = struct.Struct("6Q").pack_into
 DEPENDENT_UP_TO = 256
-"""Rows. Up to here it starts under the product before it."""
+"""Rows. Up to here it starts under the GEMM before it."""
 RELEASES_AT_ONCE_UP_TO = 16
-"""Rows. Up to here the next product starts under the one before too. With 64, or with block scales, that is slower."""
+"""Rows. Up to here the next GEMM starts under the one before too. With 64, or with block scales, that is slower."""
 
 
 class RowLayout(NamedTuple):
@@ -37,24 +37,24 @@ class ElementwiseLaunch:
     __slots__ = ("_arguments", "_launch", "_lock")
 
     def __init__(
-        self, work: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float = 0, dependent: bool | None = None
+        self, spec: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float = 0, dependent: bool | None = None
     ) -> None:
         dependent = rows.m <= DEPENDENT_UP_TO if dependent is None else dependent
-        split = RowSplit.of(work, rows.m, rows.width) if work.fits(rows.width) else None
+        split = RowSplit.of(spec, rows.m, rows.width) if spec.fits(rows.width) else None
         if split is None or not 0 < rows.m * split.pieces < 2**31:
             raise UnsupportedCallError(f"there is no kernel for {rows.m} rows of {rows.width} values")
-        binary = program_for(work, split, driver.gpu(index).limits.arch).build()
-        overlap_pays = rows.m <= RELEASES_AT_ONCE_UP_TO and work.quantization.scales is not ScaleMode.GROUP
+        binary = program_for(spec, split, driver.gpu(index).limits.arch).build()
+        overlap_pays = rows.m <= RELEASES_AT_ONCE_UP_TO and spec.quantization.scales is not ScaleMode.GROUP
         self._arguments = Arguments(
             stride_x=rows.stride_x // VECTOR,
             stride_residual=rows.stride_residual // VECTOR,
             stride_earlier=rows.stride_earlier // VECTOR,
-            stride_scales=work.quantization.column_stride(rows.m),
+            stride_scales=spec.quantization.column_stride(rows.m),
             width=rows.width // VECTOR,
             pieces=split.pieces,
             prefetches=dependent,
             releases_at_once=rows.releases_early and overlap_pays,
-            power_of_two=work.quantization.power_of_two,
+            power_of_two=spec.quantization.power_of_two,
             epsilon=epsilon,
         )
         shape = launch_config([rows.m * split.pieces], split.threads, SHARED_BYTES, dependent=dependent)

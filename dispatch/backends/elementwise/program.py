@@ -1,4 +1,4 @@
-"""What one small kernel does, how its rows are dealt to threads, and its source and macros. No GPU is needed."""
+"""What one elementwise kernel does, how its rows are dealt to threads, and its source and macros. No GPU is needed."""
 
 import ctypes
 from functools import cache
@@ -80,28 +80,28 @@ class RowSplit(NamedTuple):
     steps: int
 
     @classmethod
-    def of(cls, work: ElementwiseSpec, rows: int, width: int) -> "RowSplit":
+    def of(cls, spec: ElementwiseSpec, rows: int, width: int) -> "RowSplit":
         """Few rows are spread over many threads. Many rows want several loads in flight from each thread."""
         vectors, few = width // VECTOR, rows <= DECODE_UP_TO
-        if not work.needs_whole_rows:
+        if not spec.needs_whole_rows:
             steps = 1 if few else 2
             return cls(ceil_div(vectors, 128 * steps), 128, steps)
-        steps = min(ceil_div(vectors, 512 if few else 256), _MOST_STEPS // (1 + work.norm))
+        steps = min(ceil_div(vectors, 512 if few else 256), _MOST_STEPS // (1 + spec.norm))
         pieces = ceil_div(vectors, _MOST_THREADS * steps)
         return cls(pieces, ceil_div(vectors, 32 * steps * pieces) * 32, steps)
 
 
 @cache
-def _program(work: ElementwiseSpec, steps: int, scans_row: bool, arch: int) -> Program:
+def _program(spec: ElementwiseSpec, steps: int, scans_row: bool, arch: int) -> Program:
     macros = {
-        "FP16": work.half,
-        "NORM": work.norm,
-        "RESIDUAL": work.residual,
-        "EARLIER": work.earlier,
-        "STORES_SUM": work.stores_sum,
-        "GATED": work.activation is not None,
-        "ACTIVATION": list(Activation).index(work.activation or Activation.SILU),
-        "SCALES": list(ScaleMode).index(work.quantization.scales),
+        "FP16": spec.half,
+        "NORM": spec.norm,
+        "RESIDUAL": spec.residual,
+        "EARLIER": spec.earlier,
+        "STORES_SUM": spec.stores_sum,
+        "GATED": spec.activation is not None,
+        "ACTIVATION": list(Activation).index(spec.activation or Activation.SILU),
+        "SCALES": list(ScaleMode).index(spec.quantization.scales),
         "STEPS": steps,
         "SCANS_ROW": scans_row,
         "HAS_PDL": arch >= 90,

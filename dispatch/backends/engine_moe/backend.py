@@ -60,13 +60,13 @@ class EngineMoeBackend(Backend[EngineMoeConfig]):
         return config, call, limits
 
     def build(self, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> Binary:
-        """Of the two products, the one that takes more shared memory. A launch finds both in Triton's cache."""
-        from .program import compile_products
+        """Of the two GEMMs, the one that takes more shared memory. A launch finds both in Triton's cache."""
+        from .program import compile_gemms
 
         require_op(config, call.op)
         if reason := config.illegal_reason(call.op, limits, call.n, call.k):
             raise ResourceError(f"{config.summary()}: {reason}")
-        larger = max(compile_products(self.engine, config, call, limits), key=lambda each: int(each.metadata.shared))
+        larger = max(compile_gemms(self.engine, config, call, limits), key=lambda each: int(each.metadata.shared))
         if larger.metadata.shared > limits.shared_bytes:
             raise ResourceError(f"{config.summary()} needs {larger.metadata.shared} bytes of shared memory")
         return Binary(larger.asm["cubin"], larger.metadata.name, larger.metadata.shared)

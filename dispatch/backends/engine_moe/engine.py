@@ -15,7 +15,7 @@ from tuning_tables.configs.engine_moe import EngineMoeConfig
 from .operands import EngineOperands
 
 Entries = tuple[Mapping[str, Any], Mapping[str, Any] | None]
-"""An engine's own form of a config: for the first product, and for the second if that has one."""
+"""An engine's own form of a config: for the first GEMM, and for the second if that has one."""
 
 
 class Engine(ABC):

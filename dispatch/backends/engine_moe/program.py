@@ -26,7 +26,7 @@ _one_at_a_time = threading.Lock()
 
 
 class _BothSeenError(Exception):
-    """What follows the second product is of no interest."""
+    """What follows the second GEMM is of no interest."""
 
 
 class _Launches:
@@ -51,8 +51,8 @@ class _Weight(Tensor):
     device = torch.device("cuda", 0)
 
 
-def compile_products(engine: Engine, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> list[Any]:
-    """Triton's compiled kernels for the two products, through its cache on disk."""
+def compile_gemms(engine: Engine, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> list[Any]:
+    """Triton's compiled kernels for the two GEMMs, through its cache on disk."""
     try:
         from triton.backends.compiler import GPUTarget
         from triton.runtime import driver

@@ -44,7 +44,7 @@ class Sglang(Engine):
             module.fused_experts_impl(*tensors, **layer.keywords, inplace=True, filter_expert=spread)
 
     def using(self, config: EngineMoeConfig) -> AbstractContextManager[object]:
-        """Its `override_config` has no config for the second product in older releases."""
+        """Its `override_config` has no config for the second GEMM in older releases."""
         up, down = config.gemms
 
         def choice(*_: object, **__: object) -> Any:

@@ -16,7 +16,7 @@ _WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 225, 16), 256)
 _BOX_BYTES = STORE_BOX * STORE_BOX * 2
 _NARROW = 64
 _SHRINK_BLOCK_BYTES = 6400
-"""In decode, a block of the shrink kernel runs beside a LoRA product's."""
+"""In decode, a block of the shrink kernel runs beside a LoRA GEMM's."""
 _MOST_STAGES = 12
 _SLICES = (1, 2, 4)
 _WEIGHT_ONLY_TEAMS = (

@@ -1,4 +1,4 @@
-"""The ring of a product that loads its weights while the kernels before it still run."""
+"""The ring of a GEMM that loads its weights while the kernels before it still run."""
 
 from tuning_tables import DeviceLimits, Op, Sm90Config
 from tuning_tables.buckets import DECODE_UP_TO
@@ -8,7 +8,7 @@ from ...cuda.launcher import ceil_div
 from .estimate import resident_blocks
 
 _LEFT_FOR_SMALL_KERNEL = 1536
-"""Bytes of an SM's shared memory, so that a block of the small kernel before or after fits beside ours."""
+"""Bytes of an SM's shared memory, so that a block of the elementwise kernel before or after fits beside ours."""
 
 
 def with_deepest_pipeline(config: Sm90Config, op: Op, m: int, n: int, limits: DeviceLimits) -> Sm90Config:

@@ -108,12 +108,12 @@ def _wgmma_instruction(variant: Variant) -> str:
     count, kind, bits = variant.mma_n // 2, variant.input.ptx, variant.input.bits
     name = f"wgmma.mma_async.sync.aligned.m64n{variant.mma_n}k{256 // bits}.f32.{kind}.{kind}"
     registers = ", ".join(f"%{index}" for index in range(count))
-    bindings = ", ".join(f'"+f"(sums[{index}])' for index in range(count))
+    bindings = ", ".join(f'"+f"(accum[{index}])' for index in range(count))
 
     def overload(parameter: str, operand: str, inputs: str, untransposed: int) -> str:
         flags = "1, 1" + ", 0" * (untransposed if bits == 16 else 0)
         return f"""
-DEVICE void wgmma(float* sums, {parameter}, u64 q, int accumulate) {{
+DEVICE void wgmma(float* accum, {parameter}, u64 q, int accumulate) {{
   asm volatile("{{.reg .pred keep; setp.ne.b32 keep, %{count + 1}, 0;"
                "{name} {{{registers}}}, {operand}, %{count}, keep, {flags};}}"
                : {bindings} : "l"(q), "r"(accumulate), {inputs});

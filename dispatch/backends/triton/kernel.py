@@ -85,7 +85,7 @@ def gemm_dispatch_triton_gemm(
                         sums += tl.dot(left, right) * factors
                     elif PROMOTES:
                         # Ada ignores the limit, but any value other than 0 stops Triton from folding the addition
-                        # into the product, where the tensor cores' short accumulator would do it.
+                        # into the GEMM, where the tensor cores' short accumulator would do it.
                         sums += tl.dot(left, right, max_num_imprecise_acc=STEP_K)
                     else:
                         sums = tl.dot(left, right, sums)

@@ -35,7 +35,7 @@ def numbers(config: TritonConfig, call: Call) -> list[int]:
 
 
 def grids(config: TritonConfig, call: Call) -> list[int]:
-    """The blocks of each launch: the product, and with splits the adding up."""
+    """The blocks of each launch: the GEMM, and with splits the adding up."""
     blocks = min(_slots(config, call), config.persistent_blocks or 2**30)
     return [blocks, call.m * -(-call.n // _ADDED_AT_ONCE)][: 1 + (config.splits > 1)]
 

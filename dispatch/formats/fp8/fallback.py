@@ -1,4 +1,4 @@
-"""Scaled products on torch's own call, from every form of scales that we take."""
+"""Scaled GEMMs on torch's own call, from every form of scales that we take."""
 
 import torch
 from torch import Tensor
@@ -87,7 +87,7 @@ def _block_gemm(
 def reference_scaled_mm(
     op: Op | str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """The product in plain fp32, on any device."""
+    """The GEMM in plain fp32, on any device."""
     scale_a, scale_b = read_scales(scale_a, "scale_a"), read_scales(scale_b, "scale_b")
     with torch.autocast(a.device.type, enabled=False):
         if Op(op).is_blockwise:

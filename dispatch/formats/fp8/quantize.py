@@ -50,13 +50,13 @@ def _quantize_rows(weight: Tensor, blocks: bool) -> tuple[Tensor, Tensor]:
         return quantize_reference(weight)
     n, k = weight.shape
     padded = functional.pad(weight.float().abs(), (0, -k % SCALE_BLOCK, 0, -n % SCALE_BLOCK))
-    peaks = padded.unflatten(1, (-1, SCALE_BLOCK)).unflatten(0, (-1, SCALE_BLOCK)).amax((1, 3))
-    scale = _scale_for(peaks)
+    amaxes = padded.unflatten(1, (-1, SCALE_BLOCK)).unflatten(0, (-1, SCALE_BLOCK)).amax((1, 3))
+    scale = _scale_for(amaxes)
     return _to_e4m3(weight.float(), spread_blocks(scale, weight)), scale
 
 
-def _scale_for(peaks: Tensor, power_of_two: bool = False) -> Tensor:
-    scales = peaks.clamp(min=_SMALLEST_AMAX) * (1 / E4M3_MAX)
+def _scale_for(amaxes: Tensor, power_of_two: bool = False) -> Tensor:
+    scales = amaxes.clamp(min=_SMALLEST_AMAX) * (1 / E4M3_MAX)
     return scales.double().log2().ceil().exp2().float() if power_of_two else scales
 
 

@@ -88,9 +88,9 @@ def _powers(exponents: Tensor) -> Tensor:
 
 def _quantize_rows(weight: Tensor, op: Op) -> tuple[Tensor, Tensor]:
     blocks = weight.float().unflatten(1, (weight.shape[1] // MX_BLOCK, MX_BLOCK))
-    peaks = blocks.abs().amax(2)
-    exponents = ((peaks.view(torch.int32) >> 23 & 255) - _LARGEST_EXPONENT[op]).clamp(min=0)
-    finite = peaks.isfinite()
+    amaxes = blocks.abs().amax(2)
+    exponents = ((amaxes.view(torch.int32) >> 23 & 255) - _LARGEST_EXPONENT[op]).clamp(min=0)
+    finite = amaxes.isfinite()
     scaled = torch.where(finite[..., None], blocks * _powers(2 * _BIAS - exponents)[..., None], 0).flatten(1)
     scales = torch.where(finite, exponents, _NAN).to(torch.uint8)
     if op is Op.MXFP8:

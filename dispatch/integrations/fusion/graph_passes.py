@@ -108,10 +108,10 @@ def _join_quantizing(graph: fx.Graph) -> None:
         before, index = x.args
         if before.target is not _STEP or index or before.args[-_ROUNDING] != ScaleMode.NONE:
             continue
-        work = ElementwiseSpec(
+        spec = ElementwiseSpec(
             norm=before.args[2] is not None, quantization=Quantization(ScaleMode(node.args[-_ROUNDING]))
         )
-        if not _has_kernel(work, x) or sum(user.args[1] == 0 for user in before.users) > 1:
+        if not _has_kernel(spec, x) or sum(user.args[1] == 0 for user in before.users) > 1:
             continue
         # It goes where the first step was, since the sum may be read before the second.
         scales, _, padding, scale = node.args[-_ROUNDING:]
@@ -153,12 +153,12 @@ def _hand_back_quantizing(graph: fx.Graph) -> None:
 def _hand_back(step: Any) -> None:
     """Replace a step that has no norm by torch's ops."""
     x, *_, activation, scales, _, _, scale = step.args
-    work = ElementwiseSpec(
+    spec = ElementwiseSpec(
         activation=activation and Activation(activation), quantization=Quantization(ScaleMode(scales))
     )
 
     def plain(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
-        return elementwise_fallback(work, x, scale, None, 0, None)
+        return elementwise_fallback(spec, x, scale, None, 0, None)
 
     results = traced(step, plain, [x] if scale is None else [x, scale])
     for reader in list(step.users):
@@ -208,9 +208,9 @@ def _only_quantizing(graph: fx.Graph) -> list[Any]:
     return [each for each in steps if each.args[2] is None and not each.args[4]]
 
 
-def _has_kernel(work: ElementwiseSpec, x: fx.Node) -> bool:
+def _has_kernel(spec: ElementwiseSpec, x: fx.Node) -> bool:
     width = value(x).shape[-1]
-    return isinstance(width, int) and work.fits(width)
+    return isinstance(width, int) and spec.fits(width)
 
 
 def _suits_norm(x: fx.Node, residual: fx.Node | None, weight: fx.Node) -> bool:

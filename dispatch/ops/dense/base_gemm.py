@@ -1,4 +1,4 @@
-"""The product inside a gated or a LoRA call, in 16 bits or FP8."""
+"""The dense GEMM inside a gated or LoRA call, in 16 bits or FP8."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from . import half, scaled
 
 
 class GemmOperands(NamedTuple):
-    """As `scaled_mm` takes them: `b` is the transposed weight. 16-bit operands have no scales."""
+    """A GEMM's tensors as `scaled_mm` takes them: `b` is the transposed weight. 16-bit operands have no scales."""
 
     a: Tensor
     b: Tensor
@@ -30,9 +30,9 @@ class GemmOperands(NamedTuple):
 def operands_of(
     a: Tensor, weight: Tensor, scale_a: Tensor | None, weight_scale: Tensor | None, bias: Tensor | None
 ) -> GemmOperands:
-    """From those of a public call, where the weight is [N, K] and its scales lie as it does.
+    """Return the `GemmOperands` of a public call, whose weight is [N, K] and whose weight scales are laid out alike.
 
-    `a` is already a matrix, but its scales may still have the tokens' leading shape.
+    `a` must already be a matrix, but its scales may still have the tokens' leading shape.
     """
     if weight_scale is None:
         return GemmOperands(a, weight.t(), scale_a, None, bias)
@@ -43,7 +43,7 @@ def operands_of(
 
 
 def may_be_opaque(x: Tensor, *parameters: Tensor | None) -> bool:
-    """Whether the compiler may see the whole call as one op of ours."""
+    """Return whether `torch.compile` may treat the whole call as one custom op: no autograd, autocast or subclass."""
     plain = all(each is None or type(each) in PLAIN_TYPES for each in parameters)
     return plain and not needs_grad(x, *parameters) and not torch.is_autocast_enabled(x.device.type)
 
@@ -51,7 +51,7 @@ def may_be_opaque(x: Tensor, *parameters: Tensor | None) -> bool:
 def base_gemm(
     operands: GemmOperands, dtype: torch.dtype, fast: bool, dependent: bool = False, constant: bool = False
 ) -> Tensor:
-    """On its own, by the rows that it has."""
+    """Run the GEMM alone, dispatched by its own dense rows."""
     a, b, scale_a, scale_b, bias = operands
     if scale_a is None or scale_b is None:
         if is_dynamo_compiling():
@@ -63,25 +63,26 @@ def base_gemm(
     return scaled.scaled_gemm((a, b, scale_a, scale_b), bias, dtype, fast, dependent, constant)
 
 
-def base_request(operands: GemmOperands, fast: bool, whole_op: Callable[[Op], Op | None]) -> Request | None:
-    """That of the whole call, whose op `whole_op` gives from the product's.
+def base_request(operands: GemmOperands, fast: bool, fused_op: Callable[[Op], Op | None]) -> Request | None:
+    """Return the lookup request for the fused call. `fused_op` maps the base GEMM's op to the fused op.
 
-    None where the product alone is counted: there is no such op, or it must keep its own order of summation.
+    None means that only the base GEMM is counted: there is no fused op, or batch invariance must keep that GEMM's order
+    of summation.
     """
     a, b, scale_a, scale_b, _ = operands
     if scale_a is None or scale_b is None:
-        plain = half.request_of(a, b, True)
+        base = half.request_of(a, b, True)
     else:
-        plain = scaled.request_of((a, b, scale_a, scale_b), fast)
-    if not plain or not isinstance(plain.weight.op, Op) or state.current().settings.batch_invariant:
+        base = scaled.request_of((a, b, scale_a, scale_b), fast)
+    if not base or not isinstance(base.weight.op, Op) or state.current().settings.batch_invariant:
         return None
-    op = whole_op(plain.weight.op)
-    return Request(plain.weight._replace(op=op), plain.m, plain.device, plain.flaw) if op else None
+    op = fused_op(base.weight.op)
+    return Request(base.weight._replace(op=op), base.m, base.device, base.flaw) if op else None
 
 
 def base_target(problem: Problem, operands: GemmOperands, dtype: torch.dtype, dependent: bool) -> Target | str:
-    """`problem` is that of the whole call. The target has its dimensions, and the op of the product alone."""
-    (a, b, scale_a, scale_b, bias), plain = operands, problem._replace(op=problem.op.dense)
+    """Return the base GEMM's launch target, with the dimensions of the fused `problem`, or why no kernel can run it."""
+    (a, b, scale_a, scale_b, bias), base = operands, problem._replace(op=problem.op.dense)
     if scale_a is None or scale_b is None:
-        return half.target_for(plain, a, b, bias, True, dependent)
-    return scaled.target_for(plain, (a, b, scale_a, scale_b), bias, dtype, None, dependent)
+        return half.target_for(base, a, b, bias, True, dependent)
+    return scaled.target_for(base, (a, b, scale_a, scale_b), bias, dtype, None, dependent)

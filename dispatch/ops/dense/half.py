@@ -1,4 +1,4 @@
-"""Products of 16-bit matrices. `try_linear` runs for every call, so it reads as little of each tensor as it can."""
+"""Dense GEMMs in bf16 and fp16. `try_linear` runs for every call, so it reads as little of each tensor as it can."""
 
 import math
 
@@ -20,7 +20,7 @@ from ..library import TORCH_OPS, define
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `torch.nn.functional.linear`."""
+    """Compute `torch.nn.functional.linear`, with a tuned kernel if a row covers the call."""
     if is_dynamo_compiling():
         return _traced(x, weight, bias)
     out = try_linear(x, weight, bias)
@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """As `torch.matmul`. It can hit where `b` is a transposed weight."""
+    """Compute `torch.matmul`. Only a call whose `b` is a transposed weight can hit."""
     if is_dynamo_compiling():
         return _traced(a, b.t(), None) if b.dim() == 2 else torch.matmul(a, b)
     out = try_linear(a, b, None, True)
@@ -43,9 +43,9 @@ def try_linear(
     dependent: bool = False,
     constant: bool = False,
 ) -> Tensor | None:
-    """Count the call, and run it if it is for a kernel of ours. None means that the caller must.
+    """Count a call, and run it if a row has a kernel for it. None means that the caller must run the fallback.
 
-    It is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch, and
+    The result is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch, and
     `constant` promises that no kernel which may still be running writes the weight.
     """
     casting = _is_any_autocast_enabled()
@@ -72,7 +72,7 @@ def try_linear(
 
 
 def request_of(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
-    """None where the shapes do not make a product."""
+    """Return the lookup request for a call, or None if its shapes do not make a GEMM."""
     if not x.dim() or not weight.dim():
         return None
     op, m, k = HALF_OPS.get(x.dtype) or dtype_name(x.dtype), math.prod(x.shape[:-1]), x.shape[-1]
@@ -88,6 +88,7 @@ def request_of(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
 def target_for(
     problem: Problem, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dependent: bool
 ) -> Target | str:
+    """Return the launch target for these tensors, or why no kernel can run them."""
     if weight.dtype != x.dtype:
         return "the operands' dtypes differ"
     stride_w = weight.stride(int(transposed))
@@ -95,6 +96,7 @@ def target_for(
 
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Put our custom op in a compiled graph, or torch's own op where ours could not replace it."""
     x, bias = autocast.cast(x, weight, bias)
     plain = type(weight) in PLAIN_TYPES and not x.is_nested and weight.dtype in HALF_OPS and x.device.type != "meta"
     if needs_grad(x, weight, bias) or not plain or not autocast.agrees(weight):

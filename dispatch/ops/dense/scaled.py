@@ -1,4 +1,4 @@
-"""Products of FP8 matrices with their scales. `_try` runs for every call, so it reads as little as it can."""
+"""Dense GEMMs in FP8. `_try` runs for every call, so it reads as little of each tensor as it can."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ def scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """As `torch._scaled_mm`, where `b` is `weight.t()`, but with bf16 output by default.
+    """Compute `torch._scaled_mm`, where `b` is `weight.t()`, but with bf16 output by default.
 
     Row-wise scales may also be flat, or a single number on one side. Block scales may have either memory layout.
     Scales in `uint8` are E8M0 exponents.
@@ -61,23 +61,25 @@ def try_scaled_mm(
     dependent: bool = False,
     constant: bool = False,
 ) -> Tensor | Callable[..., Tensor] | None:
-    """For an engine: count the call, and run it if a row has a kernel for it. None means that the engine's must.
+    """Count an engine's call, and run it if a row has a kernel for it. None means that the engine must run it.
 
-    A row that says `torch` has beaten the engine's kernel, on the forms of call that torch ran in the race. For those
-    it gives torch's call, as a function of the operands, bias and dtype.
-    `dependent` and `constant` are as in `try_linear`.
+    A `torch` row means that torch beat the engine's kernel. If the operands are laid out as they were in that race,
+    this returns torch's call, as a function of the operands, bias and dtype. `dependent` and `constant` are as in
+    `try_linear`.
     """
     router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent, constant)
     if result is not None or not (router and router.torch_wins):
         return result
     operands = (a, b, scale_a, scale_b)
     form = (*map(signature, operands), None if bias is None else signature(bias), out_dtype)
-    if (as_raced := router.raced_forms.get(form)) is None:
-        usual = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
-        as_raced = usual and (not router.problem.op.is_blockwise or torch_has_block_gemm(a.device))
-        router.raced_forms[form] = as_raced
+    if (torch_won := router.raced_forms.get(form)) is None:
+        supported = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
+        torch_won = supported and (not router.problem.op.is_blockwise or torch_has_block_gemm(a.device))
+        router.raced_forms[form] = torch_won
     return (
-        (lambda operands, bias, dtype: _to_torch(router, operands, bias, None, dtype, fast, None)) if as_raced else None
+        (lambda operands, bias, dtype: _to_torch(router, operands, bias, None, dtype, fast, None))
+        if torch_won
+        else None
     )
 
 
@@ -89,7 +91,7 @@ def scaled_gemm(
     dependent: bool,
     constant: bool = False,
 ) -> Tensor:
-    """For our own layers. `dependent` says that the kernel just before is one of ours."""
+    """Run an FP8 GEMM for one of our layers, on a row's kernel or in torch. The last two are as in `try_linear`."""
     router, result = _try(*operands, bias, None, dtype, fast, None, dependent, constant)
     return _to_torch(router, operands, bias, None, dtype, fast, None) if result is None else result
 
@@ -107,7 +109,7 @@ def _try(
     dependent: bool,
     constant: bool = False,
 ) -> tuple[Router | None, Tensor | None]:
-    """Count the call, and run it if it is for a kernel of ours. No result means that the caller must."""
+    """Count a call, and run it if a row has a kernel for it. Return its router, and the result or None for a miss."""
     try:
         key = (a.shape, b.shape, b.stride(), scale_a.shape, scale_b.shape, a.dtype, a.device, fast, constant)
         router: Router | None = ROUTERS.get(key)
@@ -133,7 +135,7 @@ def _try(
 
 
 def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence[int]) -> Scaling | None:
-    """What scales of these shapes mean."""
+    """Return the kind of scaling that scales of these shapes stand for, or None if we have no such kind."""
     one_a, one_b = math.prod(scale_a) == 1, math.prod(scale_b) == 1
     if one_a and one_b:
         return Scaling.TENSOR
@@ -144,7 +146,7 @@ def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence
 
 
 def request_of(operands: ScaledOperands, fast: bool) -> Request | None:
-    """None where the shapes do not make a product."""
+    """Return the lookup request for a call, or None if its shapes do not make a GEMM."""
     a, b, scale_a, scale_b = operands
     if a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[0]:
         return None
@@ -167,6 +169,7 @@ def target_for(
     out: Tensor | None,
     dependent: bool,
 ) -> Target | str:
+    """Return the launch target for these tensors, or why no kernel can run them."""
     a, b, scale_a, scale_b = operands
     if b.dtype != FP8 or scale_a.dtype != torch.float32 or scale_b.dtype != torch.float32:
         return "the weight is not e4m3, or the scales are not fp32"
@@ -211,6 +214,7 @@ def _to_torch(
     fast: bool,
     out: Tensor | None,
 ) -> Tensor:
+    """Run the fallback, after converting any scales that torch would refuse."""
     if router:
         operands = _with_fp32_scales(operands)
     if router and router.adapted_op:

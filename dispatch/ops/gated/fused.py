@@ -1,4 +1,4 @@
-"""A gate-up product with its activation: one kernel where a row says so, and else the product and a small kernel."""
+"""`gated_linear`: a gate-up GEMM and its activation, as one kernel on a hit and as two on a miss."""
 
 from typing import Literal, NamedTuple, overload
 
@@ -25,20 +25,20 @@ from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target
 from ..elementwise import elementwise, elementwise_fallback, empty_results
 from ..library import TORCH_OPS, define
 
-__all__ = ["GatedOptions", "GemmOperands", "gated_linear", "try_gated", "unfused"]
-
-_QUANTIZINGS = {None: UNQUANTIZED, "row": Quantization(ScaleMode.TOKEN), "block": Quantization(ScaleMode.GROUP)}
+_QUANTIZATIONS = {None: UNQUANTIZED, "row": Quantization(ScaleMode.TOKEN), "block": Quantization(ScaleMode.GROUP)}
 
 
 class GatedOptions(NamedTuple):
+    """The arguments of a gated call that are not tensors."""
+
     dtype: torch.dtype
-    """That of the bias, and of a result that is not quantised."""
+    """The dtype of the bias, and of an output that is not quantised."""
     activation: Activation = Activation.SILU
     quantization: Quantization = UNQUANTIZED
     fast: bool = False
     dependent: bool = False
     constant: bool = False
-    """These two are as in `try_linear`."""
+    """`dependent` and `constant` are as in `try_linear`."""
 
 
 @overload
@@ -83,10 +83,10 @@ def gated_linear(
     use_fast_accum: bool = False,
     quantize: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`activation(gate) * up`, where `weight` [N, K] holds the gate's rows and then up's. The result is N / 2 wide.
+    """Return `activation(gate) * up`, N / 2 wide, where `weight` [N, K] holds the gate's rows and then up's.
 
-    With e4m3 operands, `x` is a matrix and both scales are needed; `weight_scale` lies as the weight does.
-    With `quantize`, the result is e4m3 and comes with its scales: one for each token, or for each 128 values.
+    With e4m3 operands, `x` is a matrix and both scales are needed; `weight_scale` is laid out as the weight is. With
+    `quantize`, the result is e4m3 and comes with its scales: one for each token, or for each 128 values.
     """
     gating, dtype = parse_activation(activation), out_dtype or (torch.bfloat16 if x.dtype == FP8 else x.dtype)
     _check(x, weight, x_scale, weight_scale, dtype, quantize)
@@ -96,16 +96,16 @@ def gated_linear(
     elif may_be_opaque(x, weight) and not needs_grad(bias):
         results = TORCH_OPS.gated_linear.default(*operands, dtype, activation, quantize, use_fast_accum)
     else:
-        work = ElementwiseSpec(activation=gating, quantization=_QUANTIZINGS[quantize])
-        results = elementwise_fallback(work, base_gemm(operands, dtype, use_fast_accum), None, None, 0, None)
+        spec = ElementwiseSpec(activation=gating, quantization=_QUANTIZATIONS[quantize])
+        results = elementwise_fallback(spec, base_gemm(operands, dtype, use_fast_accum), None, None, 0, None)
     out = results[0].view(*x.shape[:-1], weight.shape[0] // 2)
     return out if quantize is None else (out, results[1])
 
 
 def try_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | None = None) -> list[Tensor] | None:
-    """Count the call, and run it if a row says that one kernel is faster. None means that the caller must run the two.
+    """Count a call, and run it if a row has a fused kernel for it. None means that the caller must run `unfused`.
 
-    The results are as those of `elementwise`, and so is `scale`.
+    The results, and the fixed `scale`, are as in `elementwise`.
     """
     a, b, scale_a, scale_b, bias = operands
     try:
@@ -128,15 +128,16 @@ def try_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | Non
 
 
 def unfused(operands: GemmOperands, options: GatedOptions) -> list[Tensor]:
-    """What a miss runs, and what a row must beat. The product has rows of its own."""
-    product = base_gemm(operands, options.dtype, options.fast, options.dependent, options.constant)
-    return elementwise(product, options.quantization, activation=options.activation, releases_early=True)
+    """Run the fallback, which is also the baseline: a dispatched dense GEMM, and then the elementwise kernel."""
+    gemm = base_gemm(operands, options.dtype, options.fast, options.dependent, options.constant)
+    return elementwise(gemm, options.quantization, activation=options.activation, releases_early=True)
 
 
 def _check(
     x: Tensor, weight: Tensor, x_scale: Tensor | None, scale: Tensor | None, dtype: torch.dtype, quantize: str | None
 ) -> None:
-    if quantize not in _QUANTIZINGS:
+    """Raise InputError unless the arguments of `gated_linear` agree with each other."""
+    if quantize not in _QUANTIZATIONS:
         raise InputError(f"quantize must be 'row', 'block' or None, not {quantize!r}")
     if weight.dim() != 2 or weight.shape[0] % 2 or not x.dim() or x.shape[-1] != weight.shape[1]:
         shapes = f"{tuple(x.shape)} and {tuple(weight.shape)}"
@@ -186,7 +187,7 @@ def _run(
     fast: bool,
 ) -> list[Tensor]:
     operands = GemmOperands(a, b, scale_a, scale_b, bias)
-    options = GatedOptions(dtype, Activation(activation), _QUANTIZINGS[quantize], fast)
+    options = GatedOptions(dtype, Activation(activation), _QUANTIZATIONS[quantize], fast)
     return try_gated(operands, options) or unfused(operands, options)
 
 
@@ -195,6 +196,6 @@ define(
     " str activation, str? quantize, bool fast) -> Tensor[]",
     _run,
     lambda a, b, scale_a, scale_b, bias, dtype, activation, quantize, fast: empty_results(
-        a, a.shape[0], b.shape[1] // 2, _QUANTIZINGS[quantize], dtype=dtype
+        a, a.shape[0], b.shape[1] // 2, _QUANTIZATIONS[quantize], dtype=dtype
     ),
 )

@@ -1,4 +1,4 @@
-"""Each token's adapter in plain torch, with no host synchronisation, so that a graph can hold it too."""
+"""The LoRA fallback: each token's adapter in PyTorch. It never synchronises, so a CUDA graph can capture it."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from ...tensors.rounding import rounded_to
 
 
 class LoraInputs(NamedTuple):
-    """The adapters of one call."""
+    """The adapters of one call, with the tokens that they read and each token's adapter id."""
 
     x: Tensor
     """The tokens in 16 bits, [M, K]."""
     a: Sequence[Tensor]
-    """For each slice, [slots, rank, K]."""
+    """For each slice of N, its A matrices [slots, rank, K]."""
     b: Sequence[Tensor]
-    """For each slice, [slots, width, rank]."""
+    """For each slice of N, its B matrices [slots, width, rank]."""
     ids: Tensor
     scales: Tensor | None = None
 
@@ -34,7 +34,7 @@ def add_adapters(base: Tensor, lora: LoraInputs) -> Tensor:
 
 
 def _add_adapters(base: Tensor, lora: LoraInputs, shrunk_dtype: torch.dtype | None) -> Tensor:
-    """Every token is multiplied by all slots, and keeps only its own. So the work grows with the slots."""
+    """Add the adapters by multiplying each token by every slot and keeping its own. The work grows with the slots."""
     x, all_a, all_b, ids, scales = lora
     slots, rank, _ = all_a[0].shape
     own = ids[:, None] == torch.arange(slots, device=ids.device)
@@ -44,7 +44,7 @@ def _add_adapters(base: Tensor, lora: LoraInputs, shrunk_dtype: torch.dtype | No
         shrunk = rounded_to(shrunk if scales is None else shrunk * scales[:, None], shrunk_dtype or shrunk.dtype)
         # Zero times NaN is NaN, so such values leave B, and come back only for the tokens of their own slot.
         finite = b.nan_to_num(0, 0, 0).transpose(1, 2).flatten(0, 1)
-        spoilt = own.to(b.dtype) @ b.isfinite().all(2).logical_not().to(b.dtype) > 0
+        poisoned = own.to(b.dtype) @ b.isfinite().all(2).logical_not().to(b.dtype) > 0
         total = torch.addmm(part, torch.where(own[..., None], shrunk, 0).flatten(1), finite)
-        parts.append(total.masked_fill(spoilt, math.nan))
+        parts.append(total.masked_fill(poisoned, math.nan))
     return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -1,4 +1,4 @@
-"""A product plus each token's own adapter: fused where a row says so, and else the product and plain torch."""
+"""`lora_linear`: a GEMM plus each token's adapter. A hit is fused; a miss is a dense GEMM and then PyTorch ops."""
 
 from collections.abc import Sequence
 
@@ -23,8 +23,6 @@ from ..library import TORCH_OPS, define
 from .fallback import LoraInputs, add_adapters
 from .stacks import read_stacks
 
-__all__ = ["GemmOperands", "LoraInputs", "lora_linear", "try_lora", "unfused"]
-
 
 def lora_linear(
     x: Tensor,
@@ -41,7 +39,7 @@ def lora_linear(
     use_fast_accum: bool = False,
     loras: int | None = None,
 ) -> Tensor:
-    """`x @ weight.T + bias`, plus `lora_scales[i] * x @ lora_a[i].T @ lora_b[i].T` for each token whose id is `i`.
+    """Return `x @ weight.T + bias`, plus `lora_scales[i] * x @ lora_a[i].T @ lora_b[i].T` for tokens whose id is `i`.
 
     `lora_a` is [slots, rank, K] and `lora_b` [slots, N, rank], or as vLLM has them, with a 1 after the slots. A fused
     weight takes a sequence of each, one for each slice of N, with None for a slice that has no adapter. An id out of
@@ -50,7 +48,7 @@ def lora_linear(
     An e4m3 weight multiplies `x_quantized`, with both scales as in `gated_linear`; the adapters still read `x`.
     `loras` is how many adapters are in use, if fewer than the slots. It only chooses the row.
     """
-    _check_product(x, weight, x_quantized, x_scale, weight_scale)
+    _check_gemm(x, weight, x_quantized, x_scale, weight_scale)
     all_a, all_b = read_stacks(lora_a, lora_b, weight.shape[0])
     if all_a:
         _check_adapters(x, weight, all_a, all_b, lora_scales, loras)
@@ -82,10 +80,10 @@ def try_lora(
     ranks: Tensor | None = None,
     dependent: bool = True,
 ) -> Tensor | None:
-    """Count the call, and run it if a row has our kernels for it. None means that the caller must.
+    """Count a call, and run it if a row has fused kernels for it. None means that the caller must run `unfused`.
 
-    The shapes must already be known to agree. With `ranks`, the slices are the parts of packed stacks, as
-    `backends/adapters.py` describes them. `dependent` allows programmatic dependent launch.
+    The shapes must already be known to agree. With `ranks`, the slices are parts of packed stacks, which
+    `backends/families/lora.py` describes. `dependent` allows programmatic dependent launch.
     """
     (a, b, scale_a, scale_b, bias), (x, all_a, all_b, ids, scales) = operands, lora
     try:
@@ -105,11 +103,11 @@ def try_lora(
 
 
 def unfused(operands: GemmOperands, lora: LoraInputs, fast: bool) -> Tensor:
-    """What a miss runs. The product has rows of its own."""
+    """Run the fallback: a dispatched dense GEMM, and then the adapters in PyTorch."""
     return add_adapters(base_gemm(operands, lora.x.dtype, fast), lora)
 
 
-def _check_product(
+def _check_gemm(
     x: Tensor, weight: Tensor, quantized: Tensor | None, x_scale: Tensor | None, weight_scale: Tensor | None
 ) -> None:
     if weight.dim() != 2 or not x.dim() or x.shape[-1] != weight.shape[1]:
@@ -177,7 +175,7 @@ def _target(
 
 
 def _are_parts(stacks: Sequence[Tensor]) -> bool:
-    """Whether they have the strides of one contiguous stack that was split by rows."""
+    """Return whether these stacks have the strides of one contiguous stack that was split by rows."""
     rows, columns = sum(each.shape[1] for each in stacks), stacks[0].shape[2]
     return all(each.stride() == (rows * columns, columns, 1) for each in stacks)
 

@@ -1,7 +1,7 @@
-"""Expert products in plain PyTorch. All shapes are fixed by the operands', so nothing waits for the GPU.
+"""The MoE fallback in PyTorch. Every shape follows from the operands' shapes, so it never synchronises.
 
 Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are rounded
-and quantised at the same steps as in the kernel.
+to 16 bits and quantised at the same steps as in the kernels.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _WEIGHTS_AT_ONCE = 1 << 26
 
 
 class ExpertWeights(NamedTuple):
-    """One layer's experts, as the engines store them."""
+    """One layer's expert weights and scales, as the engines store them."""
 
     op: Op
     w13: Tensor
@@ -44,18 +44,20 @@ class ExpertWeights(NamedTuple):
 
 
 class _Blocks(NamedTuple):
+    """Rows sorted into blocks of equal size, each of which belongs to one expert."""
+
     experts: Tensor
-    """Of each block."""
+    """The expert of each block."""
     sources: Tensor
     """[blocks, rows]: the row that fills each place. Unused places hold row 0."""
     places: Tensor
-    """Of each row, counted through all blocks. A row with no expert gets place 0."""
+    """The place of each row, counted through all blocks. A row with no expert gets place 0."""
 
 
 def moe_fallback(
     x: Tensor, experts: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool = False
 ) -> Tensor:
-    """For `x` [M, K]. An id that names none of this rank's experts adds nothing."""
+    """Return the layer's output for `x` [M, K]. An id that names none of this rank's experts adds nothing."""
     if not topk_ids.numel():
         return x.new_zeros(x.shape)
     tokens, weights, ids = (each.split(_TOKENS_AT_ONCE) for each in (x, topk_weights, topk_ids))
@@ -64,18 +66,18 @@ def moe_fallback(
 
 
 def grouped_mm_fallback(a: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
-    """For `a` [M, K], `weights` [groups, N, K], and the end of each group's rows. Rows past the last end are zero."""
+    """Multiply `a` [M, K] by `weights` [groups, N, K]. `offsets` ends each group's rows, and later rows give zeros."""
     groups, n, _ = weights.shape
     if not len(a) or not groups:
         return a.new_zeros((len(a), n))
     ids = torch.searchsorted(offsets.long().cummax(0).values, torch.arange(len(a), device=a.device), right=True)
     blocks = _sort(ids, groups, groups)
-    products = [torch.bmm(a[sources], weights[chosen].mT) for chosen, sources in _batches(blocks, weights)]
-    return torch.where((ids < groups)[:, None], torch.cat(products).flatten(0, 1)[blocks.places], 0)
+    outputs = [torch.bmm(a[sources], weights[chosen].mT) for chosen, sources in _batches(blocks, weights)]
+    return torch.where((ids < groups)[:, None], torch.cat(outputs).flatten(0, 1)[blocks.places], 0)
 
 
 def local_ids(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tensor:
-    """Each id's place on this rank, or `experts` where it has none."""
+    """Return each id's local expert number on this rank, or `experts` for an id that has none."""
     ids = topk_ids.long()
     if expert_map is not None:
         known = (ids >= 0) & (ids < len(expert_map))
@@ -84,7 +86,7 @@ def local_ids(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tens
 
 
 def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: Tensor, dtype: torch.dtype) -> Tensor:
-    """The `chosen` experts' matrices."""
+    """Return the weights of the `chosen` experts in `dtype`, with their scales applied."""
     if scales is None:
         return weights[chosen].to(dtype)
     values = weights.view(torch.uint8)[chosen].view(weights.dtype).to(torch.promote_types(dtype, torch.float32))
@@ -119,17 +121,17 @@ def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Te
 
 
 def _as_quantised(op: Op, matrix: Tensor, scale: Tensor | None) -> Tensor:
-    """The values that it has once it is quantised, in its own dtype."""
+    """Quantise a matrix as the op does, and return the dequantised values in the matrix's own dtype."""
     if not op.is_fp8:
         return matrix
     values, scales = quantize_reference(matrix, scale, groups=op.is_blockwise)
-    rounded = (values.float() * (spread_groups(scales, matrix) if op.is_blockwise else scales)).to(matrix.dtype)
-    # Autograd would round the gradient to e4m3 too, where it is mostly zero. So it passes straight through.
-    return rounded.detach() + (matrix - matrix.detach()) if needs_grad(matrix, scale) else rounded
+    dequantized = (values.float() * (spread_groups(scales, matrix) if op.is_blockwise else scales)).to(matrix.dtype)
+    # Autograd would quantise the gradient to e4m3 too, where it is mostly zero. So it passes straight through.
+    return dequantized.detach() + (matrix - matrix.detach()) if needs_grad(matrix, scale) else dequantized
 
 
 def _sort(ids: Tensor, experts: int, global_experts: int) -> _Blocks:
-    """`ids` has each row's expert, or `experts` for none. There are as many blocks as any ids could need."""
+    """Sort rows into as many blocks as any routing could need. `ids` has each row's expert, or `experts` for none."""
     rows = len(ids)
     size = max(1, rows // global_experts)
     count = min(rows, (rows + experts * (size - 1)) // size)
@@ -145,6 +147,6 @@ def _sort(ids: Tensor, experts: int, global_experts: int) -> _Blocks:
 
 
 def _batches(blocks: _Blocks, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each block gets a copy of its expert's matrix, so only some are multiplied at once."""
+    """Split the blocks into batches. Each block gets a copy of its expert's weight, so this bounds the memory."""
     step = max(1, _WEIGHTS_AT_ONCE // max(1, weights[0].numel()))
     return zip(blocks.experts.split(step), blocks.sources.split(step), strict=True)

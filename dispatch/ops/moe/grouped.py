@@ -1,4 +1,4 @@
-"""One product whose rows are cut into groups, each with a weight of its own. A miss goes to torch."""
+"""`grouped_mm`: one GEMM whose rows are cut into groups, each with its own weight. A miss goes to torch."""
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ def grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """As `torch.nn.functional.grouped_mm`, which leaves the rows past the last offset unwritten.
+    """Compute `torch.nn.functional.grouped_mm`, which leaves the rows past the last offset unwritten.
 
     It can hit for bf16 `mat_a` [M, K], where `mat_b` is the transpose of contiguous weights [groups, N, K].
     """
@@ -39,6 +39,7 @@ def grouped_mm(
 
 
 def _try(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
+    """Count a call, and run it if a row has kernels for it. None means that the caller must run the fallback."""
     try:
         key = (Op.GROUPED_BF16, a.shape, a.dtype, a.device, b.shape, b.stride(), offs is None)
         router: Router | None = ROUTERS.get(key)
@@ -57,7 +58,7 @@ def _try(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: 
 
 
 def _request(a: Tensor, b: Tensor, offs: Tensor | None) -> Request | None:
-    """None where the shapes do not make a product."""
+    """Return the lookup request for a call, or None if its shapes do not make a GEMM."""
     if a.dim() not in (2, 3) or b.dim() not in (2, 3) or a.shape[-1] != b.shape[-2] or not b.numel():
         return None
     op = Op.GROUPED_BF16 if a.dtype == torch.bfloat16 else dtype_name(a.dtype)
@@ -81,7 +82,7 @@ def _target(
 
 
 def _traced(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor | None:
-    """None where torch's own op belongs in the graph."""
+    """Put our custom op in a compiled graph. None means that torch's own op belongs there."""
     fits = offs is not None and (a.dim(), b.dim()) == (2, 3) and a.dtype == b.dtype == torch.bfloat16
     if not fits or needs_grad(a, b) or type(b) not in PLAIN_TYPES or not autocast.agrees(b):
         return None

@@ -16,7 +16,7 @@ from ...runtime.route import Route
 
 
 def may_write_early(problem: Problem, x: Tensor) -> bool:
-    """Return whether a config with `fuse_sum` may run the problem on x's GPU: from a row, or as an untuned guess."""
+    """Return whether a config that writes its output early may run the problem: from a row, or as a guess."""
     now = state.current()
     weight = problem.weight._replace(batch_invariant=now.settings.batch_invariant)
     _, choice = now.choose(x.device.index, weight, problem.m)

@@ -1,4 +1,4 @@
-"""A whole layer of gated experts. A miss runs the plain path in `moe_fallback`."""
+"""`moe`: a whole layer of gated experts. A miss runs the PyTorch fallback in `fallback.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +45,7 @@ def moe(
     block_shape: Sequence[int] | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """As vLLM's `fused_experts`: for each token of `x` [M, K], the weighted sum of its experts' outputs.
+    """Compute vLLM's `fused_experts`: for each token of `x` [M, K], the weighted sum of its experts' outputs.
 
     `w13` is [experts, 2 N, K] with the gate's rows first, and `w2` is [experts, K, N]. An id that names none of these
     experts adds nothing. `out` may be `x`. docs/moe.md gives the formats.
@@ -58,7 +58,7 @@ def moe(
 
 
 def try_moe(operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Tensor | None:
-    """Count the call, and run it if it is for a kernel of ours. None means that the caller must.
+    """Count a call, and run it if a row has kernels for it. None means that the caller must run the fallback.
 
     The result is multiplied by `factor`.
     """
@@ -94,6 +94,7 @@ def try_moe(operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Te
 
 
 def _add_route(router: Router, operands: MoeOperands, options: MoeOptions) -> Route:
+    """Add the route for a new call. It goes through a temporary output if the kernels could write `out` too early."""
     if not (options.writes_out_last and operands.out is not None and may_write_early(router.problem, operands.x)):
         return router.add((), _target(router.problem, operands, options))
     route = router.add((), _target(router.problem, operands._replace(out=None), options))
@@ -104,10 +105,10 @@ def _add_route(router: Router, operands: MoeOperands, options: MoeOptions) -> Ro
 
 def _eager(operands: MoeOperands, options: MoeOptions) -> Tensor:
     result = try_moe(operands, options)
-    return _plain(operands, options) if result is None else result
+    return _fallback(operands, options) if result is None else result
 
 
-def _plain(operands: MoeOperands, options: MoeOptions) -> Tensor:
+def _fallback(operands: MoeOperands, options: MoeOptions) -> Tensor:
     experts, x, out = experts_of(operands, options), operands.x, operands.out
     with autocast.disabled(x.device):
         result = moe_fallback(x, experts, operands.topk_weights, operands.topk_ids, options.weights_on_input)
@@ -115,7 +116,7 @@ def _plain(operands: MoeOperands, options: MoeOptions) -> Tensor:
 
 
 def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
-    """None where no token has an expert."""
+    """Return the lookup request for a call, or None if no token has an expert."""
     experts, x, routing = experts_of(operands, options), operands.x, operands.routing
     if not routing.top_k:
         return None
@@ -129,10 +130,11 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
     elif (n | k) * 2 % ALIGNMENT:
         flaw = f"the rows of the weights are not a multiple of {ALIGNMENT} bytes apart"
     problem = Problem(op, len(x), n, k, routing.dims)
-    return Request(problem.weight, len(x), x.device, flaw, call=_usual_call(problem, operands, options))
+    return Request(problem.weight, len(x), x.device, flaw, call=_contiguous_call(problem, operands, options))
 
 
-def _usual_call(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Call:
+def _contiguous_call(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Call:
+    """Return the `Call` that these arguments would make if the tokens and the output were contiguous."""
     call = Call.contiguous(problem, half_out=operands.x.dtype == torch.float16)
     args = MoeArgs(experts_of(operands, options).activation, wide_ids=operands.topk_ids.element_size() != 4)
     return call._replace(dependent=options.dependent, family_args=args)
@@ -153,13 +155,13 @@ def _target(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Tar
     target = target_of(as_wide_as_x, x, others, stride_w=problem.k, bias=None, dtype=x.dtype, out=operands.out)
     if isinstance(target, str):
         return target
-    call = _usual_call(problem, operands, options)
+    call = _contiguous_call(problem, operands, options)
     return target._replace(call=call._replace(stride_a=target.call.stride_a, stride_d=target.call.stride_d))
 
 
 def _traced(operands: MoeOperands, options: MoeOptions) -> Tensor:
     if needs_grad(*operands):
-        return _plain(operands, options)
+        return _fallback(operands, options)
     result: Tensor = TORCH_OPS.moe.default(*operands[:-1], *options[:4])
     return result if operands.out is None else operands.out.copy_(result)
 

@@ -1,4 +1,4 @@
-"""The arguments of a layer of experts, and which op they make."""
+"""The arguments of an MoE call: checking them, and finding which op they make."""
 
 import math
 from typing import NamedTuple
@@ -20,6 +20,8 @@ _BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
 
 
 class MoeOperands(NamedTuple):
+    """The tensor arguments of `moe`, by the same names."""
+
     x: Tensor
     w13: Tensor
     w2: Tensor
@@ -46,18 +48,20 @@ class MoeOperands(NamedTuple):
 
 
 class MoeOptions(NamedTuple):
+    """The arguments of an MoE call that are not tensors."""
+
     activation: str = "silu"
     weights_on_input: bool = False
     global_num_experts: int = -1
     block_shape: tuple[int, ...] | None = None
     dependent: bool = False
-    """It asks for programmatic dependent launch."""
+    """Whether to use programmatic dependent launch."""
     writes_out_last: bool = False
     """Whether only the call's last kernel, after both GEMMs, may write `out`. Another stream may be reading it."""
 
 
 def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
-    """Return the layer, with its scales in fp32. Raises InputError unless the arguments make one."""
+    """Return a call's expert weights, with the scales in fp32. Raises InputError unless the arguments make a layer."""
     for name, each in zip(MoeOperands._fields, operands, strict=True):
         if not isinstance(each, Tensor) and (each is not None or name not in MoeOperands._field_defaults):
             raise InputError(f"{name} must be a tensor, not {type(each).__name__}")
@@ -107,6 +111,7 @@ def _check_routing(operands: MoeOperands, global_num_experts: int) -> None:
 
 
 def _op_of(operands: MoeOperands, block_shape: tuple[int, ...] | None) -> Op:
+    """Return the op that the weights' dtype and the scales' shapes stand for."""
     w13, w2, w13_scale, w2_scale = operands.w13, operands.w2, operands.w13_scale, operands.w2_scale
     if w13.dtype != FP8:
         if any(each is not None for each in (w13_scale, w2_scale, operands.a1_scale, operands.a2_scale, block_shape)):

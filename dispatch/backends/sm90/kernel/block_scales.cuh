@@ -1,4 +1,4 @@
-// The scales of fp8_block travel through the ring with their tiles.
+// The scales of fp8_block travel through the pipeline with their tiles.
 // Each copy of a single word takes shared memory's time from the tensor cores, so there are as few as can be.
 #pragma once
 #include "scheduler.cuh"

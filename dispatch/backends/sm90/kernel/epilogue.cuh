@@ -1,9 +1,9 @@
-// From sums to D. An epilogue alone knows D's type and width, and offers:
+// From accumulators to D. An epilogue alone knows D's type and width, and offers:
 //   IDEMPOTENT                    Storing an output twice does no harm.
 //   load_factors(p, tile, lane)   One warp brings what it needs to shared memory while the main loop runs.
 //   Epilogue{p, map_d, warpgroup, member}
-//   store_tile(sums, tile)        For a warpgroup that holds its whole share of the tile.
-//   AnyBand(p, band)              Its store_fragment(sums, fragment, tile) ends the fragments that split-K leaves.
+//   store_tile(accum, tile)        For a warpgroup that holds its whole share of the tile.
+//   AnyBand(p, band)              Its store_fragment(accum, fragment, tile) ends the fragments that split-K leaves.
 //   drain()                       Before the block ends.
 #pragma once
 #include "factors.cuh"
@@ -41,11 +41,11 @@ struct Band : Factors<APPLY> {
 
 #if GATED_TILE
   // Two neighbouring results in half `j` of a fragment, and in the thread's P row `h`.
-  DEVICE float2 gated(const float* sums, int fragment, int j, int h) const {
+  DEVICE float2 gated(const float* accum, int fragment, int j, int h) const {
     const auto finished = [&](int j) {
       float2 scale{}, bias{};
       this->load_q(fragment, j, scale, bias);
-      const float* pair = sums + 4 * j + 2 * h;
+      const float* pair = accum + 4 * j + 2 * h;
       return float2{this->apply(pair[0], h, scale.x, bias.x), this->apply(pair[1], h, scale.y, bias.y)};
     };
     const float2 gate = finished(j), up = finished(j + OUT_Q / 8);
@@ -53,17 +53,17 @@ struct Band : Factors<APPLY> {
   }
 #endif
 
-  DEVICE Rounded round(const float* sums, int fragment) const {
+  DEVICE Rounded round(const float* accum, int fragment) const {
     Rounded out{};
-    UNROLLED for (int j = 0; j < fragment_sums(fragment) / 4; ++j) {
+    UNROLLED for (int j = 0; j < fragment_size(fragment) / 4; ++j) {
 #if GATED_TILE
-      const float2 first = gated(sums, fragment, j, 0), second = gated(sums, fragment, j, 1);
+      const float2 first = gated(accum, fragment, j, 0), second = gated(accum, fragment, j, 1);
       out.matrices[j][0] = pack<HALF_OUT>(first.x, first.y), out.matrices[j][1] = pack<HALF_OUT>(second.x, second.y);
 #else
       float2 scale{}, bias{};
       this->load_q(fragment, j, scale, bias);
       UNROLLED for (int h = 0; h < 2; ++h) {
-        const float* pair = sums + 4 * j + 2 * h;
+        const float* pair = accum + 4 * j + 2 * h;
         out.matrices[j][h] =
             pack<HALF_OUT>(this->apply(pair[0], h, scale.x, bias.x), this->apply(pair[1], h, scale.y, bias.y));
       }
@@ -74,12 +74,12 @@ struct Band : Factors<APPLY> {
 
   // Straight to global memory. Neighbouring lanes trade halves, so that four lanes write one whole 32-byte sector.
   template <typename Tile>
-  DEVICE void store_fragment(const float* sums, int fragment, const Tile& tile) const {
-    const Rounded out = round(sums, fragment);
+  DEVICE void store_fragment(const float* accum, int fragment, const Tile& tile) const {
+    const Rounded out = round(accum, fragment);
     const int lane = threadIdx.x % 32, odd = lane & 1;
     const int m = tile.m + (SWAPPED ? 16 * fragment : row) + lane / 4;
     const int n = tile.n + (SWAPPED ? row : 16 * fragment) + 8 * odd + 2 * (lane & 2);
-    UNROLLED for (int half = 0; half < (SWAPPED ? fragment_sums(fragment) / 4 : 2); ++half) {
+    UNROLLED for (int half = 0; half < (SWAPPED ? fragment_size(fragment) / 4 : 2); ++half) {
       const u32 left = SWAPPED ? transposed(out.matrices[half][0]) : out.matrices[0][half];
       const u32 right = SWAPPED ? transposed(out.matrices[half][1]) : out.matrices[1][half];
       const u32 traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
@@ -112,30 +112,30 @@ struct LinearEpilogue {
   DEVICE static void load_factors(const Params& p, const Tile& tile, int lane) { load_scales_and_bias(p, tile, lane); }
 
   template <typename Tile>
-  DEVICE void store_tile(const Sums& sums, const Tile& tile) const {
+  DEVICE void store_tile(const Accumulators& accum, const Tile& tile) const {
     if (p.bias)
-      store<Apply::ALL>(sums, tile);
+      store<Apply::ALL>(accum, tile);
     else if (SCALED_AT_END && !p.has_one_scale())
-      store<Apply::VECTOR_SCALES>(sums, tile);
+      store<Apply::VECTOR_SCALES>(accum, tile);
     else
-      store<Apply::ONE_SCALE>(sums, tile);
+      store<Apply::ONE_SCALE>(accum, tile);
   }
 
   template <Apply APPLY, typename Tile>
-  DEVICE void store(const Sums& sums, const Tile& tile) const {
+  DEVICE void store(const Accumulators& accum, const Tile& tile) const {
     if constexpr (BOXES > 0) {
-      UNROLLED for (int first = 0; first < BOXES; first += STORE_BUFFERS) store_boxes<APPLY>(sums, tile, first);
+      UNROLLED for (int first = 0; first < BOXES; first += STORE_BUFFERS) store_boxes<APPLY>(accum, tile, first);
     }
     UNROLLED for (int index = 0; index < BANDS; ++index) {
       const Band<APPLY> band(p, member * BANDS + index);
       UNROLLED for (int fragment = 4 * BOXES_IN_BAND; fragment < FRAGMENTS; ++fragment)
-        band.store_fragment(sums[index] + 8 * fragment, fragment, tile);
+        band.store_fragment(accum[index] + 8 * fragment, fragment, tile);
     }
   }
 
   // Fills every buffer, and hands them all over behind one fence.
   template <Apply APPLY, typename Tile>
-  DEVICE void store_boxes(const Sums& sums, const Tile& tile, int first) const {
+  DEVICE void store_boxes(const Accumulators& accum, const Tile& tile, int first) const {
     constexpr int ACROSS = BOXES_IN_BAND ? BOXES_IN_BAND : 1;
     const u32 buffers = Shared{p}.staging() + warpgroup * STORE_BUFFERS * BOX_BYTES;
     drain();
@@ -144,7 +144,7 @@ struct LinearEpilogue {
       const Band<APPLY> band(p, member * BANDS + box / ACROSS);
       Rounded out[4];
       UNROLLED for (int i = 0; i < 4; ++i)
-        out[i] = band.round(sums[box / ACROSS] + 32 * (box % ACROSS) + 8 * i, box % ACROSS * 4 + i);
+        out[i] = band.round(accum[box / ACROSS] + 32 * (box % ACROSS) + 8 * i, box % ACROSS * 4 + i);
       UNROLLED for (int i = 0; i < 4; ++i) band.stage(buffers + (box - first) * BOX_BYTES, out[i], i);
     }
     fence_proxy_async();

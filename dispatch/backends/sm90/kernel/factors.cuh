@@ -1,4 +1,4 @@
-// The scales and the bias that apply to finished sums: from global to shared memory, and from there to the sums.
+// The scales and the bias that apply to finished accumulators: from global to shared memory, and from there to the accumulators.
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"

@@ -1,7 +1,7 @@
 // The kernel, put together from a scheduler, the main loop and an epilogue. The file that includes this one names
 // `Scheduler` and `Epilogue` first; scheduler.cuh and epilogue.cuh say what each must offer.
 //
-// A block has CONSUMERS warpgroups that multiply, one warp that fills the ring, and one that fetches scales and bias.
+// A block has CONSUMERS warpgroups that multiply, one warp that fills the pipeline, and one that fetches scales and bias.
 // Blocks wait only on their own cluster and use no global scratch memory, so any number may be resident.
 #pragma once
 #include "mainloop.cuh"
@@ -54,21 +54,21 @@ DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
   const auto skip_tile = [&] { scheduler.next(p, coord), mainloop.skip_tile(); };
   if (team) skip_tile();
   for (u32 count = 0; scheduler.next(p, coord); ++count) {
-    Sums sums;
-    // Taking turns keeps the tensor cores for one team, and keeps a team from waiting a whole lap ahead in the ring.
+    Accumulators accum;
+    // Taking turns keeps the tensor cores for one team, and keeps a team from waiting a whole lap ahead in the pipeline.
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
     if (SPLIT && count && !k_share) split_k.release();
-    mainloop.run(sums, scheduler.tile);
+    mainloop.run(accum, scheduler.tile);
 #if K_SHARERS > 1
-    gather_shares(p, sums, k_share, count);
+    gather_shares(p, accum, k_share, count);
     if (k_share) continue;
 #endif
-    if constexpr (SPLIT) split_k.send(sums, count);
+    if constexpr (SPLIT) split_k.send(accum, count);
     shared.factors_full(team).wait(count & 1);
     if constexpr (SPLIT)
-      split_k.reduce<Epilogue>(sums, count, scheduler.tile);
+      split_k.reduce<Epilogue>(accum, count, scheduler.tile);
     else
-      epilogue.store_tile(sums, scheduler.tile);
+      epilogue.store_tile(accum, scheduler.tile);
     shared.factors_empty().arrive();
     if constexpr (PING_PONG) skip_tile();
   }

@@ -1,9 +1,9 @@
 // One warpgroup's walk along K for one tile.
 #pragma once
 #include "block_scales.cuh"
-#include "wgmma_instruction.cuh"  // generated: wgmma(sums, p, q, accumulate) for this build's width and type
+#include "wgmma_instruction.cuh"  // generated: wgmma(accum, p, q, accumulate) for this build's width and type
 
-constexpr int UNITS = SLICES * BANDS * CHUNKS;  // a unit is 64 x MMA_N sums over one slice of K
+constexpr int UNITS = SLICES * BANDS * CHUNKS;  // a unit is 64 x MMA_N accumulators over one slice of K
 constexpr int STEPS = SLICE_BYTES / 32;
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -44,9 +44,9 @@ struct Mainloop {
   DEVICE void advance() { at.advance(p), update_descriptors(); }
   DEVICE void skip_tile() { at.skip_tile(p), update_descriptors(); }
 
-  DEVICE void step(float* sums, int slice, int band, int chunk, int index, bool accumulate) const {
+  DEVICE void step(float* accum, int slice, int band, int chunk, int index, bool accumulate) const {
     const u32 along = slice * slice_step() + 2 * index;
-    wgmma(sums, descriptor(start_p + along + band * 64 * SLICE_BYTES / 16),
+    wgmma(accum, descriptor(start_p + along + band * 64 * SLICE_BYTES / 16),
           descriptor(start_q + along + chunk * MMA_N * SLICE_BYTES / 16), accumulate);
   }
 
@@ -63,8 +63,8 @@ struct Mainloop {
     if (PING_PONG && threadIdx.x % 32 == 0) shared.turn(team ^ 1).arrive();
   }
 
-  // Sums stay in the tensor cores, and one stage's wgmmas run while the next stage's are issued.
-  DEVICE void accumulate(Sums& sums) {
+  // Accumulators stay in the tensor cores, and one stage's wgmmas run while the next stage's are issued.
+  DEVICE void accumulate(Accumulators& accum) {
     int previous = -1;
     ROLLED for (int left = coord.k_tiles(p); left; --left, advance()) {
       shared.full(at.stage).wait(at.parity);
@@ -72,7 +72,7 @@ struct Mainloop {
       UNROLLED for (int i = 0; i < SLICES * STEPS; ++i)
         UNROLLED for (int band = 0; band < BANDS; ++band)
           UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk)
-            step(sums[band] + chunk * MMA_N / 2, i / STEPS, band, chunk, i % STEPS, i || previous >= 0);
+            step(accum[band] + chunk * MMA_N / 2, i / STEPS, band, chunk, i % STEPS, i || previous >= 0);
       wgmma_commit();
       wgmma_wait<1>();
       if (previous >= 0) release(previous);
@@ -81,11 +81,11 @@ struct Mainloop {
     pass_turn();
     wgmma_wait<0>();
     release(previous);
-    UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
+    UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(accum[band]);
   }
 
   template <typename Tile>
-  DEVICE void accumulate_decoded(Sums& sums, const Tile& tile);  // in weight_only_mainloop.cuh
+  DEVICE void accumulate_decoded(Accumulators& accum, const Tile& tile);  // in weight_only_mainloop.cuh
 
   DEVICE void start_unit(float* partial, int unit) const {
     wgmma_fence();
@@ -94,13 +94,13 @@ struct Mainloop {
     wgmma_commit();
   }
 
-  DEVICE static void clear(Sums& sums) {
+  DEVICE static void clear(Accumulators& accum) {
     UNROLLED for (int band = 0; band < BANDS; ++band)
-      UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) sums[band][i] = 0;
+      UNROLLED for (int i = 0; i < TILE_Q / 2; ++i) accum[band][i] = 0;
   }
 
-  DEVICE static void add_unit(Sums& sums, const float* partial, const BlockScales& scales, int unit) {
-    float* total = sums[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2;
+  DEVICE static void add_unit(Accumulators& accum, const float* partial, const BlockScales& scales, int unit) {
+    float* total = accum[unit / CHUNKS % BANDS] + unit % CHUNKS * MMA_N / 2;
     UNROLLED for (int i = 0; i < MMA_N / 2; ++i)
       total[i] = BLOCK_SCALED ? fmaf(partial[i], scales.of(unit, i), total[i]) : total[i] + partial[i];
     pin<MMA_N / 2>(total);
@@ -108,9 +108,9 @@ struct Mainloop {
 
   // FP8 tensor cores keep too few bits for a long sum, so each unit starts from zero and is added up in fp32.
   // With two sets of partial sums, one is added while the tensor cores fill the other.
-  DEVICE void promote(Sums& sums) {
+  DEVICE void promote(Accumulators& accum) {
     constexpr int SETS = PARTIAL_SUMS > 1 ? 2 : 1, AHEAD = SETS - 1;
-    clear(sums);
+    clear(accum);
     bool ready = false;
     ROLLED for (int left = coord.k_tiles(p); left; --left) {
       float partials[SETS][MMA_N / 2];
@@ -135,7 +135,7 @@ struct Mainloop {
           if constexpr (BLOCK_SCALED) __syncwarp();  // every lane has read its scales
           release(stage);
         }
-        add_unit(sums, partial, scales, unit);
+        add_unit(accum, partial, scales, unit);
       }
     }
     pass_turn();
@@ -144,8 +144,8 @@ struct Mainloop {
   // The same sums, for tiles that the tensor cores limit. With one set of partial sums, every cycle from the end of a
   // warpgroup's wgmma to the start of its next one counts. So the loop turns, and the next stage is waited for, while
   // a wgmma runs. That holds a stage for longer, which a tile that memory limits cannot afford.
-  DEVICE void promote_without_gaps(Sums& sums) {
-    clear(sums);
+  DEVICE void promote_without_gaps(Accumulators& accum) {
+    clear(accum);
     float partial[MMA_N / 2];
     BlockScales scales;
     const auto start = [&](int unit) { scales.read(shared, at, member, unit), start_unit(partial, unit); };
@@ -153,7 +153,7 @@ struct Mainloop {
       wgmma_wait<0>();
       pin<MMA_N / 2>(partial);
       if (unit == UNITS - 1) __syncwarp(), release(stage);
-      add_unit(sums, partial, scales, unit);
+      add_unit(accum, partial, scales, unit);
     };
     const auto start_stage = [&] {
       start(0);
@@ -174,16 +174,16 @@ struct Mainloop {
   }
 
   template <bool TENSOR_BOUND = (TILE_P * TILE_Q >= 128 * 128), typename Tile>
-  DEVICE void run(Sums& sums, const Tile& tile) {
+  DEVICE void run(Accumulators& accum, const Tile& tile) {
 #if WEIGHT_ONLY
-    accumulate_decoded(sums, tile);
+    accumulate_decoded(accum, tile);
 #elif PARTIAL_SUMS
     if constexpr (TENSOR_BOUND && BLOCK_SCALED && PARTIAL_SUMS == 1)
-      promote_without_gaps(sums);
+      promote_without_gaps(accum);
     else
-      promote(sums);
+      promote(accum);
 #else
-    accumulate(sums);
+    accumulate(accum);
 #endif
   }
 };

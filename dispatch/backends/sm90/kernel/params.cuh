@@ -24,18 +24,18 @@ static_assert(TILE_P <= 256 && TILE_Q <= 256, "a TMA box has at most 256 rows");
 static_assert(CONSUMERS >= 1 && CONSUMERS <= 4 && CONSUMERS % K_SHARERS == 0, "one to four warpgroups multiply");
 static_assert(!PING_PONG || (CONSUMERS == 2 && K_SHARERS == 1), "ping-pong takes turns between two consumers");
 static_assert(!(PING_PONG && SPLIT), "ping-pong and split-K use the same two barriers");
-static_assert(!STORE_BUFFERS || !(SPLIT || K_SHARERS > 1), "partial sums take the place of the staging buffers");
+static_assert(!STORE_BUFFERS || !(SPLIT || K_SHARERS > 1), "partial accum take the place of the staging buffers");
 static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block scales are applied at each promotion");
 static_assert(WEIGHT_ONLY ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1, "only wgmma's P side can come from registers");
 static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's sum and up's");
 
-// A thread's share of its warpgroup's sums. In each band, element 4 * j + 2 * h + i is at
+// A thread's share of its warpgroup's accumulators. In each band, element 4 * j + 2 * h + i is at
 // P row 16 * warp + 8 * h + lane / 4 and Q row 8 * j + 2 * (lane % 4) + i.
-using Sums = float[BANDS][TILE_Q / 2];
+using Accumulators = float[BANDS][TILE_Q / 2];
 
 // A fragment is one warp's 16 x 16 piece of a band; the last one is half as wide if OUT_Q is not a multiple of 16.
 constexpr int FRAGMENTS = (OUT_Q + 15) / 16;
-DEVICE constexpr int fragment_sums(int fragment) { return 16 * fragment + 8 < OUT_Q ? 8 : 4; }
+DEVICE constexpr int fragment_size(int fragment) { return 16 * fragment + 8 < OUT_Q ? 8 : 4; }
 
 #include "param_fields.cuh"  // generated from the list in `params.py`
 

@@ -1,10 +1,10 @@
-// The thread that keeps the ring full.
+// The thread that keeps the pipeline full.
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"
 
 // One block's duty for one operand. The blocks that share a tile each load `share` rows of it, as far as it goes.
-// A slice of the ring holds PARTS boxes of it, each COLUMNS wide.
+// A slice of the pipeline holds PARTS boxes of it, each COLUMNS wide.
 template <int PARTS, int COLUMNS>
 struct TmaLoader {
   const TensorMap& map;
@@ -13,9 +13,9 @@ struct TmaLoader {
   bool loads, shared;
   u16 ranks;
 
-  DEVICE void load(const Shared& ring, int stage, int k_tile, int tile_row) const {
-    const u32 full = ring.full(stage).address;
-    const auto to = [&](int s) { return ring.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
+  DEVICE void load(const Shared& smem, int stage, int k_tile, int tile_row) const {
+    const u32 full = smem.full(stage).address;
+    const auto to = [&](int s) { return smem.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
     const auto column = [&](int s) { return (k_tile * SLICES * PARTS + s) * COLUMNS; };
     if (!shared) {
       UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) tma_load(to(s), map, column(s), tile_row, full, policy);
@@ -30,11 +30,11 @@ struct TmaLoader {
 struct GatedLoader : TmaLoader<1, FP8 ? 128 : 64> {
   int first_up_row;
 
-  DEVICE void load(const Shared& ring, int stage, int k_tile, int tile_row) const {
+  DEVICE void load(const Shared& smem, int stage, int k_tile, int tile_row) const {
     TmaLoader box = *this;
-    box.load(ring, stage, k_tile, tile_row);
+    box.load(smem, stage, k_tile, tile_row);
     box.offset += OUT_Q * SLICE_BYTES;
-    if (!shared) box.load(ring, stage, k_tile, tile_row + first_up_row);
+    if (!shared) box.load(smem, stage, k_tile, tile_row + first_up_row);
   }
 };
 
@@ -65,7 +65,7 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
   bool more = scheduler.next(p, coord);
   shared.sync_after_init();
 #if EARLY_WEIGHTS
-  // The ring is empty, and no running kernel writes the weights. So the first lap has only its tokens left to load.
+  // The pipeline is empty, and no running kernel writes the weights. So the first lap has only its tokens left to load.
   int early = more ? min(p.stages, end - first) : 0;
   if (elect_one())
     ROLLED for (int stage = 0; stage < early; ++stage) {

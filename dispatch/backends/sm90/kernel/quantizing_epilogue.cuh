@@ -6,26 +6,26 @@ static_assert(GATED_TILE && OUT_Q == 128 && !STORE_BUFFERS, "four lanes hold all
 
 struct QuantizingEpilogue : LinearEpilogue {
   template <typename Tile>
-  DEVICE void store_tile(const Sums& sums, const Tile& tile) const {
+  DEVICE void store_tile(const Accumulators& accum, const Tile& tile) const {
     UNROLLED for (int index = 0; index < BANDS; ++index)
       if (p.bias)
-        store_band(Band<Apply::ALL>(p, member * BANDS + index), sums[index], tile);
+        store_band(Band<Apply::ALL>(p, member * BANDS + index), accum[index], tile);
       else
-        store_band(Band<Apply::ONE_SCALE>(p, member * BANDS + index), sums[index], tile);
+        store_band(Band<Apply::ONE_SCALE>(p, member * BANDS + index), accum[index], tile);
   }
 
   template <typename Band, typename Tile>
-  DEVICE void store_band(const Band& band, const float* sums, const Tile& tile) const {
+  DEVICE void store_band(const Band& band, const float* accum, const Tile& tile) const {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int h = 0; h < 2; ++h) {
       Vector8 held[4];  // two neighbouring values of every 8 columns
-      float peak = 0;
+      float amax = 0;
       UNROLLED for (int j = 0; j < 16; ++j) {
-        const float2 pair = band.gated(sums + j / 2 * 8, j / 2, j % 2, h);
+        const float2 pair = band.gated(accum + j / 2 * 8, j / 2, j % 2, h);
         held[j / 4].values[j % 4 * 2] = pair.x, held[j / 4].values[j % 4 * 2 + 1] = pair.y;
-        peak = fmaxf(peak, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+        amax = fmaxf(amax, fmaxf(fabsf(pair.x), fabsf(pair.y)));
       }
-      const float scale = scale_for(peak_across(4, peak), p.power_of_two);
+      const float scale = scale_for(amax_across(4, amax), p.power_of_two);
       const i64 m = tile.m + band.row + 8 * h + lane / 4;
       const bool stores = m < min(tile.m_end(p), tile.m + p.tile_m);
       if (stores && lane % 4 == 0) p.scale_d[tile.n / OUT_Q * p.scale_d_step + m] = scale;

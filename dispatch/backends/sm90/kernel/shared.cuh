@@ -1,4 +1,4 @@
-// The block's shared memory: the ring of operand tiles, and the barriers between the roles.
+// The block's shared memory: the pipeline of operand tiles, and the barriers between the roles.
 #pragma once
 #include "barrier.cuh"
 #include "params.cuh"
@@ -36,8 +36,8 @@ struct Shared {
   DEVICE Barrier factors_empty() const { return barrier(2); }
   // Ping-pong and split-K exclude each other, so they use the same two barriers.
   DEVICE Barrier turn(int team) const { return barrier(3 + team); }
-  DEVICE Barrier sums_full() const { return barrier(3); }
-  DEVICE Barrier sums_empty() const { return barrier(4); }
+  DEVICE Barrier partials_full() const { return barrier(3); }
+  DEVICE Barrier partials_empty() const { return barrier(4); }
   DEVICE Barrier full(int stage) const { return barrier(6 + 2 * stage); }
   DEVICE Barrier empty(int stage) const { return barrier(7 + 2 * stage); }
 
@@ -57,8 +57,8 @@ struct Shared {
       if (warp < 1 + PING_PONG) factors_full(warp).init(32);
       if (warp == 2) factors_empty().init(128 * TEAM);
       if (PING_PONG && warp < 2) turn(warp).init(4);
-      if (SPLIT && warp == 0) sums_full().init(1);
-      if (SPLIT && warp == 1) sums_empty().init(4 * TEAM * p.splits);
+      if (SPLIT && warp == 0) partials_full().init(1);
+      if (SPLIT && warp == 1) partials_empty().init(4 * TEAM * p.splits);
     }
     __syncwarp();
   }
@@ -78,7 +78,7 @@ struct Shared {
   }
 };
 
-// A position in the ring.
+// A position in the pipeline.
 struct PipelineState {
   int stage;
   u32 parity;

@@ -4,7 +4,7 @@
 #include "scheduler.cuh"
 #include "shared.cuh"
 
-constexpr int QUAD_BYTES = 16 * 128 * TEAM;                      // four sums from each consumer thread
+constexpr int QUAD_BYTES = 16 * 128 * TEAM;                      // four accumulators from each consumer thread
 constexpr int PARTIAL_BYTES = (TILE_Q > 8 ? 2 : 1) * QUAD_BYTES;  // one fragment from one split
 
 struct SplitK {
@@ -23,31 +23,31 @@ struct SplitK {
   // Tells the other splits that the last tile's partial sums are read. They wait for it, so they are still running.
   DEVICE void release() const {
     const int lane = threadIdx.x % 32;
-    if (lane < p.splits) Shared{p}.sums_empty().arrive_on(rank_of(lane));
+    if (lane < p.splits) Shared{p}.partials_empty().arrive_on(rank_of(lane));
   }
 
-  DEVICE void send(const Sums& sums, u32 count) const {
+  DEVICE void send(const Accumulators& accum, u32 count) const {
     const Shared shared{p};
-    shared.sums_empty().wait(~count & 1);
+    shared.partials_empty().wait(~count & 1);
     int owner = 0, round = 0, expected = 0;
     UNROLLED for (int i = 0; i < BANDS * FRAGMENTS; ++i) {
-      const int fragment = i % FRAGMENTS, quads = fragment_sums(fragment) / 4;
+      const int fragment = i % FRAGMENTS, quads = fragment_size(fragment) / 4;
       if (owner == coord.split) {
         expected += quads * QUAD_BYTES;
       } else {
         const u32 to = map_to_rank(partial(round, owner, coord.split), rank_of(owner));
         UNROLLED for (int j = 0; j < quads; ++j)
-          st_async4(to + j * QUAD_BYTES, sums[i / FRAGMENTS] + 8 * fragment + 4 * j,
-                    map_to_rank(shared.sums_full().address, rank_of(owner)));
+          st_async4(to + j * QUAD_BYTES, accum[i / FRAGMENTS] + 8 * fragment + 4 * j,
+                    map_to_rank(shared.partials_full().address, rank_of(owner)));
       }
       if (++owner == p.splits) owner = 0, ++round;
     }
-    if (threadIdx.x == 0) shared.sums_full().arrive_expecting(expected * (p.splits - 1));
+    if (threadIdx.x == 0) shared.partials_full().arrive_expecting(expected * (p.splits - 1));
   }
 
   template <typename Epilogue, typename Tile>
-  DEVICE void reduce(const Sums& sums, u32 count, const Tile& tile) const {
-    Shared{p}.sums_full().wait(count & 1);
+  DEVICE void reduce(const Accumulators& accum, u32 count, const Tile& tile) const {
+    Shared{p}.partials_full().wait(count & 1);
     int owner = 0, round = 0;
     UNROLLED for (int index = 0; index < BANDS; ++index) {
       const typename Epilogue::AnyBand band(p, member * BANDS + index);
@@ -55,8 +55,8 @@ struct SplitK {
         if (owner == coord.split) {
           float total[8] = {};
           ROLLED for (int sender = 0; sender < p.splits; ++sender)
-            UNROLLED for (int j = 0; j < fragment_sums(fragment); j += 4) {
-              const float* own = sums[index] + 8 * fragment + j;
+            UNROLLED for (int j = 0; j < fragment_size(fragment); j += 4) {
+              const float* own = accum[index] + 8 * fragment + j;
               float4 part{own[0], own[1], own[2], own[3]};
               if (sender != owner) part = load_shared4(partial(round, owner, sender) + j / 4 * QUAD_BYTES);
               total[j] += part.x, total[j + 1] += part.y, total[j + 2] += part.z, total[j + 3] += part.w;

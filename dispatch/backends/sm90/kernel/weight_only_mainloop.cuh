@@ -82,7 +82,7 @@ struct GroupScales {
 
 // One part is widened while the one before is multiplied.
 template <typename Tile>
-DEVICE void Mainloop::accumulate_decoded(Sums& sums, const Tile& tile) {
+DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) {
   const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
   grid_dependency_wait();
   GroupScales scales(p, tile.n + first_row, coord.first_k_tile(p) * STAGE_WORDS + k_share * OWN_WORDS);
@@ -105,7 +105,7 @@ DEVICE void Mainloop::accumulate_decoded(Sums& sums, const Tile& tile) {
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
           const u32 offset = (index * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
           const u64 tokens = descriptor(start_q + slice * slice_step() + offset / 16);
-          wgmma(sums[band] + chunk * MMA_N / 2, part[j], tokens, previous >= 0 || own || j);
+          wgmma(accum[band] + chunk * MMA_N / 2, part[j], tokens, previous >= 0 || own || j);
         }
       wgmma_commit();
       wgmma_wait<1>();
@@ -115,16 +115,16 @@ DEVICE void Mainloop::accumulate_decoded(Sums& sums, const Tile& tile) {
   pass_turn();
   wgmma_wait<0>();
   release(previous);
-  UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(sums[band]);
+  UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(accum[band]);
 }
 
 // The first warpgroup adds up what the others found over their shares of K, in a fixed order.
-DEVICE void gather_shares(const Params& p, Sums& sums, int k_share, bool again) {
+DEVICE void gather_shares(const Params& p, Accumulators& accum, int k_share, bool again) {
   constexpr int QUADS = BANDS * TILE_Q / 8, SHARE_BYTES = QUADS * 128 * 16;
   const auto address = [&](int share, int quad) {
     return Shared{p}.biases() - share * SHARE_BYTES + 16 * (128 * quad + threadIdx.x % 128);
   };
-  const auto own = [&](int quad) { return sums[quad / (TILE_Q / 8)] + quad % (TILE_Q / 8) * 4; };
+  const auto own = [&](int quad) { return accum[quad / (TILE_Q / 8)] + quad % (TILE_Q / 8) * 4; };
   if (again) named_sync(0, 128 * CONSUMERS);
   if (k_share) UNROLLED for (int quad = 0; quad < QUADS; ++quad) store_shared4(address(k_share, quad), own(quad));
   named_sync(0, 128 * CONSUMERS);

@@ -1,4 +1,4 @@
-// What the kernels share: reading adapters and their ids, and the small product.
+// What the kernels share: reading adapters and their ids, and the small GEMM.
 #pragma once
 #include "ptx.cuh"
 
@@ -24,29 +24,29 @@ DEVICE volatile float& late_scale(const AnyParams& p, u32 adapter) {
   return reinterpret_cast<float*>(const_cast<u16*>(p.shrunk) + i64(p.m) * p.slices * RANK)[adapter];
 }
 
-// Adds 16 P rows times 8 Q rows, over 16 of K, to sums that lie as wgmma's do. A lane gives four elements of row
+// Adds 16 P rows times 8 Q rows, over 16 of K, to accumulators that lie as wgmma's do. A lane gives four elements of row
 // lane / 4 of each group of 8 rows. Which four does not matter, while it is the same for all three operands.
-DEVICE void mma(float* sums, uint2 p_low, uint2 p_high, uint2 q) {
+DEVICE void mma(float* accum, uint2 p_low, uint2 p_high, uint2 q) {
 #if HALF_OUT
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
       : "r"(p_low.x), "r"(p_high.x), "r"(p_low.y), "r"(p_high.y), "r"(q.x), "r"(q.y));
 #else
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])
       : "r"(p_low.x), "r"(p_high.x), "r"(p_low.y), "r"(p_high.y), "r"(q.x), "r"(q.y));
 #endif
 }
 
-DEVICE void mma_over_32(float* sums, uint4 p_low, uint4 p_high, uint4 q) {
-  mma(sums, {p_low.x, p_low.y}, {p_high.x, p_high.y}, {q.x, q.y});
-  mma(sums, {p_low.z, p_low.w}, {p_high.z, p_high.w}, {q.z, q.w});
+DEVICE void mma_over_32(float* accum, uint4 p_low, uint4 p_high, uint4 q) {
+  mma(accum, {p_low.x, p_low.y}, {p_high.x, p_high.y}, {q.x, q.y});
+  mma(accum, {p_low.z, p_low.w}, {p_high.z, p_high.w}, {q.z, q.w});
 }
 
 // These give zeros, and read nothing, unless `wanted`. They have no branch, so that many can be in flight together.
-DEVICE uint2 load_four_if(bool wanted, const u16* from) {
+DEVICE uint2 load_vector4_if(bool wanted, const u16* from) {
   uint2 out{};
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.v2.u32 {%0, %1}, [%2];}"
                : "+r"(out.x), "+r"(out.y)
@@ -55,7 +55,7 @@ DEVICE uint2 load_four_if(bool wanted, const u16* from) {
   return out;
 }
 
-DEVICE uint4 load_eight_if(bool wanted, const u16* from) {
+DEVICE uint4 load_vector8_if(bool wanted, const u16* from) {
   uint4 out{};
   asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
                : "+r"(out.x), "+r"(out.y), "+r"(out.z), "+r"(out.w)

@@ -1,4 +1,4 @@
-// The adapters' second product: sums[token, n] += shrunk[token, slice] . B[slice][id, n], by each warp for its own sums.
+// The adapters' second GEMM: accum[token, n] += shrunk[token, slice] . B[slice][id, n], by each warp for its own accumulators.
 //
 // A warp multiplies all its tokens by each adapter that one of them has, and a sum takes only its own adapter's result.
 // So no other slot is read, and a NaN in one adapter stays with that adapter's tokens.
@@ -38,14 +38,14 @@ DEVICE void stage_ids(const Params& p, const DenseTile& tile, int lane) {
   }
 }
 
-// For one whole warp, and its sums in 16 P rows from `first_p` and GROUPS times 8 Q rows from `first_q`.
+// For one whole warp, and its accumulators in 16 P rows from `first_p` and GROUPS times 8 Q rows from `first_q`.
 template <int GROUPS>
-DEVICE void expand(const Params& p, float* sums, int first_p, int first_q, const DenseTile& tile) {
+DEVICE void expand(const Params& p, float* accum, int first_p, int first_q, const DenseTile& tile) {
   constexpr int TOKEN_GROUPS = SWAPPED ? GROUPS : 2, WEIGHT_GROUPS = SWAPPED ? 2 : GROUPS;
   constexpr int AT_ONCE = LOADS_IN_FLIGHT / WEIGHT_GROUPS > 8 ? 8 : LOADS_IN_FLIGHT / WEIGHT_GROUPS;  // adapters
   const int lane = threadIdx.x % 32;
   const int first_token = SWAPPED ? first_q : first_p, first_n = tile.n + (SWAPPED ? first_p : first_q);
-  u32 ids[SWAPPED ? 2 * GROUPS : 2];  // of the tokens that this thread has sums of
+  u32 ids[SWAPPED ? 2 * GROUPS : 2];  // of the tokens that this thread has accumulators of
   UNROLLED for (int i = 0; i < (SWAPPED ? 2 * GROUPS : 2); ++i)
     ids[i] = staged_id(p, first_token + (SWAPPED ? i / 2 * 8 + lane % 4 * 2 + i % 2 : 8 * i + lane / 4));
   const u32 first_adapter = next_adapter(ids, 0);
@@ -64,7 +64,7 @@ DEVICE void expand(const Params& p, float* sums, int first_p, int first_q, const
       UNROLLED for (int j = 0; j < TOKEN_GROUPS; ++j) {
         const int token = first_token + 8 * j + lane / 4;
         const u16* from = p.shrunk + (i64(tile.m + token) * p.slices + slice) * RANK + r;
-        shrunk[j] = load_four_if(in_rank && staged_id(p, token) != NO_ADAPTER, from);
+        shrunk[j] = load_vector4_if(in_rank && staged_id(p, token) != NO_ADAPTER, from);
       }
       ROLLED for (u32 next = first_adapter; next != NO_ADAPTER;) {
         u32 adapters[AT_ONCE];
@@ -73,7 +73,7 @@ DEVICE void expand(const Params& p, float* sums, int first_p, int first_q, const
           const bool wanted = in_rank && next != NO_ADAPTER;
           const u16* from = row_of_b(p, slice, next, first_n + lane / 4) + r;
           UNROLLED for (int j = 0; j < WEIGHT_GROUPS; ++j)
-            b[i][j] = load_four_if(wanted && 8 * j >= begin && 8 * j < end, from + 8 * j * RANK);
+            b[i][j] = load_vector4_if(wanted && 8 * j >= begin && 8 * j < end, from + 8 * j * RANK);
           adapters[i] = next, next = next_adapter(ids, max(next, next + 1));  // NO_ADAPTER stays as it is
         }
         UNROLLED for (int i = 0; i < AT_ONCE; ++i) {
@@ -86,7 +86,7 @@ DEVICE void expand(const Params& p, float* sums, int first_p, int first_q, const
             else
               mma(update, shrunk[0], shrunk[TOKEN_GROUPS - 1], b[i][j % WEIGHT_GROUPS]);
             UNROLLED for (int at = 0; at < 4; ++at)
-              if (ids[SWAPPED ? 2 * j + at % 2 : at / 2] == adapters[i]) sums[4 * j + at] += late * update[at];
+              if (ids[SWAPPED ? 2 * j + at % 2 : at / 2] == adapters[i]) accum[4 * j + at] += late * update[at];
           }
         }
       }

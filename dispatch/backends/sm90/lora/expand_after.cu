@@ -1,6 +1,6 @@
-// D[token, n] += shrunk[token, slice] . B[slice][id, n], after a plain product. A block takes COLUMNS of a group's rows.
+// D[token, n] += shrunk[token, slice] . B[slice][id, n], after a plain GEMM. A block takes COLUMNS of a group's rows.
 //
-// The product's epilogue reads every adapter's B for each few tokens. Here a whole group shares one read.
+// The GEMM's epilogue reads every adapter's B for each few tokens. Here a whole group shares one read.
 #include "groups.cuh"
 #include "own_fields.cuh"  // generated from the list in `params.py`
 
@@ -15,7 +15,7 @@ static_assert(sizeof(Workspace) <= SHARED_BYTES, "the launch asks for too little
 
 extern __shared__ __align__(16) char shared_memory[];
 
-// For one warp, and 32 columns from `first`. B's rows go to four products in an order that leaves each lane eight
+// For one warp, and 32 columns from `first`. B's rows go to four GEMMs in an order that leaves each lane eight
 // neighbouring columns.
 DEVICE void add_columns(const ExpandParams& p, const Workspace& shared, int slice, u32 adapter, int first, int end) {
   const int lane = threadIdx.x % 32, n = first + lane % 4 * 8;
@@ -25,28 +25,28 @@ DEVICE void add_columns(const ExpandParams& p, const Workspace& shared, int slic
   UNROLLED for (int tile = 0; tile < TILES; ++tile)
     UNROLLED for (int h = 0; h < 2; ++h) {
       const int row = token(tile, h);
-      d[tile][h] = load_eight_if(row >= 0 && n < end, p.d + row * p.stride_d + n);
+      d[tile][h] = load_vector8_if(row >= 0 && n < end, p.d + row * p.stride_d + n);
     }
   UNROLLED for (int j = 0; j < 4; ++j)
     UNROLLED for (int step = 0; step < STEPS; ++step) {
       const int row = first + lane / 8 * 8 + 2 * j + lane / 4 % 2, r = 32 * step + lane % 4 * 8;
-      b[j][step] = load_eight_if(row < end && r < RANK, row_of_b(p, slice, adapter, row) + r);
+      b[j][step] = load_vector8_if(row < end && r < RANK, row_of_b(p, slice, adapter, row) + r);
     }
   UNROLLED for (int tile = 0; tile < TILES; ++tile) {
     if (shared.group.tokens[16 * tile] < 0) break;
-    float sums[4][4] = {};
+    float accum[4][4] = {};
     UNROLLED for (int step = 0; step < STEPS; ++step) {
       const uint4 low = shared.shrunk[16 * tile + lane / 4][4 * step + lane % 4];
       const uint4 high = shared.shrunk[16 * tile + lane / 4 + 8][4 * step + lane % 4];
-      UNROLLED for (int j = 0; j < 4; ++j) mma_over_32(sums[j], low, high, b[j][step]);
+      UNROLLED for (int j = 0; j < 4; ++j) mma_over_32(accum[j], low, high, b[j][step]);
     }
     if constexpr (HALF_OUT) {
       const float late = late_scale(p, adapter);
-      UNROLLED for (int at = 0; at < 16; ++at) sums[at / 4][at % 4] *= late;
+      UNROLLED for (int at = 0; at < 16; ++at) accum[at / 4][at % 4] *= late;
     }
     UNROLLED for (int h = 0; h < 2; ++h) {
       const auto added = [&](u32 pair, int j) {
-        return pack<HALF_OUT>(widen<HALF_OUT>(pair) + sums[j][2 * h], widen<HALF_OUT>(pair >> 16) + sums[j][2 * h + 1]);
+        return pack<HALF_OUT>(widen<HALF_OUT>(pair) + accum[j][2 * h], widen<HALF_OUT>(pair >> 16) + accum[j][2 * h + 1]);
       };
       const uint4 old = d[tile][h];
       if (const int row = token(tile, h); row >= 0 && n < end)
@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, RANK > 64 ? 1 : 2)
     const int row = (i + threadIdx.x) / (4 * STEPS), piece = (i + threadIdx.x) % (4 * STEPS);
     const i64 token = shared.group.tokens[row];
     const u16* from = p.shrunk + (token * p.slices + slice) * RANK + 8 * piece;
-    shared.shrunk[row][piece] = load_eight_if(token >= 0 && 8 * piece < RANK, from);
+    shared.shrunk[row][piece] = load_vector8_if(token >= 0 && 8 * piece < RANK, from);
   }
   static_assert(GROUP * 4 % WINDOW == 0, "every thread loads as many pieces");
   __syncthreads();

@@ -2,7 +2,7 @@
 #include "epilogue.cuh"
 #include "expand.cuh"
 
-// For sums that already have their scales and bias.
+// For accumulators that already have their scales and bias.
 constexpr Apply NOTHING = Apply(-1);
 
 template <>
@@ -17,12 +17,12 @@ struct Factors<NOTHING> {
 
 // Applies the factors to COUNT groups of 8 Q rows from group `first` on.
 template <int COUNT, Apply APPLY>
-DEVICE void apply_factors(const Factors<APPLY>& factors, float* sums, int first) {
+DEVICE void apply_factors(const Factors<APPLY>& factors, float* accum, int first) {
   UNROLLED for (int j = 0; j < COUNT; ++j) {
     float2 scale{}, bias{};
     factors.load_q(0, first + j, scale, bias);
     UNROLLED for (int at = 0; at < 4; ++at)
-      sums[4 * j + at] = factors.apply(sums[4 * j + at], at / 2, at % 2 ? scale.y : scale.x, at % 2 ? bias.y : bias.x);
+      accum[4 * j + at] = factors.apply(accum[4 * j + at], at / 2, at % 2 ? scale.y : scale.x, at % 2 ? bias.y : bias.x);
   }
 }
 
@@ -35,12 +35,12 @@ struct LoraEpilogue : LinearEpilogue {
 
     DEVICE AnyBand(const Params& p, int band) : Band<NOTHING>(p, band), factors(p, band) {}
 
-    DEVICE void store_fragment(float* sums, int fragment, const DenseTile& tile) const {
-      if (fragment_sums(fragment) == 8)
-        apply_factors<2>(factors, sums, 2 * fragment), expand<2>(p, sums, row, 16 * fragment, tile);
+    DEVICE void store_fragment(float* accum, int fragment, const DenseTile& tile) const {
+      if (fragment_size(fragment) == 8)
+        apply_factors<2>(factors, accum, 2 * fragment), expand<2>(p, accum, row, 16 * fragment, tile);
       else
-        apply_factors<1>(factors, sums, 2 * fragment), expand<1>(p, sums, row, 16 * fragment, tile);
-      Band<NOTHING>::store_fragment(sums, fragment, tile);
+        apply_factors<1>(factors, accum, 2 * fragment), expand<1>(p, accum, row, 16 * fragment, tile);
+      Band<NOTHING>::store_fragment(accum, fragment, tile);
     }
   };
 
@@ -52,23 +52,23 @@ struct LoraEpilogue : LinearEpilogue {
     load_scales_and_bias(p, tile, lane);
   }
 
-  DEVICE void store_tile(Sums& sums, const DenseTile& tile) const {
+  DEVICE void store_tile(Accumulators& accum, const DenseTile& tile) const {
     UNROLLED for (int index = 0; index < BANDS; ++index) {
       const int band = member * BANDS + index;
       if (p.bias)
-        apply_factors<GROUPS>(Factors<Apply::ALL>(p, band), sums[index], 0);
+        apply_factors<GROUPS>(Factors<Apply::ALL>(p, band), accum[index], 0);
       else
-        apply_factors<GROUPS>(Factors<Apply::VECTOR_SCALES>(p, band), sums[index], 0);
-      expand_from<0>(sums[index], Factors<NOTHING>(p, band).row, tile);
+        apply_factors<GROUPS>(Factors<Apply::VECTOR_SCALES>(p, band), accum[index], 0);
+      expand_from<0>(accum[index], Factors<NOTHING>(p, band).row, tile);
     }
-    store<NOTHING>(sums, tile);
+    store<NOTHING>(accum, tile);
   }
 
   template <int FIRST>
-  DEVICE void expand_from(float* sums, int row, const DenseTile& tile) const {
+  DEVICE void expand_from(float* accum, int row, const DenseTile& tile) const {
     constexpr int COUNT = GROUPS - FIRST < GROUPS_AT_ONCE ? GROUPS - FIRST : GROUPS_AT_ONCE;
-    expand<COUNT>(p, sums + 4 * FIRST, row, 8 * FIRST, tile);
-    if constexpr (FIRST + COUNT < GROUPS) expand_from<FIRST + COUNT>(sums, row, tile);
+    expand<COUNT>(p, accum + 4 * FIRST, row, 8 * FIRST, tile);
+    if constexpr (FIRST + COUNT < GROUPS) expand_from<FIRST + COUNT>(accum, row, tile);
   }
 };
 

@@ -1,4 +1,4 @@
-"""The launch of the shrink kernel, the product, and any kernel that expands after it."""
+"""The launch of the shrink kernel, the GEMM, and any kernel that expands after it."""
 
 import ctypes
 import threading
@@ -57,7 +57,7 @@ def _most_groups(call: Call, size: int) -> int:
 
 
 def _splits(k: int, sms: int) -> int:
-    """The fewest that take the fewest loads in turn. An SM has room for one block beside the product's."""
+    """The fewest that take the fewest loads in turn. An SM has room for one block beside the GEMM's."""
     loads = ceil_div(k, _K_AT_ONCE)
     return ceil_div(loads, ceil_div(loads, max(1, min(sms, MAX_SPLITS))))
 
@@ -83,8 +83,8 @@ class LoraLaunch:
     def __init__(
         self, gemm: Sm90Launch, binary: Binary, variant: LoraVariant, call: Call, index: int, limits: DeviceLimits
     ) -> None:
-        self._product, widths = gemm, call.family_args.widths
-        self._second: Any = self._product.params
+        self._gemm, widths = gemm, call.family_args.widths
+        self._second: Any = self._gemm.params
         self._expand = None
         if variant.expands_after:
             self._second, self._expand = _expand_launch(binary.kernels[3], variant.rank, call, index)
@@ -120,7 +120,7 @@ class LoraLaunch:
                 first.ids = second.ids = ids
                 first.shrunk = second.shrunk = shrunk
                 self._shrink(stream)
-                self._product.run(stream, **addresses)
+                self._gemm.run(stream, **addresses)
                 if self._expand:
                     second.d = addresses["d"]
                     self._expand(stream)

@@ -17,7 +17,7 @@ from . import params
 WINDOW, GROUP = 256, 16
 """The shrink kernel looks for tokens that share an adapter among WINDOW of them, and takes GROUP at a time."""
 EXPAND_GROUP, EXPAND_COLUMNS = 64, 1024
-"""The tokens and columns of a block, where the adapters are added after the product."""
+"""The tokens and columns of a block, where the adapters are added after the GEMM."""
 MAX_SPLITS = 8
 _MOST_ROW_GROUPS = 6
 _FUSED_TOKENS, _FUSED_PASSES = 128, 8
@@ -27,7 +27,7 @@ _FUSED_TOKENS, _FUSED_PASSES = 128, 8
 class LoraVariant(NamedTuple):
     """All that the binaries depend on."""
 
-    product: Variant
+    gemm: Variant
     rank: int
     row_groups: int
     """Of 8 rows of A, in a block of the shrink kernel for many tokens. With few tokens a block has one."""
@@ -39,10 +39,10 @@ class LoraVariant(NamedTuple):
     def for_call(cls, config: Sm90Config, call: Call, limits: DeviceLimits) -> "LoraVariant":
         _, rank, slices = call.problem.adapters
         groups = max(count for count in range(1, _MOST_ROW_GROUPS + 1) if slices * rank // 8 % count == 0)
-        product = Variant.of(config, call.op, call.half_out, limits)
+        gemm = Variant.of(config, call.op, call.half_out, limits)
         layout = config.layout(call.op)
         crowded = layout.accumulator_registers > (64 if layout.swapped else 128)
-        return cls(product, rank, groups, 4 if layout.consumers > 2 else 8 if crowded else 16, expands_after(call))
+        return cls(gemm, rank, groups, 4 if layout.consumers > 2 else 8 if crowded else 16, expands_after(call))
 
 
 def expands_after(call: Call) -> bool:
@@ -61,21 +61,21 @@ def shrink_shared_bytes(row_groups: int) -> int:
 
 @cache
 def programs(variant: LoraVariant) -> tuple[Program, ...]:
-    """The product, the shrink kernel for few tokens, and that for many. Last is any kernel that expands afterwards."""
-    plain, own = program(variant.product), _sources()
+    """The GEMM, the shrink kernel for few tokens, and that for many. Last is any kernel that expands afterwards."""
+    plain, own = program(variant.gemm), _sources()
     shrinks = _shrink(variant, 1), _shrink(variant, variant.row_groups)
     if variant.expands_after:
         macros = {"GROUP": EXPAND_GROUP, "COLUMNS": EXPAND_COLUMNS, "SHARED_BYTES": expand_shared_bytes(variant.rank)}
         return plain, *shrinks, _by_groups(variant, "expand_after", macros, params.expand_declaration())
     headers = {name: own[name] for name in ("adapters.cuh", "expand.cuh")}
-    product = replace(
+    gemm = replace(
         plain,
         source=own["gemm.cu"],
         entry="gemm_dispatch_sm90_lora_gemm",
         macros={**plain.macros, "RANK": variant.rank, "LOADS_IN_FLIGHT": variant.loads_in_flight},
         headers={**plain.headers, **headers, "param_fields.cuh": params.gemm_declaration()},
     )
-    return product, *shrinks
+    return gemm, *shrinks
 
 
 def _shrink(variant: LoraVariant, row_groups: int) -> Program:
@@ -86,7 +86,7 @@ def _shrink(variant: LoraVariant, row_groups: int) -> Program:
 
 def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: str) -> Program:
     """A kernel whose blocks each find a group of tokens."""
-    macros = {"RANK": variant.rank, "HALF_OUT": variant.product.half_out, "WINDOW": WINDOW, **macros}
+    macros = {"RANK": variant.rank, "HALF_OUT": variant.gemm.half_out, "WINDOW": WINDOW, **macros}
     headers = shared_headers() | {each: _sources()[each] for each in ("adapters.cuh", "groups.cuh")}
     entry = f"gemm_dispatch_sm90_lora_{name}"
     return Program(_sources()[f"{name}.cu"], entry, "sm_90a", macros, headers | {"own_fields.cuh": fields})

@@ -1,7 +1,7 @@
 // shrunk[token, slice * RANK + r] = scale[id] * x[token] . A[slice][id, r], where id is the token's adapter.
 //
 // A block multiplies a group of tokens by 8 * ROW_GROUPS rows of A, and its warps split K.
-// Beside the product a load takes long, so where SMs are to spare the blocks of a cluster split K further.
+// Beside the GEMM a load takes long, so where SMs are to spare the blocks of a cluster split K further.
 #include "barrier.cuh"
 #include "groups.cuh"
 #include "own_fields.cuh"  // generated from the list in `params.py`
@@ -35,10 +35,10 @@ DEVICE void gather_splits(float* total, Workspace& shared, int split, int splits
   }
 }
 
-// With few tokens a block must leave most of an SM's registers to the product's.
+// With few tokens a block must leave most of an SM's registers to the GEMM's.
 extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
     ENTRY(const __grid_constant__ ShrinkParams p) {
-  // In this order: the product reads its operands with no wait of its own.
+  // In this order: the GEMM reads its operands with no wait of its own.
   grid_dependency_wait();
   launch_dependents();
   Workspace& shared = *reinterpret_cast<Workspace*>(shared_memory);
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   const u32 adapter = find_group(p, shared.group, group / p.groups, group % p.groups);
   if (adapter == NO_ADAPTER) return;
 
-  // In a packed slot the slices are the adapter's own rank apart. Rows past that rank are read, and their sums dropped.
+  // In a packed slot the slices are the adapter's own rank apart. Rows past that rank are read, and their accumulators dropped.
   const int rank = p.lora_ranks ? min(u32(p.lora_ranks[adapter]), u32(RANK)) : RANK;
   const auto row_of_a = [&](int row) {
     if (!p.lora_ranks) return p.lora_a[row / RANK] + (i64(adapter) * RANK + row % RANK) * p.k;
@@ -66,21 +66,21 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   const u16* rows[ROW_GROUPS];
   UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) rows[j] = row_of_a(first_row + 8 * j + lane / 4);
 
-  float sums[ROW_GROUPS][4] = {};
+  float accum[ROW_GROUPS][4] = {};
   ROLLED for (int first = (split * WARPS + warp) * 32 * STEPS; first < p.k; first += splits * WARPS * 32 * STEPS) {
     uint4 x[STEPS][2], a[STEPS][ROW_GROUPS];
     UNROLLED for (int step = 0; step < STEPS; ++step) {
       const int k = first + 32 * step + lane % 4 * 8;
-      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) a[step][j] = load_eight_if(k < p.k, rows[j] + k);
+      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) a[step][j] = load_vector8_if(k < p.k, rows[j] + k);
       UNROLLED for (int h = 0; h < 2; ++h)
-        x[step][h] = load_eight_if(k < p.k && tokens[h] >= 0, p.x + tokens[h] * p.stride_x + k);
+        x[step][h] = load_vector8_if(k < p.k && tokens[h] >= 0, p.x + tokens[h] * p.stride_x + k);
     }
     UNROLLED for (int step = 0; step < STEPS; ++step)
-      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) mma_over_32(sums[j], x[step][0], x[step][1], a[step][j]);
+      UNROLLED for (int j = 0; j < ROW_GROUPS; ++j) mma_over_32(accum[j], x[step][0], x[step][1], a[step][j]);
   }
 
   UNROLLED for (int j = 0; j < ROW_GROUPS; ++j)
-    UNROLLED for (int i = 0; i < 4; ++i) shared.partials[warp][j][lane][i] = sums[j][i];
+    UNROLLED for (int i = 0; i < 4; ++i) shared.partials[warp][j][lane][i] = accum[j][i];
   __syncthreads();
   static_assert(ROW_GROUPS <= WARPS, "a warp adds up each group of rows");
   if (warp >= ROW_GROUPS) return;

@@ -1,6 +1,6 @@
-// From the sums to global memory, through the staging area or, if DIRECT, past it.
+// From the accumulators to global memory, through the staging area or, if DIRECT, past it.
 // Each epilogue is run by the whole team, and offers:
-//   store(sums, tile)
+//   store(accum, tile)
 //   drain()             Before the block ends.
 //
 // Where a step needs several blocks' tiles, each counts itself in once it has stored, and the last one takes the step.
@@ -22,8 +22,8 @@ struct Team {
   DEVICE void sync() const { named_sync(2 + team, TEAM_THREADS); }
   DEVICE void drain() const {}
 
-  DEVICE void store_directly(const Sums& sums, const ExpertTile& tile, u16* to, i64 stride) const {
-    for_each_band(p, sums, member, tile, [&](const LaneRows& rows) {
+  DEVICE void store_directly(const Accumulators& accum, const ExpertTile& tile, u16* to, i64 stride) const {
+    for_each_band(p, accum, member, tile, [&](const LaneRows& rows) {
       UNROLLED for (int piece = 0; piece < WIDTH / PIECE; ++piece) {
         uint4 pairs[2];
         rows.round(piece, pairs);
@@ -52,32 +52,32 @@ struct GatedEpilogue : Team {
   const bool fixed = SCALED_AT_END && l.fixed_scale_h;
   const float fixed_scale = fixed ? *l.fixed_scale_h : 1;
 
-  DEVICE void store(const Sums& sums, const ExpertTile& tile) const {
+  DEVICE void store(const Accumulators& accum, const ExpertTile& tile) const {
     if constexpr (DIRECT)
-      for_each_band(p, sums, member, tile, [&](const LaneRows& rows) { from_registers(rows, tile); });
+      for_each_band(p, accum, member, tile, [&](const LaneRows& rows) { from_registers(rows, tile); });
     else
-      through_staging(sums, tile);
+      through_staging(accum, tile);
     if (FUSED && FP8 && !IN_TILE && !fixed) quantize_if_last(tile);
   }
 
-  // `peak` is that of the token's whole row of the tile.
-  DEVICE void store_eight(uint4 gated, float peak, i64 row, int column) const {
+  // `amax` is that of the token's whole row of the tile.
+  DEVICE void store_eight(uint4 gated, float amax, i64 row, int column) const {
     if (IN_TILE || fixed)
-      quantizer.store(Vector8(gated), IN_TILE ? peak * (1 / E4M3_MAX) : fixed_scale, row, column);
+      quantizer.store(Vector8(gated), IN_TILE ? amax * (1 / E4M3_MAX) : fixed_scale, row, column);
     else
       *reinterpret_cast<uint4*>(l.h() + row * l.n + column) = gated;
   }
 
-  DEVICE void through_staging(const Sums& sums, const ExpertTile& tile) const {
+  DEVICE void through_staging(const Accumulators& accum, const ExpertTile& tile) const {
     constexpr int LANES = WIDTH / 8;  // for each token
-    staging.fill(sums, member);
+    staging.fill(accum, member);
     sync();
     const int column = thread() % LANES * 8;
     _Pragma("unroll 2") for (int first = 0; first < tile.rows; first += TEAM_THREADS / LANES) {
       const int own = first + thread() / LANES, row = min(own, tile.rows - 1);
       const uint4 gated = gate(load_shared_words(staging.at(row, column)), load_shared_words(staging.at(row, WIDTH + column)));
-      const float peak = IN_TILE ? peak_across(LANES, Vector8(gated).peak()) : 0;
-      if (own == row) store_eight(gated, peak, tile.m + row, tile.n + column);
+      const float amax = IN_TILE ? amax_across(LANES, Vector8(gated).amax()) : 0;
+      if (own == row) store_eight(gated, amax, tile.m + row, tile.n + column);
     }
   }
 
@@ -90,14 +90,14 @@ struct GatedEpilogue : Team {
       UNROLLED for (int h = 0; h < 2; ++h) gated[h][piece] = transposed_in_quad(gate(gates[h], ups[h]));
     }
     UNROLLED for (int h = 0; h < 2; ++h) {
-      float peak = 0;
+      float amax = 0;
       if constexpr (IN_TILE) {
-        UNROLLED for (const uint4& vector : gated[h]) peak = fmaxf(peak, Vector8(vector).peak());
-        peak = peak_across(4, peak);
+        UNROLLED for (const uint4& vector : gated[h]) amax = fmaxf(amax, Vector8(vector).amax());
+        amax = amax_across(4, amax);
       }
       if (rows.row(h) < tile.rows)
         UNROLLED for (int piece = 0; piece < PIECES; ++piece)
-          store_eight(gated[h][piece], peak, tile.m + rows.row(h), tile.n + rows.column(piece));
+          store_eight(gated[h][piece], amax, tile.m + rows.row(h), tile.n + rows.column(piece));
     }
   }
 
@@ -114,14 +114,14 @@ struct GatedEpilogue : Team {
   }
 };
 
-// Down, or a grouped product: each line is one bulk copy, which goes out during the next tile.
+// Down, or a grouped GEMM: each line is one bulk copy, which goes out during the next tile.
 struct RowsEpilogue : Team {
-  DEVICE void store(const Sums& sums, const ExpertTile& tile) const {
+  DEVICE void store(const Accumulators& accum, const ExpertTile& tile) const {
     u16* const to = GROUPED ? l.d : l.y();
     const i64 stride = GROUPED ? l.stride_d : l.k;
-    if constexpr (DIRECT) return store_directly(sums, tile, to, stride);
+    if constexpr (DIRECT) return store_directly(accum, tile, to, stride);
     if constexpr (!PING_PONG) drain(), sync();
-    staging.fill(sums, member);
+    staging.fill(accum, member);
     fence_proxy_async();
     sync();
     const int warps = TEAM_THREADS / 32;  // a warp issues its lanes' copies one by one, so all warps get some
@@ -135,12 +135,12 @@ struct RowsEpilogue : Team {
 
 // Down, with the weighted sum over each token's experts.
 struct SumEpilogue : Team {
-  DEVICE void store(const Sums& sums, const ExpertTile& tile) const {
+  DEVICE void store(const Accumulators& accum, const ExpertTile& tile) const {
     const int first_token = token_of(tile, thread());  // on its way while the tile is stored
     if constexpr (DIRECT) {
-      store_directly(sums, tile, l.y(), l.k);
+      store_directly(accum, tile, l.y(), l.k);
     } else {
-      staging.fill(sums, member);
+      staging.fill(accum, member);
       sync();
       for_each_eight(tile, [&](int row, int column) {
         *reinterpret_cast<uint4*>(l.y() + i64(tile.m + row) * l.k + tile.n + column) =

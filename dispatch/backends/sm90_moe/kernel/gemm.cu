@@ -1,7 +1,7 @@
-// One product of a layer of experts, on the dense kernel's ring and main loop: gate-up if GATED, and else down or a
-// grouped product. A block has CONSUMERS warpgroups that multiply, and one whose warps load.
+// One GEMM of a layer of experts, on the dense kernel's ring and main loop: gate-up if GATED, and else down or a
+// grouped GEMM. A block has CONSUMERS warpgroups that multiply, and one whose warps load.
 //
-// Each kernel of a layer starts while the one before still runs. The product that follows the route kernel lets the
+// Each kernel of a layer starts while the one before still runs. The GEMM that follows the route kernel lets the
 // next one start only after its own wait. So by the time that the down kernel starts, the route kernel and all before
 // it have ended: it may read the table and its weights at once, and waits only for the gated rows.
 #include "expert_epilogues.cuh"
@@ -24,7 +24,7 @@ constexpr int BLOCK_THREADS = 128 * (CONSUMERS + 1);
 constexpr int LOADER_REGISTERS = CONSUMERS == 4 ? 32 : 40;
 constexpr int WEIGHTS_WARP = 4 * CONSUMERS, TILES_WARP = WEIGHTS_WARP + 1, FIRST_TOKEN_WARP = WEIGHTS_WARP + 2;
 static_assert(128 * (CONSUMERS * CONSUMER_REGISTERS + LOADER_REGISTERS) <= 65536, "an SM has 65536 registers");
-static_assert(!SPLIT && !STORE_BUFFERS && K_SHARERS == 1, "a block sums all of K, and has a staging area of its own");
+static_assert(!SPLIT && !STORE_BUFFERS && K_SHARERS == 1, "a block accum all of K, and has a staging area of its own");
 static_assert(WEIGHT_ROWS % 16 == 0 && WEIGHT_ROWS <= TILE_N && TILE_M % 8 == 0, "boxes are whole swizzle atoms");
 static_assert(!BLOCK_SCALED || WIDTH % SPAN == 0, "gate and up do not share a scale");
 static_assert(!GATED || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
@@ -57,15 +57,15 @@ DEVICE void consume(const Params& p, const MoeParams& l, int warpgroup) {
   ExpertScheduler scheduler{p, l};
   if (team) mainloop.skip_tile();
   for (u32 count = 0, slot = blockIdx.x + team * gridDim.x; slot < slots; slot += step, ++count) {
-    Sums sums;
+    Accumulators accum;
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
     if (MAY_PASS && (scheduler.next(), __shfl_sync(~0u, scheduler.tile.rows, 0) <= 64 * BANDS * member))
       pass_over(mainloop);
     else
-      mainloop.run<false>(sums, slot);  // an expert's few tokens leave even a large tile waiting for memory
+      mainloop.run<false>(accum, slot);  // an expert's few tokens leave even a large tile waiting for memory
     shared.factors_full(team).wait(count & 1);
-    if constexpr (APPLIES_WEIGHTS && !SCALED_AT_END) apply_token_factors(p, sums, member);
-    epilogue.store(sums, epilogue.staging.tile());
+    if constexpr (APPLIES_WEIGHTS && !SCALED_AT_END) apply_token_factors(p, accum, member);
+    epilogue.store(accum, epilogue.staging.tile());
     shared.factors_empty().arrive();
     if constexpr (PING_PONG) mainloop.skip_tile();
   }

@@ -1,4 +1,4 @@
-// The warps that fill the ring: one for the weights, and one or two for the tokens and the block scales.
+// The warps that fill the pipeline: one for the weights, and one or two for the tokens and the block scales.
 #pragma once
 #include "block_scales.cuh"
 #include "expert_scheduler.cuh"

@@ -37,7 +37,7 @@ struct MoeParams : MoeParamFields {
     return topk_weights[pair];
   }
 
-  // x is the tokens, h the gated rows, and y the down product's rows.
+  // x is the tokens, h the gated rows, and y the down GEMM's rows.
   DEVICE u8* x8() const { return at<u8>(x8_at); }
   DEVICE float* x_scales() const { return at<float>(x_scales_at); }  // [token][block of K]
   DEVICE u16* h() const { return at<u16>(h_at); }

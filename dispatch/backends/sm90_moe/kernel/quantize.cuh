@@ -40,7 +40,7 @@ struct Quantizer {
 
   // For a whole warp, in which each 16 lanes hold one group.
   DEVICE void store_block(const Vector8& vector, i64 row, int column, bool stores) const {
-    const float scale = peak_across(LANES, vector.peak()) * (1 / E4M3_MAX);
+    const float scale = amax_across(LANES, vector.amax()) * (1 / E4M3_MAX);
     if (stores) store(vector, scale, row, column);
   }
 
@@ -51,9 +51,9 @@ struct Quantizer {
   }
 
   DEVICE void whole_row(i64 row, int lane) const {
-    float peak = SMALLEST_PEAK;
-    if (!fixed_scale) walk(row, lane, [&](const Vector8& vector, int) { peak = fmaxf(peak, vector.peak()); });
-    const float scale = fixed_scale ? *fixed_scale : peak_across(32, peak) * (1 / E4M3_MAX);
+    float amax = SMALLEST_AMAX;
+    if (!fixed_scale) walk(row, lane, [&](const Vector8& vector, int) { amax = fmaxf(amax, vector.amax()); });
+    const float scale = fixed_scale ? *fixed_scale : amax_across(32, amax) * (1 / E4M3_MAX);
     walk(row, lane, [&](const Vector8& vector, int column) { store(vector, scale, row, column); });
   }
 

@@ -108,7 +108,7 @@ DEVICE void sort_pairs(const MoeParams& l) {
   });
 }
 
-// For a grouped product, `topk_ids` holds the end of each expert's rows. One that falls back leaves its expert none.
+// For a grouped GEMM, `topk_ids` holds the end of each expert's rows. One that falls back leaves its expert none.
 DEVICE void list_groups(const MoeParams& l) {
   __shared__ u64 ends_of_warps[32], tiles_of_warps[32];
   const Share share(l);

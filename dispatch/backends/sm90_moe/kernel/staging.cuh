@@ -28,12 +28,12 @@ struct Staging {
   }
 
   // Lanes 8 * i to 8 * i + 7 address the rows of matrix i.
-  DEVICE void fill(const Sums& sums, int member) const {
+  DEVICE void fill(const Accumulators& accum, int member) const {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int index = 0; index < BANDS; ++index) {
       const Band<Apply::VECTOR_SCALES> band(p, member * BANDS + index);
       UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
-        const Rounded out = band.round(sums[index] + 8 * fragment, fragment);
+        const Rounded out = band.round(accum[index] + 8 * fragment, fragment);
         const int in_p = band.row + (lane & 8), in_q = 16 * fragment + lane / 16 * 8;
         stmatrix<SWAPPED>(at((SWAPPED ? in_q : in_p) + lane % 8, SWAPPED ? in_p : in_q), out.matrices[0][0],
                           out.matrices[0][1], out.matrices[1][0], out.matrices[1][1]);
@@ -43,17 +43,17 @@ struct Staging {
 };
 
 // Multiplies a thread's accumulators by their tokens' factors, for an op whose epilogue applies no scales.
-DEVICE void apply_token_factors(const Params& p, Sums& sums, int member) {
+DEVICE void apply_token_factors(const Params& p, Accumulators& accum, int member) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   UNROLLED for (int band = 0; band < BANDS; ++band)
     UNROLLED for (int at = 0; at < TILE_Q / 2; ++at) {
       const int in_p = 64 * (member * BANDS + band) + 16 * warp + at / 2 % 2 * 8 + lane / 4;
       const int in_q = at / 4 * 8 + lane % 4 * 2 + at % 2;
-      sums[band][at] *= load_shared(Shared{p}.token_scales() + 4 * (SWAPPED ? in_q : in_p));
+      accum[band][at] *= load_shared(Shared{p}.token_scales() + 4 * (SWAPPED ? in_q : in_p));
     }
 }
 
-// For one whole warp. It tells the consumers each tile, and brings the scales that apply to finished sums.
+// For one whole warp. It tells the consumers each tile, and brings the scales that apply to finished accumulators.
 // One tile at a time has these and the staging area, so teams that take turns can share them.
 DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
   constexpr int OF_WEIGHTS = (TILE_N + 31) / 32, OF_TOKENS = (TILE_M + 31) / 32;

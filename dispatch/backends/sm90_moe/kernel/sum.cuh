@@ -1,4 +1,4 @@
-// A token's result: its rows of the down product, weighted and added in the order of its ids.
+// A token's result: its rows of the down GEMM, weighted and added in the order of its ids.
 #pragma once
 #include "moe_params.cuh"
 

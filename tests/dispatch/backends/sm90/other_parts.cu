@@ -31,14 +31,14 @@ struct Epilogue {
     using Factors::Factors;
 
     template <typename Tile>
-    DEVICE void store_fragment(const float* sums, int fragment, const Tile& tile) const {
-      UNROLLED for (int j = 0; j < fragment_sums(fragment) / 4; ++j) {
+    DEVICE void store_fragment(const float* accum, int fragment, const Tile& tile) const {
+      UNROLLED for (int j = 0; j < fragment_size(fragment) / 4; ++j) {
         float2 scale{}, bias{};
         load_q(fragment, j, scale, bias);
         UNROLLED for (int h = 0; h < 2; ++h) {
           const int m = tile.m + row + 8 * h + threadIdx.x % 32 / 4;
           const int n = tile.n + 16 * fragment + 8 * j + threadIdx.x % 4 * 2;
-          const float* pair = sums + 4 * j + 2 * h;
+          const float* pair = accum + 4 * j + 2 * h;
           if (m < tile.m_end(p) && n < p.n)
             static_cast<float*>(p.d)[m * (p.n / 2) + n / 2] +=
                 apply(pair[0], h, scale.x, bias.x) + apply(pair[1], h, scale.y, bias.y);
@@ -57,11 +57,11 @@ struct Epilogue {
   }
 
   template <typename Tile>
-  DEVICE void store_tile(const Sums& sums, const Tile& tile) const {
+  DEVICE void store_tile(const Accumulators& accum, const Tile& tile) const {
     UNROLLED for (int index = 0; index < BANDS; ++index) {
       const AnyBand band(p, member * BANDS + index);
       UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
-        band.store_fragment(sums[index] + 8 * fragment, fragment, tile);
+        band.store_fragment(accum[index] + 8 * fragment, fragment, tile);
     }
   }
 

@@ -118,7 +118,7 @@ def test_a_small_chain(hopper, op, tile, fields):
 
 
 def test_tokens_that_are_loaded_before_the_wait_would_be_seen(emulated, monkeypatch):
-    hasty = program.source("producer.cuh").replace("#endif\n  grid_dependency_wait();", "#endif")
+    hasty = program.sources()["producer.cuh"].replace("#endif\n  grid_dependency_wait();", "#endif")
     monkeypatch.setitem(program.sources(), "producer.cuh", hasty)
     monkeypatch.setattr("dispatch.backends.sm90.backend.program", program.program.__wrapped__)
     with pytest.raises(AssertionError):
