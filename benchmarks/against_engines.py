@@ -1,4 +1,4 @@
-"""The races that the shipped H100 rows store, summed up: `python benchmarks/against_engines.py`. It needs no GPU."""
+"""Summarises the shipped H100 rows' times against the engines, with no GPU: `python benchmarks/against_engines.py`."""
 
 import statistics
 

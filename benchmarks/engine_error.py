@@ -50,7 +50,7 @@ def attention(own: Any, x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def log_probabilities(model: Any, sequences: Prompts) -> Tensor:
-    """Of the token after each of a sequence's last TOKENS."""
+    """Return the fp32 model's log-probabilities for the token after each of a sequence's last TOKENS."""
     results = []
     for ids in torch.tensor(sequences, device=model.lm_head.weight.device).split(_REQUESTS_AT_ONCE):
         x = model.model.embed_tokens.weight.data[ids].float()

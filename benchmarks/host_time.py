@@ -15,7 +15,7 @@ SIZES = {"hit": 4096, "miss": 4112}
 
 
 def race(contenders: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Few enough calls that the launch queue never fills, so the GPU's own speed plays no part."""
+    """Time the host's share of each call. The launch queue never fills, so the GPU's own speed plays no part."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):
         for name, call in contenders.items():

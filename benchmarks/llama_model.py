@@ -51,7 +51,7 @@ class TorchFp8Linear(torch.nn.Module):
 
 
 def twin(model: torch.nn.Module) -> torch.nn.Module:
-    """New modules over the same tensors."""
+    """Return a copy of the model that shares its tensors."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
@@ -75,7 +75,7 @@ def step(model: torch.nn.Module, tokens: Tensor) -> Tensor:
 
 
 def outside_torch_mb() -> float:
-    """Device memory that torch's allocator does not hold: loaded kernels and library handles."""
+    """Return the GPU memory that torch's allocator does not hold: loaded kernels and library handles."""
     free, total = torch.cuda.mem_get_info()
     return (total - free - torch.cuda.memory_reserved()) / 2**20
 

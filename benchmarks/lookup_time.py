@@ -11,7 +11,7 @@ from tuning_tables import Table, WeightKey, find_table, write_table
 
 
 def large_table(rows: int) -> Table:
-    """Ten shipped rows again and again, each time for another N."""
+    """Return a large table that repeats ten shipped rows, each time with another N."""
     shipped = find_table("llama_8b_fp8", "h100").table
     pattern = [row for row in shipped.rows if row.key == WeightKey("fp8_row", 4096, 4096)][:10]
     made = (replace(row, n=16 * weight) for weight in range(1, rows // 10 + 1) for row in pattern)

@@ -37,7 +37,7 @@ def against_engines(racer: Racer, four: list[Problem]) -> str:
 
 
 def without_adapters(racer: Racer, problem: Problem) -> list[float]:
-    """The microseconds of the plain GEMM, and of the same with ids that are all -1."""
+    """Return the µs of the plain GEMM, and of the LoRA call with every adapter id set to -1."""
     case = racer.case(problem)
     plain, walk = copy.copy(case), case.walks["copies"]
     plain.ids = None

@@ -16,10 +16,11 @@ import torch
 from dispatch import mx
 from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
-from dispatch.formats.fp8.quantize import quantize_activations
+from dispatch.ops.dense.fp8_input import quantize_activations
 from tests.builders import sm90
-from tests.dispatch.backends import test_chain, test_gated, test_lora
-from tests.dispatch.backends.layers import RealCard, prepare
+from tests.dispatch.backends.real_gpu import RealGpu
+from tests.dispatch.backends.sm90 import test_chain, test_gated, test_lora
+from tests.dispatch.backends.sm90_moe.launches import prepare
 from tests.dispatch.experts import make_experts, make_tokens
 from tuning_tables import Config, Op, Problem
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
@@ -55,10 +56,10 @@ FAMILIES = [
 
 
 def run_experts(op: Op, config: Sm90MoeConfig) -> None:
-    """With an expert that gets no token, and ids that are out of range."""
+    """Run an MoE layer with an expert that gets no token, and with ids that are out of range."""
     experts, routed = make_experts(op, 5, 256, 384, device="cuda"), make_tokens(150, 384, 4, 2, device="cuda")
     routed.topk_ids[:2] = torch.tensor([[-1, 5], [2**31 - 1, -(2**31)]])
-    launch, operands = prepare(card := RealCard(), config, experts, routed, torch.empty_like(routed.x))
+    launch, operands = prepare(card := RealGpu(), config, experts, routed, torch.empty_like(routed.x))
     card.run(launch, **operands)
 
 
@@ -81,14 +82,14 @@ def main() -> None:
         if op.is_moe:
             run_experts(op, config)
         elif op.is_gated:
-            test_gated.check(RealCard(), config, op, 133, 512, 256)
+            test_gated.check(RealGpu(), config, op, 133, 512, 256)
         elif op.is_lora:  # its ids include some that are out of range
             for m, rank in ((5, 16), (270, 16), (270, 40)):
-                test_lora.Layer(RealCard(), config, op, m, (56, 24, 24), 2064, rank=rank).check()
+                test_lora.LoraCase(RealGpu(), config, op, m, (56, 24, 24), 2064, rank=rank).check()
         else:
             run_dense(op, config)
     for op in test_chain.SCALES:
-        test_chain.check_small_chain(RealCard(), op, (8, 128), swap_operands=True)
+        test_chain.check_small_chain(RealGpu(), op, (8, 128), swap_operands=True)
     x = torch.randn(5, 1056).bfloat16()
     for options in ({}, {"groups": True}, {"scale": torch.ones(1).cuda()}):
         quantize_activations(x.cuda(), **options)

@@ -1,4 +1,4 @@
-"""Whether the search earns its place: against random search with as many trials, and one with 20 times as many.
+"""Compares the tuner's search with a random search of as many trials, and with one of 20 times as many.
 
 python benchmarks/search_study.py              # on the GPU
 python benchmarks/search_study.py --recorded   # on the shipped recording of those long searches
@@ -39,7 +39,7 @@ PROBLEMS = [
 
 
 def search(measurer: Measurer, problem: Problem, sampler: PoolSampler, trials: int) -> list[Outcome]:
-    """With no seeds from neighbouring problems, which a real sweep would have."""
+    """Run one search. It gets no seeds from neighbouring problems, which a real sweep would have."""
     return run_trials(optuna.create_study(sampler=sampler), sampler, measurer, problem, trials)
 
 

@@ -99,7 +99,7 @@ def lookups(http: httpx.Client, pid: int, folder: Path) -> None:
 
 
 def uploads(http: httpx.Client, pid: int, _: Path) -> None:
-    """Tables of ten rows, up to the limit on tables."""
+    """Upload tables of ten rows until the server's limit on tables is reached."""
     small, shipped, times, before = large_table(10), len(http.get("/v1/tables").json()), [], 0.0
     for count in range(shipped + 1, MAX_TABLES + 1):
         before = cpu_seconds(pid) if count in (21, 251, MAX_TABLES - 49) else before

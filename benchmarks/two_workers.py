@@ -31,7 +31,7 @@ def seconds(workers: int) -> float:
 
 
 def in_new_process(workers: int) -> float:
-    """So that neither run finds what the other has cached."""
+    """Time a sweep in a new process, so that it finds nothing that the other sweep cached."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(seconds, workers).result()
 

@@ -1,5 +1,6 @@
 """The racer on the CPU. TensorPool and checks are the real ones; a graph is a list of calls, and times are given."""
 
+import math
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -42,19 +43,21 @@ class CpuTimer:
         pass
 
 
-def raced_on_cpu(monkeypatch, op, limits):
-    """The names of the rivals that a sweep races for a dense FP8 op. They are compared in torch, not in CUDA."""
+def compare_in_torch(monkeypatch):
+    """Replace the dense case's comparison kernel, which needs a GPU, by a check of the error's norm."""
 
     def compare(case, run, torch_error=0.0):
+        case.guarded_d.fill_(torch.nan)
         run()
-        exact = case.sums * case.scale_a * case.scale_w
+        exact = math.prod(case.final_scales(), start=case.accumulator)
         return Comparison(float((case.d - exact).norm() / exact.norm()), 0, 0)
 
-    def torch_call(case, weight, out):
-        return out.copy_(case.a.float() @ weight.float().T * case.scale_a * case.scale_w)
-
     monkeypatch.setattr(dense_case, "checker_on", lambda _: SimpleNamespace(compare=compare))
-    monkeypatch.setattr(dense_case.DenseTensors, "torch_call", torch_call)
+
+
+def raced_on_cpu(monkeypatch, op, limits):
+    """Return the names of the rivals that a sweep races for a dense FP8 op."""
+    compare_in_torch(monkeypatch)
     racer = Racer(0, limits, CpuTimer())
     return list(racer.rivals(racer.case(Problem(op, 48, 64, 128))))
 

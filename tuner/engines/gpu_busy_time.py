@@ -15,7 +15,7 @@ def start_profile(_: object = None) -> None:
 
 
 def end_profile(_: object = None) -> float:
-    """Return the seconds since `start_profile` in which a kernel or a copy ran. 0 where the driver allows no profile."""
+    """Return the seconds since `start_profile` in which a kernel or a copy ran, or 0 if profiling is not allowed."""
     profiler = _running.pop()
     profiler.stop()
     on_gpu = (event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA)

@@ -1,20 +1,25 @@
 """The check must be able to fail, so wrong kernels are planted."""
 
+import math
+
 import pytest
 import torch
 
+import dispatch
 from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.cuda import driver
-from tests.builders import H100, L40S
-from tests.tuner.cpu_racer import raced_on_cpu
+from tests.builders import H100, L40S, row, sm90, table
+from tests.tuner.cpu_racer import compare_in_torch, raced_on_cpu
 from tuner.measure import FINAL_ROUNDS, Status
 from tuner.measure.cases.comparison import Comparison
 from tuner.measure.cases.dense.check import compare_program
 from tuner.measure.cases.dense.tensors import PoolKey, TensorPool
 from tuner.measure.pairing import paired
 from tuner.measure.racer import Racer
-from tuning_tables import Op, Problem
+from tuner.reports.bench import bench_case
+from tuning_tables import Op, Problem, merge_table
 from tuning_tables.families import DENSE
+from tuning_tables.files import user_tables_dir
 from tuning_tables.ops import ops_of
 
 FAULTS = {
@@ -56,14 +61,25 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
 def test_the_reference_agrees_with_torchs_call(op):
     problem = Problem(op, 20, 272, 384)
     case = TensorPool(PoolKey.of(problem), 1 << 18, "cpu").tensors(problem)
-    scaled = op.is_fp8 and op is not Op.FP8_BLOCK
-    reference = case.sums * case.scale_a * case.scale_w if scaled else case.sums
-    if op.is_rowwise:
-        out = (case.a.float() * case.scale_a) @ (case.weights[0].float().T * case.scale_w)
-    else:
-        out = case.torch_call(case.weights[1], case.d)
-    assert (out - reference).norm() < 0.004 * reference.norm()
-    assert sum(weight.nbytes for weight in case.weights) >= 5.2 * (1 << 18)
+    reference = math.prod(case.final_scales(), start=case.accumulator)
+    assert bool(case.final_scales()) == (op.is_fp8 and op is not Op.FP8_BLOCK)
+    assert (case.torch_call(case.weights[1], case.d) - reference).norm() < 0.004 * reference.norm()
+    cold = [*case.weights, *(case.group_scales[each] for each in case.weights if op.is_weight_only)]
+    assert len({each.data_ptr() for each in cold}) == len(cold)
+    assert sum(each.nbytes for each in cold) >= 5.2 * (1 << 18)
+
+
+@pytest.mark.parametrize("op", list(ops_of(DENSE)))
+def test_a_dense_kernel_races_and_its_public_call_is_benchmarked(racer, monkeypatch, op):
+    compare_in_torch(monkeypatch)
+    problem, config = Problem(op, 20, 512, 256), sm90(op=op, swap_operands=op.is_weight_only)
+    (outcome,) = racer.race(problem, [config], 2)
+    assert outcome.status is Status.OK, outcome.message
+    merge_table(table(row(op=op, config=config)), user_tables_dir())
+    dispatch.reload()
+    (result,) = bench_case(racer, problem)
+    assert (result.choice, result.fault) == (config.summary(), None)
+    assert ("bf16" in result.ratios, "control" in result.ratios) == (op.is_weight_only, True)
 
 
 @pytest.fixture

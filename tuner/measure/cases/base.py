@@ -13,6 +13,11 @@ Capture = Callable[[Gemm, Any], Callable[[], object]]
 """Captures a contender on one step in a CUDA graph, and returns the function that replays it."""
 
 
+def addresses(tensors: Mapping[str, Any]) -> dict[str, int]:
+    """Return a launch's keyword arguments: the address of each tensor that is not None."""
+    return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+
+
 class Verdict(NamedTuple):
     """The result of checking one output."""
 

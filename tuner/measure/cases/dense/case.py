@@ -8,13 +8,13 @@ from typing import cast
 from torch import Tensor
 from torch.nn import functional
 
-import dispatch
+from dispatch.ops.dense import dense_gemm
 from tuning_tables import Op, Problem
 from tuning_tables.ops import HALF_OPS, scaled_op
 from tuning_tables.rivals import STAND_IN, cutlass_ops
 
 from ...rivals.dense import dense_rivals, tensorwise
-from ..base import Capture, Case, CaseMaker, Gemm, Verdict
+from ..base import Capture, Case, CaseMaker, Gemm, Verdict, addresses
 from .check import checker_on
 from .tensors import DenseTensors, PoolKey, TensorPool
 
@@ -42,22 +42,15 @@ class DenseCase(Case):
         return partial(self.tensors.torch_call, out=self.tensors.d)
 
     def kernel_gemm(self, launch: Callable[..., None], stream: int) -> Gemm:
-        own = self.tensors
-        a, d = own.a.data_ptr(), own.d.data_ptr()
-        scale_a, scale_w = (0 if scale is None else scale.data_ptr() for scale in (own.scale_a, own.scale_w))
-        if self.problem.op.is_mx:
-            to_scales = own.mx_parts(own.weights[0])[0].nbytes
-            return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_w=weight.data_ptr() + to_scales)
-        return lambda weight: launch(stream, a=a, w=weight.data_ptr(), d=d, scale_a=scale_a, scale_w=scale_w)
+        def gemm(weight: Tensor) -> None:
+            (a, scale_a), (w, scale_w) = self.tensors.operands(weight)
+            tensors = {"a": a, "w": w, "d": self.tensors.d, "scale_a": scale_a, "scale_w": scale_w}
+            launch(stream, **addresses(tensors))
+
+        return gemm
 
     def public_call(self, step: Tensor) -> Tensor:
-        case, weight = self.tensors, step
-        if case.problem.op.is_mx:
-            return dispatch.mx_linear(case.a, *case.mx_parts(weight))
-        if case.scale_a is None or case.scale_w is None:
-            return dispatch.linear(case.a, weight)
-        fast = case.problem.op.is_fast
-        return dispatch.scaled_mm(case.a, weight.t(), case.scale_a, case.scale_w, use_fast_accum=fast, out=case.d)
+        return dense_gemm(self.problem.op, *self.tensors.operands(step))
 
     def for_rivals(self, arch: int) -> "DenseCase":
         """Return the case of the fast op, on the same tensors, where this op displaces an engine's CUTLASS kernel.

@@ -11,7 +11,6 @@ import torch
 from dispatch.cuda import driver
 from dispatch.cuda.launcher import Launcher, launch_config
 from dispatch.cuda.nvrtc import Program
-from tuning_tables import Op
 
 from ..comparison import Comparison
 from .tensors import DenseTensors
@@ -38,12 +37,11 @@ class Checker:
         case.guarded_d.fill_(math.nan)
         self._totals.zero_()
         run()
-        at_end = (None, None) if op.is_blockwise else (case.scale_a, case.scale_w)
-        tensors = (case.guarded_d, case.sums, *at_end, self._totals)
+        tensors = (case.guarded_d, case.accumulator, *(case.final_scales() or (None, None)), self._totals)
         rounding = torch.finfo(case.guarded_d.dtype).eps / 2
         values = [
             *(ctypes.c_void_p(0 if tensor is None else tensor.data_ptr()) for tensor in tensors),
-            *map(ctypes.c_int, (m, n, op.is_rowwise, op is Op.FP16)),
+            *map(ctypes.c_int, (m, n, op.is_rowwise, case.d.dtype is torch.float16)),
             ctypes.c_float(1.01 * rounding + 4 * torch_error * op.is_fast),
             ctypes.c_float(_DEVIATIONS * torch_error * math.sqrt(k)),
         ]

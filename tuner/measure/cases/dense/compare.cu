@@ -1,6 +1,6 @@
 // Compares an output with its reference in one pass. The row after the last must still hold NaN.
 // totals: the squared error, the squared reference, the wrong elements, and the elements written past the end.
-extern "C" __global__ void compare(const unsigned short* out, const float* sums, const float* scale_a,
+extern "C" __global__ void compare(const unsigned short* out, const float* accumulator, const float* scale_a,
                                    const float* scale_w, double* totals, int m, int n, int scale_step, int half,
                                    float relative, float absolute) {
   float found[4] = {};
@@ -13,7 +13,7 @@ extern "C" __global__ void compare(const unsigned short* out, const float* sums,
       break;
     }
     const float scale = scale_a ? scale_a[row * scale_step] * scale_w[column * scale_step] : 1;
-    const float reference = sums[at] * scale, error = fabsf(value - reference);
+    const float reference = accumulator[at] * scale, error = fabsf(value - reference);
     found[0] += error * error;
     found[1] += reference * reference;
     found[2] += !(error <= relative * fabsf(reference) + absolute * scale);

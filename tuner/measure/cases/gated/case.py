@@ -18,7 +18,7 @@ from tuning_tables import Problem
 from tuning_tables.keys import is_chained
 
 from ...rivals.dense import dense_rivals
-from ..base import Capture, Case, CaseMaker, Gemm, Verdict
+from ..base import Capture, Case, CaseMaker, Gemm, Verdict, addresses
 from ..comparison import Comparison
 from ..dense.tensors import DenseTensors, PoolKey, TensorPool
 from ..tuning import dense_part
@@ -67,10 +67,10 @@ class GatedCase(Case):
         own, results = self._dense, self._results
         tensors = {"a": own.a, "scale_a": own.scale_a, "scale_w": own.scale_w}
         tensors |= zip(("d", "scale_d"), results, strict=False)
-        addresses = {name: each.data_ptr() for name, each in tensors.items() if each is not None}
+        fixed = addresses(tensors)
 
         def gemm(weight: Tensor) -> list[Tensor]:
-            launch(stream, w=weight.data_ptr(), **addresses)
+            launch(stream, w=weight.data_ptr(), **fixed)
             return results
 
         return gemm
@@ -101,10 +101,9 @@ class GatedCase(Case):
         out = values.float()
         if scales:
             out *= spread_groups(scales[0], out) if op.is_blockwise else scales[0]
-        at_end: Tensor | float = self._shrink
-        if op.is_rowwise and own.scale_a is not None and own.scale_w is not None:
-            at_end = own.scale_a * own.scale_w
-        gate, up = (own.sums * at_end).chunk(2, 1)
+        scales_at_end = own.final_scales()
+        at_end = scales_at_end[0] * scales_at_end[1] if scales_at_end else self._shrink
+        gate, up = (own.accumulator * at_end).chunk(2, 1)
         return Comparison.by_row_peak(out, functional.silu(gate).mul_(up), values.dtype, op.is_fast)
 
 

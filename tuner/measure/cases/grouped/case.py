@@ -34,8 +34,8 @@ class GroupedLayer(ExpertLayer):
         counts = (offsets.diff(prepend=offsets.new_zeros(1)) for (offsets,) in draws)
         ids = torch.cat([torch.repeat_interleave(each.long()) for each in counts])[:, None]
 
-        def expert(chosen: Tensor, rows: Tensor) -> Tensor:
-            return rows @ self.weights[chosen][0].double().T
+        def expert(chosen: int, rows: Tensor) -> Tensor:
+            return rows @ self.weights[chosen].double().T
 
         exact = sum_by_expert(x.repeat(len(draws), 1), torch.ones_like(ids), ids, len(self.weights), self.width, expert)
         return exact, torch.cat([self.fallback(x, *draw) for draw in draws])

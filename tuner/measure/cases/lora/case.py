@@ -16,7 +16,7 @@ from dispatch.ops.lora.fused import unfused
 from tuning_tables import Problem
 
 from ...rivals.lora import LoraCopy, engine_lora, lora_rival_names
-from ..base import Capture, Case, CaseMaker, Gemm, Verdict
+from ..base import Capture, Case, CaseMaker, Gemm, Verdict, addresses
 from ..comparison import Comparison
 from ..dense.tensors import DenseTensors, PoolKey, TensorPool
 from ..tuning import dense_part
@@ -79,8 +79,7 @@ class LoraCase(Case):
 
         def gemm(copy: LoraCopy) -> Tensor:
             stacks = (*zip(A_NAMES, copy.a, strict=False), *zip(B_NAMES, copy.b, strict=False))
-            tensors = (("w", copy.weight), *fixed.items(), *stacks)
-            launch(stream, **{name: each.data_ptr() for name, each in tensors if each is not None})
+            launch(stream, **addresses({"w": copy.weight, **fixed, **dict(stacks)}))
             return own.d
 
         return gemm
@@ -95,9 +94,9 @@ class LoraCase(Case):
 
     def _exact(self) -> Tensor:
         own, (_, all_a, all_b) = self._dense, self.first_step
-        exact = own.sums.clone()
-        if self.problem.op.is_rowwise and own.scale_a is not None and own.scale_w is not None:
-            exact.mul_(own.scale_a).mul_(own.scale_w)
+        exact = own.accumulator.clone()
+        for scale in own.final_scales():
+            exact.mul_(scale)
         for slot in range(min(self.problem.m, self.problem.adapters.loras)):
             x = self._x[tokens := self.ids == slot].double()
             parts = [x @ a[slot].double().t() @ b[slot].double().t() for a, b in zip(all_a, all_b, strict=True)]

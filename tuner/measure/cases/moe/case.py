@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import dispatch
+from dispatch.formats import format_of
 from tuning_tables import Problem
 from tuning_tables.weight_formats import SCALE_BLOCK
 
@@ -17,7 +18,6 @@ from ...cold_l2 import copies_to_evict
 from ...rivals.installed import rival_names
 from ...rivals.moe import EngineLayerCall, engine_layer_call
 from ..base import Capture, Case, CaseMaker, Gemm, Verdict
-from ..dense.tensors import DTYPES
 from . import draws_walked
 from .check import Reference
 from .random_layers import Draw, ExpertLayer, MoeLayer
@@ -34,7 +34,7 @@ class ExpertCase(Case):
         op, m, _, k = problem
         self.problem, self.walks, device = problem, {}, generator.device
         sizes = 0.5 + torch.rand(m, 1, generator=generator, device=device)
-        self.x = (sizes * torch.randn(m, k, generator=generator, device=device)).to(DTYPES[op.weight_format.outputs[0]])
+        self.x = (sizes * torch.randn(m, k, generator=generator, device=device)).to(format_of(op).output_dtype)
         self.guarded_d = self.x.new_empty(m + 1, layers[0].width)
         self.d = self.guarded_d[:-1]
         for name, skew in SKEWS.items():

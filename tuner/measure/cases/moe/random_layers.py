@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dispatch.formats import format_of
+from dispatch.formats.base import Quantized
 from dispatch.ops.elementwise import ACTIVATIONS
-from dispatch.ops.moe.fallback import ExpertWeights, dequantize_experts, local_ids, moe_fallback
+from dispatch.ops.moe.fallback import ExpertWeights, local_ids, moe_fallback
 from tuning_tables import Op, Problem
-from tuning_tables.weight_formats import SCALE_BLOCK, Scaling
+from tuning_tables.weight_formats import Scaling
 
-from ..dense.tensors import DTYPES
+from ..base import addresses
 from .routings import expert_map
 
 _FIXED_SCALES = (0.03, 0.3)
@@ -62,10 +64,8 @@ class MoeLayer(ExpertLayer):
         fixed = op.weight_format.scaling is Scaling.TENSOR
         a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
         places = expert_map(problem.routing, device)
-        self.experts, self.width = (
-            ExpertWeights(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places),
-            k,
-        )
+        self.experts = ExpertWeights(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places)
+        self.width = k
         self.in_engines: dict[str, Callable[..., Tensor] | None] = {}
         """The layer as each rival has loaded it, by name. Every M shares these, since some rivals copy the weights."""
 
@@ -76,7 +76,7 @@ class MoeLayer(ExpertLayer):
         _, w, w2, scale_w, scale_w2, scale_a, scale_a2, _, places = self.experts
         tensors = {"w": w, "w2": w2, "topk_weights": routed[0], "topk_ids": routed[1], "expert_map": places}
         tensors |= {"scale_w": scale_w, "scale_w2": scale_w2, "scale_a": scale_a, "scale_a2": scale_a2}
-        return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+        return addresses(tensors)
 
     def fallback(self, x: Tensor, *routed: Tensor) -> Tensor:
         return moe_fallback(x, self.experts, routed[0], routed[1])
@@ -85,24 +85,27 @@ class MoeLayer(ExpertLayer):
         op, w13, w2, w13_scale, w2_scale, _, _, activation, places = self.experts
         x, (topk_weights, topk_ids) = x.repeat(len(draws), 1), map(torch.cat, zip(*draws, strict=True))
 
-        def expert(chosen: Tensor, tokens: Tensor) -> Tensor:
-            gate, up = (tokens @ dequantize_experts(op, w13, w13_scale, chosen, tokens.dtype)[0].double().T).chunk(2, 1)
-            down = dequantize_experts(op, w2, w2_scale, chosen, tokens.dtype)[0].double()
-            return (ACTIVATIONS[activation](gate) * up) @ down.T
+        def in_float64(values: Tensor, scales: Tensor | None, chosen: int) -> Tensor:
+            weight = Quantized(values[chosen], None if scales is None else scales[chosen])
+            return format_of(op).weight_reference(weight)
+
+        def expert(chosen: int, tokens: Tensor) -> Tensor:
+            gate, up = (tokens @ in_float64(w13, w13_scale, chosen).T).chunk(2, 1)
+            return (ACTIVATIONS[activation](gate) * up) @ in_float64(w2, w2_scale, chosen).T
 
         exact = sum_by_expert(x, topk_weights, local_ids(topk_ids, len(w13), places), len(w13), self.width, expert)
         return exact, self.fallback(x, topk_weights, topk_ids)
 
 
 def sum_by_expert(
-    x: Tensor, weights: Tensor, ids: Tensor, experts: int, width: int, expert: Callable[[Tensor, Tensor], Tensor]
+    x: Tensor, weights: Tensor, ids: Tensor, experts: int, width: int, expert: Callable[[int, Tensor], Tensor]
 ) -> Tensor:
     """Return each token's weighted sum of its experts' outputs, in float64. An id equal to `experts` means none."""
     counts = ids.flatten().bincount(minlength=experts)[:experts].tolist()
     order = ids.flatten().argsort()[: sum(counts)]
     tokens, shares = (order // ids.shape[1]).split(counts), weights.flatten()[order, None].split(counts)
     total = x.new_zeros(len(x), width, dtype=torch.float64)
-    for chosen, rows, share in zip(torch.arange(experts, device=x.device)[:, None], tokens, shares, strict=True):
+    for chosen, rows, share in zip(range(experts), tokens, shares, strict=True):
         if len(rows):
             total.index_add_(0, rows, expert(chosen, x[rows].double()) * share)
     return total
@@ -110,12 +113,10 @@ def sum_by_expert(
 
 def random_experts(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
     """Return random weights that preserve the input's magnitude, and scales that differ enough to show a wrong one."""
-    device = generator.device
-    weights = torch.empty(experts, n, k, dtype=DTYPES[op.weight_format.weight], device=device)
-    for matrix in weights:
-        values = torch.randn(n, k, generator=generator, device=device)
-        matrix.copy_(values if op.is_fp8 else values / k**0.5)
-    if not op.is_fp8:
-        return weights, None
-    shape = (-(-n // SCALE_BLOCK), -(-k // SCALE_BLOCK)) if op.is_blockwise else (n, 1) if op.is_rowwise else ()
-    return weights, (0.5 + torch.rand(experts, *shape, generator=generator, device=device)) / k**0.5
+    weights, scales = torch.empty(0), []
+    for at in range(experts):
+        values, scale = format_of(op).random_weight(n, k, generator)
+        weights = weights if at else values.new_empty(experts, *values.shape)
+        weights[at] = values / k**0.5 if scale is None else values
+        scales += [] if scale is None else [scale]
+    return weights, (stacked := torch.stack(scales)) / (stacked.mean() * k**0.5) if scales else None
