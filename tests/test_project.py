@@ -43,9 +43,9 @@ def test_a_package_imports_only_what_it_may(package):
 LAYERS = [
     {"errors", "logs", "settings"},
     {"cuda"},
-    {"backends"},
     {"tensors"},
     {"formats"},
+    {"backends"},
     {"telemetry"},
     {"sources"},
     {"runtime"},
@@ -86,6 +86,45 @@ def test_no_import_in_dispatch_goes_up_a_layer():
 )
 def test_an_upward_import_would_be_seen(planted):
     assert upward_imports(ROOT / "dispatch/runtime/state.py", planted)
+
+
+FAMILY_FLAGS = {"is_gated", "is_lora", "is_moe", "has_experts"}
+FAMILY_CONSTANTS = {"DENSE", "GATED", "LORA", "MOE", "GROUPED"}
+FAMILY_DIMENSIONS = {"experts", "top_k", "global_experts", "loras", "lora_rank", "lora_slices"}
+OF_ONE_FAMILY = re.compile(r"families/|gated|lora|adapters|moe|experts|grouped")
+"""A file with this in its path belongs to a family. Every other source file is generic."""
+
+
+def asks_which_family(text):
+    """Whether the source reads a family's flag, compares with a family, or asks for a dimension that only one has."""
+
+    def names(node):
+        return {getattr(each, "id", getattr(each, "attr", None)) for each in ast.walk(node)}
+
+    def asks(node):
+        if isinstance(node, ast.Compare):
+            named = any(isinstance(each, ast.Constant) and isinstance(each.value, str) for each in ast.walk(node))
+            return names(node) & FAMILY_CONSTANTS or (named and {"family", "name"} <= names(node))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "takes":
+            return getattr(node.args[0], "value", None) in FAMILY_DIMENSIONS
+        return isinstance(node, ast.Attribute) and node.attr in FAMILY_FLAGS
+
+    return any(map(asks, ast.walk(ast.parse(text))))
+
+
+def test_at_most_eight_generic_files_test_for_a_family():
+    sources = (path.relative_to(ROOT) for package in FORBIDDEN for path in (ROOT / package).rglob("*.py"))
+    generic = (path for path in sources if not OF_ONE_FAMILY.search(path.as_posix()))
+    asking = sorted(str(path) for path in generic if asks_which_family((ROOT / path).read_text()))
+    assert len(asking) <= 8, asking
+
+
+@pytest.mark.parametrize(
+    "planted", ["op.is_moe", "op.family is LORA", "op in ops_of(MOE)", "f.takes('experts')", "op.family.name == 'moe'"]
+)
+def test_a_test_for_a_family_would_be_seen(planted):
+    assert asks_which_family(planted)
+    assert not asks_which_family("op.family.takes('engine') and op.family is other.family")
 
 
 @pytest.mark.parametrize(

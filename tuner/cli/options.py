@@ -10,18 +10,14 @@ import typer
 
 from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
 from tuning_tables.devices import DEFAULT_DEVICE
-from tuning_tables.families import Adapters
 from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
-from tuning_tables.lora_workload import with_adapters
-from tuning_tables.models import as_called_by, parse_engine
+from tuning_tables.models import parse_engine
 from tuning_tables.ops import MAX_DIMENSION, dims_fault
 
 from .output import note
 
 if TYPE_CHECKING:
     from tuning_tables.remote import Client
-
-    from ..workloads import Workload
 
 
 def _engine(name: str | None) -> str | None:
@@ -74,7 +70,6 @@ Server = Annotated[
 Channel = Annotated[str | None, typer.Option(help="stable or canary.")]
 
 _MAX_VALUES = 1000
-_ONE_WORKLOAD = "name one workload, such as --model llama-8b-fp8 or a shape list; see --help"
 
 
 def words(texts: Sequence[str] | None, option: str) -> list[str]:
@@ -110,76 +105,6 @@ def dimension(text: str | int, what: str) -> int:
     if not re.fullmatch(r"[0-9]{1,10}", str(text)) or not 1 <= int(text) <= MAX_DIMENSION:
         raise InputError(f"{what} must be a whole number from 1 to {MAX_DIMENSION}, not {str(text)[:40]!r}")
     return int(text)
-
-
-def load_workload(
-    *,
-    model: str | None,
-    tp: int | None,
-    unfused: bool,
-    file: Path | Sequence[Path] | None,
-    ops: Sequence[Op],
-    weights: Sequence[str] | None = None,
-    format: str | None = None,
-    engine: str | None = None,
-    ep: int | None = None,
-    dims: str | None = None,
-    adapters: Adapters | None = None,
-    quantization: str | None = None,
-    redundant_experts: int = 0,
-    lora_folders: Sequence[Path] | None = None,
-) -> "Workload":
-    """Return the workload that a command's options name, after printing its notes."""
-    from ..workloads import from_files, from_model
-    from ..workloads.peft import lora_targets
-
-    files = [file] if isinstance(file, Path) else file
-    if (model is not None or bool(files)) == bool(weights):
-        raise InputError(_ONE_WORKLOAD)
-    if (model is None or files) and (
-        tp is not None or ep is not None or unfused or quantization is not None or redundant_experts
-    ):
-        others = ", and not with a shape list" * bool(files)
-        raise InputError(f"--quantization, --tp, --ep, --redundant-experts and --unfused go with --model{others}")
-    if dims is not None and not weights:
-        raise InputError("--dims goes with --weight")
-    if format is not None and not files:
-        raise InputError("--format goes with a shape list")
-    if files:
-        workload = from_files(files, ops=ops, format=format, model=model, engine=engine)
-        if model is not None and not any(shape.engine for shape in workload.shapes):
-            raise InputError(f"{_ONE_WORKLOAD}. --model goes with a list only if that names an engine's MoE files")
-    elif model is not None:
-        workload = from_model(
-            model,
-            tp=tp,
-            ops=ops,
-            unfused=unfused,
-            ep=ep,
-            engine=engine,
-            quantization=quantization,
-            redundant_experts=redundant_experts,
-            lora_targets=lora_targets(lora_folders, engine),
-        )
-    else:
-        workload = _named_weights(weights, ops, dims)
-    if engine and not workload.engine:
-        workload = as_called_by(engine, workload)
-    if adapters:
-        workload = with_adapters(workload, adapters)
-    for text in workload.notes:
-        note(text)
-    return workload
-
-
-def _named_weights(weights: Sequence[str] | None, ops: Sequence[Op], dims: str | None) -> "Workload":
-    from ..workloads import Shape, Workload
-
-    if not ops:
-        raise InputError("--weight needs --op, such as --op fp8_row")
-    sizes = (word.lower().partition("x")[::2] for word in words(weights, "--weight"))
-    pairs = [(dimension(n, "N in --weight NxK"), dimension(k, "K in --weight NxK")) for n, k in sizes]
-    return Workload("weights", tuple(Shape(op, n, k, **dict(dims_for(op, dims))) for n, k in pairs for op in ops))
 
 
 def connect(url: str, channel: str | None = None) -> "Client":

@@ -1,12 +1,12 @@
 """The workload of a model: a preset, a config.json, a model folder or a Hugging Face id."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tuning_tables import InputError, Op
+from tuning_tables import InputError
 from tuning_tables.files import expanded
 from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, parse_config, preset_workload
 from tuning_tables.workload import Workload
@@ -28,39 +28,14 @@ class Checkpoint(NamedTuple):
     read_headers: Callable[[], Headers]
 
 
-def from_model(
-    model: str,
-    *,
-    tp: int | None = None,
-    ops: Sequence[Op] = (),
-    unfused: bool = False,
-    ep: int | None = None,
-    engine: str | None = None,
-    quantization: str | None = None,
-    redundant_experts: int = 0,
-    lora_targets: Collection[str] | None = None,
-) -> Workload:
-    """Return the weights of one of `tp` ranks, in `ops` or else in the checkpoint's own ops.
-
-    Q, K and V are one GEMM, and so are gate and up, unless `unfused`. Experts are spread over `ep` ranks. With an
-    `engine` the ops are those that it calls. `quantization` is the engine's flag of that name, for a 16-bit checkpoint.
-    `Serving` describes the other options.
-    """
-    serving = Serving(
-        tp,
-        ep,
-        engine,
-        ops,
-        unfused,
-        quantization=quantization,
-        redundant_experts=redundant_experts,
-        lora_targets=lora_targets,
-    )
+def from_model(model: str, **options: Any) -> Workload:
+    """Return the weights of one rank of a model. `options` are the fields of `Serving`, such as `tp` and `engine`."""
+    serving = Serving(**options)
     try:
         if preset := find_preset(model):
             return preset_workload(preset, serving)
         name, config, read, headers = locate(model)
-        fields, modelopt = parse_config(config), {} if ops else parse_config(read(MODELOPT) or b"{}", MODELOPT)
+        fields, modelopt = parse_config(config), {} if serving.ops else parse_config(read(MODELOPT) or b"{}", MODELOPT)
         return config_workload(name, fields, serving, modelopt, partial(find_weights, read_headers=headers))
     except InputError as error:
         raise InputError(f"{model[:300]}: {error}") from None

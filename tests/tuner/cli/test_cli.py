@@ -110,7 +110,7 @@ def test_plot_draws_only_the_trials_of_the_tables_own_weights(cli, tmp_path):
 @pytest.mark.parametrize(
     ("op", "dims", "config", "baseline"),
     [
-        ("lora_bf16", "loras=2,lora_rank=8", None, "the fallback"),
+        ("lora_bf16", "loras=2,lora_rank=8", None, "the PyTorch fallback"),
         ("gated_bf16", "", None, "the separate steps"),
         (
             "moe_bf16",

@@ -94,7 +94,9 @@ def test_a_sweep_ends_by_naming_the_engines_kernel_that_it_raced(
     status, out, err = cli("sweep", *weight, "--m", 16, "--trials", 2, "--name", "mine")
     (tuned,) = own_rows("mine")
     raced = f"Over {rival}: {200 / tuned.time_us:.2f}x" if has_engine else "No engine's kernel raced them."
-    assert (status, f"For {subject}, the speed-up above is over the fallback. {raced}" in out) == (0, True), out + err
+    assert (status, f"For {subject}, the speed-up above is over the PyTorch fallback. {raced}" in out) == (0, True), (
+        out + err
+    )
 
 
 def test_on_ada_an_engines_kernel_is_tuned_by_default_and_within_the_gpus_limits(cli, monkeypatch):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from tests.tuner.workloads.model_configs import BLOCK, EXPERTS, LATENT, compressed, saved
-from tuner.cli.options import load_workload
+from tuner.cli.workload_options import WorkloadOptions
 from tuner.workloads import from_file, from_misses, from_model, tunable
 from tuning_tables import InputError, Op
 from tuning_tables.keys import parse_dims
@@ -247,8 +247,8 @@ def test_a_gated_op_leaves_experts_alone():
 def test_a_miss_and_its_cure_name_the_same_layer():
     miss = Miss(device="h100", op="moe_fp8_block", m=5, n=768, k=2048, experts=32, top_k=8, global_experts=128)
     options = dict(zip(*[iter(shlex.split(miss.cure)[2:])] * 2, strict=True))
-    named = {"weights": [options["--weight"]], "ops": [Op(options["--op"])], "dims": options["--dims"]}
-    (cured,) = load_workload(model=None, tp=None, unfused=False, file=None, **named).shapes
+    named = {"weight": [options["--weight"]], "op": [options["--op"]], "dims": options["--dims"]}
+    (cured,) = WorkloadOptions(**named).load().shapes
     assert cured.weight == from_misses([miss]).shapes[0].weight == miss.weight
     assert not from_misses([Miss(device="h100", op="bf16", m=5, n=768, k=2048, experts=32)]).shapes
 

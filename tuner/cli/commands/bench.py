@@ -102,26 +102,12 @@ def command(
     from ...measure.cases import tuning_of
     from ...measure.gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
     from ...workloads import Workload, from_model, tunable, weights_only
-    from ...workloads.peft import named_adapters
+    from ..workload_options import WorkloadOptions
 
-    ops, ms = options.parse_ops(op), options.parse_ms(m)
-    adapters = named_adapters(lora_rank, loras, lora, engine)
-    if model or shapes or format or weight or dims or tp or ep or unfused or adapters or quantization:
-        workload = options.load_workload(
-            model=model,
-            tp=tp,
-            unfused=unfused,
-            file=shapes,
-            ops=ops,
-            weights=weight,
-            format=format,
-            engine=engine,
-            ep=ep,
-            dims=dims,
-            adapters=adapters,
-            quantization=quantization,
-            lora_folders=lora,
-        )
+    source = WorkloadOptions.among(locals())
+    ops, ms, adapters = source.ops, options.parse_ms(m), source.adapters
+    if source.names_weights or adapters:
+        workload = source.load()
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
         workload = Workload(

@@ -39,25 +39,13 @@ def command(
     """
     from dispatch.settings import read_settings
 
-    from ...workloads.peft import named_adapters
+    from ..workload_options import WorkloadOptions
 
     if model is None:
         raise InputError("name a model, such as --model llama-8b-fp8")
-    ops, ms, slug = options.parse_ops(op), options.parse_ms(m) or DEFAULT_MS, options.default_device(device)
-    adapters = named_adapters(lora_rank, loras, lora, engine)
-    workload = options.load_workload(
-        model=model,
-        tp=tp,
-        ep=ep,
-        engine=engine,
-        unfused=False,
-        file=None,
-        ops=ops,
-        adapters=adapters,
-        quantization=quantization,
-        redundant_experts=redundant_experts,
-        lora_folders=lora,
-    )
+    source = WorkloadOptions.among(locals())
+    ms, slug = options.parse_ms(m) or DEFAULT_MS, options.default_device(device)
+    ops, adapters, workload = source.ops, source.adapters, source.load()
     catalog = load_catalog(fetch=options.fetch_tables)
     for fault in catalog.faults:
         note(f"left out: {fault}")

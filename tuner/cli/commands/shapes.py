@@ -41,23 +41,9 @@ def command(
       tuner shapes gemms.csv --op bf16
       tuner shapes tunableop_untuned*.csv traces/
     """
-    from ...workloads.peft import named_adapters
+    from ..workload_options import WorkloadOptions
 
-    adapters = named_adapters(lora_rank, loras, lora, engine)
-    workload = options.load_workload(
-        model=model,
-        tp=tp,
-        unfused=unfused,
-        file=files,
-        ops=options.parse_ops(op),
-        format=format,
-        engine=engine,
-        ep=ep,
-        adapters=adapters,
-        quantization=quantization,
-        redundant_experts=redundant_experts,
-        lora_folders=lora,
-    )
+    workload = WorkloadOptions.among(locals() | {"shapes": files}).load()
     if as_json:
         print_json([shape.to_json() for shape in workload.shapes])
     else:

@@ -100,32 +100,28 @@ def command(
     from ...sweep.moe_backends import engines_named, for_backends
     from ...sweep.sweep import Sweep
     from ...workloads import Workload, tunable, weights_only
-    from ...workloads.peft import named_adapters
     from .. import sweep_report
+    from ..workload_options import WorkloadOptions
 
-    ops, ms, backends = options.parse_ops(op), options.parse_ms(m), options.words(backend, "--backend")
+    source = WorkloadOptions.among(locals())
+    ops, ms, backends = source.ops, options.parse_ms(m), options.words(backend, "--backend")
     if len(named := engines_named(backends)) == 1 and not unfused:
         if engine not in (None, *named):
             raise InputError(f"--engine {engine} does not go with --backend {named[0]}_moe")
-        engine = named[0]
+        source.engine = named[0]
     seconds = None if budget is None else parse_duration(budget)
     device = None if device is None else device_slug(device)
     name = None if name is None else check_name(name)
     if ray is not None and (gpus or emulate):
         raise InputError("--ray uses the cluster's GPUs, so it goes with neither --gpus nor --emulate")
-    names_workload = (
-        model or shapes or format or weight or dims or tp or ep or unfused or quantization or redundant_experts
-    )
-    if from_misses is not None and (names_workload or compile_only):
+    if from_misses is not None and (source.names_weights or compile_only):
         raise InputError("--from-misses is a whole workload, for the GPU that is here")
     if fusion and (batch_invariant or max_compatible):
         raise InputError("--fusion goes with neither --batch-invariant nor --max-compatible")
-    if (adapters := named_adapters(lora_rank, loras, lora, engine)) and (
-        from_misses is not None or fusion or batch_invariant or max_compatible
-    ):
+    if source.adapters and (from_misses is not None or fusion or batch_invariant or max_compatible):
         raise InputError("adapters go with none of --from-misses, --fusion, --batch-invariant and --max-compatible")
     if compile_only and not (model or shapes or weight):
-        model = "llama-8b-fp8"
+        source.model = "llama-8b-fp8"
     if channel is not None and not push:
         raise InputError("--channel goes with --push")
     client = _publisher(from_misses if from_misses and is_url(from_misses) else server, channel) if push else None
@@ -137,22 +133,7 @@ def command(
 
     with ExitStack() as stack:
         if from_misses is None:
-            workload = options.load_workload(
-                model=model,
-                tp=tp,
-                unfused=unfused,
-                file=shapes,
-                ops=ops,
-                weights=weight,
-                format=format,
-                engine=engine,
-                ep=ep,
-                dims=dims,
-                adapters=adapters,
-                quantization=quantization,
-                redundant_experts=redundant_experts,
-                lora_folders=lora,
-            )
+            workload = source.load()
             target = device if device and compile_only else DEFAULT_DEVICE
             # This refuses a bad workload before any GPU is opened.
             jobs = plan_jobs(planned(workload, known_limits(target)).shapes, ms)

@@ -145,7 +145,8 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
             skipped[f"{kind}, which --op leaves out"] += count
         for op in chosen:
             shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in op.family.dimensions})
-            if op.has_experts and (fault := dims_fault(op, shape.weight.dims)):
+            # A fused op may still get its dimensions from options, such as --loras.
+            if not op.family.fuses and (fault := dims_fault(op, shape.weight.dims)):
                 skipped[f"{fault}; a list gives them in columns of those names"] += count
             else:
                 shapes.append(shape)
@@ -165,4 +166,4 @@ def _ops_for(kind: str | None, ops: Sequence[Op], weight: WeightKey) -> Sequence
         return [Op(str(kind))]
     if isinstance(kind, Op):  # other scales, but never another call
         return [op for op in ops if kind.is_fp8 and op.is_fp8 and op.family is kind.family]
-    return [op for op in ops if kind is None or (op.is_fp8 and not op.is_moe)]
+    return [op for op in ops if kind is None or (op.is_fp8 and (op is op.dense or op.family.fuses))]
