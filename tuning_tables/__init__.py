@@ -1,6 +1,6 @@
 """Ops, devices, configs, tables, and the policy for what will run. Nothing here imports torch or CUDA."""
 
-from .buckets import MAX_M, STANDARD_BUCKETS, Bucket, standard_bucket
+from .buckets import STANDARD_BUCKETS, Bucket, standard_bucket
 from .catalog import Catalog, Entry, find_table, find_tables, load_catalog
 from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig, illegal_reason
 from .decision import Decision, Match
@@ -15,7 +15,6 @@ from .table import Table
 
 __all__ = [
     "KNOWN_LIMITS",
-    "MAX_M",
     "STANDARD_BUCKETS",
     "Bucket",
     "Catalog",

@@ -70,9 +70,13 @@ class WeightKey(NamedTuple):
         """The names of its dimensions that only a later release knows. Such a weight is neither served nor tuned."""
         return [name for name, value in self.dims if type(value) is not DIMENSIONS.get(name)]
 
+    @property
+    def sizes_text(self) -> str:
+        """N, K and the further dimensions, as messages give them."""
+        return ("any N and K" if self.n == WILDCARD else f"N={self.n} K={self.k}") + dims_text(self.dims)
+
     def __str__(self) -> str:
-        shape = "any N and K" if self.n == WILDCARD else f"N={self.n} K={self.k}"
-        return f"{self.op} {shape}{dims_text(self.dims)}"
+        return f"{self.op} {self.sizes_text}"
 
 
 def with_dim(dims: Dims, name: str, value: int | str | None) -> Dims:

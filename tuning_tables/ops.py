@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from . import weight_formats as formats
 from .errors import InputError
 from .families import DENSE, GATED, GROUPED, LORA, MOE, Adapters, Family, Routing
-from .keys import ENGINES, Dims, WeightKey, dims_text, engine_of, is_chained, with_dim
+from .keys import ENGINES, Dims, WeightKey, engine_of, is_chained, with_dim
 from .weight_formats import Accumulation, DType, Scaling, WeightFormat
 
 MAX_DIMENSION = 2**31 - 1
@@ -246,8 +246,8 @@ def dims_fault(op: Op, dims: Dims) -> str | None:
         return f"{op} has no engine"
     if engine not in (None, *ENGINES):
         return f"this release does not know the engine {engine!r:.40}"
-    if "chained" in dict(dims) and (op.family.takes("experts") or not is_chained(dims)):
-        return "chained must be 1, and does not go with experts"
+    if "chained" in dict(dims) and not is_chained(dims):
+        return "chained must be 1"
     if "fallback" in dict(dims):
         return "fallback is not a dimension of a weight: fallback=1 marks a row that stands in for a cuBLASLt row"
     return op.family.dims_fault(op, dims)
@@ -330,4 +330,4 @@ class Problem(_Sizes):
     __hash__ = tuple.__hash__
 
     def __str__(self) -> str:
-        return f"{self.op} M={self.m} N={self.n} K={self.k}{dims_text(self.dims)}"
+        return f"{self.op} M={self.m} {self.weight.sizes_text}"

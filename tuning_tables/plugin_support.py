@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from .devices import DeviceLimits
+from .families import LORA
 from .rivals import as_precise_as_cutlass, stock_rivals
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct
 
 _HOPPER = 90
 _DEEP_GEMM_N = 64
-_LORA_NEEDS_HOPPER = "our LoRA kernels need a Hopper GPU"
 _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
 _FLASHINFER = (
     "vllm gives these experts to FlashInfer, which the plugin cannot replace; "
@@ -24,28 +24,27 @@ def as_served_on(workload: Workload, limits: DeviceLimits) -> Workload:
     shapes, notes = workload.shapes, workload.notes
     if limits.arch != _HOPPER and workload.without_adapters:
         shapes = tuple(replace(shape, takes_adapters=True) for shape in workload.without_adapters)
-        notes += (f"{_LORA_NEEDS_HOPPER}, so {engine} keeps its own, and only the base GEMMs count",)
+        notes += (f"{LORA.needs_hopper}, so {engine} keeps its own, and only the base GEMMs count",)
     served = (_as_served(shape, engine, limits) for shape in shapes)
     return replace(workload, shapes=distinct(served, engine), notes=notes)
 
 
 def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
-    """As `as_served_on`, but the layers of experts that vLLM keeps as it is launched by default are `not_served` too.
+    """Return `as_served_on`, with the experts that vLLM keeps under its default flags marked `not_served` too.
 
     Estimates use this. Sweeps still tune those layers, since other flags let the plugin serve them.
     """
     workload = as_served_on(workload, limits)
     if workload.engine != "vllm":
         return workload
-    shapes = (
-        replace(shape, not_served=_vllm_experts_fault(shape, workload, limits)) if shape.op.is_moe else shape
-        for shape in workload.shapes
-    )
+    shapes = (replace(shape, not_served=_vllm_experts_fault(shape, workload, limits)) for shape in workload.shapes)
     return replace(workload, shapes=tuple(shapes))
 
 
 def _vllm_experts_fault(layer: Shape, workload: Workload, limits: DeviceLimits) -> str:
-    """Return why the plugin leaves a layer of experts to vLLM, or an empty text."""
+    """Return why the plugin leaves a layer to vLLM, or an empty text. Only vLLM's MoE kernels add any reasons."""
+    if not layer.op.family.engine_kernel:
+        return layer.not_served
     if workload.data_parallel:
         return _DATA_PARALLEL
     if layer.not_served or layer.dynamic_scales:  # FlashInfer's per-tensor kernel needs fixed input scales
@@ -56,15 +55,15 @@ def _vllm_experts_fault(layer: Shape, workload: Workload, limits: DeviceLimits) 
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
     """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
-    if shape.not_served or shape.experts or shape.is_all_experts:
+    if shape.not_served or shape.experts:
         return shape
     if limits.arch == _HOPPER:
         is_ragged = shape.n % _DEEP_GEMM_N or shape.k % SCALE_BLOCK
         if engine == "sglang" and shape.op.is_blockwise and is_ragged:
             return replace(shape, not_served="sglang does not give a block FP8 weight of this size to DeepGEMM")
         return shape
-    if shape.op.is_lora:
-        return replace(shape, not_served=_LORA_NEEDS_HOPPER)
+    if reason := shape.op.family.needs_hopper:
+        return replace(shape, not_served=reason)
     if shape.op.is_blockwise:
         return replace(shape, not_served=f"the plugin replaces {engine}'s block FP8 kernels only on a Hopper GPU")
     return replace(shape, op=as_precise_as_cutlass(shape.op, limits.arch))

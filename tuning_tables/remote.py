@@ -101,7 +101,7 @@ class Client:
     """A connection to one table server, for the channel and pins in its URL."""
 
     def __init__(self, url: str, token: str | None = None, seconds: float = 60) -> None:
-        """No request takes much longer than `seconds`, however slowly the answer trickles in."""
+        """Make a client whose requests end after about `seconds`, however slowly an answer arrives."""
         self.address, self._token, self._seconds = Address.parse(url), token, seconds
         self._pages: dict[int, _Answer] = {}
 

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from .buckets import Bucket
 from .configs import Config
-from .keys import FALLBACK, WILDCARD, Dims, WeightKey, dims_text, without_fallback
+from .keys import FALLBACK, WILDCARD, Dims, WeightKey, without_fallback
 from .ops import MAX_DIMENSION, Op, Problem
 
 MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
@@ -141,8 +141,7 @@ class Row:
         }
 
     def __str__(self) -> str:
-        shape = "any N and K" if self.is_wildcard else f"N={self.n} K={self.k}"
-        return f"{self.op} M={self.bucket} {shape}{dims_text(self.dims)}"
+        return f"{self.op} M={self.bucket} {self.key.sizes_text}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -89,6 +89,8 @@ class WeightFormat:
     """For a format with per-tensor scales, the row-wise format whose kernels can also run it."""
     backends: tuple[str, ...] = ()
     """Backends that have a kernel for it, besides those whose config type lists it."""
+    in_engines: bool = False
+    """Whether the engines' plugins run layers in this format. If not, estimates count them as not served."""
 
     def stored_bytes(self, elements: int) -> int:
         """Return the size of this many weights with their groups' scales and zero points. Coarser scales are tiny."""
@@ -104,8 +106,8 @@ class WeightFormat:
         return f"{self.title} needs K to be a multiple of {self.k_multiple}" if k % self.k_multiple else None
 
 
-BF16 = WeightFormat("bf16", "BF16", DType.BF16, DType.BF16, (DType.BF16,))
-FP16 = WeightFormat("fp16", "FP16", DType.FP16, DType.FP16, (DType.FP16,))
+BF16 = WeightFormat("bf16", "BF16", DType.BF16, DType.BF16, (DType.BF16,), in_engines=True)
+FP16 = WeightFormat("fp16", "FP16", DType.FP16, DType.FP16, (DType.FP16,), in_engines=True)
 
 FP8_ROW = WeightFormat(
     "fp8_row",
@@ -117,6 +119,7 @@ FP8_ROW = WeightFormat(
     accumulation=Accumulation.PROMOTED,
     n_multiple=16,
     k_multiple=16,
+    in_engines=True,
 )
 FP8_TENSOR = replace(FP8_ROW, name="fp8_tensor", scaling=Scaling.TENSOR, rowwise=FP8_ROW)
 FP8_BLOCK = replace(FP8_ROW, name="fp8_block", scaling=Scaling.BLOCK)

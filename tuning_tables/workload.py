@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .errors import InputError
-from .families import Adapters
+from .families import Routing
 from .keys import DIMENSIONS, WeightKey, canonical_dims
 from .ops import Op, dims_fault, gated_op, shape_fault
 
@@ -57,20 +57,13 @@ class Shape:
     @property
     def weight(self) -> WeightKey:
         """The shape's key. One expert's weight has the key of a dense weight of its size."""
-        dims = canonical_dims(
-            {name: getattr(self, name) for name in (_ALL_DIMENSIONS if self.is_all_experts else _DENSE_DIMENSIONS)}
-        )
-        return WeightKey(self.op, self.n, self.k, dims=dims)
-
-    @property
-    def is_all_experts(self) -> bool:
-        """Whether one call runs all of a layer's experts, so that their number is part of the key."""
-        return self.op.family.takes("experts")
+        names = (name for name in _SHAPE_DIMENSIONS if self.op.family.takes(name) or name not in _OF_LAYER)
+        return WeightKey(self.op, self.n, self.k, dims=canonical_dims({name: getattr(self, name) for name in names}))
 
     @property
     def is_one_expert(self) -> bool:
         """Whether it is one expert's weight, for a caller that loops over the experts."""
-        return bool(self.experts) and not self.is_all_experts
+        return bool(self.experts) and "experts" not in dict(self.weight.dims)
 
     @property
     def is_gate_up(self) -> bool:
@@ -87,19 +80,10 @@ class Shape:
         }
 
 
-_ALL_DIMENSIONS = DIMENSIONS.keys() - {"fallback"}  # only rows have that one
-_DENSE_DIMENSIONS = ("chained", *Adapters._fields)
-_OPTIONAL = (
-    "label",
-    "experts",
-    "top_k",
-    "global_experts",
-    "m_max",
-    "not_served",
-    "engine",
-    "dynamic_scales",
-    *_DENSE_DIMENSIONS,
-)
+_SHAPE_DIMENSIONS = [name for name in DIMENSIONS if name != "fallback"]  # only rows have that one
+_OF_LAYER = (*Routing._fields, "engine")
+"""Fields that one expert's weight may have, to describe its layer, without their being part of its key."""
+_OPTIONAL = ("label", "m_max", "not_served", "dynamic_scales", *_SHAPE_DIMENSIONS)
 
 
 class OtherFormat(NamedTuple):
@@ -182,7 +166,7 @@ def tunable(workload: Workload) -> Workload:
 
 def with_fusion(workload: Workload) -> Workload:
     """Return the workload as an engine with fusion calls it: dense weights chained, and gate-up also as a gated op."""
-    dense = [each for each in workload.shapes if not (each.experts or each.is_all_experts or each.op.is_weight_only)]
+    dense = [each for each in workload.shapes if not (each.experts or each.op.is_weight_only)]
     if not dense:
         raise InputError("--fusion needs a dense weight in 16 bits or FP8")
     gated = (replace(each, op=op) for each in dense if each.is_gate_up and (op := gated_op(each.op)))

@@ -54,8 +54,7 @@ class TableStore:
     def history(self, device: str, name: str, limit: int, offset: int = 0) -> list[RevisionInfo]:
         """Return a table's revisions, newest first."""
         with self._database.engine.connect() as connection:
-            if not (trails := _trails(connection, device, name)):
-                raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
+            trails = _known_trails(connection, device, name)
             query = sa.select(*_FACTS).where(_of(revisions, device, name)).order_by(revisions.c.revision.desc())
             return [_with_channels(row, trails) for row in connection.execute(query.limit(limit).offset(offset))]
 
@@ -110,16 +109,14 @@ class TableStore:
 
     def promote(self, device: str, name: str, channel: Channel, revision: int | None) -> RevisionInfo:
         with self._database.writing("tables") as connection:
-            if not (trails := _trails(connection, device, name)):
-                raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
+            trails = _known_trails(connection, device, name)
             if not (revision or trails.get("canary")):
                 raise RefusalError(409, f"{device}/{name} has nothing on canary; name a revision")
             return self._point(connection, device, name, channel, revision or trails["canary"][-1], trails)
 
     def rollback(self, device: str, name: str, channel: Channel) -> RevisionInfo:
         with self._database.writing("tables") as connection:
-            if not (trails := _trails(connection, device, name)):
-                raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
+            trails = _known_trails(connection, device, name)
             earlier = trails | {channel: trails.get(channel, [])[:-1]}
             if not trails.get(channel) or not (number := _head(earlier, channel)):
                 hint = "a rollback with --withdraw takes its rows out of service"
@@ -159,6 +156,12 @@ def _of(table: sa.Table, device: str, name: str) -> sa.ColumnElement[bool]:
 
 def _trails(connection: sa.Connection, device: str, name: str) -> Trails:
     return {row.channel: row.trail for row in connection.execute(channels.select().where(_of(channels, device, name)))}
+
+
+def _known_trails(connection: sa.Connection, device: str, name: str) -> Trails:
+    if not (trails := _trails(connection, device, name)):
+        raise RefusalError(404, f"there is no table {device}/{name}{_hint(device)}")
+    return trails
 
 
 def _head(trails: Trails, channel: str) -> int | None:

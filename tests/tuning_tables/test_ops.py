@@ -28,6 +28,7 @@ MADE_UP = WeightFormat(
     groups=Groups(128, DType.BF16, zero_point=DType.INT4),
     k_multiple=128,
     backends=("sm90",),
+    in_engines=True,
 )
 
 
@@ -110,6 +111,12 @@ def test_a_registered_format_is_estimated(made_up):
         "down": "untuned",
     }
     assert (found.steps[0].saved_us, "--op made_up" in found.command) == (32 * 4.0, True)
+
+
+def test_a_format_that_no_plugin_runs_is_not_served():
+    workload = preset_workload(find_preset("llama-8b-bf16"), Serving(engine="vllm", ops=[Op.MXFP4]))
+    found = estimate(workload, [Entry(table(kernel_row(Op.MXFP4, 4096, 4096)), "here")], ms=[64])
+    assert {layer.timings[0].status for layer in found.layers} == {"not served"}
 
 
 def test_a_process_without_the_format_keeps_its_rows_and_serves_none():

@@ -39,12 +39,15 @@ MOJO_FIELDS = (
     "raster_order",
 )
 
+_EPILOGUES = {DENSE: (False, False), GATED: (True, False), LORA: (False, True)}
+"""The families that the kernel runs, each with whether its epilogue gates, and whether it adds adapters."""
+
 
 class Sm90Config(Config):
     """A config of our Hopper GEMM kernel. docs/kernel.md has the meaning of each field."""
 
     backend = "sm90"
-    ops = kernel_ops(backend, [DENSE, GATED, LORA], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS])
+    ops = kernel_ops(backend, _EPILOGUES, [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS])
     always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
@@ -71,6 +74,7 @@ class Sm90Config(Config):
         """Return how this config divides a block's threads, registers and shared memory."""
         tile_m, tile_n, tile_k = self.block_tile_shape
         tile_p, tile_q = (tile_n, tile_m) if self.swap_operands else (tile_m, tile_n)
+        gated, has_adapters = _EPILOGUES.get(op.family, _EPILOGUES[DENSE])  # `sm90_moe` borrows the dense layout
         return Layout(
             tile_p=tile_p,
             tile_q=tile_q,
@@ -86,8 +90,8 @@ class Sm90Config(Config):
             block_scaled=op.is_blockwise,
             widening=op.widening,
             shares_k=self.consumers_share_k and op.is_weight_only,
-            gated=op.is_gated,
-            has_adapters=op.is_lora,
+            gated=gated,
+            has_adapters=has_adapters,
         )
 
     @property
@@ -100,9 +104,9 @@ class Sm90Config(Config):
             return f"the sm90 backend needs a Hopper GPU, and this one is sm_{limits.arch}"
         if op.is_weight_only and not self.swap_operands:
             return f"{op} needs swap_operands, since only wgmma's 64-row side can come from registers"
-        if op.is_gated and (fault := self._gating_fault() or shape_fault(op, n or 0, 0)):
+        if (layout := self.layout(op)).gated and (fault := self._gating_fault() or shape_fault(op, n or 0, 0)):
             return fault
-        return self._shape_fault(op) or self._problem_fault(op, n, k) or self.layout(op).fault(limits.shared_bytes)
+        return self._shape_fault(op) or self._problem_fault(op, n, k) or layout.fault(limits.shared_bytes)
 
     def _gating_fault(self) -> str | None:
         """Return why this config cannot gate, or None. One thread must hold the accumulators of both gate and up."""

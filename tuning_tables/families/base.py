@@ -28,6 +28,8 @@ class Family:
     """Whether its ops add a step to a dense GEMM, so that the dense op and that step are their fallback."""
     engine_kernel: ClassVar[str | None] = None
     """The kernel that both engines have for a whole call of this family. None if they run the format's own GEMM."""
+    needs_hopper: ClassVar[str] = ""
+    """Why the plugins leave its layers to the engine on any other GPU than Hopper. It is empty if they do not."""
 
     def __init__(self) -> None:
         _CLAIMED_DIMENSIONS.update(self.dimensions)

@@ -54,6 +54,7 @@ class Lora(Family):
     example_dims = "loras=8,lora_rank=16"
     baseline = "the PyTorch fallback"
     fuses = True
+    needs_hopper = "our LoRA kernels need a Hopper GPU"
 
     def dims_fault(self, op: "Op", dims: Dims) -> str | None:
         adapters = Adapters.of(dims)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..ops import MX_OPS, Op
+from ..ops import Op
 from .config import ModelConfig, StoredWeight
 from .layer_lists import LayerList, first_lists, layer_list
 
@@ -44,12 +44,12 @@ _DYNAMIC = _ROW._replace(own=(Op.FP8_TENSOR, Op.FP8_ROW), lone_token=True)
 _COMPRESSED_TENSOR = _STATIC._replace(sglang=Op.FP8_TENSOR)
 """Only in compressed-tensors checkpoints does SGLang leave the scale single, and then it calls torch."""
 
-_OP_FORMATS = {Op.FP8_ROW: _ROW, Op.FP8_TENSOR: _STATIC, **{op: CheckpointFormat(op.upper(), (op,)) for op in MX_OPS}}
-
 
 def format_for_op(op: Op) -> CheckpointFormat:
-    """Return the checkpoint format that an op stands for. Unless listed above, both engines call that same op."""
-    return _OP_FORMATS.get(op) or CheckpointFormat(op, (op,), op, op)
+    """Return the checkpoint format that an op stands for, which says what op each engine calls in its place."""
+    if not op.weight_format.in_engines:
+        return CheckpointFormat(op.upper(), (op,))
+    return {Op.FP8_ROW: _ROW, Op.FP8_TENSOR: _STATIC}.get(op) or CheckpointFormat(op, (op,), op, op)
 
 
 _NAMED = {

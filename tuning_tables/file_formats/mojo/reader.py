@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from ...codec import explain
-from ...configs import Sm90Config, illegal_reason
+from ...configs import Sm90Config
 from ...configs.sm90 import MOJO_FIELDS
-from ...devices import DeviceLimits, device_slug, known_limits
+from ...devices import DEFAULT_DEVICE, DeviceLimits, device_slug, known_limits
 from ...errors import InputError
 from ...ops import MAX_DIMENSION, TUNABLE_OPS, Op
 from ...rows import Dimension, Origin, Row, Text
@@ -21,7 +21,6 @@ from .scanner import Listing, MaxRow, scan
 
 MAX_BYTES = 16 << 20
 
-_DEFAULT_DEVICE = "h100-sxm"
 _FP8_MMA_K = 32
 # MAX's dispatcher, not its list, says which weights these wildcard rows are for.
 _ADMITTED = {"llama_8b_fp8": ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))}
@@ -35,7 +34,7 @@ class _ListMark(BaseModel):
 
     table: Text | None = None
     op: Op | None = None
-    device: Text = _DEFAULT_DEVICE
+    device: Text = DEFAULT_DEVICE
     limits: DeviceLimits | None = None
     shapes: tuple[tuple[Dimension, Dimension], ...] | None = None
     source: Text = "Modular MAX"
@@ -111,8 +110,7 @@ def _bucketed(found: list[tuple[int, Row]], table: Table, skip_illegal: bool, le
                 left_out.append(LeftOut(f"line {line} ({row})", "an earlier row has the same M, N and K"))
                 continue
             row, covered = replace(row, m_min=max(row.m_min, covered + 1)), top
-            shape = (None, None) if row.is_wildcard else (row.n, row.k)
-            fault = range_fault(row) or illegal_reason(row.config, row.op, table.limits, *shape)
+            fault = range_fault(row) or table.illegal_reason(row)
             if fault is None:
                 yield row
             elif skip_illegal:

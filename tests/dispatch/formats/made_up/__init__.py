@@ -14,6 +14,7 @@ MADE_UP = WeightFormat(
     groups=Groups(64, DType.BF16),
     k_multiple=64,
     backends=("sm90",),
+    in_engines=True,
 )
 register_format(MADE_UP)
 register(__name__, [MADE_UP])
