@@ -1,4 +1,4 @@
-"""Matrix GEMMs that pick a tuned kernel from tables, and otherwise go to torch."""
+"""GEMM calls that run a tuned kernel from the tables, and fall back to torch where no row covers them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

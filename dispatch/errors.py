@@ -1,16 +1,7 @@
-"""Errors of the runtime."""
+"""The exceptions that the dispatcher raises or handles."""
 
-from tuning_tables import GemmDispatchError, InputError
-
-__all__ = [
-    "BuildError",
-    "CudaError",
-    "GemmDispatchError",
-    "InputError",
-    "MissError",
-    "ResourceError",
-    "UnsupportedCallError",
-]
+from tuning_tables import GemmDispatchError as GemmDispatchError
+from tuning_tables import InputError as InputError
 
 
 class CudaError(GemmDispatchError, RuntimeError):

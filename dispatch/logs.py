@@ -9,7 +9,7 @@ _handler.setFormatter(logging.Formatter("dispatch: %(message)s"))
 
 
 def show(level: str | None) -> None:
-    """Print from `level` up on standard error. None leaves the logger to the application."""
+    """Print messages from `level` up on standard error. None leaves the logger to the application."""
     if level:
         log.setLevel(logging.CRITICAL if level == "off" else level.upper())
         if not log.hasHandlers():
@@ -18,4 +18,5 @@ def show(level: str | None) -> None:
 
 @lru_cache(4096)
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has already logged the same text."""
     log.warning("%s", message)

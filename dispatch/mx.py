@@ -1,4 +1,4 @@
-"""Weights in the OCP Microscaling formats. `dispatch/quantize/mx.py` describes their layout."""
+"""`dispatch.mx`: quantising weights to MXFP8 and MXFP4. `formats/mx/quantize.py` describes their layout."""
 
 from .formats.mx.quantize import dequantize, dequantize_reference, quantize
 

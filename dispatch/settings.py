@@ -24,7 +24,7 @@ _SERVER_OPTIONS = {"token", "poll_seconds", "startup_seconds"}
 
 
 class _OffSwitch(BaseSettings):
-    """Read apart from the rest, so that it works whatever else is mistyped."""
+    """The `disable` option alone, so that DISPATCH_DISABLE works even when another variable is invalid."""
 
     model_config = SettingsConfigDict(
         env_prefix="DISPATCH_", env_ignore_empty=True, enable_decoding=False, populate_by_name=True, frozen=True
@@ -39,7 +39,7 @@ class _OffSwitch(BaseSettings):
 
 
 class Settings(_OffSwitch):
-    """See docs/dispatch.md for the meaning of each option."""
+    """The dispatcher's options. docs/dispatch.md gives the meaning of each."""
 
     tables: tuple[str, ...] = ()
     on_miss: OnMiss = "torch"
@@ -89,9 +89,9 @@ class Settings(_OffSwitch):
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:
-    """The environment's settings, with `options` over them.
+    """Return the environment's settings, overridden by `options`. Raises InputError for an invalid one.
 
-    The first GEMM reads the environment, so a fault in what it says of a server is a warning and no error.
+    The first GEMM call reads the environment, so an invalid variable for the table server only gives a warning.
     """
     if unknown := options.keys() - Settings.model_fields.keys():
         raise InputError(f"unknown option {min(unknown)!r}; choose from {', '.join(Settings.model_fields)}")

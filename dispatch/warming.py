@@ -1,4 +1,4 @@
-"""`dispatch.warmup`. A module of that name would hide the function."""
+"""`dispatch.warmup`, which builds kernels before their first call. A module of that name would hide the function."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,14 +18,17 @@ from .backends.families import calls_of
 from .runtime.control import resolve_device
 
 _ANY_EXTENT = 4096
+"""The N and K at which a wildcard row is built. Its binary does not depend on them."""
 
 
 @dataclass(frozen=True)
 class Warmed:
+    """What one `warmup` built."""
+
     device: str
     kernels: int
     compiled: int
-    """How many of them were not in the cache."""
+    """How many of the kernels were not yet in the cache."""
     failures: tuple[str, ...]
     seconds: float
 
@@ -62,15 +65,15 @@ def warmup(
     shapes, layers = {(n, k) for n, k in weights}, None
     if model is not None:
         from .nn.gated_mlp import fused_forwards
-        from .nn.patching import gemms_of
+        from .nn.patching import patched_layers
 
-        gemms = list(gemms_of(model))
-        layers = {each.weight._replace(batch_invariant=invariant): each.fp16_out for each in gemms}
+        patched = list(patched_layers(model))
+        layers = {each.weight._replace(batch_invariant=invariant): each.fp16_out for each in patched}
         for mlp in fused_forwards(model):
             if key := mlp.weight:
-                layers[key] = gemms[0].fp16_out
+                layers[key] = patched[0].fp16_out
                 model_activations.setdefault(key, set()).add(mlp.activation)
-        device = gemms[0].device if device is None and gemms else device
+        device = patched[0].device if device is None and patched else device
     place = resolve_device(device)
     index = now.library.index(place)
     if unknown := names - {entry.table.name for entry in index.entries}:
@@ -119,5 +122,6 @@ class _Wanted(NamedTuple):
 
 
 def _call_of(row: Row, fp16_out: bool) -> Call:
+    """Return the default call for the smallest M of a row."""
     weight = row.weight._replace(n=_ANY_EXTENT, k=_ANY_EXTENT) if row.is_wildcard else row.weight
     return Call.contiguous(Problem.of(weight, row.m_min), half_out=fp16_out)

@@ -1,7 +1,7 @@
-"""After an edit to the kernels' source: `python tools/restamp.py`. It needs no GPU.
+"""Updates the shipped rows' source digests after an edit to the kernels: `python tools/restamp.py`. It needs no GPU.
 
-Shipped rows whose compiled code and launch are as they were measured get today's digest of the source, so that nobody
-else has to compile them to find that out. The others are listed: they need `tuner verify --fix --renew` on a GPU.
+A row whose machine code and launch are unchanged gets the digest of today's source, so that nobody else has to compile
+its kernel to find that out. The other rows are counted: they need `tuner verify --fix --renew` on a GPU.
 """
 
 from collections import Counter
@@ -14,6 +14,7 @@ from tuning_tables.files import SHIPPED_TABLES, write_atomically
 
 
 def restamped(match: Match) -> Row:
+    """Return a row with its kernel's current digests."""
     row = match.row
     if CODE not in row.origin.versions:
         return row

@@ -1,4 +1,4 @@
-"""Makes the sweeps under a DISPATCH_HOME the shipped ones: `python tools/ship.py HOME`.
+"""Merges the sweeps under a DISPATCH_HOME into the shipped tables: `python tools/ship.py HOME`.
 
 Each table is merged into the shipped one of its name, and its trials replace those of the same problems in the
 recording that machines with no GPU replay.

@@ -1,4 +1,4 @@
-"""The kernels. Each folder that is named for a config type is one backend; torch's own call needs none."""
+"""The kernels. Each folder that has a config type's name is one backend. Torch's own call needs none."""
 
 import pkgutil
 from functools import cache
@@ -17,7 +17,7 @@ BACKEND_NAMES = tuple(sorted({module.name for module in pkgutil.iter_modules(__p
 
 @cache
 def get_backend(name: str) -> Backend[Any]:
-    """The backend that configs of this name belong to. It is imported on first use."""
+    """Return the backend of this name, importing it on first use."""
     if name not in BACKEND_NAMES:
         raise InputError(f"unknown backend {name!r}; choose from {', '.join(BACKEND_NAMES)}")
     backend: Backend[Any] = import_module(f"{__name__}.{name}").BACKEND
@@ -25,7 +25,7 @@ def get_backend(name: str) -> Backend[Any]:
 
 
 def best_guess(problem: Problem, limits: DeviceLimits) -> Config | None:
-    """The untuned config that the estimate favours, from the backend of our own that suits the GPU."""
+    """Return the untuned config with the best estimate, from our own backend for this GPU, or None."""
     backends = map(get_backend, BACKEND_NAMES)
     own = (each for each in backends if each.preferred_on(limits) and not each.space_needs_gpu())
     return next((each.config for backend in own for each in backend.space(problem, limits, 1)), None)

@@ -1,7 +1,8 @@
 """The interface that every backend implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
@@ -11,13 +12,14 @@ from ..errors import UnsupportedCallError
 from .call import Call
 
 SPACE_SIZE = 400
+"""How many candidate configs a backend offers for one problem by default."""
 
 
 class Launch(Protocol):
-    """A ready kernel. It takes the raw stream, and its operands' addresses by name. A family may add names.
+    """A prepared kernel launch. It takes the raw stream, and its operands' addresses by name. A family may add names.
 
-    It is safe from any thread and during graph capture, and never synchronises. Scratch memory, if it needs any,
-    comes from torch's allocator at each call. It raises CudaError if the driver refuses.
+    It is safe from any thread and during graph capture, and never synchronises. Any scratch memory comes from torch's
+    allocator at each call. It raises CudaError if the driver refuses the launch.
     """
 
     def __call__(
@@ -26,85 +28,105 @@ class Launch(Protocol):
 
 
 def require_op(config: Config, op: Op) -> None:
-    """Nothing is built or launched for an op that the config's backend does not list."""
+    """Raise UnsupportedCallError unless the config's backend has a kernel for the op."""
     if op not in config.ops:
         raise UnsupportedCallError(f"the {config.backend} backend has no kernel for {op}")
+
+
+def require_legal(config: Config, call: Call, limits: DeviceLimits) -> None:
+    """Raise UnsupportedCallError unless the config is legal for the call on a GPU with these limits."""
+    if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+        raise UnsupportedCallError(reason)
 
 
 ConfigT = TypeVar("ConfigT", bound=Config)
 
 
 class Candidate(NamedTuple):
-    """A legal config, as the search sees it."""
+    """A legal config, with what the search needs to rank it."""
 
     config: Config
     estimate_us: float
-    """A guess from waves and the roofline. Only its ratio to the same backend's other guesses matters."""
+    """A rough time from waves and the roofline. Only its ratio to the same backend's other estimates matters."""
     axes: Mapping[str, int]
-    """Its place in the search space, under the backend's own names. Values twice apart, or 0 and 1, are unlike."""
+    """Its coordinates in the search space. The search treats values a factor of two apart, or 0 and 1, as different."""
+
+
+def vary_tiles(candidates: Iterable[Candidate], penalty: float) -> list[Candidate]:
+    """Sort candidates by estimate, but make each one look `penalty` times slower than the last with the same tile.
+
+    Estimates are rough, so other tiles are worth trying before one tile's many variations are.
+    """
+    seen: Counter[tuple[int, int]] = Counter()
+
+    def penalised(candidate: Candidate) -> float:
+        seen[tile := (candidate.axes["tile_m"], candidate.axes["tile_n"])] += 1
+        return candidate.estimate_us * penalty ** seen[tile]
+
+    return sorted(sorted(candidates, key=lambda each: each.estimate_us), key=penalised)
 
 
 class Recipe(NamedTuple):
-    """Digests of all that decides what one call runs."""
+    """Digests of everything that decides what one call runs. A row records them, to tell when it is stale."""
 
     source: str
-    """Of what its kernel is compiled from, without comments."""
+    """A digest of the kernel's source and macros, without comments."""
     launch: str
-    """Of its grid and its arguments."""
+    """A digest of the launch's grid and arguments."""
 
 
 class Backend(ABC, Generic[ConfigT]):
-    """A family of kernels. Its folder in `dispatch/backends/` has its name and exports an instance as `BACKEND`."""
+    """One implementation of some ops. Its folder in `dispatch/backends/` exports an instance as `BACKEND`."""
 
     libraries: tuple[str, ...]
-    """The keys of `versions` for its compiler or library."""
+    """The keys in `versions` of the compiler or library that it uses."""
     sources: tuple[str, ...] = ()
-    """The keys of `versions` for digests of all its own source."""
+    """The keys in `versions` of the digests of its own source."""
 
     @abstractmethod
     def versions(self) -> Mapping[str, str]:
-        """By name. Trials are reused only while they all stay the same."""
+        """Return the versions of its libraries and sources, by name. Trials are reused only while they all match."""
 
     def version_names(self, op: Op) -> tuple[str, ...]:
-        """The keys of `versions` that a row of this op depends on, unless it records its own kernel's digests."""
+        """Return the keys in `versions` that a row of this op depends on, unless the row has its kernel's digests."""
         return (*self.libraries, *self.sources)
 
     @abstractmethod
     def space(self, problem: Problem, limits: DeviceLimits, size: int = SPACE_SIZE) -> Sequence[Candidate]:
-        """Up to `size` configs worth trying, best guess first; none where it cannot run the problem."""
+        """Return up to `size` configs worth trying, best estimate first. It is empty if the problem cannot run."""
 
     @abstractmethod
     def assess(self, configs: Sequence[ConfigT], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
-        """Any legal configs as the search sees them, with no GPU needed."""
+        """Return the estimate and the search coordinates of each of these legal configs. No GPU is needed."""
 
     @abstractmethod
     def build_key(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Hashable:
-        """Equal wherever `build` gives the same binary. It does not depend on M."""
+        """Return a value that is equal for two calls whenever `build` gives them the same binary."""
 
     @abstractmethod
     def build(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Binary | None:
-        """Compile for a GPU with these limits, through the disk cache, with no GPU needed.
+        """Compile the kernel for a GPU with these limits, through the disk cache. No GPU is needed.
 
-        None where there is nothing to compile. Raises BuildError, also for a kernel that spills.
+        Returns None if there is nothing to compile. Raises BuildError, also for a kernel that spills registers.
         """
 
     @abstractmethod
     def is_built(self, config: ConfigT, call: Call, limits: DeviceLimits) -> bool:
-        """Whether `build` would return without compiling."""
+        """Return whether `build` would return without compiling."""
 
     def recipe(self, config: ConfigT, call: Call, limits: DeviceLimits) -> Recipe | None:
-        """What a call runs, with no GPU and no compiler. None where the kernel is a library's."""
+        """Return the digests of what a call runs, with no GPU and no compiler. A library's kernel has none."""
         return None
 
     @abstractmethod
     def prepare(self, config: ConfigT, call: Call, index: int, limits: DeviceLimits) -> Launch:
-        """A ready launch on GPU `index`, building first if need be. It may be called during graph capture.
+        """Return the launch of a call on GPU `index`, building first if need be. It is safe during graph capture.
 
         Raises BuildError, CudaError, or UnsupportedCallError.
         """
 
     def preferred_on(self, limits: DeviceLimits) -> bool:
-        """Whether sweeps on such a GPU include this backend without being asked to."""
+        """Return whether sweeps on such a GPU include this backend by default."""
         return True
 
     def writes_output_early(self, config: ConfigT) -> bool:
@@ -112,5 +134,5 @@ class Backend(ABC, Generic[ConfigT]):
         return False
 
     def space_needs_gpu(self) -> bool:
-        """Whether `space` asks the GPU that is current, and so must run in the measuring process."""
+        """Return whether `space` queries the current GPU, and so must run in the measuring process."""
         return False

@@ -1,4 +1,4 @@
-"""Building kernels ahead of their calls: many at once, or on other threads while torch serves."""
+"""Building kernels before they are called: many in parallel, or in the background while torch runs the calls."""
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,13 +16,15 @@ _builds: dict[Hashable, Future[Any]] = {}
 
 
 class Job(NamedTuple):
+    """One kernel build: a config, for a call, on a GPU with these limits."""
+
     config: Config
     call: Call
     limits: DeviceLimits
 
     @property
     def key(self) -> Hashable:
-        """Equal for jobs that give one binary."""
+        """A value that is equal for jobs that give the same binary."""
         return self.config.backend, get_backend(self.config.backend).build_key(*self)
 
     @property
@@ -30,7 +32,7 @@ class Job(NamedTuple):
         return get_backend(self.config.backend).is_built(*self)
 
     def build(self, gpu: int | None = None) -> None:
-        """With a `gpu`, the kernel is loaded there too."""
+        """Build the kernel. With a `gpu` index, also load it there."""
         binary = get_backend(self.config.backend).build(*self)
         if binary and gpu is not None:
             for kernel in binary.kernels:
@@ -38,7 +40,7 @@ class Job(NamedTuple):
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:
-    """One for each kernel that needs compiling. Large M come first, since those kernels take longest."""
+    """Return one job for each distinct kernel to compile. Large M come first, since those kernels take longest."""
     found: dict[Hashable, Job] = {}
     for job in jobs:
         if not isinstance(job.config, TorchConfig) and not get_backend(job.config.backend).space_needs_gpu():
@@ -49,7 +51,7 @@ def distinct(jobs: Iterable[Job]) -> list[Job]:
 def build_all(
     jobs: Sequence[Job], gpu: int | None = None, also: Sequence[Callable[[], object]] = ()
 ) -> tuple[str, ...]:
-    """On all cores. It gives the messages of those that fail."""
+    """Run the jobs and the extra builds in `also` on all cores, and return the message of each failure."""
 
     def attempt(build: Callable[[], object]) -> str | None:
         try:
@@ -59,12 +61,15 @@ def build_all(
             return str(error)
         return None
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # the compilers let go of the interpreter
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # the compilers release the GIL
         return tuple(filter(None, pool.map(attempt, [*(partial(job.build, gpu) for job in jobs), *also])))
 
 
 def pending_build(config: Config, call: Call, limits: DeviceLimits) -> Future[Any] | None:
-    """None if the kernel is built. Otherwise its build, which starts now if it has not. Raises if that failed."""
+    """Return None if a kernel is built. Otherwise start its background build, if need be, and return the future.
+
+    A build that has failed raises its error here.
+    """
     job = Job(config, call, limits)
     if job.key not in _builds:
         if job.is_built:

@@ -1,10 +1,10 @@
-"""Memory for the length of one launch, from torch's allocator."""
+"""Scratch memory for one launch, from torch's caching allocator."""
 
 import torch
 
 
 def allocate(size: int, index: int, stream: int) -> int:
-    """The address of `size` bytes on a GPU, aligned to 256 or more, for use on `stream` alone.
+    """Return the address of `size` bytes on GPU `index`, aligned to 256 or more, for use on `stream` alone.
 
     During graph capture they come from the graph's own pool. This skips the tensor that `torch.empty` would make.
     """
@@ -14,5 +14,5 @@ def allocate(size: int, index: int, stream: int) -> int:
 
 
 def release(address: int) -> None:
-    """Safe as soon as the work is queued: the allocator hands the bytes only to later work on the same stream."""
+    """Free scratch memory. That is safe once the launch is queued, since only later work on its stream can reuse it."""
     torch._C._cuda_cudaCachingAllocator_raw_delete(address)

@@ -1,6 +1,7 @@
-"""Whether a row still runs what was measured: the same instructions, launched in the same way.
+"""Telling whether a row still runs what was measured: the same machine code, launched in the same way.
 
-A row records three digests. The source's is only a short cut: while it holds, nothing need be compiled to know.
+A row records digests of its kernel's source, code and launch. The source's is only a shortcut: while it matches,
+nothing has to be compiled to know that the code does.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ _UNBUILT = ("its kernel's source has changed",)
 
 
 def kernel_versions(config: Config, problem: Problem, limits: DeviceLimits) -> dict[str, str]:
-    """What a row records of its kernel, which is built if need be. A library's kernel has nothing to record."""
+    """Return the digests that a row records, building its kernel if need be. A library's kernel has none."""
     if config.backend not in BACKEND_NAMES:
         return {}
     backend, job = get_backend(config.backend), (config, Call.contiguous(problem), limits)
@@ -25,7 +26,7 @@ def kernel_versions(config: Config, problem: Problem, limits: DeviceLimits) -> d
 
 
 def kernel_changes(match: Match) -> tuple[str, ...]:
-    """Why its kernel makes the row stale. Nothing is compiled, so only a cached kernel can clear a new source."""
+    """Return why a row's kernel makes it stale. This never compiles, so a changed source needs a cached binary."""
     recorded = match.row.origin.versions
     if CODE not in recorded or match.row.is_wildcard or match.row.config.backend not in BACKEND_NAMES:
         return ()
@@ -47,7 +48,7 @@ def kernel_changes(match: Match) -> tuple[str, ...]:
 
 
 def stale_rows(matches: Sequence[Match], versions: Mapping[str, str]) -> list[tuple[str, ...]]:
-    """Why each is stale. Kernels are built where only their code can tell."""
+    """Return, for each row, the reasons why it is stale. Kernels whose source has changed are compiled to compare."""
     changes = [match.row.origin.changes(versions) or kernel_changes(match) for match in matches]
     judged = list(zip(matches, changes, strict=True))
     build_all(distinct(job_of(match) for match, found in judged if found is _UNBUILT))
@@ -55,5 +56,5 @@ def stale_rows(matches: Sequence[Match], versions: Mapping[str, str]) -> list[tu
 
 
 def job_of(match: Match) -> Job:
-    """The call that a row was measured on."""
+    """Return the build job for the call that a row was measured on."""
     return Job(match.row.config, Call.contiguous(match.row.problem), match.entry.table.limits)

@@ -1,4 +1,4 @@
-"""The versions that a measurement depends on. A row records them, and is stale where they have changed."""
+"""The versions that a measurement depends on. A row records them, and is stale once they change."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from . import BACKEND_NAMES, get_backend
 
 
 def driver_version() -> str | None:
-    """The kernel module's release, or else the CUDA level of a driver that has started; None with neither."""
+    """Return the NVIDIA kernel module's version, or else the CUDA version of a started driver, or None."""
     with suppress(OSError):
         if found := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", Path("/proc/driver/nvidia/version").read_text()):
             return found[0]
@@ -24,7 +24,7 @@ def driver_version() -> str | None:
 
 
 def current_versions(backends: Iterable[str] = BACKEND_NAMES) -> dict[str, str]:
-    """Of the driver, torch and these backends. What cannot be loaded here is left out."""
+    """Return the versions of the driver, torch and these backends, leaving out any that cannot be loaded here."""
     versions = {"torch": version("torch").partition("+")[0]}
     if release := driver_version():
         versions["driver"] = release

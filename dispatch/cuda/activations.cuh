@@ -1,4 +1,4 @@
-// What the kernels between two GEMMs share with a gated epilogue.
+// The gate's activation functions, for the elementwise kernel and the gated epilogues.
 #pragma once
 #include "conversions.cuh"
 

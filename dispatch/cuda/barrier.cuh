@@ -1,4 +1,4 @@
-// Barriers in shared memory. A wait names the parity of the phase that it wants finished, so on a new barrier
+// An mbarrier in shared memory. A wait names the parity of the phase that it wants finished, so on a new barrier
 // a wait for parity 1 passes at once.
 #pragma once
 #include "ptx.cuh"

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, keyed by everything that went into them."""
+"""The disk cache of compiled kernels, keyed by everything that went into them."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _folder: Path | None = None
 
 @dataclass(frozen=True)
 class Binary:
-    """A compiled kernel, and what the compiler said of it."""
+    """A compiled kernel, with the compiler's report on it."""
 
     image: bytes
     entry: str
@@ -29,16 +29,16 @@ class Binary:
     registers: int = 0
     spill_bytes: int = 0
     notes: Mapping[str, int] = field(default_factory=dict)
-    """Whatever else a backend needs in order to launch it."""
+    """Any other numbers that the backend or the compiler reports."""
 
     @property
     def kernels(self) -> tuple["Binary", ...]:
-        """All that a launch loads."""
+        """Every kernel that a launch of this binary loads."""
         return (self,)
 
     @property
     def code_digest(self) -> str:
-        """Of the cubin's instructions alone, which no name, comment or unused function in the source changes."""
+        """A digest of the cubin's instructions, which no name, comment or unused function in the source changes."""
         (start,) = struct.unpack_from("<Q", self.image, 0x28)  # ELF64: e_shoff; e_shentsize, e_shnum and e_shstrndx
         size, count, of_names = struct.unpack_from("<3H", self.image, 0x3A)
         sections = [struct.unpack_from("<I20xQQ", self.image, start + at * size) for at in range(count)]
@@ -49,7 +49,7 @@ class Binary:
 
 @dataclass(frozen=True)
 class Chain(Binary):
-    """A launch of several kernels, each cached on its own. Its own fields are those of the largest."""
+    """The binaries of a launch that runs several kernels, each cached separately. Its own fields are the main one's."""
 
     links: tuple[Binary, ...] = ()
 
@@ -63,27 +63,28 @@ class Chain(Binary):
 
 
 def set_folder(folder: Path | None) -> None:
-    """Use `folder` as the cache, or the default again."""
+    """Use `folder` as the cache. None restores the default."""
     global _folder
     _folder = folder
 
 
 def kernel_folder() -> Path:
+    """Return the folder that holds the compiled kernels."""
     return (_folder or cache_dir()) / "kernels"
 
 
 def cache_key(*parts: object) -> str:
-    """A key from JSON values: the source, the flags and the compiler's version."""
+    """Return a hash of JSON values, such as a kernel's source, its flags and the compiler's version."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:40]
 
 
 def digest(*parts: object) -> str:
-    """As `cache_key`, and short enough for a row to record."""
+    """Return a `cache_key` that is short enough for a row to record."""
     return cache_key(*parts)[:10]
 
 
 def peek(key: str) -> Binary | None:
-    """The cached binary, if there is a sound one."""
+    """Return the cached binary for `key`, or None if it is absent or damaged. This never builds."""
     path = kernel_folder() / f"{key}.bin"
     try:
         status = path.stat()
@@ -104,7 +105,7 @@ def _read(path: Path, _revision: tuple[int, int]) -> Binary | None:
 
 
 def cached(key: str, build: Callable[[], Binary]) -> Binary:
-    """The binary for `key`. Of all the processes that ask at once, one builds it and the others wait."""
+    """Return the binary for `key`, building it if need be. If several processes ask at once, only one builds it."""
     if binary := peek(key):
         return binary
     folder = kernel_folder()

@@ -1,4 +1,4 @@
-// Eight 16-bit values, which is what a thread loads at once, on their way to e4m3. FP16 chooses fp16 over bf16.
+// Converting vectors of eight values between 16 bits, fp32 and e4m3. The macro FP16 chooses fp16 over bf16.
 #pragma once
 #include "ptx.cuh"
 
@@ -11,6 +11,7 @@ DEVICE float from_half(u16 bits) {
   return value;
 }
 
+// The eight values that a thread loads at once, in fp32.
 struct Vector8 {
   float values[8] = {};
 
@@ -51,12 +52,13 @@ struct Vector8 {
   }
 };
 
+// The maximum over each group of `lanes` neighbouring lanes. The whole warp must call it.
 DEVICE float amax_across(int lanes, float amax) {
   for (int distance = lanes / 2; distance; distance /= 2) amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, distance));
   return amax;
 }
 
-// The scale that takes `amax` to the top of e4m3's range, or else the first power of two from there on.
+// The scale that takes `amax` to the top of e4m3's range, rounded up to a power of two if asked.
 DEVICE float scale_for(float amax, bool power_of_two) {
   const float scale = fmaxf(amax, SMALLEST_AMAX) * (1 / E4M3_MAX);
   return power_of_two ? __uint_as_float(__float_as_uint(scale) + 0x7fffff & 0x7f800000) : scale;

@@ -1,4 +1,4 @@
-"""GPUs and loaded kernels, through the CUDA driver."""
+"""GPUs, contexts and loaded kernels, through the CUDA driver API."""
 
 import sys
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ..errors import CudaError
 
 @cache
 def api() -> Any:
-    """`cuda.bindings.driver`, initialised. It is imported late, so that hosts with no GPU never need it."""
+    """Return `cuda.bindings.driver`, initialised. It is imported late, so that hosts with no GPU never need it."""
     try:
         from cuda.bindings import driver
 
@@ -29,17 +29,18 @@ def api() -> Any:
 
 
 def is_started() -> bool:
-    """Whether we or torch have started the driver. Starting it spoils every process that is forked afterwards."""
+    """Return whether we or torch have started the driver. Once it has started, a forked process cannot use CUDA."""
     torch = sys.modules.get("torch")
     return bool(api.cache_info().currsize or (torch and torch.cuda.is_initialized()))
 
 
 def present_gpus() -> "list[Gpu]":
+    """Return every GPU that the driver offers. This starts the driver."""
     return [gpu(index) for index in range(gpu_count())]
 
 
 def checked(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned, if it succeeded."""
+    """Return the value of a driver call, or raise CudaError if the call failed."""
     if result[0]:
         raise CudaError(result[0].name)
     return result[1] if len(result) > 1 else None
@@ -47,7 +48,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU that is present. `index` counts as torch does."""
+    """A GPU on this host. `index` is its number in torch."""
 
     index: int
     name: str
@@ -57,7 +58,7 @@ class Gpu:
 
 
 def gpu_count() -> int:
-    """How many GPUs the driver offers; 0 where there is no driver."""
+    """Return how many GPUs the driver offers, or 0 if there is no driver."""
     with suppress(CudaError):
         return int(checked(api().cuDeviceGetCount()))
     return 0
@@ -65,6 +66,7 @@ def gpu_count() -> int:
 
 @cache
 def gpu(index: int) -> Gpu:
+    """Return the name and the limits of GPU `index`."""
     cu = api()
     device = checked(cu.cuDeviceGet(index))
 
@@ -105,7 +107,7 @@ def on_gpu(index: int) -> Iterator[None]:
 
 @cache
 def load_function(image: bytes, entry: str, index: int) -> Any:
-    """The `CUfunction` in a cubin or PTX image, allowed all the GPU's shared memory.
+    """Load a cubin or PTX image, and return its `CUfunction`, which may use all of the GPU's shared memory.
 
     Modules are never unloaded: a captured graph may launch from one for as long as the process lives.
     """
@@ -119,8 +121,12 @@ def load_function(image: bytes, entry: str, index: int) -> Any:
     return function
 
 
+@cache
 def prefer_shared_memory(function: Any, index: int) -> None:
-    """An SM changes its split between L1 and shared memory only while idle, so kernels that share one must agree."""
+    """Give a kernel the largest shared-memory carveout, as the GEMM has.
+
+    An SM changes its split between L1 and shared memory only while idle, so kernels that overlap on one must agree.
+    """
     cu = api()
     carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
     with on_gpu(index):

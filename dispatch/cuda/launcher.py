@@ -1,4 +1,4 @@
-"""A kernel launch with everything but the addresses and the stream made ready."""
+"""Launching one kernel through the driver, with its grid and argument list prepared ahead."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ from .driver import api, checked, on_gpu
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide, rounding up."""
     return -(-dividend // divisor)
 
 
 def launch_config(
     grid: Sequence[int], threads: int, shared_bytes: int = 0, *, cluster: int = 1, dependent: bool = False
 ) -> Any:
-    """A `CUlaunchConfig`. A dependent kernel may start early, and must wait with `griddepcontrol.wait`."""
+    """Return a `CUlaunchConfig`. A `dependent` kernel may start early, and must wait with `griddepcontrol.wait`."""
     cu = api()
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
@@ -63,7 +64,7 @@ class Launcher:
             self._retry(status)
 
     def _retry(self, status: Any) -> None:
-        """A thread that has not used CUDA yet has no context, and one that used another GPU has the wrong one."""
+        """Retry a launch that failed because this thread has no CUDA context, or has another GPU's."""
         if status.name not in ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE"):
             raise CudaError(status.name)
         with on_gpu(self._index):

@@ -1,4 +1,4 @@
-"""CUDA C++ to cubin, with the NVRTC that came with torch. No GPU and no toolkit is needed."""
+"""Compiling CUDA C++ to cubin with the NVRTC that comes with torch. No GPU and no CUDA toolkit is needed."""
 
 import re
 from collections.abc import Mapping
@@ -25,14 +25,16 @@ def _api() -> Any:
 
 @cache
 def version() -> str:
+    """Return NVRTC's version, such as "13.0"."""
     _, major, minor = _api().nvrtcVersion()
     return f"{major}.{minor}"
 
 
 def _release_options() -> list[str]:
-    """Threads take turns to parse the built-in headers, so the unused ones are left out.
+    """Return the options that only newer NVRTC releases have.
 
-    A hit in NVRTC's own cache comes with no log, and so would hide a spill.
+    `--minimal` skips unused built-in headers, which threads can only parse one at a time. `--no-cache` turns off
+    NVRTC's own cache, whose hits come with no log and so would hide a register spill.
     """
     release = tuple(map(int, version().split(".")))
     return [option for option, since in (("--minimal", (12, 4)), ("--no-cache", (12, 9))) if release >= since]
@@ -57,13 +59,13 @@ def without_comments(source: str) -> str:
 
 @dataclass(frozen=True)
 class Program:
-    """All that goes into one kernel. Macros are numbers, so no outside text can reach the compiler."""
+    """Everything that one kernel is compiled from. Macros are numbers, so no text from a table reaches the compiler."""
 
     source: str
     entry: str
     """The kernel's name in a profile. The source may spell it `ENTRY`."""
     arch: str
-    """Such as "sm_90a"."""
+    """The target architecture, such as "sm_90a"."""
     macros: Mapping[str, int]
     headers: Mapping[str, str]
 
@@ -85,7 +87,7 @@ class Program:
         return cache_key("nvrtc", version(), self.source, dict(self.headers), self.options)
 
     def build(self) -> Binary:
-        """The cubin, from the cache if it is there."""
+        """Return the compiled kernel, from the disk cache if it is there. Raises BuildError."""
         return cached(self.key, self._compile)
 
     def _compile(self) -> Binary:

@@ -1,4 +1,5 @@
-// Thin wrappers over the PTX that has no builtin. Shared memory is addressed by 32-bit offsets throughout.
+// Basic types, and thin wrappers over the PTX that has no builtin.
+// Shared memory is addressed by 32-bit offsets throughout.
 #pragma once
 
 using u8 = unsigned char;
@@ -136,7 +137,9 @@ DEVICE u32 load_global(const u32* address) {
 
 // ---- Asynchronous copies
 
-DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 DEVICE void prefetch_to_l2(const void* address, u32 bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes), "l"(policy));

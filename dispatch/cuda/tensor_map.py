@@ -1,13 +1,15 @@
-"""Tensor maps: what TMA needs to know of a matrix."""
+"""Tensor maps, which describe a matrix and its tiles to TMA."""
 
 from typing import Any, NamedTuple
 
 from .driver import api, checked
 
-_STAND_IN = 1 << 20
+_PLACEHOLDER_ADDRESS = 1 << 20
 
 
 class MapShape(NamedTuple):
+    """A matrix, and the box that TMA moves at once. `stride` counts elements."""
+
     rows: int
     columns: int
     stride: int
@@ -17,7 +19,7 @@ class MapShape(NamedTuple):
 
 
 def tensor_map(shape: MapShape) -> Any:
-    """A map with no address yet, swizzled over the whole width of its box. A context must be current."""
+    """Return a tensor map with no address yet, swizzled over the width of its box. A CUDA context must be current."""
     rows, columns, stride, element_bytes, box_rows, box_columns = shape
     cu = api()
     kind = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
@@ -25,7 +27,7 @@ def tensor_map(shape: MapShape) -> Any:
         cu.cuTensorMapEncodeTiled(
             kind,
             2,
-            _STAND_IN,
+            _PLACEHOLDER_ADDRESS,
             [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
             [cu.cuuint64_t(stride * element_bytes)],
             [cu.cuuint32_t(box_columns), cu.cuuint32_t(box_rows)],

@@ -86,10 +86,10 @@ class WeightOnlyFormat(TensorFormat, ABC):
     def quantize_weight(self, weight: Tensor) -> Quantized: ...
 
     @abstractmethod
-    def dequantize_reference(self, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    def dequantize_reference(self, values: Tensor, scales: Tensor, dtype: torch.dtype, /) -> Tensor:
         """Return the weight [N, K] in plain PyTorch. In `input_dtype` it must equal what `decode.cuh` computes."""
 
-    def dequantize(self, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, values: Tensor, scales: Tensor, dtype: torch.dtype, /) -> Tensor:
         """Return the weight [N, K] for a miss. A format that has a kernel for this overrides it."""
         return self.dequantize_reference(values, scales, dtype)
 

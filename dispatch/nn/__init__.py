@@ -1,4 +1,4 @@
-"""Layers that call the dispatcher."""
+"""Drop-in linear layers that call the dispatcher."""
 
 from .fp8_linear import Fp8Linear
 from .linear import Linear

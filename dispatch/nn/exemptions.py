@@ -1,4 +1,4 @@
-"""The layers of a model that must not be quantised, and the GEMMs that are not linear layers at all."""
+"""Finding the layers of a model that `patch` must not quantise, and the GEMMs that are not linear layers at all."""
 
 import dis
 import inspect
@@ -12,18 +12,18 @@ from torch.nn import Module
 
 _READ_DIRECTLY = "the output head, or a weight that is tied or read directly"
 _HARMLESS = ("device", "shape", "size")
-"""What a model may ask of a weight without minding how it is stored."""
+"""The attributes of a weight that a model may read without depending on how it is stored."""
 
 
 def exempt_layers(model: Module) -> dict[int, str]:
-    """By the layer's `id`, why it must keep its weight."""
+    """Return why each exempt layer must keep its weight unquantised, by the layer's `id`."""
     reasons = {id(layer): _READ_DIRECTLY for layer in (*_heads(model), *_tied(model), *_read_by_parent(model))}
     reasons |= {id(layer): "the model keeps it in fp32" for layer in _kept_in_fp32(model)}
     return reasons | {id(layer): "part of an adapter, or read by one" for layer in _adapters(model)}
 
 
 def other_gemms(model: Module) -> Iterator[tuple[str, str]]:
-    """The names of modules that multiply by a weight without a `torch.nn.Linear`, and what they are."""
+    """Yield the name of each module that multiplies by a weight without a `torch.nn.Linear`, and what it is."""
     for name, module in model.named_modules():
         stacked = any(weight.dim() == 3 for weight in module.parameters(recurse=False))
         if stacked and "expert" in f"{name} {type(module).__name__}".lower():
@@ -52,7 +52,7 @@ def _read_by_parent(model: Module) -> Iterator[Module]:
 
 @cache
 def _weights_read(kind: type) -> frozenset[str]:
-    """Each NAME for which the class's methods hold `.NAME.weight`, apart from those that initialise it."""
+    """Return each NAME for which a class's methods read `.NAME.weight`, apart from the methods that initialise it."""
     found = set()
     for name, method in inspect.getmembers_static(kind, inspect.isfunction):
         if "init" not in name and "reset" not in name and inspect.isfunction(method := inspect.unwrap(method)):
@@ -64,7 +64,7 @@ def _weights_read(kind: type) -> frozenset[str]:
 
 
 def _kept_in_fp32(model: Module) -> Iterator[Module]:
-    """transformers searches each parameter's name for the patterns in these lists."""
+    """Yield the layers that transformers keeps in fp32, by matching its patterns against each parameter's name."""
     patterns = {
         pattern.replace("*", ".*")
         for module in model.modules()
@@ -77,7 +77,7 @@ def _kept_in_fp32(model: Module) -> Iterator[Module]:
 
 
 def _adapters(model: Module) -> Iterator[Module]:
-    """PEFT's own matrices. Plain LoRA only calls the layer that it adapts; DoRA and the rest read its weight."""
+    """Yield PEFT's adapter layers, and each base layer whose weight they read, as DoRA does and plain LoRA does not."""
     for module in model.modules():
         if hasattr(type(module), "adapter_layer_names"):
             plain_lora = "lora_A" in module._modules and not getattr(module, "lora_variant", None)

@@ -1,4 +1,4 @@
-"""What the FP8 layer computes: one kernel quantises the input, and the GEMM follows it by dependent launch."""
+"""`Fp8Linear`'s forward pass: one kernel quantises the input, and the GEMM follows it by dependent launch."""
 
 import torch
 from torch import Tensor
@@ -12,14 +12,14 @@ from ..ops.dense.scaled import scaled_gemm
 from ..ops.library import define
 from ..tensors.layouts import HALF_OPS
 from ..tensors.observers import needs_grad
-from .quantized import operands
+from .quantized import cast_operands
 
 
 def fp8_forward(
     x: Tensor, weight: Tensor, scales: Tensor, input_scale: Tensor | None, bias: Tensor | None, blocks: bool, fast: bool
 ) -> Tensor:
-    """`fp8_linear` under autocast, autograd and the compiler."""
-    x, bias = operands(x, bias)
+    """Run `fp8_linear` correctly under autocast, autograd and `torch.compile`."""
+    x, bias = cast_operands(x, bias)
     opaque = is_compiling() or torch._C._is_tracing()  # TorchScript's fuser fails on FP8 casts
     run = torch.ops.gemm_dispatch.fp8_linear.default if opaque else fp8_linear
     if not needs_grad(x, bias):
@@ -35,6 +35,7 @@ def fp8_forward(
 def fp8_linear(
     x: Tensor, weight: Tensor, scales: Tensor, input_scale: Tensor | None, bias: Tensor | None, blocks: bool, fast: bool
 ) -> Tensor:
+    """Quantise `x` and multiply it by an e4m3 weight. `blocks` means block scales, and `fast` fast accumulation."""
     if not x.dim() or x.shape[-1] != weight.shape[1]:
         raise RuntimeError(f"expected input with {weight.shape[1]} features, not {tuple(x.shape)}")
     if not scales.dim() and input_scale is None and runtime.current().settings.batch_invariant:

@@ -1,4 +1,4 @@
-"""The FP8 layer, and the forms of checkpoint that it loads."""
+"""`Fp8Linear`, and the checkpoint layouts that it loads."""
 
 from typing import Any, Literal, Self
 
@@ -57,7 +57,7 @@ class Fp8Linear(QuantizedLinear):
 
     @classmethod
     def from_linear(cls, source: torch.nn.Linear, *, scaling: Scaling = "channel", **options: Any) -> Self:
-        """A quantised copy. `options` are `input_scale` and `use_fast_accum`."""
+        """Return a quantised copy of a layer. `options` are `input_scale` and `use_fast_accum`."""
         weight = source.weight.detach()
         layer = cls(weight.shape[1], weight.shape[0], False, weight.device, scaling=scaling, **options)
         layer.weight, scales = quantize_weight(weight, _SCALINGS[scaling])
@@ -67,12 +67,13 @@ class Fp8Linear(QuantizedLinear):
 
     @property
     def scales(self) -> Tensor:
-        """The weight's, whichever name they go by."""
+        """The weight's scales, whichever name the checkpoint layout gives them."""
         scales: Tensor = getattr(self, _scale_name(self.scaling))
         return scales
 
     @property
     def op(self) -> Op:
+        """The op that this layer's GEMM is looked up under."""
         if self.scaling == "block":
             return Op.FP8_BLOCK
         single = self.scaling == "tensor" and self.input_scale is not None
@@ -83,7 +84,7 @@ class Fp8Linear(QuantizedLinear):
         return fp8_forward(input, self.weight, self.scales, self.input_scale, self.bias, blocks, self.use_fast_accum)
 
     def dequantized(self) -> Tensor:
-        """The weight in fp32."""
+        """Return the weight in fp32."""
         return self.dequantize_state(dict(self.named_buffers()))
 
     def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
@@ -98,6 +99,7 @@ class Fp8Linear(QuantizedLinear):
         return {"channel": (self.out_features, 1), "tensor": (), "block": blocks}
 
     def _use(self, scaling: Scaling) -> None:
+        """Switch to a kind of scaling, with a new buffer of scales."""
         self.scaling = scaling
         for name in ("weight_scale", "weight_scale_inv"):
             self._buffers.pop(name, None)
@@ -105,7 +107,7 @@ class Fp8Linear(QuantizedLinear):
         self.register_buffer(_scale_name(scaling), ones)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """`load_state_dict` hands each module a copy of the state, so it may be changed here."""
+        """Load any supported checkpoint layout. Torch hands each module a copy of the state, so this may edit it."""
         try:
             self._adopt_form(state, prefix)
         except InputError as error:
@@ -154,5 +156,5 @@ def _pop_scales(state: dict[str, Any], prefix: str, *names: str) -> tuple[str, T
 
 
 def _scale_name(scaling: str) -> str:
-    """Checkpoints call block scales inverse, though they multiply the weight as the others do."""
+    """Return the scales' name. Checkpoints call block scales inverse, though they too multiply the weight."""
     return "weight_scale_inv" if scaling == "block" else "weight_scale"

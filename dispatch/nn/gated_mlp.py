@@ -29,7 +29,7 @@ from .linear import Linear
 
 
 class GatedForward:
-    """It takes the place of a module's `forward`, and calls that whenever the result could otherwise differ."""
+    """A replacement for a gated MLP's `forward`. It calls the original whenever the fused result could differ."""
 
     def __init__(self, module: Module, names: tuple[str, ...], activation: Activation) -> None:
         self.module, self.names, self.activation = module, names, activation
@@ -38,7 +38,7 @@ class GatedForward:
 
     @property
     def weight(self) -> WeightKey | None:
-        """None if these layers cannot share a GEMM."""
+        """The key of the fused gate-up weight, or None if these layers cannot share a GEMM."""
         gate, up, down, _ = self.parts
         if type(gate) is type(up) is Linear:
             op = HALF_OPS.get(gate.weight.dtype)
@@ -51,7 +51,7 @@ class GatedForward:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """`torch.export` reads this and the code of a module's `forward`."""
+        """The original `forward`'s signature. `torch.export` reads this and `__code__`."""
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
     @property
@@ -60,11 +60,12 @@ class GatedForward:
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         usual = len(given) == 1 and not named and not torch.compiler.is_compiling() and self._is_unwatched(given[0])
-        if usual and self.weight and (whole := _wholes(*self.parts[:2])):
+        if usual and self.weight and (whole := _fused_tensors(*self.parts[:2])):
             return self._run(given[0], *whole)
         return type(self.module).forward(self.module, *given, **named)
 
     def _is_unwatched(self, x: Tensor) -> bool:
+        """Return whether no hook, autocast, autograd or tracer would notice that the separate layers are not called."""
         if self.module.training or torch._C._is_any_autocast_enabled() or type(x) is not Tensor:
             return False
         if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks or x.dtype not in HALF_OPS:
@@ -101,7 +102,7 @@ class GatedForward:
 
 
 def fuse(module: Module) -> bool:
-    """Whether it is such a module, and now runs through `gated_linear`."""
+    """Make a module run through `gated_linear` if it is a gated MLP, and return whether it now does."""
     own = vars(module).get("forward")
     if (own and not isinstance(own, GatedForward)) or not (names := _pattern(module)):
         return False
@@ -116,18 +117,19 @@ def fuse(module: Module) -> bool:
             with torch.inference_mode(first.is_inference()):  # they stay the kind of tensor that they are
                 first.data, second.data = torch.cat([first.detach(), second.detach()]).chunk(2)
     for layer in forward.parts[:2]:
-        if _part_storages not in layer._state_dict_hooks.values():
-            layer.register_state_dict_post_hook(_part_storages)
+        if _split_storages not in layer._state_dict_hooks.values():
+            layer.register_state_dict_post_hook(_split_storages)
     module.forward = forward
     return True
 
 
 def fused_forwards(model: Module) -> Iterator[GatedForward]:
+    """Yield the `GatedForward` of each MLP in a model that `fuse` has changed."""
     return (each for module in model.modules() if isinstance(each := vars(module).get("forward"), GatedForward))
 
 
-def _part_storages(layer: Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """In a state dict each half is a whole storage, over the same memory.
+def _split_storages(layer: Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A state-dict hook that gives gate's and up's halves a storage each, over the same memory.
 
     accelerate would take the halves for tied weights and save only one, and safetensors would refuse them.
     """
@@ -142,12 +144,14 @@ def _part_storages(layer: Module, state: dict[str, Any], prefix: str, _: Any) ->
 
 
 class _Shallow(fx.Tracer):
+    """A tracer that records each child module as one call."""
+
     def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
         return True
 
 
 def _pattern(module: Module) -> tuple[str, ...] | None:
-    """The names of gate, up, down and the activation, if in inference the module's `forward` does nothing else."""
+    """Return the names of gate, up, down and the activation, if the module's `forward` is just those in inference."""
     children = dict(module.named_children())
     if sum(isinstance(each, Linear | Fp8Linear) for each in children.values()) != 3:
         return None
@@ -163,10 +167,10 @@ def _pattern(module: Module) -> tuple[str, ...] | None:
         is_child = isinstance(node, fx.Node) and node.op == "call_module" and node.target in children
         return node.args[0] if is_child and len(node.args) == 1 and not node.kwargs else None
 
-    gemm = input_of(down := output.args[0])
-    if len(calls) != 5 or getattr(gemm, "target", None) is not operator.mul:
+    multiplied = input_of(down := output.args[0])
+    if len(calls) != 5 or getattr(multiplied, "target", None) is not operator.mul:
         return None
-    for activated, up in (gemm.args, gemm.args[::-1]):
+    for activated, up in (multiplied.args, multiplied.args[::-1]):
         if input_of(up) is x and input_of(gate := input_of(activated)) is x:
             names = tuple(each.target for each in (gate, up, down, activated))
             return names if len(set(names)) == 4 and isinstance(children[names[2]], Linear | Fp8Linear) else None
@@ -174,7 +178,7 @@ def _pattern(module: Module) -> tuple[str, ...] | None:
 
 
 def _activation_of(module: Module) -> Activation | None:
-    """By its values, since each library has classes of its own."""
+    """Return which activation a module computes, judged by its values, since each library has its own classes."""
     if module.state_dict() or module._forward_hooks or module._forward_pre_hooks:
         return None
     points = torch.cat([torch.linspace(-8, 8, 65, device="cpu"), torch.tensor([-6e4, 6e4], device="cpu")]).double()
@@ -197,8 +201,8 @@ def _are_alike(first: Tensor | None, second: Tensor | None) -> bool:
     return plain and (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 
-def _wholes(gate: Module, up: Module) -> list[Any] | None:
-    """The weight, its scales and the bias. None once a move, a cast or a copy has parted the halves of one."""
+def _fused_tensors(gate: Module, up: Module) -> list[Any] | None:
+    """Return the fused weight, scales and bias, or None if a move, cast or copy has separated gate's from up's."""
     found: list[Tensor | None] = []
     for first, second in _pairs(gate, up):
         if not _are_alike(first, second):

@@ -1,4 +1,4 @@
-"""The 16-bit layer."""
+"""`Linear`, the layer with bf16 or fp16 weights."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ torch.fx.wrap("linear")
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, through `dispatch.linear`."""
+    """A `torch.nn.Linear` that calls `dispatch.linear`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

@@ -1,4 +1,4 @@
-"""The layer with MXFP8 or MXFP4 weights."""
+"""`MxLinear`, the layer with MXFP8 or MXFP4 weights."""
 
 from typing import Any, Self
 
@@ -10,13 +10,13 @@ from tuning_tables.weight_formats import MX_BLOCK
 
 from ..formats.mx.quantize import dequantize, quantize
 from ..ops.dense.weight_only import mx_linear
-from .quantized import QuantizedLinear, operands
+from .quantized import QuantizedLinear, cast_operands
 
 _SAME_BITS = {Op.MXFP8: torch.float8_e4m3fn, Op.MXFP4: torch.float4_e2m1fn_x2}
 
 
 class MxLinear(QuantizedLinear):
-    """`weight` and `weight_scale` are laid out as `dispatch.mx` describes. Activations stay in bf16."""
+    """A linear layer whose `weight` and `weight_scale` are as `dispatch.mx.quantize` makes them. Inputs stay bf16."""
 
     weight_scale: Tensor
 
@@ -44,7 +44,7 @@ class MxLinear(QuantizedLinear):
 
     @classmethod
     def from_linear(cls, source: torch.nn.Linear, *, format: Op | str = "mxfp4") -> Self:
-        """A quantised copy."""
+        """Return a quantised copy of a layer."""
         layer = cls(source.in_features, source.out_features, False, "meta", format=format)
         layer.weight, layer.weight_scale = quantize(source.weight, format)
         layer.bias = source.bias
@@ -60,7 +60,7 @@ class MxLinear(QuantizedLinear):
         return f"{super().extra_repr()}, op={self.op}"
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Loading copies values, so tensors of torch's own MX dtypes are taken by their bits."""
+        """Load a checkpoint. Tensors in torch's own MX dtypes are reinterpreted, since a copy would convert them."""
         for name, alike in (("weight", _SAME_BITS[self.op]), ("weight_scale", torch.float8_e8m0fnu)):
             if (tensor := state.get(prefix + name)) is not None:
                 if tensor.dtype not in (torch.uint8, alike):
@@ -71,7 +71,7 @@ class MxLinear(QuantizedLinear):
 
 
 def _forward(input: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    input, bias = operands(input, bias)
+    input, bias = cast_operands(input, bias)
     return mx_linear(input, weight, scales, bias)
 
 

@@ -1,4 +1,4 @@
-"""Swapping a model's linear layers for ours."""
+"""`dispatch.patch`, which swaps a model's linear layers for ours."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -29,10 +29,12 @@ _QUANTIZERS: dict[str, tuple[int, Callable[[torch.nn.Linear], Module]]] = {
     "mxfp8": (MX_BLOCK, lambda layer: MxLinear.from_linear(layer, format="mxfp8")),
     "mxfp4": (MX_BLOCK, lambda layer: MxLinear.from_linear(layer, format="mxfp4")),
 }
-"""Each with the number that a layer's sizes must be multiples of."""
+"""For each value of `quantize`: the number that K must be a multiple of, and the function that converts a layer."""
 
 
-class Product(NamedTuple):
+class PatchedLayer(NamedTuple):
+    """One of our layers in a model, with the key that its GEMM is looked up under."""
+
     name: str
     weight: WeightKey
     device: torch.device
@@ -52,6 +54,8 @@ class Coverage(NamedTuple):
 
 @dataclass(frozen=True)
 class PatchReport:
+    """What `patch` did to a model, and which of its layers will hit."""
+
     shapes: tuple[Coverage, ...]
     untouched: dict[str, str]
     """Layers that were not swapped, or not quantised, and why."""
@@ -64,7 +68,7 @@ class PatchReport:
 
     @property
     def hits(self) -> int:
-        """The layers that hit at every M."""
+        """The number of layers that hit at every M."""
         return sum(len(shape.layers) for shape in self.shapes if not shape.missing)
 
     @property
@@ -110,18 +114,18 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
     return PatchReport(tuple(_coverage(model)), untouched, fused)
 
 
-def gemms_of(model: Module) -> Iterator[Product]:
-    """Of the layers that are ours."""
+def patched_layers(model: Module) -> Iterator[PatchedLayer]:
+    """Yield each layer of a model that calls the dispatcher."""
     half = any(each.dtype == torch.float16 for each in model.parameters())
     for name, layer in model.named_modules():
         if isinstance(layer, Linear | Fp8Linear | MxLinear):
             dtype = layer.weight.dtype
             op = HALF_OPS.get(dtype) or dtype_name(dtype) if isinstance(layer, Linear) else layer.op
-            yield Product(name, WeightKey(op, layer.out_features, layer.in_features), layer.weight.device, half)
+            yield PatchedLayer(name, WeightKey(op, layer.out_features, layer.in_features), layer.weight.device, half)
 
 
 def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
-    """The module itself changes class, so that every reference to it, and its hooks, stay good."""
+    """Quantise a layer in place, or return why not. The module changes class, so its references and hooks survive."""
     multiple, convert = _QUANTIZERS[form]
     if layer.in_features % multiple or layer.out_features % 16:
         return f"K is not a multiple of {multiple}, or N of 16"
@@ -138,8 +142,8 @@ def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
 
 def _coverage(model: Module) -> Iterator[Coverage]:
     groups: dict[tuple[WeightKey, torch.device], list[str]] = defaultdict(list)
-    for gemm in gemms_of(model):
-        groups[gemm.weight, gemm.device].append(gemm.name)
+    for layer in patched_layers(model):
+        groups[layer.weight, layer.device].append(layer.name)
     for (weight, device), names in groups.items():
         op, (n, k) = weight.op, weight.shape
         if op not in TUNABLE_OPS or not n * k:

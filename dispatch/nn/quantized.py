@@ -1,4 +1,4 @@
-"""What the quantised layers share."""
+"""The base class of the quantised layers."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,7 +10,7 @@ from .saving import adapt_save_pretrained
 
 
 class QuantizedLinear(torch.nn.Module):
-    """Its buffers keep their dtypes when a model is cast, as by `model.to(torch.bfloat16)`. Only the bias follows."""
+    """A linear layer with a quantised weight. Casting the model, as by `.to(torch.bfloat16)`, casts only its bias."""
 
     weight: Tensor
     bias: torch.nn.Parameter | None
@@ -27,7 +27,7 @@ class QuantizedLinear(torch.nn.Module):
         adapt_save_pretrained(QuantizedLinear)
 
     def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
-        """The fp32 weight that these values of the layer's buffers stand for."""
+        """Return the fp32 weight that these values of the layer's buffers stand for."""
         raise NotImplementedError
 
     def extra_repr(self) -> str:
@@ -48,8 +48,8 @@ class QuantizedLinear(torch.nn.Module):
         return self
 
 
-def operands(input: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The input as autocast wants it, and the bias in the input's dtype."""
+def cast_operands(input: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Return the input in the dtype that autocast wants, and the bias in the input's dtype."""
     if not input.is_floating_point() or input.dtype.itemsize < 2:
         raise RuntimeError(
             f"a quantised layer takes floating point of 16 bits or more, not {input.dtype}. If the model casts the "

@@ -1,4 +1,4 @@
-"""Saving a Hugging Face model that holds quantised layers, so that `from_pretrained` loads it rightly.
+"""Saving a Hugging Face model that holds quantised layers, so that `from_pretrained` loads it correctly.
 
 transformers would write the quantised elements, and on loading take them for plain weights and drop their scales.
 Its class is wrapped, not one model, because a layer cannot know the models that hold it.

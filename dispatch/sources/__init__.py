@@ -1,1 +1,1 @@
-"""Where tables come from: folders, and servers."""
+"""Loading tables from folders and from table servers."""

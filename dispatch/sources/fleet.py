@@ -31,7 +31,7 @@ _NEVER_ACCEPTED = (400, 413, 422)
 
 @cache
 def _identity() -> tuple[str, Iterator[int]]:
-    """A process is one host however often it is configured. Its reports are numbered throughout."""
+    """Return this process's id as a host, and the counter of its reports. Both survive `configure`."""
     return secrets.token_hex(8), count(1)
 
 
@@ -39,15 +39,15 @@ os.register_at_fork(after_in_child=_identity.cache_clear)
 
 
 class Fleet:
-    """No call of this class is on the path of a GEMM, except that the first waits a bounded time for tables."""
+    """A background thread that follows one table server. Only the first GEMM call waits for it, for a bounded time."""
 
     def __init__(self, url: str, settings: Settings, records: Records | None, on_change: Callable[[], object]) -> None:
-        """Counts are reported if there are `records`. `on_change` is called after new tables have come."""
+        """Start the thread. It reports the counts in any `records`, and calls `on_change` when new tables arrive."""
         self._client = Client(url, settings.server_token, _REQUEST_SECONDS)
         self._settings, self._records, self._on_change = settings, records, on_change
         folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
         self._copy = TableCopy(folder)
-        self._patient_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
+        self._wait_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
         self._host, self._sequence = _identity()
         self._counted = records.totals() if records else None
         self._unsent: list[dict[str, Any]] = []
@@ -59,12 +59,13 @@ class Fleet:
         threading.Thread(target=self._run, name="dispatch-fleet", daemon=True).start()
 
     def tables(self) -> list[Table]:
-        self._polled.wait(max(0.0, self._patient_until - time.monotonic()))
+        """Return the server's tables. With no copy on disk, wait up to `startup_seconds` for the first poll."""
+        self._polled.wait(max(0.0, self._wait_until - time.monotonic()))
         self._asked = True
         return self._copy.tables
 
     def close(self) -> None:
-        """Send the last counts, but not at the cost of a slow exit."""
+        """Stop the thread, and send the last counts if that takes less than `_CLOSING_SECONDS`."""
         self._stopped.set()
         last = threading.Thread(target=self._attempt, args=[self._report], daemon=True)
         try:
@@ -80,7 +81,7 @@ class Fleet:
         while True:
             delay = self._attempt(self._poll)
             self._polled.set()
-            if not delay:  # a server that asks for patience gets no report either
+            if not delay:  # a server that asks us to back off gets no report either
                 delay = max((each for each in (delay, self._attempt(self._report)) if each is not None), default=None)
             failures = 0 if delay is None else failures + 1
             pause = self._settings.poll_seconds * min(2 ** min(failures // 2, 10), _LONGEST_BACKOFF)
@@ -88,7 +89,7 @@ class Fleet:
                 return
 
     def _attempt(self, step: Callable[[], None]) -> float | None:
-        """None if it went well, and otherwise how long the server asks us to stay away."""
+        """Run a step. Return None if it succeeded, and otherwise the seconds that the server asks us to wait."""
         try:
             step()
         except Exception as error:  # whatever happens here, GEMMs must go on
@@ -111,12 +112,12 @@ class Fleet:
             self._running, self._running_digests = self._copy.revisions, digests
 
     def _note_captures(self, totals: Totals) -> None:
-        """Graphs that were captured since the last look hold the kernels of the revisions running until now."""
+        """Record that CUDA graphs captured since the last check hold kernels of the revisions in use until now."""
         if totals.captured > self._captures:
             self._captures, self._captured_under = totals.captured, self._running
 
     def _report(self) -> None:
-        """A report is sent again unchanged until it is acknowledged, so that the server can tell a retry."""
+        """Send the new counts. A report is resent unchanged until acknowledged, so the server can tell a retry."""
         if not self._reporting.acquire(timeout=_CLOSING_SECONDS / 2):
             return
         try:

@@ -1,4 +1,4 @@
-"""The tables in force at one time, arranged for each device that asks."""
+"""The loaded tables, with a lookup index for each device."""
 
 from tuning_tables import Catalog, DeviceLimits, Index, Table, device_slug, load_catalog
 from tuning_tables.catalog import Fetcher
@@ -12,6 +12,8 @@ from ..settings import Settings
 
 
 class Library:
+    """One load of the tables. A reload makes a new one."""
+
     def __init__(self, settings: Settings, fetch: Fetcher | None, layer_rivals: LayerRivals) -> None:
         self.catalog: Catalog = load_catalog(settings.tables, fetch)
         self._settings, self._layer_rivals = settings, layer_rivals
@@ -22,7 +24,7 @@ class Library:
             _warn_of_foreign_rows(entry.table)
 
     def index(self, device: str | int) -> Index:
-        """For a GPU's number, or a device's name. A GPU that is present has the driver's limits."""
+        """Return the index for a GPU's number or a device's name. A GPU that is present gets the driver's limits."""
         gpu = driver.gpu(device) if isinstance(device, int) else _present(device_slug(device))
         key = (gpu.slug, gpu.limits) if gpu else (device_slug(str(device)), None)
         if key not in self._indexes:
@@ -40,7 +42,7 @@ class Library:
 
 
 def _present(slug: str) -> driver.Gpu | None:
-    """A name never starts the driver, since the process may yet fork."""
+    """Return a GPU of this kind, but only if the driver has already started, since the process may yet fork."""
     return next((gpu for gpu in driver.present_gpus() if gpu.slug == slug), None) if driver.is_started() else None
 
 

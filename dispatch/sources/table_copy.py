@@ -1,4 +1,4 @@
-"""A server's tables as last fetched, in memory and on disk, so that a host starts with them while it is down."""
+"""A local copy of a server's tables, so that a host can start with them while the server is down."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +16,8 @@ _LISTING = TypeAdapter(Listing)
 
 
 class TableCopy:
+    """The revisions last fetched from one server, in memory and in a folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._held: dict[str, tuple[Revision, Table]] = {}
@@ -34,11 +36,11 @@ class TableCopy:
 
     @property
     def digests(self) -> list[str]:
-        """Unlike the numbers of revisions, these differ for other rows also after a server has lost its data."""
+        """The tables' content digests. Unlike revision numbers, they stay unique after a server loses its data."""
         return [revision.digest for revision, _ in self._held.values()]
 
     def follow(self, listing: Sequence[Revision], fetch: Callable[[Revision], Table]) -> None:
-        """Where a revision cannot be read, as one in a later format, the one before it stays."""
+        """Fetch the listed revisions that have changed. If one cannot be read, the previous revision is kept."""
         held = {}
         for revision in listing:
             if before := self._held.get(_key(revision)):

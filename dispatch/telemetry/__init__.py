@@ -1,1 +1,1 @@
-"""Counts of hits and misses, and their writer."""
+"""Counting hits and misses, and writing the miss file."""

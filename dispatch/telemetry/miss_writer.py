@@ -14,7 +14,7 @@ _PERIOD_SECONDS = 2.0
 
 
 class MissWriter:
-    """A new miss is written before its call returns. Further counts follow every two seconds, in the background."""
+    """Appends misses to a file: a new miss before its call returns, and later counts every two seconds."""
 
     def __init__(self, path: Path, records: Records) -> None:
         self._path, self._records = path, records
@@ -30,7 +30,7 @@ class MissWriter:
         self.write(self._records.totals().misses.values())
 
     def write(self, totals: Iterable[Miss]) -> None:
-        """The part of these counts that the file lacks."""
+        """Append the part of these cumulative counts that the file does not have yet."""
         with self._lock:
             grown = [(miss, count) for miss in totals if (count := miss.count - self._written.get(miss.key, 0)) > 0]
             new = [miss.model_copy(update={"count": count}) for miss, count in grown]

@@ -16,19 +16,21 @@ MAX_DISTINCT_MISSES = 20_000
 
 
 class Tally:
-    """Callers add to it with no lock. The interpreter never switches threads in the middle of `count += 1`."""
+    """A call counter. It needs no lock, since the interpreter never switches threads in the middle of `count += 1`."""
 
     __slots__ = ("captured", "count", "on_first")
 
     def __init__(self) -> None:
         self.count = 0
         self.captured = 0
-        """How many of them came during CUDA graph capture. It is kept only while misses are reported."""
+        """How many of the calls came during CUDA graph capture. It is kept only while misses are reported."""
         self.on_first: Callable[[], object] | None = None
-        """For the first caller to take away and call, once it has counted."""
+        """A callback that the first caller removes and runs, after it has counted its call."""
 
 
 class RowUse(NamedTuple):
+    """How many calls one row has served."""
+
     device: str
     table: str
     row: Row
@@ -37,16 +39,16 @@ class RowUse(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
-    """A captured call counts once, at capture: replays of its graph do not pass through the dispatcher."""
+    """This process's hits and misses. A call in a CUDA graph counts once, at capture, and not at each replay."""
 
     hits: int = 0
     misses: int = 0
     torch_hits: int = 0
     """The hits whose row says that torch's own call is fastest."""
     by_row: tuple[RowUse, ...] = ()
-    """Most used first."""
+    """The rows that were used, most used first."""
     by_miss: tuple[Miss, ...] = ()
-    """By weight and standard bucket of M, costliest first."""
+    """The misses, by weight and standard bucket of M, costliest first."""
     dropped: int = 0
     """Misses that a limit kept out of `by_miss`, the miss file or the reports to a server."""
 
@@ -55,12 +57,13 @@ class Totals(NamedTuple):
     """Counts since the process began, or since some earlier totals."""
 
     hits: Counter[tuple[str, str]]
-    """By device and op."""
+    """The number of hits, by device and op."""
     misses: dict[tuple[object, ...], Miss]
     captured: int = 0
-    """Of the hits and misses, how many came during CUDA graph capture."""
+    """How many of the hits and misses came during CUDA graph capture."""
 
     def since(self, earlier: "Totals") -> "Totals":
+        """Return the counts that were added after `earlier`."""
         before = {key: miss.count for key, miss in earlier.misses.items()}
         grown = ((key, miss, miss.count - before.get(key, 0)) for key, miss in self.misses.items())
         new = {key: miss.model_copy(update={"count": count}) for key, miss, count in grown if count > 0}
@@ -68,6 +71,8 @@ class Totals(NamedTuple):
 
 
 class Records:
+    """The tallies of every row that has been used, and of every distinct miss."""
+
     def __init__(self, on_new_miss: Callable[[Iterable[Miss]], None]) -> None:
         self._hits: dict[tuple[object, ...], tuple[RowUse, Tally]] = {}
         self._misses: dict[tuple[object, ...], tuple[Miss, Tally]] = {}
@@ -77,6 +82,7 @@ class Records:
         self.dropped = 0
 
     def hit(self, device: str, match: Match, decision: Decision) -> Tally:
+        """Return the tally for a row's hits, and log the row's first use."""
         row, entry = match
         key = (device, entry.table.name, row.key, row.bucket, row.config)
         with self._lock:
@@ -87,6 +93,7 @@ class Records:
             return self._hits[key][1]
 
     def miss(self, miss: Miss) -> Tally:
+        """Return the tally for a miss, and log its first occurrence."""
         with self._lock:
             if miss.key in self._misses:
                 first, tally = self._misses[miss.key]
@@ -125,7 +132,7 @@ class Records:
 
 
 def _counted(miss: Miss, tally: Tally) -> Iterator[Miss]:
-    """The calls during graph capture, and the others."""
+    """Yield a miss with its count of calls during graph capture, and with its count of other calls."""
     for captured, count in ((True, tally.captured), (False, tally.count - tally.captured)):
         if count > 0:
             yield miss.model_copy(update={"count": count, "captured": captured})

@@ -1,1 +1,1 @@
-"""What torch's modes, types and layouts allow a kernel of ours."""
+"""Checking whether a tensor's dtype, layout and torch's current modes allow one of our kernels."""

@@ -1,4 +1,4 @@
-"""What autocast would do to the operands of a GEMM."""
+"""Applying autocast to a GEMM's operands, since torch does not do that for our kernels."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -10,7 +10,7 @@ OTHER_DTYPE = "autocast wants another dtype"
 
 
 def cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The input and the bias as autocast would make them, where the weight already has its dtype."""
+    """Return the input and the bias as autocast would cast them, if the weight already has autocast's dtype."""
     kind = x.device.type
     if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind) or not agrees(weight):
         return x, bias
@@ -19,6 +19,7 @@ def cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor
 
 
 def agrees(tensor: Tensor) -> bool:
+    """Return whether autocast is off, or would leave a tensor's dtype as it is."""
     kind = tensor.device.type
     return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == tensor.dtype
 

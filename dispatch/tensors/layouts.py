@@ -1,4 +1,4 @@
-"""The dtypes and layouts that our kernels take, and the launch that some tensors need."""
+"""The dtypes and memory layouts that our kernels take."""
 
 from collections.abc import Hashable
 
@@ -13,19 +13,21 @@ HALF_OPS = {torch.bfloat16: Op.BF16, torch.float16: Op.FP16}
 FP8 = torch.float8_e4m3fn
 
 UNREADABLE = (AttributeError, RuntimeError, TypeError)
-"""Raised on reading what is not a plain strided tensor. Torch then runs the call, or says what is wrong."""
+"""The errors from reading anything but a plain strided tensor. Torch then runs the call, or says what is wrong."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype's name without "torch."."""
     return str(dtype).removeprefix("torch.")
 
 
 def signature(tensor: Tensor) -> Hashable:
+    """Return everything about a tensor that can affect the choice of a launch, as a dictionary key."""
     return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def row_stride(tensor: Tensor) -> int | None:
-    """The one distance between all its rows, if they are contiguous, aligned and do not overlap."""
+    """Return the stride between a tensor's rows, or None unless they are contiguous, evenly spaced and aligned."""
     *leading, (width, step) = zip(tensor.shape, tensor.stride(), strict=True)
     leading = [(size, stride) for size, stride in reversed(leading) if size > 1]
     expected = first = leading[0][1] if leading else width
@@ -37,7 +39,7 @@ def row_stride(tensor: Tensor) -> int | None:
 
 
 def weight_flaw(weight: Tensor) -> str | None:
-    """Why no row could serve a weight that is laid out like this, or None."""
+    """Return why no kernel can run a weight with this layout, or None."""
     if weight.stride(1) != 1:
         return "the weight is not stored [N, K]"
     if row_stride(weight) is None or weight.shape[0] * 2 % ALIGNMENT:

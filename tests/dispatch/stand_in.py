@@ -55,7 +55,7 @@ def gemm(call, a, w, scale_a, scale_w):
         values, scales = weight_format.quantize_weight(torch.zeros(1, k))  # for their dtypes and widths
         w = matrix(w, torch.uint8, (n, values.nbytes), (op.weight_bytes(call.stride_w), 1)).view(values.dtype)
         scales = matrix(scale_w, torch.uint8, (n, scales.nbytes), (call.scale_strides.w, 1)).view(scales.dtype)
-        return a.float() @ weight_format.dequantize_reference(w, scales, torch.float32).T
+        return a.float() @ weight_format.dequantize_reference(w, scales, dtype).float().T
     w = matrix(w, dtype, (n, k), (call.stride_w, 1))
     if not op.is_fp8:
         return a.float() @ w.float().T

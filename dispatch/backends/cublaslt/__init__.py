@@ -1,4 +1,4 @@
-"""cuBLASLt's alternative algorithms, run through the very library that torch loaded."""
+"""The `cublaslt` backend: cuBLASLt's alternative algorithms, run through the copy of the library that torch loaded."""
 
 from .backend import CublasLtBackend
 

@@ -72,7 +72,10 @@ class CublasLtBackend(Backend[CublasLtConfig]):
 
 
 def _algorithm_for(description: Description, config: CublasLtConfig, handle: c_void_p) -> tuple[lt.Algorithm, int]:
-    """Some algorithms take no bias, no fp16 output or no padded rows. The library's first choice serves such calls."""
+    """Return a config's algorithm and workspace size for a call.
+
+    Some algorithms take no bias, no fp16 output or no padded rows. Such a call gets the library's own first choice.
+    """
     try:
         return description.rebuild(config, handle)
     except UnsupportedCallError:
@@ -83,7 +86,7 @@ def _algorithm_for(description: Description, config: CublasLtConfig, handle: c_v
 
 
 def _axes(config: CublasLtConfig) -> dict[str, int]:
-    """An id is a name and not a size, so each of its low bits is an axis."""
+    """Return a config's search coordinates. An id is a name and not a size, so each of its low bits is an axis."""
     ids = {"tile": config.tile_id, "cluster": config.cluster_shape_id}
     bits = {f"{name}_bit_{bit}": number >> bit & 1 for name, number in ids.items() for bit in range(3)}
     return bits | {"library_splits": abs(config.splits)}

@@ -1,4 +1,4 @@
-"""A call in cuBLASLt's terms, and the algorithms that can run it."""
+"""cuBLASLt's descriptors for a call, and the algorithms that can run it."""
 
 import weakref
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p, sizeof
@@ -14,8 +14,8 @@ from . import library as lt
 
 MAX_WORKSPACE_BYTES = 32 << 20
 _MAX_SUGGESTIONS = 16
-_STAND_IN = 0x10000 + ALIGNMENT
-"""The library picks kernels by whether a pointer is set and how it is aligned, before there are real addresses."""
+_PLACEHOLDER_ADDRESS = 0x10000 + ALIGNMENT
+"""Takes the place of real addresses, since the library chooses kernels by whether a pointer is set and aligned."""
 
 _TYPES = {DType.BF16: lt.CUDA_R_16BF, DType.FP16: lt.CUDA_R_16F, DType.E4M3: lt.CUDA_R_8F_E4M3}
 _FIELDS = {
@@ -39,7 +39,10 @@ _PREFERENCES = {
 
 
 class Description:
-    """The library is column-major, so it computes the transpose of D: its A is our W, and its B is our A."""
+    """The matmul and layout descriptors of one call.
+
+    The library is column-major, so it computes the transpose of D: its A is our W, and its B is our A.
+    """
 
     def __init__(self, call: Call) -> None:
         self.call = call
@@ -53,14 +56,14 @@ class Description:
         self.set(lt.CUBLASLT_MATMUL_DESC_TRANSA, lt.CUBLAS_OP_T)
         if call.op.is_fp8:
             self.set(lt.CUBLASLT_MATMUL_DESC_FAST_ACCUM, call.op.is_fast)
-            self.set(lt.CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, _STAND_IN)
-            self.set(lt.CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, _STAND_IN)
+            self.set(lt.CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, _PLACEHOLDER_ADDRESS)
+            self.set(lt.CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, _PLACEHOLDER_ADDRESS)
         if self.vector_scales:
             self.set(lt.CUBLASLT_MATMUL_DESC_A_SCALE_MODE, lt.CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F)
             self.set(lt.CUBLASLT_MATMUL_DESC_B_SCALE_MODE, lt.CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F)
         if call.bias:
             self.set(lt.CUBLASLT_MATMUL_DESC_EPILOGUE, lt.CUBLASLT_EPILOGUE_BIAS)
-            self.set(lt.CUBLASLT_MATMUL_DESC_BIAS_POINTER, _STAND_IN)
+            self.set(lt.CUBLASLT_MATMUL_DESC_BIAS_POINTER, _PLACEHOLDER_ADDRESS)
             if call.op.is_fp8:
                 self.set(lt.CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, self._out_type)
 
@@ -68,7 +71,7 @@ class Description:
         _require(lt.set_attribute(lt.api().cublasLtMatmulDescSetAttribute, self.operation, attribute, value))
 
     def suggestions(self, handle: c_void_p) -> list[CublasLtConfig]:
-        """What the library's heuristic offers, its best guess first."""
+        """Return the configs that the library's heuristic offers, best first."""
         preference = self._create("MatmulPreference")
         for attribute, value in _PREFERENCES.items():
             lt.check(lt.set_attribute(lt.api().cublasLtMatmulPreferenceSetAttribute, preference, attribute, value))
@@ -82,7 +85,7 @@ class Description:
         return [self._config(result.algo) for result in results[: count.value] if not result.state]
 
     def rebuild(self, config: CublasLtConfig, handle: c_void_p) -> tuple[lt.Algorithm, int]:
-        """The algorithm and the bytes of workspace it needs, if this library accepts it for exactly this call."""
+        """Return a config's algorithm and workspace size. Raises UnsupportedCallError if the library refuses it."""
         api, algorithm, result = lt.api(), lt.Algorithm(), lt.HeuristicResult()
         types = (lt.CUBLAS_COMPUTE_32F, lt.CUDA_R_32F, self._in_type, self._in_type, self._out_type, self._out_type)
         _require(api.cublasLtMatmulAlgoInit(handle, *types, config.algorithm, byref(algorithm)))
@@ -109,7 +112,7 @@ class Description:
         return self._create("MatrixLayout", kind, c_uint64(rows), c_uint64(columns), c_int64(max(stride, rows)))
 
     def _create(self, kind: str, *arguments: Any) -> c_void_p:
-        """A descriptor that lives as long as this object. Queued work and captured graphs do not refer to it."""
+        """Create a descriptor that lives as long as this object. Queued work and CUDA graphs do not refer to it."""
         created = c_void_p()
         _require(lt.api()[f"cublasLt{kind}Create"](byref(created), *arguments))
         weakref.finalize(self, lt.api()[f"cublasLt{kind}Destroy"], created).atexit = False

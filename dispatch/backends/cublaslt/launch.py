@@ -1,4 +1,4 @@
-"""`cublasLtMatmul` with everything but the addresses and the stream made ready."""
+"""A prepared `cublasLtMatmul` call, which needs only the addresses and the stream."""
 
 import threading
 from ctypes import byref, c_float, c_size_t, c_void_p
@@ -13,11 +13,11 @@ _VECTORS = (
     lt.CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
     lt.CUBLASLT_MATMUL_DESC_BIAS_POINTER,
 )
-"""Where scale_a, scale_w and the bias go."""
+"""The descriptor attributes that take the addresses of scale_a, scale_w and the bias."""
 
 
 class MatmulLaunch:
-    """Its arguments and its descriptor are changed in place, under a lock."""
+    """A prepared cuBLASLt call. Each launch updates its arguments and descriptor in place, under a lock."""
 
     def __init__(self, description: Description, algorithm: lt.Algorithm, workspace_bytes: int, index: int) -> None:
         self._description, self._workspace_bytes, self._index = description, workspace_bytes, index
@@ -39,7 +39,7 @@ class MatmulLaunch:
         self._lock = threading.Lock()
 
     def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
-        """A `Launch`."""
+        """Launch the GEMM. This method is a `Launch`."""
         status, current = self._current_gpu()
         if status or int(current) != self._index:  # a new thread, or one that works on another GPU
             with driver.on_gpu(self._index):
@@ -71,7 +71,7 @@ class MatmulLaunch:
             self._vectors[place] = address
 
     def _align(self, vectors: list[int], held: list[int], stream: int) -> None:
-        """The algorithm was checked for aligned scales and bias. A slice of a larger tensor may need a copy."""
+        """Copy any misaligned scales or bias to scratch memory, since the algorithm was checked for aligned ones."""
         for place, (address, size) in enumerate(zip(vectors, self._vector_bytes, strict=True)):
             if size and address % ALIGNMENT:
                 held.append(scratch.allocate(size, self._index, stream))

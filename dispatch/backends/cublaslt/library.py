@@ -83,7 +83,7 @@ class HeuristicResult(ctypes.Structure):
 
 @cache
 def api() -> ctypes.CDLL:
-    """The library that is mapped into this process once torch is, whatever else the loader's path holds.
+    """Return the copy of cuBLASLt that torch mapped into this process, whatever else the loader's path holds.
 
     Its functions declare no argument types, which makes calls cheaper: pass all but a C `int` as a ctypes value.
     """
@@ -103,12 +103,12 @@ def api() -> ctypes.CDLL:
 
 @cache
 def version() -> int:
-    """Such as 130101 for 13.1.1."""
+    """Return the library's version as a number, such as 130101 for 13.1.1."""
     return int(api().cublasLtGetVersion())
 
 
 def release() -> str:
-    """Such as "13.1.1". Until torch is imported, which takes seconds, the wheel that it would load answers for it."""
+    """Return the library's version, such as "13.1.1". Before torch's slow import, it comes from the installed wheel."""
     if "torch" not in sys.modules:
         wheels = [wheel for name in _WHEELS for wheel in metadata.distributions(name=name)]
         if len(wheels) == 1:
@@ -121,6 +121,7 @@ def status_name(status: int) -> str:
 
 
 def check(status: int) -> None:
+    """Raise CudaError unless a cuBLASLt status means success."""
     if status:
         raise CudaError(f"cuBLASLt failed with {status_name(status)}")
 
@@ -132,7 +133,7 @@ def set_attribute(setter: Any, target: Any, attribute: Attribute, value: int) ->
 
 @cache
 def handle(index: int) -> c_void_p:
-    """One for each GPU, for good. It holds no stream and no workspace, so all threads and streams share it."""
+    """Return a GPU's cuBLASLt handle. It holds no stream and no workspace, so all threads and streams share it."""
     created = c_void_p()
     with on_gpu(index):
         check(api().cublasLtCreate(byref(created)))

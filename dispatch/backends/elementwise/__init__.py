@@ -1,1 +1,1 @@
-"""The elementwise kernels between two GEMMs. They are not tuned, so they have no config and no rows."""
+"""The elementwise kernel between two GEMMs: norm, activation and quantising. It is not tuned, so it has no rows."""

@@ -1,7 +1,7 @@
-// What lies between two GEMMs, in one pass over each token's row: a residual add with an RMS norm, or the
-// activation of a gate times up, or neither; and then rounding to 16 bits or to e4m3. All between is fp32.
+// The elementwise steps between two GEMMs, in one pass over each token's row: a residual add with an RMS norm, or the
+// activation of a gate times up, or neither. The fp32 result is then rounded to 16 bits or quantised to e4m3.
 //
-// A thread holds STEPS vectors of 8 values in registers. A block takes a whole row where it needs a sum or a amax of
+// A thread holds STEPS vectors of 8 values in registers. A block takes a whole row where it needs a sum or the amax of
 // it, and else one of the row's `pieces`.
 #include "activations.cuh"
 #include "argument_fields.cuh"  // generated from the list in `program.py`
@@ -18,7 +18,7 @@ DEVICE float sum_across_warp(float sum) {
   return sum;
 }
 
-// Every thread gets the block's sum and amax, always added in the same order.
+// Gives every thread the block's sum and amax, always added in the same order.
 DEVICE void reduce(float& sum, float& amax) {
   extern __shared__ __align__(8) float2 of_warps[];
   const auto across_warp = [&] {

@@ -1,4 +1,4 @@
-"""A launch of an elementwise kernel with everything but the addresses and the stream made ready."""
+"""A prepared launch of the elementwise kernel, which needs only the addresses and the stream."""
 
 import ctypes
 import struct
@@ -13,17 +13,17 @@ from .program import SHARED_BYTES, VECTOR, Arguments, ElementwiseSpec, RowSplit,
 
 _write_addresses = struct.Struct("6Q").pack_into
 DEPENDENT_UP_TO = 256
-"""Rows. Up to here it starts under the GEMM before it."""
+"""With up to this many rows, the kernel starts while the GEMM before it still runs."""
 RELEASES_AT_ONCE_UP_TO = 16
-"""Rows. Up to here the next GEMM starts under the one before too. With 64, or with block scales, that is slower."""
+"""With up to this many rows, the next GEMM may start then too. With 64 rows, or with block scales, that is slower."""
 
 
 class RowLayout(NamedTuple):
-    """The sizes of one call. Strides count elements, and are multiples of 8. The results are contiguous."""
+    """The sizes and strides of one call. Strides count elements, and are multiples of 8. The outputs are contiguous."""
 
     m: int
     width: int
-    """Of the result."""
+    """The width of the output."""
     stride_x: int
     stride_residual: int = 0
     stride_earlier: int = 0
@@ -32,7 +32,7 @@ class RowLayout(NamedTuple):
 
 
 class ElementwiseLaunch:
-    """A ready norm, gate or quantising kernel. If `dependent`, it starts early, and waits before it reads."""
+    """A prepared norm, activation or quantise kernel. If `dependent`, it starts early, and waits before it reads."""
 
     __slots__ = ("_arguments", "_launch", "_lock")
 

@@ -1,4 +1,4 @@
-"""What one elementwise kernel does, how its rows are dealt to threads, and its source and macros. No GPU is needed."""
+"""The elementwise kernel's variants: what each computes, how it splits rows among threads, and its source."""
 
 import ctypes
 from functools import cache
@@ -16,7 +16,7 @@ from ..activations import Activation
 from ..quantization import UNQUANTIZED, Quantization, ScaleMode
 
 VECTOR = 8
-"""The values that a thread loads at once. Widths and strides reach the kernel in these units."""
+"""How many values a thread loads at once. Widths and strides reach the kernel in these units."""
 SHARED_BYTES = 256
 OLDEST_FP8_ARCH = 89
 _MOST_THREADS = 1024
@@ -35,23 +35,26 @@ _FIELDS = (
 
 
 class Arguments(ctypes.Structure):
+    """The kernel's argument struct."""
+
     _fields_ = host_fields(_FIELDS)
 
 
 class ElementwiseSpec(NamedTuple):
-    """A norm or a gate, or neither, and then the rounding."""
+    """The steps of one elementwise kernel: a norm, a gate's activation or neither, and then any quantising."""
 
     half: bool = False
     """Whether the 16-bit values are fp16 rather than bf16."""
     norm: bool = False
     residual: bool = False
-    """Whether one is added before the norm."""
+    """Whether a residual is added before the norm."""
     activation: Activation | None = None
-    """With one, each row of the input holds a gate and then up."""
+    """The gate's activation, if each input row holds a gate and then up."""
     quantization: Quantization = UNQUANTIZED
     earlier: bool = False
-    """Whether the residual still lacks an earlier step's term, which is added to it first."""
+    """Whether a term that an earlier step left out is added to the residual first."""
     drops_sum: bool = False
+    """Whether the sum with the residual is used by the norm alone, and not stored."""
     any_width: bool = False
     """For quantising alone: whether to accept a partial last group, and rows too wide for one block."""
 
@@ -61,10 +64,11 @@ class ElementwiseSpec(NamedTuple):
 
     @property
     def needs_whole_rows(self) -> bool:
+        """Whether the kernel reduces over a row, for the norm or for a per-token scale."""
         return self.norm or self.quantization.scales is ScaleMode.TOKEN
 
     def fits(self, width: int) -> bool:
-        """Whether there is a kernel for results this wide."""
+        """Return whether there is a kernel for outputs this wide."""
         if self.any_width:
             return width > 0 and not width % VECTOR
         multiple = SCALE_BLOCK if self.quantization.scales is ScaleMode.GROUP else VECTOR
@@ -73,7 +77,7 @@ class ElementwiseSpec(NamedTuple):
 
 
 class RowSplit(NamedTuple):
-    """How a row is dealt out."""
+    """How one row is split: into `pieces` blocks of `threads` threads, each of which takes `steps` vectors."""
 
     pieces: int
     threads: int
@@ -81,7 +85,7 @@ class RowSplit(NamedTuple):
 
     @classmethod
     def of(cls, spec: ElementwiseSpec, rows: int, width: int) -> "RowSplit":
-        """Few rows are spread over many threads. Many rows want several loads in flight from each thread."""
+        """Choose the split. Few rows are spread over many threads; with many, each thread keeps several loads going."""
         vectors, few = width // VECTOR, rows <= DECODE_UP_TO
         if not spec.needs_whole_rows:
             steps = 1 if few else 2
@@ -108,13 +112,8 @@ def _program(spec: ElementwiseSpec, steps: int, scans_row: bool, arch: int) -> P
         "MOST_THREADS": _MOST_THREADS,
     }
     headers = {**shared_headers(), "argument_fields.cuh": declaration("Arguments", _FIELDS, Arguments)}
-    return Program(
-        Path(__file__).with_name("elementwise.cu").read_text(),
-        "gemm_dispatch_elementwise",
-        "sm_90a" if arch == 90 else f"sm_{arch}",
-        macros,
-        headers,
-    )
+    source, target = Path(__file__).with_name("elementwise.cu").read_text(), "sm_90a" if arch == 90 else f"sm_{arch}"
+    return Program(source, "gemm_dispatch_elementwise", target, macros, headers)
 
 
 def quantizer_spec(half: bool, mode: ScaleMode) -> ElementwiseSpec:

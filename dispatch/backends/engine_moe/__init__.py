@@ -1,1 +1,1 @@
-"""What the backends `vllm_moe` and `sglang_moe` share. Each runs the installed engine's own kernel for experts."""
+"""What the `vllm_moe` and `sglang_moe` backends share. Each tunes the installed engine's own Triton MoE kernel."""

@@ -1,4 +1,4 @@
-"""An engine's kernel behind the backend interface."""
+"""An engine's Triton MoE kernel behind the backend interface."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
@@ -11,9 +11,9 @@ from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig
 from tuning_tables.keys import engine_of
 
 from ...cuda.cache import Binary
-from ...errors import BuildError, ResourceError, UnsupportedCallError
+from ...errors import BuildError, ResourceError
 from .. import get_backend
-from ..base import SPACE_SIZE, Backend, Candidate, Launch, require_op
+from ..base import SPACE_SIZE, Backend, Candidate, Launch, require_legal, require_op
 from ..call import Call
 from ..triton.program import triton_version
 from . import space
@@ -22,18 +22,18 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 _LAST_ASKED_M = 16384
-"""The engine's choice there is taken to hold for all larger M."""
+"""The largest M for which the engine is asked its own config. That config is taken to hold for all larger M."""
 
 
 class EngineMoeBackend(Backend[EngineMoeConfig]):
-    """It serves only keys that name its engine, and never runs outside the tuner: a plugin hands the config over."""
+    """The backend for keys that name its engine. Only the tuner launches it: a plugin hands the engine the config."""
 
     def __init__(self, kind: type[EngineMoeConfig]) -> None:
         self.kind, self.libraries = kind, (kind.engine, "triton")
 
     @cached_property
     def engine(self) -> "Engine":
-        """The engine is imported only now."""
+        """The engine's adapter. Reading this imports the engine."""
         self.versions()
         engine: Engine = import_module(f"...{self.kind.backend}.engine", __name__).ENGINE
         return engine
@@ -56,11 +56,11 @@ class EngineMoeBackend(Backend[EngineMoeConfig]):
         return space.assess(configs, problem, limits)
 
     def build_key(self, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> Hashable:
-        """Only the engine knows which M share a binary. Building one that Triton has cached takes no compiler."""
+        """Return a key for each call, since only the engine knows which M share a binary. Triton caches those."""
         return config, call, limits
 
     def build(self, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> Binary:
-        """Of the two GEMMs, the one that takes more shared memory. A launch finds both in Triton's cache."""
+        """Compile both GEMMs into Triton's cache, and return the one that needs more shared memory."""
         from .program import compile_gemms
 
         require_op(config, call.op)
@@ -79,12 +79,11 @@ class EngineMoeBackend(Backend[EngineMoeConfig]):
 
         from .launch import EngineLaunch
 
-        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
-            raise UnsupportedCallError(reason)
+        require_legal(config, call, limits)
         return EngineLaunch(self.engine, config, call, torch.device("cuda", index))
 
     def own_configs(self, problem: Problem, bucket: Bucket) -> list[tuple[Bucket, EngineMoeConfig]]:
-        """What the engine runs on this GPU across a range of M when it is given no files, from the low end up."""
+        """Return the configs that the engine chooses by itself on this GPU, for each part of a range of M in order."""
         with self.engine.own_choice(problem) as choose:
             ms = range(bucket.m_min, (bucket.m or max(bucket.m_min, _LAST_ASKED_M)) + 1)
             starts = [(next(run), self.kind.of_entries(*entries, problem.op)) for entries, run in groupby(ms, choose)]
@@ -94,12 +93,13 @@ class EngineMoeBackend(Backend[EngineMoeConfig]):
 
 
 def engine_backend(engine: str) -> EngineMoeBackend:
+    """Return the backend that tunes the named engine's MoE kernel."""
     backend = get_backend(ENGINE_CONFIGS[engine].backend)
     assert isinstance(backend, EngineMoeBackend)
     return backend
 
 
 def own_configs(problem: Problem, bucket: Bucket) -> list[tuple[Bucket, EngineMoeConfig]]:
-    """Those of the engine that the problem's key names; none for any other key."""
+    """Return the default configs of the engine that a problem's key names. A key with no engine has none."""
     engine = engine_of(problem.dims)
     return engine_backend(engine).own_configs(problem, bucket) if engine else []

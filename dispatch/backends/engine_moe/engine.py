@@ -1,4 +1,4 @@
-"""All that differs between the engines."""
+"""The interface to an engine's Triton MoE kernel, and the helper that patches an engine's modules temporarily."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -15,11 +15,11 @@ from tuning_tables.configs.engine_moe import EngineMoeConfig
 from .operands import EngineOperands
 
 Entries = tuple[Mapping[str, Any], Mapping[str, Any] | None]
-"""An engine's own form of a config: for the first GEMM, and for the second if that has one."""
+"""A config as an engine stores it: the entry for the first GEMM, and any separate one for the second."""
 
 
 class Engine(ABC):
-    """A serving engine's Triton kernel for experts. The context managers change its modules, for every thread."""
+    """A serving engine's Triton MoE kernel. Its context managers patch the engine's modules, for every thread."""
 
     @property
     @abstractmethod
@@ -28,19 +28,19 @@ class Engine(ABC):
 
     @abstractmethod
     def run(self, layer: EngineOperands, out: Tensor) -> None:
-        """The whole layer, as the engine runs it when it serves. No engine need be running."""
+        """Run the whole layer as the engine does when it serves. No engine has to be running."""
 
     @abstractmethod
     def using(self, config: EngineMoeConfig) -> AbstractContextManager[object]:
-        """Meanwhile the engine takes this config, whatever its files say."""
+        """Return a context in which the engine uses this config, whatever its config files say."""
 
     @abstractmethod
     def own_choice(self, problem: Problem) -> AbstractContextManager[Callable[[int], Entries]]:
-        """Gives what the engine chooses for each M of a layer on this GPU, from the files that it ships alone."""
+        """Return a context that yields a function from M to the config that the engine's shipped files choose."""
 
     @abstractmethod
     def traced_for(self, limits: DeviceLimits) -> AbstractContextManager[object]:
-        """Meanwhile `run` acts as on such a GPU, and its CUDA kernels only give their results' shapes."""
+        """Return a context in which `run` acts as on such a GPU, and its CUDA kernels only allocate their outputs."""
 
 
 _ABSENT = object()
@@ -82,4 +82,4 @@ class replaced:
 
 
 def nothing(*_: object, **__: object) -> None:
-    """Stands in for a kernel that fills its arguments."""
+    """Do nothing, in place of an engine's function whose effect is not needed."""

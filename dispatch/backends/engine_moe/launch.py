@@ -1,4 +1,4 @@
-"""Running an engine's layer on raw addresses."""
+"""Running an engine's MoE layer on raw addresses, so that the tuner can launch it as it does our kernels."""
 
 from contextlib import nullcontext
 from functools import lru_cache
@@ -17,7 +17,7 @@ _tensor_at = lru_cache(4096)(tensor_at)
 
 
 class EngineLaunch:
-    """A `MoeLaunch` for the tuner, and for one thread. Its first call loads kernels, so it cannot be captured."""
+    """An MoE launch that runs an engine's kernel, from one thread. Its first call cannot be captured in a graph."""
 
     def __init__(self, engine: Engine, config: EngineMoeConfig, call: Call, device: torch.device) -> None:
         if not call.stride_a == call.stride_d == call.k:

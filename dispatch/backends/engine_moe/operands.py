@@ -1,4 +1,4 @@
-"""A launch's operands as the tensors that an engine wants."""
+"""Turning a launch's operands into the tensors that an engine's MoE kernel takes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,10 +14,12 @@ from ..activations import Activation
 from ..call import Call
 
 Make = Callable[[str, tuple[int, ...], torch.dtype], Tensor | None]
-"""Gives the contiguous operand of a `MoeLaunch` by its name, shape and type, or None if the call has none."""
+"""Returns an MoE launch's contiguous operand, given its name, shape and dtype, or None if the call has none."""
 
 
 class EngineOperands(NamedTuple):
+    """The input tensors of an engine's MoE layer."""
+
     op: Op
     x: Tensor
     topk_weights: Tensor
@@ -47,11 +49,12 @@ class EngineOperands(NamedTuple):
 
 
 def block_shape(op: Op) -> list[int] | None:
+    """Return an op's `block_shape` argument, as both engines take it."""
     return [SCALE_BLOCK, SCALE_BLOCK] if op.is_blockwise else None
 
 
 def operands_of(call: Call, make: Make) -> tuple[EngineOperands, Tensor]:
-    """The layer, and its output."""
+    """Return a call's input tensors and its output tensor, each of which comes from `make`."""
     op, m, n, k = call.problem
     experts, top_k, global_experts = call.problem.routing
     half = torch.float16 if call.half_out else torch.bfloat16
@@ -84,13 +87,13 @@ def operands_of(call: Call, make: Make) -> tuple[EngineOperands, Tensor]:
 
 
 def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """It does not own its memory."""
+    """Return a contiguous tensor over existing memory, which it does not own."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
 
 
 def quantized_like(x: Tensor, fixed: Tensor | None, per_token: bool, block: int | None) -> tuple[Tensor, Tensor]:
-    """The shapes of the values and the scales that the engines make of `x`."""
+    """Allocate the values and scales that an engine's quantiser would return for `x`, without filling them."""
     shape = (len(x), -(-x.shape[1] // block)) if block else (len(x), 1) if per_token else (1,)
     scales = x.new_empty(shape, dtype=torch.float32) if fixed is None else fixed
     return torch.empty_like(x, dtype=torch.float8_e4m3fn), scales

@@ -1,4 +1,4 @@
-"""Compiling an engine's kernel for any GPU, with none present.
+"""Compiling an engine's MoE kernel for any GPU, with none present.
 
 Triton compiles a kernel for its arguments' types and divisibility, and the engine's own code decides those. So that
 code is run on tensors with no memory, and its two launches are compiled by the same path as a real launch takes.
@@ -26,11 +26,11 @@ _one_at_a_time = threading.Lock()
 
 
 class _BothSeenError(Exception):
-    """What follows the second GEMM is of no interest."""
+    """Stops the trace after the second GEMM's launch, since nothing later is needed."""
 
 
 class _Launches:
-    """Stands in for the kernel, and keeps the arguments of each launch."""
+    """Takes the Triton kernel's place, and records the arguments of each launch."""
 
     def __init__(self) -> None:
         self.seen: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
@@ -45,14 +45,14 @@ class _Launches:
 
 
 class _Weight(Tensor):
-    """vLLM asks where the weights are before it chooses TMA."""
+    """A meta tensor that claims to be on a GPU, since vLLM checks the weights' device before it chooses TMA."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     device = torch.device("cuda", 0)
 
 
 def compile_gemms(engine: Engine, config: EngineMoeConfig, call: Call, limits: DeviceLimits) -> list[Any]:
-    """Triton's compiled kernels for the two GEMMs, through its cache on disk."""
+    """Return Triton's compiled kernels for the layer's two GEMMs, through Triton's disk cache."""
     try:
         from triton.backends.compiler import GPUTarget
         from triton.runtime import driver

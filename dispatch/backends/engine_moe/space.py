@@ -1,7 +1,6 @@
-"""The configs of an engine's kernel that the search may propose, from the GPU's own limits."""
+"""The search space of an engine's MoE kernel, and a rough estimate of each config's time."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
@@ -10,21 +9,23 @@ from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.engine_moe import EngineMoeConfig, MoeTiles, SglangMoeConfig
 from tuning_tables.weight_formats import SCALE_BLOCK
 
-from ..base import Candidate
+from ..base import Candidate, vary_tiles
 
 _CROWDING = 1.03
-_MAX_SUMS = 128
-"""For each thread. With more, the kernel spills."""
+"""Each candidate with the same tile makes the next look this much slower, which keeps the space varied."""
+_MAX_ACCUMULATORS = 128
+"""The most accumulators that one thread may hold. With more, the kernel spills registers."""
 _SM_BYTES_PER_US = 60e3
 _LOAD_LATENCY_US = 0.9
 _RATES = {90: (3.0e6, 7.0e6), 89: (0.8e6, 2.5e6), 86: (0.65e6, 0.9e6), 80: (1.7e6, 2.9e6)}
-"""In each µs: the GPU's bytes, and one SM's 16-bit flops."""
+"""By architecture: the GPU's memory bytes, and one SM's 16-bit flops, in each µs."""
 
 
 @lru_cache(512)
 def candidates(kind: type[EngineMoeConfig], problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
+    """Return the configs worth trying for a problem, most promising first."""
     op, m, n, k = problem
-    rows = min(m, 4 * problem.routing.rows(m) / problem.routing.used_experts(m))  # those of a busy expert
+    rows = min(m, 4 * problem.routing.rows(m) / problem.routing.used_experts(m))  # the rows of a busy expert
     configs = [
         config
         for config in _kernels(kind, op, limits)
@@ -33,18 +34,11 @@ def candidates(kind: type[EngineMoeConfig], problem: Problem, limits: DeviceLimi
         and config.block_tile_shape[2] < 2 * max(n, k)
         and (config.group_m == 1 or m > 8)
     ]
-    ranked = sorted(assess(configs, problem, limits), key=lambda candidate: candidate.estimate_us)
-    # The estimate is rough, so other tiles are offered before a tile's many variations are.
-    seen: Counter[tuple[int, int]] = Counter()
-
-    def crowded(candidate: Candidate) -> float:
-        seen[tile := (candidate.axes["tile_m"], candidate.axes["tile_n"])] += 1
-        return candidate.estimate_us * _CROWDING ** seen[tile]
-
-    return sorted(ranked, key=crowded)
+    return vary_tiles(assess(configs, problem, limits), _CROWDING)
 
 
 def assess(configs: Sequence[EngineMoeConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+    """Return each config with its estimate and search coordinates."""
     return [Candidate(config, _estimate_us(config, problem, limits), _axes(config)) for config in configs]
 
 
@@ -70,8 +64,8 @@ def _tiles(op: Op) -> Iterator[MoeTiles]:
     depths = [SCALE_BLOCK] if op.is_blockwise else [size // op.element_bytes for size in (128, 256)]
     sizes = product((16, 32, 64, 128), (32, 64, 128, 256), depths)
     for tile, warps, stages, group_m in product(sizes, (4, 8), (2, 3, 4, 5), (1, 16, 64)):
-        sums = tile[0] * tile[1] * (1 + op.promotes) // (32 * warps)
-        if sums <= _MAX_SUMS and (warps == 4 or sums >= 8):
+        accumulators = tile[0] * tile[1] * (1 + op.promotes) // (32 * warps)
+        if accumulators <= _MAX_ACCUMULATORS and (warps == 4 or accumulators >= 8):
             yield MoeTiles(block_tile_shape=tile, group_m=group_m, num_warps=warps, num_stages=stages)
 
 

@@ -24,7 +24,7 @@ class GatedArgs(NamedTuple):
 
 class GatedCalls(FamilyCalls):
     def default_args(self, problem: Problem) -> GatedArgs:
-        """An FP8 op is tuned with the output quantisation that a following GEMM in its format needs."""
+        """Return SiLU, and for an FP8 op the output quantisation that a following GEMM in its format needs."""
         op = problem.op
         mode = ScaleMode.GROUP if op.is_blockwise else ScaleMode.TOKEN if op.is_fp8 else ScaleMode.NONE
         return GatedArgs(quantization=Quantization(mode))

@@ -51,7 +51,7 @@ class LoraCalls(FamilyCalls):
         return LoraArgs.default(problem)
 
     def warmup_calls(self, call: Call, bucket: Bucket, activations: Collection[Activation]) -> list[Call]:
-        """Few and many tokens may run different kernels, so both ends of the range are built."""
+        """Return both ends of the range of M, since few and many tokens may run different kernels."""
         return [call, call._replace(m=bucket.m or max(bucket.m_min, STANDARD_EDGES[-1]))]
 
 

@@ -2,10 +2,14 @@
 
 N is an expert's intermediate size, K is the hidden size, and `dims` give the `Routing`. The weights and their scales
 are contiguous. `stride_a` and `stride_d` are those of the tokens and of the output.
+
+A launch takes `a`, which holds 16-bit tokens in every weight format; `w` (w13) and `w2`; and `d`, which may be `a`. It
+also takes `topk_ids` and the fp32 `topk_weights`, both contiguous [M, top_k], and optionally an int32 `expert_map`. FP8
+adds `scale_w` and `scale_w2`, and either both or neither of the fixed input scales `scale_a` and `scale_a2`.
 """
 
 from collections.abc import Collection
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from tuning_tables import Bucket, DeviceLimits, Problem
 
@@ -23,31 +27,6 @@ class MoeArgs(NamedTuple):
     """Whether the expert ids are int64 rather than int32."""
 
 
-class MoeLaunch(Protocol):
-    """The `Launch` of an MoE layer. `a` holds 16-bit tokens in every weight format, and `d` may be `a`.
-
-    `w` is w13. `topk_ids` and the fp32 `topk_weights` are contiguous [M, top_k], and `expert_map` is int32.
-    `scale_a` and `scale_a2` are fixed scales for the two GEMMs' inputs; a call has both or neither.
-    """
-
-    def __call__(
-        self,
-        stream: int,
-        *,
-        a: int,
-        w: int,
-        w2: int,
-        d: int,
-        topk_ids: int,
-        topk_weights: int,
-        expert_map: int = 0,
-        scale_w: int = 0,
-        scale_w2: int = 0,
-        scale_a: int = 0,
-        scale_a2: int = 0,
-    ) -> None: ...
-
-
 class ExpertCalls(FamilyCalls):
     """What MoE layers and grouped GEMMs share."""
 
@@ -58,7 +37,7 @@ class ExpertCalls(FamilyCalls):
         return None if limits.arch == 90 else "our kernels for experts need Hopper"
 
     def helper_kernels(self, call: Call, arch: int) -> list[Program]:
-        """The launch quantises its own input."""
+        """Return none, since these launches quantise their own input."""
         return []
 
 

@@ -1,4 +1,4 @@
-"""SGLang's own Triton kernel for experts, with a config of ours."""
+"""The `sglang_moe` backend: SGLang's own Triton MoE kernel, with a tuned config."""
 
 from tuning_tables.configs.engine_moe import SglangMoeConfig
 

@@ -22,7 +22,7 @@ _DEFAULTS = SimpleNamespace(
     deterministic=SimpleNamespace(enable_deterministic_inference=False),
     moe=SimpleNamespace(enable_fused_moe_sum_all_reduce=False),
 )
-"""The options of a running server that its layer reads."""
+"""The server options that SGLang's MoE layer reads, at their defaults."""
 
 
 @cache
@@ -36,7 +36,7 @@ class Sglang(Engine):
         return import_module(_part("fused_moe").invoke_fused_moe_kernel.__module__)
 
     def run(self, layer: EngineOperands, out: Tensor) -> None:
-        """In place, since any other output is allocated with the help of a running server."""
+        """Run the layer in place, since SGLang allocates any other output through a running server."""
         module, spread = _part("fused_moe"), layer.expert_map is not None
         ids = layer.topk_ids if layer.expert_map is None else layer.expert_map[layer.topk_ids]
         tensors = (out.copy_(layer.x), layer.w13, layer.w2, layer.topk_weights, ids)
@@ -44,7 +44,7 @@ class Sglang(Engine):
             module.fused_experts_impl(*tensors, **layer.keywords, inplace=True, filter_expert=spread)
 
     def using(self, config: EngineMoeConfig) -> AbstractContextManager[object]:
-        """Its `override_config` has no config for the second GEMM in older releases."""
+        """Patch the config lookup, since `override_config` has no config for the second GEMM in older releases."""
         up, down = config.gemms
 
         def choice(*_: object, **__: object) -> Any:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from tuning_tables import DeviceLimits, Op, Problem, Sm90Config
 
 from ...cuda import cache, nvrtc
-from ...errors import ResourceError, UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Candidate, Launch, Recipe, require_op
+from ...errors import ResourceError
+from ..base import SPACE_SIZE, Backend, Candidate, Launch, Recipe, require_legal, require_op
+from ..building import Job
 from ..call import Call
 from . import space
 from .dense import DenseKernels, kernels_of
@@ -42,8 +43,8 @@ class Sm90Backend(Backend[Sm90Config]):
 
     def build(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> cache.Binary:
         binary, *others = (each.build() for each in self._programs(config, call, limits))
-        if spilt := max(each.spill_bytes for each in (binary, *others)):
-            raise ResourceError(f"{config.summary()} spills {spilt} bytes of registers")
+        if spilled := max(each.spill_bytes for each in (binary, *others)):
+            raise ResourceError(f"{config.summary()} spills {spilled} bytes of registers")
         binary = replace(binary, shared_bytes=config.layout(call.op).offsets(limits.shared_bytes).end)
         return cache.Chain(**vars(binary), links=(binary, *others)) if others else binary
 
@@ -59,13 +60,12 @@ class Sm90Backend(Backend[Sm90Config]):
         return Recipe(source, cache.digest(*kernels.recipe_parts([used, *launch], variant, call, limits)))
 
     def prepare(self, config: Sm90Config, call: Call, index: int, limits: DeviceLimits) -> Launch:
-        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
-            raise UnsupportedCallError(reason)
+        require_legal(config, call, limits)
         kernels = kernels_of(call.op.family)
         config = kernels.launch_config(config, call, limits)
         binary = self.build(config, call, limits)
         gemm = Sm90Launch(binary, config, call, index, limits, kernels.params_type(config, call))
-        return kernels.launch(gemm, binary, config, call, index, limits)
+        return kernels.launch(gemm, binary, Job(config, call, limits), index)
 
     def _programs(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> tuple[nvrtc.Program, ...]:
         variant = self.build_key(config, call, limits)

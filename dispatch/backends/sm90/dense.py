@@ -12,6 +12,7 @@ from tuning_tables.keys import is_chained
 
 from ...cuda.cache import Binary
 from ...cuda.nvrtc import Program
+from ..building import Job
 from ..call import Call
 from .launch import Sm90Launch
 from .params import Params
@@ -54,9 +55,7 @@ class DenseKernels:
         untuned_depth = call.constant_weights and not is_chained(call.dims)
         return with_deepest_pipeline(config, call.op, call.m, call.n, limits) if untuned_depth else config
 
-    def launch(
-        self, gemm: Sm90Launch, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits
-    ) -> Callable[..., None]:
+    def launch(self, gemm: Sm90Launch, binary: Binary, job: Job, index: int) -> Callable[..., None]:
         """Return the call's whole launch, given that of its GEMM."""
         return gemm.run
 

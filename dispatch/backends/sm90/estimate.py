@@ -1,4 +1,4 @@
-"""A guess at the kernel's time from waves and the roofline, for many tilings at once.
+"""A rough estimate of the Hopper kernel's time from waves and the roofline, for many tilings at once.
 
 The constants are rough readings from an H100. They only order the candidates: the search learns their errors.
 """
@@ -23,7 +23,7 @@ Numbers = NDArray[np.float64]
 
 
 class Tilings(NamedTuple):
-    """Columns of numbers, one row for each layout and cluster."""
+    """Many tilings as arrays, with one element for each pair of a layout and a cluster shape."""
 
     tile_m: Numbers
     tile_n: Numbers
@@ -41,7 +41,7 @@ class Tilings(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Sequence[tuple[Layout, int, int]], limits: DeviceLimits) -> "Tilings":
-        """From layouts, each with its cluster's size along N and along M."""
+        """Make the arrays from layouts, each of which comes with its cluster's size along N and along M."""
         rows = [
             (
                 *((layout.tile_q, layout.tile_p) if layout.swapped else (layout.tile_p, layout.tile_q)),
@@ -58,12 +58,13 @@ class Tilings(NamedTuple):
 
 
 def resident_blocks(layout: Layout, limits: DeviceLimits) -> int:
+    """Return how many blocks of a layout fit on one SM, by shared memory and by registers."""
     by_memory = (limits.shared_bytes + 1024) // (layout.offsets(limits.shared_bytes).end + 1024)
     return max(1, min(by_memory, 65536 // (layout.threads * (layout.accumulator_registers + 40))))
 
 
 def slice_cycles(layout: Layout) -> tuple[float, float]:
-    """For one slice of K: how long the tensor cores are busy, and how long one warpgroup takes on its own."""
+    """Return the cycles for one slice of K: how long the tensor cores are busy, and how long one warpgroup takes."""
     units = layout.bands * layout.tile_q // layout.mma_n
     unit = 4 * max(layout.mma_n / 2, 18 + layout.mma_n / 4)  # narrow ones wait for shared memory
     if layout.widening > 1:  # for each part of 64 rows by 64 elements
@@ -74,7 +75,7 @@ def slice_cycles(layout: Layout) -> tuple[float, float]:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
     promotion = 110 + (1.5 + layout.block_scaled * (0.3 + layout.swapped)) * layout.mma_n
     if layout.block_scaled and layout.partial_sums == 1 and layout.padded_p * layout.tile_q >= _TILE_AREA:
-        promotion -= 70  # such a tile's loop turns while a wgmma runs
+        promotion -= 70  # such a tile's loop overhead overlaps a wgmma
     stalls = units if layout.partial_sums == 1 else 1 / layout.slices
     # With more than two units in turn, one warpgroup's additions rarely leave the tensor cores idle.
     gaps = (2 if units * layout.team > 2 * layout.slices else 6) / layout.mma_n
@@ -84,6 +85,7 @@ def slice_cycles(layout: Layout) -> tuple[float, float]:
 
 
 def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
+    """Return the estimated time of each tiling on a problem."""
     op, m, n, k = problem
     sharers = t.cluster_n * t.cluster_m
     cluster = sharers * t.splits
@@ -113,5 +115,5 @@ def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
 
 
 def _soft_max(*limits: Numbers) -> Numbers:
-    """Two limits that are close cost more than either alone."""
+    """Return a smooth maximum of some bounds on time, since two that are close cost more than either alone."""
     return np.asarray(sum(limit**10 for limit in limits) ** 0.1)

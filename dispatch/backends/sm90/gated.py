@@ -11,6 +11,7 @@ from tuning_tables.ops import shape_fault
 from ...cuda.cache import Binary
 from .. import scratch
 from ..activations import Activation
+from ..building import Job
 from ..call import Call
 from ..elementwise.launch import ElementwiseLaunch, RowLayout
 from ..elementwise.program import ElementwiseSpec
@@ -41,12 +42,12 @@ class GatedKernels(DenseKernels):
         wanted = call.family_args.quantization
         return partial(QuantizingParams, scale_d_step=wanted.column_stride(call.m), power_of_two=wanted.power_of_two)
 
-    def launch(
-        self, gemm: Sm90Launch, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits
-    ) -> Callable[..., None]:
-        if call.family_args.quantization.scales is ScaleMode.NONE:
+    def launch(self, gemm: Sm90Launch, binary: Binary, job: Job, index: int) -> Callable[..., None]:
+        if job.call.family_args.quantization.scales is ScaleMode.NONE:
             return gemm.run
-        return _with_scale_d(gemm) if _epilogue_quantizes(config, call) else _then_quantize(gemm, call, index)
+        return (
+            _with_scale_d(gemm) if isinstance(gemm.params, QuantizingParams) else _then_quantize(gemm, job.call, index)
+        )
 
 
 def _epilogue_quantizes(config: Sm90Config, call: Call) -> bool:

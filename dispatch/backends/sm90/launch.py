@@ -1,4 +1,4 @@
-"""A launch of the Hopper kernel with everything but the addresses and the stream made ready."""
+"""A prepared launch of the Hopper GEMM, which needs only the addresses and the stream."""
 
 import ctypes
 import threading
@@ -19,7 +19,7 @@ from .plan import plan
 
 
 class Sm90Launch:
-    """Its tensor maps and parameters are patched in place, under a lock."""
+    """A prepared Hopper GEMM. Each launch updates its tensor maps and `Params` in place, under a lock."""
 
     __slots__ = ("_addresses", "_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
 
@@ -47,7 +47,7 @@ class Sm90Launch:
         self._lock = threading.Lock()
 
     def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
-        """A `Launch`."""
+        """Launch the GEMM. This method is a `Launch`."""
         with self._lock:
             known = self._addresses  # an engine's layers often have their tokens and results in the same places
             if a != known[0]:
@@ -60,6 +60,7 @@ class Sm90Launch:
             self._launch(stream)
 
     def _point(self, at: int, address: int) -> None:
+        """Point the tensor map of A, W or D at a new address."""
         if self._replace(self._maps[at], address)[0]:
             with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
                 driver.checked(self._replace(self._maps[at], address))
@@ -68,6 +69,7 @@ class Sm90Launch:
 
 @cache
 def _resident_clusters(function: Any, threads: int, shared_bytes: int, cluster: int, index: int) -> int:
+    """Return how many clusters of a kernel the GPU runs at once."""
     cu = driver.api()
     with driver.on_gpu(index):
         if cluster > 1:

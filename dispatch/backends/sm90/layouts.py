@@ -1,4 +1,7 @@
-"""The block layouts that the search draws on. They do not depend on the problem's size."""
+"""The thread-block layouts that the search draws on. They do not depend on the problem's size.
+
+P is the operand on `wgmma`'s 64-row side, and Q is the other one: tokens and weights, or the reverse when swapped.
+"""
 
 from collections.abc import Iterator
 from functools import cache
@@ -16,7 +19,7 @@ _WEIGHT_WIDTHS = (*range(16, 65, 8), *range(80, 225, 16), 256)
 _BOX_BYTES = STORE_BOX * STORE_BOX * 2
 _NARROW = 64
 _SHRINK_BLOCK_BYTES = 6400
-"""In decode, a block of the shrink kernel runs beside a LoRA GEMM's."""
+"""The shared memory to leave free in decode, so that a block of the LoRA shrink kernel runs beside the GEMM's."""
 _MOST_STAGES = 12
 _SLICES = (1, 2, 4)
 _WEIGHT_ONLY_TEAMS = (
@@ -24,23 +27,23 @@ _WEIGHT_ONLY_TEAMS = (
     *((tile_p, 2, False) for tile_p in (96, 112, 128, 224, 256)),
     *((192, 3, False), (224, 4, False), (256, 4, False)),
 )
-"""The P side, the consumers, and whether they share K."""
+"""For weight-only formats: the tile's P side, the number of consumer warpgroups, and whether they share K."""
 
 
 @cache
 def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], Tilings]:
-    """Each layout at its deepest sound ring, with the clusters that suit it."""
+    """Return each layout at its useful pipeline depths, with each cluster shape that suits it, and their `Tilings`."""
     blocks = []
     for layout in kernels_of(op.family).layouts(_weight_only_shapes(op) if op.is_weight_only else _plain_shapes(op)):
-        if depths := ring_depths(layout, shared_bytes):
+        if depths := pipeline_depths(layout, shared_bytes):
             large = layout.tile_p >= 128 and layout.tile_q >= 96 and layout.splits == 1
             clusters = [(1, 1), (1, 2), (2, 1)] if large and layout.tile_p == layout.padded_p else [(1, 1)]
             blocks += [(layout._replace(stages=depth), *cluster) for depth in depths for cluster in clusters]
     return blocks, Tilings.of(blocks, DeviceLimits(arch=90, sm_count=1, shared_bytes=shared_bytes, l2_bytes=1))
 
 
-def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
-    """The deepest rings that leave room for a second block, for all output buffers, for two each, and for none."""
+def pipeline_depths(layout: Layout, shared_bytes: int) -> list[int]:
+    """Return the deepest pipelines that leave room for a second block, or for all, two or no staging buffers."""
     spare = shared_bytes - layout._replace(stages=0, direct_store=True).offsets(shared_bytes).end
     if layout.has_adapters and (layout.tile_q if layout.swapped else layout.tile_p) <= _NARROW:
         spare -= _SHRINK_BLOCK_BYTES
@@ -51,12 +54,13 @@ def ring_depths(layout: Layout, shared_bytes: int) -> list[int]:
         layout.tile_q <= 128 and layout.tile_p <= 128
     )
     depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
-    if layout.widening > 1:  # the scales' loads queue behind those that fill a deep ring
+    if layout.widening > 1:  # the scales' loads queue behind those that fill a deep pipeline
         depths.add(min(4, max(depths)))
     return [depth for depth in depths if depth >= 3 and not layout._replace(stages=depth).fault(shared_bytes)]
 
 
 def _plain_shapes(op: Op) -> Iterator[Layout]:
+    """Yield the layouts for formats whose weights go from shared memory straight to the tensor cores."""
     for swapped, tile_q in [*product([False], _WEIGHT_WIDTHS), *product([True], _TOKEN_WIDTHS)]:
         for tile_p, consumers, ping_pong in _teams(swapped, tile_q):
             if swapped and tile_p == tile_q:
@@ -74,7 +78,7 @@ def _plain_shapes(op: Op) -> Iterator[Layout]:
 
 
 def _weight_only_shapes(op: Op) -> Iterator[Layout]:
-    """Widening costs as much for a padding row as for a real one, and needs many warps to hide its latency."""
+    """Yield the layouts for weight-only formats. Decoding costs as much for a padding row, and needs many warps."""
     for tile_q, (tile_p, consumers, shares_k) in product(_TOKEN_WIDTHS, _WEIGHT_ONLY_TEAMS):
         for slices, splits in product(_SLICES, _splits(tile_p, tile_q)):
             layout = Layout(
@@ -90,7 +94,7 @@ def _splits(tile_p: int, tile_q: int) -> tuple[int, ...]:
 
 
 def _teams(swapped: bool, tile_q: int) -> Iterator[tuple[int, int, bool]]:
-    """The P side, the consumers, and whether they play ping-pong."""
+    """Yield each choice of the tile's P side, the number of consumer warpgroups, and whether they use ping-pong."""
     yield from [(64, 1, False), (128, 2, False)]
     if swapped and tile_q <= 2 * _NARROW:
         rows = (*range(16, 64, 8), 80, 96, 104, 112, *range(144, 257, 16))
@@ -104,6 +108,7 @@ def _teams(swapped: bool, tile_q: int) -> Iterator[tuple[int, int, bool]]:
 
 
 def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
+    """Yield a layout with each way of promoting partial sums to fp32 that the op needs and the registers allow."""
     if not op.promotes:
         yield layout
     elif not layout.ping_pong:  # one warpgroup alone cannot keep the tensor cores busy while it promotes
@@ -121,9 +126,9 @@ def _promotions(layout: Layout, op: Op) -> Iterator[Layout]:
 
 
 def _has_registers(layout: Layout) -> bool:
-    """Tighter than legality: these are the sizes that compile without spilling."""
+    """Return whether a layout compiles without spilling registers. This is stricter than legality."""
     most = {1: 224, 2: 208, 3: 128, 4: 80}[layout.consumers]
     most -= layout.mma_n // 4 * (layout.block_scaled and layout.swapped)  # a scale for each token
     widest = 192 if layout.consumers == 3 else 256
-    sums = layout.bands * layout.tile_q
-    return layout.accumulator_registers <= most and layout.mma_n <= widest and sums <= 288
+    accumulators = layout.bands * layout.tile_q
+    return layout.accumulator_registers <= most and layout.mma_n <= widest and accumulators <= 288

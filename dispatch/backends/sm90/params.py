@@ -1,4 +1,4 @@
-"""The kernel's `Params`. One list of its fields gives both the C++ and the structure that a launch fills."""
+"""The Hopper GEMM's `Params`. One list of fields gives both the C++ struct and the ctypes one that a launch fills."""
 
 import ctypes
 import struct
@@ -18,7 +18,7 @@ _GROUPS = (
     ("int", "prefetch_rows_each prefetch_rows prefetch_bytes"),
     ("int", "m n k_bytes tile_m tile_n last_m last_n"),
     ("int", "scale_a_step scale_w_step scale_a_k_step scale_w_k_step"),
-    # The ring, and the places of all else in shared memory.
+    # The pipeline stages, and the offsets of everything else in shared memory.
     ("int", "stages slice_stride q_offset expected_bytes"),
     ("int", "staging_offset factors_offset block_scales_offset barriers_offset"),
     ("int", "skipped_stages skipped_parity"),
@@ -26,7 +26,7 @@ _GROUPS = (
     ("int", "cluster_n cluster_m splits"),
     ("u32", "coord_n_table coord_m_table split_table column_mask"),
     ("int", "share_a share_w k_tiles_each k_tiles_over"),
-    # The dense scheduler's walk, in tiles of whole clusters.
+    # The dense scheduler's tile order, in tiles of whole clusters.
     ("int", "slots clusters along_m fast_tiles slow_tiles strip_height last_group snake"),
     ("Divisor", "strip_slots group_slots group_width last_width"),
 )
@@ -54,4 +54,4 @@ def params_header(extra: FieldGroups = (), host: type[Params] = Params) -> str:
 
 
 write_addresses = struct.Struct("5Q").pack_into
-"""Takes a `Params`, the offset 0, and d, scale_a, scale_w, bias and w. It is quicker than setting each."""
+"""Writes d, scale_a, scale_w, bias and w into a `Params`, given it and the offset 0. It is quicker than five sets."""

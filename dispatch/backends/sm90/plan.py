@@ -1,4 +1,4 @@
-"""The numbers of one launch: the kernel's `Params`, its grid and its tensor maps. No GPU is needed."""
+"""Planning one launch of the Hopper GEMM, with no GPU: its `Params`, its grid and its tensor maps."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,15 +19,17 @@ from .schedule import walk
 _EVICT_NORMAL = 0x1000000000000000
 _EVICT_FIRST = 0x12F0000000000000
 _MAX_EXTENT = 2**31 - 2**16
-"""Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
+"""The largest dimension. Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
 
 
 class Plan(NamedTuple):
+    """Everything about one launch except the operands' addresses."""
+
     params: Params
     blocks: int
     shared_bytes: int
     maps: tuple[MapShape, MapShape, MapShape]
-    """Of A, W and D."""
+    """The shapes of the tensor maps of A, W and D."""
 
 
 def plan(
@@ -37,7 +39,10 @@ def plan(
     resident_clusters: int,
     params_type: Callable[..., Params] = Params,
 ) -> Plan:
-    """For a gated op, the kernel's `n` and `tile_n` count the result's columns, each of which has two weight rows."""
+    """Plan a call, or raise UnsupportedCallError.
+
+    For a gated op, the kernel's `n` and `tile_n` count the output's columns, each of which has two weight rows.
+    """
     _check(call)
     layout = config.layout(call.op)
     offsets = layout.offsets(limits.shared_bytes)
@@ -109,7 +114,7 @@ def plan(
 
 
 def _maps(call: Call, width: int, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapShape, MapShape]:
-    """Elements of less than a byte are moved as bytes."""
+    """Return the tensor maps' shapes for an output `width` wide. Elements of less than a byte are moved as bytes."""
     op = call.op
     size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.output_bytes
     columns_w, stride_w = (op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))

@@ -1,4 +1,4 @@
-"""The kernel's source and macros for a config."""
+"""The Hopper GEMM's source and macros for a config."""
 
 import os
 from functools import cache
@@ -17,7 +17,7 @@ _MAIN, _WEIGHT_ONLY, _QUANTIZING = "gemm.cu", "weight_only_mainloop.cuh", "quant
 
 
 class Variant(NamedTuple):
-    """All that a binary depends on; each number is a macro. Stages, schedule, cluster and hints come at launch."""
+    """Everything that a binary depends on. Each number is a macro; stages, schedule and cluster come at launch."""
 
     input: DType
     decoded_format: str
@@ -73,6 +73,7 @@ class Variant(NamedTuple):
 
 @cache
 def program(variant: Variant) -> Program:
+    """Return a variant's source, headers and macros. It has only the headers that the variant uses."""
     used = {_MAIN: False, _WEIGHT_ONLY: bool(variant.decoded_format), _QUANTIZING: variant.quantizes}
     headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
     fields = params.quantizing_declaration() if variant.quantizes else params.params_header()
@@ -91,7 +92,7 @@ def program(variant: Variant) -> Program:
 
 @cache
 def kernel_version() -> str:
-    """A digest of all the source, which comments and layout do not change."""
+    """Return a digest of all the kernel's source, which comments and layout do not change."""
     decode_steps = dict.fromkeys(decode_step(op.weight_format.name) for op in Sm90Config.ops if op.is_weight_only)
     return digest(
         *map(without_comments, (*sources().values(), *shared_headers().values(), *decode_steps)), params.params_header()
@@ -104,7 +105,7 @@ def sources() -> dict[str, str]:
 
 
 def _wgmma_instruction(variant: Variant) -> str:
-    """Inline PTX needs each register spelled out, which no template can do."""
+    """Generate the `wgmma` wrappers, since inline PTX needs each register spelled out, which no template can do."""
     count, kind, bits = variant.mma_n // 2, variant.input.ptx, variant.input.bits
     name = f"wgmma.mma_async.sync.aligned.m64n{variant.mma_n}k{256 // bits}.f32.{kind}.{kind}"
     registers = ", ".join(f"%{index}" for index in range(count))

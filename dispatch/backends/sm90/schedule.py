@@ -1,4 +1,4 @@
-"""The four schedules as one walk over tiles. `kernel/scheduler.cuh` follows it on the GPU."""
+"""Planning the order of tiles. Each of the four schedules becomes a `Walk`, which `kernel/scheduler.cuh` follows."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ _DEFAULT_RECTANGLE_WIDTH = 8
 
 
 class Walk(NamedTuple):
-    """Counted in tiles of whole clusters. The slow axis is cut into strips, and each strip into groups."""
+    """An order of tiles, counted in whole clusters. The slow axis is cut into strips, and each strip into groups."""
 
     slots: int
     clusters: int
@@ -28,7 +28,7 @@ class Walk(NamedTuple):
 
 
 def walk(config: Sm90Config, m: int, n: int, resident_clusters: int) -> Walk:
-    """`resident_clusters` is how many the GPU runs at once, which is the size of a default persistent grid."""
+    """Return a config's tile order. `resident_clusters` is how many run at once: the default persistent grid's size."""
     tile_m, tile_n, _ = config.block_tile_shape
     cluster_n, cluster_m, _ = config.cluster_shape
     tiles_m, tiles_n = ceil_div(m, tile_m * cluster_m), ceil_div(n, tile_n * cluster_n)

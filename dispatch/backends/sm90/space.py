@@ -1,4 +1,4 @@
-"""The configs that the search may propose: the layouts that promise most, each with its launch-time choices."""
+"""The search space of the Hopper GEMM: the most promising layouts, each with its launch-time choices."""
 
 import threading
 from collections import Counter
@@ -22,16 +22,18 @@ from .layouts import layouts
 from .pipeline_depth import with_deepest_pipeline
 
 _HOPELESS = 1.15
+"""A layout whose estimate is this many times the best is dropped, unless too few would remain."""
 _FEWEST_LAYOUTS = 24
 _CROWDING = 1.01
-"""Each layout already taken from a family makes its next one look this much slower, which keeps the space varied."""
+"""Each layout that is already taken makes similar ones look this much slower, which keeps the space varied."""
 _PREFETCH_TOTALS = (4.3e6, 2.2e6)
-"""What memory delivers while a block starts up is about the first of these, in bytes."""
+"""The total bytes to prefetch. The first is about what memory delivers while a block starts up."""
 _LISTING = threading.Lock()
-"""Or each of a sweep's threads would list the layouts for itself."""
+"""Held while the layouts are listed, so that a sweep's threads do not each repeat that work."""
 
 
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
+    """Return up to `size` configs worth trying for a problem, best estimate first."""
     op, _, n, k = problem
     if (
         op not in Sm90Config.ops
@@ -58,6 +60,7 @@ def _candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[C
 
 
 def assess(configs: Sequence[Sm90Config], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+    """Return each config with its estimate and search coordinates."""
     blocks = [(config.layout(problem.op), *config.cluster_shape[:2]) for config in configs]
     distinct = list(dict.fromkeys(blocks))
     times = dict(zip(distinct, estimate_us(Tilings.of(distinct, limits), problem, limits).tolist(), strict=True))
@@ -93,10 +96,11 @@ def _axes(config: Sm90Config) -> dict[str, int]:
 
 
 def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[Layout, int, int]]:
+    """Return the layouts and cluster shapes with the best estimates, in an order that mixes different kinds."""
     op, m, n, k = problem
     with _LISTING:
         blocks, t = layouts(op, limits.shared_bytes)
-    # A tile that is mostly padding has a smaller twin, and a split needs K tiles to share out.
+    # A tile that is mostly padding has a smaller equivalent, and a split needs K tiles to share out.
     sensible = (t.tile_m * t.cluster_m < 2 * m + 64) & (t.tile_n * t.cluster_n < 2 * n + 64)
     sensible &= (t.splits == 1) | (2 * t.splits * t.slices * SLICE_BYTES <= op.weight_bytes(k))
     times = np.where(sensible, estimate_us(t, problem, limits), np.inf)
@@ -105,16 +109,17 @@ def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[
     hopeful = max(int((times < _HOPELESS * times.min()).sum()), min(_FEWEST_LAYOUTS, int(sensible.sum())))
     for at in np.argsort(times)[: min(hopeful, 2 * size)].tolist():
         layout = blocks[at][0]
-        family = (layout.swapped, layout.ping_pong, layout.splits > 1, layout.consumers, layout.shares_k)
-        tile = (*family, layout.tile_p, layout.tile_q)
-        scored.append((times[at] * _CROWDING ** (taken[family] / 2 + taken[tile] / 2), at))
-        taken.update((family, tile))
+        kind = (layout.swapped, layout.ping_pong, layout.splits > 1, layout.consumers, layout.shares_k)
+        tile = (*kind, layout.tile_p, layout.tile_q)
+        scored.append((times[at] * _CROWDING ** (taken[kind] / 2 + taken[tile] / 2), at))
+        taken.update((kind, tile))
     return [blocks[at] for _, at in sorted(scored)]
 
 
 def _configs(
     layout: Layout, cluster_n: int, cluster_m: int, problem: Problem, limits: DeviceLimits
 ) -> Iterator[Sm90Config]:
+    """Yield a layout's configs: one for each choice of schedule, prefetch, cache hint and way of storing."""
     op, m, n, _ = problem
     tile_m, tile_n = (layout.tile_q, layout.tile_p) if layout.swapped else (layout.tile_p, layout.tile_q)
     tiles_m, tiles_n = ceil_div(m, tile_m), ceil_div(n, tile_n)

@@ -1,4 +1,4 @@
-"""The Triton kernel, for GPUs with no TMA or `wgmma`: Ampere and Ada. It also runs on Hopper."""
+"""The `triton` backend, for GPUs with no TMA or `wgmma`: Ampere and Ada. It also runs on Hopper."""
 
 from .backend import TritonBackend
 

@@ -7,8 +7,8 @@ from tuning_tables import DeviceLimits, Problem
 from tuning_tables.configs.triton import TritonConfig
 
 from ...cuda import cache
-from ...errors import ResourceError, UnsupportedCallError
-from ..base import SPACE_SIZE, Backend, Candidate, Launch, Recipe
+from ...errors import ResourceError
+from ..base import SPACE_SIZE, Backend, Candidate, Launch, Recipe, require_legal
 from ..call import Call
 from . import space
 from .launch import TritonLaunch, grids, numbers
@@ -50,6 +50,5 @@ class TritonBackend(Backend[TritonConfig]):
         return Recipe(source, cache.digest(numbers(config, call), grids(config, call)))
 
     def prepare(self, config: TritonConfig, call: Call, index: int, limits: DeviceLimits) -> Launch:
-        if reason := config.illegal_reason(call.op, limits, call.n, call.k):
-            raise UnsupportedCallError(reason)
+        require_legal(config, call, limits)
         return TritonLaunch(self.build(config, call, limits), config, call, index).run

@@ -40,10 +40,10 @@ def gemm_dispatch_triton_gemm(
     SPLIT: tl.constexpr,
     EVICT_FIRST: tl.constexpr,
 ) -> None:
-    """Sizes come in units of 16 bytes, which tells the compiler that it may use wide loads and stores.
+    """Compute the GEMM. Sizes come in units of 16 bytes, which lets the compiler use wide loads and stores.
 
-    With SPLIT it is launched twice: once to leave each split's sums in `partials`, and once, `adding_up`, to add
-    them in order.
+    With SPLIT it is launched twice: once to leave each split's accumulators in `partials`, and once, `adding_up`, to
+    reduce them in order.
     """
     n, k = n_units * 8, k_units * UNIT
     stride_d = stride_d_units.to(tl.int64) * 8
@@ -54,8 +54,8 @@ def gemm_dispatch_triton_gemm(
         total = tl.zeros((1, 512), tl.float32)
         for part in tl.range(splits, num_stages=1):
             total += tl.load(partials + (part * m + row[:, None]) * n + columns[None, :], columns[None, :] < n)
-        _finish(total, d, scale_a, scale_w, bias, has_bias, row, columns, m, n, stride_d, scale_a_step, scale_w_step,
-                UNIT == 16 and not BLOCK_SCALED)  # fmt: skip
+        _epilogue(total, d, scale_a, scale_w, bias, has_bias, row, columns, m, n, stride_d, scale_a_step, scale_w_step,
+                  UNIT == 16 and not BLOCK_SCALED)  # fmt: skip
     else:
         tiles_m, tiles_n, k_tiles = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N), tl.cdiv(k, TILE_K)
         for slot in range(tl.program_id(0), tiles_m * tiles_n * splits, tl.num_programs(0)):
@@ -69,7 +69,7 @@ def gemm_dispatch_triton_gemm(
             along = tl.arange(0, STEP_K)[None, :]
             at_a = a + (rows_a * stride_a_units * UNIT)[:, None] + along
             at_w = w + (rows_w * stride_w_units * UNIT)[:, None] + along
-            sums = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
+            accum = tl.zeros((TILE_N, TILE_M) if SWAPPED else (TILE_M, TILE_N), tl.float32)
             for k_tile in range(k_tiles * split // splits, k_tiles * (split + 1) // splits):
                 for step in tl.static_range(TILE_K // STEP_K):
                     start = k_tile * TILE_K + step * STEP_K
@@ -82,25 +82,25 @@ def gemm_dispatch_triton_gemm(
                         of_a = tl.load(scale_a + rows_a * scale_a_step + block * scale_a_k_step)
                         of_w = tl.load(scale_w + rows_w // 128 * scale_w_step + block * scale_w_k_step)
                         factors = of_w[:, None] * of_a[None, :] if SWAPPED else of_a[:, None] * of_w[None, :]
-                        sums += tl.dot(left, right) * factors
+                        accum += tl.dot(left, right) * factors
                     elif PROMOTES:
                         # Ada ignores the limit, but any value other than 0 stops Triton from folding the addition
                         # into the GEMM, where the tensor cores' short accumulator would do it.
-                        sums += tl.dot(left, right, max_num_imprecise_acc=STEP_K)
+                        accum += tl.dot(left, right, max_num_imprecise_acc=STEP_K)
                     else:
-                        sums = tl.dot(left, right, sums)
-            result = tl.trans(sums) if SWAPPED else sums
+                        accum = tl.dot(left, right, accum)
+            result = tl.trans(accum) if SWAPPED else accum
             if SPLIT:
                 at = partials + (split.to(tl.int64) * m + rows_a[:, None]) * n + features[None, :]
                 tl.store(at, result, (tokens < m)[:, None] & (features < n)[None, :])
             else:
-                _finish(result, d, scale_a, scale_w, bias, has_bias, tokens.to(tl.int64), features, m, n, stride_d,
-                        scale_a_step, scale_w_step, UNIT == 16 and not BLOCK_SCALED)  # fmt: skip
+                _epilogue(result, d, scale_a, scale_w, bias, has_bias, tokens.to(tl.int64), features, m, n, stride_d,
+                          scale_a_step, scale_w_step, UNIT == 16 and not BLOCK_SCALED)  # fmt: skip
 
 
 @triton.jit
-def _finish(
-    sums: tl.tensor,
+def _epilogue(
+    accum: tl.tensor,
     d: tl.tensor,
     scale_a: tl.tensor,
     scale_w: tl.tensor,
@@ -116,8 +116,8 @@ def _finish(
     SCALED: tl.constexpr,
 ) -> None:
     if SCALED:
-        sums *= tl.load(scale_a + rows * scale_a_step, rows < m)[:, None]
-        sums *= tl.load(scale_w + columns * scale_w_step, columns < n)[None, :]
-    sums += tl.load(bias + columns, (columns < n) & (has_bias != 0), 0.0).to(tl.float32)[None, :]
+        accum *= tl.load(scale_a + rows * scale_a_step, rows < m)[:, None]
+        accum *= tl.load(scale_w + columns * scale_w_step, columns < n)[None, :]
+    accum += tl.load(bias + columns, (columns < n) & (has_bias != 0), 0.0).to(tl.float32)[None, :]
     inside = (rows < m)[:, None] & (columns < n)[None, :]
-    tl.store(d + rows[:, None] * stride_d + columns[None, :], sums.to(d.dtype.element_ty), inside)
+    tl.store(d + rows[:, None] * stride_d + columns[None, :], accum.to(d.dtype.element_ty), inside)

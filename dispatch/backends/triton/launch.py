@@ -1,4 +1,4 @@
-"""Launching the compiled kernel through the driver, which takes a third of the time of Triton's own call."""
+"""Launching the Triton kernel through the driver, which takes a third of the host time of Triton's own launcher."""
 
 import ctypes
 import struct
@@ -14,6 +14,7 @@ from ..call import Call
 from .program import POINTERS
 
 _ADDED_AT_ONCE = 512
+"""The columns that one block of the split-K reduction adds up."""
 _HIDDEN_ARGUMENTS = 4
 """Triton appends pointers to scratch memory, which this kernel does not use. Spare arguments do no harm."""
 
@@ -21,7 +22,7 @@ _write_addresses = struct.Struct(f"{len(POINTERS)}Q").pack_into
 
 
 def numbers(config: TritonConfig, call: Call) -> list[int]:
-    """The kernel's arguments after `adding_up`."""
+    """Return the kernel's integer arguments, which follow `adding_up`."""
     unit = ALIGNMENT // call.op.element_bytes
     strides = ((call.stride_a, unit), (call.stride_w, unit), (call.stride_d, 8))
     if any(stride % step for stride, step in strides):
@@ -35,7 +36,7 @@ def numbers(config: TritonConfig, call: Call) -> list[int]:
 
 
 def grids(config: TritonConfig, call: Call) -> list[int]:
-    """The blocks of each launch: the GEMM, and with splits the adding up."""
+    """Return the number of blocks in each launch: the GEMM, and with split-K the reduction."""
     blocks = min(_slots(config, call), config.persistent_blocks or 2**30)
     return [blocks, call.m * -(-call.n // _ADDED_AT_ONCE)][: 1 + (config.splits > 1)]
 
@@ -46,7 +47,7 @@ def _slots(config: TritonConfig, call: Call) -> int:
 
 
 class TritonLaunch:
-    """Its arguments are patched in place, under a lock."""
+    """A prepared launch of the Triton kernel. Each call updates its arguments in place, under a lock."""
 
     def __init__(self, binary: Binary, config: TritonConfig, call: Call, index: int) -> None:
         from .. import scratch
@@ -66,7 +67,7 @@ class TritonLaunch:
         self._lock = threading.Lock()
 
     def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
-        """A `Launch`."""
+        """Launch the GEMM. This method is a `Launch`."""
         partials = self._partial_bytes and self._scratch.allocate(self._partial_bytes, self._index, stream)
         try:
             with self._lock:

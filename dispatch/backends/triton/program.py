@@ -23,7 +23,7 @@ _ALIGNED = ("a", "w", "d", "partials")
 
 
 class Variant(NamedTuple):
-    """All that a binary depends on."""
+    """Everything that a binary of the Triton kernel depends on."""
 
     operand_type: str
     out_type: str
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     stages: int
     arch: int
     host_arch: int
-    """The GPU that runs it, where a sweep emulates another."""
+    """The architecture of the GPU that runs it, which differs from `arch` when a sweep emulates another GPU."""
 
     @classmethod
     def of(cls, config: TritonConfig, op: Op, half_out: bool, limits: DeviceLimits) -> "Variant":
@@ -62,7 +62,7 @@ class Variant(NamedTuple):
 
 @cache
 def triton_version() -> str:
-    """Torch's builds bring Triton under several names."""
+    """Return the installed Triton's version. Torch's builds bring it under several package names."""
     for name in ("triton", "pytorch-triton"):
         for distribution in metadata.distributions(name=name):
             return distribution.version
@@ -71,12 +71,13 @@ def triton_version() -> str:
 
 @cache
 def kernel_version() -> str:
+    """Return a digest of the kernel's source, which comments and layout do not change."""
     code = re.sub(r'(?s:""".*?""")|#.*|\s', "", Path(__file__).with_name("kernel.py").read_text())
     return hashlib.sha256(code.encode()).hexdigest()[:10]
 
 
 def compile_kernel(variant: Variant) -> Any:
-    """Triton's own compiled kernel, with its PTX."""
+    """Compile a variant, and return Triton's own kernel object, which has its PTX."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -96,6 +97,7 @@ def compile_kernel(variant: Variant) -> Any:
 
 
 def compile_binary(variant: Variant) -> Binary:
+    """Compile a variant to a cubin, with its register and spill counts. Raises BuildError."""
     try:
         from triton import knobs
 

@@ -1,4 +1,4 @@
-"""The Triton configs that the search may propose, from the GPU's own limits."""
+"""The search space of the Triton kernel, and a rough estimate of each config's time."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
@@ -7,20 +7,21 @@ from itertools import product
 from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.triton import TritonConfig
 
-from ..base import Candidate
+from ..base import Candidate, vary_tiles
 
-_MOST = 48
-"""Each config is a compilation of a second or two."""
+_MAX_CANDIDATES = 48
+"""The most candidates for one problem, since each takes a second or two to compile."""
 _CYCLES_PER_US = 1800
 _SM_BYTES_PER_US = 60e3
 _LOAD_LATENCY_US = 0.9
 _MEMORY_BYTES_PER_US = {90: 3.0e6, 89: 0.8e6, 86: 0.65e6, 80: 1.7e6}
 _HALF_FLOPS_PER_CYCLE = {90: 4096, 89: 1024, 86: 512, 80: 2048}
-"""For one SM."""
+"""One SM's 16-bit flops in each cycle, by architecture."""
 
 
 @lru_cache(512)
 def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
+    """Return the configs worth trying for a problem, best estimate first."""
     op, m, n, k = problem
     if op not in TritonConfig.ops or n % 8 or k * op.element_bytes % 16:
         return ()
@@ -36,17 +37,12 @@ def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
         if tiles > 4 * limits.sm_count and m > 256:
             configs.append(base.model_copy(update={"persistent_blocks": limits.sm_count * _resident(base, op, limits)}))
     ranked = sorted(assess(configs, problem, limits), key=lambda candidate: candidate.estimate_us)
-    # The estimate is rough, so each tile is offered before any tile's third variation is.
-    seen: dict[object, int] = {}
-    crowded: list[tuple[float, int]] = []
-    for candidate in ranked:
-        tile = (candidate.axes["tile_m"], candidate.axes["tile_n"])
-        seen[tile] = seen.get(tile, 0) + 1
-        crowded.append((candidate.estimate_us * 1.02 ** seen[tile], len(crowded)))
-    return [ranked[at] for at in sorted(at for _, at in sorted(crowded)[:_MOST])]
+    kept = {id(each) for each in vary_tiles(ranked, 1.02)[:_MAX_CANDIDATES]}
+    return [each for each in ranked if id(each) in kept]
 
 
 def assess(configs: Sequence[TritonConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
+    """Return each config with its estimate and search coordinates."""
     return [Candidate(config, _estimate_us(config, problem, limits), _axes(config)) for config in configs]
 
 
@@ -84,6 +80,7 @@ def _shapes(op: Op) -> Iterator[TritonConfig]:
 
 
 def _resident(config: TritonConfig, op: Op, limits: DeviceLimits) -> int:
+    """Return how many blocks of a config fit on one SM."""
     tile_m, tile_n, _ = config.block_tile_shape
     registers = tile_m * tile_n * (1 + op.promotes) + 32 * config.num_warps * 64
     return max(1, min((limits.shared_bytes + 1024) // (config.shared_bytes(op, limits) + 1024), 65536 // registers))

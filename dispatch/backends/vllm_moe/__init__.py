@@ -1,4 +1,4 @@
-"""vLLM's own Triton kernel for experts, with a config of ours."""
+"""The `vllm_moe` backend: vLLM's own Triton MoE kernel, with a tuned config."""
 
 from tuning_tables.configs.engine_moe import VllmMoeConfig
 

@@ -36,7 +36,7 @@ class Vllm(Engine):
         out.copy_(self.kernels.fused_experts_impl(*tensors, **layer.keywords, **spread))
 
     def using(self, config: EngineMoeConfig) -> AbstractContextManager[object]:
-        """As its `override_config`, which would leave the config in place after an error."""
+        """Set the config as vLLM's `override_config` does, but also restore it after an error."""
         return replaced(import_module(self.kernels.__package__ or ""), _config=config.entry())
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Scaled GEMMs on torch's own call, from every form of scales that we take."""
+"""The FP8 fallback: `torch._scaled_mm`, adapted to every form of scales that we accept."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 from .scales import read_scales, spread_blocks, spread_groups
 
 ScaledOperands = tuple[Tensor, Tensor, Tensor, Tensor]
-"""A, the transposed weight, and the scales of each."""
+"""The input A, the transposed weight, and the scales of each."""
 
 
 def needs_adapting(op: Op, operands: ScaledOperands) -> bool:
-    """Whether torch's call may refuse these as they are."""
+    """Return whether `torch._scaled_mm` may refuse these operands as they are."""
     a, b, scale_a, scale_b = operands
     if op.is_blockwise or not a.shape[0]:
         return True
@@ -23,7 +23,7 @@ def needs_adapting(op: Op, operands: ScaledOperands) -> bool:
 
 
 def check_out(out: Tensor | None, dtype: torch.dtype | None) -> None:
-    """A copy into `out` would convert what torch's own call refuses."""
+    """Raise as torch does if `out` has another dtype, since copying into it would convert silently."""
     if out is not None and dtype is not None and out.dtype != dtype:
         raise RuntimeError(f"out_dtype is {dtype}, and must match that of `out`, {out.dtype}")
 
@@ -37,6 +37,7 @@ def adapted_scaled_mm(
     fast: bool,
     out: Tensor | None,
 ) -> Tensor:
+    """Run `torch._scaled_mm` after reshaping or padding the operands for it, or use fp32 where it has no kernel."""
     a, b, scale_a, scale_b = operands
     m, n = a.shape[0], b.shape[1]
     check_out(out, dtype)
@@ -51,16 +52,18 @@ def adapted_scaled_mm(
         result = _block_gemm(a, b, scale_a, scale_b, dtype, out)
         result = result if bias is None else (result + bias).to(result.dtype)
     else:
-        result = torch._scaled_mm(a, b, _as(scale_a, m, 1), _as(scale_b, 1, n), bias, scale_result, dtype, fast)
+        result = torch._scaled_mm(
+            a, b, _expanded(scale_a, m, 1), _expanded(scale_b, 1, n), bias, scale_result, dtype, fast
+        )
     return result if out is None or result is out else out.resize_(result.shape).copy_(result)
 
 
-def _as(scale: Tensor, *shape: int) -> Tensor:
+def _expanded(scale: Tensor, *shape: int) -> Tensor:
     return (scale.view(1, 1).expand(shape) if scale.numel() == 1 else scale.reshape(shape)).contiguous()
 
 
 def torch_has_block_gemm(device: torch.device) -> bool:
-    """Torch has one only on Hopper, and only in a build for CUDA 12.9 or later."""
+    """Return whether torch has a block-scaled GEMM: only on Hopper, in a build for CUDA 12.9 or later."""
     built_for = tuple(map(int, (torch.version.cuda or "0").split(".")))
     return device.type == "cuda" and built_for >= (12, 9) and torch.cuda.get_device_capability(device)[0] == 9
 
@@ -68,7 +71,7 @@ def torch_has_block_gemm(device: torch.device) -> bool:
 def _block_gemm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype | None, out: Tensor | None
 ) -> Tensor:
-    """Torch takes one layout of scales, and only some sizes. What already suits it is not copied."""
+    """Run torch's block-scaled GEMM, which takes one layout of scales and only some sizes, copying only if need be."""
     m, k = a.shape
     rows, blocks = -m % SCALE_PADDING, -scale_a.shape[1] % SCALE_PADDING
     columns = (scale_a.shape[1] + blocks) * SCALE_BLOCK - k if blocks else 0
@@ -87,7 +90,7 @@ def _block_gemm(
 def reference_scaled_mm(
     op: Op | str, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """The GEMM in plain fp32, on any device."""
+    """Return an FP8 GEMM's result, computed in fp32 on any device."""
     scale_a, scale_b = read_scales(scale_a, "scale_a"), read_scales(scale_b, "scale_b")
     with torch.autocast(a.device.type, enabled=False):
         if Op(op).is_blockwise:

@@ -1,4 +1,4 @@
-"""Quantising to e4m3. The kernel and the plain PyTorch form give the same bits for finite input."""
+"""Quantising to e4m3 in PyTorch. For finite input, the elementwise kernel gives the same bits."""
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ _ROWS_AT_ONCE = 8 * SCALE_BLOCK
 def quantize_reference(
     x: Tensor, scale: Tensor | None = None, *, groups: bool = False, power_of_two: bool = False
 ) -> tuple[Tensor, Tensor]:
+    """Return a matrix in e4m3, and its scales: `scale` if given, or one for each row, or with `groups` for each 128."""
     wide, k = x.float(), x.shape[1]
     if scale is None and groups:
         padded = functional.pad(wide, (0, -k % SCALE_BLOCK))

@@ -1,4 +1,4 @@
-"""Giving each element of a matrix the scale of its block."""
+"""Reading FP8 scales from any dtype that holds them, and expanding block scales to one for each element."""
 
 import torch
 from torch import Tensor
@@ -17,10 +17,10 @@ def read_scales(scales: Tensor, name: str) -> Tensor:
 
 
 def spread_groups(scales: Tensor, matrix: Tensor) -> Tensor:
-    """From one scale for each 1 x 128 elements."""
+    """Return a scale for each element of `matrix`, given one for each 1 x 128 elements."""
     return scales.repeat_interleave(SCALE_BLOCK, 1)[:, : matrix.shape[1]]
 
 
 def spread_blocks(scales: Tensor, matrix: Tensor) -> Tensor:
-    """From one scale for each 128 x 128 elements."""
+    """Return a scale for each element of `matrix`, given one for each 128 x 128 elements."""
     return spread_groups(scales.repeat_interleave(SCALE_BLOCK, 0)[: matrix.shape[0]], matrix)

@@ -20,10 +20,10 @@ _ROWS_AT_ONCE = 1024
 
 
 def quantize(weight: Tensor, format: Op | str = "mxfp4") -> tuple[Tensor, Tensor]:
-    """The elements and the scales of a matrix.
+    """Quantise a matrix to MXFP8 or MXFP4, and return its elements and scales.
 
-    As the specification has it, a block's scale is the largest power of two in its peak over the largest that an
-    element holds. Elements round to nearest even, and saturate. A block with NaN or infinity gets the NaN scale.
+    As in the OCP specification, a block's scale is the largest power of two in its amax, divided by the largest that an
+    element can hold. Elements round to nearest even, and saturate. A block with NaN or infinity gets the NaN scale.
     """
     if not (op := parse_op(format)).is_mx:
         raise InputError(f"the format must be mxfp8 or mxfp4, not {op}")
@@ -35,7 +35,7 @@ def quantize(weight: Tensor, format: Op | str = "mxfp4") -> tuple[Tensor, Tensor
 
 
 def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """The matrix that they stand for. In bf16 and fp32 it is exact, short of overflow and underflow."""
+    """Return the matrix that MX elements and scales stand for. It is exact in bf16 and fp32, within their range."""
     op, n, k = read_shape(elements, scales)
     plain = elements.is_contiguous() and scales.is_contiguous() and scales.device == elements.device
     half = dtype in (torch.bfloat16, torch.float16)
@@ -49,7 +49,7 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bflo
 
 
 def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """`dequantize` in plain PyTorch."""
+    """Compute `dequantize` in PyTorch, on any device."""
     op, n, k = read_shape(elements, scales)
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise InputError(f"MX weights go with floating point of 16 bits or more, not {dtype}")
@@ -65,7 +65,7 @@ def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = 
 
 
 def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
-    """The op, N and K of an MX weight."""
+    """Return the op, N and K of an MX weight. Raises InputError unless the tensors make one."""
     if (
         elements.dtype not in OPS_BY_DTYPE
         or scales.dtype not in (torch.uint8, torch.float8_e8m0fnu)
@@ -82,6 +82,7 @@ def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
 
 
 def _powers(exponents: Tensor) -> Tensor:
+    """Return the fp32 values of E8M0 exponents."""
     special = (exponents == 0) | (exponents == _NAN)
     return (exponents.int() << 23 | special.int() << 22).view(torch.float32)
 

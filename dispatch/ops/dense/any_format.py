@@ -10,10 +10,14 @@ from .scaled import scaled_mm
 from .weight_only import weight_only_linear
 
 
-def dense_gemm(op: Op, input: Quantized, weight: Quantized) -> Tensor:
-    """Dispatch `input @ weight.T` through the public call for the op's format. `format_of` makes such operands."""
+def dense_gemm(op: Op, input: Quantized, weight: Quantized, out: Tensor | None = None) -> Tensor:
+    """Dispatch `input @ weight.T` through the public call for the op's format.
+
+    `format_of` makes such operands. Only the FP8 call takes `out`, and the others allocate their result.
+    """
     if weight.scales is None:
         return linear(input.values, weight.values)
     if input.scales is None:
         return weight_only_linear(op, input.values, weight.values, weight.scales)
-    return scaled_mm(input.values, weight.values.t(), input.scales, weight.scales.t(), use_fast_accum=op.is_fast)
+    operands = (input.values, weight.values.t(), input.scales, weight.scales.t())
+    return scaled_mm(*operands, use_fast_accum=op.is_fast, out=out)

@@ -58,7 +58,7 @@ def test_a_config_that_spills_is_dropped():
 
 def interpret():
     """The interpreter has no bf16 arithmetic, so the output is fp16."""
-    from dispatch.backends.triton.kernel import gemm as kernel
+    from dispatch.backends.triton.kernel import gemm_dispatch_triton_gemm as kernel
 
     for op in ("fp16", "fp8_tensor", "fp8_row", "fp8_row_fast", "fp8_block"):
         for config in CONFIGS:

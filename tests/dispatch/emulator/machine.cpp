@@ -99,7 +99,7 @@ bool is_global(u64 at, u64 bytes) {
 }
 
 char* in_global(u64 at, u64 bytes, u32 alignment) {
-  if (!is_global(at, bytes)) fail("outside the gpu's memory");
+  if (!is_global(at, bytes)) fail("outside the GPU's memory");
   if (at % alignment) fail("a misaligned access to global memory");
   return reinterpret_cast<char*>(at);
 }

@@ -43,6 +43,6 @@ def test_the_dense_kernel_is_right(emulated, op, tile, mma_n, fields):
 )
 def test_a_planted_fault_is_found(emulated, monkeypatch, name, old, new, error, message):
     monkeypatch.setitem(program.sources(), name, program.sources()[name].replace(old, new))
-    monkeypatch.setattr("dispatch.backends.sm90.backend.program", program.program.__wrapped__)
+    monkeypatch.setattr("dispatch.backends.sm90.dense.program", program.program.__wrapped__)
     with pytest.raises(error, match=message):
         run(emulated, Op.BF16, (16, 64, 64), 16, swap_operands=True)

@@ -11,6 +11,7 @@ import torch
 
 import dispatch
 from dispatch.backends import Call, best_guess, get_backend
+from dispatch.cuda import driver
 from dispatch.formats import format_of
 from dispatch.ops.dense import dense_gemm
 from tests.builders import H100
@@ -78,11 +79,14 @@ def test_the_hopper_kernel_compiles_with_the_formats_decode_step(op):
     assert get_backend("sm90").build(best_guess(problem, H100), Call.contiguous(problem), H100).image
 
 
-def test_a_new_format_is_one_folder(tmp_path):
+@pytest.mark.parametrize(("marker", "count"), [("not gpu", 5), pytest.param("gpu", 1, marks=pytest.mark.gpu)])
+def test_a_new_format_is_one_folder(tmp_path, marker, count):
     """Runs this file's other tests on a copy of `dispatch` that has gained `made_up/`."""
+    if marker == "gpu" and driver.gpu(0).limits.arch != 90:
+        pytest.skip("needs a Hopper GPU")
     here = Path(__file__)
     shutil.copytree(Path(dispatch.__file__).parent, tmp_path / "dispatch")
     shutil.copytree(here.with_name("made_up"), tmp_path / "dispatch/formats/made_up")
-    command = [sys.executable, "-m", "pytest", here, "-k", "made_up", "-m", "not gpu", "-o", f"pythonpath={tmp_path} ."]
+    command = [sys.executable, "-m", "pytest", here, "-k", "made_up", "-m", marker, "-o", f"pythonpath={tmp_path} ."]
     ran = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
-    assert "5 passed" in ran.stdout, ran.stdout + ran.stderr
+    assert f"{count} passed" in ran.stdout, ran.stdout + ran.stderr

@@ -1,12 +1,12 @@
-// The scales of fp8_block travel through the pipeline with their tiles.
-// Each copy of a single word takes shared memory's time from the tensor cores, so there are as few as can be.
+// The scales of fp8_block are loaded into each pipeline stage along with its tiles.
+// Each single-word copy takes shared-memory bandwidth from the tensor cores, so bulk copies are used where possible.
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"
 
 constexpr int SPANS = (TILE_N + SPAN - 1) / SPAN;
 
-// For one whole warp and one tile.
+// Loads one tile's scales, stage by stage. The whole warp must call it.
 template <typename Tile>
 DEVICE void load_block_scales(const Params& p, const ClusterCoord& coord, const Tile& tile, PipelineState& at,
                               int lane) {
@@ -18,7 +18,7 @@ DEVICE void load_block_scales(const Params& p, const ClusterCoord& coord, const 
   ROLLED for (int left = coord.k_tiles(p); left; --left, at.advance(p), slice += SLICES) {
     const Barrier full = shared.full(at.stage);
     shared.empty(at.stage).wait(at.parity);
-    // The weights' scales have a place for odd laps and one for even, so the rest of this lap's are all free by now.
+    // The weights' scales are double-buffered by pipeline phase, so the rest of this phase's places are all free.
     if (!at.stage || left == coord.k_tiles(p))
       ROLLED for (u32 i = lane; i < min(left, p.stages - at.stage) * SLICES * SPANS; i += 32) {
         const i64 row = WEIGHT_ROW(p, tile.n, i % SPANS * SPAN) / 128, column = min(slice + i / SPANS, last);
@@ -45,7 +45,7 @@ struct BlockScales {
   float2 tokens[SWAPPED ? MMA_N / 8 : 1];
   alignas(16) float weights[SWAPPED ? 1 : (SPANS + 3) / 4 * 4];
 
-  // Only what differs from the unit before.
+  // Reads the scales that differ from those of the unit before.
   DEVICE void read(const Shared& shared, const PipelineState& at, int member, int unit) {
     const int slice = unit / (BANDS * CHUNKS), band = unit / CHUNKS % BANDS, chunk = unit % CHUNKS;
     const u32 of_tokens = shared.token_block_scales(at.stage, slice);

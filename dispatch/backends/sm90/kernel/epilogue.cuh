@@ -1,10 +1,10 @@
-// From accumulators to D. An epilogue alone knows D's type and width, and offers:
+// The epilogue, which turns accumulators into D. Only it knows D's type and width. An epilogue has these members:
 //   IDEMPOTENT                    Storing an output twice does no harm.
-//   load_factors(p, tile, lane)   One warp brings what it needs to shared memory while the main loop runs.
+//   load_factors(p, tile, lane)   One warp loads its scales and bias into shared memory while the main loop runs.
 //   Epilogue{p, map_d, warpgroup, member}
-//   store_tile(accum, tile)        For a warpgroup that holds its whole share of the tile.
-//   AnyBand(p, band)              Its store_fragment(accum, fragment, tile) ends the fragments that split-K leaves.
-//   drain()                       Before the block ends.
+//   store_tile(accum, tile)        Stores one warpgroup's finished share of the tile.
+//   AnyBand(p, band)              Its store_fragment(accum, fragment, tile) stores a fragment after split-K.
+//   drain()                       Waits for pending stores before the block exits.
 #pragma once
 #include "factors.cuh"
 #if GATED_TILE
@@ -16,12 +16,12 @@ constexpr int BOXES = BANDS * BOXES_IN_BAND;
 constexpr int BOX_BYTES = 64 * 64 * 2;
 static_assert(STORE_BUFFERS <= BOXES, "each staging buffer holds one of the tile's boxes");
 
-// Four 8 x 8 matrices of rounded output, as [Q half][P half].
+// Four 8 x 8 matrices of 16-bit output, as [Q half][P half].
 struct Rounded {
   u32 matrices[2][2];
 };
 
-// Among four neighbouring lanes, word i of lane j becomes word j of lane i. For a whole warp.
+// Among four neighbouring lanes, word i of lane j becomes word j of lane i. The whole warp must call it.
 DEVICE uint4 transposed_in_quad(uint4 words) {
   const auto trade = [](u32& first, u32& second, int distance) {
     const bool upper = threadIdx.x & distance;
@@ -32,7 +32,7 @@ DEVICE uint4 transposed_in_quad(uint4 words) {
   return words;
 }
 
-// One band on its way to a 16-bit D.
+// Converts and stores one band, which is 64 P rows of the tile, to a 16-bit D.
 template <Apply APPLY>
 struct Band : Factors<APPLY> {
   using Factors<APPLY>::Factors;
@@ -40,7 +40,7 @@ struct Band : Factors<APPLY> {
   using Factors<APPLY>::row;
 
 #if GATED_TILE
-  // Two neighbouring results in half `j` of a fragment, and in the thread's P row `h`.
+  // Returns activation(gate) * up for two neighbouring columns in half `j` of a fragment, in the thread's P row `h`.
   DEVICE float2 gated(const float* accum, int fragment, int j, int h) const {
     const auto finished = [&](int j) {
       float2 scale{}, bias{};
@@ -72,7 +72,7 @@ struct Band : Factors<APPLY> {
     return out;
   }
 
-  // Straight to global memory. Neighbouring lanes trade halves, so that four lanes write one whole 32-byte sector.
+  // Stores straight to global memory. Neighbouring lanes trade halves, so that four lanes write a 32-byte sector.
   template <typename Tile>
   DEVICE void store_fragment(const float* accum, int fragment, const Tile& tile) const {
     const Rounded out = round(accum, fragment);
@@ -89,7 +89,8 @@ struct Band : Factors<APPLY> {
     }
   }
 
-  // Into a swizzled box of 64 tokens by 64 features. Lanes 8 * i to 8 * i + 7 address the rows of matrix i.
+  // Stores to a swizzled staging buffer of 64 tokens by 64 features.
+  // Lanes 8 * i to 8 * i + 7 address the rows of matrix i.
   DEVICE void stage(u32 box, const Rounded& out, int fragment) const {
     const int lane = threadIdx.x % 32, in_p = row % 64 + (lane & 8), in_q = 16 * fragment % 64 + lane / 16 * 8;
     const int line = (SWAPPED ? in_q : in_p) + lane % 8, piece = (SWAPPED ? in_p : in_q) / 8;
@@ -98,8 +99,8 @@ struct Band : Factors<APPLY> {
   }
 };
 
-// Scales and bias, rounded to 16 bits. Whole 64 x 64 boxes go through staging buffers to TMA, which drains them during
-// the next tile.
+// Applies the scales and bias, and rounds to 16 bits. Whole 64 x 64 boxes go through staging buffers to TMA, which
+// stores them during the next tile.
 struct LinearEpilogue {
   static constexpr bool IDEMPOTENT = true;
   using AnyBand = Band<Apply::ALL>;
@@ -133,7 +134,7 @@ struct LinearEpilogue {
     }
   }
 
-  // Fills every buffer, and hands them all over behind one fence.
+  // Fills every staging buffer, and starts all their TMA stores after one fence.
   template <Apply APPLY, typename Tile>
   DEVICE void store_boxes(const Accumulators& accum, const Tile& tile, int first) const {
     constexpr int ACROSS = BOXES_IN_BAND ? BOXES_IN_BAND : 1;

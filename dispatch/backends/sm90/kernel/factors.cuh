@@ -1,9 +1,10 @@
-// The scales and the bias that apply to finished accumulators: from global to shared memory, and from there to the accumulators.
+// The "factors" are the scales and the bias that the epilogue applies. One warp loads them into shared memory, and
+// the consumers apply them from there to the finished accumulators.
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"
 
-// All loads are in flight together.
+// Copies COUNT values to shared memory, with all the loads in flight together.
 template <int COUNT, typename Load>
 DEVICE void fill(u32 to, int lane, Load load) {
   float values[(COUNT + 31) / 32];
@@ -12,13 +13,14 @@ DEVICE void fill(u32 to, int lane, Load load) {
     if (i + lane < COUNT) store_shared(to + 4 * (i + lane), values[i / 32]);
 }
 
-// For one whole warp. Indices past the edge of D are clamped: their results are not stored.
+// Loads a tile's factors. The whole warp must call it.
+// Indices past the edge of D are clamped: their results are not stored.
 template <typename Tile>
 DEVICE void load_scales_and_bias(const Params& p, const Tile& tile, int lane) {
   const Shared shared{p};
   const auto column = [&](int i) { return WEIGHT_ROW(p, tile.n, i); };
   if constexpr (SCALED_AT_END) {
-    // Two single scales become one, so that Apply::ONE_SCALE gives the same bits as the longer ways.
+    // Two single scales become one, so that Apply::ONE_SCALE gives the same bits as the other modes.
     const bool one = p.has_one_scale();
     const float folded = one ? *p.scale_a : 1;
     fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return folded * p.scale_w[column(i) * p.scale_w_step]; });
@@ -29,7 +31,7 @@ DEVICE void load_scales_and_bias(const Params& p, const Tile& tile, int lane) {
   fill<TILE_N>(shared.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
 }
 
-// Reading a factor for each column is much of an epilogue's time, so calls that need fewer have a way of their own.
+// Which factors to apply. Reading one for each column is much of an epilogue's time, so simpler calls skip some.
 // ALL is right for every call.
 enum class Apply { ONE_SCALE, VECTOR_SCALES, ALL };
 
@@ -53,7 +55,7 @@ struct Factors {
     }
   }
 
-  // Those of a thread's two neighbouring Q rows in half `j` of a fragment. What the call lacks is left as it is.
+  // Loads the factors of a thread's two Q rows in half `j` of a fragment. Any that the call lacks stay unchanged.
   DEVICE void load_q(int fragment, int j, float2& scale, float2& bias) const {
     const Shared shared{p};
     const int offset = 4 * (16 * fragment + 8 * j + threadIdx.x % 4 * 2);

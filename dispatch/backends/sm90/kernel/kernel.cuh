@@ -1,7 +1,8 @@
 // The kernel, put together from a scheduler, the main loop and an epilogue. The file that includes this one names
 // `Scheduler` and `Epilogue` first; scheduler.cuh and epilogue.cuh say what each must offer.
 //
-// A block has CONSUMERS warpgroups that multiply, one warp that fills the pipeline, and one that fetches scales and bias.
+// A block has CONSUMERS warpgroups that multiply, a producer warp that loads the pipeline stages by TMA, and a warp
+// that loads the scales and bias.
 // Blocks wait only on their own cluster and use no global scratch memory, so any number may be resident.
 #pragma once
 #include "mainloop.cuh"
@@ -17,7 +18,7 @@ static_assert(128 * (CONSUMERS * CONSUMER_REGISTERS + PRODUCER_REGISTERS) <= 655
 static_assert(Epilogue::IDEMPOTENT || !Scheduler::OVERLAPS_AT_EDGES, "this epilogue must see each output once");
 static_assert(!Scheduler::READS_DEVICE_MEMORY || !STORE_BUFFERS, "a TMA store stops at M, and not at a tile's m_end");
 
-// For one whole warp, so that consumers never wait on global memory.
+// The warp that loads each tile's scales and bias, so that consumers never wait on global memory.
 template <typename Scheduler, typename Epilogue>
 DEVICE void produce_factors(const Params& p, const TensorMap& map_d, int lane) {
   const Shared shared{p};
@@ -27,7 +28,7 @@ DEVICE void produce_factors(const Params& p, const TensorMap& map_d, int lane) {
   Scheduler scheduler(p);
   grid_dependency_wait();
 #if EARLY_WEIGHTS
-  // Only now, since the next kernel may be an engine's, and read what the kernel before this one wrote without waiting.
+  // This comes after the wait, since the next kernel may be an engine's, which reads earlier results without waiting.
   launch_dependents();
 #endif
   for (u32 count = 0; scheduler.next(p, coord); ++count) {
@@ -39,6 +40,7 @@ DEVICE void produce_factors(const Params& p, const TensorMap& map_d, int lane) {
   }
 }
 
+// A consumer warpgroup: it runs the main loop and the epilogue for each of the block's tiles.
 template <typename Scheduler, typename Epilogue>
 DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
   const Shared shared{p};
@@ -55,7 +57,7 @@ DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
   if (team) skip_tile();
   for (u32 count = 0; scheduler.next(p, coord); ++count) {
     Accumulators accum;
-    // Taking turns keeps the tensor cores for one team, and keeps a team from waiting a whole lap ahead in the pipeline.
+    // Taking turns gives one team the tensor cores, and stops a team from waiting a whole pipeline phase ahead.
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
     if (SPLIT && count && !k_share) split_k.release();
     mainloop.run(accum, scheduler.tile);

@@ -1,4 +1,4 @@
-// One warpgroup's walk along K for one tile.
+// The main loop: one consumer warpgroup's pass along K for one tile.
 #pragma once
 #include "block_scales.cuh"
 #include "wgmma_instruction.cuh"  // generated: wgmma(accum, p, q, accumulate) for this build's width and type
@@ -20,7 +20,8 @@ DEVICE void pin(float* registers) {
   UNROLLED for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-// A K-major tile with the 128-byte swizzle, whose groups of 8 rows are 1024 bytes apart. `address` counts 16 bytes.
+// The wgmma descriptor of a K-major tile with the 128-byte swizzle, whose groups of 8 rows are 1024 bytes apart.
+// `address` counts 16 bytes.
 DEVICE u64 descriptor(u32 address) { return u64(0x40000040) << 32 | address; }
 
 struct Mainloop {
@@ -63,7 +64,7 @@ struct Mainloop {
     if (PING_PONG && threadIdx.x % 32 == 0) shared.turn(team ^ 1).arrive();
   }
 
-  // Accumulators stay in the tensor cores, and one stage's wgmmas run while the next stage's are issued.
+  // The loop without promotion. One stage's wgmmas run while the next stage's are issued.
   DEVICE void accumulate(Accumulators& accum) {
     int previous = -1;
     ROLLED for (int left = coord.k_tiles(p); left; --left, advance()) {
@@ -106,7 +107,8 @@ struct Mainloop {
     pin<MMA_N / 2>(total);
   }
 
-  // FP8 tensor cores keep too few bits for a long sum, so each unit starts from zero and is added up in fp32.
+  // The loop with promotion. FP8 tensor cores keep too few bits for a long sum, so each unit starts from zero, and its
+  // partial sums are added to fp32 accumulators.
   // With two sets of partial sums, one is added while the tensor cores fill the other.
   DEVICE void promote(Accumulators& accum) {
     constexpr int SETS = PARTIAL_SUMS > 1 ? 2 : 1, AHEAD = SETS - 1;
@@ -141,9 +143,9 @@ struct Mainloop {
     pass_turn();
   }
 
-  // The same sums, for tiles that the tensor cores limit. With one set of partial sums, every cycle from the end of a
-  // warpgroup's wgmma to the start of its next one counts. So the loop turns, and the next stage is waited for, while
-  // a wgmma runs. That holds a stage for longer, which a tile that memory limits cannot afford.
+  // As promote(), for compute-bound tiles. With one set of partial sums, every cycle between two wgmmas counts. So the
+  // loop's overhead and the wait for the next stage overlap a running wgmma. That holds a stage for longer, which a
+  // memory-bound tile cannot afford.
   DEVICE void promote_without_gaps(Accumulators& accum) {
     clear(accum);
     float partial[MMA_N / 2];

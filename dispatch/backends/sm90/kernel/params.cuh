@@ -1,4 +1,4 @@
-// What a build fixes, and what a launch passes. `program.py` defines the macros and `plan.py` fills `Params`.
+// Compile-time constants and launch arguments. `program.py` defines the macros and `plan.py` fills `Params`.
 //
 // P is the operand on wgmma's 64-row side and Q the other: tokens and weights, or the reverse when SWAPPED.
 #pragma once
@@ -6,7 +6,7 @@
 
 constexpr int SLICE_BYTES = 128;  // of K: one row of a swizzled tile, and the step of promotion
 constexpr int TEAM = PING_PONG ? 1 : CONSUMERS / K_SHARERS;  // warpgroups that share the rows of one tile
-constexpr int TILE_P = 64 * BANDS * TEAM;  // a launch may use fewer rows; the rest hold rubbish and are not stored
+constexpr int TILE_P = 64 * BANDS * TEAM;  // a launch may use fewer rows; the rest hold garbage and are not stored
 constexpr int THREADS = 128 * CONSUMERS + (CONSUMER_REGISTERS ? 128 : 64);
 constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
@@ -26,10 +26,11 @@ static_assert(!PING_PONG || (CONSUMERS == 2 && K_SHARERS == 1), "ping-pong takes
 static_assert(!(PING_PONG && SPLIT), "ping-pong and split-K use the same two barriers");
 static_assert(!STORE_BUFFERS || !(SPLIT || K_SHARERS > 1), "partial accum take the place of the staging buffers");
 static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block scales are applied at each promotion");
-static_assert(WEIGHT_ONLY ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1, "only wgmma's P side can come from registers");
-static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's sum and up's");
+static_assert(WEIGHT_ONLY ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1,
+              "only wgmma's P side can come from registers");
+static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's accumulator and up's");
 
-// A thread's share of its warpgroup's accumulators. In each band, element 4 * j + 2 * h + i is at
+// One thread's accumulators. A band is 64 P rows, and in each band element 4 * j + 2 * h + i is at
 // P row 16 * warp + 8 * h + lane / 4 and Q row 8 * j + 2 * (lane % 4) + i.
 using Accumulators = float[BANDS][TILE_Q / 2];
 

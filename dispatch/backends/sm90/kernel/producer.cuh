@@ -1,10 +1,10 @@
-// The thread that keeps the pipeline full.
+// The producer warp, which loads A and W into the pipeline stages by TMA.
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"
 
-// One block's duty for one operand. The blocks that share a tile each load `share` rows of it, as far as it goes.
-// A slice of the pipeline holds PARTS boxes of it, each COLUMNS wide.
+// Loads one operand for one block. The blocks that share a tile each load `share` rows of it, as far as it goes.
+// Each slice of a stage holds PARTS boxes of it, each COLUMNS wide.
 template <int PARTS, int COLUMNS>
 struct TmaLoader {
   const TensorMap& map;
@@ -38,7 +38,7 @@ struct GatedLoader : TmaLoader<1, FP8 ? 128 : 64> {
   }
 };
 
-// For one whole warp. All that needs no barrier is done first, while the other warps set the barriers up.
+// The producer's loop, for one whole warp. It does what needs no barrier while the other warps set those up.
 template <typename Scheduler>
 DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w) {
   if (elect_one()) prefetch_tensor_map(map_w), prefetch_tensor_map(map_a);
@@ -65,7 +65,7 @@ DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& ma
   bool more = scheduler.next(p, coord);
   shared.sync_after_init();
 #if EARLY_WEIGHTS
-  // The pipeline is empty, and no running kernel writes the weights. So the first lap has only its tokens left to load.
+  // The pipeline is empty, and no running kernel writes the weights. So the first stages get theirs before the wait.
   int early = more ? min(p.stages, end - first) : 0;
   if (elect_one())
     ROLLED for (int stage = 0; stage < early; ++stage) {

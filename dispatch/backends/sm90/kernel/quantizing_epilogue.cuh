@@ -1,4 +1,4 @@
-// An epilogue for a gated tile that is one group of block scales wide, and so can round its result to e4m3 by itself.
+// The epilogue of a gated tile that is one group of block scales wide, and so can quantise its own output to e4m3.
 #pragma once
 #include "epilogue.cuh"
 

@@ -1,4 +1,4 @@
-// Which tiles a block computes, and which part of K.
+// The tile scheduler: which tiles a block computes, and which part of K.
 #pragma once
 #include "params.cuh"
 
@@ -25,11 +25,11 @@ struct DenseTile {
 };
 
 // A scheduler gives a block its tiles in order. Each role has a copy of its own, and all must give the same tiles.
-//   READS_DEVICE_MEMORY   It takes counts from what an earlier kernel wrote, so it is made only after the wait for that.
+//   READS_DEVICE_MEMORY   It reads counts that an earlier kernel wrote, so it is made only after the wait.
 //   OVERLAPS_AT_EDGES     Two tiles may cover the same output. That needs an idempotent epilogue.
 //   Scheduler(p), bool next(p, coord), tile
 //
-// This one takes all from `Params`. The four schedules are one walk: the slow axis is cut into strips and each strip
+// This one needs only `Params`. All four schedules have one form: the slow axis is cut into strips and each strip
 // into groups along the fast axis; slots number the tiles group by group, and cluster c takes slots c, c + clusters,
 // and so on.
 struct DenseScheduler {

@@ -1,9 +1,9 @@
-// The block's shared memory: the pipeline of operand tiles, and the barriers between the roles.
+// The block's shared memory: the pipeline stages, and the barriers between the producer and the consumers.
 #pragma once
 #include "barrier.cuh"
 #include "params.cuh"
 
-// Racecheck cannot see that one lane's arrival speaks for its warp's reads of block scales.
+// Racecheck cannot see that one lane's arrival covers its whole warp's reads of block scales.
 // Checking builds spell it out.
 constexpr bool EVERY_LANE_RELEASES = TRAP_WAITS && BLOCK_SCALED;
 
@@ -13,7 +13,7 @@ struct Shared {
   const Params& p;
   u32 base = __cvta_generic_to_shared(shared_memory);
 
-  // For one whole warp. The compiler would otherwise read the base from a slow special register inside hot loops.
+  // Keeps the base in a register, or hot loops would read it from a slow special one. The whole warp must call it.
   DEVICE static Shared pinned(const Params& p) { return {p, __shfl_sync(~0u, Shared{p}.base, 0)}; }
 
   DEVICE u32 slice(int stage, int index) const { return base + (stage * SLICES + index) * p.slice_stride; }
@@ -49,7 +49,7 @@ struct Shared {
     __syncwarp();
   }
 
-  // Consumers arrive once for each warp, except that each thread answers for the factors that it read.
+  // Consumers arrive once for each warp, but on `factors_empty` once for each thread.
   DEVICE void init_other_barriers(int warp) const {
     if (elect_one()) {
       ROLLED for (int stage = 4 * CONSUMERS - 1 - warp; stage < p.stages; stage += 4 * CONSUMERS)
@@ -72,13 +72,13 @@ struct Shared {
     }
     named_sync(1, THREADS);
 #if !EARLY_WEIGHTS
-    // Such a launch waits for the kernel before it as usual, or follows a kernel of ours that has finished its own wait.
+    // This is safe: the launch is an ordinary one, or it follows a kernel of ours that has finished its own wait.
     launch_dependents();
 #endif
   }
 };
 
-// A position in the pipeline.
+// A position in the pipeline: the stage, and the parity of its barriers' phase.
 struct PipelineState {
   int stage;
   u32 parity;

@@ -1,4 +1,4 @@
-// Split-K within a cluster. Fragments are dealt to the splits in turn. Each split sends the others their fragments,
+// Split-K within a cluster. The splits own the fragments in turn. Each split sends the others their fragments,
 // adds up its own in the order of the splits, so that timing never changes the result, and gives them to the epilogue.
 #pragma once
 #include "scheduler.cuh"

@@ -1,6 +1,6 @@
-// The main loop for weight-only formats. Packed weights are decoded to bf16 in registers, on their way from shared memory
-// to the tensor cores. WIDENING is 2 for 8-bit weights and 4 for 4-bit ones: one slice of packed weights goes with that
-// many slices of tokens.
+// The main loop for weight-only formats. Packed weights are decoded to bf16 in registers, between shared memory
+// and the tensor cores. WIDENING is 2 for 8-bit weights and 4 for 4-bit ones: one slice of packed weights goes with
+// that many slices of tokens.
 //
 // A part is 64 rows by 64 elements: wgmma's register operand for four steps. Each row has one 32-bit word of scales for
 // every two parts. The format's decode.cuh defines:
@@ -31,7 +31,7 @@ DEVICE u32 broadcast_half(u32 pair, int half) {
 
 #include "decode.cuh"  // from the format's folder in dispatch/formats/
 
-// `row` is the address of the thread's upper row in a swizzled slice, and `index` counts the parts of that slice.
+// Decodes part `index` of a swizzled slice. `row` is the address of the thread's upper row in that slice.
 DEVICE void decode_part(Part& part, u32 row, int index) {
   constexpr int PAIR_BYTES = 4 / WIDENING;
   const int lane = threadIdx.x % 32;
@@ -80,7 +80,7 @@ struct GroupScales {
   }
 };
 
-// One part is widened while the one before is multiplied.
+// One part is decoded while the one before is multiplied.
 template <typename Tile>
 DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) {
   const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
@@ -118,7 +118,7 @@ DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) 
   UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(accum[band]);
 }
 
-// The first warpgroup adds up what the others found over their shares of K, in a fixed order.
+// The first warpgroup adds up the others' accumulators for their shares of K, in a fixed order.
 DEVICE void gather_shares(const Params& p, Accumulators& accum, int k_share, bool again) {
   constexpr int QUADS = BANDS * TILE_Q / 8, SHARE_BYTES = QUADS * 128 * 16;
   const auto address = [&](int share, int quad) {

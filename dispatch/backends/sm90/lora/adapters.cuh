@@ -1,4 +1,4 @@
-// What the kernels share: reading adapters and their ids, and the small GEMM.
+// What the LoRA kernels share: reading adapters and their ids, and a warp-level mma.
 #pragma once
 #include "ptx.cuh"
 
@@ -11,7 +11,7 @@ DEVICE u32 adapter_of(const void* ids, bool wide, int token, int slots) {
   return u64(id) < u64(slots) ? u32(id) : NO_ADAPTER;
 }
 
-// `n` is a column of D.
+// The address of the row of an adapter's B that gives column `n` of D.
 template <typename AnyParams>
 DEVICE const u16* row_of_b(const AnyParams& p, int slice, u32 adapter, int n) {
   return p.lora_b[slice] + (i64(adapter) * p.slot_rows[slice] + n - p.slice_starts[slice]) * RANK;
@@ -24,8 +24,8 @@ DEVICE volatile float& late_scale(const AnyParams& p, u32 adapter) {
   return reinterpret_cast<float*>(const_cast<u16*>(p.shrunk) + i64(p.m) * p.slices * RANK)[adapter];
 }
 
-// Adds 16 P rows times 8 Q rows, over 16 of K, to accumulators that lie as wgmma's do. A lane gives four elements of row
-// lane / 4 of each group of 8 rows. Which four does not matter, while it is the same for all three operands.
+// Adds 16 P rows times 8 Q rows, over 16 of K, to accumulators in wgmma's layout. A lane gives four elements of row
+// lane / 4 of each group of 8 rows. Which four does not matter, as long as it is the same for all three operands.
 DEVICE void mma(float* accum, uint2 p_low, uint2 p_high, uint2 q) {
 #if HALF_OUT
   asm volatile(

@@ -1,6 +1,6 @@
-// The adapters' second GEMM: accum[token, n] += shrunk[token, slice] . B[slice][id, n], by each warp for its own accumulators.
+// LoRA's expand step in the GEMM's epilogue: accum[token, n] += shrunk[token, slice] . B[slice][id, n].
 //
-// A warp multiplies all its tokens by each adapter that one of them has, and a sum takes only its own adapter's result.
+// A warp multiplies all its tokens by each adapter that one of them has, and keeps only each token's own result.
 // So no other slot is read, and a NaN in one adapter stays with that adapter's tokens.
 #pragma once
 #include "adapters.cuh"
@@ -20,7 +20,7 @@ DEVICE u32 next_adapter(const u32 (&ids)[COUNT], u32 least) {
   return lowest;
 }
 
-// For one whole warp. It also asks L2 for the rows of B that the tile will need.
+// Loads the tile's adapter ids into shared memory, and prefetches its rows of B to L2. The whole warp must call it.
 DEVICE void stage_ids(const Params& p, const DenseTile& tile, int lane) {
   u32 ids[(TILE_M + 31) / 32];
   UNROLLED for (int i = 0; i < TILE_M; i += 32) {
@@ -38,7 +38,7 @@ DEVICE void stage_ids(const Params& p, const DenseTile& tile, int lane) {
   }
 }
 
-// For one whole warp, and its accumulators in 16 P rows from `first_p` and GROUPS times 8 Q rows from `first_q`.
+// Adds the adapters to one warp's accumulators in 16 P rows from `first_p` and GROUPS times 8 Q rows from `first_q`.
 template <int GROUPS>
 DEVICE void expand(const Params& p, float* accum, int first_p, int first_q, const DenseTile& tile) {
   constexpr int TOKEN_GROUPS = SWAPPED ? GROUPS : 2, WEIGHT_GROUPS = SWAPPED ? 2 : GROUPS;

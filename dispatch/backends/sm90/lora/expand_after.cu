@@ -15,8 +15,8 @@ static_assert(sizeof(Workspace) <= SHARED_BYTES, "the launch asks for too little
 
 extern __shared__ __align__(16) char shared_memory[];
 
-// For one warp, and 32 columns from `first`. B's rows go to four GEMMs in an order that leaves each lane eight
-// neighbouring columns.
+// One warp adds the adapter to 32 columns from `first`. B's rows go to four mmas in an order that leaves each lane
+// eight neighbouring columns.
 DEVICE void add_columns(const ExpandParams& p, const Workspace& shared, int slice, u32 adapter, int first, int end) {
   const int lane = threadIdx.x % 32, n = first + lane % 4 * 8;
   const volatile int* tokens = shared.group.tokens;  // read again at each use, or their addresses would spill
@@ -46,7 +46,8 @@ DEVICE void add_columns(const ExpandParams& p, const Workspace& shared, int slic
     }
     UNROLLED for (int h = 0; h < 2; ++h) {
       const auto added = [&](u32 pair, int j) {
-        return pack<HALF_OUT>(widen<HALF_OUT>(pair) + accum[j][2 * h], widen<HALF_OUT>(pair >> 16) + accum[j][2 * h + 1]);
+        return pack<HALF_OUT>(widen<HALF_OUT>(pair) + accum[j][2 * h],
+                              widen<HALF_OUT>(pair >> 16) + accum[j][2 * h + 1]);
       };
       const uint4 old = d[tile][h];
       if (const int row = token(tile, h); row >= 0 && n < end)

@@ -22,7 +22,8 @@ DEVICE void apply_factors(const Factors<APPLY>& factors, float* accum, int first
     float2 scale{}, bias{};
     factors.load_q(0, first + j, scale, bias);
     UNROLLED for (int at = 0; at < 4; ++at)
-      accum[4 * j + at] = factors.apply(accum[4 * j + at], at / 2, at % 2 ? scale.y : scale.x, at % 2 ? bias.y : bias.x);
+      accum[4 * j + at] =
+          factors.apply(accum[4 * j + at], at / 2, at % 2 ? scale.y : scale.x, at % 2 ? bias.y : bias.x);
   }
 }
 

@@ -1,4 +1,4 @@
-"""The arguments of the kernels."""
+"""The argument structs of the LoRA kernels."""
 
 import ctypes
 

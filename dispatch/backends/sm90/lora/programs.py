@@ -1,4 +1,4 @@
-"""The source and macros of the kernels."""
+"""The source and macros of the LoRA kernels."""
 
 from dataclasses import replace
 from functools import cache
@@ -17,22 +17,22 @@ from . import params
 WINDOW, GROUP = 256, 16
 """The shrink kernel looks for tokens that share an adapter among WINDOW of them, and takes GROUP at a time."""
 EXPAND_GROUP, EXPAND_COLUMNS = 64, 1024
-"""The tokens and columns of a block, where the adapters are added after the GEMM."""
+"""The tokens and columns that one block takes when the adapters are added after the GEMM."""
 MAX_SPLITS = 8
 _MOST_ROW_GROUPS = 6
 _FUSED_TOKENS, _FUSED_PASSES = 128, 8
-"""The epilogue makes a pass for each 16 of each adapter's rank. Up to either of these it is the faster way."""
+"""Up to this many tokens or passes, the GEMM's epilogue adds the adapters. It makes a pass for each 16 of rank."""
 
 
 class LoraVariant(NamedTuple):
-    """All that the binaries depend on."""
+    """Everything that the binaries of a LoRA call depend on."""
 
     gemm: Variant
     rank: int
     row_groups: int
-    """Of 8 rows of A, in a block of the shrink kernel for many tokens. With few tokens a block has one."""
+    """How many groups of 8 rows of A one block of the many-token shrink kernel takes. With few tokens it is one."""
     loads_in_flight: int
-    """Of B, for each thread of the epilogue. Each takes two registers."""
+    """How many loads of B each thread of the epilogue keeps in flight. Each takes two registers."""
     expands_after: bool
 
     @classmethod
@@ -46,7 +46,7 @@ class LoraVariant(NamedTuple):
 
 
 def expands_after(call: Call) -> bool:
-    """Whether a second pass over the output costs less than the reads of B that the epilogue would make."""
+    """Return whether a second pass over the output costs less than the reads of B that the epilogue would make."""
     loras, rank, _ = call.problem.adapters
     return call.m > _FUSED_TOKENS and loras * ceil_div(rank, 16) > _FUSED_PASSES
 
@@ -61,7 +61,7 @@ def shrink_shared_bytes(row_groups: int) -> int:
 
 @cache
 def programs(variant: LoraVariant) -> tuple[Program, ...]:
-    """The GEMM, the shrink kernel for few tokens, and that for many. Last is any kernel that expands afterwards."""
+    """Return the GEMM, the shrink kernels for few and for many tokens, and then any kernel that expands afterwards."""
     plain, own = program(variant.gemm), _sources()
     shrinks = _shrink(variant, 1), _shrink(variant, variant.row_groups)
     if variant.expands_after:
@@ -85,7 +85,7 @@ def _shrink(variant: LoraVariant, row_groups: int) -> Program:
 
 
 def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: str) -> Program:
-    """A kernel whose blocks each find a group of tokens."""
+    """Return a kernel in which each block finds its own group of tokens that share an adapter."""
     macros = {"RANK": variant.rank, "HALF_OUT": variant.gemm.half_out, "WINDOW": WINDOW, **macros}
     headers = shared_headers() | {each: _sources()[each] for each in ("adapters.cuh", "groups.cuh")}
     entry = f"gemm_dispatch_sm90_lora_{name}"
@@ -94,7 +94,7 @@ def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: 
 
 @cache
 def kernel_version() -> str:
-    """A digest of this folder's source, which comments and layout do not change."""
+    """Return a digest of this folder's source, which comments and layout do not change."""
     return digest(*map(without_comments, _sources().values()))
 
 

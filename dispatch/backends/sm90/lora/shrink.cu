@@ -19,7 +19,7 @@ static_assert(sizeof(Workspace) <= SHARED_BYTES, "the launch asks for too little
 
 extern __shared__ __align__(16) char shared_memory[];
 
-// For the one warp that is left of each block. The first block adds the others' totals to its own, always in the same order.
+// The split-K reduction, by one warp of each block. The first block adds the others' totals in a fixed order.
 DEVICE void gather_splits(float* total, Workspace& shared, int split, int splits) {
   const int lane = threadIdx.x % 32;
   const auto place = [&](int sender) { return u32(__cvta_generic_to_shared(shared.partials[sender][0][lane])); };
@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(WINDOW, ROW_GROUPS == 1 ? 3 : 2)
   const u32 adapter = find_group(p, shared.group, group / p.groups, group % p.groups);
   if (adapter == NO_ADAPTER) return;
 
-  // In a packed slot the slices are the adapter's own rank apart. Rows past that rank are read, and their accumulators dropped.
+  // In a packed slot the slices are the adapter's own rank apart. Rows past that rank are read, but ignored.
   const int rank = p.lora_ranks ? min(u32(p.lora_ranks[adapter]), u32(RANK)) : RANK;
   const auto row_of_a = [&](int row) {
     if (!p.lora_ranks) return p.lora_a[row / RANK] + (i64(adapter) * RANK + row % RANK) * p.k;

@@ -120,7 +120,7 @@ def test_a_small_chain(hopper, op, tile, fields):
 def test_tokens_that_are_loaded_before_the_wait_would_be_seen(emulated, monkeypatch):
     hasty = program.sources()["producer.cuh"].replace("#endif\n  grid_dependency_wait();", "#endif")
     monkeypatch.setitem(program.sources(), "producer.cuh", hasty)
-    monkeypatch.setattr("dispatch.backends.sm90.backend.program", program.program.__wrapped__)
+    monkeypatch.setattr("dispatch.backends.sm90.dense.program", program.program.__wrapped__)
     with pytest.raises(AssertionError):
         check_small_chain(emulated, Op.BF16, (8, 64), swap_operands=True, schedule="TILE1D")
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dispatch.backends import get_backend
-from dispatch.backends.sm90.params import Divisor, Params, write_addresses
+from dispatch.backends.sm90.params import Params, params_header, write_addresses
 from dispatch.backends.sm90.plan import plan
 from dispatch.cuda import driver
-from dispatch.cuda.structs import declaration
+from dispatch.cuda.structs import Divisor
 from dispatch.errors import BuildError, UnsupportedCallError
 from tests.builders import H100, sm90
 from tests.dispatch.backends.gemms import Gemm, build_all, make_call
@@ -109,7 +109,7 @@ def test_the_kernel_sees_each_parameter_where_the_host_writes_it(tmp_path):
         pytest.skip("needs g++")
     types = "#include <cstddef>\nusing u16 = short; using u32 = int; using u64 = long; using i64 = long;"
     checks = [f"offsetof(ParamFields, {name}) == {getattr(Params, name).offset}" for name, _ in Params._fields_]
-    source = f"{types} struct Divisor {{ u32 a, b, c; }}; {declaration()} static_assert({' && '.join(checks)});"
+    source = f"{types} struct Divisor {{ u32 a, b, c; }}; {params_header()} static_assert({' && '.join(checks)});"
     subprocess.run(["g++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=source, text=True, check=True)
     write_addresses(params := Params(), 0, 1, 2, 3, 4, 5)
     assert (params.d, params.scale_a, params.scale_w, params.bias, params.w) == (1, 2, 3, 4, 5)
