@@ -1,6 +1,7 @@
 """Every test gets folders of its own, and none sees the user's settings."""
 
 import os
+import secrets
 from collections import namedtuple
 
 import pytest
@@ -60,3 +61,19 @@ def cli(capsys):
         return Result(stopped.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def postgres():
+    """The URL of a new, empty database."""
+    if not (url := os.environ.get("TEST_POSTGRES_URL")):
+        pytest.skip("the PostgreSQL half needs TEST_POSTGRES_URL")
+    import sqlalchemy as sa
+
+    server, name = sa.make_url(url), f"test_{secrets.token_hex(6)}"
+    engine = sa.create_engine(server.set(drivername="postgresql+psycopg"), isolation_level="AUTOCOMMIT")
+    with engine.connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        yield server.set(database=name).render_as_string(hide_password=False)
+        connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+    engine.dispose()

@@ -10,8 +10,6 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.server.conftest import postgres  # noqa: F401
-
 ROOT = Path(__file__).parents[2]
 PIP = (sys.executable, "-m", "pip", "-q", "--disable-pip-version-check")
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import httpx
 import kubernetes_validate
@@ -11,11 +12,11 @@ import pytest
 import yaml
 
 from tests.builders import row, table
-from tests.deploy.conftest import ROOT
 from tests.serving import bearer, running_server
 from tuning_tables import merge_table
 from tuning_tables.files import user_tables_dir
 
+ROOT = Path(__file__).parents[2]
 OBJECTS = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
 
 

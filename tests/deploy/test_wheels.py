@@ -5,13 +5,15 @@ import os
 import subprocess
 import tomllib
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from tests.deploy.conftest import ROOT
-from tests.dispatch.integrations.test_plugins import LOOPBACK_ONLY
 from tests.serving import HOST_TOKEN, running_server
+from tuner.engines import vllm
+from tuner.engines.base import LOOPBACK_ONLY
 
+ROOT = Path(__file__).parents[2]
 ON_A_HOST = """
 import importlib, importlib.util, pkgutil, torch, dispatch
 for module in pkgutil.walk_packages(dispatch.__path__, "dispatch."):
@@ -83,6 +85,7 @@ def test_vllm_loads_the_plugin_from_the_wheel(wheels, package, tmp_path):
         pytest.skip("needs TEST_VLLM_PYTHON")
     with zipfile.ZipFile(wheels[package]) as archive:
         archive.extractall(tmp_path)
-    variables = LOOPBACK_ONLY | {"DISPATCH_ENABLE": "1", "PYTHONPATH": f"{tmp_path}:{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
+    variables = LOOPBACK_ONLY | vllm.ENVIRONMENT
+    variables |= {"DISPATCH_ENABLE": "1", "PYTHONPATH": f"{tmp_path}:{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output([python, "-c", IN_VLLM], env=os.environ | variables, cwd=tmp_path, text=True)
     assert printed.endswith(f"{tmp_path}/dispatch/__init__.py {tmp_path}/dispatch/integrations/vllm/hooks.py\n")

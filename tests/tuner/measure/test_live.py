@@ -51,6 +51,7 @@ def test_no_config_is_blamed_for_an_engine_that_is_slow_to_start_or_crashes(buil
             measurer.race(PROBLEM._replace(m=SlowEngineRacer.FATAL_M), configs, 4)
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs, 4)] == [Status.OK, Status.OK]
         measurer._process.kill()
+        measurer._process.join()
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs[:1], 4)] == [Status.OK]
 
 

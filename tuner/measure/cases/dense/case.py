@@ -50,7 +50,7 @@ class DenseCase(Case):
         return gemm
 
     def public_call(self, step: Tensor) -> Tensor:
-        return dense_gemm(self.problem.op, *self.tensors.operands(step))
+        return dense_gemm(self.problem.op, *self.tensors.operands(step), out=self.tensors.d)
 
     def for_rivals(self, arch: int) -> "DenseCase":
         """Return the case of the fast op, on the same tensors, where this op displaces an engine's CUTLASS kernel.
