@@ -21,7 +21,7 @@ def test_warmup_builds_each_serving_kernel_once_with_no_gpu():
     write_table(table(*rows), user_tables_dir())
     runs = [dispatch.warmup(device="h100", tables="mine") for _ in range(2)]
     assert [(run.kernels, run.compiled, run.failures) for run in runs] == [(2, 2, ()), (2, 0, ())]
-    assert all(cache.peek(each.key) for each in quantizer_programs(Op.FP8_ROW, False, rows[0].key.k, 90))
+    assert all(cache.peek(each.key) for each in quantizer_programs(Op.FP8_ROW, False, 90))
     assert dispatch.warmup(device="l40s").kernels == 0
     with pytest.raises(InputError, match="nowhere"):
         dispatch.warmup(device="h100", tables="nowhere")

@@ -21,6 +21,8 @@ SHARED_BYTES = 256
 OLDEST_FP8_ARCH = 89
 _MOST_THREADS = 1024
 _MOST_STEPS = 4
+_SIZE_FOR_EACH_SPLIT = (*((1, 4096 * steps) for steps in range(1, _MOST_STEPS + 1)), (DECODE_UP_TO + 1, 1 << 16))
+"""Rows and widths that between them need every variant of the kernel that only quantises."""
 _FIELDS = (
     ("const uint4*", "x residual weight"),
     ("void*", "out"),
@@ -121,11 +123,13 @@ def quantizer_spec(half: bool, mode: ScaleMode) -> ElementwiseSpec:
     return ElementwiseSpec(half, quantization=Quantization(mode), any_width=True)
 
 
-def quantizer_programs(op: Op, half: bool, k: int, arch: int) -> list[Program]:
-    """Return every kernel that may quantise the input of an FP8 GEMM with this K, for few tokens and for many."""
+@cache
+def quantizer_programs(op: Op, half: bool, arch: int) -> list[Program]:
+    """Return every kernel that may quantise the input of an FP8 GEMM, whatever its M and K."""
     modes = (ScaleMode.GROUP,) if op.is_blockwise else (ScaleMode.TOKEN, ScaleMode.FIXED)
     specs = [quantizer_spec(half, mode) for mode in modes if arch >= OLDEST_FP8_ARCH]
-    return [program_for(spec, RowSplit.of(spec, rows, k), arch) for spec in specs for rows in (1, DECODE_UP_TO + 1)]
+    splits = ((spec, RowSplit.of(spec, *size)) for spec in specs for size in _SIZE_FOR_EACH_SPLIT)
+    return [program_for(spec, split, arch) for spec, split in splits]
 
 
 def program_for(spec: ElementwiseSpec, split: RowSplit, arch: int = 90) -> Program:

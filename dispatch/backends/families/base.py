@@ -34,6 +34,6 @@ class FamilyCalls:
 
     def helper_kernels(self, call: "Call", arch: int) -> list[Program]:
         """Return the untuned kernels that run beside a call: FP8's input quantiser, and those of the fallback."""
-        return (quantizer_programs(call.op, call.half_out, call.k, arch) if call.op.is_fp8 else []) + fallback_kernels(
+        return (quantizer_programs(call.op, call.half_out, arch) if call.op.is_fp8 else []) + fallback_kernels(
             call.op, arch
         )

@@ -64,7 +64,7 @@ def _plain_shapes(op: Op) -> Iterator[Layout]:
     for swapped, tile_q in [*product([False], _WEIGHT_WIDTHS), *product([True], _TOKEN_WIDTHS)]:
         for tile_p, consumers, ping_pong in _teams(swapped, tile_q):
             if swapped and tile_p == tile_q:
-                continue  # the same work as its unswapped twin
+                continue  # the same work as the unswapped layout
             for slices, splits in product(_SLICES, _splits(tile_p, tile_q)):
                 if (ping_pong and slices > 1) or (splits > 1 and (ping_pong or consumers > 2)):
                     continue

@@ -157,4 +157,11 @@ def test_an_fp8_layers_quantiser_gives_the_references_bits_at_any_width(hopper, 
     ("op", "half", "arch"), [(Op.FP8_ROW, False, 89), (Op.FP8_ROW, True, 90), (Op.FP8_BLOCK, True, 89)]
 )
 def test_the_quantisers_compile_for_ada_and_hopper_without_spills(op, half, arch):
-    assert {each.build().spill_bytes for each in quantizer_programs(op, half, 53248, arch)} == {0}
+    assert {each.build().spill_bytes for each in quantizer_programs(op, half, arch)} == {0}
+
+
+@pytest.mark.parametrize(("op", "mode"), [(Op.FP8_ROW, TOKEN), (Op.FP8_ROW, FIXED), (Op.FP8_BLOCK, GROUP)])
+def test_warmup_lists_the_quantiser_of_every_size(op, mode):
+    spec, listed = quantizer_spec(False, mode.scales), {each.key for each in quantizer_programs(op, False, 90)}
+    splits = {RowSplit.of(spec, m, k) for m in (1, 5000) for k in range(8, 140_000, 504)}
+    assert {program_for(spec, split).key for split in splits} <= listed
