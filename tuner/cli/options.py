@@ -11,7 +11,7 @@ import typer
 from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
 from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
-from tuning_tables.models import parse_engine
+from tuning_tables.models.serving import parse_engine
 from tuning_tables.ops import MAX_DIMENSION, dims_fault
 
 from .output import note

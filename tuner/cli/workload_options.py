@@ -9,7 +9,7 @@ from typing import Any, Self
 from tuning_tables import InputError, Op
 from tuning_tables.families import Adapters
 from tuning_tables.lora_workload import with_adapters
-from tuning_tables.models import as_called_by
+from tuning_tables.models.serving import as_called_by
 
 from ..workloads import Shape, Workload, from_files, from_model
 from ..workloads.peft import lora_targets, named_adapters

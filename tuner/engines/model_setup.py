@@ -8,8 +8,8 @@ from typing import Any
 
 from tuning_tables import InputError
 from tuning_tables.files import cache_dir, expanded, write_atomically
-from tuning_tables.models import find_preset, parse_config
-from tuning_tables.models.config import ModelConfig
+from tuning_tables.models.config import ModelConfig, parse_config
+from tuning_tables.models.presets import find_preset
 
 from ..workloads.model_folder import CONFIG
 from ..workloads.models import MODELOPT, locate

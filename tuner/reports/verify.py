@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, TorchConfig, illegal_reason
+from tuning_tables import Bucket, Config, Entry, Index, Match, Problem, Row, TorchConfig
 from tuning_tables.fallback_rows import LIBRARY
 from tuning_tables.keys import engine_of
 
@@ -66,7 +66,7 @@ def verify_rows(
 ) -> Iterator[Finding]:
     """Yield a finding for each case. A `torch` row passes without running, unless `time_torch` is set."""
     limits = measurer.environment.limits
-    reasons = [illegal_reason(match.row.config, problem.op, limits, *problem.weight.shape) for match, problem in cases]
+    reasons = [match.row.config.illegal_reason(problem.op, limits, *problem.weight.shape) for match, problem in cases]
     for (match, problem), reason in zip(cases, reasons, strict=True):
         measurer.expect(problem, [] if reason else [match.row.config])
     for (match, problem), reason in zip(cases, reasons, strict=True):

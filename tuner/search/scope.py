@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Config, DeviceLimits, Problem, WeightKey, illegal_reason
+from tuning_tables import Config, DeviceLimits, Problem, WeightKey
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
 from tuning_tables.fallback_rows import LIBRARY
-from tuning_tables.file_formats import max_can_express
+from tuning_tables.file_formats.mojo import max_can_express
 from tuning_tables.keys import engine_of
 
 from ..measure import Measurer
@@ -61,7 +61,7 @@ class Scope:
                 for config in dict.fromkeys(seeds)
                 if config.backend == backend
                 and config not in pool
-                and not illegal_reason(config, problem.op, limits, problem.n, problem.k)
+                and not config.illegal_reason(problem.op, limits, problem.n, problem.k)
                 and measurer.knows(problem, config)
             ]
             pool |= {each.config: each for each in get_backend(backend).assess(extra, problem, limits)}

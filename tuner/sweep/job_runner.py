@@ -13,7 +13,6 @@ from optuna.storages import BaseStorage
 from tuning_tables import Origin, Problem, Row, WeightKey
 from tuning_tables.codec import RowReader
 from tuning_tables.files import naming
-from tuning_tables.keys import without_fallback
 from tuning_tables.table import name_from, without_fallbacks
 
 from .. import DEFAULT_TRIALS
@@ -148,7 +147,7 @@ def _run_task(
 def row_of(key: WeightKey, span: Span, measurer: Measurer) -> Row:
     """Return the table row for a span, with its times and the versions that they depend on."""
     outcome, environment = span.outcome, measurer.environment
-    problem = Problem.of(key._replace(dims=without_fallback(key.dims)), span.m)
+    problem = Problem.of(key.with_dim("fallback", None), span.m)
     versions = environment.versions_for(problem.op, outcome, measurer.kernel_versions(problem, outcome.config))
     rivals_us = {name: round(time, 3) for name, time in (outcome.rivals_us or {}).items()}
     origin = Origin(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tuning_tables import InputError, Op, WeightKey
 from tuning_tables.families import Routing
-from tuning_tables.file_formats.engine_moe import FileName
+from tuning_tables.file_formats.engine_moe.names import FileName
 from tuning_tables.keys import with_dim
 from tuning_tables.weight_formats import SCALE_BLOCK
 from tuning_tables.workload import Shape, engine_only_note

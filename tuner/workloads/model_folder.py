@@ -5,8 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from tuning_tables import InputError
-from tuning_tables.models import parse_config
-from tuning_tables.models.config import MAX_CONFIG_BYTES
+from tuning_tables.models.config import MAX_CONFIG_BYTES, parse_config
 
 from .checkpoints import Headers
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from tuning_tables import InputError
 from tuning_tables.files import expanded
-from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, parse_config, preset_workload
+from tuning_tables.models.config import parse_config
+from tuning_tables.models.presets import PRESETS, find_preset
+from tuning_tables.models.serving import Serving, config_workload, preset_workload
 from tuning_tables.workload import Workload
 
 from . import hub

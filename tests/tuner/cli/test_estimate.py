@@ -12,7 +12,8 @@ from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
 from tuning_tables.estimate import estimate
 from tuning_tables.files import user_tables_dir
 from tuning_tables.keys import CHAINED
-from tuning_tables.models import Serving, find_preset, preset_workload
+from tuning_tables.models.presets import find_preset
+from tuning_tables.models.serving import Serving, preset_workload
 from tuning_tables.workload import Shape, Workload
 
 FAST = "fp8_row_fast"

@@ -19,8 +19,8 @@ from tuner.search.studies import open_studies
 from tuner.search.trial_run import run_trials
 from tuner.search.weight_search import History, WeightSearch
 from tuner.sweep.job_runner import published_configs
-from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, TorchConfig, WeightKey, illegal_reason
-from tuning_tables.file_formats import max_can_express
+from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, TorchConfig, WeightKey
+from tuning_tables.file_formats.mojo import max_can_express
 from tuning_tables.keys import CHAINED
 
 SM90 = Scope(("sm90",))
@@ -56,7 +56,7 @@ def test_a_search_starts_from_maxs_row_and_its_neighbours_winners(search):
     measurer.raced.clear()
     judge.tune(PROBLEM._replace(m=120), 12)
     assert measurer.raced[0][1] == first.winner.config
-    assert not any(illegal_reason(config, PROBLEM.op, H100, 4096, 4096) for _, config, _ in measurer.raced)
+    assert not any(config.illegal_reason(PROBLEM.op, H100, 4096, 4096) for _, config, _ in measurer.raced)
 
 
 def test_a_failed_config_is_recorded_and_never_wins(search):

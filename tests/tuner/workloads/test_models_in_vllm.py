@@ -16,7 +16,7 @@ from tuning_tables import InputError, Op
 from tuning_tables.families import Adapters
 from tuning_tables.families.lora import MAX_SLICES
 from tuning_tables.lora_workload import with_adapters
-from tuning_tables.models import ModelConfig
+from tuning_tables.models.config import ModelConfig
 
 LAYERS = {"num_hidden_layers": 6}
 GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}

@@ -13,7 +13,7 @@ from tuning_tables import InputError, Op, Problem
 from tuning_tables.devices import KNOWN_PEAKS
 from tuning_tables.files import expanded
 from tuning_tables.keys import dims_of, dims_text
-from tuning_tables.models import as_called_by
+from tuning_tables.models.serving import as_called_by
 
 from ...reports.bench_results import GRID_MODELS, LOSS, off_edge_ms, summarise
 from .. import options

@@ -1,12 +1,11 @@
 """`tuner diff`: comparing two tables."""
 
-from collections import Counter
 from typing import Annotated
 
 import typer
 
 from tuning_tables import InputError
-from tuning_tables.diff import NOISE, diff_tables, header_changes, worst_first
+from tuning_tables.diff import NOISE, compare
 
 from .. import options
 from ..output import JsonFlag, op_text, print_grid, print_json, say
@@ -30,8 +29,7 @@ def command(
     if not 0 <= noise <= 1:
         raise InputError("--noise must be a share from 0 to 1, such as 0.03")
     before, after = (options.open_table(name, device).table for name in (old, new))
-    changes, header = worst_first(diff_tables(before, after, noise)), header_changes(before, after)
-    counts = Counter(change.kind for change in changes)
+    changes, counts, header = compare(before, after, noise)
     if as_json:
         print_json({"header": header, "counts": counts, "changes": [change.to_json() for change in changes]})
         return

@@ -9,7 +9,7 @@ import typer
 
 from tuning_tables import InputError, WeightKey
 from tuning_tables.file_formats import import_tables
-from tuning_tables.file_formats.engine_moe import FileName
+from tuning_tables.file_formats.engine_moe.names import FileName
 from tuning_tables.table import check_name
 
 from .. import options, table_folder

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tuning_tables import InputError, Op
-from tuning_tables.file_formats.engine_moe import FileName
+from tuning_tables.file_formats.engine_moe.names import FileName
 from tuning_tables.file_formats.text_files import Line
 from tuning_tables.keys import Dims
 from tuning_tables.misses import Miss

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from tuning_tables import InputError, Op
-from tuning_tables.file_formats.engine_moe import FileName, names
+from tuning_tables.file_formats.engine_moe import names
+from tuning_tables.file_formats.engine_moe.names import FileName
 from tuning_tables.file_formats.records import whole_number
 from tuning_tables.file_formats.text_files import Source
 
