@@ -19,7 +19,7 @@ from ..engines.agreement import Check
 from ..engines.base import GRAPHS, SIDES, STOCK, TUNED, Setup
 from ..engines.engine_options import given_options
 from ..engines.model_setup import context_for
-from ..engines.serving import MEASURES, Comparison, Experiment
+from ..engines.serving import MEASURES, Experiment, ServingComparison
 from ..engines.step_timing import compare_steps
 from ..engines.traffic import MAX_CLIENTS, PROMPTS, REPLIES, Lengths, Traffic
 from ..measure.gpus import choose_gpus, crowding_warnings, spare_bytes, usable_gpus
@@ -87,7 +87,7 @@ def run_engines(
     tell(f"{engine} takes a few minutes to start. Its logs are in {logs}")
     if experiment:
         kind = import_module(f"tuner.engines.{engine}_server").SERVER
-        found = Comparison(kind, setup, experiment, check, logs, tell).run()
+        found = ServingComparison(kind, setup, experiment, check, logs, tell).run()
     else:
         found = compare_steps(f"tuner.engines.{engine}", setup, check, logs, tell)
     tell("Done.")

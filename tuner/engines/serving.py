@@ -40,7 +40,7 @@ class Experiment(NamedTuple):
         return max(load.kv_tokens for load in self.loads)
 
 
-class Comparison:
+class ServingComparison:
     """One run of an experiment. A failure is noted, and everything else is still measured."""
 
     def __init__(

@@ -25,7 +25,7 @@ class Built(NamedTuple):
     fault: str | None = None
     shared_bytes: int = 0
     too_large: bool = False
-    """Whether it failed only by exceeding the GPU's resources, which is expected of some candidates."""
+    """Whether the kernel failed only by exceeding the GPU's resources, as some candidates are expected to."""
 
 
 class Builder:

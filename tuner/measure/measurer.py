@@ -22,7 +22,7 @@ class MeasureError(GemmDispatchError, RuntimeError):
 
 
 class GpuLostError(GemmDispatchError, RuntimeError):
-    """This measurer can measure nothing more. Another may take over its work."""
+    """A measurer's GPU can no longer be used. Another measurer may take over its work."""
 
 
 class Status(StrEnum):

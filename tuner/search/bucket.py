@@ -7,7 +7,7 @@ from tuning_tables import Bucket, Config, Problem, TorchConfig, WeightKey
 
 from ..measure.cases import top_m, tuning_of
 from .range_check import Span, guarded_spans, probe_down
-from .weight_search import Choice, WeightSearch
+from .weight_search import SearchResult, WeightSearch
 
 _LIKELY_GAIN = 1.03
 """An inner edge is measured if the estimate says that another config may gain this much there."""
@@ -58,7 +58,7 @@ def _regret(search: WeightSearch, config: Config, problem: Problem) -> float:
     return own / min([own, *(each.estimate_us for each in backend.space(problem, limits, 1))])
 
 
-def guarded(search: WeightSearch, bucket: Bucket, choice: Choice) -> list[Span]:
+def guarded(search: WeightSearch, bucket: Bucket, choice: SearchResult) -> list[Span]:
     """Return spans that give the range to the choice's winner, but to torch wherever that is faster."""
     winner, top = choice.winner, choice.problem
     if not search.scope.allows_torch:

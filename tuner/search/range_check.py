@@ -32,7 +32,7 @@ class Span(NamedTuple):
     m: int
 
 
-class Probe(NamedTuple):
+class RangeProbe(NamedTuple):
     """The result of racing a config against torch and the engines' kernels at one M."""
 
     m: int
@@ -53,7 +53,7 @@ class Probe(NamedTuple):
         return self.outcome if _TORCH in self.beaten else self.torch
 
 
-def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> Iterator[Probe]:
+def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> Iterator[RangeProbe]:
     """Yield probes of a config from `top`, where it had this outcome, down to the bucket's low end.
 
     An M is skipped if every baseline, even at its best time per token so far, would be slower there than the config was
@@ -90,7 +90,7 @@ def _rivals_us(outcome: Outcome) -> dict[str, float]:
     return engines | {_TORCH: outcome.baseline_us or 0} if is_ours else engines
 
 
-def _judged(problem: Problem, ours: Outcome, torch: Outcome, beaten_above: frozenset[str] | None = None) -> Probe:
+def _judged(problem: Problem, ours: Outcome, torch: Outcome, beaten_above: frozenset[str] | None = None) -> RangeProbe:
     """Return the probe for one race. A baseline that won at the previous, larger M must lose by a clear margin."""
 
     def beaten_by(outcome: Outcome) -> set[str]:
@@ -101,10 +101,10 @@ def _judged(problem: Problem, ours: Outcome, torch: Outcome, beaten_above: froze
         return {name for name, margin in margins.items() if margin >= (1 if name in lenient else _CLEAR_WIN)}
 
     own = beaten_by(ours)
-    return Probe(problem.m, ours, torch, frozenset(own if _TORCH in own else beaten_by(torch)))
+    return RangeProbe(problem.m, ours, torch, frozenset(own if _TORCH in own else beaten_by(torch)))
 
 
-def _probe(race: Race, problem: Problem, config: Config, above: Probe) -> Probe:
+def _probe(race: Race, problem: Problem, config: Config, above: RangeProbe) -> RangeProbe:
     """Race a config at one M. A result that would start a new span is timed again in full, since a row stores it."""
     ours, torch = race(problem, [config, TorchConfig()], _ROUNDS)
     if _judged(problem, ours, torch, above.beaten).verdict != above.verdict and torch.rounds < FINAL_ROUNDS:
@@ -119,10 +119,10 @@ def _probe(race: Race, problem: Problem, config: Config, above: Probe) -> Probe:
     return _judged(problem, ours, torch, probe.beaten.union(_rivals_us(torch)))
 
 
-def guarded_spans(bucket: Bucket, probes: Iterable[Probe]) -> list[Span]:
+def guarded_spans(bucket: Bucket, probes: Iterable[RangeProbe]) -> list[Span]:
     """Return spans that cover the bucket, largest M first. An M between two unlike probes joins the worse one."""
 
-    def standing(probe: Probe) -> tuple[bool, int]:
+    def standing(probe: RangeProbe) -> tuple[bool, int]:
         return _TORCH in probe.beaten, len(probe.beaten)
 
     runs = [list(run) for _, run in groupby(probes, lambda probe: probe.verdict)]

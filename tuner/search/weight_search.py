@@ -24,7 +24,7 @@ _KNOWN_KERNEL_ALLOWANCE = 1.006
 """A kernel that the table already has wins if it is this close, since each new one is compile time for the user."""
 
 
-class Choice(NamedTuple):
+class SearchResult(NamedTuple):
     """The winner for one problem, and the finalists that it was chosen from."""
 
     problem: Problem
@@ -62,15 +62,15 @@ class WeightSearch:
     history: History
     may_go_on: Callable[[], bool] = lambda: True
 
-    def tune(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> Choice:
+    def tune(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> SearchResult:
         """Search for a problem's best config, starting from `seeds`, and return the choice."""
         return self._final(problem, self._search(problem, trials, seeds), _FINALISTS)
 
-    def choose_among(self, problem: Problem, configs: Sequence[Config]) -> Choice:
+    def choose_among(self, problem: Problem, configs: Sequence[Config]) -> SearchResult:
         """Screen just these configs, and race the best of them against torch."""
         return self._final(problem, self.race(problem, configs, SCREEN_ROUNDS) if configs else (), _FINALISTS // 2)
 
-    def improve_on(self, problem: Problem, trials: int, incumbent: Config) -> Choice | None:
+    def improve_on(self, problem: Problem, trials: int, incumbent: Config) -> SearchResult | None:
         """Return the choice at this M, or None unless it beats `incumbent` by enough to be worth a new row."""
         screened = self._search(problem, trials, [incumbent])
         if not screened or max(each.speedup for each in screened) < _REAL_GAIN * _speedup(screened, incumbent):
@@ -85,7 +85,7 @@ class WeightSearch:
 
     def _final(
         self, problem: Problem, screened: Sequence[Outcome], count: int, incumbent: Config | None = None
-    ) -> Choice:
+    ) -> SearchResult:
         ranked = sorted((each for each in screened if each.status is Status.OK), key=lambda each: -each.speedup)
         close = [each.config for each in ranked if each.speedup >= _FINALIST_REACH * ranked[0].speedup]
         known = [config for config in close if self._kernel(config, problem) in self.history.kernels]
@@ -93,11 +93,11 @@ class WeightSearch:
         *others, torch = self.race(problem, [*dict.fromkeys(racing), TorchConfig()])
         finalists = tuple(sorted((each for each in others if each.status is Status.OK), key=lambda each: -each.speedup))
         if winner := self._winner(problem, finalists, torch):
-            return Choice(problem, winner, finalists)
+            return SearchResult(problem, winner, finalists)
         cause = next((f"; for one, {each.message}" for each in (*others, *screened) if each.message), "")
         raise MeasureError(f"{problem}: no config within the sweep's limits passed its check{cause}")
 
-    def adopt(self, choice: Choice) -> None:
+    def adopt(self, choice: SearchResult) -> None:
         """Record that the table will use the winner's kernel, which later choices then prefer."""
         self.history.kernels.add(self._kernel(choice.winner.config, choice.problem))
 

@@ -1,3 +1,5 @@
+"""The check that an engine's outputs agree with the plugin and without it."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""Step timing against a made-up engine, and the setup of models for the bench."""
+
 import json
 import shutil
 from importlib import import_module

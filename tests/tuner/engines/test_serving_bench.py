@@ -73,9 +73,9 @@ def test_all_sides_get_the_same_fresh_requests_and_the_users_flags(bench, tmp_pa
 def test_a_full_disk_is_named_by_the_file_that_the_bench_was_writing(bench, monkeypatch, name):
     def on_full_disk(kind, setup, experiment, check, logs, tell):
         (logs / name).symlink_to("/dev/full")
-        return serving.Comparison(kind, setup, experiment, check, logs, tell)
+        return serving.ServingComparison(kind, setup, experiment, check, logs, tell)
 
-    monkeypatch.setattr(engine_bench, "Comparison", on_full_disk)
+    monkeypatch.setattr(engine_bench, "ServingComparison", on_full_disk)
     status, _, err = bench(*SMALL, "--clients", "1")
     assert (status, f"/{name}: No space left" in err) == (2, True), err
 
@@ -108,7 +108,7 @@ def test_a_planted_fault_that_is_missed_exits_with_1(bench):
     ("fault", "cause", "agree"), [("dies", "exited with status 3", None), ("short", "a reply of 13 tokens", True)]
 )
 def test_a_load_that_fails_leaves_the_others_in_the_report(bench, tmp_path, monkeypatch, fault, cause, agree):
-    monkeypatch.setattr(serving.Comparison, "_warm_up", lambda *_: None)
+    monkeypatch.setattr(serving.ServingComparison, "_warm_up", lambda *_: None)
     status, out, _ = bench(*SMALL, "--load", "2", "--load", "1x9x13", "--json", "--", "--fault", fault)
     report = json.loads(out)
     assert (status, report["outputs_agree"], cause in report["failures"][0]) == (1, agree, True)

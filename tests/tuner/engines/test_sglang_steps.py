@@ -1,3 +1,5 @@
+"""The time of a decode step, from the start times that SGLang's scheduler notes."""
+
 import pytest
 
 from tuner.engines.base import TIMED_STEPS
