@@ -1,8 +1,9 @@
-"""Which tables a host uses, and whether it runs the revisions that its channel has."""
+"""Hosts against tables: which tables a host uses, whether it is behind its channel, and which rows are stale on it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+from tuning_tables import Row
 from tuning_tables.devices import have_like_sm_counts
 
 from .channel_view import ChannelView
@@ -41,3 +42,16 @@ def mark_behind(hosts: Sequence[Host], views: Mapping[Channel, ChannelView]) -> 
     for host in hosts:
         host.behind = behind(host, host.revisions)
         host.graphs_behind = [] if host.graph_revisions is None else behind(host, host.graph_revisions)
+
+
+def staleness(hosts: Sequence[Host], device: str) -> Callable[[Row], list[str]]:
+    """Return a function that lists how the versions of a device's hosts differ from a row's own."""
+    running = [dict(each) for each in {tuple(host.versions.items()) for host in hosts if device in host.devices}]
+    known: dict[tuple[tuple[str, str], ...], list[str]] = {}
+
+    def changes(row: Row) -> list[str]:
+        if (tuned := tuple(row.origin.versions.items())) not in known:
+            known[tuned] = sorted({change for versions in running for change in row.origin.changes(versions)})
+        return known[tuned]
+
+    return changes

@@ -8,11 +8,11 @@ from functools import lru_cache
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from tuning_tables import OriginKind, Table, TableError, codec
+from tuning_tables.diff import Comparison, compare
 from tuning_tables.files import SHIPPED_TABLES
 from tuning_tables.misses import Miss
 
 from .channel_view import ChannelView
-from .comparison import Comparison, compare
 from .errors import RefusalError
 from .hosts import mark_behind
 from .loaded_tables import LoadedTables

@@ -2,7 +2,7 @@
 
 from .buckets import STANDARD_BUCKETS, Bucket, standard_bucket
 from .catalog import Catalog, Entry, find_table, find_tables, load_catalog
-from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig, illegal_reason
+from .configs import Config, RasterOrder, Schedule, Sm90Config, TorchConfig
 from .decision import Decision, Match
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug
 from .errors import GemmDispatchError, InputError, TableError
@@ -41,7 +41,6 @@ __all__ = [
     "device_slug",
     "find_table",
     "find_tables",
-    "illegal_reason",
     "load_catalog",
     "merge_table",
     "parse_op",

@@ -119,3 +119,8 @@ def known_limits(device: str) -> DeviceLimits:
     if (limits := KNOWN_LIMITS.get(device_slug(device))) is None:
         raise InputError(f"the limits of {device} are not known; choose from {', '.join(KNOWN_LIMITS)}")
     return limits
+
+
+def shared_memory_fault(needed: int, limit: int) -> str | None:
+    """Return why a kernel that needs this many bytes of shared memory cannot run, or None if it fits."""
+    return f"it needs {needed} bytes of shared memory, and the GPU has {limit}" if needed > limit else None

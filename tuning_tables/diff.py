@@ -1,8 +1,8 @@
 """What differs between two tables, with noise told apart from change."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, get_args
@@ -55,6 +55,25 @@ class Change(NamedTuple):
         }
 
 
+class Comparison(NamedTuple):
+    """Everything that differs between two tables."""
+
+    changes: list[Change]
+    """The changed ranges of M, with the largest regressions first."""
+    counts: dict[str, int]
+    """The number of changes of each kind, worst first."""
+    settings: list[str]
+    """Changes to the table's own settings."""
+
+
+def compare(old: Table | None, new: Table, noise: float = NOISE) -> Comparison:
+    """Return what replacing `old` with `new` changes. With no `old`, every row counts as added."""
+    old = old or Table(new.name, new.device, new.limits, shapes=new.shapes, extra=new.extra)
+    kinds = get_args(Kind)
+    changes = sorted(diff_tables(old, new, noise), key=lambda change: (kinds.index(change.kind), change.ratio or 0))
+    return Comparison(changes, Counter(change.kind for change in changes), header_changes(old, new))
+
+
 def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
     """Return each range of M in which two tables' stored rows differ."""
     sides: dict[WeightKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
@@ -63,12 +82,6 @@ def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
             sides[row.key][side].append(row)
     changes = (_change(key, *piece, noise) for key in sorted(sides) for piece in _pieces(*sides[key]))
     return [change for change in changes if change]
-
-
-def worst_first(changes: Iterable[Change]) -> list[Change]:
-    """Sort changes with the largest regressions first, and then the other kinds."""
-    places = {kind: at for at, kind in enumerate(get_args(Kind))}
-    return sorted(changes, key=lambda change: (places[change.kind], change.ratio or 0))
 
 
 def header_changes(old: Table, new: Table) -> list[str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from .configs import Config, TorchConfig
 from .configs.cublaslt import CublasLtConfig
 from .errors import InputError
-from .keys import FALLBACK, Dims, without_fallback
+from .keys import FALLBACK, Dims, with_dim
 from .ops import Op, dims_fault
 from .rows import Row
 
@@ -39,4 +39,4 @@ def as_torch_row(row: Row) -> Row:
 
 def stored_dims_fault(op: Op, dims: Dims) -> str | None:
     """Return why a stored row cannot have these dimensions, or None. Unlike a weight, a row may be a fallback."""
-    return dims_fault(op, without_fallback(dims) if FALLBACK in dims and op in CublasLtConfig.ops else dims)
+    return dims_fault(op, with_dim(dims, "fallback", None) if FALLBACK in dims and op in CublasLtConfig.ops else dims)

@@ -100,10 +100,6 @@ def engine_of(dims: Dims) -> str | None:
     return next((value for name, value in dims if name == "engine"), None)
 
 
-def without_fallback(dims: Dims) -> Dims:
-    return tuple(each for each in dims if each != FALLBACK)
-
-
 def dims_text(dims: Dims) -> str:
     """Return the dimensions for a message, with a space before each so that they can follow N and K."""
     return "".join(f" {name}={value}" for name, value in dims)

@@ -8,7 +8,6 @@ from typing import Any
 
 from .buckets import Bucket
 from .catalog import Entry
-from .configs import illegal_reason
 from .configs.engine_moe import EngineMoeConfig
 from .decision import Decision, Match
 from .devices import KNOWN_LIMITS, DeviceLimits, device_slug, have_like_sm_counts, nearest_device
@@ -172,7 +171,7 @@ class Index:
         if row.origin.kind is OriginKind.REPLAYED and not (entry.named or self._allow_replayed):
             return f"the replayed rows of {table.name} are used only when its file is named in DISPATCH_TABLES"
         legal = entry.checked and not row.is_wildcard and table.limits == self.limits
-        fault = None if legal else illegal_reason(row.config, row.op, self.limits, n, k)
+        fault = None if legal else row.config.illegal_reason(row.op, self.limits, n, k)
         if reason := fault or row.config.version_fault(self.versions):
             return f"the row in {table.name} cannot run: {reason}"
         return None

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
-from .devices import KNOWN_PEAKS, device_slug
+from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
 from .keys import MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
 from .ops import TUNABLE_OPS, Op, Problem, dims_fault, shape_fault
 from .rows import Dimension, Text
@@ -32,7 +32,7 @@ class Miss(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    device: Text
+    device: Annotated[Text, AfterValidator(device_slug)]
     op: Text
     """An op's name, or for a call that has none, its dtype."""
     m: Dimension
@@ -48,11 +48,6 @@ class Miss(BaseModel):
     captured: Flag = False
     """Whether it happened during CUDA graph capture, so that one count stands for any number of replays."""
     batch_invariant: Flag = False
-
-    @field_validator("device")
-    @classmethod
-    def _as_slug(cls, name: str) -> str:
-        return device_slug(name)
 
     @model_validator(mode="after")
     def _keep_only_dimensions(self) -> Self:
@@ -108,7 +103,7 @@ class Miss(BaseModel):
         weight = self.weight.with_dim("engine", None)
         if not weight.unknown_dims and not dims_fault(problem.op, weight.dims):
             problem = problem._replace(dims=weight.dims)
-        return self.count * KNOWN_PEAKS.get(self.device, KNOWN_PEAKS["h100-sxm"]).floor_us(problem)
+        return self.count * KNOWN_PEAKS.get(self.device, KNOWN_PEAKS[DEFAULT_DEVICE]).floor_us(problem)
 
     @property
     def obstacle(self) -> str | None:

@@ -38,9 +38,8 @@ class ServerError(GemmDispatchError, RuntimeError):
         headers = headers or {}
         self.status, self.retry_after = status, _retry_seconds(headers.get("Retry-After", ""))
         dropped = re.fullmatch(r"[0-9]{1,30}", headers.get("X-Calls-Dropped", ""))
-        """For a report that was counted only in part, how many calls were dropped."""
         self.dropped = int(dropped[0]) if dropped else None
-        """Of a report that was counted in part, the calls that were not."""
+        """For a report that was counted only in part, how many calls were dropped."""
 
 
 class Revision(BaseModel):

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 
 from .buckets import Bucket
 from .configs import Config
-from .keys import FALLBACK, WILDCARD, Dims, WeightKey, without_fallback
+from .keys import FALLBACK, WILDCARD, Dims, WeightKey
 from .ops import MAX_DIMENSION, Op, Problem
 
 MIN_TIME_US, MAX_TIME_US = 1e-6, 1e12
@@ -101,7 +101,7 @@ class Row:
     @property
     def weight(self) -> WeightKey:
         """The key of the calls that the row serves. It differs from `key` only for a fallback row."""
-        return self.key._replace(dims=without_fallback(self.dims)) if self.is_fallback else self.key
+        return self.key.with_dim("fallback", None) if self.is_fallback else self.key
 
     @property
     def problem(self) -> Problem:

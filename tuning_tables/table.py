@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any, Self, TypeVar
 
 from .buckets import Bucket
-from .configs import illegal_reason
 from .configs.engine_moe import engine_fault
 from .devices import DeviceLimits
 from .errors import InputError, TableError
@@ -109,7 +108,7 @@ class Table:
     def illegal_reason(self, row: Row) -> str | None:
         """Return why the row's config cannot run on this table's device, or None."""
         shape = (None, None) if row.is_wildcard else (row.n, row.k)
-        return illegal_reason(row.config, row.op, self.limits, *shape)
+        return row.config.illegal_reason(row.op, self.limits, *shape)
 
     def check(self, numbers: Sequence[int] | None = None) -> None:
         """Raise TableError for the first row that is illegal or at odds with another.

@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tuning_tables import InputError, Op
 from tuning_tables.estimate import DEFAULT_MS, MAX_MS, MAX_SHAPES, Estimate, estimate
-from tuning_tables.models import PRESETS, Serving, config_workload, find_preset, preset_workload
+from tuning_tables.models.presets import PRESETS, find_preset
+from tuning_tables.models.serving import Serving, config_workload, preset_workload
 from tuning_tables.rows import Text
 from tuning_tables.workload import Shape, Workload
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -50,9 +50,7 @@ def health(service: State) -> dict[str, str]:
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: State) -> Response:
     """For Prometheus: hits and misses by device and op, and the hosts that run an old revision."""
-    registry = CollectorRegistry()
-    registry.register(_Fleet(service))
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(_Fleet(service)), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/access")

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tuning_tables import Index, Match, TableError
-from tuning_tables.diff import Change
+from tuning_tables.diff import Change, Comparison
 from tuning_tables.policy import keys_tried
 
-from ..comparison import Comparison
 from ..hosts import may_serve
 from ..schemas import Host, RevisionInfo
 from ..service import Service

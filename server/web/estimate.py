@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from tuning_tables import KNOWN_LIMITS, InputError
 from tuning_tables.codec import explain
 from tuning_tables.keys import ENGINES
-from tuning_tables.models import PRESETS, parse_config
+from tuning_tables.models.config import parse_config
+from tuning_tables.models.presets import PRESETS
 
 from ..routes.common import State
 from ..routes.estimate import PostedEstimateRequest, answer

@@ -7,6 +7,7 @@ from fastapi.responses import HTMLResponse
 
 from tuning_tables import GemmDispatchError, Op
 
+from ..hosts import staleness
 from ..routes.common import Offset, State
 from ..schemas import Host, RevisionInfo
 from ..service import Service
@@ -14,7 +15,6 @@ from . import lookup_form
 from .canaries import in_flight, rollout
 from .chart import charts
 from .rendering import Page, render
-from .staleness import staleness
 
 router = APIRouter()
 

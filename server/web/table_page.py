@@ -11,13 +11,13 @@ from tuning_tables.file_formats.engine_moe import ENGINE_FORMATS
 from tuning_tables.file_formats.mojo import max_can_express
 from tuning_tables.keys import engine_of
 
+from ..hosts import staleness
 from ..routes.common import Offset, State
 from ..routes.tables import get_table
 from ..schemas import Device, Name, Number
 from .canaries import rollout
 from .chart import charts
 from .rendering import Page, render
-from .staleness import staleness
 from .weight_labels import foreign_key, weight_filter, weight_text
 
 router = APIRouter(prefix="/tables/{device}/{name}")

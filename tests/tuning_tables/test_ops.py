@@ -8,13 +8,14 @@ import pytest
 from pydantic import TypeAdapter
 
 from tests.builders import H100, row, sm90, table
-from tuning_tables import Entry, Index, InputError, Op, Problem, TorchConfig, codec, illegal_reason, ops, parse_op
+from tuning_tables import Entry, Index, InputError, Op, Problem, TorchConfig, codec, ops, parse_op
 from tuning_tables.configs.triton import TritonConfig
 from tuning_tables.estimate import estimate
 from tuning_tables.families import GATED, MOE, Routing
 from tuning_tables.file_formats import export_table, import_tables
 from tuning_tables.misses import Miss
-from tuning_tables.models import Serving, find_preset, preset_workload
+from tuning_tables.models.presets import find_preset
+from tuning_tables.models.serving import Serving, preset_workload
 from tuning_tables.ops import TUNABLE_OPS, gated_op, lora_op, register_format, shape_fault
 from tuning_tables.weight_formats import BF16, DType, Groups, Scaling, WeightFormat
 
@@ -85,10 +86,10 @@ def test_a_format_gives_its_own_shape_rules_and_bytes(made_up):
 
 
 def test_only_the_backends_that_a_format_names_take_it(made_up):
-    assert illegal_reason(kernel_row(made_up).config, made_up, H100) is None
-    assert illegal_reason(TorchConfig(), made_up, H100) is None
+    assert kernel_row(made_up).config.illegal_reason(made_up, H100) is None
+    assert TorchConfig().illegal_reason(made_up, H100) is None
     triton = TritonConfig(block_tile_shape=(64, 64, 64))
-    assert illegal_reason(triton, made_up, H100) == "the triton backend has no kernel for made_up"
+    assert triton.illegal_reason(made_up, H100) == "the triton backend has no kernel for made_up"
 
 
 @pytest.mark.parametrize("format", ["json", "csv", "parquet"])

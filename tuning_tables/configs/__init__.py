@@ -1,12 +1,10 @@
-"""Config types, one for each backend, and the one check of a config's legality."""
+"""Config types, one for each backend."""
 
 import pkgutil
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from ..devices import DeviceLimits
-from ..ops import Op
 from .base import Config
 from .sm90 import RasterOrder, Schedule, Sm90Config
 from .torch import TorchConfig
@@ -28,20 +26,4 @@ def config_from_json(stored: Mapping[str, Any]) -> Config:
     return CONFIG_TYPES[stored["backend"]].model_validate({key: stored[key] for key in stored if key != "backend"})
 
 
-def illegal_reason(
-    config: Config, op: Op, limits: DeviceLimits, n: int | None = None, k: int | None = None
-) -> str | None:
-    """Return why `config` cannot run this op on this GPU, or None. Search, import, server and dispatcher all ask."""
-    return config.illegal_reason(op, limits, n, k)
-
-
-__all__ = [
-    "CONFIG_TYPES",
-    "Config",
-    "RasterOrder",
-    "Schedule",
-    "Sm90Config",
-    "TorchConfig",
-    "config_from_json",
-    "illegal_reason",
-]
+__all__ = ["CONFIG_TYPES", "Config", "RasterOrder", "Schedule", "Sm90Config", "TorchConfig", "config_from_json"]

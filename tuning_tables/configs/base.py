@@ -34,8 +34,11 @@ class Config(BaseModel):
     always_stored: ClassVar[frozenset[str]] = frozenset()
     """Fields that are written even at their default. Others are then left out, so that older hosts can run the row."""
 
-    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None, k: int | None) -> str | None:
-        """Return why this config cannot run, or None. `n` and `k` are None for a wildcard row."""
+    def illegal_reason(self, op: Op, limits: DeviceLimits, n: int | None = None, k: int | None = None) -> str | None:
+        """Return why this config cannot run, or None. The search, imports, the server and the dispatcher all ask.
+
+        `n` and `k` are None for a wildcard row.
+        """
         if op not in self.ops:
             return f"the {self.backend} backend has no kernel for {op}"
         return self._fault(op, limits, n, k)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from ..devices import DeviceLimits
+from ..devices import DeviceLimits, shared_memory_fault
 from ..families import MOE
 from ..keys import Dims, engine_of
 from ..ops import Op
@@ -72,9 +72,7 @@ class MoeTiles(BaseModel):
             return f"num_stages must be at most {_MAX_STAGES}"
         if self.tma and limits.arch < 90:
             return f"TMA needs sm_90, and this GPU is sm_{limits.arch}"
-        if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
-            return f"it needs {needed} bytes of shared memory, and the GPU has {limits.shared_bytes}"
-        return None
+        return shared_memory_fault(self.shared_bytes(op, limits), limits.shared_bytes)
 
     def tile_summary(self) -> str:
         tile, tma = "x".join(map(str, self.block_tile_shape)), {None: "", True: ", TMA", False: ", no TMA"}[self.tma]

@@ -8,6 +8,8 @@ from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from ..devices import shared_memory_fault
+
 MAX_CLUSTER = 8
 MAX_STAGES = 32
 SLICE_BYTES = 128
@@ -176,6 +178,4 @@ class Layout(NamedTuple):
             return f"num_pipeline_stages must be 2 to {MAX_STAGES}"
         if self.accumulator_registers + _WORKING_REGISTERS > _CONSUMER_REGISTERS[self.consumers]:
             return f"the accumulators need {self.accumulator_registers} registers a thread, which leaves too few"
-        if (needed := self._offsets(0).end) > shared_limit:
-            return f"it needs {needed} bytes of shared memory, and the GPU has {shared_limit}"
-        return None
+        return shared_memory_fault(self._offsets(0).end, shared_limit)

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from ..devices import DeviceLimits
+from ..devices import DeviceLimits, shared_memory_fault
 from ..families import GROUPED, MOE
 from ..ops import Op
 from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, SCALE_BLOCK
@@ -58,16 +58,15 @@ def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[in
 def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
     """Return why one GEMM of a config cannot have this tiling, or None."""
     dense = dense_config(tiling, tile_m, swapped, op)
-    if fault := dense.illegal_reason(op.dense, limits, None, None):
+    if fault := dense.illegal_reason(op.dense, limits):
         return fault
     layout = dense.layout(op)
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
         return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
     if tiling.direct_store and (swapped or tiling.tile_n % 64):
         return "direct_store needs a tile_n that is a multiple of 64, and no swap_operands"
-    if (needed := staging_offsets(layout, tiling.direct_store, limits.shared_bytes)[1]) > limits.shared_bytes:
-        return f"it needs {needed} bytes of shared memory, and the GPU has {limits.shared_bytes}"
-    return None
+    _, end = staging_offsets(layout, tiling.direct_store, limits.shared_bytes)
+    return shared_memory_fault(end, limits.shared_bytes)
 
 
 class Sm90MoeConfig(Config):

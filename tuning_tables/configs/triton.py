@@ -1,6 +1,6 @@
 """The config of the Triton kernel, which serves Ampere and Ada and may also race on Hopper."""
 
-from ..devices import DeviceLimits
+from ..devices import DeviceLimits, shared_memory_fault
 from ..families import DENSE
 from ..ops import Op
 from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS
@@ -64,9 +64,7 @@ class TritonConfig(Config):
             return f"the accumulators need {registers} registers a thread, which leaves too few"
         if (n or 0) % 8 or (k or 0) * op.element_bytes % 16:
             return f"N must be a multiple of 8 and K of {16 // op.element_bytes} for {op}"
-        if (needed := self.shared_bytes(op, limits)) > limits.shared_bytes:
-            return f"it needs {needed} bytes of shared memory, and the GPU has {limits.shared_bytes}"
-        return None
+        return shared_memory_fault(self.shared_bytes(op, limits), limits.shared_bytes)
 
     def summary(self) -> str:
         extras = {

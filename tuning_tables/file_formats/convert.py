@@ -20,16 +20,15 @@ _WRITERS: dict[str, Callable[[Table], Exported]] = {
     "csv": lambda table: Exported(tabular.to_csv(table)),
     "json": lambda table: Exported(codec.dumps(table).encode()),
 }
-EXPORT_FORMATS = tuple(_WRITERS)
 
 _UNKNOWN = f"neither MAX's TuningConfigSM90 rows nor a table with the columns {', '.join(tabular.REQUIRED)}"
 
 
 def export_table(table: Table, format: str) -> Exported:
-    """Return the table in one of `EXPORT_FORMATS`. Only Mojo leaves rows out."""
+    """Return the table as Mojo, Parquet, CSV or JSON. Only Mojo leaves rows out."""
     if (writer := _WRITERS.get(format.strip().lower())) is None:
         raise InputError(
-            f"unknown format {format[:40]!r}; choose from {', '.join([*EXPORT_FORMATS, *engine_moe.ENGINE_FORMATS])}"
+            f"unknown format {format[:40]!r}; choose from {', '.join([*_WRITERS, *engine_moe.ENGINE_FORMATS])}"
         )
     return writer(table)
 

@@ -1,6 +1,7 @@
 """Records with named columns, from delimited text or Parquet."""
 
 import csv
+import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
@@ -58,6 +59,17 @@ def truth(value: object, what: str) -> bool:
     if text not in ("true", "yes", "1", "false", "no", "0", ""):
         raise InputError(f"{what} must be true or false, not {text[:40]!r}")
     return text in ("true", "yes", "1")
+
+
+def json_object(text: str, fault: str) -> dict[str, Any]:
+    """Return the JSON object in a cell or a comment, or raise with `fault` if the text is anything else."""
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise InputError(fault)
+    return parsed
 
 
 def delimited_records(lines: Iterator[Line], required: Collection[str], expected: str) -> Iterator[Record]:

@@ -14,7 +14,7 @@ from ..devices import device_slug, known_limits
 from ..errors import InputError
 from ..keys import DIMENSIONS
 from ..table import FORMAT, Table
-from .records import Record, truth, whole_number
+from .records import Record, json_object, truth, whole_number
 
 _COLUMNS = {
     "table": "string",
@@ -124,13 +124,7 @@ def _needed(cells: Mapping[str, Any], name: str) -> Any:
 
 def _object(cells: Mapping[str, Any], name: str) -> dict[str, Any]:
     text = str(_needed(cells, name))
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise InputError(f"{name} must be a JSON object, not {text[:60]!r}")
-    return parsed
+    return json_object(text, f"{name} must be a JSON object, not {text[:60]!r}")
 
 
 def _micros(cells: Mapping[str, Any], name: str) -> float | None:

@@ -11,7 +11,7 @@ from dispatch.cuda import driver
 from dispatch.errors import BuildError, UnsupportedCallError
 from tests.builders import H100, L40S
 from tests.dispatch.backends.gemms import Gemm, build_all, make_call
-from tuning_tables import Op, Problem, illegal_reason
+from tuning_tables import Op, Problem
 from tuning_tables.configs import CONFIG_TYPES, config_from_json
 from tuning_tables.configs.cublaslt import CublasLtConfig
 from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
@@ -40,8 +40,8 @@ def test_an_op_that_a_backend_does_not_list_is_refused(name):
     backend, call = get_backend(name), Call.contiguous(Problem(made_up, 16, 4096, 4096, dims))
     guesses = [each.config for each in backend.space(call.problem._replace(op=op), H100, 1)]
     config = guesses[0] if guesses else CublasLtConfig(library_version=130100, algorithm=66)
-    assert (config.backend, illegal_reason(config, op, H100)) == (name, None)
-    assert illegal_reason(config, made_up, H100) == f"the {name} backend has no kernel for made_up"
+    assert (config.backend, config.illegal_reason(op, H100)) == (name, None)
+    assert config.illegal_reason(made_up, H100) == f"the {name} backend has no kernel for made_up"
     assert not backend.space(call.problem, H100)
     with pytest.raises(UnsupportedCallError, match="no kernel for made_up"):
         backend.build(config, call, H100)
@@ -66,7 +66,7 @@ def test_a_space_is_legal_distinct_ordered_and_storable(name, limits, op):
         configs = [candidate.config for candidate in space]
         assert bool(space) == (name == "sm90" or not op.is_mx), problem
         assert len(set(configs)) == len(configs)
-        assert [illegal_reason(config, op, limits, *size[1:]) for config in configs] == [None] * len(configs)
+        assert [config.illegal_reason(op, limits, *size[1:]) for config in configs] == [None] * len(configs)
         assert [each.estimate_us for each in space] == sorted(each.estimate_us for each in space)
         assert all(config_from_json(config.to_json()) == config for config in configs[:5])
         assert backend.assess(configs[:5], problem, limits) == list(space[:5])

@@ -14,7 +14,7 @@ from dispatch.backends.triton.program import Variant, compile_kernel
 from dispatch.errors import BuildError
 from tests.builders import L40S
 from tests.dispatch.backends.gemms import Gemm, make_call
-from tuning_tables import Op, illegal_reason
+from tuning_tables import Op
 from tuning_tables.configs.triton import TritonConfig
 
 CONFIGS = [
@@ -46,7 +46,7 @@ def test_fp_fusion_does_not_depend_on_tritons_default(monkeypatch):
 
 def test_ampere_has_only_the_16_bit_ops():
     ampere, config = L40S.model_copy(update={"arch": 80}), CONFIGS[0]
-    assert "sm_89" in illegal_reason(config, Op.FP8_ROW, ampere)
+    assert "sm_89" in config.illegal_reason(Op.FP8_ROW, ampere)
     assert get_backend("triton").build(config, make_call("bf16", 8, 64, 512), ampere).image
 
 

@@ -7,7 +7,7 @@ import pytest
 from dispatch.backends import best_guess
 from tests.builders import H100, L40S, row, table
 from tests.engine_rows import engine_rows, layer, tiles
-from tuning_tables import Entry, Index, Op, Problem, TableError, TorchConfig, codec, illegal_reason
+from tuning_tables import Entry, Index, Op, Problem, TableError, TorchConfig, codec
 from tuning_tables.configs.engine_moe import MoeTiles
 from tuning_tables.file_formats.engine_moe import engine_files
 
@@ -28,7 +28,7 @@ from tuning_tables.file_formats.engine_moe import engine_files
     ],
 )
 def test_a_config_that_is_wrong_or_too_large_is_refused(config, op, limits, cause):
-    assert cause in illegal_reason(config, op, limits)
+    assert cause in config.illegal_reason(op, limits)
 
 
 def test_a_config_and_its_key_name_the_same_engine():

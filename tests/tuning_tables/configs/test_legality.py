@@ -3,7 +3,7 @@
 import pytest
 
 from tests.builders import H100, L40S, sm90
-from tuning_tables import Op, illegal_reason
+from tuning_tables import Op
 
 
 @pytest.mark.parametrize(
@@ -20,10 +20,10 @@ from tuning_tables import Op, illegal_reason
     ],
 )
 def test_legality_names_its_cause(config, cause):
-    assert cause in illegal_reason(config, Op.FP8_ROW, H100, 512, 256)
+    assert cause in config.illegal_reason(Op.FP8_ROW, H100, 512, 256)
 
 
 def test_legality_ignores_what_does_not_apply():
     config = sm90(grid_shape=(7, 3), cluster_shape=(2, 1, 1), overlap_promotion=True)
-    assert illegal_reason(config, Op.FP8_ROW_FAST, H100, 520, 272) is None
-    assert "Hopper" in illegal_reason(config, Op.FP8_ROW, L40S)
+    assert config.illegal_reason(Op.FP8_ROW_FAST, H100, 520, 272) is None
+    assert "Hopper" in config.illegal_reason(Op.FP8_ROW, L40S)

@@ -1,12 +1,12 @@
 """Finding the rows in Mojo source or in MAX's reference page, and the list that each is in."""
 
-import json
 import re
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from ...errors import InputError
+from ..records import json_object
 from .values import BUILT_IN, constant, row_arguments
 
 MARK = "# gemm-dispatch:"
@@ -59,7 +59,7 @@ def scan(text: str) -> Iterator[MaxRow]:
         at, counted, kind = token.end(), token.start(), token.lastgroup
         try:
             if kind == "mark":
-                marked = _marked(token["mark"])
+                marked = json_object(token["mark"], f"{MARK!r} must be followed by a JSON object")
             elif kind == "row":
                 at = _row_end(text, at)
                 yield MaxRow(listing, line, row_arguments(text[token.start() : at], names), marked)
@@ -90,16 +90,6 @@ def _declare(name: str, expression: re.Match[str] | None, names: MutableMapping[
         names[name] = value
     elif name not in BUILT_IN:
         names.pop(name, None)
-
-
-def _marked(text: str) -> dict[str, Any]:
-    try:
-        marked = json.loads(text)
-    except (ValueError, RecursionError):
-        marked = None
-    if not isinstance(marked, dict):
-        raise InputError(f"{MARK!r} must be followed by a JSON object")
-    return marked
 
 
 def _row_end(text: str, start: int) -> int:

@@ -13,7 +13,7 @@ from dispatch.ops.elementwise import ACTIVATIONS, elementwise_fallback, empty_re
 from tests.builders import H100, sm90
 from tests.dispatch.backends.gemms import Gemm, build_all, make_call, relative_error
 from tests.dispatch.tensors import dequantized
-from tuning_tables import Op, Problem, illegal_reason
+from tuning_tables import Op, Problem
 from tuning_tables.families import GATED
 from tuning_tables.ops import ops_of
 
@@ -99,7 +99,7 @@ def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     for m in (16, 2048):
         call = Call.contiguous(Problem(op, m, 28672, 4096))
         configs = [each.config for each in SM90.space(call.problem, H100)]
-        assert {illegal_reason(config, op, H100, call.n, call.k) for config in configs} == {None}
+        assert {config.illegal_reason(op, H100, call.n, call.k) for config in configs} == {None}
         assert build_all([(configs[0], call, H100)]) == [None]
     assert not SM90.space(Problem(op, 16, 4104, 4096), H100)
     assert not get_backend("triton").space(call.problem, H100)
@@ -115,4 +115,4 @@ def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     ],
 )
 def test_a_config_that_cannot_gate_is_illegal(fields, n, reason):
-    assert reason in illegal_reason(sm90(**fields), Op.GATED_FP8_BLOCK, H100, n, 512)
+    assert reason in sm90(**fields).illegal_reason(Op.GATED_FP8_BLOCK, H100, n, 512)

@@ -12,7 +12,7 @@ from tests.builders import H100, sm90
 from tests.dispatch.adapters import by_launch_name, exact_update, pack, random_lora
 from tests.dispatch.backends.gemms import Gemm, build_all, guarded, make_call
 from tests.dispatch.backends.real_gpu import addresses
-from tuning_tables import Op, Problem, illegal_reason
+from tuning_tables import Op, Problem
 from tuning_tables.families import LORA, Adapters
 from tuning_tables.ops import ops_of
 
@@ -171,7 +171,7 @@ def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
     for m in (16, 2048):
         call = Call.contiguous(Problem(op, m, 6144, 4096, Adapters(8, 16, 3).dims))
         configs = [each.config for each in SM90.space(call.problem, H100)]
-        assert {illegal_reason(config, op, H100, call.n, call.k) for config in configs} == {None}
+        assert {config.illegal_reason(op, H100, call.n, call.k) for config in configs} == {None}
         assert build_all([(configs[0], call, H100)]) == [None]
     assert not get_backend("triton").space(call.problem, H100)
 
