@@ -127,7 +127,8 @@ def test_flashinfers_layers_get_our_quantising_and_the_gated_kernel(tmp_path, mo
     run = compiled(tmp_path)
     missed = run(7)
     assert (coverage.report()["fused"], engine_kernels.ran) == (FUSED_FP8, ["flashinfer"] * (DENSE_LAYERS - 1))
-    assert not any(each.quantization.power_of_two for each in stand_in.launched)
+    made = [each.family_args if isinstance(each, Call) else each for each in stand_in.launched]
+    assert not any(each.quantization.power_of_two for each in made if each is not None)
     _, n, k = checkpoints.weights_of("block")[3]
     tune(checkpoints.weights_of("block"), "vllm/flashinfer")
     tune([(Op.GATED_FP8_BLOCK, n, k)], "vllm/flashinfer", dims=(CHAINED,))
