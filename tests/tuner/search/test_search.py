@@ -12,7 +12,7 @@ from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer, true_us, usual
 from tuner.measure import Outcome, Status
 from tuner.measure.measurer import MeasureError
 from tuner.search.bucket import tune_bucket
-from tuner.search.range_check import Probe, guarded_spans
+from tuner.search.range_check import RangeProbe, guarded_spans
 from tuner.search.sampler import ModelSampler, PoolSampler
 from tuner.search.scope import Scope
 from tuner.search.studies import open_studies
@@ -146,7 +146,10 @@ def test_an_m_that_suits_torch_inside_a_row_goes_to_torch_be_it_round_or_not(sea
 
 def test_the_m_between_a_win_and_a_loss_to_torch_go_to_torch_whatever_the_engines_did():
     ours, torch = (Outcome(config, Status.OK, 1.0, 1.0) for config in (sm90(), TorchConfig()))
-    probes = [Probe(512, ours, torch, frozenset({"torch"})), Probe(400, ours, torch, frozenset({"vllm", "sglang"}))]
+    probes = [
+        RangeProbe(512, ours, torch, frozenset({"torch"})),
+        RangeProbe(400, ours, torch, frozenset({"vllm", "sglang"})),
+    ]
     assert [span.bucket for span in guarded_spans(Bucket(257, 512), probes)] == [(512, 512), (257, 511)]
 
 
