@@ -45,7 +45,7 @@ class SyntheticMeasurer(Measurer):
 
 
 class FragileRacer(SyntheticMeasurer):
-    """Stands in for the racer inside a real measuring process. A config's number of pipeline stages says how it fails."""
+    """Stands in for the racer inside a real measuring process. A config's pipeline depth says how it fails."""
 
     DIES, HANGS, SPOILS, DIES_IN_COMPANY = 3, 5, 6, 7
 
