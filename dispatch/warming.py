@@ -45,13 +45,15 @@ def warmup(
     top_k: int | None = None,
     global_experts: int | None = None,
     activation: str | None = "silu",
+    family_args: Any = None,
 ) -> Warmed:
     """Build the kernels of the rows that serve `device`, and load them if it is here. No GPU is needed.
 
     `tables` (names), `ops` and `weights` (pairs of N and K) narrow the rows, and so does `model`, to its own layers.
     `fp16_out` builds the FP8 kernels for fp16 output instead of bf16. `experts`, `top_k` and `global_experts` narrow
     the rows to such layers of experts. Their kernels and those of gated ops are built for `activation`, or left out if
-    that is None. A `model`'s gated MLPs are built for their own activations.
+    that is None. A `model`'s gated MLPs are built for their own activations. `family_args` is for the engines'
+    plugins, and replaces the default `Call.family_args` of the chosen rows.
     """
     start, now = time.monotonic(), runtime.current()
     invariant = now.settings.batch_invariant
@@ -101,6 +103,7 @@ def warmup(
                 if guess := best_guess(problem := Problem.of(weight, m), limits):
                     wanted.append(_Wanted(guess, Call.contiguous(problem, half_out=fp16_out), Bucket(m, m)))
         for config, default, bucket in wanted:
+            default = default._replace(family_args=family_args or default.family_args)
             family = calls_of(default.op.family)
             for call in family.warmup_calls(
                 default, bucket, model_activations.get(default.problem.weight, activations)

@@ -19,9 +19,9 @@ from ..ops.lora.fallback import LoraInputs
 from ..ops.lora.fused import try_lora
 from ..runtime.control import resolve_device
 from . import FUSED_ADAPTERS
-from .fusion.elementwise_ops import RAN
-from .gemm_ops import CALLS, LORA, UNTUNED_LORA, Ops, is_alone, plain
+from .engine_ops import plain
 from .layer_plans import Served
+from .worker import WORKER, Ops, Weight
 
 
 class Change(NamedTuple):
@@ -42,14 +42,14 @@ def tuned_weight(base: Served, adapters: Adapters) -> WeightKey | None:
     if has_kernel_row(runtime.current().library.index(resolve_device(None)), weight):
         return weight
     if weight.op and not adapters.fault:  # no call of it will reach us, so no miss would name it
-        UNTUNED_LORA[sweep_command(weight)] += 1
+        WORKER.coverage.untuned_lora[sweep_command(weight)] += 1
     return None
 
 
 def serve(changes: Collection[Change], layers: int) -> None:
     """`layers` is how many linear layers have adapters. This must come before any graph capture."""
     if layers:
-        LORA.update(layers=layers, layers_served=len(changes), hits=0, misses=0)
+        WORKER.coverage.lora.update(layers=layers, layers_served=len(changes), hits=0, misses=0)
     weights = set()
     for weight, dtype, attach in changes:
         attach()
@@ -60,10 +60,10 @@ def serve(changes: Collection[Change], layers: int) -> None:
 
 def try_fused(ops: Ops, operands: GemmOperands, lora: LoraInputs, ranks: Tensor | None = None) -> Tensor | None:
     """As `try_lora`. A hit also counts for the base layer, whose ops are `ops`."""
-    out = try_lora(GemmOperands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks, dependent=is_alone())
-    LORA["misses" if out is None else "hits"] += 1
+    out = try_lora(GemmOperands(*map(plain, operands)), lora, ops[0].is_fast, ranks=ranks, dependent=WORKER.is_alone)
+    WORKER.coverage.lora["misses" if out is None else "hits"] += 1
     if out is not None:
         k, n = operands.b.shape
-        CALLS[ops, n, k, True] += 1
-        RAN[FUSED_ADAPTERS] += 1
+        WORKER.coverage.hits[Weight(ops, n, k)] += 1
+        WORKER.coverage.fused[FUSED_ADAPTERS] += 1
     return out

@@ -17,46 +17,36 @@ from tuning_tables.policy import GUESSED
 
 from .. import runtime
 from . import remarks
-from .fusion.elementwise_ops import RAN
-from .gemm_ops import CALLS, LORA, REFUSALS, TUNED_ENGINE, UNTUNED_LORA, Ops, Weight, is_alone
 from .layer_plans import Plan
+from .worker import WORKER, Ops, Weight
 
 _NOT_CALLED = "no call has reached it"
 _TORCH_ROW = "its row leaves it to the engine's kernel"
-
-
-_served: Counter[Weight] = Counter()
-_notes: dict[Weight, str] = {}
-_left: Counter[str] = Counter()
-_experts_left: Counter[str] = Counter()
-
-
-def reset() -> None:
-    for record in (CALLS, REFUSALS, RAN, LORA, UNTUNED_LORA, TUNED_ENGINE, _served, _notes, _left, _experts_left):
-        record.clear()
 
 
 def serve(engine: str, plans: Iterable[Plan], expert_plans: Iterable[Plan] = ()) -> None:
     """Take the layers over, and build their kernels for the current GPU. This must come before any graph capture."""
     if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
         dispatch.configure(on_miss="guarded")
-    if not is_alone():  # or its kernels would be built for nothing
+    if not WORKER.is_alone:  # or its kernels would be built for nothing
         dispatch.configure(fusion=False)
-    shapes, rivals = defaultdict(set), set()
-    for plan, left in [(each, _left) for each in plans] + [(each, _experts_left) for each in expert_plans]:
+    counts, shapes, rivals = WORKER.coverage, defaultdict(set), set()
+    for plan, left in [(each, counts.left) for each in plans] + [(each, counts.experts_left) for each in expert_plans]:
         if isinstance(plan, str):
             left[plan] += 1
             continue
         plan.attach()
         ops, n, k, dims = plan.weight
-        _served[plan.weight] += 1
-        _notes[plan.weight] = plan.note
-        shapes[ops, dims, plan.out_dtype, plan.activation].add((n, k))
+        counts.served[plan.weight] += 1
+        counts.notes[plan.weight] = plan.note
+        shapes[ops, dims, plan.out_dtype, plan.experts].add((n, k))
         rivals |= {(WeightKey(op, n, k, dims=dims), plan.rivals) for op in ops}
     runtime.current().add_rivals(sorted(rivals, key=str))
-    for (ops, dims, dtype, activation), weights in shapes.items():
-        routing = Routing.of(dims)._asdict() if _has_experts(ops) else {}
-        dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, activation=activation, **routing)
+    for (ops, dims, dtype, experts), weights in shapes.items():
+        options: dict[str, Any] = {"activation": None}
+        if experts:
+            options = {**Routing.of(dims)._asdict(), "activation": experts.activation, "family_args": experts}
+        dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, **options)
 
 
 def warm_up_gated(dtypes: Iterable[torch.dtype], activations: Iterable[str]) -> None:
@@ -70,7 +60,7 @@ def warm_up_gated(dtypes: Iterable[torch.dtype], activations: Iterable[str]) -> 
 
 def served_weights() -> list[Weight]:
     """The dense ones, whose ops are in the engine's compiled graphs."""
-    return sorted(weight for weight in _served if not _has_experts(weight.ops))
+    return sorted(weight for weight in WORKER.coverage.served if not _has_experts(weight.ops))
 
 
 def report(_: object = None) -> dict[str, Any]:
@@ -82,7 +72,8 @@ def report(_: object = None) -> dict[str, Any]:
     with adapters and their calls, and `untuned_lora` those with no row, by the command that tunes them.
     `engine_config_hits` are those hits of experts that ran the engine's own kernel.
     """
-    dense, experts = _summary(False), _summary(True)
+    counts, dense, experts = WORKER.coverage, _summary(False), _summary(True)
+    tuned_engine = counts.engine_config_hits.total()
     return {
         "layers": dense["layers"],
         "layers_hit": dense["layers_hit"],
@@ -90,15 +81,16 @@ def report(_: object = None) -> dict[str, Any]:
         "expert_layers_hit": experts["layers_hit"],
         **{name: dense[name] + experts[name] for name in ("hits", "misses", "weights")},
         "reasons": dict(dense["reasons"] + experts["reasons"]),
-        **({"fused": dict(RAN)} if RAN else {}),
-        **({"lora": dict(LORA)} if LORA else {}),
-        **({"untuned_lora": dict(UNTUNED_LORA)} if UNTUNED_LORA else {}),
-        **({"engine_config_hits": TUNED_ENGINE.total()} if TUNED_ENGINE.total() else {}),
+        **{name: dict(each) for name in ("fused", "lora", "untuned_lora") if (each := getattr(counts, name))},
+        **({"engine_config_hits": tuned_engine} if tuned_engine else {}),
     }
 
 
 def log_report(log: logging.Logger) -> None:
-    for kind, of_experts, left in (("dense", False, _left), ("expert", True, _experts_left)):
+    for kind, of_experts, left in (
+        ("dense", False, WORKER.coverage.left),
+        ("expert", True, WORKER.coverage.experts_left),
+    ):
         if not (found := _summary(of_experts))["layers"]:
             continue
         heading = "gemm-dispatch: {layers_hit} of {layers} {kind} layers hit (calls: {hits} hit, {misses} missed)"
@@ -119,8 +111,9 @@ def _has_experts(ops: Ops) -> bool:
 
 
 def _summary(of_experts: bool) -> dict[str, Any]:
-    left, misses = _experts_left if of_experts else _left, dispatch.stats().by_miss
-    weights = [_entry(weight, misses) for weight in _served if _has_experts(weight.ops) == of_experts]
+    counts, misses = WORKER.coverage, dispatch.stats().by_miss
+    left = counts.experts_left if of_experts else counts.left
+    weights = [_entry(weight, misses) for weight in counts.served if _has_experts(weight.ops) == of_experts]
     reasons = Counter(left)
     for each in weights:
         if not each["hits"]:
@@ -136,14 +129,14 @@ def _summary(of_experts: bool) -> dict[str, Any]:
 
 
 def _entry(weight: Weight, misses: Iterable[Miss]) -> dict[str, Any]:
-    ops, n, k, dims = weight
+    (ops, n, k, dims), counts = weight, WORKER.coverage
     alike = (miss for miss in misses if miss.op in ops and (miss.n, miss.k) == (n, k))
     found = [miss for miss in alike if with_dim(miss.weight.dims, "engine", None) == dims]
     found.sort(key=lambda miss: miss.weight.dims != dims)  # our kernel's reasons come before those of the engine's
     guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
-    hit, missed = max(0, CALLS[weight.counter(True)] - guessed), CALLS[weight.counter(False)] + guessed
-    causes = [miss.reason for miss in found] + ([REFUSALS[weight]] if weight in REFUSALS else [])
+    hit, missed = max(0, counts.hits[weight] - guessed), counts.misses[weight] + guessed
+    causes = [miss.reason for miss in found] + ([counts.refusals[weight]] if weight in counts.refusals else [])
     why = list(dict.fromkeys(causes or [_TORCH_ROW])) if missed else []
-    why += filter(None, [_notes[weight]])
-    identity = {"ops": [op.value for op in ops], "n": n, "k": k, **dict(dims), "layers": _served[weight]}
+    why += filter(None, [counts.notes[weight]])
+    identity = {"ops": [op.value for op in ops], "n": n, "k": k, **dict(dims), "layers": counts.served[weight]}
     return identity | {"hits": hit, "misses": missed, "reasons": why if why or hit else [_NOT_CALLED]}

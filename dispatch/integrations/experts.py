@@ -15,12 +15,14 @@ from tuning_tables.keys import with_dim
 from tuning_tables.rivals import Rivals
 
 from ..backends.engine_moe.backend import engine_backend
+from ..backends.families.moe import MoeArgs
 from ..ops.moe.layer import try_moe
 from ..ops.moe.operands import MoeOperands, MoeOptions, experts_of
-from ..runtime.routes import Request, add_router
-from ..runtime.state import ROUTERS
-from .gemm_ops import CALLS, REFUSALS, TUNED_ENGINE, Weight, is_alone, plain
+from ..runtime.selection import Request, add_selector
+from ..runtime.state import SELECTORS
+from .engine_ops import plain
 from .layer_plans import Plan, Served
+from .worker import WORKER, Weight
 
 BIASES = "its experts have biases"
 CLAMPED = "its gating is clamped"
@@ -44,17 +46,23 @@ def plan_experts(
         return f"dispatch.moe does not take it: {error}"
     _, k, n = experts.w2.shape
     weight = Weight((experts.op,), n, k, operands.routing.dims)
-    return Served(weight, dtype, lambda: attach(weight), activation=experts.activation, rivals=rivals)
+    return Served(
+        weight,
+        dtype,
+        lambda: attach(weight),
+        experts=MoeArgs(experts.activation, w13_order=options.w13_order),
+        rivals=rivals,
+    )
 
 
 def try_experts(weight: Weight, operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Tensor | None:
     """Run the call if a row gives it to our kernel. None means that the caller must run it, and count it."""
     try:
-        out = try_moe(MoeOperands(*map(plain, operands)), options._replace(dependent=is_alone()), factor)
+        out = try_moe(MoeOperands(*map(plain, operands)), options._replace(dependent=WORKER.is_alone), factor)
     except InputError as error:
-        REFUSALS[weight] = f"dispatch.moe does not take it: {error}"
+        WORKER.coverage.refusals[weight] = f"dispatch.moe does not take it: {error}"
         return None
-    CALLS[weight.counter(True)] += out is not None
+    WORKER.coverage.hits[weight] += out is not None
     return out
 
 
@@ -63,9 +71,10 @@ def tuned_engine(engine: str, weight: Weight, x: Tensor) -> AbstractContextManag
     config = None
     if not os.environ.get(VARIABLES[engine]):  # or the user has chosen files for it
         key = (engine, weight, len(x), x.device)
-        config = (ROUTERS.get(key) or add_router(key, _request(engine, weight, x))).hand_over()
-    CALLS[weight.counter(config is not None)] += 1
-    TUNED_ENGINE[weight] += config is not None
+        config = (SELECTORS.get(key) or add_selector(key, _request(engine, weight, x))).engine_config()
+    counts = WORKER.coverage
+    for counter in (counts.misses,) if config is None else (counts.hits, counts.engine_config_hits):
+        counter[weight] += 1
     return engine_backend(engine).engine.using(config) if isinstance(config, EngineMoeConfig) else nullcontext()
 
 
@@ -74,12 +83,7 @@ def _request(engine: str, weight: Weight, x: Tensor) -> Request:
     return Request(WeightKey(op, n, k, dims=with_dim(dims, "engine", engine)), len(x), x.device)
 
 
-def count_miss(weight: Weight) -> None:
-    """Count a call of an engine's kernel that takes no config from a row."""
-    CALLS[weight.counter(False)] += 1
-
-
 def refuse(weight: Weight, reason: str) -> None:
     """Count a call that must run just as it would without us."""
-    count_miss(weight)
-    REFUSALS[weight] = reason
+    WORKER.coverage.misses[weight] += 1
+    WORKER.coverage.refusals[weight] = reason

@@ -10,8 +10,9 @@ from torch import Tensor
 from tuning_tables.rivals import Rivals, cutlass_ops
 
 from .. import runtime
-from ..backends.activations import Activation
-from .gemm_ops import HALF, Ops, Weight, is_alone, linear
+from ..backends.families.moe import MoeArgs
+from .gemm_ops import HALF, linear
+from .worker import WORKER, Ops, Weight
 
 
 class Served(NamedTuple):
@@ -23,8 +24,8 @@ class Served(NamedTuple):
     """Routes the layer's calls to us."""
     note: str = ""
     """Why some of its calls stay with the engine all the same."""
-    activation: Activation | None = None
-    """The activation of a layer of experts. A dense layer has none until fusion finds the gate after it."""
+    experts: MoeArgs | None = None
+    """How a layer of experts is called. A dense layer has no activation until fusion finds the gate after it."""
     rivals: Rivals = ()
     """The kernels that the engine chose for the layer. Without any, they are those of a stock install."""
 
@@ -37,7 +38,7 @@ def fuses(capability: Iterable[int] | None) -> bool:
     """Whether fusion is on, and applies: on Hopper, with one rank."""
     settings = runtime.current().settings
     wanted = settings.fusion and not settings.disable and not settings.batch_invariant
-    return wanted and tuple(capability or ()) == (9, 0) and is_alone()
+    return wanted and tuple(capability or ()) == (9, 0) and WORKER.is_alone
 
 
 def cutlass_ops_on(capability: Iterable[int]) -> Ops:

@@ -5,6 +5,7 @@ A norm or an activation runs in one kernel with the quantising after it. Where t
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +14,15 @@ from torch.nn import functional
 from tuning_tables import GemmDispatchError
 from tuning_tables.weight_formats import SCALE_BLOCK
 
-from ..backends import ALIGNMENT
 from ..backends.activations import Activation
 from ..backends.elementwise.launch import ElementwiseLaunch, RowLayout
-from ..backends.elementwise.program import ElementwiseSpec
+from ..backends.elementwise.program import OLDEST_FP8_ARCH, ElementwiseSpec
 from ..backends.quantization import Quantization, ScaleMode
 from ..cuda import driver
 from ..formats.fp8.quantize import quantize_reference
 from ..logs import warn_once
-from ..runtime import route
+from ..runtime.launch import UNCOUNTED, BoundKernel, Handler
+from ..runtime.target import KernelOperands, Output
 from ..tensors.layouts import FP8, HALF_OPS, row_stride
 from ..tensors.observers import may_convert
 
@@ -30,6 +31,28 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
 }
+_INPUTS = ("x", "residual", "weight", "scales", "earlier")
+"""What a launch calls the fields of `StepOperands`."""
+_ALIGNED = frozenset({*_INPUTS, "out"}) - {"scales"}
+
+
+class StepOperands(NamedTuple):
+    """The tensors of one elementwise step."""
+
+    x: Tensor
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    """The weight of the RMS norm."""
+    scale: Tensor | None = None
+    """The scale of `ScaleMode.FIXED`."""
+    earlier: Tensor | None = None
+    """A third term of the residual add, which is added to `residual` first."""
+
+    def spec(self, quantization: Quantization, activation: Activation | None, drops_sum: bool) -> ElementwiseSpec:
+        """Return the steps that these tensors and options ask for."""
+        norm, residual, earlier = (each is not None for each in (self.weight, self.residual, self.earlier))
+        half = self.x.dtype == torch.float16
+        return ElementwiseSpec(half, norm, residual, activation, quantization, earlier, drops_sum)
 
 
 def elementwise(
@@ -41,31 +64,79 @@ def elementwise(
     weight: Tensor | None = None,
     epsilon: float = 0.0,
     residual: Tensor | None = None,
-    earlier: Tensor | None = None,
-    drops_sum: bool = False,
     releases_early: bool = False,
 ) -> list[Tensor]:
-    """Run the steps on a matrix of tokens. Return the output, then any dynamic scales, then any sum with the residual.
+    """Run one step on a matrix of tokens, and return the results that `result_layouts` lists."""
+    operands = StepOperands(x, residual, weight, scale)
+    spec = operands.spec(quantization, activation, False)
+    return select_step(spec, operands, epsilon, releases_early).run(*operands) or step_by_torch(spec, operands, epsilon)
 
-    `weight` asks for the norm, and `activation` for the gate. `scale` goes with `ScaleMode.FIXED`.
-    `earlier` goes with `residual`, and is added to it first.
+
+def select_step(spec: ElementwiseSpec, operands: StepOperands, epsilon: float, releases_early: bool) -> Handler:
+    """Return the handler of a step, which runs on its operands. Its fallback is `step_by_torch`.
+
     `releases_early` lets the next kernel start before this one's wait, while the kernel before this one may still run.
     That is safe if the next is a GEMM that reads the result, or if only this kernel reads what the one before wrote.
     """
-    half, norm = x.dtype == torch.float16, weight is not None
-    spec = ElementwiseSpec(half, norm, residual is not None, activation, quantization, earlier is not None, drops_sum)
-    results = empty_results(x, x.shape[0], x.shape[1] // (2 if activation else 1), quantization, spec.stores_sum)
-    if launch := _launch_for(spec, x, scale, weight, epsilon, residual, earlier, releases_early):
-        scales = results[1] if quantization.scales in (ScaleMode.TOKEN, ScaleMode.GROUP) else scale
-        operands = {"x": x, "out": results[0], "scales": scales, "weight": weight, "residual": residual}
-        operands |= {"earlier": earlier, "sum": results[-1] if spec.stores_sum else None}
-        addresses = {name: 0 if each is None else each.data_ptr() for name, each in operands.items()}
-        launch(route.raw_stream(x.get_device()), **addresses)
-        if route.WATCHED:
-            route.tell_watcher(route.Launched(launch, addresses))
-        return results
-    computed = elementwise_fallback(spec, x, scale, weight, epsilon, residual, earlier)
-    return [result.copy_(values) for result, values in zip(results, computed, strict=True)]
+    x, residual, weight, scale, earlier = operands
+    (m, columns), index = x.shape, x.get_device()
+    for each, shape in ((x, x.shape), (residual, x.shape), (earlier, x.shape), (weight, (columns,))):
+        if each is not None and not (
+            may_convert(each)
+            and (each.dtype, each.shape, each.get_device(), each.stride(-1)) == (x.dtype, shape, index, 1)
+        ):
+            return UNCOUNTED
+    terms = [each for each in (x, residual, earlier) if each is not None]
+    strides = [each.stride(0) if each.is_contiguous() else row_stride(each) or 0 for each in terms]
+    suits = x.dtype in HALF_OPS and m and all(strides) and not (spec.activation and columns % 2)
+    if not (suits and is_usable_scale(scale, x)):
+        return UNCOUNTED
+    stride_x, stride_residual, stride_earlier, *_ = *strides, 0, 0
+    width = columns // (2 if spec.activation else 1)
+    rows = RowLayout(m, width, stride_x, stride_residual, stride_earlier, releases_early)
+    return bind_step(spec, rows, index, epsilon)
+
+
+def is_usable_scale(scale: Tensor | None, x: Tensor) -> bool:
+    """Return whether the kernel can read a fixed scale for `x`, or there is none."""
+    usable = (torch.float32, 1, x.device)
+    return scale is None or (may_convert(scale) and (scale.dtype, scale.numel(), scale.device) == usable)
+
+
+@lru_cache(16384)
+def bind_step(spec: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float, any_gpu: bool = False) -> Handler:
+    """Return the handler that launches a step on Hopper, or with `any_gpu` on any GPU that has FP8."""
+    try:
+        arch = driver.gpu(index).limits.arch
+        if not (arch >= OLDEST_FP8_ARCH if any_gpu else arch == 90) or not spec.fits(rows.width):
+            return UNCOUNTED
+        launch = ElementwiseLaunch(spec, rows, index, epsilon, arch >= 90 if any_gpu else None)
+    except GemmDispatchError as error:
+        return _give_up(error)
+    used = (True, spec.residual, spec.norm, spec.quantization.scales is ScaleMode.FIXED, spec.earlier)
+    inputs = tuple(name if is_used else None for name, is_used in zip(_INPUTS, used, strict=True))
+    dtype = torch.float16 if spec.half else torch.bfloat16
+    outputs = result_layouts(rows.m, rows.width, spec.quantization, dtype, spec.stores_sum)
+    return BoundKernel(
+        UNCOUNTED, launch, KernelOperands(inputs, outputs, _ALIGNED), index, lambda _: UNCOUNTED, _give_up
+    )
+
+
+def _give_up(error: Exception) -> Handler:
+    warn_once(f"the elementwise kernel cannot be used, so torch does its work: {error}")
+    return UNCOUNTED
+
+
+def result_layouts(
+    m: int, width: int, quantization: Quantization, dtype: torch.dtype, with_sum: bool = False
+) -> dict[str, Output]:
+    """Return the layouts of a step's results: the output, then any dynamic scales, then any sum with the residual."""
+    layouts = {"out": Output((m, width), (width, 1), dtype if quantization.scales is ScaleMode.NONE else FP8)}
+    if quantization.scales is ScaleMode.TOKEN:
+        layouts["scales"] = Output((m, 1), (1, 1), torch.float32)
+    elif quantization.scales is ScaleMode.GROUP:
+        layouts["scales"] = Output((m, -(-width // SCALE_BLOCK)), (1, quantization.column_stride(m)), torch.float32)
+    return layouts | {"sum": Output((m, width), (width, 1), dtype)} if with_sum else layouts
 
 
 def empty_results(
@@ -76,14 +147,17 @@ def empty_results(
     with_sum: bool = False,
     dtype: torch.dtype | None = None,
 ) -> list[Tensor]:
-    """Allocate the tensors that `elementwise` returns. `like` gives the device, and the 16-bit dtype by default."""
-    results = [like.new_empty((m, width), dtype=dtype if quantization.scales is ScaleMode.NONE else FP8)]
-    if quantization.scales is ScaleMode.TOKEN:
-        results.append(like.new_empty((m, 1), dtype=torch.float32))
-    elif quantization.scales is ScaleMode.GROUP:
-        shape = (m, -(-width // SCALE_BLOCK))
-        results.append(like.new_empty_strided(shape, (1, quantization.column_stride(m)), dtype=torch.float32))
-    return [*results, like.new_empty((m, width))] if with_sum else results
+    """Allocate a step's results. `like` gives the device, and the 16-bit dtype by default."""
+    layouts = result_layouts(m, width, quantization, dtype or like.dtype, with_sum).values()
+    return [like.new_empty_strided(each.shape, each.strides, dtype=each.dtype) for each in layouts]
+
+
+def step_by_torch(spec: ElementwiseSpec, operands: StepOperands, epsilon: float) -> list[Tensor]:
+    """Run a step's fallback, with results that are laid out as the kernel's are."""
+    x, residual, weight, scale, earlier = operands
+    computed = elementwise_fallback(spec, x, scale, weight, epsilon, residual, earlier)
+    results = empty_results(x, len(x), computed[0].shape[1], spec.quantization, spec.stores_sum)
+    return [result.copy_(values) for result, values in zip(results, computed, strict=True)]
 
 
 def elementwise_fallback(
@@ -95,7 +169,7 @@ def elementwise_fallback(
     residual: Tensor | None,
     earlier: Tensor | None = None,
 ) -> list[Tensor]:
-    """Compute `elementwise` in PyTorch, on any device. Like the kernel, it keeps every intermediate value in fp32."""
+    """Compute a step in PyTorch, on any device. Like the kernel, it keeps every intermediate value in fp32."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if residual is not None:
         wide = wide + (residual if earlier is None else residual.to(wide.dtype) + earlier)
@@ -110,47 +184,3 @@ def elementwise_fallback(
         return [wide.to(x.dtype), *sums]
     values, scales = quantize_reference(wide, scale, groups=kind is ScaleMode.GROUP, power_of_two=power_of_two)
     return [values, *sums] if kind is ScaleMode.FIXED else [values, scales, *sums]
-
-
-def _launch_for(
-    spec: ElementwiseSpec,
-    x: Tensor,
-    scale: Tensor | None,
-    weight: Tensor | None,
-    epsilon: float,
-    residual: Tensor | None,
-    earlier: Tensor | None,
-    releases_early: bool,
-) -> ElementwiseLaunch | None:
-    """Return the kernel's launch for these tensors, or None if their types or layouts need the fallback."""
-    (m, columns), index = x.shape, x.get_device()
-    for each, shape in ((x, x.shape), (residual, x.shape), (earlier, x.shape), (weight, (columns,))):
-        if each is not None and not (
-            may_convert(each)
-            and (each.dtype, each.shape, each.get_device(), each.stride(-1)) == (x.dtype, shape, index, 1)
-            and not each.data_ptr() % ALIGNMENT
-        ):
-            return None
-    if scale is not None and not (
-        may_convert(scale) and (scale.dtype, scale.numel(), scale.get_device()) == (torch.float32, 1, index)
-    ):
-        return None
-    terms = [each for each in (x, residual, earlier) if each is not None]
-    strides = [each.stride(0) if each.is_contiguous() else row_stride(each) or 0 for each in terms]
-    if x.dtype not in HALF_OPS or not m or not all(strides) or (spec.activation and columns % 2):
-        return None
-    stride_x, stride_residual, stride_earlier, *_ = *strides, 0, 0
-    rows = RowLayout(
-        m, columns // (2 if spec.activation else 1), stride_x, stride_residual, stride_earlier, releases_early
-    )
-    return _prepared(spec, rows, index, epsilon)
-
-
-@lru_cache(16384)
-def _prepared(spec: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float) -> ElementwiseLaunch | None:
-    try:
-        if spec.fits(rows.width) and driver.gpu(index).limits.arch == 90:
-            return ElementwiseLaunch(spec, rows, index, epsilon)
-    except GemmDispatchError as error:
-        warn_once(f"the elementwise kernel cannot be used, so torch does its work: {error}")
-    return None

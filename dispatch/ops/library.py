@@ -10,8 +10,14 @@ LIBRARY = torch.library.Library("gemm_dispatch", "FRAGMENT")
 TORCH_OPS = torch.ops.gemm_dispatch
 
 
-def define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    layout: torch.Tag = torch.Tag.needs_fixed_stride_order,
+) -> str:
     """Register a custom op. Its inputs keep their eager strides when compiled, which `torch._scaled_mm` needs."""
-    name = LIBRARY.define(schema, tags=(torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag))
+    name = LIBRARY.define(schema, tags=(layout, torch.Tag.pt2_compliant_tag))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemm_dispatch::{name}", fake, lib=LIBRARY)
+    return str(name)

@@ -1,4 +1,4 @@
-"""From a call's key to a ready launch. Only `routes` imports torch."""
+"""From a call's key to a prepared launch. `state` and `control` do not import torch."""
 
 from .state import current, reset
 

@@ -1,4 +1,4 @@
-"""The public calls that launch nothing."""
+"""The public calls that launch nothing: `configure`, `reload`, `stats` and `lookup`."""
 
 import sys
 from typing import Any
@@ -33,7 +33,7 @@ def reload() -> None:
 
 
 def stats() -> Stats:
-    """The hits and misses of this process."""
+    """Return the hits and misses of this process."""
     return state.current().records.stats()
 
 
@@ -57,7 +57,7 @@ def lookup(
     lora_rank: int | None = None,
     lora_slices: int | None = None,
 ) -> Decision:
-    """What dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
+    """Return what dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
 
     `device` is a name such as "h100", a GPU's number or a `torch.device`. The default is the current GPU.
     A layer of experts also needs `experts` and `top_k`, and with expert parallelism `global_experts`.
@@ -88,7 +88,7 @@ _ASK_RUNTIME = Index((), "none")
 
 
 def resolve_device(device: Any) -> str | int:
-    """A GPU's number, or the name of a device that need not be present."""
+    """Return a GPU's number, or the name of a device that need not be present."""
     name = str(device)
     current = device is None or name == "cuda"
     if not (current or (number := name.removeprefix("cuda:")).isdecimal()):

@@ -1,4 +1,4 @@
-"""The dispatcher's state in this process: its settings, tables, records and ready routes."""
+"""The dispatcher's state in this process: its settings, tables, records and selected kernels."""
 
 import atexit
 import multiprocessing.util
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tuning_tables import Index, InputError, Problem, WeightKey, policy
 from tuning_tables.catalog import is_url
+from tuning_tables.files import cache_dir
 from tuning_tables.misses import Miss
 from tuning_tables.rivals import Rivals
 
@@ -24,15 +25,17 @@ from ..telemetry.records import Records
 if TYPE_CHECKING:
     from ..sources.fleet import Fleet
 
-ROUTERS: dict[Hashable, Any] = {}
-"""By the signature of a call. It is emptied whenever a decision may have changed."""
-SHORTCUTS: dict[Hashable, Any] = {}
-"""The launches that the engines' ops repeat. It is emptied likewise."""
+SELECTORS: dict[Hashable, Any] = {}
+"""The `Selector` of each problem, by its op's key. It is emptied whenever a decision may have changed."""
+BINDINGS: dict[Hashable, Any] = {}
+"""The `Binding` of each form of call to an engine's op. It is emptied likewise."""
 INDEXES: dict[Hashable, Index] = {}
-"""By whatever `lookup` was given as the device."""
+"""The index of each device, by whatever `lookup` was given as the device."""
 
 
 class Runtime:
+    """The settings in force, and all that follows from them. `configure` replaces it as a whole."""
+
     def __init__(self, options: dict[str, Any], earlier: "Runtime | None", records: Records | None) -> None:
         self.options = options
         self.settings: Settings = read_settings(options)
@@ -53,7 +56,7 @@ class Runtime:
             # A worker of `multiprocessing` ends without running what `atexit` holds.
             multiprocessing.util.Finalize(None, reset, exitpriority=0)
         logs.show(settings.log)
-        cache.set_folder(settings.cache_dir)
+        cache.set_folder(settings.cache_dir or cache_dir())  # found once, since each new M asks the cache
         self.writer = MissWriter(settings.miss_file, self.records) if settings.miss_file else None
         for url in dict.fromkeys(filter(is_url, () if settings.disable else settings.tables)):
             from ..sources.fleet import Fleet
@@ -64,6 +67,7 @@ class Runtime:
                 logs.warn_once(f"the table server is passed over: {error}")
 
     def stop(self) -> None:
+        cache.set_folder(None)
         for part in filter(None, (self.writer, *self.fleets.values())):
             part.close()
 
@@ -92,7 +96,7 @@ class Runtime:
         build_all(distinct(jobs))
         with self.lock:
             self._library = library
-            forget_routes()
+            forget_selections()
 
     def add_rivals(self, layers: Iterable[tuple[WeightKey, Rivals]]) -> None:
         """Note an engine's kernels. Layers of one shape share their rows, which must then beat the kernels of all."""
@@ -100,19 +104,19 @@ class Runtime:
             for key, rivals in layers:
                 self.layer_rivals[key] = tuple(dict.fromkeys((*self.layer_rivals.get(key, ()), *rivals)))
             self._library = None
-            forget_routes()
+            forget_selections()
 
     @property
     def may_fuse(self) -> bool:
-        """Only an engine's plugin does, and that names the engine as the rival."""
+        """Whether calls may be chained. Only an engine's plugin chains them, and it sets the engine as the rival."""
         return self.settings.fusion and self.settings.rival is not None
 
     def forms(self, call: Call) -> list[Call]:
-        """The call, and its twin with constant weights if an engine may make that."""
+        """Return the call, and the same call with constant weights if an engine may make that."""
         return [call, call._replace(constant_weights=True)] if self.may_fuse else [call]
 
     def remember(self, ready: dict[Hashable, Any], key: Hashable, value: object) -> None:
-        """Put what this runtime has decided into `ROUTERS` or `INDEXES`, unless another has replaced it meanwhile."""
+        """Put what this runtime has decided into `SELECTORS` or `INDEXES`, unless another has replaced it meanwhile."""
         ready[key] = value
         if self is not _current:
             ready.pop(key, None)
@@ -145,7 +149,7 @@ def current() -> Runtime:
 
 
 def options() -> dict[str, Any]:
-    """Those that `configure` has been given so far."""
+    """Return the options that `configure` has been given so far."""
     return dict(runtime.options) if (runtime := _current or _forked_from) else {}
 
 
@@ -158,37 +162,37 @@ def replace(options: dict[str, Any], *, keep_records: bool = True) -> Runtime:
             _current.stop()
         runtime.start()
         _current = runtime
-        forget_routes()
+        forget_selections()
         return runtime
 
 
 def reset() -> None:
-    """Back to the state before the first call."""
+    """Go back to the state before the first call."""
     global _current, _forked_from
     with _lock:
         if _current:
             _current.stop()
         _current = _forked_from = None
-        forget_routes()
+        forget_selections()
 
 
-def forget_routes() -> None:
-    ROUTERS.clear()
-    SHORTCUTS.clear()
+def forget_selections() -> None:
+    SELECTORS.clear()
+    BINDINGS.clear()
     INDEXES.clear()
 
 
 def _write_at_once(misses: Iterable[Miss]) -> None:
-    """A pool ends its workers with a signal, so nothing can be left for their exit."""
+    """Write new misses now. A process pool ends its workers with a signal, so nothing can wait for their exit."""
     if _current and _current.writer:
         _current.writer.write(misses)
 
 
 def _after_fork() -> None:
-    """Threads do not survive a fork, and the counts so far are the parent's to report."""
+    """Start again in a forked child. Threads do not survive a fork, and the parent reports the counts so far."""
     global _current, _forked_from, _lock
     _current, _forked_from, _lock = None, _current or _forked_from, threading.RLock()
-    forget_routes()
+    forget_selections()
 
 
 os.register_at_fork(after_in_child=_after_fork)

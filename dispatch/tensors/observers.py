@@ -16,14 +16,17 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
-def is_observed(a: Tensor, w: Tensor, bias: Tensor | None) -> bool:
-    """Return whether anything is recording torch's ops on these tensors. Every hit asks, so `needs_grad` is inlined."""
-    if is_grad_enabled() and (a.requires_grad or w.requires_grad or (bias is not None and bias.requires_grad)):
-        return True
+def is_observed(*tensors: Tensor | None) -> bool:
+    """Return whether anything is recording torch's ops on these tensors."""
+    return needs_grad(*tensors) or is_traced()
+
+
+def is_traced() -> bool:
+    """Return whether a tracer, a dispatch mode, a `torch.func` transform or forward-mode AD is active."""
     return forward_ad._current_level >= 0 or _in_transform() or _dispatch_modes() > 0 or _is_tracing()
 
 
 def may_convert(tensor: Tensor) -> bool:
     """Return whether an elementwise kernel may read this tensor's memory directly, in place of PyTorch's ops."""
-    plain = tensor.is_cuda and type(tensor) in PLAIN_TYPES and not is_observed(tensor, tensor, None)
+    plain = tensor.is_cuda and type(tensor) in PLAIN_TYPES and not is_observed(tensor)
     return plain and not tensor.is_neg() and tensor.data_ptr() != 0

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 import dispatch
+from dispatch.backends.families.moe import W13Order
 from dispatch.ops.elementwise import ACTIVATIONS
 from dispatch.ops.moe.fallback import ExpertWeights
 from tuning_tables import Op
@@ -31,6 +32,19 @@ def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", **optio
 
     (w13, w13_scale), (w2, w2_scale) = weight(2 * n, k), weight(k, n)
     return ExpertWeights(op, w13, w2, w13_scale, w2_scale, **options)
+
+
+def in_order(rows, order):
+    """Gate-first rows of w13, or of its scales, in another order."""
+    if order is W13Order.GATE_FIRST or rows is None or rows.numel() == len(rows):
+        return rows
+    return rows[:, row_places(rows.shape[1], order)].contiguous()
+
+
+def row_places(count, order):
+    gate, up = torch.arange(count).chunk(2)
+    group = 32 if order is W13Order.INTERLEAVED else len(gate)
+    return torch.stack([up.view(-1, group), gate.view(-1, group)], 1).flatten()
 
 
 def make_tokens(m, k, experts, top_k, *, dtype=torch.bfloat16, device="cpu", seed=0):

@@ -19,11 +19,13 @@ from dispatch.formats.fp8.fallback import reference_scaled_mm
 from dispatch.ops import elementwise
 from dispatch.ops.lora.fallback import LoraInputs
 from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
-from dispatch.runtime import route, routes
+from dispatch.runtime import launch as launch_path
+from dispatch.runtime import selection
 from dispatch.sources.library import Library
 from dispatch.tensors.observers import is_observed
 from tests.builders import H100
 from tests.dispatch.adapters import exact_update, unpack
+from tests.dispatch.experts import row_places
 from tuning_tables import Op
 
 CARD = driver.Gpu(0, "A stand-in", "h100-sxm", H100, "")
@@ -135,6 +137,11 @@ def prepare_experts(config, call, index, limits):
         assert bool(scale_a) == bool(scale_a2)
         assert not (scale_a and op.is_blockwise)
         (w13, w13_scale), (w2, w2_scale) = weight(w, scale_w, 2 * n, k), weight(w2, scale_w2, k, n)
+        if order := call.family_args.w13_order:
+            w13, w13_scale = (
+                each if each is None or each.shape[1] == 1 else each[:, row_places(each.shape[1], order).argsort()]
+                for each in (w13, w13_scale)
+            )
         fixed = (packed(each, torch.float32) for each in (scale_a, scale_a2))
         experts = ExpertWeights(
             op,
@@ -154,7 +161,7 @@ def prepare_experts(config, call, index, limits):
     return moe if op.is_moe else grouped
 
 
-def prepare_elementwise(work, rows, index, epsilon):
+def prepare_elementwise(work, rows, index, epsilon, dependent):
     dtype, (m, width, stride_x, *strides, early) = torch.float16 if work.half else torch.bfloat16, rows
 
     def launch(stream, *, x, out, scales=0, weight=0, residual=0, earlier=0, sum=0):
@@ -193,17 +200,17 @@ def install(monkeypatch):
     index = Library.index
     launched.clear()
     released_early.clear()
-    monkeypatch.setattr(elementwise, "_prepared", lru_cache(elementwise._prepared.__wrapped__))
+    monkeypatch.setattr(elementwise, "bind_step", lru_cache(elementwise.bind_step.__wrapped__))
     monkeypatch.setattr(elementwise, "ElementwiseLaunch", prepare_elementwise)
-    monkeypatch.setattr(elementwise, "may_convert", lambda tensor: not is_observed(tensor, tensor, None))
+    monkeypatch.setattr(elementwise, "may_convert", lambda tensor: not is_observed(tensor))
     for name, stand_in in (("sm90", prepare), ("sm90_moe", prepare_experts)):
         monkeypatch.setattr(get_backend(name), "build", lambda *_: None)
         monkeypatch.setattr(get_backend(name), "prepare", stand_in)
     monkeypatch.setattr(driver, "gpu", lambda _: CARD)
     monkeypatch.setattr(Library, "index", lambda self, _: index(self, 0))
-    monkeypatch.setattr(routes, "_is_gpu", lambda device: device.type == "cpu")
-    monkeypatch.setattr(route, "current_gpu", lambda: 0)
-    monkeypatch.setattr(route, "_raw_stream", lambda _: 0)
+    monkeypatch.setattr(selection, "_is_gpu", lambda device: device.type == "cpu")
+    monkeypatch.setattr(launch_path, "current_gpu", lambda: 0)
+    monkeypatch.setattr(launch_path, "raw_stream", lambda _: 0)
     monkeypatch.setattr(
-        route, "empty_on_gpu", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
+        launch_path, "empty_on_gpu", lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
     )

@@ -3,6 +3,7 @@
 import torch
 
 import dispatch
+from dispatch.ops.dense.scaled import select_for_engine
 
 FP8 = torch.float8_e4m3fn
 DEVICE = "cuda"
@@ -18,6 +19,13 @@ def scales(*shape):
 
 def close(out, expected):
     torch.testing.assert_close(out.float(), expected.float(), rtol=0.02, atol=0.3, equal_nan=True)
+
+
+def for_engine(a, b, scale_a, scale_b, bias=None, fast=True):
+    """The result of an engine's FP8 call: from our kernel, from torch if that won, or else None."""
+    handler, by_torch = select_for_engine((a, b, scale_a, scale_b), bias, torch.bfloat16, fast, False)
+    outputs = handler.run(a, b, scale_a, scale_b, bias)
+    return outputs[0] if outputs else by_torch and by_torch(a, b, scale_a, scale_b, torch.bfloat16, bias)
 
 
 def counts():

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import dispatch
 from dispatch.backends import best_guess
-from dispatch.ops.dense.half import try_linear
-from dispatch.ops.dense.scaled import try_scaled_mm
+from dispatch.ops.dense.half import run_linear
+from dispatch.ops.dense.scaled import select_for_engine
 from dispatch.ops.moe.layer import try_moe
 from dispatch.ops.moe.operands import MoeOperands, MoeOptions
 from tests.builders import CUBLASLT_13_1_0, H100, row, sm90, table
@@ -83,10 +83,10 @@ def run_one_call(op, m, chained):
         launched = try_moe(operands, MoeOptions("silu", False, -1, (128, 128))) is not None
     elif op is FP8:
         scale = torch.ones(())
-        result = try_scaled_mm(x, weight.T, scale, scale, None, torch.bfloat16, True, chained, chained)
-        launched = isinstance(result, torch.Tensor)
+        handler, _ = select_for_engine(operands := (x, weight.T, scale, scale), None, torch.bfloat16, True, chained)
+        launched = handler.run(*operands) is not None
     else:
-        launched = try_linear(x, weight, dependent=chained, constant=chained) is not None
+        launched = run_linear(x, weight, dependent=chained, constant=chained) is not None
     stats = dispatch.stats()
     assert stats.hits + stats.misses == 1
     return next(iter(stats.by_row), None), launched

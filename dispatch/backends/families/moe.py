@@ -9,6 +9,7 @@ adds `scale_w` and `scale_w2`, and either both or neither of the fixed input sca
 """
 
 from collections.abc import Collection
+from enum import IntEnum
 from typing import NamedTuple
 
 from tuning_tables import Bucket, DeviceLimits, Problem
@@ -18,6 +19,18 @@ from ..activations import Activation
 from ..call import Call
 from .base import FamilyCalls
 
+INTERLEAVED_ROWS = 32
+
+
+class W13Order(IntEnum):
+    """The order of the gate's and up's rows in each expert of w13, and in its scales."""
+
+    GATE_FIRST = 0
+    UP_FIRST = 1
+    """As FlashInfer's CUTLASS kernel has them."""
+    INTERLEAVED = 2
+    """`INTERLEAVED_ROWS` of up, then as many of the gate, and so on, as FlashInfer's CuTe DSL kernel has them."""
+
 
 class MoeArgs(NamedTuple):
     """The `Call.family_args` of an op with experts. A grouped GEMM always has the defaults."""
@@ -25,6 +38,7 @@ class MoeArgs(NamedTuple):
     activation: Activation = Activation.SILU
     wide_ids: bool = False
     """Whether the expert ids are int64 rather than int32."""
+    w13_order: W13Order = W13Order.GATE_FIRST
 
 
 class ExpertCalls(FamilyCalls):

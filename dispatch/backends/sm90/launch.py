@@ -17,6 +17,8 @@ from ..call import Call
 from .params import Params, write_addresses
 from .plan import plan
 
+_UNKNOWN = (-1, -1, -1)
+
 
 class Sm90Launch:
     """A prepared Hopper GEMM. Each launch updates its tensor maps and `Params` in place, under a lock."""
@@ -43,28 +45,26 @@ class Sm90Launch:
         self._launch = Launcher(function, shape, arguments, index).launch
         self._stages_output = layout.store_buffers(limits.shared_bytes) > 0
         self._replace = driver.api().cuTensorMapReplaceAddress
-        self._addresses, self._index = [-1, -1, -1], index
+        self._addresses, self._index = _UNKNOWN, index
         self._lock = threading.Lock()
 
     def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
         """Launch the GEMM. This method is a `Launch`."""
         with self._lock:
-            known = self._addresses  # an engine's layers often have their tokens and results in the same places
-            if a != known[0]:
-                self._point(0, a)
-            if w != known[1]:
-                self._point(1, w)
-            if d != known[2] and self._stages_output:
-                self._point(2, d)
+            (map_a, map_w, map_d), point = self._maps, self._replace
+            known_a, known_w, known_d = self._addresses  # an engine's layers often reuse the same places
+            if (
+                (a != known_a and point(map_a, a)[0])
+                or (w != known_w and point(map_w, w)[0])
+                or (d != known_d and self._stages_output and point(map_d, d)[0])
+            ):
+                self._addresses = _UNKNOWN
+                with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
+                    for each, address in zip(self._maps, (a, w, d), strict=True):
+                        driver.checked(point(each, address))
+            self._addresses = a, w, d
             write_addresses(self.params, 0, d, scale_a, scale_w, bias, w)
             self._launch(stream)
-
-    def _point(self, at: int, address: int) -> None:
-        """Point the tensor map of A, W or D at a new address."""
-        if self._replace(self._maps[at], address)[0]:
-            with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
-                driver.checked(self._replace(self._maps[at], address))
-        self._addresses[at] = address
 
 
 @cache

@@ -1,107 +1,103 @@
-"""The steps between an engine's products, as one op to its compiler. `joining.py` merges neighbouring ones."""
+"""The elementwise steps between an engine's GEMMs, as ops to its compiler. `graph_passes.py` merges neighbours."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...backends.activations import ACTIVATION_NAMES
+from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.quantization import UNQUANTIZED, Quantization, ScaleMode
-from ...ops.elementwise import elementwise, empty_results
-from .. import gemm_ops
-from ..gemm_ops import opaque, plain
+from ...ops.elementwise import StepOperands, empty_results, select_step, step_by_torch
+from ..engine_ops import Binding, Counts, EngineOp
+from ..worker import WORKER
 
-ROUNDING_SCHEMA = "str scales, bool power_of_two, int padding, Tensor? scale"
-"""The last arguments of an op that may quantise: a `Quantization`, and any fixed scale."""
-NOT_ROUNDED = (ScaleMode.NONE.value, *UNQUANTIZED[1:], None)
+QUANTIZATION_SCHEMA = "str scales, bool power_of_two, int padding, Tensor? scale"
+"""The last arguments of an op that may quantise: the fields of a `Quantization`, and any fixed scale."""
+NOT_QUANTIZED = (ScaleMode.NONE.value, *UNQUANTIZED[1:], None)
 _FEEDS_GEMM_SCHEMA = "bool feeds_gemm=False"
 """Says that only a GEMM reads the result, and comes next. That GEMM may then start before this step's wait."""
 
-RAN: Counter[str] = Counter()
-"""Calls, by the steps that each did at once, such as "add+norm+quantise"."""
+
+def fused_call(scales: str, *steps: str | None) -> Counts:
+    """Return the count of a call that does these steps at once, and then any quantising."""
+    return [(WORKER.coverage.fused, "+".join(filter(None, (*steps, None if scales == ScaleMode.NONE else "quantise"))))]
 
 
-def note(scales: str, *steps: str | None) -> None:
-    RAN["+".join(filter(None, (*steps, None if scales == ScaleMode.NONE else "quantise")))] += 1
+class _Step(NamedTuple):
+    """The arguments of either op."""
+
+    x: Tensor
+    earlier: Tensor | None
+    residual: Tensor | None
+    weight: Tensor | None
+    epsilon: float
+    activation: str | None
+    drops_sum: bool
+    scales: str
+    power_of_two: bool
+    padding: int
+    scale: Tensor | None
+    feeds_gemm: bool = False
+
+    @property
+    def operands(self) -> StepOperands:
+        return StepOperands(self.x, self.residual, self.weight, self.scale, self.earlier)
+
+    @property
+    def spec(self) -> ElementwiseSpec:
+        quantization = Quantization(ScaleMode(self.scales), self.power_of_two, self.padding)
+        return self.operands.spec(quantization, ACTIVATION_NAMES.get(self.activation or ""), self.drops_sum)
 
 
-def _run(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    epsilon: float,
-    activation: str | None,
-    scales: str,
-    power_of_two: bool,
-    padding: int,
-    scale: Tensor | None,
-    feeds_gemm: bool = False,
-    *,
-    earlier: Tensor | None = None,
-    drops_sum: bool = False,
-) -> list[Tensor]:
-    note(scales, None if residual is None else "add", None if weight is None else "norm", activation)
-    quantization, gate = Quantization(ScaleMode(scales), power_of_two, padding), ACTIVATION_NAMES.get(activation or "")
-    return elementwise(
-        x,
-        quantization,
-        plain(scale),
-        activation=gate,
-        weight=plain(weight),
-        epsilon=epsilon,
-        residual=residual,
-        earlier=earlier,
-        drops_sum=drops_sum,
-        releases_early=feeds_gemm,
-    )
+def _define(name: str, first_arguments: str, operands: str, read: Callable[..., _Step]) -> EngineOp:
+    """Define an op whose arguments `read` takes. They end with those of quantising, and `feeds_gemm`."""
+
+    def select(*arguments: Any) -> Binding:
+        spec, epsilon = (step := read(*arguments)).spec, step.epsilon
+        handler = select_step(spec, step.operands, epsilon, step.feeds_gemm)
+        counts = fused_call(step.scales, "add" * spec.residual, "norm" * spec.norm, step.activation)
+        return Binding(handler, lambda *later: step_by_torch(spec, read(*later).operands, epsilon), counts, counts)
+
+    def fake(x: Tensor, *others: Any) -> list[Tensor]:
+        spec = read(x, *others).spec
+        return empty_results(
+            x, x.shape[0], x.shape[1] // (2 if spec.activation else 1), spec.quantization, spec.stores_sum
+        )
+
+    schema = f"{name}({first_arguments}, {QUANTIZATION_SCHEMA}, {_FEEDS_GEMM_SCHEMA}) -> Tensor[]"
+    return EngineOp(schema, select, fake, operands)
 
 
-step = opaque(
-    f"engine_step(Tensor x, Tensor? residual, Tensor? weight, float epsilon, str? activation, {ROUNDING_SCHEMA},"
-    f" {_FEEDS_GEMM_SCHEMA}) -> Tensor[]",
-    _run,
-    lambda x, residual, weight, epsilon, activation, scales, power_of_two, padding, *_: empty_results(
-        x,
-        x.shape[0],
-        x.shape[1] // (2 if activation else 1),
-        Quantization(ScaleMode(scales), power_of_two, padding),
-        residual is not None,
-    ),
-    [RAN],
+STEP = _define(
+    "engine_step",
+    "Tensor x, Tensor? residual, Tensor? weight, float epsilon, str? activation",
+    "x residual weight scale",
+    lambda x, residual, weight, epsilon, gate, *rest: _Step(x, None, residual, weight, epsilon, gate, False, *rest),
 )
-
-
-def _add_norm(
-    x: Tensor, earlier: Tensor | None, residual: Tensor, weight: Tensor, epsilon: float, drops_sum: bool, *rounding: Any
-) -> list[Tensor]:
-    """A step that leaves its sum to the next norm, or that is the next and so adds three terms."""
-    return _run(x, residual, weight, epsilon, None, *rounding, earlier=earlier, drops_sum=drops_sum)
-
-
-add_norm = opaque(
-    "engine_add_norm(Tensor x, Tensor? earlier, Tensor residual, Tensor weight, float epsilon, bool drops_sum,"
-    f" {ROUNDING_SCHEMA}, {_FEEDS_GEMM_SCHEMA}) -> Tensor[]",
-    _add_norm,
-    lambda x, earlier, residual, weight, epsilon, drops_sum, scales, power_of_two, padding, *_: empty_results(
-        x, x.shape[0], x.shape[1], Quantization(ScaleMode(scales), power_of_two, padding), not drops_sum
-    ),
-    [RAN],
+"""Any residual add and norm, or a gate, and then any quantising."""
+ADD_NORM = _define(
+    "engine_add_norm",
+    "Tensor x, Tensor? earlier, Tensor residual, Tensor weight, float epsilon, bool drops_sum",
+    "x residual weight scale earlier",
+    lambda x, earlier, residual, weight, epsilon, *rest: _Step(x, earlier, residual, weight, epsilon, None, *rest),
 )
+"""A norm that leaves its residual sum to the next norm, or that is the next and so adds three terms."""
+step = STEP.call
 
 
 def gate(activation: str, x: Tensor) -> Tensor:
-    """The activation of the first half of each row, times the second half."""
-    (out,) = step(x.reshape(-1, x.shape[-1]), None, None, 0.0, activation, *NOT_ROUNDED)
+    """Return the activation of the first half of each row, times the second half."""
+    out: Tensor = step(x.reshape(-1, x.shape[-1]), None, None, 0.0, activation, *NOT_QUANTIZED)[0]
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def bind(activation: str | None, rounding: Sequence[Any], feeds_gemm: bool) -> Callable[[Tensor], list[Tensor]]:
+def bind(activation: str | None, quantization: Sequence[Any], feeds_gemm: bool) -> Callable[[Tensor], list[Tensor]]:
     """Return a step with no norm, as a function of its input."""
-    return gemm_ops.bind("engine_step", ..., None, None, 0.0, activation, *rounding, feeds_gemm)
+    return STEP.bind(..., None, None, 0.0, activation, *quantization, feeds_gemm)
 
 
 def quantize(x: Tensor, scales: str, power_of_two: bool, padding: int, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A matrix in e4m3, and its scales."""
+    """Return a matrix in e4m3, and its scales."""
     results = step(x, None, None, 0.0, None, scales, power_of_two, padding, scale)
     return results[0], results[1] if scale is None else scale

@@ -14,9 +14,9 @@ from ...backends.quantization import Quantization, ScaleMode
 from ...ops.elementwise import elementwise_fallback
 from ...ops.library import TORCH_OPS
 from ...tensors.layouts import HALF_OPS
-from ..gemm_ops import SCALED_PRODUCTS
+from ..gemm_ops import SCALED_GEMMS
 from . import gated_op
-from .elementwise_ops import NOT_ROUNDED
+from .elementwise_ops import NOT_QUANTIZED
 from .fx_nodes import (
     add,
     base_of,
@@ -35,7 +35,7 @@ from .fx_nodes import (
 
 _STEP, _LINEAR = TORCH_OPS.engine_step.default, TORCH_OPS.engine_linear.default
 _ADD_NORM, _ADD = TORCH_OPS.engine_add_norm.default, torch.ops.aten.add.Tensor
-_ROUNDING = len(NOT_ROUNDED)
+_ROUNDING = len(NOT_QUANTIZED)
 
 
 def join_steps(graph: fx.Graph, norms: Collection[Any]) -> None:
@@ -89,7 +89,7 @@ def _take_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
         else:
             continue
         operands = (reshaped(first, x), residual and reshaped(first, residual), weight, given["epsilon"])
-        joined = add(first, _STEP, (*operands, None, *NOT_ROUNDED))
+        joined = add(first, _STEP, (*operands, None, *NOT_QUANTIZED))
         for reader, index in readers:
             replace(reader, add(reader, operator.getitem, (joined, index)))
         if given.get("x_residual") is not None:
@@ -134,9 +134,9 @@ def _join_gates(graph: fx.Graph) -> None:
         name, operands = getattr(x.target, "_opname", None), x.args
         if x.target is _LINEAR:
             operands = (*operands[:2], None, None, value(x).dtype, operands[2])
-        elif name not in SCALED_PRODUCTS:
+        elif name not in SCALED_GEMMS:
             continue
-        node.replace_all_uses_with(add(node, gated_op.OP, (name, *operands, activation, *rounding)))
+        node.replace_all_uses_with(add(node, gated_op.GATED.overload, (name, *operands, activation, *rounding)))
         erase(node, x)
 
 
@@ -190,7 +190,7 @@ def _pair_sums(graph: fx.Graph) -> None:
 
 def _mark_gemm_inputs(graph: fx.Graph) -> None:
     """Set `feeds_gemm` in each step whose result only our GEMMs read."""
-    gemms = {_LINEAR, gated_op.OP, *(getattr(TORCH_OPS, name).default for name in SCALED_PRODUCTS)}
+    gemms = {_LINEAR, gated_op.GATED.overload, *(getattr(TORCH_OPS, name).default for name in SCALED_GEMMS)}
     for step in [each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)]:
         readers = [reader for result in step.users if result.args[1] == 0 for reader in readers_of(result)]
         if readers and all(reader.target in gemms for reader in readers):

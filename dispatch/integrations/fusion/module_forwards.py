@@ -35,9 +35,9 @@ def norm_forward(norm: Any, own: Forward) -> Forward:
 
     It overwrites neither `x` nor `residual`. Both engines allow that, since their torch forms of the norm do not.
     """
-    parameters, options = norm._parameters, (norm.variance_epsilon, None, *elementwise_ops.NOT_ROUNDED)
-    alone = gemm_ops.bind("engine_step", ..., None, ..., *options)
-    with_add = gemm_ops.bind("engine_step", ..., ..., ..., *options)
+    parameters, options = norm._parameters, (norm.variance_epsilon, None, *elementwise_ops.NOT_QUANTIZED)
+    alone = elementwise_ops.STEP.bind(..., None, ..., *options)
+    with_add = elementwise_ops.STEP.bind(..., ..., ..., *options)
 
     def forward(x: Any, residual: Any = None, *others: Any, **named: Any) -> Any:
         weight = parameters["weight"]
@@ -57,7 +57,7 @@ def norm_forward(norm: Any, own: Forward) -> Forward:
 
 def gate_forward(activation: str, own: Forward) -> Forward:
     """Return the `forward` of a gate: the activation of the first half of each row, times the second half."""
-    gate = elementwise_ops.bind(activation, elementwise_ops.NOT_ROUNDED, False)
+    gate = elementwise_ops.bind(activation, elementwise_ops.NOT_QUANTIZED, False)
 
     def forward(x: Any, *others: Any, **named: Any) -> Any:
         usual = not others and not named and (is_tokens(x, torch.bfloat16) or is_tokens(x, torch.float16))

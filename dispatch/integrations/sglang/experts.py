@@ -19,9 +19,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ...ops.moe.operands import MoeOperands, MoeOptions
 from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
-from ..gemm_ops import Weight
 from ..layer_plans import Plan
 from ..preconditions import require_parameters
+from ..worker import WORKER, Weight
 from . import RIVAL
 from .experts_kernel import own_layer
 from .layers import engine_objection
@@ -39,10 +39,6 @@ class _Layers(NamedTuple):
     weight: Weight
     expert_map: Tensor | None
     """SGLang's ids are already places on this rank. This map changes none, and picks the rows for such a rank."""
-
-
-_served: dict[tuple[object, ...], _Layers] = {}
-"""By the shape and dtype of w13 and by top_k, since a call does not name its layer."""
 
 
 def plan_layers(model: torch.nn.Module) -> list[Plan]:
@@ -95,7 +91,7 @@ def _plan(layer: Any) -> Plan:
 
 
 def _attach(w13: Tensor, expert_map: Tensor | None, weight: Weight) -> None:
-    _served.setdefault((w13.shape, w13.dtype, dict(weight.dims)["top_k"]), _Layers(weight, expert_map))
+    WORKER.expert_layers.setdefault((w13.shape, w13.dtype, dict(weight.dims)["top_k"]), _Layers(weight, expert_map))
     fused_moe.fused_experts_impl = _layer
 
 
@@ -118,7 +114,7 @@ def _layer(*arguments: Any, **options: Any) -> Tensor:
 def _layers_of(given: dict[str, Any]) -> _Layers | None:
     """None for a call that we must leave alone."""
     w13 = given["w1"]
-    layers = _served.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
+    layers: _Layers | None = WORKER.expert_layers.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
     if layers is None or not len(given["hidden_states"]):
         return None
     for name, value in given.items():

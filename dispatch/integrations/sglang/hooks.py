@@ -34,9 +34,10 @@ def _serve(_: object, runner: Any) -> None:
     """A draft model has a runner of its own, which comes second."""
     from .. import coverage
     from ..layer_plans import fuses
+    from ..worker import WORKER
 
     if not getattr(runner, "is_draft_worker", False):
-        coverage.reset()
+        WORKER.coverage.clear()
     try:
         from .layers import capability, plan_layers
 
@@ -53,9 +54,9 @@ def _serve(_: object, runner: Any) -> None:
 
 def _fuse(model: Any, plans: dict[Any, Any]) -> None:
     """A release that fusion does not fit still gets the rest."""
-    from .. import constant_weights
+    from ..worker import WORKER
 
-    constant_weights.declare([model])
+    WORKER.declare_constant_weights([model])
     try:
         from . import fusion
 

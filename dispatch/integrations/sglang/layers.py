@@ -14,9 +14,10 @@ from sglang.srt.utils import get_device_capability, is_cuda
 
 from tuning_tables.rivals import Rival
 
-from ..gemm_ops import FP8_BLOCK, Weight
+from ..gemm_ops import FP8_BLOCK
 from ..layer_plans import Plan, Served, cutlass_ops_on, dense_layers, plan_half
 from ..preconditions import gpu_objection, require_parameters
+from ..worker import Weight
 from . import methods
 
 

@@ -24,8 +24,8 @@ class Linear(NamedTuple):
     layer: Any
     product: str
     """The name of its op."""
-    rounding: tuple[Any, ...] = elementwise_ops.NOT_ROUNDED
-    """Of its input, as `steps.ROUNDING_SCHEMA` has it."""
+    rounding: tuple[Any, ...] = elementwise_ops.NOT_QUANTIZED
+    """Of its input, as `QUANTIZATION_SCHEMA` has it."""
     scaled_mm: Callable[..., Tensor] | None = None
     """The GEMM of a layer with row-wise scales."""
 
@@ -69,7 +69,7 @@ class Linear(NamedTuple):
         """Return this layer's GEMM, the gate and the layer `down`, as a function of what `quantize` gives."""
         options = (self.layer.params_dtype, None, activation, *down.rounding)
         return lambda quantized: down.multiply(
-            gated_op.product(self.product, *self.operands(quantized), *options), None
+            gated_op.gated_gemm(self.product, *self.operands(quantized), *options), None
         )
 
     def operands(self, rounded: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:

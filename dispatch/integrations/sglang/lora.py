@@ -18,9 +18,10 @@ from ...ops.dense.base_gemm import GemmOperands
 from ...ops.lora.fallback import LoraInputs
 from .. import adapters
 from ..adapters import Change
-from ..gemm_ops import HALF, LORA
+from ..gemm_ops import HALF
 from ..layer_plans import Plan, Served
 from ..preconditions import require_parameters
+from ..worker import WORKER
 from . import methods
 from .interception import Offer
 
@@ -129,5 +130,7 @@ def _forward(layer: Any, base: Served, widths: list[int], input_: Any, *others: 
         return out, None
     with Offer(fused) as offer:
         out = own.quant_method.apply(own, input_, own.bias)
-    LORA["misses"] += not (offer.reached or ops in HALF.values())  # SGLang chose a kernel that we do not replace
+    WORKER.coverage.lora["misses"] += not (
+        offer.reached or ops in HALF.values()
+    )  # SGLang chose a kernel that we do not replace
     return out if offer.taken else layer.apply_lora(out, input_), None

@@ -17,9 +17,10 @@ from ...ops.dense.base_gemm import GemmOperands
 from .. import gemm_ops
 from ..block_scales import tma_aligned
 from ..preconditions import require_parameters
+from ..worker import Ops
 from .interception import offered
 
-ROW_WISE_PRODUCTS: dict[gemm_ops.Ops, str] = {
+ROW_WISE_PRODUCTS: dict[Ops, str] = {
     (Op.FP8_ROW_FAST,): "sglang_scaled_mm",
     (Op.FP8_ROW,): "sglang_precise_scaled_mm",
 }
@@ -46,12 +47,12 @@ def _torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.
     return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=dtype)
 
 
-_row_wise = {ops: gemm_ops.scaled_product(name, ops, _own_row_wise) for ops, name in ROW_WISE_PRODUCTS.items()}
-_per_tensor = gemm_ops.scaled_product("sglang_torch_scaled_mm", PER_TENSOR, _torch)
-_block = gemm_ops.scaled_product(BLOCK_PRODUCT, gemm_ops.FP8_BLOCK, _deep_gemm)
+_row_wise = {ops: gemm_ops.scaled_gemm(name, ops, _own_row_wise) for ops, name in ROW_WISE_PRODUCTS.items()}
+_per_tensor = gemm_ops.scaled_gemm("sglang_torch_scaled_mm", PER_TENSOR, _torch)
+_block = gemm_ops.scaled_gemm(BLOCK_PRODUCT, gemm_ops.FP8_BLOCK, _deep_gemm)
 
 
-def attach_row_wise(ops: gemm_ops.Ops) -> None:
+def attach_row_wise(ops: Ops) -> None:
     """Every FP8 method of SGLang reaches its CUTLASS kernel by this one name."""
     fp8_utils.fp8_scaled_mm = FP8_SCALED_MM[ops]
 
@@ -82,7 +83,7 @@ def per_tensor(own: Callable[..., Tensor], layer: Any, x: Tensor, bias: Tensor |
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def _as_fp8_scaled_mm(product: gemm_ops.ScaledProduct) -> Callable[..., Tensor]:
+def _as_fp8_scaled_mm(product: gemm_ops.ScaledGemm) -> Callable[..., Tensor]:
     def fp8_scaled_mm(
         mat_a: Tensor,
         mat_b: Tensor,

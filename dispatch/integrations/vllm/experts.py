@@ -1,4 +1,4 @@
-"""vLLM's layers of experts. We replace `FusedMoEKernel.apply`, where it runs Triton or CUTLASS on this rank's tokens.
+"""vLLM's layers of experts. We replace `FusedMoEKernel.apply`, where it runs a known kernel on this rank's tokens.
 
 Routing, shared experts, scaling factors and the all-reduce all lie outside that call, and so stay as they are. A weight
 reload makes a new kernel object, so the class is patched, and a layer that we serve is known by its config.
@@ -6,6 +6,7 @@ reload makes a new kernel object, so the class is patched, and a layer that we s
 
 from collections.abc import Iterable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -20,20 +21,24 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPr
 
 from tuning_tables.rivals import Rival
 
+from ...backends.families.moe import W13Order
 from ...ops.moe.operands import MoeOperands, MoeOptions
-from ..experts import BIASES, CLAMPED, count_miss, plan_experts, refuse, try_experts, tuned_engine
-from ..gemm_ops import Weight
+from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
 from ..layer_plans import Plan
 from ..preconditions import require_parameters
+from ..worker import WORKER, Weight
 from . import RIVAL
 from .layers import FP8_SWITCH, worker_objection
 
 _own_apply = FusedMoEKernel.apply
 
-_RIVALS = {TritonExperts: Rival("vllm/triton"), TritonOrCutlassExperts: Rival("vllm/cutlass")}
-"""vLLM's kernels that keep the weights in the layout that ours read. On Hopper, the second always runs CUTLASS."""
-_REARRANGED = {"FlashInferCuteDSLSm90Experts": "interleaved", "FlashInferExperts": "swapped"}
-"""What vLLM does to the gate and up rows for FlashInfer's kernels, by class name. Our kernels cannot read either."""
+_KERNELS = {
+    TritonExperts.__name__: (Rival("vllm/triton"), W13Order.GATE_FIRST),
+    TritonOrCutlassExperts.__name__: (Rival("vllm/cutlass"), W13Order.GATE_FIRST),  # on Hopper, always CUTLASS
+    "FlashInferExperts": (Rival("vllm/flashinfer_cutlass"), W13Order.UP_FIRST),
+    "FlashInferCuteDSLSm90Experts": (Rival("vllm/flashinfer_cutedsl"), W13Order.INTERLEAVED),
+}
+"""By the name of its class: each kernel that a row may displace, and the order in which vLLM stores w13 for it."""
 
 
 def plan_layers(models: Iterable[torch.nn.Module]) -> list[Plan]:
@@ -71,7 +76,7 @@ def _plan(layer: Any) -> Plan:
         return "its weights are offloaded to the host"
     tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map, **_scales(kernel)}
     options = _options(kernel, layer.activation, layer.apply_router_weight_on_input)
-    attach, rivals = partial(_attach, config, experts_class), (_RIVALS[experts_class],)
+    attach, rivals = partial(_attach, config, experts_class), _KERNELS[experts_class.__name__][:1]
     return plan_experts(tensors, config.in_dtype, config.experts_per_token, options, attach, rivals)
 
 
@@ -80,14 +85,12 @@ def _objection(kernel: Any, weights_on_input: bool) -> str | None:
     experts, config = kernel.fused_experts, kernel.moe_config
     if type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular and not kernel.is_monolithic:
         return f"it exchanges tokens with other ranks, by {type(kernel.prepare_finalize).__name__}"
-    if type(experts) not in _RIVALS:
-        name = type(experts).__name__
-        why = f"with gate and up rows {_REARRANGED[name]}" if name in _REARRANGED else "which no row races"
-        return f"it runs {name}, {why}; rows can serve it with --moe-backend triton"
+    if (name := type(experts).__name__) not in _KERNELS:
+        return f"it runs {name}, which no row races; rows can serve it with --moe-backend triton"
     if type(experts) is not getattr(config, "gemm_dispatch_experts_class", type(experts)):
         return f"its kernel became {type(experts).__name__} after loading"
     if weights_on_input and type(experts) is not TritonExperts:
-        return "its router weights apply to the input, and vLLM's CUTLASS kernel applies them to the output too"
+        return f"its router weights apply to the input, which {name} does in its own way"
     quantisation = experts.quant_config
     if config.is_lora_enabled or getattr(experts, "_lora_context", None) is not None:
         return "LoRA is enabled"
@@ -113,8 +116,8 @@ def _scales(kernel: Any) -> dict[str, Any]:
 
 
 def _options(kernel: Any, activation: Any, weights_on_input: bool) -> MoeOptions:
-    blocks = kernel.fused_experts.quant_config.block_shape
-    return MoeOptions(activation.value, weights_on_input, block_shape=blocks and tuple(blocks))
+    blocks, (_, order) = kernel.fused_experts.quant_config.block_shape, _KERNELS[type(kernel.fused_experts).__name__]
+    return MoeOptions(activation.value, weights_on_input, block_shape=blocks and tuple(blocks), w13_order=order)
 
 
 def _attach(config: Any, experts_class: type, weight: Weight) -> None:
@@ -146,11 +149,14 @@ def _apply(
         refuse(weight, objection)
         return _own_apply(self, *arguments)
     operands = MoeOperands(*tensors, **_scales(self), expert_map=expert_map)
-    if (out := try_experts(weight, operands, _options(self, activation, apply_router_weight_on_input))) is not None:
+    options = _options(self, activation, apply_router_weight_on_input)._replace(global_num_experts=global_num_experts)
+    if options.w13_order and import_module("flashinfer.autotuner").AutoTuner.get().is_tuning_mode:
+        return _own_apply(self, *arguments)  # one call tunes FlashInfer for every M, and our misses need that
+    if (out := try_experts(weight, operands, options)) is not None:
         _reserve_workspace(self, operands, activation, global_num_experts)
         return out
     if type(self.fused_experts) is not TritonExperts:
-        count_miss(weight)
+        WORKER.coverage.misses[weight] += 1
         return _own_apply(self, *arguments)
     with tuned_engine(RIVAL, weight, hidden_states):
         return _own_apply(self, *arguments)

@@ -80,8 +80,9 @@ def _follow(worker_class: Any) -> None:
 
 def _serve(worker: Any) -> None:
     from .. import coverage
+    from ..worker import WORKER
 
-    coverage.reset()
+    WORKER.coverage.clear()
     try:
         from .layers import plan_layers
 
@@ -104,12 +105,12 @@ def _fuse(models: Any, plans: dict[Any, Any], config: Any) -> str:
 
     A release that this does not fit still gets the rest.
     """
-    from .. import constant_weights
     from ..layer_plans import fuses
+    from ..worker import WORKER
     from .layers import capability
 
     if is_fused := fuses(capability()):
-        constant_weights.declare(models)
+        WORKER.declare_constant_weights(models)
     try:
         from . import uncompiled
 

@@ -21,9 +21,10 @@ from vllm.platforms import current_platform
 
 from tuning_tables.weight_formats import SCALE_BLOCK
 
-from ..gemm_ops import FP8_BLOCK, Weight
+from ..gemm_ops import FP8_BLOCK
 from ..layer_plans import Plan, Served, dense_layers, plan_half
 from ..preconditions import gpu_objection, require_parameters
+from ..worker import Weight
 from . import methods
 from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 

@@ -21,9 +21,9 @@ from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.engine_moe.engine import replaced
 from ...backends.quantization import Quantization, ScaleMode
 from .. import gemm_ops
+from ..engine_ops import ENGINE_OPS, plain
 from ..fusion import elementwise_ops, gated_op
 from ..fusion.module_forwards import is_batch, is_tokens
-from ..gemm_ops import plain
 from ..layer_plans import Plan, Served
 from .kernel_classes import CUTLASS
 from .layers import fp8_kernel, fp8_operands
@@ -79,14 +79,14 @@ class Linear:
         """All that holds the weights' memory."""
         self._skips_bias = layer.skip_bias_add
         self._bias = None if layer.skip_bias_add else layer.bias
-        self.rounding: tuple[Any, ...] | None = elementwise_ops.NOT_ROUNDED
-        """How our kernels quantise its input, as `steps.ROUNDING_SCHEMA` has it. None if only vLLM's can."""
+        self.rounding: tuple[Any, ...] | None = elementwise_ops.NOT_QUANTIZED
+        """How our kernels quantise its input, as `QUANTIZATION_SCHEMA` has it. None if only vLLM's can."""
         self._fixed_scale: list[Tensor] = []
         self._key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
         if self.kernel is None:
             weight, bias = plain(layer.weight), plain(self._bias)
-            self._bound["gemm"] = gemm_ops.bind(
-                "engine_linear", ..., weight, bias, on_miss=lambda x: functional.linear(x, weight, bias)
+            self._bound["gemm"] = gemm_ops.LINEAR.bind(
+                ..., weight, bias, on_miss=lambda x: functional.linear(x, weight, bias)
             )
         else:
             self._bind_fp8(fuses)
@@ -96,9 +96,9 @@ class Linear:
         fixed, bound = map(plain, fp8_operands(self.layer, self.kernel)[2:])
         bias, own = plain(self._bias), self.kernel.quant_fp8
         if type(self.kernel) is CUTLASS or bias is None:
-            self._bound["gemm"] = gemm_ops.bind(name, *operands, self.dtype, bias)
+            self._bound["gemm"] = ENGINE_OPS[name].bind(*operands, self.dtype, bias)
         else:
-            gemm = gemm_ops.bind(name, *operands, self.dtype, None)
+            gemm = ENGINE_OPS[name].bind(*operands, self.dtype, None)
             self._bound["gemm"] = lambda *quantized: gemm(*quantized).add_(bias)
         form = quantizing_of(own) if fuses and bound is None and (fixed is not None) == own.static else None
         if form and ElementwiseSpec(quantization=Quantization(ScaleMode(form[0]))).fits(operands[1].shape[0]):
@@ -161,7 +161,7 @@ class Linear:
         gemm, gate = self._bound["gemm"], elementwise_ops.bind(activation, down.rounding, True)
         arguments = (*self._gemm_arguments(), self.dtype, None, activation, *down.rounding)
         bound = self._bound
-        bound["gated"] = gemm_ops.bind(gated_op.NAME, *arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
+        bound["gated"] = gated_op.GATED.bind(*arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
 
         def run(quantized: list[Tensor]) -> Tensor:
             if down._is_bound():

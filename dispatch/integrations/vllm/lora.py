@@ -1,9 +1,8 @@
 """vLLM's LoRA layers: the base product and the adapters as one op, in the layers that have a row which beat vLLM."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -16,18 +15,14 @@ from ...ops.dense.base_gemm import GemmOperands
 from ...ops.lora.fallback import LoraInputs
 from .. import gemm_ops
 from ..adapters import Change, try_fused, tuned_weight
-from ..gemm_ops import HALF, SCALED_PRODUCTS
+from ..engine_ops import opaque
+from ..gemm_ops import HALF, SCALED_GEMMS
 from ..layer_plans import Plan, Served
 from ..preconditions import require_parameters
+from ..worker import WORKER
 from .kernel_classes import CUTLASS
 from .layers import fp8_kernel, fp8_operands
 from .methods import replacement_for
-
-_wrappers: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""Each model's Punica wrapper, by the address of its tokens' adapter ids.
-
-The op takes those ids and finds the wrapper here. So it serves its own model, even from a graph in the compile cache.
-"""
 
 
 def plan_changes(models: Iterable[torch.nn.Module], plans: Mapping[Any, Plan]) -> dict[str, Change]:
@@ -53,7 +48,7 @@ def _plan(layer: Any, base: Plan | None) -> Change | None:
     if not (weight := tuned_weight(base, Adapters(slots, rank, len(shapes)))):
         return None
     _step_of(wrapper, 1)
-    _wrappers[wrapper._token_lora_indices.data_ptr()] = wrapper
+    WORKER.lora_wrappers[wrapper._token_lora_indices.data_ptr()] = wrapper
     apply = partial(_apply, layer, kernel, replacement_for(kernel).name if kernel else "")
     return Change(weight, base.out_dtype, partial(setattr, layer, "_apply_sync", apply))
 
@@ -96,7 +91,7 @@ def _run(
     lora_b: list[Tensor],
 ) -> Tensor:
     """`product` names the op of an FP8 layer without adapters."""
-    (ops, scaled), own = SCALED_PRODUCTS.get(product) or (HALF[x.dtype], None), _wrappers[all_ids.data_ptr()]
+    (ops, scaled), own = SCALED_GEMMS.get(product) or (HALF[x.dtype], None), WORKER.lora_wrappers[all_ids.data_ptr()]
     if (ids := _step_of(own, len(x))) is not None:
         lora = LoraInputs(x, [each[:, 0] for each in lora_a], [each[:, 0] for each in lora_b], ids)
         if (out := try_fused(ops, GemmOperands(a, b, scale_a, scale_b, bias), lora)) is not None:
@@ -111,7 +106,7 @@ def _run(
     return out
 
 
-_product = gemm_ops.opaque(
+_product: Callable[..., Tensor] = opaque(
     "vllm_lora(str product, Tensor ids, Tensor a, Tensor b, Tensor? scale_a, Tensor? scale_b, Tensor? bias, Tensor x,"
     " Tensor[] lora_a, Tensor[] lora_b) -> Tensor",
     _run,

@@ -14,6 +14,7 @@ from tuning_tables.rivals import VLLM_FLASHINFER_THEN_DEEP_GEMM, Rival, Rivals
 
 from .. import gemm_ops
 from ..layer_plans import cutlass_ops_on
+from ..worker import Ops
 from . import kernels
 from .kernel_classes import CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
@@ -23,14 +24,14 @@ class Replacement(NamedTuple):
 
     name: str
     """vLLM's compile cache refers to the op by this name."""
-    ops: gemm_ops.Ops
+    ops: Ops
     gemm: Callable[..., Tensor]
     rivals: Rivals
     """The kernels that a miss runs, which a row must therefore beat."""
 
 
-def _replacement(name: str, ops: gemm_ops.Ops, own: gemm_ops.ScaledProduct, *rivals: Rival) -> Replacement:
-    return Replacement(name, ops, gemm_ops.scaled_product(name, ops, own), rivals)
+def _replacement(name: str, ops: Ops, own: gemm_ops.ScaledGemm, *rivals: Rival) -> Replacement:
+    return Replacement(name, ops, gemm_ops.scaled_gemm(name, ops, own), rivals)
 
 
 _BLOCK, _CUTLASS = gemm_ops.FP8_BLOCK, Rival("vllm/cutlass")

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...backends.quantization import Quantization, ScaleMode
-from ...runtime import route
+from ...runtime import launch
 from ...tensors.layouts import FP8
 
 _LEAST_PEAK, _FP8_MAX = 1e-10, torch.finfo(FP8).max
@@ -50,8 +50,8 @@ def bind_own(own: Any, scale: Tensor | None, upper_bound: Tensor | None) -> Call
         m, k = x.shape
         if k % SCALE_BLOCK or not x.is_contiguous():
             return [*forward(x, scale, upper_bound)]
-        values = route.empty_on_gpu((m, k), (k, 1), FP8)
-        scales = route.empty_on_gpu((m, k // SCALE_BLOCK), (1, column_stride(m)), torch.float32)
+        values = launch.empty_on_gpu((m, k), (k, 1), FP8)
+        scales = launch.empty_on_gpu((m, k // SCALE_BLOCK), (1, column_stride(m)), torch.float32)
         kernel(x, values, scales, *options)
         return [values, scales]
 

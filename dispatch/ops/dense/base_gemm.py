@@ -11,8 +11,8 @@ from tuning_tables import Op, Problem
 
 from ...errors import InputError
 from ...runtime import state
-from ...runtime.routes import Request
-from ...runtime.target import Target
+from ...runtime.selection import Request
+from ...runtime.target import Target, input_names
 from ...tensors.observers import PLAIN_TYPES, needs_grad
 from . import half, scaled
 
@@ -56,8 +56,8 @@ def base_gemm(
     if scale_a is None or scale_b is None:
         if is_dynamo_compiling():
             return half.linear(a, b.t(), bias)
-        out = half.try_linear(a, b.t(), bias, False, dependent, constant)
-        return torch.nn.functional.linear(a, b.t(), bias) if out is None else out
+        outputs = half.run_linear(a, b.t(), bias, False, dependent, constant)
+        return outputs[0] if outputs else torch.nn.functional.linear(a, b.t(), bias)
     if is_dynamo_compiling():
         return scaled.scaled_mm(a, b, scale_a, scale_b, bias, None, dtype, fast)
     return scaled.scaled_gemm((a, b, scale_a, scale_b), bias, dtype, fast, dependent, constant)
@@ -81,8 +81,16 @@ def base_request(operands: GemmOperands, fast: bool, fused_op: Callable[[Op], Op
 
 
 def base_target(problem: Problem, operands: GemmOperands, dtype: torch.dtype, dependent: bool) -> Target | str:
-    """Return the base GEMM's launch target, with the dimensions of the fused `problem`, or why no kernel can run it."""
+    """Return the base GEMM's target under the op of the fused `problem`, or why no kernel can run it.
+
+    Its inputs are those of `GemmOperands`.
+    """
     (a, b, scale_a, scale_b, bias), base = operands, problem._replace(op=problem.op.dense)
     if scale_a is None or scale_b is None:
-        return half.target_for(base, a, b, bias, True, dependent)
-    return scaled.target_for(base, (a, b, scale_a, scale_b), bias, dtype, None, dependent)
+        target = half.target_for(base, a, b, bias, True, dependent)
+    else:
+        target = scaled.target_for(base, (a, b, scale_a, scale_b), bias, dtype, None, dependent)
+    if isinstance(target, str):
+        return target
+    inputs = input_names(dict(zip(("a", "w", "scale_a", "scale_w", "bias"), operands, strict=True)))
+    return Target(target.call._replace(op=problem.op), target.operands._replace(inputs=inputs))

@@ -1,4 +1,4 @@
-"""Dense GEMMs in bf16 and fp16. `try_linear` runs for every call, so it reads as little of each tensor as it can."""
+"""Dense GEMMs in bf16 and fp16. `select_linear` runs for every call, so it reads as little of each tensor as it can."""
 
 import math
 
@@ -10,8 +10,9 @@ from torch.nn.functional import linear as torch_linear
 
 from tuning_tables import Problem, WeightKey
 
-from ...runtime.routes import Request, Router, add_router
-from ...runtime.state import ROUTERS
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.state import SELECTORS
 from ...runtime.target import Target, target_of
 from ...tensors import autocast
 from ...tensors.layouts import HALF_OPS, UNREADABLE, dtype_name, signature, weight_flaw
@@ -23,52 +24,58 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear`, with a tuned kernel if a row covers the call."""
     if is_dynamo_compiling():
         return _traced(x, weight, bias)
-    out = try_linear(x, weight, bias)
-    return torch_linear(x, weight, bias) if out is None else out
+    outputs = run_linear(x, weight, bias)
+    return outputs[0] if outputs else torch_linear(x, weight, bias)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Compute `torch.matmul`. Only a call whose `b` is a transposed weight can hit."""
     if is_dynamo_compiling():
         return _traced(a, b.t(), None) if b.dim() == 2 else torch.matmul(a, b)
-    out = try_linear(a, b, None, True)
-    return torch.matmul(a, b) if out is None else out
+    outputs = run_linear(a, b, None, True)
+    return outputs[0] if outputs else torch.matmul(a, b)
 
 
-def try_linear(
+def run_linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
     transposed: bool = False,
     dependent: bool = False,
     constant: bool = False,
-) -> Tensor | None:
-    """Count a call, and run it if a row has a kernel for it. None means that the caller must run the fallback.
+) -> list[Tensor] | None:
+    """Apply any autocast, and run the call's handler. None means that the caller must run the fallback."""
+    if _is_any_autocast_enabled() and isinstance(x, Tensor) and isinstance(weight, Tensor):
+        x, bias = autocast.cast(x, weight, bias)
+    return select_linear(x, weight, bias, transposed, dependent, constant).run(x, weight, bias)
+
+
+def select_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dependent: bool, constant: bool
+) -> Handler:
+    """Return the handler of a call, which runs on `x`, `weight` and `bias`.
 
     The result is x . weight^T, or x . weight if `transposed`. `dependent` asks for programmatic dependent launch, and
     `constant` promises that no kernel which may still be running writes the weight.
     """
-    casting = _is_any_autocast_enabled()
-    if casting and isinstance(x, Tensor) and isinstance(weight, Tensor):
-        x, bias = autocast.cast(x, weight, bias)
     try:
         key = (x.shape, weight.shape, weight.stride(), x.dtype, x.device, transposed, constant)
-        router: Router | None = ROUTERS.get(key)
+        selector: Selector | None = SELECTORS.get(key)
     except UNREADABLE:
-        return None
-    router = router or add_router(key, request_of(x, weight, transposed), constant)
-    if router.fallback:
-        return router.fallback.count()
-    if casting and not autocast.agrees(x):
-        return router.missed(autocast.OTHER_DTYPE).count()
+        return UNCOUNTED
+    selector = selector or add_selector(key, request_of(x, weight, transposed), constant)
+    if selector.fallback:
+        return selector.fallback
+    if _is_any_autocast_enabled() and not autocast.agrees(x):
+        return selector.missed(autocast.OTHER_DTYPE)
     try:
         of_bias = None if bias is None else signature(bias)
         layout = (type(x), x.stride(), type(weight), weight.dtype, weight.get_device(), of_bias, dependent)
     except UNREADABLE:
-        return None
-    if (route := router.routes.get(layout)) is None:
-        route = router.add(layout, target_for(router.problem, x, weight, bias, transposed, dependent))
-    return route.run(x, weight, bias=bias)
+        return UNCOUNTED
+    return selector.handlers.get(layout) or selector.add(
+        layout, target_for(selector.problem, x, weight, bias, transposed, dependent)
+    )
 
 
 def request_of(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
@@ -91,8 +98,8 @@ def target_for(
     """Return the launch target for these tensors, or why no kernel can run them."""
     if weight.dtype != x.dtype:
         return "the operands' dtypes differ"
-    stride_w = weight.stride(int(transposed))
-    return target_of(problem, x, [weight], stride_w=stride_w, bias=bias, dtype=x.dtype, dependent=dependent)
+    tensors, stride_w = {"a": x, "w": weight, "bias": bias}, weight.stride(int(transposed))
+    return target_of(problem, tensors, stride_w=stride_w, dtype=x.dtype, dependent=dependent)
 
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

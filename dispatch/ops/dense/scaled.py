@@ -1,7 +1,8 @@
-"""Dense GEMMs in FP8. `_try` runs for every call, so it reads as little of each tensor as it can."""
+"""Dense GEMMs in FP8. `_select` runs for every call, so it reads as little of each tensor as it can."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from tuning_tables.weight_formats import SCALE_BLOCK, Scaling
 from ...backends import ScaleStrides
 from ...formats.fp8.fallback import ScaledOperands, adapted_scaled_mm, check_out, needs_adapting, torch_has_block_gemm
 from ...formats.fp8.scales import read_scales
-from ...runtime.routes import Request, Router, add_router
-from ...runtime.state import ROUTERS
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.state import SELECTORS
 from ...runtime.target import Target, target_of
 from ...tensors.layouts import FP8, HALF_OPS, UNREADABLE, dtype_name, signature, weight_flaw
 from ..library import TORCH_OPS, define
@@ -42,45 +44,33 @@ def scaled_mm(
         check_out(out, out_dtype)
         new: Tensor = TORCH_OPS.scaled_mm.default(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
         return new if out is None else out.copy_(new)
-    router, result = _try(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out, False)
-    if result is not None:
-        return result
-    if out is None and not (router and (router.adapted_op or not scale_a.dtype == scale_b.dtype == torch.float32)):
+    selector, handler = _select(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum, out)
+    if outputs := handler.run(a, b, scale_a, scale_b, bias, out):
+        return outputs[0]
+    if out is None and not (selector and (selector.adapted_op or not scale_a.dtype == scale_b.dtype == torch.float32)):
         return torch._scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype, use_fast_accum)
-    return _to_torch(router, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
+    return _to_torch(selector, (a, b, scale_a, scale_b), bias, scale_result, out_dtype, use_fast_accum, out)
 
 
-def try_scaled_mm(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast: bool,
-    dependent: bool = False,
-    constant: bool = False,
-) -> Tensor | Callable[..., Tensor] | None:
-    """Count an engine's call, and run it if a row has a kernel for it. None means that the engine must run it.
+def select_for_engine(
+    operands: ScaledOperands, bias: Tensor | None, dtype: torch.dtype, fast: bool, chained: bool
+) -> tuple[Handler, Callable[..., Tensor] | None]:
+    """Return the handler of an engine's call, which runs on the operands and the bias, and perhaps torch's GEMM.
 
     A `torch` row means that torch beat the engine's kernel. If the operands are laid out as they were in that race,
-    this returns torch's call, as a function of the operands, bias and dtype. `dependent` and `constant` are as in
-    `try_linear`.
+    torch's GEMM is given as a function of the operands, dtype and bias. `chained` stands for both `dependent` and
+    `constant` of `select_linear`.
     """
-    router, result = _try(a, b, scale_a, scale_b, bias, None, out_dtype, fast, None, dependent, constant)
-    if result is not None or not (router and router.torch_wins):
-        return result
-    operands = (a, b, scale_a, scale_b)
-    form = (*map(signature, operands), None if bias is None else signature(bias), out_dtype)
-    if (torch_won := router.raced_forms.get(form)) is None:
-        supported = isinstance(target_for(router.problem, operands, bias, out_dtype, None, False), Target)
-        torch_won = supported and (not router.problem.op.is_blockwise or torch_has_block_gemm(a.device))
-        router.raced_forms[form] = torch_won
-    return (
-        (lambda operands, bias, dtype: _to_torch(router, operands, bias, None, dtype, fast, None))
-        if torch_won
-        else None
-    )
+    selector, handler = _select(*operands, bias, None, dtype, fast, None, chained, chained)
+    if not (selector and selector.torch_wins):
+        return handler, None
+
+    def by_torch(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Any) -> Tensor:
+        return _to_torch(selector, (a, b, scale_a, scale_b), bias, None, dtype, fast, None)
+
+    as_raced = isinstance(target_for(selector.problem, operands, bias, dtype, None, False), Target)
+    has_gemm = not selector.problem.op.is_blockwise or torch_has_block_gemm(operands[0].device)
+    return handler, by_torch if as_raced and has_gemm else None
 
 
 def scaled_gemm(
@@ -91,12 +81,13 @@ def scaled_gemm(
     dependent: bool,
     constant: bool = False,
 ) -> Tensor:
-    """Run an FP8 GEMM for one of our layers, on a row's kernel or in torch. The last two are as in `try_linear`."""
-    router, result = _try(*operands, bias, None, dtype, fast, None, dependent, constant)
-    return _to_torch(router, operands, bias, None, dtype, fast, None) if result is None else result
+    """Run an FP8 GEMM for one of our layers, on a row's kernel or in torch. The last two are as in `select_linear`."""
+    selector, handler = _select(*operands, bias, None, dtype, fast, None, dependent, constant)
+    outputs = handler.run(*operands, bias)
+    return outputs[0] if outputs else _to_torch(selector, operands, bias, None, dtype, fast, None)
 
 
-def _try(
+def _select(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
@@ -106,18 +97,18 @@ def _try(
     dtype: torch.dtype | None,
     fast: bool,
     out: Tensor | None,
-    dependent: bool,
+    dependent: bool = False,
     constant: bool = False,
-) -> tuple[Router | None, Tensor | None]:
-    """Count a call, and run it if a row has a kernel for it. Return its router, and the result or None for a miss."""
+) -> tuple[Selector | None, Handler]:
+    """Return the selector of a call, and its handler, which runs on `a`, `b`, their scales, `bias` and `out`."""
     try:
         key = (a.shape, b.shape, b.stride(), scale_a.shape, scale_b.shape, a.dtype, a.device, fast, constant)
-        router: Router | None = ROUTERS.get(key)
+        selector: Selector | None = SELECTORS.get(key)
     except UNREADABLE:
-        return None, None
-    router = router or add_router(key, request_of((a, b, scale_a, scale_b), fast), constant)
-    if router.fallback:
-        return router, router.fallback.count()
+        return None, UNCOUNTED
+    selector = selector or add_selector(key, request_of((a, b, scale_a, scale_b), fast), constant)
+    if selector.fallback:
+        return selector, selector.fallback
     try:
         layout = (
             type(a), a.stride(), type(b), b.dtype, b.get_device(), dtype, dependent, scale_result is None,
@@ -127,11 +118,11 @@ def _try(
             None if out is None else signature(out),
         )  # fmt: skip
     except UNREADABLE:
-        return router, None
-    if (route := router.routes.get(layout)) is None:
-        target = target_for(router.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
-        route = router.add(layout, target if scale_result is None else "the result is scaled")
-    return router, route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, out=out)
+        return selector, UNCOUNTED
+    if (handler := selector.handlers.get(layout)) is None:
+        target = target_for(selector.problem, (a, b, scale_a, scale_b), bias, dtype, out, dependent)
+        handler = selector.add(layout, target if scale_result is None else "the result is scaled")
+    return selector, handler
 
 
 def scaling_of(m: int, n: int, k: int, scale_a: Sequence[int], scale_b: Sequence[int]) -> Scaling | None:
@@ -181,18 +172,8 @@ def target_for(
         strides = ScaleStrides(int(scale_a.numel() > 1), int(scale_b.numel() > 1))
     else:
         return "the scales are not contiguous"
-    others = [b, scale_a, scale_b]
-    return target_of(
-        problem,
-        a,
-        others,
-        stride_w=b.stride(1),
-        bias=bias,
-        dtype=dtype,
-        out=out,
-        scale_strides=strides,
-        dependent=dependent,
-    )
+    tensors = {"a": a, "w": b, "scale_a": scale_a, "scale_w": scale_b, "bias": bias, "d": out}
+    return target_of(problem, tensors, stride_w=b.stride(1), dtype=dtype, scale_strides=strides, dependent=dependent)
 
 
 def _with_fp32_scales(operands: ScaledOperands) -> ScaledOperands:
@@ -206,7 +187,7 @@ def _with_fp32_scales(operands: ScaledOperands) -> ScaledOperands:
 
 
 def _to_torch(
-    router: Router | None,
+    selector: Selector | None,
     operands: ScaledOperands,
     bias: Tensor | None,
     scale_result: Tensor | None,
@@ -215,10 +196,10 @@ def _to_torch(
     out: Tensor | None,
 ) -> Tensor:
     """Run the fallback, after converting any scales that torch would refuse."""
-    if router:
+    if selector:
         operands = _with_fp32_scales(operands)
-    if router and router.adapted_op:
-        return adapted_scaled_mm(router.adapted_op, operands, bias, scale_result, dtype, fast, out)
+    if selector and selector.adapted_op:
+        return adapted_scaled_mm(selector.adapted_op, operands, bias, scale_result, dtype, fast, out)
     return torch._scaled_mm(*operands, bias, scale_result, dtype, fast, out=out)
 
 

@@ -12,8 +12,9 @@ from tuning_tables import Op, Problem, WeightKey
 from ...backends import ScaleStrides
 from ...formats.base import weight_only_format
 from ...formats.mx import quantize as mx
-from ...runtime.routes import Request, Router, add_router
-from ...runtime.state import ROUTERS
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.state import SELECTORS
 from ...runtime.target import Target, target_of
 from ...tensors import autocast
 from ...tensors.layouts import UNREADABLE, signature, weight_flaw
@@ -29,36 +30,36 @@ def mx_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = N
         traced: Tensor = TORCH_OPS.mx_linear.default(x, weight, scales, bias)
         return traced
     op = mx.OPS_BY_DTYPE.get(weight.dtype)
-    out = _try(op, x, weight, scales, bias) if op else None
-    return torch_linear(x, mx.dequantize(weight, scales, x.dtype), bias) if out is None else out
+    outputs = op and _select(op, x, weight, scales, bias).run(x, weight, scales, bias)
+    return outputs[0] if outputs else torch_linear(x, mx.dequantize(weight, scales, x.dtype), bias)
 
 
 def weight_only_linear(op: Op, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `linear` for a weight in any registered weight-only format, which `op` names."""
-    out = _try(op, x, weight, scales, bias)
-    return torch_linear(x, weight_only_format(op).dequantize(weight, scales, x.dtype), bias) if out is None else out
+    outputs = _select(op, x, weight, scales, bias).run(x, weight, scales, bias)
+    return outputs[0] if outputs else torch_linear(x, weight_only_format(op).dequantize(weight, scales, x.dtype), bias)
 
 
-def _try(op: Op, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Count the call, and run it if a row has a kernel for it. None means that the caller must run the fallback."""
+def _select(op: Op, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Handler:
+    """Return the handler of a call, which runs on the same tensors."""
     try:
         key = (op, x.shape, x.dtype, x.device, weight.shape, weight.stride(), weight.dtype, scales.shape)
-        router: Router | None = ROUTERS.get(key)
+        selector: Selector | None = SELECTORS.get(key)
         layout = (
             type(x), x.stride(), type(weight), weight.device, None if bias is None else signature(bias),
             type(scales), scales.stride(), scales.dtype, scales.device,
         )  # fmt: skip
     except UNREADABLE:
-        return None
-    router = router or add_router(key, _request(op, x, weight, scales))
-    if router.fallback:
-        return router.fallback.count()
+        return UNCOUNTED
+    selector = selector or add_selector(key, _request(op, x, weight, scales))
+    if selector.fallback:
+        return selector.fallback
     if _is_any_autocast_enabled() and not autocast.agrees(x):
-        return router.missed(autocast.OTHER_DTYPE).count()
-    route = router.routes.get(layout) or router.add(layout, _target(router.problem, x, weight, scales, bias))
-    if route.launch and scales.data_ptr() % 4:
-        return router.missed("the scales do not start on a multiple of 4 bytes").count()
-    return route.run(x, weight, bias=bias, scale_w=scales)
+        return selector.missed(autocast.OTHER_DTYPE)
+    handler = selector.handlers.get(layout) or selector.add(layout, _target(selector.problem, x, weight, scales, bias))
+    if handler.launch and scales.data_ptr() % 4:
+        return selector.missed("the scales do not start on a multiple of 4 bytes")
+    return handler
 
 
 def _request(op: Op, x: Tensor, weight: Tensor, scales: Tensor) -> Request | None:
@@ -75,12 +76,13 @@ def _request(op: Op, x: Tensor, weight: Tensor, scales: Tensor) -> Request | Non
 
 
 def _target(problem: Problem, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Target | str:
-    weight_only_format(problem.op).shape_of(weight, scales)  # the router's key lacks the dtype of the scales
+    weight_only_format(problem.op).shape_of(weight, scales)  # the selector's key lacks the dtype of the scales
     if scales.stride(1) != 1:
         return "the rows of scales are not contiguous"
     stride_w = weight.stride(0) * weight.element_size() * 8 // problem.op.weight_format.weight.bits
     strides = ScaleStrides(w=scales.stride(0) * scales.element_size())
-    return target_of(problem, x, [weight, scales], stride_w=stride_w, bias=bias, dtype=x.dtype, scale_strides=strides)
+    tensors = {"a": x, "w": weight, "scale_w": scales, "bias": bias}
+    return target_of(problem, tensors, stride_w=stride_w, dtype=x.dtype, scale_strides=strides)
 
 
 define(

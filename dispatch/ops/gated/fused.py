@@ -17,12 +17,13 @@ from ...backends.families.gated import GatedArgs
 from ...backends.quantization import UNQUANTIZED, Quantization, ScaleMode
 from ...errors import InputError
 from ...runtime import state
-from ...runtime.routes import Request, Router, add_router
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Request, Selector, add_selector
 from ...runtime.target import Target
 from ...tensors.layouts import FP8, UNREADABLE, signature
 from ...tensors.observers import needs_grad
 from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
-from ..elementwise import elementwise, elementwise_fallback, empty_results
+from ..elementwise import elementwise, elementwise_fallback, empty_results, result_layouts
 from ..library import TORCH_OPS, define
 
 _QUANTIZATIONS = {None: UNQUANTIZED, "row": Quantization(ScaleMode.TOKEN), "block": Quantization(ScaleMode.GROUP)}
@@ -38,7 +39,7 @@ class GatedOptions(NamedTuple):
     fast: bool = False
     dependent: bool = False
     constant: bool = False
-    """`dependent` and `constant` are as in `try_linear`."""
+    """`dependent` and `constant` are as in `select_linear`."""
 
 
 @overload
@@ -102,29 +103,20 @@ def gated_linear(
     return out if quantize is None else (out, results[1])
 
 
-def try_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | None = None) -> list[Tensor] | None:
-    """Count a call, and run it if a row has a fused kernel for it. None means that the caller must run `unfused`.
+def select_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | None = None) -> Handler:
+    """Return the handler of a call, which runs on the operands and `scale`. Its fallback is `unfused`.
 
     The results, and the fixed `scale`, are as in `elementwise`.
     """
-    a, b, scale_a, scale_b, bias = operands
     try:
         layout = tuple(None if each is None else signature(each) for each in (*operands, scale))
-        router: Router | None = state.ROUTERS.get(key := (layout, options))
+        selector: Selector | None = state.SELECTORS.get(key := (layout, options))
     except UNREADABLE:
-        return None
-    router = router or add_router(key, _request(operands, options), options.constant)
-    if router.fallback or _is_any_autocast_enabled():
-        (router.fallback or router.missed("autocast is on")).count()
-        return None
-    route = router.routes.get(()) or router.add((), _target(router.problem, operands, options, scale))
-    if not route.launch:
-        route.count()
-        return None
-    results = empty_results(a, a.shape[0], b.shape[1] // 2, options.quantization, dtype=options.dtype)
-    scale_d = results[1] if len(results) > 1 else scale
-    ran = route.run(a, b, out=results[0], bias=bias, scale_a=scale_a, scale_w=scale_b, scale_d=scale_d)
-    return None if ran is None else results
+        return UNCOUNTED
+    selector = selector or add_selector(key, _request(operands, options), options.constant)
+    if selector.fallback or _is_any_autocast_enabled():
+        return selector.fallback or selector.missed("autocast is on")
+    return selector.handlers.get(()) or selector.add((), _target(selector.problem, operands, options, scale))
 
 
 def unfused(operands: GemmOperands, options: GatedOptions) -> list[Tensor]:
@@ -169,10 +161,11 @@ def _target(problem: Problem, operands: GemmOperands, options: GatedOptions, sca
         return "the result's fixed scale is not one fp32 number on the same GPU"
     if not ElementwiseSpec(quantization=options.quantization).fits(width):
         return "there is no kernel that quantises a result of this width"
-    call = target.call._replace(
-        op=problem.op, stride_d=width, family_args=GatedArgs(options.activation, options.quantization)
-    )
-    return target._replace(call=call, shape=(problem.m, width), strides=(width, 1))
+    call = target.call._replace(stride_d=width, family_args=GatedArgs(options.activation, options.quantization))
+    layouts = result_layouts(problem.m, width, options.quantization, options.dtype).values()
+    outputs = dict(zip(("d", "scale_d"), layouts, strict=False))
+    inputs = (*target.operands.inputs, "scale_d" if options.quantization.scales is ScaleMode.FIXED else None)
+    return Target(call, target.operands._replace(inputs=inputs, outputs=outputs))
 
 
 def _run(
@@ -188,7 +181,7 @@ def _run(
 ) -> list[Tensor]:
     operands = GemmOperands(a, b, scale_a, scale_b, bias)
     options = GatedOptions(dtype, Activation(activation), _QUANTIZATIONS[quantize], fast)
-    return try_gated(operands, options) or unfused(operands, options)
+    return select_gated(operands, options).run(*operands) or unfused(operands, options)
 
 
 define(

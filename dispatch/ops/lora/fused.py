@@ -14,8 +14,8 @@ from tuning_tables.ops import lora_op, shape_fault
 from ...backends.families.lora import A_NAMES, B_NAMES, LoraArgs
 from ...errors import InputError
 from ...runtime import state
-from ...runtime.routes import Request, Router, add_router
-from ...runtime.target import Target
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.target import KernelOperands, Target, input_names
 from ...tensors.layouts import FP8, UNREADABLE, row_stride, signature
 from ...tensors.observers import PLAIN_TYPES
 from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
@@ -85,21 +85,21 @@ def try_lora(
     The shapes must already be known to agree. With `ranks`, the slices are parts of packed stacks, which
     `backends/families/lora.py` describes. `dependent` allows programmatic dependent launch.
     """
-    (a, b, scale_a, scale_b, bias), (x, all_a, all_b, ids, scales) = operands, lora
+    tensors = (*operands, lora.x, lora.ids, lora.scales, ranks, *lora.a, *lora.b)
     try:
-        layout = tuple(
-            None if each is None else signature(each) for each in (*operands, x, ids, scales, ranks, *all_a, *all_b)
-        )
-        router: Router | None = state.ROUTERS.get(key := (layout, fast, loras, dependent))
+        layout = tuple(None if each is None else signature(each) for each in tensors)
+        selector: Selector | None = state.SELECTORS.get(key := (layout, fast, loras, dependent))
     except UNREADABLE:
         return None
-    router = router or add_router(key, _request(operands, lora, fast, loras))
-    if router.fallback or _is_any_autocast_enabled():
-        return (router.fallback or router.missed("autocast is on")).count()
-    route = router.routes.get(()) or router.add((), _target(router.problem, operands, lora, ranks, dependent))
-    stacks = dict(zip(A_NAMES, all_a, strict=False)) | dict(zip(B_NAMES, all_b, strict=False))
-    adapters = {"x": x, "ids": ids, "lora_scales": scales, "lora_ranks": ranks, **stacks}
-    return route.run(a, b, bias=bias, scale_a=scale_a, scale_w=scale_b, **adapters)
+    selector = selector or add_selector(key, _request(operands, lora, fast, loras))
+    if selector.fallback or _is_any_autocast_enabled():
+        handler = selector.fallback or selector.missed("autocast is on")
+    else:
+        handler = selector.handlers.get(()) or selector.add(
+            (), _target(selector.problem, operands, lora, ranks, dependent)
+        )
+    outputs = handler.run(*tensors)
+    return outputs[0] if outputs else None
 
 
 def unfused(operands: GemmOperands, lora: LoraInputs, fast: bool) -> Tensor:
@@ -171,7 +171,11 @@ def _target(
     args = LoraArgs(
         len(all_a[0]), tuple(each.shape[1] for each in all_b), stride_x, ranks is not None, ids.dtype == torch.int64
     )
-    return target._replace(call=target.call._replace(op=problem.op, family_args=args))
+    (inputs, outputs, aligned), stack_names = target.operands, (*A_NAMES[: len(all_a)], *B_NAMES[: len(all_b)])
+    inputs += input_names({"x": x, "ids": ids, "lora_scales": scales, "lora_ranks": ranks}) + stack_names
+    return Target(
+        target.call._replace(family_args=args), KernelOperands(inputs, outputs, aligned | {"x", *stack_names})
+    )
 
 
 def _are_parts(stacks: Sequence[Tensor]) -> bool:

@@ -10,8 +10,9 @@ from tuning_tables import Op, Problem, WeightKey
 from tuning_tables.ops import dims_fault
 
 from ...backends.families.moe import MoeArgs
-from ...runtime.routes import Request, Router, add_router
-from ...runtime.state import ROUTERS
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.state import SELECTORS
 from ...runtime.target import Target, target_of
 from ...tensors import autocast
 from ...tensors.layouts import UNREADABLE, dtype_name, signature, weight_flaw
@@ -32,29 +33,29 @@ def grouped_mm(
     It can hit for bf16 `mat_a` [M, K], where `mat_b` is the transpose of contiguous weights [groups, N, K].
     """
     if not is_dynamo_compiling():
-        result = _try(mat_a, mat_b, offs, bias, out_dtype)
+        outputs = _select(mat_a, mat_b, offs, bias, out_dtype).run(mat_a, mat_b, offs)
+        result = outputs[0] if outputs else None
     else:
         result = _traced(mat_a, mat_b, offs) if bias is None and out_dtype in (None, torch.bfloat16) else None
     return torch_grouped_mm(mat_a, mat_b, offs=offs, bias=bias, out_dtype=out_dtype) if result is None else result
 
 
-def _try(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
-    """Count a call, and run it if a row has kernels for it. None means that the caller must run the fallback."""
+def _select(a: Tensor, b: Tensor, offs: Tensor | None, bias: Tensor | None, dtype: torch.dtype | None) -> Handler:
+    """Return the handler of a call, which runs on `a`, `b` and `offs`."""
     try:
         key = (Op.GROUPED_BF16, a.shape, a.dtype, a.device, b.shape, b.stride(), offs is None)
-        router: Router | None = ROUTERS.get(key)
+        selector: Selector | None = SELECTORS.get(key)
         of_offs = None if offs is None else signature(offs)
         layout = (type(a), a.stride(), type(b), b.dtype, b.device, of_offs, bias is None, dtype)
     except UNREADABLE:
-        return None
-    router = router or add_router(key, _request(a, b, offs))
-    if router.fallback:
-        return router.fallback.count()
+        return UNCOUNTED
+    selector = selector or add_selector(key, _request(a, b, offs))
+    if selector.fallback:
+        return selector.fallback
     assert offs is not None
     if _is_any_autocast_enabled() and not autocast.agrees(a):
-        return router.missed(autocast.OTHER_DTYPE).count()
-    route = router.routes.get(layout) or router.add(layout, _target(router.problem, a, b, offs, bias, dtype))
-    return route.run(a, b, offsets=offs)
+        return selector.missed(autocast.OTHER_DTYPE)
+    return selector.handlers.get(layout) or selector.add(layout, _target(selector.problem, a, b, offs, bias, dtype))
 
 
 def _request(a: Tensor, b: Tensor, offs: Tensor | None) -> Request | None:
@@ -77,7 +78,7 @@ def _target(
         return "the weights or the output are not bf16, or there is a bias"
     if offs.dtype != torch.int32 or offs.shape != (len(b),) or not offs.is_contiguous():
         return "the offsets are not contiguous int32, one for each group"
-    target = target_of(problem, a, [b, offs], stride_w=problem.k, bias=None, dtype=a.dtype)
+    target = target_of(problem, {"a": a, "w": b, "offsets": offs}, stride_w=problem.k, dtype=a.dtype)
     return target if isinstance(target, str) else target._replace(call=target.call._replace(family_args=MoeArgs()))
 
 

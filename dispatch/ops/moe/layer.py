@@ -12,19 +12,19 @@ from tuning_tables.ops import shape_fault
 
 from ...backends import ALIGNMENT, Call
 from ...backends.families.moe import MoeArgs
-from ...runtime.route import Route
-from ...runtime.routes import Request, Router, add_router
-from ...runtime.state import ROUTERS
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.state import SELECTORS
 from ...runtime.target import Target, target_of
 from ...tensors import autocast
 from ...tensors.layouts import HALF_OPS, UNREADABLE, dtype_name, signature
 from ...tensors.observers import needs_grad
 from ..library import TORCH_OPS, define
 from .fallback import moe_fallback
-from .late_output import CopyingRoute, may_write_early
 from .operands import MoeOperands, MoeOptions, experts_of
 
 _ID_TYPES = (torch.int32, torch.uint32, torch.int64)
+_LAUNCH_NAMES = ("a", "w", "w2", "topk_weights", "topk_ids", "scale_w", "scale_w2", "scale_a", "scale_a2", "expert_map")
+"""What a launch calls the fields of `MoeOperands` before `out`."""
 
 
 def moe(
@@ -62,45 +62,25 @@ def try_moe(operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Te
 
     The result is multiplied by `factor`.
     """
-    x, w13, w2, weights, ids, w13_scale, w2_scale, a1_scale, a2_scale, expert_map, out = operands
+    x, w13, w2, weights, ids, *scales, expert_map, out = operands
     try:
         key = (options, *[None if each is None else signature(each) for each in operands])
-        router: Router | None = ROUTERS.get(key)
+        selector: Selector | None = SELECTORS.get(key)
     except UNREADABLE:
         return None
-    router = router or add_router(key, _request(operands, options))
-    if router.fallback:
-        return router.fallback.count()
-    route = router.routes.get(()) or _add_route(router, operands, options)
-    if not route.launch:
-        return route.count()
+    selector = selector or add_selector(key, _request(operands, options))
+    handler = selector.fallback or selector.handlers.get(()) or selector.add((), _target(selector, operands, options))
+    if not handler.launch:
+        handler.count()
+        return None
     if options.weights_on_input:
         x, weights = (x * weights).to(x.dtype).contiguous(), torch.ones_like(weights)
-    weights = weights.float() if factor == 1 else weights.float() * factor
-    fixed = not router.problem.op.is_blockwise
-    return route.run(
-        x,
-        w13,
-        w2=w2,
-        topk_weights=weights.contiguous(),
-        topk_ids=(ids if ids.dtype in _ID_TYPES else ids.long()).contiguous(),
-        expert_map=None if expert_map is None else expert_map.int().contiguous(),
-        scale_w=w13_scale,
-        scale_w2=w2_scale,
-        scale_a=a1_scale if fixed else None,
-        scale_a2=a2_scale if fixed else None,
-        out=out,
-    )
-
-
-def _add_route(router: Router, operands: MoeOperands, options: MoeOptions) -> Route:
-    """Add the route for a new call. It goes through a temporary output if the kernels could write `out` too early."""
-    if not (options.writes_out_last and operands.out is not None and may_write_early(router.problem, operands.x)):
-        return router.add((), _target(router.problem, operands, options))
-    route = router.add((), _target(router.problem, operands._replace(out=None), options))
-    if route.launch:
-        route = router.routes[()] = CopyingRoute(route)
-    return route
+    weights = (weights.float() if factor == 1 else weights.float() * factor).contiguous()
+    ids = (ids if ids.dtype in _ID_TYPES else ids.long()).contiguous()
+    expert_map = None if expert_map is None else expert_map.int().contiguous()
+    if not (outputs := handler.run(x, w13, w2, weights, ids, *scales, expert_map, out)):
+        return None
+    return outputs[0] if out is None or outputs[0] is out else out.copy_(outputs[0])
 
 
 def _eager(operands: MoeOperands, options: MoeOptions) -> Tensor:
@@ -136,12 +116,18 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
 def _contiguous_call(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Call:
     """Return the `Call` that these arguments would make if the tokens and the output were contiguous."""
     call = Call.contiguous(problem, half_out=operands.x.dtype == torch.float16)
-    args = MoeArgs(experts_of(operands, options).activation, wide_ids=operands.topk_ids.element_size() != 4)
+    args = MoeArgs(experts_of(operands, options).activation, operands.topk_ids.element_size() != 4, options.w13_order)
     return call._replace(dependent=options.dependent, family_args=args)
 
 
-def _target(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Target | str:
-    x, scales = operands.x, operands.scales_used_by(problem.op)
+def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> Target | str:
+    """Return the target of a call. It has an output of its own, to copy to `out`, if `out` could be written too early.
+
+    SGLang's `out` is the layer's input, which a shared expert may be reading on another stream. A config with
+    `fuse_sum` writes the result from its routing kernel and its second GEMM, and all others from their last kernel.
+    """
+    problem, x = selector.problem, operands.x
+    scales = operands.scales_used_by(problem.op)
     if any(each.dtype != torch.float32 or not each.is_contiguous() for each in scales.values()):
         return "the scales are not contiguous fp32"
     if ("a1_scale" in scales) != ("a2_scale" in scales):
@@ -150,9 +136,11 @@ def _target(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Tar
         if problem.routing.top_k > 1:
             return "the router's weights are applied to the input, and top_k is more than 1"
         x = x.contiguous()
-    others = [each for each in operands if each is not None]
+    tensors = dict(zip(_LAUNCH_NAMES, operands, strict=False))
+    tensors |= {"a": x, "scale_a": scales.get("a1_scale"), "scale_a2": scales.get("a2_scale")}
+    tensors["d"] = None if options.writes_out_last and selector.may_write_output_early else operands.out
     as_wide_as_x = problem._replace(n=problem.k)
-    target = target_of(as_wide_as_x, x, others, stride_w=problem.k, bias=None, dtype=x.dtype, out=operands.out)
+    target = target_of(as_wide_as_x, tensors, stride_w=problem.k, dtype=x.dtype, also_aligned=("w2",))
     if isinstance(target, str):
         return target
     call = _contiguous_call(problem, operands, options)

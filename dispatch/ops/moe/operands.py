@@ -11,6 +11,7 @@ from tuning_tables.families import Routing
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import parse_activation
+from ...backends.families.moe import W13Order
 from ...formats.fp8.scales import read_scales
 from ...tensors.layouts import FP8, dtype_name
 from .fallback import ExpertWeights
@@ -58,6 +59,8 @@ class MoeOptions(NamedTuple):
     """Whether to use programmatic dependent launch."""
     writes_out_last: bool = False
     """Whether only the call's last kernel, after both GEMMs, may write `out`. Another stream may be reading it."""
+    w13_order: W13Order = W13Order.GATE_FIRST
+    """Only `try_moe` takes another order, for an engine, whose own kernel is then the fallback."""
 
 
 def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:

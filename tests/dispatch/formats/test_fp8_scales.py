@@ -5,12 +5,11 @@ import torch
 
 import dispatch
 from dispatch.backends.quantization import Quantization, ScaleMode
-from dispatch.ops.dense.scaled import try_scaled_mm
 from dispatch.ops.elementwise import elementwise
 from dispatch.tensors.layouts import FP8
 from tests.dispatch.expert_rows import layer, tune
 from tests.dispatch.experts import assert_right, call_moe
-from tests.dispatch.tensors import counts, normal
+from tests.dispatch.tensors import counts, for_engine, normal
 from tuning_tables import InputError, Op
 
 pytestmark = pytest.mark.usefixtures("hopper_or_stand_in")
@@ -85,5 +84,5 @@ def test_a_plugin_leaves_scales_that_are_not_fp32_to_the_engine(tuned, form):
     tuned("fp8_block")
     a, b = normal(8, 256).to(FP8), normal(512, 256).to(FP8).t()
     scale_a, scale_b = powers_of_two(normal(8, 2)), powers_of_two(normal(2, 4))
-    assert isinstance(try_scaled_mm(a, b, scale_a, scale_b, None, torch.bfloat16, False), torch.Tensor)
-    assert try_scaled_mm(a, b, scale_a, form(scale_b), None, torch.bfloat16, False) is None
+    assert isinstance(for_engine(a, b, scale_a, scale_b, fast=False), torch.Tensor)
+    assert for_engine(a, b, scale_a, form(scale_b), fast=False) is None

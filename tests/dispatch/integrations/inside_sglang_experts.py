@@ -24,6 +24,7 @@ import dispatch
 from dispatch.backends import get_backend
 from dispatch.backends.activations import Activation
 from dispatch.integrations import coverage
+from dispatch.integrations.worker import WORKER
 from tests.builders import H100
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
@@ -218,7 +219,7 @@ def test_a_rank_of_expert_parallelism_uses_the_rows_for_its_share(tmp_path):
     model, expected = tuned_model(tmp_path, "bf16")
     tune_experts(Op.MOE_BF16, N, K, Routing(4, 2, 8), "sglang")
     layer_of(model).moe_runner_config.num_experts = 8
-    coverage.reset(), plugin._served.clear()
+    WORKER.coverage.clear(), WORKER.expert_layers.clear()
     coverage.serve("sglang", [], plugin.plan_layers(model))
     weights, ids = routing_of(tokens(5))
     ids[::2, 0] = -1

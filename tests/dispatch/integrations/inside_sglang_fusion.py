@@ -16,6 +16,7 @@ from torch.nn import functional
 import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
+from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, HIDDEN, assert_close
@@ -32,9 +33,9 @@ def fused_model(folder, form):
 
 def ran(module, *arguments, **options):
     """Its result, and the fused calls that it made."""
-    coverage.RAN.clear()
+    WORKER.coverage.fused.clear()
     stand_in.launched.clear()
-    return module(*arguments, **options), dict(coverage.RAN)
+    return module(*arguments, **options), dict(WORKER.coverage.fused)
 
 
 def exact_mlp(expected, x, activation=functional.silu):

@@ -29,6 +29,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 import dispatch
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm import graph_sizes, hooks, kernel_classes, kernels, layers
+from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
@@ -256,7 +257,7 @@ def test_a_router_hits_unless_its_output_is_fp32(tmp_path):
     config = start(tmp_path).vllm_config
     with set_current_vllm_config(config):
         routers = [GateLinear(256, 64, out_dtype=out, params_dtype=torch.bfloat16) for out in (None, torch.float32)]
-    coverage.reset()
+    WORKER.coverage.clear()
     coverage.serve("vllm", layers.plan_layers(routers, config).values())
     x, weight = torch.randn(20, 256).bfloat16(), routers[0].weight.normal_()
     assert_close(routers[0](x)[0], x @ weight.T, 0.01)

@@ -9,6 +9,7 @@ from tests.dispatch.integrations.inside_vllm_experts import engine, kernel_of, r
 from vllm.v1.worker import workspace
 
 import dispatch
+from dispatch.backends import get_backend
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm.experts_kernel import load_layer
 from dispatch.ops.moe.fallback import ExpertWeights
@@ -166,23 +167,48 @@ def test_cutlass_keeps_calls_with_the_routers_weights_on_the_input(tmp_path, ker
     assert expert_counts(coverage.report()) == [(0, 1)]
 
 
-@pytest.mark.parametrize(
-    ("form", "backend", "kernel", "layout"),
+each_flashinfer_layer = pytest.mark.parametrize(
+    ("form", "backend", "kernel"),
     [
-        pytest.param("bf16", "auto", "flashinfer_cutedsl", "interleaved", marks=newest_only),
-        pytest.param("fp16", "auto", "flashinfer_cutedsl", "interleaved", marks=newest_only),
-        ("tensor", "auto", "flashinfer_cutlass", "swapped"),
-        ("block", "flashinfer_cutlass", "flashinfer_cutlass", "swapped"),
+        pytest.param("bf16", "auto", "flashinfer_cutedsl", marks=newest_only),
+        pytest.param("fp16", "auto", "flashinfer_cutedsl", marks=newest_only),
+        ("tensor", "auto", "flashinfer_cutlass"),
+        ("block", "flashinfer_cutlass", "flashinfer_cutlass"),
     ],
 )
-def test_weights_that_vllm_rearranged_stay_with_it_even_where_a_row_won(
-    tmp_path, kernels, form, backend, kernel, layout
+
+
+@each_flashinfer_layer
+def test_a_row_that_beat_flashinfer_reads_the_weights_as_vllm_rearranged_them(
+    tmp_path, kernels, monkeypatch, form, backend, kernel
 ):
-    expected, x = moe_checkpoints.write(tmp_path, form), tokens(3, form)
+    expected, x = moe_checkpoints.write(tmp_path, form), tokens(9, form)
     tune_experts(OPS[form], N, K, ROUTING, f"vllm/{kernel}")
-    assert_close(run_block(start(tmp_path, moe_backend=backend), x), expected(x), 0.1)
-    assert (expert_counts(coverage.report()), kernels.ran) == ([], [kernel])
-    assert any(f"with gate and up rows {layout}" in each for each in coverage.report()["reasons"])
+    ours, built = get_backend("sm90_moe"), []
+    monkeypatch.setattr(ours, "build", lambda *job: built.append(ours.build_key(*job)))
+    worker = start(tmp_path, moe_backend=backend)
+    at_load, hit = set(built), run_block(worker, x[:8])
+    assert (expert_counts(coverage.report()), kernels.ran, built[-1] in at_load) == ([(1, 0)], [], True)
+    missed = run_block(worker, x)
+    assert (expert_counts(coverage.report()), kernels.ran) == ([(1, 1)], [kernel])
+    assert_close(hit, expected(x[:8]), 0.1 if OPS[form].is_fp8 else 0.01)
+    assert_close(hit, missed[:8], 0.05 if OPS[form].is_fp8 else 0.01)
+
+
+@each_flashinfer_layer
+def test_flashinfer_keeps_its_autotuning_and_a_layer_whose_row_raced_only_triton(
+    tmp_path, kernels, form, backend, kernel
+):
+    moe_checkpoints.write(tmp_path, form)
+    tune_experts(OPS[form], N, K, ROUTING, f"vllm/{kernel}")
+    worker = start(tmp_path, moe_backend=backend)
+    with kernels.autotune(tuning_buckets=(8,), round_up=True):
+        run_block(worker, tokens(3, form))
+    assert kernels.tuned == [(8,)]
+    tune_experts(OPS[form], N, K, ROUTING, "vllm/triton")
+    dispatch.reload()
+    run_block(worker, tokens(3, form))
+    assert (expert_counts(coverage.report()), kernels.ran) == ([(0, 1)], [kernel] * 2)
 
 
 @pytest.mark.parametrize(("form", "backend"), [("block", "auto"), *((form, "triton") for form in OPS)])

@@ -22,6 +22,7 @@ import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm import uncompiled
+from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels, vllm_hand_fused
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, HIDDEN, LAYERS, QUANTIZATION, assert_close
@@ -57,10 +58,10 @@ def fused_llama(folder, form, **options):
 
 def ran(call, *arguments):
     """Return the call's result, and the fused calls that it made."""
-    coverage.RAN.clear()
+    WORKER.coverage.fused.clear()
     for record in (stand_in.launched, stand_in.released_early, engine_kernels.ran):
         record.clear()
-    return call(*arguments), dict(coverage.RAN)
+    return call(*arguments), dict(WORKER.coverage.fused)
 
 
 def logits(worker, m):

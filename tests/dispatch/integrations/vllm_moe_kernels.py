@@ -45,6 +45,11 @@ class Kernels:
 
     def __init__(self):
         self.ran, self.tuned, self.buckets, self.tactics_fail = [], [], None, False
+        self.reset_statistics()
+
+    @property
+    def is_tuning_mode(self):
+        return bool(self.buckets)
 
     def reset_statistics(self):
         self.stats = SimpleNamespace(failed_profiling_count=defaultdict(set), tuned_op_successful_configs={})

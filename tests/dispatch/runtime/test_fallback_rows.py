@@ -4,7 +4,7 @@ import pytest
 
 import dispatch
 from dispatch.backends import get_backend
-from dispatch.ops.dense.half import try_linear
+from dispatch.ops.dense.half import run_linear
 from tests.builders import CUBLASLT_13_1_0, row, sm90, table
 from tests.dispatch import stand_in, tensors
 from tests.dispatch.tensors import close, counts, normal
@@ -32,7 +32,7 @@ def test_the_fallback_runs_and_torch_takes_the_rest_as_a_hit():
 
 
 def test_a_chained_call_runs_the_plain_row_as_a_plain_call():
-    assert try_linear(normal(8, 256), normal(512, 256), dependent=True, constant=True) is not None
+    assert run_linear(normal(8, 256), normal(512, 256), dependent=True, constant=True) is not None
     assert [(call.dims, call.constant_weights) for call in stand_in.launched] == [((), True)]
 
 

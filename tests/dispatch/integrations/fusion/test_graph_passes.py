@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("gpu_or_stand_in")
 
 
 def add_norm(x, residual, weight):
-    return TORCH_OPS.engine_step.default(x, residual, weight, 1e-5, None, *elementwise_ops.NOT_ROUNDED)
+    return TORCH_OPS.engine_step.default(x, residual, weight, 1e-5, None, *elementwise_ops.NOT_QUANTIZED)
 
 
 def in_a_row(count, swapped=False):

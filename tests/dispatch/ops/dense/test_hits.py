@@ -15,9 +15,8 @@ import dispatch
 from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.errors import BuildError, MissError
 from dispatch.formats.fp8.fallback import reference_scaled_mm
-from dispatch.ops.dense.scaled import try_scaled_mm
 from tests.dispatch import tensors
-from tests.dispatch.tensors import FP8, close, counts, normal, scales
+from tests.dispatch.tensors import FP8, close, counts, for_engine, normal, scales
 from tuning_tables import TorchConfig, find_table, write_table
 from tuning_tables.files import user_tables_dir
 
@@ -215,9 +214,9 @@ def test_an_engines_call_forms_hit_unless_the_row_lost_to_its_kernel(tuned):
     b, bias = parameter(normal(512, 256, dtype=FP8).t()), parameter(normal(512))
     for m, per_token, shape_b in itertools.product((1, 40, 300), (True, False), ((512, 1), (1,), ())):
         operands = (normal(m, 256, dtype=FP8), b, scales(m, 1) if per_token else scales(1), parameter(scales(*shape_b)))
-        close(try_scaled_mm(*operands, bias, torch.bfloat16, True), reference_scaled_mm("fp8_row", *operands, bias))
+        close(for_engine(*operands, bias), reference_scaled_mm("fp8_row", *operands, bias))
     raced_vllm(9.0)
-    assert try_scaled_mm(*operands, bias, torch.bfloat16, True) is None
+    assert for_engine(*operands, bias) is None
     assert (counts(), dispatch.stats().by_miss[0].curable) == ((18, 1), False)
 
 
@@ -228,7 +227,7 @@ def test_in_an_engine_a_guess_runs_only_where_similar_weights_won_clearly(tuned,
     dispatch.configure(on_miss="guarded")
     for m, n, expected in ((5, 640, guessed), (300, 640, False), (5, 1280, False)):
         operands = (normal(m, 384, dtype=FP8), normal(n, 384, dtype=FP8).t(), scales(m, 1), scales(n, 1))
-        out = try_scaled_mm(*operands, None, torch.bfloat16, True)
+        out = for_engine(*operands)
         assert (out is not None) == expected
         if expected:
             close(out, reference_scaled_mm("fp8_row", *operands))
@@ -239,11 +238,11 @@ def test_in_an_engine_a_torch_row_that_beat_it_runs_torchs_call(tuned):
     tuned("fp8_row_fast", configs=[TorchConfig()] * 2)
     operands = (normal(48, 256, dtype=FP8), normal(512, 256, dtype=FP8).t(), scales(48, 1), scales(512, 1))
     raced_vllm(11.0)
-    by_torch = try_scaled_mm(*operands, None, torch.bfloat16, True)
-    close(by_torch(operands, None, torch.bfloat16), reference_scaled_mm("fp8_row", *operands))
-    assert try_scaled_mm(*operands[:3], operands[3].half(), None, torch.bfloat16, True) is None
+    close(for_engine(*operands), reference_scaled_mm("fp8_row", *operands))
+    assert dispatch.stats().torch_hits == 1
+    assert for_engine(*operands[:3], operands[3].half()) is None
     raced_vllm(9.0)
-    assert (try_scaled_mm(*operands, None, torch.bfloat16, True), counts()[1]) == (None, 1)
+    assert (for_engine(*operands), counts()[1]) == (None, 1)
 
 
 @pytest.mark.parametrize("which", range(3))

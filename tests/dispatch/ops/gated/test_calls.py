@@ -13,7 +13,7 @@ from torch.nn import functional
 import dispatch
 from dispatch.backends.quantization import Quantization, ScaleMode
 from dispatch.formats.fp8.quantize import dequantize_weight, quantize_reference, quantize_weight
-from dispatch.ops.dense.half import try_linear
+from dispatch.ops.dense.half import run_linear
 from dispatch.ops.elementwise import elementwise
 from tests.builders import row, sm90, table
 from tests.dispatch import stand_in, tensors
@@ -128,7 +128,7 @@ def test_only_a_call_with_constant_weights_gets_a_chained_row(monkeypatch):
     rows = row(1, 64, op="bf16"), row(1, 8, op="bf16", config=sm90(op="bf16", num_pipeline_stages=9), dims=(CHAINED,))
     merge_table(table(*rows), user_tables_dir())
     for m, constant in ((8, False), (8, True), (9, True)):
-        assert try_linear(normal(m, 256), normal(512, 256), dependent=True, constant=constant) is not None
+        assert run_linear(normal(m, 256), normal(512, 256), dependent=True, constant=constant) is not None
     assert [(each.dims, each.constant_weights) for each in stand_in.launched] == [
         ((), False),
         ((CHAINED,), True),

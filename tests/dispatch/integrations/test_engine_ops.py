@@ -1,6 +1,8 @@
-"""A repeated call of an engine's op gives what its first call would have: on a card, and on the CPU standing in."""
+"""A repeated call of an engine's op gives what its first call would have: on a GPU, and on the CPU standing in."""
 
+import copy
 import operator
+from concurrent.futures import Future
 from functools import partial
 
 import pytest
@@ -10,30 +12,31 @@ from torch.nn import functional
 
 import dispatch
 from dispatch.errors import CudaError
-from dispatch.integrations import constant_weights, gemm_ops, shortcuts
+from dispatch.integrations import engine_ops, gemm_ops
 from dispatch.integrations.fusion import elementwise_ops, gated_op
+from dispatch.integrations.worker import WORKER
 from dispatch.ops.library import TORCH_OPS
-from dispatch.runtime.state import SHORTCUTS
+from dispatch.runtime import selection
+from dispatch.runtime.state import BINDINGS
 from tests.dispatch.tensors import FP8, close, counts, normal, scales
 from tuning_tables import TorchConfig
 
 pytestmark = pytest.mark.usefixtures("gpu_or_stand_in")
 
-scaled = gemm_ops.scaled_product("test_scaled_mm", gemm_ops.FP8_FAST, lambda *_: pytest.fail("it missed"))
+scaled = gemm_ops.scaled_gemm("test_scaled_mm", gemm_ops.FP8_FAST, lambda *_: pytest.fail("it missed"))
 BY_TOKEN, BY_GROUP = (("token", False, 1, None), ("group", False, 4, None))
 
 
 @pytest.fixture(autouse=True)
 def repeated(monkeypatch):
-    """The results of the calls that took a shortcut."""
-    run, found = shortcuts._Shortcut.run, []
+    """The bindings of the calls that found theirs, and so selected nothing."""
+    run, known, found = engine_ops.Binding.run, [], []
 
-    def run_and_note(shortcut, tensors):
-        if (result := run(shortcut, tensors)) is not None:
-            found.append(result)
-        return result
+    def run_and_note(binding, tensors):
+        (found if any(binding is each for each in known) else known).append(binding)
+        return run(binding, tensors)
 
-    monkeypatch.setattr(shortcuts._Shortcut, "run", run_and_note)
+    monkeypatch.setattr(engine_ops.Binding, "run", run_and_note)
     with torch.no_grad():
         yield found
 
@@ -49,22 +52,26 @@ def bits(result):
 
 def outcome(call, arguments):
     """The bits of a call's result, and what it adds to each count."""
-    before = gemm_ops.CALLS + elementwise_ops.RAN, counts()
-    result = bits(call(*arguments))
-    return result, gemm_ops.CALLS + elementwise_ops.RAN - before[0], [*map(operator.sub, counts(), before[1])]
+    WORKER.coverage.clear()
+    before, result = counts(), bits(call(*arguments))
+    return result, copy.deepcopy(WORKER.coverage), [*map(operator.sub, counts(), before)]
 
 
 CALLS = {
     "linear": (gemm_ops.linear, "engine_linear", lambda: (normal(2, 3, 256), normal(512, 256), normal(512))),
     "scaled": (scaled, "test_scaled_mm", lambda: (*fp8_operands(), None)),
-    "gated": (gated_op.product, "engine_gated", lambda: ("test_scaled_mm", *fp8_operands(), None, "silu", *BY_TOKEN)),
+    "gated": (
+        gated_op.gated_gemm,
+        "engine_gated",
+        lambda: ("test_scaled_mm", *fp8_operands(), None, "silu", *BY_TOKEN),
+    ),
     "norm": (
         elementwise_ops.step,
         "engine_step",
         lambda: (normal(5, 256), normal(5, 256), normal(256), 1e-5, None, *BY_GROUP),
     ),
     "pair": (
-        elementwise_ops.add_norm,
+        elementwise_ops.ADD_NORM.call,
         "engine_add_norm",
         lambda: (*normal(3, 5, 256), normal(256), 1e-5, False, *BY_TOKEN),
     ),
@@ -86,24 +93,26 @@ def test_the_bits_and_the_counts_are_those_of_a_first_call(tuned, repeated, name
     call(*draw())
     again = outcome(call, arguments)
     assert len(repeated) == 1
-    SHORTCUTS.clear()
+    BINDINGS.clear()
     assert again == outcome(call, arguments)
     assert len(repeated) == 1
 
 
-def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
+def test_tensors_of_another_form_are_selected_for_anew(tuned, repeated):
     tuned("bf16")
     x, weight = normal(5, 256), normal(512, 256)
-    gemm_ops.linear(x, weight, None)
     for other in (
         (normal(5, 264)[:, :256], weight),
-        (normal(5 * 256 + 1)[1:].view(5, 256), weight),
         (x._neg_view(), weight),
         (x, weight._neg_view()),
         (x, normal(256, 512).t()),
         (x.half(), weight.half()),
     ):
+        gemm_ops.linear(x, weight, None)
         close(gemm_ops.linear(*other, None), functional.linear(*other))
+        assert not repeated
+        BINDINGS.clear()
+    gemm_ops.linear(x, weight, None)
     with torch.autocast(x.device.type, torch.float16):
         assert gemm_ops.linear(x, weight, None).dtype == torch.float16
     with torch.enable_grad():
@@ -113,17 +122,17 @@ def test_tensors_of_another_form_take_the_usual_way(tuned, repeated):
     assert not repeated
 
 
-def test_nothing_is_learnt_from_shared_operands(repeated):
+def test_a_binding_from_shared_operands_serves_distinct_ones(repeated):
     x, residual, weight = normal(5, 256), normal(5, 256), normal(256)
-    elementwise_ops.step(x, x, weight, 1e-5, None, *elementwise_ops.NOT_ROUNDED)
-    close(elementwise_ops.step(x, residual, weight, 1e-5, None, *elementwise_ops.NOT_ROUNDED)[1], x + residual)
-    assert not repeated
+    elementwise_ops.step(x, x, weight, 1e-5, None, *elementwise_ops.NOT_QUANTIZED)
+    close(elementwise_ops.step(x, residual, weight, 1e-5, None, *elementwise_ops.NOT_QUANTIZED)[1], x + residual)
+    assert len(repeated) == 1
 
 
-def test_a_first_call_of_another_form_does_not_keep_later_ones_from_their_shortcut(repeated):
+def test_a_first_call_of_another_form_does_not_keep_later_ones_from_their_binding(repeated):
     x, weight = normal(5, 256), normal(256)
     for each in (weight, *[torch.nn.Parameter(weight)] * 5):
-        elementwise_ops.step(x, None, each, 1e-5, None, *elementwise_ops.NOT_ROUNDED)
+        elementwise_ops.step(x, None, each, 1e-5, None, *elementwise_ops.NOT_QUANTIZED)
     assert len(repeated) == 4
 
 
@@ -145,23 +154,23 @@ def test_a_miss_or_a_torch_row_is_handed_over_with_the_same_bits_and_counts(
     call(*draw())
     again = outcome(call, arguments)
     assert len(repeated) == shortened
-    SHORTCUTS.clear()
+    BINDINGS.clear()
     assert again == outcome(call, arguments)
 
 
-def test_a_refusal_for_an_address_is_not_repeated(tuned, repeated):
+def test_addresses_are_checked_at_each_call(tuned, repeated):
     tuned("bf16")
     weight = normal(512, 256)
-    gemm_ops.linear(normal(5 * 256 + 1)[1:].view(5, 256), weight, None)
-    gemm_ops.linear(normal(5, 256), weight, None)
-    assert counts() == (1, 1)
+    for x in [normal(5 * 256 + 1)[1:].view(5, 256), normal(5, 256)] * 2:
+        close(gemm_ops.linear(x, weight, None), functional.linear(x, weight))
+    assert (counts(), len(repeated)) == ((2, 2), 3)
 
 
 def test_a_constant_weights_launch_is_not_repeated_for_another_weight(tuned, repeated):
     tuned("bf16")
     x, layer = normal(5, 256), torch.nn.Linear(1, 1)
     layer.weight = torch.nn.Parameter(normal(512, 256))
-    constant_weights.declare([layer])
+    WORKER.declare_constant_weights([layer])
     gemm_ops.linear(x, layer.weight, None)
     gemm_ops.linear(x, torch.nn.Parameter(normal(512, 256)), None)
     assert not repeated
@@ -169,7 +178,7 @@ def test_a_constant_weights_launch_is_not_repeated_for_another_weight(tuned, rep
     assert repeated
 
 
-def test_new_tables_and_a_failed_launch_end_a_shortcut(tuned, repeated):
+def test_new_tables_and_a_failed_launch_end_a_binding(tuned, repeated):
     tuned("bf16")
     x, weight = normal(5, 256), normal(512, 256)
     gemm_ops.linear(x, weight, None)
@@ -177,11 +186,33 @@ def test_new_tables_and_a_failed_launch_end_a_shortcut(tuned, repeated):
     def fail(*_, **__):
         raise CudaError("CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES")
 
-    (shortcut,) = SHORTCUTS.values()
-    shortcut._launch = fail
+    (binding,) = BINDINGS.values()
+    binding.handler.launch = fail
     close(gemm_ops.linear(x, weight, None), functional.linear(x, weight))
-    SHORTCUTS.clear()
+    assert (counts(), BINDINGS) == ((1, 1), {})
+    dispatch.reload()
     gemm_ops.linear(x, weight, None)
     tuned("bf16", configs=[TorchConfig()] * 2)
     gemm_ops.linear(x, weight, None)
-    assert (repeated, dispatch.stats().hits) == ([], 4)
+    assert (repeated, dispatch.stats().hits, dispatch.stats().torch_hits) == ([binding], 3, 1)
+
+
+def test_a_kernel_that_was_still_being_built_runs_once_it_is_ready(tuned, monkeypatch):
+    tuned("bf16")
+    dispatch.configure(background_compile=True)
+    x, weight, build = normal(5, 256), normal(512, 256), Future()
+    monkeypatch.setattr(selection, "pending_build", lambda *_: None if build.done() else build)
+    gemm_ops.linear(x, weight, None), gemm_ops.linear(x, weight, None)
+    build.set_result(None)
+    gemm_ops.linear(x, weight, None)
+    assert counts() == (1, 2)
+
+
+def test_alike_layers_share_a_binding_and_each_launches_on_its_own_weight(tuned, repeated):
+    tuned("bf16")
+    x, layers = normal(5, 256), [(normal(512, 256), normal(512)) for _ in range(3)]
+    for layer in layers:
+        close(gemm_ops.LINEAR.bind(..., *layer)(x), functional.linear(x, *layer))
+    assert (counts(), len(repeated)) == ((3, 0), 2)
+    dispatch.configure(disable=True)
+    assert gemm_ops.LINEAR.bind(..., *layers[0], on_miss=lambda given: given)(x) is x
