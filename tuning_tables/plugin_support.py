@@ -4,17 +4,13 @@ from dataclasses import replace
 
 from .devices import DeviceLimits
 from .families import LORA
-from .rivals import as_precise_as_cutlass, stock_rivals
+from .rivals import as_precise_as_cutlass
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct
 
 _HOPPER = 90
 _DEEP_GEMM_N = 64
 _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
-_FLASHINFER = (
-    "vllm gives these experts to FlashInfer, which the plugin cannot replace; "
-    "with --moe-backend triton, rows can serve them"
-)
 
 
 def as_served_on(workload: Workload, limits: DeviceLimits) -> Workload:
@@ -35,22 +31,12 @@ def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
     Estimates use this. Sweeps still tune those layers, since other flags let the plugin serve them.
     """
     workload = as_served_on(workload, limits)
-    if workload.engine != "vllm":
+    if workload.engine != "vllm" or not workload.data_parallel:
         return workload
-    shapes = (replace(shape, not_served=_vllm_experts_fault(shape, workload, limits)) for shape in workload.shapes)
+    shapes = (
+        replace(each, not_served=_DATA_PARALLEL) if each.op.family.engine_kernel else each for each in workload.shapes
+    )
     return replace(workload, shapes=tuple(shapes))
-
-
-def _vllm_experts_fault(layer: Shape, workload: Workload, limits: DeviceLimits) -> str:
-    """Return why the plugin leaves a layer to vLLM, or an empty text. Only vLLM's MoE kernels add any reasons."""
-    if not layer.op.family.engine_kernel:
-        return layer.not_served
-    if workload.data_parallel:
-        return _DATA_PARALLEL
-    if layer.not_served or layer.dynamic_scales:  # FlashInfer's per-tensor kernel needs fixed input scales
-        return layer.not_served
-    (rival,) = stock_rivals("vllm", layer.weight, limits.arch)
-    return _FLASHINFER if rival.name.startswith("vllm/flashinfer") else ""
 
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:

@@ -51,8 +51,6 @@ class Shape:
     """With `loras` and `lora_rank`, a LoRA op's `Adapters`."""
     takes_adapters: bool = True
     """False where the engine gives the layer no LoRA slots, since no adapter targets it."""
-    dynamic_scales: bool = False
-    """For experts in per-tensor FP8: True where the checkpoint has no fixed input scales."""
 
     @property
     def weight(self) -> WeightKey:
@@ -83,7 +81,7 @@ class Shape:
 _SHAPE_DIMENSIONS = [name for name in DIMENSIONS if name != "fallback"]  # only rows have that one
 _OF_LAYER = (*Routing._fields, "engine")
 """Fields that one expert's weight may have, to describe its layer, without their being part of its key."""
-_OPTIONAL = ("label", "m_max", "not_served", "dynamic_scales", *_SHAPE_DIMENSIONS)
+_OPTIONAL = ("label", "m_max", "not_served", *_SHAPE_DIMENSIONS)
 
 
 class OtherFormat(NamedTuple):

@@ -40,7 +40,6 @@ class ListedShape(BaseModel):
     loras: Number | None = None
     lora_rank: Number | None = None
     lora_slices: Number | None = None
-    dynamic_scales: bool = False
 
 
 class EstimateRequest(BaseModel):

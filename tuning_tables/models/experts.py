@@ -79,11 +79,7 @@ def _expert_layer(op: Op, parts: list[LinearLayer], shared: list[LinearLayer], r
     if routings[0].fault:
         return ExpertLayer((), routings[0].fault, parts)
     labelled = zip(routings, (EXPERTS, FEWER_EXPERTS), strict=False)
-    dynamic = op is Op.MOE_FP8_TENSOR_FAST and down.format.lone_token
-    shapes = tuple(
-        Shape(op, width, hidden, label=label, dynamic_scales=dynamic, **dict(routing.dims))
-        for routing, label in labelled
-    )
+    shapes = tuple(Shape(op, width, hidden, label=label, **dict(routing.dims)) for routing, label in labelled)
     return ExpertLayer(shapes, fault, parts + shared if joined else parts)
 
 

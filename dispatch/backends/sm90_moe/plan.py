@@ -13,6 +13,7 @@ from ...cuda.launcher import ceil_div
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..call import Call
+from ..families.moe import INTERLEAVED_ROWS, W13Order
 from ..sm90 import plan as dense
 from ..sm90.params import Params
 from .params import MoeParams
@@ -90,7 +91,9 @@ def _product(
         tokens = tokens._replace(rows=layer.max_rows)
     else:
         tokens, weights = tokens._replace(rows=call.m, stride=call.stride_a), weights._replace(stride=call.stride_w)
-    weights = weights._replace(rows=layer.experts * halves * n, box_rows=tile_n // halves)
+    is_interleaved = dict(kernel.macros)["W13_ORDER"] == W13Order.INTERLEAVED
+    box_rows = min(tile_n // halves, INTERLEAVED_ROWS) if is_interleaved else tile_n // halves
+    weights = weights._replace(rows=layer.experts * halves * n, box_rows=box_rows)
     slots = layer.max_tiles * ceil_div(n, tile_n // halves)
     if max(slots, weights.rows) > _MAX_COUNT:
         raise UnsupportedCallError("there are too many tiles or rows of weights")
@@ -147,3 +150,5 @@ def _check(call: Call) -> None:
         raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
     if call.op.is_moe and call.stride_w != call.k:
         raise UnsupportedCallError("the experts' weights must be contiguous")
+    if call.family_args.w13_order is W13Order.INTERLEAVED and (call.op.is_fp8 or call.n % INTERLEAVED_ROWS):
+        raise UnsupportedCallError(f"interleaved gate and up rows must be 16-bit, in groups of {INTERLEAVED_ROWS}")

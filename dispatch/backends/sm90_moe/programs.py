@@ -14,6 +14,7 @@ from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comment
 from ..activations import Activation
 from ..base import require_op
 from ..call import Call
+from ..families.moe import INTERLEAVED_ROWS
 from ..sm90 import program as dense
 from . import params
 
@@ -41,6 +42,7 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
         macros["DIRECT"] = config.tilings[at].direct_store
+        macros |= {"W13_ORDER": int(call.family_args.w13_order) * gated, "INTERLEAVED_ROWS": INTERLEAVED_ROWS}
         activation = list(Activation).index(call.family_args.activation) if gated else 0
         return small("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 

@@ -237,36 +237,37 @@ def test_on_ada_block_fp8_is_not_served_but_the_engines_kernel_for_experts_is_tu
 @pytest.mark.parametrize(
     ("words", "status"),
     [
-        ("qwen3-30b-a3b-bf16", "not served"),
-        ("qwen3-30b-a3b-bf16 --op fp16", "not served"),
-        ("mixtral-8x7b-fp8", "not served"),
-        ("qwen3-30b-a3b-fp8 --tp 2 --ep 2", "not served"),
+        ("qwen3-30b-a3b-bf16 --op fp16", "untuned"),
+        ("qwen3-30b-a3b-fp8 --tp 2 --ep 2", "untuned"),
         ("qwen3-30b-a3b-fp8 --tp 2", "untuned"),
         ("qwen3-30b-a3b-bf16 --op fp8_row", "untuned"),
         ("qwen3-30b-a3b-bf16 --quantization fp8", "untuned"),
         ("qwen3-30b-a3b-bf16 --device l40s", "untuned"),
         ("qwen3-30b-a3b-bf16 --tp 2 --engine sglang", "untuned"),
+        ("qwen3-30b-a3b-bf16 --tp 1 --ep 2", "not served"),
     ],
 )
-def test_only_experts_that_vllm_gives_to_flashinfer_are_not_served(cli, words, status):
-    result, statuses = estimated(cli, "--model", *words.split())
-    names_flag = "--moe-backend triton" in "".join(result["notes"])
-    assert (statuses["experts"], names_flag) == ({status}, status == "not served")
+def test_experts_are_served_unless_vllms_ranks_exchange_tokens(cli, words, status):
+    assert estimated(cli, "--model", *words.split())[1]["experts"] == {status}
 
 
 @pytest.mark.parametrize(
     ("op", "rival", "hits", "saved_us"),
-    [(Op.MOE_BF16, "vllm/flashinfer_cutedsl", 0, 0), (Op.MOE_FP8_ROW_FAST, "vllm/cutlass", 3, 12)],
+    [
+        (Op.MOE_BF16, "vllm/flashinfer_cutedsl", 3, 12),
+        (Op.MOE_BF16, "vllm/triton", 0, 0),
+        (Op.MOE_FP8_ROW_FAST, "vllm/cutlass", 3, 12),
+    ],
 )
-def test_a_winning_row_saves_time_only_where_the_plugin_can_take_the_experts(op, rival, hits, saved_us):
+def test_a_winning_row_saves_time_only_if_it_beat_vllms_default_kernel(op, rival, hits, saved_us):
     layer, tiling = Shape(op, 512, 256, count=3, experts=8, top_k=2), Tiling(128, 128 // op.element_bytes, 128, 3, 1)
     won = row(op=op, config=Sm90MoeConfig.of(64, tiling, tiling), dims=layer.weight.dims, rivals_us={rival: 14.0})
     result = estimate(Workload("model", (layer,), engine="vllm"), [Entry(table(won), "user")], "h100", [64])
     assert [(step.calls, step.hits, step.saved_us) for step in result.steps] == [(3, hits, saved_us)]
-    assert result.command is None
+    assert (result.command is None) == bool(hits)
 
 
-def test_a_sweep_still_tunes_the_experts_that_need_a_flag(cli, monkeypatch):
+def test_a_sweep_for_vllm_tunes_the_experts_too(cli, monkeypatch):
     swept = set()
     monkeypatch.setattr(
         "tuner.cli.commands.sweep._compile", lambda jobs, *_: swept.update(job[0].top.op for job in jobs)

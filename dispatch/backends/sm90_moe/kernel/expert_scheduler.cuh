@@ -6,18 +6,32 @@
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // of a tile's output
 constexpr int SLICE_ELEMENTS = FP8 ? 128 : 64;
 
+// The orders of the gate's and up's rows in an expert, as `W13Order` in `families/moe.py` describes them.
+enum { GATE_FIRST, UP_FIRST, INTERLEAVED };
+// One TMA box is a tile's gate or up, or as much of it as lies together.
+constexpr int BOX_ROWS = W13_ORDER == INTERLEAVED && WIDTH > INTERLEAVED_ROWS ? INTERLEAVED_ROWS : WIDTH;
+static_assert(W13_ORDER != INTERLEAVED || (GATED && !FP8), "a span of weight scales must lie together");
+
 struct ExpertTile {
   int expert;
   int index;    // among the tiles of tokens
   int m, rows;  // its first row, and how many are real
   int n;        // its first column of the output
 
-  // An expert's weight has `p.n` rows, or that many for the gate and then as many for up.
+  // An expert's weight has `p.n` rows, or that many for the gate and as many for up.
   DEVICE static int expert_rows(const Params& p) { return GATED ? 2 * p.n : p.n; }
 
-  // Of the tile's row `i`, within its expert. One past the edge is clamped: its result is not stored.
+  // A tile holds the gate's rows and then up's. Its row `i` is row `n + i + shift` of its expert.
+  DEVICE static int shift(const Params& p, int n, int i) {
+    if constexpr (W13_ORDER == UP_FIRST) return i >= WIDTH ? -WIDTH : p.n;
+    if constexpr (W13_ORDER == INTERLEAVED)
+      return u32(n + i % WIDTH) / INTERLEAVED_ROWS * INTERLEAVED_ROWS + (i >= WIDTH ? -WIDTH : INTERLEAVED_ROWS);
+    return GATED && i >= WIDTH ? p.n - WIDTH : 0;
+  }
+
+  // Returns the tile's row `i` as a row of its expert. One past the edge is clamped: its result is not stored.
   DEVICE int weight_row(const Params& p, int i) const {
-    return min(n + i + (GATED && i >= WIDTH ? p.n - WIDTH : 0), expert_rows(p) - 1);
+    return min(n + i + shift(p, n, i), expert_rows(p) - 1);
   }
 };
 

@@ -18,8 +18,14 @@ DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& m
       UNROLLED for (int s = 0; s < SLICES; ++s) {
         const u32 to = shared.slice(at.stage, s) + (SWAPPED ? 0 : p.q_offset);
         const int column = (k * SLICES + s) * SLICE_ELEMENTS;
-        tma_load(to, map_w, column, row, full.address, p.policy_w);
-        if constexpr (GATED) tma_load(to + WIDTH * SLICE_BYTES, map_w, column, row + p.n, full.address, p.policy_w);
+        if constexpr (W13_ORDER == GATE_FIRST) {
+          tma_load(to, map_w, column, row, full.address, p.policy_w);
+          if constexpr (GATED) tma_load(to + WIDTH * SLICE_BYTES, map_w, column, row + p.n, full.address, p.policy_w);
+        } else {
+          UNROLLED for (int i = 0; i < WEIGHT_ROWS; i += BOX_ROWS)
+            tma_load(to + i * SLICE_BYTES, map_w, column, row + i + ExpertTile::shift(p, scheduler.tile.n, i),
+                     full.address, p.policy_w);
+        }
       }
     }
   }

@@ -20,8 +20,12 @@ DEVICE void prefetch_first_tile(const Params& p, const MoeParams& l, const Tenso
     UNROLLED for (int distance = 1; distance < 32; distance *= 2) used |= __shfl_xor_sync(~0u, used, distance);
     if (used >> lane & 1 && __popc(used & (1u << lane) - 1) == before && first + lane < l.experts)
       ROLLED for (int slice = 0; slice < l.prefetch_slices; ++slice)
-        UNROLLED for (int half = 0; half < 2; ++half)
-          prefetch_box(map_w, slice * SLICE_ELEMENTS, (2 * (first + lane) + half) * p.n + n, p.policy_w);
+        UNROLLED for (int box = 0; box < WEIGHT_ROWS / BOX_ROWS; ++box) {
+          const int expert = first + lane, i = box * BOX_ROWS;
+          const int row = W13_ORDER == INTERLEAVED ? 2 * expert * p.n + i + ExpertTile::shift(p, n, i)
+                                                   : (2 * (first + lane) + box) * p.n;
+          prefetch_box(map_w, slice * SLICE_ELEMENTS, row + n, p.policy_w);
+        }
     before -= __popc(used);
   }
   __syncwarp();

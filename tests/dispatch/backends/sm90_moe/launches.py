@@ -3,11 +3,11 @@
 import torch
 
 from dispatch.backends import Call, get_backend
-from dispatch.backends.families.moe import MoeArgs
+from dispatch.backends.families.moe import MoeArgs, W13Order
 from dispatch.ops.moe.fallback import moe_fallback
 from tests.builders import H100
 from tests.dispatch.backends.gemms import guarded
-from tests.dispatch.experts import assert_right
+from tests.dispatch.experts import assert_right, in_order
 from tuning_tables import Problem
 from tuning_tables.configs.sm90_moe import GATED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
 from tuning_tables.families import Routing
@@ -15,7 +15,7 @@ from tuning_tables.families import Routing
 BACKEND = get_backend("sm90_moe")
 
 
-def prepare(gpu, config, experts, routed, d):
+def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     """The launch, and its operands by name."""
     (count, k, n), (m, top_k) = experts.w2.shape, routed.topk_ids.shape
     routing = Routing(count, top_k, count if experts.expert_map is None else len(experts.expert_map))
@@ -24,22 +24,28 @@ def prepare(gpu, config, experts, routed, d):
     )._replace(
         stride_a=routed.x.stride(0),
         stride_d=d.stride(0),
-        family_args=MoeArgs(experts.activation, wide_ids=routed.topk_ids.dtype == torch.int64),
+        family_args=MoeArgs(experts.activation, routed.topk_ids.dtype == torch.int64, order),
         dependent=True,
     )
-    operands = {"a": routed.x, "w": experts.w13, "w2": experts.w2, "d": d, "expert_map": experts.expert_map}
+    operands = {
+        "a": routed.x,
+        "w": in_order(experts.w13, order),
+        "w2": experts.w2,
+        "d": d,
+        "expert_map": experts.expert_map,
+    }
     operands |= {"topk_ids": routed.topk_ids, "topk_weights": routed.topk_weights}
-    operands |= {"scale_w": experts.w13_scale, "scale_w2": experts.w2_scale}
+    operands |= {"scale_w": in_order(experts.w13_scale, order), "scale_w2": experts.w2_scale}
     operands |= {"scale_a": experts.a1_scale, "scale_a2": experts.a2_scale}
     return BACKEND.prepare(config, call, 0, gpu.limits), operands
 
 
-def run_layer(gpu, config, experts, routed, seed=0):
+def run_layer(gpu, config, experts, routed, seed=0, order=W13Order.GATE_FIRST):
     """The result, checked against float64 and against the fallback. The rows of both x and D have gaps."""
     (m, k), dtype = routed.x.shape, routed.x.dtype
     routed = routed._replace(x=guarded(routed.x, dtype, k + 16, gpu.device)[0])
     d, around = guarded(torch.full((m, k), 12345.0), dtype, k + 8, gpu.device)
-    launch, operands = prepare(gpu, config, experts, routed, d)
+    launch, operands = prepare(gpu, config, experts, routed, d, order)
     gpu.run(launch, seed=seed, **operands)
     result = d.clone()
     d.fill_(torch.nan)

@@ -9,6 +9,7 @@ import torch
 
 from dispatch.backends import Call
 from dispatch.backends.activations import Activation
+from dispatch.backends.families.moe import W13Order
 from dispatch.backends.sm90_moe import programs
 from dispatch.errors import ResourceError, UnsupportedCallError
 from tests.builders import H100
@@ -34,6 +35,10 @@ def decode(op, *, fused=True):
 def prefill(op, *, direct=False):
     gate_up, down = Tiling(256, 128 // op.element_bytes, 128, 3, 2), Tiling(64, 128 // op.element_bytes, 64, 4, 2, True)
     return Sm90MoeConfig.of(128, *(each._replace(direct_store=direct) for each in (gate_up, down)))
+
+
+def narrow(op):
+    return Sm90MoeConfig.of(64, *[Tiling(32, 128 // op.element_bytes, 32, 3, 1)] * 2)
 
 
 def layer(op, m, n, k, experts, top_k):
@@ -84,6 +89,31 @@ def test_every_config_gives_the_same_bits_on_every_run(hopper, op):
     assert all(torch.equal(first, other) for other in others)
     alone = type(routed)(*(each[5:6] for each in routed))
     assert torch.equal(run_layer(hopper, decode(op), experts, alone), first[5:6])
+
+
+@pytest.mark.parametrize(
+    ("op", "n", "order"),
+    [
+        (Op.MOE_BF16, 256, W13Order.INTERLEAVED),
+        (Op.MOE_BF16, 128, W13Order.UP_FIRST),
+        (Op.MOE_FP8_BLOCK, 256, W13Order.UP_FIRST),
+        (Op.MOE_FP8_ROW_FAST, 128, W13Order.UP_FIRST),
+        (Op.MOE_FP8_TENSOR_FAST, 128, W13Order.UP_FIRST),
+    ],
+)
+def test_flashinfers_orders_of_gate_and_up_give_the_same_bits(hopper, op, n, order):
+    experts = make_experts(op, 3, n, 128, device=hopper.device)
+    routed = make_tokens(11, 128, 3, 2, device=hopper.device)
+    for config in (decode(op), prefill(op), narrow(op)):
+        usual = run_layer(hopper, config, experts, routed)
+        assert torch.equal(run_layer(hopper, config, experts, routed, order=order), usual)
+
+
+@pytest.mark.parametrize(("op", "n"), [(Op.MOE_BF16, 48), (Op.MOE_FP8_BLOCK, 128)])
+def test_interleaved_rows_that_the_kernel_cannot_read_are_refused(op, n):
+    call = Call.contiguous(layer(op, 1, n, 128, 4, 2)).with_args(w13_order=W13Order.INTERLEAVED)
+    with pytest.raises(UnsupportedCallError, match="interleaved"):
+        BACKEND.prepare(narrow(op), call, 0, H100)
 
 
 @pytest.mark.parametrize("fused", [True, False])
