@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from .base import STOCK, TUNED, EngineError, Prompts
 from .traffic import random_tokens
 
-BOUND = 2.0
+BOUND = 1.5
 """The RMS difference that is allowed, as a multiple of the one that flipping the embedding's last bits causes."""
 _DECODE_PROMPT_TOKENS = 8
 

@@ -21,8 +21,8 @@ def judged(ours, first=0):
     return judge([Probe("probe", [], 1, first)], Baseline([[STOCK]], [[rerounded]]), [[ours]])["classes"][0]
 
 
-@pytest.mark.parametrize(("shift", "agree"), [(0, True), (0.19, True), (0.21, False), (math.nan, False)])
-def test_the_bound_is_twice_the_measured_rounding(shift, agree):
+@pytest.mark.parametrize(("shift", "agree"), [(0, True), (0.14, True), (0.16, False), (math.nan, False)])
+def test_the_bound_is_one_and_a_half_times_the_measured_rounding(shift, agree):
     assert judged([(token, logprob + shift) for token, logprob in STOCK])["agree"] is agree
 
 
