@@ -3,11 +3,11 @@
 from typing import Any
 
 FUSED_ADAPTERS = "product+adapters"
-"""The name of a fused LoRA product among the fused calls of a worker's report."""
+"""The key under which a worker's report counts GEMMs that were fused with their LoRA adapters."""
 
 
 def remarks(report: dict[str, Any]) -> list[str]:
-    """What a worker's counts of hits do not tell: which kinds of kernel ran."""
+    """Return log lines about the fused calls, LoRA layers and tuned engine kernels in a worker's report."""
     lines = []
     if fused := report.get("fused"):
         lines.append("fused calls: " + ", ".join(f"{count} {steps}" for steps, count in fused.items()))

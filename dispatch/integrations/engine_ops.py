@@ -1,8 +1,9 @@
 """The custom ops that the plugins put into an engine's model, and how each call finds its launch.
 
 Under torch.compile an op is opaque, so its row is chosen when the graph runs. Eager calls skip torch's dispatcher.
-Outside CUDA graphs the CPU often limits a step, and all layers make the same few calls. So each form of call is bound
-once to its handler, and later calls only check that their tensors still have that form.
+Outside CUDA graphs the CPU is often the bottleneck, and all layers make the same few calls. So each form of call (its
+options, and its tensors' shapes, dtypes and strides) is bound once to a handler. Later calls only check that their
+tensors still have that form.
 """
 
 from collections import Counter
@@ -30,16 +31,17 @@ _PLAIN_OR_ABSENT = PLAIN_TYPES | {type(None)}
 _is_given = partial(is_not, None)
 
 
-def plain(tensor: Any) -> Any:
-    """Return a plain tensor on the same memory. The engines' parameter classes only add a loader to their data.
+def plain_tensor(tensor: Any) -> Any:
+    """Return a `Tensor` on the memory of an engine's parameter subclass. Return any other value as it is.
 
-    Take it at each call, since a reload may replace it. A class that overrides dispatch keeps its type, and misses.
+    Call this at each use, since reloading weights may replace the memory. A subclass that overrides torch's dispatch
+    keeps its type, and so misses.
     """
     return tensor.data if isinstance(tensor, Tensor) and type(tensor) not in PLAIN_TYPES else tensor
 
 
-def opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `run` as a function that is one op to the compiler. Its inputs keep their strides, and so any padding."""
+def opaque_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Register `run` as a custom op, and return a function that calls it. Inputs keep their strides and padding."""
     op = getattr(TORCH_OPS, define(schema, run, fake, Tag.needs_exact_strides)).default
 
     def call(*arguments: Any) -> Any:
@@ -50,18 +52,18 @@ def opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
 
 @dataclass(slots=True)
 class Binding:
-    """What an engine's op does for one form of call."""
+    """The cached handler, fallback and counters for one form of call to an `EngineOp`."""
 
     handler: Handler
     fallback: Callable[..., Any]
-    """It takes the op's arguments, and runs whenever the handler launches nothing."""
+    """Runs on the op's arguments whenever the handler launches nothing."""
     on_launch: Counts = ()
     on_fallback: Counts = ()
     fits: Callable[..., bool] | None = None
-    """Torch's own check for compiled code: each tensor's type, GPU, dtype, shape, strides and dispatch keys."""
+    """Torch's guard, which compares each tensor's type, GPU, dtype, shape, strides and dispatch keys."""
 
     def run(self, operands: Sequence[Tensor | None]) -> list[Tensor] | None:
-        """Count a call, and return its outputs. None means that the caller must run the fallback."""
+        """Launch the kernel, count the call and return its outputs. None means the caller must run the fallback."""
         outputs = self.handler.run(*operands)
         for counter, key in self.on_launch if outputs else self.on_fallback:
             counter[key] += 1
@@ -69,23 +71,24 @@ class Binding:
 
 
 class EngineOp:
-    """An op whose every call is one launch or one fallback. `call` is the function to use, in compiled code too."""
+    """A custom op whose every call is one launch or one fallback. Run it with `call`, in compiled code too."""
 
     def __init__(
         self, schema: str, select: Callable[..., Binding], fake: Callable[..., Any], operands: str, weight: str = ""
     ) -> None:
-        """`select` takes the op's arguments. It must depend only on their layouts, and on whether `weight` is constant.
+        """Register the op. `select` takes its arguments and returns their `Binding`.
 
-        `operands` names the tensor arguments in the order that the handler runs on, the tokens first.
+        The result of `select` must depend only on the form of the call, and on whether the argument that `weight` names
+        is constant. `operands` names the tensor arguments in the order that the handler takes them, activations first.
         """
         self.name, self._select, self._returns_list = schema.partition("(")[0], select, schema.endswith("[]")
-        self.call = opaque(schema, self._run, fake)
+        self.call = opaque_op(schema, self._run, fake)
         self.overload = getattr(TORCH_OPS, self.name).default
-        names = [each.name for each in self.overload._schema.arguments]
+        self.argument_names = names = [each.name for each in self.overload._schema.arguments]
         self._places = [names.index(name) for name in operands.split()]
         self._required = sum(not each.has_default_value() for each in self.overload._schema.arguments)
         options = [at for at in range(self._required) if at not in self._places]
-        self._operands_of, self._options_of = itemgetter(*self._places), itemgetter(*options) if options else len
+        self.operands_of, self._options_of = itemgetter(*self._places), itemgetter(*options) if options else len
         self._weight_at = names.index(weight) if weight else 0
         self._forms: dict[Hashable, object] = {}
         ENGINE_OPS[self.name] = self
@@ -93,8 +96,8 @@ class EngineOp:
     def bind(self, *arguments: Any, on_miss: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """Return the op as a function of the tensors that are `...` in `arguments`, for one layer.
 
-        That is cheaper than `call`, since it reads the other arguments only once. Tensors among those must be plain,
-        and stay where they are. `on_miss` takes the given tensors, in place of the op's own fallback.
+        That is cheaper than `call`, since it reads the other arguments only once. Tensors among those must be plain
+        tensors that keep their address. `on_miss` replaces the op's fallback, and takes the same tensors as the result.
         """
         open_places = [at for at, each in enumerate(arguments) if each is ...]
         sources = [open_places.index(at) - len(open_places) if each is ... else at for at, each in enumerate(arguments)]
@@ -106,10 +109,10 @@ class EngineOp:
         def call(*given: Tensor) -> Any:
             both = arguments + given
             if is_dynamo_compiling() or type(given[0]) is not Tensor:
-                return self.call(*arguments_of(both))
+                return self.call(*[both[at] for at in sources])  # Dynamo cannot trace an `itemgetter`
             operands, key = operands_of(both), (form, given[0].shape)
             if not ((binding := BINDINGS.get(key)) and binding.fits(*filter(_is_given, operands))):
-                binding = self._bind(key, [*map(plain, arguments_of(both))], operands)
+                binding = self._bind(key, [*map(plain_tensor, arguments_of(both))], operands)
             if outputs := binding.run(operands):
                 return outputs if self._returns_list else outputs[0]
             return on_miss(*given) if on_miss else binding.fallback(*arguments_of(both))
@@ -117,9 +120,9 @@ class EngineOp:
         return call
 
     def _run(self, *arguments: Any) -> Any:
-        operands = self._operands_of(arguments)
+        operands = self.operands_of(arguments)
         if not _PLAIN_OR_ABSENT.issuperset(types := (*map(type, operands),)):
-            operands = self._operands_of(arguments := (*map(plain, arguments),))
+            operands = self.operands_of(arguments := (*map(plain_tensor, arguments),))
             if not _PLAIN_OR_ABSENT.issuperset(map(type, operands)):  # such as a tracer's, whose sizes are symbols
                 return (missed := self._select(*arguments)).run(operands) or missed.fallback(*arguments)
         weight = self._weight_at and self._describe(arguments[self._weight_at])
@@ -131,7 +134,7 @@ class EngineOp:
         return binding.fallback(*arguments)
 
     def _bind(self, key: Hashable, arguments: Sequence[Any], operands: Sequence[Tensor | None]) -> Binding:
-        """Select what a call does, and keep that for later calls of the same form."""
+        """Select the binding for a call, and cache it for later calls of the same form."""
         if len(BINDINGS) >= MAX_BINDINGS:
             BINDINGS.clear()
         BINDINGS[key] = None  # tables that change meanwhile remove this, and so keep an outdated binding out

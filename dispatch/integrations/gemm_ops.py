@@ -1,4 +1,4 @@
-"""The GEMM ops that stand in for an engine's: a tuned kernel where a row has one, and else the engine's own."""
+"""The custom ops that replace an engine's dense GEMMs. A miss falls back on the engine's own kernel."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from tuning_tables import Op
 from ..ops.dense.half import select_linear
 from ..ops.dense.scaled import select_for_engine
 from .engine_ops import Binding, Counts, EngineOp
-from .worker import WORKER, Ops, Weight
+from .worker import WORKER, LayerKey, Ops
 
 HALF: dict[torch.dtype, Ops] = {torch.bfloat16: (Op.BF16,), torch.float16: (Op.FP16,)}
 FP8_FAST: Ops = (Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST)
@@ -22,23 +22,24 @@ ScaledGemm = Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | Non
 """An FP8 GEMM of a [M, K], b [K, N], their scales, the output's dtype and a bias."""
 
 SCALED_GEMMS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
-"""The ops and the function of each FP8 GEMM op, by its name."""
+"""For the name of each FP8 custom op: the tables' ops that it may run, and the function that calls it."""
 
 
-def hit_of(weight: Weight) -> Counts:
-    return [(WORKER.coverage.hits, weight)]
+def hit_of(key: LayerKey) -> Counts:
+    """Return the counts that record one hit for the layers of this key."""
+    return [(WORKER.coverage.hits, key)]
 
 
-def scaled_gemm(name: str, ops: Ops, own: ScaledGemm) -> ScaledGemm:
-    """Define the op for the FP8 layers that an engine gives to `own`. Its compile cache refers to the op by `name`."""
+def scaled_gemm(name: str, ops: Ops, original: ScaledGemm) -> ScaledGemm:
+    """Define the op that replaces the engine's FP8 GEMM `original`. Compiled graphs refer to the op by `name`."""
 
     def select(
         a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, bias: Tensor | None
     ) -> Binding:
-        operands, weight = (a, b, scale_a, scale_b), Weight(ops, b.shape[1], b.shape[0])
+        operands, key = (a, b, scale_a, scale_b), LayerKey(ops, b.shape[1], b.shape[0])
         handler, by_torch = select_for_engine(operands, bias, dtype, ops[0].is_fast, WORKER.is_constant(b))
-        otherwise = hit_of(weight) if by_torch else [(WORKER.coverage.misses, weight)]
-        return Binding(handler, by_torch or own, hit_of(weight), otherwise)
+        on_fallback = hit_of(key) if by_torch else [(WORKER.coverage.misses, key)]
+        return Binding(handler, by_torch or original, hit_of(key), on_fallback)
 
     op = EngineOp(
         f"{name}(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, ScalarType dtype, Tensor? bias) -> Tensor",
@@ -52,9 +53,9 @@ def scaled_gemm(name: str, ops: Ops, own: ScaledGemm) -> ScaledGemm:
 
 
 def _select_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Binding:
-    chained, counted = WORKER.is_constant(weight), Weight(HALF.get(weight.dtype, ()), weight.shape[0], weight.shape[1])
+    chained, key = WORKER.is_constant(weight), LayerKey(HALF.get(weight.dtype, ()), weight.shape[0], weight.shape[1])
     handler = select_linear(x, weight, bias, False, chained, chained)
-    return Binding(handler, functional.linear, hit_of(counted), [(WORKER.coverage.misses, counted)])
+    return Binding(handler, functional.linear, hit_of(key), [(WORKER.coverage.misses, key)])
 
 
 LINEAR = EngineOp(

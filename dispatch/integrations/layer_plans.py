@@ -1,6 +1,6 @@
-"""What a plugin means to do with each layer, and the parts of that choice which both engines share."""
+"""A plugin's plan for each layer of a model, and the planning that both engines share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,33 +12,37 @@ from tuning_tables.rivals import Rivals, cutlass_ops
 from .. import runtime
 from ..backends.families.moe import MoeArgs
 from .gemm_ops import HALF, linear
-from .worker import WORKER, Ops, Weight
+from .preconditions import wants_fusion
+from .worker import WORKER, LayerKey, Ops, modules_of
+
+Patch = Callable[[], None]
+"""A planned change to an engine's objects. Planning may fail on another release, so it changes nothing itself."""
 
 
-class Served(NamedTuple):
-    """A layer whose product we can take over."""
+class ServedLayer(NamedTuple):
+    """The plan for a layer whose GEMM the plugin takes over."""
 
-    weight: Weight
+    key: LayerKey
     out_dtype: torch.dtype
-    attach: Callable[[], None]
-    """Routes the layer's calls to us."""
+    attach: Patch
+    """Patches the layer so that its calls reach our op."""
     note: str = ""
-    """Why some of its calls stay with the engine all the same."""
+    """Why the engine still runs some of the layer's calls."""
     experts: MoeArgs | None = None
-    """How a layer of experts is called. A dense layer has no activation until fusion finds the gate after it."""
+    """The activation and weight layout of an MoE layer. None for a dense layer."""
     rivals: Rivals = ()
-    """The kernels that the engine chose for the layer. Without any, they are those of a stock install."""
+    """The kernels that the engine chose for the layer. If empty, those of a default install are assumed."""
 
 
-Plan = Served | str
-"""A text says why the layer stays with the engine."""
+LayerPlan = ServedLayer | str
+"""A string in place of a `ServedLayer` says why the layer stays with the engine."""
+ServedLayers = Mapping[Any, ServedLayer]
+"""The plans of the layers that the plugin serves, by the engine's layer object."""
 
 
-def fuses(capability: Iterable[int] | None) -> bool:
-    """Whether fusion is on, and applies: on Hopper, with one rank."""
-    settings = runtime.current().settings
-    wanted = settings.fusion and not settings.disable and not settings.batch_invariant
-    return wanted and tuple(capability or ()) == (9, 0) and WORKER.is_alone
+def should_fuse(capability: Iterable[int] | None) -> bool:
+    """Return whether fusion is on and supported, which needs a Hopper GPU and a single rank."""
+    return wants_fusion(runtime.current().settings) and tuple(capability or ()) == (9, 0) and WORKER.is_single_rank
 
 
 def cutlass_ops_on(capability: Iterable[int]) -> Ops:
@@ -47,21 +51,19 @@ def cutlass_ops_on(capability: Iterable[int]) -> Ops:
     return cutlass_ops(10 * major + minor)
 
 
-def dense_layers(model: torch.nn.Module, linear_class: type, head_class: type, embedding_class: type) -> list[Any]:
-    """A model with no head of its own multiplies by its embedding."""
-    has_head = any(isinstance(module, head_class) for module in model.modules())
-    kinds = (linear_class, head_class if has_head else embedding_class)
-    return [module for module in model.modules() if isinstance(module, kinds)]
+def find_dense_layers(model: torch.nn.Module, linear_class: type, head_class: type, embedding_class: type) -> list[Any]:
+    """Return a model's linear layers and its LM head. A model with no head multiplies by its embedding instead."""
+    return modules_of([model], (linear_class, head_class if modules_of([model], head_class) else embedding_class))
 
 
-def plan_half(layer: Any) -> Plan:
-    """For a layer whose method does no more than call `torch.nn.functional.linear`."""
+def plan_unquantized_linear(layer: Any) -> LayerPlan:
+    """Return the plan for a layer whose quantization method only calls `torch.nn.functional.linear`."""
     weight = getattr(layer, "weight", None)
     if weight is None or weight.dim() != 2 or weight.dtype not in HALF:
         return "its weight is not a bf16 or fp16 matrix"
-    attach = partial(setattr, layer.quant_method, "apply", _apply_half)
-    return Served(Weight(HALF[weight.dtype], *weight.shape), weight.dtype, attach)
+    attach = partial(setattr, layer.quant_method, "apply", _apply_linear)
+    return ServedLayer(LayerKey(HALF[weight.dtype], *weight.shape), weight.dtype, attach)
 
 
-def _apply_half(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+def _apply_linear(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear(x, layer.weight, bias)

@@ -1,36 +1,48 @@
-"""Whether a plugin acts. Every process of an engine imports this, so it imports nothing heavy."""
+"""Checks of whether a plugin can act. Every process of an engine imports this module, so it imports nothing heavy."""
 
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
 def is_enabled() -> bool:
-    return _switch() in ("1", "true", "yes", "on")
+    """Return whether DISPATCH_ENABLE turns the plugins on."""
+    return _enable_value() in ("1", "true", "yes", "on")
 
 
 def is_graphs_only() -> bool:
-    """Whether to widen vLLM's CUDA graphs and do nothing else, which shows how much of the gain is theirs."""
-    return _switch() == "graphs"
+    """Return whether to add vLLM CUDA graphs and do nothing else, which measures the gain of the graphs alone."""
+    return _enable_value() == "graphs"
 
 
-def _switch() -> str:
+def _enable_value() -> str:
     return os.environ.get("DISPATCH_ENABLE", "").strip().lower()
 
 
-def gpu_objection(capability: Iterable[int] | None) -> str | None:
-    """Why a GPU of this compute capability is not served, or None."""
+def wants_fusion(settings: Any) -> bool:
+    """Return whether the user's `Settings` allow fusion."""
+    return bool(settings.fusion and not settings.disable and not settings.batch_invariant)
+
+
+def gpu_skip_reason(capability: Iterable[int] | None) -> str | None:
+    """Return why the plugins do not serve a GPU of this compute capability, or None if they do."""
     return None if tuple(capability or ()) in ((8, 9), (9, 0)) else "the GPU is neither Ada nor Hopper"
 
 
 def require_parameters(function: Callable[..., Any], names: str, *, more: bool = False) -> None:
-    """Raise unless an engine's function takes these parameters in this order, and further ones only if `more`."""
+    """Raise TypeError unless an engine's function takes these parameters in order, and others only if `more`."""
     found, expected = list(inspect.signature(function).parameters), names.split()
     if (found[: len(expected)] if more else found) != expected:
         raise TypeError(f"{function.__qualname__} now takes ({', '.join(found)})")
 
 
-def warn_unfit(log: logging.Logger, error: Exception, part: str = "it") -> None:
-    log.warning("gemm-dispatch does not fit this release of the engine, and leaves %s unchanged: %r", part, error)
+@contextmanager
+def warn_if_incompatible(log: logging.Logger, part: str = "it") -> Iterator[None]:
+    """Turn any error in the block into a warning that this release of the engine keeps `part` unchanged."""
+    try:
+        yield
+    except Exception as error:  # another release may differ in any way
+        log.warning("gemm-dispatch does not fit this release of the engine, and leaves %s unchanged: %r", part, error)

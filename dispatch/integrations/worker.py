@@ -1,4 +1,4 @@
-"""All that the plugins remember in one worker process of an engine."""
+"""The plugins' state in one worker process of an engine."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -14,11 +14,16 @@ from tuning_tables import Op
 from tuning_tables.keys import Dims
 
 Ops = tuple[Op, ...]
-"""The ops that one layer may call. Which of them it does can depend on M."""
+"""The ops that one layer may call. Which one a call uses can depend on M."""
 
 
-class Weight(NamedTuple):
-    """The format and shape that alike layers share, and are counted under."""
+def modules_of(models: Iterable[torch.nn.Module], kind: Any = torch.nn.Module) -> list[Any]:
+    """Return the models' modules that are instances of `kind`. A module that two models share is listed once."""
+    return [*dict.fromkeys(each for model in models for each in model.modules() if isinstance(each, kind))]
+
+
+class LayerKey(NamedTuple):
+    """A layer's ops and shape. The report counts all layers with the same key together."""
 
     ops: Ops
     n: int
@@ -28,20 +33,20 @@ class Weight(NamedTuple):
 
 @dataclass
 class Coverage:
-    """The counts behind a worker's report."""
+    """The counts of layers and calls that a worker's report is made from."""
 
-    served: Counter[Weight] = field(default_factory=Counter)
-    """The layers that we serve."""
-    notes: dict[Weight, str] = field(default_factory=dict)
-    """Why some calls of a served layer stay with the engine all the same."""
+    served: Counter[LayerKey] = field(default_factory=Counter)
+    """The number of layers that we serve, by their key."""
+    notes: dict[LayerKey, str] = field(default_factory=dict)
+    """Why the engine runs some calls of a served layer, where that is known when the model loads."""
     left: Counter[str] = field(default_factory=Counter)
     experts_left: Counter[str] = field(default_factory=Counter)
     """`left` and `experts_left` count the dense and the MoE layers that stay with the engine, by the reason."""
-    hits: Counter[Weight] = field(default_factory=Counter)
-    misses: Counter[Weight] = field(default_factory=Counter)
-    refusals: dict[Weight, str] = field(default_factory=dict)
-    """Why some calls of a served weight never asked for a row."""
-    engine_config_hits: Counter[Weight] = field(default_factory=Counter)
+    hits: Counter[LayerKey] = field(default_factory=Counter)
+    misses: Counter[LayerKey] = field(default_factory=Counter)
+    bypass_reasons: dict[LayerKey, str] = field(default_factory=dict)
+    """Why some calls of a served layer went to the engine without a table lookup."""
+    engine_config_hits: Counter[LayerKey] = field(default_factory=Counter)
     """The hits of MoE layers that ran the engine's own kernel with a row's config."""
     fused: Counter[str] = field(default_factory=Counter)
     """Fused calls, by the steps that each did at once, such as "add+norm+quantise"."""
@@ -51,13 +56,13 @@ class Coverage:
     """The LoRA layers that lack only a row, by the command that tunes them."""
 
     def clear(self) -> None:
-        """Start again for a new model. The counters are emptied in place, since bound ops hold them."""
+        """Reset the counts for a new model. The counters are emptied in place, since bindings refer to them."""
         for counter in vars(self).values():
             counter.clear()
 
 
 class Worker:
-    """The plugins' state. Apart from `coverage`, it holds for every model in the process, a draft model too."""
+    """The plugins' state. Apart from `coverage`, it covers every model in the process, a draft model too."""
 
     def __init__(self) -> None:
         self.coverage = Coverage()
@@ -71,32 +76,33 @@ class Worker:
         self._layers_by_weight: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 
     @cached_property
-    def is_alone(self) -> bool:
+    def is_single_rank(self) -> bool:
         """Whether the engine has a single rank. Only then do our kernels use programmatic dependent launch.
 
-        An engine's fused all-reduce reads its residual before its wait, and so assumes more of the kernels before it.
+        An engine's fused all-reduce reads its residual before it waits for the previous kernel, so no kernel before it
+        may let it start early.
         """
         return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
 
     def declare_constant_weights(self, models: Iterable[torch.nn.Module]) -> None:
-        """Note the weights that the engine never writes during a step, so that a GEMM may load them before its wait.
+        """Record the models' weights as constant, so that a GEMM may load them before the previous kernel ends.
 
-        An engine replaces weights only between steps, and each step starts with ordinary launches, which wait for all
-        kernels before them.
+        An engine replaces weights only between forward passes. Each pass starts with ordinary launches, which wait for
+        all kernels before them.
         """
-        for layer in (layer for model in models for layer in model.modules()):
+        for layer in modules_of(models):
             if (weight := layer._parameters.get("weight")) is not None and weight.dim() == 2:
                 self._layers_by_weight[weight.data_ptr()] = layer
 
     def is_constant(self, weight: Tensor) -> bool:
-        """Return whether this is a declared layer's own weight, where it was loaded.
+        """Return whether `weight` was declared constant, and is still at the address where it was loaded.
 
-        A weight that was copied or computed for this call is not, even at an address that a layer's once had.
+        A weight that was copied or computed for this call is not constant, even at an address that a layer once had.
         """
         if not self._layers_by_weight or (layer := self._layers_by_weight.get(address := weight.data_ptr())) is None:
             return False
-        own = layer._parameters.get("weight")
-        return own is weight or (own is not None and own.data_ptr() == address)
+        declared = layer._parameters.get("weight")
+        return declared is weight or (declared is not None and declared.data_ptr() == address)
 
 
 WORKER = Worker()

@@ -88,4 +88,4 @@ def test_vllm_loads_the_plugin_from_the_wheel(wheels, package, tmp_path):
     variables = LOOPBACK_ONLY | vllm.ENVIRONMENT
     variables |= {"DISPATCH_ENABLE": "1", "PYTHONPATH": f"{tmp_path}:{ROOT}", "CUDA_VISIBLE_DEVICES": ""}
     printed = subprocess.check_output([python, "-c", IN_VLLM], env=os.environ | variables, cwd=tmp_path, text=True)
-    assert printed.endswith(f"{tmp_path}/dispatch/__init__.py {tmp_path}/dispatch/integrations/vllm/hooks.py\n")
+    assert printed.endswith(f"{tmp_path}/dispatch/__init__.py {tmp_path}/dispatch/integrations/vllm/patching.py\n")

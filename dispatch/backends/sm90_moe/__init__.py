@@ -1,4 +1,4 @@
-"""Our Hopper kernels for layers of experts and for grouped products."""
+"""The `sm90_moe` backend: our Hopper kernels for MoE layers and grouped GEMMs."""
 
 from .backend import Sm90MoeBackend
 

@@ -1,4 +1,4 @@
-"""The experts' kernels behind the backend interface."""
+"""The MoE kernels behind the backend interface."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from ..call import Call
 from . import space
 from .launch import Sm90MoeLaunch
 from .plan import plan
-from .programs import Kernel, kernel_version, kernels, program
+from .programs import KernelSpec, kernel_version, kernels, program
 
 
 class Sm90MoeBackend(Backend[Sm90MoeConfig]):
@@ -34,13 +34,13 @@ class Sm90MoeBackend(Backend[Sm90MoeConfig]):
     def assess(self, configs: Sequence[Sm90MoeConfig], problem: Problem, limits: DeviceLimits) -> list[Candidate]:
         return [space.assess(config, problem, limits) for config in configs]
 
-    def build_key(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Kernel, ...]:
+    def build_key(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[KernelSpec, ...]:
         return kernels(config, call, limits)
 
     def build(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> cache.Chain:
         links = tuple(program(kernel).build() for kernel in kernels(config, call, limits))
-        if spilt := max(each.spill_bytes for each in links):
-            raise ResourceError(f"{config.summary()} spills {spilt} bytes of registers")
+        if spilled := max(each.spill_bytes for each in links):
+            raise ResourceError(f"{config.summary()} spills {spilled} bytes of registers")
         largest = max(links, key=lambda each: len(each.image))
         shared_bytes = max(end for _, end in config.shared_offsets(call.op, limits))
         return cache.Chain(largest.image, largest.entry, shared_bytes, largest.registers, links=links)
@@ -49,16 +49,16 @@ class Sm90MoeBackend(Backend[Sm90MoeConfig]):
         return all(cache.peek(program(kernel).key) for kernel in kernels(config, call, limits))
 
     def recipe(self, config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Recipe:
-        layer, _, steps = plan(config, call, limits)
+        moe_params, _, planned = plan(config, call, limits)
         launches = [
-            (step.blocks, step.threads, step.shared_bytes, bytes(step.params or b"").rstrip(b"\0").hex(), step.maps)
-            for step in steps
+            (each.blocks, each.threads, each.shared_bytes, bytes(each.params or b"").rstrip(b"\0").hex(), each.maps)
+            for each in planned
         ]
-        sources = cache.digest(*(program(step.kernel).source_digest for step in steps))
-        return Recipe(sources, cache.digest(bytes(layer).hex(), launches))
+        sources = cache.digest(*(program(each.kernel).source_digest for each in planned))
+        return Recipe(sources, cache.digest(bytes(moe_params).hex(), launches))
 
     def prepare(self, config: Sm90MoeConfig, call: Call, index: int, limits: DeviceLimits) -> Any:
-        """A `MoeLaunch` or a `GroupedLaunch`."""
+        """Return the launch for a call: a `MoeLaunch` for an MoE op, or a `GroupedLaunch` for a grouped one."""
         if reason := config.illegal_reason(call.op, limits, call.n, call.k):
             raise UnsupportedCallError(reason)
         planned = plan(config, call, limits)

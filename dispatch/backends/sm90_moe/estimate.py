@@ -1,6 +1,6 @@
-"""A guess at a launch's time. Its constants are fitted to an H100's times on five layers, at M from 1 to 4096.
+"""A model of an MoE call's time. Its constants are fitted to an H100's times on five layers, at M from 1 to 4096.
 
-The guess only orders the candidates: the search learns its errors.
+The estimate only orders the candidates, and the search corrects for its errors.
 """
 
 import math
@@ -26,33 +26,36 @@ _LOAD_LATENCY_US = 1.1
 _EPILOGUE_US = 0.67
 _GATING_US = 2.7
 _STORING_US = 0.45
-"""These two are for 128 x 128 sums."""
+"""`_GATING_US` and `_STORING_US` are the epilogue's times for a tile of 128 x 128 accumulators."""
 _TAIL_SHARE = 0.23
-"""Of one tile's time: while the last tiles end, too few SMs are left to keep memory busy."""
+"""The share of one tile's time that is lost at the end, when too few SMs are still running to saturate memory."""
 _SOFTNESS = 5.5
+"""The exponent of the norm in `_soft_max`."""
 _SKEW = 0.5
-"""The spread of the experts' popularity, as a share of its mean."""
+"""The standard deviation of the tokens per expert that uneven routing adds, as a share of their mean."""
 _QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
 
 
 def launch_us(config: Sm90MoeConfig, problem: Problem, limits: DeviceLimits) -> float:
+    """Return the estimated time of all the kernels of one call, in microseconds."""
     op, m, n, k = problem
     rows, fused = problem.routing.rows(m), (config.fuse_quantize, config.fuse_sum)
     shared = (config.tile_m, config.swap_operands, problem, limits)
     if not op.is_moe:
-        return _ROUTE_US + product_us(config.tilings[0], False, False, *shared)
+        return _ROUTE_US + gemm_us(config.tilings[0], False, False, *shared)
     crosses_tiles = op.is_fp8 and not config.quantizes_in_tile(op)
     gate_up, down = config.tilings
-    total = _ROUTE_US + product_us(gate_up, True, crosses_tiles and fused[0], *shared)
-    total += product_us(down, False, fused[1], *shared) + 2 * (rows + m) * k / MEMORY_BYTES_PER_US
+    total = _ROUTE_US + gemm_us(gate_up, True, crosses_tiles and fused[0], *shared)
+    total += gemm_us(down, False, fused[1], *shared) + 2 * (rows + m) * k / MEMORY_BYTES_PER_US
     total += crosses_tiles * 3 * rows * n / MEMORY_BYTES_PER_US
     return total + _QUANTIZE_US * (crosses_tiles and not fused[0]) + _SUM_US * (not fused[1])
 
 
 @lru_cache(65536)
-def product_us(
+def gemm_us(
     tiling: Tiling, gated: bool, fused: bool, tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits
 ) -> float:
+    """Return the estimated time of one grouped GEMM. `fused` says that its epilogue also quantizes or sums."""
     op, m, n, k = problem
     columns, depth = (2 * n, k) if gated else (k, n) if op.is_moe else (n, k)
     layout = dense_config(tiling, tile_m, swapped, op).layout(op)
@@ -76,13 +79,13 @@ def product_us(
 
 
 def _soft_max(*limits: float) -> float:
-    """Two limits that are close cost more than either alone."""
+    """Return a smooth maximum of these times. Two bottlenecks that are close cost more than either alone."""
     return float(sum(max(0, limit) ** _SOFTNESS for limit in limits) ** (1 / _SOFTNESS))
 
 
 @lru_cache(4096)
 def token_tiles(problem: Problem, tile_m: int) -> float:
-    """How many tiles of tokens the experts are likely to have between them."""
+    """Return the expected number of tiles along M, summed over all experts."""
     used = problem.routing.used_experts(problem.m)
     mean = problem.routing.rows(problem.m) / used
     spread = math.hypot(math.sqrt(max(0, mean - 1)), _SKEW * (mean - 1))

@@ -1,4 +1,4 @@
-"""A layer's launches with everything but the addresses and the stream made ready."""
+"""Launching the kernels of an MoE layer or a grouped GEMM."""
 
 import ctypes
 import threading
@@ -13,31 +13,33 @@ from ...cuda.launcher import Launcher, launch_config
 from ...cuda.tensor_map import tensor_map
 from .. import scratch
 from .params import write_addresses
-from .plan import Plan
+from .plan import MoePlan
 
 
 class Sm90MoeLaunch:
-    """Its tensor maps and its `MoeParams` are patched in place, under a lock."""
+    """The prepared launches of one plan. Each call patches their tensor maps and `MoeParams`, under a lock."""
 
-    def __init__(self, binaries: Sequence[Binary], plan: Plan, op: Op, index: int, dependent: bool) -> None:
+    def __init__(self, binaries: Sequence[Binary], plan: MoePlan, op: Op, index: int, dependent: bool) -> None:
         self._plan, self._index, self._lock = plan, index, threading.Lock()
-        self._gated_rows_at = plan.layer.h8_at if op.is_fp8 else plan.layer.h_at
+        self._gated_rows_at = plan.moe_params.h8_at if op.is_fp8 else plan.moe_params.h_at
         self._replace = driver.api().cuTensorMapReplaceAddress
         self._maps: list[Any] = []
         self._launches = []
-        for at, (binary, step) in enumerate(zip(binaries, plan.steps, strict=True)):
+        for at, (binary, planned) in enumerate(zip(binaries, plan.launches, strict=True)):
             with driver.on_gpu(index):
-                self._maps += (maps := [tensor_map(shape) for shape in step.maps])
-            structures = [plan.layer] if step.params is None else [plan.layer, step.params]
+                self._maps += (maps := [tensor_map(shape) for shape in planned.maps])
+            structures = [plan.moe_params] if planned.params is None else [plan.moe_params, planned.params]
             arguments = [*(each.getPtr() for each in maps), *map(ctypes.addressof, structures)]
-            shape = launch_config([step.blocks], step.threads, step.shared_bytes, dependent=dependent or at > 0)
+            shape = launch_config(
+                [planned.blocks], planned.threads, planned.shared_bytes, dependent=dependent or at > 0
+            )
             function = driver.load_function(binary.image, binary.entry, index)
             self._launches.append(Launcher(function, shape, arguments, index).launch)
-        # With a fixed scale, gate-up quantises its own output.
-        launches = zip(self._launches, plan.steps, strict=True)
-        self._launches_if_fixed = [each for each, step in launches if op.is_blockwise or step.kernel.name != "quantize"]
+        # With a fixed scale, the gate-up GEMM quantizes its own output.
+        launches = zip(self._launches, (planned.kernel.name for planned in plan.launches), strict=True)
+        self._launches_with_fixed_scale = [each for each, name in launches if op.is_blockwise or name != "quantize"]
         if op.is_moe:
-            self._unused_map = self._maps.pop(0)  # gate-up gathers its tokens with no map
+            self._unused_map = self._maps.pop(0)  # the gate-up GEMM gathers its tokens without TMA
 
     def moe(
         self,
@@ -55,14 +57,14 @@ class Sm90MoeLaunch:
         scale_a: int = 0,
         scale_a2: int = 0,
     ) -> None:
-        """A `MoeLaunch`."""
+        """Launch an MoE layer on the operands at these addresses. This is the backend's `MoeLaunch`."""
         memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
         operands = (a, d, topk_ids, topk_weights, expert_map, scale_w, scale_w2, scale_a, scale_a2)
-        launches = self._launches_if_fixed if scale_a2 else self._launches
+        launches = self._launches_with_fixed_scale if scale_a2 else self._launches
         self._run(launches, stream, memory, (w, memory + self._gated_rows_at, w2), operands)
 
     def grouped(self, stream: int, *, a: int, w: int, d: int, offsets: int) -> None:
-        """A `GroupedLaunch`."""
+        """Launch a grouped GEMM on the operands at these addresses. This is the backend's `GroupedLaunch`."""
         memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
         self._run(self._launches, stream, memory, (a, w), (a, d, offsets, 0, 0, 0, 0, 0, 0))
 
@@ -74,13 +76,14 @@ class Sm90MoeLaunch:
         mapped: Sequence[int],
         operands: Sequence[int],
     ) -> None:
+        """Write the addresses in `mapped` to the tensor maps and `operands` to `MoeParams`, and launch each kernel."""
         try:
             with self._lock:
                 if any(self._replace(each, address)[0] for each, address in zip(self._maps, mapped, strict=True)):
                     with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
                         for each, address in zip(self._maps, mapped, strict=True):
                             driver.checked(self._replace(each, address))
-                write_addresses(self._plan.layer, 0, *operands, memory)
+                write_addresses(self._plan.moe_params, 0, *operands, memory)
                 for launch in launches:
                     launch(stream)
         finally:

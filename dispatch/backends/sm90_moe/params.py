@@ -1,4 +1,4 @@
-"""The `MoeParams` that every kernel is given. `kernel/moe_params.cuh` says what the scratch memory holds."""
+"""`MoeParams`, the argument that every MoE kernel takes. `kernel/moe_params.cuh` describes the scratch memory."""
 
 import ctypes
 import struct
@@ -20,7 +20,7 @@ _GROUPS = (
     # The problem.
     ("i64", "stride_x stride_d"),
     ("int", "m n k experts global_experts top_k by_channel id_words"),
-    # What the config makes of it. `gated_counters` is their number in all, and `sum_counters` that for each token.
+    # Sizes that follow from the config. `gated_counters` is a total, and `sum_counters` is for each token.
     ("int", "tile_m max_rows max_tiles gated_counters sum_counters sorters prefetch_slices"),
 )
 
@@ -30,8 +30,9 @@ class MoeParams(ctypes.Structure):
 
 
 write_addresses = struct.Struct("10Q").pack_into
-"""Takes a `MoeParams`, the offset 0, and the addresses in their order above."""
+"""Writes a call's addresses. It takes a `MoeParams`, the offset 0, and the addresses in the order of `_GROUPS`."""
 
 
 def declaration() -> str:
+    """Return the C++ declaration of the fields of `MoeParams`."""
     return structs.declaration("MoeParamFields", _GROUPS, MoeParams)

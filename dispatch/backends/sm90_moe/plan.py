@@ -17,93 +17,100 @@ from ..families.moe import INTERLEAVED_ROWS, W13Order
 from ..sm90 import plan as dense
 from ..sm90.params import Params
 from .params import MoeParams
-from .programs import Kernel, kernels
+from .programs import KernelSpec, kernels
 
 _SCRATCH_ALIGNMENT = 256
 _SMALL_BLOCK, _LARGE_BLOCK = 256, 1024
 _SMALL_SORT = 2048
-"""Up to this many pairs the route kernel's blocks are small, so that a block of the next kernel fits beside each."""
+"""Up to this many token-expert pairs the routing kernel has small blocks, so that the next kernel fits beside them."""
 _MOST_SORTERS = 32
 _THREADS_OF_SM = 2048
 _MAX_COUNT = 2**30
-"""Of anything that the kernels count in 32 bits."""
+"""The limit on anything that the kernels count in 32 bits."""
 
 
-class Step(NamedTuple):
-    """One kernel's launch."""
+class KernelLaunch(NamedTuple):
+    """The grid and the arguments of one kernel."""
 
-    kernel: Kernel
+    kernel: KernelSpec
     blocks: int
     threads: int
     shared_bytes: int = 0
     params: Params | None = None
     maps: tuple[MapShape, ...] = ()
-    """For a product, those of its tokens and its weights."""
+    """The shapes of a GEMM's TMA tensor maps, for its tokens and its weights."""
 
 
-class Plan(NamedTuple):
-    layer: MoeParams
+class MoePlan(NamedTuple):
+    """All that a call needs apart from its addresses: the shared arguments, scratch size and kernel launches."""
+
+    moe_params: MoeParams
     scratch_bytes: int
-    steps: tuple[Step, ...]
+    launches: tuple[KernelLaunch, ...]
 
 
-def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> Plan:
+def plan(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> MoePlan:
+    """Return the plan for a call. Raise `UnsupportedCallError` if the kernels cannot run it."""
     _check(call)
     op, m, n, k = call.problem
-    layer, scratch_bytes = _layer(config, call)
+    moe, scratch_bytes = _moe_params(config, call)
 
-    def quantizing(rows: int, width: int) -> int:
-        """The threads that could all be busy."""
+    def quantize_threads(rows: int, width: int) -> int:
+        """Return how many threads can work at once on quantizing a matrix of this size."""
         return op.is_fp8 * rows * (width // 8 if op.is_blockwise else 32)
 
-    def striding(threads: int, block: int, taken: int = 0) -> int:
+    def grid_blocks(threads: int, block: int, taken: int = 0) -> int:
+        """Return the blocks of a grid-stride loop: no more than the GPU holds at once beside `taken` others."""
         return min(ceil_div(threads, block), max(1, limits.sm_count * _THREADS_OF_SM // block - taken))
 
-    steps, products = [], zip(config.dense_configs(op), config.shared_offsets(op, limits), strict=True)
+    launches, gemms = [], zip(config.dense_configs(op), config.shared_offsets(op, limits), strict=True)
     for kernel in kernels(config, call, limits):
         if kernel.name == "route":
-            block = _SMALL_BLOCK if m * layer.top_k <= _SMALL_SORT or not op.is_moe else _LARGE_BLOCK
-            layer.sorters = min(ceil_div(m * layer.top_k, block), _MOST_SORTERS) if op.is_moe else 1
-            helpers = striding(max(quantizing(m, k), 32 * m * bool(layer.sum_counters)), block, layer.sorters)
-            steps.append(Step(kernel, layer.sorters + helpers, block, 8 * layer.experts))
+            block = _SMALL_BLOCK if m * moe.top_k <= _SMALL_SORT or not op.is_moe else _LARGE_BLOCK
+            moe.sorters = min(ceil_div(m * moe.top_k, block), _MOST_SORTERS) if op.is_moe else 1
+            other_blocks = grid_blocks(max(quantize_threads(m, k), 32 * m * bool(moe.sum_counters)), block, moe.sorters)
+            launches.append(KernelLaunch(kernel, moe.sorters + other_blocks, block, 8 * moe.experts))
         elif kernel.name == "quantize":
-            steps.append(Step(kernel, striding(quantizing(layer.max_rows, n), _SMALL_BLOCK), _SMALL_BLOCK))
+            blocks = grid_blocks(quantize_threads(moe.max_rows, n), _SMALL_BLOCK)
+            launches.append(KernelLaunch(kernel, blocks, _SMALL_BLOCK))
         elif kernel.name == "sum":
             threads = m * ceil_div(k // 8, dict(kernel.macros)["SUM_PIECES"])
-            steps.append(Step(kernel, ceil_div(threads, _SMALL_BLOCK), _SMALL_BLOCK))
+            launches.append(KernelLaunch(kernel, ceil_div(threads, _SMALL_BLOCK), _SMALL_BLOCK))
         else:
-            twin, offsets = next(products)
-            twin = twin.model_copy(update={"evict_weights_first": config.evict_weights_first})
-            steps.append(_product(kernel, twin, offsets, call, layer, limits))
-    return Plan(layer, scratch_bytes, tuple(steps))
+            base, offsets = next(gemms)
+            base = base.model_copy(update={"evict_weights_first": config.evict_weights_first})
+            launches.append(_gemm_launch(kernel, base, offsets, call, moe, limits))
+    return MoePlan(moe, scratch_bytes, tuple(launches))
 
 
-def _product(
-    kernel: Kernel, twin: Sm90Config, offsets: tuple[int, int], call: Call, layer: MoeParams, limits: DeviceLimits
-) -> Step:
-    """The ring is the dense kernel's for one tile of one expert. The maps then reach over all rows and experts."""
-    op, (tile_m, tile_n, _) = call.op.dense, twin.block_tile_shape
+def _gemm_launch(
+    kernel: KernelSpec, base: Sm90Config, offsets: tuple[int, int], call: Call, moe: MoeParams, limits: DeviceLimits
+) -> KernelLaunch:
+    """Return the launch of one grouped GEMM. `base` is the dense kernel's config with the same tiles.
+
+    Its pipeline stages are the dense kernel's for one tile of one expert. Its tensor maps cover all rows and experts.
+    """
+    op, (tile_m, tile_n, _) = call.op.dense, base.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
-    params, _, _, (tokens, weights, _) = dense.plan(twin, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1)
+    params, _, _, (tokens, weights, _) = dense.plan(base, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1)
     params.staging_offset, shared_bytes = offsets
     if call.op.is_moe:
-        tokens = tokens._replace(rows=layer.max_rows)
+        tokens = tokens._replace(rows=moe.max_rows)
     else:
         tokens, weights = tokens._replace(rows=call.m, stride=call.stride_a), weights._replace(stride=call.stride_w)
     is_interleaved = dict(kernel.macros)["W13_ORDER"] == W13Order.INTERLEAVED
     box_rows = min(tile_n // halves, INTERLEAVED_ROWS) if is_interleaved else tile_n // halves
-    weights = weights._replace(rows=layer.experts * halves * n, box_rows=box_rows)
-    slots = layer.max_tiles * ceil_div(n, tile_n // halves)
+    weights = weights._replace(rows=moe.experts * halves * n, box_rows=box_rows)
+    slots = moe.max_tiles * ceil_div(n, tile_n // halves)
     if max(slots, weights.rows) > _MAX_COUNT:
         raise UnsupportedCallError("there are too many tiles or rows of weights")
-    return Step(
-        kernel, min(slots, limits.sm_count), 128 * (twin.num_consumer + 1), shared_bytes, params, (tokens, weights)
-    )
+    blocks, threads = min(slots, limits.sm_count), 128 * (base.num_consumer + 1)
+    return KernelLaunch(kernel, blocks, threads, shared_bytes, params, (tokens, weights))
 
 
-def _layer(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
-    """With the bytes of scratch memory, which are enough for any routing."""
+def _moe_params(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
+    """Return a call's `MoeParams` without addresses, and the bytes of scratch memory that suffice for any routing."""
     op, m, n, k = call.problem
     routing, tile_m = call.problem.routing, config.tile_m
     pairs = m * routing.top_k

@@ -1,4 +1,4 @@
-"""The source and macros of each kernel of a launch."""
+"""Which kernels an MoE call launches, and the source and macros of each."""
 
 from dataclasses import replace
 from functools import cache
@@ -19,24 +19,24 @@ from ..sm90 import program as dense
 from . import params
 
 
-class Kernel(NamedTuple):
-    """All that a binary depends on. Its file in `kernel/` is `name`.cu."""
+class KernelSpec(NamedTuple):
+    """All that one kernel's binary depends on. Its source is `name`.cu in the folder `kernel/`."""
 
     name: str
     macros: tuple[tuple[str, int], ...]
     main_loop: dense.Variant | None = None
 
 
-def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Kernel, ...]:
-    """In the order of their launches."""
+def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[KernelSpec, ...]:
+    """Return the kernels of a call, in launch order."""
     op = call.op
     require_op(config, op)
     values = {"FP16": call.half_out, "BY_BLOCKS": op.is_blockwise}
 
-    def small(name: str, **macros: int) -> Kernel:
-        return Kernel(name, tuple((values | macros).items()))
+    def spec(name: str, **macros: int) -> KernelSpec:
+        return KernelSpec(name, tuple((values | macros).items()))
 
-    def product(at: int, *, gated: bool, fused: bool) -> Kernel:
+    def gemm(at: int, *, gated: bool, fused: bool) -> KernelSpec:
         variant = dense.Variant.of(config.dense_configs(op)[at], op.dense, call.half_out, limits)
         if gated and op.is_blockwise:
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
@@ -44,23 +44,24 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         macros["DIRECT"] = config.tilings[at].direct_store
         macros |= {"W13_ORDER": int(call.family_args.w13_order) * gated, "INTERLEAVED_ROWS": INTERLEAVED_ROWS}
         activation = list(Activation).index(call.family_args.activation) if gated else 0
-        return small("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
+        return spec("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 
-    route = small("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.family_args.wide_ids)
+    route = spec("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.family_args.wide_ids)
     if not op.is_moe:
-        return route, product(0, gated=False, fused=False)
+        return route, gemm(0, gated=False, fused=False)
     crosses_tiles = op.is_fp8 and not config.quantizes_in_tile(op)
     return (
         route,
-        product(0, gated=True, fused=crosses_tiles and config.fuse_quantize),
-        *[small("quantize")] * (crosses_tiles and not config.fuse_quantize),
-        product(1, gated=False, fused=config.fuse_sum),
-        *[small("sum", SUM_PIECES=4 if call.problem.routing.top_k <= 2 else 1)] * (not config.fuse_sum),
+        gemm(0, gated=True, fused=crosses_tiles and config.fuse_quantize),
+        *[spec("quantize")] * (crosses_tiles and not config.fuse_quantize),
+        gemm(1, gated=False, fused=config.fuse_sum),
+        *[spec("sum", SUM_PIECES=4 if call.problem.routing.top_k <= 2 else 1)] * (not config.fuse_sum),
     )
 
 
 @cache
-def program(kernel: Kernel) -> Program:
+def program(kernel: KernelSpec) -> Program:
+    """Return the source, headers and macros that NVRTC compiles for a kernel."""
     own = {name: text for name, text in _sources().items() if name.endswith(".cuh")}
     headers = {**own, **shared_headers(), "moe_param_fields.cuh": params.declaration()}
     entry = f"gemm_dispatch_sm90_moe_{kernel.name}"
@@ -73,7 +74,7 @@ def program(kernel: Kernel) -> Program:
 
 @cache
 def kernel_version() -> str:
-    """A digest of all the source, which comments and layout do not change."""
+    """Return a digest of all the kernels' source, which ignores comments and whitespace."""
     texts = (*_sources().values(), *shared_headers().values())
     return digest(*map(without_comments, texts), params.declaration(), dense.kernel_version())
 

@@ -1,4 +1,4 @@
-"""The configs that the search may propose. For each tile of tokens, the two products' best tilings are paired."""
+"""The configs that the search may propose. For each tile size along M, the two GEMMs' best tilings are paired."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
@@ -17,24 +17,25 @@ from tuning_tables.configs.sm90_moe import (
 from tuning_tables.ops import dims_fault
 
 from ..base import Candidate
-from .estimate import launch_us, product_us
+from .estimate import gemm_us, launch_us
 
 _TOKEN_TILES = (
     *((size, True) for size in (8, 16, 32, 48, 64, 96, 128, 192)),
     *((size, False) for size in (64, 128, 192)),
 )
-"""Each with whether the operands are swapped."""
+"""The tile sizes along M, each with whether the operands are swapped."""
 _TILINGS_KEPT, _KEPT_FOR_EACH_TILE = 8, 80
 _MOST_STAGES = 12
-_HOPELESS = 1.5
+_MAX_SLOWDOWN = 1.5
 _FUSED_SUM_UP_TO, _FUSED_QUANTIZE_UP_TO = 64, 1024
-"""Pairs of a token and an expert. With more, a launch of its own costs less than counting in every tile."""
+"""The most token-expert pairs to fuse at. With more, a separate kernel costs less than counters in every tile."""
 _PREFETCHED_BYTES, _PREFETCHED_UP_TO = 65536, 512
-"""For each block, and up to this many pairs. More bytes hold the route kernel up."""
+"""The weight bytes that each block prefetches, and the most token-expert pairs to do so at. More delays routing."""
 
 
 @lru_cache(512)
 def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
+    """Return the legal configs for a problem that are worth timing, the best estimate first."""
     op, m, n, k = problem
     if op not in Sm90MoeConfig.ops or limits.arch != 90 or dims_fault(op, problem.dims):
         return ()
@@ -43,16 +44,17 @@ def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
     def by_estimate(each: Candidate) -> float:
         return each.estimate_us
 
-    def likeliest(size: tuple[int, bool]) -> list[Candidate]:
+    def fastest(size: tuple[int, bool]) -> list[Candidate]:
         configs = dict.fromkeys(_configs(*size, problem, limits))
         return sorted((assess(each, problem, limits) for each in configs), key=by_estimate)[:_KEPT_FOR_EACH_TILE]
 
-    found = sorted((each for size in sizes for each in likeliest(size)), key=by_estimate)
-    hopeful = (each for each in found if each.estimate_us < _HOPELESS * found[0].estimate_us)
-    return [each for each in hopeful if not each.config.illegal_reason(op, limits, n, k)]
+    found = sorted((each for size in sizes for each in fastest(size)), key=by_estimate)
+    fast_enough = (each for each in found if each.estimate_us < _MAX_SLOWDOWN * found[0].estimate_us)
+    return [each for each in fast_enough if not each.config.illegal_reason(op, limits, n, k)]
 
 
 def assess(config: Sm90MoeConfig, problem: Problem, limits: DeviceLimits) -> Candidate:
+    """Return a config with its estimated time, and the settings that the search varies."""
     axes = {"tile_m": config.tile_m, "swapped": config.swap_operands, "evict_first": config.evict_weights_first}
     axes |= {"fuse_quantize": config.fuse_quantize, "fuse_sum": config.fuse_sum}
     for label, tiling in zip(("first", "second"), config.tilings, strict=False):
@@ -64,10 +66,10 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
     op, m, n, _ = problem
 
     def best(gated: bool) -> list[Tiling]:
-        """The likeliest few, with no two of one shape."""
+        """Return the few tilings with the best estimates, no two of them of one shape."""
         legal = _tilings(tile_m, swapped, op, limits)
         fitting = [each for each in legal if not gated or (each.tile_n in GATED_ROWS and n % (each.tile_n // 2) == 0)]
-        fitting.sort(key=lambda each: product_us(each, gated, False, tile_m, swapped, problem, limits))
+        fitting.sort(key=lambda each: gemm_us(each, gated, False, tile_m, swapped, problem, limits))
         kinds: dict[object, Tiling] = {}
         for each in fitting:
             kinds.setdefault(each._replace(tile_k=0, mma_n=0, num_pipeline_stages=0), each)
@@ -88,11 +90,12 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
 
 @cache
 def _tilings(tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> list[Tiling]:
+    """Return every legal tiling of one GEMM for this tile size along M."""
     found = []
     widths = GATED_ROWS if swapped else (128, 192, 256)
-    teams = ((1, False), (2, False), (2, True), *[(3, False)] * (tile_m == 192 and not swapped))
+    consumer_layouts = ((1, False), (2, False), (2, True), *[(3, False)] * (tile_m == 192 and not swapped))
     for tile_n, (consumers, ping_pong), slices, overlap, direct in product(
-        widths, teams, (1, 2, 4), {False, op.promotes}, {False, not swapped}
+        widths, consumer_layouts, (1, 2, 4), {False, op.promotes}, {False, not swapped}
     ):
         tile_q = tile_m if swapped else tile_n
         widest = 256 if not op.promotes else 64 if overlap else 128
@@ -100,13 +103,13 @@ def _tilings(tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> list[T
         tiling = Tiling(
             tile_n, slices * SLICE_BYTES // op.element_bytes, mma_n, 2, consumers, ping_pong, overlap, direct
         )
-        if not (op.promotes and ping_pong and direct and tile_m * tile_n >= 128 * 128 and slices > 1):  # that spills
+        if not (op.promotes and ping_pong and direct and tile_m * tile_n >= 128 * 128 and slices > 1):  # would spill
             found.append(_with_stages(tiling, tile_m, swapped, op, limits))
     return [each for each in found if each]
 
 
 def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> Tiling | None:
-    """With the deepest ring that fits, if that has three stages or more."""
+    """Return the tiling with as many pipeline stages as fit in shared memory, or None if fewer than three do."""
     if tiling_fault(tiling, tile_m, swapped, op, limits):
         return None
     layout, room = dense_config(tiling, tile_m, swapped, op).layout(op), limits.shared_bytes

@@ -1,1 +1,1 @@
-"""Fusing an engine's norms, activations and quantisation with each other and with the GEMMs beside them."""
+"""Fusing an engine's norms, activations and quantization with each other and with the GEMMs beside them."""

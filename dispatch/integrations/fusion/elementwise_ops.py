@@ -1,7 +1,7 @@
-"""The elementwise steps between an engine's GEMMs, as ops to its compiler. `graph_passes.py` merges neighbours."""
+"""Custom ops for the elementwise steps between an engine's GEMMs: norms, gated activations and quantization."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -13,91 +13,77 @@ from ..engine_ops import Binding, Counts, EngineOp
 from ..worker import WORKER
 
 QUANTIZATION_SCHEMA = "str scales, bool power_of_two, int padding, Tensor? scale"
-"""The last arguments of an op that may quantise: the fields of a `Quantization`, and any fixed scale."""
+"""The last arguments of an op that may quantize: the fields of a `Quantization`, and any fixed scale."""
 NOT_QUANTIZED = (ScaleMode.NONE.value, *UNQUANTIZED[1:], None)
 _FEEDS_GEMM_SCHEMA = "bool feeds_gemm=False"
-"""Says that only a GEMM reads the result, and comes next. That GEMM may then start before this step's wait."""
+"""`feeds_gemm` says that the next kernel is a GEMM and the result's only reader. That GEMM may then launch early."""
+
+
+def quantization_from(scales: str, power_of_two: bool = False, padding: int = UNQUANTIZED.padding) -> Quantization:
+    """Return the `Quantization` that an op's arguments describe."""
+    return Quantization(ScaleMode(scales), power_of_two, padding)
 
 
 def fused_call(scales: str, *steps: str | None) -> Counts:
-    """Return the count of a call that does these steps at once, and then any quantising."""
+    """Return the counts that record one fused call of these steps, followed by quantization if `scales` has any."""
     return [(WORKER.coverage.fused, "+".join(filter(None, (*steps, None if scales == ScaleMode.NONE else "quantise"))))]
 
 
-class _Step(NamedTuple):
-    """The arguments of either op."""
+def _define(name: str, first_arguments: str, operands: str) -> EngineOp:
+    """Define an op that takes `first_arguments`, and then those of `QUANTIZATION_SCHEMA` and `feeds_gemm`."""
 
-    x: Tensor
-    earlier: Tensor | None
-    residual: Tensor | None
-    weight: Tensor | None
-    epsilon: float
-    activation: str | None
-    drops_sum: bool
-    scales: str
-    power_of_two: bool
-    padding: int
-    scale: Tensor | None
-    feeds_gemm: bool = False
-
-    @property
-    def operands(self) -> StepOperands:
-        return StepOperands(self.x, self.residual, self.weight, self.scale, self.earlier)
-
-    @property
-    def spec(self) -> ElementwiseSpec:
-        quantization = Quantization(ScaleMode(self.scales), self.power_of_two, self.padding)
-        return self.operands.spec(quantization, ACTIVATION_NAMES.get(self.activation or ""), self.drops_sum)
-
-
-def _define(name: str, first_arguments: str, operands: str, read: Callable[..., _Step]) -> EngineOp:
-    """Define an op whose arguments `read` takes. They end with those of quantising, and `feeds_gemm`."""
+    def read(arguments: Sequence[Any]) -> tuple[ElementwiseSpec, dict[str, Any]]:
+        given = dict(zip(op.argument_names, arguments, strict=False))
+        quantization = quantization_from(given["scales"], given["power_of_two"], given["padding"])
+        activation, tensors = ACTIVATION_NAMES.get(given.get("activation") or ""), op.operands_of(arguments)
+        return StepOperands(*tensors).spec(quantization, activation, given.get("drops_sum", False)), given
 
     def select(*arguments: Any) -> Binding:
-        spec, epsilon = (step := read(*arguments)).spec, step.epsilon
-        handler = select_step(spec, step.operands, epsilon, step.feeds_gemm)
-        counts = fused_call(step.scales, "add" * spec.residual, "norm" * spec.norm, step.activation)
-        return Binding(handler, lambda *later: step_by_torch(spec, read(*later).operands, epsilon), counts, counts)
-
-    def fake(x: Tensor, *others: Any) -> list[Tensor]:
-        spec = read(x, *others).spec
-        return empty_results(
-            x, x.shape[0], x.shape[1] // (2 if spec.activation else 1), spec.quantization, spec.stores_sum
+        spec, given = read(arguments)
+        tensors, epsilon = StepOperands(*op.operands_of(arguments)), given["epsilon"]
+        handler = select_step(spec, tensors, epsilon, given.get("feeds_gemm", False))
+        counts = fused_call(given["scales"], "add" * spec.residual, "norm" * spec.norm, given.get("activation"))
+        return Binding(
+            handler, lambda *later: step_by_torch(spec, StepOperands(*op.operands_of(later)), epsilon), counts, counts
         )
 
+    def fake(*arguments: Any) -> list[Tensor]:
+        (spec, _), x = read(arguments), arguments[0]
+        width = x.shape[1] // (2 if spec.activation else 1)
+        return empty_results(x, x.shape[0], width, spec.quantization, spec.stores_sum)
+
     schema = f"{name}({first_arguments}, {QUANTIZATION_SCHEMA}, {_FEEDS_GEMM_SCHEMA}) -> Tensor[]"
-    return EngineOp(schema, select, fake, operands)
+    op = EngineOp(schema, select, fake, operands)
+    return op
 
 
 STEP = _define(
     "engine_step",
     "Tensor x, Tensor? residual, Tensor? weight, float epsilon, str? activation",
     "x residual weight scale",
-    lambda x, residual, weight, epsilon, gate, *rest: _Step(x, None, residual, weight, epsilon, gate, False, *rest),
 )
-"""Any residual add and norm, or a gate, and then any quantising."""
+"""An RMS norm with an optional residual add, or a gated activation, or neither; and then optional quantization."""
 ADD_NORM = _define(
     "engine_add_norm",
     "Tensor x, Tensor? earlier, Tensor residual, Tensor weight, float epsilon, bool drops_sum",
     "x residual weight scale earlier",
-    lambda x, earlier, residual, weight, epsilon, *rest: _Step(x, earlier, residual, weight, epsilon, None, *rest),
 )
-"""A norm that leaves its residual sum to the next norm, or that is the next and so adds three terms."""
+"""One of a pair of norms with residual adds. The first does not store its sum, so the second adds three terms."""
 step = STEP.call
 
 
 def gate(activation: str, x: Tensor) -> Tensor:
-    """Return the activation of the first half of each row, times the second half."""
+    """Return a gated activation: the activation of the first half of each row, times the second half."""
     out: Tensor = step(x.reshape(-1, x.shape[-1]), None, None, 0.0, activation, *NOT_QUANTIZED)[0]
     return out.view(*x.shape[:-1], out.shape[1])
 
 
 def bind(activation: str | None, quantization: Sequence[Any], feeds_gemm: bool) -> Callable[[Tensor], list[Tensor]]:
-    """Return a step with no norm, as a function of its input."""
+    """Return a gated activation, quantization or both, as a function of the input matrix."""
     return STEP.bind(..., None, None, 0.0, activation, *quantization, feeds_gemm)
 
 
-def quantize(x: Tensor, scales: str, power_of_two: bool, padding: int, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return a matrix in e4m3, and its scales."""
-    results = step(x, None, None, 0.0, None, scales, power_of_two, padding, scale)
+def quantize(x: Tensor, quantization: tuple[str, bool, int], scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Quantize a matrix to e4m3, and return its values and scales."""
+    results = step(x, None, None, 0.0, None, *quantization, scale)
     return results[0], results[1] if scale is None else scale

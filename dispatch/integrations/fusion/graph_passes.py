@@ -1,4 +1,4 @@
-"""Rewrites of a functional graph, which make one kernel of neighbouring steps. They go by ops, and know no model."""
+"""Compiler passes that fuse neighbouring norms, activations, quantization and GEMMs. They match ops, not models."""
 
 import operator
 from collections.abc import Collection
@@ -10,125 +10,122 @@ from torch.nn import functional
 
 from ...backends.activations import Activation
 from ...backends.elementwise.program import ElementwiseSpec
-from ...backends.quantization import Quantization, ScaleMode
+from ...backends.quantization import ScaleMode
 from ...ops.elementwise import elementwise_fallback
 from ...ops.library import TORCH_OPS
 from ...tensors.layouts import HALF_OPS
 from ..gemm_ops import SCALED_GEMMS
-from . import gated_op
-from .elementwise_ops import NOT_QUANTIZED
-from .fx_nodes import (
-    add,
-    base_of,
-    drop_views,
-    erase,
-    is_generated,
-    is_ours,
-    is_tokens,
-    readers_of,
-    replace,
-    reshaped,
-    same_shape,
-    traced,
-    value,
-)
+from . import fx_nodes, gated_op
+from .elementwise_ops import NOT_QUANTIZED, quantization_from
+from .fx_nodes import arguments_of, calls_of, erase, value
 
 _STEP, _LINEAR = TORCH_OPS.engine_step.default, TORCH_OPS.engine_linear.default
 _ADD_NORM, _ADD = TORCH_OPS.engine_add_norm.default, torch.ops.aten.add.Tensor
-_ROUNDING = len(NOT_QUANTIZED)
+_QUANTIZATION_ARGS = len(NOT_QUANTIZED)
 
 
-def join_steps(graph: fx.Graph, norms: Collection[Any]) -> None:
-    """`norms` are the engine's ops, with vLLM's names for their arguments. One with a residual gives the sum second."""
-    _flatten_products(graph)
-    _take_norms(graph, norms)
-    drop_views(graph)
-    _join_quantizing(graph)
-    _join_gates(graph)
-    _hand_back_quantizing(graph)
-    _pair_sums(graph)
+def fuse_steps(graph: fx.Graph, norms: Collection[Any]) -> None:
+    """Run all fusion passes on a graph.
+
+    `norms` are the engine's RMS norm ops, with vLLM's argument names. One with a residual returns the sum second.
+    """
+    _flatten_gemms(graph)
+    _replace_norms(graph, norms)
+    fx_nodes.drop_views(graph)
+    _fuse_quantization(graph)
+    _fuse_gated_gemms(graph)
+    _decompose_quantization(graph)
+    _pair_residual_adds(graph)
     _mark_gemm_inputs(graph)
 
 
-def hand_back_steps(graph: fx.Graph) -> None:
-    """Leave the gates, the quantising and the 16-bit GEMMs to the compiler and torch, as they are without us."""
-    for node in list(graph.find_nodes(op="call_function", target=_STEP)):
-        _hand_back(node)
-    for node in list(graph.find_nodes(op="call_function", target=_LINEAR)):
-        replace(node, traced(node, functional.linear, [each for each in node.args if each is not None]))
+def decompose_steps(graph: fx.Graph) -> None:
+    """Replace our activation, quantization and 16-bit GEMM ops by torch's, as in a graph without the plugin."""
+    for node in calls_of(graph, _STEP):
+        _decompose(node)
+    for node in calls_of(graph, _LINEAR):
+        fx_nodes.replace(
+            node, fx_nodes.traced(node, functional.linear, [each for each in node.args if each is not None])
+        )
 
 
 def quantizes_blocks(graph: fx.Graph) -> bool:
-    """Whether a step finds block scales. The engine's kernel for that costs as much to launch as ours."""
-    return any(each.args[-_ROUNDING] == ScaleMode.GROUP for each in graph.find_nodes(op="call_function", target=_STEP))
+    """Return whether the graph computes block scales. The engine's kernel for that costs as much to launch as ours."""
+    return any(_scale_mode(each) == ScaleMode.GROUP for each in calls_of(graph, _STEP))
 
 
-def _flatten_products(graph: fx.Graph) -> None:
-    for node in list(graph.find_nodes(op="call_function", target=_LINEAR)):
+def _flatten_gemms(graph: fx.Graph) -> None:
+    """Give each 16-bit GEMM on a batch of one matrix a two-dimensional input."""
+    for node in calls_of(graph, _LINEAR):
         x, *others = node.args
-        if value(x).dim() > 2 and is_tokens(x):
-            replace(node, add(node, _LINEAR, (reshaped(node, x), *others)))
+        if value(x).dim() > 2 and fx_nodes.is_token_matrix(x):
+            fx_nodes.replace(node, fx_nodes.add(node, _LINEAR, (fx_nodes.reshaped(node, x), *others)))
 
 
-def _take_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
-    """A norm over heads, or of a slice, stays with the compiler, which joins it to the rotary embedding.
+def _replace_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
+    """Replace the engine's RMS norms, and the residual adds before them, by our op.
 
-    So does one after a sum that we cannot take. The compiler makes one kernel of the two, and need not round the sum.
+    A norm over heads or of a slice stays with Inductor, which fuses it with the rotary embedding. So does a norm after
+    an add that we cannot take over: Inductor fuses the two, and need not round the sum to 16 bits.
     """
     for node in [each for each in graph.nodes if each.target in norms]:
-        given = dict(zip((each.name for each in node.target._schema.arguments), node.args, strict=False)) | node.kwargs
+        given = arguments_of(node)
         x, residual, weight = given["x"], given.get("x_residual"), given["weight"]
         if weight is None or given.get("variance_size") is not None or not _suits_norm(x, residual, weight):
             continue
         if residual is not None:
             first, readers = node, [(each, each.args[1]) for each in node.users]
-        elif _is_residual_add(x) and weight.op == "placeholder":  # it goes there, since the sum may be read early
+        elif _is_residual_add(x) and weight.op == "placeholder":
+            # The fused op goes where the add was, since the sum may be read before the norm.
             first, readers, (x, residual) = x, [(node, 0), (x, 1)], x.args
-        elif any(map(is_ours, readers_of(node))) and base_of(x).target is not _ADD:
+        elif any(map(fx_nodes.is_ours, fx_nodes.readers_of(node))) and fx_nodes.base_of(x).target is not _ADD:
             first, readers = node, [(node, 0)]
         else:
             continue
-        operands = (reshaped(first, x), residual and reshaped(first, residual), weight, given["epsilon"])
-        joined = add(first, _STEP, (*operands, None, *NOT_QUANTIZED))
+        operands = (
+            fx_nodes.reshaped(first, x),
+            residual and fx_nodes.reshaped(first, residual),
+            weight,
+            given["epsilon"],
+        )
+        fused = fx_nodes.add(first, _STEP, (*operands, None, *NOT_QUANTIZED))
         for reader, index in readers:
-            replace(reader, add(reader, operator.getitem, (joined, index)))
+            fx_nodes.replace(reader, fx_nodes.add(reader, operator.getitem, (fused, index)))
         if given.get("x_residual") is not None:
             erase(node)
 
 
-def _join_quantizing(graph: fx.Graph) -> None:
-    """A norm or a gate whose result is only quantised does that itself.
+def _fuse_quantization(graph: fx.Graph) -> None:
+    """Fuse quantization into the norm or gated activation before it, if nothing else reads that one's result.
 
-    Like vLLM's own fused kernels, it does not round its scales to powers of two, which would add to the error.
+    Like vLLM's own fused kernels, the fused op does not round scales to powers of two, which would add to the error.
     """
-    for node in _only_quantizing(graph):
+    for node in _quantization_only_steps(graph):
         x = node.args[0]
         if x.target is not operator.getitem or len(x.users) > 1:
             continue
         before, index = x.args
-        if before.target is not _STEP or index or before.args[-_ROUNDING] != ScaleMode.NONE:
+        if before.target is not _STEP or index or _scale_mode(before) != ScaleMode.NONE:
             continue
-        spec = ElementwiseSpec(
-            norm=before.args[2] is not None, quantization=Quantization(ScaleMode(node.args[-_ROUNDING]))
-        )
+        scales, _, padding, scale = node.args[-_QUANTIZATION_ARGS:]
+        spec = ElementwiseSpec(norm=arguments_of(before)["weight"] is not None, quantization=quantization_from(scales))
         if not _has_kernel(spec, x) or sum(user.args[1] == 0 for user in before.users) > 1:
             continue
-        # It goes where the first step was, since the sum may be read before the second.
-        scales, _, padding, scale = node.args[-_ROUNDING:]
         if scale is not None and scale.op != "placeholder":
             continue
-        joined = add(before, _STEP, (*before.args[:-_ROUNDING], scales, False, padding, scale))
-        node.replace_all_uses_with(joined)
+        # The fused op goes where the first step was, since the residual sum may be read before the second.
+        fused = fx_nodes.add(before, _STEP, (*before.args[:-_QUANTIZATION_ARGS], scales, False, padding, scale))
+        node.replace_all_uses_with(fused)
         erase(node, x)
         for total in list(before.users):
-            total.args = (joined, len(value(joined)) - 1)
+            total.args = (fused, len(value(fused)) - 1)
         erase(before)
 
 
-def _join_gates(graph: fx.Graph) -> None:
-    """A product of ours whose result only goes through a gate becomes one op with that step."""
-    for node in list(graph.find_nodes(op="call_function", target=_STEP)):
-        x, _, _, _, activation, *rounding = node.args
+def _fuse_gated_gemms(graph: fx.Graph) -> None:
+    """Fuse each of our GEMMs with the gated activation after it, if nothing else reads the GEMM's result."""
+    for node in calls_of(graph, _STEP):
+        x, _, _, _, activation, *quantization = node.args
         if not activation or len(x.users) > 1:
             continue
         name, operands = getattr(x.target, "_opname", None), x.args
@@ -136,43 +133,43 @@ def _join_gates(graph: fx.Graph) -> None:
             operands = (*operands[:2], None, None, value(x).dtype, operands[2])
         elif name not in SCALED_GEMMS:
             continue
-        node.replace_all_uses_with(add(node, gated_op.GATED.overload, (name, *operands, activation, *rounding)))
+        node.replace_all_uses_with(
+            fx_nodes.add(node, gated_op.GATED.overload, (name, *operands, activation, *quantization))
+        )
         erase(node, x)
 
 
-def _hand_back_quantizing(graph: fx.Graph) -> None:
-    """After a norm or an activation that stays with the compiler, that quantises in the same kernel, as without us.
+def _decompose_quantization(graph: fx.Graph) -> None:
+    """Leave quantization to Inductor where it can fuse that into its own norm or activation kernel.
 
-    The engine has a kernel of its own for block scales, so there ours adds none.
+    Block scales stay ours, since the engine would launch a separate kernel for them too.
     """
-    for node in _only_quantizing(graph):
-        if node.args[-_ROUNDING] != ScaleMode.GROUP and is_generated(node.args[0]):
-            _hand_back(node)
+    for node in _quantization_only_steps(graph):
+        if _scale_mode(node) != ScaleMode.GROUP and fx_nodes.is_generated(node.args[0]):
+            _decompose(node)
 
 
-def _hand_back(step: Any) -> None:
-    """Replace a step that has no norm by torch's ops."""
+def _decompose(step: Any) -> None:
+    """Replace an elementwise step that has no norm by torch's ops."""
     x, *_, activation, scales, _, _, scale = step.args
-    spec = ElementwiseSpec(
-        activation=activation and Activation(activation), quantization=Quantization(ScaleMode(scales))
-    )
+    spec = ElementwiseSpec(activation=activation and Activation(activation), quantization=quantization_from(scales))
 
-    def plain(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
+    def by_torch(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
         return elementwise_fallback(spec, x, scale, None, 0, None)
 
-    results = traced(step, plain, [x] if scale is None else [x, scale])
+    results = fx_nodes.traced(step, by_torch, [x] if scale is None else [x, scale])
     for reader in list(step.users):
-        replace(reader, results[reader.args[1]])
+        fx_nodes.replace(reader, results[reader.args[1]])
     erase(step)
 
 
-def _pair_sums(graph: fx.Graph) -> None:
-    """A sum that only the next norm reads is not stored, and that norm adds all three terms.
+def _pair_residual_adds(graph: fx.Graph) -> None:
+    """Do not store a residual sum that only the next norm reads. That norm adds all three terms instead.
 
-    So the residual is rounded once in a layer, as in the compiler's own code, and as many bytes move as with two sums.
+    The residual is then rounded to 16 bits once in a layer, as in Inductor's code, with no more memory traffic.
     """
-    for first in list(graph.find_nodes(op="call_function", target=_STEP)):
-        if first._erased or first.args[1] is None:
+    for first in calls_of(graph, _STEP):
+        if first._erased or arguments_of(first)["residual"] is None:
             continue
         totals = [each for each in first.users if each.args[1] == len(value(first)) - 1]
         if len(totals) != 1 or len(totals[0].users) != 1:
@@ -189,23 +186,30 @@ def _pair_sums(graph: fx.Graph) -> None:
 
 
 def _mark_gemm_inputs(graph: fx.Graph) -> None:
-    """Set `feeds_gemm` in each step whose result only our GEMMs read."""
+    """Set `feeds_gemm` in each elementwise step whose result only our GEMMs read."""
     gemms = {_LINEAR, gated_op.GATED.overload, *(getattr(TORCH_OPS, name).default for name in SCALED_GEMMS)}
     for step in [each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)]:
-        readers = [reader for result in step.users if result.args[1] == 0 for reader in readers_of(result)]
+        readers = [reader for result in step.users if result.args[1] == 0 for reader in fx_nodes.readers_of(result)]
         if readers and all(reader.target in gemms for reader in readers):
-            step.replace_all_uses_with(add(step, step.target, (*step.args, True)))
+            step.replace_all_uses_with(fx_nodes.add(step, step.target, (*step.args, True)))
             erase(step)
 
 
 def _as_add_norm(step: fx.Node, *terms: Any, drops_sum: bool) -> None:
-    step.replace_all_uses_with(add(step, _ADD_NORM, (*terms, *step.args[2:4], drops_sum, *step.args[-_ROUNDING:])))
+    """Replace a norm by `engine_add_norm`, which adds these `terms`."""
+    step.replace_all_uses_with(
+        fx_nodes.add(step, _ADD_NORM, (*terms, *step.args[2:4], drops_sum, *step.args[-_QUANTIZATION_ARGS:]))
+    )
     erase(step)
 
 
-def _only_quantizing(graph: fx.Graph) -> list[Any]:
-    steps = graph.find_nodes(op="call_function", target=_STEP)
-    return [each for each in steps if each.args[2] is None and not each.args[4]]
+def _quantization_only_steps(graph: fx.Graph) -> list[Any]:
+    steps = ((each, arguments_of(each)) for each in calls_of(graph, _STEP))
+    return [step for step, given in steps if given["weight"] is None and not given["activation"]]
+
+
+def _scale_mode(step: fx.Node) -> ScaleMode:
+    return ScaleMode(arguments_of(step)["scales"])
 
 
 def _has_kernel(spec: ElementwiseSpec, x: fx.Node) -> bool:
@@ -214,16 +218,17 @@ def _has_kernel(spec: ElementwiseSpec, x: fx.Node) -> bool:
 
 
 def _suits_norm(x: fx.Node, residual: fx.Node | None, weight: fx.Node) -> bool:
+    """Return whether our norm kernel takes these operands."""
     dtype = value(x).dtype
     alike = (value(weight).dtype, value(weight).dim()) == (dtype, 1) and (residual is None or _are_alike(x, residual))
-    return alike and is_tokens(x) and dtype in HALF_OPS and _has_kernel(ElementwiseSpec(norm=True), x)
+    return alike and fx_nodes.is_token_matrix(x) and dtype in HALF_OPS and _has_kernel(ElementwiseSpec(norm=True), x)
 
 
 def _are_alike(one: fx.Node, other: fx.Node) -> bool:
-    return value(one).dtype == value(other).dtype and same_shape(one, other)
+    return value(one).dtype == value(other).dtype and fx_nodes.same_shape(one, other)
 
 
 def _is_residual_add(node: fx.Node) -> bool:
-    """A sum of two tensors that the compiler would give a kernel of its own."""
+    """Return whether a node adds two alike tensors, in a kernel that Inductor could not fuse with their producers."""
     terms = node.all_input_nodes if node.target is _ADD and not node.kwargs else []
-    return len(terms) == 2 and all(_are_alike(node, each) and not is_generated(each) for each in terms)
+    return len(terms) == 2 and all(_are_alike(node, each) and not fx_nodes.is_generated(each) for each in terms)

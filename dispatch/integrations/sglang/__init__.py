@@ -6,7 +6,7 @@ RIVAL = "sglang"
 
 
 def register() -> None:
-    """SGLang calls this in each of its processes, and then applies the hooks."""
+    """Register the plugin's hooks if it is enabled. SGLang calls this in each process, and then applies the hooks."""
     if is_enabled():
         from .hooks import install
 

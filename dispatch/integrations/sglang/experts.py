@@ -1,4 +1,4 @@
-"""SGLang's layers of experts. We replace `fused_experts_impl`, which its Triton runner calls from inside its own ops.
+"""Serving SGLang's MoE layers, by replacing `fused_experts_impl`, which its Triton runner calls inside its own ops.
 
 Routing, shared experts and the all-reduce lie outside that call. Adapters on the experts and the all-to-all backends
 reach the Triton kernels by other ways, and so never reach us.
@@ -18,42 +18,50 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...ops.moe.operands import MoeOperands, MoeOptions
-from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
-from ..layer_plans import Plan
+from ..experts import BIASES, CLAMPED, UNCOMBINED, count_bypass, plan_experts, try_experts, tuned_engine_config
+from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
-from ..worker import WORKER, Weight
+from ..worker import WORKER, LayerKey, modules_of
 from . import RIVAL
-from .experts_kernel import own_layer
-from .layers import engine_objection
+from .dense_layers import engine_skip_reason
+from .experts_kernel import original_fused_experts
 
-_DEFAULTS = {name: each.default for name, each in inspect.signature(own_layer).parameters.items()}
+_DEFAULTS = {name: each.default for name, each in inspect.signature(original_fused_experts).parameters.items()}
 _TENSORS = ("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "w1_scale", "w2_scale", "a1_scale", "a2_scale")
-"""In the order of `MoeOperands`."""
-_FOLLOWED = {*_TENSORS, "inplace", "activation", "apply_router_weight_on_input", "block_shape", "routed_scaling_factor"}
+"""The tensor arguments of `fused_experts_impl`, in the order of `MoeOperands`."""
+_SUPPORTED = {
+    *_TENSORS,
+    "inplace",
+    "activation",
+    "apply_router_weight_on_input",
+    "block_shape",
+    "routed_scaling_factor",
+}
 _IMPLIED = {"use_fp8_w8a8", "per_channel_quant", "filter_expert", "gate_up_interleaved"}
-"""The tensors and ids say the first three, and the last matters only with a clamp."""
+"""Arguments that we can ignore. The tensors imply the first three, and the last matters only with clamped gating."""
 _LORA_NOTE = "adapters on the experts run SGLang's own kernels"
 
 
-class _Layers(NamedTuple):
-    weight: Weight
+class _ServedExperts(NamedTuple):
+    """What a call needs to know about the served MoE layers of one shape."""
+
+    key: LayerKey
     expert_map: Tensor | None
-    """SGLang's ids are already places on this rank. This map changes none, and picks the rows for such a rank."""
+    """SGLang's expert ids are already local. This map changes no id, and only selects the rows for such a rank."""
 
 
-def plan_layers(model: torch.nn.Module) -> list[Plan]:
-    """Changes nothing, and raises if this release is not as we expect."""
-    layers = [module for module in model.modules() if isinstance(module, FusedMoE)]
-    if not layers:
+def plan_layers(model: torch.nn.Module) -> list[LayerPlan]:
+    """Return the plan for each MoE layer. This changes nothing, and raises if the release is incompatible."""
+    if not (layers := modules_of([model], FusedMoE)):
         return []
     require_parameters(fused_moe.fused_experts_impl, "hidden_states w1 w2 topk_weights topk_ids", more=True)
-    if missing := _FOLLOWED - _DEFAULTS.keys():
+    if missing := _SUPPORTED - _DEFAULTS.keys():
         raise TypeError(f"fused_experts_impl no longer takes {min(missing)}")
-    objection = engine_objection() or _options_objection()
-    return [objection or _plan(layer) for layer in layers]
+    reason = engine_skip_reason() or _options_skip_reason()
+    return [reason or _plan(layer) for layer in layers]
 
 
-def _options_objection() -> str | None:
+def _options_skip_reason() -> str | None:
     if not ((backend := get_moe_runner_backend()).is_auto() or backend.is_triton()):
         return f"--moe-runner-backend is {backend.value}"
     if not (exchange := get_moe_a2a_backend()).is_none():
@@ -63,7 +71,7 @@ def _options_objection() -> str | None:
     return "--enable-fused-moe-sum-all-reduce is set" if get_exec().moe.enable_fused_moe_sum_all_reduce else None
 
 
-def _plan(layer: Any) -> Plan:
+def _plan(layer: Any) -> LayerPlan:
     method, config = getattr(layer, "scheme", None) or layer.quant_method, layer.moe_runner_config
     runs_triton = getattr(getattr(method, "runner", None), "fused_func", None) is fused_experts_none_to_triton
     if not runs_triton or not hasattr(layer, "w13_weight"):
@@ -73,7 +81,7 @@ def _plan(layer: Any) -> Plan:
     if (config.gemm1_alpha, config.gemm1_clamp_limit, config.swiglu_limit) != (None, None, None):
         return CLAMPED
     if config.no_combine:
-        return "the model reads each expert's output"
+        return UNCOMBINED
     if getattr(method, "w13_swiglu_interleaved", False):
         return "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED has reordered its weights"
     w13, expert_map = layer.w13_weight, None
@@ -90,35 +98,35 @@ def _plan(layer: Any) -> Plan:
     return plan if isinstance(plan, str) or not get_lora().enable_lora else plan._replace(note=_LORA_NOTE)
 
 
-def _attach(w13: Tensor, expert_map: Tensor | None, weight: Weight) -> None:
-    WORKER.expert_layers.setdefault((w13.shape, w13.dtype, dict(weight.dims)["top_k"]), _Layers(weight, expert_map))
-    fused_moe.fused_experts_impl = _layer
+def _attach(w13: Tensor, expert_map: Tensor | None, key: LayerKey) -> None:
+    WORKER.expert_layers.setdefault((w13.shape, w13.dtype, dict(key.dims)["top_k"]), _ServedExperts(key, expert_map))
+    fused_moe.fused_experts_impl = _fused_experts
 
 
-@wraps(own_layer)
-def _layer(*arguments: Any, **options: Any) -> Tensor:
+@wraps(original_fused_experts)
+def _fused_experts(*arguments: Any, **options: Any) -> Tensor:
     given = _DEFAULTS | dict(zip(_DEFAULTS, arguments, strict=False)) | options
-    if is_dynamo_compiling() or not (layers := _layers_of(given)):
-        return own_layer(*arguments, **options)
+    if is_dynamo_compiling() or not (layers := _served_experts(given)):
+        return original_fused_experts(*arguments, **options)
     x, blocks, factor = given["hidden_states"], given["block_shape"], given["routed_scaling_factor"]
     operands = MoeOperands(*(given[name] for name in _TENSORS))
     operands = operands._replace(expert_map=layers.expert_map, out=x if given["inplace"] else None)
     activation, weights_on_input = given["activation"], given["apply_router_weight_on_input"]
     ours = MoeOptions(activation, weights_on_input, block_shape=blocks and tuple(blocks), writes_out_last=True)
-    if (out := try_experts(layers.weight, operands, ours, 1 if factor is None else factor)) is not None:
+    if (out := try_experts(layers.key, operands, ours, 1 if factor is None else factor)) is not None:
         return out
-    with tuned_engine(RIVAL, layers.weight, x):
-        return own_layer(*arguments, **options)
+    with tuned_engine_config(RIVAL, layers.key, x):
+        return original_fused_experts(*arguments, **options)
 
 
-def _layers_of(given: dict[str, Any]) -> _Layers | None:
-    """None for a call that we must leave alone."""
+def _served_experts(given: dict[str, Any]) -> _ServedExperts | None:
+    """Return the served layers that a call's arguments belong to, or None if SGLang must run the call."""
     w13 = given["w1"]
-    layers: _Layers | None = WORKER.expert_layers.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
+    layers: _ServedExperts | None = WORKER.expert_layers.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
     if layers is None or not len(given["hidden_states"]):
         return None
     for name, value in given.items():
-        if value is not _DEFAULTS.get(name) and name not in _FOLLOWED and name not in _IMPLIED:
-            refuse(layers.weight, f"its calls set {name}")
+        if value is not _DEFAULTS.get(name) and name not in _SUPPORTED and name not in _IMPLIED:
+            count_bypass(layers.key, f"its calls set {name}")
             return None
     return layers

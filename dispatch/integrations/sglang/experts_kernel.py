@@ -1,4 +1,4 @@
-"""SGLang's Triton kernel for a layer of experts: what a miss runs, and what the tuner races."""
+"""SGLang's Triton MoE kernel, which a miss falls back on and the tuner races."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -16,7 +16,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.engine_moe.engine import replaced
 from ...ops.moe.fallback import ExpertWeights, local_ids
 
-own_layer: Callable[..., Tensor] = fused_moe.fused_experts_impl
+original_fused_experts: Callable[..., Tensor] = fused_moe.fused_experts_impl
 
 
 def load_layer(
@@ -36,7 +36,7 @@ def load_layer(
 
     def run(x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         with _on_one_rank():
-            return own_layer(
+            return original_fused_experts(
                 x,
                 experts.w13,
                 experts.w2,
@@ -57,13 +57,13 @@ def load_layer(
 
 
 def router_ids(experts: ExpertWeights, topk_ids: Tensor) -> Tensor:
-    """Return the ids that SGLang gives its layer, and so our kernel too: places on this rank, or -1."""
-    places = local_ids(topk_ids, len(experts.w13), experts.expert_map)
-    return torch.where(places < len(experts.w13), places, -1).int()
+    """Return the expert ids as SGLang passes them to its layer: local to this rank, or -1 for another rank's."""
+    local = local_ids(topk_ids, len(experts.w13), experts.expert_map)
+    return torch.where(local < len(experts.w13), local, -1).int()
 
 
 def _on_one_rank() -> AbstractContextManager[Any]:
-    """SGLang asks for its process group as it allocates the result. Starting one would open a socket."""
+    """Return a context that gives SGLang a stub process group of one rank. A real one would open a socket."""
     if parallel_state.model_parallel_is_initialized():
         return nullcontext()
     alone = SimpleNamespace(world_size=1)

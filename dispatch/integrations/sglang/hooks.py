@@ -1,4 +1,7 @@
-"""Where the plugin enters an SGLang worker: after a model has loaded, and after warm-up."""
+"""Where the plugin enters an SGLang worker: after a model has loaded, and after warm-up.
+
+Every process of SGLang imports this module, so heavy imports are inside the functions.
+"""
 
 import logging
 import pkgutil
@@ -6,7 +9,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from ..preconditions import warn_unfit
+from ..preconditions import warn_if_incompatible
 from . import RIVAL
 
 _log = logging.getLogger("sglang.gemm_dispatch")
@@ -14,75 +17,65 @@ _log = logging.getLogger("sglang.gemm_dispatch")
 
 @cache
 def install() -> None:
+    """Register our hooks with SGLang, once in each process. An incompatible release gets a warning."""
     hooks = {
         "sglang.srt.model_executor.model_runner.ModelRunner.load_model": _serve,
         "sglang.srt.managers.scheduler.Scheduler.get_init_info": _report,
     }
-    try:
+    with warn_if_incompatible(_log):
         registry = import_module("sglang.srt.plugins.hook_registry")
-        register, after = registry.HookRegistry.register, registry.HookType.AFTER
         for target in hooks:
-            pkgutil.resolve_name(target)
-    except Exception as error:  # another release may differ in any way
-        warn_unfit(_log, error)
-        return
-    for target, hook in hooks.items():
-        register(target, hook, after)
+            pkgutil.resolve_name(target)  # a release without it fails here, before any change
+        for target, hook in hooks.items():
+            registry.HookRegistry.register(target, hook, registry.HookType.AFTER)
 
 
 def _serve(_: object, runner: Any) -> None:
-    """A draft model has a runner of its own, which comes second."""
+    """Take over the layers of a runner's loaded model. A part that does not fit this release stays with SGLang."""
     from .. import coverage
-    from ..layer_plans import fuses
+    from ..layer_plans import should_fuse
     from ..worker import WORKER
 
-    if not getattr(runner, "is_draft_worker", False):
+    if not getattr(runner, "is_draft_worker", False):  # a draft model has a runner of its own, which loads second
         WORKER.coverage.clear()
-    try:
-        from .layers import capability, plan_layers
+    plans, expert_plans, patches = None, [], []
+    with warn_if_incompatible(_log):
+        from . import dense_layers
 
-        plans = plan_layers(runner.model)
-    except Exception as error:
-        warn_unfit(_log, error)
+        plans = dense_layers.plan_layers(runner.model)
+    if plans is None:
         return
-    coverage.serve(RIVAL, plans.values(), _plan_experts(runner.model))
-    if fuses(capability()):
-        _fuse(runner.model, plans)
+    with warn_if_incompatible(_log, "its expert layers"):
+        from . import experts
+
+        expert_plans = experts.plan_layers(runner.model)
+    served = coverage.serve(RIVAL, plans, expert_plans)
+    if should_fuse(dense_layers.capability()):
+        WORKER.declare_constant_weights([runner.model])
+        with warn_if_incompatible(_log, "its norms, activations and quantization"):
+            from . import fusion
+
+            patches = fusion.plan_patches(runner.model, served)
+    for patch in patches:
+        patch()
     if hasattr(runner, "init_lora_manager"):
-        runner.init_lora_manager = partial(_serve_adapters, runner, plans)
+        runner.init_lora_manager = partial(_serve_lora, runner, served)
 
 
-def _fuse(model: Any, plans: dict[Any, Any]) -> None:
-    """A release that fusion does not fit still gets the rest."""
-    from ..worker import WORKER
-
-    WORKER.declare_constant_weights([model])
-    try:
-        from . import fusion
-
-        changes = fusion.plan_changes(model, plans)
-    except Exception as error:
-        warn_unfit(_log, error, "its norms, activations and quantising")
-        return
-    for change in changes:
-        change()
-
-
-def _serve_adapters(runner: Any, plans: dict[Any, Any], *arguments: Any, **options: Any) -> None:
-    """SGLang wraps the layers after the model has loaded, and only if LoRA is on."""
+def _serve_lora(runner: Any, served: Any, *arguments: Any, **options: Any) -> None:
+    """Run SGLang's `init_lora_manager`, which wraps the loaded layers, and take over those that have a row."""
     type(runner).init_lora_manager(runner, *arguments, **options)
-    try:
+    plans = None
+    with warn_if_incompatible(_log, "its LoRA layers"):
         from . import lora
 
-        changes = lora.plan_changes(runner.lora_manager, plans)
-    except Exception as error:
-        warn_unfit(_log, error, "its LoRA layers")
-        return
-    lora.serve(runner.lora_manager, changes)
+        plans = lora.plan_layers(runner.lora_manager, served)
+    if plans is not None:
+        lora.serve(runner.lora_manager, plans)
 
 
 def _report(_: object, scheduler: Any) -> None:
-    """The scheduler is ready. With CUDA graphs off no layer has run yet, so the report waits for the first batch."""
+    """Log the report once the scheduler is ready. If no layer has run yet, log it after the first batch."""
     from .. import coverage
 
     def run_batch_and_report(*arguments: Any, **options: Any) -> Any:
@@ -96,14 +89,3 @@ def _report(_: object, scheduler: Any) -> None:
         scheduler.run_batch = run_batch_and_report
     else:
         coverage.log_report(_log)
-
-
-def _plan_experts(model: Any) -> list[Any]:
-    """A release whose experts do not fit still gets its dense layers served."""
-    try:
-        from .experts import plan_layers
-
-        return plan_layers(model)
-    except Exception as error:
-        warn_unfit(_log, error, "its expert layers")
-        return []

@@ -1,40 +1,47 @@
-"""How a caller gets the operands of an FP8 product, which SGLang makes deep inside a layer's method."""
+"""Intercepting the FP8 GEMM deep inside an SGLang layer's method, so that a LoRA layer can add its adapters."""
 
 import threading
 from collections.abc import Callable
-from typing import Self
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...ops.dense.base_gemm import GemmOperands
+from ..gemm_ops import ScaledGemm
+
+Interceptor = Callable[[GemmOperands], Tensor | None]
+"""A function that computes the result in place of a GEMM, or returns None to let the GEMM run."""
 
 
-class Offer:
-    """While it stands, the next FP8 product that we replace is first offered to `run`, which may give None."""
-
-    def __init__(self, run: Callable[[GemmOperands], Tensor | None]) -> None:
-        self._run, self.reached, self.taken = run, False, False
-
-    def __enter__(self) -> Self:
-        _offers.standing = self
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _offers.standing = None
-
-    def run(self, operands: GemmOperands) -> Tensor | None:
-        out = self._run(operands)
-        self.reached, self.taken = True, out is not None
-        return out
+class _ThreadState(threading.local):
+    interceptor: Interceptor | None = None
+    replaced: bool | None = None
 
 
-class _Offers(threading.local):
-    standing: Offer | None = None
+_state = _ThreadState()
 
 
-_offers = _Offers()
+def run_intercepted(interceptor: Interceptor, method: Callable[..., Tensor], *arguments: Any) -> Any:
+    """Return the result of `method`, and whether `interceptor` replaced its GEMM. That is None if no op of ours ran."""
+    _state.interceptor, _state.replaced = interceptor, None
+    try:
+        return method(*arguments), _state.replaced
+    finally:
+        _state.interceptor = None
 
 
-def offered(operands: GemmOperands) -> Tensor | None:
-    return None if is_dynamo_compiling() or _offers.standing is None else _offers.standing.run(operands)
+def interceptable(gemm: ScaledGemm) -> Callable[..., Tensor]:
+    """Return `gemm` with the argument names of SGLang's `fp8_scaled_mm`, and open to `run_intercepted`."""
+
+    def fp8_scaled_mm(
+        mat_a: Tensor, mat_b: Tensor, scales_a: Tensor, scales_b: Tensor, out_dtype: torch.dtype, bias: Any = None
+    ) -> Tensor:
+        out = None
+        if not is_dynamo_compiling() and (interceptor := _state.interceptor):
+            out = interceptor(GemmOperands(mat_a, mat_b, scales_a, scales_b, bias))
+            _state.replaced = out is not None
+        return gemm(mat_a, mat_b, scales_a, scales_b, out_dtype, bias) if out is None else out
+
+    return fp8_scaled_mm

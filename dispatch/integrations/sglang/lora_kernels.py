@@ -17,7 +17,7 @@ _CHUNK = chunked_backend.MIN_CHUNK_SIZE
 
 
 def adder(x: Tensor, ids: Tensor, copies: Sequence[tuple[Stacks, Stacks]]) -> Callable[[Tensor, Stacks, Stacks], None]:
-    """What adds the tokens' adapters to a product in place, given the A and B stacks of one of the `copies`."""
+    """Return a function that adds the LoRA updates to a GEMM's output, given the A and B stacks of one of `copies`."""
     packed = {a[0].data_ptr(): (torch.cat(list(a), 1), torch.cat(list(b), 1)) for a, b in copies}
     (slots, _, rank), widths = copies[0][1][0].shape, [each.shape[1] for each in copies[0][1]]
     info, offsets = _batch_info(ids, slots, rank), ids.new_tensor([0, *accumulate(widths)])
@@ -34,7 +34,7 @@ def adder(x: Tensor, ids: Tensor, copies: Sequence[tuple[Stacks, Stacks]]) -> Ca
 
 
 def _batch_info(ids: Tensor, slots: int, rank: int) -> LoRABatchInfo:
-    """Every token has an adapter. Those of one adapter are cut into segments of a chunk."""
+    """Return SGLang's description of a batch in which every token has an adapter, in segments of one chunk."""
     counts = enumerate(ids.bincount().tolist())
     segments = [(slot, min(_CHUNK, count - at)) for slot, count in counts for at in range(0, count, _CHUNK)]
     return LoRABatchInfo(

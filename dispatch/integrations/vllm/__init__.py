@@ -6,7 +6,7 @@ RIVAL = "vllm"
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes."""
+    """Install the plugin's hooks if it is enabled. vLLM calls this in each of its processes."""
     if is_enabled() or is_graphs_only():
         from .hooks import install
 

@@ -1,7 +1,7 @@
-"""vLLM's layers of experts. We replace `FusedMoEKernel.apply`, where it runs a known kernel on this rank's tokens.
+"""Serving vLLM's MoE layers, by replacing `FusedMoEKernel.apply` where it runs a known kernel on this rank's tokens.
 
-Routing, shared experts, scaling factors and the all-reduce all lie outside that call, and so stay as they are. A weight
-reload makes a new kernel object, so the class is patched, and a layer that we serve is known by its config.
+Routing, shared experts, scaling factors and the all-reduce all lie outside that call, and so stay as they are.
+Reloading weights makes a new kernel object, so the class is patched, and a served layer is recognized by its config.
 """
 
 from collections.abc import Iterable
@@ -23,14 +23,14 @@ from tuning_tables.rivals import Rival
 
 from ...backends.families.moe import W13Order
 from ...ops.moe.operands import MoeOperands, MoeOptions
-from ..experts import BIASES, CLAMPED, plan_experts, refuse, try_experts, tuned_engine
-from ..layer_plans import Plan
+from ..experts import BIASES, CLAMPED, UNCOMBINED, count_bypass, plan_experts, try_experts, tuned_engine_config
+from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
-from ..worker import WORKER, Weight
+from ..worker import WORKER, LayerKey, modules_of
 from . import RIVAL
-from .layers import FP8_SWITCH, worker_objection
+from .dense_layers import FP8_SWITCH, worker_skip_reason
 
-_own_apply = FusedMoEKernel.apply
+_original_apply = FusedMoEKernel.apply
 
 _KERNELS = {
     TritonExperts.__name__: (Rival("vllm/triton"), W13Order.GATE_FIRST),
@@ -41,13 +41,11 @@ _KERNELS = {
 """By the name of its class: each kernel that a row may displace, and the order in which vLLM stores w13 for it."""
 
 
-def plan_layers(models: Iterable[torch.nn.Module]) -> list[Plan]:
-    """Changes nothing, and raises if this release is not as we expect."""
-    modules = (module for model in models for module in model.modules())
-    layers = dict.fromkeys(module for module in modules if isinstance(module, RoutedExperts))
-    if layers:
+def plan_layers(models: Iterable[torch.nn.Module]) -> list[LayerPlan]:
+    """Return the plan for each MoE layer. This changes nothing, and raises if the release is incompatible."""
+    if layers := modules_of(models, RoutedExperts):
         _check_release()
-    return [worker_objection() or _plan(layer) for layer in layers]
+    return [worker_skip_reason() or _plan(layer) for layer in layers]
 
 
 def _check_release() -> None:
@@ -64,24 +62,25 @@ def _check_release() -> None:
     require_parameters(TritonOrCutlassExperts.get_clses()[0]._get_permute_scratch, "self")
 
 
-def _plan(layer: Any) -> Plan:
+def _plan(layer: Any) -> LayerPlan:
     if (kernel := getattr(layer.quant_method, "moe_kernel", None)) is None:
         return f"it runs {type(layer.quant_method).__name__}"
-    if objection := _objection(kernel, layer.apply_router_weight_on_input):
-        return objection
+    if reason := _skip_reason(kernel, layer.apply_router_weight_on_input):
+        return reason
     config, experts_class = kernel.moe_config, type(kernel.fused_experts)
     if kernel.fused_experts.quant_config.use_fp8_w8a8 and FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
     if any(getattr(each, "_vllm_is_uva_offloaded", False) for each in layer.parameters()):
         return "its weights are offloaded to the host"
-    tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map, **_scales(kernel)}
+    tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map}
+    tensors |= zip(("w13_scale", "w2_scale", "a1_scale", "a2_scale"), _scales(kernel), strict=True)
     options = _options(kernel, layer.activation, layer.apply_router_weight_on_input)
     attach, rivals = partial(_attach, config, experts_class), _KERNELS[experts_class.__name__][:1]
     return plan_experts(tensors, config.in_dtype, config.experts_per_token, options, attach, rivals)
 
 
-def _objection(kernel: Any, weights_on_input: bool) -> str | None:
-    """It is asked again at each call, since a model or an adapter may change its kernel after loading."""
+def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
+    """Return why vLLM must run this kernel object, or None. Each call asks, since a model may change it later."""
     experts, config = kernel.fused_experts, kernel.moe_config
     if type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular and not kernel.is_monolithic:
         return f"it exchanges tokens with other ranks, by {type(kernel.prepare_finalize).__name__}"
@@ -91,28 +90,24 @@ def _objection(kernel: Any, weights_on_input: bool) -> str | None:
         return f"its kernel became {type(experts).__name__} after loading"
     if weights_on_input and type(experts) is not TritonExperts:
         return f"its router weights apply to the input, which {name} does in its own way"
-    quantisation = experts.quant_config
+    quantization = experts.quant_config
     if config.is_lora_enabled or getattr(experts, "_lora_context", None) is not None:
         return "LoRA is enabled"
-    if quantisation.w1_bias is not None or quantisation.w2_bias is not None:
+    if quantization.w1_bias is not None or quantization.w2_bias is not None:
         return BIASES
-    if quantisation.gemm1_clamp_limit is not None or config.swiglu_limit is not None:
+    if quantization.gemm1_clamp_limit is not None or config.swiglu_limit is not None:
         return CLAMPED
     if getattr(experts, "post_gemm2_hook", None) is not None or getattr(experts, "defer_finalize", False):
-        return "the model reads each expert's output"
-    if not quantisation.use_fp8_w8a8 and (quantisation.quant_dtype or quantisation.w1_scale is not None):
+        return UNCOMBINED
+    if not quantization.use_fp8_w8a8 and (quantization.quant_dtype or quantization.w1_scale is not None):
         return "its experts are neither 16-bit nor FP8 with FP8 inputs"
     return None
 
 
-def _scales(kernel: Any) -> dict[str, Any]:
+def _scales(kernel: Any) -> tuple[Any, Any, Any, Any]:
+    """Return the scales of w13, w2 and their inputs, in the order of `MoeOperands`."""
     given = kernel.fused_experts.quant_config
-    return {
-        "w13_scale": given.w1_scale,
-        "w2_scale": given.w2_scale,
-        "a1_scale": given.a1_scale,
-        "a2_scale": given.a2_scale,
-    }
+    return given.w1_scale, given.w2_scale, given.a1_scale, given.a2_scale
 
 
 def _options(kernel: Any, activation: Any, weights_on_input: bool) -> MoeOptions:
@@ -120,8 +115,8 @@ def _options(kernel: Any, activation: Any, weights_on_input: bool) -> MoeOptions
     return MoeOptions(activation.value, weights_on_input, block_shape=blocks and tuple(blocks), w13_order=order)
 
 
-def _attach(config: Any, experts_class: type, weight: Weight) -> None:
-    config.gemm_dispatch_weight, config.gemm_dispatch_experts_class = weight, experts_class
+def _attach(config: Any, experts_class: type, key: LayerKey) -> None:
+    config.gemm_dispatch_key, config.gemm_dispatch_experts_class = key, experts_class
     FusedMoEKernel.apply = _apply
 
 
@@ -139,31 +134,31 @@ def _apply(
     shared_experts: Any = None,
     shared_experts_input: Tensor | None = None,
 ) -> Any:
-    """vLLM runs the shared experts in here only while it exchanges tokens."""
+    """Our `FusedMoEKernel.apply`. vLLM runs `shared_experts` in it only while exchanging tokens, so hits ignore it."""
     tensors, routing = (hidden_states, w1, w2, topk_weights, topk_ids), (global_num_experts, expert_map)
     arguments = (*tensors, activation, *routing, apply_router_weight_on_input, shared_experts, shared_experts_input)
-    weight = getattr(self.moe_config, "gemm_dispatch_weight", None)
-    if not weight or is_dynamo_compiling() or not len(hidden_states):
-        return _own_apply(self, *arguments)
-    if objection := _objection(self, apply_router_weight_on_input):
-        refuse(weight, objection)
-        return _own_apply(self, *arguments)
-    operands = MoeOperands(*tensors, **_scales(self), expert_map=expert_map)
+    key = getattr(self.moe_config, "gemm_dispatch_key", None)
+    if not key or is_dynamo_compiling() or not len(hidden_states):
+        return _original_apply(self, *arguments)
+    if reason := _skip_reason(self, apply_router_weight_on_input):
+        count_bypass(key, reason)
+        return _original_apply(self, *arguments)
+    operands = MoeOperands(*tensors, *_scales(self), expert_map=expert_map)
     options = _options(self, activation, apply_router_weight_on_input)._replace(global_num_experts=global_num_experts)
     if options.w13_order and import_module("flashinfer.autotuner").AutoTuner.get().is_tuning_mode:
-        return _own_apply(self, *arguments)  # one call tunes FlashInfer for every M, and our misses need that
-    if (out := try_experts(weight, operands, options)) is not None:
+        return _original_apply(self, *arguments)  # one call tunes FlashInfer for every M, and our misses need that
+    if (out := try_experts(key, operands, options)) is not None:
         _reserve_workspace(self, operands, activation, global_num_experts)
         return out
     if type(self.fused_experts) is not TritonExperts:
-        WORKER.coverage.misses[weight] += 1
-        return _own_apply(self, *arguments)
-    with tuned_engine(RIVAL, weight, hidden_states):
-        return _own_apply(self, *arguments)
+        WORKER.coverage.misses[key] += 1
+        return _original_apply(self, *arguments)
+    with tuned_engine_config(RIVAL, key, hidden_states):
+        return _original_apply(self, *arguments)
 
 
 def _reserve_workspace(kernel: Any, operands: MoeOperands, activation: Any, global_num_experts: int) -> None:
-    """Reserve what vLLM's kernel would need for this call.
+    """Reserve the workspace that vLLM's kernel would need for this call.
 
     vLLM sizes its workspace by the calls of its warm-up, and then locks it. A later miss must find it large enough.
     """

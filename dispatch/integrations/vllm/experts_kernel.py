@@ -1,4 +1,4 @@
-"""vLLM's kernels for a layer of experts, built as its loader builds them, for the tuner to race.
+"""vLLM's MoE kernels, built as its model loader builds them, for the tuner to race.
 
 No engine need be running. vLLM's own functions choose the kernel's class and rearrange the weights for it.
 """
@@ -83,7 +83,7 @@ def load_layer(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: s
 
 
 def router_ids(experts: ExpertWeights, topk_ids: Tensor) -> Tensor:
-    """Return the ids that vLLM gives its layer. They are the router's own, since the kernel applies the expert map."""
+    """Return the expert ids as vLLM passes them to its layer: unchanged, since the kernel applies the expert map."""
     return topk_ids
 
 
@@ -103,7 +103,7 @@ def _select_backend(experts: ExpertWeights, config: Any) -> Any:
 
 
 def _fits(experts: ExpertWeights, kernel: str) -> bool:
-    """Whether the layer has sizes that vLLM would give the kernel as they are. Its oracle does not check these."""
+    """Return whether vLLM would give the kernel a layer of these sizes unpadded. Its oracle does not check that."""
     count, k, n = experts.w2.shape
     if experts.op.is_blockwise and (n % SCALE_BLOCK or k % SCALE_BLOCK):
         return False
@@ -139,8 +139,8 @@ def _unquantized_kernel(
     experts: ExpertWeights, layer: Any, backend: Any, experts_class: type
 ) -> tuple[Any, Tensor, Tensor]:
     w13, w2 = unquantized.convert_to_unquantized_kernel_format(backend, layer.moe_config, experts.w13, experts.w2)
-    quantisation = moe_config.FusedMoEQuantConfig.make()
-    return unquantized.make_unquantized_moe_kernel(quantisation, layer.moe_config, backend, experts_class), w13, w2
+    quantization = moe_config.FusedMoEQuantConfig.make()
+    return unquantized.make_unquantized_moe_kernel(quantization, layer.moe_config, backend, experts_class), w13, w2
 
 
 def _fp8_kernel(experts: ExpertWeights, layer: Any, backend: Any, experts_class: type) -> tuple[Any, Tensor, Tensor]:
@@ -149,7 +149,7 @@ def _fp8_kernel(experts: ExpertWeights, layer: Any, backend: Any, experts_class:
     convert = fp8.convert_to_fp8_moe_kernel_format
     target = experts_class if "experts_cls" in signature(convert).parameters else backend  # by release
     w13, w2, *scales = convert(target, layer, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale)
-    quantisation = fp8.make_fp8_moe_quant_config(
+    quantization = fp8.make_fp8_moe_quant_config(
         backend,
         *scales,
         a1_scale,
@@ -158,7 +158,7 @@ def _fp8_kernel(experts: ExpertWeights, layer: Any, backend: Any, experts_class:
         per_act_token_quant=op.is_rowwise,
         per_out_ch_quant=op.is_rowwise,
     )
-    return fp8.make_fp8_moe_kernel(quantisation, layer.moe_config, experts_class, backend), w13, w2
+    return fp8.make_fp8_moe_kernel(quantization, layer.moe_config, experts_class, backend), w13, w2
 
 
 @contextmanager

@@ -1,159 +1,113 @@
 """Where the plugin enters vLLM: as it chooses its CUDA graphs, after the model has loaded, and after warm-up.
 
-vLLM first chooses each layer's kernel and prepares its weights, just as it does without us. So its switches keep their
-meaning, and so do its checks of a kernel's class. Its registry of kernels would rank ours last, and never sees bf16.
+vLLM first chooses each layer's kernel and prepares its weights, just as it does without us. So its options keep their
+meaning, and so do its checks of a kernel's class. We do not use its registry of kernels, which would rank ours last and
+never sees bf16 layers. Every process of vLLM imports this module, so heavy imports are inside the functions.
 """
 
 import logging
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ..preconditions import gpu_objection, is_enabled, warn_unfit
+from ..preconditions import gpu_skip_reason, is_enabled, warn_if_incompatible
 from . import RIVAL, graph_sizes
+from .patching import run_after
 
 _log = logging.getLogger("vllm.gemm_dispatch")  # under vLLM's own handlers
 
 
 @cache
 def install() -> None:
-    try:
+    """Hook into vLLM's config and workers, once in each process. An incompatible release gets a warning."""
+    with warn_if_incompatible(_log):
         base, ray = import_module("vllm.v1.worker.worker_base").WorkerBase, import_module("vllm.ray.ray_env")
-        construct, _, _ = base.__init__, base.load_model, base.compile_or_warm_up_model
+        _ = base.load_model, base.compile_or_warm_up_model  # a release without them fails here, before any change
         prefixes, names = ray.DEFAULT_ENV_VAR_PREFIXES | {"DISPATCH_"}, ray.DEFAULT_EXTRA_ENV_VARS | {"TUNER_TOKEN"}
-    except Exception as error:  # another release may differ in any way
-        warn_unfit(_log, error)
-        return
-
-    @wraps(construct)
-    def construct_and_follow(worker: Any, *arguments: Any, **options: Any) -> None:
-        construct(worker, *arguments, **options)
-        _follow(type(worker))
-
-    try:
-        _widen_graphs()
-    except Exception as error:
-        warn_unfit(_log, error, "its CUDA graphs")
-    base.__init__ = construct_and_follow
-    # Local workers inherit the environment. Ray's get these, which stay out of the compile cache's key.
-    vars(ray).update(DEFAULT_ENV_VAR_PREFIXES=prefixes, DEFAULT_EXTRA_ENV_VARS=names)
+        with warn_if_incompatible(_log, "its CUDA graphs"):
+            _widen_graphs()
+        run_after(base, "__init__", lambda worker, *_, **__: _hook_worker(type(worker)))
+        # Local workers inherit the environment. Ray's get these, which stay out of the compile cache's key.
+        vars(ray).update(DEFAULT_ENV_VAR_PREFIXES=prefixes, DEFAULT_EXTRA_ENV_VARS=names)
 
 
 def _widen_graphs() -> None:
-    """Only where the plugin may serve layers. The GPU is asked through NVML, which does not start CUDA."""
+    """Add our CUDA graph sizes where the plugin may serve layers. The GPU is queried by NVML, without starting CUDA."""
     from vllm import config, envs, platforms
 
     platform = platforms.current_platform
-    if platform.is_cuda() and not gpu_objection(platform.get_device_capability()) and not envs.VLLM_BATCH_INVARIANT:
+    if platform.is_cuda() and not gpu_skip_reason(platform.get_device_capability()) and not envs.VLLM_BATCH_INVARIANT:
         graph_sizes.widen_by_default(config.VllmConfig)
 
 
-def _follow(worker_class: Any) -> None:
-    """A worker's class is known only once it is made, since users may name their own."""
+def _hook_worker(worker_class: Any) -> None:
+    """Hook a worker class's loading and warm-up. The class is known only once a worker exists: users may name one."""
     if hasattr(worker_class, "gemm_dispatch_report"):
         return
     from .. import coverage
 
     worker_class.gemm_dispatch_report = coverage.report
-    try:
-        graph_sizes.follow_worker(worker_class)
-    except Exception as error:
-        warn_unfit(_log, error, "its attention and the size of its KV cache")
-    if not is_enabled():
-        return
-    load, warm_up = worker_class.load_model, worker_class.compile_or_warm_up_model
-
-    @wraps(load)
-    def load_and_serve(worker: Any, *arguments: Any, **options: Any) -> Any:
-        result = load(worker, *arguments, **options)
-        _serve(worker)
-        return result
-
-    @wraps(warm_up)
-    def warm_up_and_report(worker: Any, *arguments: Any, **options: Any) -> Any:
-        result = warm_up(worker, *arguments, **options)
-        coverage.log_report(_log)
-        return result
-
-    worker_class.load_model, worker_class.compile_or_warm_up_model = load_and_serve, warm_up_and_report
+    with warn_if_incompatible(_log, "its attention and the size of its KV cache"):
+        graph_sizes.limit_graph_memory(worker_class)
+    if is_enabled():
+        run_after(worker_class, "load_model", lambda worker, *_, **__: _serve(worker))
+        run_after(worker_class, "compile_or_warm_up_model", lambda *_, **__: coverage.log_report(_log))
 
 
 def _serve(worker: Any) -> None:
+    """Take over the layers of a worker's loaded models. A part that does not fit this release stays with vLLM."""
     from .. import coverage
     from ..worker import WORKER
 
     WORKER.coverage.clear()
-    try:
-        from .layers import plan_layers
+    plans, expert_plans, config = None, [], worker.vllm_config
+    with warn_if_incompatible(_log):
+        from . import dense_layers
 
-        draft = worker.get_draft_model() if worker.vllm_config.speculative_config else None
+        draft = worker.get_draft_model() if config.speculative_config else None
         models = [each for each in (worker.get_model(), draft) if each is not None]
-        plans = plan_layers(models, worker.vllm_config)
         cache_factors = import_module("vllm.envs").environment_variables
-    except Exception as error:
-        warn_unfit(_log, error)
+        plans = dense_layers.plan_layers(models, config)
+    if plans is None:
         return
-    coverage.serve(RIVAL, plans.values(), _plan_experts(models))
-    if weights := coverage.served_weights():
-        factor = str(weights) + _fuse(models, plans, worker.vllm_config)
-        factor += _serve_adapters(models, plans) if worker.vllm_config.lora_config else ""
+    with warn_if_incompatible(_log, "its expert layers"):
+        from . import experts
+
+        expert_plans = experts.plan_layers(models)
+    if served := coverage.serve(RIVAL, plans, expert_plans):
+        factor = str(sorted({plan.key for plan in served.values()})) + _fuse(models, served, config)
+        factor += _serve_lora(models, served) if config.lora_config else ""
         cache_factors["DISPATCH_ENABLE"] = lambda: factor  # a graph with our ops must not be taken for one without
 
 
-def _fuse(models: Any, plans: dict[Any, Any], config: Any) -> str:
-    """Put our small kernels into the models, and return what that adds to the compile cache's key.
-
-    A release that this does not fit still gets the rest.
-    """
-    from ..layer_plans import fuses
+def _fuse(models: Any, served: Any, config: Any) -> str:
+    """Put our fused kernels into the models, and return what that adds to the key of vLLM's compile cache."""
+    from ..layer_plans import should_fuse
     from ..worker import WORKER
-    from .layers import capability
+    from .dense_layers import capability
 
-    if is_fused := fuses(capability()):
+    if fuses := should_fuse(capability()):
         WORKER.declare_constant_weights(models)
-    try:
-        from . import uncompiled
+    patches, version = [], ""
+    with warn_if_incompatible(_log, "its norms, activations and quantization"):
+        from . import eager_fusion
 
-        if uncompiled.applies(config):
-            changes, factor = uncompiled.plan_changes(models, plans, config, is_fused), ""
-        elif is_fused:
-            from . import fusion
+        if eager_fusion.applies(config):
+            patches = eager_fusion.plan_patches(models, served, config, fuses)
+        elif fuses:
+            from . import compiled_fusion
 
-            served = {layer for layer, plan in plans.items() if not isinstance(plan, str)}
-            changes, factor = fusion.plan_changes(models, served, config), f" fusion {fusion.version()}"
-        else:
-            return ""
-    except Exception as error:
-        warn_unfit(_log, error, "its norms, activations and quantising")
-        return ""
-    for change in changes:
-        change()
-    return factor
+            patches, version = compiled_fusion.plan_patches(models, served, config), compiled_fusion.version()
+    for patch in patches:
+        patch()
+    return f" fusion {version}" if version else ""
 
 
-def _serve_adapters(models: Any, plans: dict[Any, Any]) -> str:
-    """Likewise for the LoRA layers. It gives nothing if no layer has a row, and then changes nothing."""
-    from .. import adapters
-
-    try:
-        from vllm.model_executor.layers.linear import LinearBase
-
+def _serve_lora(models: Any, served: Any) -> str:
+    """Take over the LoRA layers that have a row, and return what that adds to the key of vLLM's compile cache."""
+    plans = None
+    with warn_if_incompatible(_log, "its LoRA layers"):
         from . import lora
 
-        changes = lora.plan_changes(models, plans)
-    except Exception as error:
-        warn_unfit(_log, error, "its LoRA layers")
-        return ""
-    adapters.serve(changes.values(), adapters.count_layers(models, LinearBase))
-    return f" lora {list(changes)}" if changes else ""
-
-
-def _plan_experts(models: Any) -> list[Any]:
-    """A release whose experts do not fit still gets its dense layers served."""
-    try:
-        from .experts import plan_layers
-
-        return plan_layers(models)
-    except Exception as error:
-        warn_unfit(_log, error, "its expert layers")
-        return []
+        plans = lora.plan_layers(models, served)
+    return "" if plans is None else lora.serve(models, plans)

@@ -1,4 +1,4 @@
-"""vLLM's classes of FP8 kernels. Release 0.36 renamed them, so each has its newer name and then its older one."""
+"""vLLM's classes of FP8 linear kernels. Release 0.36 renamed them, so each has a newer and an older name."""
 
 from typing import Any
 

@@ -10,12 +10,12 @@ from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
 Stacks = Sequence[Tensor]
 
 _displaced: list[object] = []
-"""Tables of addresses, which an earlier graph may still read."""
+"""vLLM's outdated tables of stack addresses, kept alive because an earlier CUDA graph may still read them."""
 
 
 def adder(x: Tensor, ids: Tensor, copies: Sequence[tuple[Stacks, Stacks]]) -> Callable[[Tensor, Stacks, Stacks], None]:
-    """What adds the tokens' adapters to a product in place, given the A and B stacks of one of the `copies`."""
-    for copy in copies:  # vLLM keeps a stack's sizes by its address, where another stack may have been before
+    """Return a function that adds the LoRA updates to a GEMM's output, given the A and B stacks of one of `copies`."""
+    for copy in copies:  # vLLM caches a stack's sizes by its address, where another stack may have been before
         for known, stacks in zip((utils._LORA_A_PTR_DICT, utils._LORA_B_PTR_DICT), copy, strict=True):
             _displaced.append(known.pop(tuple(each.data_ptr() for each in stacks), None))
     config = LoRAConfig(max_loras=len(copies[0][0][0]))

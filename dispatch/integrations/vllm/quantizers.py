@@ -1,4 +1,4 @@
-"""vLLM's input quantisers: which of them our small kernel can stand in for, and the cheapest call of the others."""
+"""vLLM's activation quantizers: which of them our elementwise kernel can replace, and a cheap call of the others."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,36 +13,38 @@ from ...backends.quantization import Quantization, ScaleMode
 from ...runtime import launch
 from ...tensors.layouts import FP8
 
-_LEAST_PEAK, _FP8_MAX = 1e-10, torch.finfo(FP8).max
+_MIN_ABSMAX, _FP8_MAX = 1e-10, torch.finfo(FP8).max
 """vLLM's limits for a group's largest value, before and after scaling."""
 
 
-def quantizing_of(own: Any) -> tuple[str, bool, int] | None:
-    """Return the fields of the `Quantization` that does what vLLM's quantiser does.
+def quantization_of(quantizer: Any) -> tuple[str, bool, int] | None:
+    """Return the fields of the `Quantization` that matches one of vLLM's quantizers.
 
-    None means that it does what ours cannot, such as finding one scale for a whole batch.
+    None means that our kernel cannot do what it does, such as computing one scale for a whole batch.
     """
-    if type(own) is not QuantFP8 or own.num_token_padding is not None:
+    if type(quantizer) is not QuantFP8 or quantizer.num_token_padding is not None:
         return None
-    form = (own.static, *own.group_shape)
-    if form == (False, 1, SCALE_BLOCK) and own.column_major_scales:
-        return ScaleMode.GROUP.value, bool(own.use_ue8m0), SCALE_PADDING if own.tma_aligned_scales else 1
+    form = (quantizer.static, *quantizer.group_shape)
+    if form == (False, 1, SCALE_BLOCK) and quantizer.column_major_scales:
+        return ScaleMode.GROUP.value, bool(quantizer.use_ue8m0), SCALE_PADDING if quantizer.tma_aligned_scales else 1
     scales = {(False, 1, -1): ScaleMode.TOKEN, (True, -1, -1): ScaleMode.FIXED}.get(form)
     return (scales.value, False, 1) if scales else None
 
 
-def bind_own(own: Any, scale: Tensor | None, upper_bound: Tensor | None) -> Callable[[Tensor], list[Tensor]]:
-    """Return vLLM's quantiser as a function of a matrix, which gives the values and their scales.
+def bind_vllm_quantizer(
+    quantizer: Any, scale: Tensor | None, upper_bound: Tensor | None
+) -> Callable[[Tensor], list[Tensor]]:
+    """Return vLLM's quantizer as a function from a matrix to its FP8 values and their scales.
 
-    For block scales it calls vLLM's kernel directly. The Python around that kernel would make a FlashInfer layer,
-    which otherwise has none, slower on the host than it is without us.
+    For block scales the function calls vLLM's CUDA kernel directly. vLLM's Python around that kernel would make a
+    FlashInfer layer, which otherwise has none, slower on the host than it is without us.
     """
-    forward, form = own._forward_method, quantizing_of(own)
+    forward, form = quantizer._forward_method, quantization_of(quantizer)
     kernel: Any = getattr(getattr(torch.ops._C, "per_token_group_fp8_quant", None), "default", None)
-    limits = (SCALE_BLOCK, _LEAST_PEAK, -_FP8_MAX, _FP8_MAX)
-    options = (*limits, bool(own.use_ue8m0), own.column_major_scales, own.tma_aligned_scales)
+    limits = (SCALE_BLOCK, _MIN_ABSMAX, -_FP8_MAX, _FP8_MAX)
+    options = (*limits, bool(quantizer.use_ue8m0), quantizer.column_major_scales, quantizer.tma_aligned_scales)
     is_known = kernel is not None and len(kernel._schema.arguments) == 3 + len(options)
-    if not (is_known and form and form[0] == ScaleMode.GROUP and forward == own.forward_cuda):
+    if not (is_known and form and form[0] == ScaleMode.GROUP and forward == quantizer.forward_cuda):
         return lambda x: [*forward(x, scale, upper_bound)]
     column_stride = Quantization(padding=form[2]).column_stride
 

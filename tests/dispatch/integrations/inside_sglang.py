@@ -31,7 +31,11 @@ from tuning_tables import Op
 from tuning_tables.families import Adapters
 
 # isort: split
-from dispatch.integrations.sglang import kernels, layers, methods  # after the stand-ins, which these keep
+from dispatch.integrations.sglang import (
+    dense_layers,
+    fp8_kernels,
+    gemm_replacements,
+)  # after the stand-ins, which these keep
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "torch", "block": "deep_gemm"}
 FP8_OPS = {"tensor": "fp8_row_fast", "compressed-tensor": "fp8_tensor"}
@@ -42,10 +46,10 @@ def engine(monkeypatch, caplog):
     stand_in.install(monkeypatch)
     monkeypatch.setenv("DISPATCH_ENABLE", "1")
     monkeypatch.setenv("DISPATCH_FUSION", "0")  # fusion has tests of its own
-    monkeypatch.setattr(layers, "is_cuda", lambda: True)
+    monkeypatch.setattr(dense_layers, "is_cuda", lambda: True)
     for name in ("fp8_scaled_mm", "w8a8_block_fp8_matmul_deepgemm", "FP8_GEMM_RUNNER_BACKEND"):
         monkeypatch.setattr(fp8_utils, name, getattr(fp8_utils, name, None), raising=False)  # each test starts afresh
-    methods.attach_block.cache_clear()
+    gemm_replacements.attach_block.cache_clear()
     caplog.set_level(logging.INFO, "sglang.gemm_dispatch")
     plugins.load_plugins()
     with torch.no_grad():
@@ -122,7 +126,7 @@ def test_updated_weights_are_used(tmp_path, form):
 
 @pytest.mark.parametrize("form", ["row", "tensor"])
 def test_on_ada_only_a_precise_op_displaces_sglangs_kernel(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(layers, "get_device_capability", lambda: (8, 9))
+    monkeypatch.setattr(dense_layers, "get_device_capability", lambda: (8, 9))
     model, expected = tuned_model(tmp_path, form)
     check_layers(model, expected)
     assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1)
@@ -202,10 +206,12 @@ def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(op, kernel, monkeypatch
     monkeypatch.setattr("sglang.kernels.ops.gemm.fp8_scaled_mm", sglang_on_cpu.fp8_scaled_mm)
     monkeypatch.setitem(sys.modules, "deep_gemm", SimpleNamespace(set_pdl=bool, fp8_gemm_nt=engine_kernels.deep_gemm))
     a, weight, scale_a, scale_w, expected = engine_kernels.operands(op)
-    assert_close(kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16)(weight.clone()), expected, 0.01)
+    assert_close(
+        fp8_kernels.rival_gemm(op, a, weight, scale_a, scale_w, torch.bfloat16)(weight.clone()), expected, 0.01
+    )
     assert engine_kernels.ran[-1] == kernel
-    assert kernels.product(Op.FP8_TENSOR_FAST, a, weight, scale_a, scale_w, torch.bfloat16) is None
-    assert kernels.version() == sys.modules["sglang"].__version__
+    assert fp8_kernels.rival_gemm(Op.FP8_TENSOR_FAST, a, weight, scale_a, scale_w, torch.bfloat16) is None
+    assert fp8_kernels.version() == sys.modules["sglang"].__version__
 
 
 @pytest.mark.parametrize("adapters", [None, Adapters(3, 16)])

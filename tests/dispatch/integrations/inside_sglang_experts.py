@@ -44,7 +44,7 @@ from tuning_tables.ops import ops_of
 
 # isort: split
 from dispatch.integrations.sglang import experts as plugin  # after the stand-ins
-from dispatch.integrations.sglang.experts_kernel import load_layer, own_layer, router_ids
+from dispatch.integrations.sglang.experts_kernel import load_layer, original_fused_experts, router_ids
 
 
 def align(ids, experts, size, sorted_ids, owners, total, *_, **__):
@@ -84,8 +84,8 @@ def afresh(monkeypatch):
     monkeypatch.setattr(
         loader, "get_model_architecture", lambda _: (qwen3_moe.Qwen3MoeForCausalLM, "Qwen3MoeForCausalLM")
     )
-    monkeypatch.setattr(fused_moe, "fused_experts_impl", own_layer)
-    monkeypatch.setattr(plugin, "_served", {})
+    monkeypatch.setattr(fused_moe, "fused_experts_impl", original_fused_experts)
+    WORKER.expert_layers.clear()
     engine_kernels.ran.clear()
 
 
@@ -173,7 +173,7 @@ def test_a_layers_options_give_sglangs_result(tmp_path, monkeypatch, changes, hi
         served = run_layer(model, x := tokens(5))
         assert expert_counts(coverage.report()) == [(hits, not hits)]
         assert torch.equal(x, tokens(5)) == ("inplace" in changes)
-        monkeypatch.setattr(fused_moe, "fused_experts_impl", own_layer)
+        monkeypatch.setattr(fused_moe, "fused_experts_impl", original_fused_experts)
         assert_close(served, run_layer(model, tokens(5)), 0.01)
 
 
@@ -220,7 +220,7 @@ def test_a_rank_of_expert_parallelism_uses_the_rows_for_its_share(tmp_path):
     tune_experts(Op.MOE_BF16, N, K, Routing(4, 2, 8), "sglang")
     layer_of(model).moe_runner_config.num_experts = 8
     WORKER.coverage.clear(), WORKER.expert_layers.clear()
-    coverage.serve("sglang", [], plugin.plan_layers(model))
+    coverage.serve("sglang", {}, plugin.plan_layers(model))
     weights, ids = routing_of(tokens(5))
     ids[::2, 0] = -1
     out = layer_of(model)(tokens(5), StandardTopKOutput(weights, ids, None))
@@ -253,7 +253,7 @@ def test_sglangs_switches_are_honoured(tmp_path, caplog, options, reason):
     tuned_model(tmp_path, "bf16", **options)
     coverage.log_report(logging.getLogger("sglang.gemm_dispatch"))
     assert f"1 left to the engine: {reason}" in caplog.messages[-1]
-    assert fused_moe.fused_experts_impl is own_layer
+    assert fused_moe.fused_experts_impl is original_fused_experts
 
 
 def test_other_backends_are_left_alone(tmp_path, monkeypatch):

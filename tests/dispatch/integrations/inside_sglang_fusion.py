@@ -156,5 +156,5 @@ def test_a_changed_norm_gets_one_warning_and_stays(tmp_path, monkeypatch, caplog
     monkeypatch.setattr(RMSNorm, "forward_cuda", lambda self, novelty: None)
     model, expected = fused_model(tmp_path, "row")
     check_layers(model, expected)
-    assert caplog.text.count("leaves its norms, activations and quantising unchanged") == 1
+    assert caplog.text.count("leaves its norms, activations and quantization unchanged") == 1
     assert (coverage.report()["hits"], "fused" in coverage.report()) == (DENSE_LAYERS, False)

@@ -28,7 +28,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import dispatch
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import graph_sizes, hooks, kernel_classes, kernels, layers
+from dispatch.integrations.vllm import dense_layers, fp8_kernels, graph_sizes, hooks, kernel_classes
 from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
@@ -200,7 +200,7 @@ def test_reloaded_and_moved_weights_are_used(tmp_path, form):
 @pytest.fixture
 def flashinfer(monkeypatch):
     """vLLM as it is with a CUDA toolkit."""
-    for module in (vllm_on_cpu.fp8_kernels.flashinfer, kernels.vllm_flashinfer):
+    for module in (vllm_on_cpu.fp8_kernels.flashinfer, fp8_kernels.vllm_flashinfer):
         monkeypatch.setattr(module, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
 
 
@@ -216,7 +216,7 @@ def test_a_row_displaces_flashinfer_or_deep_gemm_only_if_it_beat_that_kernel(tmp
     expected, name = checkpoints.write(tmp_path, "block"), "model.layers.0.mlp.down_proj"
     tune(checkpoints.weights_of("block"), raced)
     worker = start(tmp_path)
-    assert type(layers.fp8_kernel(worker.get_model().get_submodule(name))) is kernel_classes.FLASHINFER
+    assert type(dense_layers.fp8_kernel(worker.get_model().get_submodule(name))) is kernel_classes.FLASHINFER
     for m in (31, 32, 70):
         check_layers(worker, {name: expected[name]}, m)
     assert (engine_kernels.products(), coverage.report()["hits"]) == (ran, 3 - len(ran))
@@ -258,7 +258,7 @@ def test_a_router_hits_unless_its_output_is_fp32(tmp_path):
     with set_current_vllm_config(config):
         routers = [GateLinear(256, 64, out_dtype=out, params_dtype=torch.bfloat16) for out in (None, torch.float32)]
     WORKER.coverage.clear()
-    coverage.serve("vllm", layers.plan_layers(routers, config).values())
+    coverage.serve("vllm", dense_layers.plan_layers(routers, config))
     x, weight = torch.randn(20, 256).bfloat16(), routers[0].weight.normal_()
     assert_close(routers[0](x)[0], x @ weight.T, 0.01)
     assert (coverage.report()["hits"], coverage.report()["reasons"]) == (1, {"it is a router with fp32 output": 1})
@@ -295,12 +295,12 @@ def test_a_changed_kernel_class_gets_one_warning_and_no_change(tmp_path, monkeyp
 )
 def test_the_tuners_rival_is_the_kernel_that_a_miss_runs(flashinfer, op, kernel):
     a, weight, scale_a, scale_w, expected = engine_kernels.operands(op)
-    rival = kernels.product(op, a, weight, scale_a, scale_w, torch.bfloat16, kernel)
+    rival = fp8_kernels.rival_gemm(op, a, weight, scale_a, scale_w, torch.bfloat16, kernel)
     assert_close(rival(weight.clone()), expected, 0.01)
     assert engine_kernels.ran[-1] == kernel
-    assert kernels.product(Op.FP8_ROW, a, weight, scale_a, scale_w, torch.bfloat16, kernel) is None
-    assert kernels.product(Op.BF16, a, weight, None, None, torch.bfloat16, kernel) is None
-    assert kernels.version() == sys.modules["vllm"].__version__
+    assert fp8_kernels.rival_gemm(Op.FP8_ROW, a, weight, scale_a, scale_w, torch.bfloat16, kernel) is None
+    assert fp8_kernels.rival_gemm(Op.BF16, a, weight, None, None, torch.bfloat16, kernel) is None
+    assert fp8_kernels.version() == sys.modules["vllm"].__version__
 
 
 def test_the_bench_gives_vllm_a_store_that_opens_no_port():
@@ -329,7 +329,7 @@ def run_shard(folder, rank):
         logits, report = forward(worker, 7), coverage.report()
         worker.compile_or_warm_up_model()
         worker.compilation_config.pass_config = SimpleNamespace(fuse_gemm_comms=True)  # newer releases dropped it
-        plans = layers.plan_layers([worker.get_model()], worker.vllm_config)
+        plans = dense_layers.plan_layers([worker.get_model()], worker.vllm_config)
         left = [plan for plan in plans.values() if isinstance(plan, str)]
         return logits.float().numpy(), report, left
 

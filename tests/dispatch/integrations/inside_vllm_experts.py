@@ -29,6 +29,7 @@ from dispatch.backends import get_backend
 from dispatch.backends.activations import Activation
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm.experts_kernel import load_layer
+from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints
@@ -232,7 +233,7 @@ def test_a_changed_kernel_class_leaves_only_the_experts_unchanged(tmp_path, monk
     worker, expected = tuned_worker(tmp_path, "bf16")
     assert_close(run_block(worker, tokens(3)), expected(tokens(3)), 0.01)
     assert [each.levelno for each in caplog.records if each.name == "plugin"] == [logging.WARNING]
-    assert (engine_calls(), coverage.report()["expert_layers"], bool(coverage.served_weights())) == (1, 0, True)
+    assert (engine_calls(), coverage.report()["expert_layers"], bool(WORKER.coverage.served)) == (1, 0, True)
 
 
 @pytest.mark.parametrize(

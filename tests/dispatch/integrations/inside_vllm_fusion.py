@@ -23,7 +23,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import graph_sizes, kernel_classes, layers
+from dispatch.integrations.vllm import dense_layers, graph_sizes, kernel_classes
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, LAYERS, assert_close
@@ -189,6 +189,6 @@ def test_a_changed_quantiser_gets_one_warning_and_stays(tmp_path, monkeypatch, c
     monkeypatch.setattr(QuantFP8, "forward_native", lambda self, *given, novelty=None: own(self, *given))
     tuned(tmp_path, "row")
     worker = start(tmp_path, compilation_config=COMPILED)
-    assert caplog.text.count("leaves its norms, activations and quantising unchanged") == 1
-    assert type(layers.fp8_kernel(worker.get_model().model.layers[0].mlp.down_proj).quant_fp8) is QuantFP8
+    assert caplog.text.count("leaves its norms, activations and quantization unchanged") == 1
+    assert type(dense_layers.fp8_kernel(worker.get_model().model.layers[0].mlp.down_proj).quant_fp8) is QuantFP8
     assert "fusion" not in envs.compile_factors()["DISPATCH_ENABLE"]

@@ -140,7 +140,7 @@ def test_two_models_in_one_process_keep_their_own_adapter_ids(tmp_path, options)
 
 @pytest.mark.parametrize("alone", [True, False])
 def test_the_kernels_use_dependent_launch_only_with_one_rank(tmp_path, monkeypatch, alone):
-    monkeypatch.setattr("dispatch.integrations.adapters.WORKER.is_alone", alone)
+    monkeypatch.setattr("dispatch.integrations.lora.WORKER.is_single_rank", alone)
     checkpoints.write(tmp_path, "row")
     tune_adapters("row")
     worker = start(tmp_path, **OPTIONS)

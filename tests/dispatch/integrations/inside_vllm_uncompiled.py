@@ -21,7 +21,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import uncompiled
+from dispatch.integrations.vllm import eager_fusion
 from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels, vllm_hand_fused
@@ -95,7 +95,7 @@ def random_model(folder, **options):
 def stock_and_fused(folder, monkeypatch, quantization=None, **options):
     """Return a worker whose layers vLLM keeps, and one with fusion and a row for each weight."""
     with monkeypatch.context() as patch:
-        patch.setattr("dispatch.integrations.vllm.layers.worker_objection", lambda: "it is the reference")
+        patch.setattr("dispatch.integrations.vllm.dense_layers.worker_skip_reason", lambda: "it is the reference")
         stock = random_model(folder, quantization=quantization, **options)
     for shape in with_fusion(from_model(str(folder), engine="vllm", quantization=quantization)).shapes:
         if not shape.experts and not shape.n % 8:
@@ -210,16 +210,16 @@ def test_qwen3_5_keeps_its_own_fused_norms_and_gets_the_rest(tmp_path, monkeypat
     vllm_hand_fused.install_qwen3_5(monkeypatch)
     save(tmp_path, "qwen3_5_text", "Qwen3_5ForCausalLM", form, **QWEN)
     if in_graphs:  # the stand-in platform turns them off
-        plan = uncompiled.plan_changes
+        plan = eager_fusion.plan_patches
 
         def with_graphs(models, plans, config, fuses):
             with monkeypatch.context() as patch:
                 patch.setattr(config.compilation_config, "cudagraph_mode", CUDAGraphMode.PIECEWISE)
                 return plan(models, plans, config, fuses)
 
-        monkeypatch.setattr(uncompiled, "plan_changes", with_graphs)
+        monkeypatch.setattr(eager_fusion, "plan_patches", with_graphs)
     stock, fused = stock_and_fused(tmp_path, monkeypatch, compilation_config={"custom_ops": ["none"]})
-    tune([(Op.FP8_BLOCK, *each[1:3]) for each in coverage.served_weights() if form == "block"], "vllm/flashinfer")
+    tune([(Op.FP8_BLOCK, *each[1:3]) for each in WORKER.coverage.served if form == "block"], "vllm/flashinfer")
     tune([(Op.GATED_FP8_BLOCK, 768, 256)], "vllm/flashinfer", dims=(CHAINED,))
     out, calls = ran(logits, fused, 7)
     assert (calls, engine_kernels.ran) == (ours, ["quantize"] * by_hand)

@@ -36,9 +36,9 @@ def tensorwise(case: DenseTensors) -> Gemm:
 def engine_gemm(name: str, case: DenseTensors) -> Gemm | None:
     """Return the engine's GEMM kernel of that name as a contender, or None if it cannot run these tensors."""
     engine, kernel = name.split("/")
-    kernels = import_module(f"dispatch.integrations.{engine}.kernels")
+    kernels = import_module(f"dispatch.integrations.{engine}.fp8_kernels")
     op, weight = case.problem.op, case.weights[0]
-    gemm: Gemm | None = kernels.product(op, case.a, weight, case.scale_a, case.scale_w, case.d.dtype, kernel)
+    gemm: Gemm | None = kernels.rival_gemm(op, case.a, weight, case.scale_a, case.scale_w, case.d.dtype, kernel)
     return gemm
 
 

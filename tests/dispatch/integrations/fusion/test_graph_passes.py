@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dispatch.integrations.fusion import elementwise_ops
-from dispatch.integrations.fusion.graph_passes import join_steps
+from dispatch.integrations.fusion.graph_passes import fuse_steps
 from dispatch.ops.library import TORCH_OPS
 from tests.dispatch.tensors import normal
 
@@ -56,7 +56,7 @@ def test_a_sum_that_only_the_next_add_reads_is_not_rounded(layers, expected):
     ones = torch.ones_like(normal(3, 128))
     operands = (ones, 256 * ones, ones[0].clone())
     traced = make_fx(layers, tracing_mode="fake")(*operands)
-    join_steps(traced.graph, ())
+    fuse_steps(traced.graph, ())
     traced.graph.lint()
     traced.recompile()
     assert traced(*operands).unique().tolist() == [expected]

@@ -1,4 +1,4 @@
-"""Which of a loaded vLLM model's layers we serve, and the method of each that we replace."""
+"""Planning which dense layers of a loaded vLLM model we serve, and which method of each we replace."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -22,44 +22,45 @@ from vllm.platforms import current_platform
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ..gemm_ops import FP8_BLOCK
-from ..layer_plans import Plan, Served, dense_layers, plan_half
-from ..preconditions import gpu_objection, require_parameters
-from ..worker import Weight
-from . import methods
+from ..layer_plans import LayerPlan, ServedLayer, find_dense_layers, plan_unquantized_linear
+from ..preconditions import gpu_skip_reason, require_parameters
+from ..worker import LayerKey
+from . import gemm_replacements
 from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
 _UNQUANTIZED = (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply)
 _BLOCK_KERNELS = (DEEP_GEMM, CUTLASS_BLOCK, FLASHINFER)
 FP8_SWITCH = "GemmDispatchFP8LinearKernel"
-"""Our name in VLLM_DISABLED_KERNELS."""
-_GEMM_COMMS = "fuse_gemm_comms fuses its product with communication"
+"""The name that leaves all FP8 layers to vLLM when the user lists it in VLLM_DISABLED_KERNELS."""
+_GEMM_COMMS = "fuse_gemm_comms fuses its GEMM with communication"
 
 
-def plan_layers(models: Iterable[torch.nn.Module], config: Any) -> dict[Any, Plan]:
-    """By the layer. It changes nothing, and raises if this release is not as we expect."""
+def plan_layers(models: Iterable[torch.nn.Module], config: Any) -> dict[Any, LayerPlan]:
+    """Return the plan for each dense layer. This changes nothing, and raises if the release is incompatible."""
     _check_release()
     backend = config.kernel_config.linear_backend
-    objection = worker_objection() or (None if backend == "auto" else f"--linear-backend is {backend}")
+    reason = worker_skip_reason() or (None if backend == "auto" else f"--linear-backend is {backend}")
     kinds = (LinearBase, ParallelLMHead, VocabParallelEmbedding)
-    layers = dict.fromkeys(layer for model in models for layer in dense_layers(model, *kinds))
-    return {layer: objection or _plan(layer, config) for layer in layers}
+    layers = dict.fromkeys(layer for model in models for layer in find_dense_layers(model, *kinds))
+    return {layer: reason or _plan(layer, config) for layer in layers}
 
 
 def fp8_kernel(layer: Any) -> Any:
-    """The object that quantises the layer's input and multiplies, or None."""
-    return next((each for each in getattr(_holder(layer), "__dict__", {}).values() if isinstance(each, ANY_FP8)), None)
+    """Return vLLM's kernel object that quantizes an FP8 layer's input and runs its GEMM, or None if it has none."""
+    attributes = getattr(_scheme_or_method(layer), "__dict__", {}).values()
+    return next((each for each in attributes if isinstance(each, ANY_FP8)), None)
 
 
 def fp8_operands(layer: Any, kernel: Any) -> tuple[Any, ...]:
     """Return an FP8 layer's weight and its scales, and the input's fixed scale and upper bound or None."""
-    own = kernel._get_layer_params(layer)
+    found = kernel._get_layer_params(layer)
     if type(kernel) is CUTLASS:
-        return tuple(own)
-    scales = own.weight_scale if own.weight_scale_inv is None else own.weight_scale_inv
-    return own.weight, scales, own.input_scale, own.input_scale_ub
+        return tuple(found)
+    scales = found.weight_scale if found.weight_scale_inv is None else found.weight_scale_inv
+    return found.weight, scales, found.input_scale, found.input_scale_ub
 
 
-def _holder(layer: Any) -> Any:
+def _scheme_or_method(layer: Any) -> Any:
     return getattr(layer, "scheme", None) or layer.quant_method
 
 
@@ -69,23 +70,24 @@ def _check_release() -> None:
     for kernel in _BLOCK_KERNELS:
         require_parameters(kernel.apply_block_scaled_mm, "self A B As Bs")
     if FLASHINFER.apply_input_quant or FLASHINFER.fallback_type is not DEEP_GEMM:
-        raise TypeError(f"{FLASHINFER.__name__} no longer quantises for itself and falls back on DeepGEMM")
+        raise TypeError(f"{FLASHINFER.__name__} no longer quantizes for itself and falls back on DeepGEMM")
     require_parameters(CUTLASS.apply_scaled_mm, "self A B out_dtype As Bs bias output_shape")
     require_parameters(_custom_ops.cutlass_scaled_mm, "a b scale_a scale_b out_dtype bias", more=True)
 
 
-def worker_objection() -> str | None:
-    """Why no layer of any kind is served."""
+def worker_skip_reason() -> str | None:
+    """Return why this worker serves no layer of any kind, or None if it can serve layers."""
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
-    return gpu_objection(capability())
+    return gpu_skip_reason(capability())
 
 
 def capability() -> Any:
+    """Return the compute capability of the worker's GPU, or None if it has no CUDA GPU."""
     return current_platform.get_device_capability() if current_platform.is_cuda() else None
 
 
-def _plan(layer: Any, config: Any) -> Plan:
+def _plan(layer: Any, config: Any) -> LayerPlan:
     method = layer.quant_method
     sharded = isinstance(layer, ColumnParallelLinear | RowParallelLinear) and layer.tp_size > 1
     fused = sharded and getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False)
@@ -93,7 +95,7 @@ def _plan(layer: Any, config: Any) -> Plan:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
     kernel = fp8_kernel(layer)
     if type(kernel) not in (CUTLASS, *_BLOCK_KERNELS):
-        return f"it runs {type(kernel or _holder(layer)).__name__}"
+        return f"it runs {type(kernel or _scheme_or_method(layer)).__name__}"
     if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
     chosen = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
@@ -105,38 +107,37 @@ def _plan(layer: Any, config: Any) -> Plan:
     return _GEMM_COMMS if fused else _plan_cutlass(layer, kernel)
 
 
-def _plan_unquantized(layer: Any) -> Plan:
+def _plan_unquantized(layer: Any) -> LayerPlan:
     if getattr(layer, "allow_cublas_router_gemm", False):
         return "it is a router with fp32 output"
     if getattr(layer, "use_skinny_gemm", False):
         return "it runs vLLM's skinny GEMM"
-    return plan_half(layer)
+    return plan_unquantized_linear(layer)
 
 
-def _plan_cutlass(layer: Any, kernel: Any) -> Plan:
+def _plan_cutlass(layer: Any, kernel: Any) -> LayerPlan:
     k, n = kernel._get_layer_params(layer)[0].shape
-    if (n, k) != (
-        kernel.logical_output_size,
-        getattr(layer, "input_size_per_partition", getattr(layer, "input_size", k)),
-    ):
+    input_size = getattr(layer, "input_size_per_partition", getattr(layer, "input_size", k))
+    if (n, k) != (kernel.logical_output_size, input_size):
         return "vLLM pads its weight"
-    ours = methods.replacement_for(kernel)
-    attach = partial(setattr, kernel, "apply_scaled_mm", methods.cutlass(ours.gemm))
-    return Served(Weight(ours.ops, n, k), kernel.config.out_dtype, attach, rivals=ours.rivals)
+    replacement = gemm_replacements.replacement_for(kernel)
+    attach = partial(setattr, kernel, "apply_scaled_mm", gemm_replacements.cutlass(replacement.gemm))
+    return ServedLayer(LayerKey(replacement.ops, n, k), kernel.config.out_dtype, attach, rivals=replacement.rivals)
 
 
-def _plan_block(layer: Any, kernel: Any) -> Plan:
+def _plan_block(layer: Any, kernel: Any) -> LayerPlan:
     groups = (*kernel.config.activation_quant_key.scale.group_shape, *kernel.weight_group_shape)
     if groups != (1, SCALE_BLOCK, SCALE_BLOCK, SCALE_BLOCK) or layer.weight.dim() != 2:
         return f"its weight is not a matrix with {SCALE_BLOCK} x {SCALE_BLOCK} blocks"
-    weight, rivals = Weight(FP8_BLOCK, *layer.weight.shape), methods.replacement_for(kernel).rivals
-    return Served(weight, kernel.config.out_dtype, partial(_attach_block, kernel), rivals=rivals)
+    key, replacement = LayerKey(FP8_BLOCK, *layer.weight.shape), gemm_replacements.replacement_for(kernel)
+    attach = partial(_attach_block, kernel, replacement.gemm)
+    return ServedLayer(key, kernel.config.out_dtype, attach, rivals=replacement.rivals)
 
 
-def _attach_block(kernel: Any) -> None:
-    kernel.apply_block_scaled_mm = partial(methods.block, methods.replacement_for(kernel).gemm, kernel.config.out_dtype)
+def _attach_block(kernel: Any, gemm: Any) -> None:
+    kernel.apply_block_scaled_mm = partial(gemm_replacements.block, gemm, kernel.config.out_dtype)
     if type(kernel) is FLASHINFER:
-        # The layer now quantises before its GEMM, as a DeepGEMM layer does, so that the step before can be fused with
-        # that. Like FlashInfer's own quantising, it does not round the scales to powers of two.
+        # The layer now quantizes before its GEMM, as a DeepGEMM layer does, so that the step before can be fused with
+        # that. Like FlashInfer's own quantization, it does not round the scales to powers of two.
         kernel.apply_input_quant, kernel.quant_fp8 = True, kernel.fallback.quant_fp8
         kernel.quant_fp8.use_ue8m0 = False

@@ -1,10 +1,10 @@
-"""vLLM's linear layers bound straight to our ops, for models that it does not compile.
+"""vLLM's linear layers bound directly to our ops, for models that vLLM does not compile.
 
-There Python runs for each layer of each step outside a CUDA graph, and vLLM's wrappers cost as much as our launch.
-A call that is not a plain one still goes through those wrappers, and reaches our op at their end.
+In such a model Python runs for each layer of each step outside a CUDA graph, and vLLM's wrappers cost as much as our
+launch. An unusual call still goes through those wrappers, and reaches our op at their end.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from operator import is_not
 from typing import Any, cast
@@ -21,23 +21,22 @@ from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.engine_moe.engine import replaced
 from ...backends.quantization import Quantization, ScaleMode
 from .. import gemm_ops
-from ..engine_ops import ENGINE_OPS, plain
+from ..engine_ops import ENGINE_OPS, plain_tensor
 from ..fusion import elementwise_ops, gated_op
-from ..fusion.module_forwards import is_batch, is_tokens
-from ..layer_plans import Plan, Served
+from ..fusion.module_forwards import is_batch, is_token_matrix
+from ..layer_plans import ServedLayers
+from .dense_layers import fp8_kernel, fp8_operands
+from .gemm_replacements import replacement_for
 from .kernel_classes import CUTLASS
-from .layers import fp8_kernel, fp8_operands
-from .methods import replacement_for
-from .quantizers import bind_own, quantizing_of
+from .quantizers import bind_vllm_quantizer, quantization_of
 
 _FORWARDS = (ColumnParallelLinear.forward, RowParallelLinear.forward, ReplicatedLinear.forward)
 _address, _is_given = Tensor.data_ptr, partial(is_not, None)
 
 
-def plan_linears(plans: Mapping[Any, Plan], fuses: bool) -> dict[Any, "Linear"]:
-    """Return a `Linear` for each served layer that can be bound. With `fuses`, our kernel quantises its input."""
-    served = ((layer, plan) for layer, plan in plans.items() if isinstance(plan, Served))
-    return {layer: Linear(layer, plan.out_dtype, fuses) for layer, plan in served if _can_bind(layer)}
+def bind_linears(served: ServedLayers, fuses: bool) -> dict[Any, "BoundLinear"]:
+    """Return a `BoundLinear` for each served layer that can be bound. With `fuses`, our kernel quantizes its input."""
+    return {layer: BoundLinear(layer, plan.out_dtype, fuses) for layer, plan in served.items() if _can_bind(layer)}
 
 
 def _can_bind(layer: Any) -> bool:
@@ -47,12 +46,12 @@ def _can_bind(layer: Any) -> bool:
     operands = (layer.weight,) if kernel is None else fp8_operands(layer, kernel)
     parameters = {id(each) for each in (None, *layer._parameters.values())}
     if not parameters.issuperset(map(id, (*operands, layer.bias))):
-        return False  # only a parameter is seen to move
+        return False  # we can only notice that a tensor has moved if it is a parameter
     return kernel is None or _only_calls(layer, kernel)
 
 
 def _only_calls(layer: Any, kernel: Any) -> bool:
-    """Return whether the layer's method does nothing but call its kernel. Some rotate the input first."""
+    """Return whether the layer's quantization method only calls its kernel. Some rotate the input first."""
     given, out = (layer, object(), object()), object()
 
     def stub(layer: Any, x: object, bias: object = None) -> object:
@@ -65,8 +64,8 @@ def _only_calls(layer: Any, kernel: Any) -> bool:
             return False
 
 
-class Linear:
-    """A served layer as its two steps, quantising and the GEMM, each bound to the layer's parameters.
+class BoundLinear:
+    """A served layer as two steps, quantization and the GEMM, each bound to the layer's parameters.
 
     Once a parameter has moved, as when vLLM offloads it, the binding is dropped for good and vLLM's code runs.
     """
@@ -76,15 +75,15 @@ class Linear:
         self._method, self._parameters = layer.quant_method, layer._parameters.values()
         self._addresses: set[int] | None = {*map(_address, filter(_is_given, self._parameters))}
         self._bound: dict[str, Callable[..., Any]] = {}
-        """All that holds the weights' memory."""
+        """The bound ops. Nothing else here keeps the weights' memory alive."""
         self._skips_bias = layer.skip_bias_add
         self._bias = None if layer.skip_bias_add else layer.bias
-        self.rounding: tuple[Any, ...] | None = elementwise_ops.NOT_QUANTIZED
-        """How our kernels quantise its input, as `QUANTIZATION_SCHEMA` has it. None if only vLLM's can."""
+        self.quantization: tuple[Any, ...] | None = elementwise_ops.NOT_QUANTIZED
+        """The arguments of `QUANTIZATION_SCHEMA` for the layer's input. None if only vLLM can quantize it."""
         self._fixed_scale: list[Tensor] = []
-        self._key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
+        self._quant_key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
         if self.kernel is None:
-            weight, bias = plain(layer.weight), plain(self._bias)
+            weight, bias = plain_tensor(layer.weight), plain_tensor(self._bias)
             self._bound["gemm"] = gemm_ops.LINEAR.bind(
                 ..., weight, bias, on_miss=lambda x: functional.linear(x, weight, bias)
             )
@@ -93,50 +92,51 @@ class Linear:
 
     def _bind_fp8(self, fuses: bool) -> None:
         name, *operands = self._gemm_arguments()
-        fixed, bound = map(plain, fp8_operands(self.layer, self.kernel)[2:])
-        bias, own = plain(self._bias), self.kernel.quant_fp8
+        fixed, upper_bound = map(plain_tensor, fp8_operands(self.layer, self.kernel)[2:])
+        bias, quantizer = plain_tensor(self._bias), self.kernel.quant_fp8
         if type(self.kernel) is CUTLASS or bias is None:
             self._bound["gemm"] = ENGINE_OPS[name].bind(*operands, self.dtype, bias)
         else:
             gemm = ENGINE_OPS[name].bind(*operands, self.dtype, None)
             self._bound["gemm"] = lambda *quantized: gemm(*quantized).add_(bias)
-        form = quantizing_of(own) if fuses and bound is None and (fixed is not None) == own.static else None
+        form = fuses and upper_bound is None and (fixed is not None) == quantizer.static and quantization_of(quantizer)
         if form and ElementwiseSpec(quantization=Quantization(ScaleMode(form[0]))).fits(operands[1].shape[0]):
-            self.rounding, self._fixed_scale = (*form, fixed), [] if fixed is None else [fixed]
-            self._bound["quantize"] = elementwise_ops.bind(None, self.rounding, True)
+            self.quantization, self._fixed_scale = (*form, fixed), [] if fixed is None else [fixed]
+            self._bound["quantize"] = elementwise_ops.bind(None, self.quantization, True)
         else:
-            self.rounding, self._bound["quantize"] = None, bind_own(own, fixed, bound)
+            self.quantization, self._bound["quantize"] = None, bind_vllm_quantizer(quantizer, fixed, upper_bound)
 
     def _gemm_arguments(self) -> tuple[Any, ...]:
-        """Return the name of the GEMM's op, and its operands and scales with `...` for those of the tokens."""
+        """Return the name of the GEMM's op, and its operands and scales with `...` for those of the input."""
         if self.kernel is None:
-            return "engine_linear", ..., plain(self.layer.weight), None, None
-        weight, scales = map(plain, fp8_operands(self.layer, self.kernel)[:2])
+            return "engine_linear", ..., plain_tensor(self.layer.weight), None, None
+        weight, scales = map(plain_tensor, fp8_operands(self.layer, self.kernel)[:2])
         if type(self.kernel) is not CUTLASS:
             weight, scales = weight.t(), scales.t()
         return replacement_for(self.kernel).name, ..., weight, ..., scales
 
     @property
-    def is_whole(self) -> bool:
+    def is_gemm_only(self) -> bool:
         """Whether the layer's `forward` is its GEMM alone, with no communication and no code of the model's."""
         layer = self.layer
         return type(layer).forward in _FORWARDS and "forward" not in vars(layer) and getattr(layer, "tp_size", 1) == 1
 
     def attach(self) -> None:
-        """Route the layer's calls through the binding."""
+        """Patch the layer so that its calls go through the binding."""
         self._method.apply = partial(self._apply, self._method.apply)
-        if self.is_whole:
+        if self.is_gemm_only:
             self.layer.forward = self._forward
 
     def accept_quantized(self, key: Any) -> None:
-        """Tell the model that it may quantise this layer's input in its own fused kernels, in the form `key`."""
-        self._key = self.layer._input_quant_key = key
+        """Tell the model that it may quantize this layer's input in its own fused kernels, in the form `key`."""
+        self._quant_key = self.layer._input_quant_key = key
         self.kernel.input_quant_key = lambda: key
 
     def _is_bound(self) -> bool:
+        """Return whether the binding may be used, and drop it if a parameter has moved."""
         if is_dynamo_compiling():
             return False
-        with DisableTorchFunctionSubclass():  # or each of vLLM's parameter classes would cost several µs
+        with DisableTorchFunctionSubclass():  # with it on, each of vLLM's parameter subclasses costs several µs
             addresses = {*map(_address, filter(_is_given, self._parameters))}
         if addresses == self._addresses and self.layer.quant_method is self._method:
             return True
@@ -148,18 +148,18 @@ class Linear:
         """Return the input as the GEMM takes it: the values, and then any scales. None leaves the call to vLLM."""
         if not self._is_bound():
             return None
-        if is_tokens(x, self.dtype):
+        if is_token_matrix(x, self.dtype):
             return [x] if self.kernel is None else self._bound["quantize"](x) + self._fixed_scale
-        if type(x) is QuantizedActivation and x.quant_key == self._key and x.data.dim() == 2:
+        if type(x) is QuantizedActivation and x.quant_key == self._quant_key and x.data.dim() == 2:
             return [x.data, x.scale]
         return None
 
-    def join(self, activation: str, down: "Linear") -> Callable[[list[Tensor]], Tensor] | None:
-        """Return this layer's GEMM, the gate and the layer `down`, as a function of what `quantize` gives."""
-        if down.rounding is None or down.dtype != self.dtype:
+    def fuse_mlp(self, activation: str, down: "BoundLinear") -> Callable[[list[Tensor]], Tensor] | None:
+        """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result."""
+        if down.quantization is None or down.dtype != self.dtype:
             return None
-        gemm, gate = self._bound["gemm"], elementwise_ops.bind(activation, down.rounding, True)
-        arguments = (*self._gemm_arguments(), self.dtype, None, activation, *down.rounding)
+        gemm, gate = self._bound["gemm"], elementwise_ops.bind(activation, down.quantization, True)
+        arguments = (*self._gemm_arguments(), self.dtype, None, activation, *down.quantization)
         bound = self._bound
         bound["gated"] = gated_op.GATED.bind(*arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
 
@@ -173,10 +173,10 @@ class Linear:
 
         return run
 
-    def _apply(self, own: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+    def _apply(self, original: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Any:
         if layer is self.layer and bias is self._bias and (quantized := self.quantize(x)) is not None:
             return self._bound["gemm"](*quantized)
-        return own(layer, x, bias)
+        return original(layer, x, bias)
 
     def _forward(self, *given: Any, **named: Any) -> Any:
         layer = self.layer

@@ -1,4 +1,4 @@
-"""SGLang's own FP8 kernels, for the tuner to race. Its packages `sglang-kernel` and `sgl-deep-gemm` are enough."""
+"""SGLang's own FP8 GEMMs, for the tuner to race. Its packages `sglang-kernel` and `sgl-deep-gemm` are enough."""
 
 from collections.abc import Callable
 from importlib import import_module, metadata
@@ -13,13 +13,14 @@ from ..block_scales import tma_aligned
 
 
 def version() -> str:
+    """Return the installed release of SGLang, or else of its kernel package."""
     try:
         return metadata.version("sglang")
     except metadata.PackageNotFoundError:
         return f"sglang-kernel {metadata.version('sglang-kernel')}"
 
 
-def product(
+def rival_gemm(
     op: Op,
     a: Tensor,
     weight: Tensor,
@@ -28,10 +29,10 @@ def product(
     out_dtype: torch.dtype,
     kernel: str = "",
 ) -> Callable[[Tensor], Tensor] | None:
-    """The kernel that a row of `op` would displace, as a function of a copy of `weight` [N, K].
+    """Return the SGLang GEMM that a row of `op` must beat, as a function of a copy of `weight` [N, K].
 
-    The scales are as `torch._scaled_mm` takes them. None for 16-bit ops, and for those that we do not serve in SGLang.
-    SGLang has one kernel for each op, so the name of the `kernel` is not needed.
+    The scales are as `torch._scaled_mm` takes them. None is returned for 16-bit ops, and for those that we do not serve
+    in SGLang. SGLang has one kernel for each op, so `kernel` is unused.
     """
     (m, k), n = a.shape, weight.shape[0]
     if scale_a is None or scale_w is None or n % 16 or k % 16:

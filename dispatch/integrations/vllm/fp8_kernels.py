@@ -1,4 +1,4 @@
-"""vLLM's own FP8 kernels: what a miss runs, and what the tuner races."""
+"""Calls of vLLM's own FP8 GEMM kernels, which a miss falls back on and the tuner races."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,11 @@ from ..block_scales import tma_aligned
 
 
 def version() -> str:
+    """Return the installed release of vLLM."""
     return str(vllm.__version__)
 
 
-def product(
+def rival_gemm(
     op: Op,
     a: Tensor,
     weight: Tensor,
@@ -29,7 +30,7 @@ def product(
     out_dtype: torch.dtype,
     kernel: str,
 ) -> Callable[[Tensor], Tensor] | None:
-    """Return vLLM's kernel of that name, as a function of a copy of `weight` [N, K].
+    """Return vLLM's GEMM named `kernel`, as a function of a copy of `weight` [N, K].
 
     The scales are as `torch._scaled_mm` takes them. None means that this install cannot run the GEMM with that kernel.
     """
@@ -52,20 +53,22 @@ def product(
 def cutlass(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
 ) -> Tensor:
+    """Run vLLM's CUTLASS FP8 GEMM on a [M, K] and b [K, N]."""
     out: Tensor = _custom_ops.cutlass_scaled_mm(a, b, scale_a, scale_b, out_dtype, bias)
     return out
 
 
 def deep_gemm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, _: Tensor | None) -> Tensor:
+    """Run DeepGEMM's block FP8 GEMM on a [M, K] and b [K, N]. It takes no bias."""
     out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
     vllm_deep_gemm.fp8_gemm_nt((a, scale_a), (b.t(), scale_b.t()), out)
     return out
 
 
 def flashinfer(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, dtype: torch.dtype, _: Tensor | None) -> Tensor:
-    """Run FlashInfer's block FP8 GEMM on quantised tokens. Given bf16, it launches a quantising kernel and then this.
+    """Run FlashInfer's block FP8 GEMM on quantized activations. It takes no bias.
 
-    It reads only the operands' addresses, so they must have the layout that it assumes.
+    The kernel reads only the operands' addresses, so this gives them the layout that it assumes.
     """
     out: Tensor = vllm_flashinfer.flashinfer_fp8_blockscale_gemm(
         input=a.contiguous(), weight=b.t(), input_scale=tma_aligned(scale_a), weight_scale=scale_b.t(), out_dtype=dtype

@@ -1,6 +1,6 @@
-"""What replaces the product in each of vLLM's layers and kernels. They keep vLLM's names for its arguments.
+"""Our replacements for the GEMM methods of vLLM's FP8 kernel classes. They keep vLLM's argument names.
 
-Quantising the input and adding a block layer's bias stay in vLLM's code, where its compiler passes can fuse them.
+Quantizing the input and adding a block FP8 layer's bias stay in vLLM's code, where its compiler passes can fuse them.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from tuning_tables.rivals import VLLM_FLASHINFER_THEN_DEEP_GEMM, Rival, Rivals
 from .. import gemm_ops
 from ..layer_plans import cutlass_ops_on
 from ..worker import Ops
-from . import kernels
+from . import fp8_kernels
 from .kernel_classes import CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
 
@@ -30,49 +30,36 @@ class Replacement(NamedTuple):
     """The kernels that a miss runs, which a row must therefore beat."""
 
 
-def _replacement(name: str, ops: Ops, own: gemm_ops.ScaledGemm, *rivals: Rival) -> Replacement:
-    return Replacement(name, ops, gemm_ops.scaled_gemm(name, ops, own), rivals)
+def _replacement(name: str, ops: Ops, original: gemm_ops.ScaledGemm, *rivals: Rival) -> Replacement:
+    return Replacement(name, ops, gemm_ops.scaled_gemm(name, ops, original), rivals)
 
 
 _BLOCK, _CUTLASS = gemm_ops.FP8_BLOCK, Rival("vllm/cutlass")
 CUTLASS_REPLACEMENTS = {
-    ops: _replacement(name, ops, kernels.cutlass, _CUTLASS)
+    ops: _replacement(name, ops, fp8_kernels.cutlass, _CUTLASS)
     for name, ops in (("engine_scaled_mm", gemm_ops.FP8_FAST), ("vllm_precise_scaled_mm", gemm_ops.FP8_PRECISE))
 }
 _BLOCK_REPLACEMENTS: dict[type, Replacement] = {
-    CUTLASS_BLOCK: _replacement("vllm_cutlass_block_mm", _BLOCK, kernels.cutlass, _CUTLASS),
-    DEEP_GEMM: _replacement("vllm_deep_gemm", _BLOCK, kernels.deep_gemm, Rival("vllm/deep_gemm")),
+    CUTLASS_BLOCK: _replacement("vllm_cutlass_block_mm", _BLOCK, fp8_kernels.cutlass, _CUTLASS),
+    DEEP_GEMM: _replacement("vllm_deep_gemm", _BLOCK, fp8_kernels.deep_gemm, Rival("vllm/deep_gemm")),
     FLASHINFER: _replacement(
-        "vllm_flashinfer_block_mm", _BLOCK, kernels.flashinfer_or_deep_gemm, *VLLM_FLASHINFER_THEN_DEEP_GEMM
+        "vllm_flashinfer_block_mm", _BLOCK, fp8_kernels.flashinfer_or_deep_gemm, *VLLM_FLASHINFER_THEN_DEEP_GEMM
     ),
 }
 
 
 def replacement_for(kernel: Any) -> Replacement:
-    """Return our op for one of vLLM's FP8 kernel objects on this GPU. Ask when a layer is planned, not in a call."""
+    """Return our op for one of vLLM's FP8 kernel objects on this GPU. It is too slow to ask in each forward pass."""
     if type(kernel) is CUTLASS:
         return CUTLASS_REPLACEMENTS[cutlass_ops_on(current_platform.get_device_capability())]
     return _BLOCK_REPLACEMENTS[type(kernel)]
 
 
 def cutlass(gemm: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Return `gemm` in the form of the CUTLASS kernel's `apply_scaled_mm`."""
-
-    def apply_scaled_mm(
-        *,
-        A: Tensor,
-        B: Tensor,
-        out_dtype: torch.dtype,
-        As: Tensor,
-        Bs: Tensor,
-        bias: Tensor | None,
-        output_shape: list[int],
-    ) -> Tensor:
-        return gemm(A, B, As, Bs, out_dtype, bias).view(*output_shape)
-
-    return apply_scaled_mm
+    """Return `gemm` with the signature of the CUTLASS kernel's `apply_scaled_mm`."""
+    return lambda A, B, out_dtype, As, Bs, bias, output_shape: gemm(A, B, As, Bs, out_dtype, bias).view(*output_shape)
 
 
 def block(gemm: Callable[..., Tensor], dtype: torch.dtype, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
-    """Run a block FP8 layer's GEMM. On Hopper, scales that vLLM rounds to E8M0 are still stored as fp32."""
+    """Run `gemm` as `apply_block_scaled_mm`. On Hopper, scales that vLLM rounds to E8M0 are still stored as fp32."""
     return gemm(A, B.t(), As, Bs.t(), dtype, None)
