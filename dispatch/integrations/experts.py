@@ -16,8 +16,8 @@ from tuning_tables.rivals import Rivals
 
 from ..backends.engine_moe.backend import engine_backend
 from ..backends.families.moe import MoeArgs
+from ..ops.moe.layer import try_moe
 from ..ops.moe.operands import MoeOperands, MoeOptions, experts_of
-from ..ops.moe.weights import try_moe
 from ..runtime.selection import Request, add_selector
 from ..runtime.state import SELECTORS
 from .engine_ops import plain_tensor

@@ -62,7 +62,7 @@ def readers_of(node: fx.Node) -> list[fx.Node]:
     return [reader for user in node.users for reader in (readers_of(user) if user.target in VIEWS else [user])]
 
 
-def add(place: fx.Node, target: Callable[..., Any], arguments: Sequence[Any]) -> fx.Node:
+def insert_call(place: fx.Node, target: Callable[..., Any], arguments: Sequence[Any]) -> fx.Node:
     """Insert a call of `target` just before `place`, and return its node."""
     with place.graph.inserting_before(place):
         node = place.graph.call_function(target, tuple(arguments))
@@ -76,12 +76,20 @@ def reshaped(place: fx.Node, tokens: fx.Node, dims: int = 2) -> fx.Node:
     """Return the matrix `tokens` with `dims` dimensions. Any reshape that this needs goes just before `place`."""
     if value(tokens).dim() == dims:
         return tokens
-    return add(place, torch.ops.aten.reshape.default, (tokens, [*[1] * (dims - 2), -1, value(tokens).shape[-1]]))
+    return insert_call(
+        place, torch.ops.aten.reshape.default, (tokens, [*[1] * (dims - 2), -1, value(tokens).shape[-1]])
+    )
 
 
 def replace(old: fx.Node, tokens: fx.Node) -> None:
     """Replace the node `old` by the matrix `tokens`, reshaped to the rank of `old`."""
     old.replace_all_uses_with(reshaped(old, tokens, value(old).dim()))
+    erase(old)
+
+
+def replace_call(old: fx.Node, target: Callable[..., Any], arguments: Sequence[Any]) -> None:
+    """Replace the node `old` by a call of `target`, which has results of the same shapes."""
+    old.replace_all_uses_with(insert_call(old, target, arguments))
     erase(old)
 
 

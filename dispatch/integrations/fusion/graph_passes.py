@@ -17,7 +17,7 @@ from ...tensors.layouts import HALF_OPS
 from ..gemm_ops import SCALED_GEMMS
 from . import fx_nodes, gated_op
 from .elementwise_ops import NOT_QUANTIZED, quantization_from
-from .fx_nodes import arguments_of, calls_of, erase, value
+from .fx_nodes import arguments_of, calls_of, erase, insert_call, replace, replace_call, reshaped, value
 
 _STEP, _LINEAR = TORCH_OPS.engine_step.default, TORCH_OPS.engine_linear.default
 _ADD_NORM, _ADD = TORCH_OPS.engine_add_norm.default, torch.ops.aten.add.Tensor
@@ -44,9 +44,7 @@ def decompose_steps(graph: fx.Graph) -> None:
     for node in calls_of(graph, _STEP):
         _decompose(node)
     for node in calls_of(graph, _LINEAR):
-        fx_nodes.replace(
-            node, fx_nodes.traced(node, functional.linear, [each for each in node.args if each is not None])
-        )
+        replace(node, fx_nodes.traced(node, functional.linear, [each for each in node.args if each is not None]))
 
 
 def quantizes_blocks(graph: fx.Graph) -> bool:
@@ -59,7 +57,7 @@ def _flatten_gemms(graph: fx.Graph) -> None:
     for node in calls_of(graph, _LINEAR):
         x, *others = node.args
         if value(x).dim() > 2 and fx_nodes.is_token_matrix(x):
-            fx_nodes.replace(node, fx_nodes.add(node, _LINEAR, (fx_nodes.reshaped(node, x), *others)))
+            replace(node, insert_call(node, _LINEAR, (reshaped(node, x), *others)))
 
 
 def _replace_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
@@ -82,15 +80,10 @@ def _replace_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
             first, readers = node, [(node, 0)]
         else:
             continue
-        operands = (
-            fx_nodes.reshaped(first, x),
-            residual and fx_nodes.reshaped(first, residual),
-            weight,
-            given["epsilon"],
-        )
-        fused = fx_nodes.add(first, _STEP, (*operands, None, *NOT_QUANTIZED))
+        operands = (reshaped(first, x), residual and reshaped(first, residual), weight, given["epsilon"])
+        fused = insert_call(first, _STEP, (*operands, None, *NOT_QUANTIZED))
         for reader, index in readers:
-            fx_nodes.replace(reader, fx_nodes.add(reader, operator.getitem, (fused, index)))
+            replace(reader, insert_call(reader, operator.getitem, (fused, index)))
         if given.get("x_residual") is not None:
             erase(node)
 
@@ -114,7 +107,7 @@ def _fuse_quantization(graph: fx.Graph) -> None:
         if scale is not None and scale.op != "placeholder":
             continue
         # The fused op goes where the first step was, since the residual sum may be read before the second.
-        fused = fx_nodes.add(before, _STEP, (*before.args[:-_QUANTIZATION_ARGS], scales, False, padding, scale))
+        fused = insert_call(before, _STEP, (*before.args[:-_QUANTIZATION_ARGS], scales, False, padding, scale))
         node.replace_all_uses_with(fused)
         erase(node, x)
         for total in list(before.users):
@@ -133,10 +126,8 @@ def _fuse_gated_gemms(graph: fx.Graph) -> None:
             operands = (*operands[:2], None, None, value(x).dtype, operands[2])
         elif name not in SCALED_GEMMS:
             continue
-        node.replace_all_uses_with(
-            fx_nodes.add(node, gated_op.GATED.overload, (name, *operands, activation, *quantization))
-        )
-        erase(node, x)
+        replace_call(node, gated_op.GATED.overload, (name, *operands, activation, *quantization))
+        erase(x)
 
 
 def _decompose_quantization(graph: fx.Graph) -> None:
@@ -159,7 +150,7 @@ def _decompose(step: Any) -> None:
 
     results = fx_nodes.traced(step, by_torch, [x] if scale is None else [x, scale])
     for reader in list(step.users):
-        fx_nodes.replace(reader, results[reader.args[1]])
+        replace(reader, results[reader.args[1]])
     erase(step)
 
 
@@ -191,16 +182,12 @@ def _mark_gemm_inputs(graph: fx.Graph) -> None:
     for step in [each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)]:
         readers = [reader for result in step.users if result.args[1] == 0 for reader in fx_nodes.readers_of(result)]
         if readers and all(reader.target in gemms for reader in readers):
-            step.replace_all_uses_with(fx_nodes.add(step, step.target, (*step.args, True)))
-            erase(step)
+            replace_call(step, step.target, (*step.args, True))
 
 
 def _as_add_norm(step: fx.Node, *terms: Any, drops_sum: bool) -> None:
     """Replace a norm by `engine_add_norm`, which adds these `terms`."""
-    step.replace_all_uses_with(
-        fx_nodes.add(step, _ADD_NORM, (*terms, *step.args[2:4], drops_sum, *step.args[-_QUANTIZATION_ARGS:]))
-    )
-    erase(step)
+    replace_call(step, _ADD_NORM, (*terms, *step.args[2:4], drops_sum, *step.args[-_QUANTIZATION_ARGS:]))
 
 
 def _quantization_only_steps(graph: fx.Graph) -> list[Any]:

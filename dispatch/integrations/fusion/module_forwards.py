@@ -70,7 +70,7 @@ def gate_forward(activation: str, original: Forward) -> Forward:
 
 
 def find_gates(
-    models: Iterable[Module], served: ServedLayers, silu_class: type, gelu_class: type
+    models: Iterable[Module], served: ServedLayers, silu_class: Any, gelu_class: Any
 ) -> Iterator[tuple[Module, Any, str]]:
     """Yield the parent, the module and the activation's name of each gated activation beside a served layer."""
     for parent in (each for each in modules_of(models) if served.keys() & each.children()):
