@@ -28,7 +28,7 @@ print([name for name in ("tuner", "optuna", "pandas", "fastapi", "pyarrow") if i
 """
 
 IN_VLLM = """
-from tests.dispatch.integrations import vllm_on_cpu
+from tests.dispatch.integrations.vllm import vllm_on_cpu
 import dispatch, vllm.plugins, vllm.v1.worker.worker_base as base
 vllm.plugins.load_general_plugins()
 print(dispatch.__file__, base.WorkerBase.__init__.__code__.co_filename)

@@ -1,4 +1,4 @@
-"""In either engine's Python: its own loader reads our files, and its own kernel is built with no card."""
+"""In either engine's Python: its own loader reads our files, and its own kernel is built with no GPU."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ LOADER = (
 
 @contextmanager
 def on_gpu(name):
-    """The engine takes the card for one of this name."""
+    """The engine takes the GPU for one of this name."""
     with pytest.MonkeyPatch.context() as patch:
         if ENGINE == "vllm":
             patch.setattr(type(LOADER.current_platform), "get_device_name", staticmethod(lambda *_: name))
@@ -47,7 +47,7 @@ def on_gpu(name):
 
 
 def loaded(key, m):
-    """The entries for both products, as a running engine asks for them."""
+    """The entries for both GEMMs, as a running engine asks for them."""
     (op, _, n, k), (experts, top_k, _) = (problem := Problem.of(key, m)), problem.routing
     arguments = ((experts, 2 * n, k), (experts, k, n), top_k, "fp8_w8a8" if op.is_fp8 else None, m)
     if ENGINE == "vllm":
@@ -65,16 +65,16 @@ def export(cli, rows, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("op", "card"),
+    ("op", "gpu"),
     [*((op, CARD) for op in ops_of(MOE)), (Op.MOE_BF16, "NVIDIA L40S"), (Op.MOE_BF16, "NVIDIA H200 NVL")],
 )
-def test_the_engine_gives_every_m_the_config_of_its_row(cli, tmp_path, monkeypatch, op, card):
-    rows = engine_rows(key := layer(ENGINE, op), card=card)
+def test_the_engine_gives_every_m_the_config_of_its_row(cli, tmp_path, monkeypatch, op, gpu):
+    rows = engine_rows(key := layer(ENGINE, op), card=gpu)
     if ENGINE == "sglang":
         down = MoeTiles(block_tile_shape=(16, 32, 128))
-        rows = engine_rows(key, {7: tiles(ENGINE, down=down), 8: tiles(ENGINE, 32), None: tiles(ENGINE, 64)}, card=card)
+        rows = engine_rows(key, {7: tiles(ENGINE, down=down), 8: tiles(ENGINE, 32), None: tiles(ENGINE, 64)}, card=gpu)
     export(cli, rows, tmp_path, monkeypatch)
-    with on_gpu(card):
+    with on_gpu(gpu):
         for m in [*range(1, 1100), 10**6]:
             assert loaded(key, m) == tuple(each.entry() for each in config_at(rows, m).gemms)
 
@@ -106,7 +106,7 @@ def test_the_tuners_rival_is_the_engines_own_choice_whatever_files_the_user_has(
 
 def test_the_engines_own_warning_names_the_layer_to_tune(tmp_path, caplog):
     LOADER.logger.addHandler(caplog.handler)
-    with on_gpu("A card"), caplog.at_level(logging.INFO, LOADER.logger.name):
+    with on_gpu("A GPU"), caplog.at_level(logging.INFO, LOADER.logger.name):
         loaded(key := layer(ENGINE, n=384), 1)
     (path := tmp_path / "engine.log").write_text(caplog.text)
     assert [each.weight for each in from_file(path, model="qwen3-30b-a3b-fp8").shapes] == [key]
@@ -128,7 +128,7 @@ def test_the_files_that_the_engine_ships_for_the_h100_import(tmp_path):
 
 @pytest.mark.parametrize("limits", [H100, L40S], ids=["sm_90", "sm_89"])
 @pytest.mark.parametrize(("op", "m"), [(Op.MOE_FP8_BLOCK, 4), (Op.MOE_FP8_ROW_FAST, 4096), (Op.MOE_BF16, 4096)])
-def test_the_kernel_builds_with_no_card_and_takes_no_less_memory_than_was_foreseen(limits, op, m):
+def test_the_kernel_builds_with_no_gpu_and_takes_no_less_memory_than_was_foreseen(limits, op, m):
     problem = Problem.of(layer(ENGINE, op), m)
     (best,) = BACKEND.space(problem, limits, 1)
     binary = BACKEND.build(best.config, Call.contiguous(problem), limits)

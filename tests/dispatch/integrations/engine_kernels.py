@@ -12,7 +12,7 @@ def engine_calls():
     return ran.count("experts")
 
 
-def products():
+def gemms():
     return [name for name in ran if name != "quantize"]
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -12,50 +11,63 @@ from types import ModuleType
 import pytest
 
 from dispatch.integrations import sglang, vllm
+from tests.dispatch.integrations.inner_pytest import WHOLE_FILE, run_cases
 
-LOOPBACK_ONLY = {
-    "DO_NOT_TRACK": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-}
-PARTS = ("", "_experts", "_fusion", "_lora")
+FOLDER = Path(__file__).parent
+FILES = [
+    pytest.param(engine, path, id=f"{engine}-{path.stem}")
+    for engine in ("vllm", "sglang")
+    for path in (*sorted(FOLDER.glob(f"{engine}/inside_*.py")), FOLDER / "engine_configs.py")
+]
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("engine", "tests"),
-    [
-        (engine, tests)
-        for engine in ("vllm", "sglang")
-        for tests in (*(f"inside_{engine}{part}.py" for part in PARTS), "engine_configs.py")
-    ]
-    + [
-        ("vllm", "inside_vllm_families.py"),
-        ("vllm", "inside_vllm_uncompiled.py"),
-        ("vllm", "inside_vllm_bench.py"),
-        ("vllm", "inside_vllm_precision.py"),
-        ("vllm", "inside_vllm_graphs.py"),
-        ("vllm", "inside_vllm_expert_rivals.py"),
-    ],
-)
-def test_inside_the_engine(engine, tests, tmp_path):
-    """Its newest and oldest releases run side by side."""
-    variables = [f"TEST_{age}{engine.upper()}_PYTHON" for age in ("", "OLDEST_")]
-    if not (given := [each for each in variables if os.environ.get(each)]):
-        pytest.skip(f"needs {' or '.join(variables)}")
-    environment = os.environ | LOOPBACK_ONLY | {"CUDA_VISIBLE_DEVICES": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-
-    def run(variable):
-        options = ["-q", "--tb=short", f"--basetemp={tmp_path / variable}", Path(__file__).with_name(tests)]
-        command, threads = [os.environ[variable], "-m", "pytest", *options], {"OMP_NUM_THREADS": "1"}
-        return subprocess.run(command, env=environment | threads, capture_output=True, text=True, check=False)
-
+@pytest.mark.parametrize(("engine", "path"), FILES)
+def test_inside_the_engine(engine, path, tmp_path, subtests):
+    """The newest and the oldest release run the file side by side. Each case in each release is a subtest."""
+    variables = {"newest": f"TEST_{engine.upper()}_PYTHON", "oldest": f"TEST_OLDEST_{engine.upper()}_PYTHON"}
+    if not (pythons := {age: os.environ[name] for age, name in variables.items() if os.environ.get(name)}):
+        pytest.skip(f"needs {' or '.join(variables.values())}")
     with ThreadPoolExecutor() as pool:
-        failed = [each for each in pool.map(run, given) if each.returncode]
-    assert not failed, "\n".join(f"{each.args[0]}:\n{(each.stdout + each.stderr)[-8000:]}" for each in failed)
+        runs = {age: pool.submit(run_cases, python, path, tmp_path / age) for age, python in pythons.items()}
+    for age, run in runs.items():
+        for name, (outcome, details) in run.result().items():
+            with subtests.test(f"{age} {engine}: {name}"):
+                if outcome == "skipped":
+                    pytest.skip(details)
+                if outcome != "passed":
+                    pytest.fail(details, pytrace=False)
+
+
+MIXED = """
+import pytest
+@pytest.mark.parametrize("n", [1, 2])
+def test_one(n): assert n == 1
+def test_later(): pytest.skip("not yet")
+"""
+FAILS_IN_TEARDOWN = """
+import pytest
+@pytest.fixture
+def broken(): yield; raise OSError
+def test_one(broken): pytest.skip("not yet")
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (MIXED, {"test_one[1]": "passed", "test_one[2]": "failed", "test_later": "skipped"}),
+        (FAILS_IN_TEARDOWN, {"test_one": "failed"}),
+        ("", {WHOLE_FILE: "failed"}),
+        ("import absent_module", {"inside_planted": "failed"}),
+        ("import os\ndef test_one(): os._exit(0)", {WHOLE_FILE: "failed"}),
+    ],
+    ids=["mixed", "teardown", "empty", "import", "crash"],
+)
+def test_each_inner_case_has_its_own_outcome_and_a_broken_file_fails(tmp_path, source, expected):
+    (path := tmp_path / "inside_planted.py").write_text(source)
+    cases = run_cases(sys.executable, path, tmp_path / "run")
+    assert {name.rpartition(".")[2]: outcome for name, (outcome, _) in cases.items()} == expected
 
 
 @pytest.mark.parametrize(("engine", "register"), [("vllm", vllm.register), ("sglang", sglang.register)])

@@ -16,7 +16,7 @@ import vllm.platforms
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 
 
-class NoCard(Platform):
+class NoGpu(Platform):
     """Nothing runs, so no kernel has to be at hand."""
 
     _enum = PlatformEnum.UNSPECIFIED
@@ -44,7 +44,7 @@ class NoCard(Platform):
         return torch.device("meta")
 
 
-vllm.platforms._current_platform = NoCard()
+vllm.platforms._current_platform = NoGpu()
 
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config  # noqa: E402
 from vllm.config.lora import LoRAConfig  # noqa: E402
@@ -68,7 +68,7 @@ def no_weights(self, *_, **__):
 
 Attention.__init__ = MLAAttention.__init__ = no_weights
 registry._run_in_subprocess = lambda call: call()
-moe_config.current_platform = mock.Mock(wraps=NoCard(), is_cuda_alike=lambda: True)
+moe_config.current_platform = mock.Mock(wraps=NoGpu(), is_cuda_alike=lambda: True)
 moe_method.select_unquantized_moe_backend = lambda **_: (moe_method.UnquantizedMoeBackend.TRITON, None)
 torch.cuda.Event = torch.cuda.Stream = torch.Event = mock.MagicMock
 torch.set_default_dtype(torch.bfloat16)

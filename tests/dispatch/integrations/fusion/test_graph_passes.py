@@ -1,4 +1,4 @@
-"""Which residual sums the compiler's pass leaves unrounded: on a card, and on the CPU standing in for one."""
+"""Which residual sums the compiler's pass leaves unrounded: on a GPU, and on the CPU standing in for one."""
 
 import pytest
 import torch

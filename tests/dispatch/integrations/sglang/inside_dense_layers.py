@@ -1,4 +1,4 @@
-"""Tests that run in SGLang's Python: its own plugin loader, weight loader and layers, with our stand-in launch."""
+"""Dense layers in SGLang's Python: its own plugin loader, weight loader and layers, with our stand-in launch."""
 
 import logging
 import os
@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from sglang.srt import plugins
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.layers.quantization import fp8, fp8_utils
@@ -19,10 +18,12 @@ from dispatch.backends import Call
 from dispatch.integrations import coverage
 from tests.builders import H100, L40S
 from tests.dispatch import stand_in
-from tests.dispatch.integrations import checkpoints, engine_kernels, sglang_on_cpu
+from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, assert_close
 from tests.dispatch.integrations.rows import tune
-from tests.dispatch.integrations.sglang_on_cpu import start
+from tests.dispatch.integrations.sglang import sglang_on_cpu
+from tests.dispatch.integrations.sglang.models import become_ready, call, check_layers, tuned_model
+from tests.dispatch.integrations.sglang.sglang_on_cpu import start
 from tests.tuner.cpu_racer import raced_on_cpu
 from tuner.engines.base import Setup
 from tuner.engines.sglang import SglangEngine
@@ -34,50 +35,9 @@ from tuning_tables.families import Adapters
 from dispatch.integrations.sglang import (
     dense_layers,
     fp8_kernels,
-    gemm_replacements,
 )  # after the stand-ins, which these keep
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "torch", "block": "deep_gemm"}
-FP8_OPS = {"tensor": "fp8_row_fast", "compressed-tensor": "fp8_tensor"}
-
-
-@pytest.fixture(autouse=True)
-def engine(monkeypatch, caplog):
-    stand_in.install(monkeypatch)
-    monkeypatch.setenv("DISPATCH_ENABLE", "1")
-    monkeypatch.setenv("DISPATCH_FUSION", "0")  # fusion has tests of its own
-    monkeypatch.setattr(dense_layers, "is_cuda", lambda: True)
-    for name in ("fp8_scaled_mm", "w8a8_block_fp8_matmul_deepgemm", "FP8_GEMM_RUNNER_BACKEND"):
-        monkeypatch.setattr(fp8_utils, name, getattr(fp8_utils, name, None), raising=False)  # each test starts afresh
-    gemm_replacements.attach_block.cache_clear()
-    caplog.set_level(logging.INFO, "sglang.gemm_dispatch")
-    plugins.load_plugins()
-    with torch.no_grad():
-        yield
-
-
-def tuned_model(folder, form, **options):
-    expected = checkpoints.write(folder, form)
-    tune(checkpoints.weights_of(form, fp8_op=FP8_OPS.get(form)), "sglang")
-    return start(folder, **options), expected
-
-
-def call(model, name, x):
-    if name == "lm_head":
-        return model.logits_processor._compute_lm_head(x, model.lm_head, None)
-    return model.get_submodule(name)(x)[0]
-
-
-def check_layers(model, expected, m=5, call=call):
-    for name, (weight, bias) in expected.items():
-        x = torch.randn(m, weight.shape[1]).to(model.lm_head.weight.dtype)
-        assert_close(call(model, name, x), x.float() @ weight.T + bias)
-
-
-def become_ready():
-    scheduler = Scheduler.__new__(Scheduler)
-    scheduler.get_init_info()
-    return scheduler
 
 
 @pytest.mark.parametrize("form", ["bf16", "row", "block"])
@@ -86,17 +46,17 @@ def test_only_with_fusion_are_weights_read_early(tmp_path, form):
         dispatch.configure(fusion=fusion)
         stand_in.launched.clear()
         check_layers(*tuned_model(tmp_path, form))
-        products = [each for each in stand_in.launched if isinstance(each, Call)]
-        assert [each.constant_weights for each in products] == [fusion] * DENSE_LAYERS
+        gemms = [each for each in stand_in.launched if isinstance(each, Call)]
+        assert [each.constant_weights for each in gemms] == [fusion] * DENSE_LAYERS
 
 
 @pytest.mark.parametrize("form", checkpoints.FORMATS)
 def test_every_layer_hits_and_a_miss_runs_sglangs_kernel(tmp_path, form, caplog):
     model, expected = tuned_model(tmp_path, form)
     check_layers(model, expected)
-    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (DENSE_LAYERS, 0, [])
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.gemms()) == (DENSE_LAYERS, 0, [])
     check_layers(model, expected, m=70)
-    assert engine_kernels.products() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
+    assert engine_kernels.gemms() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
     assert [coverage.report()[key] for key in ("layers", "layers_hit", "hits", "misses")] == [DENSE_LAYERS] * 4
     become_ready()
     assert f"{DENSE_LAYERS} of {DENSE_LAYERS} dense layers hit" in caplog.text
@@ -129,7 +89,7 @@ def test_on_ada_only_a_precise_op_displaces_sglangs_kernel(tmp_path, monkeypatch
     monkeypatch.setattr(dense_layers, "get_device_capability", lambda: (8, 9))
     model, expected = tuned_model(tmp_path, form)
     check_layers(model, expected)
-    assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1)
+    assert engine_kernels.gemms() == ["cutlass"] * (DENSE_LAYERS - 1)
     tune(checkpoints.weights_of(form, fp8_op="fp8_row"), "sglang")
     check_layers(model, expected)
     assert [call.op for call in stand_in.launched if call.op.is_fp8] == [Op.FP8_ROW] * (DENSE_LAYERS - 1)
@@ -149,14 +109,14 @@ def test_deep_gemm_sees_each_weight_before_any_request(tmp_path, monkeypatch):
     assert seen == {(n, k) for op, n, k in checkpoints.weights_of("block") if op == "fp8_block"}
 
 
-def test_a_checkpoint_that_sglang_quantises_as_it_loads_hits_the_ops_that_the_tuner_lists(tmp_path, monkeypatch):
+def test_a_checkpoint_that_sglang_quantizes_as_it_loads_hits_the_ops_that_the_tuner_lists(tmp_path, monkeypatch):
     for module in (fp8, fp8_utils):
         monkeypatch.setattr(module, "per_token_group_quant_fp8", sglang_on_cpu.quantize_rows)
     expected = checkpoints.write(tmp_path, "bf16")
     shapes = from_model(str(tmp_path), engine="sglang", quantization="fp8").shapes
     tune([(each.op, each.n, each.k) for each in shapes], "sglang")
     check_layers(start(tmp_path, quantization="fp8"), expected)
-    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (DENSE_LAYERS, 0, [])
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.gemms()) == (DENSE_LAYERS, 0, [])
     assert {call.op for call in stand_in.launched} == {each.op for each in shapes}
 
 
@@ -187,7 +147,7 @@ def test_a_chosen_fp8_backend_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(fp8_utils, "get_fp8_gemm_runner_backend", lambda: fp8_utils.Fp8GemmRunnerBackend.DEEP_GEMM)
     check_layers(*tuned_model(tmp_path, "block"))
     assert coverage.report()["reasons"] == {"--fp8-gemm-backend is deep_gemm": DENSE_LAYERS - 1}
-    assert engine_kernels.products() == ["deep_gemm"] * (DENSE_LAYERS - 1)
+    assert engine_kernels.gemms() == ["deep_gemm"] * (DENSE_LAYERS - 1)
 
 
 def test_a_changed_method_gets_one_warning_and_no_change(tmp_path, monkeypatch, caplog):

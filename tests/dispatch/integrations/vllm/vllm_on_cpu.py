@@ -49,7 +49,7 @@ class StandInPlatform(Platform):
         return True
 
     def is_cuda_alike(self):
-        """It would make vLLM put tensors on a card."""
+        """It would make vLLM put tensors on a GPU."""
         return False
 
 
@@ -125,11 +125,11 @@ fp8_kernels = getattr(linear, "scaled_mm", None) or linear.fp8  # by release
 fp8_kernels.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
 fp8_kernels.flashinfer.flashinfer_fp8_blockscale_gemm = vllm_flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
 for module in (fp8_utils, fp8_kernels.pytorch):
-    module.current_platform = type("OnCard", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
+    module.current_platform = type("OnGpu", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
 
 
 class Worker(WorkerBase):
-    """vLLM's loader without its model runner, which needs a card."""
+    """vLLM's loader without its model runner, which needs a GPU."""
 
     with_lora_layers = False
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward, start  # noqa: F401
+from tests.dispatch.integrations.vllm.workers import COMPILED, forward
 
 # isort: split
 from vllm.config import set_current_vllm_config
@@ -20,12 +20,10 @@ from dispatch.integrations import coverage
 from tests.dispatch import stand_in
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, LAYERS, assert_close
 from tests.dispatch.integrations.rows import tune
-from tuner.engines.weights import fill_randomly
+from tests.dispatch.integrations.vllm.random_models import SIZES, attention, with_random_weights
 from tuner.workloads import from_model
 from tuning_tables.workload import with_fusion
 
-SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": LAYERS, "vocab_size": 512, "head_dim": 64}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "max_position_embeddings": 256, "dtype": "bfloat16"}
 IN_16_BITS = {"norm": 1, "add+norm": 2 * LAYERS, "product+silu": LAYERS}
 IN_FP8 = {"norm+quantise": 1, "add+norm+quantise": 2 * LAYERS - 1, "add+norm": 1}
 IN_FP8 |= {"quantise": LAYERS, "product+silu+quantise": LAYERS}
@@ -33,21 +31,6 @@ NORMS_STAY = {"quantise": LAYERS, "product+gelu_tanh+quantise": LAYERS}
 """Only attention's output has a kernel that does nothing but quantise."""
 SUMS_STAY = {"norm": 1, "product+silu": LAYERS}
 """Granite scales what it adds to the residual."""
-
-
-def attention(_, layer, query, key, value, *others, output, **named):
-    """It needs no cache, and depends on all three."""
-    output.copy_((value * (query * key).sigmoid()).view_as(output))
-
-
-def with_random_weights(folder, **options):
-    worker = start(folder, load_format="dummy", **options)
-    fill_randomly(model := worker.get_model())
-    torch.manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.uniform_(0.5, 1.5)
-    return worker
 
 
 def logits(folder, **options):

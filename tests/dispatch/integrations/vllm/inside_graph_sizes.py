@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.dispatch.integrations.inside_vllm import COMPILED, engine, start, vllm_on_cpu  # noqa: F401
+from tests.dispatch.integrations.vllm import vllm_on_cpu
+from tests.dispatch.integrations.vllm.workers import COMPILED, start
 
 # isort: split
 from vllm.config import CompilationConfig

@@ -7,21 +7,14 @@ from functools import partial
 import pytest
 import torch
 
-from tests.dispatch.integrations import interpreter  # before Triton
+from tests.dispatch.integrations.vllm.moe_workers import kernel_of, run_block, start  # before Triton and vLLM
 
 # isort: split
-from tests.dispatch.integrations import vllm_on_cpu  # before vLLM chooses a platform
-
-# isort: split
-from vllm import _custom_ops
 from vllm.config import set_current_vllm_config
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.model_loader import get_model_loader, reload
-from vllm.model_executor.models import ModelRegistry, qwen3_moe
 from vllm.v1.worker import workspace
 
 import dispatch
@@ -35,11 +28,10 @@ from tests.dispatch.experts import call_moe, make_experts, make_tokens
 from tests.dispatch.integrations import engine_kernels, moe_checkpoints
 from tests.dispatch.integrations.checkpoints import assert_close
 from tests.dispatch.integrations.engine_kernels import engine_calls
-from tests.dispatch.integrations.inside_vllm import COMPILED, engine, forward  # noqa: F401
-from tests.dispatch.integrations.inside_vllm import start as start_worker
-from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
+from tests.dispatch.integrations.moe_checkpoints import OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
+from tests.dispatch.integrations.vllm.workers import COMPILED, forward
 from tuner.workloads import from_model
 from tuning_tables import Op
 from tuning_tables.families import MOE, Routing
@@ -47,44 +39,10 @@ from tuning_tables.file_formats.engine_moe.names import VARIABLES
 from tuning_tables.ops import ops_of
 
 
-def align(ids, experts, size, sorted_ids, owners, total, expert_map=None, scatter_idx=None):
-    interpreter.align(ids, range(experts), size, sorted_ids, owners, total, expert_map)
-
-
-def moe_sum(rows, out, ids=None, expert_map=None):
-    out.copy_((rows if expert_map is None else torch.where(expert_map[ids][..., None] < 0, 0, rows)).sum(1))
-
-
-def topk_softmax(weights, ids, _, logits, *__, **___):
-    for out, found in zip((weights, ids), logits.float().softmax(1).topk(ids.shape[1]), strict=True):
-        out.copy_(found)
-
-
-_custom_ops.moe_align_block_size, _custom_ops.moe_sum, _custom_ops.topk_softmax = align, moe_sum, topk_softmax
-for name in ("silu", "gelu", "gelu_tanh"):
-    vllm_on_cpu.define(f"{name}_and_mul(Tensor! out, Tensor x) -> ()", partial(interpreter.gate, name))
-triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
-ModelRegistry.register_model("Qwen3MoeForCausalLM", qwen3_moe.Qwen3MoeForCausalLM)
-
-
-def start(folder, rank=0, **options):
-    workspace.init_workspace_manager(torch.device("cpu"))
-    return start_worker(folder, rank, **options)
-
-
 def tuned_worker(folder, form, **options):
     expected = moe_checkpoints.write(folder, form)
     tune_experts(OPS[form], N, K, ROUTING, "vllm")
     return start(folder, **options), expected
-
-
-def run_block(worker, x):
-    with set_forward_context(None, worker.vllm_config, num_tokens=len(x)):
-        return worker.get_model().get_submodule(BLOCK)(x.clone())
-
-
-def kernel_of(worker):
-    return worker.get_model().get_submodule(BLOCK).experts.routed_experts.quant_method.moe_kernel
 
 
 @pytest.mark.parametrize("form", OPS)
@@ -103,7 +61,7 @@ def test_a_block_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     assert f"1 with N={N} K={K} experts=4 top_k=2 (calls" in caplog.text
 
 
-def test_experts_that_vllm_quantises_as_it_loads_hit_the_op_that_the_tuner_lists(tmp_path):
+def test_experts_that_vllm_quantizes_as_it_loads_hit_the_op_that_the_tuner_lists(tmp_path):
     expected = moe_checkpoints.write(tmp_path, "bf16")
     (layer,) = (each for each in from_model(str(tmp_path), engine="vllm", quantization="fp8").shapes if each.op.is_moe)
     tune_experts(layer.op, N, K, ROUTING, "vllm")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.dispatch.integrations.inside_vllm_experts import engine, kernel_of, run_block, start  # noqa: F401
+from tests.dispatch.integrations.vllm.moe_workers import kernel_of, run_block, start
 
 # isort: split
 from vllm.v1.worker import workspace
@@ -14,11 +14,12 @@ from dispatch.integrations import coverage
 from dispatch.integrations.vllm.experts_kernel import load_layer
 from dispatch.ops.moe.fallback import ExpertWeights
 from tests.builders import H100
-from tests.dispatch.integrations import moe_checkpoints, vllm_moe_kernels
+from tests.dispatch.integrations import moe_checkpoints
 from tests.dispatch.integrations.checkpoints import assert_close
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
 from tests.dispatch.integrations.tuned_engine import tune_engine
+from tests.dispatch.integrations.vllm import vllm_moe_kernels
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.measure.racer import Racer
 from tuner.measure.rivals import installed

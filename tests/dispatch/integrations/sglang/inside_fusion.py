@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.dispatch.integrations.inside_sglang import check_layers, engine, tuned_model  # noqa: F401
+from tests.dispatch.integrations.sglang.models import check_layers, tuned_model
 
 # isort: split
 from sglang.srt.layers.activation import GeluAndMul
@@ -49,7 +49,7 @@ def tokens(m=7):
 
 
 @pytest.mark.parametrize("form", ["bf16", "row", "block"])
-def test_an_mlp_is_two_products_and_then_one_less_kernel_with_a_gated_row(tmp_path, form):
+def test_an_mlp_is_two_gemms_and_then_one_less_kernel_with_a_gated_row(tmp_path, form):
     model, expected = fused_model(tmp_path, form)
     mlp, fp8 = model.model.layers[0].mlp, form != "bf16"
     before, rounded = {"quantise": 1} if fp8 else {}, "+quantise" * fp8
@@ -67,12 +67,12 @@ def test_an_mlp_is_two_products_and_then_one_less_kernel_with_a_gated_row(tmp_pa
 
 
 @pytest.mark.parametrize(("form", "ours"), [("row", True), ("block", True), ("tensor", False)])
-def test_our_kernel_quantises_each_input_that_has_no_fixed_scale(tmp_path, form, ours):
+def test_our_kernel_quantizes_each_input_that_has_no_fixed_scale(tmp_path, form, ours):
     model, expected = fused_model(tmp_path, form)
     for m in (5, 70):
         check_layers(model, expected, m)
     assert coverage.report().get("fused") == ({"quantise": 2 * (DENSE_LAYERS - 1)} if ours else None)
-    assert len(engine_kernels.products()) == DENSE_LAYERS - 1
+    assert len(engine_kernels.gemms()) == DENSE_LAYERS - 1
     assert ran(model.model.layers[0].mlp.act_fn, tokens())[1] == {"silu": 1}
 
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from tests.dispatch.integrations.inside_vllm import EAGER, check_layers, engine, flashinfer, forward, start  # noqa: F401
+from tests.dispatch.integrations.vllm.workers import EAGER, check_layers, forward, start
 
 # isort: split
 import transformers
@@ -24,10 +24,11 @@ from dispatch.integrations import coverage
 from dispatch.integrations.vllm import eager_fusion
 from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
-from tests.dispatch.integrations import checkpoints, engine_kernels, vllm_hand_fused
+from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, HIDDEN, LAYERS, QUANTIZATION, assert_close
-from tests.dispatch.integrations.inside_vllm_families import SIZES, attention, with_random_weights
 from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.vllm import vllm_hand_fused
+from tests.dispatch.integrations.vllm.random_models import SIZES, attention, with_random_weights
 from tuner.workloads import from_model
 from tuning_tables import Op
 from tuning_tables.keys import CHAINED
@@ -105,7 +106,7 @@ def stock_and_fused(folder, monkeypatch, quantization=None, **options):
 
 
 @pytest.mark.parametrize("form", checkpoints.FORMATS)
-def test_norms_gates_and_quantising_are_ours_on_hits_and_misses(tmp_path, monkeypatch, form):
+def test_norms_gates_and_quantization_are_ours_on_hits_and_misses(tmp_path, monkeypatch, form):
     worker, expected = fused_llama(tmp_path, form)
     fp8 = form in QUANTIZATION
     before, gate = NORMS | ({"quantise": 3 * LAYERS} if fp8 else {}), "silu" + "+quantise" * fp8

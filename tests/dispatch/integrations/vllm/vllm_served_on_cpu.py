@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.dispatch.integrations import vllm_on_cpu  # before vLLM chooses a platform
+from tests.dispatch.integrations.vllm import vllm_on_cpu  # before vLLM chooses a platform
 
 # isort: split
 from vllm.config import set_current_vllm_config
@@ -98,7 +98,7 @@ def picked(rows, tokens):
 
 def install(monkeypatch):
     def configure(config):
-        config.parallel_config.worker_cls = "tests.dispatch.integrations.vllm_served_on_cpu.Worker"
+        config.parallel_config.worker_cls = "tests.dispatch.integrations.vllm.vllm_served_on_cpu.Worker"
 
     monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "check_and_update_config", staticmethod(configure))
 

@@ -3,15 +3,8 @@
 import pytest
 import torch
 
-from tests.dispatch.integrations.inside_vllm import (  # noqa: F401
-    COMPILED,
-    check_layers,
-    engine,
-    flashinfer,
-    forward,
-    start,
-    vllm_on_cpu,
-)
+from tests.dispatch.integrations.vllm import vllm_on_cpu
+from tests.dispatch.integrations.vllm.workers import COMPILED, check_layers, forward, start
 
 # isort: split
 from vllm import envs
@@ -62,12 +55,12 @@ def compiled(folder, **options):
     return run
 
 
-def products():
+def gemms():
     return [each for each in stand_in.launched if isinstance(each, Call)]
 
 
 @pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
-def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
+def test_each_step_between_two_gemms_is_one_kernel_of_ours(tmp_path, form):
     tuned(tmp_path, form)
     run = compiled(tmp_path)
     missed = run(70)
@@ -79,13 +72,13 @@ def test_each_step_between_two_products_is_one_kernel_of_ours(tmp_path, form):
         False
     ]  # the last norm feeds no GEMM here
     hit = run(7)
-    assert [(each.dependent, each.constant_weights) for each in products()] == [(True, True)] * DENSE_LAYERS
+    assert [(each.dependent, each.constant_weights) for each in gemms()] == [(True, True)] * DENSE_LAYERS
     assert_close(hit, missed[:7], 0.03)
 
     op, n, k = checkpoints.weights_of(form)[3]
     tune([(gated_op(Op(op)), n, k)], "vllm", dims=(CHAINED,))
     assert_close(run(7), hit, 0.05)
-    assert [each.dims for each in products() if each.op.is_gated] == [(CHAINED,)] * LAYERS
+    assert [each.dims for each in gemms() if each.op.is_gated] == [(CHAINED,)] * LAYERS
     assert coverage.report()["fused"]["product+silu" + "+quantise" * (form != "bf16")] == LAYERS
     assert coverage.report()["hits"] == 2 * DENSE_LAYERS
     assert_close(hit, forward(start(tmp_path, linear_backend="cutlass"), 7), 0.1)
@@ -102,9 +95,9 @@ def test_steps_outside_small_graphs_keep_vllms_kernels_unless_they_find_block_sc
     run = compiled(tmp_path, cudagraph_capture_sizes=[8])
     engine_kernels.ran.clear()
     assert_close(run(40), fused, 0.1)
-    assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1) * (form in ("row", "tensor"))
-    has_our_steps = len(stand_in.launched) > len(products())
-    assert (has_our_steps, len(products())) == ((True, DENSE_LAYERS) if form == "block" else (False, 1))  # the head
+    assert engine_kernels.gemms() == ["cutlass"] * (DENSE_LAYERS - 1) * (form in ("row", "tensor"))
+    has_our_steps = len(stand_in.launched) > len(gemms())
+    assert (has_our_steps, len(gemms())) == ((True, DENSE_LAYERS) if form == "block" else (False, 1))  # the head
     assert_close(run(8), fused[:8], 0.03)
     assert len(stand_in.launched) - DENSE_LAYERS == sum((FUSED_16_BIT if form == "bf16" else FUSED_FP8).values())
 
@@ -121,7 +114,7 @@ def test_loading_builds_the_gated_kernel_for_the_models_own_activation(tmp_path,
 
 
 @pytest.mark.usefixtures("flashinfer")
-def test_flashinfers_layers_get_our_quantising_and_the_gated_kernel(tmp_path, monkeypatch):
+def test_flashinfers_layers_get_our_quantization_and_the_gated_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr(f"{kernel_classes.DEEP_GEMM.__module__}.is_deep_gemm_e8m0_used", lambda: True)
     tuned(tmp_path, "block")
     run = compiled(tmp_path)
@@ -133,7 +126,7 @@ def test_flashinfers_layers_get_our_quantising_and_the_gated_kernel(tmp_path, mo
     tune(checkpoints.weights_of("block"), "vllm/flashinfer")
     tune([(Op.GATED_FP8_BLOCK, n, k)], "vllm/flashinfer", dims=(CHAINED,))
     assert_close(run(7), missed, 0.05)
-    assert (len(products()), coverage.report()["fused"]["product+silu+quantise"]) == (DENSE_LAYERS, LAYERS)
+    assert (len(gemms()), coverage.report()["fused"]["product+silu+quantise"]) == (DENSE_LAYERS, LAYERS)
 
 
 def test_scales_are_powers_of_two_only_where_vllm_has_no_fused_kernel(tmp_path, monkeypatch):
@@ -153,7 +146,7 @@ def test_the_compile_cache_keeps_fused_and_plain_graphs_apart(tmp_path):
         results.append(compiled(tmp_path)(7))
         keys.append(envs.compile_factors()["DISPATCH_ENABLE"])
         assert coverage.report().get("fused") == (FUSED_FP8 if fusion else None)
-        assert [each.constant_weights for each in products()] == [fusion] * DENSE_LAYERS
+        assert [each.constant_weights for each in gemms()] == [fusion] * DENSE_LAYERS
     assert keys[0] == keys[2] != keys[1]
     assert torch.equal(results[0], results[2])
     assert_close(results[0], results[1], 0.1)
@@ -168,23 +161,23 @@ def test_cutlass_gets_its_own_layout_of_block_scales_and_a_users_pass_still_runs
     compiled(tmp_path, inductor_compile_config={"post_grad_custom_post_pass": own})(7)
     assert graphs
     assert coverage.report()["fused"] == FUSED_FP8
-    assert {each.scale_strides.a_k for each in products() if each.op.is_fp8} == {7}
+    assert {each.scale_strides.a_k for each in gemms() if each.op.is_fp8} == {7}
 
 
 def test_only_a_weight_that_lies_where_it_was_loaded_is_read_early(tmp_path):
     expected = tuned(tmp_path, "row")
     worker = start(tmp_path)
     check_layers(worker, expected)
-    assert [each.constant_weights for each in products()] == [True] * DENSE_LAYERS
+    assert [each.constant_weights for each in gemms()] == [True] * DENSE_LAYERS
     stand_in.launched.clear()
     before = [each.data for each in worker.get_model().parameters()]
     for parameter, data in zip(worker.get_model().parameters(), before, strict=True):
         parameter.data = data.clone()
     check_layers(worker, expected)
-    assert [(each.constant_weights, each.dependent) for each in products()] == [(False, False)] * DENSE_LAYERS
+    assert [(each.constant_weights, each.dependent) for each in gemms()] == [(False, False)] * DENSE_LAYERS
 
 
-def test_a_changed_quantiser_gets_one_warning_and_stays(tmp_path, monkeypatch, caplog):
+def test_a_changed_quantizer_gets_one_warning_and_stays(tmp_path, monkeypatch, caplog):
     own = QuantFP8.forward_native
     monkeypatch.setattr(QuantFP8, "forward_native", lambda self, *given, novelty=None: own(self, *given))
     tuned(tmp_path, "row")

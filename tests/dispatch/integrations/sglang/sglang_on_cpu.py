@@ -60,7 +60,7 @@ class Llama(llama.LlamaForCausalLM):
 
 
 def load_model(runner):
-    """SGLang's loader, without the parts of the runner that need a card."""
+    """SGLang's loader, without the parts of the runner that need a GPU."""
     given = runner.server_args
     runner.load_config = LoadConfig(given.load_format)
     runner.model_config = ModelConfig(given.model_path, quantization=given.quantization)
@@ -95,7 +95,7 @@ deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM = True
 deep_gemm_wrapper.gemm_nt_f8f8bf16 = engine_kernels.deep_gemm
 torch._scaled_mm = torch_scaled_mm
 torch.library.register_kernel("sglang::deep_gemm_fp8_fp8_bf16_nt", "cpu", deep_gemm)
-fp8_utils.get_w8a8_channelwise_fp8_config = lambda **_: None  # Triton configs, which it finds by the card's name
+fp8_utils.get_w8a8_channelwise_fp8_config = lambda **_: None  # Triton configs, which it finds by the GPU's name
 fp8.cutlass_fp8_supported = fp8_utils.cutlass_fp8_supported = lambda: True
 fp8_utils.apply_fp8_linear.__defaults__ = tuple(
     True if at == 3 else default for at, default in enumerate(fp8_utils.apply_fp8_linear.__defaults__)

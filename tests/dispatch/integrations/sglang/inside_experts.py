@@ -28,12 +28,13 @@ from dispatch.integrations.worker import WORKER
 from tests.builders import H100
 from tests.dispatch import stand_in
 from tests.dispatch.experts import call_moe, make_experts, make_tokens
-from tests.dispatch.integrations import engine_kernels, moe_checkpoints, sglang_on_cpu
+from tests.dispatch.integrations import engine_kernels, moe_checkpoints
 from tests.dispatch.integrations.checkpoints import FP8, assert_close
 from tests.dispatch.integrations.engine_kernels import engine_calls
-from tests.dispatch.integrations.inside_sglang import become_ready, engine  # noqa: F401
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, OPS, ROUTING, K, N, expert_counts, tokens
 from tests.dispatch.integrations.rows import tune_experts
+from tests.dispatch.integrations.sglang import sglang_on_cpu
+from tests.dispatch.integrations.sglang.models import become_ready
 from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engine, tuners_verdict
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.measure.racer import Racer

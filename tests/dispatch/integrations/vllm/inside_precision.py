@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.dispatch.integrations import vllm_on_cpu  # before vLLM chooses a platform
+from tests.dispatch.integrations.vllm import vllm_on_cpu  # before vLLM chooses a platform
 
 # isort: split
 from vllm.config import set_current_vllm_config
@@ -11,8 +11,8 @@ from tests.builders import H100, L40S
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS
-from tests.dispatch.integrations.inside_vllm import COMPILED, check_layers, engine, forward, start  # noqa: F401
 from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.vllm.workers import COMPILED, check_layers, forward, start
 from tests.tuner.cpu_racer import raced_on_cpu
 from tuning_tables import Op
 
@@ -41,7 +41,7 @@ def test_the_precise_op_is_launched_on_ada_and_the_fast_one_on_hopper(tmp_path, 
     expected = checkpoints.write(tmp_path, form)
     tune_both_accumulations(form)
     check_layers(start_on(capability, monkeypatch, tmp_path), expected, m=48)
-    assert (fp8_launches(), engine_kernels.products()) == ([f"fp8_{form}{ending}"] * FP8_LAYERS, [])
+    assert (fp8_launches(), engine_kernels.gemms()) == ([f"fp8_{form}{ending}"] * FP8_LAYERS, [])
 
 
 def test_a_compiled_model_launches_the_precise_op_on_ada(tmp_path, monkeypatch):
@@ -58,7 +58,7 @@ def test_on_ada_neither_a_fast_row_nor_one_that_raced_only_torch_displaces_cutla
     tune(checkpoints.weights_of("tensor"), "vllm/cutlass")
     tune(checkpoints.weights_of("tensor", fp8_op="fp8_tensor"), "vllm/torch")
     check_layers(start_on(ADA, monkeypatch, tmp_path), expected, m=48)
-    assert (fp8_launches(), engine_kernels.products()) == ([], ["cutlass"] * FP8_LAYERS)
+    assert (fp8_launches(), engine_kernels.gemms()) == ([], ["cutlass"] * FP8_LAYERS)
 
 
 @pytest.mark.parametrize("op", [Op.FP8_ROW, Op.FP8_TENSOR])

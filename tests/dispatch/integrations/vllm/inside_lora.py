@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.dispatch.integrations import interpreter, vllm_on_cpu  # noqa: F401  # before Triton and vLLM
+from tests.dispatch.integrations import interpreter  # noqa: F401  # before Triton
+from tests.dispatch.integrations.vllm import vllm_on_cpu  # before vLLM chooses a platform
 
 # isort: split
 from vllm import envs
@@ -18,8 +19,8 @@ from tests.builders import H100
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints
 from tests.dispatch.integrations.checkpoints import LAYERS, assert_close
-from tests.dispatch.integrations.inside_vllm import COMPILED, engine, flashinfer, forward, start  # noqa: F401
 from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.vllm.workers import COMPILED, forward, start
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
 from tuner.measure.racer import Racer
@@ -150,7 +151,7 @@ def test_the_kernels_use_dependent_launch_only_with_one_rank(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("op", [Op.LORA_BF16, Op.LORA_FP8_ROW_FAST])
-def test_the_tuners_rival_is_vllms_product_with_its_adapters(op):
+def test_the_tuners_rival_is_vllms_gemm_with_its_adapters(op):
     racer = Racer(0, H100, CpuTimer())
     racer.timer.l2_bytes = 1  # for the fewest copies
     case = racer.case(Problem(op, 6, 128, 256, Adapters(3, RANK, 2).dims))

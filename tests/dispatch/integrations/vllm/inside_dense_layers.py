@@ -1,4 +1,4 @@
-"""Tests that run in vLLM's Python: its own loader, layers and compiler, with our stand-in launch."""
+"""Dense layers in vLLM's Python: its own loader, layers and compiler, with our stand-in launch."""
 
 import json
 import logging
@@ -6,34 +6,31 @@ import multiprocessing
 import os
 import subprocess
 import sys
-import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.dispatch.integrations import vllm_on_cpu  # before vLLM chooses a platform
+from tests.dispatch.integrations.vllm import vllm_on_cpu  # before vLLM chooses a platform
 
 # isort: split
 from vllm import envs
 from vllm.config import set_current_vllm_config
-from vllm.engine.arg_utils import EngineArgs
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import get_model_loader, reload
 from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.engine.llm_engine import LLMEngine
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
-from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 import dispatch
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import dense_layers, fp8_kernels, graph_sizes, hooks, kernel_classes
+from dispatch.integrations.vllm import dense_layers, fp8_kernels, kernel_classes
 from dispatch.integrations.worker import WORKER
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels
 from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, FORMATS, assert_close
 from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.vllm.workers import COMPILED, check_layers, forward, start
 from tuner.engines.base import Setup
 from tuner.engines.vllm import VllmEngine, use_file_store
 from tuner.engines.weights import fill_randomly
@@ -41,56 +38,6 @@ from tuner.workloads import from_model
 from tuning_tables import Op
 
 FP8_KERNELS = {"row": "cutlass", "tensor": "cutlass", "compressed-tensor": "cutlass", "block": "deep_gemm"}
-EAGER = {"mode": 0, "custom_ops": ["none"]}
-COMPILED = {
-    "mode": 3,
-    "backend": "inductor",
-    "compile_sizes": [],
-    "pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False},  # they match CUDA ops that are not here
-}
-
-
-@pytest.fixture(autouse=True)
-def engine(monkeypatch, tmp_path, caplog):
-    stand_in.install(monkeypatch)
-    monkeypatch.setenv("DISPATCH_ENABLE", "1")
-    monkeypatch.setenv("DISPATCH_FUSION", "0")  # fusion has tests of its own
-    monkeypatch.setattr(graph_sizes, "_HOST_BOUND_BELOW", 0)  # a CPU has no CUDA graphs, so compile as if inside one
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    monkeypatch.setattr(hooks, "_log", logging.getLogger("plugin"))  # vLLM keeps its own loggers from caplog
-    caplog.set_level(logging.INFO, "plugin")
-    envs.environment_variables.pop("DISPATCH_ENABLE", None)
-    with torch.no_grad():
-        yield
-
-
-def start(folder, rank=0, **options):
-    """A worker as vLLM's executors make one, with its model loaded."""
-    usual = {"skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 8, "compilation_config": EAGER}
-    config = EngineArgs(str(folder), **usual | options).create_engine_config()
-    place = {"local_rank": 0, "rank": rank, "distributed_init_method": f"file://{folder}/store"}
-    wrapper = WorkerWrapperBase()
-    wrapper.init_worker([place | {"vllm_config": config, "shared_worker_lock": threading.Lock()}])
-    with set_current_vllm_config(config):
-        wrapper.worker.init_device()
-    wrapper.load_model()
-    engine_kernels.ran.clear()
-    return wrapper.worker
-
-
-def check_layers(worker, expected, m=5):
-    model = worker.get_model()
-    for name, (weight, bias) in expected.items():
-        x, layer = torch.randn(m, weight.shape[1]).to(worker.model_config.dtype), model.get_submodule(name)
-        out = model.compute_logits(x) if name == "lm_head" else layer(x)[0]
-        assert_close(out, x.float() @ weight.T + bias)
-
-
-def forward(worker, m):
-    """The whole model, as in vLLM's profiling run, which skips attention."""
-    with set_forward_context(None, worker.vllm_config, num_tokens=m):
-        model = worker.get_model()
-        return model.compute_logits(model(torch.arange(m), torch.arange(m), None, None))
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -99,9 +46,9 @@ def test_every_layer_hits_and_a_miss_runs_vllms_kernel(tmp_path, form, caplog):
     tune(checkpoints.weights_of(form), "vllm")
     worker = start(tmp_path)
     check_layers(worker, expected)
-    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (DENSE_LAYERS, 0, [])
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.gemms()) == (DENSE_LAYERS, 0, [])
     check_layers(worker, expected, m=70)
-    assert engine_kernels.products() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
+    assert engine_kernels.gemms() == ([FP8_KERNELS[form]] * (DENSE_LAYERS - 1) if form in FP8_KERNELS else [])
     report = worker.gemm_dispatch_report()
     assert [report[key] for key in ("layers", "layers_hit", "hits", "misses")] == [DENSE_LAYERS] * 4
     worker.compile_or_warm_up_model()
@@ -116,7 +63,7 @@ def test_the_compiled_model_hits_and_so_does_its_cached_copy(tmp_path, form):
     with set_current_vllm_config(worker.vllm_config):
         missed, hit = forward(worker, 70), forward(worker, 7)
     assert (coverage.report()["hits"], coverage.report()["misses"]) == (DENSE_LAYERS, DENSE_LAYERS)
-    assert len(engine_kernels.products()) == (DENSE_LAYERS - 1) * (form in FP8_KERNELS)
+    assert len(engine_kernels.gemms()) == (DENSE_LAYERS - 1) * (form in FP8_KERNELS)
     assert_close(hit, missed[:7], 0.03)
     torch._dynamo.reset()
     worker = start(tmp_path, compilation_config=COMPILED)
@@ -127,14 +74,14 @@ def test_the_compiled_model_hits_and_so_does_its_cached_copy(tmp_path, form):
     assert coverage.report()["hits"] == 0
 
 
-def test_a_checkpoint_that_vllm_quantises_as_it_loads_hits_the_ops_that_the_tuner_lists(tmp_path):
+def test_a_checkpoint_that_vllm_quantizes_as_it_loads_hits_the_ops_that_the_tuner_lists(tmp_path):
     expected = checkpoints.write(tmp_path, "bf16")
     shapes = from_model(str(tmp_path), engine="vllm", quantization="fp8").shapes
     tune([(each.op, each.n, each.k) for each in shapes], "vllm")
     worker = start(tmp_path, quantization="fp8")
     for m in (1, 5):
         check_layers(worker, expected, m)
-    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.products()) == (2 * DENSE_LAYERS, 0, [])
+    assert (dispatch.stats().hits, dispatch.stats().misses, engine_kernels.gemms()) == (2 * DENSE_LAYERS, 0, [])
     assert {call.op for call in stand_in.launched} == {each.op for each in shapes}
 
 
@@ -161,7 +108,7 @@ def test_an_untuned_layer_between_two_winners_runs_our_kernel_unless_told_not_to
     tune([(Op.FP8_ROW_FAST, n, checkpoints.HIDDEN) for n in (1024, 2048)], "vllm")  # qkv lies between them
     check_layers(start(tmp_path), expected)
     guessed = 0 if on_miss else checkpoints.LAYERS
-    assert engine_kernels.products() == ["cutlass"] * (DENSE_LAYERS - 1 - guessed)
+    assert engine_kernels.gemms() == ["cutlass"] * (DENSE_LAYERS - 1 - guessed)
     assert (coverage.report()["hits"], coverage.report()["misses"]) == (0, DENSE_LAYERS)
 
 
@@ -197,13 +144,6 @@ def test_reloaded_and_moved_weights_are_used(tmp_path, form):
     assert coverage.report()["hits"] == 3 * DENSE_LAYERS
 
 
-@pytest.fixture
-def flashinfer(monkeypatch):
-    """vLLM as it is with a CUDA toolkit."""
-    for module in (vllm_on_cpu.fp8_kernels.flashinfer, fp8_kernels.vllm_flashinfer):
-        monkeypatch.setattr(module, "is_flashinfer_fp8_blockscale_gemm_supported", lambda: True)
-
-
 @pytest.mark.parametrize(
     ("raced", "ran"),
     [
@@ -219,7 +159,7 @@ def test_a_row_displaces_flashinfer_or_deep_gemm_only_if_it_beat_that_kernel(tmp
     assert type(dense_layers.fp8_kernel(worker.get_model().get_submodule(name))) is kernel_classes.FLASHINFER
     for m in (31, 32, 70):
         check_layers(worker, {name: expected[name]}, m)
-    assert (engine_kernels.products(), coverage.report()["hits"]) == (ran, 3 - len(ran))
+    assert (engine_kernels.gemms(), coverage.report()["hits"]) == (ran, 3 - len(ran))
 
 
 @pytest.mark.parametrize(("raced", "hits"), [("vllm/cutlass", DENSE_LAYERS), ("vllm/deep_gemm", 1)])
@@ -230,7 +170,7 @@ def test_disabling_deep_gemm_makes_cutlass_the_fallback_and_the_rival(tmp_path, 
     worker = start(tmp_path)
     check_layers(worker, expected)
     check_layers(worker, expected, m=70)
-    assert (coverage.report()["hits"], engine_kernels.products()) == (hits, ["cutlass"] * (2 * DENSE_LAYERS - 1 - hits))
+    assert (coverage.report()["hits"], engine_kernels.gemms()) == (hits, ["cutlass"] * (2 * DENSE_LAYERS - 1 - hits))
 
 
 @pytest.mark.parametrize(

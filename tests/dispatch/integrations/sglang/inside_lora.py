@@ -20,10 +20,11 @@ import dispatch
 from dispatch.integrations import FUSED_ADAPTERS, coverage
 from tests.builders import H100
 from tests.dispatch import stand_in
-from tests.dispatch.integrations import checkpoints, sglang_on_cpu
+from tests.dispatch.integrations import checkpoints
 from tests.dispatch.integrations.checkpoints import assert_close
-from tests.dispatch.integrations.inside_sglang import FP8_OPS, engine  # noqa: F401
 from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.sglang import sglang_on_cpu
+from tests.dispatch.integrations.sglang.models import FP8_OPS
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
 from tuner.engines.sglang import lora_options, replace_dummy_weights
@@ -46,7 +47,7 @@ def with_lora(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     monkeypatch.setattr(model_runner, "cuda_graph_fully_disabled", lambda: True)
     monkeypatch.setattr(adapters, "_SIZE", 0.1)
-    for step in ("shrink", "expand"):  # it finds configs by the card's name
+    for step in ("shrink", "expand"):  # it finds configs by the GPU's name
         module = sys.modules[getattr(chunked_backend, f"chunked_sgmv_lora_{step}_forward").__module__]
         tuning = sys.modules[getattr(module, f"get_lora_{step}_config").__module__]
         monkeypatch.setattr(tuning, "get_device_name", lambda: "none")
@@ -160,7 +161,7 @@ def test_nothing_changes_without_a_row_that_beat_the_kernels_in_use(tmp_path, op
 
 
 @pytest.mark.parametrize("op", [Op.LORA_BF16, Op.LORA_FP8_ROW_FAST])
-def test_the_tuners_rival_is_sglangs_product_with_its_adapters(op, monkeypatch):
+def test_the_tuners_rival_is_sglangs_gemm_with_its_adapters(op, monkeypatch):
     monkeypatch.setattr("sglang.kernels.ops.gemm.fp8_scaled_mm", sglang_on_cpu.fp8_scaled_mm)
     racer = Racer(0, H100, CpuTimer())
     racer.timer.l2_bytes = 1  # for the fewest copies

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.dispatch.integrations import inside_vllm_experts  # it has stand-ins for the experts' kernels
+from tests.dispatch.integrations.vllm import moe_workers  # before Triton and vLLM
 
 # isort: split
 from vllm.distributed import destroy_model_parallel
@@ -12,9 +12,9 @@ from vllm.model_executor.layers.attention import Attention
 
 import dispatch
 from tests.dispatch import stand_in
-from tests.dispatch.integrations import checkpoints, moe_checkpoints, vllm_served_on_cpu
-from tests.dispatch.integrations.inside_vllm import engine  # noqa: F401
+from tests.dispatch.integrations import checkpoints, moe_checkpoints
 from tests.dispatch.integrations.rows import tune, tune_experts
+from tests.dispatch.integrations.vllm import vllm_served_on_cpu
 from tuner.engines import agreement
 from tuner.engines.vllm_extension import STORE_VARIABLE, Extension
 from tuner.engines.worker_tasks import run_task
@@ -25,7 +25,7 @@ class Scorer:
 
     def __init__(self, folder, monkeypatch):
         monkeypatch.setattr(Attention, "forward", Attention.forward)  # the worker replaces it
-        self.worker = inside_vllm_experts.start(folder)
+        self.worker = moe_workers.start(folder)
 
     def on_workers(self, task, *arguments):
         return [run_task(self.worker.get_model(), task, *arguments)]
