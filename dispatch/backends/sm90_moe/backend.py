@@ -17,6 +17,8 @@ from .programs import KernelSpec, kernel_version, kernels, program
 
 
 class Sm90MoeBackend(Backend[Sm90MoeConfig]):
+    """The backend that runs an MoE layer or a grouped GEMM as a short chain of our Hopper kernels."""
+
     libraries, sources = ("nvrtc",), ("sm90_moe",)
 
     def versions(self) -> Mapping[str, str]:

@@ -26,6 +26,8 @@ _GROUPS = (
 
 
 class MoeParams(ctypes.Structure):
+    """The host's copy of the kernels' argument, with the fields of `_GROUPS`."""
+
     _fields_ = structs.host_fields(_GROUPS)
 
 
