@@ -4,17 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import mx, nn
-    from .errors import GemmDispatchError, InputError, MissError
-    from .nn.patching import PatchReport, patch
-    from .ops.dense import linear, matmul, mx_linear, scaled_mm
-    from .ops.gated import gated_linear
-    from .ops.lora import lora_linear
-    from .ops.moe import grouped_mm, moe
-    from .runtime.control import configure, lookup, reload, reset_stats, stats
-    from .settings import Settings
-    from .telemetry.records import Stats
-    from .warming import Warmed, warmup
+    from . import mx as mx
+    from . import nn as nn
+    from .errors import GemmDispatchError as GemmDispatchError
+    from .errors import InputError as InputError
+    from .errors import MissError as MissError
+    from .nn.patching import PatchReport as PatchReport
+    from .nn.patching import patch as patch
+    from .ops.dense import linear as linear
+    from .ops.dense import matmul as matmul
+    from .ops.dense import mx_linear as mx_linear
+    from .ops.dense import scaled_mm as scaled_mm
+    from .ops.gated import gated_linear as gated_linear
+    from .ops.lora import lora_linear as lora_linear
+    from .ops.moe import grouped_mm as grouped_mm
+    from .ops.moe import moe as moe
+    from .runtime.control import configure as configure
+    from .runtime.control import lookup as lookup
+    from .runtime.control import reload as reload
+    from .runtime.control import reset_stats as reset_stats
+    from .runtime.control import stats as stats
+    from .settings import Settings as Settings
+    from .telemetry.records import Stats as Stats
+    from .warming import Warmed as Warmed
+    from .warming import warmup as warmup
 
 DISPATCH_HIT = 1
 DISPATCH_MISS = 0
@@ -33,35 +46,6 @@ _HOMES = {
     "Stats": "telemetry.records",
 }
 
-__all__ = [
-    "DISPATCH_HIT",
-    "DISPATCH_MISS",
-    "GemmDispatchError",
-    "InputError",
-    "MissError",
-    "PatchReport",
-    "Settings",
-    "Stats",
-    "Warmed",
-    "configure",
-    "gated_linear",
-    "grouped_mm",
-    "linear",
-    "lookup",
-    "lora_linear",
-    "matmul",
-    "moe",
-    "mx",
-    "mx_linear",
-    "nn",
-    "patch",
-    "reload",
-    "reset_stats",
-    "scaled_mm",
-    "stats",
-    "warmup",
-]
-
 
 def __getattr__(name: str) -> Any:
     if name in ("mx", "nn"):
@@ -73,4 +57,8 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(["DISPATCH_HIT", "DISPATCH_MISS", "mx", "nn", *_HOMES])
+
+
+if not TYPE_CHECKING:  # type checkers cannot read a computed list, and go by the imports at the top
+    __all__ = __dir__()

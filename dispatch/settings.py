@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, SecretStr, ValidationError, field_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tuning_tables import InputError
@@ -17,10 +17,29 @@ from tuning_tables.policy import OnMiss
 
 from .logs import warn_once
 
-_Seconds = Annotated[float, Field(ge=0, le=86400)]
+_AbsolutePath = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "no")
 _LOG_WORDS = dict.fromkeys(_YES, "info") | dict.fromkeys(_NO, "off") | {"warn": "warning"}
 _SERVER_OPTIONS = {"token", "poll_seconds", "startup_seconds"}
+
+
+def _as_word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_level(value: Any) -> Any:
+    word = _as_word(str(value))
+    return None if value is None else _LOG_WORDS.get(word, word)
+
+
+def _as_sources(value: Any) -> Any:
+    if isinstance(value, str):
+        return split_sources(value)
+    if isinstance(value, os.PathLike):
+        value = [value]
+    if not isinstance(value, list | tuple):
+        return value
+    return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
 
 
 class _OffSwitch(BaseSettings):
@@ -30,62 +49,30 @@ class _OffSwitch(BaseSettings):
         env_prefix="DISPATCH_", env_ignore_empty=True, enable_decoding=False, populate_by_name=True, frozen=True
     )
 
-    disable: bool = False
-
-    @field_validator("disable", mode="before")
-    @classmethod
-    def _without_spaces(cls, value: Any) -> Any:
-        return value.strip() if isinstance(value, str) else value
+    disable: Annotated[bool, BeforeValidator(_as_word)] = False
 
 
 class Settings(_OffSwitch):
     """The dispatcher's options. docs/dispatch.md gives the meaning of each."""
 
-    tables: tuple[str, ...] = ()
-    on_miss: OnMiss = "torch"
+    tables: Annotated[tuple[str, ...], BeforeValidator(_as_sources)] = ()
+    on_miss: Annotated[OnMiss, BeforeValidator(_as_word)] = "torch"
     batch_invariant: bool = False
     allow_replayed: bool = False
     background_compile: bool = False
     fusion: bool = True
     graph_tokens: Annotated[int, Field(ge=0, le=1 << 16)] | None = None
     rival: str | None = None
-    log: Literal["off", "error", "warning", "info", "debug"] | None = None
-    miss_file: Path | None = None
-    cache_dir: Path | None = None
+    log: Annotated[Literal["off", "error", "warning", "info", "debug"] | None, BeforeValidator(_as_level)] = None
+    miss_file: _AbsolutePath | None = None
+    cache_dir: _AbsolutePath | None = None
     token: SecretStr | None = Field(None, validation_alias=AliasChoices("DISPATCH_TOKEN", "TUNER_TOKEN"))
     poll_seconds: Annotated[float, Field(ge=0.05, le=86400)] = 30
-    startup_seconds: _Seconds = 2
+    startup_seconds: Annotated[float, Field(ge=0, le=86400)] = 2
 
     @property
     def server_token(self) -> str | None:
         return self.token.get_secret_value() if self.token else None
-
-    @field_validator("tables", mode="before")
-    @classmethod
-    def _as_sources(cls, value: Any) -> Any:
-        if isinstance(value, str):
-            return split_sources(value)
-        if isinstance(value, os.PathLike):
-            value = [value]
-        if not isinstance(value, list | tuple):
-            return value
-        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in value]
-
-    @field_validator("on_miss", mode="before")
-    @classmethod
-    def _in_any_case(cls, value: Any) -> Any:
-        return value.strip().lower() if isinstance(value, str) else value
-
-    @field_validator("log", mode="before")
-    @classmethod
-    def _as_level(cls, value: Any) -> Any:
-        word = str(value).strip().lower()
-        return None if value is None else _LOG_WORDS.get(word, word)
-
-    @field_validator("miss_file", "cache_dir")
-    @classmethod
-    def _absolute(cls, path: Path | None) -> Path | None:
-        return path and expanded(path).absolute()
 
 
 def read_settings(options: Mapping[str, Any]) -> Settings:

@@ -105,9 +105,8 @@ def warmup(
         for config, default, bucket in wanted:
             default = default._replace(family_args=family_args or default.family_args)
             family = calls_of(default.op.family)
-            for call in family.warmup_calls(
-                default, bucket, model_activations.get(default.problem.weight, activations)
-            ):
+            gates = model_activations.get(default.problem.weight, activations)
+            for call in family.warmup_calls(default, bucket, gates):
                 jobs += [Job(config, form, limits) for form in now.forms(call)]
                 helpers |= {each.key: each.build for each in family.helper_kernels(call, limits.arch)}
     jobs = distinct(jobs)

@@ -8,7 +8,6 @@ from typing import Any
 from tuning_tables import Config, DeviceLimits, InputError, Problem
 from tuning_tables.configs import CONFIG_TYPES
 
-from ..cuda import ALIGNMENT
 from .base import SPACE_SIZE, Backend, Candidate, Launch
 from .call import Call, ScaleStrides
 
@@ -31,15 +30,4 @@ def best_guess(problem: Problem, limits: DeviceLimits) -> Config | None:
     return next((each.config for backend in own for each in backend.space(problem, limits, 1)), None)
 
 
-__all__ = [
-    "ALIGNMENT",
-    "BACKEND_NAMES",
-    "SPACE_SIZE",
-    "Backend",
-    "Call",
-    "Candidate",
-    "Launch",
-    "ScaleStrides",
-    "best_guess",
-    "get_backend",
-]
+__all__ = ["BACKEND_NAMES", "SPACE_SIZE", "Call", "Candidate", "Launch", "ScaleStrides", "best_guess", "get_backend"]

@@ -59,13 +59,9 @@ class Call(NamedTuple):
         (op, m, n, k), dims = problem, problem.dims
         outputs, family, chained = op.weight_format.outputs, calls_of(op.family), is_chained(dims)
         half_out = outputs[0] is DType.FP16 or (half_out and DType.FP16 in outputs)
-        options = (
-            ScaleStrides.contiguous(op, m, k),
-            chained or family.dependent,
-            chained,
-            family.default_args(problem),
-        )
-        return cls(op, m, n, k, k, k, problem.output_width, half_out, bias, dims, *options)
+        packed = cls(op, m, n, k, k, k, problem.output_width, half_out, bias, dims, ScaleStrides.contiguous(op, m, k))
+        dependent = chained or family.dependent
+        return packed._replace(dependent=dependent, constant_weights=chained, family_args=family.default_args(problem))
 
     @property
     def problem(self) -> Problem:

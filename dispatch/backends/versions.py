@@ -1,7 +1,6 @@
 """The versions that a measurement depends on. A row records them, and is stale once they change."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -23,13 +22,12 @@ def driver_version() -> str | None:
     return None
 
 
-def current_versions(backends: Iterable[str] = BACKEND_NAMES) -> dict[str, str]:
-    """Return the versions of the driver, torch and these backends, leaving out any that cannot be loaded here."""
+def current_versions() -> dict[str, str]:
+    """Return the versions of the driver, torch and the backends, leaving out any that cannot be loaded here."""
     versions = {"torch": version("torch").partition("+")[0]}
     if release := driver_version():
         versions["driver"] = release
-    for name in backends:
-        if name in BACKEND_NAMES:
-            with suppress(GemmDispatchError):
-                versions |= get_backend(name).versions()
+    for name in BACKEND_NAMES:
+        with suppress(GemmDispatchError):
+            versions |= get_backend(name).versions()
     return versions

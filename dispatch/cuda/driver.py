@@ -71,9 +71,8 @@ def gpu(index: int) -> Gpu:
     device = checked(cu.cuDeviceGet(index))
 
     def attribute(name: str) -> int:
-        return int(
-            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-        )
+        number = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(cu.cuDeviceGetAttribute(number, device)))
 
     name = checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode().strip()
     limits = DeviceLimits(

@@ -110,9 +110,8 @@ class WeightOnlyFormat(TensorFormat, ABC):
         self, weight: Quantized, start: int = 0, stop: int | None = None, scaled: bool = True
     ) -> Tensor:
         assert weight.scales is not None
-        return self.dequantize_reference(
-            weight.values[start:stop], weight.scales[start:stop], self.input_dtype
-        ).double()
+        values, scales = weight.values[start:stop], weight.scales[start:stop]
+        return self.dequantize_reference(values, scales, self.input_dtype).double()
 
     def torch_gemm(self, input: Quantized, weight: Quantized, out: Tensor) -> Tensor:
         assert weight.scales is not None

@@ -90,9 +90,6 @@ class Fp8Linear(QuantizedLinear):
     def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
         return dequantize_weight(buffers["weight"], buffers[_scale_name(self.scaling)], self.scaling == "block")
 
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, op={self.op}"
-
     @property
     def _scale_shapes(self) -> dict[str, tuple[int, ...]]:
         blocks = (-(-self.out_features // SCALE_BLOCK), -(-self.in_features // SCALE_BLOCK))

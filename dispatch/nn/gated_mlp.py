@@ -95,9 +95,8 @@ class GatedForward:
             quantize="block" if blocks else "row",
         )
         operands = (gated, down.weight.t(), gated_scales, down.scales.t())
-        out = scaled_gemm(
-            operands, None if down.bias is None else down.bias.to(x.dtype), x.dtype, down.use_fast_accum, True
-        )
+        down_bias = None if down.bias is None else down.bias.to(x.dtype)
+        out = scaled_gemm(operands, down_bias, x.dtype, down.use_fast_accum, True)
         return out.view(*x.shape[:-1], down.out_features)
 
 

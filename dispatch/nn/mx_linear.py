@@ -1,5 +1,6 @@
 """`MxLinear`, the layer with MXFP8 or MXFP4 weights."""
 
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -35,12 +36,9 @@ class MxLinear(QuantizedLinear):
         if not self.op.is_mx or in_features % MX_BLOCK:
             raise InputError(f"an MX layer is mxfp8 or mxfp4, and its in_features is a multiple of {MX_BLOCK}")
         stored = torch.float8_e4m3fn if self.op is Op.MXFP8 else torch.uint8
-        self.register_buffer(
-            "weight", torch.zeros(out_features, self.op.weight_bytes(in_features), device=device, dtype=stored)
-        )
-        self.register_buffer(
-            "weight_scale", torch.zeros(out_features, in_features // MX_BLOCK, device=device, dtype=torch.uint8)
-        )
+        zeros = partial(torch.zeros, out_features, device=device)
+        self.register_buffer("weight", zeros(self.op.weight_bytes(in_features), dtype=stored))
+        self.register_buffer("weight_scale", zeros(in_features // MX_BLOCK, dtype=torch.uint8))
 
     @classmethod
     def from_linear(cls, source: torch.nn.Linear, *, format: Op | str = "mxfp4") -> Self:
@@ -55,9 +53,6 @@ class MxLinear(QuantizedLinear):
 
     def dequantize_state(self, buffers: dict[str, Tensor]) -> Tensor:
         return dequantize(buffers["weight"], buffers["weight_scale"], torch.float32)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, op={self.op}"
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Load a checkpoint. Tensors in torch's own MX dtypes are reinterpreted, since a copy would convert them."""

@@ -10,7 +10,10 @@ from .saving import adapt_save_pretrained
 
 
 class QuantizedLinear(torch.nn.Module):
-    """A linear layer with a quantised weight. Casting the model, as by `.to(torch.bfloat16)`, casts only its bias."""
+    """A linear layer with a quantised weight. Casting the model, as by `.to(torch.bfloat16)`, casts only its bias.
+
+    A subclass has an `op`, which its GEMM is looked up under.
+    """
 
     weight: Tensor
     bias: torch.nn.Parameter | None
@@ -31,7 +34,8 @@ class QuantizedLinear(torch.nn.Module):
         raise NotImplementedError
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, op={self.op}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = {id(buffer) for buffer in self._buffers.values()}

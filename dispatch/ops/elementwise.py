@@ -56,20 +56,14 @@ class StepOperands(NamedTuple):
 
 
 def elementwise(
-    x: Tensor,
-    quantization: Quantization,
-    scale: Tensor | None = None,
-    *,
-    activation: Activation | None = None,
-    weight: Tensor | None = None,
-    epsilon: float = 0.0,
-    residual: Tensor | None = None,
-    releases_early: bool = False,
+    operands: StepOperands, quantization: Quantization, activation: Activation | None = None, epsilon: float = 0.0
 ) -> list[Tensor]:
-    """Run one step on a matrix of tokens, and return the results that `result_layouts` lists."""
-    operands = StepOperands(x, residual, weight, scale)
+    """Run one step on a matrix of tokens, and return the results that `result_layouts` lists.
+
+    The step releases the next kernel early. `select_step` says when that is safe.
+    """
     spec = operands.spec(quantization, activation, False)
-    return select_step(spec, operands, epsilon, releases_early).run(*operands) or step_by_torch(spec, operands, epsilon)
+    return select_step(spec, operands, epsilon, True).run(*operands) or step_by_torch(spec, operands, epsilon)
 
 
 def select_step(spec: ElementwiseSpec, operands: StepOperands, epsilon: float, releases_early: bool) -> Handler:
@@ -117,9 +111,8 @@ def bind_step(spec: ElementwiseSpec, rows: RowLayout, index: int, epsilon: float
     inputs = tuple(name if is_used else None for name, is_used in zip(_INPUTS, used, strict=True))
     dtype = torch.float16 if spec.half else torch.bfloat16
     outputs = result_layouts(rows.m, rows.width, spec.quantization, dtype, spec.stores_sum)
-    return BoundKernel(
-        UNCOUNTED, launch, KernelOperands(inputs, outputs, _ALIGNED), index, lambda _: UNCOUNTED, _give_up
-    )
+    operands = KernelOperands(inputs, outputs, _ALIGNED)
+    return BoundKernel(UNCOUNTED, launch, operands, index, lambda _: UNCOUNTED, _give_up)
 
 
 def _give_up(error: Exception) -> Handler:
@@ -154,22 +147,14 @@ def empty_results(
 
 def step_by_torch(spec: ElementwiseSpec, operands: StepOperands, epsilon: float) -> list[Tensor]:
     """Run a step's fallback, with results that are laid out as the kernel's are."""
-    x, residual, weight, scale, earlier = operands
-    computed = elementwise_fallback(spec, x, scale, weight, epsilon, residual, earlier)
+    x, computed = operands.x, elementwise_fallback(spec, operands, epsilon)
     results = empty_results(x, len(x), computed[0].shape[1], spec.quantization, spec.stores_sum)
     return [result.copy_(values) for result, values in zip(results, computed, strict=True)]
 
 
-def elementwise_fallback(
-    spec: ElementwiseSpec,
-    x: Tensor,
-    scale: Tensor | None,
-    weight: Tensor | None,
-    epsilon: float,
-    residual: Tensor | None,
-    earlier: Tensor | None = None,
-) -> list[Tensor]:
+def elementwise_fallback(spec: ElementwiseSpec, operands: StepOperands, epsilon: float = 0.0) -> list[Tensor]:
     """Compute a step in PyTorch, on any device. Like the kernel, it keeps every intermediate value in fp32."""
+    x, residual, weight, scale, earlier = operands
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if residual is not None:
         wide = wide + (residual if earlier is None else residual.to(wide.dtype) + earlier)

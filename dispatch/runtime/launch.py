@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled  # noqa: F401
 
-from ..backends import ALIGNMENT  # noqa: F401
-from ..cuda import driver
+from ..cuda import ALIGNMENT, driver  # noqa: F401
 from ..errors import CudaError, MissError
 from ..telemetry.records import Tally
 from ..tensors.observers import is_traced  # noqa: F401

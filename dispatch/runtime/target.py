@@ -9,7 +9,8 @@ from torch import Tensor
 
 from tuning_tables import Problem
 
-from ..backends import ALIGNMENT, Call, ScaleStrides
+from ..backends import Call, ScaleStrides
+from ..cuda import ALIGNMENT
 from ..tensors.layouts import row_stride
 from ..tensors.observers import PLAIN_TYPES
 

@@ -83,7 +83,7 @@ def prepare(config, call, index, limits):
                 ElementwiseSpec(activation=call.family_args.activation, quantization=call.family_args.quantization),
                 packed(scale_d * fixed, torch.float32, 1),
             )
-            out, *scales = elementwise.elementwise_fallback(work, result, scale, None, 0, None)
+            out, *scales = elementwise.elementwise_fallback(work, elementwise.StepOperands(result, scale=scale))
             store(
                 call.family_args.quantization,
                 [out.to(dtype) if out.itemsize > 1 else out, *scales],
@@ -170,7 +170,8 @@ def prepare_elementwise(work, rows, index, epsilon, dependent):
         terms = zip((residual, earlier), strides, strict=True)
         terms = [matrix(address, dtype, (m, width), (stride, 1)) if address else None for address, stride in terms]
         scale = packed(scales * fixed, torch.float32, 1)
-        results = elementwise.elementwise_fallback(work, x, scale, packed(weight, dtype, width), epsilon, *terms)
+        step = elementwise.StepOperands(x, terms[0], packed(weight, dtype, width), scale, terms[1])
+        results = elementwise.elementwise_fallback(work, step, epsilon)
         store(work.quantization, results, out, scales * (not fixed), sum)
         launched.append(work)
         released_early.append(early)

@@ -1,7 +1,5 @@
 """The `Measurer` interface, through which the search times configs, and the outcomes that it returns."""
 
-import hashlib
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +7,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
+from dispatch.cuda.cache import cache_key
 from tuning_tables import Bucket, Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
 from tuning_tables.rivals import packages_of
@@ -95,8 +94,7 @@ class Environment:
     @property
     def fingerprint(self) -> str:
         """A digest of the environment. Stored trials are reused only under the same digest."""
-        facts = [self.device, self.limits.model_dump(), self.card, dict(self.versions), self.kind]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+        return cache_key(self.device, self.limits.model_dump(), self.card, dict(self.versions), self.kind)[:12]
 
 
 class Measurer(ABC):

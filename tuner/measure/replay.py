@@ -2,8 +2,6 @@
 
 import json
 import math
-import threading
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -15,10 +13,8 @@ import pandas as pd
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
 from tuning_tables import Config, InputError, OriginKind, Problem, TorchConfig
 from tuning_tables.configs import config_from_json
-from tuning_tables.devices import KNOWN_PEAKS
 
-from .cold_l2 import L2_CLEARS, copies_walked
-from .measurer import FINAL_ROUNDS, MeasureError, Measurer, Outcome, Status
+from .measurer import MeasureError, Measurer, Outcome, Status
 from .trials import by_problem, read_trials, recorded_environment
 
 RECORDINGS = Path(__file__).with_name("recordings")
@@ -36,8 +32,7 @@ def recorded_devices() -> list[str]:
 class ReplayMeasurer(Measurer):
     """A measurer that answers with each config's longest recorded race, and knows no other config."""
 
-    def __init__(self, trials: pd.DataFrame, pace: float = 0) -> None:
-        """With a `pace` of 1, races run one at a time and sleep as long as they took on the GPU."""
+    def __init__(self, trials: pd.DataFrame) -> None:
         if trials.empty:
             raise InputError("the recording holds no trials")
         self.environment = replace(recorded_environment(trials), kind=OriginKind.REPLAYED)
@@ -45,14 +40,13 @@ class ReplayMeasurer(Measurer):
         self._columns = [trials[name].tolist() for name in Outcome._fields]
         self._places = by_problem(trials)
         self._outcomes: dict[Problem, dict[Config, Outcome]] = {}
-        self._pace, self._gpu_lock = pace, threading.Lock()
 
     @classmethod
-    def shipped(cls, device: str, pace: float = 0) -> "ReplayMeasurer":
+    def shipped(cls, device: str) -> "ReplayMeasurer":
         if device not in recorded_devices():
             known = ", ".join(recorded_devices())
             raise InputError(f"there is no NVIDIA GPU here, and no recorded trials for {device}, only for {known}")
-        return cls(read_trials([RECORDINGS / f"{device}.parquet"]), pace)
+        return cls(read_trials([RECORDINGS / f"{device}.parquet"]))
 
     def knows(self, problem: Problem, config: Config | None = None) -> bool:
         return problem in self._places and (config is None or config in self.recorded(problem))
@@ -65,20 +59,7 @@ class ReplayMeasurer(Measurer):
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
         if unknown := [config for config in configs if not self.knows(problem, config)]:
             raise MeasureError(f"{problem}: {unknown[0].summary()} was not recorded")
-        outcomes = [self.recorded(problem)[config] for config in configs]
-        if self._pace:
-            with self._gpu_lock:
-                time.sleep(self._pace * self._gpu_seconds(problem, outcomes, rounds))
-        return outcomes
-
-    def _gpu_seconds(self, problem: Problem, outcomes: Sequence[Outcome], rounds: int) -> float:
-        """Return a race's GPU time: the graphs of each config, torch and the control, and the clearing of L2."""
-        l2_bytes = self.environment.limits.l2_bytes
-        copies = copies_walked(problem.m, problem.op.weight_bytes(problem.n * problem.k), l2_bytes)
-        times = [each.time_us for each in outcomes if each.time_us and each.config != TorchConfig()]
-        times += [max(each.baseline_us or 0 for each in outcomes)] * (1 + (rounds >= FINAL_ROUNDS))
-        clearing_us = L2_CLEARS * l2_bytes / KNOWN_PEAKS[self.environment.device].bytes_per_us
-        return sum((rounds + 1) * copies * time_us + rounds * clearing_us for time_us in times) / 1e6
+        return [self.recorded(problem)[config] for config in configs]
 
     def recorded(self, problem: Problem) -> dict[Config, Outcome]:
         if problem not in self._outcomes:

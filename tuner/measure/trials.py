@@ -17,19 +17,15 @@ from tuning_tables.ops import TUNABLE_OPS
 
 from .measurer import Environment, Outcome
 
-SCHEMA = pa.schema(
-    [
-        ("op", pa.string()),
-        *((name, pa.int64()) for name in ("m", "n", "k", "number")),
-        *((name, pa.string()) for name in ("phase", "config", "status")),
-        *((name, pa.float32()) for name in ("time_us", "baseline_us", "noise", "error")),
-        ("rounds", pa.int32()),
-        *(
-            (name, pa.string())
-            for name in ("message", "rivals_us", "device", "limits", "card", "versions", "kind", "date")
-        ),
-    ]
+_COLUMNS = (
+    ("string", "op"),
+    ("int64", "m n k number"),
+    ("string", "phase config status"),
+    ("float32", "time_us baseline_us noise error"),
+    ("int32", "rounds"),
+    ("string", "message rivals_us device limits card versions kind date"),
 )
+SCHEMA = pa.schema([(name, kind) for kind, names in _COLUMNS for name in names.split()])
 """The fixed columns. Any other is a dimension of the weight, perhaps a later release's, or null if it has none."""
 _PROBLEM = ["op", "m", "n", "k"]
 _REQUIRED = {*_PROBLEM, "config", "status"}

@@ -1,30 +1,28 @@
 """The measuring process. It answers requests from a pipe until a kernel corrupts its CUDA context."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from dispatch.backends import get_backend
 from dispatch.backends.engine_moe.backend import own_configs
-from tuning_tables import Config, DeviceLimits, GemmDispatchError, Problem
+from tuning_tables import DeviceLimits, GemmDispatchError
 
-from .measurer import MeasureError, Outcome
+from .measurer import MeasureError
 from .processes import follow_parent
 
+if TYPE_CHECKING:
+    from .racer import Racer
+
 NOBODY = -1
+"""The value of `running` while no config is on its first run."""
 
 
-class AnyRacer(Protocol):
-    def race(
-        self, problem: Problem, configs: Sequence[Config], rounds: int, announce: Callable[[int | None], None]
-    ) -> list[Outcome]: ...
+RacerFactory = Callable[[int, DeviceLimits], "Racer"]
 
 
-RacerFactory = Callable[[int, DeviceLimits], AnyRacer]
-
-
-def open_racer(index: int, limits: DeviceLimits) -> AnyRacer:
+def open_racer(index: int, limits: DeviceLimits) -> "Racer":
     from .racer import Racer
 
     return Racer(index, limits)

@@ -10,7 +10,6 @@ from torch import Tensor
 from tuning_tables import Op
 from tuning_tables.weight_formats import SCALE_BLOCK
 
-from ..activations import Activation
 from ..call import Call
 
 Make = Callable[[str, tuple[int, ...], torch.dtype], Tensor | None]
@@ -18,34 +17,16 @@ Make = Callable[[str, tuple[int, ...], torch.dtype], Tensor | None]
 
 
 class EngineOperands(NamedTuple):
-    """The input tensors of an engine's MoE layer."""
+    """The inputs of an engine's MoE layer."""
 
-    op: Op
     x: Tensor
-    topk_weights: Tensor
-    topk_ids: Tensor
     w13: Tensor
     w2: Tensor
-    w13_scale: Tensor | None = None
-    w2_scale: Tensor | None = None
-    a1_scale: Tensor | None = None
-    a2_scale: Tensor | None = None
-    activation: Activation = Activation.SILU
-    expert_map: Tensor | None = None
-
-    @property
-    def keywords(self) -> Mapping[str, object]:
-        """The arguments that both engines' `fused_experts_impl` name alike."""
-        return {
-            "activation": self.activation.value,
-            "use_fp8_w8a8": self.op.is_fp8,
-            "per_channel_quant": self.op.is_rowwise,
-            "w1_scale": self.w13_scale,
-            "w2_scale": self.w2_scale,
-            "a1_scale": self.a1_scale,
-            "a2_scale": self.a2_scale,
-            "block_shape": block_shape(self.op),
-        }
+    topk_weights: Tensor
+    topk_ids: Tensor
+    expert_map: Tensor | None
+    keywords: Mapping[str, object]
+    """The scales and options, which both engines' `fused_experts_impl` name alike."""
 
 
 def block_shape(op: Op) -> list[int] | None:
@@ -70,20 +51,21 @@ def operands_of(call: Call, make: Make) -> tuple[EngineOperands, Tensor]:
         shape = blocks if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
         return needed(name, torch.float32, experts, *shape) if op.is_fp8 else None
 
-    return EngineOperands(
-        op,
-        needed("a", half, m, k),
-        needed("topk_weights", torch.float32, m, top_k),
-        needed("topk_ids", torch.int64 if call.family_args.wide_ids else torch.int32, m, top_k),
-        needed("w", stored, experts, 2 * n, k),
-        needed("w2", stored, experts, k, n),
-        scales("scale_w", 2 * n, k),
-        scales("scale_w2", k, n),
-        make("scale_a", (1,), torch.float32),
-        make("scale_a2", (1,), torch.float32),
-        call.family_args.activation,
-        make("expert_map", (global_experts,), torch.int32),
-    ), needed("d", half, m, k)
+    keywords = {
+        "activation": call.family_args.activation.value,
+        "use_fp8_w8a8": op.is_fp8,
+        "per_channel_quant": op.is_rowwise,
+        "w1_scale": scales("scale_w", 2 * n, k),
+        "w2_scale": scales("scale_w2", k, n),
+        "a1_scale": make("scale_a", (1,), torch.float32),
+        "a2_scale": make("scale_a2", (1,), torch.float32),
+        "block_shape": block_shape(op),
+    }
+    x, w13, w2 = needed("a", half, m, k), needed("w", stored, experts, 2 * n, k), needed("w2", stored, experts, k, n)
+    topk_weights = needed("topk_weights", torch.float32, m, top_k)
+    topk_ids = needed("topk_ids", torch.int64 if call.family_args.wide_ids else torch.int32, m, top_k)
+    expert_map = make("expert_map", (global_experts,), torch.int32)
+    return EngineOperands(x, w13, w2, topk_weights, topk_ids, expert_map, keywords), needed("d", half, m, k)
 
 
 def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -70,15 +70,11 @@ def _tiles(op: Op) -> Iterator[MoeTiles]:
 
 
 def _estimate_us(config: EngineMoeConfig, problem: Problem, limits: DeviceLimits) -> float:
-    up, down = config.gemms
-    return (
-        8
-        + _product_us(up, problem, 2 * problem.n, problem.k, limits)
-        + _product_us(down, problem, problem.k, problem.n, limits)
-    )
+    (up, down), (_, _, n, k) = config.gemms, problem
+    return 8 + _gemm_us(up, problem, 2 * n, k, limits) + _gemm_us(down, problem, k, n, limits)
 
 
-def _product_us(tiles: MoeTiles, problem: Problem, n: int, k: int, limits: DeviceLimits) -> float:
+def _gemm_us(tiles: MoeTiles, problem: Problem, n: int, k: int, limits: DeviceLimits) -> float:
     op, (tile_m, tile_n, tile_k) = problem.op, tiles.block_tile_shape
     bytes_per_us, flops_per_us = _RATES.get(limits.arch, _RATES[90])
     experts, rows = problem.routing.used_experts(problem.m), problem.routing.rows(problem.m)

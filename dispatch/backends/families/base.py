@@ -34,6 +34,5 @@ class FamilyCalls:
 
     def helper_kernels(self, call: "Call", arch: int) -> list[Program]:
         """Return the untuned kernels that run beside a call: FP8's input quantiser, and those of the fallback."""
-        return (quantizer_programs(call.op, call.half_out, arch) if call.op.is_fp8 else []) + fallback_kernels(
-            call.op, arch
-        )
+        quantizers = quantizer_programs(call.op, call.half_out, arch) if call.op.is_fp8 else []
+        return quantizers + fallback_kernels(call.op, arch)

@@ -15,7 +15,7 @@ from ...cuda.nvrtc import Program
 from ..building import Job
 from ..call import Call
 from .launch import Sm90Launch
-from .params import Params
+from .params import Params, ParamsType
 from .pipeline_depth import with_deepest_pipeline
 from .program import Variant, program
 
@@ -42,7 +42,7 @@ class DenseKernels:
         """Return a variant's kernels, with the GEMM first."""
         return (program(variant),)
 
-    def params_type(self, config: Sm90Config, call: Call) -> Callable[..., Params]:
+    def params_type(self, config: Sm90Config, call: Call) -> ParamsType:
         """Return the constructor of the GEMM's `Params`, to which a family may add fields."""
         return Params
 

@@ -18,7 +18,7 @@ from ..elementwise.program import ElementwiseSpec
 from ..quantization import ScaleMode
 from .dense import DenseKernels
 from .launch import Sm90Launch
-from .params import Params, QuantizingParams
+from .params import Params, ParamsType, QuantizingParams
 from .program import Variant
 
 
@@ -36,7 +36,7 @@ class GatedKernels(DenseKernels):
         gated = dense._replace(gated_tile=True, gate_activation=list(Activation).index(call.family_args.activation))
         return gated._replace(quantizes=True, store_buffers=0) if _epilogue_quantizes(config, call) else gated
 
-    def params_type(self, config: Sm90Config, call: Call) -> Callable[..., Params]:
+    def params_type(self, config: Sm90Config, call: Call) -> ParamsType:
         if not _epilogue_quantizes(config, call):
             return Params
         wanted = call.family_args.quantization
@@ -45,9 +45,9 @@ class GatedKernels(DenseKernels):
     def launch(self, gemm: Sm90Launch, binary: Binary, job: Job, index: int) -> Callable[..., None]:
         if job.call.family_args.quantization.scales is ScaleMode.NONE:
             return gemm.run
-        return (
-            _with_scale_d(gemm) if isinstance(gemm.params, QuantizingParams) else _then_quantize(gemm, job.call, index)
-        )
+        if isinstance(gemm.params, QuantizingParams):
+            return _with_scale_d(gemm)
+        return _then_quantize(gemm, job.call, index)
 
 
 def _epilogue_quantizes(config: Sm90Config, call: Call) -> bool:

@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -14,7 +13,7 @@ from ...cuda.launcher import Launcher, launch_config
 from ...cuda.tensor_map import tensor_map
 from ...errors import UnsupportedCallError
 from ..call import Call
-from .params import Params, write_addresses
+from .params import ParamsType, write_addresses
 from .plan import plan
 
 _UNKNOWN = (-1, -1, -1)
@@ -26,13 +25,7 @@ class Sm90Launch:
     __slots__ = ("_addresses", "_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
 
     def __init__(
-        self,
-        binary: Binary,
-        config: Sm90Config,
-        call: Call,
-        index: int,
-        limits: DeviceLimits,
-        params_type: Callable[..., Params] = Params,
+        self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits, params_type: ParamsType
     ) -> None:
         layout, cluster = config.layout(call.op), config.cluster_blocks
         function = driver.load_function(binary.image, binary.entry, index)

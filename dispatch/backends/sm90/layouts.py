@@ -50,9 +50,9 @@ def pipeline_depths(layout: Layout, shared_bytes: int) -> list[int]:
     per_stage = layout.stage_bytes + 16 + layout.stage_scale_bytes
     boxed = layout.splits == layout.k_sharers == 1 and layout.tile_p == layout.padded_p
     buffers = boxed * layout.consumers * layout.bands * (layout.out_q // STORE_BOX) * _BOX_BYTES
-    reserves = [buffers, min(buffers, layout.consumers * 2 * _BOX_BYTES), 0] + [shared_bytes // 2 + 1024 + buffers] * (
-        layout.tile_q <= 128 and layout.tile_p <= 128
-    )
+    reserves = [buffers, min(buffers, layout.consumers * 2 * _BOX_BYTES), 0]
+    if layout.tile_q <= 128 and layout.tile_p <= 128:
+        reserves.append(shared_bytes // 2 + 1024 + buffers)
     depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
     if layout.widening > 1:  # the scales' loads queue behind those that fill a deep pipeline
         depths.add(min(4, max(depths)))

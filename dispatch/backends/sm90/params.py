@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+from collections.abc import Callable
 
 from ...cuda.structs import FieldGroups, declaration, host_fields
 
@@ -44,14 +45,16 @@ class QuantizingParams(Params):
     _fields_ = host_fields(_QUANTIZING_GROUPS)
 
 
-def quantizing_declaration() -> str:
-    return params_header(_QUANTIZING_GROUPS, QuantizingParams)
+ParamsType = Callable[..., Params]
+"""The constructor of a GEMM's `Params`, or of a subclass to which a family has added fields."""
 
 
 def params_header(extra: FieldGroups = (), host: type[Params] = Params) -> str:
     """Return the C++ declaration of `Params`, with any extra fields at its end."""
     return declaration("ParamFields", (*_GROUPS, *extra), host)
 
+
+QUANTIZING_HEADER = params_header(_QUANTIZING_GROUPS, QuantizingParams)
 
 write_addresses = struct.Struct("5Q").pack_into
 """Writes d, scale_a, scale_w, bias and w into a `Params`, given it and the offset 0. It is quicker than five sets."""

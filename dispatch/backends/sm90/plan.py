@@ -1,6 +1,5 @@
 """Planning one launch of the Hopper GEMM, with no GPU: its `Params`, its grid and its tensor maps."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
@@ -12,7 +11,7 @@ from ...cuda.structs import Divisor
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..call import Call
-from .params import Params
+from .params import Params, ParamsType
 from .schedule import walk
 
 # What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
@@ -33,11 +32,7 @@ class Plan(NamedTuple):
 
 
 def plan(
-    config: Sm90Config,
-    call: Call,
-    limits: DeviceLimits,
-    resident_clusters: int,
-    params_type: Callable[..., Params] = Params,
+    config: Sm90Config, call: Call, limits: DeviceLimits, resident_clusters: int, params_type: ParamsType = Params
 ) -> Plan:
     """Plan a call, or raise UnsupportedCallError.
 

@@ -14,6 +14,9 @@ from ...formats import decode_step
 from . import params
 
 _MAIN, _WEIGHT_ONLY, _QUANTIZING = "gemm.cu", "weight_only_mainloop.cuh", "quantizing_epilogue.cuh"
+_FROM_LAYOUT: tuple[str, ...] = ("bands", "tile_q", "slices", "mma_n", "consumers", "consumer_registers")
+_FROM_LAYOUT += ("k_sharers", "swapped", "ping_pong", "partial_sums", "scale_span", "widening")
+"""The fields of `Variant` that are copies of the `Layout`'s."""
 
 
 class Variant(NamedTuple):
@@ -52,40 +55,26 @@ class Variant(NamedTuple):
             input=op.weight_format.input,
             decoded_format=op.weight_format.name if op.is_weight_only else "",
             half_out=half_out,
-            bands=layout.bands,
-            tile_q=layout.tile_q,
-            slices=layout.slices,
-            mma_n=layout.mma_n,
-            consumers=layout.consumers,
-            consumer_registers=layout.consumer_registers,
-            k_sharers=layout.k_sharers,
-            swapped=layout.swapped,
-            ping_pong=layout.ping_pong,
-            partial_sums=layout.partial_sums,
             split=layout.splits > 1,
             store_buffers=layout.store_buffers(limits.shared_bytes),
-            scale_span=layout.scale_span,
-            widening=layout.widening,
             trap_waits=os.environ.get("TUNER_TRAP_WAITS") == "1",
             early_weights=early_weights,
+            **{name: getattr(layout, name) for name in _FROM_LAYOUT},
         )
 
 
 @cache
 def program(variant: Variant) -> Program:
     """Return a variant's source, headers and macros. It has only the headers that the variant uses."""
-    used = {_MAIN: False, _WEIGHT_ONLY: bool(variant.decoded_format), _QUANTIZING: variant.quantizes}
+    weight_only = bool(variant.decoded_format)
+    used = {_MAIN: False, _WEIGHT_ONLY: weight_only, _QUANTIZING: variant.quantizes}
     headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
-    fields = params.quantizing_declaration() if variant.quantizes else params.params_header()
+    fields = params.QUANTIZING_HEADER if variant.quantizes else params.params_header()
     headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
     macros = {name.upper(): int(value) for name, value in variant._asdict().items() if isinstance(value, int)}
-    if variant.decoded_format:
+    if weight_only:
         headers["decode.cuh"] = decode_step(variant.decoded_format)
-    macros |= {
-        "WEIGHT_ONLY": bool(variant.decoded_format),
-        "FP16": variant.half_out,
-        "FP8": variant.input is DType.E4M3,
-    }
+    macros |= {"WEIGHT_ONLY": weight_only, "FP16": variant.half_out, "FP8": variant.input is DType.E4M3}
     entry = "gemm_dispatch_sm90_gated_gemm" if variant.gated_tile else "gemm_dispatch_sm90_gemm"
     return Program(sources()[_MAIN], entry, "sm_90a", macros, headers)
 
@@ -94,9 +83,8 @@ def program(variant: Variant) -> Program:
 def kernel_version() -> str:
     """Return a digest of all the kernel's source, which comments and layout do not change."""
     decode_steps = dict.fromkeys(decode_step(op.weight_format.name) for op in Sm90Config.ops if op.is_weight_only)
-    return digest(
-        *map(without_comments, (*sources().values(), *shared_headers().values(), *decode_steps)), params.params_header()
-    )
+    texts = (*sources().values(), *shared_headers().values(), *decode_steps)
+    return digest(*map(without_comments, texts), params.params_header())
 
 
 def sources() -> dict[str, str]:

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, product
 from typing import Any
 
@@ -35,27 +35,19 @@ _LISTING = threading.Lock()
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
     """Return up to `size` configs worth trying for a problem, best estimate first."""
     op, _, n, k = problem
-    if (
-        op not in Sm90Config.ops
-        or limits.arch != 90
-        or n % 8
-        or k % (128 if op.is_weight_only else 16 // op.element_bytes)
-    ):
-        return ()
-    if not kernels_of(op.family).can_run(problem):
+    aligned = not n % 8 and not k % (128 if op.is_weight_only else 16 // op.element_bytes)
+    if op not in Sm90Config.ops or limits.arch != 90 or not aligned or not kernels_of(op.family).can_run(problem):
         return ()
     return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_op(op)), limits, size)
 
 
 @lru_cache(512)
 def _candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
-    configs = (config for block in _promising(problem, limits, size) for config in _configs(*block, problem, limits))
+    blocks = _promising(problem, limits, size)
+    configs: Iterator[Sm90Config] = (config for block in blocks for config in _configs(*block, problem, limits))
     if is_chained(problem.dims):
-        twins = (
-            (with_deepest_pipeline(each, problem.op, problem.m, problem.n, limits), each)
-            for each in islice(configs, size)
-        )
-        configs = (each for each in dict.fromkeys(config for pair in twins for config in pair))
+        deepened = partial(with_deepest_pipeline, op=problem.op, m=problem.m, n=problem.n, limits=limits)
+        configs = iter(dict.fromkeys(twin for each in islice(configs, size) for twin in (deepened(each), each)))
     return sorted(assess(list(islice(configs, size)), problem, limits), key=lambda each: each.estimate_us)
 
 
@@ -64,18 +56,13 @@ def assess(configs: Sequence[Sm90Config], problem: Problem, limits: DeviceLimits
     blocks = [(config.layout(problem.op), *config.cluster_shape[:2]) for config in configs]
     distinct = list(dict.fromkeys(blocks))
     times = dict(zip(distinct, estimate_us(Tilings.of(distinct, limits), problem, limits).tolist(), strict=True))
-    return [
-        Candidate(
-            config,
-            times[block] * (1 + 0.02 * (config.schedule is Schedule.TILE2D)) + 0.2 * (not config.prefetch_bytes),
-            _axes(config),
-        )
-        for config, block in zip(configs, blocks, strict=True)
-    ]
+    return [_candidate(config, times[block]) for config, block in zip(configs, blocks, strict=True)]
 
 
-def _axes(config: Sm90Config) -> dict[str, int]:
-    return {
+def _candidate(config: Sm90Config, layout_us: float) -> Candidate:
+    """Return a config's candidate. Its estimate is that of its layout, adjusted for its launch-time choices."""
+    estimate = layout_us * (1 + 0.02 * (config.schedule is Schedule.TILE2D)) + 0.2 * (not config.prefetch_bytes)
+    axes = {
         **dict(zip(("tile_m", "tile_n", "tile_k"), config.block_tile_shape, strict=True)),
         "stages": config.num_pipeline_stages,
         "consumers": config.num_consumer,
@@ -93,6 +80,7 @@ def _axes(config: Sm90Config) -> dict[str, int]:
         "rectangles": config.schedule is Schedule.TILE2D,
         "along_n": config.raster_order is not RasterOrder.AlongM and config.schedule is not Schedule.DS_SCHEDULER,
     }
+    return Candidate(config, estimate, axes)
 
 
 def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[Layout, int, int]]:

@@ -63,15 +63,10 @@ def _kernels(op: Op, limits: DeviceLimits) -> list[TritonConfig]:
 
 
 def _shapes(op: Op) -> Iterator[TritonConfig]:
-    for tile_m, tile_n, k_bytes, stages in product(
-        (16, 32, 64, 128, 256), (32, 64, 128, 256), (64, 128, 256, 512), (3, 4, 6)
-    ):
-        area = tile_m * tile_n
-        if (
-            area * (1 + op.promotes) > 128 * 256
-            or (k_bytes == 64 and area < 128 * 128)
-            or (k_bytes == 128 and area < 2048)
-        ):
+    tiles = product((16, 32, 64, 128, 256), (32, 64, 128, 256), (64, 128, 256, 512))
+    for (tile_m, tile_n, k_bytes), stages in product(tiles, (3, 4, 6)):
+        area, least_area = tile_m * tile_n, {64: 128 * 128, 128: 2048}.get(k_bytes, 0)
+        if area < least_area or area * (1 + op.promotes) > 128 * 256:
             continue
         tile = (tile_m, tile_n, k_bytes // op.element_bytes)
         warps = [8] if area * (1 + op.promotes) > 128 * 128 else [4, 8] if area >= 64 * 128 else [4]

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ...backends.activations import Activation
 from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.quantization import ScaleMode
-from ...ops.elementwise import elementwise_fallback
+from ...ops.elementwise import StepOperands, elementwise_fallback
 from ...ops.library import TORCH_OPS
 from ...tensors.layouts import HALF_OPS
 from ..gemm_ops import SCALED_GEMMS
@@ -146,7 +146,7 @@ def _decompose(step: Any) -> None:
     spec = ElementwiseSpec(activation=activation and Activation(activation), quantization=quantization_from(scales))
 
     def by_torch(x: torch.Tensor, scale: torch.Tensor | None = None) -> list[torch.Tensor]:
-        return elementwise_fallback(spec, x, scale, None, 0, None)
+        return elementwise_fallback(spec, StepOperands(x, scale=scale))
 
     results = fx_nodes.traced(step, by_torch, [x] if scale is None else [x, scale])
     for reader in list(step.users):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...backends import ALIGNMENT
 from ...backends.elementwise.launch import RowLayout
 from ...backends.elementwise.program import VECTOR, quantizer_spec
 from ...backends.quantization import ScaleMode
+from ...cuda import ALIGNMENT
 from ...formats.fp8.quantize import quantize_reference
 from ...runtime.launch import UNCOUNTED
 from ...tensors.layouts import HALF_OPS

@@ -87,9 +87,8 @@ def request_of(x: Tensor, weight: Tensor, transposed: bool) -> Request | None:
         n = weight.shape[-1] if weight.dim() > 2 else 1
         return Request(WeightKey(op, n, k), m, x.device, "the weight is not a matrix")
     weight = weight.detach().t() if transposed else weight
-    return (
-        Request(WeightKey(op, weight.shape[0], k), m, x.device, weight_flaw(weight)) if weight.shape[1] == k else None
-    )
+    n, weight_k = weight.shape
+    return Request(WeightKey(op, n, k), m, x.device, weight_flaw(weight)) if weight_k == k else None
 
 
 def target_for(

@@ -67,11 +67,8 @@ def _request(op: Op, x: Tensor, weight: Tensor, scales: Tensor) -> Request | Non
     key = WeightKey(op, *weight_format.shape_of(weight, scales))
     if not x.dim() or x.shape[-1] != key.k:
         return None
-    flaw = (
-        weight_flaw(weight)
-        if x.dtype == weight_format.input_dtype
-        else f"the input is not {op.weight_format.input.name.lower()}"
-    )
+    wrong_input = f"the input is not {op.weight_format.input.name.lower()}"
+    flaw = weight_flaw(weight) if x.dtype == weight_format.input_dtype else wrong_input
     return Request(key, math.prod(x.shape[:-1]), x.device, flaw)
 
 

@@ -1,6 +1,6 @@
 """`gated_linear`: a gate-up GEMM and its activation, as one kernel on a hit and as two on a miss."""
 
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from ...runtime.target import Target
 from ...tensors.layouts import FP8, UNREADABLE, signature
 from ...tensors.observers import needs_grad
 from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
-from ..elementwise import elementwise, elementwise_fallback, empty_results, result_layouts
+from ..elementwise import StepOperands, elementwise, elementwise_fallback, empty_results, result_layouts
 from ..library import TORCH_OPS, define
 
 _QUANTIZATIONS = {None: UNQUANTIZED, "row": Quantization(ScaleMode.TOKEN), "block": Quantization(ScaleMode.GROUP)}
@@ -42,33 +42,25 @@ class GatedOptions(NamedTuple):
     """`dependent` and `constant` are as in `select_linear`."""
 
 
+class _Keywords(TypedDict, total=False):
+    """The keyword arguments of `gated_linear` that do not change the type of its result."""
+
+    activation: str
+    x_scale: Tensor | None
+    weight_scale: Tensor | None
+    out_dtype: torch.dtype | None
+    use_fast_accum: bool
+
+
 @overload
 def gated_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = ...,
-    *,
-    activation: str = ...,
-    x_scale: Tensor | None = ...,
-    weight_scale: Tensor | None = ...,
-    out_dtype: torch.dtype | None = ...,
-    use_fast_accum: bool = ...,
-    quantize: None = ...,
+    x: Tensor, weight: Tensor, bias: Tensor | None = ..., *, quantize: None = ..., **kw: Unpack[_Keywords]
 ) -> Tensor: ...
 
 
 @overload
 def gated_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = ...,
-    *,
-    activation: str = ...,
-    x_scale: Tensor | None = ...,
-    weight_scale: Tensor | None = ...,
-    out_dtype: torch.dtype | None = ...,
-    use_fast_accum: bool = ...,
-    quantize: Literal["row", "block"],
+    x: Tensor, weight: Tensor, bias: Tensor | None = ..., *, quantize: Literal["row", "block"], **kw: Unpack[_Keywords]
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -98,7 +90,7 @@ def gated_linear(
         results = TORCH_OPS.gated_linear.default(*operands, dtype, activation, quantize, use_fast_accum)
     else:
         spec = ElementwiseSpec(activation=gating, quantization=_QUANTIZATIONS[quantize])
-        results = elementwise_fallback(spec, base_gemm(operands, dtype, use_fast_accum), None, None, 0, None)
+        results = elementwise_fallback(spec, StepOperands(base_gemm(operands, dtype, use_fast_accum)))
     out = results[0].view(*x.shape[:-1], weight.shape[0] // 2)
     return out if quantize is None else (out, results[1])
 
@@ -122,7 +114,7 @@ def select_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | 
 def unfused(operands: GemmOperands, options: GatedOptions) -> list[Tensor]:
     """Run the fallback, which is also the baseline: a dispatched dense GEMM, and then the elementwise kernel."""
     gemm = base_gemm(operands, options.dtype, options.fast, options.dependent, options.constant)
-    return elementwise(gemm, options.quantization, activation=options.activation, releases_early=True)
+    return elementwise(StepOperands(gemm), options.quantization, options.activation)
 
 
 def _check(
@@ -168,19 +160,10 @@ def _target(problem: Problem, operands: GemmOperands, options: GatedOptions, sca
     return Target(call, target.operands._replace(inputs=inputs, outputs=outputs))
 
 
-def _run(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    activation: str,
-    quantize: str | None,
-    fast: bool,
-) -> list[Tensor]:
-    operands = GemmOperands(a, b, scale_a, scale_b, bias)
-    options = GatedOptions(dtype, Activation(activation), _QUANTIZATIONS[quantize], fast)
+def _run(*arguments: Any) -> list[Tensor]:
+    """Run a call, given the arguments of the custom op below."""
+    operands, (dtype, activation, quantize, fast) = GemmOperands._make(arguments[:5]), arguments[5:]
+    options = GatedOptions(dtype, parse_activation(activation), _QUANTIZATIONS[quantize], fast)
     return select_gated(operands, options).run(*operands) or unfused(operands, options)
 
 

@@ -1,6 +1,7 @@
 """`lora_linear`: a GEMM plus each token's adapter. A hit is fused; a miss is a dense GEMM and then PyTorch ops."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -159,23 +160,19 @@ def _target(
     vectors, stacks = [each for each in (ids, scales, ranks) if each is not None], [*all_a, *all_b]
     if any(type(each) not in PLAIN_TYPES or each.device != operands.a.device for each in (x, *vectors, *stacks)):
         return "an operand is a tensor subclass, or on another device"
-    in_order = (
-        all(each.is_contiguous() for each in stacks) if ranks is None else _are_parts(all_a) and _are_parts(all_b)
-    )
+    in_order = all(map(Tensor.is_contiguous, stacks)) if ranks is None else _are_parts(all_a) and _are_parts(all_b)
     if (stride_x := row_stride(x)) is None or not in_order or not all(each.is_contiguous() for each in vectors):
         return "the input's rows, the adapters, their ids or their scales are not contiguous"
     if scales is not None and scales.dtype != torch.float32:
         return "the adapters' scales are not fp32"
     if ranks is not None and ranks.dtype != torch.int32:
         return "the adapters' ranks are not int32"
-    args = LoraArgs(
-        len(all_a[0]), tuple(each.shape[1] for each in all_b), stride_x, ranks is not None, ids.dtype == torch.int64
-    )
+    widths = tuple(each.shape[1] for each in all_b)
+    args = LoraArgs(len(all_a[0]), widths, stride_x, ranks is not None, ids.dtype == torch.int64)
     (inputs, outputs, aligned), stack_names = target.operands, (*A_NAMES[: len(all_a)], *B_NAMES[: len(all_b)])
     inputs += input_names({"x": x, "ids": ids, "lora_scales": scales, "lora_ranks": ranks}) + stack_names
-    return Target(
-        target.call._replace(family_args=args), KernelOperands(inputs, outputs, aligned | {"x", *stack_names})
-    )
+    names = KernelOperands(inputs, outputs, aligned | {"x", *stack_names})
+    return Target(target.call._replace(family_args=args), names)
 
 
 def _are_parts(stacks: Sequence[Tensor]) -> bool:
@@ -184,21 +181,9 @@ def _are_parts(stacks: Sequence[Tensor]) -> bool:
     return all(each.stride() == (rows * columns, columns, 1) for each in stacks)
 
 
-def _run(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
-    bias: Tensor | None,
-    x: Tensor,
-    lora_a: Sequence[Tensor],
-    lora_b: Sequence[Tensor],
-    ids: Tensor,
-    scales: Tensor | None,
-    fast: bool,
-    loras: int | None,
-) -> Tensor:
-    operands, lora = GemmOperands(a, b, scale_a, scale_b, bias), LoraInputs(x, lora_a, lora_b, ids, scales)
+def _run(*arguments: Any) -> Tensor:
+    """Run a call, given the arguments of the custom op below."""
+    operands, lora, (fast, loras) = GemmOperands._make(arguments[:5]), LoraInputs._make(arguments[5:10]), arguments[10:]
     out = try_lora(operands, lora, fast, loras)
     return unfused(operands, lora, fast) if out is None else out
 

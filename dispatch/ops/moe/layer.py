@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from tuning_tables import Problem, WeightKey
 from tuning_tables.ops import shape_fault
 
-from ...backends import ALIGNMENT, Call
+from ...backends import Call
 from ...backends.families.moe import MoeArgs
+from ...cuda import ALIGNMENT
 from ...runtime.selection import Request, Selector, add_selector
 from ...runtime.state import SELECTORS
 from ...runtime.target import Target, target_of
@@ -157,9 +158,8 @@ def _traced(operands: MoeOperands, options: MoeOptions) -> Tensor:
 def _op(*arguments: Any) -> Tensor:
     *tensors, activation, weights_on_input, global_num_experts, block_shape = arguments
     blocks = None if block_shape is None else tuple(block_shape)
-    return _eager(
-        MoeOperands(*tensors), MoeOptions(activation, weights_on_input, global_num_experts, blocks)
-    ).contiguous()
+    options = MoeOptions(activation, weights_on_input, global_num_experts, blocks)
+    return _eager(MoeOperands(*tensors), options).contiguous()
 
 
 define(

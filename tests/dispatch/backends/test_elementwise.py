@@ -17,7 +17,7 @@ from dispatch.backends.elementwise.program import (
 from dispatch.backends.quantization import Quantization, ScaleMode
 from dispatch.errors import UnsupportedCallError
 from dispatch.formats.fp8.quantize import quantize_reference
-from dispatch.ops.elementwise import ACTIVATIONS, elementwise_fallback, empty_results
+from dispatch.ops.elementwise import ACTIVATIONS, StepOperands, elementwise_fallback, empty_results
 from tests.dispatch.backends.gemms import guarded, relative_error
 from tests.dispatch.tensors import dequantized
 from tuning_tables import Op
@@ -49,7 +49,7 @@ def step_by_step(work, x, scale, weight, epsilon, residual, earlier):
     if work.norm:
         wide = x.float() + (0 if residual is None else residual)
         x = (wide * torch.rsqrt(wide.square().mean(1, keepdim=True) + epsilon)).to(x.dtype) * weight
-    return elementwise_fallback(ElementwiseSpec(quantization=work.quantization), x, scale, None, 0, None)
+    return elementwise_fallback(ElementwiseSpec(quantization=work.quantization), StepOperands(x, scale=scale))
 
 
 def check(gpu, work, m, width):
@@ -67,8 +67,9 @@ def check(gpu, work, m, width):
     }
     gpu.run(launch, x=x, weight=weight, residual=residual, earlier=earlier, **outputs)
 
-    plain, unfused = elementwise_fallback(work, *given), step_by_step(work, *given)
-    exact = elementwise_fallback(work._replace(quantization=NONE), x.double(), *given[1:])[0]
+    step = StepOperands(x, residual, weight, scale, earlier)
+    plain, unfused = elementwise_fallback(work, step, EPSILON), step_by_step(work, *given)
+    exact = elementwise_fallback(work._replace(quantization=NONE), step._replace(x=x.double()), EPSILON)[0]
     ours, theirs = (dequantized(each[0], each[1] if found else scale) for each in (results, unfused))
     rounding = torch.finfo(results[0].dtype).eps / 2
     assert ((ours - exact).abs() <= 1.01 * rounding * exact.abs() + 1e-3 * exact.abs().amax(1, keepdim=True)).all()

@@ -5,7 +5,7 @@ import torch
 
 import dispatch
 from dispatch.backends.quantization import Quantization, ScaleMode
-from dispatch.ops.elementwise import elementwise
+from dispatch.ops.elementwise import StepOperands, elementwise
 from dispatch.tensors.layouts import FP8
 from tests.dispatch.expert_rows import layer, tune
 from tests.dispatch.experts import assert_right, call_moe
@@ -75,7 +75,7 @@ def test_experts_read_all_four_scales_and_no_kernel_gets_their_bytes(op, form):
 def test_a_fixed_scale_for_quantising(form):
     x = normal(4, 256)
     scale = x.new_tensor([0.125], dtype=torch.float32)
-    (values,) = elementwise(x, Quantization(ScaleMode.FIXED), form(scale))
+    (values,) = elementwise(StepOperands(x, scale=form(scale)), Quantization(ScaleMode.FIXED))
     assert torch.equal(values.float(), (x.float() * 8).to(FP8).float())
 
 

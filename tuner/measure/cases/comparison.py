@@ -1,9 +1,13 @@
 """Judging an output against float64: in norm against the baseline's own error, and element by element."""
 
 import math
+from abc import abstractmethod
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
+
+from .base import Capture, Case, Gemm, Verdict
 
 ERROR_OVER_TORCH = 1.2
 
@@ -35,3 +39,19 @@ class Comparison(NamedTuple):
         if not self.error <= ERROR_OVER_TORCH * torch_error * (1 + 4 / math.sqrt(elements)):
             return f"its error is {self.error:.5f}, and torch's {torch_error:.5f}"
         return None
+
+
+class SingleOutputCase(Case):
+    """A case that is checked by one run on its first step, whose output is compared with float64."""
+
+    @abstractmethod
+    def compare(self, gemm: Gemm, torch_error: float) -> Comparison:
+        """Run a contender, and compare its output. `torch_error` is 0 while the baseline itself is compared."""
+
+    @cached_property
+    def torch_error(self) -> float:
+        return self.compare(self.torch_gemm(), 0.0).error
+
+    def check(self, gemm: Gemm, capture: Capture) -> Verdict:
+        comparison = self.compare(gemm, self.torch_error)
+        return Verdict(comparison.error, comparison.fault(self.torch_error, self.problem.m * self.problem.output_width))

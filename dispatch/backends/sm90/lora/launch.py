@@ -4,7 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from tuning_tables import DeviceLimits
 
@@ -31,24 +31,16 @@ _K_AT_ONCE = 1024
 """How much of K one block of the few-token shrink kernel loads at once."""
 
 
-class ShrinkPlan(NamedTuple):
-    params: ShrinkParams
-    blocks: int
-    row_groups: int
-
-
-def plan_shrink(variant: LoraVariant, call: Call, limits: DeviceLimits) -> ShrinkPlan:
-    """Return the shrink kernel's arguments and grid for a call."""
+def plan_shrink(variant: LoraVariant, call: Call, limits: DeviceLimits) -> tuple[ShrinkParams, int, int]:
+    """Return the shrink kernel's arguments for a call, its number of blocks, and the row groups of each block."""
     args, groups = call.family_args, _most_groups(call, GROUP)
     row_groups, slices = variant.row_groups if call.m > WINDOW else 1, len(args.widths)
     row_blocks = slices * variant.rank // (8 * row_groups)
     sizes = {"m": call.m, "k": call.k, "slots": args.slots, "slices": slices, "stride_x": args.stride_x}
     clusters = ceil_div(call.m, WINDOW) * groups * row_blocks
     splits = _splits(call.k, limits.sm_count // clusters) if row_groups == 1 else 1
-    params = ShrinkParams(
-        **sizes, wide_ids=call.family_args.wide_ids, groups=groups, row_blocks=row_blocks, splits=splits
-    )
-    return ShrinkPlan(params, clusters * splits, row_groups)
+    params = ShrinkParams(**sizes, wide_ids=args.wide_ids, groups=groups, row_blocks=row_blocks, splits=splits)
+    return params, clusters * splits, row_groups
 
 
 def _most_groups(call: Call, size: int) -> int:

@@ -44,13 +44,6 @@ class ExpandParams(ctypes.Structure):
     _fields_ = host_fields(_EXPAND_GROUPS)
 
 
-def gemm_declaration() -> str:
-    return params_header(_GEMM_GROUPS, LoraGemmParams)
-
-
-def shrink_declaration() -> str:
-    return declaration("ShrinkParams", _SHRINK_GROUPS, ShrinkParams)
-
-
-def expand_declaration() -> str:
-    return declaration("ExpandParams", _EXPAND_GROUPS, ExpandParams)
+GEMM_HEADER = params_header(_GEMM_GROUPS, LoraGemmParams)
+SHRINK_HEADER = declaration("ShrinkParams", _SHRINK_GROUPS, ShrinkParams)
+EXPAND_HEADER = declaration("ExpandParams", _EXPAND_GROUPS, ExpandParams)

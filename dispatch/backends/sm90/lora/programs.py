@@ -66,14 +66,14 @@ def programs(variant: LoraVariant) -> tuple[Program, ...]:
     shrinks = _shrink(variant, 1), _shrink(variant, variant.row_groups)
     if variant.expands_after:
         macros = {"GROUP": EXPAND_GROUP, "COLUMNS": EXPAND_COLUMNS, "SHARED_BYTES": expand_shared_bytes(variant.rank)}
-        return plain, *shrinks, _by_groups(variant, "expand_after", macros, params.expand_declaration())
+        return plain, *shrinks, _by_groups(variant, "expand_after", macros, params.EXPAND_HEADER)
     headers = {name: own[name] for name in ("adapters.cuh", "expand.cuh")}
     gemm = replace(
         plain,
         source=own["gemm.cu"],
         entry="gemm_dispatch_sm90_lora_gemm",
         macros={**plain.macros, "RANK": variant.rank, "LOADS_IN_FLIGHT": variant.loads_in_flight},
-        headers={**plain.headers, **headers, "param_fields.cuh": params.gemm_declaration()},
+        headers={**plain.headers, **headers, "param_fields.cuh": params.GEMM_HEADER},
     )
     return gemm, *shrinks
 
@@ -81,7 +81,7 @@ def programs(variant: LoraVariant) -> tuple[Program, ...]:
 def _shrink(variant: LoraVariant, row_groups: int) -> Program:
     macros = {"GROUP": GROUP, "ROW_GROUPS": row_groups, "MAX_SPLITS": MAX_SPLITS}
     macros |= {"SHARED_BYTES": shrink_shared_bytes(row_groups)}
-    return _by_groups(variant, "shrink", macros, params.shrink_declaration())
+    return _by_groups(variant, "shrink", macros, params.SHRINK_HEADER)
 
 
 def _by_groups(variant: LoraVariant, name: str, macros: dict[str, int], fields: str) -> Program:

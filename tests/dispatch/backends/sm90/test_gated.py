@@ -9,7 +9,7 @@ from dispatch.backends import Call, get_backend
 from dispatch.backends.activations import Activation
 from dispatch.backends.elementwise.program import ElementwiseSpec
 from dispatch.backends.quantization import Quantization, ScaleMode
-from dispatch.ops.elementwise import ACTIVATIONS, elementwise_fallback, empty_results
+from dispatch.ops.elementwise import ACTIVATIONS, StepOperands, elementwise_fallback, empty_results
 from tests.builders import H100, sm90
 from tests.dispatch.backends.gemms import Gemm, build_all, make_call, relative_error
 from tests.dispatch.tensors import dequantized
@@ -48,7 +48,9 @@ def check(gpu, config, op, m, n, k, **fields):
     assert ((ours - exact).abs() <= allowed).all(), config
     if not op.is_fp8 or args.quantization != NONE:  # or the tensor cores' own rounding would decide
         work = ElementwiseSpec(activation=args.activation, quantization=args.quantization)
-        theirs = dequantized(*[*elementwise_fallback(work, sums.to(gemm.d.dtype), fixed, None, 0, None), fixed][:2])
+        theirs = dequantized(
+            *[*elementwise_fallback(work, StepOperands(sums.to(gemm.d.dtype), scale=fixed)), fixed][:2]
+        )
         assert relative_error(ours, exact) <= relative_error(theirs, exact) * (1.01 + 3 / math.sqrt(m * n)), config
     if args.quantization.power_of_two:
         assert (scale_d.frexp().mantissa == 0.5).all()

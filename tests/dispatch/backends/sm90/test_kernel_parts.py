@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dispatch.backends.sm90.launch import Sm90Launch
+from dispatch.backends.sm90.params import Params
 from dispatch.backends.sm90.program import Variant, program
 from dispatch.cuda import driver
 from dispatch.errors import BuildError
@@ -37,7 +38,7 @@ def test_parts_that_do_not_go_together_do_not_compile():
 def test_a_count_from_the_gpu_and_an_output_of_another_type_and_width(config):
     if (limits := driver.gpu(0).limits).arch != 90:
         pytest.skip("needs a Hopper GPU")
-    gemm, launch = Gemm(CALL), Sm90Launch(build(config), config, CALL, 0, limits).run
+    gemm, launch = Gemm(CALL), Sm90Launch(build(config), config, CALL, 0, limits, Params).run
     expected = gemm.reference()[0].unflatten(1, (-1, 2)).sum(2)
     counted = torch.cat([torch.zeros(1, device="cuda"), gemm.scale_w])
     for tokens in (0, 1, 130, 300):

@@ -14,7 +14,7 @@ import dispatch
 from dispatch.backends.quantization import Quantization, ScaleMode
 from dispatch.formats.fp8.quantize import dequantize_weight, quantize_reference, quantize_weight
 from dispatch.ops.dense.half import run_linear
-from dispatch.ops.elementwise import elementwise
+from dispatch.ops.elementwise import StepOperands, elementwise
 from tests.builders import row, sm90, table
 from tests.dispatch import stand_in, tensors
 from tests.dispatch.backends.gemms import relative_error
@@ -116,7 +116,7 @@ def test_integers_and_a_scale_that_is_no_tensor_are_refused():
 def test_a_small_kernel_leaves_odd_layouts_to_torch():
     wide, weight = normal(5, 600), normal(256)
     for x in (wide[:, :256], wide[:, 1:257], wide[:, :512:2], wide[:1, :256].expand(5, 256)):
-        values, scales, total = elementwise(x, Quantization(ScaleMode.GROUP), weight=weight, epsilon=1e-6, residual=x)
+        values, scales, total = elementwise(StepOperands(x, x, weight), Quantization(ScaleMode.GROUP), epsilon=1e-6)
         exact = functional.rms_norm(x.double(), [256], weight.double(), 1e-6)
         assert relative_error(dequantized(values, scales), exact) < 0.03
         assert torch.equal(total, 2 * x)

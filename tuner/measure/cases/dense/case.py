@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from tuning_tables.rivals import STAND_IN, cutlass_ops
 
 from ...rivals.dense import dense_rivals, tensorwise
 from ..base import Capture, Case, CaseMaker, Gemm, Verdict, addresses
+from ..comparison import Comparison, SingleOutputCase
 from .check import checker_on
 from .tensors import DenseTensors, PoolKey, TensorPool
 
@@ -25,18 +26,13 @@ class DenseCaseMaker(CaseMaker):
     def __init__(self, problem: Problem, l2_bytes: int, device: str) -> None:
         self._pool = TensorPool(PoolKey.of(problem), l2_bytes, device)
 
-    def case(self, problem: Problem) -> "DenseCase":
+    def case(self, problem: Problem) -> Case:
         return DenseCase(self._pool.tensors(problem))
 
 
-class DenseCase(Case):
+class DenseCase(SingleOutputCase):
     def __init__(self, tensors: DenseTensors) -> None:
         self.tensors, self.problem, self.walks = tensors, tensors.problem, {"copies": tensors.weights}
-
-    @cached_property
-    def torch_error(self) -> float:
-        run = partial(self.torch_gemm(), self.first_step)
-        return checker_on(self.tensors.a.get_device()).compare(self.tensors, run).error
 
     def torch_gemm(self) -> Gemm:
         return partial(self.tensors.torch_call, out=self.tensors.d)
@@ -80,10 +76,9 @@ class DenseCase(Case):
     def check_returned(self, gemm: Gemm, capture: Capture) -> Verdict:
         return self.check(lambda weight: self.tensors.d.copy_(cast(Tensor, gemm(weight))), capture)
 
-    def check(self, gemm: Gemm, capture: Capture) -> Verdict:
+    def compare(self, gemm: Gemm, torch_error: float) -> Comparison:
         run = partial(gemm, self.first_step)
-        comparison = checker_on(self.tensors.a.get_device()).compare(self.tensors, run, self.torch_error)
-        return Verdict(comparison.error, comparison.fault(self.torch_error, self.problem.m * self.problem.n))
+        return checker_on(self.tensors.a.get_device()).compare(self.tensors, run, torch_error)
 
 
 CASE_MAKER = DenseCaseMaker

@@ -53,6 +53,4 @@ class Checker:
         return Comparison(math.sqrt(error / size) if size else math.inf, int(wrong), int(overrun))
 
 
-@cache
-def checker_on(index: int) -> Checker:
-    return Checker(index)
+checker_on = cache(Checker)

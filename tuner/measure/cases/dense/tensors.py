@@ -90,9 +90,8 @@ class TensorPool:
         self._key, self._device, self._format = key, device, format_of(key.op)
         self._generator = torch.Generator(device).manual_seed(key.n + key.k)
         values, scales = self._weight = self._format.random_weight(key.n, key.k, self._generator)
-        self._copies_walked = partial(
-            copies_walked, weight_bytes=key.op.weight_format.stored_bytes(key.n * key.k), l2_bytes=l2_bytes
-        )
+        weight_bytes = key.op.weight_format.stored_bytes(key.n * key.k)
+        self._copies_walked = partial(copies_walked, weight_bytes=weight_bytes, l2_bytes=l2_bytes)
         self._copies = [values, *(values.clone() for _ in range(self._copies_walked(1) - 1))]
         self._scale_w: Tensor | None = None
         self._group_scales: dict[Tensor, Tensor] = {}

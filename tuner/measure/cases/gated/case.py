@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor
@@ -12,29 +12,25 @@ import dispatch
 from dispatch.backends import Call
 from dispatch.formats.fp8.scales import spread_groups
 from dispatch.ops.dense.base_gemm import GemmOperands
-from dispatch.ops.elementwise import elementwise, empty_results
+from dispatch.ops.elementwise import StepOperands, elementwise, empty_results
 from dispatch.ops.gated.fused import GatedOptions, unfused
 from tuning_tables import Problem
 from tuning_tables.keys import is_chained
 
 from ...rivals.dense import dense_rivals
-from ..base import Capture, Case, CaseMaker, Gemm, Verdict, addresses
-from ..comparison import Comparison
-from ..dense.tensors import DenseTensors, PoolKey, TensorPool
+from ..base import Gemm, addresses
+from ..comparison import Comparison, SingleOutputCase
+from ..dense.case import DenseCaseMaker
+from ..dense.tensors import DenseTensors
 from ..tuning import dense_part
 
 
-class GatedCaseMaker(CaseMaker):
-    key = staticmethod(PoolKey.of)
-
-    def __init__(self, problem: Problem, l2_bytes: int, device: str) -> None:
-        self._pool = TensorPool(PoolKey.of(dense_part(problem)), l2_bytes, device)
-
+class GatedCaseMaker(DenseCaseMaker):
     def case(self, problem: Problem) -> "GatedCase":
         return GatedCase(problem, self._pool.tensors(dense_part(problem)))
 
 
-class GatedCase(Case):
+class GatedCase(SingleOutputCase):
     """A gated problem. Its contenders return a list: the output values, and for FP8 their scales."""
 
     def __init__(self, problem: Problem, dense: DenseTensors) -> None:
@@ -47,10 +43,6 @@ class GatedCase(Case):
         chained, self._quantizing = is_chained(problem.dims), Call.contiguous(problem).family_args.quantization
         self._options = GatedOptions(dense.d.dtype, fast=problem.op.is_fast, dependent=chained, constant=chained)
         self._results = empty_results(dense.d, problem.m, problem.n // 2, self._quantizing)
-
-    @cached_property
-    def torch_error(self) -> float:
-        return self._compare(self.torch_gemm()).error
 
     def torch_gemm(self) -> Gemm:
         own, options = self._dense, self._options._replace(quantization=self._quantizing)
@@ -78,22 +70,14 @@ class GatedCase(Case):
     def rival_makers(self) -> Mapping[str, Callable[[], Gemm | None]]:
         return {name: partial(self._with_gate, make) for name, make in dense_rivals(self._dense.problem).items()}
 
-    def check(self, gemm: Gemm, capture: Capture) -> Verdict:
-        comparison = self._compare(gemm)
-        return Verdict(comparison.error, comparison.fault(self.torch_error, self._results[0].numel()))
-
     def _with_gate(self, make: Callable[[DenseTensors], Gemm | None]) -> Gemm | None:
         """Return a rival's GEMM followed by our activation kernel, as an engine with the plugin would run them."""
         if not (theirs := make(self._dense)):
             return None
+        activation = self._options.activation
+        return lambda weight: elementwise(StepOperands(cast(Tensor, theirs(weight))), self._quantizing, activation)
 
-        def pair(weight: Tensor) -> list[Tensor]:
-            both = cast(Tensor, theirs(weight))
-            return elementwise(both, self._quantizing, activation=self._options.activation, releases_early=True)
-
-        return pair
-
-    def _compare(self, gemm: Callable[[Tensor], Any]) -> Comparison:
+    def compare(self, gemm: Callable[[Tensor], Any], torch_error: float) -> Comparison:
         own, op = self._dense, self.problem.op
         for each in self._results:
             each.fill_(math.nan)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from dispatch.ops.lora.fused import unfused
 from tuning_tables import Problem
 
 from ...rivals.lora import LoraCopy, engine_lora, lora_rival_names
-from ..base import Capture, Case, CaseMaker, Gemm, Verdict, addresses
-from ..comparison import Comparison
+from ..base import CaseMaker, Gemm, addresses
+from ..comparison import Comparison, SingleOutputCase
 from ..dense.tensors import DenseTensors, PoolKey, TensorPool
 from ..tuning import dense_part
 
@@ -29,9 +29,8 @@ class LoraCaseMaker(CaseMaker):
         dense = self._pool.tensors(dense_part(problem)._replace(m=1))
         (slots, rank, _), widths, k = problem.adapters, LoraArgs.default(problem).widths, problem.k
         a = [self._normal(dense.d, k**-0.5, slots, rank, k) for _ in widths]
-        b = [
-            self._normal(dense.d, math.sqrt(k / rank) / 2, slots, width, rank) for width in widths
-        ]  # the base GEMM's size
+        b_size = math.sqrt(k / rank) / 2  # which makes the adapters' term as large as the base GEMM's
+        b = [self._normal(dense.d, b_size, slots, width, rank) for width in widths]
         self._copies = [LoraCopy(each, [*map(torch.clone, a)], [*map(torch.clone, b)]) for each in dense.weights]
 
     def case(self, problem: Problem) -> "LoraCase":
@@ -45,7 +44,7 @@ class LoraCaseMaker(CaseMaker):
         return torch.randn(shape, generator=self._generator, device=like.device).mul_(size).to(like.dtype)
 
 
-class LoraCase(Case):
+class LoraCase(SingleOutputCase):
     """A LoRA problem. Its contenders return their output."""
 
     slow_torch = True
@@ -53,10 +52,6 @@ class LoraCase(Case):
     def __init__(self, problem: Problem, dense: DenseTensors, x: Tensor, ids: Tensor, copies: list[LoraCopy]) -> None:
         self.problem, self.walks = problem, {"copies": copies}
         self._dense, self._x, self.ids = dense, x, ids.int()
-
-    @cached_property
-    def torch_error(self) -> float:
-        return self._compare(self.torch_gemm()).error
 
     def torch_gemm(self) -> Gemm:
         own = self._dense
@@ -88,10 +83,6 @@ class LoraCase(Case):
         inputs = (self._dense, self._x, self.ids, self.walks["copies"])
         return {name: partial(engine_lora, name, *inputs) for name in lora_rival_names(self.problem)}
 
-    def check(self, gemm: Gemm, capture: Capture) -> Verdict:
-        comparison = self._compare(gemm)
-        return Verdict(comparison.error, comparison.fault(self.torch_error, self.problem.m * self.problem.n))
-
     def _exact(self) -> Tensor:
         own, (_, all_a, all_b) = self._dense, self.first_step
         exact = own.accumulator.clone()
@@ -103,7 +94,7 @@ class LoraCase(Case):
             exact[tokens] += torch.cat([each.float() for each in parts], 1)
         return exact
 
-    def _compare(self, gemm: Callable[[LoraCopy], Any]) -> Comparison:
+    def compare(self, gemm: Callable[[LoraCopy], Any], torch_error: float) -> Comparison:
         guarded = self._dense.guarded_d.fill_(math.nan)
         out, exact = gemm(self.first_step), self._exact()
         comparison = Comparison.by_row_peak(out.float(), exact, out.dtype, self.problem.op.is_fast)

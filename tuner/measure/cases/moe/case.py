@@ -45,10 +45,8 @@ class ExpertCase(Case):
     @cached_property
     def _references(self) -> dict[str, Reference]:
         layer, terms = self.first_step.layer, min(self.problem.n, self.problem.k)
-        results = (layer.results(self.x, [draw.routed for draw in walk]) for walk in self.walks.values())
-        return {
-            name: Reference(exact, fallback, terms) for name, (exact, fallback) in zip(self.walks, results, strict=True)
-        }
+        results = ((name, layer.results(self.x, [draw.routed for draw in walk])) for name, walk in self.walks.items())
+        return {name: Reference(exact, fallback, terms) for name, (exact, fallback) in results}
 
     @property
     def torch_error(self) -> float:
@@ -92,17 +90,10 @@ class ExpertCase(Case):
 
 class MoeCase(ExpertCase):
     def public_call(self, step: Draw) -> Tensor:
-        op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map = cast(MoeLayer, step.layer).experts
-        return dispatch.moe(
-            *(self.x, w13, w2, step.routed[0], step.routed[1]),
-            w13_scale=w13_scale,
-            w2_scale=w2_scale,
-            a1_scale=a1_scale,
-            a2_scale=a2_scale,
-            global_num_experts=self.problem.routing.global_experts,
-            expert_map=expert_map,
-            block_shape=(SCALE_BLOCK, SCALE_BLOCK) if op.is_blockwise else None,
-        )
+        named = cast(MoeLayer, step.layer).experts._asdict()  # but for `op`, its fields are arguments of `moe`
+        named["block_shape"] = (SCALE_BLOCK, SCALE_BLOCK) if named.pop("op").is_blockwise else None
+        named["global_num_experts"] = self.problem.routing.global_experts
+        return dispatch.moe(self.x, topk_weights=step.routed[0], topk_ids=step.routed[1], **named)
 
     def rival_makers(self) -> Mapping[str, Callable[[], Gemm | None]]:
         top_k, draws = self.problem.routing.top_k, [draw for walk in self.walks.values() for draw in walk]

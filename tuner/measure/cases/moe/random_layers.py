@@ -58,9 +58,8 @@ class MoeLayer(ExpertLayer):
     def __init__(self, problem: Problem, device: str) -> None:
         op, _, n, k = problem
         generator, count = torch.Generator(device).manual_seed(n + k), problem.routing.experts
-        (w13, w13_scale), (w2, w2_scale) = (
-            random_experts(op, count, *shape, generator) for shape in ((2 * n, k), (k, n))
-        )
+        w13, w13_scale = random_experts(op, count, 2 * n, k, generator)
+        w2, w2_scale = random_experts(op, count, k, n, generator)
         fixed = op.weight_format.scaling is Scaling.TENSOR
         a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
         places = expert_map(problem.routing, device)
