@@ -13,7 +13,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
 
 import dispatch
-from tuner.workloads import PRESETS
+from tuning_tables.models.presets import PRESETS
 
 CONTEXT, ROUNDS = 512, 15
 STEPS = {"decode, batch 1": (1, 1), "decode, batch 16": (16, 1), "decode, batch 64": (64, 1), "prefill 2048": (1, 2048)}

@@ -40,7 +40,7 @@ PROBLEMS = [
 
 def search(measurer: Measurer, problem: Problem, sampler: PoolSampler, trials: int) -> list[Outcome]:
     """Run one search. It gets no seeds from neighbouring problems, which a real sweep would have."""
-    return run_trials(optuna.create_study(sampler=sampler), sampler, measurer, problem, trials)
+    return run_trials(optuna.create_study(sampler=sampler), measurer, problem, trials)
 
 
 def choose(measurer: Measurer, problem: Problem, outcomes: list[Outcome], finalists: int = FINALISTS) -> Config:

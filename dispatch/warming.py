@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-from tuning_tables import Bucket, Config, InputError, Problem, Row, WeightKey, parse_op, policy
+from tuning_tables import Bucket, InputError, Problem, Row, WeightKey, parse_op, policy
 from tuning_tables.families import Routing
 from tuning_tables.keys import dims_of
 from tuning_tables.ops import gated_op
@@ -90,8 +90,8 @@ def warmup(
         return row.is_wildcard or (in_model and row.key.shape in (shapes or [row.key.shape]))
 
     all_shapes = [*shapes, *(key.shape for key in layers or ())]
-    wanted = [
-        _Wanted(row.config, _call_of(row, (layers or {}).get(row.weight, fp16_out)), row.bucket)
+    wanted = [  # each config to build, with its default call and the range of M that it serves
+        (row.config, _call_of(row, (layers or {}).get(row.weight, fp16_out)), row.bucket)
         for row, entry in policy.rows_to_build(index, all_shapes, chained=now.may_fuse, batch_invariant=invariant)
         if is_wanted(row, entry.table.name)
     ]
@@ -101,7 +101,7 @@ def warmup(
         for weight in (WeightKey(op, n, k, invariant) for op in chosen_ops for n, k in shapes):
             for m in policy.guesses_to_build(index, weight, now.settings.on_miss):
                 if guess := best_guess(problem := Problem.of(weight, m), limits):
-                    wanted.append(_Wanted(guess, Call.contiguous(problem, half_out=fp16_out), Bucket(m, m)))
+                    wanted.append((guess, Call.contiguous(problem, half_out=fp16_out), Bucket(m, m)))
         for config, default, bucket in wanted:
             default = default._replace(family_args=family_args or default.family_args)
             family = calls_of(default.op.family)
@@ -113,14 +113,6 @@ def warmup(
     compiled = sum(not job.is_built for job in jobs)
     failures = build_all(jobs, place if isinstance(place, int) else None, list(helpers.values()))
     return Warmed(index.device, len(jobs), compiled, failures, time.monotonic() - start)
-
-
-class _Wanted(NamedTuple):
-    """A config to build, with its default call and the range of M that it serves."""
-
-    config: Config
-    call: Call
-    bucket: Bucket
 
 
 def _call_of(row: Row, fp16_out: bool) -> Call:

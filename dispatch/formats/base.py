@@ -13,6 +13,7 @@ from tuning_tables.weight_formats import DType, Scaling
 from . import format_of
 
 TORCH_DTYPES = {DType.BF16: torch.bfloat16, DType.FP16: torch.float16, DType.E4M3: torch.float8_e4m3fn}
+ALL_ROWS = slice(None)
 
 
 class Quantized(NamedTuple):
@@ -58,18 +59,16 @@ class TensorFormat:
         """Return the first `m` tokens, with their scales laid out as `Call.contiguous` describes."""
         return Quantized(input.values[:m])
 
-    def weight_reference(
-        self, weight: Quantized, start: int = 0, stop: int | None = None, scaled: bool = True
-    ) -> Tensor:
-        """Return rows of the weight in float64. `start` is a multiple of 128.
+    def weight_reference(self, weight: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
+        """Return rows of the weight in float64. The first of `rows` is a multiple of 128.
 
         Without `scaled`, the scales that multiply the accumulator are left out.
         """
-        return weight.values[start:stop].double()
+        return weight.values[rows].double()
 
-    def input_reference(self, input: Quantized, start: int = 0, stop: int | None = None, scaled: bool = True) -> Tensor:
+    def input_reference(self, input: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
         """Return rows of the activations in float64. The arguments are those of `weight_reference`."""
-        return input.values[start:stop].double()
+        return input.values[rows].double()
 
     def torch_gemm(self, input: Quantized, weight: Quantized, out: Tensor) -> Tensor:
         """Run the GEMM as a miss does, into `out`. This is the baseline that a row must beat."""
@@ -106,12 +105,9 @@ class WeightOnlyFormat(TensorFormat, ABC):
         weight = random_matrix(n, k, self.input_dtype, generator)
         return self.quantize_weight(weight.mul_(random_scales(1, (n, 1), generator)))
 
-    def weight_reference(
-        self, weight: Quantized, start: int = 0, stop: int | None = None, scaled: bool = True
-    ) -> Tensor:
+    def weight_reference(self, weight: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
         assert weight.scales is not None
-        values, scales = weight.values[start:stop], weight.scales[start:stop]
-        return self.dequantize_reference(values, scales, self.input_dtype).double()
+        return self.dequantize_reference(weight.values[rows], weight.scales[rows], self.input_dtype).double()
 
     def torch_gemm(self, input: Quantized, weight: Quantized, out: Tensor) -> Tensor:
         assert weight.scales is not None

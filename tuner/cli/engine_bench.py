@@ -72,8 +72,7 @@ def run_engines(
     if engine not in installed_engines():
         raise InputError(f"{engine} is not installed here; run this in its environment, or add --kernels")
     (gpu,) = choose_gpus(usable_gpus(), None)
-    for warning in crowding_warnings([gpu]):
-        note(warning)
+    note(*crowding_warnings([gpu]))
     if experiment and experiment.together:
         setup = setup._replace(context=context_for(setup, max(load.longest for load in experiment.loads)))
         needed = len(experiment.sides) * experiment.kv_tokens * setup.kv_bytes_per_token

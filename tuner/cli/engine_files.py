@@ -18,8 +18,7 @@ def write_engine_files(files: EngineFiles, folder: Path) -> None:
     for path, content in files.files.items():
         write_atomically(folder / path, content)
         say(f"wrote {folder / path}")
-    for text in (*(f"left out: {each}" for each in files.left_out), *files.notes):
-        note(text)
+    note(*(f"left out: {each}" for each in files.left_out), *files.notes)
     if files.hiding_note:
         note(_copy_hidden(files, folder) or files.hiding_note)
     say(f"export {files.variable}={shlex.quote(str(folder.resolve()))}")

@@ -32,9 +32,10 @@ def say(text: str = "") -> None:
     console().print(_plain(text), soft_wrap=True)
 
 
-def note(text: str) -> None:
-    """Print a message on standard error."""
-    console(stderr=True).print(_plain(text), soft_wrap=True)
+def note(*texts: str) -> None:
+    """Print messages on standard error, each on its own line."""
+    for text in texts:
+        console(stderr=True).print(_plain(text), soft_wrap=True)
 
 
 def _plain(text: str) -> str:

@@ -9,12 +9,13 @@ from tuning_tables.files import expanded, user_tables_dir
 from tuning_tables.keys import dims_of, dims_text, engine_of
 from tuning_tables.miss_file import read_misses
 from tuning_tables.rivals import baseline_names
+from tuning_tables.workload import Workload
 
 from ..measure.cases import tuning_of
 from ..measure.trials import trials_dir
 from ..reports.summary import by_shape, geometric_mean, speedups_over_engines
 from ..sweep.sweep import Sweep
-from ..workloads import Workload, from_misses
+from ..workloads import from_misses
 from .options import connect
 from .output import note, print_grid, progress, say
 

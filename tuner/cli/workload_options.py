@@ -10,8 +10,9 @@ from tuning_tables import InputError, Op
 from tuning_tables.families import Adapters
 from tuning_tables.lora_workload import with_adapters
 from tuning_tables.models.serving import as_called_by
+from tuning_tables.workload import Shape, Workload
 
-from ..workloads import Shape, Workload, from_files, from_model
+from ..workloads import from_files, from_model
 from ..workloads.peft import lora_targets, named_adapters
 from .options import dimension, dims_for, parse_ops, words
 from .output import note
@@ -68,8 +69,7 @@ class WorkloadOptions:
             workload = as_called_by(self.engine, workload)
         if adapters:
             workload = with_adapters(workload, adapters)
-        for text in workload.notes:
-            note(text)
+        note(*workload.notes)
         return workload
 
     def _read(self) -> Workload:

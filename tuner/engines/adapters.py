@@ -49,13 +49,13 @@ def sglang_adapted_shapes(model: Any) -> dict[str, tuple[int, int]]:
     return shapes
 
 
-def adapter_folders(setup: Setup, shapes: Callable[[], Shapes], scratch: Path) -> list[Path]:
-    """Return a folder for each adapter: the user's in turn, or else random ones written under `scratch`."""
+def adapter_folders(setup: Setup, shapes: Callable[[], Shapes], scratch: Path) -> dict[str, Path]:
+    """Return each adapter's folder, by its name: the user's in turn, or else random ones written under `scratch`."""
     (loras, rank, _), given = setup.adapters or Adapters(0, 0), setup.adapter_folders
     if given or not loras:
-        return [given[at % len(given)] for at in range(loras)]
+        return {f"adapter-{at}": given[at % len(given)] for at in range(loras)}
     found = shapes()
-    return [write_adapter(scratch / str(at), found, rank, at) for at in range(loras)]
+    return {f"adapter-{at}": write_adapter(scratch / str(at), found, rank, at) for at in range(loras)}
 
 
 def write_adapter(folder: Path, shapes: Shapes, rank: int, seed: int) -> Path:

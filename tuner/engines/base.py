@@ -86,6 +86,15 @@ class Setup(NamedTuple):
     context: int = 0
     """The longest request to allow where engines share the GPU. 0 leaves room for the loads of step timing."""
 
+    def loading_options(self) -> dict[str, Any]:
+        """Return the arguments for loading the model that both engines name alike."""
+        options: dict[str, Any] = {"quantization": self.quantization}
+        if not self.has_weights:
+            options["load_format"] = "dummy"
+        if not self.has_tokenizer:
+            options["skip_tokenizer_init"] = True
+        return options
+
     @property
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model"))
@@ -133,11 +142,6 @@ class Engine(Protocol):
 
     def time_prefill(self, prompts: Prompts) -> float:
         """Return the seconds from a request to its first token."""
-
-    def start_profile(self) -> None: ...
-
-    def end_profile(self) -> float:
-        """Return the seconds for which the first worker's GPU was busy since `start_profile`."""
 
 
 def require_plugin(workers: Sequence[dict[str, Any]], log: Path) -> None:

@@ -10,6 +10,7 @@ _running: list[profile] = []
 
 
 def start_profile(_: object = None) -> None:
+    """Start recording the GPU's activity in this process."""
     _running.append(profile(activities=[ProfilerActivity.CUDA]))
     _running[-1].start()
 
@@ -23,7 +24,7 @@ def end_profile(_: object = None) -> float:
 
 
 def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """Dependent launches and side streams overlap, and such time counts once."""
+    """Return the time that some spans cover. Dependent launches and side streams overlap, and count once."""
     total, reached = 0.0, -math.inf
     for start, end in sorted(spans):
         total += max(0, end - max(start, reached))

@@ -77,12 +77,9 @@ def _with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
         return config | {"text_config": _with_layers(inner, layers)}
     if not isinstance(depth := config.get("num_hidden_layers"), int) or layers > depth:
         raise InputError(f"--layers must be at most the config's num_hidden_layers, which is {depth!r:.20}")
-    lists = {name: value[:layers] for name, value in config.items() if "layer" in name and _is_list_of(value, depth)}
-    return config | lists | {"num_hidden_layers": layers}
-
-
-def _is_list_of(value: object, length: int) -> bool:
-    return isinstance(value, list) and len(value) == length
+    lists = {name: value for name, value in config.items() if "layer" in name and isinstance(value, list)}
+    cut = {name: value[:layers] for name, value in lists.items() if len(value) == depth}
+    return config | cut | {"num_hidden_layers": layers}
 
 
 def _kv_bytes(config: ModelConfig, tp: int) -> int:

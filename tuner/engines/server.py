@@ -96,8 +96,8 @@ class Server(ABC):
         from .adapters import adapter_folders
 
         folders = adapter_folders(self.setup, lambda: self.on_workers(f"{self.engine}_adapted_shapes")[0], self.scratch)
-        self.adapters = [f"adapter-{at}" for at in range(len(folders))]
-        for name, folder in zip(self.adapters, folders, strict=True):
+        self.adapters = list(folders)
+        for name, folder in folders.items():
             self.load_adapter(name, folder)
 
     def is_ready(self) -> bool:

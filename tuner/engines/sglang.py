@@ -86,20 +86,14 @@ class SglangEngine:
         self._ask_workers("tuner_steps")  # a step that was scheduled ahead may still run
         return seconds
 
-    def start_profile(self) -> None:
-        self._engine.collective_rpc("tuner_profile")
-
-    def end_profile(self) -> float:
-        return float(self._ask_workers("tuner_busy")[0])
-
     def _load_adapters(self, setup: Setup) -> list[str]:
         """Load the adapters, and return their names."""
         with tempfile.TemporaryDirectory() as scratch:
             folders = adapter_folders(setup, lambda: self.on_workers("sglang_adapted_shapes")[0], Path(scratch))
-            for at, folder in enumerate(folders):
-                if not (answer := self._engine.load_lora_adapter(f"adapter-{at}", str(folder))).success:
+            for name, folder in folders.items():
+                if not (answer := self._engine.load_lora_adapter(name, str(folder))).success:
                     raise RuntimeError(f"SGLang refused the adapter in {folder}: {answer.error_message}")
-        return [f"adapter-{at}" for at in range(len(folders))]
+        return list(folders)
 
     def _greedy(self, prompts: Prompts, tokens: int) -> None:
         adapters = list(islice(cycle(self._adapters), len(prompts))) or None
@@ -129,11 +123,7 @@ def scored(answer: dict[str, Any]) -> Scored:
 
 def model_options(setup: Setup) -> dict[str, Any]:
     """Return the arguments without which SGLang could not load the model and its adapters."""
-    options = {"model_path": str(setup.folder), "tp_size": setup.tp, "quantization": setup.quantization}
-    if not setup.has_weights:
-        options["load_format"] = "dummy"
-    if not setup.has_tokenizer:
-        options["skip_tokenizer_init"] = True
+    options = {"model_path": str(setup.folder), "tp_size": setup.tp, **setup.loading_options()}
     return options | (lora_options(setup.adapters) if setup.adapters else {})
 
 
@@ -189,8 +179,6 @@ def _run_scheduler(*arguments: Any, **options: Any) -> None:
 def _instrument(scheduler_class: Any) -> None:
     import torch
 
-    from .gpu_busy_time import end_profile, start_profile
-
     run_batch = scheduler_class.run_batch
 
     def note_and_run_batch(scheduler: Any, batch: Any, *arguments: Any, **options: Any) -> Any:
@@ -208,8 +196,6 @@ def _instrument(scheduler_class: Any) -> None:
 
     scheduler_class.run_batch = note_and_run_batch
     scheduler_class.tuner_task, scheduler_class.tuner_steps = answer_task, answer_steps
-    scheduler_class.tuner_busy = lambda _, folder: leave_answer(folder, end_profile())
-    scheduler_class.tuner_profile = start_profile
 
 
 start = SglangEngine

@@ -16,10 +16,6 @@ from .process import EngineProcess
 _PROFILED_ROUNDS = 3
 
 
-def loads_of(setup: Setup) -> list[Load]:
-    return [*map(Load, setup.batches), *([Load(prefill=setup.prefill)] if setup.prefill else [])]
-
-
 def compare_steps(module: str, setup: Setup, check: Check, logs: Path, tell: Callable[[str], object]) -> dict[str, Any]:
     """Return the report. Raise if the engines do not start; after that, a failure keeps what was measured."""
     results: list[dict[str, Any]] = []
@@ -33,7 +29,8 @@ def compare_steps(module: str, setup: Setup, check: Check, logs: Path, tell: Cal
         for engine in engines:
             engine.wait_until_started()
         require_plugin(workers := engines[1].on_workers("report"), logs / f"{TUNED}.log")
-        prompts = {load: load.prompts(setup.vocabulary) for load in loads_of(setup)}
+        loads = [*map(Load, setup.batches), *([Load(prefill=setup.prefill)] if setup.prefill else [])]
+        prompts = {load: load.prompts(setup.vocabulary) for load in loads}
         try:
             for load in prompts:
                 for engine in engines:
@@ -71,10 +68,10 @@ def _race_busy(engines: Sequence[EngineProcess], prompts: Prompts) -> dict[str, 
     """Return the comparison of the GPU's busy time in a prefill, or nothing if it cannot be profiled."""
 
     def busy(engine: EngineProcess) -> float:
-        engine.call("start_profile")
+        engine.on_workers("start_profile")
         for _ in range(PREFILLS):
             engine.call("time_prefill", prompts)
-        return float(engine.call("end_profile")) / PREFILLS
+        return float(engine.on_workers("end_profile")[0]) / PREFILLS
 
     times = _in_rounds(engines, _PROFILED_ROUNDS, busy)
     return {"busy": _compared(*times)} if all(map(all, times)) else {}

@@ -98,13 +98,11 @@ class Traffic(NamedTuple):
         openers, later = (self.prompts.draw(n, chance) for n in (self.clients, sum(map(len, replies)) - self.clients))
         if self.clients == 1:
             openers = later = self.prompts.draw(len(replies[0]), chance)
-        return [
-            [
-                Request(random_tokens((later if at else openers).pop(), vocabulary, chance), n)
-                for at, n in enumerate(own)
-            ]
-            for own in replies
-        ]
+
+        def request(at: int, reply_tokens: int) -> Request:
+            return Request(random_tokens((later if at else openers).pop(), vocabulary, chance), reply_tokens)
+
+        return [[request(at, tokens) for at, tokens in enumerate(own)] for own in replies]
 
     @property
     def _lead_in(self) -> int:

@@ -87,16 +87,6 @@ class VllmEngine:
         self._finish()
         return time.perf_counter() - start
 
-    def start_profile(self) -> None:
-        from .gpu_busy_time import start_profile
-
-        self._llm.apply_model(start_profile)
-
-    def end_profile(self) -> float:
-        from .gpu_busy_time import end_profile
-
-        return float(self._llm.apply_model(end_profile)[0])
-
     def _load_adapters(self) -> list[Any]:
         """Load the adapters, and return their requests. vLLM keeps them all, so their folders may then go."""
         if not self._setup.adapters:
@@ -107,7 +97,7 @@ class VllmEngine:
 
         with tempfile.TemporaryDirectory() as scratch:
             folders = adapter_folders(self._setup, lambda: self._llm.apply_model(adapted_shapes)[0], Path(scratch))
-            requests = [LoRARequest(f"adapter-{at}", at + 1, str(folder)) for at, folder in enumerate(folders)]
+            requests = [LoRARequest(name, number, str(folders[name])) for number, name in enumerate(folders, 1)]
             for request in requests:
                 self._engine.add_lora(request)
         return requests
@@ -128,11 +118,7 @@ class VllmEngine:
 
 def model_options(setup: Setup) -> dict[str, Any]:
     """Return the arguments without which vLLM could not load the model and its adapters."""
-    options: dict[str, Any] = {"tensor_parallel_size": setup.tp, "quantization": setup.quantization}
-    if not setup.has_weights:
-        options["load_format"] = "dummy"
-    if not setup.has_tokenizer:
-        options["skip_tokenizer_init"] = True
+    options = {"tensor_parallel_size": setup.tp, **setup.loading_options()}
     if setup.adapters:
         options |= {"enable_lora": True, "max_loras": setup.adapters.loras, "max_lora_rank": setup.adapters.lora_rank}
     return options

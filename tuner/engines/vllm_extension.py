@@ -19,10 +19,9 @@ class Extension:
 
     @property
     def distributed_init_method(self) -> str:
-        """Where the ranks meet. Older releases choose torch's TCP store, which listens on every interface."""
+        """The ranks' rendezvous: a file in place of older releases' TCP store, which listens on every interface."""
         return f"file://{os.environ[STORE_VARIABLE]}" if self._chosen_store.startswith("tcp:") else self._chosen_store
 
     @distributed_init_method.setter
     def distributed_init_method(self, chosen: str) -> None:
-        """The ranks' rendezvous: a file in place of older releases' TCP store, which listens on every interface."""
         self._chosen_store = chosen

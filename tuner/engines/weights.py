@@ -56,10 +56,8 @@ def flip_last_embedding_bits(model: torch.nn.Module) -> None:
 def scale_output_projections(model: torch.nn.Module, factor: float) -> None:
     """Plant a wrong scale in every o_proj and down_proj, and in every expert's down_proj."""
     for layer in model.modules():
-        own, name = (
-            dict(layer.named_parameters(recurse=False)),
-            "weight" if _is(layer, "RowParallelLinear") else "w2_weight",
-        )
+        own = dict(layer.named_parameters(recurse=False))
+        name = "weight" if _is(layer, "RowParallelLinear") else "w2_weight"
         if found := [each for each in (f"{name}_scale_inv", f"{name}_scale", name) if each in own]:
             own[found[0]].data.mul_(factor)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .adapters import adapted_shapes, sglang_adapted_shapes
+from .gpu_busy_time import end_profile, start_profile
 from .weights import fill_randomly, flip_last_embedding_bits, scale_output_projections
 
 
@@ -22,6 +23,8 @@ TASKS: dict[str, Callable[..., Any]] = {
     "vllm_adapted_shapes": adapted_shapes,
     "sglang_adapted_shapes": sglang_adapted_shapes,
     "report": _report,
+    "start_profile": start_profile,
+    "end_profile": end_profile,
     "reserved_bytes": lambda _: torch.cuda.memory_reserved(),
 }
 

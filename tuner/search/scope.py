@@ -55,15 +55,10 @@ class Scope:
             seeds = [*seeds, *max_seeds(problem, limits, size)]
         if model := self.batch_invariant and self._order_setter(measurer, problem):
             seeds = [config.summing_like(model) for config in (*seeds, *pool)]
+        new = (config for config in dict.fromkeys(seeds) if config.backend in self.backends and config not in pool)
+        legal = [config for config in new if not config.illegal_reason(problem.op, limits, problem.n, problem.k)]
         for backend in self.backends:
-            extra = [
-                config
-                for config in dict.fromkeys(seeds)
-                if config.backend == backend
-                and config not in pool
-                and not config.illegal_reason(problem.op, limits, problem.n, problem.k)
-                and measurer.knows(problem, config)
-            ]
+            extra = [config for config in legal if config.backend == backend and measurer.knows(problem, config)]
             pool |= {each.config: each for each in get_backend(backend).assess(extra, problem, limits)}
         order = model.summation_order() if model else None
         kept = (each for each in pool.values() if not self.max_compatible or max_can_express(each.config))

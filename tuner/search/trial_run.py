@@ -1,8 +1,9 @@
 """Optuna's trials for one problem, measured a batch at a time."""
 
 from collections.abc import Callable
+from typing import cast
 
-import optuna
+from optuna import Study
 from optuna.trial import TrialState
 
 from tuning_tables import Problem
@@ -16,21 +17,16 @@ _FIRST_BATCH, _BATCH = 10, 7
 
 
 def run_trials(
-    study: optuna.Study,
-    sampler: PoolSampler,
-    measurer: Measurer,
-    problem: Problem,
-    trials: int,
-    *,
-    after_batch: Callable[[], bool] = lambda: True,
+    study: Study, measurer: Measurer, problem: Problem, trials: int, after_batch: Callable[[], bool] = lambda: True
 ) -> list[Outcome]:
     """Run trials until the study has `trials` outcomes or `after_batch` returns False, and return all its outcomes.
 
-    A trial's value is its time divided by torch's in the same race, since clocks drift between batches.
+    The study's sampler is a `PoolSampler`. A trial's value is its time divided by torch's in the same race,
+    since clocks drift between batches.
     """
     kept = (trial.user_attrs.get("outcome") for trial in study.get_trials(deepcopy=False))
     outcomes = [Outcome.from_json(stored) for stored in kept if stored]
-    observed = 0
+    sampler, observed = cast(PoolSampler, study.sampler), 0
     while len(outcomes) < trials:
         torch_us = next((outcome.baseline_us for outcome in outcomes if outcome.baseline_us), 0)
         for outcome in outcomes[observed:]:

@@ -118,8 +118,7 @@ class WeightSearch:
             self.studies.save()
             return self.may_go_on()
 
-        study = self.studies.of(problem.m, sampler)
-        outcomes = run_trials(study, sampler, self.measurer, problem, trials, after_batch=after_batch)
+        outcomes = run_trials(self.studies.of(problem.m, sampler), self.measurer, problem, trials, after_batch)
         timed = [each for each in outcomes if each.speedup and each.config in sampler.pool]
         self.history.observations[problem] = [
             Observation(sampler.pool[each.config], 1 / each.speedup)

@@ -14,14 +14,9 @@ from .jobs import Job
 
 
 def compile_candidates(
-    jobs: Sequence[Job],
-    backends: Sequence[str],
-    limits: DeviceLimits,
-    each: int,
-    progress: Callable[[int, int], object],
+    jobs: Sequence[Job], scope: Scope, limits: DeviceLimits, each: int, progress: Callable[[int, int], object]
 ) -> dict[str, Any]:
     """Compile the `each` best candidates of every problem, and return a report. A shared kernel counts once."""
-    scope = Scope(tuple(backends))
     problems = [task.top for job in jobs for task in job]
     with closing(Builder(limits)) as builder:
         futures = {

@@ -37,13 +37,9 @@ class Hardware:
     @property
     def default_folder(self) -> Path:
         """The folder for the sweep's table. Replayed and emulated rows go where dispatch does not read them."""
-        return (
-            data_dir() / "replayed"
-            if self.replayed
-            else data_dir() / "emulated"
-            if self.emulated
-            else user_tables_dir()
-        )
+        if self.replayed:
+            return data_dir() / "replayed"
+        return data_dir() / "emulated" if self.emulated else user_tables_dir()
 
 
 @contextmanager
@@ -87,14 +83,12 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
     environment = environment_of(chosen[0])
     notes = [f"Measuring on {len(chosen)} x {environment.card}.", *crowding_warnings(chosen)]
     if emulate:
-        limits = known_limits(emulate)
+        limits, slug = known_limits(emulate), device_slug(emulate)
         if limits.arch > environment.limits.arch or limits.shared_bytes > environment.limits.shared_bytes:
-            raise InputError(f"{environment.device} cannot run what is built for {device_slug(emulate)}")
+            raise InputError(f"{environment.device} cannot run what is built for {slug}")
         limits = limits.model_copy(update={"host_arch": environment.limits.arch})
-        environment = replace(environment, device=f"{device_slug(emulate)}-on-{environment.device}", limits=limits)
-        notes.append(
-            f"Kernels are built within the limits of {device_slug(emulate)}. The times say nothing of that GPU."
-        )
+        environment = replace(environment, device=f"{slug}-on-{environment.device}", limits=limits)
+        notes.append(f"Kernels are built within the limits of {slug}. The times say nothing of that GPU.")
     builder = stack.enter_context(closing(Builder(environment.limits)))
     rivals = stack.enter_context(closing(RivalBuilder(chosen[0])))
     measurers = [LiveMeasurer(gpu.index, environment, builder, rival_builder=rivals) for gpu in chosen]

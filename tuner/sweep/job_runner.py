@@ -25,7 +25,7 @@ from ..search.fallback import fallback_spans
 from ..search.max_configs import published_configs
 from ..search.range_check import Span
 from ..search.scope import Scope
-from ..search.studies import Studies, now, open_studies, studies_lock
+from ..search.studies import now, open_studies, studies_lock
 from ..search.weight_search import History, WeightSearch
 from .budget import Budget
 from .jobs import Task
@@ -74,8 +74,9 @@ def run_job(
     """Run an assignment's tasks, removing and yielding each as it finishes, until the budget is spent."""
     environment = measurer.environment
     for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
+        scope = settings.scope.of_weight(weight)
         dims = (name_from(f"{name} {value}") for name, value in weight.dims)
-        study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, settings.scope.of_weight(weight).label))
+        study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, scope.label))
         lock = studies_lock(environment, study_key)
         with naming(Path(lock.lock_file).parent), _locked(lock, budget, str(weight), settings) as ours:
             if not ours:
@@ -87,7 +88,8 @@ def run_job(
                 for task in tasks:
                     if budget.spent:
                         return
-                    finished = _run_task(task, measurer, studies, settings, assignment.history, budget.share())
+                    search = WeightSearch(measurer, studies, scope, assignment.history, budget.share())
+                    finished = _run_task(task, search, settings)
                     assignment.left.popleft()
                     yield finished
             finally:
@@ -113,23 +115,17 @@ def _locked(lock: BaseFileLock, budget: Budget, what: str, settings: SweepSettin
         lock.release()
 
 
-def _run_task(
-    task: Task,
-    measurer: Measurer,
-    studies: Studies,
-    settings: SweepSettings,
-    history: History,
-    may_go_on: Callable[[], bool],
-) -> Finished:
+def _run_task(task: Task, search: WeightSearch, settings: SweepSettings) -> Finished:
+    """Return a task's rows: those that an earlier sweep finished, or else those of a new search."""
+    measurer, studies = search.measurer, search.studies
     entry = f"M={task.bucket} wanted={list(task.wanted)} trials={settings.trials}"
     if stored := studies.ledger.user_attrs.get(entry):
         read = (RowReader().read(row, number) for number, row in enumerate(stored, 1))
         rows = tuple(row for row in read if isinstance(row, Row))
         if not without_fallbacks(rows, rows):  # an earlier release stored none
             return Finished(task, rows, resumed=True)
-    search = WeightSearch(measurer, studies, settings.scope.of_weight(task.weight), history, may_go_on)
     try:
-        seeds = [*published_configs(task.top), *engine_seeds(task.top, measurer, history)]
+        seeds = [*published_configs(task.top), *engine_seeds(task.top, measurer, search.history)]
         spans = tune_bucket(search, task.weight, task.bucket, settings.trials, seeds, task.wanted)
         spans = list(with_own_configs(task.weight, spans, measurer))
         fallbacks = fallback_spans(search, task.weight, spans)
@@ -138,7 +134,7 @@ def _run_task(
     weight = task.weight._replace(batch_invariant=settings.scope.batch_invariant)
     rows = tuple(row_of(weight, span, measurer) for span in spans)
     rows += tuple(row_of(weight.fallback, span, measurer) for span in fallbacks)
-    if may_go_on():  # what a budget cut short is taken further next time
+    if search.may_go_on():  # what a budget cut short is taken further next time
         studies.ledger.set_user_attr(entry, [row.to_json() for row in rows])
         studies.save()
     return Finished(task, rows)

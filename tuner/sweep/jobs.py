@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, standard_bucket
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_op
+from tuning_tables.workload import Shape
 
 from ..measure.cases import top_m
-from ..workloads import Shape
 
 
 class Task(NamedTuple):

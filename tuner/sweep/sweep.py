@@ -49,6 +49,7 @@ class Sweep:
 
     @property
     def tasks(self) -> int:
+        """The number of tasks in all jobs."""
         return sum(map(len, self.jobs))
 
     @property
@@ -76,17 +77,13 @@ class Sweep:
         if not self.hardware.replayed:
             return []
         recording = self.hardware.measurers[0]
-        tasks = [task for job in self.jobs for task in job]
-        unknown = [
-            task for task in tasks if not (recording.knows(task.top) and self.settings.scope.pool(recording, task.top))
-        ]
-        if len(unknown) in (0, len(tasks)):
+        tops = [task.top for job in self.jobs for task in job]
+        unknown = [top for top in tops if not (recording.knows(top) and self.settings.scope.pool(recording, top))]
+        if len(unknown) in (0, len(tops)):
             return []
         dropped = set(unknown)
-        self.jobs = [kept for job in self.jobs if (kept := tuple(task for task in job if task not in dropped))]
-        return [
-            f"{len(unknown)} of {len(tasks)} buckets have no recording, such as {unknown[0].top}; tune those on the GPU"
-        ]
+        self.jobs = [kept for job in self.jobs if (kept := tuple(task for task in job if task.top not in dropped))]
+        return [f"{len(unknown)} of {len(tops)} buckets have no recording, such as {unknown[0]}; tune those on the GPU"]
 
     def _obstacle(self, top: Problem) -> str | None:
         """Return why an optional weight cannot be tuned here, or None."""
@@ -99,9 +96,8 @@ class Sweep:
             return "an engine's kernel goes with neither --batch-invariant nor --max-compatible"
         if self.settings.scope.of_weight(top.weight).pool(measurer, top):
             return None
-        return "no backend of this sweep has a kernel for it here" + _ENGINE_HINT * (
-            top.op.family.takes("engine") and not engine
-        )
+        hint = _ENGINE_HINT if top.op.family.takes("engine") and not engine else ""
+        return f"no backend of this sweep has a kernel for it here{hint}"
 
     def check(self) -> None:
         """Refuse now whatever would stop the sweep later."""
@@ -118,13 +114,12 @@ class Sweep:
             raise InputError(f"replayed rows stay out of {self.folder}, which dispatch reads; choose another --out")
         if any(row.origin.kind is not OriginKind.REPLAYED for row in self._stored.rows):
             raise InputError(f"replayed rows would replace real ones in {self.path}; choose another --out or --name")
-        recording = self.hardware.measurers[0]
-        if unknown := [task.top for job in self.jobs for task in job if not recording.knows(task.top)]:
+        recording, tops = self.hardware.measurers[0], [task.top for job in self.jobs for task in job]
+        if unknown := [top for top in tops if not recording.knows(top)]:
             raise InputError(
                 f"there is no NVIDIA GPU here, and no recording for {len(unknown)} of this sweep's {self.tasks} "
                 f"problems, such as {unknown[0]}; run it on the GPU, or try --model llama-8b-fp8 alone"
             )
-        tops = (task.top for job in self.jobs for task in job)
         if bare := next((top for top in tops if not self.settings.scope.pool(recording, top)), None):
             raise InputError(f"there is no NVIDIA GPU here, and no recorded trial of {bare} suits this sweep's options")
 

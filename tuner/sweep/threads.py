@@ -111,14 +111,10 @@ def _batches(results: _Results, running: int) -> Generator[list[Finished], None,
 
 
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: SweepSettings, budget: Budget) -> None:
-    # The first jobs run side by side, so their tasks are taken in turn.
     """Queue each task's best candidates for compilation, in the order that the tasks will run."""
-    order = [
-        ((not task.is_decode, at // _THREADS, step), task)
-        for at, job in enumerate(jobs)
-        for step, task in enumerate(job)
-    ]
-    for _, task in sorted(order, key=lambda entry: entry[0]):
+    # The first jobs run side by side, so their tasks are taken in turn.
+    places = {task: (at // _THREADS, step) for at, job in enumerate(jobs) for step, task in enumerate(job)}
+    for task in sorted(places, key=lambda task: (not task.is_decode, places[task])):
         if budget.spent:
             return
         for measurer in (measurer for measurer in measurers if measurer.compiles):

@@ -183,6 +183,6 @@ def _heads(tensors: Mapping[str, _Tensor], config: ModelConfig) -> dict[tuple[st
 def _is_transposed(gate_up: _Tensor | None, down: _Tensor | None) -> bool:
     """Return whether stacked experts are stored [E, K, N].
 
-    If not, gate-up has twice as many rows as down has columns.
+    In the other layout, [E, N, K], gate-up has twice as many rows as down has columns.
     """
     return gate_up is not None and down is not None and gate_up.shape[1] != 2 * down.shape[2]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tuning_tables import InputError
+from tuning_tables.file_formats.text_files import faults_at
 from tuning_tables.files import expanded
 from tuning_tables.models.config import parse_config
 from tuning_tables.models.presets import PRESETS, find_preset
@@ -33,14 +34,12 @@ class Checkpoint(NamedTuple):
 def from_model(model: str, **options: Any) -> Workload:
     """Return the weights of one rank of a model. `options` are the fields of `Serving`, such as `tp` and `engine`."""
     serving = Serving(**options)
-    try:
+    with faults_at(model[:300]):
         if preset := find_preset(model):
             return preset_workload(preset, serving)
         name, config, read, headers = locate(model)
         fields, modelopt = parse_config(config), {} if serving.ops else parse_config(read(MODELOPT) or b"{}", MODELOPT)
         return config_workload(name, fields, serving, modelopt, partial(find_weights, read_headers=headers))
-    except InputError as error:
-        raise InputError(f"{model[:300]}: {error}") from None
 
 
 def locate(model: str) -> Checkpoint:
@@ -59,9 +58,8 @@ def locate(model: str) -> Checkpoint:
             raise InputError(f"the Hugging Face Hub has no {CONFIG} for it")
     except InputError as error:
         raise InputError(f"no such file or folder, and {error}") from None
-    return Checkpoint(
-        model.rpartition("/")[2], content, partial(hub.download, model), partial(hub.tensor_headers, model)
-    )
+    name = model.rpartition("/")[2]
+    return Checkpoint(name, content, partial(hub.download, model), partial(hub.tensor_headers, model))
 
 
 def _name_of(config: Path) -> str:

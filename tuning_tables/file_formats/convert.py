@@ -27,9 +27,8 @@ _UNKNOWN = f"neither MAX's TuningConfigSM90 rows nor a table with the columns {'
 def export_table(table: Table, format: str) -> Exported:
     """Return the table as Mojo, Parquet, CSV or JSON. Only Mojo leaves rows out."""
     if (writer := _WRITERS.get(format.strip().lower())) is None:
-        raise InputError(
-            f"unknown format {format[:40]!r}; choose from {', '.join([*_WRITERS, *engine_moe.ENGINE_FORMATS])}"
-        )
+        known = ", ".join([*_WRITERS, *engine_moe.ENGINE_FORMATS])
+        raise InputError(f"unknown format {format[:40]!r}; choose from {known}")
     return writer(table)
 
 

@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..keys import DIMENSIONS
 from ..table import FORMAT, Table
 from .records import Record, json_object, truth, whole_number
+from .text_files import faults_at
 
 _COLUMNS = {
     "table": "string",
@@ -65,7 +66,7 @@ def from_records(records: Iterable[Record]) -> list[Table]:
         if count > codec.MAX_ROWS:
             raise InputError(f"more rows than the limit of {codec.MAX_ROWS}")
         cells = {name: value for name, value in record.items() if value not in (None, "")}
-        try:
+        with faults_at(place):
             name, device = str(_needed(cells, "table")), device_slug(str(_needed(cells, "device")))
             if (name, device) not in found:
                 found[name, device] = _header(cells, device) | {"name": name, "device": device, "rows": []}
@@ -73,8 +74,6 @@ def from_records(records: Iterable[Record]) -> list[Table]:
                 found[name, device]["rows"].append(_object(cells, "foreign_row"))
             elif cells.keys() & {"op", "n", "k", "config"}:
                 found[name, device]["rows"].append(_row(cells))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
     return [codec.from_json(stored, f"table {name[:100]}") for (name, _), stored in found.items()]
 
 

@@ -69,7 +69,7 @@ def within_limit(lines: Iterable[Line]) -> Iterator[Line]:
 def open_source(path: Path | str) -> Iterator[Source]:
     """Open a file as text. Any fault while it is open becomes an InputError that names the file."""
     try:
-        with ExitStack() as stack:
+        with faults_at(path), ExitStack() as stack:
             raw: Any = stack.enter_context(open(expanded(path), "rb"))
             if raw.peek(2).startswith(b"\x1f\x8b"):
                 raw = stack.enter_context(gzip.open(raw))
@@ -81,11 +81,26 @@ def open_source(path: Path | str) -> Iterator[Source]:
             if not head.strip():
                 raise InputError("the file is empty")
             yield Source(expanded(path), head, text)
-    except InputError as error:
-        raise type(error)(f"{path}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def bad_line(line: Line, cause: str) -> InputError:
     return InputError(f"line {line[0]}: {cause}: {line[1].strip()[:120]!r}")
+
+
+@contextmanager
+def faults_at(place: object) -> Iterator[None]:
+    """Put `place`, such as a file or a line, in front of the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def parse_json(text: str) -> Any:
+    """Return the value of a JSON text, or raise InputError."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}") from None

@@ -33,9 +33,8 @@ def _attention(
 def _latent_attention(config: ModelConfig) -> Iterator[StoredWeight]:
     plain, rotary, value = (config.size(f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
     kv_rank, q_rank = config.size("kv_lora_rank"), config.size("q_lora_rank", default=0)
-    yield StoredWeight(
-        f"self_attn.{'q_a_proj' if q_rank else 'q_proj'}", q_rank or config.heads * (plain + rotary), config.hidden
-    )
+    q_name, q_width = ("q_a_proj", q_rank) if q_rank else ("q_proj", config.heads * (plain + rotary))
+    yield StoredWeight(f"self_attn.{q_name}", q_width, config.hidden)
     yield StoredWeight("self_attn.kv_a_proj_with_mqa", kv_rank + rotary, config.hidden)
     if q_rank:
         yield StoredWeight("self_attn.q_b_proj", config.heads * (plain + rotary), q_rank)
@@ -154,10 +153,8 @@ def _nemotron_h(config: ModelConfig, layer: int) -> Iterator[StoredWeight]:
     elif kind == "E":
         yield StoredWeight("mixer.gate", experts := config.size(*EXPERT_COUNT), hidden)
         if latent := config.size("moe_latent_size", default=0):
-            yield from (
-                StoredWeight("mixer.fc1_latent_proj", latent, hidden),
-                StoredWeight("mixer.fc2_latent_proj", hidden, latent),
-            )
+            yield StoredWeight("mixer.fc1_latent_proj", latent, hidden)
+            yield StoredWeight("mixer.fc2_latent_proj", hidden, latent)
         yield from mlp("mixer.experts", config.size("moe_intermediate_size"), latent or hidden, experts)
         yield from mlp("mixer.shared_experts", config.size("moe_shared_expert_intermediate_size"))
     elif kind == "-":
@@ -259,13 +256,10 @@ def _is_plain_hybrid(config: ModelConfig) -> bool:
     return named and not fields.get("block_configs") and not fields.get("attention_head_dim")
 
 
-def with_defaults(config: ModelConfig, model_type: str) -> ModelConfig:
-    """Return the config with its class's defaults in place of the keys that it leaves out."""
-    return ModelConfig(config.whole, _ARCHITECTURES[model_type][1])
-
-
-def described_weights(config: ModelConfig, model_type: str) -> list[StoredWeight]:
-    return _weights(config, _ARCHITECTURES[model_type][0])
+def described_weights(config: ModelConfig, model_type: str) -> tuple[ModelConfig, list[StoredWeight]]:
+    """Return the config with its class's defaults in place of the keys that it leaves out, and the model's weights."""
+    layer, defaults = _ARCHITECTURES[model_type]
+    return (full := ModelConfig(config.whole, defaults)), _weights(full, layer)
 
 
 def guessed_weights(config: ModelConfig) -> list[StoredWeight]:

@@ -110,9 +110,8 @@ class ModelConfig:
 
     @property
     def layers(self) -> int:
-        if (
-            layers := self.size("num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers")
-        ) > MAX_LAYERS:
+        layers = self.size("num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers")
+        if layers > MAX_LAYERS:
             raise InputError(f"more layers than the limit of {MAX_LAYERS}")
         return layers
 

@@ -14,12 +14,15 @@ class Preset(NamedTuple):
     name: str
 
 
+def _header(architecture: str, model_type: str, positions: int) -> dict[str, Any]:
+    """Return the fields that every preset's config starts with."""
+    names = {"architectures": [architecture], "model_type": model_type}
+    return names | {"max_position_embeddings": positions, "dtype": "bfloat16"}
+
+
 def _llama(hidden: int, intermediate: int, heads: int, layers: int) -> dict[str, Any]:
     return {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "max_position_embeddings": 131072,
-        "dtype": "bfloat16",
+        **_header("LlamaForCausalLM", "llama", 131072),
         "hidden_size": hidden,
         "intermediate_size": intermediate,
         "num_attention_heads": heads,
@@ -56,10 +59,7 @@ _FORMS: dict[str, tuple[tuple[Op, ...], dict[str, Any]]] = {
 """For each ending of a preset's name: its ops, and the config fields of the checkpoint that it stands for."""
 
 _QWEN3_MOE = {
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "model_type": "qwen3_moe",
-    "max_position_embeddings": 40960,
-    "dtype": "bfloat16",
+    **_header("Qwen3MoeForCausalLM", "qwen3_moe", 40960),
     "head_dim": 128,
     "num_key_value_heads": 4,
     "num_experts": 128,
@@ -68,10 +68,7 @@ _QWEN3_MOE = {
     "vocab_size": 151936,
 }
 _DEEPSEEK_V3 = {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
-    "max_position_embeddings": 163840,
-    "dtype": "bfloat16",
+    **_header("DeepseekV3ForCausalLM", "deepseek_v3", 163840),
     "hidden_size": 7168,
     "intermediate_size": 18432,
     "moe_intermediate_size": 2048,
@@ -96,9 +93,7 @@ _DEEPSEEK_V3 = {
     "vocab_size": 129280,
 }
 _MIXTRAL = _llama(4096, 14336, 32, 32) | {
-    "architectures": ["MixtralForCausalLM"],
-    "model_type": "mixtral",
-    "max_position_embeddings": 32768,
+    **_header("MixtralForCausalLM", "mixtral", 32768),
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
     "vocab_size": 32000,

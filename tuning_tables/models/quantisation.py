@@ -176,11 +176,9 @@ def _compressed(group: Mapping[str, Any]) -> CheckpointFormat | None:
 
 
 def _blockwise(block: object) -> CheckpointFormat:
-    return (
-        format_for_op(Op.FP8_BLOCK)
-        if block in ([128, 128], "128x128")
-        else CheckpointFormat(f"FP8 in blocks of {block!s:.40}")
-    )
+    if block in ([128, 128], "128x128"):
+        return format_for_op(Op.FP8_BLOCK)
+    return CheckpointFormat(f"FP8 in blocks of {block!s:.40}")
 
 
 def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -90,9 +90,8 @@ def guess(config: ModelConfig) -> CheckpointWeights:
         weights = architectures.guessed_weights(config)
     except InputError as error:
         raise InputError(f"unknown architecture {config.kind!r}, and {error}; give a list of shapes instead") from None
-    return CheckpointWeights(
-        config, weights, (f"these shapes are a guess: {config.kind!r} is taken for a usual decoder",)
-    )
+    note = f"these shapes are a guess: {config.kind!r} is taken for a usual decoder"
+    return CheckpointWeights(config, weights, (note,))
 
 
 def preset_workload(preset: Preset, serving: Serving) -> Workload:
@@ -122,9 +121,10 @@ def config_workload(
     if needs_experts and not any(weight.experts for weight in found.weights):
         raise InputError(f"{needs_experts[0]} goes with a model that has experts")
     try:
-        shapes, skipped, engine_only, other_formats = _shapes(found.config, layers, serving, tp, ep)
+        rank = _shapes(found.config, layers, serving, tp, ep)
     except SplitError as error:
         raise InputError(f"{error}; {_advice(found.config, layers, serving, tp)}") from None
+    shapes, skipped = rank.shapes, Counter(rank.skipped)
     if not shapes and (gated := next((op for op in serving.ops if op.is_gated), None)):
         raise InputError(f"--op {gated} needs a fused gate-up weight that is not an expert's")
     if serving.engine:
@@ -138,17 +138,7 @@ def config_workload(
     for layer in layers:
         if not layer.ops:
             skipped[_format_fault(layer.format, serving.engine)] += layer.weight.experts or 1
-    return Workload(
-        name_from(name),
-        shapes,
-        skipped,
-        (*found.notes, *notes),
-        serving.engine,
-        tp,
-        data_parallel=ep > tp,
-        other_formats=other_formats,
-        engine_only=engine_only,
-    )
+    return replace(rank, name=name_from(name), shapes=shapes, skipped=skipped, notes=(*found.notes, *notes))
 
 
 def _format_fault(form: CheckpointFormat, engine: str | None) -> str:
@@ -157,9 +147,8 @@ def _format_fault(form: CheckpointFormat, engine: str | None) -> str:
 
 def _weights(config: ModelConfig, find: Callable[[ModelConfig], CheckpointWeights]) -> CheckpointWeights:
     if model_type := architectures.described_type(config):
-        full = architectures.with_defaults(config, model_type)
         try:
-            return CheckpointWeights(full, architectures.described_weights(full, model_type))
+            return CheckpointWeights(*architectures.described_weights(config, model_type))
         except MissingSizeError:
             if not config.is_nested or find is guess:  # a nested config keeps only what differs from its defaults
                 raise
@@ -201,17 +190,8 @@ def _is_wanted(layer: LinearLayer) -> bool:
     return not any(op.is_gated if layer.weight.experts else op.has_experts for op in layer.ops)
 
 
-class _RankShapes(NamedTuple):
-    """One rank's share of a model, in the fields of a `Workload`."""
-
-    shapes: tuple[Shape, ...]
-    skipped: Counter[str]
-    """How many layers of experts have no shape, by cause."""
-    engine_only: tuple[Shape, ...]
-    other_formats: tuple[OtherFormat, ...]
-
-
-def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving, tp: int, ep: int) -> _RankShapes:
+def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving, tp: int, ep: int) -> Workload:
+    """Return one rank's workload, with no name or notes yet. Raises SplitError if the ranks do not divide it."""
     engine = serving.engine
     check_expert_ranks(tp, ep, engine)
     ranks = Ranks(config, tp, ep, engine, not serving.unfused, serving.redundant_experts)
@@ -246,7 +226,8 @@ def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving
     order = {op: at for at, op in enumerate(dict.fromkeys(shape.op for shape in shapes))}
     shapes.sort(key=lambda shape: order[shape.op])
     others = _other_formats([parts for parts in gemms.values() if not parts[0].ops], ranks)
-    return _RankShapes(distinct(shapes, engine), skipped, distinct(engine_only, engine), others)
+    rank = Workload("", distinct(shapes, engine), skipped, engine=engine, tp=tp, data_parallel=ep > tp)
+    return replace(rank, other_formats=others, engine_only=distinct(engine_only, engine))
 
 
 def _gemm_shapes(parts: Sequence[LinearLayer], ranks: Ranks) -> Iterator[Shape]:

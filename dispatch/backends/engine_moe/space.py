@@ -26,14 +26,9 @@ def candidates(kind: type[EngineMoeConfig], problem: Problem, limits: DeviceLimi
     """Return the configs worth trying for a problem, most promising first."""
     op, m, n, k = problem
     rows = min(m, 4 * problem.routing.rows(m) / problem.routing.used_experts(m))  # the rows of a busy expert
-    configs = [
-        config
-        for config in _kernels(kind, op, limits)
-        if config.block_tile_shape[0] < 2 * max(rows, 16)
-        and config.block_tile_shape[0] >= min(rows, 512) / 16
-        and config.block_tile_shape[2] < 2 * max(n, k)
-        and (config.group_m == 1 or m > 8)
-    ]
+    tallest, shortest = 2 * max(rows, 16), min(rows, 512) / 16
+    configs = [each for each in _kernels(kind, op, limits) if shortest <= each.block_tile_shape[0] < tallest]
+    configs = [each for each in configs if each.block_tile_shape[2] < 2 * max(n, k) and (each.group_m == 1 or m > 8)]
     return vary_tiles(assess(configs, problem, limits), _CROWDING)
 
 

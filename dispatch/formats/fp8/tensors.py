@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...cuda.launcher import ceil_div
-from ..base import Quantized, TensorFormat, random_matrix, random_scales
+from ..base import ALL_ROWS, Quantized, TensorFormat, random_matrix, random_scales
 from .fallback import adapted_scaled_mm
 from .quantize import quantize_weight
 from .scales import spread_groups
@@ -32,18 +32,16 @@ class Fp8Format(TensorFormat):
             scales = scales.new_empty_strided(scales.shape, (1, m + -m % SCALE_PADDING)).copy_(scales)
         return Quantized(input.values[:m], scales)
 
-    def weight_reference(
-        self, weight: Quantized, start: int = 0, stop: int | None = None, scaled: bool = True
-    ) -> Tensor:
+    def weight_reference(self, weight: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
         if self.op.is_blockwise:
             weight = weight._replace(scales=_scales(weight).repeat_interleave(SCALE_BLOCK, 0)[: len(weight.values)])
-        return self.input_reference(weight, start, stop, scaled)
+        return self.input_reference(weight, rows, scaled)
 
-    def input_reference(self, input: Quantized, start: int = 0, stop: int | None = None, scaled: bool = True) -> Tensor:
-        values, scales = input.values[start:stop].double(), _scales(input)
+    def input_reference(self, input: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
+        values, scales = input.values[rows].double(), _scales(input)
         if self.op.is_blockwise:
-            return values.mul_(spread_groups(scales[start:stop], values))
-        return values.mul_(scales[start:stop] if scales.dim() else scales) if scaled else values
+            return values.mul_(spread_groups(scales[rows], values))
+        return values.mul_(scales[rows] if scales.dim() else scales) if scaled else values
 
     def torch_gemm(self, input: Quantized, weight: Quantized, out: Tensor) -> Tensor:
         scale_b = _scales(weight).view(1, -1) if self.op.is_rowwise else _scales(weight).t()

@@ -126,9 +126,8 @@ def _check_adapters(
 ) -> None:
     n, k = weight.shape
     slots, rank, _ = all_a[0].shape
-    agree = all(
-        a.shape == (slots, rank, k) and b.shape[::2] == (slots, rank) for a, b in zip(all_a, all_b, strict=True)
-    )
+    pairs = zip(all_a, all_b, strict=True)
+    agree = all(a.shape == (slots, rank, k) and b.shape[::2] == (slots, rank) for a, b in pairs)
     if not agree or sum(b.shape[1] for b in all_b) != n:
         shapes = f"{[tuple(each.shape) for each in all_a]} and {[tuple(each.shape) for each in all_b]}"
         raise InputError(f"the stacks must be [slots, rank, {k}] and [slots, width, rank], {n} wide in all: {shapes}")

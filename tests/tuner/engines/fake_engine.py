@@ -55,8 +55,8 @@ class start(Model):
         self.busy += 0.008 if self.plugin else 0.012
         return len(prompts[0]) * 1e-5
 
-    def start_profile(self):
-        self.busy = 0
-
-    def end_profile(self):
-        return 0 if self.fault == "unprofiled" else self.busy
+    def on_workers(self, task, *arguments):
+        self.busy *= task != "start_profile"
+        if task == "end_profile":
+            return [0 if self.fault == "unprofiled" else self.busy]
+        return super().on_workers(task, *arguments)

@@ -37,7 +37,7 @@ def search():
 def searched(sampler_for, problem):
     measurer = SyntheticMeasurer()
     sampler = sampler_for(SM90.pool(measurer, problem))
-    outcomes = run_trials(optuna.create_study(sampler=sampler), sampler, measurer, problem, 24)
+    outcomes = run_trials(optuna.create_study(sampler=sampler), measurer, problem, 24)
     assert len({outcome.config for outcome in outcomes}) == 24
     return min(outcome.time_us for outcome in outcomes) / min(true_us(problem, config) for config in sampler.pool)
 

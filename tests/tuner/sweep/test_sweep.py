@@ -30,7 +30,6 @@ from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import Assignment, SweepSettings, run_job
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.sweep import Sweep
-from tuner.workloads import Shape
 from tuning_tables import (
     STANDARD_BUCKETS,
     Index,
@@ -46,6 +45,7 @@ from tuning_tables import (
 from tuning_tables.files import user_tables_dir
 from tuning_tables.miss_file import append_misses
 from tuning_tables.misses import Miss
+from tuning_tables.workload import Shape
 
 SHAPES = [Shape(Op.FP8_ROW, n, 4096) for n in (1024, 2048)]
 REPLAY = ("sweep", "--model", "llama-8b-fp8")

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from tests.tuner.workloads.model_configs import BLOCK, EXPERTS, LATENT, compressed, saved
-from tuner.workloads import from_model, tunable
+from tuner.workloads import from_model
 from tuning_tables import InputError, Op, find_table
+from tuning_tables.workload import tunable
 
 
 def layers(folder, scheme, engine="vllm", **config):

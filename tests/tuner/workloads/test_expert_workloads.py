@@ -8,11 +8,12 @@ import pytest
 
 from tests.tuner.workloads.model_configs import BLOCK, EXPERTS, LATENT, compressed, saved
 from tuner.cli.workload_options import WorkloadOptions
-from tuner.workloads import from_file, from_misses, from_model, tunable
+from tuner.workloads import from_file, from_misses, from_model
 from tuning_tables import InputError, Op
 from tuning_tables.keys import parse_dims
 from tuning_tables.miss_file import append_misses
 from tuning_tables.misses import Miss
+from tuning_tables.workload import tunable
 
 SIZES = {"device": "h100", "m": 16, "n": 768, "k": 512}
 EVERY_KIND = [

@@ -12,8 +12,9 @@ from tests.builders import H100
 from tests.tuner.workloads.model_configs import EXPERTS, saved
 from tests.tuner.workloads.sample_lists import call, read
 from tuner.sweep.moe_backends import for_backends
-from tuner.workloads import from_file, from_model, tunable
+from tuner.workloads import from_file, from_model
 from tuning_tables import InputError
+from tuning_tables.workload import tunable
 
 DENSE = "Config file not found at /x/N=576,K=1024,device_name=H100,dtype=fp8_w8a8,block_shape=[128,128].json\n"
 DENSE_SHAPE = ("fp8_block", None, 576, 1024, 1)

@@ -99,9 +99,11 @@ def command(
       tuner bench --model qwen3-30b-a3b-fp8
       tuner bench --weight 4096x4096 --op fp8_row --m 1,64 --json
     """
+    from tuning_tables.workload import Workload, tunable, weights_only
+
     from ...measure.cases import tuning_of
     from ...measure.gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
-    from ...workloads import Workload, from_model, tunable, weights_only
+    from ...workloads import from_model
     from ..workload_options import WorkloadOptions
 
     source = WorkloadOptions.among(locals())
@@ -110,9 +112,8 @@ def command(
         workload = source.load()
     else:
         grid = (from_model(name, ops=[Op.FP8_ROW]).shapes for name in GRID_MODELS)
-        workload = Workload(
-            "grid", tuple(replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
-        )
+        in_each_op = (replace(each, op=op) for part in grid for each in part for op in ops or _GRID_OPS)
+        workload = Workload("grid", tuple(in_each_op))
         workload = as_called_by(engine, workload) if engine else workload
     for_serving: dict[str, object] = {
         "--prompt-tokens": prompt_tokens,
@@ -138,9 +139,8 @@ def command(
         )
         if steps or prefill is not None:
             _refuse(for_serving, "is for a server under load, and does not go with --steps or --prefill")
-            setup = setup._replace(
-                batches=tuple(live.batch_sizes(counts)), prefill=2048 if prefill is None else prefill
-            )
+            prefill = 2048 if prefill is None else prefill
+            setup = setup._replace(batches=tuple(live.batch_sizes(counts)), prefill=prefill)
             experiment = None
         else:
             if work is not None and math.isnan(work):  # which passes the parser's limits
@@ -168,8 +168,7 @@ def command(
     for name in table or ():
         options.open_tables(name, None)
     (gpu,) = choose_gpus(usable_gpus(), device)
-    for warning in crowding_warnings([gpu]):
-        note(warning)
+    note(*crowding_warnings([gpu]))
 
     import dispatch
 

@@ -67,9 +67,8 @@ def _print(report: dict[str, Any]) -> None:
         say("No usable NVIDIA GPU: calls go to torch, and sweeps replay recorded trials.")
     say("Sweeps write to {user_tables}\nKernels are kept in {cache}\n\nSearch order for {device}:".format_map(report))
     keys = ("name", "device", "source", "rows", "serving", "hidden", "stale")
-    print_grid(
-        (*keys, "because"), ([*(each[key] for key in keys), "; ".join(each["because"])] for each in report["tables"])
-    )
+    cells = ([*map(each.get, keys), "; ".join(each["because"])] for each in report["tables"])
+    print_grid((*keys, "because"), cells)
     if any(each["stale"] for each in report["tables"]):
         say("Stale rows are still used. On a GPU, `tuner verify TABLE --fix --renew` checks and refreshes them.")
     for fault in report["faults"]:
@@ -92,7 +91,6 @@ def _health(index: Index, versions: Mapping[str, str]) -> list[dict[str, Any]]:
         refusals = (index.refusal(Match(row, entry), *next(iter(table.weights_of(row)), ())) for row in hidden)
         because += list(dict.fromkeys(refusal or "other rows come first" for refusal in refusals))[:_MOST_REASONS]
         counts = {"serving": len(used), "hidden": len(hidden), "stale": sum(map(bool, changes))}
-        health.append(
-            describe(entry) | counts | {"because": because + ["rows from a later release"] * bool(table.foreign_rows)}
-        )
+        because += ["rows from a later release"] if table.foreign_rows else []
+        health.append(describe(entry) | counts | {"because": because})
     return health

@@ -49,8 +49,6 @@ def command(
     if left_out and not written:
         raise InputError(f"MAX can express none of its rows ({left_out[0]}). {_HINT}")
     write_atomically(out, content)
-    for each in left_out:
-        note(f"left out: {each}")
     if left_out:
-        note(_HINT)
+        note(*(f"left out: {each}" for each in left_out), _HINT)
     (say if out.is_file() else note)(f"{written} rows written to {out}")

@@ -49,8 +49,7 @@ def command(
 
     def find_layer(file_name: FileName) -> WeightKey:
         key, doubts = MoeLayerFinder(engine, ops).find(file_name, model or "")
-        for doubt in doubts:
-            note(doubt)
+        note(*doubts)
         return key
 
     finder = None if model is None else find_layer

@@ -89,7 +89,7 @@ def command(
       tuner sweep --model llama-8b-fp8 --device l40s --compile-only
     """
     from tuning_tables.plugin_support import as_served_on
-    from tuning_tables.workload import with_fusion
+    from tuning_tables.workload import Workload, tunable, weights_only, with_fusion
 
     from ...search.scope import Scope
     from ...search.studies import open_database
@@ -99,7 +99,6 @@ def command(
     from ...sweep.jobs import plan_jobs
     from ...sweep.moe_backends import engines_named, for_backends
     from ...sweep.sweep import Sweep
-    from ...workloads import Workload, tunable, weights_only
     from .. import sweep_report
     from ..workload_options import WorkloadOptions
 
@@ -144,24 +143,21 @@ def command(
         for line in hardware.notes:
             note(line) if as_json else say(line)
         if from_misses is not None:
-            if not (
-                missed := sweep_report.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)
-            ):
+            missed = sweep_report.missed_workload(from_misses, hardware.environment.device, ops, batch_invariant)
+            if not missed:
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
             workload = missed
         here = planned(workload, hardware.environment.limits)
         jobs = plan_jobs(here.shapes, ms)
-        for line in here.notes[len(workload.notes) :]:
-            note(line)
+        note(*here.notes[len(workload.notes) :])
         note_skipped(here.skipped)
         scope = Scope(choose_backends(backends, hardware.environment.limits), batch_invariant, max_compatible)
         name = name or workload.name[:96] + "_max" * max_compatible
         settings = SweepSettings(name, scope, trials, fresh, on_wait=note)
         sweep = Sweep(jobs, hardware, settings, expanded(out or hardware.default_folder))
-        for line in sweep.leave_out_optional():
-            note(line)
-        for line in sweep.leave_out_unrecorded() if from_misses is not None else ():
-            note(line)
+        note(*sweep.leave_out_optional())
+        if from_misses is not None:
+            note(*sweep.leave_out_unrecorded())
         sweep.check()
         if storage is not None:
             sweep.settings = replace(settings, database=open_database(storage))
@@ -187,14 +183,14 @@ def _publisher(url: str | None, channel: str | None) -> "Client":
 
 
 def _compile(jobs: "list[Job]", device: str, backends: list[str], trials: int, as_json: bool) -> None:
+    from ...search.scope import Scope
     from ...sweep.compile_only import compile_candidates
     from ...sweep.hardware import choose_backends
 
     limits = known_limits(device)
+    scope = Scope(choose_backends(backends, limits))
     with progress("Compiling", 1) as advance:
-        report = {"device": device} | compile_candidates(
-            jobs, choose_backends(backends, limits), limits, trials, advance
-        )
+        report = {"device": device} | compile_candidates(jobs, scope, limits, trials, advance)
     if not report["compiled"] + report["rejected"]:
         raise InputError(f"no backend has a kernel to compile for this workload on {device}")
     if as_json:

@@ -63,8 +63,7 @@ def command(
     renewed: Counter[str] = Counter()
     filled: list[Filled] = []
     with open_hardware(gpu.slug) as hardware:
-        for line in hardware.notes:
-            note(line)
+        note(*hardware.notes)
         measurer = hardware.measurers[0]
         with progress("Checking", len(cases)) as advance:
             checked = verify_rows(cases, measurer, time_torch=renew)

@@ -1,5 +1,1 @@
-"""Workloads from the shape lists and logs of other tools, and from our own misses."""
-
-from .reading import from_file, from_files, from_misses
-
-__all__ = ["from_file", "from_files", "from_misses"]
+"""Workloads from the shape lists and logs of other tools, and from our own misses. Start at `reading`."""

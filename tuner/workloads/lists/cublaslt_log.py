@@ -6,8 +6,10 @@ from functools import lru_cache
 
 from tuning_tables import InputError, Op
 from tuning_tables.file_formats.text_files import Line, bad_line
+from tuning_tables.ops import scaled_op
+from tuning_tables.weight_formats import Scaling
 
-from .entries import CUT_SHORT, Listed, checked, fp8_op, with_output
+from .entries import CUT_SHORT, Listed, checked, with_output
 
 MARK = re.compile(r"\[cublasLt\]\[\d+\]", re.I)
 _CALL = re.compile(r"\[Trace\]\[cublasLt\w*Matmul\]", re.I)
@@ -23,7 +25,7 @@ def read(lines: Iterable[Line]) -> Iterator[Listed]:
         if not (found := _CALL.search(line[1])):
             continue
         if not line[1].endswith("\n") and not _WHOLE.search(line[1]):
-            yield Listed(CUT_SHORT, None, 0, 0)
+            yield Listed(CUT_SHORT)
         else:
             try:
                 yield _entry(_ADDRESS.sub("0", line[1][found.end() :][:8192]))
@@ -59,4 +61,4 @@ def _fp8_kind(compute: dict[str, str]) -> str:
     if "ue8m0" in modes or "ue4m3" in modes:
         return "microscaled activations"
     fast = any(value not in ("0", "false") for name, value in compute.items() if name.startswith("fastaccum"))
-    return fp8_op(rowwise="outer" in modes, fast=fast)
+    return scaled_op(Scaling.ROW if "outer" in modes else Scaling.TENSOR, fast)

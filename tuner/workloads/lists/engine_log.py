@@ -50,9 +50,9 @@ def read(lines: Iterable[Line], startup: Startup | None = None) -> Iterator[List
             elif parts := NAME.fullmatch(found[0]):
                 name = FileName.parse(parts)._replace(down=False)
                 name = name._replace(engine=name.engine or _engine_in(text) or startup.engine)
-                entry = Listed(None, None, 0, 0, file=ExpertFile(name, startup.model, startup.counts))
+                entry = Listed(None, file=ExpertFile(name, startup.model, startup.counts))
             else:
-                entry = Listed("a config for experts with a name that we do not know", None, 0, 0)
+                entry = Listed("a config for experts with a name that we do not know")
             if entry not in seen:
                 seen.add(entry)
                 yield entry

@@ -18,28 +18,16 @@ FP8 = "fp8"
 """The kind of an entry that is e4m3, and does not say how it is scaled."""
 CUT_SHORT = "the last line, which is cut short"
 
-_HALF = {"bf16": Op.BF16, "bfloat16": Op.BF16, "fp16": Op.FP16, "float16": Op.FP16, "half": Op.FP16, "f16": Op.FP16}
-_E4M3 = (
-    "fp8",
-    "f8",
-    "e4m3",
-    "float8",
-    "fp8_e4m3",
-    "fp8_w8a8",
-    "float8_e4m3",
-    "float8_e4m3fn",
-    "float8_e4m3fnuz",
-    "f8_fnuz",
-)
-_OTHER_NAMES = {
-    "float": "fp32",
-    "float32": "fp32",
-    "double": "fp64",
-    "float64": "fp64",
-    "i8": "int8",
-    "f32": "fp32",
-    "f64": "fp64",
+_HALF = (Op.BF16, Op.FP16)
+_SPELLINGS = {
+    Op.BF16: "bf16 bfloat16",
+    Op.FP16: "fp16 float16 half f16",
+    FP8: "fp8 f8 e4m3 float8 fp8_e4m3 fp8_w8a8 float8_e4m3 float8_e4m3fn float8_e4m3fnuz f8_fnuz",
+    "fp32": "float float32 f32",
+    "fp64": "double float64 f64",
+    "int8": "i8",
 }
+_KINDS = {name: kind for kind, names in _SPELLINGS.items() for name in names.split()}
 _NUMBER_FORMAT = re.compile(r"(?:(?:mx|nv)?fp|b?float|u?int|[tbn]f|[fiuwe])\d")
 _FAMILY = re.compile(r"(?:moe|grouped|gated|lora)_(.*)")
 
@@ -61,9 +49,9 @@ class Listed(NamedTuple):
 
     kind: str | None
     """An op, FP8, None where no dtype is named, or else why it cannot be tuned."""
-    m: int | None
-    n: int
-    k: int
+    m: int | None = None
+    n: int = 0
+    k: int = 0
     calls: int = 1
     doubt: str = ""
     """Why the entry may be wrong, as a note for the user."""
@@ -79,7 +67,7 @@ def kind_of(dtype: object) -> str | None:
     name = re.sub(r"^(torch\.|dtypes\.|c10::)|_r$", "", name)
     if name.replace("-", "_") in list(Op):
         return Op(name.replace("-", "_"))
-    return _HALF.get(name) or (FP8 if name in _E4M3 else _OTHER_NAMES.get(name, name[:40]) or None)
+    return _KINDS.get(name, name[:40]) or None
 
 
 def is_dtype(kind: str | None) -> bool:
@@ -104,16 +92,10 @@ def is_tunable(kind: str | None) -> bool:
     return kind is None or kind == FP8 or isinstance(kind, Op)
 
 
-def fp8_op(*, rowwise: bool, fast: bool) -> Op:
-    if rowwise:
-        return Op.FP8_ROW_FAST if fast else Op.FP8_ROW
-    return Op.FP8_TENSOR_FAST if fast else Op.FP8_TENSOR
-
-
 def with_output(kind: str | None, dtype: object) -> str | None:
     """Return `kind`, or why this output dtype cannot be tuned. Our outputs have 16 bits, and match a 16-bit input."""
     out = kind_of(dtype)
-    allowed = [kind] if kind in _HALF.values() else _HALF.values()
+    allowed = (kind,) if kind in _HALF else _HALF
     return kind if out is None or out in allowed or not is_tunable(kind) else f"{out} output"
 
 

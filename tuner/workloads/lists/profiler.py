@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from tuning_tables import InputError, Op
 from tuning_tables.file_formats.text_files import Source
+from tuning_tables.ops import scaled_op
+from tuning_tables.weight_formats import Scaling
 
 from . import trace_experts
-from .entries import FP8, Listed, checked, fp8_op, is_tunable, kind_of, with_layout, with_output
+from .entries import FP8, Listed, checked, is_tunable, kind_of, with_layout, with_output
 from .trace_events import events
 
 MARK = re.compile(r'"traceEvents"\s*:')
@@ -73,17 +75,16 @@ def read(source: Source) -> Iterator[Listed]:
         raise InputError("the trace has no shapes; profile with record_shapes=True")
     if not seen:
         raise InputError("the trace has no GEMMs; profile CPU activity too, and run the model without CUDA graphs")
-    if (
-        unsized := seen[_WRAPPED_EXPERTS] - sum(seen[name] for name in trace_experts.CALLS)
-    ) > 0:  # an op with the sizes may run inside each
-        yield Listed(_WRAPPED_EXPERTS, None, 0, 0, unsized)
+    with_sizes = sum(seen[name] for name in trace_experts.CALLS)  # such an op may run inside each wrapped layer
+    if (unsized := seen[_WRAPPED_EXPERTS] - with_sizes) > 0:
+        yield Listed(_WRAPPED_EXPERTS, calls=unsized)
 
 
 def _entry(name: str, args: dict[str, Any]) -> Listed:
     if name in _WITHOUT_SIZES:
-        return Listed(_WITHOUT_SIZES[name], None, 0, 0)
+        return Listed(_WITHOUT_SIZES[name])
     if "Input Dims" not in args:
-        return Listed(_NO_SHAPES, None, 0, 0)
+        return Listed(_NO_SHAPES)
     if name in trace_experts.CALLS:
         return trace_experts.layer_entry(name, args)
     call, dims, types = _CALLS[name], args["Input Dims"], args["Input type"]
@@ -106,5 +107,5 @@ def _entry(name: str, args: dict[str, Any]) -> Listed:
 def _fp8_kind(scale_a: list[Any], scale_b: list[Any], m: int, n: int, fast: bool) -> str:
     a, b = (math.prod(dims[0] if dims and isinstance(dims[0], list) else dims) for dims in (scale_a, scale_b))
     if a in (1, m) and b in (1, n):
-        return fp8_op(rowwise=a * b > 1, fast=fast)
+        return scaled_op(Scaling.ROW if a * b > 1 else Scaling.TENSOR, fast)
     return Op.FP8_BLOCK if b < n * 2 and a % m == 0 else "scales that are not by tensor, row or 128 x 128 block"

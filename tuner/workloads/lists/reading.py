@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from tuning_tables import InputError, Op
 from tuning_tables.file_formats.text_files import open_source
@@ -45,16 +46,13 @@ def from_file(
     return replace(workload, notes=tuple(f"{path}: {text}" for text in dict.fromkeys(workload.notes)))
 
 
-def from_files(
-    paths: Sequence[Path | str],
-    *,
-    ops: Sequence[Op] = (),
-    format: str | None = None,
-    model: str | None = None,
-    engine: str | None = None,
-) -> Workload:
-    """Return the sum of these files and folders, under the first one's name. Other files in a folder get a note."""
-    parts, seen, read = [], set[Path](), partial(from_file, ops=ops, format=format, model=model, engine=engine)
+def from_files(paths: Sequence[Path | str], **options: Any) -> Workload:
+    """Return the sum of these files and folders, under the first one's name. Other files in a folder get a note.
+
+    `options` are those of `from_file`.
+    """
+    read: Callable[[Path], Workload] = partial(from_file, **options)
+    parts, seen = [], set[Path]()
     for path in (expanded(each) for each in paths):
         found = _in_folder(path, seen, read) if path.is_dir() else None
         if found or path.resolve() not in seen:
@@ -65,15 +63,15 @@ def from_files(
 
 def _layer(file: ExpertFile, layers: MoeLayerFinder, model: str | None) -> Listed:
     if not file.name.ops:
-        return Listed("a config for experts in a number format that we do not tune", None, 0, 0)
+        return Listed("a config for experts in a number format that we do not tune")
     if not (known := model or file.model):
-        return Listed("a config for experts, whose name has neither K nor top-k; add --model", None, 0, 0)
+        return Listed("a config for experts, whose name has neither K nor top-k; add --model")
     try:
         key, doubts = layers.find(file.name, known, file.counts)
     except InputError as error:
         if model:
             raise
-        return Listed(f"a config for experts, which needs --model: {error}", None, 0, 0)
+        return Listed(f"a config for experts, which needs --model: {error}")
     doubt = ". ".join([f"the experts' sizes are those of {known!r}, which it names"] * (not model) + doubts)
     return checked(Listed(Op(key.op), None, key.n, key.k, doubt=doubt, dims=key.dims))
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 from tuning_tables import InputError, Op
@@ -14,7 +13,7 @@ from tuning_tables.file_formats.records import (
     truth,
     whole_number,
 )
-from tuning_tables.file_formats.text_files import Line, Source, bad_line
+from tuning_tables.file_formats.text_files import Line, Source, bad_line, faults_at, parse_json
 from tuning_tables.keys import DIMENSIONS, Dims, canonical_dims
 
 from .entries import (
@@ -61,9 +60,9 @@ def read_rows(lines: Iterator[Line], entry_of: Callable[[Mapping[str, Any]], Lis
         width = max((at for at, cell in enumerate(record.values()) if cell), default=0)
         reach = len(record) - 1 if len(record) > width + 2 else width  # only a lone separator at its end may be a cut
         if unended and widths and reach < min(widths):
-            yield Listed(CUT_SHORT, None, 0, 0)
+            yield Listed(CUT_SHORT)
             continue
-        with _at(place):
+        with faults_at(place):
             entry = entry_of(record)
         odd = bool(entry.n % 8 or entry.k % 8)
         doubted = unended and widths and aligned and odd and final in ("n", "k")
@@ -111,16 +110,9 @@ def read_json_lines(source: Source) -> Iterator[Listed]:
         except (ValueError, RecursionError):
             if not at or line[1].endswith(("\n", "}")):
                 raise bad_line(line, "not valid JSON") from None
-            yield Listed(CUT_SHORT, None, 0, 0)
+            yield Listed(CUT_SHORT)
         else:
             yield from _entries([_record(f"line {line[0]}", parsed)])
-
-
-def parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON: {error}") from None
 
 
 def _record(place: str, parsed: object) -> Record:
@@ -129,17 +121,9 @@ def _record(place: str, parsed: object) -> Record:
     return place, {column_name(name): value for name, value in parsed.items()}
 
 
-@contextmanager
-def _at(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"{place}: {error}") from None
-
-
 def _entries(records: Iterable[Record]) -> Iterator[Listed]:
     for place, record in records:
-        with _at(place):
+        with faults_at(place):
             entry = _entry(record)
         yield entry
 

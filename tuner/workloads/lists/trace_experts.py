@@ -36,20 +36,16 @@ def layer_entry(name: str, args: dict[str, Any]) -> Listed:
     (experts, w13_rows, k), n, top_k = map(int, dims[1]), int(dims[2][2]), int(dims[4][-1])
     kind, optional = kind_of(types[1]), dict(enumerate(dims))
     if kind != FP8 and kind not in _HALF_OPS:
-        return _skipped(f"experts in {kind}")
+        return Listed(f"experts in {kind}")
     if w13_rows != 2 * n or any(at < len(types) and types[at] for at in call.changes_gating):
-        return _skipped("experts with no gate, with biases or with a clamp, which our kernels do not run")
+        return Listed("experts with no gate, with biases or with a clamp, which our kernels do not run")
     if dict(enumerate(args.get("Concrete Inputs", ()))).get(call.is_spread or -1) == "True":
-        return _skipped("experts under expert parallelism, whose total the trace does not give; use --model and --ep")
+        return Listed("experts under expert parallelism, whose total the trace does not give; use --model and --ep")
     if (op := _HALF_OPS.get(kind) or _fp8_op(optional.get(call.w13_scale), experts, w13_rows)) is None:
-        return _skipped("FP8 experts whose scales are not by tensor, row or 128 x 128 block")
+        return Listed("FP8 experts whose scales are not by tensor, row or 128 x 128 block")
     total = int(mapped[0]) if (mapped := optional.get(call.expert_map or -1)) else experts
     m = math.prod(map(int, dims[0][:-1]))
     return checked(Listed(op, m, n, k, dims=Routing(experts, top_k, total).dims))
-
-
-def _skipped(cause: str) -> Listed:
-    return Listed(cause, None, 0, 0)
 
 
 def _fp8_op(scale: list[int] | None, experts: int, w13_rows: int) -> Op | None:

@@ -24,7 +24,7 @@ def read(source: Source) -> Iterator[Listed]:
     for line in source.lines():
         found, unended = _ENTRY.match(line[1]), not line[1].endswith("\n")
         if unended and _is_cut(line[1], found, previous):
-            yield Listed(CUT_SHORT, None, 0, 0)
+            yield Listed(CUT_SHORT)
         elif found:
             try:
                 entry = _entry(*found.groups(""))
@@ -61,5 +61,5 @@ def _entry(family: str, dtypes: str, layout: str, m: str, n: str, k: str, rest: 
         else:
             kind = " with ".join(dict.fromkeys(types[:2])) or dtypes[:40]
     if "*" in (m, k):
-        return Listed("a wildcard for N or K", None, 0, 0)
+        return Listed("a wildcard for N or K")
     return checked(Listed(with_layout(kind, layout), None if n == "*" else int(n), int(m), int(k)))

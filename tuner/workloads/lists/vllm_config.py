@@ -7,10 +7,10 @@ from tuning_tables import InputError, Op
 from tuning_tables.file_formats.engine_moe import names
 from tuning_tables.file_formats.engine_moe.names import FileName
 from tuning_tables.file_formats.records import whole_number
-from tuning_tables.file_formats.text_files import Source
+from tuning_tables.file_formats.text_files import Source, parse_json
 
 from .entries import FP8, ExpertFile, Listed, checked, kind_of
-from .tabular import MAX_JSON_BYTES, parse_json
+from .tabular import MAX_JSON_BYTES
 
 NAME = re.compile(r"N=(\d{1,10}),\s*K=(\d{1,10})\b", re.I)
 CONTENT = re.compile(r'"\d+"\s*:\s*\{\s*"BLOCK_SIZE', re.I)
@@ -19,7 +19,7 @@ CONTENT = re.compile(r'"\d+"\s*:\s*\{\s*"BLOCK_SIZE', re.I)
 def read(source: Source) -> Iterator[Listed]:
     name = source.path.name
     if of_experts := names.NAME.search(name):
-        yield Listed(None, None, 0, 0, file=ExpertFile(FileName.parse(of_experts)))
+        yield Listed(None, file=ExpertFile(FileName.parse(of_experts)))
         return
     if not (sizes := NAME.match(name)):
         raise InputError("a vLLM config needs its name, N=...,K=...,dtype=....json, and it was renamed")

@@ -1,4 +1,4 @@
-"""The files in which vLLM and SGLang keep the configs of their own kernels for experts."""
+"""The files in which vLLM and SGLang keep the configs of their own MoE kernels."""
 
 from .reader import LayerFinder, is_engine_file, read_engine_file
 from .writer import ENGINE_FORMATS, EngineFiles, engine_files

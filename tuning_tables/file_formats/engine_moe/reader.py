@@ -1,6 +1,5 @@
 """Reading an engine's MoE config file as rows, from which a search can start."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -17,7 +16,7 @@ from ...ops import MAX_DIMENSION, Op
 from ...rows import Origin, Row
 from ...table import Table
 from ..records import whole_number
-from ..text_files import Source, open_source
+from ..text_files import Source, open_source, parse_json
 from .names import NAME, FileName
 
 MAX_BYTES, MAX_KEYS = 1 << 20, 1000
@@ -80,11 +79,7 @@ def read_engine_file(source: Source, find_layer: LayerFinder | None, device: str
 
 def _parse(source: Source, is_down: bool) -> tuple[_Entries, Any]:
     """Return a file's entries in their order, and the version of Triton that the file names."""
-    text = source.whole(MAX_BYTES)
-    try:
-        stored = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON: {error}") from None
+    stored = parse_json(source.whole(MAX_BYTES))
     triton = stored.pop("triton_version", None) if isinstance(stored, dict) else None
     if not isinstance(stored, dict) or not stored or not all(isinstance(each, dict) for each in stored.values()):
         raise InputError("it must be an object that has an object for each M")

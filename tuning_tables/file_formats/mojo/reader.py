@@ -83,9 +83,8 @@ def _empty_table(listing: Listing, mark: _ListMark, device: str | None, default_
     name = check_name(mark.table or name_from(stem or default_name))
     slug = device_slug(device or mark.device)
     limits = mark.limits if mark.limits and slug == device_slug(mark.device) else known_limits(slug)
-    return Table(
-        name, slug, limits, shapes=_ADMITTED.get(name, ()) if mark.shapes is None else mark.shapes, opt_in=True
-    )
+    shapes = _ADMITTED.get(name, ()) if mark.shapes is None else mark.shapes
+    return Table(name, slug, limits, shapes=shapes, opt_in=True)
 
 
 def _rows(found: MaxRow, ops: Sequence[Op], origin: Origin) -> list[tuple[int, Row]]:

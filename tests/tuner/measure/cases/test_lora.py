@@ -23,12 +23,13 @@ from tuner.sweep.hardware import Hardware
 from tuner.sweep.job_runner import SweepSettings
 from tuner.sweep.jobs import plan_jobs
 from tuner.sweep.sweep import Sweep
-from tuner.workloads import Shape, Workload, from_model
+from tuner.workloads import from_model
 from tuning_tables import STANDARD_BUCKETS, Op, Problem, TorchConfig, merge_table
 from tuning_tables.families import LORA, Adapters
 from tuning_tables.files import user_tables_dir
 from tuning_tables.lora_workload import with_adapters
 from tuning_tables.ops import ops_of
+from tuning_tables.workload import Shape, Workload
 
 DIMS = Adapters(4, 16, 2).dims
 LLAMA = ("--model", "llama-8b-fp8", "--engine", "vllm")

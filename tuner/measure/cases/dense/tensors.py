@@ -121,8 +121,8 @@ class TensorPool:
         self._d = torch.empty(rows + 1, n, dtype=self._format.output_dtype, device=self._device)
         self._accumulator = torch.empty(rows, n, device=self._device)
         step = max(1, min(4096, _CHUNK_ELEMENTS // k // SCALE_BLOCK * SCALE_BLOCK or SCALE_BLOCK))
-        for column in range(0, n, step):
-            w = self._format.weight_reference(self._weight, column, column + step, scaled=False)
-            for row in range(0, rows, step):
-                a = self._format.input_reference(self._input, row, row + step, scaled=False)
-                self._accumulator[row : row + step, column : column + step] = a @ w.t()
+        for columns in (slice(at, at + step) for at in range(0, n, step)):
+            w = self._format.weight_reference(self._weight, columns, scaled=False)
+            for tokens in (slice(at, at + step) for at in range(0, rows, step)):
+                a = self._format.input_reference(self._input, tokens, scaled=False)
+                self._accumulator[tokens, columns] = a @ w.t()
