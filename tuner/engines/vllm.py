@@ -72,7 +72,7 @@ class VllmEngine:
         start = time.perf_counter()
         tokens = sum(len(self._engine.step()) for _ in range(TIMED_STEPS))
         seconds = time.perf_counter() - start
-        self._llm.apply_model(_synchronize)
+        self.on_workers("synchronize")
         if tokens != TIMED_STEPS * len(self._decoding):
             raise RuntimeError("some steps did not serve the whole batch")
         return seconds / TIMED_STEPS
@@ -93,10 +93,10 @@ class VllmEngine:
             return []
         from vllm.lora.request import LoRARequest
 
-        from .adapters import adapted_shapes, adapter_folders
+        from .adapters import adapter_folders
 
         with tempfile.TemporaryDirectory() as scratch:
-            folders = adapter_folders(self._setup, lambda: self._llm.apply_model(adapted_shapes)[0], Path(scratch))
+            folders = adapter_folders(self._setup, lambda: self.on_workers("vllm_adapted_shapes")[0], Path(scratch))
             requests = [LoRARequest(name, number, str(folders[name])) for number, name in enumerate(folders, 1)]
             for request in requests:
                 self._engine.add_lora(request)
@@ -172,12 +172,6 @@ def use_file_store() -> None:
     """
     for kind in ("uniproc", "multiproc"):
         vars(import_module(f"vllm.v1.executor.{kind}_executor")).update(get_distributed_init_method=file_store)
-
-
-def _synchronize(_: object) -> None:
-    import torch
-
-    torch.cuda.synchronize()
 
 
 start = VllmEngine

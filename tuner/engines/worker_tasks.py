@@ -23,6 +23,7 @@ TASKS: dict[str, Callable[..., Any]] = {
     "vllm_adapted_shapes": adapted_shapes,
     "sglang_adapted_shapes": sglang_adapted_shapes,
     "report": _report,
+    "synchronize": lambda _: None,  # `run_task` does that for every task
     "start_profile": start_profile,
     "end_profile": end_profile,
     "reserved_bytes": lambda _: torch.cuda.memory_reserved(),

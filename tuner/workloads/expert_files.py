@@ -36,12 +36,11 @@ class MoeLayerFinder:
         """`engine` decides file names that both engines use, and `ops` decides names that several ops share."""
         self._engine, self._ops, self._experts_of = engine, ops, cache(_experts_of)
 
-    def find(self, name: FileName, model: str, counts: ExpertCounts | None = None) -> tuple[WeightKey, list[str]]:
+    def find(self, name: FileName, model: str, counts: ExpertCounts) -> tuple[WeightKey, list[str]]:
         """Return the layer's key, and what is uncertain about it.
 
         The name gives this rank's share of the layer, so the model's --tp and --ep are not needed.
         """
-        counts = counts or ExpertCounts()
         if name.engine and self._engine not in (None, name.engine):
             raise InputError(f"{name} is a file of {name.engine}, and not of {self._engine}")
         if not (engine := name.engine or self._engine):

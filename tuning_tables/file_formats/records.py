@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from itertools import islice
@@ -124,11 +125,9 @@ def _header(lines: Iterator[Line], required: Collection[str], expected: str) -> 
 
 
 def _check_distinct(columns: Iterable[str]) -> None:
-    seen = set()
-    for name in filter(None, columns):
-        if name in seen:
+    for name, count in Counter(filter(None, columns)).items():
+        if count > 1:
             raise InputError(f"two columns are named {name[:40]!r}")
-        seen.add(name)
 
 
 def _is_open(text: str, separator: str) -> bool:

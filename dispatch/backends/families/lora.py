@@ -36,19 +36,15 @@ class LoraArgs(NamedTuple):
     wide_ids: bool = False
     """Whether the adapter ids are int64 rather than int32."""
 
-    @classmethod
-    def default(cls, problem: Problem) -> "LoraArgs":
-        """Return the layout that the tuner measures: every slot in use, and slices as equal as they can be."""
-        loras, _, slices = problem.adapters
-        width = problem.n // (8 * slices) * 8
-        return cls(loras, (problem.n - width * (slices - 1), *[width] * (slices - 1)), problem.k)
-
 
 class LoraCalls(FamilyCalls):
     dependent = True
 
     def default_args(self, problem: Problem) -> LoraArgs:
-        return LoraArgs.default(problem)
+        """Return the layout that the tuner measures: every slot in use, and slices as equal as they can be."""
+        loras, _, slices = problem.adapters
+        width = problem.n // (8 * slices) * 8
+        return LoraArgs(loras, (problem.n - width * (slices - 1), *[width] * (slices - 1)), problem.k)
 
     def warmup_calls(self, call: Call, bucket: Bucket, activations: Collection[Activation]) -> list[Call]:
         """Return both ends of the range of M, since few and many tokens may run different kernels."""

@@ -43,12 +43,12 @@ def command(
       tuner import llama_8b_fp8.parquet
       tuner import 'E=8,N=7168,device_name=NVIDIA_L40S.json' --model mistralai/Mixtral-8x7B-v0.1 --engine vllm
     """
-    from ...workloads.expert_files import MoeLayerFinder
+    from ...workloads.expert_files import ExpertCounts, MoeLayerFinder
 
     ops = options.parse_ops(op)
 
     def find_layer(file_name: FileName) -> WeightKey:
-        key, doubts = MoeLayerFinder(engine, ops).find(file_name, model or "")
+        key, doubts = MoeLayerFinder(engine, ops).find(file_name, model or "", ExpertCounts())
         note(*doubts)
         return key
 

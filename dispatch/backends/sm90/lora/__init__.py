@@ -12,8 +12,9 @@ from ...building import Job
 from ...call import Call
 from ..dense import DenseKernels
 from ..launch import Sm90Launch
-from .launch import LoraLaunch, plan_expand, plan_shrink
+from .launch import LoraLaunch
 from .params import LoraGemmParams
+from .plan import plan_expand, plan_shrink
 from .programs import LoraVariant, programs
 
 

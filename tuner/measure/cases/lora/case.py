@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import dispatch
-from dispatch.backends.families.lora import A_NAMES, B_NAMES, LoraArgs
+from dispatch.backends.families.lora import A_NAMES, B_NAMES, CALLS
 from dispatch.ops.dense.base_gemm import GemmOperands
 from dispatch.ops.lora.fallback import LoraInputs
 from dispatch.ops.lora.fused import unfused
@@ -27,7 +27,7 @@ class LoraCaseMaker(CaseMaker):
         self._pool = TensorPool(PoolKey.of(dense_part(problem)), l2_bytes, device)
         self._generator = torch.Generator(device).manual_seed(problem.n)
         dense = self._pool.tensors(dense_part(problem)._replace(m=1))
-        (slots, rank, _), widths, k = problem.adapters, LoraArgs.default(problem).widths, problem.k
+        (slots, rank, _), widths, k = problem.adapters, CALLS.default_args(problem).widths, problem.k
         a = [self._normal(dense.d, k**-0.5, slots, rank, k) for _ in widths]
         b_size = math.sqrt(k / rank) / 2  # which makes the adapters' term as large as the base GEMM's
         b = [self._normal(dense.d, b_size, slots, width, rank) for width in widths]
