@@ -52,7 +52,7 @@ def test_a_range_of_rows_is_that_part_of_the_whole_reference(op):
         (weight_format.input_reference, x, 0),
     ):
         whole, part = reference(matrix), slice(start, start + 9)
-        assert torch.equal(reference(matrix, part.start, part.stop), whole[part])
+        assert torch.equal(reference(matrix, part), whole[part])
         at_end = matrix.scales if weight_format.scales_accumulator else 1
         assert torch.equal(reference(matrix, scaled=False) * at_end, whole)
 
