@@ -88,8 +88,8 @@ def try_lora(
     """
     tensors = (*operands, lora.x, lora.ids, lora.scales, ranks, *lora.a, *lora.b)
     try:
-        layout = tuple(None if each is None else signature(each) for each in tensors)
-        selector: Selector | None = state.SELECTORS.get(key := (layout, fast, loras, dependent))
+        key = (fast, loras, dependent, *[None if each is None else signature(each) for each in tensors])
+        selector: Selector | None = state.SELECTORS.get(key)
     except UNREADABLE:
         return None
     selector = selector or add_selector(key, _request(operands, lora, fast, loras))
