@@ -88,5 +88,6 @@ def test_a_new_format_is_one_folder(tmp_path, marker, count):
     shutil.copytree(Path(dispatch.__file__).parent, tmp_path / "dispatch")
     shutil.copytree(here.with_name("made_up"), tmp_path / "dispatch/formats/made_up")
     command = [sys.executable, "-m", "pytest", here, "-k", "made_up", "-m", marker, "-o", f"pythonpath={tmp_path} ."]
-    ran = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    ran = subprocess.run(command, env=os.environ | {"PYTHONPATH": search_path}, capture_output=True, text=True)
     assert f"{count} passed" in ran.stdout, ran.stdout + ran.stderr
