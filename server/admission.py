@@ -16,6 +16,8 @@ from .settings import MAX_BODY_BYTES, MAX_TABLE_BYTES, Settings
 _MAX_CLIENTS = 50_000
 _REFUSALS_PER_SECOND = 50
 _BURST_SECONDS = 2
+_FORM = "/estimate"
+"""The one page that a browser posts to. It changes nothing."""
 _BASIC = 'Basic realm="any name, and a token as the password"'
 
 
@@ -27,11 +29,15 @@ class Role(IntEnum):
     PUBLISHER = 2
 
 
+def _only_reads(method: str, path: str) -> bool:
+    return method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate", _FORM)
+
+
 def needed_role(settings: Settings, method: str, path: str) -> Role:
     """Return the least role that may make a request."""
     if path == "/healthz":
         return Role.ANYONE
-    if method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate"):
+    if _only_reads(method, path):
         return Role.HOST if settings.private_reads else Role.ANYONE
     if path == "/v1/misses":
         return Role.HOST if settings.token or settings.host_token else Role.ANYONE
@@ -61,10 +67,10 @@ class Admission:
     def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
         authorization = headers.get(b"authorization", b"")
         method, path, client = scope["method"], scope["path"], (scope.get("client") or ("",))[0]
-        reading = method in ("GET", "HEAD") or path in ("/v1/lookup", "/v1/estimate")
+        reading, from_browser = _only_reads(method, path), method == "GET" or path == _FORM
         rate = self._settings.reads_per_second if reading else self._settings.writes_per_second
         self._spend(client, "reads" if reading else "writes", rate)
-        role = scope["role"] = self._role(authorization, method == "GET") if authorization else Role.ANYONE
+        role = scope["role"] = self._role(authorization, from_browser) if authorization else Role.ANYONE
         needed = needed_role(self._settings, method, path)
         if role < needed or (path == "/v1/access" and authorization and not role):  # either tells a wrong token
             self._spend(client, "refused requests", _REFUSALS_PER_SECOND)
@@ -74,7 +80,7 @@ class Admission:
             raise RefusalError(403, "nobody can publish, since the server was started without TUNER_TOKEN")
         if role is Role.HOST:
             raise RefusalError(403, "the hosts' token can only read and report; publishing needs TUNER_TOKEN")
-        if method == "GET" and (b"text/html" in headers.get(b"accept", b"") or not path.startswith("/v1/")):
+        if from_browser and (b"text/html" in headers.get(b"accept", b"") or not path.startswith("/v1/")):
             raise RefusalError(401, "sign in with any name, and a token as the password", {"WWW-Authenticate": _BASIC})
         raise RefusalError(401, "this needs a valid token, as a bearer token", {"WWW-Authenticate": "Bearer"})
 

@@ -23,7 +23,7 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Callable[[str], object]) -> None:
+def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Callable[[str, Settings], object]) -> None:
     """Run the server until it is stopped. Port 0 takes any free port. Requests are never logged."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -32,14 +32,15 @@ def serve(settings: Settings, host: str, port: int, workers: int, on_ready: Call
         raise InputError(f"cannot listen on {host} port {port}: {getattr(error, 'strerror', error)}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    settings = settings.listening_on(listener.getsockname()[0])
     if workers == 1:
         config = uvicorn.Config(create_app(settings), **_OPTIONS)
-        on_ready(url)
+        on_ready(url, settings)
         uvicorn.Server(config).run([listener])
         return
     Service(settings).close()  # faults are told once, and the workers find the database set up
     os.environ.update(settings.to_environment())
     factory = f"{from_environment.__module__}:{from_environment.__name__}"
-    on_ready(url)
+    on_ready(url, settings)
     listener.set_inheritable(True)
     uvicorn.run(factory, factory=True, fd=listener.fileno(), workers=workers, **_OPTIONS)

@@ -30,6 +30,7 @@ Device = Annotated[str, StringConstraints(max_length=100), AfterValidator(device
 Name = Annotated[str, AfterValidator(check_name), Field(examples=["llama_8b_fp8"])]
 Number = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
 DimsText = Annotated[str, Field(max_length=1000, description="Further dimensions, such as experts=8,top_k=2.")]
+FORCE = "Go ahead even if an engine gets slower, or a waiting canary is displaced."
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 
 
@@ -65,6 +66,8 @@ class RevisionInfo(BaseModel):
     channels: list[Channel]
     message: str = ""
     publisher: str = Field("", description="The name that the publisher gave, or else its address.")
+    base: int = Field(0, description="The shipped revision that it was made from, or 0. Other rows are the users'.")
+    upgrade: bool = Field(False, description="Whether the server made it, to offer a new release's shipped rows.")
 
     @property
     def path(self) -> str:
@@ -86,14 +89,21 @@ class StoredTable(BaseModel):
 class Promotion(BaseModel):
     channel: Channel = "stable"
     revision: Dimension | None = Field(None, description="By default the one on canary.")
+    force: bool = Field(False, description=FORCE)
 
 
 class Rollback(BaseModel):
     channel: Channel = "stable"
 
 
-class Difference(BaseModel):
+class Effects(BaseModel):
     counts: dict[str, int]
+    changes: list[dict[str, Any]] = Field(description="What runs before and after, in each range of M. Worst first.")
+
+
+class Difference(BaseModel):
+    engines: dict[str, Effects] = Field(description="For vllm, sglang and direct calls, across all tables on stable.")
+    counts: dict[str, int] = Field(description="Of the stored rows that differ, each judged against its baseline.")
     header: list[str] = Field(description="Changes to the table's own settings.")
     changes: list[dict[str, Any]] = Field(description="Regressions first, then rows that are lost.")
 
@@ -135,6 +145,7 @@ class Answer(BaseModel):
     table: str | None
     row: dict[str, Any] | None
     reason: str
+    speedup_over: dict[str, float] = Field(description="The row's speed-up over each engine's kernel that it raced.")
 
 
 class Hits(BaseModel):

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 
@@ -9,10 +10,12 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from tuning_tables import OriginKind, Table, TableError, codec
 from tuning_tables.diff import Comparison, compare
-from tuning_tables.files import SHIPPED_TABLES
-from tuning_tables.misses import Miss
+from tuning_tables.layering import Served
+from tuning_tables.misses import MISSES_TABLE, Miss
+from tuning_tables.review import Effect, Side, review
 
-from .channel_view import ChannelView
+from . import upgrades
+from .channel_view import ChannelView, TableId
 from .errors import RefusalError
 from .hosts import mark_behind
 from .loaded_tables import LoadedTables
@@ -37,40 +40,41 @@ class Service:
         self.reports = ReportStore(self.database, settings.max_misses, settings.max_hosts)
         self._loaded = LoadedTables()
         self.views = {channel: ChannelView(self._loaded, settings.allow_replayed) for channel in CHANNELS}
+        self.shipped = upgrades.read_shipped()
         self._compared = lru_cache(_COMPARISONS_KEPT)(self._compare)
+        self._reviewed = lru_cache(_COMPARISONS_KEPT)(self._review)
         self._generation = -1
         self._refreshing = threading.Lock()
         self._stopped = threading.Event()
-        seeded = []
         try:
             self.database.check_writable()
-            seeded = self._seed()
+            upgrades.seed(self.tables, list(self.shipped.values()))
         except DBAPIError as error:  # what it holds can still be served
             report_fault(error)
-        self.refresh(*seeded)
+        self.refresh()
         threading.Thread(target=self._follow, name="follow", daemon=True).start()
 
     def close(self) -> None:
         self._stopped.set()
         self.database.engine.dispose()
 
-    def refresh(self, *parsed: tuple[RevisionInfo, Table]) -> None:
-        """Bring the views up to date. `parsed` are tables that need not be read again."""
+    def refresh(self, parsed: Mapping[str, Table] | None = None) -> None:
+        """Bring the views up to date. `parsed` are tables that need not be read again, by digest."""
         with self._refreshing:
             if (generation := self.database.generation()) == self._generation:
                 return
-            moved, known = self.tables.moved_since(self._generation), {info.digest: table for info, table in parsed}
+            moved, known = self.tables.moved_since(self._generation), parsed or {}
             arriving = {info.digest: info for heads in moved.values() for info in heads.values()}
             for digest, info in arriving.items():
                 try:
                     if not self._loaded.table(digest):
-                        self._loaded.add(digest, known.get(digest) or self.tables.table(info))
+                        self._loaded.add(digest, known.get(digest) or self.table(info))
                 except TableError as error:  # as one from a replica of a later release; it can be rolled back
                     log.warning("revision %d answers no lookup here: %s", info.revision, error)
             before = [view.heads.get(table) for view in self.views.values() for table in moved["canary"]]
             for channel, view in self.views.items():
-                if moved[channel]:
-                    view.move(moved[channel])
+                if moved[channel] or self._generation < 0:
+                    self._move(view, moved[channel])
             for digest in {info.digest for info in before if info} - arriving.keys():
                 self._loaded.remove(digest)
             self._generation = generation
@@ -82,7 +86,25 @@ class Service:
         return None
 
     def table(self, info: RevisionInfo) -> Table:
+        if (shipped := self.shipped.get((info.device, info.name))) and shipped.digest == info.digest:
+            return shipped.table
         return self._loaded.table(info.digest) or self.tables.table(info)
+
+    def base_table(self, info: RevisionInfo) -> Table | None:
+        """Return the shipped table that a revision was made from."""
+        return self._revision(info.device, info.name, info.base) if info.base else None
+
+    def served(self, info: RevisionInfo) -> Served:
+        table = self.table(info)
+        return Served(table, table if info.shipped else self.base_table(info))
+
+    def side(self, channel: Channel, device: str, name: str, served: Served | None) -> Side:
+        """Return a channel as it would be with this version of one table, or with none."""
+        return self.views[channel].side(device, name, served and served.table, self._beneath((device, name), served))
+
+    def review(self, old: RevisionInfo | None, new: RevisionInfo) -> dict[str, list[Effect]]:
+        """Return what each engine would run differently, if one revision took another's place on stable."""
+        return self._reviewed(new.device, new.name, old.revision if old else None, new.revision, self._generation)
 
     def compare(self, old: RevisionInfo | None, new: RevisionInfo) -> Comparison:
         return self._compared(new.device, new.name, old.revision if old else None, new.revision)
@@ -98,10 +120,16 @@ class Service:
             raise RefusalError(422, "the table has replayed rows, which need a server started with --allow-replayed")
         return table
 
-    def open_misses(self, device: str | None = None, op: str | None = None) -> list[Miss]:
+    def open_misses(self, device: str | None = None, op: str | None = None, engine: str | None = None) -> list[Miss]:
         """Return the misses that no table on stable cures, costliest first."""
         chosen = (each for each in self.reports.misses() if device in (None, each.device) and op in (None, each.op))
-        return [miss for miss in chosen if not self.views["stable"].cures(miss)]
+        return [miss for miss in chosen if engine in (None, miss.caller) and not self.views["stable"].cures(miss)]
+
+    def cure_channel(self, device: str | None) -> Channel:
+        """Return where to publish rows for a device's misses: on canary if others wait there, and else on stable."""
+        waiting = (info for info in self.views["canary"].listing if "stable" not in info.channels)
+        devices = {info.device for info in waiting if info.name == MISSES_TABLE}
+        return "canary" if device in devices or (devices and device is None) else "stable"
 
     def hosts(self) -> list[Host]:
         hosts = self.reports.hosts(time.time() - ACTIVE_SECONDS)
@@ -109,25 +137,31 @@ class Service:
         return hosts
 
     def _compare(self, device: str, name: str, old: int | None, new: int) -> Comparison:
-        def revision(number: int) -> Table:
-            return self.table(self.tables.find(device, name, revision=number))
+        return compare(self._revision(device, name, old) if old else None, self._revision(device, name, new))
 
-        return compare(revision(old) if old else None, revision(new))
+    def _review(self, device: str, name: str, old: int | None, new: int, generation: int) -> dict[str, list[Effect]]:
+        """The `generation` only tells cached reviews apart, since a review depends on every table."""
+        infos = (self.tables.find(device, name, revision=number) if number else None for number in (old, new))
+        before, after = (self.side("stable", device, name, self.served(info) if info else None) for info in infos)
+        return review(before, after)
 
-    def _seed(self) -> list[tuple[RevisionInfo, Table]]:
-        """Add each shipped table, or update it to this release's, unless somebody has published under its name."""
-        seeded = []
-        for path in sorted(SHIPPED_TABLES.glob("*/*.json")):
-            text = path.read_bytes()
-            table, digest = codec.loads(text, str(path)), codec.digest_of(text)
-            history = []
-            with suppress(RefusalError):
-                history = self.tables.history(table.device, table.name, limit=1000)
-            info = next((each for each in history if each.digest == digest), None)
-            if info is None and all(each.shipped for each in history):
-                info, _ = self.tables.publish(table, shipped_text=text)
-            seeded += [(info, table)] if info else []
-        return seeded
+    def _revision(self, device: str, name: str, number: int) -> Table:
+        return self.table(self.tables.find(device, name, revision=number))
+
+    def _beneath(self, table: TableId, served: Served | None) -> Table | None:
+        """Return the shipped rows that a host of this release has under a channel's table, or where there is none."""
+        if not (shipped := self.shipped.get(table)):
+            return None
+        if served is None:
+            return shipped.table
+        return None if served.base is shipped.table else served.beneath(shipped.table)
+
+    def _move(self, view: ChannelView, heads: Mapping[TableId, RevisionInfo]) -> None:
+        beneath: dict[TableId, Table | None] = dict.fromkeys(heads)
+        for table in self.shipped.keys() & heads.keys() if view.heads else self.shipped:
+            with suppress(TableError):
+                beneath[table] = self._beneath(table, self.served(heads[table]) if table in heads else None)
+        view.move(heads, beneath)
 
     def _follow(self) -> None:
         """Poll the database for what other workers and replicas have written."""

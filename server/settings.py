@@ -1,5 +1,6 @@
 """The server's settings, and its limits on requests."""
 
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Self
 
@@ -30,7 +31,8 @@ class Settings(BaseSettings):
     """The token that allows publishing. With none, nobody can publish."""
     host_token: SecretStr | None = None
     """The token that allows reading and reporting."""
-    private_reads: bool = False
+    private_reads: bool | None = None
+    """Whether reading needs a token. By default it does if there is one, and the server listens beyond loopback."""
     allow_replayed: bool = False
     reads_per_second: int = Field(20_000, ge=1)
     writes_per_second: int = Field(1000, ge=1)
@@ -42,6 +44,13 @@ class Settings(BaseSettings):
     @classmethod
     def _without_spaces(cls, token: object) -> object:
         return token.strip() or None if isinstance(token, str) else token
+
+    def listening_on(self, address: str) -> Self:
+        """Return these settings with `private_reads` decided for the IP address that the server is bound to."""
+        if self.private_reads is not None:
+            return self
+        is_exposed = not ip_address(address).is_loopback
+        return self.model_copy(update={"private_reads": is_exposed and bool(self.token or self.host_token)})
 
     def to_environment(self) -> dict[str, str]:
         """Return the environment variables from which a worker process reads these same settings."""

@@ -1,5 +1,7 @@
 """Small configs, rows and tables for tests."""
 
+from dataclasses import replace
+
 from tuning_tables import KNOWN_LIMITS, Op, Origin, Row, Sm90Config, Table
 from tuning_tables.configs.cublaslt import CublasLtConfig
 
@@ -20,6 +22,12 @@ def sm90(tile_m=64, tile_n=64, op=Op.FP8_ROW, **fields):
 def row(m_min=1, m=64, n=512, k=256, op="fp8_row", config=None, speedup=1.25, invariant=False, dims=(), **origin):
     origin = Origin(**{"kind": "measured", "m": m or m_min, "date": "2026-01-01T00:00:00+00:00"} | origin)
     return Row(Op(op), m_min, m, n, k, config or sm90(op=op), 10.0, 10.0 * speedup, origin, invariant, dims)
+
+
+def raced(m_min=1, m=64, n=512, config=None, time_us=10.0, **engines_us):
+    """A row of an op that both engines call, with the time of each engine's kernel that it raced."""
+    rivals_us = {f"{engine}/cutlass": float(time) for engine, time in engines_us.items()}
+    return replace(row(m_min, m, n, op="fp8_row_fast", config=config, rivals_us=rivals_us), time_us=float(time_us))
 
 
 def table(*rows, name="mine", device="h100-sxm", **fields):

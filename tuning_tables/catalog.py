@@ -11,6 +11,7 @@ from pathlib import Path
 from .devices import device_slug
 from .errors import GemmDispatchError, InputError
 from .files import SHIPPED_TABLES, expanded, user_tables_dir
+from .layering import Served
 from .store import read_table, table_path
 from .table import Table
 
@@ -52,7 +53,7 @@ class Catalog:
     """The messages about damaged files, by each file's stem."""
 
 
-Fetcher = Callable[[str], Iterable[Table]]
+Fetcher = Callable[[str], Iterable[Served]]
 """A function that returns the tables of a server URL."""
 
 
@@ -74,21 +75,21 @@ def load_catalog(sources: Sequence[str] | None = None, fetch: Fetcher | None = N
         sources = split_sources(os.environ.get("DISPATCH_TABLES", ""))
     catalog = Catalog()
     names: list[tuple[int, str]] = []
+    served: list[Served] = []
     for position, source in enumerate(sources):
         path = expanded(source)
         if is_url(source):
-            _add_server(catalog, source, position, fetch)
+            served += _add_server(catalog, source, position, fetch)
         elif os.path.isdir(path):
             _add_folder(catalog, path, Tier.CONFIGURED, position)
         elif os.path.exists(path):
             _add_file(catalog, path, Tier.CONFIGURED, position, named=True)
         else:
             names.append((position, source))
-    served = {_identity(entry) for entry in catalog.entries if is_url(entry.location)}
     _add_folder(catalog, user_tables_dir(), Tier.USER)
     _add_folder(catalog, SHIPPED_TABLES, Tier.SHIPPED)
-    # A server's table takes the packaged copy's place, or rows that were taken out of it would go on serving.
-    catalog.entries = [each for each in catalog.entries if each.tier < Tier.SHIPPED or _identity(each) not in served]
+    for each in served:
+        catalog.entries = [rest for entry in catalog.entries if (rest := _left_by(each, entry))]
     for position, name in names:
         _promote(catalog, name, position)
     catalog.entries.sort(key=lambda entry: (entry.tier, entry.position))
@@ -125,21 +126,36 @@ def _named(name_or_file: str, fetch: Fetcher | None) -> list[Entry]:
 
 def is_shipped(table: Table) -> bool:
     """Return whether this release ships exactly this table."""
-    path = table_path(SHIPPED_TABLES, table.device, table.name)
-    return path.exists() and _read_shipped(path) == table
+    return ships(table.device, table.name) and _read_shipped(_shipped_path(table.device, table.name)) == table
 
 
-def _identity(entry: Entry) -> tuple[str, str]:
-    return entry.table.device, entry.table.name
+def ships(device: str, name: str) -> bool:
+    """Return whether this release ships a table of this device and name."""
+    return _shipped_path(device, name).exists()
 
 
-def _add_server(catalog: Catalog, url: str, position: int, fetch: Fetcher | None) -> None:
+def _shipped_path(device: str, name: str) -> Path:
+    return table_path(SHIPPED_TABLES, device, name)
+
+
+def _left_by(served: Served, entry: Entry) -> Entry | None:
+    """Return an entry as it serves beside a server's table. A shipped one loses what users replaced or withdrew."""
+    if entry.tier < Tier.SHIPPED or (entry.table.device, entry.table.name) != (served.table.device, served.table.name):
+        return entry
+    rest = served.beneath(entry.table)
+    return replace(entry, table=rest) if rest else None
+
+
+def _add_server(catalog: Catalog, url: str, position: int, fetch: Fetcher | None) -> list[Served]:
     try:
         if fetch is None:
             raise InputError("a table server is not consulted here; `tuner pull` copies its tables")
-        catalog.entries += [Entry(table, url, Tier.CONFIGURED, position) for table in fetch(url)]
+        served = list(fetch(url))
     except GemmDispatchError as error:
         catalog.faults.append(f"{url}: {error}")
+        return []
+    catalog.entries += [Entry(each.table, url, Tier.CONFIGURED, position) for each in served]
+    return served
 
 
 def _add_folder(catalog: Catalog, folder: Path, tier: Tier, position: int = 0) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from .catalog import Entry
+from .gains import engine_speedups
 from .rows import Row
 
 
@@ -53,4 +54,5 @@ class Decision:
             "table": self.table,
             "row": row.to_json() if row else None,
             "reason": self.reason,
+            "speedup_over": engine_speedups(row, self.matches[0].entry.table.limits.arch) if row else {},
         }

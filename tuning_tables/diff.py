@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple, get_args
@@ -16,7 +16,7 @@ from .table import Table
 NOISE = 0.03
 """A speed-up that moves by less than this share between two races is within what repeating one race shows."""
 
-Kind = Literal["slower", "removed", "unmeasured", "added", "faster", "noise"]
+Kind = Literal["slower", "removed", "unmeasured", "added", "faster", "retimed", "noise"]
 """The kinds of change, worst first."""
 
 
@@ -26,33 +26,18 @@ class Change(NamedTuple):
     key: WeightKey
     bucket: Bucket
     kind: Kind
-    """`unmeasured` means that the config differs, and the two rows have no times at one M to compare."""
+    """`unmeasured` is another config with no times at one M to compare. `retimed` changes only the engines' times."""
     old: Row | None
     new: Row | None
     ratio: float | None = None
     """The new speed-up over the old. Each is against the baseline in its own race, which cancels clock drift."""
 
     def configs(self) -> tuple[str | None, str | None]:
-        """Return summaries of the old and the new config, each with the differing fields that a summary omits."""
-        old, new = (row.config if row else None for row in (self.old, self.new))
-        hidden = _hidden_differences(old, new) if old and new and type(old) is type(new) else []
-        before, after = (
-            ", ".join([config.summary(), *(f"{name}={getattr(config, name)}" for name in hidden)]) if config else None
-            for config in (old, new)
-        )
-        return before, after
+        return config_summaries(self.old, self.new)
 
     def to_json(self) -> dict[str, Any]:
-        key = self.key
         old, new = (row and row.to_json() for row in (self.old, self.new))
-        place = {"op": key.op, "m_min": self.bucket.m_min, "m": self.bucket.m, "n": key.n, "k": key.k, **dict(key.dims)}
-        return place | {
-            "batch_invariant": key.batch_invariant,
-            "kind": self.kind,
-            "ratio": self.ratio,
-            "old": old,
-            "new": new,
-        }
+        return place_json(self.key, self.bucket) | {"kind": self.kind, "ratio": self.ratio, "old": old, "new": new}
 
 
 class Comparison(NamedTuple):
@@ -76,12 +61,34 @@ def compare(old: Table | None, new: Table, noise: float = NOISE) -> Comparison:
 
 def diff_tables(old: Table, new: Table, noise: float = NOISE) -> list[Change]:
     """Return each range of M in which two tables' stored rows differ."""
-    sides: dict[WeightKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
-    for side, table in enumerate((old, new)):
-        for row in _spelt_out(table):
-            sides[row.key][side].append(row)
-    changes = (_change(key, *piece, noise) for key in sorted(sides) for piece in _pieces(*sides[key]))
+    changes = (_change(*piece, noise) for piece in paired_rows(spelt_out(old), spelt_out(new)))
     return [change for change in changes if change]
+
+
+def paired_rows(old: Iterable[Row], new: Iterable[Row]) -> Iterator[tuple[WeightKey, Bucket, Row | None, Row | None]]:
+    """Yield each key and range of M in which neither side's row changes, with the old and the new row."""
+    sides: dict[WeightKey, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))
+    for side, rows in enumerate((old, new)):
+        for row in rows:
+            sides[row.key][side].append(row)
+    return ((key, *piece) for key in sorted(sides) for piece in _pieces(*sides[key]))
+
+
+def place_json(key: WeightKey, bucket: Bucket) -> dict[str, Any]:
+    """Return a key and a range of M as the fields of a listed change."""
+    place = {"op": key.op, "m_min": bucket.m_min, "m": bucket.m, "n": key.n, "k": key.k, **dict(key.dims)}
+    return place | {"batch_invariant": key.batch_invariant}
+
+
+def config_summaries(old_row: Row | None, new_row: Row | None) -> tuple[str | None, str | None]:
+    """Return summaries of two rows' configs, each with the differing fields that a summary omits."""
+    old, new = (row.config if row else None for row in (old_row, new_row))
+    hidden = _hidden_differences(old, new) if old and new and type(old) is type(new) else []
+    before, after = (
+        ", ".join([config.summary(), *(f"{name}={getattr(config, name)}" for name in hidden)]) if config else None
+        for config in (old, new)
+    )
+    return before, after
 
 
 def header_changes(old: Table, new: Table) -> list[str]:
@@ -113,7 +120,7 @@ def _settings(table: Table) -> dict[str, object]:
     }
 
 
-def _spelt_out(table: Table) -> Sequence[Row]:
+def spelt_out(table: Table) -> Sequence[Row]:
     """Return a table's rows with each wildcard row copied for the table's shapes, except under an exact row."""
     if not table.shapes:
         return table.rows
@@ -138,7 +145,7 @@ def _change(key: WeightKey, bucket: Bucket, old: Row | None, new: Row | None, no
     if old is None or new is None:
         return Change(key, bucket, "added" if new else "removed", old, new) if old or new else None
     if (old.config, old.time_us, old.baseline_us) == (new.config, new.time_us, new.baseline_us):
-        return None
+        return None if old.origin.rivals_us == new.origin.rivals_us else Change(key, bucket, "retimed", old, new)
     if not (old.speedup and new.speedup and old.origin.m == new.origin.m):
         return None if old.config == new.config else Change(key, bucket, "unmeasured", old, new)
     ratio = new.speedup / old.speedup

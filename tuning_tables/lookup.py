@@ -49,6 +49,7 @@ class Index:
         self._set_host(device, limits, versions or {}, rival)
         self._allow_replayed, self._kernel_changes = allow_replayed, kernel_changes
         self._layer_rivals = layer_rivals or {}
+        self._every_layers_rivals: Rivals = ()
         matches: dict[WeightKey, list[Match]] = defaultdict(list)
         for entry in self.entries:
             for row in entry.table.rows:
@@ -66,6 +67,12 @@ class Index:
         """Return an index of the same tables for another device, versions or rival. It shares their rows."""
         other = copy(self)
         other._set_host(device, limits, versions or {}, rival or self.rival)
+        return other
+
+    def against(self, engine: str, kernels: Iterable[str]) -> "Index":
+        """Return this index for an engine that runs these kernels in every layer, or with none, its stock ones."""
+        other = self.for_device(self.device, self.limits, self.versions, engine)
+        other._every_layers_rivals = tuple(map(Rival, kernels))
         return other
 
     def _set_host(
@@ -97,7 +104,7 @@ class Index:
         """Return the kernels that a row for this weight would displace."""
         if self.rival is None or key.batch_invariant:
             return ()
-        if chosen := self._layer_rivals.get(layer_key(key)):
+        if chosen := self._every_layers_rivals or self._layer_rivals.get(layer_key(key)):
             return chosen
         if self.rival in ENGINES and self.limits and key.op in (*ENGINE_OPS, *cutlass_ops(self.limits.arch)):
             return stock_rivals(self.rival, key, self.limits.arch)

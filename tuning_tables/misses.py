@@ -1,5 +1,7 @@
 """Counts of calls that no row covered, as the miss file, the server and the tuner exchange them."""
 
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
@@ -8,19 +10,28 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 from .buckets import Bucket, standard_bucket
 from .configs.base import Flag
 from .devices import DEFAULT_DEVICE, KNOWN_PEAKS, device_slug
-from .keys import MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
+from .keys import ENGINES, MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
 from .ops import TUNABLE_OPS, Op, Problem, dims_fault, shape_fault
+from .rivals import engine_in
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
 _DERIVED = ("cost_us", "cure")
 """Fields that listings add to a miss. They are dropped when a listing is read back as misses."""
+_UNRACED = re.compile(f"has not raced ({'|'.join(ENGINES)})'s kernel")
+MISSES_TABLE = "misses"
+"""The table that takes the rows which were tuned for misses."""
 
 
 def sweep_command(weight: WeightKey) -> str:
     """Return the command that tunes a weight at every M."""
     dims = f" --dims {dims_argument(weight.dims)}" if weight.dims else ""
     return f"tuner sweep --weight {weight.n}x{weight.k} --op {weight.op}{dims}"
+
+
+def push_options(server: str, channel: str = "stable") -> str:
+    """Return the options with which `tuner sweep` publishes its rows."""
+    return f"--push --server {shlex.quote(server)}" + f" --channel {channel}" * (channel != "stable")
 
 
 class Miss(BaseModel):
@@ -48,6 +59,11 @@ class Miss(BaseModel):
     captured: Flag = False
     """Whether it happened during CUDA graph capture, so that one count stands for any number of replays."""
     batch_invariant: Flag = False
+    rivals: Annotated[tuple[Text, ...], Field(max_length=8)] = ()
+    """In an engine, the kernels that ran these calls, such as "sglang/cutlass". Only a row that raced them cures it.
+
+    It is a list because release 0.2.0 drops an unknown list, where it would take a text for a dimension.
+    """
 
     @model_validator(mode="after")
     def _keep_only_dimensions(self) -> Self:
@@ -67,6 +83,13 @@ class Miss(BaseModel):
     def weight(self) -> WeightKey:
         extra = self.__pydantic_extra__
         return WeightKey(self.op, self.n, self.k, self.batch_invariant, dims_of(extra, extra) if extra else ())
+
+    @property
+    def caller(self) -> str | None:
+        """The engine that made the calls, or None. A host of release 0.2.0 names it only in some reasons."""
+        if self.rivals:
+            return engine_in(self.rivals[0])
+        return unraced[1] if (unraced := _UNRACED.search(self.reason)) else None
 
     @property
     def bucket(self) -> Bucket:
@@ -90,6 +113,7 @@ class Miss(BaseModel):
             self.captured,
             self.batch_invariant,
             *self.weight.dims,
+            *self.rivals,
         )
 
     @property
@@ -116,11 +140,17 @@ class Miss(BaseModel):
 
     @property
     def cure(self) -> str | None:
-        """The command that tunes this miss, if one can."""
+        """The command that tunes this miss, if one can. An engine must be installed where it runs, to be raced."""
         if self.obstacle:
             return None
         flag = " --batch-invariant" * self.batch_invariant
         return f"{sweep_command(self.weight)} --m {self.m}{flag}"
+
+    def cure_on(self, server: str | None, channel: str = "stable") -> str | None:
+        """Return `cure` with the options that publish its rows to a server. With no server, return it as it is."""
+        if not (server and (cure := self.cure)):
+            return self.cure
+        return f"{cure} --name {MISSES_TABLE} {push_options(server, channel)}"
 
     def widened(self, other: Self) -> Self:
         """Return this miss with its range of M widened to include that of `other`."""
@@ -132,7 +162,7 @@ class Miss(BaseModel):
         return other.widened(self).model_copy(update={"count": min(self.count + other.count, MAX_COUNT)})
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_none=True)
+        return self.model_dump(mode="json", exclude_none=True, exclude=None if self.rivals else {"rivals"})
 
 
 def _is_dimension(name: str, value: object) -> bool:

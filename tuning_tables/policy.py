@@ -12,6 +12,7 @@ leaves out the rows that have not beaten the engine's kernel. A row that lost to
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from .buckets import Bucket, standard_bucket
@@ -21,7 +22,8 @@ from .guesses import GUESSED_UP_TO, guess_is_safe, guessed_m
 from .keys import CHAINED, WeightKey, engine_of, is_chained
 from .lookup import Index
 from .ops import Op
-from .rivals import TORCH_OPS, Rival
+from .rivals import TORCH_OPS, Rival, speedup_over
+from .rows import Row
 
 OnMiss = Literal["torch", "heuristic", "guarded", "error"]
 GUESSED = "an untuned kernel runs it"
@@ -101,15 +103,32 @@ def stays_with_engine(index: Index, choice: Choice) -> bool:
     return choice.decision.lost or (choice.torch_wins and (calls_torch or hands_back))
 
 
+def displaced(index: Index, weight: WeightKey, m: int) -> tuple[str, ...]:
+    """Return the names of the kernels that would run a call if no row did. There are none outside an engine."""
+    return tuple(each.name for each in index.rivals(weight) if each.bucket.holds(m))
+
+
+def gain(index: Index, row: Row, weight: WeightKey, m: int) -> float | None:
+    """Return a row's speed-up over what a call would run without it: the engine's kernel, or else the fallback."""
+    row = replace(row, n=weight.n, k=weight.k) if row.is_wildcard else row
+    raced = (speedup_over(row, name) for name in displaced(index, weight, m))
+    return min(filter(None, raced), default=row.speedup)
+
+
+def starts(index: Index, weight: WeightKey) -> set[int]:
+    """Return each M from which a weight's calls may get another choice than at the M before it."""
+    tuned = [weight.with_dim("engine", index.rival)] if index.runs_tunable_kernel(weight) else []
+    return {edge + 1 for key in (*keys_tried(weight), *tuned) for edge in index.resolved(key)[0]}
+
+
 def choices(index: Index, weight: WeightKey, bucket: Bucket) -> list[Choice]:
     """Return the choice for each part of a range of M that has its own, without guesses."""
-    starts = {edge + 1 for key in keys_tried(weight) for edge in index.resolved(key)[0] if bucket.holds(edge + 1)}
-    return [choose(index, weight, m) for m in sorted({bucket.m_min, *starts})]
+    return [choose(index, weight, m) for m in sorted({bucket.m_min, *filter(bucket.holds, starts(index, weight))})]
 
 
 def covers(index: Index, weight: WeightKey, bucket: Bucket) -> bool:
-    """Return whether every call of a weight within a range of M is a hit."""
-    return all(each.decision.hit for each in choices(index, weight, bucket))
+    """Return whether a row settles every call of a weight within a range of M: it hits, or it lost to the engine."""
+    return all(each.decision.hit or each.decision.lost for each in choices(index, weight, bucket))
 
 
 def has_kernel_row(index: Index, weight: WeightKey) -> bool:

@@ -16,14 +16,19 @@ import httpx
 from pydantic import AfterValidator, BaseModel, FailFast, Field, TypeAdapter, ValidationError
 
 from . import codec
+from .catalog import ships
 from .devices import device_slug
 from .errors import GemmDispatchError, InputError, printable
+from .layering import Served
 from .misses import Miss
 from .table import Table, check_name
 
 CHANNELS = ("stable", "canary")
+WITHDRAWN = "Withdrawn"
+"""The message of a revision that takes a table out of service."""
 _PAGE = 1000
 _MAX_TABLES = 10_000
+_MAX_HISTORY = 100_000
 _MAX_ANSWER_BYTES = 8 << 20
 _MERGE_ATTEMPTS = 20
 
@@ -49,6 +54,22 @@ class Revision(BaseModel):
     name: Annotated[str, AfterValidator(check_name)]
     revision: Annotated[int, Field(ge=1)]
     digest: Annotated[str, Field(pattern="^[0-9a-f]{16,64}$")]
+    shipped: bool = False
+    base: Annotated[int, Field(ge=0)] | None = None
+    """The shipped revision that it was made from, or 0 for none. A server of release 0.2.0 does not say."""
+    channels: list[str] = []
+    upgrade: bool = False
+    """Whether the server made it, to offer a new release's shipped rows."""
+
+
+class _Effects(BaseModel):
+    counts: dict[str, int]
+    changes: list[dict[str, Any]]
+
+
+class _Difference(_Effects):
+    engines: dict[str, _Effects] = {}
+    header: list[str]
 
 
 Listing = Annotated[list[Revision], FailFast()]
@@ -103,6 +124,7 @@ class Client:
         """Make a client whose requests end after about `seconds`, however slowly an answer arrives."""
         self.address, self._token, self._seconds = Address.parse(url), token, seconds
         self._pages: dict[int, _Answer] = {}
+        self._bases: dict[tuple[str, int], int] = {}
 
     @cached_property
     def _http(self) -> httpx.Client:
@@ -142,17 +164,26 @@ class Client:
                 break
         found = [each for each in found if (each.device, each.name) not in self.address.pins]
         pinned = (f"{_path(*table)}/revisions/{number}" for table, number in self.address.pins.items())
-        return found + [_parsed(Revision, self._ask("GET", path)) for path in pinned]
+        found += [_parsed(Revision, self._ask("GET", path)) for path in pinned]
+        return [each if each.base is not None else each.model_copy(update={"base": self._base(each)}) for each in found]
 
     def table(self, revision: Revision) -> Table:
         return self._table(revision.device, revision.name, {"revision": revision.revision})[0]
 
-    def tables(self) -> list[Table]:
-        return [self.table(revision) for revision in self.revisions()]
+    def served(self, revision: Revision) -> Served:
+        """Return a revision's table, with the shipped table that it was made from."""
+        table = self.table(revision)
+        if revision.shipped or not revision.base:
+            return Served(table, table if revision.shipped else None)
+        return Served(table, self._table(revision.device, revision.name, {"revision": revision.base})[0])
 
-    def publish(self, table: Table, *, merge: bool = True, message: str = "") -> Revision:
+    def tables(self) -> list[Served]:
+        return [self.served(revision) for revision in self.revisions()]
+
+    def publish(self, table: Table, *, merge: bool = True, message: str = "", force: bool = False) -> Revision:
         """Publish a table to the address's channel. A merge keeps the rows that others publish, even meanwhile."""
-        query, credit = {"channel": self.address.channel}, {"message": message, "publisher": _publisher()}
+        query = {"channel": self.address.channel}
+        credit = {"message": message, "publisher": _publisher(), "force": force}
         for _ in range(_MERGE_ATTEMPTS):
             try:
                 theirs, etag = self._table(table.device, table.name, query)
@@ -174,7 +205,7 @@ class Client:
     def withdraw(self, device: str, name: str) -> Revision:
         """Publish a revision with no rows to the address's channel. A rollback brings the rows back."""
         table, _ = self._table(device, name, {"channel": self.address.channel})
-        return self.publish(Table(table.name, table.device, table.limits), merge=False, message="Withdrawn")
+        return self.publish(Table(table.name, table.device, table.limits), merge=False, message=WITHDRAWN)
 
     def check_can_publish(self) -> None:
         if _parsed(dict[str, Any], self._ask("GET", "/v1/access")).get("publish") is not True:
@@ -183,6 +214,10 @@ class Client:
     def move(self, verb: str, device: str, name: str, body: Mapping[str, Any]) -> Revision:
         """Point a channel at another revision. `verb` is "promote" or "rollback"."""
         return _parsed(Revision, self._post(f"{_path(device, name)}/{verb}", body))
+
+    def diff(self, device: str, name: str) -> dict[str, Any]:
+        """Return what promoting a table's canary would change. Each list holds the worst 1,000."""
+        return _parsed(_Difference, self._ask("GET", f"{_path(device, name)}/diff")).model_dump()
 
     def misses(self, device: str | None = None, limit: int = _PAGE) -> list[Miss]:
         """Return the costliest misses that no table cures yet: those of eager calls, then those in graph capture."""
@@ -199,6 +234,20 @@ class Client:
     def report(self, report: Mapping[str, Any]) -> None:
         if "accepted" not in _parsed(dict[str, Any], self._post("/v1/misses", report)):
             raise ServerError("the server's answer makes no sense: it does not acknowledge the report")
+
+    def _base(self, revision: Revision) -> int:
+        """Find a revision's base on a server of release 0.2.0, where it is the last shipped revision up to it."""
+        if revision.shipped or not ships(revision.device, revision.name):
+            return revision.revision * revision.shipped
+        if (known := (revision.digest, revision.revision)) not in self._bases:
+            path, shipped = f"{_path(revision.device, revision.name)}/revisions", [0]
+            for offset in range(0, _MAX_HISTORY, _PAGE):
+                page = _parsed(Listing, self._ask("GET", path, {"limit": _PAGE, "offset": offset}))
+                shipped += [each.revision for each in page if each.shipped and each.revision < revision.revision]
+                if len(page) < _PAGE:
+                    break
+            self._bases[known] = max(shipped)
+        return self._bases[known]
 
     def _table(self, device: str, name: str, query: Mapping[str, Any]) -> tuple[Table, str]:
         """Fetch a table and return it with its ETag, which is computed here since a proxy may rewrite the header."""
@@ -271,7 +320,7 @@ def _detail(body: bytes) -> str:
         detail = str(json.loads(body)["detail"])
     except (ValueError, LookupError, TypeError, RecursionError):
         detail = body[:100].decode(errors="replace")
-    return printable(detail[:400])
+    return printable(detail[:1000])
 
 
 def _retry_seconds(text: str) -> float:

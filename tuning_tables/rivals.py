@@ -80,6 +80,12 @@ def cutlass_ops(arch: int) -> tuple[Op, Op]:
     return as_precise_as_cutlass(Op.FP8_ROW_FAST, arch), as_precise_as_cutlass(Op.FP8_TENSOR_FAST, arch)
 
 
+def engine_calls(engine: str, key: WeightKey, arch: int) -> bool:
+    """Return whether an engine's plugin ever asks for the rows of this key, on a GPU of this architecture."""
+    is_its_op = key.op in ENGINE_OPS or key.op in cutlass_ops(arch)
+    return is_its_op and not key.batch_invariant and engine_of(key.dims) in (None, engine)
+
+
 def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
     """Return the kernels that the engine's newest release runs for a weight, with default flags and a CUDA toolkit."""
     layer = layer_key(key)

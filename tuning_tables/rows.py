@@ -124,6 +124,13 @@ class Row:
     def with_bucket(self, bucket: Bucket) -> Self:
         return replace(self, m_min=bucket.m_min, m=bucket.m)
 
+    def is_like(self, other: "Row | None") -> bool:
+        """Return whether another row has this one's config and measurement, whatever its key and range."""
+        return other is not None and (
+            (self.time_us, self.baseline_us, self.config, self.origin)
+            == (other.time_us, other.baseline_us, other.config, other.origin)
+        )
+
     def to_json(self) -> dict[str, Any]:
         """Return the row's stored form."""
         return {

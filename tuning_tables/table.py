@@ -20,6 +20,8 @@ FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 _AnyRow = TypeVar("_AnyRow", Row, ForeignRow)
+Ranges = dict[WeightKey | None, list[Bucket]]
+"""Ranges of M, by key."""
 
 
 def check_name(name: str) -> str:
@@ -58,10 +60,7 @@ class Table:
         A range that no longer goes to cuBLASLt loses its fallback row.
         """
         new, foreign = tuple(rows), tuple(foreign_rows)
-        cuts: dict[WeightKey | None, list[Bucket]] = defaultdict(list)
-        for key, bucket in [(row.key, row.bucket) for row in new] + [(row.key, row.bucket) for row in foreign]:
-            if key is not None:
-                cuts[key].append(bucket)
+        cuts = ranges_of((*new, *foreign))
         has_fallbacks = {row.weight for row in self.rows if row.is_fallback}
         for row in new:
             if row.key in has_fallbacks and not needs_fallback(row.config):
@@ -73,6 +72,10 @@ class Table:
             rows=tuple(sorted((*_trimmed(self.rows, cuts), *new), key=lambda row: (row.key, row.m_min))),
             foreign_rows=(*kept, *foreign),
         )
+
+    def without(self, ranges: Ranges) -> Self:
+        """Return this table with these ranges of M taken out of its rows."""
+        return replace(self, rows=tuple(_trimmed(self.rows, ranges)))
 
     def merged_with(self, other: "Table") -> Self:
         """Return this table with the rows of `other` added, and the shapes that its wildcard rows are for."""
@@ -133,6 +136,15 @@ class Table:
                     raise TableError(f"row {second} ({high}): it is batch-invariant but sums unlike row {first}")
 
 
+def ranges_of(rows: Iterable[Row | ForeignRow]) -> Ranges:
+    """Return the ranges of M that rows cover. A later release's row that has no key covers none."""
+    ranges: Ranges = defaultdict(list)
+    for row in rows:
+        if (key := row.key) is not None:
+            ranges[key].append(row.bucket)
+    return ranges
+
+
 def range_fault(row: Row) -> str | None:
     """Return what is wrong with a row's own fields, or None. A row that passes can be written and read again."""
     if row.m_min < 1 or min(row.n, row.k) < WILDCARD or max(row.m_min, row.m or 1, row.n, row.k) > MAX_DIMENSION:
@@ -156,14 +168,14 @@ def range_fault(row: Row) -> str | None:
 
 def without_fallbacks(rows: Iterable[Row], stored: Iterable[Row]) -> list[Row]:
     """Return the cuBLASLt rows among `rows`, cut down to the ranges that no fallback row in `stored` covers."""
-    covered: dict[WeightKey | None, list[Bucket]] = defaultdict(list)
+    covered: Ranges = defaultdict(list)
     for row in stored:
         if row.is_fallback:
             covered[row.weight].append(row.bucket)
     return list(_trimmed((row for row in rows if needs_fallback(row.config)), covered))
 
 
-def _trimmed(rows: Iterable[_AnyRow], cuts: Mapping[WeightKey | None, list[Bucket]]) -> Iterator[_AnyRow]:
+def _trimmed(rows: Iterable[_AnyRow], cuts: Ranges) -> Iterator[_AnyRow]:
     """Yield the rows with the ranges of M in `cuts` taken out of them."""
     for row in rows:
         if row.key not in cuts:

@@ -12,8 +12,9 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from tuning_tables import GemmDispatchError, Table
+from tuning_tables import GemmDispatchError
 from tuning_tables.files import cache_dir
+from tuning_tables.layering import Served
 from tuning_tables.remote import Client, ServerError
 
 from ..backends.versions import current_versions
@@ -54,15 +55,17 @@ class Fleet:
         self._running, self._running_digests = self._copy.revisions, self._copy.digests
         self._captures = self._counted.captured if self._counted else 0
         self._captured_under: dict[str, int] | None = None
-        self._asked = False
+        self._asked = self._has_answered = False
         self._polled, self._stopped, self._reporting = threading.Event(), threading.Event(), threading.Lock()
         threading.Thread(target=self._run, name="dispatch-fleet", daemon=True).start()
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[Served]:
         """Return the server's tables. With no copy on disk, wait up to `startup_seconds` for the first poll."""
         self._polled.wait(max(0.0, self._wait_until - time.monotonic()))
-        self._asked = True
-        return self._copy.tables
+        self._asked, tables = True, self._copy.tables
+        if not self._has_answered and (self._polled.is_set() or not tables):
+            self._warn_of_start()
+        return tables
 
     def close(self) -> None:
         """Stop the thread, and send the last counts if that takes less than `_CLOSING_SECONDS`."""
@@ -100,16 +103,27 @@ class Fleet:
 
     def _poll(self) -> None:
         try:
-            self._copy.follow(self._client.revisions(), self._client.table)
+            self._copy.follow(self._client.revisions(), self._client.served)
+            self._has_answered = True
         finally:
             digests, asked = self._copy.digests, self._asked
             self._polled.set()
+            if self._asked and not self._has_answered:
+                self._warn_of_start()
             if digests != self._running_digests and asked and not self._stopped.is_set():
                 self._on_change()
                 log.info("new tables from %s are in force", self._client.address.base)
                 if self._records:
                     self._note_captures(self._records.totals())
             self._running, self._running_digests = self._copy.revisions, digests
+
+    def _warn_of_start(self) -> None:
+        """Say that the host runs without the server's present rows. It is worth a warning since graphs keep kernels."""
+        start, lack = ("with its last copy of the", "newer") if self._copy.tables else ("without the", "server's")
+        warn_once(
+            f"{self._client.address.base} has not answered, so this host starts {start} server's tables. CUDA graphs "
+            f"that are captured now lack the {lack} rows until the engine restarts; other calls get them as they arrive"
+        )
 
     def _note_captures(self, totals: Totals) -> None:
         """Record that CUDA graphs captured since the last check hold kernels of the revisions in use until now."""

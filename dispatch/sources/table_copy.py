@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from tuning_tables import Table, TableError, codec, read_table
 from tuning_tables.files import write_atomically
+from tuning_tables.layering import Served
 from tuning_tables.remote import Listing, Revision
 
 from ..logs import warn_once
@@ -20,32 +21,32 @@ class TableCopy:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held: dict[str, tuple[Revision, Table]] = {}
+        self._held: dict[str, tuple[Revision, Served]] = {}
         with suppress(OSError, ValueError):
             for revision in _LISTING.validate_json((folder / "listing").read_bytes()):
                 with suppress(TableError):
-                    self._held[_key(revision)] = revision, read_table(folder / f"{revision.digest}.json")
+                    self._held[_key(revision)] = revision, self._read(revision)
 
     @property
-    def tables(self) -> list[Table]:
-        return [table for _, table in self._held.values()]
+    def tables(self) -> list[Served]:
+        return [served for _, served in self._held.values()]
 
     @property
     def revisions(self) -> dict[str, int]:
         return {key: revision.revision for key, (revision, _) in self._held.items()}
 
     @property
-    def digests(self) -> list[str]:
-        """The tables' content digests. Unlike revision numbers, they stay unique after a server loses its data."""
-        return [revision.digest for revision, _ in self._held.values()]
+    def digests(self) -> list[tuple[str, int | None]]:
+        """The tables' digests and bases. Unlike revision numbers, they stay unique after a server loses its data."""
+        return [(revision.digest, revision.base) for revision, _ in self._held.values()]
 
-    def follow(self, listing: Sequence[Revision], fetch: Callable[[Revision], Table]) -> None:
+    def follow(self, listing: Sequence[Revision], fetch: Callable[[Revision], Served]) -> None:
         """Fetch the listed revisions that have changed. If one cannot be read, the previous revision is kept."""
         held = {}
         for revision in listing:
             if before := self._held.get(_key(revision)):
                 held[_key(revision)] = before
-            if before and before[0].digest == revision.digest:
+            if before and (before[0].digest, before[0].base) == (revision.digest, revision.base):
                 held[_key(revision)] = revision, before[1]
                 continue
             try:
@@ -57,8 +58,20 @@ class TableCopy:
         if changed:
             self._save()
 
+    def _paths(self, revision: Revision) -> tuple[Path, Path]:
+        """Return the files of a revision's table and of its base."""
+        return self._folder / f"{revision.digest}.json", self._folder / f"{revision.digest}-{revision.base}.json"
+
+    def _read(self, revision: Revision) -> Served:
+        own, base = self._paths(revision)
+        table = read_table(own)
+        return Served(table, table if revision.shipped else read_table(base) if revision.base else None)
+
     def _save(self) -> None:
-        files = {self._folder / f"{revision.digest}.json": table for revision, table in self._held.values()}
+        files: dict[Path, Table] = {}
+        for revision, (table, base) in self._held.values():
+            own, of_base = self._paths(revision)
+            files |= {own: table} | ({of_base: base} if base and not revision.shipped else {})
         try:
             for path, table in files.items():
                 write_atomically(path, codec.dumps(table).encode(), durable=False)

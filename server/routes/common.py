@@ -71,6 +71,11 @@ def page(items: Sequence[_Item], limit: int, offset: int, response: Response) ->
     return list(items[offset : offset + limit])
 
 
+def server_url(request: Request) -> str:
+    """Return this server's URL as the client reached it, for the commands that it suggests."""
+    return str(request.base_url).rstrip("/")
+
+
 def matches(header: str | None, tag: str) -> bool:
     """Return whether an If-Match or If-None-Match header names the tag."""
     named = (each.strip().removeprefix("W/").strip('"') for each in (header or "").split(","))

@@ -13,6 +13,7 @@ from tuning_tables.estimate import DEFAULT_MS, MAX_MS, MAX_SHAPES, Estimate, est
 from tuning_tables.models.presets import PRESETS, find_preset
 from tuning_tables.models.serving import Serving, config_workload, preset_workload
 from tuning_tables.rows import Text
+from tuning_tables.table import name_from
 from tuning_tables.workload import Shape, Workload
 
 from ..errors import RefusalError
@@ -90,6 +91,13 @@ def _one_at_a_time() -> Iterator[None]:
         _places.release()
 
 
+def _name_in(config: dict[str, Any]) -> str:
+    """Return a name for the model of a config.json, which can also name its table."""
+    names = (config.get(field) for field in ("_name_or_path", "model_type"))
+    name = next((each for each in names if isinstance(each, str) and each), "model")
+    return name_from(name.rstrip("/").rpartition("/")[2])
+
+
 @_one_at_a_time()
 def answer(service: Service, question: PostedEstimateRequest) -> Estimate:
     """Return the estimate for a request. The web page calls this too."""
@@ -107,7 +115,10 @@ def answer(service: Service, question: PostedEstimateRequest) -> Estimate:
         shapes = tuple(Shape(**dict(shape)) for shape in question.shapes)
         workload = Workload("model", shapes, engine=question.engine)
     elif question.config is not None:
-        workload, words = config_workload("model", question.config, serving), ["--model", "config.json"]
+        workload, words = (
+            config_workload(_name_in(question.config), question.config, serving),
+            ["--model", "config.json"],
+        )
     elif preset := find_preset(question.model or ""):
         workload, words = preset_workload(preset, serving), ["--model", preset.name]
     else:

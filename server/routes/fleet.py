@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Query, Response
+from fastapi import APIRouter, Body, Query, Request, Response
 
-from ..schemas import Device, Host, RankedMiss, Receipt, Report, ReportBody
+from ..schemas import Device, Engine, Host, RankedMiss, Receipt, Report, ReportBody
 from ..settings import MAX_PAGE
-from .common import TOKEN, JsonRoute, Limit, Offset, State, page
+from .common import TOKEN, JsonRoute, Limit, Offset, State, page, server_url
 
 router = APIRouter(prefix="/v1", tags=["fleet"], route_class=JsonRoute)
 
@@ -21,18 +21,23 @@ def report(service: State, report: Annotated[ReportBody, Body()]) -> Receipt:
 @router.get("/misses")
 def list_misses(
     service: State,
+    request: Request,
     response: Response,
     device: Device | None = None,
     op: str | None = None,
+    engine: Engine | None = None,
     captured: Annotated[bool, Query(description="The list of those met during CUDA graph capture.")] = False,
     limit: Limit = 100,
     offset: Offset = 0,
 ) -> list[RankedMiss]:
-    """The misses that no table on stable cures, costliest first."""
-    shown = page(
-        [each for each in service.open_misses(device, op) if each.captured == captured], limit, offset, response
+    """The misses that no table on stable cures for their engine, costliest first."""
+    chosen = [each for each in service.open_misses(device, op, engine) if each.captured == captured]
+    shown, url = page(chosen, limit, offset, response), server_url(request)
+    channels = {name: service.cure_channel(name) for name in {each.device for each in shown}}
+    listed = (
+        each.to_json() | {"cost_us": each.cost_us, "cure": each.cure_on(url, channels[each.device])} for each in shown
     )
-    return [RankedMiss.model_validate(each.to_json() | {"cost_us": each.cost_us, "cure": each.cure}) for each in shown]
+    return list(map(RankedMiss.model_validate, listed))
 
 
 @router.get("/hosts")

@@ -12,9 +12,23 @@ from fastapi.responses import StreamingResponse
 from tuning_tables import InputError
 from tuning_tables.file_formats import export_table
 from tuning_tables.file_formats.engine_moe import ENGINE_FORMATS, engine_files
+from tuning_tables.review import counts
 
+from .. import publishing
 from ..errors import RefusalError
-from ..schemas import Channel, Device, Difference, Name, Number, Promotion, RevisionInfo, Rollback, StoredTable
+from ..schemas import (
+    FORCE,
+    Channel,
+    Device,
+    Difference,
+    Effects,
+    Name,
+    Number,
+    Promotion,
+    RevisionInfo,
+    Rollback,
+    StoredTable,
+)
 from ..settings import MAX_PAGE
 from .common import TOKEN, JsonRoute, Limit, Offset, State, matches, page
 
@@ -114,10 +128,14 @@ def put_table(
     channel: Channel = "stable",
     message: Annotated[str, Query(max_length=200, pattern=_PRINTABLE, description="Why it is published.")] = "",
     publisher: Annotated[str, Query(max_length=100, pattern=_PRINTABLE, description="Who publishes it.")] = "",
+    force: Annotated[bool, Query(description=FORCE)] = False,
     if_match: Condition = None,
     if_none_match: Condition = None,
 ) -> RevisionInfo:
-    """Publish a revision: 201 if it is new, and 200 if the channel has this very table already."""
+    """Publish a revision: 201 if it is new, and 200 if the channel has this very table already.
+
+    409 says that it would make an engine slower, or displace a waiting canary.
+    """
 
     def agreed(present: RevisionInfo | None) -> bool:
         if present is None:
@@ -126,8 +144,7 @@ def put_table(
 
     table = service.checked(request.scope.pop("table"), device, name)
     publisher = publisher or (request.client.host[:100] if request.client else "")
-    info, created = service.tables.publish(table, channel, agreed, message=message, publisher=publisher)
-    service.refresh((info, table))
+    info, created = publishing.push(service, table, channel, agreed, force=force, message=message, publisher=publisher)
     response.status_code, response.headers["ETag"] = 201 if created else 200, f'"{info.digest}"'
     return info
 
@@ -161,18 +178,21 @@ def diff(
     """What changed between two revisions, as `tuner diff` tells it. With neither named, what promoting will change."""
     after = service.tables.find(device, name, "canary", new)
     before = service.tables.find(device, name, revision=old) if old else service.head(device, name, "stable")
+    service.refresh()
     found = service.compare(before, after)
     shown = [change.to_json() for change in page(found.changes, limit, offset, response)]
-    return Difference(counts=found.counts, header=found.settings, changes=shown)
+    engines = {
+        caller: Effects(counts=counts(effects), changes=[each.to_json() for each in effects[offset : offset + limit]])
+        for caller, effects in service.review(before, after).items()
+    }
+    return Difference(engines=engines, counts=found.counts, header=found.settings, changes=shown)
 
 
 @router.post("/{device}/{name}/promote", dependencies=TOKEN)
 def promote(service: State, device: Device, name: Name, move: Promotion | None = None) -> RevisionInfo:
-    """Point a channel at a revision."""
-    move = move or Promotion(revision=None)
-    info = service.tables.promote(device, name, move.channel, move.revision)
-    service.refresh()
-    return info
+    """Point a channel at a revision. 409 says that it would make an engine slower, or displace a waiting canary."""
+    move = move or Promotion(revision=None, force=False)
+    return publishing.promote(service, device, name, move.channel, move.revision, force=move.force)
 
 
 @router.post("/{device}/{name}/rollback", dependencies=TOKEN)

@@ -14,7 +14,7 @@ from tuning_tables import InputError
 
 from .schema import counters
 
-SCHEMA_REVISION = "0002"
+SCHEMA_REVISION = "0003"
 _MIGRATION_LOCK = 0x67656D6D
 
 

@@ -1,6 +1,6 @@
 """The database's tables as they are now. A change here needs a migration, and a test holds the two together."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text, false
 
 metadata = MetaData()
 
@@ -22,6 +22,8 @@ revisions = Table(
     Column("content", LargeBinary, nullable=False),  # the stored JSON, compressed by zlib
     Column("message", Text, nullable=False, server_default=""),
     Column("publisher", Text, nullable=False, server_default=""),
+    Column("base", Integer),  # the shipped revision that it was made from, or 0; null if schema 0002 stored it
+    Column("upgrade", Boolean, nullable=False, server_default=false()),
 )
 
 channels = Table(

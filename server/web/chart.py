@@ -3,11 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import count
 from typing import NamedTuple
 
-from tuning_tables import Row
+from tuning_tables import Row, Table
+from tuning_tables.gains import plotted_speedups
 from tuning_tables.keys import WeightKey
-from tuning_tables.rivals import baseline_names
 
 from .weight_labels import weight_text
 
@@ -22,25 +23,29 @@ class Chart(NamedTuple):
     lines: list[tuple[str, str]]
     """Each weight's label and points."""
     x_ticks: list[tuple[float, int]]
-    y_ticks: list[tuple[float, float]]
+    y_ticks: list[tuple[float, str]]
     left_out: int
 
 
-def charts(rows: Iterable[Row]) -> list[Chart]:
-    """Return a chart for each op that has measured rows."""
-    by_op: dict[str, dict[WeightKey, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+def charts(table: Table, rows: Iterable[Row], engine: str | None = None) -> list[Chart]:
+    """Return a chart for each op that has measured rows among a table's `rows`. It is over an engine, if they raced."""
+    by_op: dict[str, list[Row]] = defaultdict(list)
     for row in rows:
         if row.speedup and not row.is_fallback:
-            by_op[row.op][row.key].append((row.origin.m or row.m or row.m_min, min(row.speedup, 100)))
-    return [_chart(op, weights) for op, weights in sorted(by_op.items())]
+            by_op[row.op].append(row)
+    return [_chart(op, *plotted_speedups(group, table.limits.arch, engine)) for op, group in sorted(by_op.items())]
 
 
-def _chart(op: str, weights: dict[WeightKey, list[tuple[int, float]]]) -> Chart:
+def _chart(op: str, baseline: str, measured: Iterable[tuple[Row, float]]) -> Chart:
+    weights: dict[WeightKey, list[tuple[int, float]]] = defaultdict(list)
+    for row, speedup in measured:
+        weights[row.key].append((row.origin.m or row.m or row.m_min, speedup))
     shown = {
         weight: sorted(points)[:: 1 + len(points) // 200] for weight, points in sorted(weights.items())[:_MOST_LINES]
     }
     sizes, speedups = zip(*(point for points in shown.values() for point in points), strict=True)
-    step = next(step for step in (0.1, 0.2, 0.5, 1, 5, 25) if max(*speedups, 1) - min(*speedups, 1) <= 5 * step)
+    steps = (digit * 10.0**power for power in count(-1) for digit in (1, 2, 5))
+    step = next(step for step in steps if max(*speedups, 1) - min(*speedups, 1) <= 5 * step)
     low, high = math.floor(min(*speedups, 1) / step), math.ceil(max(*speedups, 1.01) / step)
     first, last = math.floor(math.log2(min(sizes))), math.ceil(math.log2(max(sizes) + 0.5))
 
@@ -55,5 +60,5 @@ def _chart(op: str, weights: dict[WeightKey, list[tuple[int, float]]]) -> Chart:
         (weight_text(key), " ".join(f"{x(m)},{y(s)}" for m, s in points[:1] + points)) for key, points in shown.items()
     ]
     x_ticks = [(x(2**power), 2**power) for power in range(first, last + 1, 1 + (last - first) // 7)]
-    y_ticks = [(y(level * step), round(level * step, 1)) for level in range(low, high + 1)]
-    return Chart(op, baseline_names(shown), lines, x_ticks, y_ticks, len(weights) - len(shown))
+    y_ticks = [(y(level * step), f"{level * step:.4g}") for level in range(low, high + 1)]
+    return Chart(op, baseline, lines, x_ticks, y_ticks, len(weights) - len(shown))

@@ -1,8 +1,10 @@
 """The page that estimates what the tables would save on a model."""
 
 from collections.abc import Mapping
+from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import HTMLResponse
 from pydantic import ValidationError
 
@@ -14,16 +16,32 @@ from tuning_tables.models.presets import PRESETS
 
 from ..routes.common import State
 from ..routes.estimate import PostedEstimateRequest, answer
+from ..service import Service
 from .rendering import render
 
 router = APIRouter()
 
+_MAX_FIELDS = 100
 _BLANK = {"model": "llama-8b-fp8", "config": "", "tp": "", "ep": "", "engine": "vllm", "device": "h100-sxm"}
 
 
 @router.get("/estimate")
 def estimate_page(service: State, request: Request) -> HTMLResponse:
-    form = {name: request.query_params.get(name, blank).strip() for name, blank in _BLANK.items()}
+    return _page(service, request, request.query_params)
+
+
+@router.post("/estimate")
+async def posted_estimate_page(service: State, request: Request) -> HTMLResponse:
+    """The form is posted, since a config may be longer than a URL can be."""
+    try:
+        fields = parse_qsl((await request.body()).decode(), max_num_fields=_MAX_FIELDS)
+    except ValueError:
+        raise InputError(f"the form must be URL-encoded, with up to {_MAX_FIELDS} fields") from None
+    return await run_in_threadpool(_page, service, request, dict(fields))
+
+
+def _page(service: Service, request: Request, given: Mapping[str, str]) -> HTMLResponse:
+    form = {name: given.get(name, blank).strip() for name, blank in _BLANK.items()}
     result, fault = None, None
     try:
         result = answer(service, _question(form))

@@ -1,5 +1,6 @@
 """The overview at `/`: canaries in flight, a lookup, misses, hosts and tables."""
 
+from functools import cache, lru_cache
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -13,7 +14,7 @@ from ..schemas import Host, RevisionInfo
 from ..service import Service
 from . import lookup_form
 from .canaries import in_flight, rollout
-from .chart import charts
+from .chart import Chart, charts
 from .rendering import Page, render
 
 router = APIRouter()
@@ -46,8 +47,11 @@ def overview(
         request,
         "overview.html",
         canaries=canaries._replace(items=[rollout(service, info, hosts) for info in canaries.items]),
+        upgrades=sum(info.upgrade for info in in_flight(service)),
         form=form,
-        ops=list(Op),
+        ops={op: lookup_form.fields_of(op) for op in Op},
+        dimensions=lookup_form.FIELDS,
+        cure_channel=cache(service.cure_channel),
         devices=lookup_form.devices(service),
         found=found,
         fault=fault,
@@ -61,4 +65,15 @@ def overview(
 def _summary(service: Service, info: RevisionInfo, hosts: list[Host]) -> dict[str, Any]:
     rows = table.rows if (table := service.views["canary"].table(info)) else ()
     stale = sum(map(bool, map(staleness(hosts, info.device), rows)))
-    return {"device": info.device, "info": info, "charts": charts(rows), "stale": stale}
+    return {
+        "device": info.device,
+        "info": info,
+        "charts": _charts(service, info.device, info.name, info.revision) if table else [],
+        "stale": stale,
+    }
+
+
+@lru_cache(2 * _TABLES)
+def _charts(service: Service, device: str, name: str, revision: int) -> list[Chart]:
+    table = service.table(service.tables.find(device, name, revision=revision))
+    return charts(table, table.rows)

@@ -11,9 +11,13 @@ import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 
+from tuning_tables import review
 from tuning_tables.errors import printable
-from tuning_tables.rivals import baseline_name
+from tuning_tables.gains import engine_speedups, gain_text
+from tuning_tables.keys import ENGINES
+from tuning_tables.misses import push_options
 
+from ..routes.common import server_url
 from . import chart, weight_labels
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; frame-ancestors 'none'"
@@ -26,7 +30,10 @@ _templates = jinja2.Environment(
     finalize=lambda value: printable(value) if type(value) is str else value,  # text may be pasted into a terminal
 )
 _templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weight_labels.weight_text}
-_templates.globals["baseline_name"] = baseline_name
+_templates.globals |= {"gain_text": gain_text, "engine_speedups": engine_speedups, "engines": ENGINES}
+_templates.globals |= {"caller_name": review.caller_name, "effect_counts": review.counts, "effect_words": review.WORDS}
+_templates.globals |= {"all_worst_first": review.all_worst_first, "is_refused": review.slows_an_engine}
+_templates.globals["push_options"] = push_options
 _templates.filters["quoted"] = shlex.quote
 _templates.filters["when"] = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
 
@@ -56,6 +63,5 @@ def render(request: Request, template: str, **values: Any) -> HTMLResponse:
         return f"?{urlencode({name: value for name, value in query.items() if value not in (None, '')})}"
 
     root = "../" * (request.scope["path"].count("/") - 1)
-    server = str(request.base_url).rstrip("/")
-    text = _templates.get_template(template).render(values, root=root, link=link, server=server)
+    text = _templates.get_template(template).render(values, root=root, link=link, server=server_url(request))
     return HTMLResponse(text, headers={"Content-Security-Policy": _POLICY})

@@ -1,5 +1,6 @@
 """A table's page: a comparison, plots, revisions and rows."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
@@ -7,14 +8,16 @@ from fastapi.responses import HTMLResponse
 from pydantic import BeforeValidator
 
 from tuning_tables import Table
+from tuning_tables.diff import Change
 from tuning_tables.file_formats.engine_moe import ENGINE_FORMATS
 from tuning_tables.file_formats.mojo import max_can_express
 from tuning_tables.keys import engine_of
+from tuning_tables.review import Effect, all_worst_first
 
 from ..hosts import staleness
 from ..routes.common import Offset, State
 from ..routes.tables import get_table
-from ..schemas import Device, Name, Number
+from ..schemas import Device, Engine, Name, Number
 from .canaries import rollout
 from .chart import charts
 from .rendering import Page, render
@@ -39,7 +42,9 @@ def table_page(
     op: _Filter = "",
     weight: _Filter = "",
     m: Annotated[Number | None, BeforeValidator(lambda text: text or None)] = None,
+    engine: Annotated[Engine | None, BeforeValidator(lambda text: text or None)] = None,
     offset: Offset = 0,
+    effects_offset: Offset = 0,
     changes_offset: Offset = 0,
     revisions_offset: Offset = 0,
     foreign_offset: Offset = 0,
@@ -54,11 +59,13 @@ def table_page(
     passes = weight_filter(table, op, weight)
     chosen = [row for row in table.rows if passes(row.key)]
     foreign = [(key, row) for row in table.foreign_rows if passes(key := foreign_key(row))]
-    changes = [
-        change
-        for change in (comparison.changes if comparison else ())
-        if passes(change.key) and (m is None or change.bucket.holds(m))
-    ]
+    effects = service.review(base, info) if comparison else {}
+
+    def filtered(listed: Iterable[Change | Effect]) -> list[Change | Effect]:
+        return [each for each in listed if passes(each.key) and (m is None or each.bucket.holds(m))]
+
+    changes = filtered(comparison.changes if comparison else ())
+    shown = filtered(each for each in all_worst_first(effects) if engine in (None, each.caller))
     keys = dict.fromkeys([*(row.weight for row in table.rows), *map(foreign_key, table.foreign_rows)])
     history = service.tables.history(device, name, _REVISIONS, revisions_offset)
     total = service.tables.count_revisions(device, name)
@@ -72,13 +79,16 @@ def table_page(
         canary=canary,
         base=base,
         comparison=comparison,
+        effects=effects,
+        shown_effects=Page.of(shown, effects_offset, _CHANGES, "effects_offset"),
+        arch=table.limits.arch,
         rollout=pending,
         hosts=Page.of(users, hosts_offset, _HOSTS, "hosts_offset"),
         changes=Page.of(changes, changes_offset, _CHANGES, "changes_offset"),
-        chosen={"op": op, "weight": weight, "m": m or ""},
+        chosen={"op": op, "weight": weight, "m": m or "", "engine": engine or ""},
         ops=sorted({key.op for key in keys}),
         weights=list(dict.fromkeys(map(weight_text, keys)))[:_SUGGESTED_WEIGHTS],
-        charts=charts(chosen),
+        charts=charts(table, chosen, engine),
         history=Page(history, revisions_offset, _REVISIONS, total, "revisions_offset"),
         rows=Page.of([row for row in chosen if m is None or row.bucket.holds(m)], offset, _ROWS, "offset"),
         foreign=Page.of(

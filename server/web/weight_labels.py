@@ -1,5 +1,6 @@
 """Labels for weights, and the table page's filter on them."""
 
+import re
 from collections.abc import Callable
 from functools import cache
 
@@ -8,6 +9,8 @@ from tuning_tables.keys import WILDCARD, WeightKey, dims_of, dims_text
 from tuning_tables.rows import ForeignRow
 
 _NO_DIMENSIONS = {"op", "m_min", "m", "n", "k", "batch_invariant", "config", "time_us", "baseline_us", "origin"}
+_TIMES = re.compile(r"(?<=\d)\s*[x*\N{MULTIPLICATION SIGN}]\s*(?=\d)")
+_SIZE_WORD = re.compile(r"\d+x\d+|([nk]=)?\d+")
 
 
 def weight_text(key: WeightKey) -> str:
@@ -24,13 +27,20 @@ def foreign_key(row: ForeignRow) -> WeightKey:
 
 
 def weight_filter(table: Table, op: str, weight: str) -> Callable[[WeightKey], bool]:
-    """Return a test for keys whose label has each word of `weight`. A wildcard passes for the shapes it serves."""
-    wanted = set(weight.lower().replace(" x ", "x").replace(",", " ").split())
-    served = {f"{n}x{k}" for n, k in table.shapes} or {word for word in wanted if word.replace("x", "").isdecimal()}
+    """Return a test for keys that fit each word of `weight`, such as 4096, 6144x4096, N=6144 or experts=128.
+
+    A wildcard passes for the shapes that it serves.
+    """
+    wanted = set(re.sub(r"\s*=\s*", "=", _TIMES.sub("x", weight.lower())).replace(",", " ").split())
 
     @cache
     def passes(key: WeightKey) -> bool:
         missing = wanted - set(weight_text(key).lower().split())
-        return op in ("", key.op) and (not missing or (key.n == WILDCARD and missing <= served))
+        if key.n == WILDCARD and not table.shapes:
+            return op in ("", key.op) and all(map(_SIZE_WORD.fullmatch, missing))
+        shapes = table.shapes if key.n == WILDCARD else [key.shape]
+        return op in ("", key.op) and any(
+            missing <= {f"{n}x{k}", str(n), str(k), f"n={n}", f"k={k}"} for n, k in shapes
+        )
 
     return passes

@@ -16,7 +16,7 @@ def database_url(request):
 def start(tmp_path, monkeypatch):
     """Starts a server in this process, with one small shipped table, and gives a client that may publish."""
     write_table(table(row(n=64), name="shipped"), tmp_path / "shipped")
-    monkeypatch.setattr("gemm_dispatch_server.service.SHIPPED_TABLES", tmp_path / "shipped")
+    monkeypatch.setattr("gemm_dispatch_server.upgrades.SHIPPED_TABLES", tmp_path / "shipped")
     apps = []
 
     def start(**settings):

@@ -1,21 +1,11 @@
-"""Shipped tables, and revisions that cannot be read."""
+"""Revisions that cannot be read."""
 
 import zlib
 
 from gemm_dispatch_server.storage.schema import revisions
 from tests.builders import row, table
 from tests.server.uploads import ASKED, MINE, put
-from tuning_tables import codec, write_table
-
-
-def test_a_shipped_table_follows_the_release_until_somebody_publishes_it(start, tmp_path):
-    path = "/v1/tables/h100-sxm/shipped"
-    start()
-    write_table(table(row(n=72), name="shipped"), tmp_path / "shipped")
-    put(client := start(), table(name="shipped"), path)
-    assert [each["shipped"] for each in client.get(f"{path}/revisions").json()] == [False, True, True]
-    write_table(table(row(n=80), name="shipped"), tmp_path / "shipped")
-    assert start().get(path).json()["rows"] == []
+from tuning_tables import codec
 
 
 def test_a_revision_that_cannot_be_read_costs_only_itself_and_can_be_rolled_back(start):

@@ -44,7 +44,7 @@ def test_the_whole_loop_on_replayed_trials(server, cli, monkeypatch):
     monkeypatch.setattr("tuner.measure.gpus.usable_gpus", list)
     client, x = Client(server.url, TOKEN), torch.ones(8, 8, dtype=torch.bfloat16)
     for device in ("h100-sxm", "h200"):  # or their rows would cure the miss below
-        client.publish(table(name="llama_8b_fp8", device=device), merge=False)
+        client.publish(table(name="llama_8b_fp8", device=device), merge=False, force=True)
     follow(server.url, allow_replayed=True)
     for _ in range(3):
         dispatch.linear(x, x)
@@ -108,7 +108,8 @@ def test_a_host_answers_as_the_server_does_once_shipped_rows_are_taken_out(serve
         wait_until(lambda: [dispatch.lookup(m, 6144, 4096, device="h100").to_json() for m in (8, 512)] == theirs)
         return ["borrowed" in answer["reason"] for answer in theirs]
 
-    Client(f"{server.url}?channel=canary", TOKEN).publish(table(row(n=6144, k=4096), name="llama_8b_fp8"), merge=False)
+    smaller = table(row(n=6144, k=4096), name="llama_8b_fp8")
+    Client(f"{server.url}?channel=canary", TOKEN).publish(smaller, merge=False, force=True)
     assert (answers("stable"), answers("canary")) == ([False, False], [False, True])
     assert cli("rollback", "llama_8b_fp8", "--device", "h100", "--withdraw", "--server", server.url).status == 0
     assert answers("stable") == [True, True]
@@ -253,7 +254,8 @@ def test_a_bad_server_never_breaks_a_gemm(manner, caplog):
         wait_until(lambda: requests and (manner == "silence" or caplog.records))
         done.wait(0.5)
         assert manner != "patience" or requests == ["GET"]
-        assert len(caplog.records) <= 2
+        starts = [each for each in caplog.messages if "lack the server's rows" in each]
+        assert (len(starts), len(caplog.records) - len(starts) <= 2) == (1, True)
         done.set()
         runtime.reset()
         mock.shutdown()

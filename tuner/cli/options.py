@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tuning_tables import Entry, InputError, Op, Table, device_slug, find_tables, parse_op
+from tuning_tables import Entry, InputError, Op, device_slug, find_tables, parse_op
 from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.keys import Dims, WeightKey, canonical_dims, parse_dims
+from tuning_tables.layering import Served
 from tuning_tables.models.serving import parse_engine
 from tuning_tables.ops import MAX_DIMENSION, dims_fault
 
@@ -67,6 +68,9 @@ Server = Annotated[
     str,
     typer.Option("--server", "--url", envvar="TUNER_SERVER", help="The server's URL, such as http://127.0.0.1:8642."),
 ]
+Force = Annotated[
+    bool, typer.Option("--force", help="Go ahead even if an engine gets slower, or a waiting canary is displaced.")
+]
 Channel = Annotated[str | None, typer.Option(help="stable or canary.")]
 
 _MAX_VALUES = 1000
@@ -115,8 +119,18 @@ def connect(url: str, channel: str | None = None) -> "Client":
     return Client(url, os.environ.get("TUNER_TOKEN") or os.environ.get("DISPATCH_TOKEN"))
 
 
-def fetch_tables(url: str) -> list[Table]:
+def fetch_tables(url: str) -> list[Served]:
     return connect(url).tables()
+
+
+def device_on_server(client: "Client", name: str, device: str | None) -> str:
+    """Return the named device, or else the only one for which the client's channel has a table of this name."""
+    if device is not None:
+        return device
+    devices = sorted({each.device for each in client.revisions() if each.name == name})
+    if len(devices) != 1:
+        raise InputError(f"choose --device from {', '.join(devices)}" if devices else f"the server has no table {name}")
+    return devices[0]
 
 
 def default_device(device: str | None) -> str:

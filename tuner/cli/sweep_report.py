@@ -6,12 +6,13 @@ from typing import Any
 from tuning_tables import Op, Row
 from tuning_tables.catalog import is_url
 from tuning_tables.files import expanded, user_tables_dir
-from tuning_tables.keys import dims_of, dims_text, engine_of
+from tuning_tables.keys import ENGINES, dims_of, dims_text, engine_of
 from tuning_tables.miss_file import read_misses
 from tuning_tables.rivals import baseline_names
 from tuning_tables.workload import Workload
 
 from ..measure.cases import tuning_of
+from ..measure.rivals.installed import installed_engines
 from ..measure.trials import trials_dir
 from ..reports.summary import by_shape, geometric_mean, speedups_over_engines
 from ..sweep.sweep import Sweep
@@ -29,6 +30,11 @@ def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant
         misses = misses if any(miss.tunable for miss in misses) else client.misses()
     else:
         misses = read_misses(expanded(source)).misses
+    absent = {miss.caller for miss in misses if miss.tunable and miss.device == device} - {None, *installed_engines()}
+    for engine in sorted(map(str, absent)):
+        note(
+            f"Some of the misses are {engine}'s, which is not installed here. It may not use rows that never raced it."
+        )
     return from_misses(misses, ops=ops, device=device, batch_invariant=batch_invariant) if misses else None
 
 
@@ -56,16 +62,14 @@ def report_of(sweep: Sweep) -> dict[str, Any]:
         "unfinished": sweep.tasks - len(sweep.finished),
         "faults": [each.fault for each in sweep.finished if each.fault],
         "rows": len(table.rows),
-        "shapes": by_shape(table.rows),
+        "shapes": by_shape(table.rows, table.limits.arch),
     }
 
 
 def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
-    header = ("op", "N", "K", "rows", "torch's", "speed-up, M <= 256", "M > 256")
-    columns = ("n", "k", "rows", "torch_rows", "decode_speedup", "prefill_speedup")
-    print_grid(header, ([each["op"] + dims_text(dims_of(each)), *map(each.get, columns)] for each in report["shapes"]))
+    _print_shapes(report["shapes"])
     if any("engine" in each for each in report["shapes"]):
-        say("Where the op names an engine, the speed-up is over the config that the engine would choose itself.")
+        say("Where the op names an engine, the baseline is the config that the engine would choose itself.")
     for remark in filter(None, dict.fromkeys(tuning_of(row.op).report_note for row in sweep.table.rows)):
         say(remark)
     ours = (row for row in sweep.table.rows if not row.is_fallback and not engine_of(row.dims))
@@ -86,6 +90,19 @@ def print_report(sweep: Sweep, report: dict[str, Any]) -> None:
             say("Dispatch uses this table only if DISPATCH_TABLES names its file.")
 
 
+def _print_shapes(shapes: Sequence[dict[str, Any]]) -> None:
+    """Print each weight's speed-ups: over each engine that raced, and then over its baseline."""
+    engines = [engine for engine in ENGINES if any(engine in each["engines"] for each in shapes)]
+    titles = [title for name in (*engines, "baseline") for title in (f"over {name}, M <= 256", "M > 256")]
+
+    def cells(shape: dict[str, Any]) -> list[object]:
+        sides = [*(shape["engines"].get(engine, {}) for engine in engines), shape]
+        speedups = [side.get(phase) for side in sides for phase in ("decode_speedup", "prefill_speedup")]
+        return [shape["op"] + dims_text(dims_of(shape)), *map(shape.get, ("n", "k", "rows", "torch_rows")), *speedups]
+
+    print_grid(("op", "N", "K", "rows", "torch's", *titles), map(cells, shapes))
+
+
 def _print_races(subject: str, rows: Sequence[Row]) -> None:
     """Say what the speed-ups of these rows are over, and how they did against each engine's kernel that they raced."""
     races = [
@@ -93,4 +110,4 @@ def _print_races(subject: str, rows: Sequence[Row]) -> None:
         for rival, speedups in speedups_over_engines(rows).items()
     ]
     raced = f"Over {'; over '.join(races)}." if races else "No engine's kernel raced them."
-    say(f"For {subject}, the speed-up above is over {baseline_names(row.key for row in rows)}. {raced}")
+    say(f"For {subject}, the baseline is {baseline_names(row.key for row in rows)}. {raced}")

@@ -13,8 +13,8 @@ from matplotlib.ticker import ScalarFormatter
 
 from tuning_tables import InputError, Problem, Row, Table, WeightKey
 from tuning_tables.devices import KNOWN_PEAKS
+from tuning_tables.gains import plotted_speedups
 from tuning_tables.keys import dims_text
-from tuning_tables.rivals import baseline_names
 
 from ..measure.trials import dimension_columns
 
@@ -22,7 +22,7 @@ KINDS = ("speedup", "roofline", "search")
 _MOST_LABELS = 10
 
 
-def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame) -> Figure:
+def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame, engine: str | None = None) -> Figure:
     """Return a figure: a speed-up panel for each op, the roofline and the search's progress, where there is data."""
     rows = [row for row in table.rows if row.speedup and not (row.is_wildcard or row.is_fallback)]
     ops = sorted({row.op for row in rows}) if "speedup" in kinds else []
@@ -35,7 +35,7 @@ def draw(table: Table, kinds: Sequence[str], trials: pd.DataFrame) -> Figure:
     figure.suptitle(f"{table.name} on {table.device}", parse_math=False)
     panels = (figure.add_subplot(-(-count // across), across, at + 1) for at in range(count))
     for op in ops:
-        _speedups(next(panels), [row for row in rows if row.op is op])
+        _speedups(next(panels), [row for row in rows if row.op is op], table.limits.arch, engine)
     if roofline:
         _roofline(next(panels), rows, table.device)
     if search:
@@ -60,10 +60,11 @@ def _measured_m(row: Row) -> int:
     return row.origin.m or row.m or row.m_min
 
 
-def _speedups(panel: Axes, rows: Sequence[Row]) -> None:
-    lines: dict[WeightKey, list[tuple[int, float | None]]] = defaultdict(list)
-    for row in sorted(rows, key=_measured_m):
-        lines[row.key].append((_measured_m(row), row.speedup))
+def _speedups(panel: Axes, rows: Sequence[Row], arch: int, engine: str | None) -> None:
+    lines: dict[WeightKey, list[tuple[int, float]]] = defaultdict(list)
+    over, speedups = plotted_speedups(sorted(rows, key=_measured_m), arch, engine)
+    for row, speedup in speedups:
+        lines[row.key].append((_measured_m(row), speedup))
     for key, points in sorted(lines.items()):
         panel.plot(
             *zip(*points, strict=True), marker=".", linewidth=1, label=f"N={key.n} K={key.k}{dims_text(key.dims)}"
@@ -71,7 +72,7 @@ def _speedups(panel: Axes, rows: Sequence[Row]) -> None:
     panel.axhline(1, color="black", linewidth=0.8)
     panel.set_xscale("log", base=2)
     panel.xaxis.set_major_formatter(ScalarFormatter())
-    panel.set(title=rows[0].op, xlabel="M", ylabel=f"speed-up over {baseline_names(lines)}")
+    panel.set(title=rows[0].op, xlabel="M", ylabel=f"speed-up over {over}")
     if len(lines) <= _MOST_LABELS:
         panel.legend(fontsize=7)
 

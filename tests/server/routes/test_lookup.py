@@ -35,7 +35,7 @@ def test_a_batch_takes_dimensions_as_rows_and_misses_have_them(start):
     put(client, table(*rows))
     asked = [ASKED | {"op": each.op} | dict(each.dims) for each in rows]
     assert [each["row"] for each in client.post("/v1/lookup", json=asked).json()] == [each.to_json() for each in rows]
-    page = client.get("/", params=ASKED | {"op": "lora_bf16", "dims": "loras=2,lora_rank=8"}).text
+    page = client.get("/", params=ASKED | {"op": "lora_bf16", "loras": 2, "lora_rank": 8}).text
     assert ("1.25 times the PyTorch fallback" in page, "lora_bf16: speed-up over the PyTorch fallback" in page) == (
         True,
         True,

@@ -14,7 +14,7 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from gemm_dispatch_server.errors import RefusalError
-from gemm_dispatch_server.schemas import Report
+from gemm_dispatch_server.schemas import CHANNELS, Report
 from gemm_dispatch_server.storage import Database, ReportStore, TableStore
 from gemm_dispatch_server.storage.database import counter
 from gemm_dispatch_server.storage.schema import metadata
@@ -125,7 +125,7 @@ def test_of_publishers_who_saw_one_revision_only_one_wins(replicas):
 
     def publish(m):
         try:
-            return TableStore(replicas[m % 2]).publish(version(m), agreed=lambda now: now.digest == seen.digest)[1]
+            return TableStore(replicas[m % 2]).publish(version(m), seen=dict.fromkeys(CHANNELS, seen))[1]
         except RefusalError as refusal:
             return refusal.status
 

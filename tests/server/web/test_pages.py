@@ -9,7 +9,8 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from tests.builders import row, sm90, table
+from tests.builders import raced, row, sm90, table
+from tests.server.routes.test_estimate import CONFIG
 from tests.serving import HOST_TOKEN, TOKEN, bearer, running_server
 from tests.waiting import wait_until
 from tuning_tables import codec
@@ -42,7 +43,7 @@ def flags(database_url):
 
 @pytest.fixture
 def url(tmp_path, flags):
-    with running_server(tmp_path, *flags) as server:
+    with running_server(tmp_path, "--allow-replayed", *flags) as server:
         yield server.url
 
 
@@ -101,13 +102,14 @@ def test_what_promoting_will_change(page, url, cli, monkeypatch):
     text = page.inner_text(".canary")
     for expected in ("1 slower; 99 lost; 600 faster", "opt_in was False, and is True", f"by ada: {MARKUP}"):
         assert expected in text
-    assert "no row; M=1 goes to torch" in text
+    assert "Direct calls: ranges of M: 700 lost." in text and "used only when it is named" in text
     assert "1 on the canary, 2 on stable, 1 on neither" in text
-    assert re.match(r"slower\s+0.50.\s+fp8_row\s+9616x256", page.inner_text(".canary tr:nth-child(2)"))
+    assert re.match(r"lost\s+0.80.\s+direct\s+fp8_row\s+16x256", page.inner_text(".canary tr:nth-child(2)"))
     command = page.inner_text(".canary code")
     assert_fits_a_phone(page)
 
     follow(page, "text=See all 700 changes")
+    assert re.match(r"slower\s+0.50.\s+fp8_row\s+9616x256", page.inner_text("#changes tr:nth-child(2)"))
     assert ("lost" in page.inner_text("#changes"), "faster" in page.inner_text("#changes")) == (True, False)
     assert page.locator("#host-list tr").count() == 1 + 4
     assert_fits_a_phone(page)
@@ -142,7 +144,7 @@ def test_lookups_filters_and_rows_of_other_kinds(page, url):
     report(url, "a", versions={"driver": "580"})
 
     def ask(expected, **fields):
-        form = {"m": 8, "n": 512, "k": 256, "device": "h100", "dims": ""} | fields
+        form = {"m": 8, "n": 512, "k": 256, "device": "h100"} | fields
         page.select_option("[name=channel]", form.pop("channel", "stable"))
         for name, text in form.items():
             page.fill(f"[name={name}]", str(text))
@@ -151,13 +153,12 @@ def test_lookups_filters_and_rows_of_other_kinds(page, url):
         return page.inner_text("#answer")
 
     publish(url, table(row(1, 8, n=4096, k=4096), name="other"), "canary")
-    visit(page, url, "revision 2", "a table that stable does not have", "M=1 goes to h100-sxm/")
+    visit(page, url, "revision 2", "a table that stable does not have", "h100-sxm/llama_8b_fp8 serves in its place")
     assert page.locator("svg polyline").count() > 20
     ask("whole numbers", m=MARKUP)
     ask("the known devices are h100-sxm, h200", device="h1000")
     ask("tuner sweep --weight 512x256 --op fp8_row --m 65", m=65)
     assert "tuner" not in ask("multiples of 16", n=100)
-    assert "tuner" not in ask("later_experts=128", dims="later_experts=128")
     ask("hit: mine covers", m=65, channel="canary")
     follow(page, "#answer a")
     assert re.fullmatch(r"fp8_row\s+512x256\s+65..128.*", page.inner_text("#rows tr:not(.head)"), re.S)
@@ -220,3 +221,73 @@ def test_downloads_after_signing_in(browser, tmp_path, flags):
         assert page.locator("#downloads a").all_inner_texts() == ["json", "csv", "parquet"]
         refused = httpx.get(f"{server.url}/v1/tables/h100/mine?format=mojo", headers=bearer(HOST_TOKEN))
         assert (refused.status_code, "MAX has no prefetch_bytes" in refused.text) == (409, True)
+
+
+def test_a_canary_that_switches_an_engine_off_says_so_and_its_command_is_refused(page, url, cli, monkeypatch):
+    monkeypatch.setenv("TUNER_TOKEN", TOKEN)
+    publish(url, table(raced(vllm=12, sglang=12)))
+    publish(url, table(raced(vllm=9, sglang=12)), "canary", force=True)
+    visit(page, url, "vllm: ranges of M: 1 lost.", "sglang: no change.", "refused unless you add --force")
+    assert "No config or time" not in page.inner_text(".canary")
+    assert re.search(r"1.20. sm90.*vllm's own kernel.*slower than vllm's", page.inner_text(".canary table"), re.S)
+    command = shlex.split(page.inner_text(".canary code"))[1:]
+    assert [cli(*command, *flags).status for flags in ([], ["--force"])] == [2, 0]
+
+
+def test_the_lookup_form_shows_the_fields_of_its_op_and_ignores_the_others(page, url):
+    def shown(op):
+        page.select_option("[name=op]", op)
+        return [each.get_attribute("name") for each in page.locator(".dimension input:visible").all()]
+
+    def ask(op, **fields):
+        shown(op)
+        for name, text in fields.items():
+            page.fill(f"[name={name}]", str(text))
+        follow(page, "button")
+        return page.inner_text("#answer")
+
+    page.goto(url)
+    assert [shown(op) for op in ("bf16", "grouped_bf16", "lora_bf16", "moe_fp8_block")] == [
+        ["chained"],
+        ["experts"],
+        ["lora_rank", "lora_slices", "loras"],
+        ["experts", "global_experts", "top_k"],
+    ]
+    assert re.fullmatch("moe_fp8_block needs experts and top_k.*", ask("moe_fp8_block", m=16, n=768, k=2048))
+    assert re.search(r"hit: .*, 1\.\d\d times vllm, ", ask("moe_fp8_block", experts=128, top_k=8), re.S)
+    assert ask("fp8_row", n=4096, k=4096).startswith("hit: llama_8b_fp8")
+    assert_fits_a_phone(page)
+
+
+def test_the_command_of_one_miss_tunes_and_publishes_it(page, url, cli, monkeypatch):
+    monkeypatch.setenv("TUNER_TOKEN", TOKEN)
+    monkeypatch.setattr("tuner.measure.gpus.usable_gpus", list)
+    for device in ("h100", "h200"):
+        Client(url, TOKEN).withdraw(device, "llama_8b_fp8")
+    report(url, "h" * 190, [{"device": "h100", "op": "fp8_row", "m": 16, "n": 4096, "k": 4096}])
+    visit(page, url, "4096x4096")
+    page.set_viewport_size({"width": 1000, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 1000
+    done = cli(*shlex.split(page.inner_text("#eager code"))[1:], "--trials", 2)
+    assert "Published as revision 1 on stable" in done.err
+    visit(page, url, "No host has reported a miss that is still open")
+
+
+def test_plots_fill_the_page_and_are_not_clipped(page, url):
+    publish(url, table(row(1, 8, speedup=2), row(9, 16, speedup=400), raced(vllm=11.5)))
+    visit(page, f"{url}/tables/h100/mine", "fp8_row_fast: speed-up over vllm")
+    plot = page.locator("figure").first
+    assert "400" in plot.locator("svg text").all_text_contents() and plot.bounding_box()["width"] > 550
+    assert re.search(r"1.15.\s+1.25.\s+10.00", page.inner_text("#rows"))
+
+
+def test_a_long_config_is_estimated_under_its_name_after_signing_in(browser, tmp_path):
+    config = CONFIG | {"_name_or_path": "someone/Big-Model", "labels": ["x" * 20] * 3000}
+    with running_server(tmp_path, "--private-reads") as server:
+        assert httpx.post(f"{server.url}/estimate", data={"model": "llama-8b-fp8"}).status_code == 401
+        with browser.new_context(http_credentials={"username": "me", "password": HOST_TOKEN}) as context:
+            (page := context.new_page()).goto(f"{server.url}/estimate")
+            assert page.inner_text("#subject").startswith("llama_8b_fp8 in vllm on h100-sxm")
+            page.fill("[name=config]", json.dumps(config))
+            follow(page, "button")
+            assert page.inner_text("#subject") == "big_model in vllm on h100-sxm from the pasted config"

@@ -64,7 +64,9 @@ def test_doctor_counts_stale_and_hidden_rows_and_names_faults(cli):
 def test_export_then_import_changes_nothing(cli, tmp_path, format):
     assert cli("export", "max_llama_405b_fp8", "--format", format, "--out", tmp_path / "rows").status == 0
     (written,) = answer(cli, "import", tmp_path / "rows", "--out", tmp_path)
-    assert answer(cli, "diff", "max_llama_405b_fp8", written["path"]) == {"header": [], "counts": {}, "changes": []}
+    same = {"counts": {}, "changes": []}
+    engines = dict.fromkeys(("vllm", "sglang", "direct"), same)
+    assert answer(cli, "diff", "max_llama_405b_fp8", written["path"]) == same | {"header": [], "engines": engines}
 
 
 def test_an_import_keeps_later_measurements_unless_told_to_replace(cli, tmp_path):

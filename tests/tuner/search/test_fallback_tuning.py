@@ -60,7 +60,7 @@ def test_a_sweep_stores_a_fallback_that_raced_the_engine(gpu, dims, backends):
     assert (tied.config, spare.config.backend, spare.bucket) == (CUBLASLT_13_1_0, "sm90", (33, 64))
     assert under_another_release("vllm").decide(tied.key, 40).row == spare
     assert {problem.dims for problem, _, _ in gpu.raced} == {dims}
-    assert [each["rows"] for each in by_shape([tied, spare])] == [1]
+    assert [each["rows"] for each in by_shape([tied, spare], 90)] == [1]
     gpu.raced.clear()
     assert (sweep(gpu, dims, backends), gpu.raced) == ((tied, spare), [])
 

@@ -63,7 +63,7 @@ def own_rows(name):
 def test_a_sweep_covers_every_m_is_never_slower_than_the_engine_and_exports(cli, monkeypatch, tmp_path, engine):
     gpu = lend(monkeypatch, EngineGpu(engine))
     status, out, err = cli("sweep", "--model", QWEN, "--backend", f"{engine}_moe", "--trials", 6)
-    assert (status, "over the config that the engine would choose" in out) == (0, True), err
+    assert (status, "the baseline is the config that the engine would choose" in out) == (0, True), err
     rows = own_rows("qwen3_30b_a3b_fp8")
     assert {each.key for each in rows} == {layer(engine)}
     for problem in (Problem.of(layer(engine), m) for m in range(1, 301)):
@@ -94,9 +94,7 @@ def test_a_sweep_ends_by_naming_the_engines_kernel_that_it_raced(
     status, out, err = cli("sweep", *weight, "--m", 16, "--trials", 2, "--name", "mine")
     (tuned,) = own_rows("mine")
     raced = f"Over {rival}: {200 / tuned.time_us:.2f}x" if has_engine else "No engine's kernel raced them."
-    assert (status, f"For {subject}, the speed-up above is over the PyTorch fallback. {raced}" in out) == (0, True), (
-        out + err
-    )
+    assert (status, f"For {subject}, the baseline is the PyTorch fallback. {raced}" in out) == (0, True), out + err
 
 
 def test_on_ada_an_engines_kernel_is_tuned_by_default_and_within_the_gpus_limits(cli, monkeypatch):

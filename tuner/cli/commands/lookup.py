@@ -7,7 +7,7 @@ import typer
 from tuning_tables import Index, WeightKey, load_catalog, parse_op, policy
 from tuning_tables.catalog import find_tables
 from tuning_tables.fallback_rows import versions_with
-from tuning_tables.rivals import baseline_name
+from tuning_tables.gains import gain_text
 
 from .. import options
 from ..output import JsonFlag, note, print_json, say
@@ -63,4 +63,5 @@ def command(
     if row := decision.row:
         say(row.config.summary())
         if row.speedup:
-            say(f"{row.time_us:.2f} µs at M={row.origin.m or row.m}, {row.speedup:.2f} times {baseline_name(row.key)}")
+            gains = gain_text(row, decision.matches[0].entry.table.limits.arch, engine)
+            say(f"{gains}; {row.time_us:.2f} µs at M={row.origin.m or row.m}")

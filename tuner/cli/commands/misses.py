@@ -34,6 +34,8 @@ def command(
       tuner misses misses.jsonl
       tuner misses http://127.0.0.1:8642 --device h100 --json
     """
+    from tuning_tables.remote import Address
+
     if not (sources := sources or list(filter(None, [os.environ.get("DISPATCH_MISS_FILE")]))):
         raise InputError("name a miss file or a server, or set DISPATCH_MISS_FILE")
     found = []
@@ -48,8 +50,11 @@ def command(
     if eager[top:] or captured[top:]:
         note(f"Only the costliest {top} are listed; raise --top to see more.")
     eager, captured = eager[:top], captured[:top]
+    server = next((Address.parse(source).base for source in sources if is_url(source)), None)
     if as_json:
-        print_json([miss.to_json() | {"cost_us": miss.cost_us, "cure": miss.cure} for miss in eager + captured])
+        print_json(
+            [miss.to_json() | {"cost_us": miss.cost_us, "cure": miss.cure_on(server)} for miss in eager + captured]
+        )
         return
     for title, group in (("Eager calls", eager), ("Met during graph capture", captured)):
         if group:
@@ -57,16 +62,17 @@ def command(
             cells = (
                 (
                     each.device,
+                    each.caller,
                     op_text(each.weight),
                     each.bucket,
                     each.n,
                     each.k,
                     each.count,
                     each.cost_us / 1e3,
-                    each.cure or each.obstacle,
+                    each.cure_on(server) or each.obstacle,
                 )
                 for each in group
             )
-            print_grid(("device", "op", "M", "N", "K", "calls", "ms", "cure, or why there is none"), cells)
+            print_grid(("device", "engine", "op", "M", "N", "K", "calls", "ms", "cure, or why there is none"), cells)
     if not found:
         say("There are no misses.")

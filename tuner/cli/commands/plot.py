@@ -18,10 +18,13 @@ def command(
     out: Annotated[Path, typer.Option(help="The file to write: .png, .svg or .html.")],
     device: options.Device = None,
     op: options.Ops = None,
+    engine: options.Engine = None,
     kind: Annotated[list[str] | None, typer.Option(help="Any of speedup, roofline and search; by default all.")] = None,
     trials: Annotated[Path | None, typer.Option(help="Parquet trials; by default those of the table's sweeps.")] = None,
 ) -> None:
     """Draw a table's speed-up against M, its roofline, and the progress of its search.
+
+    The speed-up is over --engine, or else over the engine that most rows raced, or else over the rows' baseline.
 
     \b
     Examples:
@@ -44,7 +47,7 @@ def command(
     found = read_trials([trials] if trials else [usual] if usual.exists() else [])
     keys = {row.problem.weight for row in chosen.rows}
     found = found.iloc[[at for problem, places in by_problem(found).items() if problem.weight in keys for at in places]]
-    write_atomically(out, plots.render(plots.draw(chosen, kinds, found), suffix))
+    write_atomically(out, plots.render(plots.draw(chosen, kinds, found, engine), suffix))
     if found.empty and "search" in kinds:
         note("No trials of this table were found, so the search is not drawn; name them with --trials.")
     say(f"Wrote {out}")

@@ -33,11 +33,13 @@ def command(
     ]
     if missing := set(names or ()) - {each.name for each in chosen}:
         raise InputError(f"the server has no table {min(missing)}{f' for {slug}' if slug else ''}")
-    tables = [client.table(each) for each in chosen]
-    if not (out or names):  # a copy in the user's folder would outrank the shipped tables of later releases
-        own = [(each, table) for each, table in zip(chosen, tables, strict=True) if not is_shipped(table)]
+    if out or names:
+        tables = [client.table(each) for each in chosen]
+    else:  # shipped rows in the user's folder would outrank those of later releases
+        users = ((each, client.served(each).users_rows()) for each in chosen if not each.shipped)
+        own = [(each, table) for each, table in users if not is_shipped(table)]
         if len(own) < len(chosen):
-            note(f"{len(chosen) - len(own)} of the server's tables ship with this package, and are not copied.")
+            note(f"{len(chosen) - len(own)} of the server's tables are shipped ones, and are not copied.")
         chosen, tables = [each for each, _ in own], [table for _, table in own]
     paths = table_folder.store_tables(tables, out, replace)
     written = [each.model_dump() | {"path": str(path)} for each, path in zip(chosen, paths, strict=True)]

@@ -6,11 +6,11 @@ import typer
 
 from .. import options
 from ..output import JsonFlag
-from .promote import Moved, Name, move
+from .promote import Moved, move
 
 
 def command(
-    name: Name,
+    name: Annotated[str, typer.Argument(help="The table's name on the server.")],
     server: options.Server,
     device: options.Device = None,
     channel: Moved = "stable",

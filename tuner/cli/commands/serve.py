@@ -21,7 +21,13 @@ def command(
         str | None, typer.Option(metavar="URL", envvar="TUNER_DATABASE", help="A PostgreSQL URL.")
     ] = None,
     workers: Annotated[int, typer.Option(min=1, max=64)] = 1,
-    private_reads: Annotated[bool, typer.Option("--private-reads", help="Reading needs a token too.")] = False,
+    private_reads: Annotated[
+        bool | None,
+        typer.Option(
+            "--private-reads/--public-reads",
+            help="Whether reading needs a token too. By default it does beyond loopback, if a token is set.",
+        ),
+    ] = None,
     allow_replayed: Annotated[bool, typer.Option("--allow-replayed", help="Accept replayed rows.")] = False,
     read_rate: Annotated[int | None, typer.Option(min=1, help="Reads a second for each client; 20,000.")] = None,
     write_rate: Annotated[int | None, typer.Option(min=1, help="Writes a second for each client; 1,000.")] = None,
@@ -41,7 +47,7 @@ def command(
     given = {
         "data": expanded(data or data_dir() / "server"),
         "database": database,
-        "private_reads": private_reads or None,
+        "private_reads": private_reads,
         "allow_replayed": allow_replayed or None,
         "reads_per_second": read_rate,
         "writes_per_second": write_rate,
@@ -50,5 +56,10 @@ def command(
         settings = Settings(**{name: value for name, value in given.items() if value is not None})
     except ValidationError as error:
         raise InputError(explain(error).replace("Value error, ", "")) from None
-    remark = "" if settings.token else " Nobody can publish, since TUNER_TOKEN is not set."
-    serve(settings, host, port, workers, lambda url: note(f"Serving at {url}{remark and '.'}{remark}"))
+
+    def announce(url: str, final: Settings) -> None:
+        remark = "" if final.token else " Nobody can publish, since TUNER_TOKEN is not set."
+        remark += " Reading needs a token too; --public-reads lifts that." if final.private_reads else ""
+        note(f"Serving at {url}{remark and '.'}{remark}")
+
+    serve(settings, host, port, workers, announce)
