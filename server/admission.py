@@ -41,7 +41,7 @@ def needed_role(settings: Settings, method: str, path: str) -> Role:
         return Role.HOST if settings.private_reads else Role.ANYONE
     if path == "/v1/misses":
         return Role.HOST if settings.token or settings.host_token else Role.ANYONE
-    return Role.PUBLISHER if path.startswith("/v1/tables/") else Role.ANYONE
+    return Role.PUBLISHER if path.startswith(("/v1/tables/", "/v1/switch")) else Role.ANYONE
 
 
 class Admission:

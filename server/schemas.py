@@ -152,6 +152,7 @@ class Hits(BaseModel):
     device: Device
     op: Text
     count: Count
+    saved_seconds: Annotated[float, Field(ge=0, le=1e15, description="The GPU time that they saved.")] = 0
 
 
 Revisions = Annotated[dict[Text, Dimension], _at_most(10_000)]
@@ -162,6 +163,8 @@ class HostState(BaseModel):
     """What a dispatcher reports about itself. Revisions are keyed by DEVICE/NAME."""
 
     name: Text = ""
+    model: Text = ""
+    engine: Text = ""
     channel: Channel = "stable"
     devices: Annotated[list[Device], _at_most(64)] = []
     versions: Annotated[dict[Text, Text], _at_most(32)] = {}
@@ -199,6 +202,34 @@ class Host(HostState):
         [], description="Tables that its devices use or borrow, whose channel has another revision."
     )
     graphs_behind: list[str] = Field([], description="As `behind`, for the CUDA graphs that it last captured.")
+    hits: float = Field(0, description="This and the next two count from when its revisions last changed.")
+    misses: float = 0
+    saved_seconds: float = 0
+
+
+class Traffic(BaseModel):
+    """The calls of the hosts that have one model, engine, kind of GPU and channel, under their present revisions."""
+
+    model: str
+    engine: str
+    device: str
+    channel: Channel
+    hosts: int
+    hits: float
+    misses: float
+    hit_rate: float
+    saved_seconds: float = Field(description="GPU time, estimated from the rows' races.")
+    saved_us_per_call: float
+
+
+class SwitchChange(BaseModel):
+    on: bool = Field(strict=True, description="False makes each host start without gemm-dispatch.")
+    message: Text = ""
+    publisher: Annotated[Text, Field(max_length=100)] = ""
+
+
+class Switch(SwitchChange):
+    changed: float | None = Field(None, description="Seconds since 1970.")
 
 
 class Access(BaseModel):

@@ -19,9 +19,9 @@ from .channel_view import ChannelView, TableId
 from .errors import RefusalError
 from .hosts import mark_behind
 from .loaded_tables import LoadedTables
-from .schemas import CHANNELS, Channel, Host, RevisionInfo
+from .schemas import CHANNELS, Channel, Host, RevisionInfo, Switch, SwitchChange
 from .settings import MAX_TABLE_ROWS, Settings
-from .storage import Database, ReportStore, TableStore
+from .storage import Database, ReportStore, SwitchStore, TableStore
 from .storage.faults import log, report_fault
 
 _FOLLOW_SECONDS = 0.5
@@ -38,6 +38,7 @@ class Service:
         self.database = Database(settings.data, settings.database.get_secret_value() if settings.database else None)
         self.tables = TableStore(self.database)
         self.reports = ReportStore(self.database, settings.max_misses, settings.max_hosts)
+        self._switch = SwitchStore(self.database)
         self._loaded = LoadedTables()
         self.views = {channel: ChannelView(self._loaded, settings.allow_replayed) for channel in CHANNELS}
         self.shipped = upgrades.read_shipped()
@@ -77,7 +78,14 @@ class Service:
                     self._move(view, moved[channel])
             for digest in {info.digest for info in before if info} - arriving.keys():
                 self._loaded.remove(digest)
+            self.switch = self._switch.get()
+            """The fleet's switch. Like the tables, it is still served while the database is down."""
             self._generation = generation
+
+    def set_switch(self, change: SwitchChange) -> Switch:
+        self._switch.set(change)
+        self.refresh()
+        return self.switch
 
     def head(self, device: str, name: str, channel: Channel) -> RevisionInfo | None:
         """Return a channel's revision of a table from the database, since a view may be half a second behind."""

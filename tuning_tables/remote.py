@@ -62,6 +62,19 @@ class Revision(BaseModel):
     """Whether the server made it, to offer a new release's shipped rows."""
 
 
+class Switch(BaseModel):
+    """Whether a server's hosts start with gemm-dispatch on, and who last said so."""
+
+    on: Annotated[bool, Field(strict=True)]
+    message: str = ""
+    publisher: str = ""
+
+    @property
+    def credit(self) -> str:
+        """Who set it and why, to end a sentence with."""
+        return printable(f" by {self.publisher}" * bool(self.publisher) + f": {self.message}" * bool(self.message))
+
+
 class _Effects(BaseModel):
     counts: dict[str, int]
     changes: list[dict[str, Any]]
@@ -218,6 +231,26 @@ class Client:
     def diff(self, device: str, name: str) -> dict[str, Any]:
         """Return what promoting a table's canary would change. Each list holds the worst 1,000."""
         return _parsed(_Difference, self._ask("GET", f"{_path(device, name)}/diff")).model_dump()
+
+    def switch(self) -> Switch:
+        """Return the fleet's switch. A server of release 0.2.0 has none, which counts as on."""
+        try:
+            return _parsed(Switch, self._ask("GET", "/v1/switch"))
+        except ServerError as error:
+            if error.status != 404:
+                raise
+            return Switch(on=True)
+
+    def set_switch(self, on: bool, message: str = "") -> Switch:
+        body = json.dumps({"on": on, "message": message, "publisher": _publisher()}).encode()
+        try:
+            return _parsed(Switch, self._ask("PUT", "/v1/switch", {}, {"Content-Type": "application/json"}, body))
+        except ServerError as error:
+            if error.status != 404:
+                raise
+            raise InputError(
+                f"{self.address.base} has no switch; upgrade it, or unset DISPATCH_ENABLE on hosts"
+            ) from None
 
     def misses(self, device: str | None = None, limit: int = _PAGE) -> list[Miss]:
         """Return the costliest misses that no table cures yet: those of eager calls, then those in graph capture."""

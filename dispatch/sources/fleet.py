@@ -1,6 +1,5 @@
 """Following a table server in the background: fetching its tables, and reporting counts to it."""
 
-import hashlib
 import os
 import random
 import secrets
@@ -13,7 +12,7 @@ from itertools import count
 from typing import Any
 
 from tuning_tables import GemmDispatchError
-from tuning_tables.files import cache_dir
+from tuning_tables.keys import ENGINES
 from tuning_tables.layering import Served
 from tuning_tables.remote import Client, ServerError
 
@@ -21,7 +20,8 @@ from ..backends.versions import current_versions
 from ..logs import log, warn_once
 from ..settings import Settings
 from ..telemetry.records import Records, Totals
-from .table_copy import TableCopy
+from .switch import keep_switch
+from .table_copy import TableCopy, folder_of
 
 _REQUEST_SECONDS = 30
 _CLOSING_SECONDS = 1.5
@@ -46,8 +46,8 @@ class Fleet:
         """Start the thread. It reports the counts in any `records`, and calls `on_change` when new tables arrive."""
         self._client = Client(url, settings.server_token, _REQUEST_SECONDS)
         self._settings, self._records, self._on_change = settings, records, on_change
-        folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
-        self._copy = TableCopy(folder)
+        self._folder = folder_of(url, settings)
+        self._copy = TableCopy(self._folder)
         self._wait_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
         self._host, self._sequence = _identity()
         self._counted = records.totals() if records else None
@@ -116,6 +116,7 @@ class Fleet:
                 if self._records:
                     self._note_captures(self._records.totals())
             self._running, self._running_digests = self._copy.revisions, digests
+        keep_switch(self._client.switch(), self._folder)
 
     def _warn_of_start(self) -> None:
         """Say that the host runs without the server's present rows. It is worth a warning since graphs keep kernels."""
@@ -163,6 +164,7 @@ class Fleet:
         state = {
             "name": f"{socket.gethostname()[:100]}:{os.getpid()}",
             "channel": self._client.address.channel,
+            "engine": self._settings.rival if self._settings.rival in ENGINES else "",
             "devices": devices,
             "versions": current_versions() if set(devices) - {"cpu", "meta"} else {},
             "revisions": self._running,
@@ -170,7 +172,10 @@ class Fleet:
             "dropped": self._records.stats().dropped,
         }
         misses = [miss.to_json() for miss in new.misses.values()]
-        hits = [{"device": device, "op": op, "count": calls} for (device, op), calls in new.hits.items()]
+        hits = [
+            {"device": device, "op": op, "count": calls, "saved_seconds": new.saved[device, op]}
+            for (device, op), calls in new.hits.items()
+        ]
         reports = []
         for start in range(0, max(1, len(misses)), _MISSES_IN_A_REPORT):
             part = {"misses": misses[start : start + _MISSES_IN_A_REPORT], "hits": [] if start else hits}

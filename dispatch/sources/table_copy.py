@@ -1,5 +1,7 @@
 """A local copy of a server's tables, so that a host can start with them while the server is down."""
 
+import hashlib
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -7,13 +9,19 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from tuning_tables import Table, TableError, codec, read_table
-from tuning_tables.files import write_atomically
+from tuning_tables.files import cache_dir, write_atomically
 from tuning_tables.layering import Served
 from tuning_tables.remote import Listing, Revision
 
 from ..logs import warn_once
+from ..settings import Settings
 
 _LISTING = TypeAdapter(Listing)
+
+
+def folder_of(url: str, settings: Settings) -> Path:
+    """Return the folder in which a host keeps what it last got from a server."""
+    return (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
 
 
 class TableCopy:

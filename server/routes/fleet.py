@@ -1,11 +1,12 @@
-"""The routes on which hosts report, and that list their misses and their state."""
+"""The routes on which hosts report, that list their misses, state and traffic, and the fleet's switch."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Query, Request, Response
 
-from ..schemas import Device, Engine, Host, RankedMiss, Receipt, Report, ReportBody
+from ..schemas import Device, Engine, Host, RankedMiss, Receipt, Report, ReportBody, Switch, SwitchChange, Traffic
 from ..settings import MAX_PAGE
+from ..traffic import by_channel
 from .common import TOKEN, JsonRoute, Limit, Offset, State, page, server_url
 
 router = APIRouter(prefix="/v1", tags=["fleet"], route_class=JsonRoute)
@@ -44,3 +45,21 @@ def list_misses(
 def list_hosts(service: State, response: Response, limit: Limit = MAX_PAGE, offset: Offset = 0) -> list[Host]:
     """The hosts that reported in the last hour."""
     return page(service.hosts(), limit, offset, response)
+
+
+@router.get("/traffic")
+def list_traffic(service: State, response: Response, limit: Limit = MAX_PAGE, offset: Offset = 0) -> list[Traffic]:
+    """The hits, misses and saved GPU time of those hosts, by model and engine, with canary beside stable."""
+    return page(by_channel(service.hosts()), limit, offset, response)
+
+
+@router.get("/switch")
+async def get_switch(service: State) -> Switch:
+    """Whether hosts start with gemm-dispatch on."""
+    return service.switch
+
+
+@router.put("/switch", dependencies=TOKEN)
+def put_switch(service: State, change: SwitchChange) -> Switch:
+    """Turn gemm-dispatch off or on for each host, from its next start."""
+    return service.set_switch(change)

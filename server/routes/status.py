@@ -8,6 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tuning_tables.traffic import METRICS
+
 from ..admission import Role, needed_role
 from ..schemas import Access
 from ..service import Service
@@ -23,15 +25,15 @@ class _Fleet(Collector):
         self._service = service
 
     def collect(self) -> Iterator[Metric]:
-        families = {
-            outcome: CounterMetricFamily(
-                f"gemm_dispatch_{name}", f"The {name} that hosts reported.", labels=["device", "op"]
-            )
-            for outcome, name in (("hit", "hits"), ("miss", "misses"))
-        }
-        for (outcome, *labels), calls in sorted(self._service.reports.totals().items()):
-            families[outcome].add_metric(labels, calls)
-        yield from families.values()
+        totals = sorted(self._service.reports.totals().items())
+        for count, (name, meaning) in METRICS.items():
+            family = CounterMetricFamily(name, meaning)
+            for labels, counts in totals:
+                given = {label: value for label, value in labels._asdict().items() if value}
+                family.add_sample(f"{name}_total", given, counts[count])
+            yield family
+        is_off = not self._service.switch.on
+        yield GaugeMetricFamily("gemm_dispatch_switched_off", "1 while hosts start without gemm-dispatch.", is_off)
         hosts = self._service.hosts()
         behind = sum(bool(host.behind or host.graphs_behind) for host in hosts)
         yield GaugeMetricFamily("gemm_dispatch_hosts", "Hosts that reported in the last hour.", len(hosts))
@@ -49,7 +51,7 @@ def health(service: State) -> dict[str, str]:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: State) -> Response:
-    """For Prometheus: hits and misses by device and op, and the hosts that run an old revision."""
+    """For Prometheus: hits, misses and saved GPU time by model, engine, channel, device and op; and hosts."""
     return Response(generate_latest(_Fleet(service)), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -2,6 +2,7 @@
 
 from .database import Database
 from .reports import ReportStore
+from .switch import SwitchStore
 from .tables import TableStore
 
-__all__ = ["Database", "ReportStore", "TableStore"]
+__all__ = ["Database", "ReportStore", "SwitchStore", "TableStore"]

@@ -2,22 +2,38 @@
 
 import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tuning_tables import KNOWN_LIMITS
+from tuning_tables.keys import ENGINES
 from tuning_tables.misses import Miss, ranked
 from tuning_tables.ops import TUNABLE_OPS
+from tuning_tables.traffic import METRICS
 
 from ..errors import RefusalError
-from ..schemas import Host, Report
+from ..schemas import Hits, Host, Report
 from .database import Database
-from .schema import hosts, misses, totals
+from .schema import hosts, misses, totals, traffic
 
 _KEPT_SECONDS = 30 * 86400
 _KEYS_AT_ONCE = 500
+MAX_MODELS = 500
+_ByOp = dict[tuple[str, str], Counter[str]]
+"""Hits, misses and saved seconds, by device and op."""
+
+
+class Labels(NamedTuple):
+    """What calls are counted by. A label is empty if the report did not give it."""
+
+    model: str
+    engine: str
+    channel: str
+    device: str
+    op: str
 
 
 class ReportStore:
@@ -27,11 +43,12 @@ class ReportStore:
 
     def add(self, report: Report, is_cured: Callable[[Miss], bool] = lambda _: False) -> bool:
         """Store a report, or return False if it was stored before. Cured misses are dropped when room runs out."""
-        now = time.time()
+        now, added = time.time(), _by_op(report)
+        overall: Counter[str] = sum(added.values(), Counter())
         with self._database.writing("reports") as connection:
-            if report.host is not None and not self._note_host(connection, report, now):
+            if report.host is not None and not self._note_host(connection, report, overall, now):
                 return False
-            self._add_totals(connection, report)
+            self._add_totals(connection, report, added)
             refused = self._add_misses(connection, report, now, is_cured)
         if refused:
             raise RefusalError(
@@ -53,35 +70,52 @@ class ReportStore:
             rows = connection.execute(hosts.select().where(hosts.c.last_seen >= since).order_by(hosts.c.id))
             return [Host(**row.state, id=row.id, last_seen=row.last_seen) for row in rows]
 
-    def totals(self) -> dict[tuple[str, str, str], float]:
-        """Return the number of calls by outcome, device and op."""
+    def totals(self) -> dict[Labels, Counter[str]]:
+        """Return the hits, misses and saved seconds so far. Those that schema 0002 stored have only a device and op."""
+        found: dict[Labels, Counter[str]] = defaultdict(Counter)
         with self._database.engine.connect() as connection:
-            return _totals(connection)
+            for row in connection.execute(totals.select()):
+                found[Labels("", "", "", row.device, row.op)]["hits" if row.outcome == "hit" else "misses"] += row.calls
+            for row in connection.execute(traffic.select()):
+                found[_labels(row)].update({count: row._mapping[count] for count in METRICS})
+        return dict(found)
 
-    def _note_host(self, connection: sa.Connection, report: Report, now: float) -> bool:
-        """Store a host's state, and return whether its report is new."""
-        last = connection.scalar(sa.select(hosts.c.sequence).where(hosts.c.id == report.host))
-        if last is not None and report.sequence <= last:
+    def _note_host(self, connection: sa.Connection, report: Report, added: Counter[str], now: float) -> bool:
+        """Store a host's state with its counts under its present revisions, and return whether its report is new."""
+        last = connection.execute(hosts.select().where(hosts.c.id == report.host)).first()
+        if last is not None and report.sequence <= last.sequence:
             return False
         if last is None and _count(connection, hosts) >= self._max_hosts:
             quietest = sa.select(hosts.c.id).order_by(hosts.c.last_seen).limit(1).scalar_subquery()
             connection.execute(hosts.delete().where(hosts.c.id == quietest))
-        record = {"id": report.host, "sequence": report.sequence, "state": report.state.model_dump(), "last_seen": now}
+        state = report.state.model_dump()
+        if last is None or last.state["revisions"] == state["revisions"]:  # or these calls may be of either
+            state |= {count: added[count] + (last.state.get(count, 0) if last else 0) for count in METRICS}
+        record = {"id": report.host, "sequence": report.sequence, "state": state, "last_seen": now}
         self._database.upsert(connection, hosts, [record])
         return True
 
-    def _add_totals(self, connection: sa.Connection, report: Report) -> None:
-        """Add a report's call counts. They become metric labels, so an unknown device or op counts as "other"."""
-        added: Counter[tuple[str, str, str]] = Counter()
-        calls = [("hit", each.device, each.op, each.count) for each in report.hits]
-        for outcome, device, op, count in calls + [
-            ("miss", each.device, each.op, each.count) for each in report.misses
-        ]:
-            added[outcome, device if device in KNOWN_LIMITS else "other", op if op in TUNABLE_OPS else "other"] += count
-        before = _totals(connection) if added else {}
-        names = [column.name for column in totals.columns]
-        records = [dict(zip(names, (*key, before.get(key, 0.0) + count), strict=True)) for key, count in added.items()]
-        self._database.upsert(connection, totals, records)
+    def _add_totals(self, connection: sa.Connection, report: Report, added: _ByOp) -> None:
+        """Add a report's counts. Each label's values are limited, and any other value counts as "other"."""
+        if not added:
+            return
+        state = report.state
+        model, engine = state.model, state.engine if state.engine in ("", *ENGINES) else "other"
+        is_known = connection.scalar(sa.select(sa.exists().where(traffic.c.model == model)))
+        if (
+            not is_known
+            and (connection.scalar(sa.select(sa.func.count(traffic.c.model.distinct()))) or 0) >= MAX_MODELS
+        ):
+            model = "other"
+        own = {"model": model, "engine": engine, "channel": state.channel if report.host else ""}
+        before = {(row.device, row.op): row._mapping for row in connection.execute(traffic.select().filter_by(**own))}
+        records = [
+            own
+            | {"device": device, "op": op}
+            | {count: counts[count] + (before[device, op][count] if (device, op) in before else 0) for count in METRICS}
+            for (device, op), counts in added.items()
+        ]
+        self._database.upsert(connection, traffic, records)
 
     def _add_misses(
         self, connection: sa.Connection, report: Report, now: float, is_cured: Callable[[Miss], bool]
@@ -114,5 +148,15 @@ def _count(connection: sa.Connection, table: sa.Table) -> int:
     return connection.scalar(sa.select(sa.func.count()).select_from(table)) or 0
 
 
-def _totals(connection: sa.Connection) -> dict[tuple[str, str, str], float]:
-    return {(row.outcome, row.device, row.op): row.calls for row in connection.execute(totals.select())}
+def _labels(row: "sa.Row[Any]") -> Labels:
+    return Labels(*(row._mapping[label] for label in Labels._fields))
+
+
+def _by_op(report: Report) -> _ByOp:
+    added: _ByOp = defaultdict(Counter)
+    counted: list[tuple[Hits | Miss, dict[str, float]]] = [(each, {"misses": each.count}) for each in report.misses]
+    counted += [(each, {"hits": each.count, "saved_seconds": each.saved_seconds}) for each in report.hits]
+    for each, counts in counted:
+        device, op = each.device if each.device in KNOWN_LIMITS else "other", each.op
+        added[device, op if op in TUNABLE_OPS else "other"].update(counts)
+    return added

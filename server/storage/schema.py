@@ -53,11 +53,28 @@ hosts = Table(
     Column("last_seen", Double, nullable=False),
 )
 
-totals = Table(
+totals = Table(  # what schema 0002 counted, and what its replicas still count during an upgrade
     "totals",
     metadata,
     Column("outcome", Text, primary_key=True),
     Column("device", Text, primary_key=True),
     Column("op", Text, primary_key=True),
     Column("calls", Double, nullable=False),
+)
+
+traffic = Table(
+    "traffic",
+    metadata,
+    *(Column(label, Text, primary_key=True) for label in ("model", "engine", "channel", "device", "op")),
+    *(Column(count, Double, nullable=False) for count in ("hits", "misses", "saved_seconds")),
+)
+
+switch_changes = Table(
+    "switch_changes",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("on", Boolean, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("publisher", Text, nullable=False),
+    Column("changed", Double, nullable=False),
 )

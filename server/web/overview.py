@@ -1,4 +1,4 @@
-"""The overview at `/`: canaries in flight, a lookup, misses, hosts and tables."""
+"""The overview at `/`: canaries in flight, traffic, a lookup, misses, hosts and tables."""
 
 from functools import cache, lru_cache
 from typing import Any
@@ -12,6 +12,7 @@ from ..hosts import staleness
 from ..routes.common import Offset, State
 from ..schemas import Host, RevisionInfo
 from ..service import Service
+from ..traffic import by_channel
 from . import lookup_form
 from .canaries import in_flight, rollout
 from .chart import Chart, charts
@@ -19,7 +20,7 @@ from .rendering import Page, render
 
 router = APIRouter()
 
-_CANARIES, _MISSES, _HOSTS, _TABLES = 5, 20, 20, 20
+_CANARIES, _MISSES, _HOSTS, _TABLES, _TRAFFIC = 5, 20, 20, 20, 40
 
 
 @router.get("/")
@@ -31,6 +32,7 @@ def overview(
     eager_offset: Offset = 0,
     captured_offset: Offset = 0,
     hosts_offset: Offset = 0,
+    traffic_offset: Offset = 0,
 ) -> HTMLResponse:
     hosts = sorted(service.hosts(), key=lambda host: (not (host.behind or host.graphs_behind), host.name))
     canaries = Page.of(in_flight(service), canaries_offset, _CANARIES, "canaries_offset")
@@ -48,6 +50,8 @@ def overview(
         "overview.html",
         canaries=canaries._replace(items=[rollout(service, info, hosts) for info in canaries.items]),
         upgrades=sum(info.upgrade for info in in_flight(service)),
+        switch=service.switch,
+        traffic=Page.of(by_channel(hosts), traffic_offset, _TRAFFIC, "traffic_offset"),
         form=form,
         ops={op: lookup_form.fields_of(op) for op in Op},
         dimensions=lookup_form.FIELDS,

@@ -15,7 +15,7 @@ from alembic.migration import MigrationContext
 
 from gemm_dispatch_server.errors import RefusalError
 from gemm_dispatch_server.schemas import CHANNELS, Report
-from gemm_dispatch_server.storage import Database, ReportStore, TableStore
+from gemm_dispatch_server.storage import Database, ReportStore, SwitchStore, TableStore
 from gemm_dispatch_server.storage.database import counter
 from gemm_dispatch_server.storage.schema import metadata
 from tests.builders import row, table
@@ -78,7 +78,7 @@ def restore(schema, tmp_path, database_url):
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "gemm_dispatch_server.storage:migrations")
         command.upgrade(config, schema)
-        for name in metadata.tables:
+        for name in metadata.tables.keys() & sa.inspect(dumped).get_table_names():
             stored = sa.Table(name, sa.MetaData(), autoload_with=dumped)
             connection.execute(stored.delete())
             connection.execute(stored.insert(), [each._asdict() for each in dumped.execute(stored.select())])
@@ -91,7 +91,9 @@ def test_a_database_of_each_stored_schema_opens_whole(tmp_path, database_url, sc
     tables, reports = TableStore(database := Database(tmp_path, database_url)), ReportStore(database, 9, 9)
     heads = [tables.moved_since(-1)[channel][MINE] for channel in ("stable", "canary")]
     assert ([tables.table(info) for info in heads], heads[1].message) == ([version(1), version(2)], message)
-    assert (reports.totals(), [host.id for host in reports.hosts()]) == ({("miss", "h100-sxm", "bf16"): 2}, ["a"])
+    earlier = ("", "", "", "h100-sxm", "bf16")
+    assert ([info.base for info in heads], SwitchStore(database).get().on) == ([0, 0], True)
+    assert (reports.totals(), [host.id for host in reports.hosts()]) == ({earlier: {"misses": 2}}, ["a"])
     reports.add(report("a", 2, 8))
     assert ([miss.count for miss in reports.misses()], tables.publish(version(3))[0].revision) == ([4], 3)
     with database.engine.connect() as connection:

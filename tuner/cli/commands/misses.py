@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Rank misses by the GPU time that their calls take at the roofline.
 
-    Misses met during CUDA graph capture are listed apart, since one count stands for any number of replays.
+    In vLLM and SGLang each replay of a CUDA graph counts. The calls made during its capture are listed apart.
 
     \b
     Examples:
@@ -56,7 +56,10 @@ def command(
             [miss.to_json() | {"cost_us": miss.cost_us, "cure": miss.cure_on(server)} for miss in eager + captured]
         )
         return
-    for title, group in (("Eager calls", eager), ("Met during graph capture", captured)):
+    for title, group in (
+        ("Calls that ran, with the replays of the engines' CUDA graphs", eager),
+        ("Met during graph capture", captured),
+    ):
         if group:
             say(title)
             cells = (
