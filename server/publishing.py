@@ -10,10 +10,12 @@ from tuning_tables.diff import paired_rows
 from tuning_tables.layering import Served
 from tuning_tables.remote import WITHDRAWN
 from tuning_tables.review import regressions
+from tuning_tables.rivals import OWN_KERNEL_OPS, engine_in
 from tuning_tables.table import ranges_of
 
 from . import upgrades
 from .errors import RefusalError
+from .hosts import may_serve
 from .schemas import CHANNELS, Channel, RevisionInfo
 from .service import Service
 from .storage.tables import Heads, MovedError
@@ -117,6 +119,12 @@ def _check(service: Service, heads: Heads, channel: Channel, new: Served, *, lea
             slower = " and ".join(f"{engine} slower in {count} of its ranges of M" for engine, count in ranges.items())
             worst = "; ".join(f"in {effect.caller}, {effect}" for effect in found[:_EXAMPLES])
             reasons.append((f"make {slower}", f" The worst: {worst}."))
+    if present and (older := _older_hosts(service, channel, present)):
+        with suppress(TableError):
+            pairs = paired_rows(service.table(present).rows, table.rows)
+            if unread := sum(_is_lost_on_older_hosts(old, new) for *_, old, new in pairs):
+                advice = " They do not use rows that name the engines' kernels, so upgrade them first."
+                reasons.append((f"take {unread} ranges of M from the {older} hosts that run release 0.2.0", advice))
     if waiting and not (waiting.upgrade or leaves_canary) and _displaces(service, heads, waiting, channel, table):
         by = f" by {waiting.publisher}" * bool(waiting.publisher)
         advice = " Promote that first, roll it back, or merge into it with --channel canary."
@@ -124,6 +132,20 @@ def _check(service: Service, heads: Heads, channel: Channel, new: Served, *, lea
     if reasons:
         harms, details = zip(*reasons, strict=True)
         raise RefusalError(409, f"this would {', and '.join(harms)}. {_TO_FORCE}.{''.join(details)}")
+
+
+def _older_hosts(service: Service, channel: Channel, info: RevisionInfo) -> int:
+    """Return how many active hosts of release 0.2.0 may use a table on a channel."""
+    older = (host for host in service.hosts() if host.engine is None and host.channel == channel)
+    return sum(any(may_serve(service.views[channel], info, device) for device in host.devices) for host in older)
+
+
+def _is_lost_on_older_hosts(old: Row | None, new: Row | None) -> bool:
+    """Return whether a time under an engine's bare name, the only one that release 0.2.0 reads, gives way to others."""
+    if not (old and new and old.op in OWN_KERNEL_OPS):
+        return False
+    then, now = old.origin.rivals_us, new.origin.rivals_us
+    return any(engine in then and engine not in now for engine in map(engine_in, now) if engine)
 
 
 def _displaces(service: Service, heads: Heads, waiting: RevisionInfo, channel: Channel, table: Table) -> bool:

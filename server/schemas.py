@@ -164,7 +164,7 @@ class HostState(BaseModel):
 
     name: Text = ""
     model: Text = ""
-    engine: Text = ""
+    engine: Text | None = Field(None, description="Empty outside an engine. A host of release 0.2.0 sends none.")
     channel: Channel = "stable"
     devices: Annotated[list[Device], _at_most(64)] = []
     versions: Annotated[dict[Text, Text], _at_most(32)] = {}

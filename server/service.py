@@ -78,6 +78,7 @@ class Service:
                     self._move(view, moved[channel])
             for digest in {info.digest for info in before if info} - arriving.keys():
                 self._loaded.remove(digest)
+            self._reviewed.cache_clear()
             self.switch = self._switch.get()
             """The fleet's switch. Like the tables, it is still served while the database is down."""
             self._generation = generation

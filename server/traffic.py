@@ -11,7 +11,7 @@ def by_channel(hosts: Iterable[Host]) -> list[Traffic]:
     groups: dict[tuple[str, str, str, Channel], list[Host]] = defaultdict(list)
     for host in hosts:
         if host.hits or host.misses:
-            groups[host.model, host.engine, ", ".join(host.devices), host.channel].append(host)
+            groups[host.model, host.engine or "", ", ".join(host.devices), host.channel].append(host)
     found = []
     for model, engine, device, channel in sorted(groups, key=lambda key: (*key[:3], key[3] != "stable")):
         group = groups[model, engine, device, channel]

@@ -31,7 +31,7 @@ _OTHER_CUBLASLT = versions_with("0.0.0")
 Kind = Literal["lost", "slower", "unmeasured", "unused", "gained", "faster", "retimed", "noise"]
 """The kinds of effect, worst first. docs/server.md explains each."""
 REGRESSIONS: tuple[Kind, ...] = ("lost", "slower")
-WORDS: dict[str, str] = {
+_WORDS = {
     "unmeasured": "changed, with no times to compare",
     "unused": "with a new row that it will not run",
     "retimed": "with the same kernel and another gain",
@@ -124,6 +124,14 @@ def counts(effects: Iterable[Effect]) -> dict[str, int]:
     return Counter(effect.kind for effect in effects)
 
 
+def count_phrases(counted: Mapping[str, int]) -> list[tuple[str, str]]:
+    """Return each kind with its count in words, such as "3 ranges of M lost" and then "2 faster"."""
+    return [
+        (kind, f"{count:,} {'' if at else 'range of M ' if count == 1 else 'ranges of M '}{_WORDS.get(kind, kind)}")
+        for at, (kind, count) in enumerate(counted.items())
+    ]
+
+
 def caller_name(caller: str) -> str:
     return "Direct calls" if caller == DIRECT else caller
 
@@ -211,7 +219,8 @@ def _outcome(index: Index, weight: WeightKey, m: int) -> Outcome:
     choice = policy.choose_in_engine(index, weight, m)
     decision = choice.decision
     if not decision.hit:
-        return Outcome(None, 1.0, decision.reason)
+        no_row, _, refusal = decision.reason.partition("; ")
+        return Outcome(None, 1.0, refusal if refusal and no_row.startswith("no ") else decision.reason)
     if policy.stays_with_engine(index, choice) if index.rival else choice.torch_wins:
         return Outcome(None, 1.0, f"{decision.table} found nothing faster")
     return Outcome(decision.matches[0], policy.gain(index, decision.matches[0].row, choice.weight, m), decision.reason)

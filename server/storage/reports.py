@@ -100,7 +100,7 @@ class ReportStore:
         if not added:
             return
         state = report.state
-        model, engine = state.model, state.engine if state.engine in ("", *ENGINES) else "other"
+        model, engine = state.model, (state.engine or "") if state.engine in (None, "", *ENGINES) else "other"
         is_known = connection.scalar(sa.select(sa.exists().where(traffic.c.model == model)))
         if (
             not is_known

@@ -31,9 +31,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals |= {"width": chart.WIDTH, "height": chart.HEIGHT, "weight_text": weight_labels.weight_text}
 _templates.globals |= {"gain_text": gain_text, "engine_speedups": engine_speedups, "engines": ENGINES}
-_templates.globals |= {"caller_name": review.caller_name, "effect_counts": review.counts, "effect_words": review.WORDS}
-_templates.globals |= {"all_worst_first": review.all_worst_first, "is_refused": review.slows_an_engine}
-_templates.globals["push_options"] = push_options
+_templates.globals |= {"review": review, "push_options": push_options}
 _templates.filters["quoted"] = shlex.quote
 _templates.filters["when"] = lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC")
 

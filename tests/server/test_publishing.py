@@ -41,7 +41,7 @@ def test_a_change_of_only_the_engines_times_is_told_and_refused(client, cli, tmp
     assert (engines(served), served["counts"]) == ({"vllm": {"lost": 1}, "sglang": {}}, {"retimed": 1})
     files = [write_table(each, tmp_path / name) for name, each in (("old", old), ("new", new))]
     assert json.loads(cli("diff", *files, "--json").out) == served
-    assert "vllm: ranges of M: 1 lost." in cli("diff", *files).out
+    assert "vllm: 1 range of M lost." in cli("diff", *files).out
 
     assert [client.post(f"{MINE}/promote", json=body).status_code for body in ({}, FORCED)] == [409, 200]
     assert client.post(f"{MINE}/rollback").json()["revision"] == 1
@@ -83,6 +83,14 @@ def test_a_waiting_canary_is_displaced_only_by_force(client):
     assert put(client, table(first, waiting, further), params=CANARY).status_code == 201  # as a merge makes it
     assert client.post(f"{MINE}/promote", json={"revision": 2}).json()["channels"] == ["stable"]
     assert put(client, table(first), params=FORCED).json()["channels"] == ["stable", "canary"]
+
+
+@pytest.mark.parametrize(("state", "status"), [({}, 409), ({"engine": "vllm"}, 201), ({"channel": "canary"}, 201)])
+def test_rows_that_hosts_of_the_last_release_cannot_use_wait_for_their_upgrade(client, state, status):
+    put(client, table(row(op="fp8_row_fast", rivals_us={"vllm": 30.0})))
+    client.post("/v1/misses", json={"host": "a", "state": {"devices": ["h100"]} | state})
+    answer = put(client, table(GOOD))
+    assert (answer.status_code, "release 0.2.0" in answer.text) == (status, status == 409)
 
 
 def test_a_withdrawal_is_never_held_up_but_an_empty_upload_is(client):

@@ -102,7 +102,7 @@ def test_what_promoting_will_change(page, url, cli, monkeypatch):
     text = page.inner_text(".canary")
     for expected in ("1 slower; 99 lost; 600 faster", "opt_in was False, and is True", f"by ada: {MARKUP}"):
         assert expected in text
-    assert "Direct calls: ranges of M: 700 lost." in text and "used only when it is named" in text
+    assert "Direct calls: 700 ranges of M lost." in text and "used only when it is named" in text
     assert "1 on the canary, 2 on stable, 1 on neither" in text
     assert re.match(r"lost\s+0.80.\s+direct\s+fp8_row\s+16x256", page.inner_text(".canary tr:nth-child(2)"))
     command = page.inner_text(".canary code")
@@ -227,7 +227,7 @@ def test_a_canary_that_switches_an_engine_off_says_so_and_its_command_is_refused
     monkeypatch.setenv("TUNER_TOKEN", TOKEN)
     publish(url, table(raced(vllm=12, sglang=12)))
     publish(url, table(raced(vllm=9, sglang=12)), "canary", force=True)
-    visit(page, url, "vllm: ranges of M: 1 lost.", "sglang: no change.", "refused unless you add --force")
+    visit(page, url, "vllm: 1 range of M lost.", "sglang: no change.", "refused unless you add --force")
     assert "No config or time" not in page.inner_text(".canary")
     assert re.search(r"1.20. sm90.*vllm's own kernel.*slower than vllm's", page.inner_text(".canary table"), re.S)
     command = shlex.split(page.inner_text(".canary code"))[1:]

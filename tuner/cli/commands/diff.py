@@ -10,7 +10,7 @@ from tuning_tables import Entry, Index, InputError, WeightKey, load_catalog
 from tuning_tables.buckets import Bucket
 from tuning_tables.diff import NOISE, compare
 from tuning_tables.keys import dims_of
-from tuning_tables.review import WORDS, Side, caller_name, counts, review
+from tuning_tables.review import Side, caller_name, count_phrases, counts, review
 
 from .. import options
 from ..output import JsonFlag, op_text, print_grid, print_json, say
@@ -84,8 +84,8 @@ def _engines(old: Entry, new: Entry, noise: float) -> dict[str, Any]:
 
 
 def _print_effects(caller: str, effects: Mapping[str, Any], everything: bool) -> None:
-    tally = "; ".join(f"{count} {WORDS.get(kind, kind)}" for kind, count in effects["counts"].items())
-    say(f"{caller_name(caller)}: {f'ranges of M: {tally}' if tally else 'no change'}.")
+    tally = "; ".join(phrase for _, phrase in count_phrases(effects["counts"]))
+    say(f"{caller_name(caller)}: {tally or 'no change'}.")
     cells = [
         [
             op_text(WeightKey(each["op"], each["n"], each["k"], each["batch_invariant"], dims_of(each))),

@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Draw a table's speed-up against M, its roofline, and the progress of its search.
 
-    The speed-up is over --engine, or else over the engine that most rows raced, or else over the rows' baseline.
+    The speed-up is over --engine, by default over one that the rows raced, and otherwise over their baseline.
 
     \b
     Examples:
