@@ -124,6 +124,7 @@ def _check(service: Service, heads: Heads, channel: Channel, new: Served, *, lea
             pairs = paired_rows(service.table(present).rows, table.rows)
             if unread := sum(_is_lost_on_older_hosts(old, new) for *_, old, new in pairs):
                 advice = " They do not use rows that name the engines' kernels, so upgrade them first."
+                advice += " A host counts for an hour after its last report."
                 reasons.append((f"take {unread} ranges of M from the {older} hosts that run release 0.2.0", advice))
     if waiting and not (waiting.upgrade or leaves_canary) and _displaces(service, heads, waiting, channel, table):
         by = f" by {waiting.publisher}" * bool(waiting.publisher)

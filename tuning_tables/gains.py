@@ -31,13 +31,14 @@ def gain_text(row: Row, arch: int, engine: str | None = None) -> str:
 def plotted_speedups(rows: Iterable[Row], arch: int, engine: str | None = None) -> tuple[str, list[tuple[Row, float]]]:
     """Return what one plot of these rows compares with, and the speed-up of each row that raced that.
 
-    It is `engine`, or by default vLLM, unless twice as many rows raced SGLang. If none raced it, it is their baseline.
+    It is `engine`, or by default vLLM, unless twice as many rows raced SGLang. It is the rows' baseline if none
+    raced the engine, and by default for the ops in which the engines call torch.
     """
     measured = [(row, engine_speedups(row, arch)) for row in rows]
     raced = {name: [(row, gains[name]) for row, gains in measured if name in gains] for name in ENGINES}
     most = max(map(len, raced.values()))
     name = engine or next(name for name in ENGINES if 2 * len(raced[name]) >= most)
-    if raced[name]:
+    if raced[name] and (engine or any(row.op not in TORCH_OPS for row, _ in measured)):
         return name + "'s own config" * all(engine_of(row.dims) for row, _ in raced[name]), raced[name]
     timed = [(row, row.speedup) for row, _ in measured if row.speedup]
     return baseline_names(row.key for row, _ in timed), timed

@@ -120,9 +120,9 @@ class Fleet:
 
     def _warn_of_start(self) -> None:
         """Say that the host runs without the server's present rows. It is worth a warning since graphs keep kernels."""
-        start, lack = ("with its last copy of the", "newer") if self._copy.tables else ("without the", "server's")
+        start, lack = ("with its last copy", "newer") if self._copy.tables else ("without them", "server's")
         warn_once(
-            f"{self._client.address.base} has not answered, so this host starts {start} server's tables. CUDA graphs "
+            f"{self._client.address.base} has not sent its tables, so this host starts {start}. CUDA graphs "
             f"that are captured now lack the {lack} rows until the engine restarts; other calls get them as they arrive"
         )
 

@@ -6,6 +6,7 @@ were made while it was captured, and a replay adds one to a number. The multiply
 
 from collections.abc import Callable
 from functools import wraps
+from inspect import signature
 from typing import Any
 
 from ..logs import warn_once
@@ -17,6 +18,8 @@ def count_replays(graph_class: Any, records: Callable[[], Records]) -> None:
     if hasattr(graph_class, "gemm_dispatch_calls"):
         return
     begin, end, replay = graph_class.capture_begin, graph_class.capture_end, graph_class.replay
+    if len(signature(replay).parameters) != 1:  # passing any on would triple what a replay pays for its count
+        raise TypeError("CUDAGraph.replay now takes arguments")
 
     def note(graph: Any, step: Callable[[], GraphCalls | None]) -> None:
         try:
@@ -36,9 +39,9 @@ def count_replays(graph_class: Any, records: Callable[[], Records]) -> None:
         return result
 
     @wraps(replay)
-    def count_and_replay(graph: Any, *arguments: Any, **options: Any) -> Any:
+    def count_and_replay(graph: Any) -> Any:
         graph.gemm_dispatch_calls.replays += 1
-        return replay(graph, *arguments, **options)
+        return replay(graph)
 
     graph_class.gemm_dispatch_calls = GraphCalls()  # for a graph that was captured before now
     graph_class.capture_begin, graph_class.capture_end = note_and_begin, end_and_note

@@ -110,7 +110,7 @@ def test_all_agree_with_the_dispatcher(built, client, cli, tmp_path, monkeypatch
     monkeypatch.setenv("DISPATCH_TABLES", str(folder := tmp_path / "tables"))
     for each in tables:
         write_table(each, folder)
-        put(client, each, f"/v1/tables/{each.device}/{each.name}").raise_for_status()
+        put(client, each, f"/v1/tables/{each.device}/{each.name}?force=true").raise_for_status()
     dispatch.configure(rival=engine, fusion=chained)
     used, launched = run_one_call(op, m, chained)
     assert launched == (used is not None and used.row.config in KERNELS[op])

@@ -152,6 +152,12 @@ def test_a_pull_keeps_later_sweeps_and_copies_no_shipped_table(server, cli):
     assert read_table(path) == mine
 
 
+def test_a_pull_copies_only_the_users_rows_of_a_shipped_table(server, cli):
+    Client(server.url, TOKEN).publish(table(row(), name="llama_8b_fp8"))
+    (pulled,) = json.loads(cli("pull", "--server", server.url, "--json").out)
+    assert read_table(pulled["path"]).rows == (row(),)
+
+
 def test_other_rows_under_the_same_revision_number_are_swapped_in(server, monkeypatch):
     client, revisions = Client(server.url, TOKEN), Client.revisions
     monkeypatch.setattr(

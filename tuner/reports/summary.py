@@ -53,7 +53,8 @@ def by_shape(rows: Iterable[Row], arch: int) -> list[dict[str, Any]]:
 
 def _by_engine(rows: Sequence[Row], arch: int) -> dict[str, dict[str, float | None]]:
     gains = [(row, engine_speedups(row, arch)) for row in rows]
-    raced = (engine for engine in ENGINES if any(engine in each for _, each in gains))
+    timed = {engine_in(name) for row in rows for name in row.origin.rivals_us}
+    raced = (engine for engine in ENGINES if engine in timed and any(engine in each for _, each in gains))
     return {engine: _by_phase([(row, each.get(engine)) for row, each in gains]) for engine in raced}
 
 

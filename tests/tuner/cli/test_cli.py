@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.builders import row, table
+from tests.builders import raced, row, table
 from tuner.measure.replay import RECORDINGS
 from tuner.reports.bench_results import BenchResult, off_edge_ms, summarise
+from tuner.reports.summary import by_shape
 from tuning_tables import Index, Op, Problem, codec, find_table, load_catalog, write_table
 from tuning_tables.buckets import STANDARD_EDGES
 from tuning_tables.configs.engine_moe import VllmMoeConfig
@@ -206,3 +207,15 @@ def test_a_benchmarks_figures():
     assert (summary["wrong"], summary["repeated_losses"]) == (1, ["bf16 M=512 N=1000 K=1000"])
     case = results[0].to_json(KNOWN_PEAKS["h100-sxm"])
     assert (case["tflops"], case["gb_per_s"], case["roofline_share"]) == (1, 1002, pytest.approx(1002 / 3100))
+
+
+def test_lookups_rows_plots_and_sweeps_lead_with_the_gain_over_the_engine(cli, tmp_path):
+    write_table(table(mine := raced(vllm=11.5)), user_tables_dir())
+    asked = ("lookup", 8, 512, 256, "--op", mine.op)
+    assert cli(*asked).out.splitlines()[-1].startswith("1.15 times vllm, 1.25 times torch")
+    assert answer(cli, *asked)["speedup_over"] == {"vllm": 1.15}
+    assert cli("show", "mine").out.split()[-4:] == ["1.15", "-", "1.25", "measured"]
+    cli("plot", "mine", "--kind", "speedup", "--out", tmp_path / "plot.svg")
+    assert "speed-up over vllm" in (tmp_path / "plot.svg").read_text()
+    (shape,) = by_shape([mine], 90)
+    assert shape["engines"] == {"vllm": {"decode_speedup": pytest.approx(1.15), "prefill_speedup": None}}
