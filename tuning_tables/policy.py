@@ -21,7 +21,7 @@ from .decision import Decision, Match
 from .guesses import GUESSED_UP_TO, guess_is_safe, guessed_m
 from .keys import CHAINED, WeightKey, engine_of, is_chained
 from .lookup import Index
-from .ops import Op
+from .ops import TUNABLE_OPS, Op
 from .rivals import TORCH_OPS, Rival, speedup_over
 from .rows import Row
 
@@ -105,6 +105,8 @@ def stays_with_engine(index: Index, choice: Choice) -> bool:
 
 def displaced(index: Index, weight: WeightKey, m: int) -> tuple[str, ...]:
     """Return the names of the kernels that would run a call if no row did. There are none outside an engine."""
+    if weight.op not in TUNABLE_OPS:
+        return (index.rival,) if index.rival else ()
     return tuple(each.name for each in index.rivals(weight) if each.bucket.holds(m))
 
 

@@ -19,11 +19,15 @@ def client(start):
 
 
 @pytest.mark.parametrize(("model", "is_dynamic"), [("mixtral-8x7b-fp8", False), ("mixtral-8x7b-bf16", True)])
-def test_listed_experts_keep_the_kind_of_input_scales_that_decides_vllms_kernel(client, cli, model, is_dynamic):
+def test_listed_experts_are_served_with_either_kind_of_input_scales_unless_the_list_says_not(
+    client, cli, model, is_dynamic
+):
     listed = cli("shapes", "--model", model, *["--quantization", "fp8"] * is_dynamic, "--engine", "vllm", "--json")
-    layers = client.post("/v1/estimate", json={"shapes": json.loads(listed.out), "m": [64]}).json()["layers"]
-    found = [(each["op"], each["timings"][0]["status"]) for each in layers if each["label"] == "experts"]
-    assert found == [("moe_fp8_tensor_fast", "untuned" if is_dynamic else "not served")]
+    for mark, status in (({}, "untuned"), ({"not_served": "the engine keeps it"}, "not served")):
+        shapes = [shape | mark for shape in json.loads(listed.out)]
+        layers = client.post("/v1/estimate", json={"shapes": shapes, "m": [64]}).json()["layers"]
+        found = [(each["op"], each["timings"][0]["status"]) for each in layers if each["label"] == "experts"]
+        assert found == [("moe_fp8_tensor_fast", status)]
 
 
 def test_a_config_and_its_shapes_get_the_same_estimate(client, cli, tmp_path):

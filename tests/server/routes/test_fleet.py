@@ -4,6 +4,7 @@ import pytest
 
 from tests.builders import raced, row, table
 from tests.server.uploads import MISS, put
+from tuning_tables import Op
 from tuning_tables.remote import ServerError
 
 
@@ -83,3 +84,17 @@ def test_a_cure_publishes_to_canary_while_other_cures_wait_there(start):
     assert client.get("/v1/misses").json()[0]["cure"].endswith("--name misses --push --server http://testserver")
     put(client, table(name="misses"), "/v1/tables/h100/misses?channel=canary")
     assert client.get("/v1/misses").json()[0]["cure"].endswith("--channel canary")
+
+
+def test_no_engines_miss_breaks_the_list_whatever_its_op_and_dimensions(start):
+    client = start()
+    callers = ({"rivals": ["vllm"]}, {"rivals": ["sglang/x", "y"]}, {"reason": "has not raced vllm's kernel"})
+    odd = (
+        {},
+        {"experts": 0, "engine": "sglang"},
+        {"chained": 1, "loras": -1},
+        {"batch_invariant": True, "device": "x1"},
+    )
+    sent = [MISS | {"op": op} | caller | dims for op in (*Op, "float32") for caller in callers for dims in odd]
+    client.post("/v1/misses", json=sent).raise_for_status()
+    assert (client.get("/v1/misses").headers["X-Total-Count"], client.get("/").status_code) == (str(len(sent)), 200)
