@@ -20,7 +20,7 @@ from .logs import warn_once
 _AbsolutePath = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
 _YES, _NO = ("1", "true", "on", "yes"), ("0", "false", "no")
 _LOG_WORDS = dict.fromkeys(_YES, "info") | dict.fromkeys(_NO, "off") | {"warn": "warning"}
-_SERVER_OPTIONS = {"token", "poll_seconds", "startup_seconds"}
+_SERVER_OPTIONS = {"switch", "token", "poll_seconds", "startup_seconds"}
 
 
 def _as_word(value: Any) -> Any:
@@ -63,6 +63,8 @@ class Settings(_OffSwitch):
     fusion: bool = True
     graph_tokens: Annotated[int, Field(ge=0, le=1 << 16)] | None = None
     rival: str | None = None
+    model: str | None = None
+    switch: Annotated[Literal["on", "off"] | None, BeforeValidator(_as_word)] = None
     log: Annotated[Literal["off", "error", "warning", "info", "debug"] | None, BeforeValidator(_as_level)] = None
     miss_file: _AbsolutePath | None = None
     cache_dir: _AbsolutePath | None = None

@@ -83,7 +83,7 @@ def _move(
     """Run `attempt` until no other publisher has moved a channel during its checks, which hold no lock."""
     for _ in range(_ATTEMPTS):
         service.refresh()
-        heads = {channel: service.head(device, name, channel) for channel in CHANNELS}
+        heads = service.tables.heads(device, name)
         with suppress(MovedError):
             info, created = attempt(heads)
             waiting, shipped = _waiting(heads), service.shipped.get((device, name))

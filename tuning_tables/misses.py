@@ -16,6 +16,7 @@ from .rivals import engine_in
 from .rows import Dimension, Text
 
 MAX_COUNT = 2**62
+MAX_RIVALS = 8
 _DERIVED = ("cost_us", "cure")
 """Fields that listings add to a miss. They are dropped when a listing is read back as misses."""
 _UNRACED = re.compile(f"has not raced ({'|'.join(ENGINES)})'s kernel")
@@ -59,7 +60,7 @@ class Miss(BaseModel):
     captured: Flag = False
     """Whether it happened during CUDA graph capture, so that one count stands for any number of replays."""
     batch_invariant: Flag = False
-    rivals: Annotated[tuple[Text, ...], Field(max_length=8)] = ()
+    rivals: Annotated[tuple[Text, ...], Field(max_length=MAX_RIVALS)] = ()
     """In an engine, the kernels that ran these calls, such as "sglang/cutlass". Only a row that raced them cures it.
 
     It is a list because release 0.2.0 drops an unknown list, where it would take a text for a dimension.

@@ -18,6 +18,21 @@ def is_graphs_only() -> bool:
     return _enable_value() == "graphs"
 
 
+def is_fleet_on(log: logging.Logger) -> bool:
+    """Return whether the fleet's switch lets a plugin start. The engine's later processes inherit the answer."""
+    if os.environ.get("DISPATCH_TABLES") or os.environ.get("DISPATCH_SWITCH"):
+        try:
+            from ..settings import read_settings
+            from ..sources import is_switched_off
+
+            if (settings := read_settings({})).switch or "://" in "".join(settings.tables):
+                os.environ["DISPATCH_SWITCH"] = "off" if is_switched_off(settings) else "on"
+                return os.environ["DISPATCH_SWITCH"] == "on"
+        except Exception as error:  # the engine must start all the same
+            log.warning("gemm-dispatch cannot read the fleet's switch, and takes it to be on: %r", error)
+    return True
+
+
 def _enable_value() -> str:
     return os.environ.get("DISPATCH_ENABLE", "").strip().lower()
 

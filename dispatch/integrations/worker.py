@@ -13,6 +13,8 @@ from torch import Tensor
 from tuning_tables import Op
 from tuning_tables.keys import Dims
 
+from ..telemetry.engine_metrics import MetricsWriter
+
 Ops = tuple[Op, ...]
 """The ops that one layer may call. Which one a call uses can depend on M."""
 
@@ -66,6 +68,8 @@ class Worker:
 
     def __init__(self) -> None:
         self.coverage = Coverage()
+        self.metrics: MetricsWriter | None = None
+        """What writes this worker's counts to the engine's /metrics."""
         self.lora_wrappers: WeakValueDictionary[int, Any] = WeakValueDictionary()
         """Each vLLM model's Punica wrapper, by the address of its tokens' adapter ids.
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from tuning_tables import Config, GemmDispatchError, Match, Op, Problem, TorchConfig, WeightKey
-from tuning_tables.keys import dims_text, engine_of
-from tuning_tables.misses import Miss
+from tuning_tables.keys import ENGINES, dims_text, engine_of
+from tuning_tables.misses import MAX_RIVALS, Miss
 from tuning_tables.ops import MAX_DIMENSION, TUNABLE_OPS
-from tuning_tables.policy import GUESSED, as_called
+from tuning_tables.policy import GUESSED, as_called, displaced, gain
 
 from ..backends import BACKEND_NAMES, Call, Launch, best_guess, get_backend
 from ..backends.building import pending_build
@@ -56,7 +56,7 @@ class Selector:
         called = as_called(request.weight, chained=constant, batch_invariant=now.settings.batch_invariant)
         index, self._choice = now.choose(request.device.index if on_gpu else request.device.type, called, request.m)
         weight, decision, guess_m = self._choice
-        self._request, self._device = request._replace(weight=weight), index.device
+        self._request, self._index = request._replace(weight=weight), index
         if request.flaw or weight.op not in TUNABLE_OPS:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
         elif not on_gpu:
@@ -66,7 +66,7 @@ class Selector:
         ):
             self.fallback = self.missed(fault)
         elif self._choice.torch_wins:
-            self.fallback, self.torch_wins = Handler(now.records.hit(self._device, decision.matches[0], decision)), True
+            self.fallback, self.torch_wins = self._hit(decision.matches[0]), True
         elif decision.hit or guess_m:
             self.fallback = None
         else:
@@ -108,7 +108,9 @@ class Selector:
         """Return the handler that counts this problem's misses for one reason. `curable` means that a sweep helps."""
         if reason not in self.handlers:
             (weight, m, device, *_), settings = self._request, self._runtime.settings
-            miss = Miss.of(weight, device=self._device, m=m, reason=" ".join(reason.split())[:200], curable=curable)
+            rivals = displaced(self._index, weight, m)[:MAX_RIVALS] if self._index.rival in ENGINES else ()
+            told = " ".join(reason.split())[:200]
+            miss = Miss.of(weight, device=self._index.device, m=m, reason=told, curable=curable, rivals=rivals)
             strict = settings.on_miss == "error" or settings.batch_invariant
             cure = f"; tune it with: {miss.cure}" if strict and miss.cure else ""
             problem = f"{weight.op} M={m} N={weight.n} K={weight.k}{dims_text(weight.dims)}"
@@ -141,7 +143,8 @@ class Selector:
         return bound(missed, launch) if callable(launch) else missed
 
     def _hit(self, match: Match) -> Handler:
-        tally = self._runtime.records.hit(self._device, match, self._choice.decision)
+        speedup = gain(self._index, match.row, self._request.weight, self._request.m)
+        tally = self._runtime.records.hit(self._index.device, match, self._choice.decision, speedup)
         return Handler(tally, watches_capture=bool(self._runtime.fleets))
 
     def _prepare(self, config: Config, call: Call, gpu: driver.Gpu) -> Launch | str:

@@ -18,6 +18,7 @@ from ..backends import Call
 from ..backends.building import Job, build_all, distinct
 from ..cuda import cache, driver
 from ..settings import Settings, read_settings
+from ..sources import is_switched_off
 from ..sources.library import Library
 from ..telemetry.miss_writer import MissWriter
 from ..telemetry.records import Records
@@ -38,7 +39,10 @@ class Runtime:
 
     def __init__(self, options: dict[str, Any], earlier: "Runtime | None", records: Records | None) -> None:
         self.options = options
-        self.settings: Settings = read_settings(options)
+        settings = read_settings(options)
+        self.settings: Settings = (
+            settings.model_copy(update={"disable": True}) if is_switched_off(settings) else settings
+        )
         self.lock = threading.RLock()
         self.records = records or Records(_write_at_once)
         self._pinned: dict[tuple[str, WeightKey], Index] = earlier._pinned if earlier else {}

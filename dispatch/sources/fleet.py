@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any
 
 from tuning_tables import GemmDispatchError
+from tuning_tables.errors import printable
 from tuning_tables.keys import ENGINES
 from tuning_tables.layering import Served
 from tuning_tables.remote import Client, ServerError
@@ -164,6 +165,7 @@ class Fleet:
         state = {
             "name": f"{socket.gethostname()[:100]}:{os.getpid()}",
             "channel": self._client.address.channel,
+            "model": printable(self._settings.model or "")[:200],
             "engine": self._settings.rival if self._settings.rival in ENGINES else "",
             "devices": devices,
             "versions": current_versions() if set(devices) - {"cpu", "meta"} else {},

@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 
 from tuning_tables import GemmDispatchError
-from tuning_tables.catalog import is_url
 from tuning_tables.files import write_atomically
 from tuning_tables.remote import Client, Switch
 
@@ -15,10 +14,9 @@ from ..settings import Settings
 from .table_copy import folder_of
 
 
-def is_switched_off(settings: Settings) -> bool:
-    """Return whether a server has switched this process off. Each is asked once, for at most `startup_seconds`."""
-    urls = filter(is_url, settings.tables)
-    return any(_is_off(url, folder_of(url, settings), settings.server_token, settings.startup_seconds) for url in urls)
+def server_says_off(url: str, settings: Settings) -> bool:
+    """Return whether a server has switched this process off. It is asked once, for at most `startup_seconds`."""
+    return _is_off(url, folder_of(url, settings), settings.server_token, settings.startup_seconds)
 
 
 def keep_switch(switch: Switch, folder: Path) -> None:

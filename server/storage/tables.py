@@ -70,6 +70,11 @@ class TableStore:
                 raise RefusalError(404, f"there is no table {device}/{name} on {channel}{_hint(device)}")
             return _info(connection, device, name, number, trails)
 
+    def heads(self, device: str, name: str) -> Heads:
+        """Return both channels' revisions as they were at one moment."""
+        with self._database.engine.connect() as connection:
+            return TableEdit(connection, device, name).heads()
+
     def history(self, device: str, name: str, limit: int, offset: int = 0) -> list[RevisionInfo]:
         """Return a table's revisions, newest first."""
         with self._database.engine.connect() as connection:
@@ -93,7 +98,7 @@ class TableStore:
         """Open a transaction on one table. Raise MovedError unless its channels still have the `seen` revisions."""
         with self._database.writing("tables") as connection:
             edit = TableEdit(connection, device, name)
-            if seen and any(edit.head(channel) != seen[channel] for channel in CHANNELS):
+            if seen and edit.heads() != seen:
                 raise MovedError(412, f"{device}/{name} has changed; fetch it again and merge")
             yield edit
 
@@ -136,7 +141,7 @@ class TableStore:
 
 
 class TableEdit:
-    """One table's revisions and channels, inside a write transaction."""
+    """One table's revisions and channels, as one connection first read them. Changes need a write transaction."""
 
     def __init__(self, connection: sa.Connection, device: str, name: str) -> None:
         self._connection, self._table = connection, (device, name)
@@ -150,6 +155,9 @@ class TableEdit:
 
     def head(self, channel: Channel) -> RevisionInfo | None:
         return self.info(number) if (number := _head(self._trails, channel)) else None
+
+    def heads(self) -> Heads:
+        return {channel: self.head(channel) for channel in CHANNELS}
 
     def last(self, **facts: object) -> RevisionInfo | None:
         """Return the latest revision whose columns have these values."""

@@ -1,6 +1,7 @@
 """Reviewing a push or a promotion in the engines' terms, and refusing a harmful one."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -91,6 +92,11 @@ def test_rows_that_hosts_of_the_last_release_cannot_use_wait_for_their_upgrade(c
     client.post("/v1/misses", json={"host": "a", "state": {"devices": ["h100"]} | state})
     answer = put(client, table(GOOD))
     assert (answer.status_code, "release 0.2.0" in answer.text) == (status, status == 409)
+
+
+def test_publishers_at_once_never_see_a_canary_that_is_not_there(client):
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda m: put(client, table(row(1, m))).status_code, range(1, 17))) == {201}
 
 
 def test_a_withdrawal_is_never_held_up_but_an_empty_upload_is(client):

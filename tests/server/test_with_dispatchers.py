@@ -1,6 +1,7 @@
 """Real server processes, and real dispatchers that follow them."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -236,13 +237,43 @@ def test_a_report_whose_answer_is_lost_counts_once(server, monkeypatch):
     assert [miss.count for miss in Client(server.url).misses()] == [1]
 
 
+def test_the_switch_turns_a_host_off_at_its_next_start_even_with_the_server_down(server, cli):
+    def starts_off(**variables):
+        settings = {"DISPATCH_TABLES": server.url, "DISPATCH_STARTUP_SECONDS": "60"} | variables
+        code = "import dispatch; print(dispatch.lookup(16, 4096, 4096, device='h100').reason)"
+        run = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
+        return "disabled" in run.stdout, "switched off by" in run.stderr and "A drill" in run.stderr
+
+    follow(server.url, startup_seconds=60)
+    assert "switched off" in cli("switch", "off", "-m", "A drill", "--server", server.url).out
+    assert (starts_off(), starts_off(DISPATCH_SWITCH="on")) == ((True, True), (False, False))
+    assert not dispatch.configure(poll_seconds=0.2).disable  # a running host stays as it started
+    cli("switch", "on", "--server", server.url)
+    assert starts_off() == (False, False)
+
+    cli("switch", "off", "-m", "A drill", "--server", server.url)
+    (fleet,) = runtime.current().fleets.values()
+    wait_until(lambda: "false" in (fleet._folder / "switch").read_text())
+    server.kill()
+    assert starts_off() == (True, True)
+
+
+def test_a_host_that_starts_from_its_copy_says_that_its_graphs_may_lack_newer_rows(server, caplog):
+    follow(server.url, startup_seconds=60)
+    assert (served_m(), caplog.messages) == (None, [])
+    server.kill(), server.wait()
+    follow(server.url, startup_seconds=60)
+    served_m()
+    wait_until(lambda: "starts with its last copy" in caplog.text and "lack the newer rows" in caplog.text)
+
+
 @pytest.mark.parametrize("manner", ["nonsense", "silence", "patience"])
 def test_a_bad_server_never_breaks_a_gemm(manner, caplog):
     requests, done = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append(self.command)
+            requests.append(self.path.partition("?")[0])
             if manner == "silence":
                 done.wait()
             self.send_response(429 if manner == "patience" else 200)
@@ -259,7 +290,7 @@ def test_a_bad_server_never_breaks_a_gemm(manner, caplog):
         assert dispatch.linear(x, x).sum() == 512
         wait_until(lambda: requests and (manner == "silence" or caplog.records))
         done.wait(0.5)
-        assert manner != "patience" or requests == ["GET"]
+        assert manner != "patience" or requests == ["/v1/switch", "/v1/tables"]
         starts = [each for each in caplog.messages if "lack the server's rows" in each]
         assert (len(starts), len(caplog.records) - len(starts) <= 2) == (1, True)
         done.set()

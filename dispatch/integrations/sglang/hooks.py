@@ -9,7 +9,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from ..preconditions import warn_if_incompatible
+from ..preconditions import is_fleet_on, warn_if_incompatible
 from . import RIVAL
 
 _log = logging.getLogger("sglang.gemm_dispatch")
@@ -18,6 +18,8 @@ _log = logging.getLogger("sglang.gemm_dispatch")
 @cache
 def install() -> None:
     """Register our hooks with SGLang, once in each process. An incompatible release gets a warning."""
+    if not is_fleet_on(_log):
+        return
     hooks = {
         "sglang.srt.model_executor.model_runner.ModelRunner.load_model": _serve,
         "sglang.srt.managers.scheduler.Scheduler.get_init_info": _report,
@@ -32,7 +34,7 @@ def install() -> None:
 
 def _serve(_: object, runner: Any) -> None:
     """Take over the layers of a runner's loaded model. A part that does not fit this release stays with SGLang."""
-    from .. import coverage
+    from .. import coverage, traffic
     from ..layer_plans import should_fuse
     from ..worker import WORKER
 
@@ -49,6 +51,8 @@ def _serve(_: object, runner: Any) -> None:
         from . import experts
 
         expert_plans = experts.plan_layers(runner.model)
+    with warn_if_incompatible(_log, "its /metrics"):
+        traffic.start_counting(RIVAL, runner.server_args.served_model_name or runner.server_args.model_path)
     served = coverage.serve(RIVAL, plans, expert_plans)
     if should_fuse(dense_layers.capability()):
         WORKER.declare_constant_weights([runner.model])

@@ -10,7 +10,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ..preconditions import gpu_skip_reason, is_enabled, warn_if_incompatible
+from ..preconditions import gpu_skip_reason, is_enabled, is_fleet_on, warn_if_incompatible
 from . import RIVAL, graph_sizes
 from .patching import run_after
 
@@ -20,12 +20,18 @@ _log = logging.getLogger("vllm.gemm_dispatch")  # under vLLM's own handlers
 @cache
 def install() -> None:
     """Hook into vLLM's config and workers, once in each process. An incompatible release gets a warning."""
+    if not is_fleet_on(_log):
+        return
     with warn_if_incompatible(_log):
         base, ray = import_module("vllm.v1.worker.worker_base").WorkerBase, import_module("vllm.ray.ray_env")
         _ = base.load_model, base.compile_or_warm_up_model  # a release without them fails here, before any change
         prefixes, names = ray.DEFAULT_ENV_VAR_PREFIXES | {"DISPATCH_"}, ray.DEFAULT_EXTRA_ENV_VARS | {"TUNER_TOKEN"}
         with warn_if_incompatible(_log, "its CUDA graphs"):
             _widen_graphs()
+        with warn_if_incompatible(_log, "its /metrics"):
+            from ...telemetry.engine_metrics import serve_workers_files
+
+            serve_workers_files()
         run_after(base, "__init__", lambda worker, *_, **__: _hook_worker(type(worker)))
         # Local workers inherit the environment. Ray's get these, which stay out of the compile cache's key.
         vars(ray).update(DEFAULT_ENV_VAR_PREFIXES=prefixes, DEFAULT_EXTRA_ENV_VARS=names)
@@ -56,7 +62,7 @@ def _hook_worker(worker_class: Any) -> None:
 
 def _serve(worker: Any) -> None:
     """Take over the layers of a worker's loaded models. A part that does not fit this release stays with vLLM."""
-    from .. import coverage
+    from .. import coverage, traffic
     from ..worker import WORKER
 
     WORKER.coverage.clear()
@@ -74,6 +80,8 @@ def _serve(worker: Any) -> None:
         from . import experts
 
         expert_plans = experts.plan_layers(models)
+    with warn_if_incompatible(_log, "its /metrics"):
+        traffic.start_counting(RIVAL, config.model_config.served_model_name)
     if served := coverage.serve(RIVAL, plans, expert_plans):
         factor = str(sorted({plan.key for plan in served.values()})) + _fuse(models, served, config)
         factor += _serve_lora(models, served) if config.lora_config else ""

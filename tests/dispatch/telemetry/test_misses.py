@@ -14,6 +14,7 @@ import dispatch
 import dispatch.nn
 from dispatch import runtime
 from dispatch.telemetry import records
+from tests.dispatch import graphs, stand_in
 from tests.waiting import wait_until
 from tuning_tables.miss_file import read_misses
 
@@ -92,3 +93,12 @@ def test_a_miss_file_that_cannot_be_written_costs_one_warning(tmp_path, caplog):
         dispatch.linear(normal(m, 8), normal(8, 8))
         runtime.current().writer.flush()
     assert len(caplog.records) == 1
+
+
+def test_a_miss_names_the_engines_kernel_that_ran_it(monkeypatch, tmp_path):
+    stand_in.install(monkeypatch), graphs.install(monkeypatch)
+    dispatch.configure(rival="sglang", miss_file=tmp_path / "misses")
+    for dtype in (torch.bfloat16, torch.float32):
+        dispatch.linear(normal(1, 64, dtype=dtype), normal(32, 64, dtype=dtype))
+    found = {miss.op: (miss.caller, miss.rivals) for miss in read_misses(tmp_path / "misses").misses}
+    assert found == {"bf16": ("sglang", ("sglang/torch",)), "float32": ("sglang", ("sglang",))}
