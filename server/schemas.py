@@ -30,6 +30,7 @@ Device = Annotated[str, StringConstraints(max_length=100), AfterValidator(device
 Name = Annotated[str, AfterValidator(check_name), Field(examples=["llama_8b_fp8"])]
 Number = Annotated[int, Field(ge=1, le=MAX_DIMENSION)]
 DimsText = Annotated[str, Field(max_length=1000, description="Further dimensions, such as experts=8,top_k=2.")]
+FORCE = "Go ahead even if an engine gets slower, or a waiting canary is displaced."
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 
 
@@ -65,6 +66,8 @@ class RevisionInfo(BaseModel):
     channels: list[Channel]
     message: str = ""
     publisher: str = Field("", description="The name that the publisher gave, or else its address.")
+    base: int = Field(0, description="The shipped revision that it was made from, or 0. Other rows are the users'.")
+    upgrade: bool = Field(False, description="Whether the server made it, to offer a new release's shipped rows.")
 
     @property
     def path(self) -> str:
@@ -86,14 +89,21 @@ class StoredTable(BaseModel):
 class Promotion(BaseModel):
     channel: Channel = "stable"
     revision: Dimension | None = Field(None, description="By default the one on canary.")
+    force: bool = Field(False, description=FORCE)
 
 
 class Rollback(BaseModel):
     channel: Channel = "stable"
 
 
-class Difference(BaseModel):
+class Effects(BaseModel):
     counts: dict[str, int]
+    changes: list[dict[str, Any]] = Field(description="What runs before and after, in each range of M. Worst first.")
+
+
+class Difference(BaseModel):
+    engines: dict[str, Effects] = Field(description="For vllm, sglang and direct calls, across all tables on stable.")
+    counts: dict[str, int] = Field(description="Of the stored rows that differ, each judged against its baseline.")
     header: list[str] = Field(description="Changes to the table's own settings.")
     changes: list[dict[str, Any]] = Field(description="Regressions first, then rows that are lost.")
 
@@ -135,12 +145,14 @@ class Answer(BaseModel):
     table: str | None
     row: dict[str, Any] | None
     reason: str
+    speedup_over: dict[str, float] = Field(description="The row's speed-up over each engine's kernel that it raced.")
 
 
 class Hits(BaseModel):
     device: Device
     op: Text
     count: Count
+    saved_seconds: Annotated[float, Field(ge=0, le=1e15, description="The GPU time that they saved.")] = 0
 
 
 Revisions = Annotated[dict[Text, Dimension], _at_most(10_000)]
@@ -151,6 +163,8 @@ class HostState(BaseModel):
     """What a dispatcher reports about itself. Revisions are keyed by DEVICE/NAME."""
 
     name: Text = ""
+    model: Text = ""
+    engine: Text | None = Field(None, description="Empty outside an engine. A host of release 0.2.0 sends none.")
     channel: Channel = "stable"
     devices: Annotated[list[Device], _at_most(64)] = []
     versions: Annotated[dict[Text, Text], _at_most(32)] = {}
@@ -188,6 +202,34 @@ class Host(HostState):
         [], description="Tables that its devices use or borrow, whose channel has another revision."
     )
     graphs_behind: list[str] = Field([], description="As `behind`, for the CUDA graphs that it last captured.")
+    hits: float = Field(0, description="This and the next two count from when its revisions last changed.")
+    misses: float = 0
+    saved_seconds: float = 0
+
+
+class Traffic(BaseModel):
+    """The calls of the hosts that have one model, engine, kind of GPU and channel, under their present revisions."""
+
+    model: str
+    engine: str
+    device: str
+    channel: Channel
+    hosts: int
+    hits: float
+    misses: float
+    hit_rate: float
+    saved_seconds: float = Field(description="GPU time, estimated from the rows' races.")
+    saved_us_per_call: float
+
+
+class SwitchChange(BaseModel):
+    on: bool = Field(strict=True, description="False makes each host start without gemm-dispatch.")
+    message: Text = ""
+    publisher: Annotated[Text, Field(max_length=100)] = ""
+
+
+class Switch(SwitchChange):
+    changed: float | None = Field(None, description="Seconds since 1970.")
 
 
 class Access(BaseModel):

@@ -1,6 +1,5 @@
 """Following a table server in the background: fetching its tables, and reporting counts to it."""
 
-import hashlib
 import os
 import random
 import secrets
@@ -12,15 +11,18 @@ from functools import cache
 from itertools import count
 from typing import Any
 
-from tuning_tables import GemmDispatchError, Table
-from tuning_tables.files import cache_dir
+from tuning_tables import GemmDispatchError
+from tuning_tables.errors import printable
+from tuning_tables.keys import ENGINES
+from tuning_tables.layering import Served
 from tuning_tables.remote import Client, ServerError
 
 from ..backends.versions import current_versions
 from ..logs import log, warn_once
 from ..settings import Settings
 from ..telemetry.records import Records, Totals
-from .table_copy import TableCopy
+from .switch import keep_switch
+from .table_copy import TableCopy, folder_of
 
 _REQUEST_SECONDS = 30
 _CLOSING_SECONDS = 1.5
@@ -45,8 +47,8 @@ class Fleet:
         """Start the thread. It reports the counts in any `records`, and calls `on_change` when new tables arrive."""
         self._client = Client(url, settings.server_token, _REQUEST_SECONDS)
         self._settings, self._records, self._on_change = settings, records, on_change
-        folder = (settings.cache_dir or cache_dir()) / "servers" / hashlib.sha256(os.fsencode(url)).hexdigest()[:16]
-        self._copy = TableCopy(folder)
+        self._folder = folder_of(url, settings)
+        self._copy = TableCopy(self._folder)
         self._wait_until = time.monotonic() + settings.startup_seconds * (not self._copy.tables)
         self._host, self._sequence = _identity()
         self._counted = records.totals() if records else None
@@ -54,15 +56,17 @@ class Fleet:
         self._running, self._running_digests = self._copy.revisions, self._copy.digests
         self._captures = self._counted.captured if self._counted else 0
         self._captured_under: dict[str, int] | None = None
-        self._asked = False
+        self._asked = self._has_answered = False
         self._polled, self._stopped, self._reporting = threading.Event(), threading.Event(), threading.Lock()
         threading.Thread(target=self._run, name="dispatch-fleet", daemon=True).start()
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[Served]:
         """Return the server's tables. With no copy on disk, wait up to `startup_seconds` for the first poll."""
         self._polled.wait(max(0.0, self._wait_until - time.monotonic()))
-        self._asked = True
-        return self._copy.tables
+        self._asked, tables = True, self._copy.tables
+        if not self._has_answered and (self._polled.is_set() or not tables):
+            self._warn_of_start()
+        return tables
 
     def close(self) -> None:
         """Stop the thread, and send the last counts if that takes less than `_CLOSING_SECONDS`."""
@@ -100,16 +104,28 @@ class Fleet:
 
     def _poll(self) -> None:
         try:
-            self._copy.follow(self._client.revisions(), self._client.table)
+            self._copy.follow(self._client.revisions(), self._client.served)
+            self._has_answered = True
         finally:
             digests, asked = self._copy.digests, self._asked
             self._polled.set()
+            if self._asked and not self._has_answered:
+                self._warn_of_start()
             if digests != self._running_digests and asked and not self._stopped.is_set():
                 self._on_change()
                 log.info("new tables from %s are in force", self._client.address.base)
                 if self._records:
                     self._note_captures(self._records.totals())
             self._running, self._running_digests = self._copy.revisions, digests
+        keep_switch(self._client.switch(), self._folder)
+
+    def _warn_of_start(self) -> None:
+        """Say that the host runs without the server's present rows. It is worth a warning since graphs keep kernels."""
+        start, lack = ("with its last copy", "newer") if self._copy.tables else ("without them", "server's")
+        warn_once(
+            f"{self._client.address.base} has not sent its tables, so this host starts {start}. CUDA graphs "
+            f"that are captured now lack the {lack} rows until the engine restarts; other calls get them as they arrive"
+        )
 
     def _note_captures(self, totals: Totals) -> None:
         """Record that CUDA graphs captured since the last check hold kernels of the revisions in use until now."""
@@ -149,6 +165,8 @@ class Fleet:
         state = {
             "name": f"{socket.gethostname()[:100]}:{os.getpid()}",
             "channel": self._client.address.channel,
+            "model": printable(self._settings.model or "")[:200],
+            "engine": self._settings.rival if self._settings.rival in ENGINES else "",
             "devices": devices,
             "versions": current_versions() if set(devices) - {"cpu", "meta"} else {},
             "revisions": self._running,
@@ -156,7 +174,10 @@ class Fleet:
             "dropped": self._records.stats().dropped,
         }
         misses = [miss.to_json() for miss in new.misses.values()]
-        hits = [{"device": device, "op": op, "count": calls} for (device, op), calls in new.hits.items()]
+        hits = [
+            {"device": device, "op": op, "count": calls, "saved_seconds": new.saved[device, op]}
+            for (device, op), calls in new.hits.items()
+        ]
         reports = []
         for start in range(0, max(1, len(misses)), _MISSES_IN_A_REPORT):
             part = {"misses": misses[start : start + _MISSES_IN_A_REPORT], "hits": [] if start else hits}

@@ -1,6 +1,6 @@
 """The database's tables as they are now. A change here needs a migration, and a test holds the two together."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, MetaData, Table, Text, false
 
 metadata = MetaData()
 
@@ -22,6 +22,8 @@ revisions = Table(
     Column("content", LargeBinary, nullable=False),  # the stored JSON, compressed by zlib
     Column("message", Text, nullable=False, server_default=""),
     Column("publisher", Text, nullable=False, server_default=""),
+    Column("base", Integer),  # the shipped revision that it was made from, or 0; null if schema 0002 stored it
+    Column("upgrade", Boolean, nullable=False, server_default=false()),
 )
 
 channels = Table(
@@ -51,11 +53,28 @@ hosts = Table(
     Column("last_seen", Double, nullable=False),
 )
 
-totals = Table(
+totals = Table(  # what schema 0002 counted, and what its replicas still count during an upgrade
     "totals",
     metadata,
     Column("outcome", Text, primary_key=True),
     Column("device", Text, primary_key=True),
     Column("op", Text, primary_key=True),
     Column("calls", Double, nullable=False),
+)
+
+traffic = Table(
+    "traffic",
+    metadata,
+    *(Column(label, Text, primary_key=True) for label in ("model", "engine", "channel", "device", "op")),
+    *(Column(count, Double, nullable=False) for count in ("hits", "misses", "saved_seconds")),
+)
+
+switch_changes = Table(
+    "switch_changes",
+    metadata,
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("on", Boolean, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("publisher", Text, nullable=False),
+    Column("changed", Double, nullable=False),
 )

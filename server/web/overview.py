@@ -1,5 +1,6 @@
-"""The overview at `/`: canaries in flight, a lookup, misses, hosts and tables."""
+"""The overview at `/`: canaries in flight, traffic, a lookup, misses, hosts and tables."""
 
+from functools import cache, lru_cache
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -11,14 +12,15 @@ from ..hosts import staleness
 from ..routes.common import Offset, State
 from ..schemas import Host, RevisionInfo
 from ..service import Service
+from ..traffic import by_channel
 from . import lookup_form
 from .canaries import in_flight, rollout
-from .chart import charts
+from .chart import Chart, charts
 from .rendering import Page, render
 
 router = APIRouter()
 
-_CANARIES, _MISSES, _HOSTS, _TABLES = 5, 20, 20, 20
+_CANARIES, _MISSES, _HOSTS, _TABLES, _TRAFFIC = 5, 20, 20, 20, 40
 
 
 @router.get("/")
@@ -30,6 +32,7 @@ def overview(
     eager_offset: Offset = 0,
     captured_offset: Offset = 0,
     hosts_offset: Offset = 0,
+    traffic_offset: Offset = 0,
 ) -> HTMLResponse:
     hosts = sorted(service.hosts(), key=lambda host: (not (host.behind or host.graphs_behind), host.name))
     canaries = Page.of(in_flight(service), canaries_offset, _CANARIES, "canaries_offset")
@@ -46,8 +49,13 @@ def overview(
         request,
         "overview.html",
         canaries=canaries._replace(items=[rollout(service, info, hosts) for info in canaries.items]),
+        upgrades=sum(info.upgrade for info in in_flight(service)),
+        switch=service.switch,
+        traffic=Page.of(by_channel(hosts), traffic_offset, _TRAFFIC, "traffic_offset"),
         form=form,
-        ops=list(Op),
+        ops={op: lookup_form.fields_of(op) for op in Op},
+        dimensions=lookup_form.FIELDS,
+        cure_channel=cache(service.cure_channel),
         devices=lookup_form.devices(service),
         found=found,
         fault=fault,
@@ -61,4 +69,15 @@ def overview(
 def _summary(service: Service, info: RevisionInfo, hosts: list[Host]) -> dict[str, Any]:
     rows = table.rows if (table := service.views["canary"].table(info)) else ()
     stale = sum(map(bool, map(staleness(hosts, info.device), rows)))
-    return {"device": info.device, "info": info, "charts": charts(rows), "stale": stale}
+    return {
+        "device": info.device,
+        "info": info,
+        "charts": _charts(service, info.device, info.name, info.revision) if table else [],
+        "stale": stale,
+    }
+
+
+@lru_cache(2 * _TABLES)
+def _charts(service: Service, device: str, name: str, revision: int) -> list[Chart]:
+    table = service.table(service.tables.find(device, name, revision=revision))
+    return charts(table, table.rows)

@@ -1,6 +1,7 @@
 """Real server processes, and real dispatchers that follow them."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -44,7 +45,7 @@ def test_the_whole_loop_on_replayed_trials(server, cli, monkeypatch):
     monkeypatch.setattr("tuner.measure.gpus.usable_gpus", list)
     client, x = Client(server.url, TOKEN), torch.ones(8, 8, dtype=torch.bfloat16)
     for device in ("h100-sxm", "h200"):  # or their rows would cure the miss below
-        client.publish(table(name="llama_8b_fp8", device=device), merge=False)
+        client.publish(table(name="llama_8b_fp8", device=device), merge=False, force=True)
     follow(server.url, allow_replayed=True)
     for _ in range(3):
         dispatch.linear(x, x)
@@ -108,7 +109,8 @@ def test_a_host_answers_as_the_server_does_once_shipped_rows_are_taken_out(serve
         wait_until(lambda: [dispatch.lookup(m, 6144, 4096, device="h100").to_json() for m in (8, 512)] == theirs)
         return ["borrowed" in answer["reason"] for answer in theirs]
 
-    Client(f"{server.url}?channel=canary", TOKEN).publish(table(row(n=6144, k=4096), name="llama_8b_fp8"), merge=False)
+    smaller = table(row(n=6144, k=4096), name="llama_8b_fp8")
+    Client(f"{server.url}?channel=canary", TOKEN).publish(smaller, merge=False, force=True)
     assert (answers("stable"), answers("canary")) == ([False, False], [False, True])
     assert cli("rollback", "llama_8b_fp8", "--device", "h100", "--withdraw", "--server", server.url).status == 0
     assert answers("stable") == [True, True]
@@ -149,6 +151,12 @@ def test_a_pull_keeps_later_sweeps_and_copies_no_shipped_table(server, cli):
     Client(server.url, TOKEN).publish(table(row()))
     assert [each["name"] for each in json.loads(cli("pull", "--server", server.url, "--json").out)] == ["mine"]
     assert read_table(path) == mine
+
+
+def test_a_pull_copies_only_the_users_rows_of_a_shipped_table(server, cli):
+    Client(server.url, TOKEN).publish(table(row(), name="llama_8b_fp8"))
+    (pulled,) = json.loads(cli("pull", "--server", server.url, "--json").out)
+    assert read_table(pulled["path"]).rows == (row(),)
 
 
 def test_other_rows_under_the_same_revision_number_are_swapped_in(server, monkeypatch):
@@ -229,13 +237,43 @@ def test_a_report_whose_answer_is_lost_counts_once(server, monkeypatch):
     assert [miss.count for miss in Client(server.url).misses()] == [1]
 
 
+def test_the_switch_turns_a_host_off_at_its_next_start_even_with_the_server_down(server, cli):
+    def starts_off(**variables):
+        settings = {"DISPATCH_TABLES": server.url, "DISPATCH_STARTUP_SECONDS": "60"} | variables
+        code = "import dispatch; print(dispatch.lookup(16, 4096, 4096, device='h100').reason)"
+        run = subprocess.run([sys.executable, "-c", code], env=os.environ | settings, capture_output=True, text=True)
+        return "disabled" in run.stdout, "switched off by" in run.stderr and "A drill" in run.stderr
+
+    follow(server.url, startup_seconds=60)
+    assert "switched off" in cli("switch", "off", "-m", "A drill", "--server", server.url).out
+    assert (starts_off(), starts_off(DISPATCH_SWITCH="on")) == ((True, True), (False, False))
+    assert not dispatch.configure(poll_seconds=0.2).disable  # a running host stays as it started
+    cli("switch", "on", "--server", server.url)
+    assert starts_off() == (False, False)
+
+    cli("switch", "off", "-m", "A drill", "--server", server.url)
+    (fleet,) = runtime.current().fleets.values()
+    wait_until(lambda: "false" in (fleet._folder / "switch").read_text())
+    server.kill()
+    assert starts_off() == (True, True)
+
+
+def test_a_host_that_starts_from_its_copy_says_that_its_graphs_may_lack_newer_rows(server, caplog):
+    follow(server.url, startup_seconds=60)
+    assert (served_m(), caplog.messages) == (None, [])
+    server.kill(), server.wait()
+    follow(server.url, startup_seconds=60)
+    served_m()
+    wait_until(lambda: "starts with its last copy" in caplog.text and "lack the newer rows" in caplog.text)
+
+
 @pytest.mark.parametrize("manner", ["nonsense", "silence", "patience"])
 def test_a_bad_server_never_breaks_a_gemm(manner, caplog):
     requests, done = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append(self.command)
+            requests.append(self.path.partition("?")[0])
             if manner == "silence":
                 done.wait()
             self.send_response(429 if manner == "patience" else 200)
@@ -252,8 +290,9 @@ def test_a_bad_server_never_breaks_a_gemm(manner, caplog):
         assert dispatch.linear(x, x).sum() == 512
         wait_until(lambda: requests and (manner == "silence" or caplog.records))
         done.wait(0.5)
-        assert manner != "patience" or requests == ["GET"]
-        assert len(caplog.records) <= 2
+        assert manner != "patience" or requests == ["/v1/switch", "/v1/tables"]
+        starts = [each for each in caplog.messages if "lack the server's rows" in each]
+        assert (len(starts), len(caplog.records) - len(starts) <= 2) == (1, True)
         done.set()
         runtime.reset()
         mock.shutdown()
