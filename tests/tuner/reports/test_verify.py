@@ -13,6 +13,7 @@ from tuner.measure import Status
 from tuner.sweep.hardware import Hardware
 from tuning_tables import Index, Op, Problem, TorchConfig, codec, find_table, load_catalog, read_table, write_table
 from tuning_tables.files import user_tables_dir
+from tuning_tables.layering import Served
 
 BAD = sm90(64, 8)
 
@@ -45,7 +46,7 @@ def test_a_wildcard_row_is_mended_only_if_no_shape_is_left_to_it(cli, tmp_path, 
 
 def test_a_servers_row_is_not_mended_until_it_is_pushed(cli, monkeypatch):
     monkeypatch.setenv("DISPATCH_TABLES", "http://127.0.0.1:1")
-    monkeypatch.setattr("tuner.cli.options.fetch_tables", lambda _: [table(row(1, 8, config=BAD))])
+    monkeypatch.setattr("tuner.cli.options.fetch_tables", lambda _: [Served(table(row(1, 8, config=BAD)))])
     status, _, err = cli("verify", "mine", "--fix")
     assert (status, "tuner push" in err) == (1, True)
 
