@@ -265,7 +265,7 @@ def test_the_command_of_one_miss_tunes_and_publishes_it(page, url, cli, monkeypa
     for device in ("h100", "h200"):
         Client(url, TOKEN).withdraw(device, "llama_8b_fp8")
     report(url, "h" * 190, [{"device": "h100", "op": "fp8_row", "m": 16, "n": 4096, "k": 4096}])
-    visit(page, url, "4096x4096")
+    visit(page, url, "4096x4096", "--name misses --push")  # a plot's legend may have the first text alone
     page.set_viewport_size({"width": 1000, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 1000
     done = cli(*shlex.split(page.inner_text("#eager code"))[1:], "--trials", 2)
