@@ -134,10 +134,14 @@ class Service:
         chosen = (each for each in self.reports.misses() if device in (None, each.device) and op in (None, each.op))
         return [miss for miss in chosen if engine in (None, miss.caller) and not self.views["stable"].cures(miss)]
 
+    def in_flight(self) -> list[RevisionInfo]:
+        """Return the revisions that only canary has, newest first."""
+        only = (info for info in self.views["canary"].listing if "stable" not in info.channels)
+        return sorted(only, key=lambda info: -info.created)
+
     def cure_channel(self, device: str | None) -> Channel:
         """Return where to publish rows for a device's misses: on canary if others wait there, and else on stable."""
-        waiting = (info for info in self.views["canary"].listing if "stable" not in info.channels)
-        devices = {info.device for info in waiting if info.name == MISSES_TABLE}
+        devices = {info.device for info in self.in_flight() if info.name == MISSES_TABLE}
         return "canary" if device in devices or (devices and device is None) else "stable"
 
     def hosts(self) -> list[Host]:
@@ -149,7 +153,7 @@ class Service:
         return compare(self._revision(device, name, old) if old else None, self._revision(device, name, new))
 
     def _review(self, device: str, name: str, old: int | None, new: int, generation: int) -> dict[str, list[Effect]]:
-        """The `generation` only tells cached reviews apart, since a review depends on every table."""
+        """Review two revisions of a table. A review depends on every table, so `generation` is in its cache key."""
         infos = (self.tables.find(device, name, revision=number) if number else None for number in (old, new))
         before, after = (self.side("stable", device, name, self.served(info) if info else None) for info in infos)
         return review(before, after)

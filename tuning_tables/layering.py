@@ -56,7 +56,7 @@ class Served(NamedTuple):
         return sum(bool(old and old.is_like(new)) for *_, old, new in pairs)
 
     def _edits_for(self, shipped: Table) -> _Edits | None:
-        """As `_edits`, but also None if a user has changed where the whole table serves."""
+        """Return the users' changes that carry over to a shipped table, or None if their table stands alone."""
         return self._edits() if _reach(self.table) == _reach(self.base or shipped) else None
 
     def _edits(self) -> _Edits | None:

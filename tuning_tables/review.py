@@ -174,14 +174,15 @@ def _effects(
         found: list[Effect] = []
         for effect in _compare(caller, key, old, new, rows, noise):
             last = found[-1] if found else None
-            if last and last.bucket.m == effect.bucket.m_min - 1 and _same_story(last, effect):
+            if last and last.bucket.m == effect.bucket.m_min - 1 and _can_merge(last, effect):
                 found[-1] = last._replace(bucket=Bucket(last.bucket.m_min, effect.bucket.m))
             else:
                 found.append(effect)
         yield from found
 
 
-def _same_story(one: Effect, other: Effect) -> bool:
+def _can_merge(one: Effect, other: Effect) -> bool:
+    """Return whether two effects on neighbouring ranges of M can be listed as one."""
     first, second = ((each.kind, each.old.row, each.new.row, each.ratio, each.why) for each in (one, other))
     return first == second
 
@@ -201,7 +202,7 @@ def _compare(
         offered = [row for row in arriving if row.bucket.holds(start)]
         passed_over = bool(offered) and not (after.row and any(row.config == after.row.config for row in offered))
         kind = _kind(before, after, noise)
-        if not any(side.row and _is_of_its_own(side.row, key) for side in (before, after)):
+        if not any(side.row and _has_role_of(side.row, key) for side in (before, after)):
             kind = None if is_chained(key.dims) or FALLBACK in key.dims else kind  # the ordinary key tells of it
         if not kind and offered and not (after.row and any(map(after.row.is_like, offered))):
             kind, passed_over = "unused", True
@@ -210,7 +211,7 @@ def _compare(
             yield Effect(caller, key, Bucket(start, end and end - 1), kind, before, after, why)
 
 
-def _is_of_its_own(row: Row, key: WeightKey) -> bool:
+def _has_role_of(row: Row, key: WeightKey) -> bool:
     """Return whether a row is chained, or is a fallback, as the key is."""
     return row.is_fallback if FALLBACK in key.dims else is_chained(row.dims)
 

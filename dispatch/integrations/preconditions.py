@@ -22,10 +22,12 @@ def is_fleet_on(log: logging.Logger) -> bool:
     """Return whether the fleet's switch lets a plugin start. The engine's later processes inherit the answer."""
     if os.environ.get("DISPATCH_TABLES") or os.environ.get("DISPATCH_SWITCH"):
         try:
+            from tuning_tables.catalog import is_url
+
             from ..settings import read_settings
             from ..sources import is_switched_off
 
-            if (settings := read_settings({})).switch or "://" in "".join(settings.tables):
+            if (settings := read_settings({})).switch or any(map(is_url, settings.tables)):
                 os.environ["DISPATCH_SWITCH"] = "off" if is_switched_off(settings) else "on"
                 return os.environ["DISPATCH_SWITCH"] == "on"
         except Exception as error:  # the engine must start all the same

@@ -111,10 +111,13 @@ class TableStore:
                         edit.point("stable", edit.add(table, text, shipped=True).revision)
 
     def publish(
-        self, table: Table, channel: Channel = "stable", *, seen: Heads | None = None, **facts: Any
+        self, table: Table, channel: Channel = "stable", *, seen: Heads | None = None, text: bytes = b"", **facts: Any
     ) -> tuple[RevisionInfo, bool]:
-        """Publish a table to a channel. Return the revision, and whether it is new. `facts` go to `TableEdit.add`."""
-        text = facts.pop("text", None) or codec.dumps(table).encode()
+        """Publish a table to a channel, and return the revision and whether it is new.
+
+        `text` is the table's stored form, if the caller has it already. `facts` go to `TableEdit.add`.
+        """
+        text = text or codec.dumps(table).encode()
         digest, content = codec.digest_of(text), zlib.compress(text)  # before the lock, since it is slow
         with self.editing(table.device, table.name, seen) as edit:
             if (present := edit.head(channel)) and present.digest == digest:

@@ -27,12 +27,6 @@ class Rollout(NamedTuple):
     """Hosts that may use the table, and run neither revision."""
 
 
-def in_flight(service: Service) -> list[RevisionInfo]:
-    """Return the revisions that only canary has, newest first."""
-    only = (info for info in service.views["canary"].listing if "stable" not in info.channels)
-    return sorted(only, key=lambda info: -info.created)
-
-
 def rollout(service: Service, canary: RevisionInfo, hosts: Sequence[Host]) -> Rollout:
     stable, view = service.head(canary.device, canary.name, "stable"), service.views["canary"]
     try:

@@ -32,7 +32,7 @@ def estimate_page(service: State, request: Request) -> HTMLResponse:
 
 @router.post("/estimate")
 async def posted_estimate_page(service: State, request: Request) -> HTMLResponse:
-    """The form is posted, since a config may be longer than a URL can be."""
+    """Return the estimate page for a posted form. A model's config may be longer than a URL can be."""
     try:
         fields = parse_qsl((await request.body()).decode(), max_num_fields=_MAX_FIELDS)
     except ValueError:

@@ -14,7 +14,7 @@ from ..schemas import Host, RevisionInfo
 from ..service import Service
 from ..traffic import by_channel
 from . import lookup_form
-from .canaries import in_flight, rollout
+from .canaries import rollout
 from .chart import Chart, charts
 from .rendering import Page, render
 
@@ -35,7 +35,8 @@ def overview(
     traffic_offset: Offset = 0,
 ) -> HTMLResponse:
     hosts = sorted(service.hosts(), key=lambda host: (not (host.behind or host.graphs_behind), host.name))
-    canaries = Page.of(in_flight(service), canaries_offset, _CANARIES, "canaries_offset")
+    waiting = service.in_flight()
+    canaries = Page.of(waiting, canaries_offset, _CANARIES, "canaries_offset")
     heads = service.views["canary"].heads | service.views["stable"].heads
     ordered = sorted(heads.values(), key=lambda info: (info.device, info.opt_in, info.name))
     tables, misses = Page.of(ordered, offset, _TABLES, "offset"), service.open_misses()
@@ -49,7 +50,7 @@ def overview(
         request,
         "overview.html",
         canaries=canaries._replace(items=[rollout(service, info, hosts) for info in canaries.items]),
-        upgrades=sum(info.upgrade for info in in_flight(service)),
+        upgrades=sum(info.upgrade for info in waiting),
         switch=service.switch,
         traffic=Page.of(by_channel(hosts), traffic_offset, _TRAFFIC, "traffic_offset"),
         form=form,
