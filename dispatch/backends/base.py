@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tuning_tables import Config, DeviceLimits, Op, Problem
@@ -35,8 +36,12 @@ def require_op(config: Config, op: Op) -> None:
 
 def require_legal(config: Config, call: Call, limits: DeviceLimits) -> None:
     """Raise UnsupportedCallError unless the config is legal for the call on a GPU with these limits."""
-    if reason := config.illegal_reason(call.op, limits, call.n, call.k):
+    if reason := _illegal_reason(config, call.op, limits, call.n, call.k):
         raise UnsupportedCallError(reason)
+
+
+_illegal_reason = lru_cache(4096)(Config.illegal_reason)
+"""The legality check, cached since an engine prepares the same config for each new number of tokens."""
 
 
 ConfigT = TypeVar("ConfigT", bound=Config)

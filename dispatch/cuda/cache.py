@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ from ..logs import warn_once
 
 _LOCK_SECONDS = 120
 _folder: Path | None = None
+_unsaved: dict[tuple[Path, str], "Binary"] = {}
+"""The binaries that could not be written, by folder and key. Without them, each new M would compile its kernel again."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +68,12 @@ class Chain(Binary):
 def set_folder(folder: Path | None) -> None:
     """Use `folder` as the cache. None restores the default."""
     global _folder
-    _folder = folder
+    _folder = folder and folder / "kernels"
 
 
 def kernel_folder() -> Path:
     """Return the folder that holds the compiled kernels."""
-    return (_folder or cache_dir()) / "kernels"
+    return _folder or cache_dir() / "kernels"
 
 
 def cache_key(*parts: object) -> str:
@@ -85,18 +88,18 @@ def digest(*parts: object) -> str:
 
 def peek(key: str) -> Binary | None:
     """Return the cached binary for `key`, or None if it is absent or damaged. This never builds."""
-    path = kernel_folder() / f"{key}.bin"
+    folder = kernel_folder()
     try:
-        status = path.stat()
+        status = os.stat(path := f"{folder}/{key}.bin")  # a `Path` would take several times as long
         return _read(path, (status.st_mtime_ns, status.st_size))
     except OSError:
-        return None
+        return _unsaved.get((folder, key))
 
 
 @lru_cache(maxsize=512)
-def _read(path: Path, _revision: tuple[int, int]) -> Binary | None:
+def _read(path: str, _revision: tuple[int, int]) -> Binary | None:
     """Read a cache entry once, since an engine asks for the same kernel again for each new number of tokens."""
-    digest, _, body = path.read_bytes().partition(b"\n")
+    digest, _, body = Path(path).read_bytes().partition(b"\n")
     if digest != hashlib.sha256(body).hexdigest().encode():
         warn_once(f"the cached kernel {path} is damaged, and is built again")
         return None
@@ -126,5 +129,6 @@ def cached(key: str, build: Callable[[], Binary]) -> Binary:
             digest = hashlib.sha256(body).hexdigest().encode()
             write_atomically(folder / f"{key}.bin", digest + b"\n" + body, durable=False)
         except OSError as error:
+            _unsaved[folder, key] = binary
             warn_once(f"kernels cannot be kept in {folder} ({error.strerror}); set DISPATCH_CACHE_DIR")
         return binary

@@ -143,7 +143,7 @@ class Selector:
         return bound(missed, launch) if callable(launch) else missed
 
     def _hit(self, match: Match) -> Handler:
-        speedup = gain(self._index, match.row, self._request.weight, self._request.m)
+        speedup = partial(gain, self._index, match.row, self._request.weight, self._request.m)
         tally = self._runtime.records.hit(self._index.device, match, self._choice.decision, speedup)
         return Handler(tally, watches_capture=bool(self._runtime.fleets))
 

@@ -105,13 +105,13 @@ class Records:
         self._lock = threading.Lock()
         self.dropped = 0
 
-    def hit(self, device: str, match: Match, decision: Decision, gain: float | None = None) -> Tally:
-        """Return the tally for a row's hits, and log the row's first use. `gain` is its speed-up for this caller."""
+    def hit(self, device: str, match: Match, decision: Decision, gain: Callable[[], float | None]) -> Tally:
+        """Return the tally for a row's hits, and log the row's first use. `gain` gives its speed-up here."""
         row, entry = match
         key = (device, entry.table.name, row.key, row.bucket, row.config)
         with self._lock:
             if key not in self._hits:
-                saved_us = (row.time_us or 0) * max(0, (gain or 1) - 1)
+                saved_us = (row.time_us or 0) * max(0, (gain() or 1) - 1)
                 self._hits[key] = RowUse(device, entry.table.name, row, 0), Tally(saved_us)
                 reason = decision.reason if row is decision.row else f"{entry.table.name} covers {row}"
                 log.info("hit: %s, with %s", reason, row.config.summary())

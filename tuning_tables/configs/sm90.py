@@ -1,6 +1,7 @@
 """The config of our Hopper GEMM kernel: MAX's fields under MAX's names, and then our own."""
 
 from enum import StrEnum
+from functools import lru_cache
 
 from ..devices import DeviceLimits
 from ..families import DENSE, GATED, LORA
@@ -70,6 +71,7 @@ class Sm90Config(Config):
     evict_weights_first: Flag = False
     prefetch_bytes: Natural = 0
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (a config is a small value)
     def layout(self, op: Op) -> Layout:
         """Return how this config divides a block's threads, registers and shared memory."""
         tile_m, tile_n, tile_k = self.block_tile_shape

@@ -127,6 +127,7 @@ class Layout(NamedTuple):
     def threads(self) -> int:
         return self.consumers * 128 + (128 if self.consumer_registers else 64)
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (a layout is a small value)
     def store_buffers(self, shared_limit: int) -> int:
         """Return each consumer's output staging buffers: as many as its tile fills and the stages leave room for."""
         if self.direct_store or self.splits > 1 or self.k_sharers > 1 or self.tile_p != self.padded_p:

@@ -19,6 +19,7 @@ _EVICT_NORMAL = 0x1000000000000000
 _EVICT_FIRST = 0x12F0000000000000
 _MAX_EXTENT = 2**31 - 2**16
 """The largest dimension. Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
+_DIVISORS = [name for name, field, *_ in Params._fields_ if field is Divisor]
 
 
 class Plan(NamedTuple):
@@ -102,7 +103,7 @@ def plan(
         prefetch_rows_each=ceil_div(prefetch_rows, first_wave * config.cluster_blocks),
         prefetch_rows=prefetch_rows,
         prefetch_bytes=prefetch_bytes,
-        **{name: Divisor.of(numbers.pop(name)) for name, field, *_ in Params._fields_ if field is Divisor},
+        **{name: Divisor.of(numbers.pop(name)) for name in _DIVISORS},
         **numbers,
     )
     return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, _maps(call, n, box_rows_a, share_w))

@@ -1,11 +1,12 @@
 """The Hopper GEMM's source and macros for a config."""
 
 import os
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Op, Sm90Config
+from tuning_tables.configs.sm90_layout import Layout
 from tuning_tables.weight_formats import DType
 
 from ...cuda.cache import digest
@@ -50,14 +51,21 @@ class Variant(NamedTuple):
     def of(
         cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits, early_weights: bool = False
     ) -> "Variant":
-        layout = config.layout(op)
+        trap_waits = os.environ.get("TUNER_TRAP_WAITS") == "1"
+        return cls._of(config.layout(op), op, half_out, limits.shared_bytes, early_weights, trap_waits)
+
+    @classmethod
+    @lru_cache(4096)
+    def _of(
+        cls, layout: Layout, op: Op, half_out: bool, shared_bytes: int, early_weights: bool, trap_waits: bool
+    ) -> "Variant":
         return cls(
             input=op.weight_format.input,
             decoded_format=op.weight_format.name if op.is_weight_only else "",
             half_out=half_out,
             split=layout.splits > 1,
-            store_buffers=layout.store_buffers(limits.shared_bytes),
-            trap_waits=os.environ.get("TUNER_TRAP_WAITS") == "1",
+            store_buffers=layout.store_buffers(shared_bytes),
+            trap_waits=trap_waits,
             early_weights=early_weights,
             **{name: getattr(layout, name) for name in _FROM_LAYOUT},
         )

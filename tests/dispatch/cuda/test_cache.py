@@ -75,3 +75,9 @@ def test_the_compilers_own_cache_is_off_where_it_has_one(monkeypatch, release, e
 def test_a_compiler_error_is_ours():
     with pytest.raises(BuildError, match="VALUE"):
         Program(SOURCE, "fill", "sm_89", {}, {}).build()
+
+
+def test_a_kernel_that_cannot_be_written_is_still_compiled_only_once(tmp_path):
+    (tmp_path / "cache").write_text("a file is in the way")
+    program = Program(SOURCE, "fill", "sm_89", {"VALUE": 1}, {})
+    assert program.build() is program.build() is cache.peek(program.key)
