@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from tuning_tables import InputError, Op
-from tuning_tables.estimate import DEFAULT_MS, MAX_MS, MAX_SHAPES, Estimate, estimate
+from tuning_tables.estimate import DEFAULT_CONTEXT, DEFAULT_MS, MAX_MS, MAX_SHAPES, Estimate, estimate
 from tuning_tables.models.presets import PRESETS, find_preset
 from tuning_tables.models.serving import Serving, config_workload, preset_workload
 from tuning_tables.rows import Text
@@ -56,6 +56,7 @@ class EstimateRequest(BaseModel):
     m: Annotated[list[Number], Field(min_length=1, max_length=MAX_MS)] = list(DEFAULT_MS)
     channel: Channel = "stable"
     fusion: bool = Field(True, description="False for an engine that runs with DISPATCH_FUSION=0.")
+    context: Number = Field(DEFAULT_CONTEXT, description="Each request's tokens in the KV cache.")
 
 
 class PostedEstimateRequest(EstimateRequest):
@@ -127,5 +128,7 @@ def answer(service: Service, question: PostedEstimateRequest) -> Estimate:
     given |= {"--redundant-experts": redundant}
     words += [str(word) for option in given.items() if words and option[1] for word in option]
     entries = service.views[question.channel].entries
-    ep, fusion = question.ep or 1, question.fusion
-    return estimate(workload, entries, question.device, question.m, ep=ep, model_options=words, fusion=fusion)
+    ep, fusion, context = question.ep or 1, question.fusion, question.context
+    return estimate(
+        workload, entries, question.device, question.m, ep=ep, model_options=words, fusion=fusion, context=context
+    )

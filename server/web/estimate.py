@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from tuning_tables import KNOWN_LIMITS, InputError
 from tuning_tables.codec import explain
+from tuning_tables.estimate import DEFAULT_CONTEXT
 from tuning_tables.keys import ENGINES
 from tuning_tables.models.config import parse_config
 from tuning_tables.models.presets import PRESETS
@@ -23,6 +24,7 @@ router = APIRouter()
 
 _MAX_FIELDS = 100
 _BLANK = {"model": "llama-8b-fp8", "config": "", "tp": "", "ep": "", "engine": "vllm", "device": "h100-sxm"}
+_BLANK |= {"context": str(DEFAULT_CONTEXT)}
 
 
 @router.get("/estimate")

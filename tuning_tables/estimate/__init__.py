@@ -2,5 +2,6 @@
 
 from .model_steps import DEFAULT_MS, MAX_MS, MAX_SHAPES, estimate
 from .report import Estimate, Timing
+from .rest_of_step import DEFAULT_CONTEXT
 
-__all__ = ["DEFAULT_MS", "MAX_MS", "MAX_SHAPES", "Estimate", "Timing", "estimate"]
+__all__ = ["DEFAULT_CONTEXT", "DEFAULT_MS", "MAX_MS", "MAX_SHAPES", "Estimate", "Timing", "estimate"]

@@ -19,6 +19,12 @@ class Timing(BaseModel):
     ours_us: float
     table: str | None = None
     fused: bool = Field(False, description="Whether the times are from fusion's rows, which include the small kernels.")
+    forecast: bool = Field(False, description="Whether the layer is untuned, and `ours_us` is its time after tuning.")
+
+    @property
+    def source(self) -> str:
+        """Where the times come from, in one word."""
+        return "measured" if self.measured else "forecast" if self.forecast else "estimated"
 
 
 class LayerEstimate(BaseModel):
@@ -37,7 +43,7 @@ class LayerEstimate(BaseModel):
 
 
 class Step(BaseModel):
-    """The total time of one step's GEMMs. Attention and communication are not included."""
+    """The total time of one step's GEMMs. Only `step_us` and `gain` take in attention and communication."""
 
     m: int
     phase: Literal["decode", "prefill"]
@@ -50,16 +56,25 @@ class Step(BaseModel):
     saved_estimated_us: float
     saved_small_kernels_us: float = Field(description="What fusion saves between the GEMMs. It is always estimated.")
     measured_share: float = Field(description="The share of `rival_us` that comes from races.")
+    saved_forecast_us: float = Field(0, description="The part of `saved_estimated_us` that is in untuned layers.")
+    step_us: float | None = Field(None, description="The forecast time of a whole decode step in the stock engine.")
+    gain: float | None = Field(None, description="The forecast tokens a second over the stock engine's, such as 1.1.")
 
     def whole_microseconds(self) -> tuple[int, ...]:
-        """Return the six times in the order of their fields, rounded so that they still add up."""
-        parts = [round(each) for each in (self.saved_measured_us, self.saved_estimated_us, self.saved_small_kernels_us)]
+        """Return the engine's time, ours, the saving and its four parts, rounded so that they still add up.
+
+        The parts are those that are measured, estimated for tuned layers, forecast, and in the small kernels.
+        """
+        estimated = self.saved_estimated_us - self.saved_forecast_us
+        exact = self.saved_measured_us, estimated, self.saved_forecast_us, self.saved_small_kernels_us
+        parts = [round(each) for each in exact]
         return round(self.ours_us) + sum(parts), round(self.ours_us), sum(parts), *parts
 
 
 class Estimate(BaseModel):
     """What the tables would save on one rank of a model."""
 
+    summary: str = Field(description="The forecast gain, in one sentence.")
     model: str
     engine: str
     device: str
@@ -68,3 +83,6 @@ class Estimate(BaseModel):
     skipped: dict[str, int] = Field(description="Layers that are in no sum, by cause.")
     notes: list[str]
     command: str | None = Field(description="The command that tunes the untuned layers.")
+    context: int = Field(description="The tokens that each request of a decode step is taken to have in the KV cache.")
+    untuned_buckets: int = Field(description="The standard buckets of M that lack rows, over all weights and all M.")
+    tuning_seconds: float | None = Field(description="The forecast time to tune them. Null with no forecast.")

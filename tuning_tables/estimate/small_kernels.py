@@ -1,6 +1,7 @@
-"""What fusion saves on the norm, activation and quantise kernels that vLLM runs before an FP8 GEMM.
+"""What fusion saves on the norm, activation and quantise kernels that an engine runs before a GEMM.
 
-No row holds this, since both sides of a race run our kernels. The rates are from profiles of vLLM 0.26 on an H100.
+No row holds this, since both sides of a race run our kernels. The rates are from profiles of vLLM 0.26 on an H100, and
+the overlap was chosen to match the live steps that `benchmarks/live_steps.csv` marks as fitted.
 """
 
 from ..devices import Peaks
@@ -12,13 +13,13 @@ _BYTES_PER_VALUE = 5
 _OUR_SHARE, _VLLM_SHARES = 0.85, {Scaling.ROW: 0.61, Scaling.BLOCK: 0.23}
 """The share of the memory bandwidth that our kernels reach, and that vLLM's do."""
 _OVERLAP_US, _OVERLAP_UP_TO = 1.0, 16
-"""The µs by which a row-wise GEMM of this few tokens overlaps the small kernel. A race cannot show that."""
+"""The µs by which a GEMM of this few tokens overlaps the small kernel. A race cannot show that."""
 
 
-def saved_before_us(op: Op, m: int, k: int, peaks: Peaks) -> float:
+def saved_before_us(engine: str, op: Op, m: int, k: int, peaks: Peaks) -> float:
     """Return the µs that fusion saves before one call of a dense layer."""
-    if (share := _VLLM_SHARES.get(op.weight_format.scaling)) is None:
-        return 0.0
+    overlap_us = _OVERLAP_US * (m <= _OVERLAP_UP_TO)
+    if engine != "vllm" or (share := _VLLM_SHARES.get(op.weight_format.scaling)) is None:
+        return overlap_us
     floor_us = m * k * _BYTES_PER_VALUE / peaks.bytes_per_us
-    overlaps = op.weight_format.scaling is Scaling.ROW and m <= _OVERLAP_UP_TO
-    return floor_us / share - floor_us / _OUR_SHARE + _OVERLAP_US * overlaps
+    return floor_us / share - floor_us / _OUR_SHARE + overlap_us

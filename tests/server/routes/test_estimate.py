@@ -35,7 +35,8 @@ def test_a_config_and_its_shapes_get_the_same_estimate(client, cli, tmp_path):
     assert [(step["hits"], step["saved_measured_us"]) for step in answer["steps"]] == [(5, 12.5)]
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     shapes = json.loads(cli("shapes", "--model", tmp_path, "--engine", "vllm", "--json").out)
-    assert client.post("/v1/estimate", json={"shapes": shapes, "m": [64]}).json()["layers"] == answer["layers"]
+    listed = client.post("/v1/estimate", json={"shapes": shapes, "m": [64]}).json()
+    assert (listed["layers"], listed["steps"]) == (answer["layers"], answer["steps"])
 
 
 def test_a_preset_is_asked_for_by_name(client):
@@ -61,6 +62,7 @@ def test_a_model_may_be_quantised_as_it_loads(client):
         ({"config": CONFIG | {"num_hidden_layers": 10**6}}, "limit of 2000"),
         ({"config": CONFIG | {"model_type": "new", "mamba_heads": 1}}, "list of shapes"),
         ({"config": CONFIG, "m": [0]}, "m.0"),
+        ({"config": CONFIG, "context": 0}, "context"),
     ],
 )
 def test_a_bad_question_is_refused(client, body, cause):
@@ -90,8 +92,17 @@ def test_fusions_rows_count_unless_fusion_is_off(client):
     asked = ({"fusion": False}, {})
     answers = (client.get("/v1/estimate", params={"model": "llama-8b-fp8", "m": 64} | each) for each in asked)
     off, on = (each.json()["steps"][0] for each in answers)
-    assert (off["saved_us"], on["saved_measured_us"]) == (0, 32 * 4)
-    assert on["saved_us"] == pytest.approx(32 * 4 + on["saved_small_kernels_us"])
+    assert (off["saved_us"], off["saved_measured_us"], on["saved_measured_us"]) == (off["saved_forecast_us"], 0, 32 * 4)
+    assert on["saved_us"] == pytest.approx(32 * 4 + on["saved_forecast_us"] + on["saved_small_kernels_us"])
+
+
+def test_the_route_and_the_page_give_the_forecast_at_the_context_asked_for(client):
+    asked = {"model": "llama-70b-bf16", "context": 8000}
+    usual, long = (client.get("/v1/estimate", params=each).json() for each in ({"model": asked["model"]}, asked))
+    assert usual["steps"][2]["gain"] > long["steps"][2]["gain"] > 1
+    page = client.get("/estimate", params=asked).text
+    assert (long["summary"] in page, f"{long['steps'][2]['gain']:.3f}" in page) == (True, True)
+    assert "No forecast for l40s" in client.get("/estimate", params=asked | {"device": "l40s"}).text
 
 
 def test_a_pattern_that_needs_gigabytes_is_refused(client):

@@ -7,9 +7,11 @@ import pytest
 
 from tests.builders import row, table
 from tests.tuner.workloads.model_configs import BLOCK, EXPERTS, LATENT, saved
-from tuning_tables import Entry, InputError, Op, TorchConfig, write_table
+from tuning_tables import Entry, InputError, Op, Problem, TorchConfig, write_table
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
+from tuning_tables.devices import KNOWN_PEAKS
 from tuning_tables.estimate import estimate
+from tuning_tables.estimate.forecast import shipped_forecast
 from tuning_tables.files import user_tables_dir
 from tuning_tables.keys import CHAINED
 from tuning_tables.models.presets import find_preset
@@ -61,7 +63,15 @@ def test_a_row_that_lost_saves_nothing_and_needs_no_sweep():
 
 def test_a_row_that_never_raced_the_engine_is_untuned():
     (timing,), (step,), command = timings([row(op=FAST, rivals_us={"sglang": 20.0})])
-    assert (timing.status, step.saved_us, step.hits, step.calls) == ("untuned", 0, 0, 3)
+    assert (timing.status, timing.source, step.saved_measured_us, step.hits, step.calls) == (
+        "untuned",
+        "forecast",
+        0,
+        0,
+        3,
+    )
+    assert step.saved_forecast_us == pytest.approx(3 * (timing.rival_us - timing.ours_us), abs=0.05)
+    assert step.saved_forecast_us == step.saved_estimated_us > 0
     assert command == "tuner sweep --weight 512x256 --op fp8_row_fast --name model --engine vllm"
 
 
@@ -105,9 +115,9 @@ def test_a_16_bit_gated_rows_gain_adds_to_its_gemms():
     assert gate_up_timing("bf16", [plain, gated]) == (True, pytest.approx(saved_us))
 
 
-def small_kernels_us(op=FAST, m=2048, engine="vllm", tp=1, device="h100-sxm", theirs=14.0, **options):
+def small_kernels_us(op=FAST, m=2048, engine="vllm", tp=1, device="h100-sxm", theirs=14.0, dims=(CHAINED,), **options):
     workload = Workload("model", (Shape(Op(op), 512, 256, count=1000),), engine=engine, tp=tp)
-    tuned = table(row(1, None, op=op, rivals_us={engine: theirs}), device=device)
+    tuned = table(*(row(1, None, op=op, dims=each, rivals_us={engine: theirs}) for each in {(), dims}), device=device)
     (step,) = estimate(workload, [Entry(tuned, "user")], device, [m], **options).steps
     parts = step.saved_measured_us + step.saved_estimated_us + step.saved_small_kernels_us
     assert step.saved_us == pytest.approx(parts, abs=0.2)
@@ -120,11 +130,20 @@ def test_small_kernels_save_by_their_bytes_and_by_overlap_with_few_tokens():
     assert small_kernels_us(m=16) - small_kernels_us(m=17) == pytest.approx(1000, abs=1)
 
 
-@pytest.mark.parametrize(
-    "case", [{"fusion": False}, {"tp": 2}, {"engine": "sglang"}, {"device": "l40s"}, {"theirs": 9.0}, {"op": "bf16"}]
-)
-def test_small_kernels_count_only_before_an_fp8_hit_with_vllms_fusion(case):
-    assert small_kernels_us(**case) == 0
+@pytest.mark.parametrize("case", [{"fusion": False}, {"tp": 2}, {"device": "l40s"}, {"theirs": 9.0}])
+def test_small_kernels_count_only_before_our_gemm_with_fusion(case):
+    assert small_kernels_us(**case) == small_kernels_us(m=1, **case) == 0
+
+
+@pytest.mark.parametrize("case", [{"engine": "sglang"}, {"op": "bf16"}])
+def test_outside_vllms_fp8_only_the_overlap_counts(case):
+    assert (small_kernels_us(**case), small_kernels_us(m=16, **case)) == (0, 1000)
+
+
+def test_an_ordinary_row_also_gains_by_early_loads_which_a_chained_row_has_in_its_race():
+    early_us = shipped_forecast().early_loads_us.at(Problem(Op(FAST), 64, 512, 256), "h100-sxm")
+    assert small_kernels_us(m=64, dims=()) - small_kernels_us(m=64) == pytest.approx(1000 * early_us, abs=0.2)
+    assert early_us > 0
 
 
 def test_an_unknown_device_is_refused():
@@ -263,7 +282,9 @@ def test_a_winning_row_saves_time_only_if_it_beat_vllms_default_kernel(op, rival
     layer, tiling = Shape(op, 512, 256, count=3, experts=8, top_k=2), Tiling(128, 128 // op.element_bytes, 128, 3, 1)
     won = row(op=op, config=Sm90MoeConfig.of(64, tiling, tiling), dims=layer.weight.dims, rivals_us={rival: 14.0})
     result = estimate(Workload("model", (layer,), engine="vllm"), [Entry(table(won), "user")], "h100", [64])
-    assert [(step.calls, step.hits, step.saved_us) for step in result.steps] == [(3, hits, saved_us)]
+    assert [(step.calls, step.hits, step.saved_us - step.saved_forecast_us) for step in result.steps] == [
+        (3, hits, saved_us)
+    ]
     assert (result.command is None) == bool(hits)
 
 
@@ -284,7 +305,7 @@ def test_layers_in_a_format_that_is_not_served_are_in_the_totals(cli, tmp_path):
         assert result["skipped"] == {}
         return down["format"], down["timings"][0]["rival_us"] - 3, result["steps"][0]["calls"]
 
-    _, whole_us, calls = down_and_calls()
+    whole_us, calls = KNOWN_PEAKS["h100-sxm"].floor_us(Problem(Op.BF16, 1, 4096, 16384)) / 0.85, down_and_calls()[2]
     assert down_and_calls(quant_method="awq", bits=4) == ("AWQ", pytest.approx(whole_us / 4, abs=0.02), calls)
     assert down_and_calls(quant_method="gptq", bits=8) == ("GPTQ", pytest.approx(whole_us / 2, abs=0.02), calls)
 
@@ -297,7 +318,7 @@ def test_an_uneven_split_counts_one_ranks_experts(cli, tmp_path):
 @pytest.mark.parametrize("model", ["llama-8b-fp8", "qwen3-30b-a3b-fp8", "qwen3-30b-a3b-bf16", "deepseek-v3"])
 def test_the_columns_add_up(cli, model):
     result, _ = estimated(cli, "--model", model)
-    printed = [line.split()[-6:] for line in cli("estimate", "--model", model).out.splitlines() if ", M=" in line]
+    printed = [line.split()[-7:] for line in cli("estimate", "--model", model).out.splitlines() if ", M=" in line]
     for step, cells in zip(result["steps"], printed, strict=True):
         rival, ours, saved_us, *parts = map(int, cells)
         assert rival - ours == saved_us == sum(parts)
@@ -311,3 +332,40 @@ def test_the_columns_add_up(cli, model):
 def test_more_hopper_and_ada_gpus_are_known(cli, name):
     assert estimated(cli, "--model", "llama-8b-fp8", "--device", name)[0]["command"]
     assert "unknown architecture" not in "".join(cli("lookup", 1, 4096, 4096, "--op", "fp8_row", "--device", name)[1:])
+
+
+def test_the_output_opens_with_the_forecast(cli):
+    result, _ = estimated(cli, "--model", "llama-70b-bf16")
+    out = cli("estimate", "--model", "llama-70b-bf16").out
+    assert out.splitlines()[0] == result["summary"]
+    assert result["summary"].startswith(f"Forecast: about {result['steps'][0]['gain'] - 1:.0%} more tokens a second")
+    assert f"{result['steps'][0]['gain']:.3f}" in out
+
+
+def test_tables_chooses_whose_rows_count(cli):
+    write_table(table(row(1, 64, 4096, 4096, FAST, dims=(CHAINED,), rivals_us={"vllm": 14.0})), user_tables_dir())
+
+    def table_of_o(tables):
+        result, _ = estimated(cli, "--model", "llama-8b-fp8", "--m", 64, "--tables", tables)
+        return next(each["timings"][0]["table"] for each in result["layers"] if each["label"] == "o")
+
+    assert (table_of_o("all"), table_of_o("shipped").startswith("llama_8b"), table_of_o("none")) == ("mine", True, None)
+
+
+@pytest.mark.parametrize("model", ["llama-405b-fp8", None])
+def test_layers_cuts_the_model_and_keeps_its_name_and_ranks(cli, tmp_path, model):
+    model = model or saved(tmp_path)
+    whole, cut = (estimated(cli, "--model", model, *words)[0] for words in ((), ("--layers", 2)))
+    assert cut["model"] == whole["model"]
+    assert [(each["n"], each["calls"]) for each in cut["layers"]] == [
+        (each["n"], 1 if each["label"] == "head" else 2) for each in whole["layers"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [("--tables mine", "all, shipped, none"), ("--context 0", "--context"), ("--layers 33", "which is 32")],
+)
+def test_a_bad_option_is_refused(cli, words, cause):
+    status, out, err = cli("estimate", "--model", "llama-8b-fp8", *words.split())
+    assert (status, out, cause in err) == (2, "", True)
