@@ -22,7 +22,7 @@ from .storage.tables import Heads, MovedError
 
 _ATTEMPTS = 20
 _EXAMPLES = 3
-_TO_FORCE = "To go ahead, add --force to `tuner push` or `tuner promote`, or force=true to the request"
+_TO_FORCE = "To go ahead, add --force to `tuner push`, `promote` or `renew`, or force=true to the request"
 
 
 def push(

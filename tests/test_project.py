@@ -22,7 +22,7 @@ FORBIDDEN = {
     "tuner": {"server", "gemm_dispatch_server"},
 }
 COMMANDS = "sweep shapes tables show lookup bench verify diff plot misses warmup doctor import export serve push pull"
-COMMANDS += " promote rollback estimate switch"
+COMMANDS += " promote rollback estimate switch renew"
 
 
 def imported(path):

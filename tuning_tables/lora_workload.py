@@ -43,6 +43,21 @@ def with_adapters(workload: Workload, adapters: Adapters) -> Workload:
     return replace(workload, shapes=distinct(shapes, workload.engine), notes=notes, without_adapters=plain)
 
 
+def base_gemms(workload: Workload) -> list[Shape]:
+    """Return the shapes that a workload with adapters runs wherever no LoRA row serves, as in a step with no adapter.
+
+    An MLP is not fused if either of its layers has LoRA slots, so its gate-up has no gated op then.
+    """
+    plain = workload.without_adapters
+    adapted = {label for shape in plain if shape.takes_adapters for label in shape.label.split(", ")}
+
+    def keeps_gate(shape: Shape) -> bool:
+        downs = (label.replace("gate_up", "down") for label in shape.label.split(", ") if "gate_up" in label)
+        return shape.fuses_gate and not shape.takes_adapters and adapted.isdisjoint(downs)
+
+    return [replace(shape, takes_adapters=True, fuses_gate=keeps_gate(shape)) for shape in plain]
+
+
 def _beside_adapters(shape: Shape, engine: str | None) -> Shape:
     """Mark a layer of experts as not served if the engine gives it LoRA slots."""
     stays = engine and shape.op.is_moe and shape.takes_adapters

@@ -14,6 +14,7 @@ from .keys import ENGINES, MAX_DIMENSIONS, WeightKey, dims_argument, dims_of
 from .ops import TUNABLE_OPS, Op, Problem, dims_fault, shape_fault
 from .rivals import engine_in
 from .rows import Dimension, Text
+from .workload import ops_to_tune
 
 MAX_COUNT = 2**62
 MAX_RIVALS = 8
@@ -25,9 +26,9 @@ MISSES_TABLE = "misses"
 
 
 def sweep_command(weight: WeightKey) -> str:
-    """Return the command that tunes a weight at every M."""
+    """Return the command that tunes a weight at every M. For a gated op it tunes the plain GEMM too."""
     dims = f" --dims {dims_argument(weight.dims)}" if weight.dims else ""
-    return f"tuner sweep --weight {weight.n}x{weight.k} --op {weight.op}{dims}"
+    return f"tuner sweep --weight {weight.n}x{weight.k} --op {','.join(ops_to_tune(Op(weight.op)))}{dims}"
 
 
 def push_options(server: str, channel: str = "stable") -> str:

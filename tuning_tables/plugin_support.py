@@ -4,13 +4,37 @@ from dataclasses import replace
 
 from .devices import DeviceLimits
 from .families import LORA
+from .lora_workload import base_gemms
 from .rivals import as_precise_as_cutlass
 from .weight_formats import SCALE_BLOCK
-from .workload import Shape, Workload, distinct
+from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
 
 _HOPPER = 90
 _DEEP_GEMM_N = 64
 _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
+
+
+def fusion_applies(arch: int, single_rank: bool) -> bool:
+    """Return whether a plugin can use fusion, which needs a Hopper GPU and a single rank. `arch` is as in sm_90."""
+    return arch == _HOPPER and single_rank
+
+
+def as_looked_up_on(workload: Workload, limits: DeviceLimits, *, fusion: bool = True) -> Workload:
+    """Return an engine's workload with a shape for each key that its plugin looks up first on this GPU.
+
+    Unlike `as_served_on`, it has the base GEMM of each LoRA layer too. Where fusion applies, its dense weights are
+    chained, and each gate-up also has a gated op. So one layer may have several shapes.
+    """
+    if not (engine := workload.engine):
+        return workload
+    served = as_served_on(workload, limits)
+    shapes = list(served.shapes)
+    if workload.without_adapters:
+        bases = (_as_served(shape, engine, limits) for shape in base_gemms(workload))
+        shapes = [*bases, *(shape for shape in shapes if shape.loras)]
+    if fusion and fusion_applies(limits.arch, workload.tp == 1 and not workload.data_parallel):
+        shapes = [*fused_shapes(shapes), *(shape for shape in shapes if not is_chainable(shape))]
+    return replace(served, shapes=distinct(shapes, engine))
 
 
 def as_served_on(workload: Workload, limits: DeviceLimits) -> Workload:

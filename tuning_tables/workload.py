@@ -51,6 +51,8 @@ class Shape:
     """With `loras` and `lora_rank`, a LoRA op's `Adapters`."""
     takes_adapters: bool = True
     """False where the engine gives the layer no LoRA slots, since no adapter targets it."""
+    fuses_gate: bool = True
+    """False for a gate-up layer that the plugin never runs as a gated op."""
 
     @property
     def weight(self) -> WeightKey:
@@ -164,11 +166,26 @@ def tunable(workload: Workload) -> Workload:
 
 def with_fusion(workload: Workload) -> Workload:
     """Return the workload as an engine with fusion calls it: dense weights chained, and gate-up also as a gated op."""
-    dense = [each for each in workload.shapes if not (each.experts or each.op.is_weight_only)]
-    if not dense:
+    if not (shapes := fused_shapes(workload.shapes)):
         raise InputError("--fusion needs a dense weight in 16 bits or FP8")
-    gated = (replace(each, op=op) for each in dense if each.is_gate_up and (op := gated_op(each.op)))
-    return replace(workload, shapes=distinct((replace(each, chained=1) for each in (*dense, *gated)), workload.engine))
+    return replace(workload, shapes=distinct(shapes, workload.engine))
+
+
+def is_chainable(shape: Shape) -> bool:
+    """Return whether an engine with fusion chains the calls of this weight."""
+    return shape.op.family.takes("chained") and not (shape.experts or shape.op.is_weight_only)
+
+
+def fused_shapes(shapes: Iterable[Shape]) -> list[Shape]:
+    """Return the chainable shapes as chained ones, followed by the gated op of each gate-up among them."""
+    chained = [replace(each, chained=1) for each in shapes if is_chainable(each)]
+    gate_ups = (each for each in chained if each.is_gate_up and each.fuses_gate and not untunable_reason(each))
+    return chained + [replace(each, op=op) for each in gate_ups if (op := gated_op(each.op))]
+
+
+def ops_to_tune(op: Op) -> tuple[Op, ...]:
+    """Return the ops that a miss of this op needs rows in. A gated row must beat its plain GEMM's, so it needs both."""
+    return (op.dense, op) if op is gated_op(op.dense) else (op,)
 
 
 def weights_only(workload: Workload) -> Workload:

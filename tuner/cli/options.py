@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -25,6 +25,11 @@ def _engine(name: str | None) -> str | None:
     return None if name is None else parse_engine(name)
 
 
+def engine_option(text: str) -> Any:
+    """Return the option --engine, with this help text."""
+    return typer.Option(callback=_engine, metavar="vllm|sglang", help=text)
+
+
 Model = Annotated[
     str | None, typer.Option(help="A preset such as llama-8b-fp8, a config.json, a model folder or a Hugging Face id.")
 ]
@@ -33,9 +38,7 @@ Ep = Annotated[int | None, typer.Option(help="Expert-parallel ranks, each of whi
 RedundantExperts = Annotated[
     int, typer.Option(show_default=False, help="Copies of experts that the engine's load balancer adds to each layer.")
 ]
-Engine = Annotated[
-    str | None, typer.Option(callback=_engine, metavar="vllm|sglang", help="The ops that this serving engine calls.")
-]
+Engine = Annotated[str | None, engine_option("The ops that this serving engine calls.")]
 Quantization = Annotated[
     str | None, typer.Option(metavar="fp8", help="As the engines' flag: quantise a 16-bit checkpoint as it loads.")
 ]
@@ -71,6 +74,7 @@ Server = Annotated[
 Force = Annotated[
     bool, typer.Option("--force", help="Go ahead even if an engine gets slower, or a waiting canary is displaced.")
 ]
+Budget = Annotated[str | None, typer.Option(help="A limit on the time, such as 90s or 5m.")]
 Channel = Annotated[str | None, typer.Option(help="stable or canary.")]
 
 _MAX_VALUES = 1000
@@ -111,12 +115,15 @@ def dimension(text: str | int, what: str) -> int:
     return int(text)
 
 
+def on_channel(url: str, channel: str | None) -> str:
+    """Return a server's URL with this channel in place of its own. With no channel, return it as it is."""
+    return url if channel is None else f"{url}{'&' if '?' in url else '?'}channel={channel.strip().lower()}"
+
+
 def connect(url: str, channel: str | None = None) -> "Client":
     from tuning_tables.remote import Client
 
-    if channel is not None:
-        url += f"{'&' if '?' in url else '?'}channel={channel.strip().lower()}"
-    return Client(url, os.environ.get("TUNER_TOKEN") or os.environ.get("DISPATCH_TOKEN"))
+    return Client(on_channel(url, channel), os.environ.get("TUNER_TOKEN") or os.environ.get("DISPATCH_TOKEN"))
 
 
 def fetch_tables(url: str) -> list[Served]:

@@ -21,8 +21,13 @@ from .options import connect
 from .output import note, print_grid, progress, say
 
 
-def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant: bool) -> Workload | None:
-    """Return the workload of the misses in a file or on a server, or None if there are no misses."""
+def missed_workload(
+    source: str, device: str, ops: Sequence[Op], batch_invariant: bool, engine: str | None
+) -> Workload | None:
+    """Return the workload of the misses in a file or on a server, or None if there are no misses.
+
+    With an `engine`, the other engine's misses are left out.
+    """
     if is_url(source):
         # With none of its own, the others are read as a file's are: those of a CPU are tuned, and the rest named.
         client = connect(source)
@@ -30,11 +35,10 @@ def missed_workload(source: str, device: str, ops: Sequence[Op], batch_invariant
         misses = misses if any(miss.tunable for miss in misses) else client.misses()
     else:
         misses = read_misses(expanded(source)).misses
+    misses = [miss for miss in misses if engine is None or miss.caller in (None, engine)]
     absent = {miss.caller for miss in misses if miss.tunable and miss.device == device} - {None, *installed_engines()}
-    for engine in sorted(map(str, absent)):
-        note(
-            f"Some of the misses are {engine}'s, which is not installed here. It may not use rows that never raced it."
-        )
+    for name in sorted(map(str, absent)):
+        note(f"Some of the misses are {name}'s, which is not installed here. It may not use rows that never raced it.")
     return from_misses(misses, ops=ops, device=device, batch_invariant=batch_invariant) if misses else None
 
 

@@ -1,4 +1,4 @@
-"""Turning the options of `shapes`, `sweep`, `bench` and `estimate` into a workload."""
+"""Turning the options of `shapes`, `sweep`, `renew`, `bench` and `estimate` into a workload."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -62,14 +62,15 @@ class WorkloadOptions:
     def _splits_a_model(self) -> bool:
         return (self.tp, self.ep, self.quantization) != (None,) * 3 or self.unfused or bool(self.redundant_experts)
 
-    def load(self) -> Workload:
-        """Return the workload, after printing its notes. Raise InputError if the options do not go together."""
+    def load(self, *, quiet: bool = False) -> Workload:
+        """Return the workload, and print its notes unless `quiet`. Raise InputError if the options conflict."""
         adapters, workload = self.adapters, self._read()
         if self.engine and not workload.engine:
             workload = as_called_by(self.engine, workload)
         if adapters:
             workload = with_adapters(workload, adapters)
-        note(*workload.notes)
+        if not quiet:
+            note(*workload.notes)
         return workload
 
     def _read(self) -> Workload:

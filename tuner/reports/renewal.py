@@ -1,7 +1,7 @@
-"""`tuner verify --renew`: storing today's times and versions in the rows that passed their check."""
+"""`tuner renew` and `tuner verify --renew`: storing today's times and versions in the rows that passed their check."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,32 +19,39 @@ from .repair import is_own_file
 from .verify import Finding
 
 
-def renew_rows(findings: Sequence[Finding], measurer: Measurer) -> dict[Path, int]:
+def renew_rows(
+    findings: Sequence[Finding], measurer: Measurer, file_for: Callable[[Entry], Path] | None = None
+) -> dict[Path, int]:
     """Store the passing rows again, and return their count by file.
 
-    Shipped rows go to the user's table of that name.
+    Unless `file_for` names each table's file, shipped rows go to the user's table of that name, and rows that are not
+    for this GPU to change are left alone.
     """
     environment = measurer.environment
-    index = Index(load_catalog().entries, environment.device, environment.limits, allow_replayed=True)
+    entries = () if file_for else load_catalog().entries
+    index = Index(entries, environment.device, environment.limits, allow_replayed=True)
     renewed: dict[tuple[Path, str], list[Finding]] = defaultdict(list)
     for finding in findings:
-        if finding.spans and (path := _destination(finding, index)):
+        if finding.spans and (path := file_for(finding.entry) if file_for else _destination(finding, index)):
             renewed[path, finding.entry.table.name].append(finding)
     for (path, name), group in renewed.items():
         spans = ((each.row, with_own_configs(each.row.key, each.spans, measurer)) for each in group)
-        rows = [_with_absent_rivals(row_of(old.key, span, measurer), old) for old, pieces in spans for span in pieces]
+        pairs = ((row_of(old.key, span, measurer), old) for old, pieces in spans for span in pieces)
+        rows = [_with_absent_rivals(new, old, environment.versions) for new, old in pairs]
         merge_into(path, Table(name, environment.device, environment.limits).with_rows(rows))
     return {path: len(group) for (path, _), group in renewed.items()}
 
 
-def _with_absent_rivals(new: Row, old: Row) -> Row:
+def _with_absent_rivals(new: Row, old: Row, versions: Mapping[str, str]) -> Row:
     """Return `new` with `old`'s margins over the kernels of any engine that is not installed, and so was not timed.
 
-    Otherwise renewing a row in one engine's environment would stop the other engine from using it.
+    Otherwise renewing a row in one engine's environment would stop the other engine from using it. A margin over
+    another release than the one in `versions` is dropped.
     """
     if new.config != old.config or not new.time_us or not old.time_us:
         return new
-    absent = set(ENGINES) - {engine_in(name) for name in new.origin.rivals_us}
+    upgraded = {engine for engine in ENGINES if engine in versions and old.origin.changes({engine: versions[engine]})}
+    absent = set(ENGINES) - {engine_in(name) for name in new.origin.rivals_us} - upgraded
     earlier = {name: time for name, time in old.origin.rivals_us.items() if engine_in(name) in absent}
     times = {name: round(time * new.time_us / old.time_us, 3) for name, time in earlier.items()}
     releases = {name: release for name, release in old.origin.versions.items() if name in packages_of(earlier)}

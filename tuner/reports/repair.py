@@ -18,20 +18,20 @@ from .verify import Finding
 
 def repair_groups(failed: Sequence[Finding]) -> list[list[Finding]]:
     """Group failed rows by the sweep that repairs them. Fallback rows go apart, since they overlap other rows."""
-    groups: dict[tuple[str, bool, bool], list[Finding]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
     for finding in failed:
-        groups[finding.entry.location, finding.row.batch_invariant, finding.row.is_fallback].append(finding)
+        groups[id(finding.entry), finding.row.batch_invariant, finding.row.is_fallback].append(finding)
     return list(groups.values())
 
 
-def plan_repair(group: Sequence[Finding], hardware: Hardware) -> Sweep:
-    """Return the sweep for one group. It writes to the table's own file if it may, and else to the user's folder."""
+def plan_repair(group: Sequence[Finding], hardware: Hardware, file: Path | None = None) -> Sweep:
+    """Return the sweep for one group. With no `file`, it writes to the table's own, or else to the user's folder."""
     entry, environment = group[0].entry, hardware.environment
     jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for finding in group:
         jobs[finding.problem.weight].append(Task(finding.problem.weight, finding.row.bucket))
     scope = Scope(choose_backends((), environment.limits), group[0].row.batch_invariant)
-    file = Path(entry.location) if is_own_file(entry, environment.device) else None
+    file = file or (Path(entry.location) if is_own_file(entry, environment.device) else None)
     settings = SweepSettings(entry.table.name, scope, fresh=True)
     return Sweep([tuple(job) for job in jobs.values()], hardware, settings, user_tables_dir(), file)
 
@@ -45,7 +45,7 @@ def why_unmended(finding: Finding, sweep: Sweep) -> str | None:
         return (done and done.fault) or "it was not tuned"
     if row.is_wildcard and not entry.table.shapes:
         return f"it is still used for every other N and K; remove it from {entry.location}"
-    if is_url(entry.location) and entry.table.device == sweep.hardware.environment.device:
+    if is_url(entry.location) and not sweep.file and entry.table.device == sweep.hardware.environment.device:
         return f"the server's row comes first until you run `tuner push {sweep.path}`"
     return None
 

@@ -58,7 +58,13 @@ def cases_of(entries: Sequence[Entry]) -> list[tuple[Match, Problem]]:
             m = next((m for m in ms if decide(weight, m).row is row), None)
             if m or not row.is_wildcard:  # other rows may have taken a shape over, or both ends of a range
                 cases.append((match, Problem.of(weight, m or ms[1])))
-    return sorted(cases, key=lambda case: (case[1].n, case[1].k, case[1].op, case[1].dims, case[1].m))
+    return sorted(cases, key=weight_order)
+
+
+def weight_order(case: tuple[Match, Problem]) -> tuple[object, ...]:
+    """Return a sort key that keeps each weight's cases together, since they share their tensors."""
+    problem = case[1]
+    return problem.n, problem.k, problem.op, problem.dims, problem.m
 
 
 def verify_rows(

@@ -23,6 +23,12 @@ def router_fault(config: ModelConfig, engine: str | None) -> str:
     return f"{engine} runs this model's routers with fp32 output or in a kernel of their own" if is_own else ""
 
 
+def fuses_gate(layer: LinearLayer, engine: str | None) -> bool:
+    """Return False for a gate-up weight whose input SGLang quantises with a fixed scale, so that it keeps the MLP."""
+    is_gate_up = "gate_up" in (layer.role.fused or layer.role.label)
+    return not (is_gate_up and engine == "sglang" and layer.format.has_fixed_input_scale)
+
+
 def takes_adapters(parts: Sequence[LinearLayer], targets: Collection[str] | None) -> bool:
     """Return whether SGLang gives LoRA slots to the layer that has these weights.
 

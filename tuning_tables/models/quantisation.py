@@ -31,6 +31,11 @@ class CheckpointFormat(NamedTuple):
         named = _WIDTH_IN_NAME.search(self.name)
         return self.packed_bits or (int(named[0]) if named else 4)
 
+    @property
+    def has_fixed_input_scale(self) -> bool:
+        """Whether the checkpoint stores one scale for the layer's input, so that an engine computes none."""
+        return self.vllm is Op.FP8_TENSOR_FAST
+
     def ops(self, engine: str | None) -> tuple[Op, ...]:
         """Return the op that an engine calls for this format. With no engine, return those of every caller."""
         called = {"vllm": self.vllm, "sglang": self.sglang}

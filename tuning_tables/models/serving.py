@@ -12,7 +12,7 @@ from ..table import name_from
 from ..workload import OtherFormat, Shape, Workload, distinct
 from . import architectures
 from .config import MissingSizeError, ModelConfig, StoredWeight
-from .engine_layers import router_fault, takes_adapters
+from .engine_layers import fuses_gate, router_fault, takes_adapters
 from .experts import expert_layers
 from .presets import Preset
 from .quantisation import ON_LOAD, CheckpointFormat, checkpoint_formats, format_for_op, half_op
@@ -219,7 +219,12 @@ def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving
         else:
             skipped[cause] += 1
     shapes = [
-        replace(shape, not_served=faults.get(parts[0], ""), takes_adapters=takes_adapters(parts, serving.lora_targets))
+        replace(
+            shape,
+            not_served=faults.get(parts[0], ""),
+            takes_adapters=takes_adapters(parts, serving.lora_targets),
+            fuses_gate=fuses_gate(parts[0], engine),
+        )
         for parts, shape in plain
         if parts[0] not in served and not shape.op.is_moe and (shape.is_gate_up or not shape.op.is_gated)
     ] + whole

@@ -70,7 +70,7 @@ def _print(report: dict[str, Any]) -> None:
     cells = ([*map(each.get, keys), "; ".join(each["because"])] for each in report["tables"])
     print_grid((*keys, "because"), cells)
     if any(each["stale"] for each in report["tables"]):
-        say("Stale rows are still used. On a GPU, `tuner verify TABLE --fix --renew` checks and refreshes them.")
+        say("Stale rows are still used. On a GPU, `tuner renew` checks and refreshes them.")
     for fault in report["faults"]:
         say(f"Fault: {fault}")
 

@@ -22,6 +22,7 @@ def command(
         list[str] | None, typer.Argument(metavar="FILE_OR_URL", help="By default DISPATCH_MISS_FILE.")
     ] = None,
     device: options.Device = None,
+    engine: Annotated[str | None, options.engine_option("Only this serving engine's misses.")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many to list.")] = 50,
     as_json: JsonFlag = False,
 ) -> None:
@@ -32,7 +33,7 @@ def command(
     \b
     Examples:
       tuner misses misses.jsonl
-      tuner misses http://127.0.0.1:8642 --device h100 --json
+      tuner misses http://127.0.0.1:8642 --device h100 --engine vllm --json
     """
     from tuning_tables.remote import Address
 
@@ -43,7 +44,8 @@ def command(
         misses, torn = (
             (options.connect(source).misses(device, top + _BEYOND_TOP), 0) if is_url(source) else read_misses(source)
         )
-        found += [miss for miss in misses if device is None or miss.device == device_slug(device)]
+        of_device = (miss for miss in misses if device is None or miss.device == device_slug(device))
+        found += [miss for miss in of_device if engine in (None, miss.caller)]
         if torn:
             note(f"{source}: {torn} unfinished lines were passed over")
     eager, captured = (ranked(miss for miss in found if miss.captured == kind) for kind in (False, True))

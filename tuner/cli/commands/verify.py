@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Annotated
 
 import typer
@@ -10,7 +9,7 @@ import typer
 from tuning_tables import Entry, InputError, Match, Problem
 
 from .. import options
-from ..output import JsonFlag, note, print_grid, print_json, progress, say
+from ..output import JsonFlag, note, print_json, progress, say
 
 
 def command(
@@ -26,7 +25,7 @@ def command(
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check and time a table's rows on this GPU. Run it after upgrading the driver or torch.
+    """Check and time a table's rows on this GPU. After an upgrade, `tuner renew` races only the outdated ones.
 
     A name stands for every row in use under it: yours, and the shipped ones that yours leave in use.
     It exits with 1 if a row is wrong, cannot run or is slower than torch, unless --fix has mended them all.
@@ -40,11 +39,9 @@ def command(
     """
     from ...measure.gpus import choose_gpus, usable_gpus
     from ...reports.fallbacks import Filled, fill_fallbacks, missing_fallbacks
-    from ...reports.renewal import renew_rows
-    from ...reports.repair import plan_repair, repair_groups, why_unmended
-    from ...reports.verify import Finding, cases_of, verify_rows
+    from ...reports.verify import cases_of
     from ...sweep.hardware import open_hardware
-    from ..sweep_report import run_sweep
+    from ..row_checks import RowChecks
 
     entries, ops = options.open_tables(table, device), options.parse_ops(op)
     first = entries[0].table
@@ -59,24 +56,15 @@ def command(
         cases = [case for case in cases if case[0].row.is_fallback and (fix or renew)]
     gpus = usable_gpus()
     (gpu,) = choose_gpus(gpus, first.device if any(gpu.slug == first.device for gpu in gpus) else None)
-    findings: list[Finding] = []
-    renewed: Counter[str] = Counter()
+    checks = RowChecks()
     filled: list[Filled] = []
     with open_hardware(gpu.slug) as hardware:
         note(*hardware.notes)
         measurer = hardware.measurers[0]
-        with progress("Checking", len(cases)) as advance:
-            checked = verify_rows(cases, measurer, time_torch=renew)
-            for _, of_weight in groupby(checked, lambda finding: finding.problem.weight):
-                first_new = len(findings)
-                for finding in of_weight:
-                    findings.append(finding)
-                    advance()
-                if renew:  # weight by weight, so that a stop loses little
-                    renewed.update({str(path): n for path, n in renew_rows(findings[first_new:], measurer).items()})
+        checks.check(cases, measurer, renew=renew)
         if renew or fallbacks:
-            entries = options.open_tables(table, device) if renewed else entries
-            to_retune = [finding.row for finding in findings if fix and finding.verdict != "ok"]
+            entries = options.open_tables(table, device) if checks.renewed else entries
+            to_retune = [finding.row for finding in checks.failed if fix]
             kept = (match for match, _ in chosen_cases(entries) if match.row not in to_retune)
             missing = missing_fallbacks(kept, entries)
             with progress("Tuning fallbacks", len(missing)) as advance:
@@ -87,25 +75,15 @@ def command(
     unfilled = Counter(each.fault for each in filled if each.fault)
     for fault, count in unfilled.items():
         note(f"{count} ranges got no fallback: {fault}")
-    failed = [finding for finding in findings if finding.verdict != "ok"]
-    if failed and not as_json:  # before any repair, which may be stopped
-        print_grid(("row", "verdict", "why"), ((each.row, each.verdict, each.message) for each in failed))
-    paths, left = [], len(failed)
-    for group in repair_groups(failed) if fix else ():
-        with open_hardware(gpu.slug) as hardware:
-            sweep = plan_repair(group, hardware)
-            sweep.check()
-            run_sweep(sweep, None)
-        paths.append(str(sweep.path))
-        for finding in group:
-            if reason := why_unmended(finding, sweep):
-                note(f"not mended: {finding.row}: {reason}")
-            left -= not reason
-    counts, paths = Counter(finding.verdict for finding in findings), list(dict.fromkeys(paths))
+    if not as_json:  # before any repair, which may be stopped
+        checks.print_failed()
+    if fix:
+        checks.repair(gpu.slug)
+    counts = Counter(finding.verdict for finding in checks.findings)
     if as_json:
-        rows = [each.to_json() for each in findings]
-        changes = {"fixed_in": paths, "renewed": renewed, "fallbacks": added}
-        print_json({"counts": counts, "unmended": left, **changes, "rows": rows})
+        rows = [each.to_json() for each in checks.findings]
+        changes = {"fixed_in": checks.fixed_in, "renewed": checks.renewed, "fallbacks": added}
+        print_json({"counts": counts, "unmended": checks.unmended, **changes, "rows": rows})
     else:
         if counts:
             say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
@@ -113,8 +91,5 @@ def command(
             say("No cuBLASLt row lacks a fallback.")
         for path, count in added.items():
             say(f"{count} ranges got a fallback, in {path}")
-        for path, count in renewed.items():
-            say(f"{count} renewed, in {path}")
-        if paths:
-            say(f"{len(failed) - left} mended, in {' and '.join(paths)}")
-    raise typer.Exit(1 if left or (fallbacks and unfilled) else 0)
+        checks.print_changes()
+    raise typer.Exit(1 if checks.unmended or (fallbacks and unfilled) else 0)

@@ -15,7 +15,7 @@ from tuning_tables.keys import Dims, WeightKey
 from tuning_tables.misses import Miss
 from tuning_tables.ops import dims_fault
 from tuning_tables.table import name_from
-from tuning_tables.workload import Shape, Workload, distinct
+from tuning_tables.workload import Shape, Workload, distinct, ops_to_tune
 
 from ..expert_files import MoeLayerFinder
 from .entries import ExpertFile, Listed, NotAListError, checked, is_tunable, missed
@@ -111,7 +111,10 @@ def _sum(name: str, parts: Sequence[Workload]) -> Workload:
 def from_misses(
     misses: Iterable[Miss], *, ops: Sequence[Op] = (), device: str | None = None, batch_invariant: bool = False
 ) -> Workload:
-    """Return the workload of these misses. With a `device`, keep only its own misses and those of runs on the CPU."""
+    """Return the workload of these misses. With a `device`, keep only its own misses and those of runs on the CPU.
+
+    A gated miss brings its plain GEMM with it, unless `ops` chooses the ops.
+    """
 
     def elsewhere(miss: Miss) -> str | None:
         if device is not None and miss.device not in (device, "cpu"):
@@ -120,7 +123,11 @@ def from_misses(
             return f"needs a sweep {'with' if miss.batch_invariant else 'without'} --batch-invariant"
         return None
 
-    return _workload("misses", (missed(miss, elsewhere(miss)) for miss in misses), ops)
+    workload = _workload("misses", (missed(miss, elsewhere(miss)) for miss in misses), ops)
+    if ops:
+        return workload
+    needed = (replace(shape, op=op) for shape in workload.shapes for op in ops_to_tune(shape.op))
+    return replace(workload, shapes=distinct(needed))
 
 
 def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Workload:
