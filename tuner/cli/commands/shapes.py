@@ -28,7 +28,7 @@ def command(
     lora: options.LoraFolders = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the GEMMs of a model or of files, as a sweep would tune them.
+    """List the GEMMs of a model or of files. For a model, a sweep adds the rows that the plugins use.
 
     A file's format is told from its content. --format names it instead: csv (with the columns M, N and K, as AITER's
     lists), json, jsonl, parquet, tunableop, hipblaslt, cublaslt-log, profiler, vllm-config, engine-log or misses.

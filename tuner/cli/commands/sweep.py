@@ -148,10 +148,10 @@ def command(
                 return print_json({"rows": 0}) if as_json else say("There are no misses to tune.")
             plan = plan_for(missed)
         workload, here = plan.workload, plan.on(environment.limits, environment.versions)
-        shapes = here.shapes
+        wanted = here.shapes
         if hardware.replayed and fusion is None:  # few chained calls were recorded, and a plugin tries plain rows next
-            shapes += replace(plan, fusion=False).on(environment.limits, environment.versions).shapes
-        jobs = plan_jobs(dict.fromkeys(shapes), ms)
+            wanted += replace(plan, fusion=False).on(environment.limits, environment.versions).shapes
+        jobs = plan_jobs(dict.fromkeys(wanted), ms)
         note(*here.notes[len(workload.notes) :])
         note_skipped(here.skipped)
         scope = Scope(choose_backends(backends, environment.limits), batch_invariant, max_compatible)
