@@ -62,6 +62,8 @@ class Settings(_OffSwitch):
     background_compile: bool = False
     fusion: bool = True
     graph_tokens: Annotated[int, Field(ge=0, le=1 << 16)] | None = None
+    tune: Annotated[bool, BeforeValidator(_as_word)] = True
+    tune_seconds: Annotated[float, Field(ge=10, le=3600)] | None = None
     rival: str | None = None
     model: str | None = None
     switch: Annotated[Literal["on", "off"] | None, BeforeValidator(_as_word)] = None

@@ -45,6 +45,11 @@ class Choice(NamedTuple):
         return (row := self.decision.row) is not None and isinstance(row.config, TorchConfig)
 
     @property
+    def is_settled(self) -> bool:
+        """Whether a row has decided the call: it hits, or it lost to the engine. If not, tuning may help."""
+        return self.decision.hit or self.decision.lost
+
+    @property
     def runs_kernel(self) -> bool:
         """Whether the best row names a kernel, rather than the fallback."""
         return self.decision.hit and not self.torch_wins
@@ -130,7 +135,7 @@ def choices(index: Index, weight: WeightKey, bucket: Bucket) -> list[Choice]:
 
 def covers(index: Index, weight: WeightKey, bucket: Bucket) -> bool:
     """Return whether a row settles every call of a weight within a range of M: it hits, or it lost to the engine."""
-    return all(each.decision.hit or each.decision.lost for each in choices(index, weight, bucket))
+    return all(each.is_settled for each in choices(index, weight, bucket))
 
 
 def has_kernel_row(index: Index, weight: WeightKey) -> bool:

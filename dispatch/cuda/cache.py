@@ -19,7 +19,7 @@ from ..logs import warn_once
 _LOCK_SECONDS = 120
 _folder: Path | None = None
 _unsaved: dict[tuple[Path, str], "Binary"] = {}
-"""The binaries that could not be written, by folder and key. Without them, each new M would compile its kernel again."""
+"""The binaries that could not be written, by folder and key. Each new M would otherwise compile its kernel again."""
 
 
 @dataclass(frozen=True)

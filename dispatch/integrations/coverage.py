@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -11,29 +11,29 @@ import torch
 import dispatch
 from tuning_tables import WeightKey
 from tuning_tables.families import Routing
-from tuning_tables.keys import dims_of, dims_text, with_dim
+from tuning_tables.keys import dims_of, dims_text, engine_of
 from tuning_tables.misses import Miss
 from tuning_tables.policy import GUESSED
+from tuning_tables.rivals import layer_key
 
 from .. import runtime
 from . import remarks
-from .layer_plans import LayerPlan, ServedLayers
+from .layer_plans import LayerPlan, ServedLayer, ServedLayers
 from .worker import WORKER, LayerKey
 
 _NOT_CALLED = "no call has reached it"
 _TORCH_ROW = "its row leaves it to the engine's kernel"
 
 
-def serve(engine: str, dense_plans: Mapping[Any, LayerPlan], expert_plans: Iterable[LayerPlan] = ()) -> ServedLayers:
-    """Patch the planned layers, build their kernels for the current GPU, and return the served dense layers.
-
-    Call this before any CUDA graph is captured.
-    """
+def take_over(
+    engine: str, dense_plans: Mapping[Any, LayerPlan], expert_plans: Sequence[LayerPlan] = ()
+) -> tuple[ServedLayers, list[ServedLayer]]:
+    """Patch the planned layers. Return the plans of the served dense layers, and those of the served MoE layers."""
     if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
         dispatch.configure(on_miss="guarded")
     if not WORKER.is_single_rank:  # fusion cannot run, so do not build its kernels
         dispatch.configure(fusion=False)
-    counts, shapes, rivals = WORKER.coverage, defaultdict(set), set()
+    counts, rivals = WORKER.coverage, set()
     for plans, left in ((dense_plans.values(), counts.left), (expert_plans, counts.experts_left)):
         for plan in plans:
             if isinstance(plan, str):
@@ -43,15 +43,22 @@ def serve(engine: str, dense_plans: Mapping[Any, LayerPlan], expert_plans: Itera
             ops, n, k, dims = plan.key
             counts.served[plan.key] += 1
             counts.notes[plan.key] = plan.note
-            shapes[ops, dims, plan.out_dtype, plan.experts].add((n, k))
             rivals |= {(WeightKey(op, n, k, dims=dims), plan.rivals) for op in ops}
     runtime.current().add_rivals(sorted(rivals, key=str))
+    served = {layer: plan for layer, plan in dense_plans.items() if not isinstance(plan, str)}
+    return served, [plan for plan in expert_plans if not isinstance(plan, str)]
+
+
+def warm_up(plans: Iterable[ServedLayer]) -> None:
+    """Build the served layers' kernels for the current GPU. Call this before any CUDA graph is captured."""
+    shapes = defaultdict(set)
+    for plan in plans:
+        shapes[plan.key.ops, plan.key.dims, plan.out_dtype, plan.experts].add((plan.key.n, plan.key.k))
     for (ops, dims, dtype, experts), weights in shapes.items():
         options: dict[str, Any] = {"activation": None}
         if experts:
             options = {**Routing.of(dims)._asdict(), "activation": experts.activation, "family_args": experts}
         dispatch.warmup(ops=ops, weights=weights, fp16_out=dtype == torch.float16, **options)
-    return {layer: plan for layer, plan in dense_plans.items() if not isinstance(plan, str)}
 
 
 def warm_up_gated(served: ServedLayers, activations: Iterable[str]) -> None:
@@ -127,8 +134,8 @@ def _entry(key: LayerKey, misses: Iterable[Miss]) -> dict[str, Any]:
     """Return the report's entry for the layers of one key: their counts, and the reasons for their misses."""
     (ops, n, k, dims), counts = key, WORKER.coverage
     alike = (miss for miss in misses if miss.op in ops and (miss.n, miss.k) == (n, k))
-    found = [miss for miss in alike if with_dim(miss.weight.dims, "engine", None) == dims]
-    found.sort(key=lambda miss: miss.weight.dims != dims)  # our kernel's reasons come before those of the engine's
+    found = [miss for miss in alike if layer_key(miss.weight).dims == dims]
+    found.sort(key=lambda miss: bool(engine_of(miss.weight.dims)))  # our kernel's reasons come before the engine's
     guessed = sum(miss.count for miss in found if miss.reason.startswith(GUESSED))
     hit, missed = max(0, counts.hits[key] - guessed), counts.misses[key] + guessed
     causes = [miss.reason for miss in found] + ([counts.bypass_reasons[key]] if key in counts.bypass_reasons else [])

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tuning_tables import Op
+from tuning_tables.plugin_support import fusion_applies
 from tuning_tables.rivals import Rivals, cutlass_ops
 
 from .. import runtime
@@ -32,6 +34,12 @@ class ServedLayer(NamedTuple):
     """The activation and weight layout of an MoE layer. None for a dense layer."""
     rivals: Rivals = ()
     """The kernels that the engine chose for the layer. If empty, those of a default install are assumed."""
+    one_scale_up_to: float = 0
+    """The largest M at which the input and the weight have one scale each, so that a call has the key's last op."""
+
+    def op_for(self, m: int) -> Op:
+        """Return the op that a call of this many tokens looks up."""
+        return self.key.ops[-1 if m <= self.one_scale_up_to else 0]
 
 
 LayerPlan = ServedLayer | str
@@ -42,7 +50,8 @@ ServedLayers = Mapping[Any, ServedLayer]
 
 def should_fuse(capability: Iterable[int] | None) -> bool:
     """Return whether fusion is on and supported, which needs a Hopper GPU and a single rank."""
-    return wants_fusion(runtime.current().settings) and tuple(capability or ()) == (9, 0) and WORKER.is_single_rank
+    major, minor = capability or (0, 0)
+    return wants_fusion(runtime.current().settings) and fusion_applies(10 * major + minor, WORKER.is_single_rank)
 
 
 def cutlass_ops_on(capability: Iterable[int]) -> Ops:

@@ -1,7 +1,8 @@
 """What both plugins do with LoRA layers. A layer is taken over only if it has a row that beat the engine's kernels."""
 
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from ..runtime.control import resolve_device
 from . import FUSED_ADAPTERS
 from .engine_ops import plain_tensor
 from .layer_plans import Patch, ServedLayer
+from .startup.needs import Need, StepLimits, whole_needs
+from .startup.tuning import record_misses
 from .worker import WORKER, LayerKey, Ops, modules_of
 
 
@@ -33,14 +36,26 @@ class LoraPlan(NamedTuple):
 
 
 def plan_lora(base: ServedLayer, adapters: Adapters, attach: Patch) -> LoraPlan | None:
-    """Return the plan for the layer `base` with these adapters, or None if no row would run it on our kernels."""
+    """Return the plan for the layer `base` with these adapters, or None if we have no kernel for it."""
     ops, n, k, _ = base.key
-    key = WeightKey(lora_op(ops[0]) or "", n, k, dims=adapters.dims)
-    if has_kernel_row(runtime.current().library.index(resolve_device(None)), key):
-        return LoraPlan(key, base.out_dtype, attach)
-    if key.op and not adapters.fault:  # none of its calls will reach us, so no miss would name it
-        WORKER.coverage.untuned_lora[sweep_command(key)] += 1
-    return None
+    if not (op := lora_op(ops[0])) or adapters.fault:
+        return None
+    return LoraPlan(WeightKey(op, n, k, dims=adapters.dims), base.out_dtype, attach)
+
+
+def lora_needs(plans: Mapping[Any, LoraPlan], limits: StepLimits) -> Counter[Need]:
+    """Return the rows that the planned LoRA layers would look up."""
+    return whole_needs((plan.key for plan in plans.values()), limits)
+
+
+def with_rows(plans: Mapping[Any, LoraPlan], limits: StepLimits) -> dict[Any, LoraPlan]:
+    """Return the plans that a row would run on our kernels. The others stay with the engine, and count as misses."""
+    index = runtime.current().library.index(resolve_device(None))
+    tuned = {key for key in {plan.key for plan in plans.values()} if has_kernel_row(index, key)}
+    untuned = {layer: plan for layer, plan in plans.items() if plan.key not in tuned}
+    WORKER.coverage.untuned_lora.update(sweep_command(plan.key) for plan in untuned.values())
+    record_misses(lora_needs(untuned, limits))
+    return {layer: plan for layer, plan in plans.items() if plan.key in tuned}
 
 
 def serve_lora(plans: Collection[LoraPlan], models: Iterable[torch.nn.Module], linear_class: type) -> None:

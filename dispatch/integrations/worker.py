@@ -70,6 +70,8 @@ class Worker:
         self.coverage = Coverage()
         self.metrics: MetricsWriter | None = None
         """What writes this worker's counts to the engine's /metrics."""
+        self.tuning_seconds = 0.0
+        """How much of the budget for tuning at the start is spent. A draft model and LoRA layers may load later."""
         self.lora_wrappers: WeakValueDictionary[int, Any] = WeakValueDictionary()
         """Each vLLM model's Punica wrapper, by the address of its tokens' adapter ids.
 

@@ -56,7 +56,7 @@ class Selector:
         called = as_called(request.weight, chained=constant, batch_invariant=now.settings.batch_invariant)
         index, self._choice = now.choose(request.device.index if on_gpu else request.device.type, called, request.m)
         weight, decision, guess_m = self._choice
-        self._request, self._index = request._replace(weight=weight), index
+        self._request, self._index, self._called = request._replace(weight=weight), index, called
         if request.flaw or weight.op not in TUNABLE_OPS:
             self.fallback = self.missed(request.flaw or f"there are no kernels for {weight.op}")
         elif not on_gpu:
@@ -110,6 +110,7 @@ class Selector:
             (weight, m, device, *_), settings = self._request, self._runtime.settings
             rivals = displaced(self._index, weight, m)[:MAX_RIVALS] if self._index.rival in ENGINES else ()
             told = " ".join(reason.split())[:200]
+            weight = self._called  # so that a sweep makes the rows that such a call tries first
             miss = Miss.of(weight, device=self._index.device, m=m, reason=told, curable=curable, rivals=rivals)
             strict = settings.on_miss == "error" or settings.batch_invariant
             cure = f"; tune it with: {miss.cure}" if strict and miss.cure else ""

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from tuning_tables import Index, InputError, Problem, WeightKey, policy
+from tuning_tables import Entry, Index, InputError, Problem, WeightKey, policy
 from tuning_tables.catalog import is_url
 from tuning_tables.files import cache_dir
 from tuning_tables.misses import Miss
@@ -48,6 +48,7 @@ class Runtime:
         self._pinned: dict[tuple[str, WeightKey], Index] = earlier._pinned if earlier else {}
         self.layer_rivals: dict[WeightKey, Rivals] = dict(earlier.layer_rivals) if earlier else {}
         """The kernels that an engine in this process chose for its layers."""
+        self._added: dict[tuple[str, str], Entry] = dict(earlier._added) if earlier else {}
         self._library: Library | None = None
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
@@ -107,6 +108,15 @@ class Runtime:
         with self.lock:
             for key, rivals in layers:
                 self.layer_rivals[key] = tuple(dict.fromkeys((*self.layer_rivals.get(key, ()), *rivals)))
+            self.add_tables(())
+
+    def add_tables(self, entries: Iterable[Entry]) -> None:
+        """Use tables that only this process holds, and read all others again at the next lookup.
+
+        Each replaces any that was added with its location and name.
+        """
+        with self.lock:
+            self._added |= {(each.location, each.table.name): each for each in entries}
             self._library = None
             forget_selections()
 
@@ -136,8 +146,10 @@ class Runtime:
         return index, choice
 
     def _load(self) -> Library:
-        fleets = self.fleets
-        return Library(self.settings, lambda url: fleets[url].tables() if url in fleets else (), self.layer_rivals)
+        fleets, added = self.fleets, list(self._added.values())
+        return Library(
+            self.settings, lambda url: fleets[url].tables() if url in fleets else (), self.layer_rivals, added
+        )
 
 
 _current: Runtime | None = None

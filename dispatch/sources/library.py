@@ -1,6 +1,8 @@
 """The loaded tables, with a lookup index for each device."""
 
-from tuning_tables import Catalog, DeviceLimits, Index, Table, device_slug, load_catalog
+from collections.abc import Iterable
+
+from tuning_tables import Catalog, DeviceLimits, Entry, Index, Table, device_slug, load_catalog
 from tuning_tables.catalog import Fetcher
 from tuning_tables.rivals import LayerRivals
 
@@ -14,8 +16,12 @@ from ..settings import Settings
 class Library:
     """One load of the tables. A reload makes a new one."""
 
-    def __init__(self, settings: Settings, fetch: Fetcher | None, layer_rivals: LayerRivals) -> None:
+    def __init__(
+        self, settings: Settings, fetch: Fetcher | None, layer_rivals: LayerRivals, added: Iterable[Entry] = ()
+    ) -> None:
+        """`added` has tables that no source holds."""
         self.catalog: Catalog = load_catalog(settings.tables, fetch)
+        self.catalog.entries += added
         self._settings, self._layer_rivals = settings, layer_rivals
         self._indexes: dict[tuple[str, DeviceLimits | None], Index] = {}
         for fault in self.catalog.faults:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from dispatch.settings import read_settings
 from tuning_tables import GemmDispatchError
 from tuning_tables.families import Adapters
 
@@ -142,6 +143,12 @@ class Engine(Protocol):
 
     def time_prefill(self, prompts: Prompts) -> float:
         """Return the seconds from a request to its first token."""
+
+
+def starting_order(sides: Sequence[str]) -> list[Sequence[str]]:
+    """Return the groups in which engines that share a GPU start. One that may tune starts first, to be alone there."""
+    others = [side for side in sides if side != TUNED]
+    return [[TUNED], others] if TUNED in sides and others and read_settings({}).tune else [sides]
 
 
 def require_plugin(workers: Sequence[dict[str, Any]], log: Path) -> None:

@@ -13,7 +13,17 @@ from tuning_tables.files import write_atomically
 
 from ..measure.pairing import paired
 from . import agreement
-from .base import SIDES, START_SECONDS, STOCK, TUNED, EngineError, Setup, require_plugin, summarise_workers
+from .base import (
+    SIDES,
+    START_SECONDS,
+    STOCK,
+    TUNED,
+    EngineError,
+    Setup,
+    require_plugin,
+    starting_order,
+    summarise_workers,
+)
 from .clients import figures, run_round
 from .gpu_locks import gpu_turn
 from .server import Server
@@ -85,15 +95,14 @@ class ServingComparison:
     def _measure(self, sides: Sequence[str], wait_until_alone: Callable[[], None]) -> None:
         kv_tokens = self._experiment.kv_tokens if self._experiment.together else None
         with ExitStack() as stack:
-            self._tell(f"Starting the server {', and '.join(SIDES[side].title for side in sides)}.")
-            servers = [
-                stack.enter_context(closing(self._kind(self._setup, side, self._logs, kv_tokens))) for side in sides
-            ]
-            for server in _as_they_start(servers):
+            servers = []
+            for server in self._start(sides, kv_tokens, stack):
+                servers.append(server)
                 self._tell(f"The server {SIDES[server.side].title} has started. Warming it up.")
                 self._prepare(server)
                 with self._noting_failure("warm-up"):
                     self._warm_up(server)
+            servers.sort(key=lambda server: sides.index(server.side))
             self._tell("Timing, as soon as no other bench is starting or timing.")
             wait_until_alone()
             for load in self._experiment.loads:
@@ -108,6 +117,16 @@ class ServingComparison:
             for server in servers:
                 with self._noting_failure("agreement check"):
                     self._check.score(server.side, server, server.context_length())
+
+    def _start(self, sides: Sequence[str], kv_tokens: int | None, stack: ExitStack) -> Iterator[Server]:
+        """Start a server for each side, and yield each once all have been started and it is ready."""
+        servers: list[Server] = []
+        for group in starting_order(sides):
+            list(_as_they_start(servers))
+            self._tell(f"Starting the server {', and '.join(SIDES[side].title for side in group)}.")
+            for side in group:
+                servers.append(stack.enter_context(closing(self._kind(self._setup, side, self._logs, kv_tokens))))
+        yield from _as_they_start(servers)
 
     def _prepare(self, server: Server) -> None:
         if server.side == TUNED:

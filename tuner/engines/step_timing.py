@@ -9,7 +9,19 @@ from typing import Any
 
 from ..measure.pairing import paired
 from .agreement import Check
-from .base import PREFILLS, ROUNDS, STOCK, TUNED, EngineError, Load, Prompts, Setup, require_plugin, summarise_workers
+from .base import (
+    PREFILLS,
+    ROUNDS,
+    STOCK,
+    TUNED,
+    EngineError,
+    Load,
+    Prompts,
+    Setup,
+    require_plugin,
+    starting_order,
+    summarise_workers,
+)
 from .gpu_locks import gpu_turn
 from .process import EngineProcess
 
@@ -22,12 +34,14 @@ def compare_steps(module: str, setup: Setup, check: Check, logs: Path, tell: Cal
     failures: list[str] = []
     with gpu_turn() as wait_until_alone, ExitStack() as stack:
         tell("Starting the engine without the plugin, and with it.")
-        engines = [
-            stack.enter_context(closing(EngineProcess(module, setup, plugin=side == TUNED, log=logs / f"{side}.log")))
-            for side in (STOCK, TUNED)
-        ]
-        for engine in engines:
-            engine.wait_until_started()
+        started: dict[str, EngineProcess] = {}
+        for group in starting_order((STOCK, TUNED)):
+            for side in group:
+                engine = EngineProcess(module, setup, plugin=side == TUNED, log=logs / f"{side}.log")
+                started[side] = stack.enter_context(closing(engine))
+            for side in group:
+                started[side].wait_until_started()
+        engines = [started[STOCK], started[TUNED]]
         require_plugin(workers := engines[1].on_workers("report"), logs / f"{TUNED}.log")
         loads = [*map(Load, setup.batches), *([Load(prefill=setup.prefill)] if setup.prefill else [])]
         prompts = {load: load.prompts(setup.vocabulary) for load in loads}

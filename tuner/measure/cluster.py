@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Candidate, get_backend
-from tuning_tables import Bucket, Config, GemmDispatchError, InputError, Problem, device_slug
+from tuning_tables import Bucket, Config, GemmDispatchError, InputError, Problem, Row, device_slug
 
 from .builder import Builder
 from .gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
@@ -64,6 +64,9 @@ class RayMeasurer(Measurer):
 
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
         return dict(self._call("kernel_versions", problem, config))
+
+    def use_rows(self, rows: Sequence[Row]) -> None:
+        self._call("use_rows", list(rows))
 
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:
         self._actor.call.remote("expect", problem, list(configs))

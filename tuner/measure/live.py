@@ -8,13 +8,13 @@ from typing import Any
 
 from dispatch.backends import SPACE_SIZE, Call, Candidate, get_backend
 from dispatch.backends.staleness import kernel_versions
-from tuning_tables import Bucket, Config, Problem
+from tuning_tables import Bucket, Config, Problem, Row, Table
 from tuning_tables.keys import engine_of
 
 from . import worker
 from .builder import Builder
 from .cases import tuning_of
-from .measurer import Environment, GpuLostError, MeasureError, Measurer, Outcome, Status
+from .measurer import Environment, GpuBusyError, GpuLostError, MeasureError, Measurer, Outcome, Status
 from .rivals.precompile import RivalBuilder
 
 _START_SECONDS = 180
@@ -44,6 +44,9 @@ class LiveMeasurer(Measurer):
         self._index, self._builder, self._factory, self._patience = index, builder, factory, patience_seconds
         self._lock = threading.Lock()
         self._closed = self._ready = False
+        self._table = Table("sweep", environment.device, environment.limits)
+        self._sent: Table | None = None
+        """`_table` holds the rows of `use_rows`, and `_sent` is the version of it that the process has."""
         self._start()
 
     def race(self, problem: Problem, configs: Sequence[Config], rounds: int) -> list[Outcome]:
@@ -76,6 +79,10 @@ class LiveMeasurer(Measurer):
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
         return kernel_versions(config, problem, self.environment.limits)
 
+    def use_rows(self, rows: Sequence[Row]) -> None:
+        with self._lock:
+            self._table = self._table.with_rows(rows)
+
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:
         if self._rival_builder:
             self._rival_builder.expect(problem)
@@ -92,7 +99,7 @@ class LiveMeasurer(Measurer):
             return {}
         each_round = tuning_of(problem.op).longest_round_seconds(problem, self.environment.limits.l2_bytes)
         seconds = self._patience + (len(configs) + 2) * (rounds + 2) * each_round
-        self._prepare(problem, _START_SECONDS + seconds)
+        self.prepare(problem, _START_SECONDS + seconds)
         try:
             return dict(zip(configs, self._ask(seconds, "race", problem, configs, rounds), strict=True))
         except _WorkerLostError as loss:
@@ -102,7 +109,7 @@ class LiveMeasurer(Measurer):
             rest = self._race(problem, [config for config in configs if config != culprit], rounds)
             return rest | {culprit: Outcome(culprit, loss.status, message=loss.message)}
 
-    def _prepare(self, problem: Problem, seconds: float) -> None:
+    def prepare(self, problem: Problem, seconds: float) -> None:
         """Set up a problem's baselines before any config runs, so that a slow engine is not taken for a hung config."""
         with suppress(_WorkerLostError):  # the process may have been lost before, so a new one gets a second try
             self._ask(seconds, "race", problem, [], 0)
@@ -123,6 +130,9 @@ class LiveMeasurer(Measurer):
                 self._ready = True
             self._running.value = worker.NOBODY
             try:
+                if self._sent is not self._table and self._table.rows:
+                    self._answer(self._patience, ("use_table", self._table))
+                    self._sent = self._table
                 return self._answer(seconds, request)
             except _WorkerLostError:
                 self._process.kill()
@@ -141,6 +151,8 @@ class LiveMeasurer(Measurer):
             raise GpuLostError(f"GPU {self._index} is no longer in use")
         if kind == "error":
             raise MeasureError(value)
+        if kind == "busy":
+            raise GpuBusyError(value)
         if kind != "ok":
             raise _WorkerLostError(Status.HUNG if kind == "hung" else Status.CRASHED, value, self._running.value)
         return value
@@ -153,4 +165,4 @@ class LiveMeasurer(Measurer):
         self._process = context.Process(target=worker.serve, args=arguments, daemon=True)
         self._process.start()
         far_end.close()
-        self._ready = False
+        self._ready, self._sent = False, None

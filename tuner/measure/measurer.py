@@ -8,7 +8,18 @@ from typing import Any, NamedTuple
 
 from dispatch.backends import BACKEND_NAMES, SPACE_SIZE, Candidate, get_backend
 from dispatch.cuda.cache import cache_key
-from tuning_tables import Bucket, Config, DeviceLimits, GemmDispatchError, Op, OriginKind, Problem, TorchConfig
+from tuning_tables import (
+    Bucket,
+    Config,
+    DeviceLimits,
+    GemmDispatchError,
+    Op,
+    OriginKind,
+    Problem,
+    Row,
+    TorchConfig,
+    WeightKey,
+)
 from tuning_tables.configs import config_from_json
 from tuning_tables.rivals import packages_of
 
@@ -22,6 +33,22 @@ class MeasureError(GemmDispatchError, RuntimeError):
 
 class GpuLostError(GemmDispatchError, RuntimeError):
     """A measurer's GPU can no longer be used. Another measurer may take over its work."""
+
+
+class GpuBusyError(GpuLostError):
+    """Another process keeps running kernels on the GPU, so its times would be wrong."""
+
+
+class RaceOptions(NamedTuple):
+    """How races are run for an engine that is starting. The defaults are those of any other sweep."""
+
+    rivals: Mapping[tuple[WeightKey, Bucket], Sequence[str]] | None = None
+    """The only engine kernels to race, by `layer_key` and standard bucket. None races all that are installed."""
+    alone: bool = False
+    """Whether to repeat any race that another process disturbed, and to give up if that goes on."""
+
+
+USUAL_RACES = RaceOptions()
 
 
 class Status(StrEnum):
@@ -123,6 +150,12 @@ class Measurer(ABC):
     def kernel_versions(self, problem: Problem, config: Config) -> Mapping[str, str]:
         """Return digests of the kernel and the launch that `race` runs for the config, where they are known."""
         return {}
+
+    def prepare(self, problem: Problem, seconds: float) -> None:  # noqa: B027
+        """Set up a problem's baselines, which may take this long to compile. Raise MeasureError if one fails."""
+
+    def use_rows(self, rows: Sequence[Row]) -> None:  # noqa: B027
+        """Have the dispatched calls in later baselines run these rows, which no table may hold yet."""
 
     def expect(self, problem: Problem, configs: Sequence[Config]) -> None:  # noqa: B027
         """Start compiling configs that will be raced later."""

@@ -1,9 +1,11 @@
 """Checking and timing configs on the GPU, in this process. A kernel that crashes takes the process with it."""
 
 import statistics
+import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from typing import TypeVar
 
 import torch
 
@@ -18,7 +20,7 @@ from tuning_tables.keys import is_chained
 from .cases import case_maker_of
 from .cases.base import Case, CaseMaker, Gemm, Verdict
 from .chained_norm import norm_before
-from .measurer import FINAL_ROUNDS, MeasureError, Outcome, Status
+from .measurer import FINAL_ROUNDS, GpuBusyError, MeasureError, Outcome, Status
 from .pairing import paired
 from .rivals.check import checked_rivals
 from .scoring import WalkTimes, score
@@ -27,7 +29,9 @@ from .timer import GraphTimer
 _KEPT_WEIGHTS, _KEPT_PROBLEMS = 3, 6
 _SLOW_TORCH_ROUNDS = 3
 _TORCH = TorchConfig()
+_PROBE_EVERY_SECONDS, _BUSY_PAUSE_SECONDS, _BUSY_SECONDS = 0.25, 0.05, 10
 
+_Times = TypeVar("_Times")
 _Graphs = Mapping[str, torch.cuda.CUDAGraph]
 """One contender's CUDA graphs, by the name of the walk."""
 
@@ -61,8 +65,11 @@ class _Prepared:
 class Racer:
     """Runs races on one GPU. A race checks each config's output, then times the configs and baselines interleaved."""
 
-    def __init__(self, index: int, limits: DeviceLimits | None = None, timer: GraphTimer | None = None) -> None:
-        """`limits` are those to build kernels for, if they are not the GPU's own."""
+    def __init__(
+        self, index: int, limits: DeviceLimits | None = None, timer: GraphTimer | None = None, *, alone: bool = False
+    ) -> None:
+        """`limits` are those to build kernels for, if they are not the GPU's own. `alone` is as in `RaceOptions`."""
+        self._alone, self._probed_at = alone, -_PROBE_EVERY_SECONDS
         self._index, self._limits = index, limits or driver.gpu(index).limits
         self.timer = timer or GraphTimer(index)
         self._makers: dict[Hashable, CaseMaker] = {}
@@ -125,7 +132,9 @@ class Racer:
         pacer = list(prepared.graphs)[:1]
         racing = list(dict.fromkeys([*pacer, *(config for config in configs if config in prepared.graphs)]))
         rivals = prepared.rivals if rounds >= FINAL_ROUNDS or _TORCH in configs else {}  # not while screening
-        walks = [self._time(prepared, walk, racing, rivals, rounds) for walk in prepared.case.walks]
+        walks = self._undisturbed(
+            lambda: [self._time(prepared, walk, racing, rivals, rounds) for walk in prepared.case.walks], rounds
+        )
         return [failures.get(config) or score(config, walks, prepared.errors[config], rounds) for config in configs]
 
     def time_slow_torch(self, case: Case) -> dict[str, float]:
@@ -134,6 +143,23 @@ class Racer:
         gemm(steps[0])
         times = self.timer.race([self.timer.capture(gemm, [step]) for step in steps], 1, _SLOW_TORCH_ROUNDS)
         return dict(zip(case.walks, map(statistics.median, times), strict=True))
+
+    def _undisturbed(self, measure: Callable[[], _Times], rounds: int) -> _Times:
+        """Return what `measure` does. If this racer must be alone, repeat it until no other process disturbs it.
+
+        Every race whose times a row may store is checked, and the short ones a few times a second.
+        """
+        if not self._alone or (rounds < FINAL_ROUNDS and time.monotonic() < self._probed_at + _PROBE_EVERY_SECONDS):
+            return measure()
+        times: _Times | None = measure()
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while times is None or self.timer.is_shared():
+            if time.monotonic() > deadline:
+                raise GpuBusyError("another process is using the GPU, which would spoil the times")
+            time.sleep(_BUSY_PAUSE_SECONDS)
+            times = None if self.timer.is_shared() else measure()
+        self._probed_at = time.monotonic()
+        return times
 
     def _time(
         self, prepared: _Prepared, walk: str, racing: Sequence[Config], rivals: Mapping[str, _Graphs], rounds: int
@@ -167,7 +193,7 @@ class Racer:
             return prepared
         prepared.rivals = {name: self._capture(prepared, rival) for name, rival in self.rivals(case).items()}
         if case.slow_torch:
-            prepared.slow_torch_us = self.time_slow_torch(case)
+            prepared.slow_torch_us = self._undisturbed(lambda: self.time_slow_torch(case), FINAL_ROUNDS)
         else:
             prepared.graphs[_TORCH] = self._capture(prepared, case.torch_gemm())
         return prepared

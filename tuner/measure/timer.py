@@ -4,6 +4,9 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -15,6 +18,9 @@ from .cold_l2 import L2_CLEARS
 _PROBE_KERNELS = 32
 _CLOCK_TOLERANCE = 1.04
 _LONGEST_WAIT_SECONDS = 0.3
+_SLICE_PROBE_PARTS, _SLICE_PROBE_KERNELS = 20, 128
+"""Together these take several ms, which is longer than the time slice that the GPU gives to one process."""
+_PREEMPTED = 1.5
 
 
 class GraphTimer:
@@ -69,6 +75,31 @@ class GraphTimer:
         deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
         while min(self._replay([graph], 3)[0]) > _CLOCK_TOLERANCE * usual_us and time.monotonic() < deadline:
             time.sleep(0.01)
+
+    def is_shared(self) -> bool:
+        """Return whether another process is running kernels on the GPU just now.
+
+        The GPU then runs each process in turn, so one of the probe's equal parts takes much longer than the others.
+        """
+        graph, marks = self._slice_probe
+        graph.replay()
+        torch.cuda.current_stream().synchronize()
+        times = [start.elapsed_time(end) for start, end in pairwise(marks)]
+        return max(times) > _PREEMPTED * statistics.median(times)
+
+    @cached_property
+    def _slice_probe(self) -> tuple[torch.cuda.CUDAGraph, list[torch.cuda.Event]]:
+        """A graph of equal parts, and the events between them. They are in the graph, so the CPU cannot delay them."""
+        marks = [torch.cuda.Event(enable_timing=True, external=True) for _ in range(_SLICE_PROBE_PARTS + 1)]
+
+        def part(mark: Any) -> None:
+            for _ in range(_SLICE_PROBE_KERNELS):
+                self._spacer.add_(1)
+            mark.record()
+
+        graph = self.capture(part, marks)
+        graph.replay()  # which uploads it
+        return graph, marks
 
     def _spacers_us(self, copies: int) -> float:
         """Return the time of a graph of just `copies` spacer kernels."""

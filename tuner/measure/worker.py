@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from dispatch.backends import get_backend
 from dispatch.backends.engine_moe.backend import own_configs
-from tuning_tables import DeviceLimits, GemmDispatchError
+from tuning_tables import DeviceLimits, Entry, GemmDispatchError, Table
 
-from .measurer import MeasureError
+from .measurer import USUAL_RACES, GpuBusyError, MeasureError, RaceOptions
 from .processes import follow_parent
+from .rivals.installed import race_only
 
 if TYPE_CHECKING:
     from .racer import Racer
@@ -22,16 +23,25 @@ NOBODY = -1
 RacerFactory = Callable[[int, DeviceLimits], "Racer"]
 
 
-def open_racer(index: int, limits: DeviceLimits) -> "Racer":
+def open_racer(index: int, limits: DeviceLimits, options: RaceOptions = USUAL_RACES) -> "Racer":
     from .racer import Racer
 
-    return Racer(index, limits)
+    race_only(options.rivals)
+    return Racer(index, limits, alone=options.alone)
+
+
+def _use_table(table: Table) -> None:
+    """Put a table before all others for this process's dispatched calls."""
+    from dispatch import runtime
+
+    runtime.current().add_tables([Entry(table, "this sweep", position=-1)])
 
 
 def serve(pipe: Connection, running: Any, factory: RacerFactory, index: int, limits: DeviceLimits) -> None:
-    """Answer requests with ("ok", value), ("error", message), or ("fatal", message) just before exiting.
+    """Answer requests with ("ok", value), ("error", message), ("busy", message), or ("fatal", message).
 
-    `running` is shared memory that holds the index of the config now on its first run, so that a crash is blamed on it.
+    It exits after the last. `running` is shared memory that holds the index of the config now on its first run, so that
+    a crash is blamed on it.
     """
     follow_parent()
 
@@ -42,16 +52,21 @@ def serve(pipe: Connection, running: Any, factory: RacerFactory, index: int, lim
         racer = factory(index, limits)
         pipe.send(("ok", None))
         while True:
-            verb, problem, *rest = pipe.recv()
+            verb, subject, *rest = pipe.recv()
             try:
                 if verb == "race":
-                    pipe.send(("ok", racer.race(problem, rest[0], rest[1], announce)))
+                    pipe.send(("ok", racer.race(subject, rest[0], rest[1], announce)))
                 elif verb == "own_configs":
-                    pipe.send(("ok", own_configs(problem, rest[0])))
+                    pipe.send(("ok", own_configs(subject, rest[0])))
+                elif verb == "use_table":
+                    _use_table(subject)
+                    pipe.send(("ok", None))
                 else:
-                    pipe.send(("ok", get_backend(rest[0]).space(problem, limits, rest[1])))
+                    pipe.send(("ok", get_backend(rest[0]).space(subject, limits, rest[1])))
             except MeasureError as error:
                 pipe.send(("error", str(error)))
+            except GpuBusyError as error:
+                pipe.send(("busy", str(error)))
             except GemmDispatchError:
                 if verb != "space":
                     raise

@@ -41,15 +41,18 @@ class History:
     kernels: set[Hashable] = field(default_factory=set)
 
     def related(self, problem: Problem) -> list[list[Observation]]:
-        """Return the observations of the two nearest problems with this N and K, in any op, each list fastest first."""
-        others = (other for other in self.observations if other != problem)
-        kin = [other for other in others if other._replace(op=problem.op, m=problem.m) == problem]
+        """Return the observations of the two nearest problems of this family, N and K, each list fastest first."""
+        kin = self._kin(problem)
         kin.sort(key=lambda other: (max(other.m, problem.m) / min(other.m, problem.m), other.op != problem.op))
         return [self.observations[other] for other in kin[:2]]
 
     def has_sibling(self, problem: Problem) -> bool:
-        """Return whether this M, N and K were already searched in another op."""
-        return any(other._replace(op=problem.op) == problem and other != problem for other in self.observations)
+        """Return whether this M, N and K were already searched in another op of the family."""
+        return any(other.m == problem.m for other in self._kin(problem))
+
+    def _kin(self, problem: Problem) -> list[Problem]:
+        others = (other for other in self.observations if other != problem and other.op.family is problem.op.family)
+        return [other for other in others if other._replace(op=problem.op, m=problem.m) == problem]
 
 
 @dataclass

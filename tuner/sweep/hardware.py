@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from dispatch.backends import BACKEND_NAMES, get_backend
@@ -14,7 +15,9 @@ from ..measure import Environment, Measurer
 from ..measure.builder import Builder
 from ..measure.gpus import choose_gpus, crowding_warnings, environment_of, usable_gpus
 from ..measure.live import LiveMeasurer
-from ..measure.rivals.precompile import RivalBuilder
+from ..measure.measurer import USUAL_RACES, RaceOptions
+from ..measure.rivals.precompile import RivalBuilder, build_bucket
+from ..measure.worker import open_racer
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,17 @@ class Hardware:
 
 @contextmanager
 def open_hardware(
-    device: str | None, *, gpus: str | None = None, ray: str | None = None, emulate: str | None = None, jobs: int = 1
+    device: str | None,
+    *,
+    gpus: str | None = None,
+    ray: str | None = None,
+    emulate: str | None = None,
+    jobs: int = 1,
+    races: RaceOptions = USUAL_RACES,
 ) -> Iterator[Hardware]:
-    """Yield measurers for up to `jobs` GPUs, and close them on exit."""
+    """Yield measurers for up to `jobs` GPUs, and close them on exit. `races` applies to local GPUs."""
     with ExitStack() as stack:
-        hardware = _on_cluster(ray, device, jobs) if ray is not None else _here(stack, device, gpus, emulate, jobs)
+        hardware = _here(stack, device, gpus, emulate, jobs, races) if ray is None else _on_cluster(ray, device, jobs)
         for measurer in hardware.measurers:
             stack.enter_context(closing(measurer))
         yield hardware
@@ -69,7 +78,9 @@ def _on_cluster(address: str, device: str | None, jobs: int) -> Hardware:
     return Hardware(measurers, notes + [warning for each in measurers for warning in each.warnings])
 
 
-def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str | None, jobs: int) -> Hardware:
+def _here(
+    stack: ExitStack, device: str | None, gpus: str | None, emulate: str | None, jobs: int, races: RaceOptions
+) -> Hardware:
     if not (present := usable_gpus()) and gpus is None and emulate is None:
         from ..measure.replay import ReplayMeasurer
 
@@ -90,6 +101,7 @@ def _here(stack: ExitStack, device: str | None, gpus: str | None, emulate: str |
         environment = replace(environment, device=f"{slug}-on-{environment.device}", limits=limits)
         notes.append(f"Kernels are built within the limits of {slug}. The times say nothing of that GPU.")
     builder = stack.enter_context(closing(Builder(environment.limits)))
-    rivals = stack.enter_context(closing(RivalBuilder(chosen[0])))
-    measurers = [LiveMeasurer(gpu.index, environment, builder, rival_builder=rivals) for gpu in chosen]
+    rivals = stack.enter_context(closing(RivalBuilder(chosen[0], partial(build_bucket, options=races))))
+    factory = partial(open_racer, options=races)
+    measurers = [LiveMeasurer(gpu.index, environment, builder, factory=factory, rival_builder=rivals) for gpu in chosen]
     return Hardware(measurers, notes, bool(emulate))

@@ -42,6 +42,8 @@ class SweepSettings:
     database: BaseStorage | None = None
     on_wait: Callable[[str], object] = lambda _: None
     """Called with a message when another sweep holds the lock on a weight's studies."""
+    races_again: bool = False
+    """Whether a bucket that an earlier sweep finished keeps only its trials, since its rows lack a rival."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Assignment:
     history: History
     begun: set[WeightKey] = field(default_factory=set)
     """The weights whose earlier studies `--fresh` has already dropped."""
+    rows: list[Row] = field(default_factory=list)
+    """The rows of its finished tasks."""
 
     @property
     def in_decode(self) -> bool:
@@ -75,6 +79,8 @@ def run_job(
     environment = measurer.environment
     for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
         scope = settings.scope.of_weight(weight)
+        if assignment.left[0].baseline_weight and assignment.rows:
+            measurer.use_rows(assignment.rows)
         dims = (name_from(f"{name} {value}") for name, value in weight.dims)
         study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, scope.label))
         lock = studies_lock(environment, study_key)
@@ -91,6 +97,7 @@ def run_job(
                     search = WeightSearch(measurer, studies, scope, assignment.history, budget.share())
                     finished = _run_task(task, search, settings)
                     assignment.left.popleft()
+                    assignment.rows += finished.rows
                     yield finished
             finally:
                 if trials := list(studies.trials(weight)):
@@ -119,7 +126,7 @@ def _run_task(task: Task, search: WeightSearch, settings: SweepSettings) -> Fini
     """Return a task's rows: those that an earlier sweep finished, or else those of a new search."""
     measurer, studies = search.measurer, search.studies
     entry = f"M={task.bucket} wanted={list(task.wanted)} trials={settings.trials}"
-    if stored := studies.ledger.user_attrs.get(entry):
+    if not settings.races_again and (stored := studies.ledger.user_attrs.get(entry)):
         read = (RowReader().read(row, number) for number, row in enumerate(stored, 1))
         rows = tuple(row for row in read if isinstance(row, Row))
         if not without_fallbacks(rows, rows):  # an earlier release stored none

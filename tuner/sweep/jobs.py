@@ -9,7 +9,7 @@ from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_op
 from tuning_tables.workload import Shape
 
-from ..measure.cases import top_m
+from ..measure.cases import top_m, tuning_of
 
 
 class Task(NamedTuple):
@@ -29,9 +29,17 @@ class Task(NamedTuple):
     def is_decode(self) -> bool:
         return self.bucket.m_min <= DECODE_UP_TO
 
+    @property
+    def baseline_weight(self) -> WeightKey | None:
+        """The weight whose rows this task's baseline runs, if any."""
+        return tuning_of(Op(self.weight.op)).baseline_weight(self.weight)
+
 
 Job = tuple[Task, ...]
-"""The tasks of one weight in ops that run the same kernels, decode first. Each learns from those before it."""
+"""The tasks of one weight in ops that run the same kernels, decode first. Each learns from those before it.
+
+In each phase, a gated op's tasks follow those of its plain GEMM, whose new rows are its baseline.
+"""
 
 _MOST_WANTED = 4
 
@@ -49,9 +57,12 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
     places = {shape: at for at, shape in enumerate(dict.fromkeys(weight.shape for weight in counts))}
     jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for weight, buckets in counts.items():
-        kernels = weight._replace(op=rowwise_op(Op(weight.op)))
+        plain = tuning_of(Op(weight.op)).baseline_weight(weight) or weight
+        kernels = plain._replace(op=rowwise_op(Op(plain.op)))
         for bucket in sorted(buckets, key=lambda bucket: bucket.m_min):
             commonest = sorted(buckets[bucket], key=lambda m: (-buckets[bucket][m], -m))[:_MOST_WANTED]
             jobs[kernels].append(Task(weight, bucket, tuple(sorted(commonest))))
     ordered = sorted(jobs, key=lambda key: places[key.shape])
-    return [tuple(sorted(jobs[key], key=lambda task: not task.is_decode)) for key in ordered]
+    return [
+        tuple(sorted(jobs[key], key=lambda task: (not task.is_decode, bool(task.baseline_weight)))) for key in ordered
+    ]

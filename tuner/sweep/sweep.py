@@ -14,10 +14,11 @@ from tuning_tables.store import merge_into, preview_merge, table_path
 
 from ..measure.cases import tuning_of
 from ..search.weight_search import kernel_of
+from .budget import Budget
 from .hardware import Hardware
 from .job_runner import Finished, SweepSettings
 from .jobs import Job
-from .threads import run_jobs
+from .threads import compile_ahead, run_jobs
 
 _NOT_RECORDED = (
     "there is no NVIDIA GPU here, and no recorded trials of these experts. "
@@ -122,6 +123,10 @@ class Sweep:
             )
         if bare := next((top for top in tops if not self.settings.scope.pool(recording, top)), None):
             raise InputError(f"there is no NVIDIA GPU here, and no recorded trial of {bare} suits this sweep's options")
+
+    def compile_ahead(self) -> None:
+        """Start to compile the likeliest kernels now, for a caller that has other work to do before `run`."""
+        compile_ahead(self.jobs, self.hardware.measurers, self.settings, Budget(None, self.tasks, 1))
 
     def run(self, seconds: float | None, on_finished: Callable[[Finished], object] = lambda _: None) -> None:
         """Tune every task within `seconds`, merging each batch of rows into the table's file."""

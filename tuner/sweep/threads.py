@@ -68,7 +68,7 @@ def run_jobs(
     threads = [
         threading.Thread(target=work, args=[each], daemon=True) for _ in range(threads_each) for each in measurers
     ]
-    threading.Thread(target=_compile_ahead, args=(jobs, measurers, settings, budget), daemon=True).start()
+    compile_ahead(jobs, measurers, settings, budget)
     for thread in threads:
         thread.start()
     try:
@@ -108,6 +108,11 @@ def _batches(results: _Results, running: int) -> Generator[list[Finished], None,
             yield batch
             batch, due = [], time.monotonic() + min(_LONGEST_GATHERING, _GATHERING * (time.thread_time() - start))
     return loss
+
+
+def compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: SweepSettings, budget: Budget) -> None:
+    """Start a thread that has the tasks' likeliest kernels compiled, until the budget is spent."""
+    threading.Thread(target=_compile_ahead, args=(jobs, measurers, settings, budget), daemon=True).start()
 
 
 def _compile_ahead(jobs: Sequence[Job], measurers: Sequence[Measurer], settings: SweepSettings, budget: Budget) -> None:

@@ -1,6 +1,7 @@
 """Our elementwise kernels as the `forward` of an engine's norm and activation modules, for uncompiled models."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -79,6 +80,13 @@ def find_gates(
                 yield parent, gate, "silu"
             elif type(gate) is gelu_class and gate.approximate in GELUS:
                 yield parent, gate, GELUS[gate.approximate]
+
+
+def find_gate_ups(models: Iterable[Module], served: ServedLayers, silu_class: Any, gelu_class: Any) -> set[Any]:
+    """Return the served layers beside a gated activation whose output is twice as wide as another's input."""
+    parents = (parent for parent, _, _ in find_gates(models, served, silu_class, gelu_class))
+    pairs = (pair for parent in parents for pair in permutations(served.keys() & parent.children(), 2))
+    return {gate_up for gate_up, down in pairs if served[gate_up].key.n == 2 * served[down].key.k}
 
 
 def unwrapped(module: Module) -> Any:

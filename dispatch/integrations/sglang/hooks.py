@@ -13,6 +13,7 @@ from ..preconditions import is_fleet_on, warn_if_incompatible
 from . import RIVAL
 
 _log = logging.getLogger("sglang.gemm_dispatch")
+_USUAL_REQUESTS = 512
 
 
 @cache
@@ -36,6 +37,7 @@ def _serve(_: object, runner: Any) -> None:
     """Take over the layers of a runner's loaded model. A part that does not fit this release stays with SGLang."""
     from .. import coverage, traffic
     from ..layer_plans import should_fuse
+    from ..startup.tuning import tune_missing
     from ..worker import WORKER
 
     if not getattr(runner, "is_draft_worker", False):  # a draft model has a runner of its own, which loads second
@@ -53,7 +55,9 @@ def _serve(_: object, runner: Any) -> None:
         expert_plans = experts.plan_layers(runner.model)
     with warn_if_incompatible(_log, "its /metrics"):
         traffic.start_counting(RIVAL, runner.server_args.served_model_name or runner.server_args.model_path)
-    served = coverage.serve(RIVAL, plans, expert_plans)
+    served, served_experts = coverage.take_over(RIVAL, plans, expert_plans)
+    tune_missing(lambda: _needs(runner.model, served, served_experts), _log)
+    coverage.warm_up([*served.values(), *served_experts])
     if should_fuse(dense_layers.capability()):
         WORKER.declare_constant_weights([runner.model])
         with warn_if_incompatible(_log, "its norms, activations and quantization"):
@@ -66,16 +70,43 @@ def _serve(_: object, runner: Any) -> None:
         runner.init_lora_manager = partial(_serve_lora, runner, served)
 
 
+def _needs(model: Any, served: Any, served_experts: Any) -> Any:
+    """Return the rows that the served layers will look up."""
+    from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
+
+    from ..layer_plans import should_fuse
+    from ..startup.needs import model_needs
+    from .dense_layers import capability
+
+    gates = (SiluAndMul, GeluAndMul) if should_fuse(capability()) else None
+    return model_needs([model], served, served_experts, gates, _step_limits())
+
+
+def _step_limits() -> Any:
+    """Return the size of the largest step. Unless the user limits the requests, SGLang does so only later."""
+    from sglang.srt.runtime_context import get_schedule
+
+    from ..startup.needs import StepLimits
+
+    schedule = get_schedule()
+    tokens = schedule.chunked_prefill_size if (schedule.chunked_prefill_size or 0) > 0 else schedule.max_prefill_tokens
+    return StepLimits(tokens, schedule.max_running_requests or _USUAL_REQUESTS)
+
+
 def _serve_lora(runner: Any, served: Any, *arguments: Any, **options: Any) -> None:
     """Run SGLang's `init_lora_manager`, which wraps the loaded layers, and take over those that have a row."""
+    from ..lora import lora_needs, with_rows
+    from ..startup.tuning import tune_missing
+
     type(runner).init_lora_manager(runner, *arguments, **options)
     plans = None
     with warn_if_incompatible(_log, "its LoRA layers"):
         from . import lora
 
-        plans = lora.plan_layers(runner.lora_manager, served)
+        limits, plans = _step_limits(), lora.plan_layers(runner.lora_manager, served)
     if plans is not None:
-        lora.serve(runner.lora_manager, plans)
+        tune_missing(partial(lora_needs, plans, limits), _log)
+        lora.serve(runner.lora_manager, with_rows(plans, limits))
 
 
 def _report(_: object, scheduler: Any) -> None:

@@ -34,7 +34,7 @@ _IDS = "gemm_dispatch_ids"
 
 
 def plan_layers(manager: Any, served: ServedLayers) -> dict[Any, LoraPlan]:
-    """Return the plans of the LoRA layers to serve, by the layer. This raises if the release is incompatible."""
+    """Return the plans of the LoRA layers that rows could serve. This raises if the release is incompatible."""
     backend = manager.lora_backend
     if type(backend) is not ChunkedSgmvLoRABackend or getattr(manager, "attn_dp_enabled", False):
         return {}

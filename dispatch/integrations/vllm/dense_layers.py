@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
@@ -116,13 +117,16 @@ def _plan_unquantized(layer: Any) -> LayerPlan:
 
 
 def _plan_cutlass(layer: Any, kernel: Any) -> LayerPlan:
-    k, n = kernel._get_layer_params(layer)[0].shape
+    weight, scales, *_ = fp8_operands(layer, kernel)
+    k, n = weight.shape
     input_size = getattr(layer, "input_size_per_partition", getattr(layer, "input_size", k))
     if (n, k) != (kernel.logical_output_size, input_size):
         return "vLLM pads its weight"
     replacement = gemm_replacements.replacement_for(kernel)
     attach = partial(setattr, kernel, "apply_scaled_mm", gemm_replacements.cutlass(replacement.gemm))
-    return ServedLayer(LayerKey(replacement.ops, n, k), kernel.config.out_dtype, attach, rivals=replacement.rivals)
+    plan = ServedLayer(LayerKey(replacement.ops, n, k), kernel.config.out_dtype, attach, rivals=replacement.rivals)
+    has_one_input_scale = kernel.config.activation_quant_key.scale.group_shape.is_per_tensor()
+    return plan._replace(one_scale_up_to=inf if has_one_input_scale else 1) if scales.numel() == 1 else plan
 
 
 def _plan_block(layer: Any, kernel: Any) -> LayerPlan:

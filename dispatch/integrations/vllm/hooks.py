@@ -63,6 +63,7 @@ def _hook_worker(worker_class: Any) -> None:
 def _serve(worker: Any) -> None:
     """Take over the layers of a worker's loaded models. A part that does not fit this release stays with vLLM."""
     from .. import coverage, traffic
+    from ..startup.tuning import tune_missing
     from ..worker import WORKER
 
     WORKER.coverage.clear()
@@ -82,9 +83,13 @@ def _serve(worker: Any) -> None:
         expert_plans = experts.plan_layers(models)
     with warn_if_incompatible(_log, "its /metrics"):
         traffic.start_counting(RIVAL, config.model_config.served_model_name)
-    if served := coverage.serve(RIVAL, plans, expert_plans):
+    served, served_experts = coverage.take_over(RIVAL, plans, expert_plans)
+    lora_plans = _plan_lora(models, served) if config.lora_config else None
+    tune_missing(lambda: _needs(models, served, served_experts, lora_plans, config), _log)
+    coverage.warm_up([*served.values(), *served_experts])
+    if served:
         factor = str(sorted({plan.key for plan in served.values()})) + _fuse(models, served, config)
-        factor += _serve_lora(models, served) if config.lora_config else ""
+        factor += "" if lora_plans is None else _serve_lora(models, lora_plans, config)
         cache_factors["DISPATCH_ENABLE"] = lambda: factor  # a graph with our ops must not be taken for one without
 
 
@@ -111,11 +116,38 @@ def _fuse(models: Any, served: Any, config: Any) -> str:
     return f" fusion {version}" if version else ""
 
 
-def _serve_lora(models: Any, served: Any) -> str:
-    """Take over the LoRA layers that have a row, and return what that adds to the key of vLLM's compile cache."""
-    plans = None
+def _needs(models: Any, served: Any, served_experts: Any, lora_plans: Any, config: Any) -> Any:
+    """Return the rows that the served layers will look up."""
+    from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+
+    from ..layer_plans import should_fuse
+    from ..lora import lora_needs
+    from ..startup.needs import model_needs
+    from .dense_layers import capability
+
+    gates, limits = (SiluAndMul, GeluAndMul) if should_fuse(capability()) else None, _step_limits(config)
+    return model_needs(models, served, served_experts, gates, limits) + lora_needs(lora_plans or {}, limits)
+
+
+def _step_limits(config: Any) -> Any:
+    from ..startup.needs import StepLimits
+
+    scheduler = config.scheduler_config
+    return StepLimits(scheduler.max_num_batched_tokens, scheduler.max_num_seqs * (1 + config.num_speculative_tokens))
+
+
+def _plan_lora(models: Any, served: Any) -> Any:
+    """Return the plans of the LoRA layers, or None if this release's cannot be served."""
     with warn_if_incompatible(_log, "its LoRA layers"):
         from . import lora
 
-        plans = lora.plan_layers(models, served)
-    return "" if plans is None else lora.serve(models, plans)
+        return lora.plan_layers(models, served)
+    return None
+
+
+def _serve_lora(models: Any, plans: Any, config: Any) -> str:
+    """Take over the LoRA layers that have a row, and return what that adds to the key of vLLM's compile cache."""
+    from ..lora import with_rows
+    from . import lora
+
+    return lora.serve(models, with_rows(plans, _step_limits(config)))

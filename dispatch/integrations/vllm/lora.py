@@ -27,7 +27,7 @@ from .kernel_classes import CUTLASS
 
 
 def plan_layers(models: Iterable[torch.nn.Module], served: ServedLayers) -> dict[str, LoraPlan]:
-    """Return the plans of the LoRA layers to serve, by their names. This raises if the release is incompatible."""
+    """Return the plans of the LoRA layers that rows could serve, by name. Raise if the release is incompatible."""
     require_parameters(BaseLinearLayerWithLoRA._apply_sync, "self x bias")
     require_parameters(PunicaWrapperGPU.add_lora_linear, "self y x lora_a_stacked lora_b_stacked scale", more=True)
     layers = (each for model in models for each in model.named_modules())

@@ -28,7 +28,7 @@ FORMATS = ("bf16", "fp16", "row", "tensor", "compressed-tensor", "block")
 _E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
-def _compressed(weights, inputs):
+def compressed(weights, inputs):
     scheme = {
         "targets": ["Linear"],
         "weights": _E4M3 | {"strategy": weights, "dynamic": False},
@@ -39,8 +39,8 @@ def _compressed(weights, inputs):
 
 
 QUANTIZATION = {
-    "row": _compressed("channel", "token"),
-    "compressed-tensor": _compressed("tensor", "tensor"),
+    "row": compressed("channel", "token"),
+    "compressed-tensor": compressed("tensor", "tensor"),
     "tensor": {"quant_method": "fp8", "activation_scheme": "static"},
     "block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
 }

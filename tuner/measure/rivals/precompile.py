@@ -19,8 +19,9 @@ from tuning_tables.rivals import FLASHINFER_UP_TO
 
 from ..cases import tuning_of
 from ..gpus import spare_bytes
+from ..measurer import USUAL_RACES, RaceOptions
 from ..processes import follow_parent
-from .installed import installed_engines
+from .installed import installed_engines, race_only
 
 _MOST_WORKERS, _CORES_EACH = 8, 3
 _BYTES_EACH, _BYTES_FOR_RACES = 2 << 30, 12 << 30
@@ -30,13 +31,14 @@ _TILE_M = 16
 _Build = Callable[[int, Problem], object]
 
 
-def build_bucket(index: int, top: Problem) -> None:
+def build_bucket(index: int, top: Problem, options: RaceOptions = USUAL_RACES) -> None:
     """Compile the rivals for `top`'s bucket. They run in a graph that is never replayed, so no race is disturbed."""
     import torch
 
     from ..cases.dense.tensors import blank_blocks
     from .dense import dense_rivals
 
+    race_only(options.rivals)
     torch.cuda.set_device(index)
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
         for m in _sizes(top.m):

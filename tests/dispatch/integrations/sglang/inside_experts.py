@@ -221,7 +221,7 @@ def test_a_rank_of_expert_parallelism_uses_the_rows_for_its_share(tmp_path):
     tune_experts(Op.MOE_BF16, N, K, Routing(4, 2, 8), "sglang")
     layer_of(model).moe_runner_config.num_experts = 8
     WORKER.coverage.clear(), WORKER.expert_layers.clear()
-    coverage.serve("sglang", {}, plugin.plan_layers(model))
+    coverage.take_over("sglang", {}, plugin.plan_layers(model))
     weights, ids = routing_of(tokens(5))
     ids[::2, 0] = -1
     out = layer_of(model)(tokens(5), StandardTopKOutput(weights, ids, None))

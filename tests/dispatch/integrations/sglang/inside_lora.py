@@ -20,7 +20,7 @@ import dispatch
 from dispatch.integrations import FUSED_ADAPTERS, coverage
 from tests.builders import H100
 from tests.dispatch import stand_in
-from tests.dispatch.integrations import checkpoints
+from tests.dispatch.integrations import checkpoints, first_start
 from tests.dispatch.integrations.checkpoints import assert_close
 from tests.dispatch.integrations.rows import tune
 from tests.dispatch.integrations.sglang import sglang_on_cpu
@@ -158,6 +158,15 @@ def test_nothing_changes_without_a_row_that_beat_the_kernels_in_use(tmp_path, op
     manager, layers = start(tmp_path, **{"form": "row"} | options)
     assert not any("forward" in vars(each) for each in layers)
     assert "prepare_lora_batch" not in vars(manager.lora_backend)
+
+
+def test_the_first_start_tunes_the_adapters_too(tmp_path, monkeypatch):
+    first_start.install(monkeypatch, tmp_path)
+    checkpoints.write(tmp_path, "row")
+    runner = sglang_on_cpu.start_runner(tmp_path, chunked_prefill_size=8, **lora_options(Adapters(SLOTS, RANK)))
+    runner.dtype, runner.ps = torch.bfloat16, SimpleNamespace(tp_size=1, tp_rank=0)
+    runner.init_lora_manager()
+    assert coverage.report()["lora"]["layers_served"] == checkpoints.DENSE_LAYERS - 1
 
 
 @pytest.mark.parametrize("op", [Op.LORA_BF16, Op.LORA_FP8_ROW_FAST])

@@ -198,7 +198,7 @@ def test_a_router_hits_unless_its_output_is_fp32(tmp_path):
     with set_current_vllm_config(config):
         routers = [GateLinear(256, 64, out_dtype=out, params_dtype=torch.bfloat16) for out in (None, torch.float32)]
     WORKER.coverage.clear()
-    coverage.serve("vllm", dense_layers.plan_layers(routers, config))
+    coverage.take_over("vllm", dense_layers.plan_layers(routers, config))
     x, weight = torch.randn(20, 256).bfloat16(), routers[0].weight.normal_()
     assert_close(routers[0](x)[0], x @ weight.T, 0.01)
     assert (coverage.report()["hits"], coverage.report()["reasons"]) == (1, {"it is a router with fp32 output": 1})

@@ -14,17 +14,18 @@ from vllm.lora.punica_wrapper import punica_gpu
 from vllm.lora.request import LoRARequest
 from vllm.utils import torch_utils
 
+import dispatch
 from dispatch.integrations import FUSED_ADAPTERS
 from tests.builders import H100
 from tests.dispatch import stand_in
-from tests.dispatch.integrations import checkpoints
+from tests.dispatch.integrations import checkpoints, first_start
 from tests.dispatch.integrations.checkpoints import LAYERS, assert_close
 from tests.dispatch.integrations.rows import tune
 from tests.dispatch.integrations.vllm.workers import COMPILED, forward, start
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
 from tuner.measure.racer import Racer
-from tuning_tables import Op, Problem
+from tuning_tables import Op, Problem, WeightKey
 from tuning_tables.families import Adapters
 from tuning_tables.ops import lora_op
 
@@ -107,6 +108,25 @@ def test_the_log_gives_the_sweep_for_each_layer_that_has_no_row(tmp_path, caplog
         f"tuner sweep --weight {weight} --op lora_fp8_row_fast --dims lora_rank=16,{slices}loras=2"
         for weight, slices in (("1536x256", "lora_slices=3,"), ("2560x256", "lora_slices=2,"), ("256x1280", ""))
     ]
+
+
+def test_a_layer_with_no_row_is_a_miss_that_names_its_adapters_and_vllms_kernel(tmp_path):
+    checkpoints.write(tmp_path, "row")
+    start(tmp_path, max_num_batched_tokens=16, max_model_len=16, **OPTIONS)
+    found = [miss for miss in dispatch.stats().by_miss if miss.n == 1536]
+    key = WeightKey(Op.LORA_FP8_ROW_FAST, 1536, 256, dims=Adapters(SLOTS, RANK, 3).dims)
+    assert {(miss.weight, miss.m, miss.count, miss.rivals) for miss in found} == {
+        (key, m, LAYERS, ("vllm/cutlass",)) for m in (8, 16)
+    }
+
+
+def test_the_first_start_tunes_the_adapters_too(tmp_path, monkeypatch):
+    starts = first_start.install(monkeypatch, tmp_path)
+    checkpoints.write(tmp_path, "row")
+    worker = start(tmp_path, max_num_batched_tokens=8, max_model_len=8, **OPTIONS)
+    assign(worker, tmp_path, [1, 0, 2])
+    forward(worker, 3)
+    assert (fused_calls(worker), len(starts())) == (FUSED_LAYERS, 1)
 
 
 def test_one_compiled_graph_serves_any_assignment(tmp_path):

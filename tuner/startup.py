@@ -1,0 +1,115 @@
+"""The sweep that a starting engine runs for its missing rows. The engine's plugin starts this module as a process.
+
+It reads one `Request` from standard input and writes `Event` lines to standard output. The plugin then kills it.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dispatch.integrations.startup.messages import LONGEST_RIVAL_BUILD_SECONDS, TABLE, Event, Request
+from tuning_tables import GemmDispatchError, Op, Problem
+from tuning_tables.files import user_tables_dir
+from tuning_tables.misses import Miss
+from tuning_tables.rivals import layer_key, packages_of
+from tuning_tables.workload import Shape
+
+from .measure.measurer import MeasureError, RaceOptions
+
+if TYPE_CHECKING:  # each process that the sweep spawns imports this module again, and needs no Optuna
+    from .sweep.sweep import Sweep
+
+_SPARE_SECONDS = 3
+"""No bucket starts this close to the deadline, so that the last ones can finish."""
+_USUAL_START_SECONDS = 15
+"""The time to start the measuring process and import an engine. Only a rival's time beyond that is its compiler's."""
+
+Tell = Callable[[Event], None]
+
+
+def main() -> None:
+    request, events = Request.model_validate_json(sys.stdin.readline()), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries print there too
+    threading.Thread(target=_end_with_engine, daemon=True).start()
+    with suppress(OSError):  # if the host runs out of memory, Linux ends the tuner's processes and not the engine
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def tell(event: Event) -> None:
+        print(event.model_dump_json(), file=events)
+
+    try:
+        tune(request, tell)
+    except GemmDispatchError as error:
+        tell(Event(fault=str(error), is_last=True))
+
+
+def tune(request: Request, tell: Tell) -> None:
+    """Tune the request's buckets into the user's table, and tell of each. Raise if the GPU is busy or lost."""
+    from .search.scope import Scope
+    from .sweep.hardware import choose_backends, open_hardware
+    from .sweep.job_runner import Finished, SweepSettings
+    from .sweep.jobs import plan_jobs
+    from .sweep.sweep import Sweep
+
+    misses = {(miss.weight, miss.bucket): miss for miss in request.misses}
+    rivals = {(layer_key(weight), bucket): miss.rivals for (weight, bucket), miss in misses.items()}
+    with open_hardware(None, gpus=str(request.gpu), races=RaceOptions(rivals, alone=True)) as hardware:
+        limits = hardware.environment.limits
+        scope = Scope(choose_backends((), limits)).for_fallbacks(limits)
+        settings = SweepSettings(TABLE, scope, races_again=True)
+        sweep = Sweep(plan_jobs(_shapes(request.misses)), hardware, settings, user_tables_dir())
+        notes, kept = sweep.leave_out_optional(), {task[:2] for job in sweep.jobs for task in job}
+        for key in misses.keys() - kept:
+            tell(Event(finished=misses[key], fault=notes[0]))
+        sweep.check()
+        deadline = _after_rivals_compile(sweep, request, tell)
+
+        def on_finished(finished: Finished) -> None:
+            tell(Event(finished=misses[finished.task[:2]], fault=finished.fault))
+
+        sweep.run(max(1, deadline - _SPARE_SECONDS - time.monotonic()), on_finished)
+        tell(Event(is_last=True))
+
+
+def _shapes(misses: Sequence[Miss]) -> list[Shape]:
+    """Return the values of M to measure in each miss's bucket: its largest, and 1, which a lone request decodes at."""
+    sizes = ((miss, m) for miss in misses for m in {miss.m, *[1] * miss.seen.holds(1)})
+    return [Shape(Op(miss.op), miss.n, miss.k, m, miss.count, **dict(miss.weight.dims)) for miss, m in sizes]
+
+
+def _after_rivals_compile(sweep: "Sweep", request: Request, tell: Tell) -> float:
+    """Run each of FlashInfer's kernels once, and return the deadline with their compile time left out.
+
+    FlashInfer compiles a kernel at its first use, for minutes, and keeps it on disk. The engine would do that anyway.
+    """
+    deadline, slow = request.deadline, (miss for miss in request.misses if "flashinfer" in packages_of(miss.rivals))
+    first = {layer_key(miss.weight).op: miss for miss in sorted(slow, key=lambda miss: -miss.cost_us)}  # the cheapest
+    if not first:
+        return deadline
+    started = time.monotonic()
+    sweep.compile_ahead()
+    note = "the budget waits while FlashInfer compiles the kernels that the engine chose, if it has not yet"
+    tell(Event(deadline=deadline + LONGEST_RIVAL_BUILD_SECONDS, note=note))
+    for miss in first.values():
+        with suppress(MeasureError):  # its task meets the same fault, and reports it
+            sweep.hardware.measurers[0].prepare(Problem.of(miss.weight, miss.seen.m_min), LONGEST_RIVAL_BUILD_SECONDS)
+    deadline += max(0, time.monotonic() - started - _USUAL_START_SECONDS)
+    tell(Event(deadline=deadline))
+    return deadline
+
+
+def _end_with_engine() -> None:
+    """Kill this process group once standard input closes, which it does when the engine's worker dies."""
+    while os.read(0, 1):
+        pass
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
