@@ -51,15 +51,16 @@ def main() -> None:
 
 def tune(request: Request, tell: Tell) -> None:
     """Tune the request's buckets into the user's table, and tell of each. Raise if the GPU is busy or lost."""
-    from .search.scope import Scope
     from .sweep.hardware import choose_backends, open_hardware
-    from .sweep.job_runner import Finished, SweepSettings
-    from .sweep.jobs import plan_jobs
-    from .sweep.sweep import Sweep
 
     misses = {(miss.weight, miss.bucket): miss for miss in request.misses}
     rivals = {(layer_key(weight), bucket): miss.rivals for (weight, bucket), miss in misses.items()}
     with open_hardware(None, gpus=str(request.gpu), races=RaceOptions(rivals, alone=True)) as hardware:
+        from .search.scope import Scope  # these take seconds to import, while the measuring process starts
+        from .sweep.job_runner import Finished, SweepSettings
+        from .sweep.jobs import plan_jobs
+        from .sweep.sweep import Sweep
+
         limits = hardware.environment.limits
         scope = Scope(choose_backends((), limits)).for_fallbacks(limits)
         settings = SweepSettings(TABLE, scope, races_again=True)

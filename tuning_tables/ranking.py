@@ -68,7 +68,7 @@ class Ranking:
         for name in (each.name for each in self._rivals if each.bucket.holds(m)):
             speedup = speedup_over(row, name)
             if speedup is None and "/" in name:  # an engine's own kernel
-                cure = f"run `tuner verify {match.entry.table.name} --renew` there"
+                cure = f"run `tuner renew {match.entry.table.name}` there"
                 return f"its row has not raced {kernel_phrase(name)}; {cure}"
             if speedup is not None and speedup < 1:
                 return loss_reason(name)
@@ -111,6 +111,8 @@ class Ranking:
         if losers := {match.entry.table.device: why for match, why in ranked if why and why.startswith(self._loss)}:
             if device in losers:  # a win on another GPU says less than a loss on this one
                 usable = tuple(match for match in usable if match.entry.table.device == device)
+            lost = [match for match, why in ranked if why and why.startswith(self._loss)]
+            usable = tuple(match for match in usable if not any(_supersedes(each, match) for each in lost))
             if not usable:
                 return Decision(losers.get(device) or min(losers.values()), lost=True)
         if not usable:
@@ -150,6 +152,11 @@ def _at(segments: Segments, m: int) -> Decision:
 def _same_table(one: Match, other: Match) -> bool:
     """Return whether two rows' tables have one device and name, as a user's additions to a shipped table do."""
     return (one.entry.table.device, one.entry.table.name) == (other.entry.table.device, other.entry.table.name)
+
+
+def _supersedes(new: Match, old: Match) -> bool:
+    """Return whether `new` is a later measurement in another copy of `old`'s table, as a renewed shipped row is."""
+    return new.entry is not old.entry and _same_table(new, old) and new.row.origin.timestamp > old.row.origin.timestamp
 
 
 def _from_one_table(judged: Sequence[_Judged]) -> Iterator[_Judged]:

@@ -4,6 +4,7 @@ import hashlib
 import os
 import time
 
+import dispatch
 from dispatch.backends import get_backend
 from tests.builders import H100
 from tuner.measure import Environment, Measurer, Outcome, Status
@@ -84,6 +85,14 @@ class SlowEngineRacer(FragileRacer):
             self.met.add(problem)
             time.sleep(self.SECONDS)
         return super().race(problem, configs, rounds, announce)
+
+
+class LookingRacer(FragileRacer):
+    """Each outcome's message names the table that a dispatched call of the problem would use in this process."""
+
+    def race(self, problem, configs, rounds, announce):
+        table = dispatch.lookup(problem.m, problem.n, problem.k, problem.op, "h100").table or ""
+        return [self._outcome(problem, config, rounds)._replace(message=table) for config in configs]
 
 
 def no_gpu(index, limits):

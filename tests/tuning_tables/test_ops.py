@@ -111,7 +111,7 @@ def test_a_registered_format_is_estimated(made_up):
         "gate_up": "untuned",
         "down": "untuned",
     }
-    assert (found.steps[0].saved_us, "--op made_up" in found.command) == (32 * 4.0, True)
+    assert (found.steps[0].saved_measured_us, "--op made_up" in found.command) == (32 * 4.0, True)
 
 
 def test_a_format_that_no_plugin_runs_is_not_served():

@@ -7,6 +7,7 @@ import pytest
 from tests.builders import row, sm90, table
 from tests.engine_rows import engine_rows, layer
 from tuning_tables import Bucket, Entry, Index, Op, TorchConfig, WeightKey, policy
+from tuning_tables.catalog import Tier
 from tuning_tables.keys import CHAINED, DIMENSIONS
 
 OP = Op.FP8_ROW_FAST
@@ -30,6 +31,13 @@ def test_a_chained_row_decides_if_it_won_or_lost_its_race(vllm_us, key, hit):
     choice = policy.choose(rows, CHAINED_CALL, 8, "heuristic")
     assert (choice.weight, choice.decision.hit, choice.guess_m) == (key, hit, 8 if hit else None)
     assert policy.choose(rows, WEIGHT, 8).decision.row.dims == ()
+
+
+@pytest.mark.parametrize(("name", "hit"), [("mine", False), ("other", True)])
+def test_a_renewed_row_that_now_loses_takes_its_old_copy_out_of_use(name, hit):
+    renewed = Entry(table(raced(vllm_us=5.0, date="2026-06-01T00:00:00+00:00"), name=name), "user", Tier.USER)
+    rows = Index([renewed, Entry(table(raced()), "shipped", Tier.SHIPPED)], "h100", rival="vllm")
+    assert policy.choose(rows, WEIGHT, 8).decision.hit == hit
 
 
 def test_a_chained_call_keeps_its_other_dimensions(monkeypatch):

@@ -85,7 +85,7 @@ class GraphTimer:
         graph.replay()
         torch.cuda.current_stream().synchronize()
         times = [start.elapsed_time(end) for start, end in pairwise(marks)]
-        return max(times) > _PREEMPTED * statistics.median(times)
+        return bool(max(times) > _PREEMPTED * statistics.median(times))
 
     @cached_property
     def _slice_probe(self) -> tuple[torch.cuda.CUDAGraph, list[torch.cuda.Event]]:

@@ -63,4 +63,4 @@ def guarded(search: WeightSearch, bucket: Bucket, choice: SearchResult) -> list[
     winner, top = choice.winner, choice.problem
     if not search.scope.allows_torch:
         return [Span(bucket, winner, top.m)]
-    return guarded_spans(bucket, probe_down(search.measurer, search.race, bucket, top, winner))
+    return guarded_spans(bucket, probe_down(search.measurer, search.race, bucket, top, winner, search.may_go_on))

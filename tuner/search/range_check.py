@@ -5,12 +5,13 @@ round M another kernel than the M just below, which may be much faster or much s
 smoother, so a range is also split wherever the row goes from beating that kernel to losing to it.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from tuning_tables import Bucket, Config, Problem, TorchConfig
-from tuning_tables.keys import engine_of
+from tuning_tables.keys import engine_of, is_chained
 from tuning_tables.rivals import STAND_IN, engine_in
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
@@ -22,6 +23,8 @@ _TORCH = TorchConfig.backend
 _ROUNDS = 6
 _CLEAR_WIN = 1.015
 """Next to an M where the config lost, a smaller gain than this is not worth a row."""
+_WORTH_PROBING = 1.03
+"""A thinner lead over torch needs dozens of probes in each bucket. A sweep that is short of time gives it up."""
 
 
 class Span(NamedTuple):
@@ -53,28 +56,47 @@ class RangeProbe(NamedTuple):
         return self.outcome if _TORCH in self.beaten else self.torch
 
 
-def probe_down(measurer: Measurer, race: Race, bucket: Bucket, top: Problem, outcome: Outcome) -> Iterator[RangeProbe]:
+def probe_down(
+    measurer: Measurer,
+    race: Race,
+    bucket: Bucket,
+    top: Problem,
+    outcome: Outcome,
+    has_time: Callable[[], bool] = lambda: True,
+) -> Iterator[RangeProbe]:
     """Yield probes of a config from `top`, where it had this outcome, down to the bucket's low end.
 
     An M is skipped if every baseline, even at its best time per token so far, would be slower there than the config was
-    at the larger M.
+    at the larger M. Once `has_time` is false, only the probes that keep a caller from a loss are made.
     """
     config, above = outcome.config, _judged(top, outcome, outcome.for_torch())
     yield above
     if not (rival_times := _rivals_us(outcome)):
         return
-    us_per_token = min(rival_times.values()) / top.m
+    us_per_token = {name: time / top.m for name, time in rival_times.items()}
+    engines = rival_times.keys() - {_TORCH}
+    for_engines_only = bool(engines) and is_chained(top.dims)  # whose calls would not run torch
     probes = tuning_of(top.op).probes(bucket, top, measurer.environment.limits.l2_bytes, rival_times)
     probes |= _rival_edges(measurer, bucket, top)
     for m, required in sorted(probes.items(), reverse=True):
         problem, above_us = top._replace(m=m), above.outcome.time_us
-        safe = not required and above_us is not None and above_us < m * us_per_token
-        if bucket.m_min <= m < top.m and not safe and measurer.knows(problem, config):
+        is_hurried = not has_time()
+        to_beat = engines if is_hurried and for_engines_only else us_per_token.keys()
+        if is_hurried and above.beaten.isdisjoint(to_beat):
+            return  # its callers keep their own kernel for the rest of the range
+        safe = not required and above_us is not None and all(above_us < m * us_per_token[name] for name in to_beat)
+        if not bucket.m_min <= m < top.m or safe or not measurer.knows(problem, config):
+            continue
+        if is_hurried and not engines and above.outcome.speedup < _WORTH_PROBING:
+            (torch,) = race(problem, [TorchConfig()], FINAL_ROUNDS)
+            probe = _judged(problem, torch, torch)
+        else:
             probe = _probe(race, problem, config, above)
-            if probe.torch.status is Status.OK:
-                rates = (time / m for time in _rivals_us(probe.torch._replace(config=config)).values())
-                above, us_per_token = probe, min([us_per_token, *rates])
-                yield probe
+        if probe.torch.status is Status.OK:
+            for name, time in _rivals_us(probe.torch._replace(config=config)).items():
+                us_per_token[name] = min(us_per_token.get(name, math.inf), time / m)
+            above = probe
+            yield probe
 
 
 def _rival_edges(measurer: Measurer, bucket: Bucket, top: Problem) -> dict[int, bool]:

@@ -7,7 +7,7 @@ from ..catalog import Entry
 from ..devices import DEFAULT_DEVICE, KNOWN_LIMITS, KNOWN_PEAKS, device_slug
 from ..errors import InputError
 from ..ops import dims_fault
-from ..plugin_support import as_served_by_default
+from ..plugin_support import as_served_by_default, fusion_applies
 from ..workload import FEWER_EXPERTS, LATENT_KV, Shape, Workload, untunable_reason
 from .forecast import Forecast, shipped_forecast
 from .layer_times import LayerTimer
@@ -50,7 +50,7 @@ def estimate(
         raise InputError(fault)
     ms, engine = sorted(set(ms)), workload.engine
     workload = as_served_by_default(workload, KNOWN_LIMITS[device])
-    fusion = fusion and workload.tp == ep == 1 and KNOWN_LIMITS[device].arch == 90
+    fusion = fusion and fusion_applies(KNOWN_LIMITS[device].arch, workload.tp == ep == 1)
     forecast = forecast or shipped_forecast()
     has_forecast = forecast.applies_to(device)
     timer = LayerTimer(tuple(entries), device, engine, ep, fusion, forecast if has_forecast else None)

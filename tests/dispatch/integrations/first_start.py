@@ -30,7 +30,7 @@ def check_every_call_hits(run, starts, *, fused):
     for m in (1, 2, TOKENS):
         run(m)
     stats = dispatch.stats()
-    assert (len(starts()), stats.by_miss, stats.torch_hits) == (1, (), 0)
+    assert (len(starts()), [miss for miss in stats.by_miss if miss.curable], stats.torch_hits) == (1, [], 0)
     assert {use.table for use in stats.by_row} == {"startup"}
     assert {is_chained(use.row.dims) for use in stats.by_row if use.row.op.family.takes("chained")} <= {fused}
     assert any(use.row.op.is_gated for use in stats.by_row) == fused

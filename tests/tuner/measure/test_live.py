@@ -7,7 +7,7 @@ import pytest
 from dispatch.cuda import driver
 from dispatch.errors import CudaError
 from tests.builders import H100, L40S, row, sm90, table
-from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, SlowEngineRacer, SyntheticMeasurer, no_gpu
+from tests.tuner.synthetic import ENVIRONMENT, FragileRacer, LookingRacer, SlowEngineRacer, SyntheticMeasurer, no_gpu
 from tuner.measure import Status, gpus
 from tuner.measure.builder import Builder
 from tuner.measure.live import LiveMeasurer
@@ -53,6 +53,16 @@ def test_no_config_is_blamed_for_an_engine_that_is_slow_to_start_or_crashes(buil
         measurer._process.kill()
         measurer._process.join()
         assert [outcome.status for outcome in measurer.race(PROBLEM, configs[:1], 4)] == [Status.OK]
+
+
+def test_the_measuring_process_dispatches_with_the_sweeps_rows_even_after_a_crash(builder):
+    with closing(LiveMeasurer(0, ENVIRONMENT, builder, factory=LookingRacer)) as measurer:
+        assert not measurer.race(PROBLEM, [TorchConfig()], 4)[0].message
+        measurer.use_rows([row()])
+        for _ in range(2):
+            assert measurer.race(PROBLEM, [TorchConfig()], 4)[0].message == "sweep"
+            measurer._process.kill()
+            measurer._process.join()
 
 
 def test_a_kernel_that_spills_never_reaches_the_gpu(builder):

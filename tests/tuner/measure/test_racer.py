@@ -1,6 +1,7 @@
 """The check must be able to fail, so wrong kernels are planted."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,15 +10,16 @@ import dispatch
 from dispatch.backends import BACKEND_NAMES, get_backend
 from dispatch.cuda import driver
 from tests.builders import H100, L40S, row, sm90, table
-from tests.tuner.cpu_racer import compare_in_torch, raced_on_cpu
+from tests.tuner.cpu_racer import CpuTimer, compare_in_torch, raced_on_cpu
 from tuner.measure import FINAL_ROUNDS, Status
 from tuner.measure.cases.comparison import Comparison
 from tuner.measure.cases.dense.check import compare_program
 from tuner.measure.cases.dense.tensors import PoolKey, TensorPool
+from tuner.measure.measurer import GpuBusyError
 from tuner.measure.pairing import paired
 from tuner.measure.racer import Racer
 from tuner.reports.bench import bench_case
-from tuning_tables import Op, Problem, merge_table
+from tuning_tables import Op, Problem, TorchConfig, merge_table
 from tuning_tables.families import DENSE
 from tuning_tables.files import user_tables_dir
 from tuning_tables.ops import ops_of
@@ -80,6 +82,18 @@ def test_a_dense_kernel_races_and_its_public_call_is_benchmarked(racer, monkeypa
     (result,) = bench_case(racer, problem)
     assert (result.choice, result.fault) == (config.summary(), None)
     assert ("bf16" in result.ratios, "control" in result.ratios) == (op.is_weight_only, True)
+
+
+@pytest.mark.parametrize(("busy_probes", "stored_us"), [(0, 1.0), (5, 1.0), (math.inf, None)])
+def test_a_racer_that_must_be_alone_keeps_no_time_that_another_process_spoilt(monkeypatch, busy_probes, stored_us):
+    probes = []
+    timer = CpuTimer(lambda _: 9.0 if len(probes) < busy_probes else 1.0)
+    timer.is_shared = lambda: probes.append(None) or len(probes) <= busy_probes
+    compare_in_torch(monkeypatch)
+    monkeypatch.setattr("tuner.measure.racer._BUSY_SECONDS", 10 if stored_us else 0.1)
+    with nullcontext() if stored_us else pytest.raises(GpuBusyError):
+        (outcome,) = Racer(0, H100, timer, alone=True).race(Problem(Op.BF16, 8, 64, 128), [TorchConfig()], 20)
+        assert outcome.time_us == stored_us
 
 
 @pytest.fixture

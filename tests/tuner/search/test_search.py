@@ -12,7 +12,7 @@ from tests.tuner.synthetic import ENVIRONMENT, SyntheticMeasurer, true_us, usual
 from tuner.measure import Outcome, Status
 from tuner.measure.measurer import MeasureError
 from tuner.search.bucket import tune_bucket
-from tuner.search.range_check import RangeProbe, guarded_spans
+from tuner.search.range_check import RangeProbe, guarded_spans, probe_down
 from tuner.search.sampler import ModelSampler, PoolSampler
 from tuner.search.scope import Scope
 from tuner.search.studies import open_studies
@@ -157,6 +157,25 @@ def test_a_config_that_is_wrong_once_gets_no_second_try_at_that_m(search):
     faults = iter([Status.WRONG])
     spans = bucket_with_dips(search, (), lambda problem, _: next(faults, Status.OK) if problem.m == 639 else Status.OK)
     assert [(span.m, span.outcome.rounds) for span in spans if span.outcome.config == TorchConfig()] == [(639, 20)]
+
+
+@pytest.mark.parametrize(("lead", "ours"), [(1.02, [(640, 640)]), (1.2, [(513, 640)])])
+def test_a_sweep_that_is_short_of_time_leaves_a_thin_lead_to_torch_unprobed(search, lead, ours):
+    top, best = Problem.of(WEIGHT, 640), sm90(128, 128)
+    measurer = SyntheticMeasurer(lambda problem: lead * true_us(top, best))
+    (outcome,) = measurer.race(top, [best], 20)
+    spans = guarded_spans(Bucket(513, 640), probe_down(measurer, measurer.race, Bucket(513, 640), top, outcome, bool))
+    assert [span.bucket for span in spans if span.outcome.config == best] == ours
+    assert any(config == best and problem.m < 640 for problem, config, _ in measurer.raced) == (lead == 1.2)
+
+
+@pytest.mark.parametrize(("vllm_lead", "is_probed"), [(0.9, False), (1.01, True)])
+def test_short_of_time_a_chained_row_is_still_probed_wherever_an_engine_would_use_it(vllm_lead, is_probed):
+    top, best = Problem(Op.FP8_ROW_FAST, 640, 4096, 4096, (CHAINED,)), sm90(128, 128)
+    measurer = SyntheticMeasurer(lambda problem: 2 * true_us(top, best))
+    measurer.vllm_us = lambda problem: vllm_lead * true_us(top, best)
+    (outcome,) = measurer.race(top, [best], 20)
+    assert (len(list(probe_down(measurer, measurer.race, Bucket(513, 640), top, outcome, bool))) > 4) == is_probed
 
 
 def test_a_wide_margin_needs_few_probes(search):

@@ -109,6 +109,25 @@ def test_a_sweep_of_a_few_m_takes_only_their_buckets():
     assert [task.bucket for task in plan_jobs(SHAPES)[0]] == list(STANDARD_BUCKETS)
 
 
+def test_a_gated_op_races_the_rows_that_its_plain_gemm_has_just_got():
+    class Measurer(SyntheticMeasurer):
+        def use_rows(self, rows):
+            self.raced.append(list(rows))
+
+    jobs = plan_jobs([Shape(op, 2048, 1024, chained=1) for op in (Op.GATED_BF16, Op.BF16)], [8, 512])
+    Sweep(jobs, Hardware([measurer := Measurer()]), SweepSettings("mine", Scope(("sm90",)), 4), user_tables_dir()).run(
+        None
+    )
+    given, gated = [], 0
+    for each in measurer.raced:
+        if isinstance(each, list):
+            given = each
+        elif each[0].op is Op.GATED_BF16:
+            gated += 1
+            assert any(row.op is Op.BF16 and row.bucket.holds(each[0].m) for row in given)
+    assert gated
+
+
 def test_finished_work_is_reused_only_on_the_same_gpu_and_versions():
     first = swept(SyntheticMeasurer())
     assert {each.origin.versions == {"driver": "1", "sm90": "a"} for each in first.table.rows} == {True}
