@@ -13,7 +13,7 @@ import sys
 
 import torch
 
-from dispatch import mx
+from dispatch import int4, mx
 from dispatch.backends import Call, get_backend
 from dispatch.cuda import driver
 from dispatch.ops.dense.fp8_input import quantize_activations
@@ -52,6 +52,9 @@ FAMILIES = [
     ("gated_fp8_block", sm90(128, 256, **test_gated.IN_TILE)),
     ("lora_fp8_row", sm90(24, 40, swap_operands=True, **PERSISTENT)),
     ("lora_bf16", sm90(128, 64, "bf16", num_consumer=2, **PERSISTENT)),
+    ("int4_bf16", sm90(16, 64, "int4_bf16", **SHARING, splits=2, prefetch_bytes=256, **PERSISTENT)),
+    ("int4_fp16", sm90(64, 128, "int4_fp16", swap_operands=True, num_consumer=2, cluster_shape=(2, 1, 1))),
+    ("gated_int4_bf16", sm90(16, 256, "int4_bf16", swap_operands=True, num_consumer=2)),
 ]
 
 
@@ -64,10 +67,11 @@ def run_experts(op: Op, config: Sm90MoeConfig) -> None:
 
 
 def run_dense(op: Op, config: Config) -> None:
-    m, n, k = 136, 216, 1152
+    m, n, k = 136, 208 if op.weight_format.repacked else 216, 1152
     call = Call.contiguous(Problem(op, m, n, k), bias=True)
     scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
-    sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
+    weight_bytes = op.weight_format.stored_bytes(n * k) if op.weight_format.repacked else op.weight_bytes(n * k)
+    sizes = (m * k * op.element_bytes, weight_bytes, 2 * m * n, *scales, 2 * n)
     tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
     launch = get_backend(config.backend).prepare(config, call, 0, driver.gpu(0).limits)
     addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
@@ -95,6 +99,7 @@ def main() -> None:
         quantize_activations(x.cuda(), **options)
     for form in ("mxfp8", "mxfp4"):
         mx.dequantize(*(part.cuda() for part in mx.quantize(x, form)))
+    int4.dequantize(int4.quantize(torch.randn(48, 160), 64, zero_points=True).to("cuda"))
     torch.cuda.synchronize()
 
 

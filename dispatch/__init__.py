@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from . import int4 as int4
     from . import mx as mx
     from . import nn as nn
     from .errors import GemmDispatchError as GemmDispatchError
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from .errors import MissError as MissError
     from .nn.patching import PatchReport as PatchReport
     from .nn.patching import patch as patch
+    from .ops.dense import int4_linear as int4_linear
     from .ops.dense import linear as linear
     from .ops.dense import matmul as matmul
     from .ops.dense import mx_linear as mx_linear
@@ -34,7 +36,7 @@ DISPATCH_MISS = 0
 
 # Names are imported on first use, so that compiler processes and `tuner lookup` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("linear", "matmul", "mx_linear", "scaled_mm"), "ops.dense"),
+    **dict.fromkeys(("int4_linear", "linear", "matmul", "mx_linear", "scaled_mm"), "ops.dense"),
     "gated_linear": "ops.gated",
     "lora_linear": "ops.lora",
     **dict.fromkeys(("grouped_mm", "moe"), "ops.moe"),
@@ -48,7 +50,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("mx", "nn"):
+    if name in ("int4", "mx", "nn"):
         return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -57,7 +59,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(["DISPATCH_HIT", "DISPATCH_MISS", "mx", "nn", *_HOMES])
+    return sorted(["DISPATCH_HIT", "DISPATCH_MISS", "int4", "mx", "nn", *_HOMES])
 
 
 if not TYPE_CHECKING:  # type checkers cannot read a computed list, and go by the imports at the top

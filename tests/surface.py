@@ -10,9 +10,12 @@ import typer.main
 DOCUMENTED = {
     "dispatch": """
         DISPATCH_HIT DISPATCH_MISS GemmDispatchError InputError MissError configure gated_linear grouped_mm linear
-        lookup lora_linear matmul moe mx mx_linear nn patch reload reset_stats scaled_mm stats warmup
+        int4 int4_linear lookup lora_linear matmul moe mx mx_linear nn patch reload reset_stats scaled_mm stats warmup
     """,
-    "dispatch.nn": "Fp8Linear Linear MxLinear",
+    "dispatch.nn": "Fp8Linear Int4Linear Linear MxLinear",
+    "dispatch.int4": """
+        Int4Weight concatenate dequantize from_awq from_compressed_tensors from_gptq pack quantize unpack
+    """,
     "dispatch.mx": "dequantize quantize",
     "dispatch.integrations.coverage": "report",
 }

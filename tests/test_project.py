@@ -52,7 +52,7 @@ LAYERS = [
     {"ops"},
     {"nn"},
     {"warming"},
-    {"mx", "__init__"},  # only re-exports
+    {"int4", "mx", "__init__"},  # only re-exports
     {"integrations"},
 ]
 
@@ -144,7 +144,7 @@ def test_heavy_libraries_stay_unloaded(code, absent):
 def test_the_public_names_stay():
     promised = "linear matmul scaled_mm mx_linear lookup stats reset_stats warmup patch configure reload nn mx"
     promised += " moe grouped_mm gated_linear GemmDispatchError InputError MissError PatchReport Settings Stats Warmed"
-    promised += " lora_linear"
+    promised += " lora_linear int4 int4_linear"
     assert set(dir(dispatch)) == {*promised.split(), "DISPATCH_HIT", "DISPATCH_MISS"}
     assert all(hasattr(package, name) for package in (dispatch, tuning_tables) for name in package.__all__)
     assert (dispatch.DISPATCH_HIT, dispatch.DISPATCH_MISS) == (1, 0)

@@ -16,10 +16,12 @@ DIMENSIONS: dict[str, type[int] | type[str]] = {
     "experts": int,
     "fallback": int,
     "global_experts": int,
+    "group_size": int,
     "lora_rank": int,
     "lora_slices": int,
     "loras": int,
     "top_k": int,
+    "zero_points": int,
 }
 """Every dimension that tells weights apart besides op, N and K, with the type of its value.
 
@@ -35,6 +37,10 @@ CHAINED = ("chained", 1)
 """Marks a row that was timed behind a dependent launch, prefetching its weights. It serves only such calls."""
 FALLBACK = ("fallback", 1)
 """Marks a row that serves only in place of a cuBLASLt row that cannot run. No call or miss has this dimension."""
+DEFAULT_GROUP_SIZE = 128
+"""The `group_size` of an int4 weight whose key has none."""
+_IMPLIED = {"lora_slices": 1, "group_size": DEFAULT_GROUP_SIZE, "zero_points": 0}
+"""The values that a key leaves out."""
 
 
 class WeightKey(NamedTuple):
@@ -123,7 +129,7 @@ def parse_dims(text: str) -> Dims:
 
 
 def canonical_dims(fields: Mapping[str, Any]) -> Dims:
-    """Return dimensions as a key holds them: `global_experts` only if it differs, `lora_slices` only above 1."""
+    """Return dimensions as a key holds them: `global_experts` only if it differs, and none at its implied value."""
     redundant = {"global_experts"} if fields.get("global_experts") == fields.get("experts") else set()
-    redundant |= {"lora_slices"} if fields.get("lora_slices") == 1 else set()
+    redundant |= {name for name, value in _IMPLIED.items() if fields.get(name) == value}
     return dims_of(fields, fields.keys() - redundant)

@@ -56,6 +56,8 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     FP8_BLOCK = DENSE, formats.FP8_BLOCK
     MXFP8 = DENSE, formats.MXFP8
     MXFP4 = DENSE, formats.MXFP4
+    INT4_BF16 = DENSE, formats.INT4_BF16
+    INT4_FP16 = DENSE, formats.INT4_FP16
     MOE_BF16 = MOE, formats.BF16
     MOE_FP16 = MOE, formats.FP16
     MOE_FP8_TENSOR_FAST = MOE, formats.FP8_TENSOR_FAST
@@ -67,6 +69,8 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     GATED_FP8_ROW = GATED, formats.FP8_ROW
     GATED_FP8_ROW_FAST = GATED, formats.FP8_ROW_FAST
     GATED_FP8_BLOCK = GATED, formats.FP8_BLOCK
+    GATED_INT4_BF16 = GATED, formats.INT4_BF16
+    GATED_INT4_FP16 = GATED, formats.INT4_FP16
     LORA_BF16 = LORA, formats.BF16
     LORA_FP16 = LORA, formats.FP16
     LORA_FP8_ROW = LORA, formats.FP8_ROW
@@ -88,6 +92,11 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     def dense(self) -> "Op":
         """The op of one plain GEMM in this op's weight format, such as each GEMM inside a gated, LoRA or MoE op."""
         return _OPS[self.weight_format.name]
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names of the dimensions that its keys may have: those of its family, and those of its format."""
+        return (*self.family.dimensions, *self.weight_format.dimensions)
 
     # Only a family's own code, such as its kernels, should need the next four. Generic code asks `family`.
 
@@ -250,7 +259,7 @@ def dims_fault(op: Op, dims: Dims) -> str | None:
         return "chained must be 1"
     if "fallback" in dict(dims):
         return "fallback is not a dimension of a weight: fallback=1 marks a row that stands in for a cuBLASLt row"
-    return op.family.dims_fault(op, dims)
+    return op.family.dims_fault(op, dims) or op.weight_format.dims_fault(dims)
 
 
 def shape_fault(op: Op, n: int, k: int) -> str | None:
@@ -286,6 +295,11 @@ class Problem(_Sizes):
     @property
     def weight(self) -> WeightKey:
         return WeightKey(self.op, self.n, self.k, dims=self.dims)
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        """The op's weight format, with this weight's group size and zero points."""
+        return self.op.weight_format.with_dims(self.dims)
 
     @property
     def routing(self) -> Routing:

@@ -3,12 +3,19 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from .keys import DEFAULT_GROUP_SIZE, Dims
+
 SCALE_BLOCK = 128
 """`fp8_block` has one scale for each 1 x 128 activations and for each 128 x 128 weights."""
 SCALE_PADDING = 4
 """Each run of block scales is padded to a multiple of this many, as cuBLASLt and bulk copies require."""
 MX_BLOCK = 32
 """The MX formats have one scale for each 32 weights of a row."""
+GROUP_SIZES = (32, 64, DEFAULT_GROUP_SIZE)
+"""The sizes of an int4 weight's groups."""
+GROUP_DIMENSIONS = ("group_size", "zero_points")
+ATOM_ROWS, ATOM_K = 16, 128
+"""A repacked weight is stored in atoms of this shape. Each is one run of bytes, with its scales and zero points."""
 
 
 class DType(Enum):
@@ -91,6 +98,35 @@ class WeightFormat:
     """Backends that have a kernel for it, besides those whose config type lists it."""
     in_engines: bool = False
     """Whether the engines' plugins run layers in this format. If not, estimates count them as not served."""
+    repacked: bool = False
+    """Whether a weight is stored in atoms, and not in rows. Its key then says how it is grouped."""
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        """The names of the dimensions that this format adds to a key."""
+        return GROUP_DIMENSIONS if self.repacked else ()
+
+    def dims_fault(self, dims: Dims) -> str | None:
+        """Return why a weight in this format cannot be grouped as these dimensions say, or None."""
+        named = dict(dims)
+        if stray := next((name for name in GROUP_DIMENSIONS if name in named and name not in self.dimensions), None):
+            return f"{self.name} has no {stray}"
+        if "group_size" in named and named["group_size"] not in GROUP_SIZES[:-1]:
+            return f"group_size must be 32 or 64, or absent for {DEFAULT_GROUP_SIZE}"
+        return "zero_points must be 1, or absent" if named.get("zero_points", 1) != 1 else None
+
+    def with_dims(self, dims: Dims) -> "WeightFormat":
+        """Return this format with the group size and zero points that a weight's dimensions give."""
+        if not (dims and self.repacked and self.groups):
+            return self
+        named = dict(dims)
+        size, zero_point = named.get("group_size", DEFAULT_GROUP_SIZE), DType.INT8 if "zero_points" in named else None
+        return replace(self, groups=Groups(size, self.groups.scale, zero_point))
+
+    @property
+    def atom_bytes(self) -> int:
+        """The size of one atom of a repacked weight, or 0 if weights are stored in rows."""
+        return self.stored_bytes(ATOM_ROWS * ATOM_K) if self.repacked else 0
 
     def stored_bytes(self, elements: int) -> int:
         """Return the size of this many weights with their groups' scales and zero points. Coarser scales are tiny."""
@@ -140,7 +176,24 @@ MXFP8 = WeightFormat(
 )
 MXFP4 = replace(MXFP8, name="mxfp4", weight=DType.E2M1)
 
+INT4_BF16, INT4_FP16 = (
+    WeightFormat(
+        f"int4_{half.name}",
+        "int4",
+        input=half.input,
+        weight=DType.INT4,
+        outputs=half.outputs,
+        scaling=Scaling.GROUP,
+        groups=Groups(DEFAULT_GROUP_SIZE, half.input),
+        n_multiple=ATOM_ROWS,
+        k_multiple=min(GROUP_SIZES),
+        repacked=True,
+    )
+    for half in (BF16, FP16)
+)
+
 HALF_FORMATS = (BF16, FP16)
 FP8_FORMATS = (FP8_TENSOR, FP8_ROW, FP8_TENSOR_FAST, FP8_ROW_FAST)
 """The FP8 formats with per-tensor or row-wise scales."""
 MX_FORMATS = (MXFP8, MXFP4)
+INT4_FORMATS = (INT4_BF16, INT4_FP16)

@@ -53,6 +53,9 @@ class Shape:
     """False where the engine gives the layer no LoRA slots, since no adapter targets it."""
     fuses_gate: bool = True
     """False for a gate-up layer that the plugin never runs as a gated op."""
+    group_size: int | None = None
+    zero_points: int | None = None
+    """How an int4 weight is grouped. Without these, it has groups of 128 and no zero points."""
 
     @property
     def weight(self) -> WeightKey:
@@ -167,13 +170,14 @@ def tunable(workload: Workload) -> Workload:
 def with_fusion(workload: Workload) -> Workload:
     """Return the workload as an engine with fusion calls it: dense weights chained, and gate-up also as a gated op."""
     if not (shapes := fused_shapes(workload.shapes)):
-        raise InputError("--fusion needs a dense weight in 16 bits or FP8")
+        raise InputError("--fusion needs a dense weight in 16 bits or FP8, or in int4")
     return replace(workload, shapes=distinct(shapes, workload.engine))
 
 
 def is_chainable(shape: Shape) -> bool:
     """Return whether an engine with fusion chains the calls of this weight."""
-    return shape.op.family.takes("chained") and not (shape.experts or shape.op.is_weight_only)
+    scales_come_late = shape.op.is_weight_only and not shape.op.weight_format.repacked
+    return shape.op.family.takes("chained") and not (shape.experts or scales_come_late)
 
 
 def fused_shapes(shapes: Iterable[Shape]) -> list[Shape]:

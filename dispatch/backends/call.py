@@ -25,13 +25,16 @@ class ScaleStrides(NamedTuple):
         """Return the strides that the tuner measures with. Block scales lie as torch's GEMM requires."""
         if op.is_blockwise:
             return cls(a=1, w=-(-k // SCALE_BLOCK), a_k=m + -m % SCALE_PADDING, w_k=1)
-        if groups := op.weight_format.groups:
+        if (groups := op.weight_format.groups) and not op.weight_format.repacked:
             return cls(w=k // groups.size * groups.bits // 8)
         return cls(1, 1) if op.is_rowwise else cls()
 
 
 class Call(NamedTuple):
-    """The sizes, strides and options of one GEMM call. Each row of A, W and D is contiguous; strides count elements."""
+    """The sizes, strides and options of one GEMM call. Each row of A, W and D is contiguous; strides count elements.
+
+    A repacked weight is contiguous and holds its own scales, so `stride_w` and `scale_strides` do not apply to it.
+    """
 
     op: Op
     m: int

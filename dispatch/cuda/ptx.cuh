@@ -87,11 +87,17 @@ DEVICE float4 load_shared4(u32 address) {
   return value;
 }
 
+DEVICE uint4 load_shared_words(u32 address) {
+  const float4 v = load_shared4(address);
+  return {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
+}
+
 template <int BYTES>
 DEVICE u32 load_shared_bytes(u32 address) {
   u32 value;
   if constexpr (BYTES == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address));
   if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address));
+  if constexpr (BYTES == 4) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address));
   return value;
 }
 
@@ -180,6 +186,12 @@ DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
                : "memory");
 }
 

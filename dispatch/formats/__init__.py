@@ -4,7 +4,7 @@ A folder has:
 
 - `__init__.py`, which calls `register`. It must not import torch, since compiler processes and `lookup` import it.
 - `tensors.py`, which exports a `TensorFormat` subclass as `FORMAT`: quantising, packing and the float64 reference.
-- For a weight-only format, `decode.cuh`: the step that turns packed weights into bf16 inside the GEMM kernel.
+- For a weight-only format, `decode.cuh`: the step that turns packed weights into 16 bits inside the GEMM kernel.
 """
 
 import pkgutil
@@ -14,6 +14,7 @@ from importlib import import_module, resources
 from typing import TYPE_CHECKING, NamedTuple
 
 from tuning_tables import Op
+from tuning_tables.keys import Dims
 from tuning_tables.weight_formats import WeightFormat
 
 from ..cuda.nvrtc import Program
@@ -40,9 +41,10 @@ def register(package: str, formats: Iterable[WeightFormat], fallback_kernels: Ke
 
 
 @cache
-def format_of(op: Op) -> "TensorFormat":
-    """Return the tensor operations of an op's weight format. This imports torch."""
-    tensor_format: TensorFormat = import_module(f"{_FOLDERS[op.weight_format.name].package}.tensors").FORMAT(op.dense)
+def format_of(op: Op, dims: Dims = ()) -> "TensorFormat":
+    """Return the tensor operations of an op's weight format, for a weight with these dimensions. This imports torch."""
+    module = import_module(f"{_FOLDERS[op.weight_format.name].package}.tensors")
+    tensor_format: TensorFormat = module.FORMAT(op.dense, dims)
     return tensor_format
 
 

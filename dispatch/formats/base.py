@@ -8,6 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from tuning_tables import InputError, Op
+from tuning_tables.keys import Dims
 from tuning_tables.weight_formats import DType, Scaling
 
 from . import format_of
@@ -33,11 +34,16 @@ def random_scales(size: float, shape: tuple[int, ...], generator: Generator) -> 
     return size * (0.5 + torch.rand(shape, generator=generator, device=generator.device))
 
 
+def random_rows(rows: int, columns: int, dtype: torch.dtype, generator: Generator) -> Tensor:
+    """Return a random matrix whose rows differ in size, so that their scales will differ."""
+    return random_matrix(rows, columns, dtype, generator).mul_(random_scales(1, (rows, 1), generator))
+
+
 class TensorFormat:
     """One weight format's quantiser, random operands, float64 reference and baseline. The defaults suit 16 bits."""
 
-    def __init__(self, op: Op) -> None:
-        self.op = op
+    def __init__(self, op: Op, dims: Dims = ()) -> None:
+        self.op, self.weight_format = op, op.weight_format.with_dims(dims)
         self.input_dtype = TORCH_DTYPES[op.weight_format.input]
         self.output_dtype = TORCH_DTYPES[op.weight_format.outputs[0]]
         self.scales_accumulator = op.weight_format.scaling in (Scaling.TENSOR, Scaling.ROW)
@@ -62,7 +68,7 @@ class TensorFormat:
     def weight_reference(self, weight: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
         """Return rows of the weight in float64. The first of `rows` is a multiple of 128.
 
-        Without `scaled`, the scales that multiply the accumulator are left out.
+        Without `scaled`, the scales that multiply the accumulator are left out. Rows keep any padding along K.
         """
         return weight.values[rows].double()
 
@@ -102,8 +108,7 @@ class WeightOnlyFormat(TensorFormat, ABC):
         return n, k
 
     def random_weight(self, n: int, k: int, generator: Generator) -> Quantized:
-        weight = random_matrix(n, k, self.input_dtype, generator)
-        return self.quantize_weight(weight.mul_(random_scales(1, (n, 1), generator)))
+        return self.quantize_weight(random_rows(n, k, self.input_dtype, generator))
 
     def weight_reference(self, weight: Quantized, rows: slice = ALL_ROWS, scaled: bool = True) -> Tensor:
         assert weight.scales is not None

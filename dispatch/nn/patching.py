@@ -10,8 +10,9 @@ import torch
 from torch.nn import Module
 
 from tuning_tables import STANDARD_BUCKETS, Bucket, InputError, WeightKey
+from tuning_tables.keys import Dims, dims_text
 from tuning_tables.ops import TUNABLE_OPS
-from tuning_tables.weight_formats import MX_BLOCK
+from tuning_tables.weight_formats import INT4_BF16, MX_BLOCK
 
 from ..runtime.control import lookup
 from ..tensors.layouts import HALF_OPS, dtype_name
@@ -19,6 +20,7 @@ from ..tensors.observers import PLAIN_TYPES
 from . import gated_mlp
 from .exemptions import exempt_layers, other_gemms
 from .fp8_linear import Fp8Linear
+from .int4_linear import Int4Linear
 from .linear import Linear
 from .mx_linear import MxLinear
 
@@ -28,6 +30,7 @@ _QUANTIZERS: dict[str, tuple[int, Callable[[torch.nn.Linear], Module]]] = {
     "fp8_block": (16, lambda layer: Fp8Linear.from_linear(layer, scaling="block")),
     "mxfp8": (MX_BLOCK, lambda layer: MxLinear.from_linear(layer, format="mxfp8")),
     "mxfp4": (MX_BLOCK, lambda layer: MxLinear.from_linear(layer, format="mxfp4")),
+    "int4": (INT4_BF16.k_multiple, Int4Linear.from_linear),
 }
 """For each value of `quantize`: the number that K must be a multiple of, and the function that converts a layer."""
 
@@ -50,6 +53,7 @@ class Coverage(NamedTuple):
     layers: tuple[str, ...]
     missing: tuple[Bucket, ...]
     reason: str
+    dims: Dims = ()
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,10 @@ class PatchReport:
 
     def __str__(self) -> str:
         lines = [f"{self.patched} layers patched: {self.hits} hit at every M, and {self.misses} may miss"]
-        for op, n, k, layers, missing, reason in self.shapes:
+        for op, n, k, layers, missing, reason, dims in self.shapes:
             where = "every M" if len(missing) == len(STANDARD_BUCKETS) else f"M={', '.join(map(str, missing))}"
-            lines.append(f"  {len(layers)} x {op} N={n} K={k}: " + (f"miss at {where}: {reason}" if missing else "hit"))
+            outcome = f"miss at {where}: {reason}" if missing else "hit"
+            lines.append(f"  {len(layers)} x {op} N={n} K={k}{dims_text(dims)}: {outcome}")
         lines += [f"  {len(self.fused)} x gated MLP fused"] if self.fused else []
         return "\n".join(lines + [f"  {count} x {why}" for why, count in Counter(self.untouched.values()).items()])
 
@@ -88,7 +93,7 @@ def patch(model: Module, quantize: str | None = None, *, skip: Sequence[str] = (
     """Make the model's `torch.nn.Linear` layers call the dispatcher, in place, and say what will hit.
 
     Parameters, hooks, tied weights and state-dict keys stay as they are. `quantize` may be "fp8", "fp8_fast",
-    "fp8_block", "mxfp8" or "mxfp4"; it adds a key for each layer's scales, and leaves the output head, adapters
+    "fp8_block", "mxfp8", "mxfp4" or "int4"; it adds a key for each layer's scales, and leaves the output head, adapters
     and tied weights as they are. `skip` holds patterns of layer names to leave alone, such as "*.gate".
     With `fuse`, each gated MLP runs its gate and up as one GEMM in inference, and their weights share one tensor.
     """
@@ -118,10 +123,11 @@ def patched_layers(model: Module) -> Iterator[PatchedLayer]:
     """Yield each layer of a model that calls the dispatcher."""
     half = any(each.dtype == torch.float16 for each in model.parameters())
     for name, layer in model.named_modules():
-        if isinstance(layer, Linear | Fp8Linear | MxLinear):
+        if isinstance(layer, Linear | Fp8Linear | MxLinear | Int4Linear):
             dtype = layer.weight.dtype
             op = HALF_OPS.get(dtype) or dtype_name(dtype) if isinstance(layer, Linear) else layer.op
-            yield PatchedLayer(name, WeightKey(op, layer.out_features, layer.in_features), layer.weight.device, half)
+            key = WeightKey(op, layer.out_features, layer.in_features, dims=getattr(layer, "dims", ()))
+            yield PatchedLayer(name, key, layer.weight.device, half)
 
 
 def _quantize(layer: torch.nn.Linear, form: str) -> str | None:
@@ -150,5 +156,6 @@ def _coverage(model: Module) -> Iterator[Coverage]:
             yield Coverage(op, n, k, tuple(names), STANDARD_BUCKETS, f"there are no kernels for {op}")
             continue
         ends = ((bucket, m) for bucket in STANDARD_BUCKETS for m in (bucket.m_min, bucket.m or 1 << 30))
-        misses = {bucket: found.reason for bucket, m in ends if not (found := lookup(m, n, k, op, device)).hit}
-        yield Coverage(op, n, k, tuple(names), tuple(misses), next(iter(misses.values()), ""))
+        decisions = ((bucket, lookup(m, n, k, op, device, **dict(weight.dims))) for bucket, m in ends)
+        misses = {bucket: found.reason for bucket, found in decisions if not found.hit}
+        yield Coverage(op, n, k, tuple(names), tuple(misses), next(iter(misses.values()), ""), weight.dims)

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from tuning_tables.keys import Dims, dims_text
+
 from .saving import adapt_save_pretrained
 
 
@@ -17,6 +19,8 @@ class QuantizedLinear(torch.nn.Module):
 
     weight: Tensor
     bias: torch.nn.Parameter | None
+    dims: Dims = ()
+    """The further dimensions of its weight's key."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool, device: Any, dtype: torch.dtype | None) -> None:
         super().__init__()
@@ -35,7 +39,7 @@ class QuantizedLinear(torch.nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, op={self.op}"
+        return f"{sizes}, bias={self.bias is not None}, op={self.op}{dims_text(self.dims)}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         buffers = {id(buffer) for buffer in self._buffers.values()}

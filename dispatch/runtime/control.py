@@ -56,6 +56,8 @@ def lookup(
     loras: int | None = None,
     lora_rank: int | None = None,
     lora_slices: int | None = None,
+    group_size: int | None = None,
+    zero_points: bool = False,
 ) -> Decision:
     """Return what dispatch would do with D[m, n] = A[m, k] . W[n, k]^T, and why.
 
@@ -63,15 +65,20 @@ def lookup(
     A layer of experts also needs `experts` and `top_k`, and with expert parallelism `global_experts`.
     `chained` asks for the rows of `tuner sweep --fusion`, which an engine with fusion tries first.
     A LoRA op needs `loras` and `lora_rank`, and for a fused weight `lora_slices`.
+    An int4 op takes `group_size`, if that is not 128, and `zero_points`.
     """
     if m < 0 or n < 1 or k < 1:
         raise InputError(f"M must not be negative, and N and K must be positive: got {m}, {n} and {k}")
     dims: Dims = ()
-    plain = experts is top_k is global_experts is loras is lora_rank is lora_slices is None
+    plain = (
+        experts is top_k is global_experts is loras is lora_rank is lora_slices is group_size is None
+        and not zero_points
+    )
     if (known := _DENSE_OPS.get(op)) is None or not plain:
         routing = {"experts": experts, "top_k": top_k, "global_experts": global_experts}
         adapters = {"loras": loras, "lora_rank": lora_rank, "lora_slices": lora_slices}
-        known, dims = parse_op(op), canonical_dims(routing | adapters)
+        grouping = {"group_size": group_size, "zero_points": int(bool(zero_points))}
+        known, dims = parse_op(op), canonical_dims(routing | adapters | grouping)
         if fault := dims_fault(known, dims):
             raise InputError(fault)
     if chained and (fault := dims_fault(known, dims := with_dim(dims, *CHAINED))):

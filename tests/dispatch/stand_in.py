@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import torch
 
+from dispatch import int4
 from dispatch.backends import get_backend
 from dispatch.backends.building import Job
 from dispatch.backends.elementwise.program import ElementwiseSpec
@@ -50,8 +51,11 @@ def matrix(address, dtype, shape, strides):
 
 def gemm(call, a, w, scale_a, scale_w):
     op, m, n, k = call.problem
-    dtype = torch.float8_e4m3fn if op.is_fp8 else torch.float16 if op is Op.FP16 else torch.bfloat16
+    dtype = format_of(op).input_dtype
     a = matrix(a, dtype, (m, k), (call.stride_a, 1))
+    if atom_bytes := call.problem.weight_format.atom_bytes:
+        weight = int4.Int4Weight(packed(w, torch.uint8, -(-k // 128), n // 16, atom_bytes), k, dtype)
+        return a.float() @ int4.dequantize_reference(weight).float().T
     if op.is_weight_only:
         weight_format = format_of(op)
         values, scales = weight_format.quantize_weight(torch.zeros(1, k))  # for their dtypes and widths

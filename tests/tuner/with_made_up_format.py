@@ -1,7 +1,6 @@
 """Run by tests/test_new_format.py, where `dispatch/formats/` has a folder for the op `made_up`."""
 
 import json
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,40 +9,16 @@ import dispatch
 from dispatch.formats import format_of
 from dispatch.ops.dense import dense_gemm
 from tests.dispatch import stand_in
-from tests.tuner.cpu_racer import compare_in_torch
-from tests.tuner.synthetic import ENVIRONMENT
+from tests.tuner.cpu_measurer import KERNEL_US, TORCH_US, measure_on_cpu
 from tests.tuner.workloads.model_configs import saved
-from tuner.measure import Measurer
-from tuner.sweep import hardware
 from tuning_tables import Op, Problem
 
 M, N, K = 16, 1536, 256
-KERNEL_US, TORCH_US = 2.0, 10.0
-
-
-class CpuMeasurer(Measurer):
-    """Races with the real cases and checks. Every kernel takes KERNEL_US, and the baseline takes TORCH_US."""
-
-    environment = ENVIRONMENT
-
-    def __init__(self, racer):
-        self.racer, racer.timer.time_us = racer, self.time_us
-        racer.timer.l2_bytes = 1  # for the fewest copies
-
-    def time_us(self, graph):
-        stand_in.launched.clear()
-        graph.gemm(graph.steps[0])
-        return KERNEL_US if stand_in.launched else TORCH_US
-
-    def race(self, problem, configs, rounds):
-        return self.racer.race(problem, configs, rounds)
 
 
 @pytest.fixture
 def swept(cli, racer, monkeypatch):
-    compare_in_torch(monkeypatch)
-    gpu = hardware.Hardware([CpuMeasurer(racer)])
-    monkeypatch.setattr(hardware, "open_hardware", lambda *_, **__: nullcontext(gpu))
+    measure_on_cpu(racer, monkeypatch)
     workload = ("--weight", f"{N}x{K}", "--op", "made_up", "--m", M)
     result = cli("sweep", *workload, "--name", "mine", "--backend", "sm90", "--trials", 3, "--json")
     assert result.status == 0, result.err

@@ -6,9 +6,9 @@ from functools import lru_cache
 from ..devices import DeviceLimits
 from ..families import DENSE, GATED, LORA
 from ..ops import Op, shape_fault
-from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, MX_FORMATS
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, INT4_FORMATS, MX_FORMATS
 from .base import Config, Count, Flag, Natural, kernel_ops
-from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout
+from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout, slice_elements, slice_widening
 
 
 class Schedule(StrEnum):
@@ -44,11 +44,18 @@ _EPILOGUES = {DENSE: (False, False), GATED: (True, False), LORA: (False, True)}
 """The families that the kernel runs, each with whether its epilogue gates, and whether it adds adapters."""
 
 
+def size_multiples(op: Op) -> tuple[int, int]:
+    """Return the numbers that the kernel needs a weight's N and K to be multiples of."""
+    if op.weight_format.repacked:
+        return op.weight_format.n_multiple, op.weight_format.k_multiple
+    return 8, 128 if op.is_weight_only else 16 // op.element_bytes
+
+
 class Sm90Config(Config):
     """A config of our Hopper GEMM kernel. docs/kernel.md has the meaning of each field."""
 
     backend = "sm90"
-    ops = kernel_ops(backend, _EPILOGUES, [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS])
+    ops = kernel_ops(backend, _EPILOGUES, [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS, *INT4_FORMATS])
     always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
@@ -80,7 +87,7 @@ class Sm90Config(Config):
         return Layout(
             tile_p=tile_p,
             tile_q=tile_q,
-            slices=op.weight_bytes(tile_k) // SLICE_BYTES,
+            slices=tile_k // slice_elements(op),
             mma_n=self.mma_shape[1],
             stages=self.num_pipeline_stages,
             consumers=self.num_consumer,
@@ -90,10 +97,11 @@ class Sm90Config(Config):
             splits=self.splits or 1,
             direct_store=self.direct_store,
             block_scaled=op.is_blockwise,
-            widening=op.widening,
+            widening=slice_widening(op),
             shares_k=self.consumers_share_k and op.is_weight_only,
             gated=gated,
             has_adapters=has_adapters,
+            repacked=op.weight_format.repacked,
         )
 
     @property
@@ -106,14 +114,12 @@ class Sm90Config(Config):
             return f"the sm90 backend needs a Hopper GPU, and this one is sm_{limits.arch}"
         if op.is_weight_only and not self.swap_operands:
             return f"{op} needs swap_operands, since only wgmma's 64-row side can come from registers"
-        if (layout := self.layout(op)).gated and (fault := self._gating_fault() or shape_fault(op, n or 0, 0)):
+        layout = self.layout(op)
+        if layout.gated and (fault := layout.gating_fault or self._gated_cluster_fault() or shape_fault(op, n or 0, 0)):
             return fault
         return self._shape_fault(op) or self._problem_fault(op, n, k) or layout.fault(limits.shared_bytes)
 
-    def _gating_fault(self) -> str | None:
-        """Return why this config cannot gate, or None. One thread must hold the accumulators of both gate and up."""
-        if self.swap_operands or (self.splits or 1) > 1 or self.block_tile_shape[1] % 16:
-            return "a gated op needs the tile's N to be a multiple of 16, and neither swap_operands nor splits"
+    def _gated_cluster_fault(self) -> str | None:
         if self.cluster_shape[1] > 1 + self.partitioned_multicast:
             return "a gated op shares its weights between two blocks at most, and with partitioned_multicast"
         return None
@@ -124,8 +130,10 @@ class Sm90Config(Config):
         along_n, along_m, along_k = self.cluster_shape
         if mma_m != 64 or mma_k != 32 // op.element_bytes or mma_n % 8 or mma_n > 256:
             return f"mma_shape must be (64, n, {32 // op.element_bytes}) for {op}, with n a multiple of 8 up to 256"
-        if tile_k % (slice_elements := SLICE_BYTES * op.widening // op.element_bytes):
-            return f"the tile's K must be a multiple of {slice_elements} for {op}"
+        if tile_k % slice_elements(op):
+            return f"the tile's K must be a multiple of {slice_elements(op)} for {op}"
+        if along_m > 1 and op.weight_format.repacked:
+            return f"blocks share only tokens in {op}, so cluster_shape must be 1 along M"
         if along_k != 1:
             return "cluster_shape must end in 1"
         if self.cluster_blocks > MAX_CLUSTER:
@@ -139,10 +147,11 @@ class Sm90Config(Config):
         return None
 
     def _problem_fault(self, op: Op, n: int | None, k: int | None) -> str | None:
-        if n is not None and n % 8:
-            return "N must be a multiple of 8"
-        if k is not None and k % (multiple := 128 if op.is_weight_only else 16 // op.element_bytes):
-            return f"K must be a multiple of {multiple} for {op}"
+        n_multiple, k_multiple = size_multiples(op)
+        if n is not None and n % n_multiple:
+            return f"N must be a multiple of {n_multiple}"
+        if k is not None and k % k_multiple:
+            return f"K must be a multiple of {k_multiple} for {op}"
         if k is not None and (self.splits or 1) > -(-k // self.block_tile_shape[2]):
             return "splits exceeds the number of K tiles"
         return None

@@ -9,6 +9,8 @@ from math import gcd
 from typing import NamedTuple
 
 from ..devices import shared_memory_fault
+from ..ops import Op
+from ..weight_formats import ATOM_K, ATOM_ROWS, GROUP_SIZES, INT4_BF16
 
 MAX_CLUSTER = 8
 MAX_STAGES = 32
@@ -18,12 +20,25 @@ STORE_BOX = 64
 """The side of the square TMA boxes in which the output goes through shared memory."""
 
 _MAX_SLICES = 8
+_SWIZZLE_BYTES = 8 * SLICE_BYTES
+_ATOM_ROOM = INT4_BF16.with_dims((("group_size", min(GROUP_SIZES)), ("zero_points", 1))).atom_bytes
+"""A stage has room for the largest atoms, so that a config is legal however its weight is grouped."""
 _STORE_BUFFER_BYTES = STORE_BOX * STORE_BOX * 2
 _FIXED_BARRIERS = 6
 _WORKING_REGISTERS = 24
 _ADAPTER_REGISTERS = 40
 _CONSUMER_REGISTERS = {1: 255, 2: 232, 3: 152, 4: 112}
 _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
+
+
+def slice_elements(op: Op) -> int:
+    """Return how many elements of K make one slice: 128 bytes of each weight row, or one atom of a repacked weight."""
+    return ATOM_K if op.weight_format.repacked else SLICE_BYTES * op.widening // op.element_bytes
+
+
+def slice_widening(op: Op) -> int:
+    """Return how many 128-byte slices of tokens go with one slice of weights."""
+    return slice_elements(op) * op.element_bytes // SLICE_BYTES
 
 
 class Offsets(NamedTuple):
@@ -44,7 +59,7 @@ class Layout(NamedTuple):
     tile_p: int
     tile_q: int
     slices: int
-    """The 128-byte slices of K in one pipeline stage."""
+    """The slices of K in one pipeline stage."""
     mma_n: int
     stages: int
     consumers: int
@@ -59,14 +74,32 @@ class Layout(NamedTuple):
     """How many slices of Q there are for each slice of P. It is above 1 where weights are decoded to a wider type."""
     shares_k: bool = False
     gated: bool = False
-    """Whether the Q side is the gate's rows and then as many of up's."""
+    """Whether the weights' side is the gate's rows and then as many of up's."""
     has_adapters: bool = False
     """Whether shared memory also holds each token's adapter id, after the factors."""
+    repacked: bool = False
+    """Whether the P side is a run of atoms, which hold their own scales."""
 
     @property
     def out_q(self) -> int:
         """The size of the tile's output on the Q side."""
-        return self.tile_q >> self.gated
+        return self.tile_q >> (self.gated and not self.swapped)
+
+    @property
+    def out_bands(self) -> int:
+        """How many bands of output each warpgroup stores."""
+        return self.bands >> (self.gated and self.swapped)
+
+    @property
+    def gating_fault(self) -> str | None:
+        """Why no thread would hold the accumulators of both the gate and up, or None."""
+        if not self.repacked:
+            plain = not self.swapped and self.splits == 1 and self.tile_q % 16 == 0
+            needs = "the tile's N to be a multiple of 16, and neither swap_operands nor splits"
+        else:
+            plain = self.bands == 2 and self.splits == 1 and self.tile_p % (2 * ATOM_ROWS) == 0
+            needs = "the tile's N to be a multiple of 32 that gives each consumer two bands of 64 rows, and no splits"
+        return None if plain else f"a gated op needs {needs}"
 
     @property
     def quantizes_in_tile(self) -> bool:
@@ -94,8 +127,15 @@ class Layout(NamedTuple):
         return 64 * self.bands * self.team
 
     @property
+    def q_offset(self) -> int:
+        """Where the Q side starts in a slice: after the P side, and aligned for the swizzle."""
+        if not self.repacked:
+            return self.tile_p * SLICE_BYTES
+        return -(-self.tile_p // ATOM_ROWS * _ATOM_ROOM // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+
+    @property
     def stage_bytes(self) -> int:
-        return (self.tile_p + self.tile_q * self.widening) * SLICE_BYTES * self.slices
+        return (self.q_offset + self.tile_q * self.widening * SLICE_BYTES) * self.slices
 
     @property
     def stage_scale_bytes(self) -> int:
@@ -133,7 +173,7 @@ class Layout(NamedTuple):
         if self.direct_store or self.splits > 1 or self.k_sharers > 1 or self.tile_p != self.padded_p:
             return 0
         room = (shared_limit - self._offsets(0).end) // (self.consumers * _STORE_BUFFER_BYTES)
-        return max(0, min(room, self.bands * (self.out_q // STORE_BOX)))
+        return max(0, min(room, self.out_bands * (self.out_q // STORE_BOX)))
 
     def offsets(self, shared_limit: int) -> Offsets:
         return self._offsets(self.store_buffers(shared_limit))
@@ -167,12 +207,15 @@ class Layout(NamedTuple):
             return "consumers_share_k needs a multiple of 128 of the tile's K for each consumer, and no ping_pong"
         if self.tile_p % 8 or self.padded_p > 256:
             return f"the tile's {side_p} must be a multiple of 8, and at most 256 once shared among the consumers"
+        if self.repacked and self.tile_p % ATOM_ROWS:
+            return f"the tile's {side_p} must be a multiple of {ATOM_ROWS} for a repacked weight"
         if self.tile_p <= 64 * self.bands * (self.team - 1):
             return f"the tile's {side_p} leaves a consumer with no rows"
         if self.tile_q % self.mma_n or self.tile_q > 256:
             return f"the tile's {side_q} must be a multiple of mma_shape's n, up to 256"
         if self.slices > _MAX_SLICES:
-            return f"the tile's K must be at most {_MAX_SLICES * SLICE_BYTES} bytes"
+            most = _MAX_SLICES * ATOM_K if self.repacked else f"{_MAX_SLICES * SLICE_BYTES} bytes"
+            return f"the tile's K must be at most {most}"
         if self.block_scaled and self.scale_span < 16:
             return f"block scales need {'the tile' if self.swapped else 'mma_shape'}'s N to be a multiple of 16"
         if not 2 <= self.stages <= MAX_STAGES:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
-from ..keys import Dims, WeightKey
+from ..keys import Dims, WeightKey, dims_of
 
 if TYPE_CHECKING:
     from ..ops import Op, Problem
@@ -65,7 +65,7 @@ class Family:
 
     def weight_traffic(self, problem: "Problem") -> int:
         """Return the bytes of weights that one call reads."""
-        return problem.op.weight_format.stored_bytes(problem.weight_elements)
+        return problem.weight_format.stored_bytes(problem.weight_elements)
 
     def token_traffic(self, problem: "Problem") -> int:
         """Return the bytes of activations that one call reads and writes."""
@@ -74,7 +74,7 @@ class Family:
 
     def layer_key(self, op: "Op", key: WeightKey) -> WeightKey:
         """Return the key of the layer that a serving engine has for this weight: by default, the dense GEMM."""
-        return WeightKey(op.dense, key.n, key.k)
+        return WeightKey(op.dense, key.n, key.k, dims=dims_of(dict(key.dims), op.weight_format.dimensions))
 
     def vllm_hopper_kernel(self, op: "Op", dims: Dims) -> str | None:
         """Return the kernel that vLLM prefers to `engine_kernel` on Hopper, by its name in vLLM's flags, or None."""

@@ -36,7 +36,7 @@ class DenseKernels:
 
     def variant(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Any:
         """Return a hashable value that decides which binaries a call runs."""
-        return Variant.of(config, call.op, call.half_out, limits, call.constant_weights)
+        return Variant.of(config, call.op, call.half_out, limits, call.constant_weights, call.dims)
 
     def programs(self, variant: Any) -> tuple[Program, ...]:
         """Return a variant's kernels, with the GEMM first."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tuning_tables import DeviceLimits, Problem
-from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout, slice_elements, slice_widening
 
 CYCLES_PER_US = 1600
 MEMORY_BYTES_PER_US = 3.1e6
@@ -48,7 +48,7 @@ class Tilings(NamedTuple):
                 *(cluster_n, cluster_m, layout.splits, layout.slices, layout.stages),
                 *slice_cycles(layout),
                 layout.ping_pong,
-                1 - layout.store_buffers(limits.shared_bytes) * 64 / (layout.bands * layout.out_q),
+                1 - layout.store_buffers(limits.shared_bytes) * 64 / (layout.out_bands * layout.out_q),
                 resident_blocks(layout, limits),
                 layout.gated,
             )
@@ -70,6 +70,8 @@ def slice_cycles(layout: Layout) -> tuple[float, float]:
     if layout.widening > 1:  # for each part of 64 rows by 64 elements
         parts = layout.widening * layout.bands / layout.k_sharers
         busy, alone = max(185 + 0.55 * layout.tile_q, 30 + 2 * layout.tile_q), 240 + 1.4 * layout.tile_q
+        if layout.repacked:  # not read from a GPU, but scaled from the line above by the count of instructions
+            busy, alone = max(95 + 0.55 * layout.tile_q, 10 + 2 * layout.tile_q), 160 + 1.4 * layout.tile_q
         return parts * layout.consumers * busy, parts * alone + 60 / layout.slices
     if not layout.partial_sums:
         return units * layout.team * unit * (1 + 2 / layout.mma_n), units * unit + 30 / layout.slices
@@ -95,8 +97,8 @@ def estimate_us(t: Tilings, problem: Problem, limits: DeviceLimits) -> Numbers:
     sms = np.where((cluster > 2) & (t.resident == 1), limits.sm_count * 10 // 11 // cluster * cluster, limits.sm_count)
     waves = np.ceil(blocks / np.maximum(sms, 1))
     together = np.minimum(waves, t.resident)
-    slices = np.ceil(np.ceil(op.weight_bytes(k) / (SLICE_BYTES * t.slices)) / t.splits) * t.slices
-    rows = np.minimum(t.tile_m, m) * op.widening + t.tile_n
+    slices = np.ceil(np.ceil(k / (slice_elements(op) * t.slices)) / t.splits) * t.slices
+    rows = np.minimum(t.tile_m, m) * slice_widening(op) + t.tile_n * op.weight_bytes(slice_elements(op)) / SLICE_BYTES
 
     math_us = np.maximum(t.tensor_cycles, t.serial_cycles / together) / CYCLES_PER_US
     feed_us = rows * SLICE_BYTES / SM_BYTES_PER_US

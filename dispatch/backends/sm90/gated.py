@@ -27,13 +27,13 @@ class GatedKernels(DenseKernels):
         return not shape_fault(problem.op, problem.n, problem.k)
 
     def layouts(self, dense: Iterable[Layout]) -> Iterable[Layout]:
-        """One thread must hold both a gate's accumulator and up's, which rules out swapping and split-K."""
-        usable = (each for each in dense if not each.swapped and each.splits == 1 and each.tile_q % 16 == 0)
-        return (each._replace(gated=True) for each in usable)
+        """One thread must hold both a gate's accumulator and up's, which rules out most layouts."""
+        return (gated for each in dense if not (gated := each._replace(gated=True)).gating_fault)
 
     def variant(self, config: Sm90Config, call: Call, limits: DeviceLimits) -> Variant:
         dense: Variant = super().variant(config, call, limits)
-        gated = dense._replace(gated_tile=True, gate_activation=list(Activation).index(call.family_args.activation))
+        activation = list(Activation).index(call.family_args.activation)
+        gated = dense._replace(gated_tile=not dense.swapped, gated_bands=dense.swapped, gate_activation=activation)
         return gated._replace(quantizes=True, store_buffers=0) if _epilogue_quantizes(config, call) else gated
 
     def params_type(self, config: Sm90Config, call: Call) -> ParamsType:

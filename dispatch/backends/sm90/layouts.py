@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 
 from tuning_tables import DeviceLimits, Op
-from tuning_tables.configs.sm90_layout import STORE_BOX, Layout
+from tuning_tables.configs.sm90_layout import STORE_BOX, Layout, slice_widening
 
 from .dense import kernels_of
 from .estimate import Tilings
@@ -28,6 +28,13 @@ _WEIGHT_ONLY_TEAMS = (
     *((192, 3, False), (224, 4, False), (256, 4, False)),
 )
 """For weight-only formats: the tile's P side, the number of consumer warpgroups, and whether they share K."""
+_REPACKED_TEAMS = (
+    *_WEIGHT_ONLY_TEAMS,
+    (32, 4, True),
+    (128, 2, True),
+    *((tile_p, 4, True) for tile_p in (96, 112, 128)),
+)
+"""Repacked weights cost less to decode, so more padding rows can pay."""
 
 
 @cache
@@ -38,6 +45,7 @@ def layouts(op: Op, shared_bytes: int) -> tuple[list[tuple[Layout, int, int]], T
         if depths := pipeline_depths(layout, shared_bytes):
             large = layout.tile_p >= 128 and layout.tile_q >= 96 and layout.splits == 1
             clusters = [(1, 1), (1, 2), (2, 1)] if large and layout.tile_p == layout.padded_p else [(1, 1)]
+            clusters = [each for each in clusters if each[1] == 1 or not layout.repacked]
             blocks += [(layout._replace(stages=depth), *cluster) for depth in depths for cluster in clusters]
     return blocks, Tilings.of(blocks, DeviceLimits(arch=90, sm_count=1, shared_bytes=shared_bytes, l2_bytes=1))
 
@@ -49,12 +57,12 @@ def pipeline_depths(layout: Layout, shared_bytes: int) -> list[int]:
         spare -= _SHRINK_BLOCK_BYTES
     per_stage = layout.stage_bytes + 16 + layout.stage_scale_bytes
     boxed = layout.splits == layout.k_sharers == 1 and layout.tile_p == layout.padded_p
-    buffers = boxed * layout.consumers * layout.bands * (layout.out_q // STORE_BOX) * _BOX_BYTES
+    buffers = boxed * layout.consumers * layout.out_bands * (layout.out_q // STORE_BOX) * _BOX_BYTES
     reserves = [buffers, min(buffers, layout.consumers * 2 * _BOX_BYTES), 0]
     if layout.tile_q <= 128 and layout.tile_p <= 128:
         reserves.append(shared_bytes // 2 + 1024 + buffers)
     depths = {min(_MOST_STAGES, (spare - reserve) // per_stage) for reserve in reserves}
-    if layout.widening > 1:  # the scales' loads queue behind those that fill a deep pipeline
+    if layout.widening > 1 and not layout.repacked:  # the scales' loads queue behind those that fill a deep pipeline
         depths.add(min(4, max(depths)))
     return [depth for depth in depths if depth >= 3 and not layout._replace(stages=depth).fault(shared_bytes)]
 
@@ -79,11 +87,14 @@ def _plain_shapes(op: Op) -> Iterator[Layout]:
 
 def _weight_only_shapes(op: Op) -> Iterator[Layout]:
     """Yield the layouts for weight-only formats. Decoding costs as much for a padding row, and needs many warps."""
-    for tile_q, (tile_p, consumers, shares_k) in product(_TOKEN_WIDTHS, _WEIGHT_ONLY_TEAMS):
-        for slices, splits in product(_SLICES, _splits(tile_p, tile_q)):
+    repacked = op.weight_format.repacked
+    teams, stage_slices = (_REPACKED_TEAMS, (*_SLICES, 8)) if repacked else (_WEIGHT_ONLY_TEAMS, _SLICES)
+    for tile_q, (tile_p, consumers, shares_k) in product(_TOKEN_WIDTHS, teams):
+        for slices, splits in product(stage_slices, _splits(tile_p, tile_q)):
             layout = Layout(
                 *(tile_p, tile_q, slices, tile_q, 0, consumers, True, False),
-                *(0, splits, False, False, op.widening, shares_k),
+                *(0, splits, False, False, slice_widening(op), shares_k),
+                repacked=repacked,
             )
             if _has_registers(layout) and (tile_q <= 2 * _NARROW or (tile_p == layout.padded_p and not shares_k)):
                 yield layout

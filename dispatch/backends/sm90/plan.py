@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
+from tuning_tables.weight_formats import ATOM_ROWS
 
 from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
@@ -20,6 +21,8 @@ _EVICT_FIRST = 0x12F0000000000000
 _MAX_EXTENT = 2**31 - 2**16
 """The largest dimension. Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
 _DIVISORS = [name for name, field, *_ in Params._fields_ if field is Divisor]
+_UNUSED_MAP = MapShape(8, SLICE_BYTES, SLICE_BYTES, 1, 8, SLICE_BYTES)
+"""Every launch has a tensor map for W, but a repacked weight is loaded without one."""
 
 
 class Plan(NamedTuple):
@@ -52,6 +55,10 @@ def plan(
     box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
     rows_a = box_rows_a if share_a == tile_m else tile_m
     step_n = layout.scale_span or 8
+    # A repacked weight is a run of atoms along N for each slice of K. A tile's part of one run is one bulk copy.
+    atom_bytes = call.problem.weight_format.atom_bytes
+    stride_w_bytes = call.n // ATOM_ROWS * atom_bytes or call.op.weight_bytes(call.stride_w)
+    slice_bytes_w = min(tile_n, call.n) // ATOM_ROWS * atom_bytes or tile_n * SLICE_BYTES
     k_tiles = ceil_div(call.k, tile_k)
     tiles = walk(config, call.m, call.n, resident_clusters)
     if tiles.slots * config.cluster_blocks >= 2**30:
@@ -64,7 +71,7 @@ def plan(
     ranks = range(config.cluster_blocks)
     numbers = tiles._asdict()
     params = params_type(
-        stride_w_bytes=call.op.weight_bytes(call.stride_w),
+        stride_w_bytes=stride_w_bytes,
         stride_d=call.stride_d,
         policy_a=_EVICT_NORMAL,
         policy_w=_EVICT_FIRST if config.evict_weights_first else _EVICT_NORMAL,
@@ -81,8 +88,8 @@ def plan(
         scale_w_k_step=call.scale_strides.w_k,
         stages=layout.stages,
         slice_stride=layout.stage_bytes // layout.slices,
-        q_offset=layout.tile_p * SLICE_BYTES,
-        expected_bytes=(rows_a * layout.widening + tile_n) * SLICE_BYTES * layout.slices,
+        q_offset=layout.q_offset,
+        expected_bytes=(rows_a * layout.widening * SLICE_BYTES + slice_bytes_w) * layout.slices,
         staging_offset=offsets.staging,
         factors_offset=offsets.factors,
         block_scales_offset=offsets.block_scales,
@@ -114,9 +121,10 @@ def _maps(call: Call, width: int, box_rows_a: int, box_rows_w: int) -> tuple[Map
     op = call.op
     size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.output_bytes
     columns_w, stride_w = (op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))
+    map_w = MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w)
     return (
         MapShape(call.m, call.k, call.stride_a, size_a, box_rows_a, SLICE_BYTES // size_a),
-        MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w),
+        _UNUSED_MAP if op.weight_format.repacked else map_w,
         MapShape(call.m, width, call.stride_d, size_d, STORE_BOX, STORE_BOX),
     )
 
@@ -126,7 +134,7 @@ def _check(call: Call) -> None:
     strides = (call.stride_a * size, call.op.weight_bytes(call.stride_w), call.stride_d * 2)
     if any(stride % ALIGNMENT or not 0 < stride < 2**40 for stride in strides):
         raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
-    if groups := call.op.weight_format.groups:
+    if (groups := call.op.weight_format.groups) and not call.op.weight_format.repacked:
         if 128 * groups.bits != 32 * groups.size:
             raise UnsupportedCallError("the kernel reads one 32-bit word of scales for each 128 weights")
         if call.scale_strides.w % 4:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Op, Sm90Config
 from tuning_tables.configs.sm90_layout import Layout
+from tuning_tables.keys import Dims
 from tuning_tables.weight_formats import DType
 
 from ...cuda.cache import digest
@@ -15,6 +16,8 @@ from ...formats import decode_step
 from . import params
 
 _MAIN, _WEIGHT_ONLY, _QUANTIZING = "gemm.cu", "weight_only_mainloop.cuh", "quantizing_epilogue.cuh"
+_ROW_MAJOR, _GATED_BANDS = "row_major_weights.cuh", "gated_bands_epilogue.cuh"
+_REPACKED = ("repacked_weights.cuh", "repacked_loader.cuh")
 _FROM_LAYOUT: tuple[str, ...] = ("bands", "tile_q", "slices", "mma_n", "consumers", "consumer_registers")
 _FROM_LAYOUT += ("k_sharers", "swapped", "ping_pong", "partial_sums", "scale_span", "widening")
 """The fields of `Variant` that are copies of the `Layout`'s."""
@@ -46,19 +49,40 @@ class Variant(NamedTuple):
     gated_tile: bool = False
     gate_activation: int = 0
     quantizes: bool = False
+    atom_bytes: int = 0
+    """The size of a repacked weight's atoms. This and the next two fields are 0 for a weight that is stored in rows."""
+    group_size: int = 0
+    zero_points: bool = False
+    gated_bands: bool = False
+    """As `gated_tile`, for swapped operands."""
 
     @classmethod
     def of(
-        cls, config: Sm90Config, op: Op, half_out: bool, limits: DeviceLimits, early_weights: bool = False
+        cls,
+        config: Sm90Config,
+        op: Op,
+        half_out: bool,
+        limits: DeviceLimits,
+        early_weights: bool = False,
+        dims: Dims = (),
     ) -> "Variant":
         trap_waits = os.environ.get("TUNER_TRAP_WAITS") == "1"
-        return cls._of(config.layout(op), op, half_out, limits.shared_bytes, early_weights, trap_waits)
+        return cls._of(config.layout(op), op, half_out, limits.shared_bytes, early_weights, trap_waits, dims)
 
     @classmethod
     @lru_cache(4096)
     def _of(
-        cls, layout: Layout, op: Op, half_out: bool, shared_bytes: int, early_weights: bool, trap_waits: bool
+        cls,
+        layout: Layout,
+        op: Op,
+        half_out: bool,
+        shared_bytes: int,
+        early_weights: bool,
+        trap_waits: bool,
+        dims: Dims,
     ) -> "Variant":
+        weight_format = op.weight_format.with_dims(dims)
+        groups = weight_format.groups if weight_format.repacked else None
         return cls(
             input=op.weight_format.input,
             decoded_format=op.weight_format.name if op.is_weight_only else "",
@@ -67,6 +91,9 @@ class Variant(NamedTuple):
             store_buffers=layout.store_buffers(shared_bytes),
             trap_waits=trap_waits,
             early_weights=early_weights,
+            atom_bytes=weight_format.atom_bytes,
+            group_size=groups.size if groups else 0,
+            zero_points=bool(groups and groups.zero_point),
             **{name: getattr(layout, name) for name in _FROM_LAYOUT},
         )
 
@@ -75,7 +102,8 @@ class Variant(NamedTuple):
 def program(variant: Variant) -> Program:
     """Return a variant's source, headers and macros. It has only the headers that the variant uses."""
     weight_only = bool(variant.decoded_format)
-    used = {_MAIN: False, _WEIGHT_ONLY: weight_only, _QUANTIZING: variant.quantizes}
+    used = {_MAIN: False, _WEIGHT_ONLY: weight_only, _QUANTIZING: variant.quantizes, _GATED_BANDS: variant.gated_bands}
+    used |= {_ROW_MAJOR: weight_only and not variant.atom_bytes, **dict.fromkeys(_REPACKED, bool(variant.atom_bytes))}
     headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
     fields = params.QUANTIZING_HEADER if variant.quantizes else params.params_header()
     headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
@@ -83,7 +111,7 @@ def program(variant: Variant) -> Program:
     if weight_only:
         headers["decode.cuh"] = decode_step(variant.decoded_format)
     macros |= {"WEIGHT_ONLY": weight_only, "FP16": variant.half_out, "FP8": variant.input is DType.E4M3}
-    entry = "gemm_dispatch_sm90_gated_gemm" if variant.gated_tile else "gemm_dispatch_sm90_gemm"
+    entry = "gemm_dispatch_sm90_gated_gemm" if variant.gated_tile or variant.gated_bands else "gemm_dispatch_sm90_gemm"
     return Program(sources()[_MAIN], entry, "sm_90a", macros, headers)
 
 

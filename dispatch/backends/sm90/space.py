@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tuning_tables import DeviceLimits, Op, Problem, RasterOrder, Schedule, Sm90Config
-from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout
+from tuning_tables.configs.sm90 import size_multiples
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, Layout, slice_elements
 from tuning_tables.keys import is_chained
 from tuning_tables.ops import rowwise_op
 
@@ -35,7 +36,8 @@ _LISTING = threading.Lock()
 def candidates(problem: Problem, limits: DeviceLimits, size: int) -> Sequence[Candidate]:
     """Return up to `size` configs worth trying for a problem, best estimate first."""
     op, _, n, k = problem
-    aligned = not n % 8 and not k % (128 if op.is_weight_only else 16 // op.element_bytes)
+    n_multiple, k_multiple = size_multiples(op)
+    aligned = not n % n_multiple and not k % k_multiple
     if op not in Sm90Config.ops or limits.arch != 90 or not aligned or not kernels_of(op.family).can_run(problem):
         return ()
     return _candidates(problem._replace(op=Op.BF16 if op is Op.FP16 else rowwise_op(op)), limits, size)
@@ -90,7 +92,7 @@ def _promising(problem: Problem, limits: DeviceLimits, size: int) -> list[tuple[
         blocks, t = layouts(op, limits.shared_bytes)
     # A tile that is mostly padding has a smaller equivalent, and a split needs K tiles to share out.
     sensible = (t.tile_m * t.cluster_m < 2 * m + 64) & (t.tile_n * t.cluster_n < 2 * n + 64)
-    sensible &= (t.splits == 1) | (2 * t.splits * t.slices * SLICE_BYTES <= op.weight_bytes(k))
+    sensible &= (t.splits == 1) | (2 * t.splits * t.slices * slice_elements(op) <= k)
     times = np.where(sensible, estimate_us(t, problem, limits), np.inf)
     taken: Counter[tuple[object, ...]] = Counter()
     scored = []
@@ -116,7 +118,7 @@ def _configs(
     group = ceil_div(2048, tile_m)
     fixed: dict[str, Any] = {
         "mma_shape": (64, layout.mma_n, 32 // op.element_bytes),
-        "block_tile_shape": (tile_m, tile_n, layout.slices * SLICE_BYTES * op.widening // op.element_bytes),
+        "block_tile_shape": (tile_m, tile_n, layout.slices * slice_elements(op)),
         "num_pipeline_stages": layout.stages,
         "cluster_shape": (cluster_n, cluster_m, 1),
         "num_consumer": layout.consumers,

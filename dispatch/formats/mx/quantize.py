@@ -11,7 +11,8 @@ from tuning_tables import InputError, Op, parse_op
 from tuning_tables.weight_formats import MX_BLOCK
 
 from ...tensors.observers import may_convert
-from .kernel import dequantizer
+from ..dequantizing import dequantizer
+from .kernel import program
 
 OPS_BY_DTYPE = {torch.float8_e4m3fn: Op.MXFP8, torch.uint8: Op.MXFP4, torch.float4_e2m1fn_x2: Op.MXFP4}
 _SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -42,9 +43,9 @@ def dequantize(elements: Tensor, scales: Tensor, dtype: torch.dtype = torch.bflo
     half = dtype in (torch.bfloat16, torch.float16)
     if may_convert(elements) and may_convert(scales) and plain and n * k and half and not elements.data_ptr() % 4:
         index = elements.get_device()
-        if launch := dequantizer(op, dtype == torch.float16, index, n * k):
+        if launch := dequantizer(program, op, dtype == torch.float16, index, 3, n * k // 8):
             out = torch.empty((n, k), dtype=dtype, device=elements.device)
-            launch(elements.data_ptr(), out.data_ptr(), scales.data_ptr(), torch._C._cuda_getCurrentRawStream(index))
+            launch(torch._C._cuda_getCurrentRawStream(index), elements.data_ptr(), out.data_ptr(), scales.data_ptr())
             return out
     return dequantize_reference(elements, scales, dtype)
 

@@ -63,17 +63,20 @@ def base_gemm(
     return scaled.scaled_gemm((a, b, scale_a, scale_b), bias, dtype, fast, dependent, constant)
 
 
-def base_request(operands: GemmOperands, fast: bool, fused_op: Callable[[Op], Op | None]) -> Request | None:
+def gemm_request(operands: GemmOperands, fast: bool) -> Request | None:
+    """Return the lookup request for the base GEMM alone."""
+    a, b, scale_a, scale_b, _ = operands
+    if scale_a is None or scale_b is None:
+        return half.request_of(a, b, True)
+    return scaled.request_of((a, b, scale_a, scale_b), fast)
+
+
+def fused_request(base: Request | None, fused_op: Callable[[Op], Op | None]) -> Request | None:
     """Return the lookup request for the fused call. `fused_op` maps the base GEMM's op to the fused op.
 
     None means that only the base GEMM is counted: there is no fused op, or batch invariance must keep that GEMM's order
     of summation.
     """
-    a, b, scale_a, scale_b, _ = operands
-    if scale_a is None or scale_b is None:
-        base = half.request_of(a, b, True)
-    else:
-        base = scaled.request_of((a, b, scale_a, scale_b), fast)
     if not base or not isinstance(base.weight.op, Op) or state.current().settings.batch_invariant:
         return None
     op = fused_op(base.weight.op)

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from tuning_tables import Op, Problem
-from tuning_tables.ops import gated_op, shape_fault
+from tuning_tables import Problem
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import Activation, parse_activation
@@ -16,15 +15,18 @@ from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.families.gated import GatedArgs
 from ...backends.quantization import UNQUANTIZED, Quantization, ScaleMode
 from ...errors import InputError
+from ...formats.int4.packing import Int4Weight
 from ...runtime import state
 from ...runtime.launch import UNCOUNTED, Handler
-from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.selection import Selector, add_selector
 from ...runtime.target import Target
 from ...tensors.layouts import FP8, UNREADABLE, signature
 from ...tensors.observers import needs_grad
-from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
+from ..dense.base_gemm import GemmOperands, base_gemm, base_target, gemm_request, may_be_opaque, operands_of
 from ..elementwise import StepOperands, elementwise, elementwise_fallback, empty_results, result_layouts
 from ..library import TORCH_OPS, define
+from .int4 import gated_int4_linear
+from .request import gated_request
 
 _QUANTIZATIONS = {None: UNQUANTIZED, "row": Quantization(ScaleMode.TOKEN), "block": Quantization(ScaleMode.GROUP)}
 
@@ -54,7 +56,7 @@ class _Keywords(TypedDict, total=False):
 
 @overload
 def gated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = ..., *, quantize: None = ..., **kw: Unpack[_Keywords]
+    x: Tensor, weight: Tensor | Int4Weight, bias: Tensor | None = ..., *, quantize: None = ..., **kw: Unpack[_Keywords]
 ) -> Tensor: ...
 
 
@@ -66,7 +68,7 @@ def gated_linear(
 
 def gated_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | Int4Weight,
     bias: Tensor | None = None,
     *,
     activation: str = "silu",
@@ -80,8 +82,13 @@ def gated_linear(
 
     With e4m3 operands, `x` is a matrix and both scales are needed; `weight_scale` is laid out as the weight is. With
     `quantize`, the result is e4m3 and comes with its scales: one for each token, or for each 128 values.
+    An `Int4Weight` takes only `bias` and `activation`.
     """
     gating, dtype = parse_activation(activation), out_dtype or (torch.bfloat16 if x.dtype == FP8 else x.dtype)
+    if isinstance(weight, Int4Weight):
+        if x_scale is not None or weight_scale is not None or quantize is not None or dtype != x.dtype:
+            raise InputError("an int4 weight goes with no x_scale, weight_scale, out_dtype or quantize")
+        return gated_int4_linear(x, weight, bias, gating)
     _check(x, weight, x_scale, weight_scale, dtype, quantize)
     operands = operands_of(x.reshape(-1, x.shape[-1]), weight, x_scale, weight_scale, bias)
     if not is_dynamo_compiling():
@@ -105,7 +112,7 @@ def select_gated(operands: GemmOperands, options: GatedOptions, scale: Tensor | 
         selector: Selector | None = state.SELECTORS.get(key := (layout, options))
     except UNREADABLE:
         return UNCOUNTED
-    selector = selector or add_selector(key, _request(operands, options), options.constant)
+    selector = selector or add_selector(key, gated_request(gemm_request(operands, options.fast)), options.constant)
     if selector.fallback or _is_any_autocast_enabled():
         return selector.fallback or selector.missed("autocast is on")
     return selector.handlers.get(()) or selector.add((), _target(selector.problem, operands, options, scale))
@@ -136,12 +143,6 @@ def _check(
         raise InputError(f"with scales x must be a matrix, not {tuple(x.shape)}")
     if quantize == "block" and weight.shape[0] % (2 * SCALE_BLOCK):
         raise InputError(f"quantize='block' needs N to be a multiple of {2 * SCALE_BLOCK}, not {weight.shape[0]}")
-
-
-def _request(operands: GemmOperands, options: GatedOptions) -> Request | None:
-    if not (request := base_request(operands, options.fast, gated_op)):
-        return None
-    return request._replace(flaw=request.flaw or shape_fault(Op(request.weight.op), *request.weight.shape))
 
 
 def _target(problem: Problem, operands: GemmOperands, options: GatedOptions, scale: Tensor | None) -> Target | str:

@@ -19,7 +19,15 @@ from ...runtime.selection import Request, Selector, add_selector
 from ...runtime.target import KernelOperands, Target, input_names
 from ...tensors.layouts import FP8, UNREADABLE, row_stride, signature
 from ...tensors.observers import PLAIN_TYPES
-from ..dense.base_gemm import GemmOperands, base_gemm, base_request, base_target, may_be_opaque, operands_of
+from ..dense.base_gemm import (
+    GemmOperands,
+    base_gemm,
+    base_target,
+    fused_request,
+    gemm_request,
+    may_be_opaque,
+    operands_of,
+)
 from ..library import TORCH_OPS, define
 from .fallback import LoraInputs, add_adapters
 from .stacks import read_stacks
@@ -142,7 +150,7 @@ def _check_adapters(
 
 def _request(operands: GemmOperands, lora: LoraInputs, fast: bool, loras: int | None) -> Request | None:
     slots, rank, _ = lora.a[0].shape
-    if not slots * rank or not (request := base_request(operands, fast, lora_op)):
+    if not slots * rank or not (request := fused_request(gemm_request(operands, fast), lora_op)):
         return None
     weight, adapters = request.weight, Adapters(loras or slots, rank, len(lora.a))
     uneven = "a slice's width is not a multiple of 8" if any(each.shape[1] % 8 for each in lora.b) else None

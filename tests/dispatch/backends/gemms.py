@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from dispatch import mx
+from dispatch import int4, mx
 from dispatch.backends import Call, get_backend
 from dispatch.errors import BuildError
 from tuning_tables import Op, Problem
@@ -21,9 +21,9 @@ GUARD = 256
 """Elements of NaN on each side of every tensor."""
 
 
-def make_call(op, m, n, k, *, pad=0, half_out=False, bias=False, scale_strides=None, **changes):
+def make_call(op, m, n, k, *, pad=0, half_out=False, bias=False, scale_strides=None, dims=(), **changes):
     """A dense call, with `pad` more elements in each row's stride and some scale strides or other fields changed."""
-    call = Call.contiguous(Problem(Op(op), m, n, k), half_out=half_out, bias=bias)
+    call = Call.contiguous(Problem(Op(op), m, n, k, dims), half_out=half_out, bias=bias)
     changes["scale_strides"] = call.scale_strides._replace(**scale_strides or {})
     return call._replace(**{"stride_a": k + pad, "stride_w": k + 2 * pad, "stride_d": n + pad} | changes)
 
@@ -78,12 +78,20 @@ class Gemm:
             self.plain_w = mx.dequantize_reference(elements, exponents)
             self.w = padded(elements.view(torch.uint8), call.op.weight_bytes(call.stride_w)).view(elements.dtype)
             self.scale_w = padded(exponents, call.scale_strides.w)
+        if call.op.weight_format.repacked:
+            groups = call.problem.weight_format.groups
+            plain = (normal(call.n, call.k) + normal(call.n, 1)) * (normal(call.n, 1) / 2).exp()
+            weight = int4.quantize(plain, groups.size, zero_points=bool(groups.zero_point), dtype=out_type)
+            self.w, self.plain_w = weight.packed, int4.dequantize_reference(weight)
         self.bias = vector(normal(call.n) * math.sqrt(call.k) / 2, out_type) if call.bias else None
 
     @property
+    def tensors(self):
+        return {name: getattr(self, name) for name in ("a", "w", "d", "scale_a", "scale_w", "bias")}
+
+    @property
     def addresses(self):
-        tensors = {name: getattr(self, name) for name in ("a", "w", "d", "scale_a", "scale_w", "bias")}
-        return {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+        return {name: tensor.data_ptr() for name, tensor in self.tensors.items() if tensor is not None}
 
     def clear(self):
         self._d_buffer.fill_(math.nan)
@@ -96,7 +104,7 @@ class Gemm:
 
     def reference(self):
         """The float64 result, and the size that each of its sums has when nothing cancels by chance."""
-        a, w = self.a.double(), (self.plain_w if self.call.op.is_mx else self.w).double()
+        a, w = self.a.double(), (self.plain_w if self.call.op.is_weight_only else self.w).double()
         if self.call.op is Op.FP8_BLOCK:
             n, k = w.shape
             a = a * self.scale_a.repeat_interleave(128, 1)[:, :k]

@@ -59,12 +59,12 @@ def test_a_space_is_legal_distinct_ordered_and_storable(name, limits, op):
         (5000, 28672, 4096),
         (256, 256, 524288),
         (32768, 32768, 128),
-        (3, 8, 128),
+        (3, 16 if op.weight_format.repacked else 8, 128),
     ]:
         problem = Problem(op, *size)
         space = backend.space(problem, limits)
         configs = [candidate.config for candidate in space]
-        assert bool(space) == (name == "sm90" or not op.is_mx), problem
+        assert bool(space) == (name == "sm90" or not op.is_weight_only), problem
         assert len(set(configs)) == len(configs)
         assert [config.illegal_reason(op, limits, *size[1:]) for config in configs] == [None] * len(configs)
         assert [each.estimate_us for each in space] == sorted(each.estimate_us for each in space)
@@ -127,8 +127,9 @@ def test_gemms_are_right(subject, op):
     backend, limits = subject
     ran = 0
     for at, (m, n, k) in enumerate(SIZES):
+        n -= n % 16 * op.weight_format.repacked
         call = make_call(
-            op, m, n, k - k % 128 * op.is_mx, pad=16 * (at % 2), half_out=at == 2 and op.is_fp8, bias=at > 0
+            op, m, n, k - k % 128 * op.is_weight_only, pad=16 * (at % 2), half_out=at == 2 and op.is_fp8, bias=at > 0
         )
         gemm = Gemm(call, vector_offset=int(at == 3 and op is not Op.FP8_BLOCK))
         for config, launch in launches(backend, limits, call, 1):
@@ -137,7 +138,7 @@ def test_gemms_are_right(subject, op):
             assert torch.equal(gemm.run(launch), first)
             ran += 1
     if not ran:
-        assert op.is_mx or op is Op.FP8_BLOCK or (op.is_rowwise and backend.space_needs_gpu())
+        assert op.is_weight_only or op is Op.FP8_BLOCK or (op.is_rowwise and backend.space_needs_gpu())
         pytest.skip("this backend has no kernel for the op")
 
 

@@ -40,4 +40,7 @@ def test_the_tuned_kernels_are_named_for_the_project_and_their_job(op, dims, lim
 
 def test_so_are_the_untuned_kernels():
     programs = [*quantizer_programs(Op.FP8_ROW, False, 90), *fallback_kernels(Op.MXFP4, 90)]
-    assert {each.entry for each in programs} == {"gemm_dispatch_elementwise", "gemm_dispatch_mx_dequantize"}
+    programs += fallback_kernels(Op.INT4_FP16, 90)
+    assert {each.entry for each in programs} == {
+        f"gemm_dispatch_{name}" for name in ("elementwise", "mx_dequantize", "int4_dequantize")
+    }

@@ -40,11 +40,17 @@ inline void __threadfence() {}
 inline void __syncthreads() { emulator::sync(0, blockDim.x); }
 inline void __syncwarp() { emulator::exchange(0, 0); }
 inline u32 __ballot_sync(u32, bool own) { u32 bits; return emulator::exchange(own, 0, &bits), bits; }
+inline bool __any_sync(u32 mask, bool own) { return __ballot_sync(mask, own); }
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+  u32 out = 0;
+  for (u32 at = 0; at < 4; ++at) out |= ((u64(high) << 32 | low) >> (selectors >> 4 * at & 7) * 8 & 255) << 8 * at;
+  return out;
+}
 
-template <typename T> T __shfl_sync(u32, T value, u32 source) {
+template <typename T> T __shfl_sync(u32, T value, u32 source, u32 width = 32) {
   u64 bits = 0;
   __builtin_memcpy(&bits, &value, sizeof value);
-  bits = emulator::exchange(bits, source % 32);
+  bits = emulator::exchange(bits, threadIdx.x % 32 / width * width + source % width);
   return __builtin_memcpy(&value, &bits, sizeof value), value;
 }
 template <typename T> T __shfl_xor_sync(u32 mask, T value, u32 by) { return __shfl_sync(mask, value, threadIdx.x ^ by); }
@@ -69,6 +75,12 @@ template <typename... T> void from_global(u64 at, T&... out) {
 }
 
 inline void mov_u32(u32& out, u32 value) { out = value; }
+inline void mov_b32(u16& low, u16& high, u32 pair) { low = pair, high = pair >> 16; }
+inline void mov_b32(u32& pair, u16 low, u16 high) { pair = u32(high) << 16 | low; }
+inline void lop3_b32(u32& out, u32 a, u32 b, u32 c, u32 table) {
+  out = 0;
+  for (u32 at = 0; at < 8; ++at) out |= table >> at & 1 ? (at & 4 ? a : ~a) & (at & 2 ? b : ~b) & (at & 1 ? c : ~c) : 0;
+}
 inline void selp_u32(u32& out, u32 a, u32 b, bool first) { out = first ? a : b; }
 inline void setp_ne_b32(bool& out, u32 a, u32 b) { out = a != b; }
 inline void elect_sync(bool& out, u32) { __syncwarp(), out = threadIdx.x % 32 == 0; }
@@ -84,6 +96,7 @@ IN_CLUSTERS(cp_async_bulk_tensor_2d_shared_cluster_global_mbarrier_complete_tx_b
 
 inline void ld_shared_u8(u32& out, u32 at) { out = 0, read_shared(&out, at, 1); }
 inline void ld_shared_u16(u32& out, u32 at) { out = 0, read_shared(&out, at, 2); }
+inline void ld_shared_u32(u32& out, u32 at) { from_shared(at, out); }
 inline void ld_shared_f32(float& out, u32 at) { from_shared(at, out); }
 inline void ld_shared_v2_f32(float& a, float& b, u32 at) { from_shared(at, a, b); }
 inline void ld_shared_v4_f32(float& a, float& b, float& c, float& d, u32 at) { from_shared(at, a, b, c, d); }
@@ -146,9 +159,12 @@ inline void mbarrier_test_wait_parity_shared_cta_b64(bool& out, u32 at, u32 pari
 inline void cp_async_ca_shared_global(u32 to, u64 from, u32 bytes) { copy_async(to, from, bytes, bytes); }
 inline void cp_async_cg_shared_global(u32 to, u64 from, u32 bytes, u32 read) { copy_async(to, from, bytes, read); }
 inline void cp_async_mbarrier_arrive_noinc_shared_cta_b64(u32 at) { arrive_after_copies(at); }
+inline void cp_async_bulk_prefetch_L2_global_L2_cache_hint(u64 at, u32 bytes, u64) { check_prefetch(at, bytes); }
 inline void cp_async_wait_all() { wait_for_copies(); }
 inline void cp_async_bulk_wait_group_read(int) { wait_for_copies(); }
 inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(auto... all) { load_bulk(all...); }
+inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes_L2_cache_hint(
+    u32 to, u64 from, u32 bytes, u32 barrier, u64) { load_bulk(to, from, bytes, barrier); }
 inline void cp_async_bulk_global_shared_cta_bulk_group(auto... all) { store_bulk(all...); }
 inline void cp_async_bulk_tensor_2d_global_shared_cta_bulk_group(auto... all) { store_box(all...); }
 inline void cp_async_bulk_tensor_2d_shared_cluster_global_mbarrier_complete_tx_bytes_L2_cache_hint(
@@ -157,6 +173,13 @@ inline void cp_async_bulk_tensor_2d_shared_cluster_global_mbarrier_complete_tx_b
 inline void wgmma_commit_group_sync_aligned() { wgmma_commit(); }
 inline void wgmma_wait_group_sync_aligned(int pending) { wgmma_wait(pending), __syncwarp(); }
 
+inline void fma_rn_f16x2(u32& out, u32 a, u32 b, u32 c) { out = multiply_add_pairs(f16, a, b, c); }
+inline void fma_rn_bf16x2(u32& out, u32 a, u32 b, u32 c) { out = multiply_add_pairs(bf16, a, b, c); }
+inline void mul_rn_f16x2(u32& out, u32 a, u32 b) { fma_rn_f16x2(out, a, b, 0x80008000); }
+inline void mul_rn_bf16x2(u32& out, u32 a, u32 b) { fma_rn_bf16x2(out, a, b, 0x80008000); }
+inline void cvt_rn_f16x2_e4m3x2(u32& out, u16 pair) {
+  out = narrow(f16, emulator::widen(e4m3, pair >> 8)) << 16 | narrow(f16, emulator::widen(e4m3, pair & 255));
+}
 inline void cvt_f32_f16(float& out, u16 bits) { out = emulator::widen(f16, bits); }
 inline void cvt_rn_f16x2_f32(u32& out, float high, float low) { out = narrow(f16, high) << 16 | narrow(f16, low); }
 inline void cvt_rn_bf16x2_f32(u32& out, float high, float low) { out = narrow(bf16, high) << 16 | narrow(bf16, low); }

@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -273,6 +274,11 @@ void store_bulk(u64 to, u32 from, u32 bytes) {
   later([=] { memcpy(in_global(to, bytes, 16), in_shared(from, bytes, 16), bytes); });
 }
 
+void check_prefetch(u64 from, u32 bytes) {
+  if (bytes % 16) fail("a bulk prefetch is not a multiple of 16 bytes");
+  in_global(from, bytes, 16);
+}
+
 void load_box(u32 to, u64 address, int column, int row, u32 at) {
   const Map map = *reinterpret_cast<Map*>(address);
   memset(in_shared(to, 128 * map.box_rows, 128), RUBBISH, 128 * map.box_rows);
@@ -294,29 +300,53 @@ void store_box(u64 address, int column, int row, u32 from) {
 
 void wait_for_copies() { wait([thread = self] { return !thread->copying; }); }
 
+using Rows = float[2][32];  // the two rows of wgmma's P operand that a thread's accumulators need
+
+static void load_row(Type type, u64 descriptor, u32 row, float* values) {
+  if (descriptor >> 14 != u64(0x40000040) << 18) fail("a descriptor is not of the 128-byte swizzle");
+  const u32 size = type == e4m3 ? 1 : 2;
+  for (u32 half = 0; half < 2; ++half) {
+    const auto* bytes = (unsigned char*)in_shared(swizzled(descriptor % 16384 * 16 + 128 * row + 16 * half), 16, 16);
+    for (u32 at = 0; at < 16; at += size) *values++ = widen(type, size == 1 ? bytes[at] : *(u16*)(bytes + at));
+  }
+}
+
 // Some warps read their operands when they issue a wgmma, and the others only when they wait for it.
-void wgmma(int n, Type type, float* sums, u64 p, u64 q, bool accumulate) {
-  if (p >> 14 != u64(0x40000040) << 18 || q >> 14 != p >> 14) fail("a descriptor is not of the 128-byte swizzle");
-  const u32 thread = self->place.thread.x % 128, size = type == e4m3 ? 1 : 2;
-  const auto load = [=](u64 descriptor, u32 row, float* values) {
-    for (u32 half = 0; half < 2; ++half) {
-      const auto* bytes = (unsigned char*)in_shared(swizzled(descriptor % 16384 * 16 + 128 * row + 16 * half), 16, 16);
-      for (u32 at = 0; at < 16; at += size) *values++ = widen(type, size == 1 ? bytes[at] : *(u16*)(bytes + at));
-    }
-  };
+static void issue_wgmma(int n, Type type, float* sums, auto load_p, u64 q, bool accumulate) {
+  const u32 thread = self->place.thread.x;
   const Action multiply = [=] {
-    float left[2][32], right[32];
-    for (u32 h = 0; h < 2; ++h) load(p, thread / 32 * 16 + 8 * h + thread % 32 / 4, left[h]);
+    Rows left;
+    float right[32];
+    load_p(left);
     for (int column = 0; column < n / 4; ++column) {
-      load(q, column / 2 * 8 + thread % 4 * 2 + column % 2, right);
+      load_row(type, q, column / 2 * 8 + thread % 4 * 2 + column % 2, right);
       for (u32 h = 0; h < 2; ++h) {
         float dot = 0, &sum = sums[column / 2 * 4 + 2 * h + column % 2];
-        for (u32 k = 0; k < 32 / size; ++k) dot += left[h][k] * right[k];
+        for (u32 k = 0; k < (type == e4m3 ? 32 : 16); ++k) dot += left[h][k] * right[k];
         sum = accumulate ? sum + dot : dot;
       }
     }
   };
   self->warp->multiplies_early ? multiply() : self->wgmmas.push_back(multiply);
+}
+
+void wgmma(int n, Type type, float* sums, u64 p, u64 q, bool accumulate) {
+  const u32 row = self->place.thread.x % 128 / 32 * 16 + self->place.thread.x % 32 / 4;
+  issue_wgmma(n, type, sums, [=](Rows& left) { load_row(type, p, row, left[0]), load_row(type, p, row + 8, left[1]); }, q, accumulate);
+}
+
+// Lane 4 * row + t holds elements 2 * t and 2 * t + 1 of a row in p[0], and the two that are 8 further on in p[2].
+// p[1] and p[3] are the same for the row 8 below.
+void wgmma(int n, Type type, float* sums, const u32* p, u64 q, bool accumulate) {
+  const std::array issued{p[0], p[1], p[2], p[3]};
+  u64 quad[2][4];
+  for (u32 h = 0; h < 2; ++h) gather(u64(p[2 + h]) << 32 | p[h], self->place.thread.x % 32 / 4 * 4, 4, quad[h]);
+  const auto load_p = [=](Rows& left) {
+    if (!std::equal(issued.begin(), issued.end(), p)) fail("a running wgmma's registers were overwritten");
+    for (u32 h = 0; h < 2; ++h)
+      for (u32 k = 0; k < 16; ++k) left[h][k] = widen(type, u16(quad[h][k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16)));
+  };
+  issue_wgmma(n, type, sums, load_p, q, accumulate);
 }
 
 void wgmma_commit() { self->wgmma_groups.push_back(std::exchange(self->wgmmas, {})); }
@@ -345,6 +375,18 @@ u32 narrow(Type type, float value) {
   const float size = std::min(std::fabs(value), 448.f);
   const int exponent = std::ilogb(std::max(size, 1.f / 64));
   return bits >> 31 << 7 | (8 * (exponent + 6) + int(std::nearbyint(std::ldexp(size, 3 - exponent))));
+}
+
+// Each half is rounded once: first to odd in fp32, which cannot change the rounding to 16 bits that follows.
+u32 multiply_add_pairs(Type type, u32 a, u32 b, u32 c) {
+  u32 pair = 0;
+  for (u32 shift : {0, 16}) {
+    const double exact = double(widen(type, u16(a >> shift))) * widen(type, u16(b >> shift)) + widen(type, u16(c >> shift));
+    u32 bits = std::bit_cast<u32>(float(exact));
+    if (float(exact) != exact && !std::isnan(exact)) bits = bits - (std::fabs(float(exact)) > std::fabs(exact)) | 1;
+    pair |= narrow(type, std::bit_cast<float>(bits)) << shift;
+  }
+  return pair;
 }
 
 // ---- For `GPU.py`, and for the compiler, which calls the last of these at each access through a pointer.

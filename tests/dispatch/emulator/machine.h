@@ -35,14 +35,17 @@ void copy_async(u32 to, u64 from, u32 bytes, u32 read);
 void arrive_after_copies(u32 barrier);
 void load_bulk(u32 to, u64 from, u32 bytes, u32 barrier);
 void store_bulk(u64 to, u32 from, u32 bytes);
+void check_prefetch(u64 from, u32 bytes);
 void load_box(u32 to, u64 map, int column, int row, u32 barrier);
 void store_box(u64 map, int column, int row, u32 from);
 void wait_for_copies();
 
 void wgmma(int n, Type type, float* sums, u64 p, u64 q, bool accumulate);
+void wgmma(int n, Type type, float* sums, const u32* p, u64 q, bool accumulate);
 void wgmma_commit();
 void wgmma_wait(int pending);
 
+u32 multiply_add_pairs(Type type, u32 a, u32 b, u32 c);
 float widen(Type type, u32 bits);
 u32 narrow(Type type, float value);
 }  // namespace emulator

@@ -46,15 +46,14 @@ def _instruction(line, operands):
         return f"{label} if ({guarded[1]}) {{{_instruction(guarded[2], operands)}}}"
     opcode, _, rest = line.partition(" ")
     arguments = [re.sub(r"%(\d+)", lambda at: operands[int(at[1])], each.strip()) for each in rest.split(",")]
-    if "prefetch" in opcode:
+    if "prefetch" in opcode and "bulk.prefetch.L2" not in opcode:
         return ""
     if opcode == ".reg":
         return f"bool {rest.split()[1]};"
     if opcode == "bra" or opcode.startswith("@"):
         return f"{label} if ({opcode[1:] if opcode != 'bra' else 1}) goto {rest.split()[-1]};"
     if shape := re.fullmatch(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k\d+\.f32\.(\w+)\.\2", opcode):
-        p, q, keep = arguments[int(shape[1]) // 2 :][:3]
-        if keep != "keep":
-            return 'emulator::fail("a wgmma operand in registers is not emulated");'
+        p, *more_registers, q = arguments[int(shape[1]) // 2 : arguments.index("keep")]
+        p = "&" + p.removeprefix("(u32)") if more_registers else p
         return f"ptx::wgmma({shape[1]}, emulator::{shape[2]}, &{arguments[0]}, {p}, {q}, keep);"
     return f"{label} ptx::{re.sub(r'[.:]+', '_', opcode)}({', '.join(arguments)});" if opcode else f"{label};"

@@ -39,9 +39,8 @@ def test_a_weight_survives_quantising_and_has_the_size_that_the_tables_count(op)
     weight = weight_format.quantize_weight(original)
     allowed = {16: 0.004, 8: 0.04, 4: 0.13}[op.weight_format.weight.bits]
     assert relative_error(weight_format.weight_reference(weight), original.double()) < allowed
-    assert weight.values.nbytes + (weight.scales.nbytes if op.is_weight_only else 0) == op.weight_format.stored_bytes(
-        N * K
-    )
+    counted = weight if op.is_weight_only else [weight.values]
+    assert sum(each.nbytes for each in counted if each is not None) == op.weight_format.stored_bytes(N * K)
 
 
 @each_format

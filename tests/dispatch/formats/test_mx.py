@@ -5,6 +5,7 @@ import torch
 
 import dispatch
 from dispatch import mx
+from dispatch.formats.dequantizing import dequantizer
 from dispatch.formats.mx import kernel
 from tuning_tables import InputError, Op
 
@@ -70,11 +71,9 @@ def test_the_dequantise_kernel_compiles_without_spills(form):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("form", ELEMENTS)
-def test_the_dequantise_kernel_gives_the_references_bits(hopper, form, dtype):
+def test_the_dequantise_kernel_gives_the_references_bits(hopper, fresh_dequantizers, form, dtype):
     elements, scales = mx.quantize(torch.randn(5, 544, device=hopper.device), form)
     out = torch.empty(5, 544, dtype=dtype, device=hopper.device)
-    kernel._function.cache_clear()
-    launch = kernel.dequantizer.__wrapped__(Op(form), dtype == torch.float16, 0, out.numel())
-    kernel._function.cache_clear()
-    hopper.run(lambda stream, **at: launch(*at.values(), stream), elements=elements, out=out, scales=scales)
+    launch = dequantizer(kernel.program, Op(form), dtype == torch.float16, 0, 3, out.numel() // 8)
+    hopper.run(lambda stream, **at: launch(stream, *at.values()), elements=elements, out=out, scales=scales)
     assert torch.equal(out, mx.dequantize_reference(elements, scales, dtype))

@@ -17,7 +17,7 @@ def quantised(model):
     return {name for name, layer in model.named_modules() if isinstance(layer, Fp8Linear)}
 
 
-@pytest.mark.parametrize("form", ["fp8", "fp8_block", "mxfp8", "mxfp4"])
+@pytest.mark.parametrize("form", ["fp8", "fp8_block", "mxfp8", "mxfp4", "int4"])
 @pytest.mark.parametrize("part", ["", "model.layers"])
 def test_a_saved_model_loads_again_without_us(tmp_path, form, part):
     model = build()

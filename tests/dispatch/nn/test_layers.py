@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import prune
 
 import dispatch
-from dispatch.nn import Fp8Linear, Linear, MxLinear
+from dispatch.nn import Fp8Linear, Int4Linear, Linear, MxLinear
 from dispatch.tensors.observers import may_convert
 from tuner.workloads import from_file
 from tuning_tables import InputError
@@ -61,6 +61,7 @@ def test_patch_keeps_results_keys_ties_and_hooks():
         ("fp8_block", Fp8Linear, 0.1),
         ("mxfp8", MxLinear, 0.1),
         ("mxfp4", MxLinear, 0.3),
+        ("int4", Int4Linear, 0.3),
     ],
 )
 def test_patch_quantises_all_but_the_head_and_the_result_can_be_saved(form, kind, allowed):
@@ -87,8 +88,8 @@ def test_patch_leaves_alone_what_it_cannot_know():
     report = dispatch.patch(model, quantize="fp8")
     assert not any(isinstance(layer, Fp8Linear) for layer in model.modules())
     assert len(report.untouched) == 6
-    with pytest.raises(InputError, match="int4"):
-        dispatch.patch(model, quantize="int4")
+    with pytest.raises(InputError, match="int3"):
+        dispatch.patch(model, quantize="int3")
 
 
 @pytest.mark.parametrize("form", ["fp8", "mxfp4"])
@@ -109,7 +110,7 @@ def test_an_mx_checkpoint_in_another_format_is_refused():
             layer.load_state_dict(layer.state_dict() | {name: torch.ones(shape).to(torch.float8_e5m2)})
 
 
-@pytest.mark.parametrize("form", [None, "fp8", "mxfp4"])
+@pytest.mark.parametrize("form", [None, "fp8", "mxfp4", "int4"])
 def test_a_patched_model_can_be_exported_and_traced(form):
     model, x = (
         torch.nn.Sequential(torch.nn.Linear(32, 16)).bfloat16().requires_grad_(False),

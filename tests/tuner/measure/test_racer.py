@@ -66,7 +66,8 @@ def test_the_reference_agrees_with_torchs_call(op):
     reference = math.prod(case.final_scales(), start=case.accumulator)
     assert bool(case.final_scales()) == (op.is_fp8 and op is not Op.FP8_BLOCK)
     assert (case.torch_call(case.weights[1], case.d) - reference).norm() < 0.004 * reference.norm()
-    cold = [*case.weights, *(case.group_scales[each] for each in case.weights if op.is_weight_only)]
+    scales_apart = op.is_weight_only and not op.weight_format.repacked
+    cold = [*case.weights, *(case.group_scales[each] for each in case.weights if scales_apart)]
     assert len({each.data_ptr() for each in cold}) == len(cold)
     assert sum(each.nbytes for each in cold) >= 5.2 * (1 << 18)
 
@@ -81,7 +82,8 @@ def test_a_dense_kernel_races_and_its_public_call_is_benchmarked(racer, monkeypa
     dispatch.reload()
     (result,) = bench_case(racer, problem)
     assert (result.choice, result.fault) == (config.summary(), None)
-    assert ("bf16" in result.ratios, "control" in result.ratios) == (op.is_weight_only, True)
+    half = "fp16" if op is Op.INT4_FP16 else "bf16"
+    assert (half in result.ratios, "control" in result.ratios) == (op.is_weight_only, True)
 
 
 @pytest.mark.parametrize(("busy_probes", "stored_us"), [(0, 1.0), (5, 1.0), (math.inf, None)])

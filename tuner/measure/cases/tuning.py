@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from tuning_tables import Bucket, Problem, WeightKey
-from tuning_tables.keys import is_chained
+from tuning_tables.keys import dims_of, is_chained
 from tuning_tables.rivals import FLASHINFER_UP_TO, engine_in
 
 Steps = Sequence[tuple[int, int]]
@@ -70,7 +70,8 @@ class FamilyTuning:
 
 def dense_part(problem: Problem) -> Problem:
     """Return the plain GEMM of a problem's weight format and sizes."""
-    return Problem(problem.op.dense, problem.m, problem.n, problem.k)
+    grouping = dims_of(dict(problem.dims), problem.op.weight_format.dimensions)
+    return Problem(problem.op.dense, problem.m, problem.n, problem.k, grouping)
 
 
 def spaced(steps: Steps, bucket: Bucket, top: int) -> set[int]:

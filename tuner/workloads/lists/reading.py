@@ -149,7 +149,7 @@ def _workload(name: str, entries: Iterable[Listed], ops: Sequence[Op]) -> Worklo
         if not (chosen := _ops_for(kind, ops, WeightKey("", n, k, dims=dims))):
             skipped[f"{kind}, which --op leaves out"] += count
         for op in chosen:
-            shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in op.family.dimensions})
+            shape = Shape(op, n, k, m, count, **{name: value for name, value in dims if name in op.dimensions})
             # A fused op may still get its dimensions from options, such as --loras.
             if not op.family.fuses and (fault := dims_fault(op, shape.weight.dims)):
                 skipped[f"{fault}; a list gives them in columns of those names"] += count

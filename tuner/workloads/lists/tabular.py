@@ -141,7 +141,7 @@ def _entry(record: Mapping[str, Any], needs_m: bool = False) -> Listed:
 def _dims(record: Mapping[str, Any], kind: str | None) -> Dims:
     """Return a record's dimensions: those that its op takes, or all of them if --op is to give the op."""
     fields: dict[str, int | str] = {}
-    for name in kind.family.dimensions if isinstance(kind, Op) else DIMENSIONS:
+    for name in kind.dimensions if isinstance(kind, Op) else DIMENSIONS:
         if (cell := _first(record, (name, name.replace("_", "")))) is None:
             continue
         if name == "chained":

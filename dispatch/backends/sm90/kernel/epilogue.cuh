@@ -12,7 +12,7 @@
 #endif
 
 constexpr int BOXES_IN_BAND = STORE_BUFFERS ? OUT_Q / 64 : 0;
-constexpr int BOXES = BANDS * BOXES_IN_BAND;
+constexpr int BOXES = OUT_BANDS * BOXES_IN_BAND;
 constexpr int BOX_BYTES = 64 * 64 * 2;
 static_assert(STORE_BUFFERS <= BOXES, "each staging buffer holds one of the tile's boxes");
 
@@ -127,8 +127,8 @@ struct LinearEpilogue {
     if constexpr (BOXES > 0) {
       UNROLLED for (int first = 0; first < BOXES; first += STORE_BUFFERS) store_boxes<APPLY>(accum, tile, first);
     }
-    UNROLLED for (int index = 0; index < BANDS; ++index) {
-      const Band<APPLY> band(p, member * BANDS + index);
+    UNROLLED for (int index = 0; index < OUT_BANDS; ++index) {
+      const Band<APPLY> band(p, member * OUT_BANDS + index);
       UNROLLED for (int fragment = 4 * BOXES_IN_BAND; fragment < FRAGMENTS; ++fragment)
         band.store_fragment(accum[index] + 8 * fragment, fragment, tile);
     }
@@ -142,7 +142,7 @@ struct LinearEpilogue {
     drain();
     named_sync(2 + warpgroup, 128);
     UNROLLED for (int box = first; box < min(BOXES, first + STORE_BUFFERS); ++box) {
-      const Band<APPLY> band(p, member * BANDS + box / ACROSS);
+      const Band<APPLY> band(p, member * OUT_BANDS + box / ACROSS);
       Rounded out[4];
       UNROLLED for (int i = 0; i < 4; ++i)
         out[i] = band.round(accum[box / ACROSS] + 32 * (box % ACROSS) + 8 * i, box % ACROSS * 4 + i);
@@ -152,7 +152,7 @@ struct LinearEpilogue {
     named_sync(2 + warpgroup, 128);
     if (leads()) {
       UNROLLED for (int box = first; box < min(BOXES, first + STORE_BUFFERS); ++box) {
-        const int in_p = 64 * (member * BANDS + box / ACROSS), in_q = 64 * (box % ACROSS);
+        const int in_p = 64 * (member * OUT_BANDS + box / ACROSS), in_q = 64 * (box % ACROSS);
         tma_store(map_d, tile.n + (SWAPPED ? in_p : in_q), tile.m + (SWAPPED ? in_q : in_p),
                   buffers + (box - first) * BOX_BYTES);
       }

@@ -13,6 +13,13 @@ DEVICE void fill(u32 to, int lane, Load load) {
     if (i + lane < COUNT) store_shared(to + 4 * (i + lane), values[i / 32]);
 }
 
+// Loads the bias of each of a tile's weight rows, which `column` maps to rows of W.
+template <typename Column>
+DEVICE void load_biases(const Params& p, int lane, const Column& column) {
+  // Adding minus zero changes no number, not even the sign of a zero.
+  fill<TILE_N>(Shared{p}.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
+}
+
 // Loads a tile's factors. The whole warp must call it.
 // Indices past the edge of D are clamped: their results are not stored.
 template <typename Tile>
@@ -27,8 +34,7 @@ DEVICE void load_scales_and_bias(const Params& p, const Tile& tile, int lane) {
     fill<TILE_M>(shared.token_scales(), lane,
                  [&](int i) { return one ? 1 : p.scale_a[min(tile.m + i, tile.m_end(p) - 1) * p.scale_a_step]; });
   }
-  // Adding minus zero changes no number, not even the sign of a zero.
-  fill<TILE_N>(shared.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
+  load_biases(p, lane, column);
 }
 
 // Which factors to apply. Reading one for each column is much of an epilogue's time, so simpler calls skip some.

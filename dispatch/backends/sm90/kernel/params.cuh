@@ -12,6 +12,8 @@ constexpr int TILE_M = SWAPPED ? TILE_Q : TILE_P;
 constexpr int TILE_N = SWAPPED ? TILE_P : TILE_Q;
 // A gated tile has the gate's rows of W and then as many of up's. In W, up's start at row `p.n`.
 constexpr int OUT_Q = TILE_Q >> GATED_TILE;
+// With swapped operands, each warpgroup has one band of the gate's rows and one of up's instead.
+constexpr int OUT_BANDS = BANDS >> GATED_BANDS;
 constexpr int CHUNKS = TILE_Q / MMA_N;
 constexpr bool BLOCK_SCALED = SCALE_SPAN > 0;
 constexpr int SPAN = BLOCK_SCALED ? SCALE_SPAN : 8;  // this many rows of W in a tile always share a block's scale
@@ -29,6 +31,7 @@ static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block s
 static_assert(WEIGHT_ONLY ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1,
               "only wgmma's P side can come from registers");
 static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's accumulator and up's");
+static_assert(!GATED_BANDS || (ATOM_BYTES && BANDS == 2 && !SPLIT), "one thread holds a gate's band and up's");
 
 // One thread's accumulators. A band is 64 P rows, and in each band element 4 * j + 2 * h + i is at
 // P row 16 * warp + 8 * h + lane / 4 and Q row 8 * j + 2 * (lane % 4) + i.

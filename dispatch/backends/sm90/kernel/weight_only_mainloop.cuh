@@ -1,26 +1,33 @@
-// The main loop for weight-only formats. Packed weights are decoded to bf16 in registers, between shared memory
-// and the tensor cores. WIDENING is 2 for 8-bit weights and 4 for 4-bit ones: one slice of packed weights goes with
-// that many slices of tokens.
+// The main loop for weight-only formats. Packed weights are decoded to 16 bits in registers, between shared memory
+// and the tensor cores. One slice of packed weights goes with WIDENING slices of tokens.
 //
-// A part is 64 rows by 64 elements: wgmma's register operand for four steps. Each row has one 32-bit word of scales for
-// every two parts. The format's decode.cuh defines:
-//   u32 decode_pair(u32 packed)     Two neighbouring elements, from the low bits of `packed`, as bf16x2.
-//   bool has_rare_scale(u32 word)   Whether a word of scales needs the slow path of scale_part.
-//   void scale_part(Part& part, const u32 (&words)[2], int half, bool rare)
-//                                   Scales the first or second part of a word. words[i % 2] goes with part[step][i].
+// A part is 64 rows by 64 elements: wgmma's register operand for four steps. A `WeightReader` supplies them:
+//   READS_DEVICE_MEMORY                        It reads more than the stages, so it is made only after the wait.
+//   WeightReader(loop, row)                    Makes the reader for one tile, given the thread's first row of W.
+//   before_stage()                             Runs before the wait for each stage.
+//   Held                                       What it keeps from one part of a stage to the next.
+//   decode(part, held, loop, first_row, at)    Decodes a part of the current stage. The turns come in order.
+//   finish(accum)                              Runs on the finished accumulators.
 #pragma once
 #include "mainloop.cuh"
 
-constexpr int STAGE_WORDS = SLICES * WIDENING / 2;  // of each row's scales
-constexpr int OWN_WORDS = STAGE_WORDS / K_SHARERS;
-static_assert(STAGE_WORDS % K_SHARERS == 0, "each consumer takes whole words of scales");
+constexpr int STAGE_PARTS = SLICES * WIDENING, OWN_PARTS = STAGE_PARTS / K_SHARERS;  // along K
+constexpr int TURNS = OWN_PARTS * BANDS;  // the parts that one warpgroup decodes in each stage
+static_assert(STAGE_PARTS % (2 * K_SHARERS) == 0, "each consumer takes a multiple of 128 of K");
 
 using Part = u32[STEPS][4];  // odd registers belong to a thread's lower row
 
-DEVICE u32 mul_bf16x2(u32 pair, u32 factors) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
-  return pair;
-}
+// The part that a warpgroup decodes in one of its turns. It is number `own` of the warpgroup's share of K, and
+// number `index` of its slice.
+struct PartCoord {
+  int turn, band, own;
+  u32 slice, index;
+
+  DEVICE PartCoord(int turn, int k_share) : turn(turn), band(turn % BANDS), own(turn / BANDS) {
+    const u32 along = OWN_PARTS * k_share + own;
+    slice = along / WIDENING, index = along % WIDENING;
+  }
+};
 
 DEVICE u32 broadcast_half(u32 pair, int half) {
   u16 halves[2];
@@ -29,77 +36,29 @@ DEVICE u32 broadcast_half(u32 pair, int half) {
   return pair;
 }
 
-#include "decode.cuh"  // from the format's folder in dispatch/formats/
-
-// Decodes part `index` of a swizzled slice. `row` is the address of the thread's upper row in that slice.
-DEVICE void decode_part(Part& part, u32 row, int index) {
-  constexpr int PAIR_BYTES = 4 / WIDENING;
-  const int lane = threadIdx.x % 32;
-  const u32 start = row + lane / 4 * 16 + lane % 4 * PAIR_BYTES ^ 32 * index * PAIR_BYTES;
-  UNROLLED for (int i = 0; i < 4 * STEPS; ++i) {
-    const int offset = i / 2 * 4 * PAIR_BYTES;
-    const u32 address = (start ^ offset / 16 * 16) + offset % 16 + i % 2 * 8 * SLICE_BYTES;
-    part[i / 4][i % 4] = decode_pair(load_shared_bytes<PAIR_BYTES>(address));
-  }
-}
-
-// The scales of one thread's rows, read a stage before they are needed. The four lanes of a row take a word each.
-struct GroupScales {
-  static constexpr int HELD = (OWN_WORDS + 3) / 4;
-
-  const u32* rows[2 * BANDS];
-  int word, last;
-  u32 now[2 * BANDS][HELD], next[2 * BANDS][HELD];
-  bool rare;
-
-  DEVICE GroupScales(const Params& p, int first_row, int first_word)
-      : word(first_word + threadIdx.x % 4 % OWN_WORDS), last(p.k_bytes / (256 / WIDENING) - 1) {
-    UNROLLED for (int i = 0; i < 2 * BANDS; ++i) {
-      const i64 row = min(first_row + i / 2 * 64 + i % 2 * 8, p.n - 1);
-      rows[i] = reinterpret_cast<const u32*>(p.scale_w) + row * (p.scale_w_step / 4);
-    }
-    fetch();
-  }
-
-  DEVICE void fetch() {
-    UNROLLED for (int i = 0; i < 2 * BANDS; ++i)
-      UNROLLED for (int j = 0; j < HELD; ++j) next[i][j] = load_global(rows[i] + u32(min(word + 4 * j, last)));
-    word += STAGE_WORDS;
-  }
-
-  DEVICE void advance() {
-    rare = false;
-    UNROLLED for (int i = 0; i < 2 * BANDS; ++i)
-      UNROLLED for (int j = 0; j < HELD; ++j) rare |= has_rare_scale(now[i][j] = next[i][j]);
-    rare = __any_sync(~0u, rare);
-    fetch();
-  }
-
-  DEVICE u32 of(int row, int index) const {
-    return OWN_WORDS == 1 ? now[row][0] : __shfl_sync(~0u, now[row][index / 4], index % 4, 4);
-  }
-};
+#if ATOM_BYTES
+#include "repacked_weights.cuh"
+#else
+#include "row_major_weights.cuh"
+#endif
 
 // One part is decoded while the one before is multiplied.
 template <typename Tile>
 DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) {
   const int first_row = member * BANDS * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-  grid_dependency_wait();
-  GroupScales scales(p, tile.n + first_row, coord.first_k_tile(p) * STAGE_WORDS + k_share * OWN_WORDS);
+  if constexpr (WeightReader::READS_DEVICE_MEMORY) grid_dependency_wait();
+  WeightReader weights(*this, tile.n + first_row);
   Part parts[2];
   int previous = -1;
   ROLLED for (int left = coord.k_tiles(p); left; --left, previous = at.stage, advance()) {
-    u32 words[BANDS][2];
-    scales.advance();
+    WeightReader::Held held;
+    weights.before_stage();
     shared.full(at.stage).wait(at.parity);
-    UNROLLED for (int i = 0; i < 2 * OWN_WORDS * BANDS; ++i) {
-      const int band = i % BANDS, own = i / BANDS;
-      const u32 along = 2 * OWN_WORDS * k_share + own, slice = along / WIDENING, index = along % WIDENING;
+    UNROLLED for (int i = 0; i < TURNS; ++i) {
+      const PartCoord where(i, k_share);
+      const auto [turn, band, own, slice, index] = where;
       Part& part = parts[i % 2];
-      if (own % 2 == 0)
-        UNROLLED for (int row = 0; row < 2; ++row) words[band][row] = scales.of(2 * band + row, own / 2);
-      decode_part(part, shared.slice(at.stage, slice) + (first_row + 64 * band) * SLICE_BYTES, index);
-      scale_part(part, words[band], own % 2, scales.rare);
+      weights.decode(part, held, *this, first_row, where);
       wgmma_fence();
       UNROLLED for (int j = 0; j < STEPS; ++j)
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
@@ -116,6 +75,7 @@ DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) 
   wgmma_wait<0>();
   release(previous);
   UNROLLED for (int band = 0; band < BANDS; ++band) pin<TILE_Q / 2>(accum[band]);
+  weights.finish(accum);
 }
 
 // The first warpgroup adds up the others' accumulators for their shares of K, in a fixed order.

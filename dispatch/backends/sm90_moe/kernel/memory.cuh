@@ -18,11 +18,6 @@ DEVICE uint4 load4_from_l2(const void* address) {
   return value;
 }
 
-DEVICE uint4 load_shared_words(u32 address) {
-  const float4 v = load_shared4(address);
-  return {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
-}
-
 DEVICE int load_shared_int(u32 address) { return __float_as_int(load_shared(address)); }
 DEVICE void store_shared_int(u32 address, int value) { store_shared(address, __int_as_float(value)); }
 

@@ -3,6 +3,8 @@
 from dispatch.backends import ScaleStrides
 from tests.dispatch.backends.gemms import make_call
 from tuning_tables import KNOWN_LIMITS, Op, RasterOrder, Schedule, Sm90Config
+from tuning_tables.configs.sm90 import size_multiples
+from tuning_tables.configs.sm90_layout import slice_elements
 from tuning_tables.families import DENSE
 from tuning_tables.ops import ops_of
 
@@ -22,7 +24,7 @@ def random_kernel(rng, op):
     def draw():
         swap, mma_n = rng.random() < 0.5, rng.choice([8, 16, 24, 32, 40, 48, 64, 64, 72, 96, 128, 128, 144, 192, 256])
         tile_p, tile_q = rng.choice([16, 48, 64, 64, 104, 128, 128, 192, 224, 256]), mma_n * rng.choice([1, 1, 1, 2, 3])
-        tile_k = rng.choice([1, 1, 2, 3, 4]) * 128 * op.widening // op.element_bytes
+        tile_k = rng.choice([1, 1, 2, 3, 4]) * slice_elements(op)
         return Sm90Config(
             mma_shape=(64, mma_n, 32 // op.element_bytes),
             block_tile_shape=(*((tile_q, tile_p) if swap else (tile_p, tile_q)), tile_k),
@@ -39,12 +41,12 @@ def random_kernel(rng, op):
     return _until_legal(draw, op)
 
 
-def random_use(rng, kernel, op, half_out):
+def random_use(rng, kernel, op, half_out, dims=()):
     """A call, and `kernel` with new launch-time fields."""
     m = rng.choice([1, rng.randint(2, 70), rng.randint(2, 400), rng.randint(400, 2100)])
     n = 8 * rng.choice([rng.randint(1, 20), rng.randint(20, 400)])
     k = 16 * rng.choice([rng.randint(1, 30), rng.randint(30, 200)]) + (kernel.splits or 0) * kernel.block_tile_shape[2]
-    k += -k % 128 * op.is_mx
+    n, k = (size + -size % multiple for size, multiple in zip((n, k), size_multiples(op), strict=True))
 
     def draw():
         changes = {
@@ -60,8 +62,8 @@ def random_use(rng, kernel, op, half_out):
         }
         return kernel.model_copy(update=changes)
 
-    call = make_call(op, m, n, k, pad=rng.choice([0, 0, 16]), half_out=half_out, bias=rng.random() < 0.5)
-    call = call._replace(dependent=rng.random() < 0.5)
+    call = make_call(op, m, n, k, pad=rng.choice([0, 0, 16]), half_out=half_out, bias=rng.random() < 0.5, dims=dims)
+    call = call._replace(dependent=rng.random() < 0.5 or call.dependent)
     if op.is_rowwise and rng.random() < 0.3:
         call = call._replace(scale_strides=call.scale_strides._replace(**{rng.choice("aw"): 0}))
     if op is Op.FP8_BLOCK and rng.random() < 0.5:

@@ -15,11 +15,13 @@ from tests.dispatch.backends.gemms import Gemm, build_all, make_call, relative_e
 from tests.dispatch.tensors import dequantized
 from tuning_tables import Op, Problem
 from tuning_tables.families import GATED
+from tuning_tables.keys import CHAINED
 from tuning_tables.ops import ops_of
 
 SM90 = get_backend("sm90")
 NONE, FIXED, TOKEN, GROUP = map(Quantization, ScaleMode)
 TWO = {"num_consumer": 2}
+SWAPPED = {"swap_operands": True, "prefetch_bytes": 128}
 IN_TILE = {"mma_shape": (64, 128, 32), "num_pipeline_stages": 3, **TWO}
 PAIRED = {"cluster_shape": (1, 2, 1), "partitioned_multicast": True}
 
@@ -27,8 +29,9 @@ PAIRED = {"cluster_shape": (1, 2, 1), "partitioned_multicast": True}
 def check(gpu, config, op, m, n, k, **fields):
     """The unfused path rounds the GEMM to 16 bits, and from there on is as exact as ours."""
     usual = {name: fields.pop(name, False) for name in ("bias", "half_out")}
-    gemm = Gemm(make_call(op.dense, m, n, k, pad=16, **usual), gpu.device)
-    for each in filter(lambda each: each is not None, (gemm.scale_w if op.is_fp8 else gemm.w, gemm.bias)):
+    gemm = Gemm(make_call(op.dense, m, n, k, pad=16, dims=fields.pop("dims", ()), **usual), gpu.device)
+    linear_in = gemm.scale_w if op.is_fp8 else gemm.a if op.is_weight_only else gemm.w
+    for each in filter(lambda each: each is not None, (linear_in, gemm.bias)):
         each.mul_(2 ** -round(math.log2(k) / 2))  # to where the activations bend
     args = Call.contiguous(Problem(op, m, n, k)).family_args
     args = args._replace(**{name: fields.pop(name) for name in args._fields if name in fields})
@@ -76,6 +79,16 @@ def check(gpu, config, op, m, n, k, **fields):
             1,
         ),
         (Op.GATED_FP8_BLOCK, (128, 256), IN_TILE, (3, 512, 128), {"quantization": NONE}, 1),
+        (Op.GATED_INT4_BF16, (16, 224), {**SWAPPED, **TWO}, (13, 544, 544), {"bias": True, "dims": (CHAINED,)}, 1),
+        (Op.GATED_INT4_BF16, (8, 96), {**SWAPPED, **TWO, "consumers_share_k": True}, (3, 32, 160), {}, 1),
+        (
+            Op.GATED_INT4_FP16,
+            (64, 256),
+            {**SWAPPED, **TWO, "num_pipeline_stages": 2},
+            (70, 352, 192),
+            {"bias": True, "activation": Activation.GELU, "dims": (("group_size", 64), ("zero_points", 1))},
+            1,
+        ),
     ],
 )
 def test_the_result_is_right_and_no_worse_than_the_unfused_pairs(hopper, op, tile, config, size, fields, launches):
@@ -118,3 +131,12 @@ def test_the_search_space_is_legal_and_its_best_guesses_compile(op):
 )
 def test_a_config_that_cannot_gate_is_illegal(fields, n, reason):
     assert reason in sm90(**fields).illegal_reason(Op.GATED_FP8_BLOCK, H100, n, 512)
+
+
+@pytest.mark.parametrize(
+    ("tile_n", "splits", "n", "reason"),
+    [(64, 1, 512, "two bands"), (112, 1, 512, "multiple of 32"), (128, 2, 512, "no splits"), (128, 1, 48, "needs N")],
+)
+def test_an_int4_config_that_cannot_gate_is_illegal(tile_n, splits, n, reason):
+    config = sm90(8, tile_n, Op.INT4_BF16, splits=splits, **SWAPPED)
+    assert reason in config.illegal_reason(Op.GATED_INT4_BF16, H100, n, 512)

@@ -35,7 +35,8 @@ def test_a_gated_kernel_is_timed_only_if_it_is_right(racer, monkeypatch, op, fau
         return lambda weight: (results := gemm(weight), fault and FAULTS[fault](*results))[0]
 
     monkeypatch.setattr(racer, "gemm", planted)
-    (outcome,) = racer.race(Problem(op, 20, 512, 384), [sm90(op=op)], 2)
+    config = sm90(64, 128, op, swap_operands=op.is_weight_only)
+    (outcome,) = racer.race(Problem(op, 20, 512, 384), [config], 2)
     assert outcome.status is (Status.WRONG if fault else Status.OK), outcome.message
 
 
@@ -75,7 +76,9 @@ def test_fusion_chains_a_models_weights_and_gates_its_gate_up(cli):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", [Op.FP8_ROW_FAST, Op.GATED_BF16, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK])
+@pytest.mark.parametrize(
+    "op", [Op.FP8_ROW_FAST, Op.GATED_BF16, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK, Op.GATED_INT4_BF16]
+)
 def test_chained_races_on_a_gpu(op):
     if (limits := driver.gpu(0).limits).arch != 90:
         pytest.skip("needs a Hopper GPU")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import cast
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -62,13 +63,14 @@ class DenseCase(SingleOutputCase):
         return partial(functional.linear, self.tensors.a) if self.problem.op in HALF_OPS else self.torch_gemm()
 
     def bench_extras(self, case_of: Callable[[Problem], Case]) -> dict[str, Gemm]:
-        """Return the GEMM that a user would otherwise choose: per-tensor FP8, or BF16 for a weight-only format."""
+        """Return the GEMM that a user would otherwise choose: per-tensor FP8, or 16 bits for a weight-only format."""
         if self.problem.op.is_rowwise or self.problem.op.is_blockwise:
             return {STAND_IN: tensorwise(self.tensors)}
         if not self.problem.op.is_weight_only:
             return {}
-        wide = itertools.cycle(*case_of(self.problem._replace(op=Op.BF16)).walks.values())
-        return {"bf16": lambda _: functional.linear(self.tensors.a, next(wide))}
+        half = Problem(Op.FP16 if self.tensors.a.dtype == torch.float16 else Op.BF16, *self.problem[1:])
+        wide = itertools.cycle(*case_of(half).walks.values())
+        return {half.op.value: lambda _: functional.linear(self.tensors.a, next(wide))}
 
     def rival_makers(self) -> Mapping[str, Callable[[], Gemm | None]]:
         return {name: partial(make, self.tensors) for name, make in dense_rivals(self.problem).items()}

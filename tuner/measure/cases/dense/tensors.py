@@ -11,10 +11,12 @@ from dispatch.backends import Call
 from dispatch.formats import format_of
 from dispatch.formats.base import Quantized
 from tuning_tables import Op, Problem
+from tuning_tables.keys import Dims
 from tuning_tables.ops import precise_op, rowwise_op, scaled_op
 from tuning_tables.weight_formats import SCALE_BLOCK, Scaling
 
 from ...cold_l2 import copies_walked
+from ..tuning import dense_part
 
 _CHUNK_ELEMENTS = 1 << 25
 
@@ -25,10 +27,11 @@ class PoolKey(NamedTuple):
     op: Op
     n: int
     k: int
+    grouping: Dims = ()
 
     @classmethod
     def of(cls, problem: Problem) -> "PoolKey":
-        return cls(precise_op(rowwise_op(problem.op.dense)), problem.n, problem.k)
+        return cls(precise_op(rowwise_op(problem.op.dense)), problem.n, problem.k, dense_part(problem).dims)
 
 
 class DenseTensors(NamedTuple):
@@ -87,10 +90,10 @@ class TensorPool:
     """The copies of one random weight, with an input, an output and a reference that grow to the largest M so far."""
 
     def __init__(self, key: PoolKey, l2_bytes: int, device: str = "cuda") -> None:
-        self._key, self._device, self._format = key, device, format_of(key.op)
+        self._key, self._device, self._format = key, device, format_of(key.op, key.grouping)
         self._generator = torch.Generator(device).manual_seed(key.n + key.k)
         values, scales = self._weight = self._format.random_weight(key.n, key.k, self._generator)
-        weight_bytes = key.op.weight_format.stored_bytes(key.n * key.k)
+        weight_bytes = self._format.weight_format.stored_bytes(key.n * key.k)
         self._copies_walked = partial(copies_walked, weight_bytes=weight_bytes, l2_bytes=l2_bytes)
         self._copies = [values, *(values.clone() for _ in range(self._copies_walked(1) - 1))]
         self._scale_w: Tensor | None = None
@@ -112,7 +115,7 @@ class TensorPool:
 
     def _grow(self, m: int) -> None:
         """Make a new input of at least `m` rows, and compute its reference in chunks."""
-        _, n, k = self._key
+        n, k = self._key.n, self._key.k
         rows = m if m > 2048 else max(256, 1 << (m - 1).bit_length())
         self._accumulator = self._d = torch.empty(0)
         if self._device != "cpu":
@@ -122,7 +125,7 @@ class TensorPool:
         self._accumulator = torch.empty(rows, n, device=self._device)
         step = max(1, min(4096, _CHUNK_ELEMENTS // k // SCALE_BLOCK * SCALE_BLOCK or SCALE_BLOCK))
         for columns in (slice(at, at + step) for at in range(0, n, step)):
-            w = self._format.weight_reference(self._weight, columns, scaled=False)
+            w = self._format.weight_reference(self._weight, columns, scaled=False)[:, :k]
             for tokens in (slice(at, at + step) for at in range(0, rows, step)):
                 a = self._format.input_reference(self._input, tokens, scaled=False)
                 self._accumulator[tokens, columns] = a @ w.t()

@@ -1,0 +1,98 @@
+// The GEMM kernel's decode step for int4. repacked_weights.cuh includes it, and packing.py describes an atom.
+//
+// Every weight comes out as (code - zero point) * scale, rounded once. No code is converted: a mask leaves it in a
+// float's mantissa, and a multiply-add takes it from there. The lower row's codes sit four bits above the upper row's.
+#pragma once
+
+constexpr int ATOM_GROUPS = 128 / GROUP_SIZE, PART_GROUPS = GROUP_SIZE == 32 ? 2 : 1;
+constexpr int PART_BYTES = 512, SCALES_AT = 2 * PART_BYTES, ZERO_POINTS_AT = SCALES_AT + 32 * ATOM_GROUPS;
+static_assert(ATOM_BYTES == ZERO_POINTS_AT + 16 * ATOM_GROUPS * ZERO_POINTS, "the host lays atoms out alike");
+
+// Two 16-bit floats: one for the upper row, and one for the lower.
+DEVICE constexpr u32 for_rows(u32 upper, u32 lower) { return upper | lower << 16; }
+DEVICE constexpr u32 twice(u32 bits) { return for_rows(bits, bits); }
+DEVICE constexpr u32 two_to_the(int exponent) { return FP16 ? exponent + 15 << 10 : exponent + 127 << 7; }
+constexpr u32 MINUS = 0x8000;
+
+// In fp16 a masked code gets the exponent of 1024, where the last bit counts 1. In bf16 it gets none, and is a multiple
+// of the smallest subnormal, 2^-133. No bf16 factor can undo all of that, so the accumulators undo the rest.
+constexpr u32 EXPONENTS = FP16 ? twice(two_to_the(10)) : 0;
+constexpr bool ONE_STEP = !FP16 && !ZERO_POINTS;  // 8 * scale is exact, so one multiply-add gives the weight
+constexpr int BOOST = FP16 ? 0 : ONE_STEP ? 101 : 127;
+constexpr float DECODED_TO_TRUE = FP16 ? 1 : 1ull << 133 - BOOST;
+constexpr u32 CODE_FACTORS = for_rows(two_to_the(BOOST), two_to_the(BOOST - 4));
+
+DEVICE u32 multiply(u32 a, u32 b) {
+  if constexpr (FP16)
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  if constexpr (FP16)
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (word & mask) | EXPONENTS. Left to the compiler, two constants would take two instructions.
+DEVICE u32 masked(u32 word, u32 mask) {
+  if constexpr (!FP16) return word & mask;
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(EXPONENTS));
+  return word;
+}
+
+// Whether part `index` of an atom has scales of its own. The second half of a group of 128 has not.
+DEVICE constexpr bool starts_group(int index) { return index * 64 % GROUP_SIZE == 0; }
+
+struct PackedPart {
+  u32 codes[STEPS], scales[PART_GROUPS], zero_points[PART_GROUPS];
+
+  PackedPart() = default;
+
+  DEVICE PackedPart(u32 atom, int index) {
+    const u32 lane = threadIdx.x % 32;
+    const uint4 words = load_shared_words(atom + 16 * lane + index * PART_BYTES);
+    codes[0] = words.x, codes[1] = words.y, codes[2] = words.z, codes[3] = words.w;
+    if (starts_group(index))
+      UNROLLED for (int i = 0; i < PART_GROUPS; ++i) {
+        const int group = index * 64 / GROUP_SIZE + i;
+        scales[i] = load_shared_bytes<4>(atom + lane / 4 * 4 + SCALES_AT + 32 * group);
+        zero_points[i] = ZERO_POINTS ? load_shared_bytes<2>(atom + lane / 4 * 2 + ZERO_POINTS_AT + 16 * group) : 0x0808;
+      }
+  }
+};
+
+// Holds the current group's constants for a thread's two rows.
+struct PartDecoder {
+  u32 factors, offsets, scales;
+
+  DEVICE void start_group(u32 group_scales, u32 zero_points) {
+    const u32 spread = __byte_perm(zero_points, EXPONENTS, 0x5150);  // each stands where a masked code would
+    if constexpr (ONE_STEP) {
+      factors = multiply(group_scales, CODE_FACTORS);
+      offsets = multiply(group_scales, twice(MINUS | two_to_the(3 + BOOST - 133)));
+    } else {
+      constexpr u32 LOWER_BIAS = 0x6380;  // 960 in fp16: the lower row's factor turns its 1024 into 64
+      factors = CODE_FACTORS, scales = group_scales;
+      offsets = multiply_add(spread, twice(MINUS | two_to_the(BOOST)), for_rows(0, FP16 ? LOWER_BIAS : 0));
+    }
+  }
+
+  DEVICE void decode(Part& part, const PackedPart& packed, int index) {
+    UNROLLED for (int step = 0; step < STEPS; ++step) {
+      const int group = 16 * step / GROUP_SIZE;
+      if (starts_group(index) && 16 * step % GROUP_SIZE == 0)
+        start_group(packed.scales[group], packed.zero_points[group]);
+      UNROLLED for (int i = 0; i < 4; ++i) {
+        const int row = i % 2;
+        const u32 codes = masked(packed.codes[step] >> i / 2 * 8, twice(15) << 4 * row);
+        const u32 centred = multiply_add(codes, broadcast_half(factors, row), broadcast_half(offsets, row));
+        part[step][i] = ONE_STEP ? centred : multiply(centred, broadcast_half(scales, row));
+      }
+    }
+  }
+};

@@ -1,0 +1,18 @@
+"""`dispatch.int4`: making the weights that `int4_linear` takes. `formats/int4/packing.py` describes their layout."""
+
+from .formats.int4.checkpoints import from_awq, from_compressed_tensors, from_gptq
+from .formats.int4.packing import Int4Weight, concatenate, pack, unpack
+from .formats.int4.quantize import dequantize, dequantize_reference, quantize
+
+__all__ = [
+    "Int4Weight",
+    "concatenate",
+    "dequantize",
+    "dequantize_reference",
+    "from_awq",
+    "from_compressed_tensors",
+    "from_gptq",
+    "pack",
+    "quantize",
+    "unpack",
+]

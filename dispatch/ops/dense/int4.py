@@ -1,0 +1,87 @@
+"""GEMMs of 16-bit activations with an int4 weight. A miss dequantises and calls torch."""
+
+import math
+
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear as torch_linear
+
+from tuning_tables import Problem
+
+from ...formats.int4.packing import Int4Weight, check_weight
+from ...formats.int4.quantize import dequantize, dequantize_reference
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Request, Selector, add_selector
+from ...runtime.state import SELECTORS
+from ...runtime.target import Target, target_of
+from ...tensors import autocast
+from ...tensors.layouts import UNREADABLE, dtype_name, signature
+from ...tensors.observers import needs_grad
+from ..library import TORCH_OPS, define
+
+
+def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Tensor:
+    """Compute `linear` for a weight from `dispatch.int4`. Only input of the weight's `dtype` can hit."""
+    if is_dynamo_compiling():
+        check_weight(weight)
+        if needs_grad(x, bias) or not autocast.agrees(x):
+            return torch_linear(x, dequantize_reference(weight, x.dtype), bias)
+        traced: Tensor = TORCH_OPS.int4_linear.default(x, weight.packed, weight.k, weight.dtype, bias)
+        return traced
+    return int4_gemm(x, weight, bias)
+
+
+def int4_gemm(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool = False, constant: bool = False
+) -> Tensor:
+    """Run `int4_linear` eagerly. `dependent` and `constant` are those of `select_linear`."""
+    handler = select_int4_linear(x, weight, bias, dependent, constant)
+    outputs = handler is not UNCOUNTED and handler.run(x, weight.packed, bias)
+    return outputs[0] if outputs else torch_linear(x, dequantize(weight, x.dtype), bias)
+
+
+def select_int4_linear(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool = False, constant: bool = False
+) -> Handler:
+    """Return the handler of a call, which runs on `x`, `weight.packed` and `bias`."""
+    try:
+        packed = weight.packed
+        key = (Int4Weight, x.shape, x.dtype, x.device, packed.shape, packed.dtype, weight.k, weight.dtype, constant)
+        selector: Selector | None = SELECTORS.get(key)
+        of_bias = None if bias is None else signature(bias)
+        layout = (type(x), x.stride(), type(packed), packed.stride(), packed.device, of_bias, dependent)
+    except UNREADABLE:
+        return UNCOUNTED
+    selector = selector or add_selector(key, request_of(x, weight), constant)
+    if selector.fallback:
+        return selector.fallback
+    if _is_any_autocast_enabled() and not autocast.agrees(x):
+        return selector.missed(autocast.OTHER_DTYPE)
+    return selector.handlers.get(layout) or selector.add(
+        layout, target_for(selector.problem, x, packed, bias, dependent)
+    )
+
+
+def request_of(x: Tensor, weight: Int4Weight) -> Request | None:
+    """Return the lookup request for a call, or None if its shapes do not make a GEMM."""
+    check_weight(weight)
+    if not x.dim() or x.shape[-1] != weight.k:
+        return None
+    flaw = None if x.dtype == weight.dtype else f"the input is not {dtype_name(weight.dtype)}, as the scales are"
+    return Request(weight.key, math.prod(x.shape[:-1]), x.device, flaw)
+
+
+def target_for(problem: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, dependent: bool) -> Target | str:
+    """Return the launch target for these tensors, or why no kernel can run them."""
+    if not packed.is_contiguous():
+        return "the packed weight is not contiguous"
+    tensors = {"a": x, "w": packed, "bias": bias}
+    return target_of(problem, tensors, stride_w=problem.k, dtype=x.dtype, dependent=dependent)
+
+
+define(
+    "int4_linear(Tensor x, Tensor packed, SymInt k, ScalarType dtype, Tensor? bias) -> Tensor",
+    lambda x, packed, k, dtype, bias: int4_linear(x, Int4Weight(packed, k, dtype), bias).contiguous(),
+    lambda x, packed, k, dtype, bias: x.new_empty((*x.shape[:-1], Int4Weight(packed, k, dtype).n)),
+)

@@ -1,0 +1,91 @@
+"""`gated_linear` for an int4 weight."""
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from tuning_tables import Problem
+
+from ...backends.activations import Activation
+from ...backends.elementwise.program import ElementwiseSpec
+from ...backends.families.gated import GatedArgs
+from ...backends.quantization import UNQUANTIZED
+from ...errors import InputError
+from ...formats.int4.packing import Int4Weight, check_weight
+from ...runtime import state
+from ...runtime.launch import UNCOUNTED, Handler
+from ...runtime.selection import Selector, add_selector
+from ...runtime.target import Target
+from ...tensors.layouts import UNREADABLE, signature
+from ..dense import int4 as dense
+from ..dense.base_gemm import may_be_opaque
+from ..elementwise import StepOperands, elementwise, elementwise_fallback, result_layouts
+from ..library import TORCH_OPS, define
+from .request import gated_request
+
+
+def gated_int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation) -> Tensor:
+    """Return `activation(gate) * up`, where the weight holds the gate's rows and then up's."""
+    check_weight(weight)
+    if not x.dim() or x.shape[-1] != weight.k:
+        raise InputError(f"x must be [..., {weight.k}] for this weight, not {tuple(x.shape)}")
+    rows = x.reshape(-1, weight.k)
+    if not is_dynamo_compiling():
+        out = _run(rows, *weight, bias, activation.value)
+    elif may_be_opaque(x, weight.packed, bias):
+        out = TORCH_OPS.gated_int4_linear.default(rows, weight.packed, weight.k, weight.dtype, bias, activation.value)
+    else:
+        gemm = dense.int4_linear(rows, weight, bias)
+        out = elementwise_fallback(ElementwiseSpec(activation=activation), StepOperands(gemm))[0]
+    return out.view(*x.shape[:-1], weight.n // 2)
+
+
+def select_gated_int4(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, chained: bool = False
+) -> Handler:
+    """Return the handler of a call, which runs on the matrix `x`, `weight.packed` and `bias`.
+
+    `chained` asks for a dependent launch, and promises a constant weight. The fallback is `unfused_int4`.
+    """
+    try:
+        layout = tuple(None if each is None else signature(each) for each in (x, weight.packed, bias))
+        selector: Selector | None = state.SELECTORS.get(key := (layout, weight.k, weight.dtype, activation, chained))
+    except UNREADABLE:
+        return UNCOUNTED
+    selector = selector or add_selector(key, gated_request(dense.request_of(x, weight)), chained)
+    if selector.fallback or _is_any_autocast_enabled():
+        return selector.fallback or selector.missed("autocast is on")
+    return selector.handlers.get(()) or selector.add(
+        (), _target(selector.problem, x, weight, bias, activation, chained)
+    )
+
+
+def unfused_int4(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, chained: bool = False
+) -> list[Tensor]:
+    """Run the fallback, which is also the baseline: a dispatched int4 GEMM, and then the elementwise kernel."""
+    return elementwise(StepOperands(dense.int4_gemm(x, weight, bias, chained, chained)), UNQUANTIZED, activation)
+
+
+def _target(
+    problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, dependent: bool
+) -> Target | str:
+    if isinstance(target := dense.target_for(problem, x, weight.packed, bias, dependent), str):
+        return target
+    call = target.call._replace(stride_d=problem.output_width, family_args=GatedArgs(activation))
+    (output,) = result_layouts(problem.m, problem.output_width, UNQUANTIZED, x.dtype).values()
+    return Target(call, target.operands._replace(outputs={"d": output}))
+
+
+def _run(x: Tensor, packed: Tensor, k: int, dtype: torch.dtype, bias: Tensor | None, activation: str) -> Tensor:
+    """Run a call, given the arguments of the custom op below."""
+    call = (x, Int4Weight(packed, k, dtype), bias, Activation(activation))
+    return (select_gated_int4(*call).run(x, packed, bias) or unfused_int4(*call))[0]
+
+
+define(
+    "gated_int4_linear(Tensor x, Tensor packed, SymInt k, ScalarType dtype, Tensor? bias, str activation) -> Tensor",
+    _run,
+    lambda x, packed, k, dtype, bias, activation: x.new_empty((x.shape[0], Int4Weight(packed, k, dtype).n // 2)),
+)

@@ -1,0 +1,156 @@
+"""The weight-only main loop on int4 weights. Most tests run both in the emulator and on a GPU."""
+
+import random
+from itertools import product
+
+import pytest
+import torch
+
+from dispatch import int4
+from dispatch.backends import get_backend
+from dispatch.formats.int4.packing import OPS_BY_DTYPE, grouping_dims
+from dispatch.formats.int4.quantize import dequantize_launch
+from tests.builders import H100, sm90
+from tests.dispatch.backends.gemms import Gemm, build_all, make_call
+from tests.dispatch.backends.sm90.random_configs import random_kernel, random_use
+from tuning_tables import Op, Problem
+from tuning_tables.keys import CHAINED, with_dim
+
+BACKEND = get_backend("sm90")
+GROUPINGS = list(product((32, 64, 128), (False, True)))
+each_dtype = pytest.mark.parametrize("dtype", OPS_BY_DTYPE, ids=str)
+each_grouping = pytest.mark.parametrize(("group_size", "zero_points"), GROUPINGS)
+
+
+@pytest.fixture(autouse=True)
+def trapping_waits(private_home, monkeypatch, request):
+    """The emulator finds a deadlock by itself."""
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("TUNER_TRAP_WAITS", "1")
+
+
+def tile(m, n, k, **fields):
+    return sm90(m, n, Op.INT4_BF16, swap_operands=True, block_tile_shape=(m, n, k), **fields)
+
+
+def run(gpu, config, gemm, seed=0):
+    gemm.clear()
+    gpu.run(BACKEND.prepare(config, gemm.call, 0, gpu.limits), seed=seed, **gemm.tensors)
+    return gemm.d
+
+
+def every_code(n, k, dtype, group_size, zero_points):
+    """A random weight in which every code meets every zero point. Its scales have both signs, and span their range."""
+    generator, shape = torch.Generator().manual_seed(0), (n, -(-k // group_size))
+    least, most = (-24, 11) if dtype == torch.float16 else (-94, 26)
+    scales = torch.linspace(least, most, shape[0] * shape[1]).exp2().view(shape)
+    scales *= torch.randint(2, shape, generator=generator) * 2 - 1
+    zeros = torch.arange(scales.numel()).view(shape[::-1]).T * 7 % 16 if zero_points else None
+    codes = torch.rand(n, k // 16, 16, generator=generator).argsort().flatten(1)
+    return int4.pack(codes, scales, zeros, group_size=group_size, dtype=dtype)
+
+
+@each_dtype
+@each_grouping
+def test_the_gemm_and_the_dequantise_kernel_give_each_weight_exactly(
+    hopper, fresh_dequantizers, dtype, group_size, zero_points
+):
+    n, k, weight = 48, 160, every_code(48, 160, dtype, group_size, zero_points).to(hopper.device)
+    gemm = Gemm(make_call(OPS_BY_DTYPE[dtype], k, n, k, dims=weight.key.dims), hopper.device)
+    gemm.a.copy_(torch.eye(k)), gemm.w.copy_(weight.packed)
+    expected = int4.dequantize_reference(weight)
+    assert torch.equal(run(hopper, tile(32, 64, 128), gemm).T, expected)
+
+    launch, out = dequantize_launch(weight, dtype, 0), torch.full_like(expected, torch.nan)
+    hopper.run(lambda stream, packed, out: launch(stream, packed, out), packed=weight.packed, out=out)
+    assert torch.equal(out, expected)
+
+
+PERSISTENT = {"schedule": "TILE1D", "num_pipeline_stages": 3, "prefetch_bytes": 256}
+LAYOUTS = {
+    "padding rows": (tile(8, 48, 256, **PERSISTENT), 1),
+    "four share K": (tile(16, 32, 512, num_consumer=4, consumers_share_k=True, **PERSISTENT), 13),
+    "two bands share K": (tile(8, 112, 512, num_consumer=2, consumers_share_k=True, **PERSISTENT), 9),
+    "four consumers": (tile(24, 224, 256, num_consumer=4, **PERSISTENT), 24),
+    "two wgmmas wide": (tile(32, 64, 384, mma_shape=(64, 16, 16), **PERSISTENT), 40),
+    "ping-pong": (tile(16, 64, 128, num_consumer=2, ping_pong=True, **PERSISTENT), 16),
+    "prefill": (tile(64, 256, 128, num_consumer=2, **PERSISTENT), 70),
+}
+
+
+@pytest.mark.parametrize(("at", "name"), list(enumerate(LAYOUTS)))
+def test_each_layout_is_right_at_the_edges_of_n_and_k(hopper, at, name):
+    (config, m), op = LAYOUTS[name], list(OPS_BY_DTYPE.values())[at % 2]
+    dims = with_dim(grouping_dims(*GROUPINGS[at * 5 % 6]), "chained", at // 2 % 2 or None)
+    for seed, (n, k) in enumerate([(16, 32), (272, 1184)]):
+        gemm = Gemm(make_call(op, m, n, k, dims=dims, pad=16 * seed, bias=bool(seed)), hopper.device)
+        run(hopper, config, gemm, seed)
+        gemm.check(name)
+
+
+def test_early_weight_loads_leave_the_tokens_until_the_gemm_before_has_stored_them(hopper):
+    config = tile(8, 64, 128, **PERSISTENT)
+    first, second = (Gemm(make_call(Op.INT4_BF16, 5, 256, 256, dims=(CHAINED,)), hopper.device, at) for at in (0, 1))
+    launch, second.a = BACKEND.prepare(config, first.call, 0, hopper.limits), first.d
+
+    def both(stream, **_):
+        launch(stream, **first.addresses), launch(stream, **second.addresses)
+
+    for seed in range(3):
+        first.clear(), second.clear()
+        hopper.run(both, seed=seed, **first.tensors, w2=second.w, d2=second.d)
+        first.check(), second.check()
+
+
+@pytest.mark.parametrize("op", [Op.MXFP4, Op.MXFP8])
+def test_the_same_main_loop_reads_weights_that_are_stored_in_rows(hopper, op):
+    config = sm90(
+        16, 48, op, swap_operands=True, num_consumer=2, consumers_share_k=True, block_tile_shape=(16, 48, 512)
+    )
+    gemm = Gemm(make_call(op, 13, 104, 1152, bias=True), hopper.device)
+    run(hopper, config, gemm)
+    gemm.check()
+
+
+@pytest.mark.parametrize(
+    ("config", "n", "k", "why"),
+    [
+        (tile(8, 56, 128), 64, 128, "multiple of 16 for a repacked weight"),
+        (tile(8, 64, 192), 64, 384, "K must be a multiple of 128"),
+        (tile(8, 64, 1152, num_pipeline_stages=2), 64, 2048, "at most 1024"),
+        (tile(8, 64, 128, cluster_shape=(1, 2, 1)), 64, 128, "share only tokens"),
+        (tile(8, 64, 128), 72, 128, "N must be a multiple of 16"),
+        (tile(8, 64, 128), 64, 144, "K must be a multiple of 32"),
+    ],
+)
+def test_a_config_that_would_cut_an_atom_is_refused(config, n, k, why):
+    assert why in config.illegal_reason(Op.INT4_BF16, H100, n, k)
+
+
+@pytest.mark.parametrize(("m", "op", "grouping"), [(1, "int4_bf16", (128, False)), (2048, "int4_fp16", (32, True))])
+def test_the_best_estimate_compiles_with_overlapping_wgmmas(m, op, grouping):
+    call = make_call(op, m, 4096, 4096, dims=grouping_dims(*grouping))
+    binary = BACKEND.build(BACKEND.space(call.problem, H100)[0].config, call, H100)
+    assert binary.notes == {"serialized_wgmma": 0}
+
+
+def test_a_prefill_tile_of_the_full_size_is_searched():
+    tiles = {each.config.block_tile_shape for each in BACKEND.space(Problem(Op.INT4_BF16, 4096, 4096, 4096), H100)}
+    assert {(128, 256, 128), (256, 128, 128)} <= tiles
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", ["real"], indirect=True)
+def test_split_k_and_clusters_are_right_in_every_grouping(hopper):
+    """The emulator has no clusters."""
+    rng, cases = random.Random(0), []
+    for op, grouping in product(OPS_BY_DTYPE.values(), GROUPINGS * 2):
+        kernel, dims = random_kernel(rng, op), with_dim(grouping_dims(*grouping), "chained", rng.choice([1, None]))
+        cases += [random_use(rng, kernel, op, False, dims) for _ in range(5)]
+    faults = build_all([(config, call, hopper.limits) for config, call in cases])
+    assert all("spills" in fault for fault in faults if fault)
+    built = [case for case, fault in zip(cases, faults, strict=True) if not fault]
+    assert len(built) > 0.7 * len(cases)
+    for config, call in built:
+        run(hopper, config, gemm := Gemm(call))
+        gemm.check(repr(config))
