@@ -10,11 +10,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dispatch.integrations.startup.messages import LONGEST_RIVAL_BUILD_SECONDS, TABLE, Event, Request
-from tuning_tables import GemmDispatchError, Op, Problem
+from tuning_tables import GemmDispatchError, Op, Problem, TorchConfig, standard_bucket
 from tuning_tables.files import user_tables_dir
 from tuning_tables.misses import Miss
 from tuning_tables.rivals import layer_key, packages_of
@@ -23,6 +24,7 @@ from tuning_tables.workload import Shape
 from .measure.measurer import MeasureError, RaceOptions
 
 if TYPE_CHECKING:  # each process that the sweep spawns imports this module again, and needs no Optuna
+    from .sweep.jobs import Task
     from .sweep.sweep import Sweep
 
 _SPARE_SECONDS = 3
@@ -57,24 +59,29 @@ def tune(request: Request, tell: Tell) -> None:
     rivals = {(layer_key(weight), bucket): miss.rivals for (weight, bucket), miss in misses.items()}
     with open_hardware(None, gpus=str(request.gpu), races=RaceOptions(rivals, alone=True)) as hardware:
         from .search.scope import Scope  # these take seconds to import, while the measuring process starts
-        from .sweep.job_runner import Finished, SweepSettings
+        from .sweep.job_runner import SweepSettings
         from .sweep.jobs import plan_jobs
         from .sweep.sweep import Sweep
 
         limits = hardware.environment.limits
         scope = Scope(choose_backends((), limits)).for_fallbacks(limits)
         settings = SweepSettings(TABLE, scope, races_again=True)
-        sweep = Sweep(plan_jobs(_shapes(request.misses)), hardware, settings, user_tables_dir())
-        notes, kept = sweep.leave_out_optional(), {task[:2] for job in sweep.jobs for task in job}
-        for key in misses.keys() - kept:
-            tell(Event(finished=misses[key], fault=notes[0]))
+        jobs = [tuple(map(_up_to_largest_step, job)) for job in plan_jobs(_shapes(request.misses))]
+        sweep = Sweep(jobs, hardware, settings, user_tables_dir())
+
+        def miss_of(task: "Task") -> Miss:
+            return misses[task.weight, standard_bucket(task.bucket.m_min)]
+
+        notes = sweep.leave_out_optional()
         sweep.check()
-        deadline = _after_rivals_compile(sweep, request, tell)
-
-        def on_finished(finished: Finished) -> None:
-            tell(Event(finished=misses[finished.task[:2]], fault=finished.fault))
-
-        sweep.run(max(1, deadline - _SPARE_SECONDS - time.monotonic()), on_finished)
+        deadline, broken = _run_flashinfer_once(sweep, request, tell)
+        working = (tuple(task for task in job if broken.isdisjoint(miss_of(task).rivals)) for job in sweep.jobs)
+        sweep.jobs = list(filter(None, working))
+        for miss in map(miss_of, {*chain(*jobs)} - {*chain(*sweep.jobs)}):
+            failing = broken.intersection(miss.rivals)
+            tell(Event(finished=miss, fault=f"{min(failing)} does not run in the tuner" if failing else notes[0]))
+        seconds = max(1, deadline - _SPARE_SECONDS - time.monotonic())
+        sweep.run(seconds, lambda finished: tell(Event(finished=miss_of(finished.task), fault=finished.fault)))
         tell(Event(is_last=True))
 
 
@@ -84,25 +91,33 @@ def _shapes(misses: Sequence[Miss]) -> list[Shape]:
     return [Shape(Op(miss.op), miss.n, miss.k, m, miss.count, **dict(miss.weight.dims)) for miss, m in sizes]
 
 
-def _after_rivals_compile(sweep: "Sweep", request: Request, tell: Tell) -> float:
-    """Run each of FlashInfer's kernels once, and return the deadline with their compile time left out.
+def _up_to_largest_step(task: "Task") -> "Task":
+    """Return the task with an open bucket closed at the engine's largest M, so that no larger GEMM is timed."""
+    return task._replace(bucket=task.bucket._replace(m=task.bucket.m or max(task.wanted)))
+
+
+def _run_flashinfer_once(sweep: "Sweep", request: Request, tell: Tell) -> tuple[float, set[str]]:
+    """Run each FlashInfer kernel. Return the deadline without their compile time, and the names of those that fail.
 
     FlashInfer compiles a kernel at its first use, for minutes, and keeps it on disk. The engine would do that anyway.
+    It may take as long to fail, and would do so again in every bucket.
     """
-    deadline, slow = request.deadline, (miss for miss in request.misses if "flashinfer" in packages_of(miss.rivals))
-    first = {layer_key(miss.weight).op: miss for miss in sorted(slow, key=lambda miss: -miss.cost_us)}  # the cheapest
-    if not first:
-        return deadline
-    started = time.monotonic()
+    by_cost = sorted(request.misses, key=lambda miss: -miss.cost_us)
+    cheapest = {name: miss for miss in by_cost for name in miss.rivals if "flashinfer" in packages_of([name])}
+    if not cheapest:
+        return request.deadline, set()
+    started, measurer = time.monotonic(), sweep.hardware.measurers[0]
+    working: set[str] = set()
     sweep.compile_ahead()
     note = "the budget waits while FlashInfer compiles the kernels that the engine chose, if it has not yet"
-    tell(Event(deadline=deadline + LONGEST_RIVAL_BUILD_SECONDS, note=note))
-    for miss in first.values():
-        with suppress(MeasureError):  # its task meets the same fault, and reports it
-            sweep.hardware.measurers[0].prepare(Problem.of(miss.weight, miss.seen.m_min), LONGEST_RIVAL_BUILD_SECONDS)
-    deadline += max(0, time.monotonic() - started - _USUAL_START_SECONDS)
+    tell(Event(deadline=request.deadline + LONGEST_RIVAL_BUILD_SECONDS, note=note))
+    for problem in (Problem.of(miss.weight, miss.seen.m_min) for miss in cheapest.values()):
+        with suppress(MeasureError):
+            measurer.prepare(problem, LONGEST_RIVAL_BUILD_SECONDS)
+            working.update(measurer.race(problem, [TorchConfig()], 1)[0].rivals_us or ())
+    deadline = request.deadline + max(0, time.monotonic() - started - _USUAL_START_SECONDS)
     tell(Event(deadline=deadline))
-    return deadline
+    return deadline, cheapest.keys() - working
 
 
 def _end_with_engine() -> None:

@@ -24,7 +24,7 @@ class Measurer(SyntheticMeasurer):
             time.sleep(1)  # so that the first bucket is on disk
             self._go_wrong(problem)
         names = [name for name in installed.rival_names(problem) if engine_in(name) and MODE != "unraced"]
-        rivals_us = dict.fromkeys(names, 2e4) or None
+        rivals_us = dict.fromkeys({*names} - {os.environ.get("TEST_BROKEN_RIVAL")}, 2e4) or None
         return [each._replace(rivals_us=rivals_us) for each in super().race(problem, configs, rounds)]
 
     def _go_wrong(self, problem):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dispatch.backends import SPACE_SIZE, Call, get_backend
 from tuning_tables import Config, DeviceLimits, Problem, TorchConfig
+from tuning_tables.buckets import DECODE_UP_TO
 
 from ..measure import FINAL_ROUNDS, Measurer, Outcome, Status
 from ..measure.cases import tuning_of
@@ -67,7 +68,9 @@ class WeightSearch:
 
     def tune(self, problem: Problem, trials: int, seeds: Sequence[Config] = ()) -> SearchResult:
         """Search for a problem's best config, starting from `seeds`, and return the choice."""
-        return self._final(problem, self._search(problem, trials, seeds), _FINALISTS)
+        screened = self._search(problem, trials, seeds)
+        can_afford_all = problem.m <= DECODE_UP_TO or self.may_go_on()  # a large GEMM's finalists take most of its time
+        return self._final(problem, screened, _FINALISTS if can_afford_all else 1)
 
     def choose_among(self, problem: Problem, configs: Sequence[Config]) -> SearchResult:
         """Screen just these configs, and race the best of them against torch."""

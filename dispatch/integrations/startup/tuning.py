@@ -138,7 +138,7 @@ class _Tuning:
                     finished[event.finished.key] = event.fault
                 if event.note:
                     log.info("gemm-dispatch: %s", event.note)
-                if time.monotonic() > told + _PROGRESS_SECONDS:
+                if event.finished and time.monotonic() > told + _PROGRESS_SECONDS:
                     log.info("gemm-dispatch has tuned %d of %d buckets", len(finished), len(misses))
                     told = time.monotonic()
         self._reload(home)
@@ -154,7 +154,8 @@ class _Tuning:
     def _sum_up(self, tuned: int, asked: int, fault: str | None, home: Path) -> None:
         summary = f"gemm-dispatch tuned {tuned} of {asked} buckets in {time.monotonic() - self._started:.0f} s"
         if fault:
-            self._log.warning("%s, and the engine keeps its kernels for the rest: %s", summary, fault)
+            log = f". The tuner's log is in {_notes(home)}" if home == data_dir() else ""
+            self._log.warning("%s, and the engine keeps its kernels for the rest: %s%s", summary, fault, log)
         else:
             self._log.info(
                 "%s, into %s%s", summary, self._table_path(home), ". The next start goes on" * (tuned < asked)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
@@ -21,21 +20,18 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from ...backends.activations import Activation
 from ...cuda.cache import digest
 from ...ops import elementwise
-from ...ops.library import TORCH_OPS
 from .. import coverage
 from ..fusion import elementwise_ops, fx_nodes, gated_op, graph_passes
 from ..fusion.module_forwards import GELUS, find_gates
 from ..layer_plans import Patch, ServedLayers
 from ..preconditions import require_parameters
-from . import quantizers
+from . import quantizers, stock_gemms
 from .dense_layers import fp8_kernel
-from .gemm_replacements import CUTLASS_REPLACEMENTS
 from .graph_sizes import host_bound_above
 from .patching import run_after
 from .quantizers import quantization_of
 
 _NORM_ARGUMENTS = ("weight", "epsilon", "variance_size")
-_CUTLASS_ALIGNMENT = 16
 _FUSES = "gemm_dispatch_fuses"
 """The attribute of `CompilationConfig` that asks for our pass. It is not a field, so vLLM does not hash it."""
 
@@ -52,31 +48,16 @@ class FusionPass(InductorPass):  # type: ignore[misc]
 
     def __call__(self, graph: fx.Graph) -> None:
         above = self._host_bound_above
-        if above is None or get_pass_context().compile_range.start <= above or graph_passes.quantizes_blocks(graph):
-            graph_passes.fuse_steps(graph, _norms())
-        else:
+        if is_host_bound := above is not None and get_pass_context().compile_range.start > above:
+            stock_gemms.restore_block_gemms(graph)
+        if is_host_bound and not graph_passes.quantizes_blocks(graph):  # as it still does for our LoRA op
             graph_passes.decompose_steps(graph)
-            _restore_cutlass_gemms(graph)
+            stock_gemms.restore_cutlass_gemms(graph)
+        else:
+            graph_passes.fuse_steps(graph, _norms())
 
     def uuid(self) -> str:
         return f"{version()} {self._host_bound_above}"
-
-
-def _restore_cutlass_gemms(graph: fx.Graph) -> None:
-    """Have the compiled code call vLLM's CUTLASS op directly, in place of our op for per-channel and per-tensor FP8."""
-    for each in CUTLASS_REPLACEMENTS.values():
-        for node in fx_nodes.calls_of(graph, getattr(TORCH_OPS, each.name).default):
-            *operands, dtype, bias = node.args
-            if all(size % _CUTLASS_ALIGNMENT == 0 for size in fx_nodes.value(operands[1]).shape):
-                inputs = operands if bias is None else [*operands, bias]
-                fx_nodes.replace(node, fx_nodes.traced(node, partial(_cutlass_gemm, dtype), inputs))
-
-
-def _cutlass_gemm(dtype: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Any = None) -> Any:
-    """Call vLLM's CUTLASS GEMM in functional form. Inductor later makes it write in place again."""
-    op, out = torch.ops._C.cutlass_scaled_mm.default, a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
-    names = (each.name for each in op._schema.arguments)
-    return auto_functionalized(op, **dict(zip(names, (out, a, b, scale_a, scale_b, bias), strict=True)))[1]
 
 
 class _Silu(SiluAndMul):  # type: ignore[misc]
@@ -98,7 +79,7 @@ _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
 
 def version() -> str:
     """Return a digest of the source that shapes the compiled graphs, for the key of vLLM's compile cache."""
-    modules = (gated_op, graph_passes, fx_nodes, quantizers, elementwise_ops, elementwise)
+    modules = (gated_op, graph_passes, fx_nodes, quantizers, stock_gemms, elementwise_ops, elementwise)
     files = (__file__, *(module.__file__ for module in modules))
     return digest(*(Path(str(file)).read_text() for file in files))
 

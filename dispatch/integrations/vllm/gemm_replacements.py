@@ -28,10 +28,11 @@ class Replacement(NamedTuple):
     gemm: Callable[..., Tensor]
     rivals: Rivals
     """The kernels that a miss runs, which a row must therefore beat."""
+    original: gemm_ops.ScaledGemm
 
 
 def _replacement(name: str, ops: Ops, original: gemm_ops.ScaledGemm, *rivals: Rival) -> Replacement:
-    return Replacement(name, ops, gemm_ops.scaled_gemm(name, ops, original), rivals)
+    return Replacement(name, ops, gemm_ops.scaled_gemm(name, ops, original), rivals, original)
 
 
 _BLOCK, _CUTLASS = gemm_ops.FP8_BLOCK, Rival("vllm/cutlass")
@@ -46,6 +47,7 @@ _BLOCK_REPLACEMENTS: dict[type, Replacement] = {
         "vllm_flashinfer_block_mm", _BLOCK, fp8_kernels.flashinfer_or_deep_gemm, *VLLM_FLASHINFER_THEN_DEEP_GEMM
     ),
 }
+BLOCK_REPLACEMENTS = {each.name: each for each in _BLOCK_REPLACEMENTS.values()}
 
 
 def replacement_for(kernel: Any) -> Replacement:

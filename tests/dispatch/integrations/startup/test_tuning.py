@@ -114,6 +114,19 @@ def test_the_budget_waits_while_the_engines_kernel_compiles(starts, monkeypatch)
     assert start({Need(weight, 1, 8): 1}, [(weight, VLLM_FLASHINFER_THEN_DEEP_GEMM)]) == FIRST_BUCKET
 
 
+def test_a_flashinfer_kernel_that_fails_is_tried_once_and_the_other_buckets_are_tuned(starts, monkeypatch, caplog):
+    monkeypatch.setenv("TEST_BROKEN_RIVAL", "vllm/flashinfer")
+    block = WEIGHT._replace(op=Op.FP8_BLOCK)
+    assert start(NEEDS | {Need(block, 1, 16): 1}, [(block, VLLM_FLASHINFER_THEN_DEEP_GEMM)]) == ALL
+    (warning,) = warnings(caplog)
+    assert "vllm/flashinfer does not run" in warning and {row.op for row in stored()} == {WEIGHT.op}
+
+
+def test_no_gemm_larger_than_the_engines_largest_step_gets_a_row(starts):
+    start({Need(WEIGHT, 4097, 4200): 1})
+    assert max(row.m for row in stored()) == 4200
+
+
 def test_a_home_that_cannot_be_written_still_gives_this_start_its_rows(starts, monkeypatch, tmp_path, caplog):
     (tmp_path / "file").touch()
     for name in ("DISPATCH_HOME", "DISPATCH_CACHE_DIR"):

@@ -85,7 +85,7 @@ def test_each_step_between_two_gemms_is_one_kernel_of_ours(tmp_path, form):
 
 
 @pytest.mark.parametrize("form", ["bf16", "row", "tensor", "block"])
-def test_steps_outside_small_graphs_keep_vllms_kernels_unless_they_find_block_scales(tmp_path, monkeypatch, form):
+def test_steps_outside_small_graphs_keep_vllms_kernels(tmp_path, monkeypatch, form):
     tuned(tmp_path, form)
     fused = compiled(tmp_path)(40)
     monkeypatch.delenv("DISPATCH_FUSION")
@@ -95,9 +95,9 @@ def test_steps_outside_small_graphs_keep_vllms_kernels_unless_they_find_block_sc
     run = compiled(tmp_path, cudagraph_capture_sizes=[8])
     engine_kernels.ran.clear()
     assert_close(run(40), fused, 0.1)
-    assert engine_kernels.gemms() == ["cutlass"] * (DENSE_LAYERS - 1) * (form in ("row", "tensor"))
-    has_our_steps = len(stand_in.launched) > len(gemms())
-    assert (has_our_steps, len(gemms())) == ((True, DENSE_LAYERS) if form == "block" else (False, 1))  # the head
+    theirs = {"bf16": [], "block": ["deep_gemm"]}.get(form, ["cutlass"])
+    assert engine_kernels.gemms() == theirs * (DENSE_LAYERS - 1)
+    assert len(stand_in.launched) == len(gemms()) == 1  # the head
     assert_close(run(8), fused[:8], 0.03)
     assert len(stand_in.launched) - DENSE_LAYERS == sum((FUSED_16_BIT if form == "bf16" else FUSED_FP8).values())
 
