@@ -9,6 +9,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
+from ...logs import log
 from ..preconditions import is_fleet_on, warn_if_incompatible
 from . import RIVAL
 
@@ -40,6 +41,7 @@ def _serve(_: object, runner: Any) -> None:
     from ..startup.tuning import tune_missing
     from ..worker import WORKER
 
+    log.setLevel(log.level or logging.WARNING)  # or SGLang's root logger would print each row's first hit
     if not getattr(runner, "is_draft_worker", False):  # a draft model has a runner of its own, which loads second
         WORKER.coverage.clear()
     plans, expert_plans, patches = None, [], []

@@ -191,3 +191,11 @@ def test_sglang_takes_the_benchs_arguments_and_the_users(tmp_path, monkeypatch, 
     assert (given.cuda_graph_bs_decode, given.max_running_requests) == ([1, 16], 20)
     assert (given.page_size, given.disable_prefill_cuda_graph) == (4, False)
     assert given.max_lora_rank == (adapters and adapters.lora_rank)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_single_hits_are_logged_only_on_request(tmp_path, monkeypatch, caplog, asked):
+    caplog.set_level("INFO")  # as SGLang sets the root logger
+    monkeypatch.setenv("DISPATCH_LOG", "info" * asked)
+    check_layers(*tuned_model(tmp_path, "bf16"))
+    assert ("hit: " in caplog.text) == asked
