@@ -41,6 +41,8 @@ class ListedShape(BaseModel):
     loras: Number | None = None
     lora_rank: Number | None = None
     lora_slices: Number | None = None
+    group_size: Number | None = None
+    zero_points: Number | None = None
 
 
 class EstimateRequest(BaseModel):

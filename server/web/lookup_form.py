@@ -33,13 +33,13 @@ class LookupResult(NamedTuple):
 
 @cache
 def fields_of(op: Op) -> list[str]:
-    """Return the fields that an op takes: those that its family accepts beside the ones that it needs."""
+    """Return the fields that an op takes: those that it accepts beside the ones that it needs."""
     needed = dict(parse_dims(op.family.example_dims))
 
     def accepts(name: str) -> bool:
-        return any(not dims_fault(op, canonical_dims({name: value} | needed)) for value in (1, 1024))
+        return any(not dims_fault(op, canonical_dims({name: value} | needed)) for value in (1, 32, 1024))
 
-    return [name for name in FIELDS if op.family.takes(name) and accepts(name)]
+    return [name for name in FIELDS if name in op.dimensions and accepts(name)]
 
 
 def devices(service: Service) -> list[str]:

@@ -118,6 +118,6 @@ def _epilogue(
     if SCALED:
         accum *= tl.load(scale_a + rows * scale_a_step, rows < m)[:, None]
         accum *= tl.load(scale_w + columns * scale_w_step, columns < n)[None, :]
-    accum += tl.load(bias + columns, (columns < n) & (has_bias != 0), 0.0).to(tl.float32)[None, :]
+    accum += tl.load(bias + columns, columns < tl.where(has_bias != 0, n, 0), 0.0).to(tl.float32)[None, :]
     inside = (rows < m)[:, None] & (columns < n)[None, :]
     tl.store(d + rows[:, None] * stride_d + columns[None, :], accum.to(d.dtype.element_ty), inside)

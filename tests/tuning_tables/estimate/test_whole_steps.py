@@ -9,7 +9,7 @@ from tuning_tables import STANDARD_BUCKETS, Entry, Op, Problem, load_catalog
 from tuning_tables.devices import KNOWN_PEAKS
 from tuning_tables.estimate import estimate
 from tuning_tables.estimate.rest_of_step import rest_of_step_us
-from tuning_tables.estimate.tuning_time import DENSE_BUCKET_SECONDS, GATED_BUCKET_SECONDS, MOE_BUCKET_SECONDS
+from tuning_tables.estimate.tuning_time import BUCKET_SECONDS, MOE_BUCKET_SECONDS
 from tuning_tables.families import Adapters
 from tuning_tables.lora_workload import with_adapters
 from tuning_tables.models.presets import PRESETS
@@ -120,9 +120,9 @@ def test_the_tuning_time_counts_each_familys_untuned_buckets():
     fused, plain = (estimate(workload, tuned, fusion=each) for each in (True, False))
     assert (plain.untuned_buckets, fused.untuned_buckets) == (2 * every - 1, 3 * every - 1)
     assert plain.tuning_seconds == pytest.approx(
-        (every - 1) * DENSE_BUCKET_SECONDS + every * MOE_BUCKET_SECONDS, abs=0.1
+        (every - 1) * BUCKET_SECONDS + every * MOE_BUCKET_SECONDS, abs=0.1
     )
-    assert fused.tuning_seconds - plain.tuning_seconds == pytest.approx(every * GATED_BUCKET_SECONDS, abs=0.1)
+    assert fused.tuning_seconds - plain.tuning_seconds == pytest.approx(every * BUCKET_SECONDS, abs=0.1)
 
 
 def test_the_sentence_gives_each_decode_gain_the_tuning_time_and_the_sources():
