@@ -35,6 +35,8 @@ _LEAST_SECONDS = 15
 _RETRY_SECONDS = 24 * 3600
 """How long a bucket that could not be tuned is left alone, so that it does not slow every start."""
 _PROGRESS_SECONDS = 10
+_HUNG_SHARE = 0.25
+"""A tuner that was silent for this share of the budget, up to its end, is reported as hung."""
 
 
 def tune_missing(needs_of: Callable[[], Needs], log: logging.Logger) -> None:
@@ -130,10 +132,11 @@ class _Tuning:
         log.info(opening, len(misses), weights, self._deadline - time.monotonic())
         request = Request(gpu=int(resolve_device(None)), deadline=self._deadline - _AFTERWARDS_SECONDS, misses=misses)
         finished: dict[tuple[object, ...], str | None] = {}
-        fault, told, has_ended = None, time.monotonic(), False
+        fault, has_ended = None, False
+        told = heard = time.monotonic()
         with closing(process.run_tuner(request, variables, _notes(home) / f"{self._name}.log")) as events:
             for event in events:
-                fault, has_ended = fault or event.fault, event.is_last
+                fault, has_ended, heard = fault or event.fault, event.is_last, time.monotonic()
                 if event.finished:
                     finished[event.finished.key] = event.fault
                 if event.note:
@@ -141,14 +144,14 @@ class _Tuning:
                 if event.finished and time.monotonic() > told + _PROGRESS_SECONDS:
                     log.info("gemm-dispatch has tuned %d of %d buckets", len(finished), len(misses))
                     told = time.monotonic()
+        if not has_ended and (silence := time.monotonic() - heard) > self._budget * _HUNG_SHARE:
+            fault = fault or f"the tuner finished no bucket in its last {silence:.0f} s"
         self._reload(home)
         left = {miss.key: miss for miss in missing_buckets(_index(), self._needs)}
         for miss in (left[key] for key in finished.keys() & left.keys()):
             fault = fault or f"{miss.weight}: {miss.reason}"
             cause = f"{miss.weight} M={miss.seen}: {finished[miss.key] or miss.reason}\n"
             write_atomically(_failure_note(home, miss), cause.encode(), durable=False)
-        if not (fault or finished or has_ended):
-            fault = "the tuner finished no bucket in time"
         self._sum_up(sum(miss.key not in left for miss in misses), len(misses), fault, home)
 
     def _sum_up(self, tuned: int, asked: int, fault: str | None, home: Path) -> None:

@@ -119,9 +119,7 @@ def test_the_tuning_time_counts_each_familys_untuned_buckets():
     every, tuned = len(STANDARD_BUCKETS), [Entry(table(row(1, 40, op="bf16")), "user")]  # three buckets and a part
     fused, plain = (estimate(workload, tuned, fusion=each) for each in (True, False))
     assert (plain.untuned_buckets, fused.untuned_buckets) == (2 * every - 1, 3 * every - 1)
-    assert plain.tuning_seconds == pytest.approx(
-        (every - 1) * BUCKET_SECONDS + every * MOE_BUCKET_SECONDS, abs=0.1
-    )
+    assert plain.tuning_seconds == pytest.approx((every - 1) * BUCKET_SECONDS + every * MOE_BUCKET_SECONDS, abs=0.1)
     assert fused.tuning_seconds - plain.tuning_seconds == pytest.approx(every * BUCKET_SECONDS, abs=0.1)
 
 

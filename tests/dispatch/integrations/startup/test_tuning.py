@@ -88,9 +88,10 @@ def test_a_failure_costs_one_warning_and_the_next_start_goes_on(starts, monkeypa
 
 def test_a_hang_ends_with_the_budget(starts, monkeypatch, caplog):
     monkeypatch.setenv("TEST_STARTUP", "hang")
-    monkeypatch.setenv("DISPATCH_TUNE_SECONDS", "25")
+    monkeypatch.setenv("DISPATCH_TUNE_SECONDS", "40")
     assert (start(), is_running(starts()[0])) == (FIRST_BUCKET, False)
-    assert "The next start goes on" in caplog.text
+    (warning,) = warnings(caplog)
+    assert "finished no bucket in its last" in warning
 
 
 @pytest.mark.parametrize(("mode", "hits", "cause"), [("memory", FIRST_BUCKET, "not fit"), ("unraced", [], "not raced")])
@@ -220,6 +221,7 @@ def test_on_ada_the_experts_need_rows_for_the_engines_own_kernel():
 @pytest.mark.parametrize("is_busy", [True, False], ids=["busy", "idle"])
 def test_on_a_gpu_it_records_times_only_while_no_other_process_runs_kernels(is_busy, caplog, monkeypatch):
     """The idle case needs the GPU to itself. Its other process holds a context, as a second engine would."""
+    monkeypatch.setenv("DISPATCH_TUNE_SECONDS", "400")  # other tests may be taking the CPU
     code = "import torch; x = torch.ones(4096, 4096, device='cuda'); print(flush=True)\n"
     code += "while True: (x @ x).sum().item()" if is_busy else "input()"
     weight = WeightKey(Op.BF16, 4608, 3584, dims=(("chained", 1),))
