@@ -69,6 +69,14 @@ def test_all_sides_get_the_same_fresh_requests_and_the_users_flags(bench, tmp_pa
     assert_no_worker_is_left(logs)
 
 
+@pytest.mark.parametrize("tune", ["1", "0"])
+def test_a_server_that_may_tune_has_started_before_the_others_do(bench, monkeypatch, tune):
+    monkeypatch.setenv("DISPATCH_TUNE", tune)
+    status, _, err = bench(*SMALL, "--m", "1", "--together")
+    expected = ["with the plugin", "without the plugin"] if tune == "1" else ["without the plugin, and with the plugin"]
+    assert (status, re.findall(r"Starting the server (.*)\.", err)) == (0, expected)
+
+
 @pytest.mark.parametrize("name", ["without.log", "so-far.json"])
 def test_a_full_disk_is_named_by_the_file_that_the_bench_was_writing(bench, monkeypatch, name):
     def on_full_disk(kind, setup, experiment, check, logs, tell):
