@@ -190,7 +190,12 @@ def test_a_changed_kernel_class_leaves_only_the_experts_unchanged(tmp_path, monk
     monkeypatch.setattr(FusedMoEKernel, "apply", lambda self, **options: own(self, **options))
     worker, expected = tuned_worker(tmp_path, "bf16")
     assert_close(run_block(worker, tokens(3)), expected(tokens(3)), 0.01)
-    assert [each.levelno for each in caplog.records if each.name == "plugin"] == [logging.WARNING]
+    warning, untuned = (each for each in caplog.records if each.name == "plugin")
+    assert (warning.levelno, untuned.levelno, "does not tune" in untuned.message) == (
+        logging.WARNING,
+        logging.INFO,
+        True,
+    )
     assert (engine_calls(), coverage.report()["expert_layers"], bool(WORKER.coverage.served)) == (1, 0, True)
 
 
