@@ -108,11 +108,11 @@ class Ranking:
     def _first_usable(self, ranked: Sequence[_Judged]) -> Decision:
         """Return the decision for rows that are already in order: a hit for those that may serve, or else a miss."""
         usable, device = tuple(match for match, refusal in ranked if refusal is None), self._index.device
-        if losers := {match.entry.table.device: why for match, why in ranked if why and why.startswith(self._loss)}:
+        if lost := [(match, why) for match, why in ranked if why and why.startswith(self._loss)]:
+            losers = {match.entry.table.device: why for match, why in lost}
             if device in losers:  # a win on another GPU says less than a loss on this one
                 usable = tuple(match for match in usable if match.entry.table.device == device)
-            lost = [match for match, why in ranked if why and why.startswith(self._loss)]
-            usable = tuple(match for match in usable if not any(_supersedes(each, match) for each in lost))
+            usable = tuple(match for match in usable if not any(_supersedes(each, match) for each, _ in lost))
             if not usable:
                 return Decision(losers.get(device) or min(losers.values()), lost=True)
         if not usable:

@@ -79,7 +79,7 @@ def run_job(
     environment = measurer.environment
     for weight, tasks in groupby(tuple(assignment.left), key=lambda task: task.weight):
         scope = settings.scope.of_weight(weight)
-        if assignment.left[0].baseline_weight and assignment.rows:
+        if assignment.left[0].needs_plain_rows and assignment.rows:
             measurer.use_rows(assignment.rows)
         dims = (name_from(f"{name} {value}") for name, value in weight.dims)
         study_key = "_".join((weight.op, f"{weight.n}x{weight.k}", *dims, scope.label))

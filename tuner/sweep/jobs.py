@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tuning_tables import STANDARD_BUCKETS, Bucket, Op, Problem, WeightKey, standard_bucket
 from tuning_tables.buckets import DECODE_UP_TO
 from tuning_tables.ops import MAX_DIMENSION, rowwise_op
-from tuning_tables.workload import Shape
+from tuning_tables.workload import Shape, ops_to_tune
 
-from ..measure.cases import top_m, tuning_of
+from ..measure.cases import top_m
 
 
 class Task(NamedTuple):
@@ -30,9 +30,9 @@ class Task(NamedTuple):
         return self.bucket.m_min <= DECODE_UP_TO
 
     @property
-    def baseline_weight(self) -> WeightKey | None:
-        """The weight whose rows this task's baseline runs, if any."""
-        return tuning_of(Op(self.weight.op)).baseline_weight(self.weight)
+    def needs_plain_rows(self) -> bool:
+        """Whether this task's baseline runs the rows of its plain GEMM, which a sweep must therefore tune first."""
+        return len(ops_to_tune(Op(self.weight.op))) > 1
 
 
 Job = tuple[Task, ...]
@@ -57,12 +57,9 @@ def plan_jobs(shapes: Iterable[Shape], ms: Sequence[int] = ()) -> list[Job]:
     places = {shape: at for at, shape in enumerate(dict.fromkeys(weight.shape for weight in counts))}
     jobs: dict[WeightKey, list[Task]] = defaultdict(list)
     for weight, buckets in counts.items():
-        plain = tuning_of(Op(weight.op)).baseline_weight(weight) or weight
-        kernels = plain._replace(op=rowwise_op(Op(plain.op)))
+        kernels = weight._replace(op=rowwise_op(ops_to_tune(Op(weight.op))[0]))
         for bucket in sorted(buckets, key=lambda bucket: bucket.m_min):
             commonest = sorted(buckets[bucket], key=lambda m: (-buckets[bucket][m], -m))[:_MOST_WANTED]
             jobs[kernels].append(Task(weight, bucket, tuple(sorted(commonest))))
     ordered = sorted(jobs, key=lambda key: places[key.shape])
-    return [
-        tuple(sorted(jobs[key], key=lambda task: (not task.is_decode, bool(task.baseline_weight)))) for key in ordered
-    ]
+    return [tuple(sorted(jobs[key], key=lambda task: (not task.is_decode, task.needs_plain_rows))) for key in ordered]

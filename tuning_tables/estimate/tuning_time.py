@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from ..families import MOE
 from ..keys import WeightKey
 from ..ops import Op
 
@@ -10,9 +11,7 @@ BUCKET_SECONDS = 0.9
 MOE_BUCKET_SECONDS = 2.5
 """This is assumed."""
 
-_BY_FAMILY = {"moe": MOE_BUCKET_SECONDS}
-
 
 def tuning_seconds(buckets: Iterable[WeightKey]) -> float:
     """Return the seconds that tuning takes on an H100. `buckets` has a weight once for each of its untuned buckets."""
-    return round(sum(_BY_FAMILY.get(Op(weight.op).family.name, BUCKET_SECONDS) for weight in buckets), 1)
+    return round(sum(MOE_BUCKET_SECONDS if Op(each.op).family is MOE else BUCKET_SECONDS for each in buckets), 1)

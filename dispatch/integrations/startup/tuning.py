@@ -106,12 +106,13 @@ class _Tuning:
             lock = FileLock(_notes(home) / f"{self._name}.lock", timeout=self._longest_wait)
             with lock:
                 self._reload(home)
-                misses = [miss for miss in missing_buckets(_index(), self._needs) if not _failed_lately(home, miss)]
+                left = missing_buckets(_index(), self._needs)
+                misses = [miss for miss in left if not _failed_lately(home, miss)]
                 if misses and self._deadline - time.monotonic() >= min(_LEAST_SECONDS, self._budget / 2):
                     self._tune(misses, home, variables)
-                elif left := len(missing_buckets(_index(), self._needs)):
+                elif left:
                     cause = "the next start goes on" if misses else f"they failed lately, as {_notes(home)} says"
-                    self._log.info("gemm-dispatch leaves %d buckets without rows: %s", left, cause)
+                    self._log.info("gemm-dispatch leaves %d buckets without rows: %s", len(left), cause)
 
     @contextmanager
     def _folders(self) -> Iterator[tuple[Path, dict[str, str]]]:

@@ -30,10 +30,6 @@ class FamilyTuning:
     prefers_beating_rivals = False
     """Whether a finalist that beats more rivals goes before a faster one."""
 
-    def baseline_weight(self, weight: WeightKey) -> WeightKey | None:
-        """Return the weight whose rows this one's baseline runs, and which a sweep must therefore tune first."""
-        return None
-
     def open_bucket_m(self, weight: WeightKey) -> int:
         """Return the M for the bucket with no upper edge. A partly filled last wave hardly matters there."""
         return 16384 if weight.n < 8192 else 8192 if weight.n <= 32768 else 4352

@@ -1,15 +1,12 @@
 """Tuning gated GEMMs."""
 
-from tuning_tables import Op, Problem, WeightKey
+from tuning_tables import Problem
 
 from ..tuning import FamilyTuning
 
 
 class GatedTuning(FamilyTuning):
     report_note = "A gated op is set against its GEMM and a small kernel, and a row that says torch runs those two."
-
-    def baseline_weight(self, weight: WeightKey) -> WeightKey:
-        return weight._replace(op=Op(weight.op).dense)
 
     def torch_handicap(self, problem: Problem, torch_us: float | None) -> float:
         """Return 1: the baseline is our own dispatched GEMM, which costs the host no more than the fused one."""
