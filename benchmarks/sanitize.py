@@ -20,7 +20,7 @@ from dispatch.ops.dense.fp8_input import quantize_activations
 from tests.builders import sm90
 from tests.dispatch.backends.real_gpu import RealGpu
 from tests.dispatch.backends.sm90 import test_chain, test_gated, test_lora
-from tests.dispatch.backends.sm90_moe.launches import prepare
+from tests.dispatch.backends.sm90_moe.launches import mxfp4_config, prepare
 from tests.dispatch.experts import make_experts, make_tokens
 from tuning_tables import Config, Op, Problem
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
@@ -54,6 +54,8 @@ FAMILIES = [
     ("lora_bf16", sm90(128, 64, "bf16", num_consumer=2, **PERSISTENT)),
     ("int4_bf16", sm90(16, 64, "int4_bf16", **SHARING, splits=2, prefetch_bytes=256, **PERSISTENT)),
     ("int4_fp16", sm90(64, 128, "int4_fp16", swap_operands=True, num_consumer=2, cluster_shape=(2, 1, 1))),
+    ("moe_mxfp4", mxfp4_config(8, (192, 3), (128, 2), slices=2, prefetch_bytes=256)),
+    ("moe_mxfp4", mxfp4_config(64, (256, 2), (192, 3), fuse_sum=True)),
     ("gated_int4_bf16", sm90(16, 256, "int4_bf16", swap_operands=True, num_consumer=2)),
 ]
 

@@ -63,6 +63,7 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     MOE_FP8_TENSOR_FAST = MOE, formats.FP8_TENSOR_FAST
     MOE_FP8_ROW_FAST = MOE, formats.FP8_ROW_FAST
     MOE_FP8_BLOCK = MOE, formats.FP8_BLOCK
+    MOE_MXFP4 = MOE, formats.MXFP4
     GROUPED_BF16 = GROUPED, formats.BF16
     GATED_BF16 = GATED, formats.BF16
     GATED_FP16 = GATED, formats.FP16

@@ -38,7 +38,8 @@ def plan_experts(
     rivals: Rivals = (),
 ) -> LayerPlan:
     """Return the plan for an MoE layer. `weights` has the fields of `MoeOperands` that are the same in every call."""
-    sizes = {"x": weights["w13"].shape[-1], "topk_weights": top_k, "topk_ids": top_k}
+    w13 = weights["w13"]
+    sizes = {"x": w13.shape[-1] // (2 if w13.dtype == torch.uint8 else 1), "topk_weights": top_k, "topk_ids": top_k}
     dtypes = {"x": dtype, "topk_weights": torch.float32, "topk_ids": torch.int32}
     operands = MoeOperands(
         **weights, **{name: torch.empty(0, size, dtype=dtypes[name]) for name, size in sizes.items()}
@@ -47,17 +48,26 @@ def plan_experts(
         experts = experts_of(operands, options)
     except InputError as error:
         return f"dispatch.moe does not take it: {error}"
-    _, k, n = experts.w2.shape
+    _, k, n = experts.sizes
     key = LayerKey((experts.op,), n, k, operands.routing.dims)
     family_args = MoeArgs(experts.activation, w13_order=options.w13_order)
     return ServedLayer(key, dtype, lambda: attach(key), experts=family_args, rivals=rivals)
 
 
-def try_experts(key: LayerKey, operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Tensor | None:
-    """Run an MoE call on our kernel if a row says so. None means that the caller must run it, and count it."""
+def try_experts(
+    key: LayerKey,
+    operands: MoeOperands,
+    options: MoeOptions,
+    factor: float = 1,
+    route: Callable[[], None] | None = None,
+) -> Tensor | None:
+    """Run an MoE call on our kernel if a row says so. None means that the caller must run it, and count it.
+
+    `factor` and `route` are those of `try_moe`.
+    """
     try:
         out = try_moe(
-            MoeOperands(*map(plain_tensor, operands)), options._replace(dependent=WORKER.is_single_rank), factor
+            MoeOperands(*map(plain_tensor, operands)), options._replace(dependent=WORKER.is_single_rank), factor, route
         )
     except InputError as error:
         WORKER.coverage.bypass_reasons[key] = f"dispatch.moe does not take it: {error}"

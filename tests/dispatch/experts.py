@@ -24,6 +24,10 @@ def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", **optio
 
     def weight(rows, columns):
         values = torch.randn(count, rows, columns, generator=generator)
+        if op.is_mx:  # large enough that the SwiGLU clamps some values
+            sizes = 2 ** (2 * torch.rand(count, rows, columns // 32, generator=generator)) / columns**0.5
+            parts = dispatch.mx.quantize((values * sizes.repeat_interleave(32, 2)).flatten(0, 1))
+            return [each.to(device) for each in dispatch.mx.pack_experts(*(p.view(count, rows, -1) for p in parts))]
         if not op.is_fp8:
             return (values / columns**0.5).to(device, dtype), None
         shape = (-(-rows // 128), -(-columns // 128)) if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
@@ -31,6 +35,9 @@ def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", **optio
         return values.to(torch.float8_e4m3fn).to(device), scales.to(device)
 
     (w13, w13_scale), (w2, w2_scale) = weight(2 * n, k), weight(k, n)
+    if op.is_mx:
+        biases = [torch.randn(count, rows, generator=generator).to(device) for rows in (2 * n, k)]
+        options = {"w13_bias": biases[0], "w2_bias": biases[1]} | options
     return ExpertWeights(op, w13, w2, w13_scale, w2_scale, **options)
 
 
@@ -54,6 +61,23 @@ def make_tokens(m, k, experts, top_k, *, dtype=torch.bfloat16, device="cpu", see
     return Routed(x.to(device, dtype), weights.to(device), ids.to(device, torch.int32))
 
 
+def mxfp4_weight(values, scales):
+    """One packed expert in float64."""
+    (pairs,), (exponents,) = dispatch.mx.unpack_experts(values[None].cpu(), scales[None].cpu())
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    codes = torch.stack([pairs % 16, pairs // 16], 2).flatten(1).long()
+    return torch.cat([sizes, -sizes])[codes] * (2 ** (exponents.double() - 127)).repeat_interleave(32, 1)
+
+
+def gpt_oss_expert(experts, at, x, rounded=lambda gated: gated):
+    """One MXFP4 expert's output for float64 tokens."""
+    first, second = (0 if bias is None else bias[at].cpu() for bias in (experts.w13_bias, experts.w2_bias))
+    gate, up = (x @ mxfp4_weight(experts.w13[at], experts.w13_scale[at]).T + first).unflatten(1, (-1, 2)).unbind(2)
+    gate, up = gate.minimum(torch.tensor(7)), up.minimum(torch.tensor(7)).maximum(torch.tensor(-7))
+    gated = rounded((up + 1) * gate / (1 + torch.exp(-1.702 * gate)))
+    return gated @ mxfp4_weight(experts.w2[at], experts.w2_scale[at]).T + second
+
+
 def exact_moe(experts, routed):
     """With the weights as they are stored, and no rounding or quantising of anything else."""
 
@@ -66,15 +90,19 @@ def exact_moe(experts, routed):
             scale = torch.kron(scale.contiguous(), torch.ones(128, 128))[: len(matrix), : matrix.shape[1]]
         return matrix * (scale if experts.op.is_blockwise else scale.reshape(-1, 1))
 
+    def expert(at, tokens):
+        if experts.op.is_mx:
+            return gpt_oss_expert(experts, at, tokens)
+        gate, up = (tokens @ wide(experts.w13, experts.w13_scale, at).T).chunk(2, 1)
+        return (ACTIVATIONS[experts.activation](gate) * up) @ wide(experts.w2, experts.w2_scale, at).T
+
     x, weights, ids = (each.cpu() for each in routed)
     places = range(len(experts.w13)) if experts.expert_map is None else experts.expert_map.tolist()
     out = torch.zeros(x.shape, dtype=torch.float64)
     for given, place in enumerate(places):
         tokens, slots = (ids.long() == given).nonzero().T
         if 0 <= place < len(experts.w13) and len(tokens):
-            gate, up = (x[tokens].double() @ wide(experts.w13, experts.w13_scale, place).T).chunk(2, 1)
-            rows = (ACTIVATIONS[experts.activation](gate) * up) @ wide(experts.w2, experts.w2_scale, place).T
-            out.index_add_(0, tokens, rows * weights[tokens, slots, None])
+            out.index_add_(0, tokens, expert(place, x[tokens].double()) * weights[tokens, slots, None])
     return out
 
 
@@ -90,6 +118,4 @@ def assert_right(result, experts, routed):
 
 def call_moe(experts, routed, **options):
     """`dispatch.moe` for these."""
-    named = {name: value for name, value in experts._asdict().items() if name not in ("op", "w13", "w2")}
-    blocks = {"block_shape": [128, 128]} if experts.op.is_blockwise else {}
-    return dispatch.moe(routed.x, experts.w13, experts.w2, *routed[1:], **named | blocks | options)
+    return dispatch.moe(**routed._asdict() | experts.arguments() | options)

@@ -17,6 +17,7 @@ from dispatch.backends.quantization import ScaleMode
 from dispatch.cuda import driver
 from dispatch.formats import format_of
 from dispatch.formats.fp8.fallback import reference_scaled_mm
+from dispatch.formats.mx.swizzled_shapes import scales_shape, values_shape
 from dispatch.ops import elementwise
 from dispatch.ops.lora.fallback import LoraInputs
 from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
@@ -122,6 +123,18 @@ def packed(address, dtype, *shape):
     return matrix(address, dtype, shape, torch.empty(shape, device="meta").stride()) if address else None
 
 
+def swizzled(values, scales, count, rows, columns):
+    """MXFP4 experts' elements and scales, from their addresses."""
+    parts = ((values, values_shape), (scales, scales_shape))
+    return [packed(address, torch.uint8, count, *shape(rows, columns)) for address, shape in parts]
+
+
+def biases_at(addresses, count, n, k):
+    """An MoE launch's biases, by their names in `ExpertWeights`."""
+    sizes = {"w13_bias": ("bias_w", 2 * n), "w2_bias": ("bias_w2", k)}
+    return {field: packed(addresses.get(name), torch.float32, count, size) for field, (name, size) in sizes.items()}
+
+
 def prepare_experts(config, call, index, limits):
     get_backend("sm90_moe").build(config, call, limits)
     (op, m, n, k), (count, top_k, known) = call.problem, call.problem.routing
@@ -133,11 +146,28 @@ def prepare_experts(config, call, index, limits):
         matrix(d, dtype, (m, n), (call.stride_d, 1))[: ends[-1]] = result[: ends[-1]]
 
     def weight(values, scales, rows, columns):
+        if op.is_mx:
+            return swizzled(values, scales, count, rows, columns)
         shape = (-(-rows // 128), -(-columns // 128)) if op.is_blockwise else (rows if op.is_rowwise else 1, 1)
         stored = torch.float8_e4m3fn if op.is_fp8 else dtype
         return packed(values, stored, count, rows, columns), packed(scales, torch.float32, count, *shape)
 
-    def moe(stream, *, a, w, w2, d, topk_ids, topk_weights, expert_map=0, scale_w=0, scale_w2=0, scale_a=0, scale_a2=0):
+    def moe(
+        stream,
+        *,
+        a,
+        w,
+        w2,
+        d,
+        topk_ids,
+        topk_weights,
+        expert_map=0,
+        scale_w=0,
+        scale_w2=0,
+        scale_a=0,
+        scale_a2=0,
+        **biases,
+    ):
         assert bool(scale_a) == bool(scale_a2)
         assert not (scale_a and op.is_blockwise)
         (w13, w13_scale), (w2, w2_scale) = weight(w, scale_w, 2 * n, k), weight(w2, scale_w2, k, n)
@@ -156,6 +186,7 @@ def prepare_experts(config, call, index, limits):
             *fixed,
             call.family_args.activation,
             packed(expert_map, torch.int32, known),
+            **biases_at(biases, count, n, k),
         )
         x, weights = matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(topk_weights, torch.float32, m, top_k)
         ids = packed(topk_ids, torch.int64 if call.family_args.wide_ids else torch.int32, m, top_k)

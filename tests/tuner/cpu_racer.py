@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from dispatch.ops.moe.fallback import ExpertWeights
-from tests.dispatch.stand_in import matrix
+from tests.dispatch.experts import gpt_oss_expert
+from tests.dispatch.stand_in import biases_at, matrix, swizzled
 from tuner.measure.cases.comparison import Comparison
 from tuner.measure.cases.dense import case as dense_case
 from tuner.measure.racer import Racer
@@ -82,10 +83,14 @@ def widened(op, weights, scales):
 
 def moe_by_loop(x, experts, topk_weights, topk_ids):
     """It rounds at fewer steps than the fallback, so that their errors are not the same."""
-    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, places = experts
+    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, places, *_ = experts
     ids, out = topk_ids if places is None else places[topk_ids], torch.zeros(x.shape)
     for at in set(ids.flatten().tolist()) - {-1}:
         tokens, slots = (ids == at).nonzero().T
+        if op.is_mx:
+            rows = gpt_oss_expert(experts, at, x[tokens].double(), lambda gated: gated.to(x.dtype).double())
+            out[tokens] += rows.float() * topk_weights[tokens, slots, None]
+            continue
         first, second = (
             widened(op, weights[at], None if scales is None else scales[at])
             for weights, scales in ((w13, w13_scale), (w2, w2_scale))
@@ -102,6 +107,8 @@ def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, ex
     half = torch.float16 if call.half_out else torch.bfloat16
 
     def weight(address, name, rows, columns):
+        if op.is_mx:
+            return swizzled(address, scales[name], count, rows, columns)
         shape = (rows // 128, columns // 128) if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
         values = tensor(address, FP8 if op.is_fp8 else half, count, rows, columns)
         return values, tensor(scales.get(name), torch.float32, count, *shape)
@@ -109,7 +116,14 @@ def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, ex
     (w13, w13_scale), (down, down_scale) = weight(w, "scale_w", 2 * n, k), weight(w2, "scale_w2", k, n)
     fixed = (tensor(scales.get(name), torch.float32, 1) for name in ("scale_a", "scale_a2"))
     experts = ExpertWeights(
-        op, w13, down, w13_scale, down_scale, *fixed, expert_map=tensor(expert_map, torch.int32, everywhere)
+        op,
+        w13,
+        down,
+        w13_scale,
+        down_scale,
+        *fixed,
+        expert_map=tensor(expert_map, torch.int32, everywhere),
+        **biases_at(scales, count, n, k),
     )
     routed = tensor(topk_weights, torch.float32, m, top_k), tensor(topk_ids, torch.int32, m, top_k)
     compute(tensor(d, half, m + 1, k), tensor(a, half, m, k), experts, *routed)

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from ..devices import DeviceLimits, shared_memory_fault
 from ..families import GROUPED, MOE
-from ..ops import Op
-from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, SCALE_BLOCK
+from ..ops import Op, shape_fault
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, MXFP4, SCALE_BLOCK
 from .base import Config, Count, Flag, Natural, kernel_ops
 from .sm90 import Sm90Config
 from .sm90_layout import SLICE_BYTES, Layout
@@ -18,6 +18,8 @@ Flags = Annotated[tuple[Flag, ...], Field(max_length=2)]
 
 GATED_ROWS = (32, 64, 128, 256)
 """The allowed rows of a gate-up tile. Half are gate and half up, and a power of two lanes share each token's half."""
+SWIZZLED_ROWS = (64, 128, 192, 256)
+"""The allowed rows of any tile of MXFP4 weights."""
 
 
 class Tiling(NamedTuple):
@@ -33,6 +35,14 @@ class Tiling(NamedTuple):
     direct_store: bool = False
 
 
+def main_loop_op(op: Op) -> Op:
+    """Return the dense op whose pipeline stages and main loop an op's GEMMs have.
+
+    Swizzled MXFP4 has int4's: slices of 128 of K that hold their own scales, where dense MXFP4 has neither.
+    """
+    return Op.INT4_BF16 if op.is_mx else op.dense
+
+
 @lru_cache(4096)
 def dense_config(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Config:
     """Return the config of the dense kernel that has the same pipeline stages and main loop as a tiling."""
@@ -43,6 +53,11 @@ def dense_config(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Sm90Conf
         swap_operands=swapped,
         **fields,
     )
+
+
+def tiling_layout(tiling: Tiling, tile_m: int, swapped: bool, op: Op) -> Layout:
+    """Return how a tiling divides a block's threads, registers and pipeline stages."""
+    return dense_config(tiling, tile_m, swapped, op).layout(main_loop_op(op))
 
 
 def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[int, int]:
@@ -57,13 +72,14 @@ def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[in
 
 def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
     """Return why one GEMM of a config cannot have this tiling, or None."""
-    dense = dense_config(tiling, tile_m, swapped, op)
-    if fault := dense.illegal_reason(op.dense, limits):
-        return fault
-    layout = dense.layout(op)
+    if fault := dense_config(tiling, tile_m, swapped, op).illegal_reason(main_loop_op(op), limits):
+        return fault.replace(main_loop_op(op), op) if op.is_mx else fault
+    layout = tiling_layout(tiling, tile_m, swapped, op)
+    if op.is_mx and (tiling.ping_pong or layout.tile_p != layout.padded_p):
+        return f"{op} needs a tile_n that is a multiple of 64 for each consumer, and no ping_pong"
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
         return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
-    if tiling.direct_store and (swapped or tiling.tile_n % 64):
+    if tiling.direct_store and not op.is_mx and (swapped or tiling.tile_n % 64):
         return "direct_store needs a tile_n that is a multiple of 64, and no swap_operands"
     _, end = staging_offsets(layout, tiling.direct_store, limits.shared_bytes)
     return shared_memory_fault(end, limits.shared_bytes)
@@ -76,7 +92,7 @@ class Sm90MoeConfig(Config):
     """
 
     backend = "sm90_moe"
-    ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK])
+    ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, MXFP4])
 
     tile_m: Count
     tile_n: Counts
@@ -111,8 +127,8 @@ class Sm90MoeConfig(Config):
 
     def shared_offsets(self, op: Op, limits: DeviceLimits) -> list[tuple[int, int]]:
         """Return each GEMM's `staging_offsets`."""
-        gemms = zip(self.dense_configs(op), self.tilings, strict=True)
-        return [staging_offsets(dense.layout(op), each.direct_store, limits.shared_bytes) for dense, each in gemms]
+        layouts = ((tiling_layout(each, self.tile_m, self.swap_operands, op), each) for each in self.tilings)
+        return [staging_offsets(layout, each.direct_store, limits.shared_bytes) for layout, each in layouts]
 
     def quantizes_in_tile(self, op: Op) -> bool:
         """Return whether a gate-up tile holds all values that share a scale, so that it can quantise them alone."""
@@ -122,12 +138,16 @@ class Sm90MoeConfig(Config):
         gemms = 1 + op.is_moe
         if any(len(getattr(self, name)) not in (0, gemms) for name in Tiling._fields):
             return f"each list needs {gemms} values for {op}"
-        if op.is_moe and self.tile_n[0] not in GATED_ROWS:
+        if op.is_mx and self.direct_store != (True, False):
+            return f"{op} needs direct_store for gate-up, and none for down"
+        if op.is_moe and not op.is_mx and self.tile_n[0] not in GATED_ROWS:
             return f"the first tile_n must be one of {', '.join(map(str, GATED_ROWS))}"
         faults = (tiling_fault(each, self.tile_m, self.swap_operands, op, limits) for each in self.tilings)
         return next(filter(None, faults), None) or self._problem_fault(op, n or 0, k or 0)
 
     def _problem_fault(self, op: Op, n: int, k: int) -> str | None:
+        if op.is_mx:
+            return shape_fault(op, n, k)
         multiple = SLICE_BYTES if op.is_blockwise else 16 // op.element_bytes
         if n % multiple or k % multiple:
             return f"N and K must be multiples of {multiple} for {op}"

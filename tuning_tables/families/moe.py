@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 MAX_EXPERTS = 4096
 MAX_TOP_K = 32
+SWIZZLED_MULTIPLE = 64
+"""The swizzled layout of MXFP4 experts needs N and K to be multiples of this."""
 
 
 class Routing(NamedTuple):
@@ -88,7 +90,8 @@ class Grouped(_Experts):
 class Moe(_Experts):
     """A whole layer of gated experts. N is an expert's intermediate size, and K is the hidden size.
 
-    Its tokens arrive in the output's type, and are quantised before each of its two GEMMs.
+    Its tokens arrive in the output's type, and are quantised before each of its two GEMMs if it is FP8. In MXFP4 it
+    is gpt-oss's layer, with biases and a clamped SwiGLU.
     """
 
     name = "moe"
@@ -100,6 +103,11 @@ class Moe(_Experts):
     def _missing_fault(self, op: "Op", given: Dims, routing: Routing) -> str | None:
         needs = f"{op} needs experts and top_k, and global_experts only where that is another number"
         return None if given == routing.dims else needs
+
+    def shape_fault(self, op: "Op", n: int, k: int) -> str | None:
+        if op.is_mx and (n % SWIZZLED_MULTIPLE or k % SWIZZLED_MULTIPLE):
+            return f"MXFP4 experts need N and K to be multiples of {SWIZZLED_MULTIPLE}"
+        return None
 
     def output_width(self, n: int, k: int) -> int:
         return k
@@ -114,6 +122,8 @@ class Moe(_Experts):
         return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims)
 
     def vllm_hopper_kernel(self, op: "Op", dims: Dims) -> str:
+        if op.is_mx:
+            return "triton"
         if not op.is_fp8:
             return "flashinfer_cutedsl"
         if op.is_rowwise:

@@ -6,6 +6,7 @@ are contiguous. `stride_a` and `stride_d` are those of the tokens and of the out
 A launch takes `a`, which holds 16-bit tokens in every weight format; `w` (w13) and `w2`; and `d`, which may be `a`. It
 also takes `topk_ids` and the fp32 `topk_weights`, both contiguous [M, top_k], and optionally an int32 `expert_map`. FP8
 adds `scale_w` and `scale_w2`, and either both or neither of the fixed input scales `scale_a` and `scale_a2`.
+MXFP4 adds `scale_w` and `scale_w2`, swizzled as its weights are, and optionally the fp32 `bias_w` and `bias_w2`.
 """
 
 from collections.abc import Collection
@@ -36,6 +37,7 @@ class MoeArgs(NamedTuple):
     """The `Call.family_args` of an op with experts. A grouped GEMM always has the defaults."""
 
     activation: Activation = Activation.SILU
+    """MXFP4 ignores it, since that op always has the clamped SwiGLU."""
     wide_ids: bool = False
     """Whether the expert ids are int64 rather than int32."""
     w13_order: W13Order = W13Order.GATE_FIRST

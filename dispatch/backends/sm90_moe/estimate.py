@@ -8,8 +8,8 @@ from functools import lru_cache
 from statistics import NormalDist
 
 from tuning_tables import DeviceLimits, Problem
-from tuning_tables.configs.sm90_layout import SLICE_BYTES
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, dense_config
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, slice_elements
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling, main_loop_op, tiling_layout
 
 from ...cuda.launcher import ceil_div
 from ..sm90.estimate import MEMORY_BYTES_PER_US, slice_cycles
@@ -58,14 +58,15 @@ def gemm_us(
     """Return the estimated time of one grouped GEMM. `fused` says that its epilogue also quantizes or sums."""
     op, m, n, k = problem
     columns, depth = (2 * n, k) if gated else (k, n) if op.is_moe else (n, k)
-    layout = dense_config(tiling, tile_m, swapped, op).layout(op)
+    layout = tiling_layout(tiling, tile_m, swapped, op)
     slots = token_tiles(problem, tile_m) * ceil_div(columns, tiling.tile_n)
     waves = slots / limits.sm_count
     waves = math.ceil(waves) if m == 1 else max(1, waves + 0.5)  # one token's tiles are known, and others' vary
     feed = min(_SM_BYTES_PER_US, _L2_BYTES_PER_US / min(slots, limits.sm_count))
+    weight_bytes = op.weight_format.stored_bytes(tiling.tile_n * slice_elements(main_loop_op(op)))
     slice_us = _soft_max(
         max(slice_cycles(layout)) / _CYCLES_PER_US,
-        (tile_m + tiling.tile_n) * SLICE_BYTES / feed,
+        (tile_m * layout.widening * SLICE_BYTES + weight_bytes) / feed,
         _LOAD_LATENCY_US / ((layout.stages - 1) * layout.slices),
     )
     main_us = ceil_div(depth, tiling.tile_k) * layout.slices * slice_us
@@ -74,7 +75,8 @@ def gemm_us(
     epilogue_us += fused * (_FUSED_QUANTIZE_US if gated else _FUSED_SUM_US)
     tile_us = _soft_max(main_us, epilogue_us) if tiling.ping_pong else main_us + epilogue_us
     written = 2 * problem.routing.rows(m) * columns * (not gated)
-    memory_us = (op.weight_bytes(columns * depth) * problem.routing.used_experts(m) + written) / MEMORY_BYTES_PER_US
+    read = op.weight_format.stored_bytes(columns * depth) * problem.routing.used_experts(m)
+    memory_us = (read + written) / MEMORY_BYTES_PER_US
     return epilogue_us + _soft_max(waves * tile_us - epilogue_us, memory_us + _TAIL_SHARE * main_us)
 
 

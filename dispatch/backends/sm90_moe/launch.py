@@ -22,6 +22,7 @@ class Sm90MoeLaunch:
     def __init__(self, binaries: Sequence[Binary], plan: MoePlan, op: Op, index: int, dependent: bool) -> None:
         self._plan, self._index, self._lock = plan, index, threading.Lock()
         self._gated_rows_at = plan.moe_params.h8_at if op.is_fp8 else plan.moe_params.h_at
+        self._is_swizzled = op.is_mx
         self._replace = driver.api().cuTensorMapReplaceAddress
         self._maps: list[Any] = []
         self._launches = []
@@ -56,12 +57,20 @@ class Sm90MoeLaunch:
         scale_w2: int = 0,
         scale_a: int = 0,
         scale_a2: int = 0,
+        bias_w: int = 0,
+        bias_w2: int = 0,
     ) -> None:
         """Launch an MoE layer on the operands at these addresses. This is the backend's `MoeLaunch`."""
         memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
-        operands = (a, d, topk_ids, topk_weights, expert_map, scale_w, scale_w2, scale_a, scale_a2)
+        gated_rows = memory + self._gated_rows_at
+        mapped: tuple[int, ...]
+        if self._is_swizzled:
+            mapped, factors = (w, scale_w, gated_rows, w2, scale_w2), (bias_w, bias_w2)
+        else:
+            mapped, factors = (w, gated_rows, w2), (scale_w, scale_w2)
+        operands = (a, d, topk_ids, topk_weights, expert_map, *factors, scale_a, scale_a2)
         launches = self._launches_with_fixed_scale if scale_a2 else self._launches
-        self._run(launches, stream, memory, (w, memory + self._gated_rows_at, w2), operands)
+        self._run(launches, stream, memory, mapped, operands)
 
     def grouped(self, stream: int, *, a: int, w: int, d: int, offsets: int) -> None:
         """Launch a grouped GEMM on the operands at these addresses. This is the backend's `GroupedLaunch`."""

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Problem, Sm90Config
-from tuning_tables.configs.sm90_layout import SLICE_BYTES
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, slice_elements
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, main_loop_op
 from tuning_tables.ops import dims_fault
 from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
@@ -12,6 +12,7 @@ from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
 from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
+from ...formats.mx.swizzled_shapes import SCALE_LINES, scales_shape, values_shape
 from ..call import Call
 from ..families.moe import INTERLEAVED_ROWS, W13Order
 from ..sm90 import plan as dense
@@ -38,7 +39,7 @@ class KernelLaunch(NamedTuple):
     shared_bytes: int = 0
     params: Params | None = None
     maps: tuple[MapShape, ...] = ()
-    """The shapes of a GEMM's TMA tensor maps, for its tokens and its weights."""
+    """The shapes of a GEMM's TMA tensor maps, for its tokens, its weights, and in MXFP4 their scales."""
 
 
 class MoePlan(NamedTuple):
@@ -90,7 +91,7 @@ def _gemm_launch(
 
     Its pipeline stages are the dense kernel's for one tile of one expert. Its tensor maps cover all rows and experts.
     """
-    op, (tile_m, tile_n, _) = call.op.dense, base.block_tile_shape
+    op, (tile_m, tile_n, _) = main_loop_op(call.op), base.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
     params, _, _, (tokens, weights, _) = dense.plan(base, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1)
@@ -102,11 +103,18 @@ def _gemm_launch(
     is_interleaved = dict(kernel.macros)["W13_ORDER"] == W13Order.INTERLEAVED
     box_rows = min(tile_n // halves, INTERLEAVED_ROWS) if is_interleaved else tile_n // halves
     weights = weights._replace(rows=moe.experts * halves * n, box_rows=box_rows)
+    weight_maps = _swizzled_maps(moe.experts, halves * n, k, tile_n) if call.op.is_mx else (weights,)
     slots = moe.max_tiles * ceil_div(n, tile_n // halves)
     if max(slots, weights.rows) > _MAX_COUNT:
         raise UnsupportedCallError("there are too many tiles or rows of weights")
     blocks, threads = min(slots, limits.sm_count), 128 * (base.num_consumer + 1)
-    return KernelLaunch(kernel, blocks, threads, shared_bytes, params, (tokens, weights))
+    return KernelLaunch(kernel, blocks, threads, shared_bytes, params, (tokens, *weight_maps))
+
+
+def _swizzled_maps(experts: int, rows: int, k: int, tile_n: int) -> tuple[MapShape, ...]:
+    """Return the tensor maps' shapes for the elements and the scales of MXFP4 experts that are each [rows, k]."""
+    boxes = ((values_shape(rows, k), values_shape(tile_n, k)[0]), (scales_shape(rows, k), SCALE_LINES))
+    return tuple(MapShape(experts * lines, width, width, 1, box, SLICE_BYTES) for (lines, width), box in boxes)
 
 
 def _moe_params(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
@@ -143,7 +151,8 @@ def _moe_params(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
         "id_words": 1 + call.family_args.wide_ids,
     }
     counts = {"max_rows": rows, "max_tiles": tiles, "gated_counters": gated_counters, "sum_counters": sum_counters}
-    counts["prefetch_slices"] = min(config.prefetch_bytes, op.weight_bytes(k)) // SLICE_BYTES
+    slice_bytes = op.weight_bytes(slice_elements(main_loop_op(op)))
+    counts["prefetch_slices"] = min(config.prefetch_bytes, op.weight_bytes(k)) // slice_bytes
     return MoeParams(**starts, **problem, **routing._asdict(), tile_m=tile_m, **counts), end
 
 
@@ -157,5 +166,7 @@ def _check(call: Call) -> None:
         raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
     if call.op.is_moe and call.stride_w != call.k:
         raise UnsupportedCallError("the experts' weights must be contiguous")
+    if call.op.is_mx and (call.half_out or call.family_args.w13_order):
+        raise UnsupportedCallError("MXFP4 experts take bf16 tokens, and the gate's and up's rows in turn")
     if call.family_args.w13_order is W13Order.INTERLEAVED and (call.op.is_fp8 or call.n % INTERLEAVED_ROWS):
         raise UnsupportedCallError(f"interleaved gate and up rows must be 16-bit, in groups of {INTERLEAVED_ROWS}")

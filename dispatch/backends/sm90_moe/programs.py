@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tuning_tables import DeviceLimits
-from tuning_tables.configs.sm90_moe import Sm90MoeConfig
+from tuning_tables.configs.sm90_moe import Sm90MoeConfig, main_loop_op
 
 from ...cuda.cache import digest
 from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
@@ -37,13 +37,15 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         return KernelSpec(name, tuple((values | macros).items()))
 
     def gemm(at: int, *, gated: bool, fused: bool) -> KernelSpec:
-        variant = dense.Variant.of(config.dense_configs(op)[at], op.dense, call.half_out, limits)
+        variant = dense.Variant.of(config.dense_configs(op)[at], main_loop_op(op), call.half_out, limits)
+        if op.is_mx:
+            variant = variant._replace(decoded_format=op.weight_format.name, atom_bytes=0, group_size=0)
         if gated and op.is_blockwise:
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
         macros["DIRECT"] = config.tilings[at].direct_store
         macros |= {"W13_ORDER": int(call.family_args.w13_order) * gated, "INTERLEAVED_ROWS": INTERLEAVED_ROWS}
-        activation = list(Activation).index(call.family_args.activation) if gated else 0
+        activation = list(Activation).index(call.family_args.activation) if gated and not op.is_mx else 0
         return spec("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 
     route = spec("route", FP8=op.is_fp8, GROUPED=not op.is_moe, WIDE_IDS=call.family_args.wide_ids)
@@ -69,6 +71,8 @@ def program(kernel: KernelSpec) -> Program:
     if kernel.main_loop is None:
         return built
     main_loop = dense.program(kernel.main_loop)
+    if kernel.main_loop.decoded_format:
+        headers["row_major_weights.cuh"] = '#include "swizzled_weights.cuh"'
     return replace(built, macros={**main_loop.macros, **built.macros}, headers={**main_loop.headers, **headers})
 
 

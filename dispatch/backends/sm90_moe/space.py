@@ -5,14 +5,16 @@ from functools import cache, lru_cache
 from itertools import product
 
 from tuning_tables import DeviceLimits, Op, Problem
-from tuning_tables.configs.sm90_layout import SLICE_BYTES
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, slice_elements
 from tuning_tables.configs.sm90_moe import (
     GATED_ROWS,
+    SWIZZLED_ROWS,
     Sm90MoeConfig,
     Tiling,
-    dense_config,
+    main_loop_op,
     staging_offsets,
     tiling_fault,
+    tiling_layout,
 )
 from tuning_tables.ops import dims_fault
 
@@ -26,6 +28,7 @@ _TOKEN_TILES = (
 """The tile sizes along M, each with whether the operands are swapped."""
 _TILINGS_KEPT, _KEPT_FOR_EACH_TILE = 8, 80
 _MOST_STAGES = 12
+_SHARES_SM_UP_TO = 16
 _MAX_SLOWDOWN = 1.5
 _FUSED_SUM_UP_TO, _FUSED_QUANTIZE_UP_TO = 64, 1024
 """The most token-expert pairs to fuse at. With more, a separate kernel costs less than counters in every tile."""
@@ -67,12 +70,16 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
 
     def best(gated: bool) -> list[Tiling]:
         """Return the few tilings with the best estimates, no two of them of one shape."""
-        legal = _tilings(tile_m, swapped, op, limits)
-        fitting = [each for each in legal if not gated or (each.tile_n in GATED_ROWS and n % (each.tile_n // 2) == 0)]
+        if op.is_mx:
+            fitting = list(_swizzled_tilings(tile_m, swapped, gated, op, limits))
+        else:
+            legal, widths = _tilings(tile_m, swapped, op, limits), [each for each in GATED_ROWS if 2 * n % each == 0]
+            fitting = [each for each in legal if not gated or each.tile_n in widths]
         fitting.sort(key=lambda each: gemm_us(each, gated, False, tile_m, swapped, problem, limits))
         kinds: dict[object, Tiling] = {}
         for each in fitting:
-            kinds.setdefault(each._replace(tile_k=0, mma_n=0, num_pipeline_stages=0), each)
+            shape = each._replace(tile_k=0, mma_n=0, num_pipeline_stages=0)
+            kinds.setdefault((shape, op.is_mx and _leaves_room(each, tile_m, swapped, op, limits)), each)
         return [*kinds.values()][:_TILINGS_KEPT]
 
     pairs = problem.routing.rows(m)
@@ -104,15 +111,38 @@ def _tilings(tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> list[T
             tile_n, slices * SLICE_BYTES // op.element_bytes, mma_n, 2, consumers, ping_pong, overlap, direct
         )
         if not (op.promotes and ping_pong and direct and tile_m * tile_n >= 128 * 128 and slices > 1):  # would spill
-            found.append(_with_stages(tiling, tile_m, swapped, op, limits))
+            found.append(_with_stages(tiling, tile_m, swapped, op, limits, limits.shared_bytes))
     return [each for each in found if each]
 
 
-def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> Tiling | None:
-    """Return the tiling with as many pipeline stages as fit in shared memory, or None if fewer than three do."""
+@cache
+def _swizzled_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits: DeviceLimits) -> list[Tiling]:
+    """Return the legal tilings of one MXFP4 GEMM. For few tokens, some leave room for a block of the other GEMM."""
+    rooms = (limits.shared_bytes, *[_half_of_sm(limits)] * (tile_m <= _SHARES_SM_UP_TO))
+    tilings = (
+        Tiling(tile_n, slices * slice_elements(main_loop_op(op)), tile_m, 2, tile_n // 64 // bands, direct_store=gated)
+        for tile_n, bands, slices in product(SWIZZLED_ROWS, (1, 2), (1, 2, 4))
+        if tile_n % (64 * bands) == 0
+    )
+    found = (_with_stages(each, tile_m, swapped, op, limits, room) for each, room in product(tilings, rooms))
+    return [each for each in dict.fromkeys(found) if each]
+
+
+def _half_of_sm(limits: DeviceLimits) -> int:
+    """Return the most shared memory with which two blocks fit on an SM. CUDA keeps 1 KiB for each."""
+    return (limits.shared_bytes - 1024) // 2
+
+
+def _leaves_room(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> bool:
+    layout = tiling_layout(tiling, tile_m, swapped, op)
+    return staging_offsets(layout, tiling.direct_store, limits.shared_bytes)[1] <= _half_of_sm(limits)
+
+
+def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits, room: int) -> Tiling | None:
+    """Return the tiling with as many pipeline stages as fit in `room` bytes, or None if fewer than three do."""
     if tiling_fault(tiling, tile_m, swapped, op, limits):
         return None
-    layout, room = dense_config(tiling, tile_m, swapped, op).layout(op), limits.shared_bytes
+    layout = tiling_layout(tiling, tile_m, swapped, op)
     depths = range(_MOST_STAGES, 2, -1)
     fitting = (
         each for each in depths if staging_offsets(layout._replace(stages=each), tiling.direct_store, room)[1] <= room

@@ -15,7 +15,7 @@ from ..dequantizing import dequantizer
 from .kernel import program
 
 OPS_BY_DTYPE = {torch.float8_e4m3fn: Op.MXFP8, torch.uint8: Op.MXFP4, torch.float4_e2m1fn_x2: Op.MXFP4}
-_SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _LARGEST_EXPONENT = {Op.MXFP8: 8, Op.MXFP4: 2}
 _BIAS, _NAN = 127, 255
 _ROWS_AT_ONCE = 1024
@@ -67,7 +67,7 @@ def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = 
 
 def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
     """Return the op, N and K of an MX weight. Raises InputError unless the tensors make one."""
-    if elements.dtype not in OPS_BY_DTYPE or scales.dtype not in _SCALE_DTYPES or elements.dim() != 2:
+    if elements.dtype not in OPS_BY_DTYPE or scales.dtype not in SCALE_DTYPES or elements.dim() != 2:
         raise InputError("an MX weight is a matrix of float8_e4m3fn or of packed uint8, with uint8 or E8M0 scales")
     op = OPS_BY_DTYPE[elements.dtype]
     n, k = elements.shape[0], elements.shape[1] * 8 // op.weight_format.weight.bits

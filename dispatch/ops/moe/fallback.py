@@ -5,7 +5,7 @@ to 16 bits and quantised at the same steps as in the kernels.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +17,15 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.activations import Activation
 from ...formats.fp8.quantize import quantize_reference
 from ...formats.fp8.scales import spread_groups
+from ...formats.mx.quantize import dequantize_reference
+from ...formats.mx.swizzle import unpack_experts
 from ...tensors.observers import needs_grad
 from ...tensors.rounding import rounded_to
 from ..elementwise import ACTIVATIONS
 
+CLAMPED_SWIGLU = "swigluoai"
+"""vLLM's name for gpt-oss's activation, which MXFP4 experts always have."""
+_SWIGLU_ALPHA, _SWIGLU_LIMIT = 1.702, 7
 _TOKENS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 26
 
@@ -30,7 +35,7 @@ class ExpertWeights(NamedTuple):
 
     op: Op
     w13: Tensor
-    """[experts, 2 N, K]: each expert's gate rows, and then its up rows."""
+    """[experts, 2 N, K]: each expert's gate rows, and then its up rows. In MXFP4 they alternate, and are swizzled."""
     w2: Tensor
     """[experts, K, N]."""
     w13_scale: Tensor | None = None
@@ -39,8 +44,36 @@ class ExpertWeights(NamedTuple):
     """A fixed scale for the tokens. Without one, each token gets its own, or one for each 128 elements."""
     a2_scale: Tensor | None = None
     activation: Activation = Activation.SILU
+    """MXFP4 ignores it, and has `CLAMPED_SWIGLU`."""
     expert_map: Tensor | None = None
     """For each id that the router gives, the expert's place on this rank, or -1."""
+    w13_bias: Tensor | None = None
+    """[experts, 2 N]. Only MXFP4 has biases."""
+    w2_bias: Tensor | None = None
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The number of experts, K and N."""
+        count, rows, columns = self.w2.shape
+        return (count, 4 * rows, columns // 2) if self.op.is_mx else (count, rows, columns)
+
+    @property
+    def activation_name(self) -> str:
+        return CLAMPED_SWIGLU if self.op.is_mx else str(self.activation)
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments of `dispatch.moe` that make this layer, by name."""
+        named = {name: getattr(self, name) for name in self._fields if name != "op"}
+        blocks = (SCALE_BLOCK, SCALE_BLOCK) if self.op.is_blockwise else None
+        return named | {"activation": self.activation_name, "block_shape": blocks}
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        """Return the gated values [..., N] for the first GEMM's output [..., 2 N], in its dtype."""
+        if not self.op.is_mx:
+            gate, up = gate_up.chunk(2, -1)
+            return ACTIVATIONS[self.activation](gate) * up
+        gate, up = gate_up[..., ::2].clamp(max=_SWIGLU_LIMIT), gate_up[..., 1::2].clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT)
+        return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (up + 1)
 
 
 class _Blocks(NamedTuple):
@@ -89,6 +122,10 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
     """Return the weights of the `chosen` experts in `dtype`, with their scales applied."""
     if scales is None:
         return weights[chosen].to(dtype)
+    if op.is_mx:
+        elements, exponents = unpack_experts(weights[chosen], scales.view(torch.uint8)[chosen])
+        rows = dequantize_reference(elements.flatten(0, 1), exponents.flatten(0, 1), dtype)
+        return rows.view(*elements.shape[:2], -1)
     values = weights.view(torch.uint8)[chosen].view(weights.dtype).to(torch.promote_types(dtype, torch.float32))
     _, n, k = values.shape
     if not op.is_blockwise:
@@ -99,20 +136,25 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
 
 
 def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool) -> Tensor:
-    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, activation, expert_map = experts
+    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map, w13_bias, w2_bias = experts
     count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
     dtype, x = x.dtype, x.float() if x.dtype == torch.float16 else x  # fp16 would overflow between the steps
     ids = local_ids(topk_ids, count, expert_map)
     blocks = _sort(ids.flatten(), count, count if expert_map is None else len(expert_map))
     inputs = rounded_to(x[:, None] * topk_weights[..., None], dtype).flatten(0, 1) if weights_on_input else x
     tokens, outputs = _as_quantised(op, inputs, a1_scale), []
+    multiplied = wide if op.is_mx else x.dtype  # MXFP4's biases and gate apply to unrounded accumulators
+
+    def linear(rows: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | None, chosen: Tensor) -> Tensor:
+        out = torch.bmm(rows.to(multiplied), dequantize_experts(op, weights, scales, chosen, multiplied).mT)
+        return out if bias is None else out + bias[chosen, None]
+
     for chosen, sources in _batches(blocks, w13):
-        gathered = tokens[sources if weights_on_input else sources // top_k]
-        first = torch.bmm(gathered, dequantize_experts(op, w13, w13_scale, chosen, x.dtype).mT)
-        gate, up = rounded_to(first, dtype).to(wide).chunk(2, 2)
-        gated = _as_quantised(op, rounded_to(ACTIVATIONS[activation](gate) * up, dtype).flatten(0, 1), a2_scale)
-        outputs.append(torch.bmm(gated.view(gate.shape), dequantize_experts(op, w2, w2_scale, chosen, x.dtype).mT))
-    rows, places = rounded_to(torch.cat(outputs), dtype).flatten(0, 1), blocks.places.view(ids.shape)
+        first = linear(tokens[sources if weights_on_input else sources // top_k], w13, w13_scale, w13_bias, chosen)
+        gated = rounded_to(experts.gated(first if op.is_mx else rounded_to(first, dtype).to(wide)), dtype)
+        gated = _as_quantised(op, gated.flatten(0, 1), a2_scale).view(gated.shape)
+        outputs.append(rounded_to(linear(gated, w2, w2_scale, w2_bias, chosen), dtype))
+    rows, places = torch.cat(outputs).flatten(0, 1), blocks.places.view(ids.shape)
     total = x.new_zeros(x.shape, dtype=wide)
     for slot in range(top_k):
         share = rows[places[:, slot]].to(wide) * (1 if weights_on_input else topk_weights[:, slot, None])

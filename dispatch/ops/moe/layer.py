@@ -1,6 +1,6 @@
 """`moe`: a whole layer of gated experts. A miss runs the PyTorch fallback in `fallback.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +39,8 @@ def moe(
     w2_scale: Tensor | None = None,
     a1_scale: Tensor | None = None,
     a2_scale: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
     activation: str = "silu",
     apply_router_weight_on_input: bool = False,
     global_num_experts: int = -1,
@@ -49,21 +51,24 @@ def moe(
     """Compute vLLM's `fused_experts`: for each token of `x` [M, K], the weighted sum of its experts' outputs.
 
     `w13` is [experts, 2 N, K] with the gate's rows first, and `w2` is [experts, K, N]. An id that names none of these
-    experts adds nothing. `out` may be `x`. docs/moe.md gives the formats.
+    experts adds nothing. `out` may be `x`. docs/moe.md gives the formats, and the layout of MXFP4 weights.
     """
-    operands = MoeOperands(x, w13, w2, topk_weights, topk_ids, w13_scale, w2_scale, a1_scale, a2_scale, expert_map, out)
+    scales = (w13_scale, w2_scale, a1_scale, a2_scale)
+    operands = MoeOperands(x, w13, w2, topk_weights, topk_ids, *scales, expert_map, out, w13_bias, w2_bias)
     name = getattr(activation, "value", activation)  # vLLM's is a member of an enumeration
     blocks = None if block_shape is None else tuple(block_shape)
     options = MoeOptions(name, apply_router_weight_on_input, global_num_experts, blocks)
     return _traced(operands, options) if is_dynamo_compiling() else _eager(operands, options)
 
 
-def try_moe(operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Tensor | None:
+def try_moe(
+    operands: MoeOperands, options: MoeOptions, factor: float = 1, route: Callable[[], None] | None = None
+) -> Tensor | None:
     """Count a call, and run it if a row has kernels for it. None means that the caller must run the fallback.
 
-    The result is multiplied by `factor`.
+    The result is multiplied by `factor`. `route` fills the router's tensors, and is called only before a launch.
     """
-    x, w13, w2, weights, ids, *scales, expert_map, out = operands
+    x, w13, w2, weights, ids, *scales, expert_map, out, w13_bias, w2_bias = operands
     try:
         key = (options, *[None if each is None else signature(each) for each in operands])
         selector: Selector | None = SELECTORS.get(key)
@@ -74,12 +79,14 @@ def try_moe(operands: MoeOperands, options: MoeOptions, factor: float = 1) -> Te
     if not handler.launch:
         handler.count()
         return None
+    if route:
+        route()
     if options.weights_on_input:
         x, weights = (x * weights).to(x.dtype).contiguous(), torch.ones_like(weights)
     weights = (weights.float() if factor == 1 else weights.float() * factor).contiguous()
     ids = (ids if ids.dtype in _ID_TYPES else ids.long()).contiguous()
     expert_map = None if expert_map is None else expert_map.int().contiguous()
-    if not (outputs := handler.run(x, w13, w2, weights, ids, *scales, expert_map, out)):
+    if not (outputs := handler.run(x, w13, w2, weights, ids, *scales, expert_map, out, w13_bias, w2_bias)):
         return None
     return outputs[0] if out is None or outputs[0] is out else out.copy_(outputs[0])
 
@@ -101,13 +108,15 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
     experts, x, routing = experts_of(operands, options), operands.x, operands.routing
     if not routing.top_k:
         return None
-    op, (_, k, n) = experts.op, experts.w2.shape
+    op, (_, k, n) = experts.op, experts.sizes
     if x.dtype not in HALF_OPS:
         weight = WeightKey(dtype_name(x.dtype), n, k, dims=routing.dims)
         return Request(weight, len(x), x.device, "the tokens are neither bf16 nor fp16")
     flaw = routing.fault or shape_fault(op, n, k)
     if not (experts.w13.is_contiguous() and experts.w2.is_contiguous()):
         flaw = "the weights are not contiguous"
+    elif op.is_mx and x.dtype != torch.bfloat16:
+        flaw = "MXFP4's kernels take only bf16 tokens"
     elif (n | k) * 2 % ALIGNMENT:
         flaw = f"the rows of the weights are not a multiple of {ALIGNMENT} bytes apart"
     problem = Problem(op, len(x), n, k, routing.dims)
@@ -129,8 +138,12 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
     """
     problem, x = selector.problem, operands.x
     scales = operands.scales_used_by(problem.op)
-    if any(each.dtype != torch.float32 or not each.is_contiguous() for each in scales.values()):
-        return "the scales are not contiguous fp32"
+    biases = {"bias_w": operands.w13_bias, "bias_w2": operands.w2_bias}
+    kind, factors = ("biases", biases) if problem.op.is_mx else ("scales", scales)
+    if any(each is not None and (each.dtype != torch.float32 or not each.is_contiguous()) for each in factors.values()):
+        return f"the {kind} are not contiguous fp32"
+    if not all(each.is_contiguous() for each in scales.values()):
+        return "the scales are not contiguous"
     if ("a1_scale" in scales) != ("a2_scale" in scales):
         return "only one of a1_scale and a2_scale is given"
     if options.weights_on_input:
@@ -141,7 +154,8 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
     tensors |= {"a": x, "scale_a": scales.get("a1_scale"), "scale_a2": scales.get("a2_scale")}
     tensors["d"] = None if options.writes_out_last and selector.may_write_output_early else operands.out
     as_wide_as_x = problem._replace(n=problem.k)
-    target = target_of(as_wide_as_x, tensors, stride_w=problem.k, dtype=x.dtype, also_aligned=("w2",))
+    by_tma = ("w2", "scale_w", "scale_w2") if problem.op.is_mx else ("w2",)
+    target = target_of(as_wide_as_x, tensors | biases, stride_w=problem.k, dtype=x.dtype, also_aligned=by_tma)
     if isinstance(target, str):
         return target
     call = _contiguous_call(problem, operands, options)
@@ -151,21 +165,23 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
 def _traced(operands: MoeOperands, options: MoeOptions) -> Tensor:
     if needs_grad(*operands):
         return _fallback(operands, options)
-    result: Tensor = TORCH_OPS.moe.default(*operands[:-1], *options[:4])
-    return result if operands.out is None else operands.out.copy_(result)
+    *tensors, out, w13_bias, w2_bias = operands
+    result: Tensor = TORCH_OPS.moe.default(*tensors, *options[:4], w13_bias, w2_bias)
+    return result if out is None else out.copy_(result)
 
 
 def _op(*arguments: Any) -> Tensor:
-    *tensors, activation, weights_on_input, global_num_experts, block_shape = arguments
+    count = len(_LAUNCH_NAMES)
+    activation, weights_on_input, global_num_experts, block_shape, *biases = arguments[count:]
     blocks = None if block_shape is None else tuple(block_shape)
     options = MoeOptions(activation, weights_on_input, global_num_experts, blocks)
-    return _eager(MoeOperands(*tensors), options).contiguous()
+    return _eager(MoeOperands(*(*arguments[:count], None, *biases)), options).contiguous()
 
 
 define(
     "moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_scale, Tensor? w2_scale,"
     " Tensor? a1_scale, Tensor? a2_scale, Tensor? expert_map, str activation, bool weights_on_input,"
-    " int global_num_experts, int[]? block_shape) -> Tensor",
+    " int global_num_experts, int[]? block_shape, Tensor? w13_bias=None, Tensor? w2_bias=None) -> Tensor",
     _op,
     lambda x, *_: x.new_empty(x.shape),
 )

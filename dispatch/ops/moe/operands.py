@@ -13,8 +13,9 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.activations import parse_activation
 from ...backends.families.moe import W13Order
 from ...formats.fp8.scales import read_scales
+from ...formats.mx.swizzle import read_shape
 from ...tensors.layouts import FP8, dtype_name
-from .fallback import ExpertWeights
+from .fallback import CLAMPED_SWIGLU, ExpertWeights
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
@@ -34,6 +35,8 @@ class MoeOperands(NamedTuple):
     a2_scale: Tensor | None = None
     expert_map: Tensor | None = None
     out: Tensor | None = None
+    w13_bias: Tensor | None = None
+    w2_bias: Tensor | None = None
 
     @property
     def routing(self) -> Routing:
@@ -64,12 +67,17 @@ class MoeOptions(NamedTuple):
 
 
 def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
-    """Return a call's expert weights, with the scales in fp32. Raises InputError unless the arguments make a layer."""
+    """Return a call's experts, with FP8's scales in fp32. Raises InputError unless the arguments make a layer."""
     for name, each in zip(MoeOperands._fields, operands, strict=True):
         if not isinstance(each, Tensor) and (each is not None or name not in MoeOperands._field_defaults):
             raise InputError(f"{name} must be a tensor, not {type(each).__name__}")
-    _check_matrices(operands)
+    _check_tokens(operands)
     _check_routing(operands, options.global_num_experts)
+    if operands.w13.dtype == torch.uint8:
+        return _mxfp4_experts(operands, options)
+    _check_weights(operands)
+    if operands.w13_bias is not None or operands.w2_bias is not None or options.activation == CLAMPED_SWIGLU:
+        raise InputError(f"biases and {CLAMPED_SWIGLU} are for MXFP4 weights, and these are {_described(operands.w13)}")
     op = _op_of(operands, options.block_shape)
     scales = {name: read_scales(each, name) for name, each in operands.scales_used_by(op).items()}
     fixed = (scales.get("a1_scale"), scales.get("a2_scale"))
@@ -80,11 +88,37 @@ def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
     return ExpertWeights(op, *weights, a1_scale, a2_scale, parse_activation(options.activation), operands.expert_map)
 
 
-def _check_matrices(operands: MoeOperands) -> None:
-    x, w13, w2, out = operands.x, operands.w13, operands.w2, operands.out
+def _mxfp4_experts(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
+    x, w13, w2, w13_scale, w2_scale = operands.x, operands.w13, operands.w2, operands.w13_scale, operands.w2_scale
+    if w13_scale is None or w2_scale is None or w2.dtype != w13.dtype:
+        raise InputError("uint8 weights are MXFP4: w13 and w2 must both be so, and need w13_scale and w2_scale")
+    if any(each is not None for each in (operands.a1_scale, operands.a2_scale, options.block_shape)):
+        raise InputError("a1_scale, a2_scale and block_shape are for float8_e4m3fn weights, and these are MXFP4")
+    if options.activation != CLAMPED_SWIGLU:
+        raise InputError(f"MXFP4 experts need activation={CLAMPED_SWIGLU!r}, not {options.activation!r}")
+    first, (count, k, n) = read_shape(w13, w13_scale), read_shape(w2, w2_scale)
+    if k != x.shape[1] or first != (count, 2 * n, k):
+        raise InputError(
+            f"for x {list(x.shape)}, w13 must be packed from [experts, 2 N, {x.shape[1]}] and w2 from"
+            f" [experts, {x.shape[1]}, N]: got {list(first)} and {[count, k, n]}"
+        )
+    for name, bias, width in (("w13_bias", operands.w13_bias, 2 * n), ("w2_bias", operands.w2_bias, k)):
+        if bias is not None and (bias.shape != (count, width) or bias.dtype not in _FLOATS):
+            raise InputError(f"{name} must hold floats {[count, width]}, and is {_described(bias)}")
+    experts = ExpertWeights(Op.MOE_MXFP4, w13, w2, w13_scale, w2_scale, expert_map=operands.expert_map)
+    return experts._replace(w13_bias=operands.w13_bias, w2_bias=operands.w2_bias)
+
+
+def _check_tokens(operands: MoeOperands) -> None:
+    x, out = operands.x, operands.out
     if x.dim() != 2 or x.dtype not in _FLOATS:
         raise InputError(f"x must be a matrix [tokens, K] of 16 bits or more, and is {_described(x)}")
-    k = x.shape[1]
+    if out is not None and (out.shape != x.shape or out.dtype != x.dtype):
+        raise InputError(f"out must be {_described(x)} as x is, and is {_described(out)}")
+
+
+def _check_weights(operands: MoeOperands) -> None:
+    x, w13, w2, k = operands.x, operands.w13, operands.w2, operands.x.shape[1]
     if w2.dim() != 3 or w2.shape[1] != k or w13.shape != (w2.shape[0], 2 * w2.shape[2], k) or not w2.numel():
         raise InputError(
             f"for x {list(x.shape)}, w13 must be [experts, 2 N, {k}] and w2 [experts, {k}, N], and neither empty:"
@@ -93,8 +127,6 @@ def _check_matrices(operands: MoeOperands) -> None:
     if w13.dtype != w2.dtype or w13.dtype not in (x.dtype, FP8):
         names = ", ".join(dtype_name(each.dtype) for each in (x, w13, w2))
         raise InputError(f"w13 and w2 must both have x's dtype, or both be float8_e4m3fn: got {names}")
-    if out is not None and (out.shape != x.shape or out.dtype != x.dtype):
-        raise InputError(f"out must be {_described(x)} as x is, and is {_described(out)}")
 
 
 def _check_routing(operands: MoeOperands, global_num_experts: int) -> None:

@@ -3,10 +3,11 @@
 import re
 from typing import NamedTuple
 
+from ...configs.engine_moe import EngineMoeConfig
 from ...errors import InputError
-from ...families import MOE, Routing
+from ...families import Routing
 from ...keys import WeightKey, engine_of
-from ...ops import Op, ops_of
+from ...ops import Op
 from ...weight_formats import SCALE_BLOCK
 
 VARIABLES = {"vllm": "VLLM_TUNED_CONFIG_FOLDER", "sglang": "SGLANG_MOE_CONFIG_DIR"}
@@ -61,7 +62,9 @@ class FileName(NamedTuple):
         """The ops whose layers would read this file."""
         if self.dtype not in (None, FP8) or self.block not in (None, (SCALE_BLOCK, SCALE_BLOCK)):
             return []
-        alike = [op for op in ops_of(MOE) if (op.is_fp8, op.is_blockwise) == (bool(self.dtype), bool(self.block))]
+        alike = [
+            op for op in EngineMoeConfig.ops if (op.is_fp8, op.is_blockwise) == (bool(self.dtype), bool(self.block))
+        ]
         return [op for op in alike if self.engine != "sglang" or op.is_rowwise == self.per_channel]
 
     def __str__(self) -> str:

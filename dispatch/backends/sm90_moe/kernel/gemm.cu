@@ -8,8 +8,15 @@
 #include "loaders.cuh"
 #include "mainloop.cuh"
 #include "prefetch.cuh"
+#if WEIGHT_ONLY
+#include "weight_only_mainloop.cuh"
+#endif
 
-#if GATED
+#if GATED && WEIGHT_ONLY
+#include "clamped_swiglu_epilogue.cuh"
+using Tokens = GatheredTokens;
+using Epilogue = ClampedSwigluEpilogue;
+#elif GATED
 using Tokens = GatheredTokens;
 using Epilogue = GatedEpilogue;
 #elif FUSED
@@ -27,12 +34,13 @@ static_assert(128 * (CONSUMERS * CONSUMER_REGISTERS + LOADER_REGISTERS) <= 65536
 static_assert(!SPLIT && !STORE_BUFFERS && K_SHARERS == 1, "a block accum all of K, and has a staging area of its own");
 static_assert(WEIGHT_ROWS % 16 == 0 && WEIGHT_ROWS <= TILE_N && TILE_M % 8 == 0, "boxes are whole swizzle atoms");
 static_assert(!BLOCK_SCALED || WIDTH % SPAN == 0, "gate and up do not share a scale");
-static_assert(!GATED || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
+static_assert(!GATED || WEIGHT_ONLY || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
+static_assert(!WEIGHT_ONLY || !PING_PONG, "a consumer that decodes follows each of the scheduler's tiles");
 
 // For every warp, once the barriers that it sets up are ready.
-DEVICE void start(const Params& p, const MoeParams& l, const TensorMap& map_w, int warp) {
+DEVICE void start(const Params& p, const MoeParams& l, const TensorMap& map_w, const TensorMap& map_scales, int warp) {
   named_sync(1, BLOCK_THREADS);
-  if (GATED && !warp && l.prefetch_slices) prefetch_first_tile(p, l, map_w);
+  if (GATED && !warp && l.prefetch_slices) prefetch_first_tile(p, l, map_w, map_scales);
   if constexpr (GATED || GROUPED) grid_dependency_wait();
   launch_dependents();
 }
@@ -59,10 +67,15 @@ DEVICE void consume(const Params& p, const MoeParams& l, int warpgroup) {
   for (u32 count = 0, slot = blockIdx.x + team * gridDim.x; slot < slots; slot += step, ++count) {
     Accumulators accum;
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
+#if WEIGHT_ONLY
+    scheduler.next();
+    mainloop.run(accum, ExpertTile{.n = scheduler.tile.n << GATED});  // the reader counts rows of weights
+#else
     if (MAY_PASS && (scheduler.next(), __shfl_sync(~0u, scheduler.tile.rows, 0) <= 64 * BANDS * member))
       pass_over(mainloop);
     else
       mainloop.run<false>(accum, slot);  // an expert's few tokens leave even a large tile waiting for memory
+#endif
     shared.factors_full(team).wait(count & 1);
     if constexpr (APPLIES_WEIGHTS && !SCALED_AT_END) apply_token_factors(p, accum, member);
     epilogue.store(accum, epilogue.staging.tile());
@@ -74,21 +87,28 @@ DEVICE void consume(const Params& p, const MoeParams& l, int warpgroup) {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     ENTRY(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_w,
-            const __grid_constant__ MoeParams l, const __grid_constant__ Params p) {
+#if WEIGHT_ONLY
+          const __grid_constant__ TensorMap map_scales,
+#endif
+          const __grid_constant__ MoeParams l, const __grid_constant__ Params p) {
+#if !WEIGHT_ONLY
+  const TensorMap& map_scales = map_w;  // never read
+#endif
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const Shared shared{p};
   if (warp >= WEIGHTS_WARP) {
     if constexpr (CONSUMER_REGISTERS) setmaxnreg_dec<LOADER_REGISTERS>();
     if (elect_one()) {
       if (warp == WEIGHTS_WARP) prefetch_tensor_map(map_w);
+      if (WEIGHT_ONLY && warp == TILES_WARP) prefetch_tensor_map(map_scales);
       if (warp == FIRST_TOKEN_WARP && !GATED) prefetch_tensor_map(map_a);
       ROLLED for (int stage = warp - WEIGHTS_WARP; stage < p.stages; stage += 4)
         shared.full(stage).init(1 + Tokens::ARRIVALS);
     }
     __syncwarp();
-    start(p, l, map_w, WEIGHTS_WARP);
+    start(p, l, map_w, map_scales, WEIGHTS_WARP);
     if (warp == WEIGHTS_WARP) {
-      if (elect_one()) load_weights(p, l, map_w);
+      if (elect_one()) load_weights(p, l, map_w, map_scales);
     } else if (warp == TILES_WARP) {
       announce_tiles(p, l);
     } else if (warp < FIRST_TOKEN_WARP + TOKEN_WARPS) {
@@ -96,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     }
   } else {
     shared.init_other_barriers(warp);
-    start(p, l, map_w, warp);
+    start(p, l, map_w, map_scales, warp);
     if constexpr (CONSUMER_REGISTERS) setmaxnreg_inc<CONSUMER_REGISTERS ? CONSUMER_REGISTERS : 24>();
     consume(p, l, warp / 4);
   }

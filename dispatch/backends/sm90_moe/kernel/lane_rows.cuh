@@ -5,7 +5,7 @@
 #include "expert_scheduler.cuh"
 
 constexpr int PIECE = 32;  // the columns that four lanes hold eight of each
-static_assert(!DIRECT || (!SWAPPED && WIDTH % PIECE == 0), "a token's lanes hold whole pieces");
+static_assert(!DIRECT || WEIGHT_ONLY || (!SWAPPED && WIDTH % PIECE == 0), "a token's lanes hold whole pieces");
 
 // A thread's two tokens of one band.
 struct LaneRows {

@@ -2,14 +2,25 @@
 #pragma once
 #include "block_scales.cuh"
 #include "expert_scheduler.cuh"
+#if WEIGHT_ONLY
+#include "swizzled_loader.cuh"
+#endif
 
 constexpr int TOKEN_WARPS = GATED ? 2 : 1;
+constexpr int TOKEN_SLICES = SLICES * WIDENING;  // in a stage
 
 // For one thread.
-DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& map_w) {
+DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& map_w, const TensorMap& map_scales) {
   const Shared shared{p};
   PipelineState at{0, 1};
   for (ExpertScheduler scheduler{p, l}; scheduler.next();) {
+#if WEIGHT_ONLY
+    const SwizzledLoader loader(p, map_w, map_scales, scheduler.tile.expert, scheduler.tile.n);
+    ROLLED for (int k = 0; k < p.k_tiles_each; ++k, at.advance(p)) {
+      shared.empty(at.stage).wait_or_trap(at.parity);
+      loader.load(shared, at.stage, k);
+    }
+#else
     const int row = scheduler.tile.expert * ExpertTile::expert_rows(p) + scheduler.tile.n;
     ROLLED for (int k = 0; k < p.k_tiles_each; ++k, at.advance(p)) {
       const Barrier full = shared.full(at.stage);
@@ -28,6 +39,7 @@ DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& m
         }
       }
     }
+#endif
   }
   if constexpr (TRAP_WAITS)
     ROLLED for (int left = p.stages; left; --left, at.advance(p)) shared.empty(at.stage).wait_or_trap(at.parity);
@@ -41,7 +53,10 @@ struct Stage {
   const PipelineState& at;
   int first_slice, lane;
 
-  DEVICE u32 tokens(int s) const { return shared.slice(at.stage, s) + (SWAPPED ? p.q_offset : 0); }
+  DEVICE u32 tokens(int s) const {
+    return shared.slice(at.stage, s / WIDENING) + (SWAPPED ? p.q_offset : 0) + s % WIDENING * TILE_M * SLICE_BYTES;
+  }
+
   DEVICE u32 scale_blocks() const { return u32(p.k_bytes) / SLICE_BYTES; }
   // A slice past the end of K holds zeros, and takes the last scale again.
   DEVICE u32 scale_block(int s) const { return min(u32(first_slice + s), scale_blocks() - 1); }
@@ -70,9 +85,9 @@ struct GatheredTokens {
     const Params& p = stage.p;
     const int lane = stage.lane, row = 4 * warp + lane / 8, piece = lane % 8;
     const u32 stride = FP8 ? l.k : 2 * l.stride_x;
-    ROLLED for (int s = 0; s < SLICES; ++s) {
+    ROLLED for (int s = 0; s < TOKEN_SLICES; ++s) {
       const int column = (stage.first_slice + s) * SLICE_BYTES + 16 * piece;
-      const bool inside = column < p.k_bytes;
+      const bool inside = column < (WEIGHT_ONLY ? 2 * l.k : p.k_bytes);
       const u8* from = (FP8 ? l.x8() : reinterpret_cast<const u8*>(l.x)) + (inside ? column : 0);
       const u32 to = stage.tokens(s) + row * SLICE_BYTES + 16 * (piece ^ row);
       UNROLLED for (int first = 0; first < TILE_M; first += 8) {
@@ -99,8 +114,8 @@ struct ContiguousTokens {
   DEVICE void load(const MoeParams& l, const TensorMap& map_a, const Stage& stage, int) const {
     const Barrier full = stage.shared.full(stage.at.stage);
     if (elect_one()) {
-      full.arrive_expecting(SLICES * TILE_M * (SLICE_BYTES + 4 * BLOCK_SCALED));
-      UNROLLED for (int s = 0; s < SLICES; ++s) {
+      full.arrive_expecting(TOKEN_SLICES * TILE_M * (SLICE_BYTES + 4 * BLOCK_SCALED));
+      UNROLLED for (int s = 0; s < TOKEN_SLICES; ++s) {
         tma_load(stage.tokens(s), map_a, (stage.first_slice + s) * SLICE_ELEMENTS, stage.tile.m, full.address,
                  stage.p.policy_a);
         if constexpr (BLOCK_SCALED)
@@ -125,7 +140,7 @@ DEVICE void load_tokens(const Params& p, const MoeParams& l, const TensorMap& ma
     const Tokens tokens(l, scheduler.tile, lane);
     ROLLED for (int k = 0; k < p.k_tiles_each; ++k, at.advance(p)) {
       shared.empty(at.stage).wait(at.parity);
-      tokens.load(l, map_a, Stage{p, shared, scheduler.tile, at, k * SLICES, lane}, warp);
+      tokens.load(l, map_a, Stage{p, shared, scheduler.tile, at, k * TOKEN_SLICES, lane}, warp);
     }
   }
   cp_async_wait_all();

@@ -30,6 +30,10 @@ struct MoeParams : MoeParamFields {
   DEVICE int* gated_counts() const { return at<int>(gated_counts_at); }
   DEVICE int* sum_counts() const { return at<int>(sum_counts_at); }
 
+  // MXFP4's scales come by TMA, so its biases are passed in their fields. Either may be null.
+  DEVICE const float* biases_w13() const { return scale_w13; }
+  DEVICE const float* biases_w2() const { return scale_w2; }
+
   // The router's weight for a row. The route kernel must have ended.
   DEVICE float weight_of(int row) const {
     i64 pair = i64(load_from_l2(row_tokens() + row)) * top_k;

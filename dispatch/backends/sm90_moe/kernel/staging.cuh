@@ -31,7 +31,7 @@ struct Staging {
   DEVICE void fill(const Accumulators& accum, int member) const {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int index = 0; index < BANDS; ++index) {
-      const Band<Apply::VECTOR_SCALES> band(p, member * BANDS + index);
+      const Band<WEIGHT_ONLY ? Apply::ALL : Apply::VECTOR_SCALES> band(p, member * BANDS + index);
       UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         const Rounded out = band.round(accum[index] + 8 * fragment, fragment);
         const int in_p = band.row + (lane & 8), in_q = 16 * fragment + lane / 16 * 8;
@@ -53,7 +53,7 @@ DEVICE void apply_token_factors(const Params& p, Accumulators& accum, int member
     }
 }
 
-// For one whole warp. It tells the consumers each tile, and brings the scales that apply to finished accumulators.
+// For one whole warp. It tells the consumers each tile, and brings the scales or biases for finished accumulators.
 // One tile at a time has these and the staging area, so teams that take turns can share them.
 DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
   constexpr int OF_WEIGHTS = (TILE_N + 31) / 32, OF_TOKENS = (TILE_M + 31) / 32;
@@ -74,12 +74,19 @@ DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
         of_tokens[i] = GATED ? l.x_scales()[l.row_tokens()[row]] : l.h_scales()[row];
       }
     }
+    if constexpr (WEIGHT_ONLY) {
+      const float* biases = GATED ? l.biases_w13() : l.biases_w2();
+      const int rows = ExpertTile::expert_rows(p);
+      UNROLLED for (int i = 0; i < OF_WEIGHTS; ++i)
+        of_weights[i] = biases ? biases[tile.expert * rows + min((tile.n << GATED) + 32 * i + lane, rows - 1)] : 0;
+    }
     if constexpr (APPLIES_WEIGHTS)
       UNROLLED for (int i = 0; i < OF_TOKENS; ++i)
         of_tokens[i] = (SCALED_AT_END ? of_tokens[i] : 1) * l.weight_of(tile.m + min(32 * i + lane, tile.rows - 1));
     shared.factors_empty().wait(~count & 1);
-    if constexpr (SCALED_AT_END)
-      fill<TILE_N>(shared.weight_scales(), lane, [&](int i) { return of_weights[(i - lane) / 32]; });
+    if constexpr (SCALED_AT_END || WEIGHT_ONLY)
+      fill<TILE_N>(WEIGHT_ONLY ? shared.biases() : shared.weight_scales(), lane,
+                   [&](int i) { return of_weights[(i - lane) / 32]; });
     if constexpr (SCALED_AT_END || APPLIES_WEIGHTS)
       fill<TILE_M>(shared.token_scales(), lane, [&](int i) { return of_tokens[(i - lane) / 32]; });
     if (!lane) Staging{p}.write_tile(tile);

@@ -9,7 +9,7 @@ from tests.builders import H100
 from tests.dispatch.backends.gemms import guarded
 from tests.dispatch.experts import assert_right, in_order
 from tuning_tables import Problem
-from tuning_tables.configs.sm90_moe import GATED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
+from tuning_tables.configs.sm90_moe import GATED_ROWS, SWIZZLED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
 from tuning_tables.families import Routing
 
 BACKEND = get_backend("sm90_moe")
@@ -17,7 +17,7 @@ BACKEND = get_backend("sm90_moe")
 
 def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     """The launch, and its operands by name."""
-    (count, k, n), (m, top_k) = experts.w2.shape, routed.topk_ids.shape
+    (count, k, n), (m, top_k) = experts.sizes, routed.topk_ids.shape
     routing = Routing(count, top_k, count if experts.expert_map is None else len(experts.expert_map))
     call = Call.contiguous(
         Problem(experts.op, m, n, k, routing.dims), half_out=routed.x.dtype == torch.float16
@@ -37,6 +37,7 @@ def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     operands |= {"topk_ids": routed.topk_ids, "topk_weights": routed.topk_weights}
     operands |= {"scale_w": in_order(experts.w13_scale, order), "scale_w2": experts.w2_scale}
     operands |= {"scale_a": experts.a1_scale, "scale_a2": experts.a2_scale}
+    operands |= {"bias_w": experts.w13_bias, "bias_w2": experts.w2_bias}
     return BACKEND.prepare(config, call, 0, gpu.limits), operands
 
 
@@ -57,6 +58,12 @@ def run_layer(gpu, config, experts, routed, seed=0, order=W13Order.GATE_FIRST):
     return result
 
 
+def mxfp4_config(tile_m, *gemms, slices=1, **flags):
+    """Each GEMM is given as its tile's rows and its number of consumers."""
+    gate_up, down = (Tiling(rows, 128 * slices, tile_m, 3, consumers) for rows, consumers in gemms)
+    return Sm90MoeConfig.of(tile_m, gate_up._replace(direct_store=True), down, swap_operands=True, **flags)
+
+
 def random_config(rng, op, n, k):
     """Far beyond what the search proposes."""
 
@@ -71,11 +78,14 @@ def random_config(rng, op, n, k):
         return drawn
 
     while True:
-        swapped = rng.random() < 0.6
+        swapped = op.is_mx or rng.random() < 0.6
         tile_m = rng.choice([8, 8, 16, 24, 40, 64, 96] if swapped else [64, 128, 192])
         widths = [*[GATED_ROWS] * op.is_moe, (16, 48, 64, 96, 128, 192, 256)]
         flags = {"swap_operands": swapped, "fuse_quantize": rng.random() < 0.5, "fuse_sum": rng.random() < 0.5}
         flags["prefetch_bytes"] = rng.choice([0, 256, 4096])
-        config = Sm90MoeConfig.of(tile_m, *(tiling(tile_m, swapped, each) for each in widths), **flags)
+        tilings = [tiling(tile_m, swapped, SWIZZLED_ROWS if op.is_mx else each) for each in widths]
+        if op.is_mx:
+            tilings = [each._replace(direct_store=not at) for at, each in enumerate(tilings)]
+        config = Sm90MoeConfig.of(tile_m, *tilings, **flags)
         if not config.illegal_reason(op, H100, n, k):
             return config

@@ -22,7 +22,7 @@ from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
 from tuning_tables.families import GROUPED, MOE, Routing
 from tuning_tables.ops import ops_of
 
-RANDOM_CASES = int(os.environ.get("TEST_RANDOM_LAYERS", "10"))
+RANDOM_CASES = int(os.environ.get("TEST_RANDOM_LAYERS", "12"))
 
 
 def decode(op, *, fused=True):
@@ -163,6 +163,7 @@ def test_random_configs_are_right(hopper, case):
     rng = random.Random(case)
     op = list(ops_of(MOE))[case % len(ops_of(MOE))]
     n, k = (rng.choice([128, 256, 384] if op.is_blockwise else [48, 128, 160, 272]) for _ in "nk")
+    n, k = (size + -size % 64 * op.is_mx for size in (n, k))
     count, dtype = rng.choice([1, 2, 5]), torch.float16 if op is Op.MOE_FP16 else torch.bfloat16
     dtype = rng.choice([torch.float16, dtype]) if op.is_fp8 else dtype
     experts = make_experts(op, count, n, k, dtype=dtype, device=hopper.device, activation=rng.choice(list(Activation)))
@@ -214,7 +215,11 @@ def test_the_emulator_sees_a_missing_wait(emulated, monkeypatch, name, old, new)
 @pytest.mark.parametrize(
     ("op", "m", "config"),
     [
-        *((op, m, None) for op in (Op.MOE_BF16, Op.MOE_FP8_BLOCK, Op.MOE_FP8_ROW_FAST) for m in (1, 40, 3000)),
+        *(
+            (op, m, None)
+            for op in (Op.MOE_BF16, Op.MOE_FP8_BLOCK, Op.MOE_FP8_ROW_FAST, Op.MOE_MXFP4)
+            for m in (1, 40, 3000)
+        ),
         # Here a stage that is called full before its tokens have come shows in one replay of thirty.
         (Op.MOE_BF16, 3000, Sm90MoeConfig.of(192, Tiling(128, 64, 128, 4, 3), Tiling(192, 64, 192, 3, 3))),
     ],

@@ -12,7 +12,6 @@ from torch import Tensor
 import dispatch
 from dispatch.formats import format_of
 from tuning_tables import Problem
-from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...cold_l2 import copies_to_evict
 from ...rivals.installed import rival_names
@@ -90,8 +89,7 @@ class ExpertCase(Case):
 
 class MoeCase(ExpertCase):
     def public_call(self, step: Draw) -> Tensor:
-        named = cast(MoeLayer, step.layer).experts._asdict()  # but for `op`, its fields are arguments of `moe`
-        named["block_shape"] = (SCALE_BLOCK, SCALE_BLOCK) if named.pop("op").is_blockwise else None
+        named = cast(MoeLayer, step.layer).experts.arguments()
         named["global_num_experts"] = self.problem.routing.global_experts
         return dispatch.moe(self.x, topk_weights=step.routed[0], topk_ids=step.routed[1], **named)
 
