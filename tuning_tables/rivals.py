@@ -17,7 +17,7 @@ from .weight_formats import SCALE_BLOCK
 
 OWN_KERNEL_OPS = frozenset(
     {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
-).union(EngineMoeConfig.ops, ops_of(LORA))
+).union(EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
 """The ops for which the engines have kernels of their own."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """The ops for which the engines call torch, which every measured row has raced."""

@@ -27,6 +27,7 @@ _TOKEN_TILES = (
 )
 """The tile sizes along M, each with whether the operands are swapped."""
 _TILINGS_KEPT, _KEPT_FOR_EACH_TILE = 8, 80
+_SWIZZLED_KEPT = 12
 _MOST_STAGES = 12
 _SHARES_SM_UP_TO = 16
 _MAX_SLOWDOWN = 1.5
@@ -49,7 +50,8 @@ def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
 
     def fastest(size: tuple[int, bool]) -> list[Candidate]:
         configs = dict.fromkeys(_configs(*size, problem, limits))
-        return sorted((assess(each, problem, limits) for each in configs), key=by_estimate)[:_KEPT_FOR_EACH_TILE]
+        kept = _SWIZZLED_KEPT**2 if op.is_mx else _KEPT_FOR_EACH_TILE
+        return sorted((assess(each, problem, limits) for each in configs), key=by_estimate)[:kept]
 
     found = sorted((each for size in sizes for each in fastest(size)), key=by_estimate)
     fast_enough = (each for each in found if each.estimate_us < _MAX_SLOWDOWN * found[0].estimate_us)
@@ -70,16 +72,18 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
 
     def best(gated: bool) -> list[Tiling]:
         """Return the few tilings with the best estimates, no two of them of one shape."""
-        if op.is_mx:
-            fitting = list(_swizzled_tilings(tile_m, swapped, gated, op, limits))
-        else:
-            legal, widths = _tilings(tile_m, swapped, op, limits), [each for each in GATED_ROWS if 2 * n % each == 0]
-            fitting = [each for each in legal if not gated or each.tile_n in widths]
-        fitting.sort(key=lambda each: gemm_us(each, gated, False, tile_m, swapped, problem, limits))
+
+        def by_estimate(each: Tiling) -> float:
+            return gemm_us(each, gated, False, tile_m, swapped, problem, limits)
+
+        if op.is_mx:  # it has so few shapes that their stages can be searched too
+            return sorted(_swizzled_tilings(tile_m, swapped, gated, op, limits), key=by_estimate)[:_SWIZZLED_KEPT]
+        legal = _tilings(tile_m, swapped, op, limits)
+        fitting = [each for each in legal if not gated or (each.tile_n in GATED_ROWS and n % (each.tile_n // 2) == 0)]
+        fitting.sort(key=by_estimate)
         kinds: dict[object, Tiling] = {}
         for each in fitting:
-            shape = each._replace(tile_k=0, mma_n=0, num_pipeline_stages=0)
-            kinds.setdefault((shape, op.is_mx and _leaves_room(each, tile_m, swapped, op, limits)), each)
+            kinds.setdefault(each._replace(tile_k=0, mma_n=0, num_pipeline_stages=0), each)
         return [*kinds.values()][:_TILINGS_KEPT]
 
     pairs = problem.routing.rows(m)
@@ -118,7 +122,8 @@ def _tilings(tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> list[T
 @cache
 def _swizzled_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits: DeviceLimits) -> list[Tiling]:
     """Return the legal tilings of one MXFP4 GEMM. For few tokens, some leave room for a block of the other GEMM."""
-    rooms = (limits.shared_bytes, *[_half_of_sm(limits)] * (tile_m <= _SHARES_SM_UP_TO))
+    half = (limits.shared_bytes - 1024) // 2  # CUDA keeps 1 KiB for each block
+    rooms = (limits.shared_bytes, *[half] * (tile_m <= _SHARES_SM_UP_TO))
     tilings = (
         Tiling(tile_n, slices * slice_elements(main_loop_op(op)), tile_m, 2, tile_n // 64 // bands, direct_store=gated)
         for tile_n, bands, slices in product(SWIZZLED_ROWS, (1, 2), (1, 2, 4))
@@ -126,16 +131,6 @@ def _swizzled_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits: D
     )
     found = (_with_stages(each, tile_m, swapped, op, limits, room) for each, room in product(tilings, rooms))
     return [each for each in dict.fromkeys(found) if each]
-
-
-def _half_of_sm(limits: DeviceLimits) -> int:
-    """Return the most shared memory with which two blocks fit on an SM. CUDA keeps 1 KiB for each."""
-    return (limits.shared_bytes - 1024) // 2
-
-
-def _leaves_room(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> bool:
-    layout = tiling_layout(tiling, tile_m, swapped, op)
-    return staging_offsets(layout, tiling.direct_store, limits.shared_bytes)[1] <= _half_of_sm(limits)
 
 
 def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits, room: int) -> Tiling | None:

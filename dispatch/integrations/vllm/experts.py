@@ -27,7 +27,7 @@ from ..experts import BIASES, CLAMPED, UNCOMBINED, count_bypass, plan_experts, t
 from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
 from ..worker import WORKER, LayerKey, modules_of
-from . import RIVAL
+from . import RIVAL, experts_mxfp4
 from .dense_layers import FP8_SWITCH, worker_skip_reason
 
 _original_apply = FusedMoEKernel.apply
@@ -65,13 +65,15 @@ def _check_release() -> None:
 def _plan(layer: Any) -> LayerPlan:
     if (kernel := getattr(layer.quant_method, "moe_kernel", None)) is None:
         return f"it runs {type(layer.quant_method).__name__}"
+    if any(getattr(each, "_vllm_is_uva_offloaded", False) for each in layer.parameters()):
+        return "its weights are offloaded to the host"
+    if type(kernel.fused_experts).__name__ == experts_mxfp4.EXPERTS_CLASS:
+        return experts_mxfp4.plan_layer(layer, kernel.fused_experts)
     if reason := _skip_reason(kernel, layer.apply_router_weight_on_input):
         return reason
     config, experts_class = kernel.moe_config, type(kernel.fused_experts)
     if kernel.fused_experts.quant_config.use_fp8_w8a8 and FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
-    if any(getattr(each, "_vllm_is_uva_offloaded", False) for each in layer.parameters()):
-        return "its weights are offloaded to the host"
     tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map}
     tensors |= zip(("w13_scale", "w2_scale", "a1_scale", "a2_scale"), _scales(kernel), strict=True)
     options = _options(kernel, layer.activation, layer.apply_router_weight_on_input)

@@ -8,21 +8,23 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
-from vllm.model_executor.layers.fused_moe.oracle import fp8, unquantized
+from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, unquantized
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.v1.worker import workspace
 
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.engine_moe.engine import replaced
+from ...formats.mx.swizzle import unpack_experts
 from ...ops.moe.fallback import ExpertWeights
+from .experts_mxfp4 import EXPERTS_CLASS
 
 _MAX_BATCHED_TOKENS = 8192
 """The default of `vllm serve` on an H100, up to which it autotunes FlashInfer."""
@@ -62,7 +64,26 @@ class LoadedLayer:
         return out
 
 
-def load_layer(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str) -> LoadedLayer | None:
+class MonolithicLayer(NamedTuple):
+    """A layer whose `FusedMoEKernel` takes the router's logits, and chooses each token's experts itself."""
+
+    kernel: Any
+    w13: Any
+    w2: Any
+    expert_map: Tensor | None
+
+    def __call__(self, x: Tensor, router_logits: Tensor) -> Tensor:
+        config = self.kernel.moe_config
+        routing = (router_logits, config.activation, config.num_experts, self.expert_map)
+        apply = self.kernel.apply_monolithic
+        sink = {"routing_sink": None} if "routing_sink" in signature(apply).parameters else {}  # by release
+        out: Tensor = apply(x, self.w13, self.w2, *routing, apply_router_weight_on_input=False, **sink)
+        return out
+
+
+def load_layer(
+    experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str
+) -> LoadedLayer | MonolithicLayer | None:
     """Return the layer as `--moe-backend KERNEL` runs it, or None where this install cannot run it so.
 
     `dtype` is that of the tokens. A kernel with a weight layout of its own gets a copy of w13.
@@ -70,6 +91,8 @@ def load_layer(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: s
     if not _fits(experts, kernel):
         return None
     config = _layer_config(experts, dtype, top_k, kernel)
+    if experts.op.is_mx:
+        return _mxfp4_layer(experts, config) if kernel == "triton" else None
     try:
         backend, experts_class = _select_backend(experts, config)
     except ValueError:  # how vLLM refuses a backend that it lacks, or that does not take the layer
@@ -104,7 +127,7 @@ def _select_backend(experts: ExpertWeights, config: Any) -> Any:
 
 def _fits(experts: ExpertWeights, kernel: str) -> bool:
     """Return whether vLLM would give the kernel a layer of these sizes unpadded. Its oracle does not check that."""
-    count, k, n = experts.w2.shape
+    count, k, n = experts.sizes
     if experts.op.is_blockwise and (n % SCALE_BLOCK or k % SCALE_BLOCK):
         return False
     if kernel == "flashinfer_cutlass" and experts.expert_map is not None:  # it assumes equal shares of the experts
@@ -113,7 +136,7 @@ def _fits(experts: ExpertWeights, kernel: str) -> bool:
 
 
 def _layer_config(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str) -> Any:
-    (count, k, n), expert_map = experts.w2.shape, experts.expert_map
+    (count, k, n), expert_map = experts.sizes, experts.expert_map
     total, ranks = count, moe_config.FusedMoEParallelConfig.make_no_parallel()
     if expert_map is not None:
         total, first = len(expert_map), int((expert_map >= 0).nonzero()[0])
@@ -125,7 +148,7 @@ def _layer_config(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel
         intermediate_size=n,
         num_local_experts=count,
         num_logical_experts=total,
-        activation=MoEActivation(experts.activation.value),
+        activation=MoEActivation(experts.activation_name),
         device=experts.w2.device,
         routing_method=moe_config.RoutingMethodType.Renormalize,
         moe_parallel_config=ranks,
@@ -159,6 +182,24 @@ def _fp8_kernel(experts: ExpertWeights, layer: Any, backend: Any, experts_class:
         per_out_ch_quant=op.is_rowwise,
     )
     return fp8.make_fp8_moe_kernel(quantization, layer.moe_config, experts_class, backend), w13, w2
+
+
+def _mxfp4_layer(experts: ExpertWeights, config: Any) -> MonolithicLayer | None:
+    """Return OpenAI's Triton kernels, with weights that vLLM has swizzled for itself from a checkpoint's layout."""
+    backend, (_, w13, w2, w13_scale, w2_scale, *_) = mxfp4.Mxfp4MoeBackend.TRITON, experts
+    experts_class = next(each for each in mxfp4.backend_to_kernel_cls(backend) if each.__name__ == EXPERTS_CLASS)
+    if w13_scale is None or w2_scale is None or not experts_class._supports_current_device():
+        return None
+    names = ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale")
+    stored = dict(zip(names, (*unpack_experts(w13, w13_scale), *unpack_experts(w2, w2_scale)), strict=True))
+    layer = torch.nn.ParameterDict({name: torch.nn.Parameter(each, False) for name, each in stored.items()})
+    convert = mxfp4.convert_gpt_oss_weight_to_mxfp4_moe_kernel_format
+    w13, w2, *scales, w13_bias, w2_bias = convert(
+        backend, layer, **stored, w13_bias=experts.w13_bias, w2_bias=experts.w2_bias
+    )
+    quantization = mxfp4.make_mxfp4_moe_quant_config(backend, *scales, w1_bias=w13_bias, w2_bias=w2_bias)
+    kernel = mxfp4.make_mxfp4_moe_kernel(quantization, config, experts_class, backend)
+    return MonolithicLayer(kernel, w13, w2, experts.expert_map)
 
 
 @contextmanager

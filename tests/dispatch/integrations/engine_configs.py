@@ -16,10 +16,9 @@ from tests.builders import H100, L40S, table
 from tests.engine_rows import CARD, config_at, engine_rows, layer, tiles
 from tuner.workloads import from_file
 from tuning_tables import Bucket, Op, Problem
-from tuning_tables.configs.engine_moe import MoeTiles
-from tuning_tables.families import MOE, Routing
+from tuning_tables.configs.engine_moe import EngineMoeConfig, MoeTiles
+from tuning_tables.families import Routing
 from tuning_tables.file_formats import import_tables
-from tuning_tables.ops import ops_of
 from tuning_tables.store import write_table
 
 ENGINE = "vllm" if find_spec("vllm") else "sglang"
@@ -66,7 +65,7 @@ def export(cli, rows, folder, monkeypatch):
 
 @pytest.mark.parametrize(
     ("op", "gpu"),
-    [*((op, CARD) for op in ops_of(MOE)), (Op.MOE_BF16, "NVIDIA L40S"), (Op.MOE_BF16, "NVIDIA H200 NVL")],
+    [*((op, CARD) for op in EngineMoeConfig.ops), (Op.MOE_BF16, "NVIDIA L40S"), (Op.MOE_BF16, "NVIDIA H200 NVL")],
 )
 def test_the_engine_gives_every_m_the_config_of_its_row(cli, tmp_path, monkeypatch, op, gpu):
     rows = engine_rows(key := layer(ENGINE, op), card=gpu)

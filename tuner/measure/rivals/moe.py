@@ -7,7 +7,11 @@ from typing import cast
 
 from torch import Tensor
 
+from dispatch.ops.moe.fallback import ExpertWeights
+
 from ..cases.moe.random_layers import Draw, MoeLayer
+
+_NEVER_CHOSEN = -1e4
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,23 @@ class EngineLayerCall:
 def engine_layer_call(name: str, x: Tensor, top_k: int, draws: Sequence[Draw]) -> EngineLayerCall | None:
     """Return the engine's kernel of that name for these draws, or None where this install cannot run their layers."""
     engine, kernel = name.split("/")
-    kernels, inputs, loaded = import_module(f"dispatch.integrations.{engine}.experts_kernel"), {}, {}
+    kernels, loaded = import_module(f"dispatch.integrations.{engine}.experts_kernel"), {}
+    inputs: dict[int, tuple[Tensor, ...]] = {}
     for draw in draws:
         layer, (topk_weights, topk_ids) = cast(MoeLayer, draw.layer), draw.routed
         if name not in layer.in_engines:
             layer.in_engines[name] = kernels.load_layer(layer.experts, x.dtype, top_k, kernel)
         if not (run := layer.in_engines[name]):
             return None
-        loaded[draw.layer], inputs[id(draw)] = run, (topk_weights, kernels.router_ids(layer.experts, topk_ids))
+        loaded[draw.layer] = run
+        if layer.experts.op.is_mx:
+            inputs[id(draw)] = (router_logits(layer.experts, topk_weights, topk_ids),)
+        else:
+            inputs[id(draw)] = (topk_weights, kernels.router_ids(layer.experts, topk_ids))
     return EngineLayerCall(lambda draw: inputs[id(draw)], lambda draw: loaded[draw.layer](x, *draw.routed))
+
+
+def router_logits(experts: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    """Return logits whose top-k and its softmax are this routing, whose weights must add up to 1."""
+    count = len(experts.w13 if experts.expert_map is None else experts.expert_map)
+    return topk_weights.new_full((len(topk_ids), count), _NEVER_CHOSEN).scatter(1, topk_ids.long(), topk_weights.log())

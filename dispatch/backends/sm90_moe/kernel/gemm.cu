@@ -61,7 +61,6 @@ DEVICE void consume(const Params& p, const MoeParams& l, int warpgroup) {
   Mainloop mainloop{p, coord, member, team, 0};
   const Epilogue epilogue{{p, l, team, member}};
   const u32 slots = slot_count(p, l), step = gridDim.x << PING_PONG;
-  constexpr bool MAY_PASS = DIRECT && TEAM > 1;
   ExpertScheduler scheduler{p, l};
   if (team) mainloop.skip_tile();
   for (u32 count = 0, slot = blockIdx.x + team * gridDim.x; slot < slots; slot += step, ++count) {
@@ -69,8 +68,10 @@ DEVICE void consume(const Params& p, const MoeParams& l, int warpgroup) {
     if constexpr (PING_PONG) shared.turn(team).wait((count ^ team ^ 1) & 1);
 #if WEIGHT_ONLY
     scheduler.next();
-    mainloop.run(accum, ExpertTile{.n = scheduler.tile.n << GATED});  // the reader counts rows of weights
+    const struct { int n; } first_weight_row{scheduler.tile.n << GATED};
+    mainloop.run(accum, first_weight_row);
 #else
+    constexpr bool MAY_PASS = DIRECT && TEAM > 1;
     if (MAY_PASS && (scheduler.next(), __shfl_sync(~0u, scheduler.tile.rows, 0) <= 64 * BANDS * member))
       pass_over(mainloop);
     else

@@ -39,9 +39,9 @@ from tests.dispatch.integrations.tuned_engine import GROUP, launches, tune_engin
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.measure.racer import Racer
 from tuning_tables import Op, Problem
-from tuning_tables.families import MOE, Routing
+from tuning_tables.configs.engine_moe import EngineMoeConfig
+from tuning_tables.families import Routing
 from tuning_tables.file_formats.engine_moe.names import VARIABLES
-from tuning_tables.ops import ops_of
 
 # isort: split
 from dispatch.integrations.sglang import experts as plugin  # after the stand-ins
@@ -111,7 +111,7 @@ def run_layer(model, x):
 @pytest.mark.parametrize(
     ("op", "options"),
     [
-        *((op, {}) for op in ops_of(MOE)),
+        *((op, {}) for op in EngineMoeConfig.ops),
         (Op.MOE_FP8_TENSOR_FAST, {"a1_scale": torch.tensor(0.004), "a2_scale": torch.tensor(0.002)}),
         (Op.MOE_BF16, {"activation": Activation.GELU, "expert_map": torch.tensor([2, -1, 0, 1, -1, 3]).int()}),
     ],
@@ -210,7 +210,9 @@ def test_the_engines_kernel_takes_the_config_of_its_row_and_a_miss_names_its_key
     assert cures == [f"tuner sweep --weight {N}x{K} --op {OPS[form]} --dims engine=sglang,experts=4,top_k=2 --m 13"]
 
 
-@pytest.mark.parametrize(("op", "routing"), [*((op, ROUTING) for op in ops_of(MOE)), (Op.MOE_BF16, Routing(2, 2, 4))])
+@pytest.mark.parametrize(
+    ("op", "routing"), [*((op, ROUTING) for op in EngineMoeConfig.ops), (Op.MOE_BF16, Routing(2, 2, 4))]
+)
 def test_the_engines_kernel_passes_the_tuners_check_with_a_given_config(op, routing):
     assert tuners_verdict("sglang", op, routing) == (None, {GROUP})
 

@@ -24,12 +24,12 @@ from tests.tuner.cpu_racer import CpuTimer
 from tuner.measure.racer import Racer
 from tuner.measure.rivals import installed
 from tuning_tables import Op, Problem
-from tuning_tables.families import MOE, Routing
-from tuning_tables.ops import ops_of
+from tuning_tables.configs.engine_moe import EngineMoeConfig
+from tuning_tables.families import Routing
 from tuning_tables.rivals import raced_rivals, stock_rivals
 
 SPLIT = Routing(2, 2, 4)
-LAYERS = [Problem(op, 3, N, K, routing.dims) for op in ops_of(MOE) for routing in (ROUTING, SPLIT)]
+LAYERS = [Problem(op, 3, N, K, routing.dims) for op in EngineMoeConfig.ops for routing in (ROUTING, SPLIT)]
 CLASSES = {
     "vllm/triton": "TritonExperts",
     "vllm/cutlass": "TritonOrCutlassExperts",

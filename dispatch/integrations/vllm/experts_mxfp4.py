@@ -1,0 +1,118 @@
+"""Serving gpt-oss's MXFP4 experts in vLLM, on the weights as it swizzles them for OpenAI's Triton kernels.
+
+That kernel is monolithic: it takes the router's logits. So a hit runs vLLM's top-k kernel before ours.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from vllm import _custom_ops
+from vllm.model_executor.layers.quantization.utils import mxfp4_utils
+
+from tuning_tables.rivals import Rival
+
+from ...formats.mx.swizzle import pack_experts
+from ...ops.moe.fallback import CLAMPED_SWIGLU
+from ...ops.moe.operands import MoeOperands, MoeOptions
+from ..experts import count_bypass, plan_experts, try_experts
+from ..layer_plans import LayerPlan
+from ..preconditions import require_parameters
+from ..worker import WORKER, LayerKey
+
+EXPERTS_CLASS = "OAITritonMxfp4ExpertsMonolithic"
+_OPTIONS = MoeOptions(CLAMPED_SWIGLU)
+"""vLLM's kernel has gpt-oss's activation and its constants, whatever the layer's config says."""
+_ON_INPUT = "its router weights apply to the input, which vLLM's kernel does in its own way"
+
+
+def plan_layer(layer: Any, experts: Any) -> LayerPlan:
+    """Return the plan for a layer whose kernel, `experts`, is an `EXPERTS_CLASS`."""
+    names = "topk_weights topk_ids token_expert_indices gating_output renormalize"
+    require_parameters(_custom_ops.topk_softmax, names, more=True)
+    if layer.apply_router_weight_on_input:
+        return _ON_INPUT
+    if not _has_our_layout():
+        return "this release of triton_kernels swizzles its weights in another way on this GPU"
+    w13, w2 = (getattr(layer, f"{name}_triton", None) or getattr(layer, name) for name in ("w13_weight", "w2_weight"))
+    weights, config = _weights(experts, w13, w2) | {"expert_map": layer.expert_map}, experts.moe_config
+    attach = partial(_attach, config, type(experts))
+    return plan_experts(weights, config.in_dtype, experts.topk, _OPTIONS, attach, (Rival("vllm/triton"),))
+
+
+@cache
+def _has_our_layout() -> bool:
+    """Return whether vLLM swizzles a sample as `pack_experts` does. A layout's name would not show a change."""
+    generator = torch.Generator().manual_seed(0)
+    sample = [
+        torch.randint(256, (2, 320, size), dtype=torch.uint8, generator=generator, device="cpu") for size in (96, 6)
+    ]
+    values, _, scales = mxfp4_utils._swizzle_mxfp4(*sample)
+    return all(map(torch.equal, map(_bytes, (values, scales)), pack_experts(*sample)))
+
+
+def _bytes(wrapped: Any) -> Tensor:
+    """Return the memory of a triton_kernels tensor, which holds it transposed."""
+    data: Tensor = wrapped.storage.data
+    return data.mT
+
+
+def _weights(experts: Any, w13: Any, w2: Any) -> dict[str, Any]:
+    """Return a layer's tensors, by their names in `MoeOperands`. Each call reads them, since reloads move them."""
+    given = experts.quant_config
+    wrapped = {
+        "w13": w13,
+        "w2": w2,
+        "w13_scale": given.w1_precision.weight_scale,
+        "w2_scale": given.w2_precision.weight_scale,
+    }
+    return {name: _bytes(each) for name, each in wrapped.items()} | {
+        "w13_bias": given.w1_bias,
+        "w2_bias": given.w2_bias,
+    }
+
+
+def _attach(config: Any, experts_class: Any, key: LayerKey) -> None:
+    config.gemm_dispatch_mxfp4_key = key
+    if not hasattr(experts_class.apply, "gemm_dispatch_serves"):
+        experts_class.apply = _serving(experts_class.apply)
+
+
+def _serving(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return our `apply` for `EXPERTS_CLASS`. vLLM passes it every argument by name."""
+
+    @wraps(original)
+    def apply(self: Any, *positional: Any, **given: Any) -> Tensor:
+        key = getattr(self.moe_config, "gemm_dispatch_mxfp4_key", None)
+        if not key or positional or is_dynamo_compiling() or not len(given["hidden_states"]):
+            return original(self, *positional, **given)
+        out = _try(self, key, given)
+        return original(self, **given) if out is None else out
+
+    apply.gemm_dispatch_serves = True  # type: ignore[attr-defined]
+    return apply
+
+
+def _try(experts: Any, key: LayerKey, given: dict[str, Any]) -> Tensor | None:
+    """Count a call, and run it on our kernels if a row says so. None means that vLLM must run it."""
+    if given["apply_router_weight_on_input"]:
+        count_bypass(key, _ON_INPUT)
+        return None
+    if given.get("routing_replay_out") is not None:
+        count_bypass(key, "vLLM records the experts that its kernel chooses")
+        return None
+    x, shape = given["hidden_states"], (len(given["hidden_states"]), experts.topk)
+    weights, ids = x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int32)
+
+    def route() -> None:
+        logits = given["router_logits"].contiguous()
+        _custom_ops.topk_softmax(weights, ids, torch.empty_like(ids), logits, experts.renormalize)
+
+    tensors = _weights(experts, given["w1"], given["w2"])
+    operands = MoeOperands(x, topk_weights=weights, topk_ids=ids, expert_map=given["expert_map"], **tensors)
+    out = try_experts(key, operands, _OPTIONS._replace(global_num_experts=given["global_num_experts"]), route=route)
+    WORKER.coverage.misses[key] += out is None
+    return out
