@@ -6,7 +6,7 @@ from dataclasses import replace
 from dispatch.backends import BACKEND_NAMES, get_backend
 from tuning_tables import DeviceLimits, InputError, Op
 from tuning_tables.configs import CONFIG_TYPES
-from tuning_tables.configs.engine_moe import ENGINE_CONFIGS
+from tuning_tables.configs.engine_moe import ENGINE_CONFIGS, EngineMoeConfig
 from tuning_tables.workload import Workload, distinct, engine_only_note
 
 
@@ -24,9 +24,10 @@ def for_backends(workload: Workload, backends: Sequence[str], limits: DeviceLimi
     if not backends and workload.engine and (theirs := _without_our_kernel(workload, limits)):
         shapes = [replace(each, engine=workload.engine) if each.op in theirs else each for each in workload.shapes]
     elif engines:
-        layers = [each for each in (*workload.shapes, *workload.engine_only) if each.op.family.takes("engine")]
+        layers = [each for each in (*workload.shapes, *workload.engine_only) if each.op in EngineMoeConfig.ops]
         if not layers:
-            raise InputError(f"--backend {ENGINE_CONFIGS[engines[0]].backend} needs a workload with a layer of experts")
+            backend = ENGINE_CONFIGS[engines[0]].backend
+            raise InputError(f"--backend {backend} needs a workload with a layer of experts in 16 bits or FP8")
         ours = [each for each in workload.shapes if len(backends) > len(engines) and not each.engine]
         shapes = [*ours, *(replace(each, engine=engine, not_served="") for each in layers for engine in engines)]
         notes = dict.fromkeys(map(engine_only_note, workload.engine_only))
@@ -39,4 +40,4 @@ def for_backends(workload: Workload, backends: Sequence[str], limits: DeviceLimi
 def _without_our_kernel(workload: Workload, limits: DeviceLimits) -> set[Op]:
     """Return the workload's ops that an engine has a tunable kernel for, and no backend that suits this GPU has."""
     ours = {op for name in BACKEND_NAMES if get_backend(name).preferred_on(limits) for op in CONFIG_TYPES[name].ops}
-    return {each.op for each in workload.shapes if each.op.family.takes("engine")} - ours
+    return {each.op for each in workload.shapes if each.op in EngineMoeConfig.ops} - ours

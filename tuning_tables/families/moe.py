@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from ..keys import Dims, WeightKey
+from ..keys import Dims, WeightKey, engine_of
 from .base import Family
 
 if TYPE_CHECKING:
@@ -103,6 +103,11 @@ class Moe(_Experts):
     def _missing_fault(self, op: "Op", given: Dims, routing: Routing) -> str | None:
         needs = f"{op} needs experts and top_k, and global_experts only where that is another number"
         return None if given == routing.dims else needs
+
+    def dims_fault(self, op: "Op", dims: Dims) -> str | None:
+        if op.is_mx and engine_of(dims):
+            return f"{op} has no engine, since their kernels for it take no config"
+        return super().dims_fault(op, dims)
 
     def shape_fault(self, op: "Op", n: int, k: int) -> str | None:
         if op.is_mx and (n % SWIZZLED_MULTIPLE or k % SWIZZLED_MULTIPLE):

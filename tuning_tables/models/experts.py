@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..families import MOE, Routing
+from ..families.moe import SWIZZLED_MULTIPLE
 from ..ops import Op, ops_of
 from ..workload import EXPERTS, FEWER_EXPERTS, Shape
 from .config import ModelConfig
@@ -35,24 +36,41 @@ def moe_op(form: CheckpointFormat) -> Op | None:
     return next((op for op in ops_of(MOE) if (op.weight_format.precise or op.weight_format) in wanted), None)
 
 
+def with_served_mxfp4(layers: Sequence[LinearLayer], config: ModelConfig, engine: str | None) -> list[LinearLayer]:
+    """Return the layers with an op for gpt-oss's MXFP4 experts under vLLM, whose plugin serves no other MX weight."""
+    is_served = engine == "vllm" and config.kind == "gpt_oss"
+
+    def gets_op(layer: LinearLayer) -> bool:
+        return is_served and bool(layer.weight.experts) and moe_op(layer.format) is Op.MOE_MXFP4
+
+    asked = (Op.MOE_MXFP4,)  # by --op, which leaves out the weights that are not experts
+    kept = (layer for layer in layers if layer.weight.experts or layer.format.own != asked)
+    return [layer._replace(ops=layer.format.own) if gets_op(layer) else layer for layer in kept]
+
+
 def expert_layers(layers: Sequence[LinearLayer], ranks: Ranks) -> Iterator[ExpertLayer]:
     """Yield each decoder layer's experts, once for each op."""
     by_parent: dict[str, list[LinearLayer]] = defaultdict(list)
     for layer in layers:
         if layer.ops and Op.GROUPED_BF16 not in layer.ops:
             by_parent[layer.weight.name.rpartition(".")[0]].append(layer)
-    model_fault, clamps = _config_fault(ranks.config), _clamps(ranks.config)
+    is_gpt_oss, clamps = ranks.config.kind == "gpt_oss", _clamps(ranks.config)
     for parent, siblings in by_parent.items():
         by_op: dict[Op | None, list[LinearLayer]] = defaultdict(list)
         for layer in (layer for layer in siblings if layer.weight.experts):
-            by_op[moe_op(layer.format)].append(layer)
+            op = moe_op(layer.format)
+            by_op[None if op is Op.MOE_MXFP4 and not is_gpt_oss else op].append(layer)
         labels = {layer.role.label for parts in by_op.values() for layer in parts}
         gated = labels in _GATED
         block = parent.rpartition(".")[0]
         shared = by_parent.get(f"{block}.shared_experts") or by_parent.get(f"{block}.shared_expert", [])
         for op, parts in by_op.items():
-            clamped = "their SwiGLU is clamped" if _is_clamped(clamps, parts[0].weight.layer) else ""
-            fault = model_fault or clamped or _weights_fault(op, parts, gated)
+            is_clamped = op is not Op.MOE_MXFP4 and _is_clamped(clamps, parts[0].weight.layer)
+            fault = (
+                _config_fault(ranks.config, op)
+                or "their SwiGLU is clamped" * is_clamped
+                or _weights_fault(op, parts, gated)
+            )
             is_whole = {layer.role.label for layer in parts} == labels and (gated or labels == _UNGATED)
             if op and is_whole and ranks.config.top_k:
                 yield _expert_layer(op, parts, _in_format_of(op, shared), ranks, fault)
@@ -72,6 +90,7 @@ def _in_format_of(op: Op, shared: Sequence[LinearLayer]) -> list[LinearLayer]:
 def _expert_layer(op: Op, parts: list[LinearLayer], shared: list[LinearLayer], ranks: Ranks, fault: str) -> ExpertLayer:
     down = next(layer for layer in parts if layer.role.label == "expert down")
     (hidden,), width = ranks.share(down.weight, down.role, (op,))
+    width += -width % SWIZZLED_MULTIPLE * op.is_mx  # as vLLM pads each rank's share
     shared_width = next((each.weight.k for each in shared if each.role.label == "shared expert down"), 0)
     joined = fused_shared_experts(ranks, shared_width, down.weight.k)
     top_k, total = (ranks.config.top_k or 0) + joined, down.weight.experts + ranks.redundant_experts + joined
@@ -91,9 +110,9 @@ def _weights_fault(op: Op | None, parts: Sequence[LinearLayer], gated: bool) -> 
     return "their weights are in different formats" if gated else "they have no gate"
 
 
-def _config_fault(config: ModelConfig) -> str:
-    if config.kind == "gpt_oss":
-        return "they have biases and a clamped SwiGLU"
+def _config_fault(config: ModelConfig, op: Op | None) -> str:
+    if config.kind == "gpt_oss" and op is not Op.MOE_MXFP4:
+        return "they have biases and a clamped SwiGLU, and are not in MXFP4"
     activation = config.fields.get("hidden_activation") or config.fields.get("hidden_act") or "silu"
     if str(activation).lower() not in _ACTIVATIONS:
         return f"their activation is {activation!r:.40}"

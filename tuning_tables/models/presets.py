@@ -112,6 +112,20 @@ def _in_blocks(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"quantization_config": scheme | {"modules_to_not_convert": ["lm_head", *routers]}}
 
 
+def _gpt_oss(experts: int, layers: int) -> dict[str, Any]:
+    exempt = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return _llama(2880, 2880, 64, layers) | {
+        **_header("GptOssForCausalLM", "gpt_oss", 131072),
+        "head_dim": 64,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"] * (layers // 2),
+        "vocab_size": 201088,
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": exempt},
+    }
+
+
 _QWEN3_30B = _qwen3_moe(2048, 6144, 768, 32, 48)
 _ONE_SCALE = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
 _WITH_EXPERTS = (
@@ -121,6 +135,8 @@ _WITH_EXPERTS = (
     Preset(_in_blocks(_DEEPSEEK_V3), 8, (Op.FP8_BLOCK,), "deepseek-v3"),
     Preset(_MIXTRAL | _ONE_SCALE, 2, (Op.FP8_TENSOR, Op.FP8_TENSOR_FAST), "mixtral-8x7b-fp8"),
     Preset(_MIXTRAL, 2, (Op.BF16,), "mixtral-8x7b-bf16"),
+    Preset(_gpt_oss(32, 24), 1, (Op.MOE_MXFP4,), "gpt-oss-20b"),
+    Preset(_gpt_oss(128, 36), 1, (Op.MOE_MXFP4,), "gpt-oss-120b"),
 )
 
 PRESETS = {

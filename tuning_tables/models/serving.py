@@ -13,7 +13,7 @@ from ..workload import OtherFormat, Shape, Workload, distinct
 from . import architectures
 from .config import MissingSizeError, ModelConfig, StoredWeight
 from .engine_layers import fuses_gate, router_fault, takes_adapters
-from .experts import expert_layers
+from .experts import expert_layers, with_served_mxfp4
 from .presets import Preset
 from .quantisation import ON_LOAD, CheckpointFormat, checkpoint_formats, format_for_op, half_op
 from .roles import LinearLayer, role_of
@@ -115,6 +115,7 @@ def config_workload(
     """
     found = _weights(ModelConfig(fields), find)
     layers, notes = _layers(found, serving, modelopt or {})
+    layers = with_served_mxfp4(layers, found.config, serving.engine)
     tp, ep = serving.tp or 1, serving.ep or 1
     needs_experts = ["--ep"] * (ep > 1) + ["--redundant-experts"] * bool(serving.redundant_experts)
     needs_experts += [f"--op {op}" for op in serving.ops if op.has_experts]

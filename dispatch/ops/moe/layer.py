@@ -175,7 +175,8 @@ def _op(*arguments: Any) -> Tensor:
     activation, weights_on_input, global_num_experts, block_shape, *biases = arguments[count:]
     blocks = None if block_shape is None else tuple(block_shape)
     options = MoeOptions(activation, weights_on_input, global_num_experts, blocks)
-    return _eager(MoeOperands(*(*arguments[:count], None, *biases)), options).contiguous()
+    tensors: tuple[Any, ...] = (*arguments[:count], None, *biases)  # with no `out`
+    return _eager(MoeOperands(*tensors), options).contiguous()
 
 
 define(

@@ -8,11 +8,13 @@ import pytest
 
 from tests.tuner.workloads.model_configs import BLOCK, EXPERTS, LATENT, compressed, saved
 from tuner.cli.workload_options import WorkloadOptions
+from tuner.sweep.moe_backends import for_backends
 from tuner.workloads import from_file, from_misses, from_model
-from tuning_tables import InputError, Op
+from tuning_tables import KNOWN_LIMITS, InputError, Op
 from tuning_tables.keys import parse_dims
 from tuning_tables.miss_file import append_misses
 from tuning_tables.misses import Miss
+from tuning_tables.models.presets import PRESETS
 from tuning_tables.workload import tunable
 
 SIZES = {"device": "h100", "m": 16, "n": 768, "k": 512}
@@ -41,6 +43,8 @@ def layers(model, **options):
         ("deepseek-v3", "moe_fp8_block N=256 K=7168 experts=256 top_k=8", 58),
         ("mixtral-8x7b-fp8", "moe_fp8_tensor_fast N=7168 K=4096 experts=8 top_k=2", 32),
         ("mixtral-8x7b-bf16", "moe_bf16 N=7168 K=4096 experts=8 top_k=2", 32),
+        ("gpt-oss-20b", "moe_mxfp4 N=2880 K=2880 experts=32 top_k=4", 24),
+        ("gpt-oss-120b", "moe_mxfp4 N=2880 K=2880 experts=128 top_k=4", 36),
     ],
 )
 def test_a_preset_has_one_layer_of_experts_and_no_single_ones(preset, layer, count, engine):
@@ -174,6 +178,17 @@ def test_experts_that_cannot_be_served_are_named(cli, tmp_path, config, cause, e
     status, out, err = cli("shapes", "--model", saved(tmp_path, **EXPERTS | config), *engine, "--json")
     assert (status, [each for each in json.loads(out) if each["op"].startswith("moe")]) == (0, [])
     assert cause in err
+
+
+def test_gpt_osss_experts_are_padded_as_in_vllm_and_only_our_kernels_are_tuned_for_them(tmp_path):
+    model = saved(tmp_path, **PRESETS["gpt-oss-20b"].config | {"swiglu_limit": 7.0, "num_key_value_heads": 8})
+    assert layers(model, engine="vllm", tp=2) == {"moe_mxfp4 N=1472 K=2880 experts=32 top_k=4": 24}
+    assert layers(model, engine="sglang") == {}
+    workload = from_model(model, engine="vllm", ops=[Op.MOE_MXFP4])
+    assert (len(workload.shapes), dict(workload.skipped)) == (1, {})
+    assert for_backends(workload, [], KNOWN_LIMITS["l40s"]).shapes == workload.shapes
+    with pytest.raises(InputError, match="needs a workload with a layer of experts"):
+        for_backends(workload, ["vllm_moe"], KNOWN_LIMITS["l40s"])
 
 
 def test_with_no_engine_each_expert_is_still_listed_and_the_listing_reads_back(cli, tmp_path):

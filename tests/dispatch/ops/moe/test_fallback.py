@@ -12,8 +12,9 @@ from tuning_tables.ops import ops_of
 @pytest.mark.parametrize("op", list(ops_of(MOE)))
 @pytest.mark.parametrize("m", [0, 1, 5, 70])
 def test_every_format_agrees_with_float64(op, m):
-    experts = make_experts(op, 6, 144, 272, activation=list(Activation)[m % 3])
-    routed = make_tokens(m, 272, 6, 3, dtype=torch.float16 if op is Op.MOE_FP16 else torch.bfloat16)
+    n, k = (192, 320) if op.is_mx else (144, 272)
+    experts = make_experts(op, 6, n, k, activation=list(Activation)[m % 3])
+    routed = make_tokens(m, k, 6, 3, dtype=torch.float16 if op is Op.MOE_FP16 else torch.bfloat16)
     assert_right(moe_fallback(routed.x, experts, *routed[1:]), experts, routed)
 
 
