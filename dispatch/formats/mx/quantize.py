@@ -59,9 +59,8 @@ def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = 
         values = elements.float()
     else:
         pairs = elements.view(torch.uint8)
-        codes = torch.stack((pairs & 15, pairs >> 4), -1).to(torch.int16)
-        values = ((codes & 7) << 9).view(torch.float16).float() * torch.where(codes < 8, 2.0**14, -(2.0**14))
-    blocks = values.reshape(n, k // MX_BLOCK, MX_BLOCK) * _powers(scales.view(torch.uint8))[..., None]
+        values = e2m1_values(torch.stack((pairs & 15, pairs >> 4), -1))
+    blocks = values.reshape(n, k // MX_BLOCK, MX_BLOCK) * powers_of(scales.view(torch.uint8))[..., None]
     return blocks.flatten(1).to(dtype)
 
 
@@ -78,7 +77,13 @@ def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
     return op, n, k
 
 
-def _powers(exponents: Tensor) -> Tensor:
+def e2m1_values(codes: Tensor) -> Tensor:
+    """Return the fp32 values of e2m1 codes, which are integers from 0 to 15."""
+    codes = codes.to(torch.int16)
+    return ((codes & 7) << 9).view(torch.float16).float() * torch.where(codes < 8, 2.0**14, -(2.0**14))
+
+
+def powers_of(exponents: Tensor) -> Tensor:
     """Return the fp32 values of E8M0 exponents."""
     special = (exponents == 0) | (exponents == _NAN)
     return (exponents.int() << 23 | special.int() << 22).view(torch.float32)
@@ -89,7 +94,7 @@ def _quantize_rows(weight: Tensor, op: Op) -> tuple[Tensor, Tensor]:
     amaxes = blocks.abs().amax(2)
     exponents = ((amaxes.view(torch.int32) >> 23 & 255) - _LARGEST_EXPONENT[op]).clamp(min=0)
     finite = amaxes.isfinite()
-    scaled = torch.where(finite[..., None], blocks * _powers(2 * _BIAS - exponents)[..., None], 0).flatten(1)
+    scaled = torch.where(finite[..., None], blocks * powers_of(2 * _BIAS - exponents)[..., None], 0).flatten(1)
     scales = torch.where(finite, exponents, _NAN).to(torch.uint8)
     if op is Op.MXFP8:
         return scaled.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales

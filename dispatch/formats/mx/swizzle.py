@@ -16,7 +16,7 @@ from tuning_tables import InputError
 from tuning_tables.families.moe import SWIZZLED_MULTIPLE
 from tuning_tables.weight_formats import MX_BLOCK
 
-from .quantize import SCALE_DTYPES
+from .quantize import SCALE_DTYPES, e2m1_values, powers_of
 from .swizzled_shapes import SCALE_ROWS, scales_shape, values_shape
 
 _FIELDS = (((7, 6), (8, 12)), ((7, 3), (8, 9)), ((7, 0), (8, 6)), ((1, 13), (6, 9), (8, 11)))
@@ -64,9 +64,18 @@ def unpack_experts(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     count, rows, k = read_shape(values, scales)
     pairs = _pairs(values.view(torch.uint8).contiguous().view(torch.int32))
     elements = pairs.view(count, rows // 16, 4, k // 64, 2, 4, 4, 2, 2).permute(_inverse(_VALUE_AXES))
-    blocks = scales.view(torch.uint8).reshape(count, -1, 8, scales.shape[2] // 64, 2, 8, 2, 2)
-    padded = blocks.permute(_inverse(_SCALE_AXES)).flatten(1, 5).flatten(2)
-    return elements.reshape(count, rows, k // 2), padded[:, :rows, : k // MX_BLOCK].contiguous()
+    return elements.reshape(count, rows, k // 2), _scales_in_rows(scales, rows, k)
+
+
+def dequantize_packed(values: Tensor, scales: Tensor) -> Tensor:
+    """Return packed experts as fp32 [experts, rows, K]. For speed, a table decodes each half of a word."""
+    count, rows, k = read_shape(values, scales)
+    halves = torch.arange(1 << 16, dtype=torch.int32, device=values.device)
+    table = e2m1_values(_pairs(halves)).bfloat16().view(torch.int64).flatten()
+    decoded = table.index_select(0, values.flatten().view(torch.int16).int() & 0xFFFF).view(torch.bfloat16)
+    by_pair = decoded.view(count, rows // 16, 4, k // 64, 2, 4, 4, 2, 2, 2).movedim(7, 9)
+    elements = by_pair.permute(*_inverse(_VALUE_AXES), 9).reshape(count, rows, -1, MX_BLOCK)
+    return (elements * powers_of(_scales_in_rows(scales, rows, k))[..., None]).flatten(2)
 
 
 def read_shape(values: Tensor, scales: Tensor) -> tuple[int, int, int]:
@@ -86,6 +95,12 @@ def _check_bytes(elements: Tensor, scales: Tensor) -> None:
     is_fp4 = elements.dtype in (torch.uint8, torch.float4_e2m1fn_x2)
     if not is_fp4 or scales.dtype not in SCALE_DTYPES or scales.dim() != 3:
         raise InputError("MXFP4 experts are packed uint8, with uint8 or E8M0 scales of three dimensions")
+
+
+def _scales_in_rows(scales: Tensor, rows: int, k: int) -> Tensor:
+    blocks = scales.view(torch.uint8).reshape(len(scales), -1, 8, scales.shape[2] // 64, 2, 8, 2, 2)
+    padded = blocks.permute(_inverse(_SCALE_AXES)).flatten(1, 5).flatten(2)
+    return padded[:, :rows, : k // MX_BLOCK].contiguous()
 
 
 def _words(pairs: Tensor) -> Tensor:

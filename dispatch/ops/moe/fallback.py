@@ -17,8 +17,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.activations import Activation
 from ...formats.fp8.quantize import quantize_reference
 from ...formats.fp8.scales import spread_groups
-from ...formats.mx.quantize import dequantize_reference
-from ...formats.mx.swizzle import unpack_experts
+from ...formats.mx.swizzle import dequantize_packed
 from ...tensors.observers import needs_grad
 from ...tensors.rounding import rounded_to
 from ..elementwise import ACTIVATIONS
@@ -123,9 +122,7 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
     if scales is None:
         return weights[chosen].to(dtype)
     if op.is_mx:
-        elements, exponents = unpack_experts(weights[chosen], scales.view(torch.uint8)[chosen])
-        rows = dequantize_reference(elements.flatten(0, 1), exponents.flatten(0, 1), dtype)
-        return rows.view(*elements.shape[:2], -1)
+        return dequantize_packed(weights[chosen], scales.view(torch.uint8)[chosen]).to(dtype)
     values = weights.view(torch.uint8)[chosen].view(weights.dtype).to(torch.promote_types(dtype, torch.float32))
     _, n, k = values.shape
     if not op.is_blockwise:

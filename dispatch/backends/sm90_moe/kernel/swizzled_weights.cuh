@@ -3,7 +3,7 @@
 //
 // Shifts and masks put an e2m1 at the low end of a bf16's exponent, where it is 2^126 too small. One multiplication
 // applies its scale and 2^62, and the accumulators make up the other 2^64. So a weight is exact if its scale is from
-// 2^-68 to 2^65. A larger scale, and the one for NaN, gives an infinite factor, so that the result is not finite.
+// 2^-60 to 2^65. A larger scale, and the one for NaN, gives an infinite factor, so that the result is not finite.
 #pragma once
 #include "swizzled_layout.cuh"
 

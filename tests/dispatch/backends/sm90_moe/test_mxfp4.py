@@ -45,7 +45,7 @@ def test_either_bias_may_be_absent(hopper, absent):
 
 def test_weights_are_exact_over_the_range_of_scales_and_not_finite_above_it(hopper):
     """Expert e has one gated value, in column e, and it is 8. So its output is 8 times that column of w2."""
-    count, exponents = 64, torch.cat([torch.arange(59, 193), torch.tensor([193, 255]).repeat(29)])
+    count, exponents = 64, torch.cat([torch.arange(67, 193), torch.tensor([193, 255]).repeat(33)])
     elements = torch.randint(256, (1, 192, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     w2, w2_scale = dispatch.mx.pack_experts(elements, exponents.to(torch.uint8).view(1, 192, 1).expand(1, 192, 2))
     w13, w13_scale = dispatch.mx.pack_experts(*(torch.zeros(1, 128, size, dtype=torch.uint8) for size in (96, 6)))
@@ -60,8 +60,8 @@ def test_weights_are_exact_over_the_range_of_scales_and_not_finite_above_it(hopp
     routed = Routed(*(each.to(hopper.device) for each in routed))
     launch, operands = prepare(hopper, DECODE, experts, routed, d := torch.empty_like(routed.x))
     hopper.run(launch, **operands)
-    assert torch.equal(d.cpu().double()[:, :134], 8 * mxfp4_weight(w2[0], w2_scale[0]).T[:, :134])
-    assert not d[:, 134:].isfinite().any()
+    assert torch.equal(d.cpu().double()[:, :126], 8 * mxfp4_weight(w2[0], w2_scale[0]).T[:, :126])
+    assert not d[:, 126:].isfinite().any()
 
 
 @pytest.mark.parametrize(
