@@ -14,8 +14,8 @@ MX_BLOCK = 32
 GROUP_SIZES = (32, 64, DEFAULT_GROUP_SIZE)
 """The sizes of an int4 weight's groups."""
 GROUP_DIMENSIONS = ("group_size", "zero_points")
-ATOM_ROWS, ATOM_K = 16, 128
-"""A repacked weight is stored in atoms of this shape. Each is one run of bytes, with its scales and zero points."""
+ATOM_ROWS, ATOM_K = 16, 64
+"""A repacked weight's codes are stored in atoms of this shape. Each is one run of bytes."""
 
 
 class DType(Enum):
@@ -120,13 +120,17 @@ class WeightFormat:
         if not (dims and self.repacked and self.groups):
             return self
         named = dict(dims)
-        size, zero_point = named.get("group_size", DEFAULT_GROUP_SIZE), DType.INT8 if "zero_points" in named else None
-        return replace(self, groups=Groups(size, self.groups.scale, zero_point))
+        offset = self.groups.scale if "zero_points" in named else None  # a zero point is stored times its scale
+        return replace(self, groups=Groups(named.get("group_size", DEFAULT_GROUP_SIZE), self.groups.scale, offset))
+
+    def group_size_for(self, k: int) -> int:
+        """Return the size of a repacked weight's groups, or K for whole channels if they do not divide it."""
+        assert self.groups
+        return k if k % self.groups.size else self.groups.size
 
     @property
     def atom_bytes(self) -> int:
-        """The size of one atom of a repacked weight, or 0 if weights are stored in rows."""
-        return self.stored_bytes(ATOM_ROWS * ATOM_K) if self.repacked else 0
+        return self.stored_bytes(ATOM_ROWS * 128) if self.repacked else 0
 
     def stored_bytes(self, elements: int) -> int:
         """Return the size of this many weights with their groups' scales and zero points. Coarser scales are tiny."""
@@ -186,7 +190,7 @@ INT4_BF16, INT4_FP16 = (
         scaling=Scaling.GROUP,
         groups=Groups(DEFAULT_GROUP_SIZE, half.input),
         n_multiple=ATOM_ROWS,
-        k_multiple=min(GROUP_SIZES),
+        k_multiple=ATOM_K,
         repacked=True,
     )
     for half in (BF16, FP16)

@@ -33,7 +33,7 @@ class ScaleStrides(NamedTuple):
 class Call(NamedTuple):
     """The sizes, strides and options of one GEMM call. Each row of A, W and D is contiguous; strides count elements.
 
-    A repacked weight is contiguous and holds its own scales, so `stride_w` and `scale_strides` do not apply to it.
+    A repacked weight's tensors are contiguous, so `stride_w` and `scale_strides` do not apply to it.
     """
 
     op: Op
@@ -55,6 +55,8 @@ class Call(NamedTuple):
     """Whether no kernel that may still be running writes W, so that a dependent launch may load W before its wait."""
     family_args: Any = None
     """The fields that only the op's family has: a NamedTuple from its module in `families/`."""
+    group_size: int = 0
+    """How many elements of K share a scale in a repacked weight. It can exceed the size that `dims` gives."""
 
     @classmethod
     def contiguous(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":
@@ -63,6 +65,8 @@ class Call(NamedTuple):
         outputs, family, chained = op.weight_format.outputs, calls_of(op.family), is_chained(dims)
         half_out = outputs[0] is DType.FP16 or (half_out and DType.FP16 in outputs)
         packed = cls(op, m, n, k, k, k, problem.output_width, half_out, bias, dims, ScaleStrides.contiguous(op, m, k))
+        if op.weight_format.repacked:
+            packed = packed._replace(group_size=problem.weight_format.group_size_for(k))
         dependent = chained or family.dependent
         return packed._replace(dependent=dependent, constant_weights=chained, family_args=family.default_args(problem))
 

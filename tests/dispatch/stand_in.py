@@ -49,12 +49,13 @@ def matrix(address, dtype, shape, strides):
     return torch.frombuffer(memory, dtype=torch.uint8).view(dtype).as_strided(shape, strides)
 
 
-def gemm(call, a, w, scale_a, scale_w):
+def gemm(call, a, w, scale_a, scale_w, offset_w=0):
     op, m, n, k = call.problem
     dtype = format_of(op).input_dtype
     a = matrix(a, dtype, (m, k), (call.stride_a, 1))
-    if atom_bytes := call.problem.weight_format.atom_bytes:
-        weight = int4.Int4Weight(packed(w, torch.uint8, -(-k // 128), n // 16, atom_bytes), k, dtype)
+    if op.weight_format.repacked:
+        of_groups = (packed(each, dtype, k // call.group_size, n) for each in (scale_w, offset_w))
+        weight = int4.Int4Weight(packed(w, torch.int32, k // 64, 8 * n), *of_groups)
         return a.float() @ int4.dequantize_reference(weight).float().T
     if op.is_weight_only:
         weight_format = format_of(op)
@@ -75,10 +76,10 @@ def prepare(config, call, index, limits):
     get_backend("sm90").build(config, call, limits)
     dtype = torch.float16 if call.half_out else torch.bfloat16
 
-    def launch(stream, *, a, w, d, scale_a=0, scale_w=0, bias=0, scale_d=0, **adapters):
+    def launch(stream, *, a, w, d, scale_a=0, scale_w=0, offset_w=0, bias=0, scale_d=0, **adapters):
         with torch.autocast("cpu", enabled=False):
             plain = call._replace(op=call.op.dense) if call.op.is_gated or call.op.is_lora else call
-            result = gemm(plain, a, w, scale_a, scale_w)
+            result = gemm(plain, a, w, scale_a, scale_w, offset_w)
             result = result + update(call, dtype, **adapters) if call.op.is_lora else result
         result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
         if call.op.is_gated:

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 from ..devices import shared_memory_fault
 from ..ops import Op
-from ..weight_formats import ATOM_K, ATOM_ROWS, GROUP_SIZES, INT4_BF16
+from ..weight_formats import ATOM_ROWS, GROUP_SIZES, INT4_BF16
 
 MAX_CLUSTER = 8
 MAX_STAGES = 32
 SLICE_BYTES = 128
 """K is cut into slices of this many bytes: one row of a swizzled tile, and the step of promotion."""
+REPACKED_SLICE = 128
+"""The elements of K in one slice of a repacked weight."""
 STORE_BOX = 64
 """The side of the square TMA boxes in which the output goes through shared memory."""
 
@@ -32,8 +34,8 @@ _UNSHARED_REGISTERS = {1: 255, 2: 168, 3: 128, 4: 96}
 
 
 def slice_elements(op: Op) -> int:
-    """Return how many elements of K make one slice: 128 bytes of each weight row, or one atom of a repacked weight."""
-    return ATOM_K if op.weight_format.repacked else SLICE_BYTES * op.widening // op.element_bytes
+    """Return how many elements of K make one slice: 128 bytes of each weight row, or two atoms of a repacked weight."""
+    return REPACKED_SLICE if op.weight_format.repacked else SLICE_BYTES * op.widening // op.element_bytes
 
 
 def slice_widening(op: Op) -> int:
@@ -214,7 +216,7 @@ class Layout(NamedTuple):
         if self.tile_q % self.mma_n or self.tile_q > 256:
             return f"the tile's {side_q} must be a multiple of mma_shape's n, up to 256"
         if self.slices > _MAX_SLICES:
-            most = _MAX_SLICES * ATOM_K if self.repacked else f"{_MAX_SLICES * SLICE_BYTES} bytes"
+            most = _MAX_SLICES * REPACKED_SLICE if self.repacked else f"{_MAX_SLICES * SLICE_BYTES} bytes"
             return f"the tile's K must be at most {most}"
         if self.block_scaled and self.scale_span < 16:
             return f"block scales need {'the tile' if self.swapped else 'mma_shape'}'s N to be a multiple of 16"

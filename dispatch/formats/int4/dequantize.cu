@@ -2,23 +2,22 @@
 // are fp16. Each thread converts 8 elements of an upper row, and the same 8 of its lower row.
 #include "conversions.cuh"
 
-extern "C" __global__ void ENTRY(const u8* packed, uint4* out, i64 threads, i64 n, i64 k, i64 groups, i64 atom_bytes) {
+extern "C" __global__ void ENTRY(const u32* codes, const u16* scales, const u16* offsets, uint4* out, i64 threads,
+                                 i64 n, i64 k, i64 group_size) {
   const i64 at = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (at >= threads) return;
-  const u32 index = at / 128, along_n = n / 16, row = at % 128 / 16, piece = at % 16;
-  const i64 column = index / along_n * 16 + piece;  // in eighths
-  if (8 * column >= k) return;
-  const u8* atom = packed + index * atom_bytes;
-  const u8* codes = atom + piece / 8 * 512 + row * 64 + piece % 8 / 2 * 4;
-  const u32 pair = piece * groups / 16 * 8 + row;
+  const u32 atom = at / 64, along_n = n / 16, pair = at % 64 / 8, piece = at % 8;
+  const u32 column = atom / along_n * 8 + piece;  // in eighths
+  const u32* words = codes + i64(atom) * 128 + pair * 16 + piece / 2;
   for (int lower = 0; lower < 2; ++lower) {
-    const float scale = widen<HALF_SCALES>(reinterpret_cast<const u16*>(atom + 1024)[2 * pair + lower]);
-    const int zero_point = atom_bytes > 1024 + 32 * groups ? atom[1024 + 32 * groups + 2 * pair + lower] : 8;
+    const i64 row = atom % along_n * 16 + 8 * lower + pair, group = column / u32(group_size / 8) * n + row;
+    const float scale = widen<HALF_SCALES>(scales[group]);
+    const int zero_point = !offsets ? 8 : scale ? int(0.5f - widen<HALF_SCALES>(offsets[group]) / scale) : 0;
     Vector8 vector;
     for (int i = 0; i < 8; ++i) {
-      const u32 word = *reinterpret_cast<const u32*>(codes + i / 2 * 16);
-      vector.values[i] = (int(word >> 16 * (i % 2) + 8 * (piece % 2) + 4 * lower & 15) - zero_point) * scale;
+      const int code = words[i / 2 * 4] >> 16 * (i % 2) + 8 * (piece % 2) + 4 * lower & 15;
+      vector.values[i] = (code - zero_point) * scale;
     }
-    out[(index % along_n * 16 + 8 * lower + row) * (k / 8) + column] = vector.as_16_bits();
+    out[row * (k / 8) + column] = vector.as_16_bits();
   }
 }

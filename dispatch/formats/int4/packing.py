@@ -1,67 +1,70 @@
 """The layout of an int4 weight. Each element stands for (code - zero point) * scale, and a code is 0 to 15.
 
-The packed tensor is uint8, shaped [K / 128 rounded up, N / 16, bytes of an atom]. An atom is 16 rows by 128 of K, in
-the order in which a warp hands them to the tensor cores. Its upper row r and its lower row r + 8 make a pair.
+The three tensors hold the same bytes as those that vLLM's Machete kernel keeps, so both kernels can run on one copy.
 
-| Bytes | Content |
-|---|---|
-| 1024 | Codes, as [part 2][pair 8][lane 4][step 4][element 2][half 2]. A byte's low four bits are the upper row's |
-| 32 for each group | Scales in bf16 or fp16, as [group][pair 8][row 2] |
-| 16 for each group | Any zero points, a byte each, in the same order. Without them, every zero point is 8 |
+| Tensor | Shape | Content |
+|---|---|---|
+| `codes` | [K / 64, 8 * N] of int32 | Atoms of 512 bytes, as [K / 64][N / 16] |
+| `scales` | [groups, N] | In the activations' type |
+| `offsets` | [groups, N], or None | -scale * zero point, rounded to that type. Without them, every zero point is 8 |
 
-A code's place along K is 64 * part + 16 * step + 8 * half + 2 * lane + element.
+An atom is 16 rows by 64 of K, in the order in which a warp hands them to the tensor cores. Its upper row r and its
+lower row r + 8 make a pair. Its bytes are [pair 8][lane 4][step 4][element 2][half 2], and a byte's low four bits are
+the upper row's. A code's place along K is 16 * step + 8 * half + 2 * lane + element.
 """
 
+import math
 from collections.abc import Sequence
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from tuning_tables import InputError, Op, WeightKey
-from tuning_tables.keys import Dims, canonical_dims
+from tuning_tables.keys import DEFAULT_GROUP_SIZE, Dims, canonical_dims
 from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS, GROUP_SIZES, INT4_BF16
 
 OPS_BY_DTYPE = {torch.bfloat16: Op.INT4_BF16, torch.float16: Op.INT4_FP16}
 MIDDLE_CODE, LARGEST_CODE = 8, 15
-_CODE_BYTES = ATOM_ROWS * ATOM_K // 2
+WORDS_PER_ROW = ATOM_K // 8
+"""The int32 words that hold the 64 codes of one row of an atom."""
 _SCALE_LIMIT = 2.0**27
 """The GEMM kernel multiplies a bf16 scale by 2^101, which must not overflow."""
 
 
 def grouping_dims(group_size: int, zero_points: bool) -> Dims:
-    """Return the dimensions of the key of a weight that is grouped like this."""
-    return canonical_dims({"group_size": group_size, "zero_points": int(zero_points)})
-
-
-_GROUPINGS = {
-    INT4_BF16.with_dims(grouping_dims(*each)).atom_bytes: each for each in product(GROUP_SIZES, (False, True))
-}
-"""The group size, and whether there are zero points, by the size of an atom."""
+    """Return the dimensions of the key of a weight that is grouped like this. Groups of 128 and more share a key."""
+    return canonical_dims({"group_size": min(group_size, DEFAULT_GROUP_SIZE), "zero_points": int(zero_points)})
 
 
 class Int4Weight(NamedTuple):
     """A weight [N, K] in int4, with its scales and any zero points. The functions of `dispatch.int4` make one."""
 
-    packed: Tensor
-    k: int
-    dtype: torch.dtype
-    """The type of its scales, and of the activations that can hit: bf16 or fp16."""
+    codes: Tensor
+    scales: Tensor
+    offsets: Tensor | None = None
 
     @property
     def n(self) -> int:
-        return self.packed.shape[1] * ATOM_ROWS
+        return self.scales.shape[1]
+
+    @property
+    def k(self) -> int:
+        return self.codes.shape[0] * ATOM_K
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of its scales, and of the activations that can hit: bf16 or fp16."""
+        return self.scales.dtype
 
     @property
     def group_size(self) -> int:
-        """How many elements of a row share a stored scale. A larger group is stored as several of 128."""
-        return _GROUPINGS[self.packed.shape[2]][0]
+        """How many elements of a row share a stored scale. For whole channels it is K."""
+        return self.k // self.scales.shape[0]
 
     @property
     def has_zero_points(self) -> bool:
-        return _GROUPINGS[self.packed.shape[2]][1]
+        return self.offsets is not None
 
     @property
     def key(self) -> WeightKey:
@@ -71,19 +74,29 @@ class Int4Weight(NamedTuple):
 
     def to(self, device: Any) -> "Int4Weight":
         """Return the weight on another device."""
-        return Int4Weight(self.packed.to(device=device), self.k, self.dtype)
+        offsets = None if self.offsets is None else self.offsets.to(device=device)
+        return Int4Weight(self.codes.to(device=device), self.scales.to(device=device), offsets)
 
 
 def check_weight(weight: object) -> None:
     """Raise InputError unless this is a well-formed `Int4Weight`."""
     if not isinstance(weight, Int4Weight):
         raise InputError(f"the weight must be an Int4Weight from dispatch.int4, not a {type(weight).__name__}")
-    packed, k, dtype = weight
-    check_dtype(dtype)
-    is_bytes = isinstance(packed, Tensor) and packed.dtype == torch.uint8 and packed.dim() == 3
-    if not is_bytes or packed.shape[2] not in _GROUPINGS or packed.shape[0] != -(-k // ATOM_K):
-        raise InputError(f"this is not the packed tensor of an int4 weight with K={k}")
-    check_shape(weight.n, k)
+    codes, scales, offsets = weight
+    if not all(isinstance(each, Tensor) and each.dim() == 2 for each in (codes, scales)):
+        raise InputError("the codes and the scales of an Int4Weight are matrices")
+    check_dtype(weight.dtype)
+    check_shape(n := weight.n, k := weight.k)
+    if codes.dtype != torch.int32 or codes.shape[1] != WORDS_PER_ROW * n or codes.device != scales.device:
+        raise InputError(f"with these scales, the codes must be int32 [K / 64, {WORDS_PER_ROW * n}] on {scales.device}")
+    if not (groups := scales.shape[0]) or k % groups:
+        raise InputError(f"K={k} is not a multiple of the {groups} groups of scales")
+    stored_group_size(int(k // groups), k)
+    if offsets is not None and not (
+        isinstance(offsets, Tensor)
+        and (offsets.shape, offsets.dtype, offsets.device) == (scales.shape, scales.dtype, scales.device)
+    ):
+        raise InputError("the offsets of an Int4Weight must have the shape, dtype and device of its scales")
 
 
 def check_dtype(dtype: torch.dtype) -> None:
@@ -99,12 +112,16 @@ def check_shape(n: int, k: int) -> None:
 
 
 def stored_group_size(group_size: int, k: int) -> int:
-    """Return the size of the groups that are stored for groups of this size. -1 stands for a whole channel."""
+    """Return the size of the groups that are stored for groups of this size. -1 stands for a whole channel.
+
+    Stored groups divide K. So where the last group is short, smaller groups repeat the scales.
+    """
     if type(group_size) is int:
-        if group_size in GROUP_SIZES:
-            return group_size
-        if group_size in (-1, k) or (group_size > 0 and group_size % ATOM_K == 0):
-            return ATOM_K
+        if group_size in (-1, k):
+            return k
+        if group_size in GROUP_SIZES or (group_size > 0 and group_size % DEFAULT_GROUP_SIZE == 0):
+            common = k if group_size > k else math.gcd(group_size, k)
+            return common if common == k or common % DEFAULT_GROUP_SIZE == 0 else min(common, ATOM_K)
     raise InputError(f"an int4 group is 32, 64, a multiple of 128 or a whole channel, not {group_size!r} of K={k}")
 
 
@@ -139,35 +156,36 @@ def pack(
     if not (scales.float().abs() < _SCALE_LIMIT).all():
         raise InputError(f"the scales of an int4 weight must be finite in {dtype}, and below 2^27")
 
-    slices, atoms = -(-k // ATOM_K), n // ATOM_ROWS
-    padded = pad(codes.to(torch.uint8), (0, -k % ATOM_K), value=MIDDLE_CODE)
-    upper, lower = padded.reshape(atoms, 2, 8, slices, 2, 4, 2, 4, 2).unbind(1)
-    pieces = [(upper | lower << 4).permute(2, 0, 3, 1, 6, 4, 7, 5)]
-    source = (torch.arange(0, slices * ATOM_K, stored, device=codes.device) // size).clamp(max=groups - 1)
-    for each in (scales, *(() if zero_points is None else (zero_points.to(torch.uint8),))):
-        pieces.append(each[:, source].reshape(atoms, 2, 8, slices, -1).permute(3, 0, 4, 2, 1))
-    return Int4Weight(torch.cat([each.reshape(slices, atoms, -1).view(torch.uint8) for each in pieces], 2), k, dtype)
+    upper, lower = codes.to(torch.uint8).reshape(n // ATOM_ROWS, 2, 8, k // ATOM_K, 4, 2, 4, 2).unbind(1)
+    words = (upper | lower << 4).permute(2, 0, 1, 5, 3, 6, 4).reshape(k // ATOM_K, -1).view(torch.int32)
+    source = torch.arange(0, k, stored, device=codes.device) // size
+    scales = scales.t()[source].contiguous()
+    offsets = None if zero_points is None else (-scales * zero_points.t()[source].to(dtype)).contiguous()
+    if offsets is not None and not offsets.isfinite().all():
+        raise InputError(f"each scale of an int4 weight times its zero point must be finite in {dtype}")
+    return Int4Weight(words, scales, offsets)
 
 
 def concatenate(weights: Sequence[Int4Weight]) -> Int4Weight:
     """Join weights along N, such as q, k and v, or a gate and up."""
     for each in weights:
         check_weight(each)
-    if len({(each.key._replace(n=0), each.packed.device) for each in weights}) != 1:
+    if len({(each.key._replace(n=0), each.group_size, each.codes.device) for each in weights}) != 1:
         raise InputError("only int4 weights with the same K, dtype, grouping and device can be joined")
-    return weights[0]._replace(packed=torch.cat([each.packed for each in weights], 1))
+    return Int4Weight(*(torch.cat(parts, 1) for parts in zip(*weights, strict=True) if parts[0] is not None))
 
 
 def unpack(weight: Int4Weight) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return a weight's codes [N, K], and its scales and any zero points [N, groups], for its stored `group_size`."""
+    """Return a weight's codes [N, K], and its scales and any zero points [N, groups], for its stored `group_size`.
+
+    A group whose scale is 0 gets a zero point of 0.
+    """
     check_weight(weight)
-    (packed, k, dtype), n, size = weight, weight.n, weight.group_size
-    zero_points_at = _CODE_BYTES + 2 * ATOM_ROWS * ATOM_K // size
-
-    def by_row(of_groups: Tensor) -> Tensor:
-        return torch.unflatten(of_groups, 2, (-1, 8, 2)).permute(1, 4, 3, 0, 2).reshape(n, -1)[:, : -(-k // size)]
-
-    pairs = packed[..., :_CODE_BYTES].unflatten(2, (2, 8, 4, 4, 2, 2)).permute(1, 3, 0, 2, 5, 7, 4, 6)
-    codes = torch.stack((pairs & 15, pairs >> 4), 1).reshape(n, -1)[:, :k]
-    scales = packed[..., _CODE_BYTES:zero_points_at].clone(memory_format=torch.contiguous_format).view(dtype)
-    return codes, by_row(scales), by_row(packed[..., zero_points_at:]) if weight.has_zero_points else None
+    words, scales, offsets = weight
+    atoms = words.contiguous().view(torch.uint8).reshape(words.shape[0], -1, 8, 4, 4, 2, 2)
+    pairs = atoms.permute(1, 2, 0, 4, 6, 3, 5)
+    codes = torch.stack((pairs & 15, pairs >> 4), 1).reshape(weight.n, weight.k)
+    if offsets is None:
+        return codes, scales.t(), None
+    zero_points = (-offsets.float() / scales.float()).where(scales != 0, 0).round()
+    return codes, scales.t(), zero_points.to(torch.uint8).t()

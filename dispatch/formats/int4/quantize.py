@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tuning_tables import InputError
-from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS
 
 from ...tensors.observers import may_convert
 from ..dequantizing import dequantizer
@@ -52,22 +51,25 @@ def quantize(
 def dequantize(weight: Int4Weight, dtype: torch.dtype | None = None) -> Tensor:
     """Return the matrix [N, K] that a weight stands for, rounded once to `dtype`. The default is the weight's own."""
     check_weight(weight)
-    packed, dtype = weight.packed, dtype or weight.dtype
-    if may_convert(packed) and dtype in OPS_BY_DTYPE and packed.is_contiguous() and not packed.data_ptr() % 4:
-        index = packed.get_device()
+    tensors, dtype = [each for each in weight if each is not None], dtype or weight.dtype
+    readable = all(may_convert(each) and each.is_contiguous() for each in tensors)
+    if readable and dtype in OPS_BY_DTYPE:
+        index = weight.codes.get_device()
         if launch := dequantize_launch(weight, dtype, index):
-            out = torch.empty((weight.n, weight.k), dtype=dtype, device=packed.device)
-            launch(torch._C._cuda_getCurrentRawStream(index), packed.data_ptr(), out.data_ptr())
+            out = torch.empty((weight.n, weight.k), dtype=dtype, device=weight.codes.device)
+            addresses = (0 if each is None else each.data_ptr() for each in (*weight, out))
+            launch(torch._C._cuda_getCurrentRawStream(index), *addresses)
             return out
     return dequantize_reference(weight, dtype)
 
 
 def dequantize_launch(weight: Int4Weight, dtype: torch.dtype, index: int) -> Callable[..., None] | None:
-    """Return the launch of `dequantize.cu` on a GPU, or None. It takes the stream, the packed tensor and the output."""
-    slices, atoms, atom_bytes = weight.packed.shape
-    threads = slices * atoms * ATOM_ROWS * ATOM_K // _ELEMENTS_PER_THREAD
-    sizes = (weight.n, weight.k, ATOM_K // weight.group_size, atom_bytes)
-    return dequantizer(program, OPS_BY_DTYPE[weight.dtype], dtype == torch.float16, index, 2, threads, *sizes)
+    """Return the launch of `dequantize.cu` on a GPU, or None.
+
+    It takes the stream, and the addresses of the codes, the scales, the offsets (0 for none) and the output.
+    """
+    threads, sizes = weight.n * weight.k // _ELEMENTS_PER_THREAD, (weight.n, weight.k, weight.group_size)
+    return dequantizer(program, OPS_BY_DTYPE[weight.dtype], dtype == torch.float16, index, 4, threads, *sizes)
 
 
 def dequantize_reference(weight: Int4Weight, dtype: torch.dtype | None = None) -> Tensor:
@@ -77,7 +79,7 @@ def dequantize_reference(weight: Int4Weight, dtype: torch.dtype | None = None) -
         raise InputError(f"int4 weights go with floating point of 16 bits or more, not {dtype}")
     centres = MIDDLE_CODE if zero_points is None else zero_points[..., None]
     values = (_in_groups(codes, weight.group_size) - centres) * scales.float()[..., None]
-    return values.flatten(1)[:, : weight.k].to(dtype).contiguous()
+    return values.flatten(1).to(dtype).contiguous()
 
 
 def _in_groups(matrix: Tensor, size: int) -> Tensor:

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from tuning_tables import Op
 
-from ...formats.base import TORCH_DTYPES, Quantized
-from ...formats.int4.packing import Int4Weight
+from ...formats.base import Quantized
+from ...formats.int4.tensors import as_int4_weight
 from .half import linear
 from .int4 import int4_linear
 from .scaled import scaled_mm
@@ -18,8 +18,7 @@ def dense_gemm(op: Op, input: Quantized, weight: Quantized, out: Tensor | None =
     `format_of` makes such operands. Only the FP8 call takes `out`, and the others allocate their result.
     """
     if op.weight_format.repacked:
-        k, dtype = input.values.shape[-1], TORCH_DTYPES[op.weight_format.input]
-        return int4_linear(input.values, Int4Weight(weight.values, k, dtype))
+        return int4_linear(input.values, as_int4_weight(weight))
     if weight.scales is None:
         return linear(input.values, weight.values)
     if input.scales is None:

@@ -27,7 +27,7 @@ def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Te
         check_weight(weight)
         if needs_grad(x, bias) or not autocast.agrees(x):
             return torch_linear(x, dequantize_reference(weight, x.dtype), bias)
-        traced: Tensor = TORCH_OPS.int4_linear.default(x, weight.packed, weight.k, weight.dtype, bias)
+        traced: Tensor = TORCH_OPS.int4_linear.default(x, *weight, bias)
         return traced
     return int4_gemm(x, weight, bias)
 
@@ -37,20 +37,19 @@ def int4_gemm(
 ) -> Tensor:
     """Run `int4_linear` eagerly. `dependent` and `constant` are those of `select_linear`."""
     handler = select_int4_linear(x, weight, bias, dependent, constant)
-    outputs = handler is not UNCOUNTED and handler.run(x, weight.packed, bias)
+    outputs = handler is not UNCOUNTED and handler.run(x, *weight, bias)
     return outputs[0] if outputs else torch_linear(x, dequantize(weight, x.dtype), bias)
 
 
 def select_int4_linear(
     x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool = False, constant: bool = False
 ) -> Handler:
-    """Return the handler of a call, which runs on `x`, `weight.packed` and `bias`."""
+    """Return the handler of a call, which runs on `x`, the weight's codes, scales and offsets, and `bias`."""
     try:
-        packed = weight.packed
-        key = (Int4Weight, x.shape, x.dtype, x.device, packed.shape, packed.dtype, weight.k, weight.dtype, constant)
-        selector: Selector | None = SELECTORS.get(key)
-        of_bias = None if bias is None else signature(bias)
-        layout = (type(x), x.stride(), type(packed), packed.stride(), packed.device, of_bias, dependent)
+        of_offsets = None if weight.offsets is None else signature(weight.offsets)
+        of_weight = (signature(weight.codes), signature(weight.scales), of_offsets)
+        selector: Selector | None = SELECTORS.get(key := (Int4Weight, x.shape, x.dtype, x.device, of_weight, constant))
+        layout = (type(x), x.stride(), None if bias is None else signature(bias), dependent)
     except UNREADABLE:
         return UNCOUNTED
     selector = selector or add_selector(key, request_of(x, weight), constant)
@@ -59,7 +58,7 @@ def select_int4_linear(
     if _is_any_autocast_enabled() and not autocast.agrees(x):
         return selector.missed(autocast.OTHER_DTYPE)
     return selector.handlers.get(layout) or selector.add(
-        layout, target_for(selector.problem, x, packed, bias, dependent)
+        layout, target_for(selector.problem, x, weight, bias, dependent)
     )
 
 
@@ -72,16 +71,22 @@ def request_of(x: Tensor, weight: Int4Weight) -> Request | None:
     return Request(weight.key, math.prod(x.shape[:-1]), x.device, flaw)
 
 
-def target_for(problem: Problem, x: Tensor, packed: Tensor, bias: Tensor | None, dependent: bool) -> Target | str:
+def target_for(problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool) -> Target | str:
     """Return the launch target for these tensors, or why no kernel can run them."""
-    if not packed.is_contiguous():
-        return "the packed weight is not contiguous"
-    tensors = {"a": x, "w": packed, "bias": bias}
-    return target_of(problem, tensors, stride_w=problem.k, dtype=x.dtype, dependent=dependent)
+    if not all(each is None or each.is_contiguous() for each in weight):
+        return "the weight's codes, scales or offsets are not contiguous"
+    of_groups = {"scale_w": weight.scales, "offset_w": weight.offsets}
+    tensors = {"a": x, "w": weight.codes, **of_groups, "bias": bias}
+    target = target_of(
+        problem, tensors, stride_w=problem.k, dtype=x.dtype, dependent=dependent, also_aligned=tuple(of_groups)
+    )
+    if isinstance(target, str):
+        return target
+    return target._replace(call=target.call._replace(group_size=weight.group_size))
 
 
 define(
-    "int4_linear(Tensor x, Tensor packed, SymInt k, ScalarType dtype, Tensor? bias) -> Tensor",
-    lambda x, packed, k, dtype, bias: int4_linear(x, Int4Weight(packed, k, dtype), bias).contiguous(),
-    lambda x, packed, k, dtype, bias: x.new_empty((*x.shape[:-1], Int4Weight(packed, k, dtype).n)),
+    "int4_linear(Tensor x, Tensor codes, Tensor scales, Tensor? offsets, Tensor? bias) -> Tensor",
+    lambda x, codes, scales, offsets, bias: int4_linear(x, Int4Weight(codes, scales, offsets), bias).contiguous(),
+    lambda x, codes, scales, offsets, bias: x.new_empty((*x.shape[:-1], scales.shape[1])),
 )

@@ -1,6 +1,5 @@
 """`gated_linear` for an int4 weight."""
 
-import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
@@ -33,8 +32,8 @@ def gated_int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activa
     rows = x.reshape(-1, weight.k)
     if not is_dynamo_compiling():
         out = _run(rows, *weight, bias, activation.value)
-    elif may_be_opaque(x, weight.packed, bias):
-        out = TORCH_OPS.gated_int4_linear.default(rows, weight.packed, weight.k, weight.dtype, bias, activation.value)
+    elif may_be_opaque(x, *weight, bias):
+        out = TORCH_OPS.gated_int4_linear.default(rows, *weight, bias, activation.value)
     else:
         gemm = dense.int4_linear(rows, weight, bias)
         out = elementwise_fallback(ElementwiseSpec(activation=activation), StepOperands(gemm))[0]
@@ -44,13 +43,13 @@ def gated_int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activa
 def select_gated_int4(
     x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, chained: bool = False
 ) -> Handler:
-    """Return the handler of a call, which runs on the matrix `x`, `weight.packed` and `bias`.
+    """Return the handler of a call, which runs on the matrix `x`, the weight's three tensors and `bias`.
 
     `chained` asks for a dependent launch, and promises a constant weight. The fallback is `unfused_int4`.
     """
     try:
-        layout = tuple(None if each is None else signature(each) for each in (x, weight.packed, bias))
-        selector: Selector | None = state.SELECTORS.get(key := (layout, weight.k, weight.dtype, activation, chained))
+        layout = tuple(None if each is None else signature(each) for each in (x, *weight, bias))
+        selector: Selector | None = state.SELECTORS.get(key := (Int4Weight, layout, activation, chained))
     except UNREADABLE:
         return UNCOUNTED
     selector = selector or add_selector(key, gated_request(dense.request_of(x, weight)), chained)
@@ -71,21 +70,23 @@ def unfused_int4(
 def _target(
     problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, dependent: bool
 ) -> Target | str:
-    if isinstance(target := dense.target_for(problem, x, weight.packed, bias, dependent), str):
+    if isinstance(target := dense.target_for(problem, x, weight, bias, dependent), str):
         return target
     call = target.call._replace(stride_d=problem.output_width, family_args=GatedArgs(activation))
     (output,) = result_layouts(problem.m, problem.output_width, UNQUANTIZED, x.dtype).values()
     return Target(call, target.operands._replace(outputs={"d": output}))
 
 
-def _run(x: Tensor, packed: Tensor, k: int, dtype: torch.dtype, bias: Tensor | None, activation: str) -> Tensor:
+def _run(
+    x: Tensor, codes: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None, activation: str
+) -> Tensor:
     """Run a call, given the arguments of the custom op below."""
-    call = (x, Int4Weight(packed, k, dtype), bias, Activation(activation))
-    return (select_gated_int4(*call).run(x, packed, bias) or unfused_int4(*call))[0]
+    call = (x, Int4Weight(codes, scales, offsets), bias, Activation(activation))
+    return (select_gated_int4(*call).run(x, codes, scales, offsets, bias) or unfused_int4(*call))[0]
 
 
 define(
-    "gated_int4_linear(Tensor x, Tensor packed, SymInt k, ScalarType dtype, Tensor? bias, str activation) -> Tensor",
+    "gated_int4_linear(Tensor x, Tensor codes, Tensor scales, Tensor? offsets, Tensor? bias, str activation) -> Tensor",
     _run,
-    lambda x, packed, k, dtype, bias, activation: x.new_empty((x.shape[0], Int4Weight(packed, k, dtype).n // 2)),
+    lambda x, codes, scales, offsets, bias, activation: x.new_empty((x.shape[0], scales.shape[1] // 2)),
 )

@@ -70,6 +70,7 @@ class Gemm:
         self.d, self._d_buffer = guarded(torch.full((call.m, call.n), math.nan), out_type, call.stride_d, device)
         self.scale_a = scales(call.m if call.scale_strides.a else 1, 0.3) if call.op.is_fp8 else None
         self.scale_w = scales(call.n if call.scale_strides.w else 1, 1.7) if call.op.is_fp8 else None
+        self.offset_w = None
         if call.op is Op.FP8_BLOCK:
             self.scale_a = grid(call.m, (call.scale_strides.a, call.scale_strides.a_k), 0.3)
             self.scale_w = grid(-(-call.n // 128), (call.scale_strides.w, call.scale_strides.w_k), 1.7)
@@ -81,13 +82,13 @@ class Gemm:
         if call.op.weight_format.repacked:
             groups = call.problem.weight_format.groups
             plain = (normal(call.n, call.k) + normal(call.n, 1)) * (normal(call.n, 1) / 2).exp()
-            weight = int4.quantize(plain, groups.size, zero_points=bool(groups.zero_point), dtype=out_type)
-            self.w, self.plain_w = weight.packed, int4.dequantize_reference(weight)
+            weight = int4.quantize(plain, call.group_size, zero_points=bool(groups.zero_point), dtype=out_type)
+            (self.w, self.scale_w, self.offset_w), self.plain_w = weight, int4.dequantize_reference(weight)
         self.bias = vector(normal(call.n) * math.sqrt(call.k) / 2, out_type) if call.bias else None
 
     @property
     def tensors(self):
-        return {name: getattr(self, name) for name in ("a", "w", "d", "scale_a", "scale_w", "bias")}
+        return {name: getattr(self, name) for name in ("a", "w", "d", "scale_a", "scale_w", "offset_w", "bias")}
 
     @property
     def addresses(self):

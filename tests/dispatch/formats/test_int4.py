@@ -25,28 +25,41 @@ def words(codes, dim):
     return shifted.sum(-1).int().movedim(-1, dim)
 
 
+def same(one, other):
+    return all(a is b or torch.equal(a, b) for a, b in zip(one, other, strict=True))
+
+
 def test_each_byte_is_where_the_documented_layout_puts_it():
     """Saved state dicts hold these bytes, so the layout may never change."""
     codes, scales, zeros = integers(N, K), normal(N, 4).half(), integers(N, 4)
-    packed = int4.pack(codes, scales, zeros).packed
-    assert packed.shape == (2, 2, 1024 + 64 + 32)
-    for along_k, along_n in product(range(2), range(2)):
-        atom, rows = packed[along_k, along_n], slice(16 * along_n, 16 * along_n + 16)
-        own, groups = codes[rows, 128 * along_k :].tolist(), slice(2 * along_k, 2 * along_k + 2)
+    weight = int4.pack(codes, scales, zeros)
+    assert (weight.codes.shape, weight.codes.dtype) == ((K // 64, 8 * N), torch.int32)
+    atoms = weight.codes.view(torch.uint8).view(K // 64, N // 16, 512)
+    for along_k, along_n in product(range(K // 64), range(N // 16)):
+        own = codes[16 * along_n :, 64 * along_k :].tolist()
         places = [
-            (pair, 64 * part + 16 * step + 8 * half + 2 * lane + element)
-            for part, pair, lane, step, element, half in product(*map(range, (2, 8, 4, 4, 2, 2)))
+            (pair, 16 * step + 8 * half + 2 * lane + element)
+            for pair, lane, step, element, half in product(*map(range, (8, 4, 4, 2, 2)))
         ]
-        assert atom[:1024].tolist() == [own[pair][at] + 16 * own[pair + 8][at] for pair, at in places]
-        for stored, given in ((atom[1024:1088].view(torch.float16), scales), (atom[1088:], zeros)):
-            order = product(range(2), range(8), (0, 8))
-            assert stored.tolist() == [given[rows, groups][pair + row, group].item() for group, pair, row in order]
+        assert atoms[along_k, along_n].tolist() == [own[pair][at] + 16 * own[pair + 8][at] for pair, at in places]
+    assert torch.equal(weight.scales, scales.T)
+    assert torch.equal(weight.offsets, (-scales.double() * zeros).half().T)
+    assert all(each.is_contiguous() for each in weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_zero_point_is_recovered_from_its_rounded_offset_at_every_scale(dtype):
+    scales = torch.arange(2**16, dtype=torch.int32).short().view(dtype)
+    scales = scales[scales.float().abs() < (2.0**27 if dtype == torch.bfloat16 else 4096)].expand(16, -1)
+    zeros = torch.arange(16)[:, None].expand_as(scales)
+    weight = int4.pack(torch.zeros(16, 32 * scales.shape[1], dtype=torch.uint8), scales, zeros)
+    assert torch.equal(int4.unpack(weight)[2].long(), zeros * (scales != 0))
 
 
 @pytest.mark.parametrize("with_zeros", [False, True])
 @pytest.mark.parametrize(
     ("k", "size", "stored"),
-    [(32, 32, 32), (576, 64, 64), (160, 64, 64), (576, 128, 128), (768, 256, 128), (96, -1, 128)],
+    [(64, 32, 32), (576, 64, 64), (576, 128, 64), (576, 384, 64), (768, 256, 256), (640, 256, 128), (192, -1, 192)],
 )
 def test_a_packed_weight_stands_for_its_codes_scales_and_zero_points(k, size, stored, with_zeros):
     group_of = torch.arange(k) // (k if size < 0 else size)
@@ -57,7 +70,7 @@ def test_a_packed_weight_stands_for_its_codes_scales_and_zero_points(k, size, st
     exact = (codes - (zeros[:, group_of] if with_zeros else 8)) * scales[:, group_of].double()
     assert torch.equal(int4.dequantize(weight, torch.float64), exact)
     assert torch.equal(int4.dequantize(weight), exact.bfloat16())
-    assert torch.equal(int4.pack(*int4.unpack(weight), group_size=stored).packed, weight.packed)
+    assert same(int4.pack(*int4.unpack(weight)), weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -81,11 +94,13 @@ def test_smaller_groups_and_zero_points_are_more_exact():
     assert errors == sorted(errors, reverse=True)
 
 
-def test_joined_weights_have_their_rows_in_order():
-    parts = [int4.quantize(each, 64) for each in normal(80, 192).split([48, 16, 16])]
-    assert torch.equal(int4.concatenate(parts).packed, int4.quantize(normal(80, 192), 64).packed)
-    with pytest.raises(InputError, match="same K, dtype, grouping"):
-        int4.concatenate([parts[0], int4.quantize(normal(16, 192), 32)])
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_joined_weights_have_their_rows_in_order(zero_points):
+    parts = [int4.quantize(each, zero_points=zero_points) for each in normal(80, K).split([48, 16, 16])]
+    assert same(int4.concatenate(parts), int4.quantize(normal(80, K), zero_points=zero_points))
+    for size in (32, -1):
+        with pytest.raises(InputError, match="same K, dtype, grouping"):
+            int4.concatenate([parts[0], int4.quantize(normal(16, K), size, zero_points=zero_points)])
 
 
 @pytest.mark.parametrize(("form", "offset"), [("gptq", 1), ("gptq_v2", 0)])
@@ -94,14 +109,14 @@ def test_gptqs_zero_points_get_their_offset_and_are_dropped_if_symmetric(form, o
 
     def read(zeros):
         tensors = (words(codes, 1).T, words(zeros - offset, 0).T, scales.T, torch.arange(192) // 128)
-        return int4.from_gptq(*tensors, checkpoint_format=form).packed
+        return int4.from_gptq(*tensors, checkpoint_format=form)
 
-    assert torch.equal(read(zeros), int4.pack(codes, scales, zeros, group_size=128).packed)
-    assert torch.equal(read(torch.full_like(zeros, 8)), int4.pack(codes, scales, group_size=128).packed)
+    assert same(read(zeros), int4.pack(codes, scales, zeros, group_size=128))
+    assert same(read(torch.full_like(zeros, 8)), int4.pack(codes, scales, group_size=128))
 
 
 CODES, SCALES, SHUFFLED = integers(N, K), normal(N, 2).half(), torch.arange(K) % 2
-GPTQ = (words(CODES, 1).T, None, SCALES.T)
+GPTQ, WEIGHT = (words(CODES, 1).T, None, SCALES.T), int4.pack(CODES, SCALES)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +140,18 @@ GPTQ = (words(CODES, 1).T, None, SCALES.T)
         (lambda: int4.pack(CODES, normal(N, 3).half()), "give group_size"),
         (lambda: int4.pack(CODES, SCALES, group_size=64), r"scales must be \[32, 4\]"),
         (lambda: int4.quantize(normal(24, K)), "N to be a multiple of 16"),
-        (lambda: int4.quantize(normal(N, 48)), "K to be a multiple of 32"),
+        (lambda: int4.quantize(normal(N, 96)), "K to be a multiple of 64"),
         (lambda: int4.quantize(normal(0, K)), "empty"),
         (lambda: int4.quantize(normal(N, K), 0), "not 0"),
         (lambda: int4.quantize(normal(N, K) / 0), "NaN or infinity"),
         (lambda: int4.quantize(CODES), "floating-point matrix"),
         (lambda: int4.dequantize(int4.pack(CODES, SCALES), torch.int8), "16 bits or more"),
-        (lambda: int4.dequantize(int4.pack(CODES, SCALES)._replace(k=512)), "K=512"),
+        (lambda: int4.pack(CODES, torch.full((N, 2), 6e4).half(), torch.full((N, 2), 2)), "times its zero point"),
+        (lambda: int4.dequantize(WEIGHT._replace(codes=WEIGHT.codes[:, :64])), r"int32 \[K / 64, 256\]"),
+        (lambda: int4.dequantize(WEIGHT._replace(scales=normal(3, N).half())), "multiple of the 3 groups"),
+        (lambda: int4.dequantize(WEIGHT._replace(scales=normal(16, N).half())), "not 16"),
+        (lambda: int4.dequantize(WEIGHT._replace(scales=None)), "are matrices"),
+        (lambda: int4.dequantize(WEIGHT._replace(offsets=SCALES)), "shape, dtype and device of its scales"),
         (lambda: int4.dequantize(CODES), "must be an Int4Weight"),
     ],
 )

@@ -66,8 +66,7 @@ def test_the_reference_agrees_with_torchs_call(op):
     reference = math.prod(case.final_scales(), start=case.accumulator)
     assert bool(case.final_scales()) == (op.is_fp8 and op is not Op.FP8_BLOCK)
     assert (case.torch_call(case.weights[1], case.d) - reference).norm() < 0.004 * reference.norm()
-    scales_apart = op.is_weight_only and not op.weight_format.repacked
-    cold = [*case.weights, *(case.group_scales[each] for each in case.weights if scales_apart)]
+    cold = [*case.weights, *(case.group_scales[each] for each in case.weights if op.is_weight_only)]
     assert len({each.data_ptr() for each in cold}) == len(cold)
     assert sum(each.nbytes for each in cold) >= 5.2 * (1 << 18)
 

@@ -14,7 +14,7 @@ from tests.dispatch.tensors import counts, normal
 from tuning_tables import Op
 from tuning_tables.keys import CHAINED, with_dim
 
-N, K = 512, 576
+N, K = 512, 640
 AWQ_64 = (("group_size", 64), ("zero_points", 1))
 
 
@@ -53,6 +53,14 @@ def test_a_row_serves_only_weights_that_are_grouped_as_its_key_says(hopper_or_st
     assert dispatch.lookup(10, N, K, op, 0 if tensors.DEVICE == "cuda" else "h100", group_size=64, zero_points=True).hit
 
 
+def test_whole_channels_use_the_row_of_groups_of_128(hopper_or_stand_in, tuned):
+    tuned("int4_bf16", N, K)
+    for group_size in (128, -1):
+        call = operands(group_size=group_size)
+        assert relative_error(dispatch.int4_linear(*call), exact(*call)) < 0.004
+    assert counts() == (2, 0)
+
+
 def test_a_gated_call_is_one_kernel_with_a_row_and_two_without(hopper_or_stand_in, tuned):
     call = operands(torch.float16, 64, True)
     for op, hits_and_misses in ((Op.INT4_FP16, (1, 1)), (Op.GATED_INT4_FP16, (1, 0))):
@@ -65,7 +73,7 @@ def test_a_gated_call_is_one_kernel_with_a_row_and_two_without(hopper_or_stand_i
 def test_operands_that_the_kernel_cannot_take_miss_and_are_still_right(hopper_or_stand_in, tuned):
     tuned("int4_bf16", N, K)
     x, weight, bias = operands()
-    strided = weight._replace(packed=weight.packed.repeat(1, 2, 1)[:, : N // 16])
+    strided = weight._replace(scales=weight.scales.repeat(1, 2)[:, :N])
     for call in ((x.half(), weight, bias.half()), (x, strided, bias), (x.clone().requires_grad_(), weight, bias)):
         out = dispatch.int4_linear(*call)
         assert relative_error(out.detach(), exact(x, weight, bias)) < 0.004
@@ -139,13 +147,13 @@ def test_bad_calls_get_clear_errors_and_empty_ones_an_empty_result(on_cpu):
     x, weight, _ = operands()
     for call in (dispatch.int4_linear, gated):
         assert call(x[:0], weight).shape == (0, 5, N // 2 if call is gated else N)
-        with pytest.raises(InputError, match="K=128"):
-            call(x[..., :128], weight._replace(k=128))
+        with pytest.raises(InputError, match="5 groups"):
+            call(x[..., :128], weight._replace(codes=weight.codes[:2]))
     with pytest.raises(InputError, match="must be an Int4Weight"):
-        dispatch.int4_linear(x, weight.packed)
+        dispatch.int4_linear(x, weight.codes)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         dispatch.int4_linear(x[..., :512], weight)
-    with pytest.raises(InputError, match="576"):
+    with pytest.raises(InputError, match="640"):
         gated(x[..., :512], weight)
     with pytest.raises(InputError, match="no x_scale"):
         dispatch.gated_linear(x[0], weight, quantize="row")
@@ -156,7 +164,7 @@ def test_a_patch_report_and_warm_up_know_a_layers_grouping(hopper_or_stand_in, t
     model = torch.nn.ModuleList(Int4Linear.from_weight(operands(group_size=64, zero_points=each)[1]) for each in (1, 0))
     report = dispatch.patch(model)
     assert (report.hits, report.misses) == (1, 1)
-    assert "1 x int4_bf16 N=512 K=576 group_size=64 zero_points=1: hit" in str(report)
+    assert "1 x int4_bf16 N=512 K=640 group_size=64 zero_points=1: hit" in str(report)
     assert [dispatch.warmup(part, device="h100").kernels > 0 for part in model] == [True, False]
 
 
@@ -168,6 +176,7 @@ def test_a_state_dict_loads_only_into_a_layer_that_reads_its_bytes_alike(on_cpu)
     for other, saved, why in (
         (Int4Linear(K, N, group_size=32), state, "not torch.bfloat16"),
         (Int4Linear(K, N, dtype=torch.float16), state, "size mismatch"),
+        (layer, Int4Linear.from_weight(operands(torch.float16, 32, True)[1]).state_dict(), "zero_points=True"),
         (layer, torch.nn.Linear(K, N).state_dict(), "from_linear"),
     ):
         with pytest.raises(RuntimeError, match=why):

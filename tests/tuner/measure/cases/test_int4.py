@@ -25,7 +25,7 @@ AWQ_32 = (("group_size", 32), ("zero_points", 1))
 def test_a_race_has_weights_that_are_grouped_as_the_problem_says(racer, monkeypatch, op):
     compare_in_torch(monkeypatch)
     for dims in ((), AWQ_32):
-        (outcome,) = racer.race(Problem(op, 20, 512, 160, dims), [sm90(24, 128, op, swap_operands=True)], 2)
+        (outcome,) = racer.race(Problem(op, 20, 512, 256, dims), [sm90(24, 128, op, swap_operands=True)], 2)
         assert outcome.status is Status.OK, outcome.message
         assert [each.dims for each in stand_in.launched if getattr(each, "op", None) is op][-1] == dims
 
@@ -34,11 +34,11 @@ def test_a_race_has_weights_that_are_grouped_as_the_problem_says(racer, monkeypa
 def test_a_sweep_gives_rows_for_its_own_grouping(cli, racer, monkeypatch, op, flags):
     measure_on_cpu(racer, monkeypatch)
     racer.timer.capture = lambda gemm, steps, before=None: Graph(gemm, steps)
-    workload = ("--weight", "256x160", "--op", op, "--dims", "group_size=32,zero_points=1", "--m", 8)
+    workload = ("--weight", "256x192", "--op", op, "--dims", "group_size=32,zero_points=1", "--m", 8)
     result = cli("sweep", *workload, "--trials", 2, *flags)
     assert result.status == 0, result.err
     dispatch.reload()
-    look_up = partial(dispatch.lookup, 8, 256, 160, op, "h100", chained=bool(flags))
+    look_up = partial(dispatch.lookup, 8, 256, 192, op, "h100", chained=bool(flags))
     assert (look_up(**dict(AWQ_32)).row.config.backend, look_up().hit) == ("sm90", False)
 
 
@@ -46,7 +46,7 @@ def test_traffic_counts_the_scales_and_zero_points():
     bits = [
         8 * Op.INT4_BF16.family.weight_traffic(Problem(Op.INT4_BF16, 1, 16, 128, dims)) / 2048 for dims in ((), AWQ_32)
     ]
-    assert bits == [4 + 16 / 128, 4 + 24 / 32]
+    assert bits == [4 + 16 / 128, 4 + 32 / 32]
 
 
 def test_a_grouping_has_one_spelling_from_options_lists_and_misses(cli, tmp_path):

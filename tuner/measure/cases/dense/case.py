@@ -40,9 +40,7 @@ class DenseCase(SingleOutputCase):
 
     def kernel_gemm(self, launch: Callable[..., None], stream: int) -> Gemm:
         def gemm(weight: Tensor) -> None:
-            (a, scale_a), (w, scale_w) = self.tensors.operands(weight)
-            tensors = {"a": a, "w": w, "d": self.tensors.d, "scale_a": scale_a, "scale_w": scale_w}
-            launch(stream, **addresses(tensors))
+            launch(stream, **addresses(self.tensors.launch_operands(weight) | {"d": self.tensors.d}))
 
         return gemm
 

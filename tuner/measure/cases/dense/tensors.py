@@ -10,6 +10,8 @@ from torch import Tensor
 from dispatch.backends import Call
 from dispatch.formats import format_of
 from dispatch.formats.base import Quantized
+from dispatch.formats.int4.packing import Int4Weight
+from dispatch.formats.int4.tensors import as_int4_weight
 from tuning_tables import Op, Problem
 from tuning_tables.keys import Dims
 from tuning_tables.ops import precise_op, rowwise_op, scaled_op
@@ -58,6 +60,17 @@ class DenseTensors(NamedTuple):
         """Return the input and one copy of the weight, as the format's functions take them."""
         scales = self.group_scales.get(weight) if self.scale_w is None else self.scale_w.t()
         return Quantized(self.a, self.scale_a), Quantized(weight, scales)
+
+    def int4_weight(self, weight: Tensor) -> Int4Weight:
+        """Return one copy of an int4 weight, given its codes."""
+        return as_int4_weight(self.operands(weight)[1])
+
+    def launch_operands(self, weight: Tensor) -> dict[str, Tensor | None]:
+        """Return the input and one copy of the weight with their scales, by the names that a launch takes."""
+        if self.problem.op.weight_format.repacked:
+            return dict(zip(("a", "w", "scale_w", "offset_w"), (self.a, *self.int4_weight(weight)), strict=True))
+        (a, scale_a), (w, scale_w) = self.operands(weight)
+        return {"a": a, "w": w, "scale_a": scale_a, "scale_w": scale_w}
 
     def final_scales(self) -> tuple[Tensor, ...]:
         """Return the input's and the weight's scales if they multiply the finished accumulator, or else none."""

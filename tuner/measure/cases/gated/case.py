@@ -11,7 +11,6 @@ from torch.nn import functional
 import dispatch
 from dispatch.backends import Call
 from dispatch.formats.fp8.scales import spread_groups
-from dispatch.formats.int4.packing import Int4Weight
 from dispatch.ops.dense.base_gemm import GemmOperands
 from dispatch.ops.elementwise import StepOperands, elementwise, empty_results
 from dispatch.ops.gated.fused import GatedOptions, unfused
@@ -49,27 +48,22 @@ class GatedCase(SingleOutputCase):
     def torch_gemm(self) -> Gemm:
         own, options = self._dense, self._options._replace(quantization=self._quantizing)
         if self.problem.op.weight_format.repacked:
-            return lambda weight: unfused_int4(own.a, self._int4(weight), None, options.activation, options.constant)
+            return lambda codes: unfused_int4(own.a, own.int4_weight(codes), None, options.activation, options.constant)
         return lambda weight: unfused(GemmOperands(own.a, weight.t(), own.scale_a, own.scale_w), options)
 
     def public_call(self, step: Tensor) -> list[Tensor]:
         own, op = self._dense, self.problem.op
         if own.scale_w is None:
-            return [dispatch.gated_linear(own.a, self._int4(step) if op.weight_format.repacked else step)]
+            return [dispatch.gated_linear(own.a, own.int4_weight(step) if op.weight_format.repacked else step)]
         scales: dict[str, Any] = {"x_scale": own.scale_a, "weight_scale": own.scale_w.t(), "use_fast_accum": op.is_fast}
         return list(dispatch.gated_linear(own.a, step, quantize="block" if op.is_blockwise else "row", **scales))
 
-    def _int4(self, packed: Tensor) -> Int4Weight:
-        return Int4Weight(packed, self.problem.k, self._dense.a.dtype)
-
     def kernel_gemm(self, launch: Callable[..., None], stream: int) -> Gemm:
         own, results = self._dense, self._results
-        tensors = {"a": own.a, "scale_a": own.scale_a, "scale_w": own.scale_w}
-        tensors |= zip(("d", "scale_d"), results, strict=False)
-        fixed = addresses(tensors)
+        outputs = dict(zip(("d", "scale_d"), results, strict=False))
 
         def gemm(weight: Tensor) -> list[Tensor]:
-            launch(stream, w=weight.data_ptr(), **fixed)
+            launch(stream, **addresses(own.launch_operands(weight) | outputs))
             return results
 
         return gemm
