@@ -69,9 +69,11 @@ def run_experts(op: Op, config: Sm90MoeConfig) -> None:
 def run_dense(op: Op, config: Config) -> None:
     m, n, k = 136, 208 if op.weight_format.repacked else 216, 1152
     call = Call.contiguous(Problem(op, m, n, k), bias=True)
-    scales = (4 * m * (k // 128 if op is Op.FP8_BLOCK else 1), n * k // 32 if op.is_mx else 4 * n)
-    weight_bytes = op.weight_format.stored_bytes(n * k) if op.weight_format.repacked else op.weight_bytes(n * k)
-    sizes = (m * k * op.element_bytes, weight_bytes, 2 * m * n, *scales, 2 * n)
+    scales = (
+        4 * m * (k // 128 if op is Op.FP8_BLOCK else 1),
+        n * k // (32 if op.is_mx else 64) if op.is_weight_only else 4 * n,
+    )
+    sizes = (m * k * op.element_bytes, op.weight_bytes(n * k), 2 * m * n, *scales, 2 * n)
     tensors = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
     launch = get_backend(config.backend).prepare(config, call, 0, driver.gpu(0).limits)
     addresses = zip(("a", "w", "d", "scale_a", "scale_w", "bias"), map(torch.Tensor.data_ptr, tensors), strict=True)
@@ -99,7 +101,7 @@ def main() -> None:
         quantize_activations(x.cuda(), **options)
     for form in ("mxfp8", "mxfp4"):
         mx.dequantize(*(part.cuda() for part in mx.quantize(x, form)))
-    int4.dequantize(int4.quantize(torch.randn(48, 160), 64, zero_points=True).to("cuda"))
+    int4.dequantize(int4.quantize(torch.randn(48, 192), 64, zero_points=True).to("cuda"))
     torch.cuda.synchronize()
 
 

@@ -128,10 +128,6 @@ class WeightFormat:
         assert self.groups
         return k if k % self.groups.size else self.groups.size
 
-    @property
-    def atom_bytes(self) -> int:
-        return self.stored_bytes(ATOM_ROWS * 128) if self.repacked else 0
-
     def stored_bytes(self, elements: int) -> int:
         """Return the size of this many weights with their groups' scales and zero points. Coarser scales are tiny."""
         group_bits = elements // self.groups.size * self.groups.bits if self.groups else 0

@@ -127,6 +127,14 @@ DEVICE void stmatrix(u32 address, u32 a, u32 b, u32 c, u32 d) {
                  "r"(c), "r"(d));
 }
 
+// Loads an 8 x 8 matrix of 16-bit values, whose rows are at the first eight lanes' addresses. Lane 4 * c + t gets
+// column c of rows 2 * t and 2 * t + 1.
+DEVICE u32 ldmatrix_transposed(u32 address) {
+  u32 pair;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x1.trans.shared.b16 {%0}, [%1];" : "=r"(pair) : "r"(address));
+  return pair;
+}
+
 DEVICE u32 transposed(u32 matrix) {
   u32 result;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
@@ -151,6 +159,8 @@ DEVICE void prefetch_to_l2(const void* address, u32 bytes, u64 policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "r"(bytes), "l"(policy));
 }
 
+DEVICE void prefetch_line_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE void tma_load(u32 to, const TensorMap& map, int column, int row, u32 barrier, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -164,6 +174,24 @@ DEVICE void tma_load_multicast(u32 to, const TensorMap& map, int column, int row
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
       "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"(ranks), "l"(policy)
+      : "memory");
+}
+
+// The same two, for a tensor of rank 3 whose box spans the whole of its contiguous axis.
+DEVICE void tma_load_3d(u32 to, const TensorMap& map, int row, int plane, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(0), "r"(row), "r"(plane), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+DEVICE void tma_load_3d_multicast(u32 to, const TensorMap& map, int row, int plane, u32 barrier, u64 policy,
+                                  u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(0), "r"(row), "r"(plane), "r"(barrier), "h"(ranks), "l"(policy)
       : "memory");
 }
 
@@ -186,12 +214,6 @@ DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
                "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
-}
-
-DEVICE void cp_async_bulk(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-               " [%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
                : "memory");
 }
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..devices import shared_memory_fault
 from ..ops import Op
-from ..weight_formats import ATOM_ROWS, GROUP_SIZES, INT4_BF16
+from ..weight_formats import ATOM_ROWS, GROUP_SIZES
 
 MAX_CLUSTER = 8
 MAX_STAGES = 32
@@ -22,9 +22,8 @@ STORE_BOX = 64
 """The side of the square TMA boxes in which the output goes through shared memory."""
 
 _MAX_SLICES = 8
-_SWIZZLE_BYTES = 8 * SLICE_BYTES
-_ATOM_ROOM = INT4_BF16.with_dims((("group_size", min(GROUP_SIZES)), ("zero_points", 1))).atom_bytes
-"""A stage has room for the largest atoms, so that a config is legal however its weight is grouped."""
+_GROUP_ROOM = 2 * 2 * REPACKED_SLICE // min(GROUP_SIZES)
+"""The most bytes of scales and offsets that a row has in a slice. With room for them, a config suits every grouping."""
 _STORE_BUFFER_BYTES = STORE_BOX * STORE_BOX * 2
 _FIXED_BARRIERS = 6
 _WORKING_REGISTERS = 24
@@ -80,7 +79,7 @@ class Layout(NamedTuple):
     has_adapters: bool = False
     """Whether shared memory also holds each token's adapter id, after the factors."""
     repacked: bool = False
-    """Whether the P side is a run of atoms, which hold their own scales."""
+    """Whether the P side is a run of atoms, whose scales come in the same pipeline stage."""
 
     @property
     def out_q(self) -> int:
@@ -130,10 +129,13 @@ class Layout(NamedTuple):
 
     @property
     def q_offset(self) -> int:
-        """Where the Q side starts in a slice: after the P side, and aligned for the swizzle."""
+        """Where the Q side starts in a slice: after the P side, and aligned for the swizzle.
+
+        A repacked weight's stage has the P sides of all its slices first, and then their Q sides.
+        """
         if not self.repacked:
             return self.tile_p * SLICE_BYTES
-        return -(-self.tile_p // ATOM_ROWS * _ATOM_ROOM // _SWIZZLE_BYTES) * _SWIZZLE_BYTES
+        return self.tile_p * REPACKED_SLICE // 2 + self.padded_p * _GROUP_ROOM
 
     @property
     def stage_bytes(self) -> int:

@@ -18,7 +18,7 @@ from ..elementwise.program import ElementwiseSpec
 from ..quantization import ScaleMode
 from .dense import DenseKernels
 from .launch import Sm90Launch
-from .params import Params, ParamsType, QuantizingParams
+from .params import ParamsType, QuantizingParams
 from .program import Variant
 
 
@@ -38,7 +38,7 @@ class GatedKernels(DenseKernels):
 
     def params_type(self, config: Sm90Config, call: Call) -> ParamsType:
         if not _epilogue_quantizes(config, call):
-            return Params
+            return super().params_type(config, call)
         wanted = call.family_args.quantization
         return partial(QuantizingParams, scale_d_step=wanted.column_stride(call.m), power_of_two=wanted.power_of_two)
 

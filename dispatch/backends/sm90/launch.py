@@ -22,7 +22,17 @@ _UNKNOWN = (-1, -1, -1)
 class Sm90Launch:
     """A prepared Hopper GEMM. Each launch updates its tensor maps and `Params` in place, under a lock."""
 
-    __slots__ = ("_addresses", "_index", "_launch", "_lock", "_maps", "_replace", "_stages_output", "params")
+    __slots__ = (
+        "_addresses",
+        "_group_maps",
+        "_index",
+        "_launch",
+        "_lock",
+        "_maps",
+        "_replace",
+        "_stages_output",
+        "params",
+    )
 
     def __init__(
         self, binary: Binary, config: Sm90Config, call: Call, index: int, limits: DeviceLimits, params_type: ParamsType
@@ -32,16 +42,28 @@ class Sm90Launch:
         resident = _resident_clusters(function, layout.threads, layout.offsets(limits.shared_bytes).end, cluster, index)
         self.params, blocks, shared_bytes, shapes = plan(config, call, limits, resident, params_type)
         with driver.on_gpu(index):
-            self._maps = tuple(map(tensor_map, shapes))
+            maps = tuple(map(tensor_map, shapes))
+        self._maps, self._group_maps = maps[:3], maps[3:]
         shape = launch_config([blocks], layout.threads, shared_bytes, cluster=cluster, dependent=call.dependent)
-        arguments = [*(each.getPtr() for each in self._maps), ctypes.addressof(self.params)]
+        arguments = [*(each.getPtr() for each in maps), ctypes.addressof(self.params)]
         self._launch = Launcher(function, shape, arguments, index).launch
         self._stages_output = layout.store_buffers(limits.shared_bytes) > 0
         self._replace = driver.api().cuTensorMapReplaceAddress
         self._addresses, self._index = _UNKNOWN, index
         self._lock = threading.Lock()
 
-    def run(self, stream: int, *, a: int, w: int, d: int, scale_a: int = 0, scale_w: int = 0, bias: int = 0) -> None:
+    def run(
+        self,
+        stream: int,
+        *,
+        a: int,
+        w: int,
+        d: int,
+        scale_a: int = 0,
+        scale_w: int = 0,
+        offset_w: int = 0,
+        bias: int = 0,
+    ) -> None:
         """Launch the GEMM. This method is a `Launch`."""
         with self._lock:
             (map_a, map_w, map_d), point = self._maps, self._replace
@@ -52,12 +74,20 @@ class Sm90Launch:
                 or (d != known_d and self._stages_output and point(map_d, d)[0])
             ):
                 self._addresses = _UNKNOWN
-                with driver.on_gpu(self._index):  # a thread that has not used CUDA yet has no context
-                    for each, address in zip(self._maps, (a, w, d), strict=True):
-                        driver.checked(point(each, address))
+                self._point_in_context(self._maps, (a, w, d))
             self._addresses = a, w, d
+            if of_groups := self._group_maps:
+                if point(of_groups[0], scale_w)[0] or (offset_w and point(of_groups[1], offset_w)[0]):
+                    self._point_in_context(of_groups, (scale_w, offset_w or scale_w))
+                self.params.offset_w = offset_w
             write_addresses(self.params, 0, d, scale_a, scale_w, bias, w)
             self._launch(stream)
+
+    def _point_in_context(self, maps: tuple[Any, ...], addresses: tuple[int, ...]) -> None:
+        """Give tensor maps their addresses after a failure: a thread that has not used CUDA yet has no context."""
+        with driver.on_gpu(self._index):
+            for each, address in zip(maps, addresses, strict=True):
+                driver.checked(self._replace(each, address))
 
 
 @cache

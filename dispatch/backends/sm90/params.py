@@ -45,6 +45,14 @@ class QuantizingParams(Params):
     _fields_ = host_fields(_QUANTIZING_GROUPS)
 
 
+# Only a kernel for a repacked weight declares these. `repacked_plan.py` explains them.
+_REPACKED_GROUPS = (("const u16*", "offset_w"), ("Divisor", "group_repeats"), ("int", "box_groups box_token_parts"))
+
+
+class RepackedParams(Params):
+    _fields_ = host_fields(_REPACKED_GROUPS)
+
+
 ParamsType = Callable[..., Params]
 """The constructor of a GEMM's `Params`, or of a subclass to which a family has added fields."""
 
@@ -55,6 +63,7 @@ def params_header(extra: FieldGroups = (), host: type[Params] = Params) -> str:
 
 
 QUANTIZING_HEADER = params_header(_QUANTIZING_GROUPS, QuantizingParams)
+REPACKED_HEADER = params_header(_REPACKED_GROUPS, RepackedParams)
 
 write_addresses = struct.Struct("5Q").pack_into
 """Writes d, scale_a, scale_w, bias and w into a `Params`, given it and the offset 0. It is quicker than five sets."""

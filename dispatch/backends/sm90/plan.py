@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
-from tuning_tables.weight_formats import ATOM_ROWS
 
 from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
 from ...cuda.structs import Divisor
-from ...cuda.tensor_map import MapShape
+from ...cuda.tensor_map import GeneralMapShape, MapShape
 from ...errors import UnsupportedCallError
 from ..call import Call
 from .params import Params, ParamsType
+from .repacked_plan import plan_loads
 from .schedule import walk
 
 # What `createpolicy.fractional.L2::evict_normal` and `evict_first` give for a fraction of 1.
@@ -21,8 +21,6 @@ _EVICT_FIRST = 0x12F0000000000000
 _MAX_EXTENT = 2**31 - 2**16
 """The largest dimension. Tile origins and K offsets are 32-bit, and may pass the edge by a cluster's width."""
 _DIVISORS = [name for name, field, *_ in Params._fields_ if field is Divisor]
-_UNUSED_MAP = MapShape(8, SLICE_BYTES, SLICE_BYTES, 1, 8, SLICE_BYTES)
-"""Every launch has a tensor map for W, but a repacked weight is loaded without one."""
 
 
 class Plan(NamedTuple):
@@ -31,8 +29,8 @@ class Plan(NamedTuple):
     params: Params
     blocks: int
     shared_bytes: int
-    maps: tuple[MapShape, MapShape, MapShape]
-    """The shapes of the tensor maps of A, W and D."""
+    maps: tuple[MapShape | GeneralMapShape, ...]
+    """The shapes of the tensor maps of A, W and D, and then those of a repacked weight's scales and offsets."""
 
 
 def plan(
@@ -55,10 +53,12 @@ def plan(
     box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
     rows_a = box_rows_a if share_a == tile_m else tile_m
     step_n = layout.scale_span or 8
-    # A repacked weight is a run of atoms along N for each slice of K. A tile's part of one run is one bulk copy.
-    atom_bytes = call.problem.weight_format.atom_bytes
-    stride_w_bytes = call.n // ATOM_ROWS * atom_bytes or call.op.weight_bytes(call.stride_w)
-    slice_bytes_w = min(tile_n, call.n) // ATOM_ROWS * atom_bytes or tile_n * SLICE_BYTES
+    maps: tuple[MapShape | GeneralMapShape, ...] = _maps(call, n, box_rows_a, share_w)
+    loader_fields = {"stride_w_bytes": call.op.weight_bytes(call.stride_w), "q_offset": layout.q_offset}
+    slice_bytes_w = tile_n * SLICE_BYTES
+    if layout.repacked:
+        loader_fields, slice_bytes_w, (map_a, map_w, of_groups) = plan_loads(layout, call, box_rows_a)
+        maps = (map_a, map_w, maps[2], of_groups, of_groups)
     k_tiles = ceil_div(call.k, tile_k)
     tiles = walk(config, call.m, call.n, resident_clusters)
     if tiles.slots * config.cluster_blocks >= 2**30:
@@ -71,7 +71,6 @@ def plan(
     ranks = range(config.cluster_blocks)
     numbers = tiles._asdict()
     params = params_type(
-        stride_w_bytes=stride_w_bytes,
         stride_d=call.stride_d,
         policy_a=_EVICT_NORMAL,
         policy_w=_EVICT_FIRST if config.evict_weights_first else _EVICT_NORMAL,
@@ -88,7 +87,6 @@ def plan(
         scale_w_k_step=call.scale_strides.w_k,
         stages=layout.stages,
         slice_stride=layout.stage_bytes // layout.slices,
-        q_offset=layout.q_offset,
         expected_bytes=(rows_a * layout.widening * SLICE_BYTES + slice_bytes_w) * layout.slices,
         staging_offset=offsets.staging,
         factors_offset=offsets.factors,
@@ -112,8 +110,9 @@ def plan(
         prefetch_bytes=prefetch_bytes,
         **{name: Divisor.of(numbers.pop(name)) for name in _DIVISORS},
         **numbers,
+        **loader_fields,
     )
-    return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, _maps(call, n, box_rows_a, share_w))
+    return Plan(params, tiles.clusters * config.cluster_blocks, offsets.end, maps)
 
 
 def _maps(call: Call, width: int, box_rows_a: int, box_rows_w: int) -> tuple[MapShape, MapShape, MapShape]:
@@ -121,10 +120,9 @@ def _maps(call: Call, width: int, box_rows_a: int, box_rows_w: int) -> tuple[Map
     op = call.op
     size_a, size_w, size_d = op.element_bytes, max(1, op.weight_bytes(1)), op.output_bytes
     columns_w, stride_w = (op.weight_bytes(count) // size_w for count in (call.k, call.stride_w))
-    map_w = MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w)
     return (
         MapShape(call.m, call.k, call.stride_a, size_a, box_rows_a, SLICE_BYTES // size_a),
-        _UNUSED_MAP if op.weight_format.repacked else map_w,
+        MapShape(call.n, columns_w, stride_w, size_w, box_rows_w, SLICE_BYTES // size_w),
         MapShape(call.m, width, call.stride_d, size_d, STORE_BOX, STORE_BOX),
     )
 

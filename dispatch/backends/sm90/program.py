@@ -49,8 +49,8 @@ class Variant(NamedTuple):
     gated_tile: bool = False
     gate_activation: int = 0
     quantizes: bool = False
-    atom_bytes: int = 0
-    """The size of a repacked weight's atoms. This and the next two fields are 0 for a weight that is stored in rows."""
+    repacked: bool = False
+    """Whether the weight is stored in atoms. If not, the next two fields are 0."""
     group_size: int = 0
     zero_points: bool = False
     gated_bands: bool = False
@@ -91,7 +91,7 @@ class Variant(NamedTuple):
             store_buffers=layout.store_buffers(shared_bytes),
             trap_waits=trap_waits,
             early_weights=early_weights,
-            atom_bytes=weight_format.atom_bytes,
+            repacked=weight_format.repacked,
             group_size=groups.size if groups else 0,
             zero_points=bool(groups and groups.zero_point),
             **{name: getattr(layout, name) for name in _FROM_LAYOUT},
@@ -103,9 +103,10 @@ def program(variant: Variant) -> Program:
     """Return a variant's source, headers and macros. It has only the headers that the variant uses."""
     weight_only = bool(variant.decoded_format)
     used = {_MAIN: False, _WEIGHT_ONLY: weight_only, _QUANTIZING: variant.quantizes, _GATED_BANDS: variant.gated_bands}
-    used |= {_ROW_MAJOR: weight_only and not variant.atom_bytes, **dict.fromkeys(_REPACKED, bool(variant.atom_bytes))}
+    used |= {_ROW_MAJOR: weight_only and not variant.repacked, **dict.fromkeys(_REPACKED, variant.repacked)}
     headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
     fields = params.QUANTIZING_HEADER if variant.quantizes else params.params_header()
+    fields = params.REPACKED_HEADER if variant.repacked else fields
     headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
     macros = {name.upper(): int(value) for name, value in variant._asdict().items() if isinstance(value, int)}
     if weight_only:

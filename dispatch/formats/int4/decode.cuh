@@ -4,9 +4,7 @@
 // float's mantissa, and a multiply-add takes it from there. The lower row's codes sit four bits above the upper row's.
 #pragma once
 
-constexpr int ATOM_GROUPS = 128 / GROUP_SIZE, PART_GROUPS = GROUP_SIZE == 32 ? 2 : 1;
-constexpr int PART_BYTES = 512, SCALES_AT = 2 * PART_BYTES, ZERO_POINTS_AT = SCALES_AT + 32 * ATOM_GROUPS;
-static_assert(ATOM_BYTES == ZERO_POINTS_AT + 16 * ATOM_GROUPS * ZERO_POINTS, "the host lays atoms out alike");
+constexpr int PART_GROUPS = GROUP_SIZE == 32 ? 2 : 1;
 
 // Two 16-bit floats: one for the upper row, and one for the lower.
 DEVICE constexpr u32 for_rows(u32 upper, u32 lower) { return upper | lower << 16; }
@@ -45,23 +43,31 @@ DEVICE u32 masked(u32 word, u32 mask) {
   return word;
 }
 
-// Whether part `index` of an atom has scales of its own. The second half of a group of 128 has not.
+// The zero point of one row, in the low bits. An offset is -scale * zero point to within 2^-8 of itself, so rounding
+// their quotient is exact. A scale of 0 gives any value, which does no harm: the weights are multiplied by that 0.
+DEVICE u32 zero_point(u32 scales, u32 offsets, int row) {
+  constexpr float ROUNDER = 3 << 22;  // the last bit of a sum with this counts 1
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(widen<FP16>(scales >> 16 * row)));
+  return __float_as_uint(fmaf(-widen<FP16>(offsets >> 16 * row), inverse, ROUNDER));
+}
+
+// Whether part `index` of a slice has scales of its own. The second half of a group of 128 has not.
 DEVICE constexpr bool starts_group(int index) { return index * 64 % GROUP_SIZE == 0; }
 
 struct PackedPart {
-  u32 codes[STEPS], scales[PART_GROUPS], zero_points[PART_GROUPS];
+  u32 codes[STEPS], scales[PART_GROUPS], offsets[PART_GROUPS];
 
   PackedPart() = default;
 
-  DEVICE PackedPart(u32 atom, int index) {
-    const u32 lane = threadIdx.x % 32;
-    const uint4 words = load_shared_words(atom + 16 * lane + index * PART_BYTES);
+  DEVICE PackedPart(u32 atom, u32 first_scales, int index) {
+    const uint4 words = load_shared_words(atom);
     codes[0] = words.x, codes[1] = words.y, codes[2] = words.z, codes[3] = words.w;
     if (starts_group(index))
       UNROLLED for (int i = 0; i < PART_GROUPS; ++i) {
-        const int group = index * 64 / GROUP_SIZE + i;
-        scales[i] = load_shared_bytes<4>(atom + lane / 4 * 4 + SCALES_AT + 32 * group);
-        zero_points[i] = ZERO_POINTS ? load_shared_bytes<2>(atom + lane / 4 * 2 + ZERO_POINTS_AT + 16 * group) : 0x0808;
+        const u32 group = first_scales + (index * 64 / GROUP_SIZE + i) * GROUP_BYTES;
+        scales[i] = ldmatrix_transposed(group);
+        offsets[i] = ZERO_POINTS ? ldmatrix_transposed(group + OFFSETS_AT) : 0;
       }
   }
 };
@@ -70,13 +76,15 @@ struct PackedPart {
 struct PartDecoder {
   u32 factors, offsets, scales;
 
-  DEVICE void start_group(u32 group_scales, u32 zero_points) {
-    const u32 spread = __byte_perm(zero_points, EXPONENTS, 0x5150);  // each stands where a masked code would
+  DEVICE void start_group(u32 group_scales, u32 group_offsets) {
     if constexpr (ONE_STEP) {
       factors = multiply(group_scales, CODE_FACTORS);
       offsets = multiply(group_scales, twice(MINUS | two_to_the(3 + BOOST - 133)));
     } else {
       constexpr u32 LOWER_BIAS = 0x6380;  // 960 in fp16: the lower row's factor turns its 1024 into 64
+      const auto of_row = [&](int row) { return zero_point(group_scales, group_offsets, row); };
+      const u32 spread = ZERO_POINTS ? masked(__byte_perm(of_row(0), of_row(1), 0x0400), twice(15))
+                                     : twice(8) | EXPONENTS;  // each zero point stands where a masked code would
       factors = CODE_FACTORS, scales = group_scales;
       offsets = multiply_add(spread, twice(MINUS | two_to_the(BOOST)), for_rows(0, FP16 ? LOWER_BIAS : 0));
     }
@@ -86,7 +94,7 @@ struct PartDecoder {
     UNROLLED for (int step = 0; step < STEPS; ++step) {
       const int group = 16 * step / GROUP_SIZE;
       if (starts_group(index) && 16 * step % GROUP_SIZE == 0)
-        start_group(packed.scales[group], packed.zero_points[group]);
+        start_group(packed.scales[group], packed.offsets[group]);
       UNROLLED for (int i = 0; i < 4; ++i) {
         const int row = i % 2;
         const u32 codes = masked(packed.codes[step] >> i / 2 * 8, twice(15) << 4 * row);

@@ -93,6 +93,7 @@ IGNORED(fence_proxy_async_shared_cta) IGNORED(cp_async_bulk_commit_group) IGNORE
 IGNORED(barrier_cluster_arrive_relaxed) IGNORED(barrier_cluster_wait) IGNORED(fence_mbarrier_init_release_cluster)
 IN_CLUSTERS(st_async_shared_cluster_mbarrier_complete_tx_bytes_v4_f32)
 IN_CLUSTERS(cp_async_bulk_tensor_2d_shared_cluster_global_mbarrier_complete_tx_bytes_multicast_cluster_L2_cache_hint)
+IN_CLUSTERS(cp_async_bulk_tensor_3d_shared_cluster_global_mbarrier_complete_tx_bytes_multicast_cluster_L2_cache_hint)
 
 inline void ld_shared_u8(u32& out, u32 at) { out = 0, read_shared(&out, at, 1); }
 inline void ld_shared_u16(u32& out, u32 at) { out = 0, read_shared(&out, at, 2); }
@@ -139,6 +140,11 @@ inline void movmatrix_sync_aligned_m8n8_trans_b16(u32& out, u32 own) {
   const u32 low = exchange(own, source) >> shift & 0xffff;
   out = low | (exchange(own, source + 4) >> shift) << 16;
 }
+inline void ldmatrix_sync_aligned_m8n8_x1_trans_shared_b16(u32& out, u32 at) {
+  const u32 lane = threadIdx.x % 32, row = exchange(at, lane / 4);
+  if (row % 16) fail("ldmatrix needs rows on multiples of 16 bytes");
+  from_shared(row + lane % 4 * 4, out), movmatrix_sync_aligned_m8n8_trans_b16(out, out);
+}
 inline void stmatrix_sync_aligned_m8n8_x4_shared_b16(u32 at, auto... each) {
   if (at % 16) fail("stmatrix needs rows on multiples of 16 bytes");
   const u32 lane = threadIdx.x % 32, matrices[] = {each...};
@@ -163,12 +169,12 @@ inline void cp_async_bulk_prefetch_L2_global_L2_cache_hint(u64 at, u32 bytes, u6
 inline void cp_async_wait_all() { wait_for_copies(); }
 inline void cp_async_bulk_wait_group_read(int) { wait_for_copies(); }
 inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes(auto... all) { load_bulk(all...); }
-inline void cp_async_bulk_shared_cluster_global_mbarrier_complete_tx_bytes_L2_cache_hint(
-    u32 to, u64 from, u32 bytes, u32 barrier, u64) { load_bulk(to, from, bytes, barrier); }
 inline void cp_async_bulk_global_shared_cta_bulk_group(auto... all) { store_bulk(all...); }
 inline void cp_async_bulk_tensor_2d_global_shared_cta_bulk_group(auto... all) { store_box(all...); }
 inline void cp_async_bulk_tensor_2d_shared_cluster_global_mbarrier_complete_tx_bytes_L2_cache_hint(
-    u32 to, u64 map, int column, int row, u32 barrier, u64) { load_box(to, map, column, row, barrier); }
+    u32 to, u64 map, int column, int row, u32 barrier, u64) { load_box(to, map, column, row, 0, barrier); }
+inline void cp_async_bulk_tensor_3d_shared_cluster_global_mbarrier_complete_tx_bytes_L2_cache_hint(
+    u32 to, u64 map, int column, int row, int plane, u32 barrier, u64) { load_box(to, map, column, row, plane, barrier); }
 
 inline void wgmma_commit_group_sync_aligned() { wgmma_commit(); }
 inline void wgmma_wait_group_sync_aligned(int pending) { wgmma_wait(pending), __syncwarp(); }
@@ -180,6 +186,7 @@ inline void mul_rn_bf16x2(u32& out, u32 a, u32 b) { fma_rn_bf16x2(out, a, b, 0x8
 inline void cvt_rn_f16x2_e4m3x2(u32& out, u16 pair) {
   out = narrow(f16, emulator::widen(e4m3, pair >> 8)) << 16 | narrow(f16, emulator::widen(e4m3, pair & 255));
 }
+inline void rcp_approx_ftz_f32(float& out, float value) { out = 1 / (fabsf(value) < 0x1p-126f ? value * 0 : value); }
 inline void cvt_f32_f16(float& out, u16 bits) { out = emulator::widen(f16, bits); }
 inline void cvt_rn_f16x2_f32(u32& out, float high, float low) { out = narrow(f16, high) << 16 | narrow(f16, low); }
 inline void cvt_rn_bf16x2_f32(u32& out, float high, float low) { out = narrow(bf16, high) << 16 | narrow(bf16, low); }

@@ -79,11 +79,12 @@ class _Driver:
     def __getattr__(self, name):
         return getattr(bindings, name)
 
-    def cuTensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, *_):
-        (columns, rows), (stride,), (box_columns, box_rows) = (map(int, each) for each in (sizes, strides, box))
-        assert stride % 16 == 0 and max(box_rows, box_columns) <= 256 and min(rows, columns) > 0
-        size = int(kind.name.rpartition("UINT")[2]) // 8
-        return *_OK, _TensorMap(address, rows, columns, stride, size, box_rows, box_columns)
+    def cuTensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, *_):
+        assert len(sizes) == len(strides) + 1 == len(box) == len(steps) == rank
+        sizes, box = ([*map(int, each), 1][:3] for each in (sizes, box))
+        strides, size = [*map(int, strides), 0][:2], int(kind.name.rpartition("UINT")[2]) // 8
+        assert not any(each % 16 for each in (*strides, box[0] * size)) and max(box) <= 256 and min(*sizes, *box) > 0
+        return *_OK, _TensorMap(address, *sizes, *strides, size, *box, not swizzle.name.endswith("NONE"))
 
     def cuTensorMapReplaceAddress(self, tensor_map, address):
         assert address % 16 == 0

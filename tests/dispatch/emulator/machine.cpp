@@ -26,7 +26,7 @@ constexpr char RUBBISH = 0x7f;  // NaN or huge in every float format, and far ou
 using Entry = void (*)(void**, u32*);
 using Action = std::function<void()>;
 struct alignas(64) Argument { char bytes[1024]; };
-struct Map { u64 address, rows, columns, stride_bytes, element_bytes, box_rows, box_columns; };
+struct Map { u64 address, columns, rows, planes, row_bytes, plane_bytes, element_bytes, box_columns, box_rows, box_planes, swizzled; };
 struct Barrier { int arrivals, pending, bytes; u32 phase; };
 struct Meeting { u32 arrived, round; };
 
@@ -34,8 +34,8 @@ struct Grid {
   Entry entry;
   u32 blocks, threads, shared_bytes;
   bool dependent;
-  Argument arguments[8];
-  void* list[8];
+  Argument arguments[12];
+  void* list[12];
   Grid* previous;
   u32 unfinished, untriggered;  // of threads and copies, and of blocks
 };
@@ -120,14 +120,17 @@ void later(Action action) {
 
 u32 swizzled(u32 at) { return at ^ (at >> 3 & 0x70); }
 
-void for_each_in_box(const Map& map, int column, int row, u32 at, auto visit) {
-  if (map.box_columns * map.element_bytes != 128 || at % 1024) fail("a box is not whole atoms of the 128-byte swizzle");
-  for (u64 r = 0; r < map.box_rows; ++r)
+void for_each_in_box(const Map& map, int column, int row, int plane, u32 at, auto visit) {
+  const u64 width = map.box_columns * map.element_bytes;
+  if (map.swizzled && (width != 128 || at % 1024)) fail("a box is not whole atoms of the 128-byte swizzle");
+  if (column * map.element_bytes % 16) fail("a box does not start on a multiple of 16 bytes");
+  for (u64 line = 0; line < map.box_rows * map.box_planes; ++line)
     for (u64 c = 0; c < map.box_columns; ++c) {
-      const u64 address = map.address + (row + r) * map.stride_bytes + (column + c) * map.element_bytes;
-      const bool inside = row + r < map.rows && column + c < map.columns;
-      visit(in_shared(swizzled(at + 128 * r + c * map.element_bytes), map.element_bytes, 1),
-            inside ? in_global(address, map.element_bytes, 1) : nullptr);
+      const u64 x = column + c, y = row + line % map.box_rows, z = plane + line / map.box_rows;
+      const u64 address = map.address + z * map.plane_bytes + y * map.row_bytes + x * map.element_bytes;
+      const u32 local = at + width * line + c * map.element_bytes;
+      visit(in_shared(map.swizzled ? swizzled(local) : local, map.element_bytes, 1),
+            x < map.columns && y < map.rows && z < map.planes ? in_global(address, map.element_bytes, 1) : nullptr);
     }
 }
 
@@ -279,20 +282,21 @@ void check_prefetch(u64 from, u32 bytes) {
   in_global(from, bytes, 16);
 }
 
-void load_box(u32 to, u64 address, int column, int row, u32 at) {
+void load_box(u32 to, u64 address, int column, int row, int plane, u32 at) {
   const Map map = *reinterpret_cast<Map*>(address);
-  memset(in_shared(to, 128 * map.box_rows, 128), RUBBISH, 128 * map.box_rows);
+  const int bytes = map.box_columns * map.box_rows * map.box_planes * map.element_bytes;
+  memset(in_shared(to, bytes, 128), RUBBISH, bytes);
   later([=] {
-    for_each_in_box(map, column, row, to, [&](char* local, char* global) {
+    for_each_in_box(map, column, row, plane, to, [&](char* local, char* global) {
       global ? memcpy(local, global, map.element_bytes) : memset(local, 0, map.element_bytes);
     });
-    barrier_update(at, 0, -128 * map.box_rows);
+    barrier_update(at, 0, -bytes);
   });
 }
 
 void store_box(u64 address, int column, int row, u32 from) {
   later([=, map = *reinterpret_cast<Map*>(address)] {
-    for_each_in_box(map, column, row, from, [&](char* local, char* global) {
+    for_each_in_box(map, column, row, 0, from, [&](char* local, char* global) {
       if (global) memcpy(global, local, map.element_bytes);
     });
   });
@@ -398,7 +402,7 @@ void queue(Entry entry, u32 blocks, u32 threads, u32 shared_bytes, bool dependen
   Grid* previous = machine->grids.empty() ? nullptr : &machine->grids.back();
   Grid& grid = machine->grids.emplace_back(entry, blocks, threads, shared_bytes, dependent);
   grid.previous = previous, grid.unfinished = blocks * threads, grid.untriggered = blocks;
-  u32 sizes[8] = {};
+  u32 sizes[13] = {};
   entry(nullptr, sizes);
   for (int at = 0; sizes[at]; ++at) memcpy(grid.list[at] = &grid.arguments[at], list[at], sizes[at]);
 }

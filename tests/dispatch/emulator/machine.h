@@ -36,7 +36,7 @@ void arrive_after_copies(u32 barrier);
 void load_bulk(u32 to, u64 from, u32 bytes, u32 barrier);
 void store_bulk(u64 to, u32 from, u32 bytes);
 void check_prefetch(u64 from, u32 bytes);
-void load_box(u32 to, u64 map, int column, int row, u32 barrier);
+void load_box(u32 to, u64 map, int column, int row, int plane, u32 barrier);
 void store_box(u64 map, int column, int row, u32 from);
 void wait_for_copies();
 

@@ -79,13 +79,21 @@ DEVICE void consume(const Params& p, const TensorMap& map_d, int warpgroup) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     ENTRY(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_w,
-          const __grid_constant__ TensorMap map_d, const __grid_constant__ Params p) {
+          const __grid_constant__ TensorMap map_d,
+#if REPACKED
+          const __grid_constant__ TensorMap map_scales, const __grid_constant__ TensorMap map_offsets,
+#endif
+          const __grid_constant__ Params p) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const Shared shared{p};
   if (warp >= PRODUCER_WARP) {
     if constexpr (CONSUMER_REGISTERS) setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == PRODUCER_WARP) {
+#if REPACKED
+      produce<Scheduler>(p, map_a, map_w, map_scales, map_offsets);
+#else
       produce<Scheduler>(p, map_a, map_w);
+#endif
     } else {
       if (warp == PRODUCER_WARP + 1) shared.init_full_barriers();
       shared.sync_after_init();

@@ -31,7 +31,7 @@ static_assert(!BLOCK_SCALED || (FP8 && PARTIAL_SUMS && SPAN % 16 == 0), "block s
 static_assert(WEIGHT_ONLY ? SWAPPED && !FP8 : WIDENING == 1 && K_SHARERS == 1,
               "only wgmma's P side can come from registers");
 static_assert(!GATED_TILE || (!SWAPPED && !SPLIT && OUT_Q % 8 == 0), "one thread holds a gate's accumulator and up's");
-static_assert(!GATED_BANDS || (ATOM_BYTES && BANDS == 2 && !SPLIT), "one thread holds a gate's band and up's");
+static_assert(!GATED_BANDS || (REPACKED && BANDS == 2 && !SPLIT), "one thread holds a gate's band and up's");
 
 // One thread's accumulators. A band is 64 P rows, and in each band element 4 * j + 2 * h + i is at
 // P row 16 * warp + 8 * h + lane / 4 and Q row 8 * j + 2 * (lane % 4) + i.

@@ -2,11 +2,8 @@
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"
-#if ATOM_BYTES
+#if REPACKED
 #include "repacked_loader.cuh"
-#define OVER_BOXES _Pragma("unroll 4")  // a stage has up to 16 boxes of tokens, and the producer as few as 32 registers
-#else
-#define OVER_BOXES UNROLLED
 #endif
 
 // Loads one operand for one block. The blocks that share a tile each load `share` rows of it, as far as it goes.
@@ -24,7 +21,7 @@ struct TmaLoader {
     const auto to = [&](int s) { return smem.slice(stage, s / PARTS) + offset + s % PARTS * TILE_Q * SLICE_BYTES; };
     const auto column = [&](int s) { return (k_tile * SLICES * PARTS + s) * COLUMNS; };
     if (!shared) {
-      OVER_BOXES for (int s = 0; s < SLICES * PARTS; ++s) tma_load(to(s), map, column(s), tile_row, full, policy);
+      UNROLLED for (int s = 0; s < SLICES * PARTS; ++s) tma_load(to(s), map, column(s), tile_row, full, policy);
     } else if (loads) {
       ROLLED for (int s = 0; s < SLICES * PARTS; ++s)
         tma_load_multicast(to(s), map, column(s), tile_row + first_row, full, policy, ranks);
@@ -45,24 +42,30 @@ struct GatedLoader : TmaLoader<1, FP8 ? 128 : 64> {
 };
 
 // The producer's loop, for one whole warp. It does what needs no barrier while the other warps set those up.
-template <typename Scheduler>
-DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w) {
+// A repacked weight has two more tensor maps, for its scales and its offsets.
+template <typename Scheduler, typename... Maps>
+DEVICE void produce(const Params& p, const TensorMap& map_a, const TensorMap& map_w, const Maps&... group_maps) {
   if (elect_one()) {
-    if (!ATOM_BYTES) prefetch_tensor_map(map_w);
+    prefetch_tensor_map(map_w);
     prefetch_tensor_map(map_a);
   }
   const Shared shared = Shared::pinned(p);
   const ClusterCoord coord(p);
   const int row_a = coord.n * p.share_a, row_w = coord.m * p.share_w;
+#if REPACKED
+  const TokenLoader a{p, map_a, row_a, p.cluster_n > 1, u16(((1 << p.cluster_n) - 1) << (coord.rank - coord.n))};
+#else
   const TmaLoader<WIDENING, FP8 ? 128 : 64> a{
       map_a, p.policy_a, row_a, (SWAPPED ? p.q_offset : 0) + row_a * SLICE_BYTES, row_a < p.tile_m, p.cluster_n > 1,
       u16(((1 << p.cluster_n) - 1) << (coord.rank - coord.n))};
+#endif
 #if GATED_TILE
   const GatedLoader w{{map_w, p.policy_w, coord.m * p.n, p.q_offset + row_w * SLICE_BYTES, true, p.cluster_m > 1,
                        u16(p.column_mask << coord.n)},
                       p.n};
-#elif ATOM_BYTES
-  const AtomLoader w{p};
+#elif REPACKED
+  const AtomLoader w{p, map_w, group_maps...};
+  if (elect_one()) w.prefetch_group_maps();
 #else
   const TmaLoader<1, FP8 || WEIGHT_ONLY ? 128 : 64> w{
       map_w, p.policy_w, row_w, (SWAPPED ? 0 : p.q_offset) + row_w * SLICE_BYTES, row_w < p.tile_n, p.cluster_m > 1,
@@ -117,7 +120,7 @@ DEVICE void prefetch_weights(const Params& p, int warp) {
   if (elect_one())
     ROLLED for (int split = 0; split < (SPLIT ? p.splits : 1); ++split) {
       const int slice = SPLIT ? (split * p.k_tiles_each + min(split, p.k_tiles_over)) * SLICES : 0;
-#if ATOM_BYTES
+#if REPACKED
       prefetch_atoms(p, warp, first, end, slice);
 #else
       const int from = slice * SLICE_BYTES;

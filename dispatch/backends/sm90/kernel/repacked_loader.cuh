@@ -1,40 +1,87 @@
-// Loading a repacked weight. It is stored in atoms of 16 rows by one slice of K, which run along N. So a tile's part of
-// a slice, with its scales, is one bulk copy. `p.stride_w_bytes` is the distance from one slice to the next.
+// Loading the stages of a GEMM with a repacked weight. Its codes are atoms of 16 rows by one part (64) of K, which run
+// along N. `repacked_plan.py` describes the tensor maps. A stage holds these, each of which is one box as a rule:
+//   scales, and any offsets   [group][row], with padding rows
+//   codes                     [part][atom]
+//   tokens                    [part][token], from `p.q_offset` on
+// A gated tile has each of the weight's boxes twice: the gate's and then up's.
 #pragma once
 #include "shared.cuh"
 
-constexpr u32 ATOM_ROWS = 16;
-constexpr u32 ATOM_ROW_BYTES = 64;  // without scales, as `p.k_bytes` and `p.prefetch_bytes` count
+constexpr u32 ATOM_ROWS = 16, ATOM_BYTES = 512;
+constexpr u32 ATOM_ROW_BYTES = ATOM_BYTES / ATOM_ROWS;
+constexpr int BOX_PARTS = SLICES * WIDENING, SLICE_GROUPS = 128 / GROUP_SIZE, BOX_GROUPS = SLICES * SLICE_GROUPS;
+constexpr u32 GROUP_BYTES = 2 * TILE_P >> GATED_BANDS, SCALE_BOX_BYTES = BOX_GROUPS * GROUP_BYTES;
+constexpr u32 OFFSETS_AT = SCALE_BOX_BYTES << GATED_BANDS, CODES_AT = OFFSETS_AT << ZERO_POINTS;
+static_assert(GROUP_BYTES % 128 == 0, "a box starts on a multiple of 128 bytes");
 
-DEVICE const char* atom_address(const Params& p, u32 slice, u32 atom, int up) {
-  return p.w + slice * p.stride_w_bytes + u64(atom + up * p.n / ATOM_ROWS) * ATOM_BYTES;
-}
-
-// In a slice of a gated tile, up's atoms follow the gate's.
-DEVICE u32 up_atoms_offset(const Params& p) { return p.tile_n / ATOM_ROWS * ATOM_BYTES; }
+// The size of one part in a box of codes.
+DEVICE u32 part_bytes(const Params& p) { return p.tile_n * ATOM_ROW_BYTES; }
 
 struct AtomLoader {
   static constexpr bool shared = false;
 
   const Params& p;
+  const TensorMap &codes, &scales, &offsets;
 
-  // A stage that passes the end of K repeats the last slice. TMA fills its tokens with zeros.
+  DEVICE void prefetch_group_maps() const {
+    prefetch_tensor_map(scales);
+    if (ZERO_POINTS) prefetch_tensor_map(offsets);
+  }
+
+  // Past the end of K, TMA fills the codes and the tokens with zeros.
   DEVICE void load(const Shared& smem, int stage, int k_tile, u32 tile_row) const {
-    const u32 bytes = min(p.tile_n, p.n) / ATOM_ROWS * ATOM_BYTES, last = (p.k_bytes - 1) / ATOM_ROW_BYTES;
-    ROLLED for (int s = 0; s < SLICES; ++s)  // unrolled, a long stage would spill the producer's few registers
-      UNROLLED for (int up = 0; up <= GATED_BANDS; ++up) {
-        const char* from = atom_address(p, min(u32(k_tile * SLICES + s), last), tile_row / ATOM_ROWS, up);
-        const u32 to = smem.slice(stage, s) + up * up_atoms_offset(p);
-        cp_async_bulk(to, from, bytes, smem.full(stage).address, p.policy_w);
+    const u32 start = smem.slice(stage, 0), full = smem.full(stage).address;
+    UNROLLED for (int up = 0; up <= GATED_BANDS; ++up) {
+      const u32 row = tile_row + up * p.n, to = start + CODES_AT + up * BOX_PARTS * part_bytes(p);
+      tma_load_3d(to, codes, row / ATOM_ROWS, k_tile * BOX_PARTS, full, p.policy_w);
+      // A group that spans several slices is loaded once for each, so that consumers need not know its size.
+      ROLLED for (int group = 0; group < BOX_GROUPS; group += p.box_groups) {
+        const u32 at = start + up * SCALE_BOX_BYTES + group * GROUP_BYTES;
+        const int stored = p.group_repeats.quotient(k_tile * BOX_GROUPS + group);
+        tma_load(at, scales, row, stored, full, p.policy_w);
+        if (ZERO_POINTS) tma_load(at + OFFSETS_AT, offsets, row, stored, full, p.policy_w);
+      }
+    }
+  }
+};
+
+// The blocks that share a tile of tokens each load some rows of it, from `first_row` on.
+struct TokenLoader {
+  const Params& p;
+  const TensorMap& map;
+  int first_row;
+  bool shared;
+  u16 ranks;
+
+  DEVICE void load(const Shared& smem, int stage, int k_tile, int tile_row) const {
+    const u32 start = smem.slice(stage, 0) + p.q_offset + first_row * SLICE_BYTES, full = smem.full(stage).address;
+    if (first_row < p.tile_m)
+      ROLLED for (int part = 0; part < BOX_PARTS; part += p.box_token_parts) {
+        const u32 to = start + part * TILE_Q * SLICE_BYTES;
+        if (shared)
+          tma_load_3d_multicast(to, map, tile_row + first_row, k_tile * BOX_PARTS + part, full, p.policy_a, ranks);
+        else
+          tma_load_3d(to, map, tile_row, k_tile * BOX_PARTS + part, full, p.policy_a);
       }
   }
 };
 
-// Asks L2 for the atoms that start in the rows from `first` to `end`, in one split's first slices.
+// Asks L2 for the atoms that start in the rows from `first` to `end`, in one split's first slices, and their scales.
 DEVICE void prefetch_atoms(const Params& p, int warp, u32 first, u32 end, u32 first_slice) {
-  const u32 atom = (first + ATOM_ROWS - 1) / ATOM_ROWS, end_atom = (end + ATOM_ROWS - 1) / ATOM_ROWS;
-  if (atom < end_atom)
-    ROLLED for (u32 slice = warp; slice < p.prefetch_bytes / ATOM_ROW_BYTES; slice += 4 * CONSUMERS)
-      UNROLLED for (int up = 0; up <= GATED_BANDS; ++up)
-        prefetch_to_l2(atom_address(p, first_slice + slice, atom, up), (end_atom - atom) * ATOM_BYTES, p.policy_w);
+  first += -first % ATOM_ROWS, end += -end % ATOM_ROWS;
+  if (first >= end) return;
+  UNROLLED for (int up = 0; up <= GATED_BANDS; ++up) {
+    ROLLED for (u32 part = warp; part < p.prefetch_bytes / ATOM_ROW_BYTES; part += 4 * CONSUMERS) {
+      const char* run = p.w + (first_slice * WIDENING + part) * p.stride_w_bytes;
+      prefetch_to_l2(run + u64(first + up * p.n) * ATOM_ROW_BYTES, (end - first) * ATOM_ROW_BYTES, p.policy_w);
+    }
+    ROLLED for (u32 group = warp; group < p.prefetch_bytes / (GROUP_SIZE / 2); group += 4 * CONSUMERS) {
+      const u64 stored = p.group_repeats.quotient(first_slice * SLICE_GROUPS + group);
+      ROLLED for (u32 row = first; row < end; row += 64) {
+        const u64 at = ((stored << GATED_BANDS) + up) * p.n + row;
+        prefetch_line_to_l2(reinterpret_cast<const u16*>(p.scale_w) + at);
+        if (ZERO_POINTS) prefetch_line_to_l2(p.offset_w + at);
+      }
+    }
+  }
 }

@@ -36,7 +36,7 @@ DEVICE u32 broadcast_half(u32 pair, int half) {
   return pair;
 }
 
-#if ATOM_BYTES
+#if REPACKED
 #include "repacked_weights.cuh"
 #else
 #include "row_major_weights.cuh"
@@ -63,7 +63,8 @@ DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) 
       UNROLLED for (int j = 0; j < STEPS; ++j)
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
           const u32 offset = (index * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
-          const u64 tokens = descriptor(start_q + slice * slice_step() + offset / 16);
+          const u32 step = REPACKED ? WIDENING * TILE_Q * SLICE_BYTES / 16 : slice_step();
+          const u64 tokens = descriptor(start_q + slice * step + offset / 16);
           wgmma(accum[band] + chunk * MMA_N / 2, part[j], tokens, previous >= 0 || own || j);
         }
       wgmma_commit();

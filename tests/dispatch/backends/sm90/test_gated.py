@@ -79,8 +79,8 @@ def check(gpu, config, op, m, n, k, **fields):
             1,
         ),
         (Op.GATED_FP8_BLOCK, (128, 256), IN_TILE, (3, 512, 128), {"quantization": NONE}, 1),
-        (Op.GATED_INT4_BF16, (16, 224), {**SWAPPED, **TWO}, (13, 544, 544), {"bias": True, "dims": (CHAINED,)}, 1),
-        (Op.GATED_INT4_BF16, (8, 96), {**SWAPPED, **TWO, "consumers_share_k": True}, (3, 32, 160), {}, 1),
+        (Op.GATED_INT4_BF16, (16, 224), {**SWAPPED, **TWO}, (13, 544, 640), {"bias": True, "dims": (CHAINED,)}, 1),
+        (Op.GATED_INT4_BF16, (8, 96), {**SWAPPED, **TWO, "consumers_share_k": True}, (3, 32, 192), {}, 1),
         (
             Op.GATED_INT4_FP16,
             (64, 256),

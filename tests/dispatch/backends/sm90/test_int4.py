@@ -8,6 +8,8 @@ import torch
 
 from dispatch import int4
 from dispatch.backends import get_backend
+from dispatch.backends.sm90.plan import plan
+from dispatch.errors import UnsupportedCallError
 from dispatch.formats.int4.packing import OPS_BY_DTYPE, grouping_dims
 from dispatch.formats.int4.quantize import dequantize_launch
 from tests.builders import H100, sm90
@@ -19,7 +21,7 @@ from tuning_tables.keys import CHAINED, with_dim
 BACKEND = get_backend("sm90")
 GROUPINGS = list(product((32, 64, 128), (False, True)))
 each_dtype = pytest.mark.parametrize("dtype", OPS_BY_DTYPE, ids=str)
-each_grouping = pytest.mark.parametrize(("group_size", "zero_points"), GROUPINGS)
+each_grouping = pytest.mark.parametrize(("group_size", "zero_points"), [*GROUPINGS, (256, True), (512, False)])
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +47,7 @@ def every_code(n, k, dtype, group_size, zero_points):
     least, most = (-24, 11) if dtype == torch.float16 else (-94, 26)
     scales = torch.linspace(least, most, shape[0] * shape[1]).exp2().view(shape)
     scales *= torch.randint(2, shape, generator=generator) * 2 - 1
+    scales[1::5, 0] = 0
     zeros = torch.arange(scales.numel()).view(shape[::-1]).T * 7 % 16 if zero_points else None
     codes = torch.rand(n, k // 16, 16, generator=generator).argsort().flatten(1)
     return int4.pack(codes, scales, zeros, group_size=group_size, dtype=dtype)
@@ -55,14 +58,21 @@ def every_code(n, k, dtype, group_size, zero_points):
 def test_the_gemm_and_the_dequantise_kernel_give_each_weight_exactly(
     hopper, fresh_dequantizers, dtype, group_size, zero_points
 ):
-    n, k, weight = 48, 160, every_code(48, 160, dtype, group_size, zero_points).to(hopper.device)
-    gemm = Gemm(make_call(OPS_BY_DTYPE[dtype], k, n, k, dims=weight.key.dims), hopper.device)
-    gemm.a.copy_(torch.eye(k)), gemm.w.copy_(weight.packed)
+    n, k = 48, 192 if group_size < 128 else 512
+    weight = every_code(n, k, dtype, group_size, zero_points).to(hopper.device)
+    call = make_call(OPS_BY_DTYPE[dtype], k, n, k, dims=weight.key.dims, group_size=group_size)
+    gemm = Gemm(call, hopper.device)
+    gemm.a.copy_(torch.eye(k))
+    gemm.w, gemm.scale_w, gemm.offset_w = weight
     expected = int4.dequantize_reference(weight)
-    assert torch.equal(run(hopper, tile(32, 64, 128), gemm).T, expected)
+    assert torch.equal(run(hopper, tile(32, 64, 384), gemm).T, expected)
 
     launch, out = dequantize_launch(weight, dtype, 0), torch.full_like(expected, torch.nan)
-    hopper.run(lambda stream, packed, out: launch(stream, packed, out), packed=weight.packed, out=out)
+
+    def dequantise(stream, codes, scales, out, offsets=0):
+        launch(stream, codes, scales, offsets, out)
+
+    hopper.run(dequantise, **weight._asdict(), out=out)
     assert torch.equal(out, expected)
 
 
@@ -82,7 +92,7 @@ LAYOUTS = {
 def test_each_layout_is_right_at_the_edges_of_n_and_k(hopper, at, name):
     (config, m), op = LAYOUTS[name], list(OPS_BY_DTYPE.values())[at % 2]
     dims = with_dim(grouping_dims(*GROUPINGS[at * 5 % 6]), "chained", at // 2 % 2 or None)
-    for seed, (n, k) in enumerate([(16, 32), (272, 1184)]):
+    for seed, (n, k) in enumerate([(16, 64), (272, 1216), (80, 640)]):
         gemm = Gemm(make_call(op, m, n, k, dims=dims, pad=16 * seed, bias=bool(seed)), hopper.device)
         run(hopper, config, gemm, seed)
         gemm.check(name)
@@ -98,7 +108,7 @@ def test_early_weight_loads_leave_the_tokens_until_the_gemm_before_has_stored_th
 
     for seed in range(3):
         first.clear(), second.clear()
-        hopper.run(both, seed=seed, **first.tensors, w2=second.w, d2=second.d)
+        hopper.run(both, seed=seed, **first.tensors, w2=second.w, scale_w2=second.scale_w, d2=second.d)
         first.check(), second.check()
 
 
@@ -120,11 +130,17 @@ def test_the_same_main_loop_reads_weights_that_are_stored_in_rows(hopper, op):
         (tile(8, 64, 1152, num_pipeline_stages=2), 64, 2048, "at most 1024"),
         (tile(8, 64, 128, cluster_shape=(1, 2, 1)), 64, 128, "share only tokens"),
         (tile(8, 64, 128), 72, 128, "N must be a multiple of 16"),
-        (tile(8, 64, 128), 64, 144, "K must be a multiple of 32"),
+        (tile(8, 64, 128), 64, 160, "K must be a multiple of 64"),
     ],
 )
 def test_a_config_that_would_cut_an_atom_is_refused(config, n, k, why):
     assert why in config.illegal_reason(Op.INT4_BF16, H100, n, k)
+
+
+@pytest.mark.parametrize(("dims", "group_size"), [((), 0), ((), 64), ((), 512), ((("group_size", 64),), 128)])
+def test_groups_that_the_kernel_was_not_built_for_are_refused(dims, group_size):
+    with pytest.raises(UnsupportedCallError, match="cannot run groups"):
+        plan(tile(8, 64, 128), make_call(Op.INT4_BF16, 8, 64, 768, dims=dims, group_size=group_size), H100, 132)
 
 
 @pytest.mark.parametrize(("m", "op", "grouping"), [(1, "int4_bf16", (128, False)), (2048, "int4_fp16", (32, True))])

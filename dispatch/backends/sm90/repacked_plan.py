@@ -1,0 +1,50 @@
+"""The part of a launch's plan that differs for a repacked weight. `kernel/repacked_loader.cuh` uses it."""
+
+from typing import Any
+
+from tuning_tables.configs.sm90_layout import REPACKED_SLICE, Layout
+from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS
+
+from ...cuda.launcher import ceil_div
+from ...cuda.structs import Divisor
+from ...cuda.tensor_map import GeneralMapShape
+from ...errors import UnsupportedCallError
+from ..call import Call
+
+_WORD_BYTES, _HALF_BYTES = 4, 2
+
+
+def plan_loads(layout: Layout, call: Call, box_rows_a: int) -> tuple[dict[str, Any], int, tuple[GeneralMapShape, ...]]:
+    """Return the loader's fields of `Params`, the weight's bytes in a slice, and the maps of A, codes and scales.
+
+    Each box covers a whole stage, with two exceptions. A box is dense in shared memory, so one with fewer tokens than
+    the tile covers one part of K. A group that spans several slices is loaded for each of them.
+    """
+    op, groups = call.op, call.problem.weight_format.groups
+    assert groups
+    size, parts = call.group_size, layout.slices * layout.widening
+    is_long = groups.size == REPACKED_SLICE and (size == call.k or size % REPACKED_SLICE == 0)
+    if size <= 0 or call.k % size or not (size == groups.size or is_long):
+        raise UnsupportedCallError(f"a kernel for groups of {groups.size} cannot run groups of {size} with K={call.k}")
+    repeats, slice_groups = ceil_div(size, groups.size), REPACKED_SLICE // groups.size
+    box_groups = layout.slices * slice_groups if repeats == 1 else 1
+    token_parts = parts if box_rows_a == layout.tile_q else 1
+    fields = {
+        "stride_w_bytes": op.weight_bytes(call.n * ATOM_K),
+        "q_offset": layout.slices * layout.q_offset,
+        "group_repeats": Divisor.of(repeats),
+        "box_groups": box_groups,
+        "box_token_parts": token_parts,
+    }
+    slice_bytes = op.weight_bytes(layout.tile_p * REPACKED_SLICE) + layout.padded_p * slice_groups * groups.bits // 8
+
+    words, along_n, along_k = op.weight_bytes(ATOM_ROWS * ATOM_K) // _WORD_BYTES, call.n // ATOM_ROWS, call.k // ATOM_K
+    box_a, box_atoms = (ATOM_K, box_rows_a, token_parts), layout.tile_p // ATOM_ROWS >> layout.gated
+    maps = (
+        GeneralMapShape((ATOM_K, call.m, along_k), (call.stride_a, ATOM_K), _HALF_BYTES, box_a, swizzled=True),
+        GeneralMapShape((words, along_n, along_k), (words, words * along_n), _WORD_BYTES, (words, box_atoms, parts)),
+        GeneralMapShape(
+            (call.n, call.k // size), (call.n,), _HALF_BYTES, (layout.padded_p >> layout.gated, box_groups)
+        ),
+    )
+    return fields, slice_bytes, maps
