@@ -60,7 +60,10 @@ class Tilings(NamedTuple):
 def resident_blocks(layout: Layout, limits: DeviceLimits) -> int:
     """Return how many blocks of a layout fit on one SM, by shared memory and by registers."""
     by_memory = (limits.shared_bytes + 1024) // (layout.offsets(limits.shared_bytes).end + 1024)
-    return max(1, min(by_memory, 65536 // (layout.threads * (layout.accumulator_registers + 40))))
+    parts = layout.slices * layout.widening * layout.bands // layout.k_sharers
+    decodes_ahead = layout.repacked and parts > 2  # a third part is then in registers beside the other two
+    registers = layout.accumulator_registers + 40 + 16 * decodes_ahead
+    return max(1, min(by_memory, 65536 // (layout.threads * registers)))
 
 
 def slice_cycles(layout: Layout) -> tuple[float, float]:

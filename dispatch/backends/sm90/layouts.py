@@ -142,4 +142,6 @@ def _has_registers(layout: Layout) -> bool:
     most -= layout.mma_n // 4 * (layout.block_scaled and layout.swapped)  # a scale for each token
     widest = 192 if layout.consumers == 3 else 256
     accumulators = layout.bands * layout.tile_q
+    if layout.repacked and layout.splits > 1 and layout.bands > 1 and accumulators >= 256:
+        return False
     return layout.accumulator_registers <= most and layout.mma_n <= widest and accumulators <= 288

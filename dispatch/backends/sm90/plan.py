@@ -1,6 +1,6 @@
 """Planning one launch of the Hopper GEMM, with no GPU: its `Params`, its grid and its tensor maps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tuning_tables import DeviceLimits, Sm90Config
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
@@ -8,7 +8,7 @@ from tuning_tables.configs.sm90_layout import SLICE_BYTES, STORE_BOX
 from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
 from ...cuda.structs import Divisor
-from ...cuda.tensor_map import GeneralMapShape, MapShape
+from ...cuda.tensor_map import MapShape
 from ...errors import UnsupportedCallError
 from ..call import Call
 from .params import Params, ParamsType
@@ -29,8 +29,8 @@ class Plan(NamedTuple):
     params: Params
     blocks: int
     shared_bytes: int
-    maps: tuple[MapShape | GeneralMapShape, ...]
-    """The shapes of the tensor maps of A, W and D, and then those of a repacked weight's scales and offsets."""
+    maps: tuple[Any, ...]
+    """The `MapShape`s of A, W and D. A repacked weight adds its scales and offsets, and uses `GeneralMapShape`s."""
 
 
 def plan(
@@ -53,7 +53,7 @@ def plan(
     box_rows_a = min(tile_m, call.m) if share_a == tile_m else share_a
     rows_a = box_rows_a if share_a == tile_m else tile_m
     step_n = layout.scale_span or 8
-    maps: tuple[MapShape | GeneralMapShape, ...] = _maps(call, n, box_rows_a, share_w)
+    maps: tuple[Any, ...] = _maps(call, n, box_rows_a, share_w)
     loader_fields = {"stride_w_bytes": call.op.weight_bytes(call.stride_w), "q_offset": layout.q_offset}
     slice_bytes_w = tile_n * SLICE_BYTES
     if layout.repacked:

@@ -28,7 +28,7 @@ def seeded():
 def tiny_llama():
     sizes = {
         "hidden_size": 64,
-        "intermediate_size": 160,
+        "intermediate_size": 192,
         "num_attention_heads": 2,
         "num_hidden_layers": 2,
         "vocab_size": 96,
@@ -76,7 +76,8 @@ def test_patch_quantises_all_but_the_head_and_the_result_can_be_saved(form, kind
     other.load_state_dict(torch.load(saved))
     assert torch.equal(other(tokens).logits, out)
     assert torch.equal(copy.deepcopy(model).float().type(torch.float64).bfloat16()(tokens).logits, out)
-    assert {buffer.dtype for buffer in model.half().model.layers.buffers()} <= {FP8, torch.float32, torch.uint8}
+    stored = {torch.int32, torch.bfloat16} if form == "int4" else {FP8, torch.float32, torch.uint8}
+    assert {buffer.dtype for buffer in model.half().model.layers.buffers()} <= stored
 
 
 def test_patch_leaves_alone_what_it_cannot_know():

@@ -8,6 +8,7 @@ import torch
 
 from dispatch import int4
 from dispatch.backends import get_backend
+from dispatch.backends.sm90.estimate import resident_blocks
 from dispatch.backends.sm90.plan import plan
 from dispatch.errors import UnsupportedCallError
 from dispatch.formats.int4.packing import OPS_BY_DTYPE, grouping_dims
@@ -15,7 +16,7 @@ from dispatch.formats.int4.quantize import dequantize_launch
 from tests.builders import H100, sm90
 from tests.dispatch.backends.gemms import Gemm, build_all, make_call
 from tests.dispatch.backends.sm90.random_configs import random_kernel, random_use
-from tuning_tables import Op, Problem
+from tuning_tables import Op
 from tuning_tables.keys import CHAINED, with_dim
 
 BACKEND = get_backend("sm90")
@@ -150,9 +151,19 @@ def test_the_best_estimate_compiles_with_overlapping_wgmmas(m, op, grouping):
     assert binary.notes == {"serialized_wgmma": 0}
 
 
-def test_a_prefill_tile_of_the_full_size_is_searched():
-    tiles = {each.config.block_tile_shape for each in BACKEND.space(Problem(Op.INT4_BF16, 4096, 4096, 4096), H100)}
-    assert {(128, 256, 128), (256, 128, 128)} <= tiles
+@pytest.mark.parametrize("tile_shape", [(128, 256, 128), (256, 128, 128)])
+def test_a_prefill_tile_of_the_full_size_is_searched_with_multicast_and_does_not_spill(tile_shape):
+    call = make_call(Op.INT4_BF16, 4096, 4096, 4096)
+    configs = [each.config for each in BACKEND.space(call.problem, H100) if each.config.block_tile_shape == tile_shape]
+    assert {config.cluster_shape for config in configs} == {(1, 1, 1), (2, 1, 1)}
+    assert set(build_all([(config, call, H100) for config in configs])) == {None}
+
+
+@pytest.mark.parametrize(("tile_k", "blocks"), [(256, 2), (512, 1)])
+def test_the_estimate_counts_the_blocks_that_an_sm_has_registers_for(tile_k, blocks):
+    config = tile(16, 48, tile_k, num_consumer=2, consumers_share_k=True, num_pipeline_stages=3, splits=2)
+    layout, binary = config.layout(Op.INT4_BF16), BACKEND.build(config, make_call(Op.INT4_BF16, 16, 6144, 4096), H100)
+    assert resident_blocks(layout, H100) == 65536 // (layout.threads * binary.registers) == blocks
 
 
 @pytest.mark.gpu
