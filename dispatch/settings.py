@@ -62,6 +62,7 @@ class Settings(_OffSwitch):
     background_compile: bool = False
     fusion: bool = True
     graph_tokens: Annotated[int, Field(ge=0, le=1 << 16)] | None = None
+    stream_hold_ms: Annotated[float, Field(ge=0, le=1000)] = 50
     tune: Annotated[bool, BeforeValidator(_as_word)] = True
     tune_seconds: Annotated[float, Field(ge=10, le=3600)] | None = None
     rival: str | None = None

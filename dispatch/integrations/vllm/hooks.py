@@ -28,6 +28,8 @@ def install() -> None:
         prefixes, names = ray.DEFAULT_ENV_VAR_PREFIXES | {"DISPATCH_"}, ray.DEFAULT_EXTRA_ENV_VARS | {"TUNER_TOKEN"}
         with warn_if_incompatible(_log, "its CUDA graphs"):
             _widen_graphs()
+        with warn_if_incompatible(_log, "its streaming"):
+            _hold_streams()
         with warn_if_incompatible(_log, "its /metrics"):
             from ...telemetry.engine_metrics import serve_workers_files
 
@@ -44,6 +46,16 @@ def _widen_graphs() -> None:
     platform = platforms.current_platform
     if platform.is_cuda() and not gpu_skip_reason(platform.get_device_capability()) and not envs.VLLM_BATCH_INVARIANT:
         graph_sizes.widen_by_default(config.VllmConfig)
+
+
+def _hold_streams() -> None:
+    """Let a busy API process merge the tokens that it streams."""
+    from ...settings import read_settings
+    from .streaming import StreamHold, hold_when_busy
+
+    if is_enabled() and (settings := read_settings({})).stream_hold_ms and not settings.disable:
+        collector = import_module("vllm.v1.engine.output_processor").RequestOutputCollector
+        hold_when_busy(collector, StreamHold(settings.stream_hold_ms / 1e3))
 
 
 def _hook_worker(worker_class: Any) -> None:
