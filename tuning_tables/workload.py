@@ -16,6 +16,8 @@ FEWER_EXPERTS = "experts of the last ranks"
 HEAD = "head"
 LATENT_KV = "kv_b"
 """Labels of layers that do not see every token: the head in prefill, and latent attention's `kv_b` in decode."""
+_OUTPUT_MULTIPLE = 8
+"""The rows of a 16-bit output must be a multiple of 16 bytes apart."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,8 +149,10 @@ def engine_only_note(layer: Shape) -> str:
 
 
 def untunable_reason(shape: Shape) -> str | None:
-    """Return why neither torch nor a kernel of ours can run a shape, or None."""
-    return shape.not_served or dims_fault(shape.op, shape.weight.dims) or shape_fault(shape.op, shape.n, shape.k)
+    """Return why no row could serve a shape, or None."""
+    fault = shape.not_served or dims_fault(shape.op, shape.weight.dims) or shape_fault(shape.op, shape.n, shape.k)
+    is_ragged = shape.n % _OUTPUT_MULTIPLE and not shape.experts
+    return fault or (f"a call can hit only where N is a multiple of {_OUTPUT_MULTIPLE}" if is_ragged else None)
 
 
 def tunable(workload: Workload) -> Workload:

@@ -176,7 +176,8 @@ def test_a_split_that_an_engine_refuses_says_what_to_use(tmp_path, options, mess
 
 
 def test_a_sweep_for_an_engine_has_the_router_and_whole_layers_of_experts(tmp_path):
-    workload = tunable(from_model(saved(tmp_path, quantization_config=BLOCK, **EXPERTS), engine="vllm"))
+    folder = saved(tmp_path, quantization_config=BLOCK, **EXPERTS | {"num_experts": 16})
+    workload = tunable(from_model(folder, engine="vllm"))
     assert [(each.label, each.op) for each in workload.shapes] == [
         ("qkv", "fp8_block"),
         ("o", "fp8_block"),

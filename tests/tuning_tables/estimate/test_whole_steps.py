@@ -64,6 +64,13 @@ def test_a_note_says_where_the_forecast_has_no_data(workload, device, note):
     assert estimate(preset("llama-8b-bf16"), []).notes == []
 
 
+@pytest.mark.parametrize("n", [1, 60])
+def test_a_router_that_no_kernel_of_ours_can_run_saves_nothing(n):
+    result = estimate(listed(Shape(Op.BF16, n, 2048), Shape(Op.BF16, 64, 2048)), [], ms=(1,))
+    assert [layer.timings[0].status for layer in result.layers] == ["not served", "untuned"]
+    assert result.steps[0].saved_us == estimate(listed(Shape(Op.BF16, 64, 2048)), [], ms=(1,)).steps[0].saved_us > 0
+
+
 def test_fusion_adds_to_the_forecast_of_dense_layers_but_not_to_the_heads():
     fused, plain = (estimate(preset("llama-8b-bf16"), [], ms=[1], fusion=each).layers for each in (True, False))
     gains = {a.label: a.timings[0].rival_us > b.timings[0].rival_us for a, b in zip(fused, plain, strict=True)}
