@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # each process that the sweep spawns imports this module agai
     from .sweep.jobs import Task
     from .sweep.sweep import Sweep
 
-_SPARE_SECONDS = 3
+_SPARE_SECONDS = 2
 """No bucket starts this close to the deadline, so that the last ones can finish."""
 _USUAL_START_SECONDS = 15
 """The time to start the measuring process and import an engine. Only a rival's time beyond that is its compiler's."""

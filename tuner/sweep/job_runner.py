@@ -94,7 +94,8 @@ def run_job(
                 for task in tasks:
                     if budget.spent:
                         return
-                    search = WeightSearch(measurer, studies, scope, assignment.history, budget.share())
+                    has_time = budget.share(task.reserved_seconds)
+                    search = WeightSearch(measurer, studies, scope, assignment.history, has_time)
                     finished = _run_task(task, search, settings)
                     assignment.left.popleft()
                     assignment.rows += finished.rows

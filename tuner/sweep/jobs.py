@@ -11,6 +11,9 @@ from tuning_tables.workload import Shape, ops_to_tune
 
 from ..measure.cases import top_m
 
+_BUCKET_SECONDS, _SECONDS_PER_FLOP = 0.5, 0.5e-12
+"""Roughly what the shortest search of a prefill bucket takes on an H100."""
+
 
 class Task(NamedTuple):
     """One standard bucket of one weight in one op."""
@@ -28,6 +31,11 @@ class Task(NamedTuple):
     @property
     def is_decode(self) -> bool:
         return self.bucket.m_min <= DECODE_UP_TO
+
+    @property
+    def reserved_seconds(self) -> float:
+        """The part of a budget that is kept for a prefill bucket, so that those before it leave it time."""
+        return 0 if self.is_decode else _BUCKET_SECONDS + _SECONDS_PER_FLOP * self.top.flops
 
     @property
     def needs_plain_rows(self) -> bool:

@@ -40,7 +40,8 @@ def run_jobs(
     if seconds is None and len(measurers) > 1:  # short jobs last, so that the GPUs finish together
         jobs = sorted(jobs, key=lambda job: -sum(task.top.flops for task in job))
     threads_each = max(1, min(_THREADS, len(jobs) // len(measurers)))
-    budget = Budget(seconds, sum(map(len, jobs)), threads_each * len(measurers))
+    reserved = [task.reserved_seconds for job in jobs for task in job]
+    budget = Budget(seconds, len(reserved), threads_each * len(measurers), sum(reserved), len(measurers))
     job_queue = JobQueue([Assignment(deque(job), History(kernels=kernels)) for job in jobs], measurers)
     results: _Results = queue.Queue()
 

@@ -185,6 +185,16 @@ def test_a_fresh_sweep_stays_fresh_when_a_job_changes_gpus():
     assert [(each.task, each.resumed) for each in finished] == [(task, False) for task in jobs[0]]
 
 
+@pytest.mark.parametrize(("seconds", "prefill_trials"), [(1000, 6), (None, 12)])
+def test_a_budget_that_prefill_needs_whole_shortens_its_searches_and_not_decodes(monkeypatch, seconds, prefill_trials):
+    monkeypatch.setattr("tuner.sweep.jobs._BUCKET_SECONDS", 1000)
+    sweep = swept(SyntheticMeasurer(), seconds=seconds, ms=(8, 512), trials=12)
+    trials = read_trials([trials_dir(ENVIRONMENT.device, "mine")]).query("phase == 'search'")
+    counts = trials.groupby(["n", "m"]).size()
+    assert [counts[n, m] for n in (1024, 2048) for m in (8, 512)] == [12, prefill_trials] * 2
+    assert len(sweep.finished) == 4
+
+
 def test_a_spent_budget_stops_the_sweep_and_the_next_goes_on():
     assert not swept(SyntheticMeasurer(), seconds=1e-9).finished
     assert len(swept(SyntheticMeasurer(), seconds=3600).finished) == 6
