@@ -21,6 +21,7 @@ from tuning_tables import Entry
 from tuning_tables.devices import DEFAULT_DEVICE
 from tuning_tables.estimate import estimate
 from tuning_tables.estimate.forecast import Forecast, shipped_forecast
+from tuning_tables.estimate.report import Step
 from tuning_tables.models.presets import find_preset
 
 LIVE_STEPS = Path(__file__).with_name("live_steps.csv")
@@ -122,8 +123,14 @@ def compare(live: Mapping[str, str], shipped: Sequence[Entry]) -> Comparison:
     stock_us = float(live["stock_us"])
     saved_us = stock_us * (1 - 1 / float(live["gain"]))
     assert tuned.step_us and tuned.gain
-    untuned_ratio = untuned.steps[0].saved_us / saved_us if is_forecast else None
-    return Comparison(saved_us, tuned.step_us / stock_us, tuned.saved_us / saved_us, tuned.gain, untuned_ratio)
+    untuned_ratio = _saved_us(untuned.steps[0]) / saved_us if is_forecast else None
+    return Comparison(saved_us, tuned.step_us / stock_us, _saved_us(tuned) / saved_us, tuned.gain, untuned_ratio)
+
+
+def _saved_us(step: Step) -> float:
+    """Return how much shorter a whole step is forecast to be. Where the CPU limits it, the GPU saves more."""
+    assert step.step_us and step.gain
+    return step.step_us * (1 - 1 / step.gain)
 
 
 def _live_lines() -> Iterator[tuple[object, ...]]:

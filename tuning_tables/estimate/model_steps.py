@@ -12,7 +12,7 @@ from ..workload import FEWER_EXPERTS, LATENT_KV, Shape, Workload, untunable_reas
 from .forecast import Forecast, shipped_forecast
 from .layer_times import LayerTimer
 from .report import Estimate, LayerEstimate, Step, Timing
-from .rest_of_step import DEFAULT_CONTEXT, rest_of_step_us
+from .rest_of_step import DEFAULT_CONTEXT, rest_of_step_us, whole_step_us
 from .summary import summary, summary_without_forecast
 from .sweep_command import tuning_command
 from .tuning_time import tuning_seconds
@@ -120,6 +120,7 @@ def _step(layers: Sequence[LayerEstimate], m: int, small_kernels_us: float, rest
     ours, saved_measured = sum(count * each.ours_us for count, each in calls), _saved_us(measured)
     parts = [round(each, 1) + 0.0 for each in (saved_measured, _saved_us(calls) - saved_measured, small_kernels_us)]
     rival = round(round(ours, 1) + sum(parts), 1)
+    stock_us, tuned_us = (rest_us and whole_step_us(each + rest_us, m) for each in (rival, round(ours, 1)))
     return Step(
         m=m,
         phase="decode" if m <= DECODE_UP_TO else "prefill",
@@ -133,8 +134,8 @@ def _step(layers: Sequence[LayerEstimate], m: int, small_kernels_us: float, rest
         saved_small_kernels_us=parts[2],
         measured_share=round(sum(count * each.rival_us for count, each in measured) / (rival or 1), 3),
         saved_forecast_us=round(_saved_us((count, each) for count, each in calls if each.forecast), 1),
-        step_us=None if rest_us is None else round(rival + rest_us, 1),
-        gain=None if rest_us is None else round((rival + rest_us) / (round(ours, 1) + rest_us), 3),
+        step_us=stock_us and round(stock_us, 1),
+        gain=stock_us and tuned_us and round(stock_us / tuned_us, 3),
     )
 
 

@@ -21,6 +21,8 @@ _KV_BYTES, _KV_SHARE = 2, 0.85
 """The size of a value in the KV cache, and the share of the memory bandwidth at which attention reads it."""
 _ALL_REDUCE_US, _LINK_BYTES_PER_US = 8.0, 2e5
 """The start of an all-reduce, and its rate. Both are assumed, since no step has been timed on several GPUs."""
+_HOST_US, _HOST_REQUEST_US = 1600.0, 20.0
+"""The CPU's time to schedule a step and to take its output; and what each request adds. The GPU works meanwhile."""
 
 _LAYER_OUTPUTS = ("o", "mamba out", "conv out")
 """The labels of the GEMM that ends a layer's attention, or what stands in its place."""
@@ -37,6 +39,11 @@ def rest_of_step_us(workload: Workload, m: int, context: int, peaks: Peaks) -> f
     all_reduces = 2 * layers * (workload.tp > 1 or workload.data_parallel)
     communication_us = all_reduces * (_ALL_REDUCE_US + 2 * m * hidden / _LINK_BYTES_PER_US)
     return _STEP_US + m * _REQUEST_US + layers * _LAYER_US + routers * _ROUTING_US + attention_us + communication_us
+
+
+def whole_step_us(gpu_us: float, m: int) -> float:
+    """Return the time of a decode step of `m` requests that takes the GPU this long. The CPU may take longer."""
+    return max(gpu_us, _HOST_US + m * _HOST_REQUEST_US)
 
 
 def _labelled(shapes: list[Shape], *labels: str) -> Iterator[tuple[Shape, float]]:

@@ -115,6 +115,13 @@ def test_attention_reads_one_ranks_kv_cache(workload, values):
     assert kv_values(workload) == values
 
 
+@pytest.mark.parametrize(("layers", "is_limited"), [(2, True), (32, False)])
+def test_a_step_that_the_cpu_limits_gains_nothing(layers, is_limited):
+    workload = config_workload("model", LLAMA | {"num_hidden_layers": layers}, Serving(engine="vllm"))
+    (step,) = estimate(workload, [], ms=(16,)).steps
+    assert (step.saved_us > 0, step.gain == 1) == (True, is_limited)
+
+
 def test_several_ranks_add_communication():
     alone = preset("llama-8b-bf16")
     assert rest_of_step_us(replace(alone, tp=2), 1, 700, H100) > rest_of_step_us(alone, 1, 700, H100)
