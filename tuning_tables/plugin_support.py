@@ -5,7 +5,7 @@ from dataclasses import replace
 from .devices import DeviceLimits
 from .families import LORA
 from .lora_workload import base_gemms
-from .rivals import as_precise_as_cutlass
+from .rivals import MACHETE_OPS, as_precise_as_cutlass, why_not_machete
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
 
@@ -67,6 +67,9 @@ def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
     """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
     if shape.not_served or shape.experts:
         return shape
+    if shape.op in MACHETE_OPS:
+        cause = why_not_machete(engine, shape.weight, limits.arch)
+        return replace(shape, not_served=f"{cause}, whose weights our kernel does not read") if cause else shape
     if limits.arch == _HOPPER:
         is_ragged = shape.n % _DEEP_GEMM_N or shape.k % SCALE_BLOCK
         if engine == "sglang" and shape.op.is_blockwise and is_ragged:

@@ -15,9 +15,11 @@ from .ops import HALF_OPS, Op, ops_of, precise_op
 from .rows import Row
 from .weight_formats import SCALE_BLOCK
 
+MACHETE_OPS = frozenset({Op.INT4_BF16, Op.INT4_FP16, Op.GATED_INT4_BF16, Op.GATED_INT4_FP16})
+"""The ops whose kernels read the weights of vLLM's Machete kernel. They can displace no other kernel."""
 OWN_KERNEL_OPS = frozenset(
     {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
-).union(EngineMoeConfig.ops, ops_of(LORA))
+).union(MACHETE_OPS, EngineMoeConfig.ops, ops_of(LORA))
 """The ops for which the engines have kernels of their own."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """The ops for which the engines call torch, which every measured row has raced."""
@@ -28,6 +30,9 @@ STAND_IN = "tensorwise"
 
 FLASHINFER_UP_TO = 31
 """Where FlashInfer is present, vLLM gives it the block FP8 GEMMs of up to this many tokens, and DeepGEMM the rest."""
+MACHETE = "vllm/machete"
+_MACHETE_N, _MACHETE_K = 128, 64
+"""Machete takes a weight whose N and K are multiples of these, and whose groups are no shorter than the second."""
 _HOPPER = 90
 _KERNEL_LIBRARIES = ("flashinfer", "deep_gemm")
 
@@ -80,8 +85,23 @@ def cutlass_ops(arch: int) -> tuple[Op, Op]:
     return as_precise_as_cutlass(Op.FP8_ROW_FAST, arch), as_precise_as_cutlass(Op.FP8_TENSOR_FAST, arch)
 
 
+def why_not_machete(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | None:
+    """Return why an engine does not run a dense int4 weight in Machete, or None if it does."""
+    if engine != "vllm":
+        return f"{engine} runs int4 layers in Marlin"
+    if arch != _HOPPER:
+        return "vllm runs int4 layers in Marlin on any GPU but Hopper"
+    if (size := dict(key.dims).get("group_size", _MACHETE_K)) < _MACHETE_K:
+        return f"vllm runs int4 layers with groups of {size} in Marlin"
+    if key.n % _MACHETE_N or key.k % _MACHETE_K:
+        return f"vllm runs an int4 layer in Marlin unless N is a multiple of {_MACHETE_N} and K of {_MACHETE_K}"
+    return None
+
+
 def engine_calls(engine: str, key: WeightKey, arch: int) -> bool:
     """Return whether an engine's plugin ever asks for the rows of this key, on a GPU of this architecture."""
+    if key.op in MACHETE_OPS and why_not_machete(engine, key, arch):
+        return False
     is_its_op = key.op in ENGINE_OPS or key.op in cutlass_ops(arch)
     return is_its_op and not key.batch_invariant and engine_of(key.dims) in (None, engine)
 
@@ -90,6 +110,8 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
     """Return the kernels that the engine's newest release runs for a weight, with default flags and a CUDA toolkit."""
     layer = layer_key(key)
     op, kernel = Op(layer.op), _usual_kernel(layer)
+    if op in MACHETE_OPS and not why_not_machete(engine, layer, arch):
+        return (Rival(MACHETE),)
     if engine == "vllm" and arch == _HOPPER and kernel == "deep_gemm":
         return VLLM_FLASHINFER_THEN_DEEP_GEMM
     if engine == "vllm" and arch == _HOPPER and not engine_of(key.dims):
@@ -103,6 +125,8 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
 
 def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
+    if key.op in MACHETE_OPS:
+        return [] if why_not_machete(engine, key) else [MACHETE]
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
     layer = layer_key(key)
     may_run_cutlass = engine == "vllm" and layer.op in (Op.FP8_BLOCK, Op.MOE_FP8_TENSOR_FAST)
@@ -115,6 +139,8 @@ def _usual_kernel(layer: WeightKey) -> str:
     op = Op(layer.op)
     if op.family.engine_kernel:
         return op.family.engine_kernel
+    if op in MACHETE_OPS:
+        return "marlin"
     if op.is_blockwise and layer.n % 64 == 0 and layer.k % SCALE_BLOCK == 0:
         return "deep_gemm"
     return "torch" if op in TORCH_OPS else "cutlass"

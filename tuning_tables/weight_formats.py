@@ -187,6 +187,7 @@ INT4_BF16, INT4_FP16 = (
         groups=Groups(DEFAULT_GROUP_SIZE, half.input),
         n_multiple=ATOM_ROWS,
         k_multiple=min(GROUP_SIZES),
+        in_engines=True,
         repacked=True,
     )
     for half in (BF16, FP16)

@@ -12,7 +12,7 @@ from ..ops import MAX_DIMENSION, Op, Problem, gated_op
 from ..policy import Choice, as_called, choose_in_engine, stays_with_engine
 from ..rivals import TORCH_OPS, rival_us, speedup_over, stock_rivals
 from ..rows import OriginKind
-from ..workload import HEAD, OtherFormat, Shape, untunable_reason
+from ..workload import HEAD, OtherFormat, Shape, is_chainable, untunable_reason
 from .forecast import Forecast, KernelFit
 from .report import Status, Timing
 from .small_kernels import saved_before_us
@@ -83,7 +83,7 @@ class LayerTimer:
         return self._by_roofline(other.shape, _problem(other.shape, other.shape.op, m), m, peaks)
 
     def _is_fused(self, shape: Shape) -> bool:
-        return self._fusion and not shape.weight.dims and shape.label != HEAD
+        return self._fusion and is_chainable(shape) and shape.label != HEAD
 
     def _gated_op(self, shape: Shape, op: Op) -> Op | None:
         return gated_op(op) if self._fusion and shape.is_gate_up else None

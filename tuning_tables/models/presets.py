@@ -50,10 +50,22 @@ _ROWWISE_FP8 = {
         }
     },
 }
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "linear": {
+            "targets": ["Linear"],
+            "weights": {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128, "symmetric": True},
+        }
+    },
+}
 _FORMS: dict[str, tuple[tuple[Op, ...], dict[str, Any]]] = {
     "fp8": (FP8_OPS, {"quantization_config": _ROWWISE_FP8}),
     "bf16": ((Op.BF16,), {}),
     "fp16": ((Op.FP16,), {"dtype": "float16"}),
+    "int4": ((Op.INT4_BF16,), {"quantization_config": _INT4}),
     "mx": (MX_OPS, {"quantization_config": {"quant_method": "mxfp4"}}),
 }
 """For each ending of a preset's name: its ops, and the config fields of the checkpoint that it stands for."""

@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..keys import DEFAULT_GROUP_SIZE, Dims, canonical_dims
 from ..ops import Op
+from ..weight_formats import GROUP_SIZES
 from .config import ModelConfig, StoredWeight
 from .layer_lists import LayerList, first_lists, layer_list
 
 _WIDTH_IN_NAME = re.compile(r"16|[2-8]")
+WHOLE_CHANNEL = -1
+"""The group size of a weight that has one scale for each output channel."""
 
 
 class CheckpointFormat(NamedTuple):
@@ -24,6 +28,15 @@ class CheckpointFormat(NamedTuple):
     """Whether the weight has a single scale in vLLM, so that a step of one token has a single one on each side."""
     packed_bits: int | None = None
     """The bits of each weight, where the format's name does not give them."""
+    group_size: int | None = None
+    """How many weights of a row share a scale, or `WHOLE_CHANNEL`, where the checkpoint chooses that."""
+    zero_points: bool = False
+
+    @property
+    def dims(self) -> Dims:
+        """The dimensions that its grouping adds to a weight's key."""
+        size = None if self.group_size == WHOLE_CHANNEL else self.group_size
+        return canonical_dims({"group_size": size, "zero_points": int(self.zero_points)})
 
     @property
     def bits(self) -> int:
@@ -54,6 +67,8 @@ def format_for_op(op: Op) -> CheckpointFormat:
     """Return the checkpoint format that an op stands for, which says what op each engine calls in its place."""
     if not op.weight_format.in_engines:
         return CheckpointFormat(op.upper(), (op,))
+    if op.weight_format.repacked:
+        return CheckpointFormat(op.weight_format.title, (op,), op, op)
     return {Op.FP8_ROW: _ROW, Op.FP8_TENSOR: _STATIC}.get(op) or CheckpointFormat(op, (op,), op, op)
 
 
@@ -119,6 +134,13 @@ def checkpoint_formats(
     return [rules[at][1] if at is not None else of_experts if weight.experts else rest for weight, at in places]
 
 
+def with_activations(form: CheckpointFormat, half: Op) -> CheckpointFormat:
+    """Return a format for a model whose 16-bit layers have the op `half`. Only int4's ops depend on that."""
+    if form.own != (Op.INT4_BF16,) or half is not Op.FP16:
+        return form
+    return form._replace(own=(Op.INT4_FP16,), vllm=form.vllm and Op.INT4_FP16, sglang=form.sglang and Op.INT4_FP16)
+
+
 def _has_mxfp4_experts(config: ModelConfig, scheme: Mapping[str, Any]) -> bool:
     """Return whether an FP8 checkpoint's routed experts are MXFP4, as DeepSeek-V4's are by default."""
     named = [str(each[key]).lower() for each in (scheme, config.fields) for key in _EXPERTS_FORMAT if each.get(key)]
@@ -141,11 +163,35 @@ def _modelopt(source: Mapping[str, Any]) -> tuple[_Rules, CheckpointFormat | Non
 
 def _by_method(method: str, scheme: Mapping[str, Any]) -> CheckpointFormat:
     if method != "fp8":
-        bits = 8 if scheme.get("load_in_8bit") else scheme.get("bits")
+        bits = 8 if scheme.get("load_in_8bit") else scheme.get("bits", scheme.get("w_bit"))
+        if bits == 4 and (form := _awq_or_gptq(method, scheme)):
+            return form
         return _named(method)._replace(packed_bits=bits if type(bits) is int and 0 < bits <= 16 else None)
     if block := scheme.get("weight_block_size"):
         return _blockwise(block)
     return _STATIC if scheme.get("activation_scheme") == "static" else _DYNAMIC
+
+
+def _awq_or_gptq(method: str, scheme: Mapping[str, Any]) -> CheckpointFormat | None:
+    """Return the format of a 4-bit AWQ or GPTQ checkpoint, or None for another method or packing."""
+    size = scheme.get("group_size", scheme.get("q_group_size", DEFAULT_GROUP_SIZE))
+    packing = str(scheme.get("checkpoint_format") or scheme.get("version") or "gemm").lower()
+    if method == "awq" and packing == "gemm" and scheme.get("zero_point", True):
+        return _int4(size, zero_points=True)
+    if method != "gptq" or packing in ("marlin", "bitblas"):
+        return None
+    form = _int4(size, zero_points=not scheme.get("sym", True), act_order=bool(scheme.get("desc_act")))
+    # vLLM gives a GPTQ layer to Machete only if it is symmetric.
+    return form._replace(name="asymmetric GPTQ", vllm=None, sglang=None) if form.zero_points else form
+
+
+def _int4(group_size: object, *, zero_points: bool, act_order: bool = False) -> CheckpointFormat:
+    """Return the format of int4 weights with 16-bit activations. Act-order changes nothing in a whole channel."""
+    if type(group_size) is not int or group_size not in (*GROUP_SIZES, WHOLE_CHANNEL):
+        return CheckpointFormat(f"int4 in groups of {group_size!s:.20}")
+    if act_order and group_size != WHOLE_CHANNEL:
+        return CheckpointFormat("int4 act-order")
+    return format_for_op(Op.INT4_BF16)._replace(group_size=group_size, zero_points=zero_points)
 
 
 def _by_groups(groups: Mapping[str, Any]) -> tuple[_Rules, CheckpointFormat | None]:
@@ -166,6 +212,12 @@ def _compressed(group: Mapping[str, Any]) -> CheckpointFormat | None:
     kind = f"{weights.get('type')!s:.20}{weights.get('num_bits')!s:.20}"
     if kind in ("float8", "float4") and weights.get("group_size") == 32:
         return format_for_op(Op.MXFP8 if kind == "float8" else Op.MXFP4)
+    if kind == "int4" and not inputs:
+        size = WHOLE_CHANNEL if weights.get("strategy") == "channel" else weights.get("group_size")
+        reorders = weights.get("actorder") in (True, "group", "dynamic")  # the other kinds store no permutation
+        return _int4(size, zero_points=not weights.get("symmetric", True), act_order=reorders)
+    if kind == "int4":
+        return CheckpointFormat("int4 with quantised activations")
     if kind != "float8":
         return CheckpointFormat("NVFP4" if kind == "float4" else kind)
     if (inputs.get("type"), inputs.get("num_bits")) != ("float", 8):

@@ -15,7 +15,7 @@ from .config import MissingSizeError, ModelConfig, StoredWeight
 from .engine_layers import fuses_gate, router_fault, takes_adapters
 from .experts import expert_layers
 from .presets import Preset
-from .quantisation import ON_LOAD, CheckpointFormat, checkpoint_formats, format_for_op, half_op
+from .quantisation import ON_LOAD, CheckpointFormat, checkpoint_formats, format_for_op, half_op, with_activations
 from .roles import LinearLayer, role_of
 from .sharding import Ranks, SplitError, check_expert_ranks
 
@@ -180,7 +180,7 @@ def _layers(
         form = on_load if on_load and role.quantised else form
         if weight.bits == 0:
             form = CheckpointFormat(form.name if form else "packed")
-        form = form or format_for_op(half)
+        form = with_activations(form, half) if form else format_for_op(half)
         layers.append(LinearLayer(weight, role, form, form.ops(engine)))
     return layers, [note] if note else []
 
@@ -199,7 +199,7 @@ def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving
     for layer in filter(_is_wanted, layers):
         fused = not serving.unfused and layer.role.fused
         place = layer.weight.name.rpartition(".")[0] if fused else layer.weight.name
-        gemms[place, fused, layer.ops or layer.format].append(layer)
+        gemms[place, fused, layer.ops or layer.format, layer.format.dims].append(layer)
     plain = [(parts, shape) for parts in gemms.values() for shape in _gemm_shapes(parts, ranks)]
     whole, engine_only, skipped, served = list[Shape](), list[Shape](), Counter[str](), set[LinearLayer]()
     faults = dict.fromkeys((layer for layer in layers if layer.role.label == "router"), router_fault(config, engine))
@@ -242,15 +242,17 @@ def _gemm_shapes(parts: Sequence[LinearLayer], ranks: Ranks) -> Iterator[Shape]:
         return
     if [part.role.label for part in parts] == ["q", "k"] and "attention_k_eq_v" in ranks.config.fields:
         parts = [*parts, parts[1]]  # engines load K's weight as V's too
-    shares = [ranks.share(part.weight, part.role, part.ops) for part in parts]
+    shares = [ranks.share(part.weight, part.role, part.ops, part.format.group_size) for part in parts]
     n, k = sum(size for share in shares for size in share.parts), shares[0].k
     label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
     experts = (held := ranks.held(first.weight.experts))[0]
     for op in first.ops:
+        grouping = dict(first.format.dims if op.weight_format.dimensions else ())
         if op.has_experts:  # a grouped GEMM is one call for all of them
             yield from (Shape(op, n, k, None, 1, label, each) for each in held)
         else:
-            yield Shape(op, n, k, None, experts or 1, label, experts or None, ranks.config.top_k if experts else None)
+            top_k = ranks.config.top_k if experts else None
+            yield Shape(op, n, k, None, experts or 1, label, experts or None, top_k, **grouping)
     if first.format.lone_token and ranks.engine != "sglang" and not experts:
         yield Shape(Op.FP8_TENSOR_FAST, n, k, 1, 1, label)
 

@@ -34,7 +34,8 @@ class Ranks(NamedTuple):
     """Whether the vocabulary is padded, as engines do."""
     redundant_experts: int = 0
 
-    def share(self, weight: StoredWeight, role: Role, ops: tuple[Op, ...]) -> Share:
+    def share(self, weight: StoredWeight, role: Role, ops: tuple[Op, ...], group_size: int | None = None) -> Share:
+        """Return one rank's part of a weight. `group_size` is the checkpoint's, where its op does not fix that."""
         ranks = max(self.tp // self.ep, 1) if weight.experts else self.tp
         what = "MLP" if role.label.endswith(("gate", "up", "down")) else role.label
         what = f"{'expert ' * bool(weight.experts)}{what} features"
@@ -45,7 +46,7 @@ class Ranks(NamedTuple):
             parts, k = self._columns(weight, role.split, what, ranks), weight.k
         if ranks > 1 and role.split is not Split.WHOLE:
             for op in (op for op in ops if not (op.is_mx and weight.experts)):  # engines pad MX experts
-                _check_scale_blocks(op, role, (k,) if role.split is Split.ROW else parts)
+                _check_scale_blocks(op, role, (k,) if role.split is Split.ROW else parts, group_size)
         return Share(parts, k)
 
     def held(self, experts: int) -> tuple[int, ...]:
@@ -104,8 +105,9 @@ def check_expert_ranks(tp: int, ep: int, engine: str | None) -> None:
         raise SplitError(f"vLLM spreads experts over all ranks or none, so it has no --ep {ep} with --tp {tp}")
 
 
-def _check_scale_blocks(op: Op, role: Role, sizes: tuple[int, ...]) -> None:
+def _check_scale_blocks(op: Op, role: Role, sizes: tuple[int, ...], group_size: int | None) -> None:
     groups = op.weight_format.groups
-    block = SCALE_BLOCK if op.is_blockwise else groups.size if groups and role.split is Split.ROW else 1
+    along_k = max(group_size or groups.size, 1) if groups else 1  # each rank gets a copy of a whole channel's scale
+    block = SCALE_BLOCK if op.is_blockwise else along_k if role.split is Split.ROW else 1
     if cut := next((size for size in sizes if size % block), None):
         raise SplitError(f"each rank would hold {cut} features of {role.label}, which splits a scale block of {block}")
