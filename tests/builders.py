@@ -21,7 +21,8 @@ def sm90(tile_m=64, tile_n=64, op=Op.FP8_ROW, **fields):
 
 def row(m_min=1, m=64, n=512, k=256, op="fp8_row", config=None, speedup=1.25, invariant=False, dims=(), **origin):
     origin = Origin(**{"kind": "measured", "m": m or m_min, "date": "2026-01-01T00:00:00+00:00"} | origin)
-    return Row(Op(op), m_min, m, n, k, config or sm90(op=op), 10.0, 10.0 * speedup, origin, invariant, dims)
+    config = config or (sm90(64, 128, op, swap_operands=True) if Op(op).weight_format.repacked else sm90(op=op))
+    return Row(Op(op), m_min, m, n, k, config, 10.0, 10.0 * speedup, origin, invariant, dims)
 
 
 def raced(m_min=1, m=64, n=512, config=None, time_us=10.0, **engines_us):

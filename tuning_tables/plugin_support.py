@@ -63,13 +63,18 @@ def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
     return replace(workload, shapes=tuple(shapes))
 
 
+def int4_fault(shape: Shape, engine: str | None, arch: int = _HOPPER) -> str:
+    """Return why a plugin leaves a dense int4 layer to its engine. The text is empty for any other layer."""
+    cause = engine and shape.op in MACHETE_OPS and why_not_machete(engine, shape.weight, arch)
+    return f"{cause}, and our kernel does not read Marlin's layout" if cause else ""
+
+
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
     """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
     if shape.not_served or shape.experts:
         return shape
     if shape.op in MACHETE_OPS:
-        cause = why_not_machete(engine, shape.weight, limits.arch)
-        return replace(shape, not_served=f"{cause}, whose weights our kernel does not read") if cause else shape
+        return replace(shape, not_served=int4_fault(shape, engine, limits.arch))
     if limits.arch == _HOPPER:
         is_ragged = shape.n % _DEEP_GEMM_N or shape.k % SCALE_BLOCK
         if engine == "sglang" and shape.op.is_blockwise and is_ragged:

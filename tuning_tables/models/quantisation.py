@@ -121,8 +121,10 @@ def checkpoint_formats(
         groups, rest = _modelopt(source)
     elif not scheme or method == "modelopt":  # only its KV cache is quantised
         return None
+    elif exact:
+        groups, rest = _by_groups(_section(scheme, "config_groups"))
     else:
-        groups, rest = _by_groups(_section(scheme, "config_groups")) if exact else ([], _by_method(method, scheme))
+        groups, rest = _overrides(method, scheme), _by_method(method, scheme)
     if len(groups) > _MAX_GROUPS:
         raise InputError(f"more groups of quantised layers than the limit of {_MAX_GROUPS}")
     exempt = [layer_list(each[key], key, exact=exact) for each in sources for key in _EXEMPT if each.get(key)]
@@ -170,6 +172,15 @@ def _by_method(method: str, scheme: Mapping[str, Any]) -> CheckpointFormat:
     if block := scheme.get("weight_block_size"):
         return _blockwise(block)
     return _STATIC if scheme.get("activation_scheme") == "static" else _DYNAMIC
+
+
+def _overrides(method: str, scheme: Mapping[str, Any]) -> _Rules:
+    """Return the rules of GPTQ's `dynamic` that give some layers other settings, such as more bits."""
+    rules, patterns = _section(scheme, "dynamic"), dict[CheckpointFormat, list[str]]()
+    for rule in (each for each in rules if not each.startswith("-:")):
+        form = _by_method(method, {**scheme, **_section(rules, rule)})
+        patterns.setdefault(form, []).append(f"re:{rule.removeprefix('+:')}")
+    return [(layer_list(each, "dynamic"), form) for form, each in patterns.items()]
 
 
 def _awq_or_gptq(method: str, scheme: Mapping[str, Any]) -> CheckpointFormat | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import InputError
 from ..keys import ENGINES
 from ..ops import HALF_OPS, MAX_DIMENSION, Op
+from ..plugin_support import int4_fault
 from ..table import name_from
 from ..workload import OtherFormat, Shape, Workload, distinct
 from . import architectures
@@ -221,7 +222,7 @@ def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving
     shapes = [
         replace(
             shape,
-            not_served=faults.get(parts[0], ""),
+            not_served=faults.get(parts[0]) or int4_fault(shape, engine),
             takes_adapters=takes_adapters(parts, serving.lora_targets),
             fuses_gate=fuses_gate(parts[0], engine),
         )

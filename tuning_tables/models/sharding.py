@@ -45,7 +45,7 @@ class Ranks(NamedTuple):
         else:
             parts, k = self._columns(weight, role.split, what, ranks), weight.k
         if ranks > 1 and role.split is not Split.WHOLE:
-            for op in (op for op in ops if not (op.is_mx and weight.experts)):  # engines pad MX experts
+            for op in (op for op in ops if not (op.is_weight_only and weight.experts)):  # engines pad those
                 _check_scale_blocks(op, role, (k,) if role.split is Split.ROW else parts, group_size)
         return Share(parts, k)
 

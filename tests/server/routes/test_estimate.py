@@ -39,6 +39,18 @@ def test_a_config_and_its_shapes_get_the_same_estimate(client, cli, tmp_path):
     assert (listed["layers"], listed["steps"]) == (answer["layers"], answer["steps"])
 
 
+def test_an_awq_config_and_its_shapes_hit_rows_that_beat_machete(client, cli, tmp_path):
+    rows = table(row(op="int4_bf16", dims=(("zero_points", 1),), rivals_us={"vllm/machete": 25.0}), name="awq")
+    assert client.put("/v1/tables/h100-sxm/awq", content=codec.dumps(rows)).is_success
+    config = CONFIG | {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = json.loads(cli("shapes", "--model", tmp_path, "--engine", "vllm", "--json").out)
+    for question in ({"config": config}, {"shapes": shapes}):
+        for engine, saved in (("vllm", (5, 75)), ("sglang", (0, 0))):
+            answer = client.post("/v1/estimate", json=question | {"engine": engine, "m": [64]}).json()
+            assert [(step["hits"], step["saved_measured_us"]) for step in answer["steps"]] == [saved]
+
+
 def test_a_preset_is_asked_for_by_name(client):
     answer = client.get(
         "/v1/estimate", params={"model": "llama-70b-fp8", "tp": 4, "engine": "sglang", "m": [1, 8]}

@@ -306,7 +306,7 @@ def test_layers_in_a_format_that_is_not_served_are_in_the_totals(cli, tmp_path):
         return down["format"], down["timings"][0]["rival_us"] - 3, result["steps"][0]["calls"]
 
     whole_us, calls = KNOWN_PEAKS["h100-sxm"].floor_us(Problem(Op.BF16, 1, 4096, 16384)) / 0.85, down_and_calls()[2]
-    assert down_and_calls(quant_method="awq", bits=4) == ("AWQ", pytest.approx(whole_us / 4, abs=0.02), calls)
+    assert down_and_calls(quant_method="hqq", bits=4) == ("HQQ", pytest.approx(whole_us / 4, abs=0.02), calls)
     assert down_and_calls(quant_method="gptq", bits=8) == ("GPTQ", pytest.approx(whole_us / 2, abs=0.02), calls)
 
 
