@@ -1,12 +1,15 @@
 """Admitting rivals to a race. Each must run, and pass the case's check, as a candidate must."""
 
 from dispatch.logs import warn_once
-from tuning_tables.rivals import STAND_IN
+from tuning_tables.rivals import MACHETE, STAND_IN
 
 from ..cases.base import Capture, Case, Gemm
 
 _ERROR_OVER_TORCH = 2.0
 """A rival may be less precise than our kernels must be, since displacing it then loses no precision."""
+_ROUNDED_OFFSETS_ERROR = 5.0
+"""The limit for Machete with zero points. It rounds scale * zero point to 16 bits, and that term is larger than most
+weights. So its error is two to three times torch's, while a wrong layout's is hundreds of times."""
 
 
 def checked_rivals(case: Case, capture: Capture) -> dict[str, Gemm]:
@@ -18,7 +21,7 @@ def checked_rivals(case: Case, capture: Capture) -> dict[str, Gemm]:
                 continue
             gemm(case.first_step)
             # The stand-in has other scales, and so computes something else.
-            fault = None if name == STAND_IN else _fault(case, gemm, capture)
+            fault = None if name == STAND_IN else _fault(name, case, gemm, capture)
         except Exception as error:  # another project's kernel may fail in any way
             fault = (str(error).splitlines() or [repr(error)])[0]
         if fault:
@@ -28,6 +31,9 @@ def checked_rivals(case: Case, capture: Capture) -> dict[str, Gemm]:
     return found
 
 
-def _fault(case: Case, gemm: Gemm, capture: Capture) -> str | None:
+def _fault(name: str, case: Case, gemm: Gemm, capture: Capture) -> str | None:
     error, fault = case.check_returned(gemm, capture)
-    return None if error <= _ERROR_OVER_TORCH * case.torch_error else fault
+    rounds_offsets = name == MACHETE and "zero_points" in dict(case.problem.dims)
+    return (
+        None if error <= (_ROUNDED_OFFSETS_ERROR if rounds_offsets else _ERROR_OVER_TORCH) * case.torch_error else fault
+    )

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from tuning_tables import Problem
-from tuning_tables.rivals import OWN_KERNEL_OPS, STAND_IN
+from tuning_tables.rivals import MACHETE, OWN_KERNEL_OPS, STAND_IN
 
 from ..cases.base import Gemm
 from ..cases.dense.tensors import DenseTensors
@@ -21,7 +21,7 @@ def dense_rivals(problem: Problem) -> dict[str, Callable[[DenseTensors], Gemm | 
     makers: dict[str, Callable[[DenseTensors], Gemm | None]] = {}
     if op in OWN_KERNEL_OPS:
         makers = {name: partial(engine_gemm, name) for name in installed.rival_names(problem)}
-    if op in OWN_KERNEL_OPS and not engines:
+    if op in OWN_KERNEL_OPS and op.is_fp8 and not engines:
         makers[STAND_IN] = tensorwise
     if op.is_blockwise and _has_deep_gemm() and "sglang" not in engines:  # whose own kernel it is
         makers["deepgemm"] = _deep_gemm
@@ -35,11 +35,19 @@ def tensorwise(case: DenseTensors) -> Gemm:
 
 def engine_gemm(name: str, case: DenseTensors) -> Gemm | None:
     """Return the engine's GEMM kernel of that name as a contender, or None if it cannot run these tensors."""
+    if name == MACHETE:
+        return _machete(case)
     engine, kernel = name.split("/")
     kernels = import_module(f"dispatch.integrations.{engine}.fp8_kernels")
     op, weight = case.problem.op, case.weights[0]
     gemm: Gemm | None = kernels.rival_gemm(op, case.a, weight, case.scale_a, case.scale_w, case.d.dtype, kernel)
     return gemm
+
+
+def _machete(case: DenseTensors) -> Gemm | None:
+    """Return Machete on our own tensors. So its check also proves that this release of vLLM has our layout."""
+    gemm = import_module("dispatch.integrations.vllm.machete").rival_gemm(case.a)
+    return None if gemm is None else lambda codes: gemm(case.int4_weight(codes))
 
 
 @cache
