@@ -17,6 +17,7 @@ from .base import Setup
 
 _LEAST_CONTEXT = 4096
 _LEAST_TEXT_TOKENS, _MOST_CHARACTERS = 2000, 1 << 20
+_GPTQ_MODULES = "modules_in_block_to_quantize"
 
 
 def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequence[int] = (), prefill: int = 0) -> Setup:
@@ -35,7 +36,7 @@ def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequenc
     config = ModelConfig(whole)
     vocabulary, kv_bytes = config.size("vocab_size"), _kv_bytes(config, tp or 1)
     if not has_weights:
-        files[CONFIG] = json.dumps(whole).encode()
+        files[CONFIG] = json.dumps(_with_gptq_modules(whole)).encode()
         # The path is part of the key of vLLM's compile cache, so the same config must get the same path in every run.
         folder = cache_dir() / "models" / hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
         for name, content in files.items():
@@ -80,6 +81,14 @@ def _with_layers(config: dict[str, Any], layers: int) -> dict[str, Any]:
     lists = {name: value for name, value in config.items() if "layer" in name and isinstance(value, list)}
     cut = {name: value[:layers] for name, value in lists.items() if len(value) == depth}
     return config | cut | {"num_hidden_layers": layers}
+
+
+def _with_gptq_modules(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a GPTQ config that names its quantised layers. With no weights to go by, vLLM 0.26 would quantise none."""
+    scheme = config.get("quantization_config")
+    if not isinstance(scheme, dict) or scheme.get("quant_method") != "gptq" or scheme.get(_GPTQ_MODULES):
+        return config
+    return config | {"quantization_config": scheme | {_GPTQ_MODULES: [["_proj"]]}}  # each matches any part of a name
 
 
 def _kv_bytes(config: ModelConfig, tp: int) -> int:

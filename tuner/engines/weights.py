@@ -9,6 +9,8 @@ import zlib
 
 import torch
 
+from .integer_weights import fill_integer_weight, integer_weights
+
 _SIZE = 0.02
 _EMBEDDING_SIZE = 1.0
 _FP8_SIZE = 100.0
@@ -18,20 +20,24 @@ _DENSE_MLP_WIDTH = 16384
 
 @torch.inference_mode()
 def fill_randomly(model: torch.nn.Module) -> None:
-    """Give every floating-point parameter random values that follow from its name."""
+    """Give every floating-point parameter, and every packed integer weight, random values that follow from its name."""
     # SGLang's LoRA layers register their base layer's weight as their own.
     kinds = {name: type(getattr(module, "base_layer", module)).__name__ for name, module in model.named_modules()}
     damping = max(1, sum(type(module).__name__ == "RowParallelLinear" for module in model.modules())) ** -0.5
+    packed = {id(each.codes): each for module in model.modules() for each in integer_weights(module)}
+    of_groups = {id(tensor) for each in packed.values() for tensor in (each.scales, each.zero_points)}
     for name, parameter in model.named_parameters():
         data, generator = parameter.data, torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
-        if not data.is_floating_point() or not data.numel():
+        if not (data.is_floating_point() or id(parameter) in packed) or not data.numel() or id(parameter) in of_groups:
             continue
         owner, _, own_name = name.rpartition(".")
         size = _EMBEDDING_SIZE if kinds[owner] == "VocabParallelEmbedding" else _SIZE
         size *= damping if kinds[owner] == "RowParallelLinear" or own_name.startswith("w2_") else 1
         if own_name.startswith("w2_"):  # narrow experts must add as much as a dense MLP, or wrong ones go unseen
             size *= max(1, _DENSE_MLP_WIDTH / getattr(model.get_submodule(owner), "w2_weight", data).shape[-1]) ** 0.5
-        if "scale" in own_name:
+        if id(parameter) in packed:
+            fill_integer_weight(packed[id(parameter)], size, generator)
+        elif "scale" in own_name:
             if "weight" in own_name and data.dtype == torch.float32:
                 data.uniform_(0.5, 1.5, generator=generator).mul_(size / _FP8_SIZE)
             elif "input" in own_name:
@@ -58,7 +64,9 @@ def scale_output_projections(model: torch.nn.Module, factor: float) -> None:
     for layer in model.modules():
         own = dict(layer.named_parameters(recurse=False))
         name = "weight" if _is(layer, "RowParallelLinear") else "w2_weight"
-        if found := [each for each in (f"{name}_scale_inv", f"{name}_scale", name) if each in own]:
+        if packed := [each for each in integer_weights(layer) if each.prefix == name.removesuffix("weight")]:
+            packed[0].multiply(factor)
+        elif found := [each for each in (f"{name}_scale_inv", f"{name}_scale", name) if each in own]:
             own[found[0]].data.mul_(factor)
 
 
