@@ -74,12 +74,13 @@ class EngineOp:
     """A custom op whose every call is one launch or one fallback. Run it with `call`, in compiled code too."""
 
     def __init__(
-        self, schema: str, select: Callable[..., Binding], fake: Callable[..., Any], operands: str, weight: str = ""
+        self, schema: str, select: Callable[..., Binding], fake: Callable[..., Any], operands: str, weights: str = ""
     ) -> None:
         """Register the op. `select` takes its arguments and returns their `Binding`.
 
-        The result of `select` must depend only on the form of the call, and on whether the argument that `weight` names
-        is constant. `operands` names the tensor arguments in the order that the handler takes them, activations first.
+        The result of `select` must depend only on the form of the call, and on whether the arguments that `weights`
+        names are constant. `operands` names the tensor arguments in the order that the handler takes them, activations
+        first.
         """
         self.name, self._select, self._returns_list = schema.partition("(")[0], select, schema.endswith("[]")
         self.call = opaque_op(schema, self._run, fake)
@@ -89,7 +90,7 @@ class EngineOp:
         self._required = sum(not each.has_default_value() for each in self.overload._schema.arguments)
         options = [at for at in range(self._required) if at not in self._places]
         self.operands_of, self._options_of = itemgetter(*self._places), itemgetter(*options) if options else len
-        self._weight_at = names.index(weight) if weight else 0
+        self._weight_places = [names.index(name) for name in weights.split()]
         self._forms: dict[Hashable, object] = {}
         ENGINE_OPS[self.name] = self
 
@@ -125,8 +126,8 @@ class EngineOp:
             operands = self.operands_of(arguments := (*map(plain_tensor, arguments),))
             if not _PLAIN_OR_ABSENT.issuperset(map(type, operands)):  # such as a tracer's, whose sizes are symbols
                 return (missed := self._select(*arguments)).run(operands) or missed.fallback(*arguments)
-        weight = self._weight_at and self._describe(arguments[self._weight_at])
-        key = (self, self._options_of(arguments), arguments[self._required :], types, operands[0].shape, weight)
+        weights = (*[self._describe(arguments[at]) for at in places],) if (places := self._weight_places) else ()
+        key = (self, self._options_of(arguments), arguments[self._required :], types, operands[0].shape, weights)
         if not ((binding := BINDINGS.get(key)) and binding.fits(*filter(_is_given, operands))):
             binding = self._bind(key, arguments, operands)
         if outputs := binding.run(operands):
@@ -145,8 +146,8 @@ class EngineOp:
         return binding
 
     @staticmethod
-    def _describe(tensor: Tensor) -> Hashable:
-        return tensor.shape, tensor.dtype, WORKER.is_constant(tensor)
+    def _describe(tensor: Tensor | None) -> Hashable:
+        return None if tensor is None else (tensor.shape, tensor.dtype, WORKER.is_constant(tensor))
 
 
 ENGINE_OPS: dict[str, EngineOp] = {}

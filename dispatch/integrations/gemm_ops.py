@@ -8,7 +8,10 @@ from torch.nn import functional
 
 from tuning_tables import Op
 
+from ..formats.int4.packing import WORDS_PER_ROW, Int4Weight
+from ..formats.int4.quantize import dequantize
 from ..ops.dense.half import select_linear
+from ..ops.dense.int4 import select_int4_for_engine
 from ..ops.dense.scaled import select_for_engine
 from .engine_ops import Binding, Counts, EngineOp
 from .worker import WORKER, LayerKey, Ops
@@ -23,6 +26,14 @@ ScaledGemm = Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | Non
 
 SCALED_GEMMS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
 """For the name of each FP8 custom op: the tables' ops that it may run, and the function that calls it."""
+
+Int4Gemm = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+"""An int4 GEMM of x [..., K], Machete's packed codes [K / 8, N], their scales and offsets, and a bias."""
+INT4_SCHEMA = "Tensor x, Tensor packed, Tensor scales, Tensor? offsets, Tensor? bias"
+INT4_OPERANDS, INT4_WEIGHTS = "x packed scales offsets bias", "packed scales offsets"
+
+INT4_GEMMS: dict[str, EngineOp] = {}
+"""Each int4 custom op, by its name."""
 
 
 def hit_of(key: LayerKey) -> Counts:
@@ -46,10 +57,45 @@ def scaled_gemm(name: str, ops: Ops, original: ScaledGemm) -> ScaledGemm:
         select,
         lambda a, b, scale_a, scale_b, dtype, bias: a.new_empty((a.shape[0], b.shape[1]), dtype=dtype),
         "a b scale_a scale_b bias",
-        weight="b",
+        weights="b",
     )
     SCALED_GEMMS[name] = ops, op.call
     return op.call
+
+
+def int4_weight(packed: Tensor, scales: Tensor, offsets: Tensor | None) -> Int4Weight:
+    """Return Machete's tensors as our weight, on the same memory. Machete itself ignores the strides of `packed`."""
+    width = WORDS_PER_ROW * packed.shape[1]
+    return Int4Weight(packed.as_strided((packed.numel() // width, width), (width, 1)), scales, offsets)
+
+
+def int4_layer_key(weight: Int4Weight) -> LayerKey:
+    """Return the key of the layers that have an int4 weight of this shape and grouping."""
+    op, n, k, _, dims = weight.key
+    return LayerKey((Op(op),), n, k, dims)
+
+
+def int4_gemm(name: str, original: Int4Gemm) -> EngineOp:
+    """Define the op that replaces the engine's int4 GEMM `original`. Compiled graphs refer to the op by `name`."""
+
+    def select(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None) -> Binding:
+        weight = int4_weight(packed, scales, offsets)
+        handler, torch_wins = select_int4_for_engine(x, weight, bias, WORKER.are_constant(packed, scales, offsets))
+        hit = hit_of(key := int4_layer_key(weight))
+        if torch_wins:
+            return Binding(handler, _int4_by_torch, hit, hit)
+        return Binding(handler, original, hit, [(WORKER.coverage.misses, key)])
+
+    def fake(x: Tensor, packed: Tensor, *_: Tensor | None) -> Tensor:
+        return x.new_empty((*x.shape[:-1], packed.shape[1]))
+
+    INT4_GEMMS[name] = EngineOp(f"{name}({INT4_SCHEMA}) -> Tensor", select, fake, INT4_OPERANDS, INT4_WEIGHTS)
+    return INT4_GEMMS[name]
+
+
+def _int4_by_torch(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Dequantise the weight and call torch, which is what a `torch` row has timed."""
+    return functional.linear(x, dequantize(int4_weight(packed, scales, offsets), x.dtype), bias)
 
 
 def _select_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Binding:
@@ -63,7 +109,7 @@ LINEAR = EngineOp(
     _select_linear,
     lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[0])),
     "x weight bias",
-    weight="weight",
+    weights="weight",
 )
 linear: Callable[..., Tensor] = LINEAR.call
 """The GEMM of the layers that an engine gives to `torch.nn.functional.linear`."""

@@ -80,6 +80,8 @@ class Worker:
         self.expert_layers: dict[tuple[object, ...], Any] = {}
         """SGLang's served MoE layers, by the shape and dtype of w13 and by top_k. A call does not name its layer."""
         self._layers_by_weight: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
+        self._weight_names: dict[int, str] = {}
+        """The layer that owns each constant weight, and the weight's name there, by its address."""
 
     @cached_property
     def is_single_rank(self) -> bool:
@@ -94,11 +96,12 @@ class Worker:
         """Record the models' weights as constant, so that a GEMM may load them before the previous kernel ends.
 
         An engine replaces weights only between forward passes. Each pass starts with ordinary launches, which wait for
-        all kernels before them.
+        all kernels before them. A weight is any parameter that is a matrix, so its scales count too.
         """
         for layer in modules_of(models):
-            if (weight := layer._parameters.get("weight")) is not None and weight.dim() == 2:
-                self._layers_by_weight[weight.data_ptr()] = layer
+            for name, weight in layer._parameters.items():
+                if weight is not None and weight.dim() == 2:
+                    self._layers_by_weight[weight.data_ptr()], self._weight_names[weight.data_ptr()] = layer, name
 
     def is_constant(self, weight: Tensor) -> bool:
         """Return whether `weight` was declared constant, and is still at the address where it was loaded.
@@ -107,8 +110,12 @@ class Worker:
         """
         if not self._layers_by_weight or (layer := self._layers_by_weight.get(address := weight.data_ptr())) is None:
             return False
-        declared = layer._parameters.get("weight")
+        declared = layer._parameters.get(self._weight_names[address])
         return declared is weight or (declared is not None and declared.data_ptr() == address)
+
+    def are_constant(self, *tensors: Tensor | None) -> bool:
+        """Return whether each of a weight's tensors is constant or absent."""
+        return all(self.is_constant(each) for each in tensors if each is not None)
 
 
 WORKER = Worker()

@@ -1,6 +1,6 @@
-"""One custom op for an engine's gate-up GEMM and the gated activation and quantization after it.
+"""Custom ops for an engine's gate-up GEMM together with the gated activation and quantization after it.
 
-Whether they run as one kernel depends on M, and so is decided when the graph runs.
+Whether those run as one kernel depends on M, and so is decided when the graph runs.
 """
 
 from typing import Any
@@ -8,12 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from ...backends.activations import Activation
+from ...backends.quantization import ScaleMode
 from ...ops.dense.base_gemm import GemmOperands
 from ...ops.elementwise import empty_results
 from ...ops.gated.fused import GatedOptions, select_gated
+from ...ops.gated.int4 import select_gated_int4
 from .. import gemm_ops
 from ..engine_ops import Binding, EngineOp
-from ..gemm_ops import HALF, SCALED_GEMMS
+from ..gemm_ops import HALF, INT4_GEMMS, INT4_OPERANDS, INT4_SCHEMA, INT4_WEIGHTS, SCALED_GEMMS
 from ..worker import WORKER, LayerKey
 from . import elementwise_ops
 
@@ -50,6 +52,32 @@ GATED = EngineOp(
     _select,
     _fake,
     "a b scale_a scale_b bias scale",
-    weight="b",
+    weights="b",
 )
 gated_gemm = GATED.call
+
+
+def _select_int4(gemm: str, *arguments: Any) -> Binding:
+    """Return the binding for a call with an int4 weight. `gemm` names the unfused op."""
+    x, *tensors, bias, activation = arguments
+    weight, chained = gemm_ops.int4_weight(*tensors), WORKER.are_constant(*tensors)
+    fused = elementwise_ops.fused_call(ScaleMode.NONE, "product", activation)
+    handler = select_gated_int4(x, weight, bias, Activation(activation), chained)
+    return Binding(handler, _unfused_int4, [*gemm_ops.hit_of(gemm_ops.int4_layer_key(weight)), *fused])
+
+
+def _unfused_int4(gemm: str, *arguments: Any) -> Any:
+    """Run the fallback for an int4 weight: the GEMM and the activation as two ops."""
+    *operands, activation = arguments
+    gate_up = INT4_GEMMS[gemm].call(*operands)
+    return elementwise_ops.step(gate_up, None, None, 0.0, activation, *elementwise_ops.NOT_QUANTIZED, True)
+
+
+GATED_INT4 = EngineOp(
+    f"engine_gated_int4(str gemm, {INT4_SCHEMA}, str activation) -> Tensor[]",
+    _select_int4,
+    lambda gemm, x, packed, *_: [x.new_empty((x.shape[0], packed.shape[1] // 2))],
+    INT4_OPERANDS,
+    INT4_WEIGHTS,
+)
+"""The gated op of an int4 weight. It does not quantize its result."""

@@ -14,7 +14,7 @@ from ...backends.quantization import ScaleMode
 from ...ops.elementwise import StepOperands, elementwise_fallback
 from ...ops.library import TORCH_OPS
 from ...tensors.layouts import HALF_OPS
-from ..gemm_ops import SCALED_GEMMS
+from ..gemm_ops import INT4_GEMMS, SCALED_GEMMS
 from . import fx_nodes, gated_op
 from .elementwise_ops import NOT_QUANTIZED, quantization_from
 from .fx_nodes import arguments_of, calls_of, erase, insert_call, replace, replace_call, reshaped, value
@@ -52,12 +52,17 @@ def quantizes_blocks(graph: fx.Graph) -> bool:
     return any(_scale_mode(each) == ScaleMode.GROUP for each in calls_of(graph, _STEP))
 
 
+def _half_input_gemms() -> list[Any]:
+    """Return our plain GEMM ops whose input is not quantized. That input may have any rank."""
+    return [_LINEAR, *(each.overload for each in INT4_GEMMS.values())]
+
+
 def _flatten_gemms(graph: fx.Graph) -> None:
-    """Give each 16-bit GEMM on a batch of one matrix a two-dimensional input."""
-    for node in calls_of(graph, _LINEAR):
+    """Give each GEMM on a batch of one 16-bit matrix a two-dimensional input."""
+    for node in [each for gemm in _half_input_gemms() for each in calls_of(graph, gemm)]:
         x, *others = node.args
         if value(x).dim() > 2 and fx_nodes.is_token_matrix(x):
-            replace(node, insert_call(node, _LINEAR, (reshaped(node, x), *others)))
+            replace(node, insert_call(node, node.target, (reshaped(node, x), *others)))
 
 
 def _replace_norms(graph: fx.Graph, norms: Collection[Any]) -> None:
@@ -124,9 +129,12 @@ def _fuse_gated_gemms(graph: fx.Graph) -> None:
         name, operands = getattr(x.target, "_opname", None), x.args
         if x.target is _LINEAR:
             operands = (*operands[:2], None, None, value(x).dtype, operands[2])
-        elif name not in SCALED_GEMMS:
+        if x.target is _LINEAR or name in SCALED_GEMMS:
+            replace_call(node, gated_op.GATED.overload, (name, *operands, activation, *quantization))
+        elif name in INT4_GEMMS and _scale_mode(node) == ScaleMode.NONE:
+            replace_call(node, gated_op.GATED_INT4.overload, (name, *operands, activation))
+        else:
             continue
-        replace_call(node, gated_op.GATED.overload, (name, *operands, activation, *quantization))
         erase(x)
 
 
@@ -178,7 +186,8 @@ def _pair_residual_adds(graph: fx.Graph) -> None:
 
 def _mark_gemm_inputs(graph: fx.Graph) -> None:
     """Set `feeds_gemm` in each elementwise step whose result only our GEMMs read."""
-    gemms = {_LINEAR, gated_op.GATED.overload, *(getattr(TORCH_OPS, name).default for name in SCALED_GEMMS)}
+    gemms = {*_half_input_gemms(), gated_op.GATED.overload, gated_op.GATED_INT4.overload}
+    gemms.update(getattr(TORCH_OPS, name).default for name in SCALED_GEMMS)
     for step in [each for each in graph.nodes if each.target in (_STEP, _ADD_NORM)]:
         readers = [reader for result in step.users if result.args[1] == 0 for reader in fx_nodes.readers_of(result)]
         if readers and all(reader.target in gemms for reader in readers):

@@ -70,7 +70,9 @@ class _Marker:
 
 def _is_mlp(parent: Module, gate_up: Any, gate: Module, down: Any, expert_gate: Module | None, tokens: int) -> bool:
     """Return whether the module computes down(gate(gate_up(x))), by running it with stub layers."""
-    x = torch.full((tokens, gate_up.input_size), 3, dtype=gate_up.params_dtype, device=gate_up.weight.device)
+    x = torch.full(
+        (tokens, gate_up.input_size), 3, dtype=gate_up.params_dtype, device=next(gate_up.parameters()).device
+    )
     logits = x[:, :1] / 2
     gate_up_out, activated, out = _Marker(), _Marker(), _Marker(None if expert_gate is None else logits.sigmoid())
 

@@ -59,14 +59,15 @@ def _dense_needs(
     """Return the needs of the served dense layers. Those in `gate_ups` are also called as gated ops."""
     needs: Counter[Need] = Counter()
     for layer, plan in served.items():
-        is_head, (_, n, k, _) = hasattr(layer, "num_embeddings"), plan.key
+        is_head, (_, n, k, dims) = hasattr(layer, "num_embeddings"), plan.key
         if weight_flaw(torch.empty(n, k, dtype=plan.out_dtype, device="meta")):  # such as a gate with one output
             continue
         most = min(limits) if is_head else limits.tokens
         ranges = {plan.op_for(1): (1, 1)} | {plan.op_for(2): (1, most)}
         if layer in gate_ups and (gated := gated_op(plan.op_for(2))):
             ranges[gated] = 1, most
-        needs.update(Need(policy.as_called(WeightKey(op, n, k), chained=chained), *ranges[op]) for op in ranges)
+        for op, sizes in ranges.items():
+            needs[Need(policy.as_called(WeightKey(op, n, k, dims=dims), chained=chained), *sizes)] += 1
     return needs
 
 

@@ -25,7 +25,8 @@ from ..engine_ops import ENGINE_OPS, plain_tensor
 from ..fusion import elementwise_ops, gated_op
 from ..fusion.module_forwards import is_batch, is_token_matrix
 from ..layer_plans import ServedLayers
-from .dense_layers import fp8_kernel, fp8_operands
+from . import int4_layers
+from .dense_layers import fp8_kernel, fp8_operands, weight_only_kernel
 from .gemm_replacements import replacement_for
 from .kernel_classes import CUTLASS
 from .quantizers import bind_vllm_quantizer, quantization_of
@@ -42,8 +43,10 @@ def bind_linears(served: ServedLayers, fuses: bool) -> dict[Any, "BoundLinear"]:
 def _can_bind(layer: Any) -> bool:
     if not isinstance(layer, LinearBase):
         return False
-    kernel = fp8_kernel(layer)
-    operands = (layer.weight,) if kernel is None else fp8_operands(layer, kernel)
+    if kernel := weight_only_kernel(layer):
+        operands: tuple[Any, ...] = int4_layers.operands(layer, kernel)
+    else:
+        operands = fp8_operands(layer, kernel) if (kernel := fp8_kernel(layer)) else (layer.weight,)
     parameters = {id(each) for each in (None, *layer._parameters.values())}
     if not parameters.issuperset(map(id, (*operands, layer.bias))):
         return False  # we can only notice that a tensor has moved if it is a parameter
@@ -72,6 +75,7 @@ class BoundLinear:
 
     def __init__(self, layer: Any, dtype: torch.dtype, fuses: bool) -> None:
         self.layer, self.kernel, self.dtype = layer, fp8_kernel(layer), dtype
+        self._int4_kernel = weight_only_kernel(layer)
         self._method, self._parameters = layer.quant_method, layer._parameters.values()
         self._addresses: set[int] | None = {*map(_address, filter(_is_given, self._parameters))}
         self._bound: dict[str, Callable[..., Any]] = {}
@@ -82,7 +86,10 @@ class BoundLinear:
         """The arguments of `QUANTIZATION_SCHEMA` for the layer's input. None if only vLLM can quantize it."""
         self._fixed_scale: list[Tensor] = []
         self._quant_key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
-        if self.kernel is None:
+        if self._int4_kernel:
+            tensors = (*self._int4_operands(), plain_tensor(self._bias))
+            self._bound["gemm"] = int4_layers.GEMM.bind(..., *tensors)
+        elif self.kernel is None:
             weight, bias = plain_tensor(layer.weight), plain_tensor(self._bias)
             self._bound["gemm"] = gemm_ops.LINEAR.bind(
                 ..., weight, bias, on_miss=lambda x: functional.linear(x, weight, bias)
@@ -105,6 +112,9 @@ class BoundLinear:
             self._bound["quantize"] = elementwise_ops.bind(None, self.quantization, True)
         else:
             self.quantization, self._bound["quantize"] = None, bind_vllm_quantizer(quantizer, fixed, upper_bound)
+
+    def _int4_operands(self) -> list[Any]:
+        return [*map(plain_tensor, int4_layers.operands(self.layer, self._int4_kernel))]
 
     def _gemm_arguments(self) -> tuple[Any, ...]:
         """Return the name of the GEMM's op, and its operands and scales with `...` for those of the input."""
@@ -158,10 +168,8 @@ class BoundLinear:
         """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result."""
         if down.quantization is None or down.dtype != self.dtype:
             return None
-        gemm, gate = self._bound["gemm"], elementwise_ops.bind(activation, down.quantization, True)
-        arguments = (*self._gemm_arguments(), self.dtype, None, activation, *down.quantization)
         bound = self._bound
-        bound["gated"] = gated_op.GATED.bind(*arguments, on_miss=lambda *quantized: gate(gemm(*quantized)))
+        bound["gated"] = self._bind_gated(activation, down.quantization)
 
         def run(quantized: list[Tensor]) -> Tensor:
             if down._is_bound():
@@ -173,6 +181,21 @@ class BoundLinear:
 
         return run
 
+    def _bind_gated(self, activation: str, quantization: tuple[Any, ...]) -> Callable[..., Any]:
+        """Return this layer's GEMM, the activation and any quantization of the result, as one function."""
+        gemm, gate = self._bound["gemm"], elementwise_ops.bind(activation, quantization, True)
+
+        def unfused(*quantized: Tensor) -> list[Tensor]:
+            return gate(gemm(*quantized))
+
+        if not self._int4_kernel:
+            arguments = (*self._gemm_arguments(), self.dtype, None, activation, *quantization)
+            return gated_op.GATED.bind(*arguments, on_miss=unfused)
+        if quantization[0] != ScaleMode.NONE:
+            return unfused
+        arguments = (int4_layers.GEMM.name, ..., *self._int4_operands(), None, activation)
+        return gated_op.GATED_INT4.bind(*arguments, on_miss=unfused)
+
     def _apply(self, original: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Any:
         if layer is self.layer and bias is self._bias and (quantized := self.quantize(x)) is not None:
             return self._bound["gemm"](*quantized)
@@ -183,7 +206,7 @@ class BoundLinear:
         if named or len(given) != 1 or layer.skip_bias_add is not self._skips_bias:
             return type(layer).forward(layer, *given, **named)
         (x,) = given
-        if self.kernel is None and type(x) is Tensor and self._is_bound():  # the 16-bit op takes any tensor
+        if self.kernel is None and type(x) is Tensor and self._is_bound():  # the other ops take any tensor
             out = self._bound["gemm"](x)
         elif (quantized := self.quantize(x)) is not None:
             out = self._bound["gemm"](*quantized)

@@ -25,7 +25,7 @@ from ..fusion import elementwise_ops, fx_nodes, gated_op, graph_passes
 from ..fusion.module_forwards import GELUS, find_gates
 from ..layer_plans import Patch, ServedLayers
 from ..preconditions import require_parameters
-from . import quantizers, stock_gemms
+from . import machete, quantizers, stock_gemms
 from .dense_layers import fp8_kernel
 from .graph_sizes import host_bound_above
 from .patching import run_after
@@ -50,6 +50,7 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         above = self._host_bound_above
         if is_host_bound := above is not None and get_pass_context().compile_range.start > above:
             stock_gemms.restore_block_gemms(graph)
+            stock_gemms.restore_machete_gemms(graph)
         if is_host_bound and not graph_passes.quantizes_blocks(graph):  # as it still does for our LoRA op
             graph_passes.decompose_steps(graph)
             stock_gemms.restore_cutlass_gemms(graph)
@@ -79,7 +80,7 @@ _GATES = {SiluAndMul: _Silu, GeluAndMul: _Gelu}
 
 def version() -> str:
     """Return a digest of the source that shapes the compiled graphs, for the key of vLLM's compile cache."""
-    modules = (gated_op, graph_passes, fx_nodes, quantizers, stock_gemms, elementwise_ops, elementwise)
+    modules = (gated_op, graph_passes, fx_nodes, machete, quantizers, stock_gemms, elementwise_ops, elementwise)
     files = (__file__, *(module.__file__ for module in modules))
     return digest(*(Path(str(file)).read_text() for file in files))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops, envs
+from vllm.model_executor.kernels.linear import MPLinearKernel
 from vllm.model_executor.layers.linear import (
     ColumnParallelLinear,
     LinearBase,
@@ -26,7 +27,7 @@ from ..gemm_ops import FP8_BLOCK
 from ..layer_plans import LayerPlan, ServedLayer, find_dense_layers, plan_unquantized_linear
 from ..preconditions import gpu_skip_reason, require_parameters
 from ..worker import LayerKey
-from . import gemm_replacements
+from . import gemm_replacements, int4_layers
 from .kernel_classes import ANY_FP8, CUTLASS, CUTLASS_BLOCK, DEEP_GEMM, FLASHINFER
 
 _UNQUANTIZED = (UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply)
@@ -48,8 +49,17 @@ def plan_layers(models: Iterable[torch.nn.Module], config: Any) -> dict[Any, Lay
 
 def fp8_kernel(layer: Any) -> Any:
     """Return vLLM's kernel object that quantizes an FP8 layer's input and runs its GEMM, or None if it has none."""
+    return _kernel_of(layer, ANY_FP8)
+
+
+def weight_only_kernel(layer: Any) -> Any:
+    """Return vLLM's kernel object that multiplies by a layer's packed integer weights, or None if it has none."""
+    return _kernel_of(layer, MPLinearKernel)
+
+
+def _kernel_of(layer: Any, kind: Any) -> Any:
     attributes = getattr(_scheme_or_method(layer), "__dict__", {}).values()
-    return next((each for each in attributes if isinstance(each, ANY_FP8)), None)
+    return next((each for each in attributes if isinstance(each, kind)), None)
 
 
 def fp8_operands(layer: Any, kernel: Any) -> tuple[Any, ...]:
@@ -94,18 +104,25 @@ def _plan(layer: Any, config: Any) -> LayerPlan:
     fused = sharded and getattr(config.compilation_config.pass_config, "fuse_gemm_comms", False)
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
+    if kernel := weight_only_kernel(layer):
+        return _chosen_backend(config, "mixed_precision") or int4_layers.plan_layer(layer, kernel)
     kernel = fp8_kernel(layer)
     if type(kernel) not in (CUTLASS, *_BLOCK_KERNELS):
         return f"it runs {type(kernel or _scheme_or_method(layer)).__name__}"
     if FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
-    chosen = getattr(config.kernel_config, "linear_backend_per_quant", None) or {}
     is_block = type(kernel) in _BLOCK_KERNELS
-    if (backend := chosen.get("fp8_block_w8a8" if is_block else "fp8_w8a8", "auto")) != "auto":
-        return f"linear_backend_per_quant chooses {backend}"
+    if reason := _chosen_backend(config, "fp8_block_w8a8" if is_block else "fp8_w8a8"):
+        return reason
     if is_block:
         return _plan_block(layer, kernel)
     return _GEMM_COMMS if fused else _plan_cutlass(layer, kernel)
+
+
+def _chosen_backend(config: Any, quantization: str) -> str | None:
+    """Return a reason to leave the layers of one kind of quantization alone, if the user chose their kernel."""
+    backend = (getattr(config.kernel_config, "linear_backend_per_quant", None) or {}).get(quantization, "auto")
+    return None if backend == "auto" else f"linear_backend_per_quant chooses {backend}"
 
 
 def _plan_unquantized(layer: Any) -> LayerPlan:

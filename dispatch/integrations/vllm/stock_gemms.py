@@ -1,4 +1,4 @@
-"""Putting vLLM's own FP8 GEMMs back into a compiled graph, for steps where the CPU is the bottleneck.
+"""Putting vLLM's own FP8 and int4 GEMMs back into a compiled graph, for steps where the CPU is the bottleneck.
 
 Our ops prepare a launch for each new number of tokens, which such steps cannot afford.
 """
@@ -17,6 +17,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...ops.library import TORCH_OPS
 from ..engine_ops import opaque_op
 from ..fusion import elementwise_ops, fx_nodes
+from . import int4_layers, machete
 from .gemm_replacements import BLOCK_REPLACEMENTS, CUTLASS_REPLACEMENTS
 
 _CUTLASS_ALIGNMENT = 16
@@ -37,6 +38,15 @@ def _cutlass_gemm(dtype: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Te
     op, out = torch.ops._C.cutlass_scaled_mm.default, a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
     names = (each.name for each in op._schema.arguments)
     return auto_functionalized(op, **dict(zip(names, (out, a, b, scale_a, scale_b, bias), strict=True)))[1]
+
+
+def restore_machete_gemms(graph: fx.Graph) -> None:
+    """Have the compiled code call Machete directly, in place of our op for int4 weights."""
+    for node in fx_nodes.calls_of(graph, int4_layers.GEMM.overload):
+        *operands, bias = node.args
+        gemm = partial(machete.gemm, offsets=None) if operands[-1] is None else machete.gemm
+        out = fx_nodes.traced(node, gemm, [each for each in operands if each is not None])
+        fx_nodes.replace(node, out if bias is None else fx_nodes.traced(node, torch.add, [out, bias]))
 
 
 def restore_block_gemms(graph: fx.Graph) -> None:

@@ -45,19 +45,31 @@ def select_int4_linear(
     x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool = False, constant: bool = False
 ) -> Handler:
     """Return the handler of a call, which runs on `x`, the weight's codes, scales and offsets, and `bias`."""
+    return _select(x, weight, bias, dependent, constant)[1]
+
+
+def select_int4_for_engine(x: Tensor, weight: Int4Weight, bias: Tensor | None, chained: bool) -> tuple[Handler, bool]:
+    """Return the handler of an engine's call, and whether its row says that torch beat the engine's kernel."""
+    selector, handler = _select(x, weight, bias, chained, chained)
+    return handler, bool(selector and selector.torch_wins)
+
+
+def _select(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, constant: bool
+) -> tuple[Selector | None, Handler]:
     try:
         of_offsets = None if weight.offsets is None else signature(weight.offsets)
         of_weight = (signature(weight.codes), signature(weight.scales), of_offsets)
         selector: Selector | None = SELECTORS.get(key := (Int4Weight, x.shape, x.dtype, x.device, of_weight, constant))
         layout = (type(x), x.stride(), None if bias is None else signature(bias), dependent)
     except UNREADABLE:
-        return UNCOUNTED
+        return None, UNCOUNTED
     selector = selector or add_selector(key, request_of(x, weight), constant)
     if selector.fallback:
-        return selector.fallback
+        return selector, selector.fallback
     if _is_any_autocast_enabled() and not autocast.agrees(x):
-        return selector.missed(autocast.OTHER_DTYPE)
-    return selector.handlers.get(layout) or selector.add(
+        return selector, selector.missed(autocast.OTHER_DTYPE)
+    return selector, selector.handlers.get(layout) or selector.add(
         layout, target_for(selector.problem, x, weight, bias, dependent)
     )
 

@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from tests.dispatch.integrations.int4_checkpoints import SCHEMES
+
 FP8 = torch.float8_e4m3fn
 HIDDEN, INTERMEDIATE, VOCABULARY, LAYERS = 256, 1280, 1024, 2
 SHAPES = {
@@ -46,10 +48,14 @@ QUANTIZATION = {
 }
 
 
+def dtype_of(form):
+    return SCHEMES[form].dtype if form in SCHEMES else torch.float16 if form == "fp16" else torch.bfloat16
+
+
 def write(folder, form, seed=0):
     """Gives each layer's weight and bias in fp32, by the name that the engines use. Attention has biases."""
     torch.manual_seed(seed)
-    dtype = torch.float16 if form == "fp16" else torch.bfloat16
+    dtype = dtype_of(form)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -65,8 +71,8 @@ def write(folder, form, seed=0):
         "tie_word_embeddings": False,
         "dtype": str(dtype).removeprefix("torch."),
     }
-    if form in QUANTIZATION:
-        config["quantization_config"] = QUANTIZATION[form]
+    if form in QUANTIZATION or form in SCHEMES:
+        config["quantization_config"] = QUANTIZATION.get(form) or SCHEMES[form].config
     stored = {f"{name}.weight": torch.randn(VOCABULARY, HIDDEN).to(dtype) for name in ("model.embed_tokens", "lm_head")}
     stored["model.norm.weight"] = torch.ones(HIDDEN, dtype=dtype)
     expected = {"lm_head": (stored["lm_head.weight"].float(), 0)}
@@ -90,6 +96,8 @@ def write(folder, form, seed=0):
 
 
 def layer_tensors(form, dtype, n, k):
+    if form in SCHEMES:
+        return SCHEMES[form].layer_tensors(n, k)
     if form not in QUANTIZATION:
         weight = (torch.randn(n, k) / 16).to(dtype)
         return {"weight": weight}, weight.float()
@@ -109,9 +117,9 @@ def spread(scales, rows, columns):
 
 def weights_of(form, shards=1, fp8_op=None):
     """The op, N and K of each distinct layer on one of `shards` workers. The usual FP8 op is vLLM's."""
-    half = "fp16" if form == "fp16" else "bf16"
+    half = "fp16" if dtype_of(form) == torch.float16 else "bf16"
     usual = {"row": "fp8_row_fast", "block": "fp8_block"}.get(form, "fp8_tensor_fast")
-    op = (fp8_op or usual) if form in QUANTIZATION else half
+    op = (fp8_op or usual) if form in QUANTIZATION else SCHEMES[form].op if form in SCHEMES else half
     found = [(half, VOCABULARY // shards, HIDDEN)]
     for parts in FUSED.values():
         n, k = sum(SHAPES[part][0] for part in parts), SHAPES[parts[0]][1]

@@ -2,6 +2,7 @@
 
 import torch
 
+from dispatch import int4
 from tests.dispatch.integrations.checkpoints import FP8, spread
 
 ran = []
@@ -29,6 +30,31 @@ def deep_gemm(tokens, weights, out, *_, **__):
     assert weight.is_contiguous()
     assert scale_w.is_contiguous()
     out.copy_(scaled_mm("deep_gemm", a, weight, scale_a, scale_w))
+
+
+def machete_prepack(words):
+    """`words` is [K / 8, N], with neighbours along K in each. The result has that shape, and our order of codes."""
+    assert words.t().is_contiguous()
+    codes = (words.t()[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+    return int4.pack(codes, torch.ones(len(codes), 1).bfloat16()).codes.view(words.shape)
+
+
+def machete_codes(packed):
+    rows, n = packed.shape
+    return int4.unpack(int4.Int4Weight(packed.view(rows // 8, -1), torch.ones(1, n).bfloat16()))[0]
+
+
+def machete(a, packed, code_bias, scales, offsets, group_size):
+    """It has the real kernel's checks, and like it rounds each weight once."""
+    ran.append("machete")
+    (_, k), n = a.shape, packed.shape[1]
+    assert (len(packed) * 8, n % 128, a.stride(1), code_bias) == (k, 0, 1, 8 if offsets is None else 0)
+    assert group_size in (-1, 64, 128)
+    for each in (scales, offsets):
+        assert each is None or (each.shape, each.dtype) == ((1 if group_size < 0 else -(-k // group_size), n), a.dtype)
+    weight = (machete_codes(packed).double() - code_bias) * spread(scales.T, n, k)
+    weight += 0 if offsets is None else spread(offsets.T, n, k)
+    return (a.float() @ weight.to(a.dtype).float().T).to(a.dtype)
 
 
 def quantize(x, values, scales, *, e8m0=False):

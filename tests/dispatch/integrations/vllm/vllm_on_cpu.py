@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import torch
 import vllm.platforms
 from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
+from vllm.scalar_type import ScalarType
 
 from tests.dispatch.integrations import engine_kernels
 
@@ -97,6 +98,19 @@ define(
     " bool column_major, bool tma_aligned) -> ()",
     group_quantize,
 )
+library.impl(
+    library.define("machete_prepack_B(Tensor B, ScalarType a_type, int b_type, ScalarType? scales_type) -> Tensor"),
+    lambda words, *_: engine_kernels.machete_prepack(words),
+    "CPU",
+)
+library.impl(
+    library.define(
+        "machete_mm(Tensor A, Tensor B, int b_type, ScalarType? out_type, Tensor? group_scales, Tensor? group_zeros,"
+        " int? group_size, Tensor? channel_scales, Tensor? token_scales, str? schedule) -> Tensor"
+    ),
+    lambda a, b, b_type, _, *groups: engine_kernels.machete(a, b, ScalarType.from_id(b_type).bias, *groups[:3]),
+    "CPU",
+)
 
 # These choose their imports by platform, and would load CUDA's libraries.
 import vllm.compilation.backends
@@ -104,6 +118,7 @@ from vllm import distributed
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.quantization import auto_awq
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import ModelRegistry, llama
@@ -124,7 +139,7 @@ deep_gemm._import_deep_gemm = lambda: SimpleNamespace(
 fp8_kernels = getattr(linear, "scaled_mm", None) or linear.fp8  # by release
 fp8_kernels.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
 fp8_kernels.flashinfer.flashinfer_fp8_blockscale_gemm = vllm_flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
-for module in (fp8_utils, fp8_kernels.pytorch):
+for module in (fp8_utils, fp8_kernels.pytorch, auto_awq):
     module.current_platform = type("OnGpu", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
 
 
