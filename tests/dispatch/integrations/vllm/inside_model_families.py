@@ -22,6 +22,8 @@ from tests.dispatch.integrations.checkpoints import DENSE_LAYERS, LAYERS, assert
 from tests.dispatch.integrations.rows import tune
 from tests.dispatch.integrations.vllm.random_models import SIZES, attention, with_random_weights
 from tuner.workloads import from_model
+from tuning_tables.models.presets import PRESETS
+from tuning_tables.rivals import MACHETE
 from tuning_tables.workload import with_fusion
 
 IN_16_BITS = {"norm": 1, "add+norm": 2 * LAYERS, "product+silu": LAYERS}
@@ -45,6 +47,7 @@ def logits(folder, **options):
     [
         ("Qwen2", None, IN_16_BITS),
         ("Qwen2", "fp8", IN_FP8),
+        ("Qwen2", "int4", IN_16_BITS),
         ("Gemma2", "fp8", NORMS_STAY),
         ("Granite", None, SUMS_STAY),
     ],
@@ -54,11 +57,15 @@ def test_a_fused_model_gives_vllms_logits(tmp_path, monkeypatch, family, quantiz
     monkeypatch.setattr(TritonAttentionImpl, "forward", attention)
     config = transformers.AutoConfig.for_model(family.lower(), architectures=[f"{family}ForCausalLM"], **SIZES)
     config.residual_multiplier = 0.22
+    backend, rival = "cutlass", "vllm"
+    if quantization == "int4":
+        config.quantization_config = PRESETS["llama-8b-int4"].config["quantization_config"]
+        quantization, backend, rival = None, "machete", MACHETE
     config.save_pretrained(tmp_path)
-    theirs = logits(tmp_path, quantization=quantization, linear_backend="cutlass")
+    theirs = logits(tmp_path, quantization=quantization, linear_backend=backend)
     assert not coverage.report()["hits"]
     for shape in with_fusion(from_model(str(tmp_path), engine="vllm", quantization=quantization)).shapes:
-        tune([(shape.op, shape.n, shape.k)], "vllm", dims=shape.weight.dims)
+        tune([(shape.op, shape.n, shape.k)], "vllm" if shape.label == "head" else rival, dims=shape.weight.dims)
     dispatch.configure(fusion=True)
     assert_close(logits(tmp_path, quantization=quantization, compilation_config=COMPILED), theirs, 0.02)
     assert (coverage.report()["fused"], coverage.report()["hits"]) == (fused, DENSE_LAYERS)
