@@ -45,6 +45,8 @@ def plan_layer(layer: Any, kernel: Any) -> LayerPlan:
     group_size = weight.k if config.group_size == -1 else config.group_size
     if (weight.k, weight.n) != tuple(config.partition_weight_shape) or group_size * len(scales) != weight.k:
         return "its tensors do not have the shapes that its config gives"
+    if not machete.has_our_layout(config.act_type, weight.has_zero_points, packed.device):
+        return "this release's Machete orders its weights in another way than our kernel reads them"
     attach = partial(setattr, kernel, "apply_weights", partial(_apply_weights, kernel))
     return ServedLayer(gemm_ops.int4_layer_key(weight), config.act_type, attach, rivals=(Rival(MACHETE),))
 

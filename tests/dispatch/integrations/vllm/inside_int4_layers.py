@@ -1,5 +1,7 @@
 """int4 layers in vLLM's Python: its own loader, Machete's class and its compiler, with our stand-in launch."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -13,7 +15,7 @@ from vllm.model_executor.model_loader import get_model_loader, reload
 
 import dispatch
 from dispatch.integrations import coverage
-from dispatch.integrations.vllm import dense_layers, graph_sizes
+from dispatch.integrations.vllm import dense_layers, graph_sizes, machete
 from tests.builders import H100, row, table
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, engine_kernels, first_start
@@ -66,7 +68,8 @@ def test_every_layer_hits_on_machetes_tensors_and_a_miss_runs_machete(tmp_path, 
     ("rival", "lost", "reason"), [("vllm", False, "has not raced vllm's kernel, machete"), (MACHETE, True, "slower")]
 )
 def test_only_a_row_that_beat_machete_displaces_it(tmp_path, rival, lost, reason):
-    check_layers(*reversed((tuned(tmp_path, "int4", rival, lost=lost), start(tmp_path))))
+    expected = tuned(tmp_path, "int4", rival, lost=lost)
+    check_layers(start(tmp_path), expected)
     assert engine_kernels.ran == ALL_MACHETE
     assert sum(count for why, count in coverage.report()["reasons"].items() if reason in why) == INT4_LAYERS
 
@@ -92,6 +95,17 @@ def test_other_layers_stay_with_vllm_and_the_log_says_why(tmp_path, monkeypatch,
     start(tmp_path).compile_or_warm_up_model()
     assert [count for why, count in coverage.report()["reasons"].items() if reason in why] == [INT4_LAYERS]
     assert reason in caplog.text
+
+
+def test_a_release_with_another_layout_keeps_its_layers(tmp_path, monkeypatch):
+    prepack, unpack = engine_kernels.machete_prepack, engine_kernels.machete_codes
+    monkeypatch.setattr(engine_kernels, "machete_prepack", lambda words: prepack(words).flip(0))
+    monkeypatch.setattr(engine_kernels, "machete_codes", lambda packed: unpack(packed.flip(0)))
+    monkeypatch.setattr(machete, "has_our_layout", machete.has_our_layout.__wrapped__)
+    expected = tuned(tmp_path, "int4")
+    check_layers(start(tmp_path), expected)
+    assert engine_kernels.ran == ALL_MACHETE
+    assert [count for why, count in coverage.report()["reasons"].items() if "orders" in why] == [INT4_LAYERS]
 
 
 def test_reloaded_and_moved_weights_are_used_and_only_unmoved_ones_are_read_early(tmp_path):
@@ -123,7 +137,7 @@ def test_fusion_chains_each_gemm_and_gates_the_gate_up(tmp_path, monkeypatch, fo
         patch.setattr(dense_layers, "worker_skip_reason", lambda: "it is the reference")
         stock = logits(start(tmp_path), 70)
     dispatch.configure(fusion=True)
-    run = compiled(tmp_path) if is_compiled else (lambda m, worker=start(tmp_path): logits(worker, m))  # noqa: B008
+    run = compiled(tmp_path) if is_compiled else partial(logits, start(tmp_path))
     missed, fused = ran(run, 70)
     assert (fused, engine_kernels.ran, gemms()) == (FUSED_16_BIT, ALL_MACHETE, [])
     assert_close(missed, stock, 0.03)
