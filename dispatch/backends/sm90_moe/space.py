@@ -5,14 +5,16 @@ from functools import cache, lru_cache
 from itertools import product
 
 from tuning_tables import DeviceLimits, Op, Problem
-from tuning_tables.configs.sm90_layout import SLICE_BYTES
+from tuning_tables.configs.sm90_layout import SLICE_BYTES, slice_elements
 from tuning_tables.configs.sm90_moe import (
     GATED_ROWS,
+    SWIZZLED_ROWS,
     Sm90MoeConfig,
     Tiling,
-    dense_config,
+    main_loop_op,
     staging_offsets,
     tiling_fault,
+    tiling_layout,
 )
 from tuning_tables.ops import dims_fault
 
@@ -25,7 +27,9 @@ _TOKEN_TILES = (
 )
 """The tile sizes along M, each with whether the operands are swapped."""
 _TILINGS_KEPT, _KEPT_FOR_EACH_TILE = 8, 80
+_SWIZZLED_KEPT = 12
 _MOST_STAGES = 12
+_SHARES_SM_UP_TO = 16
 _MAX_SLOWDOWN = 1.5
 _FUSED_SUM_UP_TO, _FUSED_QUANTIZE_UP_TO = 64, 1024
 """The most token-expert pairs to fuse at. With more, a separate kernel costs less than counters in every tile."""
@@ -46,7 +50,8 @@ def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
 
     def fastest(size: tuple[int, bool]) -> list[Candidate]:
         configs = dict.fromkeys(_configs(*size, problem, limits))
-        return sorted((assess(each, problem, limits) for each in configs), key=by_estimate)[:_KEPT_FOR_EACH_TILE]
+        kept = _SWIZZLED_KEPT**2 if op.is_mx else _KEPT_FOR_EACH_TILE
+        return sorted((assess(each, problem, limits) for each in configs), key=by_estimate)[:kept]
 
     found = sorted((each for size in sizes for each in fastest(size)), key=by_estimate)
     fast_enough = (each for each in found if each.estimate_us < _MAX_SLOWDOWN * found[0].estimate_us)
@@ -67,9 +72,15 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
 
     def best(gated: bool) -> list[Tiling]:
         """Return the few tilings with the best estimates, no two of them of one shape."""
+
+        def by_estimate(each: Tiling) -> float:
+            return gemm_us(each, gated, False, tile_m, swapped, problem, limits)
+
+        if op.is_mx:  # it has so few shapes that their stages can be searched too
+            return sorted(_swizzled_tilings(tile_m, swapped, gated, op, limits), key=by_estimate)[:_SWIZZLED_KEPT]
         legal = _tilings(tile_m, swapped, op, limits)
         fitting = [each for each in legal if not gated or (each.tile_n in GATED_ROWS and n % (each.tile_n // 2) == 0)]
-        fitting.sort(key=lambda each: gemm_us(each, gated, False, tile_m, swapped, problem, limits))
+        fitting.sort(key=by_estimate)
         kinds: dict[object, Tiling] = {}
         for each in fitting:
             kinds.setdefault(each._replace(tile_k=0, mma_n=0, num_pipeline_stages=0), each)
@@ -104,15 +115,29 @@ def _tilings(tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> list[T
             tile_n, slices * SLICE_BYTES // op.element_bytes, mma_n, 2, consumers, ping_pong, overlap, direct
         )
         if not (op.promotes and ping_pong and direct and tile_m * tile_n >= 128 * 128 and slices > 1):  # would spill
-            found.append(_with_stages(tiling, tile_m, swapped, op, limits))
+            found.append(_with_stages(tiling, tile_m, swapped, op, limits, limits.shared_bytes))
     return [each for each in found if each]
 
 
-def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> Tiling | None:
-    """Return the tiling with as many pipeline stages as fit in shared memory, or None if fewer than three do."""
+@cache
+def _swizzled_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits: DeviceLimits) -> list[Tiling]:
+    """Return the legal tilings of one MXFP4 GEMM. For few tokens, some leave room for a block of the other GEMM."""
+    half = (limits.shared_bytes - 1024) // 2  # CUDA keeps 1 KiB for each block
+    rooms = (limits.shared_bytes, *[half] * (tile_m <= _SHARES_SM_UP_TO))
+    tilings = (
+        Tiling(tile_n, slices * slice_elements(main_loop_op(op)), tile_m, 2, tile_n // 64 // bands, direct_store=gated)
+        for tile_n, bands, slices in product(SWIZZLED_ROWS, (1, 2), (1, 2, 4))
+        if tile_n % (64 * bands) == 0
+    )
+    found = (_with_stages(each, tile_m, swapped, op, limits, room) for each, room in product(tilings, rooms))
+    return [each for each in dict.fromkeys(found) if each]
+
+
+def _with_stages(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits, room: int) -> Tiling | None:
+    """Return the tiling with as many pipeline stages as fit in `room` bytes, or None if fewer than three do."""
     if tiling_fault(tiling, tile_m, swapped, op, limits):
         return None
-    layout, room = dense_config(tiling, tile_m, swapped, op).layout(op), limits.shared_bytes
+    layout = tiling_layout(tiling, tile_m, swapped, op)
     depths = range(_MOST_STAGES, 2, -1)
     fitting = (
         each for each in depths if staging_offsets(layout._replace(stages=each), tiling.direct_store, room)[1] <= room

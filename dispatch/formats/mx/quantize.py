@@ -15,7 +15,7 @@ from ..dequantizing import dequantizer
 from .kernel import program
 
 OPS_BY_DTYPE = {torch.float8_e4m3fn: Op.MXFP8, torch.uint8: Op.MXFP4, torch.float4_e2m1fn_x2: Op.MXFP4}
-_SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 _LARGEST_EXPONENT = {Op.MXFP8: 8, Op.MXFP4: 2}
 _BIAS, _NAN = 127, 255
 _ROWS_AT_ONCE = 1024
@@ -59,15 +59,14 @@ def dequantize_reference(elements: Tensor, scales: Tensor, dtype: torch.dtype = 
         values = elements.float()
     else:
         pairs = elements.view(torch.uint8)
-        codes = torch.stack((pairs & 15, pairs >> 4), -1).to(torch.int16)
-        values = ((codes & 7) << 9).view(torch.float16).float() * torch.where(codes < 8, 2.0**14, -(2.0**14))
-    blocks = values.reshape(n, k // MX_BLOCK, MX_BLOCK) * _powers(scales.view(torch.uint8))[..., None]
+        values = e2m1_values(torch.stack((pairs & 15, pairs >> 4), -1))
+    blocks = values.reshape(n, k // MX_BLOCK, MX_BLOCK) * powers_of(scales.view(torch.uint8))[..., None]
     return blocks.flatten(1).to(dtype)
 
 
 def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
     """Return the op, N and K of an MX weight. Raises InputError unless the tensors make one."""
-    if elements.dtype not in OPS_BY_DTYPE or scales.dtype not in _SCALE_DTYPES or elements.dim() != 2:
+    if elements.dtype not in OPS_BY_DTYPE or scales.dtype not in SCALE_DTYPES or elements.dim() != 2:
         raise InputError("an MX weight is a matrix of float8_e4m3fn or of packed uint8, with uint8 or E8M0 scales")
     op = OPS_BY_DTYPE[elements.dtype]
     n, k = elements.shape[0], elements.shape[1] * 8 // op.weight_format.weight.bits
@@ -78,7 +77,13 @@ def read_shape(elements: Tensor, scales: Tensor) -> tuple[Op, int, int]:
     return op, n, k
 
 
-def _powers(exponents: Tensor) -> Tensor:
+def e2m1_values(codes: Tensor) -> Tensor:
+    """Return the fp32 values of e2m1 codes, which are integers from 0 to 15."""
+    codes = codes.to(torch.int16)
+    return ((codes & 7) << 9).view(torch.float16).float() * torch.where(codes < 8, 2.0**14, -(2.0**14))
+
+
+def powers_of(exponents: Tensor) -> Tensor:
     """Return the fp32 values of E8M0 exponents."""
     special = (exponents == 0) | (exponents == _NAN)
     return (exponents.int() << 23 | special.int() << 22).view(torch.float32)
@@ -89,7 +94,7 @@ def _quantize_rows(weight: Tensor, op: Op) -> tuple[Tensor, Tensor]:
     amaxes = blocks.abs().amax(2)
     exponents = ((amaxes.view(torch.int32) >> 23 & 255) - _LARGEST_EXPONENT[op]).clamp(min=0)
     finite = amaxes.isfinite()
-    scaled = torch.where(finite[..., None], blocks * _powers(2 * _BIAS - exponents)[..., None], 0).flatten(1)
+    scaled = torch.where(finite[..., None], blocks * powers_of(2 * _BIAS - exponents)[..., None], 0).flatten(1)
     scales = torch.where(finite, exponents, _NAN).to(torch.uint8)
     if op is Op.MXFP8:
         return scaled.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales
