@@ -39,7 +39,7 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
     def gemm(at: int, *, gated: bool, fused: bool) -> KernelSpec:
         variant = dense.Variant.of(config.dense_configs(op)[at], main_loop_op(op), call.half_out, limits)
         if op.is_mx:
-            variant = variant._replace(decoded_format=op.weight_format.name, atom_bytes=0, group_size=0)
+            variant = variant._replace(decoded_format=op.weight_format.name, repacked=False, group_size=0)
         if gated and op.is_blockwise:
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
