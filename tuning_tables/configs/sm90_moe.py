@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
 def main_loop_op(op: Op) -> Op:
     """Return the dense op whose pipeline stages and main loop an op's GEMMs have.
 
-    Swizzled MXFP4 has int4's: slices of 128 of K that hold their own scales, where dense MXFP4 has neither.
+    Swizzled MXFP4 takes int4's sizes: its slices are 128 of K and have room for scales, unlike those of dense MXFP4.
     """
     return Op.INT4_BF16 if op.is_mx else op.dense
 

@@ -16,7 +16,7 @@ from ...formats.mx.swizzled_shapes import SCALE_LINES, scales_shape, values_shap
 from ..call import Call
 from ..families.moe import INTERLEAVED_ROWS, W13Order
 from ..sm90 import plan as dense
-from ..sm90.params import Params
+from ..sm90.params import Params, RepackedParams
 from .params import MoeParams
 from .programs import KernelSpec, kernels
 
@@ -94,21 +94,27 @@ def _gemm_launch(
     op, (tile_m, tile_n, _) = main_loop_op(call.op), base.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
-    params, _, _, (tokens, weights, _) = dense.plan(base, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1)
+    one_tile, params_type = Call.contiguous(Problem(op, tile_m, n, k)), RepackedParams if call.op.is_mx else Params
+    params, _, _, (tokens, weights, *_) = dense.plan(base, one_tile, limits, 1, params_type)
     params.staging_offset, shared_bytes = offsets
-    if call.op.is_moe:
-        tokens = tokens._replace(rows=moe.max_rows)
+    rows = moe.experts * halves * n
+    if call.op.is_mx:
+        params.q_offset = base.layout(op).q_offset  # unlike in int4, each slice has its tokens after its weights
+        tokens = MapShape(moe.max_rows, k, k, op.element_bytes, tile_m, SLICE_BYTES // op.element_bytes)
+        maps = (tokens, *_swizzled_maps(moe.experts, halves * n, k, tile_n))
     else:
-        tokens, weights = tokens._replace(rows=call.m, stride=call.stride_a), weights._replace(stride=call.stride_w)
-    is_interleaved = dict(kernel.macros)["W13_ORDER"] == W13Order.INTERLEAVED
-    box_rows = min(tile_n // halves, INTERLEAVED_ROWS) if is_interleaved else tile_n // halves
-    weights = weights._replace(rows=moe.experts * halves * n, box_rows=box_rows)
-    weight_maps = _swizzled_maps(moe.experts, halves * n, k, tile_n) if call.op.is_mx else (weights,)
+        if call.op.is_moe:
+            tokens = tokens._replace(rows=moe.max_rows)
+        else:
+            tokens, weights = tokens._replace(rows=call.m, stride=call.stride_a), weights._replace(stride=call.stride_w)
+        is_interleaved = dict(kernel.macros)["W13_ORDER"] == W13Order.INTERLEAVED
+        box_rows = min(tile_n // halves, INTERLEAVED_ROWS) if is_interleaved else tile_n // halves
+        maps = (tokens, weights._replace(rows=rows, box_rows=box_rows))
     slots = moe.max_tiles * ceil_div(n, tile_n // halves)
-    if max(slots, weights.rows) > _MAX_COUNT:
+    if max(slots, rows) > _MAX_COUNT:
         raise UnsupportedCallError("there are too many tiles or rows of weights")
     blocks, threads = min(slots, limits.sm_count), 128 * (base.num_consumer + 1)
-    return KernelLaunch(kernel, blocks, threads, shared_bytes, params, (tokens, *weight_maps))
+    return KernelLaunch(kernel, blocks, threads, shared_bytes, params, maps)
 
 
 def _swizzled_maps(experts: int, rows: int, k: int, tile_n: int) -> tuple[MapShape, ...]:

@@ -71,8 +71,6 @@ def program(kernel: KernelSpec) -> Program:
     if kernel.main_loop is None:
         return built
     main_loop = dense.program(kernel.main_loop)
-    if kernel.main_loop.decoded_format:
-        headers["row_major_weights.cuh"] = '#include "swizzled_weights.cuh"'
     return replace(built, macros={**main_loop.macros, **built.macros}, headers={**main_loop.headers, **headers})
 
 

@@ -10,11 +10,6 @@
 
 constexpr int STAGE_WORDS = STAGE_PARTS / 2, OWN_WORDS = OWN_PARTS / 2;  // of each row's scales
 
-DEVICE u32 mul_bf16x2(u32 pair, u32 factors) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
-  return pair;
-}
-
 #include "decode.cuh"  // from the format's folder in dispatch/formats/
 
 // Decodes part `index` of a swizzled slice. `row` is the address of the thread's upper row in that slice.

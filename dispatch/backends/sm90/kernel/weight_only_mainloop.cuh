@@ -36,7 +36,14 @@ DEVICE u32 broadcast_half(u32 pair, int half) {
   return pair;
 }
 
-#if REPACKED
+DEVICE u32 mul_bf16x2(u32 pair, u32 factors) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
+}
+
+#if defined(WEIGHT_READER)  // the header of a kernel that brings a reader of its own
+#include WEIGHT_READER
+#elif REPACKED
 #include "repacked_weights.cuh"
 #else
 #include "row_major_weights.cuh"

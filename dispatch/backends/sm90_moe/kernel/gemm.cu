@@ -9,6 +9,7 @@
 #include "mainloop.cuh"
 #include "prefetch.cuh"
 #if WEIGHT_ONLY
+#define WEIGHT_READER "swizzled_weights.cuh"
 #include "weight_only_mainloop.cuh"
 #endif
 

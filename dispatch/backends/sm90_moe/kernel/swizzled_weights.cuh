@@ -12,11 +12,6 @@ constexpr u32 SIGNS = 0x8000 * BOTH_HALVES, EXPONENTS = 0x7f80 * BOTH_HALVES, CO
 constexpr u32 SCALE_BOOST = (127 + 62 << 7) * BOTH_HALVES;
 constexpr float DECODED_TO_TRUE = 0x1p64f;
 
-DEVICE u32 mul_bf16x2(u32 pair, u32 factors) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
-  return pair;
-}
-
 // Pair `i` of a word, as `_FIELDS` in swizzle.py places it.
 DEVICE u32 pair_of(u32 word, int i) {
   if (i < 3) return word << 3 * i & CODES;

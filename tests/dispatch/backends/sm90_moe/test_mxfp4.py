@@ -6,12 +6,14 @@ import torch
 import dispatch
 from dispatch.backends import Call
 from dispatch.backends.families.moe import W13Order
+from dispatch.backends.sm90_moe.plan import plan
 from dispatch.errors import UnsupportedCallError
 from tests.builders import H100
 from tests.dispatch.backends.real_gpu import RealGpu
 from tests.dispatch.backends.sm90_moe.launches import BACKEND, mxfp4_config, prepare, run_layer
 from tests.dispatch.experts import Routed, make_experts, make_tokens, mxfp4_weight
 from tuning_tables import Op, Problem
+from tuning_tables.configs.sm90_moe import SWIZZLED_ROWS
 from tuning_tables.families import Routing
 
 OP = Op.MOE_MXFP4
@@ -78,6 +80,15 @@ def test_weights_are_exact_over_the_range_of_scales_and_not_finite_above_it(hopp
 )
 def test_a_config_that_the_kernel_cannot_run_is_illegal(changes, n, reason):
     assert reason in DECODE.model_copy(update=changes).illegal_reason(OP, H100, n, 128)
+
+
+@pytest.mark.parametrize("rows", SWIZZLED_ROWS)
+def test_a_slice_has_room_for_its_elements_and_every_block_of_scales_that_a_tile_meets(rows):
+    blocks = max((first + rows - 1) // 256 - first // 256 + 1 for first in range(0, 5760, rows))
+    config = mxfp4_config(8, (rows, rows // 64), (rows, rows // 64), slices=2)
+    params = plan(config, Call.contiguous(gpt_oss(1)), H100).launches[1].params
+    assert rows * 64 + blocks * 1024 <= params.q_offset == params.slice_stride - 2 * 8 * 128
+    assert params.q_offset % 1024 == 0
 
 
 def test_another_order_of_rows_is_refused():
