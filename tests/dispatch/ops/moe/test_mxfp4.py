@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-from transformers.models.gpt_oss import modeling_gpt_oss
 
 import dispatch
 from tests.dispatch.expert_rows import layer, tune
@@ -22,6 +20,9 @@ def checkpoint(rows, k):
 
 
 def test_a_packed_checkpoint_gives_the_result_of_transformers_gpt_oss():
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+    from transformers.models.gpt_oss import modeling_gpt_oss
+
     config = modeling_gpt_oss.GptOssConfig(hidden_size=192, intermediate_size=64, num_local_experts=3)
     theirs, (x, weights, ids) = modeling_gpt_oss.GptOssExperts(config).requires_grad_(False), make_tokens(7, 192, 3, 2)
     arguments = {"activation": "swigluoai"}
