@@ -46,7 +46,11 @@ class QuantizingParams(Params):
 
 
 # Only a kernel for a repacked weight declares these. `repacked_plan.py` explains them.
-_REPACKED_GROUPS = (("const u16*", "offset_w"), ("Divisor", "group_repeats"), ("int", "box_groups box_token_parts"))
+_REPACKED_GROUPS = (
+    ("const u16*", "offset_w"),
+    ("Divisor", "group_repeats"),
+    ("int", "box_groups box_token_parts token_part_step"),
+)
 
 
 class RepackedParams(Params):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tuning_tables.configs.sm90_layout import REPACKED_SLICE, Layout
+from tuning_tables.configs.sm90_layout import REPACKED_SLICE, SLICE_BYTES, Layout
 from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS
 
 from ...cuda.launcher import ceil_div
@@ -11,14 +11,19 @@ from ...cuda.tensor_map import GeneralMapShape
 from ...errors import UnsupportedCallError
 from ..call import Call
 
-_WORD_BYTES, _HALF_BYTES = 4, 2
+_WORD_BYTES, _HALF_BYTES, _DESCRIPTOR_UNIT = 4, 2, 16
 
 
-def plan_loads(layout: Layout, call: Call, box_rows_a: int) -> tuple[dict[str, Any], int, tuple[GeneralMapShape, ...]]:
+def plan_loads(
+    layout: Layout, call: Call, box_rows_a: int, *, is_partitioned: bool
+) -> tuple[dict[str, Any], int, tuple[GeneralMapShape, ...]]:
     """Return the loader's fields of `Params`, the weight's bytes in a slice, and the maps of A, codes and scales.
 
-    Each box covers a whole stage, with two exceptions. A box is dense in shared memory, so one with fewer tokens than
-    the tile covers one part of K. A group that spans several slices is loaded for each of them.
+    Each box covers a whole stage, with two exceptions. A block's share of the tokens in a partitioned multicast covers
+    one part of K. A group that spans several slices is loaded for each of them.
+
+    A box is dense in shared memory, so with fewer tokens than the tile has, its parts lie closer together. A wgmma's
+    spare rows then read the next part, and their results are never stored. The swizzle depends only on the address.
     """
     op, groups = call.op, call.problem.weight_format.groups
     assert groups
@@ -28,13 +33,14 @@ def plan_loads(layout: Layout, call: Call, box_rows_a: int) -> tuple[dict[str, A
         raise UnsupportedCallError(f"a kernel for groups of {groups.size} cannot run groups of {size} with K={call.k}")
     repeats, slice_groups = ceil_div(size, groups.size), REPACKED_SLICE // groups.size
     box_groups = layout.slices * slice_groups if repeats == 1 else 1
-    token_parts = parts if box_rows_a == layout.tile_q else 1
+    token_parts, part_rows = (1, layout.tile_q) if is_partitioned else (parts, box_rows_a)
     fields = {
         "stride_w_bytes": op.weight_bytes(call.n * ATOM_K),
         "q_offset": layout.slices * layout.q_offset,
         "group_repeats": Divisor.of(repeats),
         "box_groups": box_groups,
         "box_token_parts": token_parts,
+        "token_part_step": part_rows * SLICE_BYTES // _DESCRIPTOR_UNIT,
     }
     slice_bytes = op.weight_bytes(layout.tile_p * REPACKED_SLICE) + layout.padded_p * slice_groups * groups.bits // 8
 

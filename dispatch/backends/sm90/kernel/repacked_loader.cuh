@@ -2,7 +2,7 @@
 // along N. `repacked_plan.py` describes the tensor maps. A stage holds these, each of which is one box as a rule:
 //   scales, and any offsets   [group][row], with padding rows
 //   codes                     [part][atom]
-//   tokens                    [part][token], from `p.q_offset` on
+//   tokens                    [part][token], from `p.q_offset` on. Parts are `p.token_part_step` times 16 bytes apart
 // A gated tile has each of the weight's boxes twice: the gate's and then up's.
 #pragma once
 #include "shared.cuh"

@@ -69,9 +69,13 @@ DEVICE void Mainloop::accumulate_decoded(Accumulators& accum, const Tile& tile) 
       wgmma_fence();
       UNROLLED for (int j = 0; j < STEPS; ++j)
         UNROLLED for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+#if REPACKED
+          const u32 offset = chunk * MMA_N * SLICE_BYTES + 32 * j;
+          const u64 tokens = descriptor(start_q + (slice * WIDENING + index) * p.token_part_step + offset / 16);
+#else
           const u32 offset = (index * TILE_Q + chunk * MMA_N) * SLICE_BYTES + 32 * j;
-          const u32 step = REPACKED ? WIDENING * TILE_Q * SLICE_BYTES / 16 : slice_step();
-          const u64 tokens = descriptor(start_q + slice * step + offset / 16);
+          const u64 tokens = descriptor(start_q + slice * slice_step() + offset / 16);
+#endif
           wgmma(accum[band] + chunk * MMA_N / 2, part[j], tokens, previous >= 0 || own || j);
         }
       wgmma_commit();
