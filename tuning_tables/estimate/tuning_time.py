@@ -7,7 +7,7 @@ from ..keys import WeightKey
 from ..ops import Op
 
 BUCKET_SECONDS = 0.9
-"""The mean of the dense and gated buckets in two first starts of vLLM, on an H100 with 16 cores."""
+"""The mean of the dense and gated buckets in first starts of vLLM, on an H100 with 16 cores."""
 MOE_BUCKET_SECONDS = 2.5
 """This is assumed."""
 
