@@ -31,6 +31,7 @@ class _Derived:
     indexes: dict[tuple[str | None, ...], Index] = field(default_factory=dict)
     named: dict[str, Index] = field(default_factory=dict)
     answers: dict[int, tuple[Decision, bytes]] = field(default_factory=dict)
+    cured: dict[int, tuple[Miss, bool]] = field(default_factory=dict)
 
 
 TableId = tuple[str, str]
@@ -156,9 +157,18 @@ class ChannelView:
         return known[1]
 
     def cures(self, miss: Miss) -> bool:
-        """Return whether this channel's tables now cover every M that a miss has seen, for the engine that missed."""
-        if not miss.tunable:
-            return False
+        """Return whether this channel's tables now cover every M that a miss has seen, for the engine that missed.
+
+        The store returns the same object for a miss that has not changed, so most answers are cached.
+        """
+        cured = self._derived.cured
+        if (known := cured.get(id(miss))) is None:
+            if len(cured) >= _MAX_ANSWERS:
+                cured.clear()
+            known = cured[id(miss)] = miss, miss.tunable and self._covers(miss)
+        return known[1]
+
+    def _covers(self, miss: Miss) -> bool:
         index, indexes = self.index(miss.device), self._derived.indexes
         if engine := miss.caller:
             key = (miss.device, "against", engine, None, None, *miss.rivals)

@@ -36,10 +36,24 @@ class Labels(NamedTuple):
     op: str
 
 
+class _ReadMiss(NamedTuple):
+    """A stored miss, with the two properties that ranking would otherwise work out on every request."""
+
+    miss: Miss
+    key: tuple[object, ...]
+    cost_us: float
+
+    @classmethod
+    def of(cls, miss: Miss) -> "_ReadMiss":
+        return cls(miss, miss.key, miss.cost_us)
+
+
 class ReportStore:
     def __init__(self, database: Database, max_misses: int, max_hosts: int) -> None:
         self._database, self._max_misses, self._max_hosts = database, max_misses, max_hosts
         self._next_purge = 0.0
+        self._read: dict[str, _ReadMiss] = {}
+        """The misses of the last listing, by their stored JSON. Only those that have changed are parsed again."""
 
     def add(self, report: Report, is_cured: Callable[[Miss], bool] = lambda _: False) -> bool:
         """Store a report, or return False if it was stored before. Cured misses are dropped when room runs out."""
@@ -61,9 +75,15 @@ class ReportStore:
 
     def misses(self) -> list[Miss]:
         """Return the stored misses, costliest first."""
-        query = sa.select(misses.c.miss).where(misses.c.last_seen > time.time() - _KEPT_SECONDS)
+        query = sa.select(sa.cast(misses.c.miss, sa.Text)).where(misses.c.last_seen > time.time() - _KEPT_SECONDS)
         with self._database.engine.connect() as connection:
-            return ranked(map(Miss.model_validate, connection.scalars(query)))
+            texts = connection.scalars(query).all()
+        known, by_key = self._read, dict[tuple[object, ...], _ReadMiss]()
+        read = [known.get(text) or _ReadMiss.of(Miss.model_validate(json.loads(text))) for text in texts]
+        self._read = dict(zip(texts, read, strict=True))
+        for each in read:  # an earlier release may have stored one miss under a shorter key
+            by_key[each.key] = _ReadMiss.of(by_key[each.key].miss.plus(each.miss)) if each.key in by_key else each
+        return [each.miss for each in sorted(by_key.values(), key=lambda each: -each.cost_us)]
 
     def hosts(self, since: float = 0) -> list[Host]:
         with self._database.engine.connect() as connection:

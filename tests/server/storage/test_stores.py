@@ -142,6 +142,15 @@ def test_reports_at_once_lose_no_count_and_a_retry_adds_none(replicas):
     assert (sum(accepted), [miss.count for miss in stores[0].misses()]) == (40, [80, 80])
 
 
+def test_a_listing_reads_again_only_the_misses_that_any_replica_has_changed(replicas):
+    reader, writer = (ReportStore(database, 100, 100) for database in replicas[:2])
+    writer.add(report("a", 1, 8, 16))
+    before = {miss.n: miss for miss in reader.misses()}
+    writer.add(report("a", 2, 8))
+    after = {miss.n: miss for miss in reader.misses()}
+    assert (after[8].count, after[16] is before[16]) == (2 * before[8].count, True)
+
+
 def test_past_the_limit_known_misses_still_count_and_cured_ones_make_room(replicas):
     store = ReportStore(replicas[0], max_misses=2, max_hosts=1)
     store.add(report("a", 1, 8, 16))
