@@ -1,7 +1,7 @@
 """`dispatch.int4`: making the weights that `int4_linear` takes. `formats/int4/packing.py` describes their layout."""
 
 from .formats.int4.checkpoints import from_awq, from_compressed_tensors, from_gptq
-from .formats.int4.packing import Int4Weight, concatenate, pack, unpack
+from .formats.int4.packing import Int4Weight, concatenate, pack, to_marlin, unpack
 from .formats.int4.quantize import dequantize, dequantize_reference, quantize
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "from_gptq",
     "pack",
     "quantize",
+    "to_marlin",
     "unpack",
 ]

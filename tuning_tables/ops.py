@@ -58,6 +58,8 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     MXFP4 = DENSE, formats.MXFP4
     INT4_BF16 = DENSE, formats.INT4_BF16
     INT4_FP16 = DENSE, formats.INT4_FP16
+    INT4_MARLIN_BF16 = DENSE, formats.INT4_MARLIN_BF16
+    INT4_MARLIN_FP16 = DENSE, formats.INT4_MARLIN_FP16
     MOE_BF16 = MOE, formats.BF16
     MOE_FP16 = MOE, formats.FP16
     MOE_FP8_TENSOR_FAST = MOE, formats.FP8_TENSOR_FAST
@@ -72,6 +74,8 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     GATED_FP8_BLOCK = GATED, formats.FP8_BLOCK
     GATED_INT4_BF16 = GATED, formats.INT4_BF16
     GATED_INT4_FP16 = GATED, formats.INT4_FP16
+    GATED_INT4_MARLIN_BF16 = GATED, formats.INT4_MARLIN_BF16
+    GATED_INT4_MARLIN_FP16 = GATED, formats.INT4_MARLIN_FP16
     LORA_BF16 = LORA, formats.BF16
     LORA_FP16 = LORA, formats.FP16
     LORA_FP8_ROW = LORA, formats.FP8_ROW
@@ -228,6 +232,11 @@ def precise_op(op: Op) -> Op:
 def rowwise_op(op: Op) -> Op:
     """Return the row-wise op whose kernels also run an op with per-tensor scales, or any other op as it is."""
     return _in_format(op, op.weight_format.rowwise)
+
+
+def marlin_op(op: Op) -> Op:
+    """Return the op for the same weights as a dense or gated int4 op, in Marlin's layout."""
+    return _in_format(op, next(each for each in formats.MARLIN_FORMATS if each.input is op.weight_format.input))
 
 
 def gated_op(op: Op) -> Op | None:

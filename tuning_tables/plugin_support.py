@@ -5,7 +5,8 @@ from dataclasses import replace
 from .devices import DeviceLimits
 from .families import LORA
 from .lora_workload import base_gemms
-from .rivals import MACHETE_OPS, as_precise_as_cutlass, why_not_machete
+from .ops import marlin_op
+from .rivals import MACHETE_OPS, MARLIN_OPS, as_precise_as_cutlass, marlin_fault, why_not_machete
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
 
@@ -63,18 +64,25 @@ def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
     return replace(workload, shapes=tuple(shapes))
 
 
-def int4_fault(shape: Shape, engine: str | None, arch: int = _HOPPER) -> str:
-    """Return why a plugin leaves a dense int4 layer to its engine. The text is empty for any other layer."""
-    cause = engine and shape.op in MACHETE_OPS and why_not_machete(engine, shape.weight, arch)
-    return f"{cause}, and our kernel does not read Marlin's layout" if cause else ""
+def in_engine_layout(shape: Shape, engine: str | None, arch: int = _HOPPER) -> Shape:
+    """Return a dense int4 shape with the op of the layout that its engine stores, or marked with why it is not served.
+
+    Any other shape is returned as it is.
+    """
+    if not engine or shape.not_served or shape.experts:
+        return shape
+    if shape.op in MACHETE_OPS and why_not_machete(engine, shape.weight, arch):
+        shape = replace(shape, op=marlin_op(shape.op))
+    fault = shape.op in MARLIN_OPS and marlin_fault(engine, shape.weight, arch)
+    return replace(shape, not_served=fault) if fault else shape
 
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
     """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
     if shape.not_served or shape.experts:
         return shape
-    if shape.op in MACHETE_OPS:
-        return replace(shape, not_served=int4_fault(shape, engine, limits.arch))
+    if shape.op.weight_format.repacked:
+        return in_engine_layout(shape, engine, limits.arch)
     if limits.arch == _HOPPER:
         is_ragged = shape.n % _DEEP_GEMM_N or shape.k % SCALE_BLOCK
         if engine == "sglang" and shape.op.is_blockwise and is_ragged:

@@ -11,15 +11,17 @@ from .buckets import Bucket
 from .configs.engine_moe import EngineMoeConfig
 from .families import LORA
 from .keys import ENGINES, WeightKey, engine_of
-from .ops import HALF_OPS, Op, ops_of, precise_op
+from .ops import HALF_OPS, Op, marlin_op, ops_of, precise_op
 from .rows import Row
 from .weight_formats import SCALE_BLOCK
 
 MACHETE_OPS = frozenset({Op.INT4_BF16, Op.INT4_FP16, Op.GATED_INT4_BF16, Op.GATED_INT4_FP16})
 """The ops whose kernels read the weights of vLLM's Machete kernel. They can displace no other kernel."""
+MARLIN_OPS = frozenset(map(marlin_op, MACHETE_OPS))
+"""The same for the Marlin kernel, which both engines have."""
 OWN_KERNEL_OPS = frozenset(
     {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
-).union(MACHETE_OPS, EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
+).union(MACHETE_OPS, MARLIN_OPS, EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
 """The ops for which the engines have kernels of their own."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """The ops for which the engines call torch, which every measured row has raced."""
@@ -33,6 +35,8 @@ FLASHINFER_UP_TO = 31
 MACHETE = "vllm/machete"
 _MACHETE_N, _MACHETE_K = 128, 64
 """Machete takes a weight whose N and K are multiples of these, and whose groups are no shorter than the second."""
+_MARLIN_SHAPES = {"vllm": ((64, 128), (128, 64)), "sglang": ((64, 128),)}
+"""An engine's Marlin takes a weight as it is if N and K are multiples of one of these pairs."""
 _HOPPER = 90
 _KERNEL_LIBRARIES = ("flashinfer", "deep_gemm")
 
@@ -98,9 +102,21 @@ def why_not_machete(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | N
     return None
 
 
+def marlin_fault(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | None:
+    """Return why a plugin cannot serve a dense int4 weight that its engine gives to Marlin, or None."""
+    if arch != _HOPPER:
+        return f"{engine} keeps its int4 layers in Marlin on any GPU but Hopper"
+    if all(key.n % n or key.k % k for n, k in _MARLIN_SHAPES[engine]):
+        shapes = ", or of ".join(f"{n} and {k}" for n, k in _MARLIN_SHAPES[engine])
+        return f"{engine}'s Marlin pads or refuses a weight unless N and K are multiples of {shapes}"
+    return None
+
+
 def engine_calls(engine: str, key: WeightKey, arch: int) -> bool:
     """Return whether an engine's plugin ever asks for the rows of this key, on a GPU of this architecture."""
     if key.op in MACHETE_OPS and why_not_machete(engine, key, arch):
+        return False
+    if key.op in MARLIN_OPS and marlin_fault(engine, key, arch):
         return False
     is_its_op = key.op in ENGINE_OPS or key.op in cutlass_ops(arch)
     return is_its_op and not key.batch_invariant and engine_of(key.dims) in (None, engine)
@@ -127,6 +143,8 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
     if key.op in MACHETE_OPS:
         return [] if why_not_machete(engine, key) else [MACHETE]
+    if key.op in MARLIN_OPS and marlin_fault(engine, key):
+        return []
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
     layer = layer_key(key)
     may_run_cutlass = engine == "vllm" and layer.op in (Op.FP8_BLOCK, Op.MOE_FP8_TENSOR_FAST)
@@ -139,7 +157,7 @@ def _usual_kernel(layer: WeightKey) -> str:
     op = Op(layer.op)
     if op.family.engine_kernel:
         return op.family.engine_kernel
-    if op in MACHETE_OPS:
+    if op in MACHETE_OPS or op in MARLIN_OPS:
         return "marlin"
     if op.is_blockwise and layer.n % 64 == 0 and layer.k % SCALE_BLOCK == 0:
         return "deep_gemm"

@@ -16,6 +16,8 @@ GROUP_SIZES = (32, 64, DEFAULT_GROUP_SIZE)
 GROUP_DIMENSIONS = ("group_size", "zero_points")
 ATOM_ROWS, ATOM_K = 16, 64
 """A repacked weight's codes are stored in atoms of this shape. Each is one run of bytes."""
+MARLIN_ROWS, MARLIN_K = 64, 16
+"""The shape of an atom in Marlin's layout, which Marlin calls a tile."""
 
 
 class DType(Enum):
@@ -100,6 +102,8 @@ class WeightFormat:
     """Whether the engines' plugins run layers in this format. If not, estimates count them as not served."""
     repacked: bool = False
     """Whether a weight is stored in atoms, and not in rows. Its key then says how it is grouped."""
+    marlin: bool = False
+    """Whether a repacked weight has Marlin's layout, and not Machete's."""
 
     @property
     def dimensions(self) -> tuple[str, ...]:
@@ -120,7 +124,8 @@ class WeightFormat:
         if not (dims and self.repacked and self.groups):
             return self
         named = dict(dims)
-        offset = self.groups.scale if "zero_points" in named else None  # a zero point is stored times its scale
+        stored = self.weight if self.marlin else self.groups.scale  # Machete stores a zero point times its scale
+        offset = stored if "zero_points" in named else None
         return replace(self, groups=Groups(named.get("group_size", DEFAULT_GROUP_SIZE), self.groups.scale, offset))
 
     def group_size_for(self, k: int) -> int:
@@ -192,9 +197,14 @@ INT4_BF16, INT4_FP16 = (
     )
     for half in (BF16, FP16)
 )
+INT4_MARLIN_BF16, INT4_MARLIN_FP16 = (
+    replace(each, name=each.name.replace("_", "_marlin_"), title="Marlin int4", n_multiple=MARLIN_ROWS, marlin=True)
+    for each in (INT4_BF16, INT4_FP16)
+)
 
 HALF_FORMATS = (BF16, FP16)
 FP8_FORMATS = (FP8_TENSOR, FP8_ROW, FP8_TENSOR_FAST, FP8_ROW_FAST)
 """The FP8 formats with per-tensor or row-wise scales."""
 MX_FORMATS = (MXFP8, MXFP4)
 INT4_FORMATS = (INT4_BF16, INT4_FP16)
+MARLIN_FORMATS = (INT4_MARLIN_BF16, INT4_MARLIN_FP16)

@@ -57,6 +57,8 @@ class Call(NamedTuple):
     """The fields that only the op's family has: a NamedTuple from its module in `families/`."""
     group_size: int = 0
     """How many elements of K share a scale in a repacked weight. It can exceed the size that `dims` gives."""
+    permuted_bias: bool = False
+    """Whether the bias has the order in which vLLM stores it for Marlin. Only a weight in Marlin's layout allows it."""
 
     @classmethod
     def contiguous(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":

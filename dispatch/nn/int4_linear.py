@@ -50,6 +50,7 @@ class Int4Linear(QuantizedLinear):
         packing.check_weight(weight)
         size, zero_points = weight.group_size, weight.has_zero_points
         layer = cls(weight.k, weight.n, False, "meta", weight.dtype, group_size=size, zero_points=zero_points)
+        layer.op = weight.op
         layer._set_weight(weight)
         layer.bias = bias if isinstance(bias, torch.nn.Parameter | None) else torch.nn.Parameter(bias, False)
         return layer

@@ -17,6 +17,7 @@ from dispatch.backends.quantization import ScaleMode
 from dispatch.cuda import driver
 from dispatch.formats import format_of
 from dispatch.formats.fp8.fallback import reference_scaled_mm
+from dispatch.formats.int4.marlin import permute_channels
 from dispatch.formats.mx.swizzled_shapes import scales_shape, values_shape
 from dispatch.ops import elementwise
 from dispatch.ops.lora.fallback import LoraInputs
@@ -55,8 +56,10 @@ def gemm(call, a, w, scale_a, scale_w, offset_w=0):
     dtype = format_of(op).input_dtype
     a = matrix(a, dtype, (m, k), (call.stride_a, 1))
     if op.weight_format.repacked:
-        of_groups = (packed(each, dtype, k // call.group_size, n) for each in (scale_w, offset_w))
-        weight = int4.Int4Weight(packed(w, torch.int32, k // 64, 8 * n), *of_groups)
+        groups, atom_k = k // call.group_size, 16 if op.weight_format.marlin else 64
+        offset_type, width = (torch.int32, n // 8) if op.weight_format.marlin else (dtype, n)
+        of_groups = packed(scale_w, dtype, groups, n), packed(offset_w, offset_type, groups, width)
+        weight = int4.Int4Weight(packed(w, torch.int32, k // atom_k, atom_k // 8 * n), *of_groups)
         return a.float() @ int4.dequantize_reference(weight).float().T
     if op.is_weight_only:
         weight_format = format_of(op)
@@ -82,7 +85,9 @@ def prepare(config, call, index, limits):
             plain = call._replace(op=call.op.dense) if call.op.is_gated or call.op.is_lora else call
             result = gemm(plain, a, w, scale_a, scale_w, offset_w)
             result = result + update(call, dtype, **adapters) if call.op.is_lora else result
-        result = result + matrix(bias, dtype, (call.n,), (1,)) if call.bias else result
+        if call.bias:
+            biases = matrix(bias, dtype, (call.n,), (1,))
+            result = result + (permute_channels(biases) if call.permuted_bias else biases)
         if call.op.is_gated:
             fixed = call.family_args.quantization.scales is ScaleMode.FIXED
             work, scale = (

@@ -6,7 +6,7 @@ from functools import lru_cache
 from ..devices import DeviceLimits
 from ..families import DENSE, GATED, LORA
 from ..ops import Op, shape_fault
-from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, INT4_FORMATS, MX_FORMATS
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, INT4_FORMATS, MARLIN_FORMATS, MX_FORMATS
 from .base import Config, Count, Flag, Natural, kernel_ops
 from .sm90_layout import MAX_CLUSTER, SLICE_BYTES, Layout, slice_elements, slice_widening
 
@@ -55,7 +55,9 @@ class Sm90Config(Config):
     """A config of our Hopper GEMM kernel. docs/kernel.md has the meaning of each field."""
 
     backend = "sm90"
-    ops = kernel_ops(backend, _EPILOGUES, [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS, *INT4_FORMATS])
+    ops = kernel_ops(
+        backend, _EPILOGUES, [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, *MX_FORMATS, *INT4_FORMATS, *MARLIN_FORMATS]
+    )
     always_stored = frozenset(MOJO_FIELDS)
 
     mma_shape: tuple[Count, Count, Count]
@@ -102,6 +104,7 @@ class Sm90Config(Config):
             gated=gated,
             has_adapters=has_adapters,
             repacked=op.weight_format.repacked,
+            marlin=op.weight_format.marlin,
         )
 
     @property

@@ -80,6 +80,8 @@ class Layout(NamedTuple):
     """Whether shared memory also holds each token's adapter id, after the factors."""
     repacked: bool = False
     """Whether the P side is a run of atoms, whose scales come in the same pipeline stage."""
+    marlin: bool = False
+    """Whether those atoms are Marlin's, each of which has a whole band's rows."""
 
     @property
     def out_q(self) -> int:
@@ -213,6 +215,8 @@ class Layout(NamedTuple):
             return f"the tile's {side_p} must be a multiple of 8, and at most 256 once shared among the consumers"
         if self.repacked and self.tile_p % ATOM_ROWS:
             return f"the tile's {side_p} must be a multiple of {ATOM_ROWS} for a repacked weight"
+        if self.marlin and self.tile_p != self.padded_p:
+            return f"the tile's {side_p} must give each consumer a multiple of 64 rows in Marlin's layout"
         if self.tile_p <= 64 * self.bands * (self.team - 1):
             return f"the tile's {side_p} leaves a consumer with no rows"
         if self.tile_q % self.mma_n or self.tile_q > 256:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..weight_formats import ATOM_ROWS, SCALE_BLOCK
+from ..weight_formats import SCALE_BLOCK
 from .base import Family
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ class Gated(Family):
     fuses = True
 
     def shape_fault(self, op: "Op", n: int, k: int) -> str | None:
-        multiple = 2 * (SCALE_BLOCK if op.is_blockwise else ATOM_ROWS if op.weight_format.repacked else 8)
+        multiple = 2 * (SCALE_BLOCK if op.is_blockwise else op.weight_format.n_multiple if op.is_weight_only else 8)
         return f"{op} needs N to be a multiple of {multiple}" if n % multiple else None
 
     def output_width(self, n: int, k: int) -> int:

@@ -192,7 +192,7 @@ def _awq_or_gptq(method: str, scheme: Mapping[str, Any]) -> CheckpointFormat | N
     if method != "gptq" or packing in ("marlin", "bitblas"):
         return None
     form = _int4(size, zero_points=not scheme.get("sym", True), act_order=bool(scheme.get("desc_act")))
-    # vLLM gives a GPTQ layer to Machete only if it is symmetric.
+    # The engines give a GPTQ layer to Machete or Marlin only if it is symmetric.
     return form._replace(name="asymmetric GPTQ", vllm=None, sglang=None) if form.zero_points else form
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..errors import InputError
 from ..keys import ENGINES
 from ..ops import HALF_OPS, MAX_DIMENSION, Op
-from ..plugin_support import int4_fault
+from ..plugin_support import in_engine_layout
 from ..table import name_from
 from ..workload import OtherFormat, Shape, Workload, distinct
 from . import architectures
@@ -79,7 +79,7 @@ def as_called_by(engine: str, workload: Workload) -> Workload:
     """Return a list of shapes with each op replaced by the one that the engine calls for it."""
     skipped, shapes = Counter(workload.skipped), []
     for shape in workload.shapes:
-        shapes += [replace(shape, op=op) for op in format_for_op(shape.op).ops(engine)]
+        shapes += [in_engine_layout(replace(shape, op=op), engine) for op in format_for_op(shape.op).ops(engine)]
         if not format_for_op(shape.op).ops(engine):
             skipped[f"{format_for_op(shape.op).name} layers are not served in {engine}"] += shape.count
     return replace(workload, shapes=distinct(shapes, engine), skipped=skipped, engine=engine)
@@ -222,8 +222,7 @@ def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving
             skipped[cause] += 1
     shapes = [
         replace(
-            shape,
-            not_served=faults.get(parts[0]) or int4_fault(shape, engine),
+            in_engine_layout(replace(shape, not_served=faults.get(parts[0]) or ""), engine),
             takes_adapters=takes_adapters(parts, serving.lora_targets),
             fuses_gate=fuses_gate(parts[0], engine),
         )

@@ -15,7 +15,7 @@ from ...cuda.nvrtc import Program
 from ..building import Job
 from ..call import Call
 from .launch import Sm90Launch
-from .params import Params, ParamsType, RepackedParams
+from .params import MarlinParams, Params, ParamsType, RepackedParams
 from .pipeline_depth import with_deepest_pipeline
 from .program import Variant, program
 
@@ -44,6 +44,8 @@ class DenseKernels:
 
     def params_type(self, config: Sm90Config, call: Call) -> ParamsType:
         """Return the constructor of the GEMM's `Params`, to which a family may add fields."""
+        if call.op.weight_format.marlin:
+            return MarlinParams
         return RepackedParams if call.op.weight_format.repacked else Params
 
     def recipe_parts(self, gemm: list[Any], variant: Any, call: Call, limits: DeviceLimits) -> list[Any]:

@@ -95,6 +95,7 @@ def _weight_only_shapes(op: Op) -> Iterator[Layout]:
                 *(tile_p, tile_q, slices, tile_q, 0, consumers, True, False),
                 *(0, splits, False, False, slice_widening(op), shares_k),
                 repacked=repacked,
+                marlin=op.weight_format.marlin,
             )
             if _has_registers(layout) and (tile_q <= 2 * _NARROW or (tile_p == layout.padded_p and not shares_k)):
                 yield layout

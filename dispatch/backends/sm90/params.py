@@ -57,6 +57,13 @@ class RepackedParams(Params):
     _fields_ = host_fields(_REPACKED_GROUPS)
 
 
+_MARLIN_GROUPS = (("int", "whole_channels zero_point_step permuted_bias"),)
+
+
+class MarlinParams(Params):
+    _fields_ = host_fields((*_REPACKED_GROUPS, *_MARLIN_GROUPS))
+
+
 ParamsType = Callable[..., Params]
 """The constructor of a GEMM's `Params`, or of a subclass to which a family has added fields."""
 
@@ -68,6 +75,7 @@ def params_header(extra: FieldGroups = (), host: type[Params] = Params) -> str:
 
 QUANTIZING_HEADER = params_header(_QUANTIZING_GROUPS, QuantizingParams)
 REPACKED_HEADER = params_header(_REPACKED_GROUPS, RepackedParams)
+MARLIN_HEADER = params_header((*_REPACKED_GROUPS, *_MARLIN_GROUPS), MarlinParams)
 
 write_addresses = struct.Struct("5Q").pack_into
 """Writes d, scale_a, scale_w, bias and w into a `Params`, given it and the offset 0. It is quicker than five sets."""

@@ -58,8 +58,8 @@ def plan(
     slice_bytes_w = tile_n * SLICE_BYTES
     if layout.repacked:
         loads = plan_loads(layout, call, box_rows_a, is_partitioned=share_a != tile_m)
-        loader_fields, slice_bytes_w, (map_a, map_w, of_groups) = loads
-        maps = (map_a, map_w, maps[2], of_groups, of_groups)
+        loader_fields, slice_bytes_w, (map_a, map_w, *of_groups) = loads
+        maps = (map_a, map_w, maps[2], *of_groups)
     k_tiles = ceil_div(call.k, tile_k)
     tiles = walk(config, call.m, call.n, resident_clusters)
     if tiles.slots * config.cluster_blocks >= 2**30:

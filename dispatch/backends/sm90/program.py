@@ -18,6 +18,7 @@ from . import params
 _MAIN, _WEIGHT_ONLY, _QUANTIZING = "gemm.cu", "weight_only_mainloop.cuh", "quantizing_epilogue.cuh"
 _ROW_MAJOR, _GATED_BANDS = "row_major_weights.cuh", "gated_bands_epilogue.cuh"
 _REPACKED = ("repacked_weights.cuh", "repacked_loader.cuh")
+_MARLIN = ("marlin_rows.cuh", "marlin_parts.cuh")
 _FROM_LAYOUT: tuple[str, ...] = ("bands", "tile_q", "slices", "mma_n", "consumers", "consumer_registers")
 _FROM_LAYOUT += ("k_sharers", "swapped", "ping_pong", "partial_sums", "scale_span", "widening")
 """The fields of `Variant` that are copies of the `Layout`'s."""
@@ -55,6 +56,8 @@ class Variant(NamedTuple):
     zero_points: bool = False
     gated_bands: bool = False
     """As `gated_tile`, for swapped operands."""
+    marlin: bool = False
+    """Whether a repacked weight has Marlin's layout."""
 
     @classmethod
     def of(
@@ -92,6 +95,7 @@ class Variant(NamedTuple):
             trap_waits=trap_waits,
             early_weights=early_weights,
             repacked=weight_format.repacked,
+            marlin=weight_format.marlin,
             group_size=groups.size if groups else 0,
             zero_points=bool(groups and groups.zero_point),
             **{name: getattr(layout, name) for name in _FROM_LAYOUT},
@@ -104,9 +108,10 @@ def program(variant: Variant) -> Program:
     weight_only = bool(variant.decoded_format)
     used = {_MAIN: False, _WEIGHT_ONLY: weight_only, _QUANTIZING: variant.quantizes, _GATED_BANDS: variant.gated_bands}
     used |= {_ROW_MAJOR: weight_only and not variant.repacked, **dict.fromkeys(_REPACKED, variant.repacked)}
+    used |= dict.fromkeys(_MARLIN, variant.marlin)
     headers = shared_headers() | {name: text for name, text in sources().items() if used.get(name, True)}
     fields = params.QUANTIZING_HEADER if variant.quantizes else params.params_header()
-    fields = params.REPACKED_HEADER if variant.repacked else fields
+    fields = params.MARLIN_HEADER if variant.marlin else params.REPACKED_HEADER if variant.repacked else fields
     headers |= {"wgmma_instruction.cuh": _wgmma_instruction(variant), "param_fields.cuh": fields}
     macros = {name.upper(): int(value) for name, value in variant._asdict().items() if isinstance(value, int)}
     if weight_only:

@@ -2,6 +2,7 @@
 //
 // Every weight comes out as (code - zero point) * scale, rounded once. No code is converted: a mask leaves it in a
 // float's mantissa, and a multiply-add takes it from there. The lower row's codes sit four bits above the upper row's.
+// In Marlin's layout it is the second half of a step's K that does, and a group's offsets are its zero points.
 #pragma once
 
 constexpr int PART_GROUPS = GROUP_SIZE == 32 ? 2 : 1;
@@ -18,7 +19,14 @@ constexpr u32 EXPONENTS = FP16 ? twice(two_to_the(10)) : 0;
 constexpr bool ONE_STEP = !FP16 && !ZERO_POINTS;  // 8 * scale is exact, so one multiply-add gives the weight
 constexpr int BOOST = FP16 ? 0 : ONE_STEP ? 101 : 127;
 constexpr float DECODED_TO_TRUE = FP16 ? 1 : 1ull << 133 - BOOST;
-constexpr u32 CODE_FACTORS = for_rows(two_to_the(BOOST), two_to_the(BOOST - 4));
+
+// A constant for each of the two rows, given its values for a code in a byte's low four bits and in its high four.
+// Only in Marlin's layout does that depend on the half of a step's K.
+constexpr int HALVES = 1 + MARLIN;
+DEVICE constexpr u32 by_nibble(u32 low, u32 high, int half) {
+  return MARLIN ? twice(half ? high : low) : for_rows(low, high);
+}
+DEVICE constexpr u32 code_factors(int half) { return by_nibble(two_to_the(BOOST), two_to_the(BOOST - 4), half); }
 
 DEVICE u32 multiply(u32 a, u32 b) {
   if constexpr (FP16)
@@ -74,19 +82,20 @@ struct PackedPart {
 
 // Holds the current group's constants for a thread's two rows.
 struct PartDecoder {
-  u32 factors, offsets, scales;
+  u32 factors[HALVES], offsets[HALVES], scales;
 
-  DEVICE void start_group(u32 group_scales, u32 group_offsets) {
+  DEVICE void start_group(u32 group_scales, u32 group_offsets, int half) {
     if constexpr (ONE_STEP) {
-      factors = multiply(group_scales, CODE_FACTORS);
-      offsets = multiply(group_scales, twice(MINUS | two_to_the(3 + BOOST - 133)));
+      factors[half] = multiply(group_scales, code_factors(half));
+      offsets[half] = multiply(group_scales, twice(MINUS | two_to_the(3 + BOOST - 133)));
     } else {
-      constexpr u32 LOWER_BIAS = 0x6380;  // 960 in fp16: the lower row's factor turns its 1024 into 64
+      constexpr u32 HIGH_BIAS = 0x6380;  // 960 in fp16: a high code's factor turns its 1024 into 64
       const auto of_row = [&](int row) { return zero_point(group_scales, group_offsets, row); };
-      const u32 spread = ZERO_POINTS ? masked(__byte_perm(of_row(0), of_row(1), 0x0400), twice(15))
+      const auto of_rows = [&] { return MARLIN ? group_offsets : __byte_perm(of_row(0), of_row(1), 0x0400); };
+      const u32 spread = ZERO_POINTS ? masked(of_rows(), twice(15))
                                      : twice(8) | EXPONENTS;  // each zero point stands where a masked code would
-      factors = CODE_FACTORS, scales = group_scales;
-      offsets = multiply_add(spread, twice(MINUS | two_to_the(BOOST)), for_rows(0, FP16 ? LOWER_BIAS : 0));
+      factors[half] = code_factors(half), scales = group_scales;
+      offsets[half] = multiply_add(spread, twice(MINUS | two_to_the(BOOST)), by_nibble(0, FP16 ? HIGH_BIAS : 0, half));
     }
   }
 
@@ -94,11 +103,12 @@ struct PartDecoder {
     UNROLLED for (int step = 0; step < STEPS; ++step) {
       const int group = 16 * step / GROUP_SIZE;
       if (starts_group(index) && 16 * step % GROUP_SIZE == 0)
-        start_group(packed.scales[group], packed.offsets[group]);
+        UNROLLED for (int half = 0; half < HALVES; ++half)
+          start_group(packed.scales[group], packed.offsets[group], half);
       UNROLLED for (int i = 0; i < 4; ++i) {
-        const int row = i % 2;
-        const u32 codes = masked(packed.codes[step] >> i / 2 * 8, twice(15) << 4 * row);
-        const u32 centred = multiply_add(codes, broadcast_half(factors, row), broadcast_half(offsets, row));
+        const int row = i % 2, half = i / 2 % HALVES, byte = MARLIN ? row : i / 2, nibble = MARLIN ? half : row;
+        const u32 codes = masked(packed.codes[step] >> byte * 8, twice(15) << 4 * nibble);
+        const u32 centred = multiply_add(codes, broadcast_half(factors[half], row), broadcast_half(offsets[half], row));
         part[step][i] = ONE_STEP ? centred : multiply(centred, broadcast_half(scales, row));
       }
     }

@@ -11,6 +11,8 @@ The three tensors hold the same bytes as those that vLLM's Machete kernel keeps,
 An atom is 16 rows by 64 of K, in the order in which a warp hands them to the tensor cores. Its upper row r and its
 lower row r + 8 make a pair. Its bytes are [pair 8][lane 4][step 4][element 2][half 2], and a byte's low four bits are
 the upper row's. A code's place along K is 16 * step + 8 * half + 2 * lane + element.
+
+A weight may have the second layout instead, which `marlin.py` describes. The shapes of its tensors tell which.
 """
 
 import math
@@ -22,7 +24,10 @@ from torch import Tensor
 
 from tuning_tables import InputError, Op, WeightKey
 from tuning_tables.keys import DEFAULT_GROUP_SIZE, Dims, canonical_dims
-from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS, GROUP_SIZES, INT4_BF16
+from tuning_tables.ops import marlin_op
+from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS, GROUP_SIZES, INT4_BF16, INT4_MARLIN_BF16, MARLIN_K
+
+from . import marlin
 
 OPS_BY_DTYPE = {torch.bfloat16: Op.INT4_BF16, torch.float16: Op.INT4_FP16}
 MIDDLE_CODE, LARGEST_CODE = 8, 15
@@ -50,7 +55,17 @@ class Int4Weight(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.codes.shape[0] * ATOM_K
+        return self.codes.shape[0] * (MARLIN_K if self.is_marlin else ATOM_K)
+
+    @property
+    def is_marlin(self) -> bool:
+        """Whether it has Marlin's layout, and not Machete's."""
+        return self.codes.shape[1] == marlin.WORDS_PER_ROW * self.n
+
+    @property
+    def op(self) -> Op:
+        """The op of its plain GEMM."""
+        return marlin_op(OPS_BY_DTYPE[self.dtype]) if self.is_marlin else OPS_BY_DTYPE[self.dtype]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,7 +85,7 @@ class Int4Weight(NamedTuple):
     def key(self) -> WeightKey:
         """The key that its GEMM is looked up under."""
         dims = grouping_dims(self.group_size, self.has_zero_points)
-        return WeightKey(OPS_BY_DTYPE[self.dtype], self.n, self.k, dims=dims)
+        return WeightKey(self.op, self.n, self.k, dims=dims)
 
     def to(self, device: Any) -> "Int4Weight":
         """Return the weight on another device."""
@@ -86,16 +101,20 @@ def check_weight(weight: object) -> None:
     if not all(isinstance(each, Tensor) and each.dim() == 2 for each in (codes, scales)):
         raise InputError("the codes and the scales of an Int4Weight are matrices")
     check_dtype(weight.dtype)
-    check_shape(n := weight.n, k := weight.k)
-    if codes.dtype != torch.int32 or codes.shape[1] != WORDS_PER_ROW * n or codes.device != scales.device:
+    check_shape(n := weight.n, k := weight.k, weight.is_marlin)
+    has_layout = weight.is_marlin or codes.shape[1] == WORDS_PER_ROW * n
+    if codes.dtype != torch.int32 or not has_layout or codes.device != scales.device:
         raise InputError(f"with these scales, the codes must be int32 [K / 64, {WORDS_PER_ROW * n}] on {scales.device}")
     if not (groups := scales.shape[0]) or k % groups:
         raise InputError(f"K={k} is not a multiple of the {groups} groups of scales")
     stored_group_size(int(k // groups), k)
-    if offsets is not None and not (
-        isinstance(offsets, Tensor)
-        and (offsets.shape, offsets.dtype, offsets.device) == (scales.shape, scales.dtype, scales.device)
-    ):
+    if offsets is None:
+        return
+    found = isinstance(offsets, Tensor) and (offsets.shape, offsets.dtype, offsets.device)
+    width = n // marlin.PER_WORD
+    if weight.is_marlin and found != ((groups, width), torch.int32, scales.device):
+        raise InputError(f"in Marlin's layout, the offsets must be int32 [{groups}, {width}] on {scales.device}")
+    if not weight.is_marlin and found != (scales.shape, scales.dtype, scales.device):
         raise InputError("the offsets of an Int4Weight must have the shape, dtype and device of its scales")
 
 
@@ -105,9 +124,10 @@ def check_dtype(dtype: torch.dtype) -> None:
         raise InputError(f"an int4 weight's dtype must be torch.bfloat16 or torch.float16, not {dtype}")
 
 
-def check_shape(n: int, k: int) -> None:
+def check_shape(n: int, k: int, is_marlin: bool = False) -> None:
     """Raise InputError unless an int4 weight can have this shape."""
-    if fault := INT4_BF16.shape_fault(n, k) if min(n, k) > 0 else "an int4 weight cannot be empty":
+    weight_format = INT4_MARLIN_BF16 if is_marlin else INT4_BF16
+    if fault := weight_format.shape_fault(n, k) if min(n, k) > 0 else "an int4 weight cannot be empty":
         raise InputError(f"{fault}, and this weight is {n} x {k}")
 
 
@@ -166,21 +186,31 @@ def pack(
     return Int4Weight(words, scales, offsets)
 
 
+def to_marlin(weight: Int4Weight) -> Int4Weight:
+    """Return the same weight in Marlin's layout."""
+    codes, scales, zero_points = unpack(weight)
+    check_shape(weight.n, weight.k, is_marlin=True)
+    return Int4Weight(*marlin.pack(codes, scales.t(), None if zero_points is None else zero_points.t()))
+
+
 def concatenate(weights: Sequence[Int4Weight]) -> Int4Weight:
     """Join weights along N, such as q, k and v, or a gate and up."""
     for each in weights:
         check_weight(each)
     if len({(each.key._replace(n=0), each.group_size, each.codes.device) for each in weights}) != 1:
-        raise InputError("only int4 weights with the same K, dtype, grouping and device can be joined")
+        raise InputError("only int4 weights with the same K, dtype, grouping, layout and device can be joined")
     return Int4Weight(*(torch.cat(parts, 1) for parts in zip(*weights, strict=True) if parts[0] is not None))
 
 
 def unpack(weight: Int4Weight) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return a weight's codes [N, K], and its scales and any zero points [N, groups], for its stored `group_size`.
 
-    A group whose scale is 0 gets a zero point of 0.
+    In Machete's layout, a group whose scale is 0 gets a zero point of 0.
     """
     check_weight(weight)
+    if weight.is_marlin:
+        codes, scales, zero_points = marlin.unpack(*weight)
+        return codes, scales.t(), None if zero_points is None else zero_points.t()
     words, scales, offsets = weight
     atoms = words.contiguous().view(torch.uint8).reshape(words.shape[0], -1, 8, 4, 4, 2, 2)
     pairs = atoms.permute(1, 2, 0, 4, 6, 3, 5)

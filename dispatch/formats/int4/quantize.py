@@ -64,12 +64,12 @@ def dequantize(weight: Int4Weight, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def dequantize_launch(weight: Int4Weight, dtype: torch.dtype, index: int) -> Callable[..., None] | None:
-    """Return the launch of `dequantize.cu` on a GPU, or None.
+    """Return the launch of the dequantise kernel on a GPU, or None.
 
     It takes the stream, and the addresses of the codes, the scales, the offsets (0 for none) and the output.
     """
     threads, sizes = weight.n * weight.k // _ELEMENTS_PER_THREAD, (weight.n, weight.k, weight.group_size)
-    return dequantizer(program, OPS_BY_DTYPE[weight.dtype], dtype == torch.float16, index, 4, threads, *sizes)
+    return dequantizer(program, weight.op, dtype == torch.float16, index, 4, threads, *sizes)
 
 
 def dequantize_reference(weight: Int4Weight, dtype: torch.dtype | None = None) -> Tensor:

@@ -48,20 +48,22 @@ def select_int4_linear(
     return _select(x, weight, bias, dependent, constant)[1]
 
 
-def select_int4_for_engine(x: Tensor, weight: Int4Weight, bias: Tensor | None, chained: bool) -> tuple[Handler, bool]:
+def select_int4_for_engine(
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, chained: bool, permuted_bias: bool
+) -> tuple[Handler, bool]:
     """Return the handler of an engine's call, and whether its row says that torch beat the engine's kernel."""
-    selector, handler = _select(x, weight, bias, chained, chained)
+    selector, handler = _select(x, weight, bias, chained, chained, permuted_bias)
     return handler, bool(selector and selector.torch_wins)
 
 
 def _select(
-    x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, constant: bool
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, constant: bool, permuted_bias: bool = False
 ) -> tuple[Selector | None, Handler]:
     try:
         of_offsets = None if weight.offsets is None else signature(weight.offsets)
         of_weight = (signature(weight.codes), signature(weight.scales), of_offsets)
         selector: Selector | None = SELECTORS.get(key := (Int4Weight, x.shape, x.dtype, x.device, of_weight, constant))
-        layout = (type(x), x.stride(), None if bias is None else signature(bias), dependent)
+        layout = (type(x), x.stride(), None if bias is None else signature(bias), dependent, permuted_bias)
     except UNREADABLE:
         return None, UNCOUNTED
     selector = selector or add_selector(key, request_of(x, weight), constant)
@@ -70,7 +72,7 @@ def _select(
     if _is_any_autocast_enabled() and not autocast.agrees(x):
         return selector, selector.missed(autocast.OTHER_DTYPE)
     return selector, selector.handlers.get(layout) or selector.add(
-        layout, target_for(selector.problem, x, weight, bias, dependent)
+        layout, target_for(selector.problem, x, weight, bias, dependent, permuted_bias)
     )
 
 
@@ -83,7 +85,9 @@ def request_of(x: Tensor, weight: Int4Weight) -> Request | None:
     return Request(weight.key, math.prod(x.shape[:-1]), x.device, flaw)
 
 
-def target_for(problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool) -> Target | str:
+def target_for(
+    problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, permuted_bias: bool
+) -> Target | str:
     """Return the launch target for these tensors, or why no kernel can run them."""
     if not all(each is None or each.is_contiguous() for each in weight):
         return "the weight's codes, scales or offsets are not contiguous"
@@ -94,7 +98,7 @@ def target_for(problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | N
     )
     if isinstance(target, str):
         return target
-    return target._replace(call=target.call._replace(group_size=weight.group_size))
+    return target._replace(call=target.call._replace(group_size=weight.group_size, permuted_bias=permuted_bias))
 
 
 define(

@@ -41,11 +41,17 @@ def gated_int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None, activa
 
 
 def select_gated_int4(
-    x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, chained: bool = False
+    x: Tensor,
+    weight: Int4Weight,
+    bias: Tensor | None,
+    activation: Activation,
+    chained: bool = False,
+    permuted_bias: bool = False,
 ) -> Handler:
     """Return the handler of a call, which runs on the matrix `x`, the weight's three tensors and `bias`.
 
     `chained` asks for a dependent launch, and promises a constant weight. The fallback is `unfused_int4`.
+    `permuted_bias` is that of `Call`.
     """
     try:
         layout = tuple(None if each is None else signature(each) for each in (x, *weight, bias))
@@ -55,8 +61,8 @@ def select_gated_int4(
     selector = selector or add_selector(key, gated_request(dense.request_of(x, weight)), chained)
     if selector.fallback or _is_any_autocast_enabled():
         return selector.fallback or selector.missed("autocast is on")
-    return selector.handlers.get(()) or selector.add(
-        (), _target(selector.problem, x, weight, bias, activation, chained)
+    return selector.handlers.get(permuted_bias) or selector.add(
+        permuted_bias, _target(selector.problem, x, weight, bias, activation, chained, permuted_bias)
     )
 
 
@@ -68,9 +74,15 @@ def unfused_int4(
 
 
 def _target(
-    problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, activation: Activation, dependent: bool
+    problem: Problem,
+    x: Tensor,
+    weight: Int4Weight,
+    bias: Tensor | None,
+    activation: Activation,
+    dependent: bool,
+    permuted_bias: bool,
 ) -> Target | str:
-    if isinstance(target := dense.target_for(problem, x, weight, bias, dependent), str):
+    if isinstance(target := dense.target_for(problem, x, weight, bias, dependent, permuted_bias), str):
         return target
     call = target.call._replace(stride_d=problem.output_width, family_args=GatedArgs(activation))
     (output,) = result_layouts(problem.m, problem.output_width, UNQUANTIZED, x.dtype).values()

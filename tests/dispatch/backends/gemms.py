@@ -83,6 +83,7 @@ class Gemm:
             groups = call.problem.weight_format.groups
             plain = (normal(call.n, call.k) + normal(call.n, 1)) * (normal(call.n, 1) / 2).exp()
             weight = int4.quantize(plain, call.group_size, zero_points=bool(groups.zero_point), dtype=out_type)
+            weight = int4.to_marlin(weight) if call.op.weight_format.marlin else weight
             (self.w, self.scale_w, self.offset_w), self.plain_w = weight, int4.dequantize_reference(weight)
         self.bias = vector(normal(call.n) * math.sqrt(call.k) / 2, out_type) if call.bias else None
 

@@ -72,6 +72,30 @@ struct Band : Factors<APPLY> {
     return out;
   }
 
+#if MARLIN
+  // A thread's rows are those of marlin_rows.cuh. Transposed, a matrix gives it two neighbouring features of a token.
+  DEVICE int feature(int h) const { return marlin_row(row + 8 * h + threadIdx.x % 4 * 2); }
+
+  template <typename Tile>
+  DEVICE void store_fragment(const float* accum, int fragment, const Tile& tile) const {
+    const Rounded out = round(accum, fragment);
+    UNROLLED for (int i = 0; i < fragment_size(fragment) / 2; ++i) {
+      const u32 pair = transposed(out.matrices[i / 2][i % 2]);
+      const int m = tile.m + 16 * fragment + i / 2 * 8 + threadIdx.x % 32 / 4, n = tile.n + feature(i % 2);
+      if (m < min(tile.m_end(p), tile.m + p.tile_m) && n < p.n)
+        *reinterpret_cast<u32*>(static_cast<u16*>(p.d) + m * p.stride_d + n) = pair;
+    }
+  }
+
+  // The swizzle gives each lane a bank of its own.
+  DEVICE void stage(u32 box, const Rounded& out, int fragment) const {
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const int line = 16 * fragment % 64 + i / 2 * 8 + threadIdx.x % 32 / 4;
+      const u32 pair = transposed(out.matrices[i / 2][i % 2]);
+      store_shared(box + 128 * line + (feature(i % 2) % 64 * 2 ^ line % 8 * 16), __uint_as_float(pair));
+    }
+  }
+#else
   // Stores straight to global memory. Neighbouring lanes trade halves, so that four lanes write a 32-byte sector.
   template <typename Tile>
   DEVICE void store_fragment(const float* accum, int fragment, const Tile& tile) const {
@@ -97,6 +121,7 @@ struct Band : Factors<APPLY> {
     stmatrix<SWAPPED>(box + 128 * line + 16 * (piece ^ lane % 8), out.matrices[0][0], out.matrices[0][1],
                       out.matrices[1][0], out.matrices[1][1]);
   }
+#endif
 };
 
 // Applies the scales and bias, and rounds to 16 bits. Whole 64 x 64 boxes go through staging buffers to TMA, which

@@ -3,6 +3,9 @@
 #pragma once
 #include "scheduler.cuh"
 #include "shared.cuh"
+#if MARLIN
+#include "marlin_rows.cuh"
+#endif
 
 // Copies COUNT values to shared memory, with all the loads in flight together.
 template <int COUNT, typename Load>
@@ -16,8 +19,16 @@ DEVICE void fill(u32 to, int lane, Load load) {
 // Loads the bias of each of a tile's weight rows, which `column` maps to rows of W.
 template <typename Column>
 DEVICE void load_biases(const Params& p, int lane, const Column& column) {
+#if MARLIN
+  const auto place = [&](int i) {
+    const int row = column(marlin_row(i));
+    return p.permuted_bias ? marlin_channel_place(row) : row;
+  };
+#else
+  const Column& place = column;
+#endif
   // Adding minus zero changes no number, not even the sign of a zero.
-  fill<TILE_N>(Shared{p}.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[column(i)]) : -0.f; });
+  fill<TILE_N>(Shared{p}.biases(), lane, [&](int i) { return p.bias ? widen<HALF_OUT>(p.bias[place(i)]) : -0.f; });
 }
 
 // Loads a tile's factors. The whole warp must call it.

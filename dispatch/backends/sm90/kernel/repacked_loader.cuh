@@ -4,10 +4,12 @@
 //   codes                     [part][atom]
 //   tokens                    [part][token], from `p.q_offset` on. Parts are `p.token_part_step` times 16 bytes apart
 // A gated tile has each of the weight's boxes twice: the gate's and then up's.
+// Marlin's atoms are 64 rows by 16 of K, so its codes are [part][step][atom]. Its offsets are packed zero points.
 #pragma once
 #include "shared.cuh"
 
-constexpr u32 ATOM_ROWS = 16, ATOM_BYTES = 512;
+constexpr u32 ATOM_ROWS = MARLIN ? 64 : 16, ATOM_BYTES = 512;
+constexpr int PART_ATOMS = MARLIN ? 4 : 1;  // along K
 constexpr u32 ATOM_ROW_BYTES = ATOM_BYTES / ATOM_ROWS;
 constexpr int BOX_PARTS = SLICES * WIDENING, SLICE_GROUPS = 128 / GROUP_SIZE, BOX_GROUPS = SLICES * SLICE_GROUPS;
 constexpr u32 GROUP_BYTES = 2 * TILE_P >> GATED_BANDS, SCALE_BOX_BYTES = BOX_GROUPS * GROUP_BYTES;
@@ -15,7 +17,7 @@ constexpr u32 OFFSETS_AT = SCALE_BOX_BYTES << GATED_BANDS, CODES_AT = OFFSETS_AT
 static_assert(GROUP_BYTES % 128 == 0, "a box starts on a multiple of 128 bytes");
 
 // The size of one part in a box of codes.
-DEVICE u32 part_bytes(const Params& p) { return p.tile_n * ATOM_ROW_BYTES; }
+DEVICE u32 part_bytes(const Params& p) { return MARLIN ? 32 * TILE_P >> GATED_BANDS : p.tile_n * ATOM_ROW_BYTES; }
 
 struct AtomLoader {
   static constexpr bool shared = false;
@@ -33,13 +35,13 @@ struct AtomLoader {
     const u32 start = smem.slice(stage, 0), full = smem.full(stage).address;
     UNROLLED for (int up = 0; up <= GATED_BANDS; ++up) {
       const u32 row = tile_row + up * p.n, to = start + CODES_AT + up * BOX_PARTS * part_bytes(p);
-      tma_load_3d(to, codes, row / ATOM_ROWS, k_tile * BOX_PARTS, full, p.policy_w);
+      tma_load_3d(to, codes, row / ATOM_ROWS, k_tile * BOX_PARTS * PART_ATOMS, full, p.policy_w);
       // A group that spans several slices is loaded once for each, so that consumers need not know its size.
       ROLLED for (int group = 0; group < BOX_GROUPS; group += p.box_groups) {
         const u32 at = start + up * SCALE_BOX_BYTES + group * GROUP_BYTES;
         const int stored = p.group_repeats.quotient(k_tile * BOX_GROUPS + group);
         tma_load(at, scales, row, stored, full, p.policy_w);
-        if (ZERO_POINTS) tma_load(at + OFFSETS_AT, offsets, row, stored, full, p.policy_w);
+        if (ZERO_POINTS) tma_load(at + OFFSETS_AT, offsets, MARLIN ? row / 8 : row, stored, full, p.policy_w);
       }
     }
   }
@@ -72,7 +74,7 @@ DEVICE void prefetch_atoms(const Params& p, int warp, u32 first, u32 end, u32 fi
   if (first >= end) return;
   UNROLLED for (int up = 0; up <= GATED_BANDS; ++up) {
     ROLLED for (u32 part = warp; part < p.prefetch_bytes / ATOM_ROW_BYTES; part += 4 * CONSUMERS) {
-      const char* run = p.w + (first_slice * WIDENING + part) * p.stride_w_bytes;
+      const char* run = p.w + (first_slice * WIDENING * PART_ATOMS + part) * p.stride_w_bytes;
       prefetch_to_l2(run + u64(first + up * p.n) * ATOM_ROW_BYTES, (end - first) * ATOM_ROW_BYTES, p.policy_w);
     }
     ROLLED for (u32 group = warp; group < p.prefetch_bytes / (GROUP_SIZE / 2); group += 4 * CONSUMERS) {
@@ -80,7 +82,7 @@ DEVICE void prefetch_atoms(const Params& p, int warp, u32 first, u32 end, u32 fi
       ROLLED for (u32 row = first; row < end; row += 64) {
         const u64 at = ((stored << GATED_BANDS) + up) * p.n + row;
         prefetch_line_to_l2(reinterpret_cast<const u16*>(p.scale_w) + at);
-        if (ZERO_POINTS) prefetch_line_to_l2(p.offset_w + at);
+        if (ZERO_POINTS) prefetch_line_to_l2(p.offset_w + (MARLIN ? at / 4 : at));
       }
     }
   }

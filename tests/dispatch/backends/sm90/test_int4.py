@@ -59,9 +59,12 @@ def every_code(n, k, dtype, group_size, zero_points):
 def test_the_gemm_and_the_dequantise_kernel_give_each_weight_exactly(
     hopper, fresh_dequantizers, dtype, group_size, zero_points
 ):
-    n, k = 48, 192 if group_size < 128 else 512
-    weight = every_code(n, k, dtype, group_size, zero_points).to(hopper.device)
-    call = make_call(OPS_BY_DTYPE[dtype], k, n, k, dims=weight.key.dims, group_size=group_size)
+    check_exact(hopper, every_code(48, 192 if group_size < 128 else 512, dtype, group_size, zero_points))
+
+
+def check_exact(hopper, weight):
+    weight, n, k, dtype = weight.to(hopper.device), weight.n, weight.k, weight.dtype
+    call = make_call(weight.op, k, n, k, dims=weight.key.dims, group_size=weight.group_size)
     gemm = Gemm(call, hopper.device)
     gemm.a.copy_(torch.eye(k))
     gemm.w, gemm.scale_w, gemm.offset_w = weight

@@ -1,0 +1,64 @@
+"""The order of an int4 weight's values in Marlin's layout, which both engines keep for their Marlin kernels.
+
+| Tensor | Shape | Content |
+|---|---|---|
+| `codes` | [K / 16, 2 * N] of int32 | Atoms of 512 bytes, as [K / 16][N / 64] |
+| `scales` | [groups, N] | Each 64 are [pair 8][block 4][lower 2]. Whole channels have the order of `permute_channels` |
+| `offsets` | [groups, N / 8] of int32, or None | The zero points, of 4 bits each. Each 64 are [pair][lower][block] |
+
+An atom is 64 rows by 16 of K. Its codes are [pair 8][lane 4][block 4][element 2][lower 2][half 2], from the low bits
+up. A code's row is 16 * block + 8 * lower + pair, and its place along K is 8 * half + 2 * lane + element.
+"""
+
+import torch
+from torch import Tensor
+
+from tuning_tables.weight_formats import MARLIN_K, MARLIN_ROWS
+
+PER_WORD = 8
+"""The codes or zero points in an int32."""
+WORDS_PER_ROW = MARLIN_K // PER_WORD
+"""The int32 words that hold the 16 codes of one row of an atom."""
+
+
+def pack(codes: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return Marlin's three tensors for codes [N, K], with scales and any zero points [groups, N]."""
+    n, k = codes.shape
+    atoms = codes.reshape(n // MARLIN_ROWS, 4, 2, 8, k // MARLIN_K, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5)
+    scales = _permute_scales(scales)
+    if zero_points is not None:
+        zero_points = _words(zero_points.reshape(-1, 4, 2, 8).transpose(1, 3).reshape(scales.shape))
+    return _words(atoms.reshape(k // MARLIN_K, -1)), scales, zero_points
+
+
+def unpack(words: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the arguments of `pack` that give these tensors."""
+    atoms = _nibbles(words).reshape(len(words), -1, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5)
+    scales = _permute_scales(scales)
+    if zero_points is not None:
+        zero_points = _nibbles(zero_points).reshape(-1, 8, 2, 4).transpose(1, 3).reshape(scales.shape)
+    return atoms.reshape(scales.shape[1], -1), scales, zero_points
+
+
+def permute_channels(values: Tensor) -> Tensor:
+    """Convert a value for each channel to or from Marlin's order: of whole channels' scales, and of vLLM's bias."""
+    return _transposed(values, 4, 4, 2)
+
+
+def _permute_scales(scales: Tensor) -> Tensor:
+    """Convert scales [groups, N] to or from Marlin's order."""
+    return permute_channels(scales) if len(scales) == 1 else _transposed(scales, 8, 8)
+
+
+def _transposed(values: Tensor, *shape: int) -> Tensor:
+    """Return the values with the first two axes swapped in each run of this shape."""
+    return values.reshape(-1, *shape).transpose(1, 2).reshape(values.shape)
+
+
+def _words(nibbles: Tensor) -> Tensor:
+    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).to(torch.uint8).contiguous().view(torch.int32)
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    pairs = words.contiguous().view(torch.uint8)
+    return torch.stack((pairs & 15, pairs >> 4), -1)
