@@ -69,7 +69,7 @@ def run_experts(op: Op, config: Sm90MoeConfig) -> None:
 
 
 def run_dense(op: Op, config: Config) -> None:
-    m, n, k = 136, 208 if op.weight_format.repacked else 216, 1152
+    m, n, k = 136, 320 if op.weight_format.marlin else 208 if op.weight_format.repacked else 216, 1152
     call = Call.contiguous(Problem(op, m, n, k), bias=True)
     scales = (
         4 * m * (k // 128 if op is Op.FP8_BLOCK else 1),
@@ -104,6 +104,7 @@ def main() -> None:
     for form in ("mxfp8", "mxfp4"):
         mx.dequantize(*(part.cuda() for part in mx.quantize(x, form)))
     int4.dequantize(int4.quantize(torch.randn(48, 192), 64, zero_points=True).to("cuda"))
+    int4.dequantize(int4.to_marlin(int4.quantize(torch.randn(128, 192), 64, zero_points=True)).to("cuda"))
     torch.cuda.synchronize()
 
 

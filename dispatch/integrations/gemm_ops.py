@@ -1,6 +1,7 @@
 """The custom ops that replace an engine's dense GEMMs. A miss falls back on the engine's own kernel."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from tuning_tables import Op
 
+from ..formats.int4.marlin import permute_channels
 from ..formats.int4.packing import WORDS_PER_ROW, Int4Weight
 from ..formats.int4.quantize import dequantize
 from ..ops.dense.half import select_linear
@@ -28,12 +30,14 @@ SCALED_GEMMS: dict[str, tuple[Ops, Callable[..., Tensor]]] = {}
 """For the name of each FP8 custom op: the tables' ops that it may run, and the function that calls it."""
 
 Int4Gemm = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
-"""An int4 GEMM of x [..., K], Machete's packed codes [K / 8, N], their scales and offsets, and a bias."""
+"""An int4 GEMM of x [..., K], the packed codes that an engine keeps, their scales and offsets, and a bias."""
 INT4_SCHEMA = "Tensor x, Tensor packed, Tensor scales, Tensor? offsets, Tensor? bias"
 INT4_OPERANDS, INT4_WEIGHTS = "x packed scales offsets bias", "packed scales offsets"
 
 INT4_GEMMS: dict[str, EngineOp] = {}
 """Each int4 custom op, by its name."""
+PERMUTED_BIAS_GEMMS: set[str] = set()
+"""The names of those whose bias has the order in which vLLM stores it for Marlin."""
 
 
 def hit_of(key: LayerKey) -> Counts:
@@ -64,7 +68,12 @@ def scaled_gemm(name: str, ops: Ops, original: ScaledGemm) -> ScaledGemm:
 
 
 def int4_weight(packed: Tensor, scales: Tensor, offsets: Tensor | None) -> Int4Weight:
-    """Return Machete's tensors as our weight, on the same memory. Machete itself ignores the strides of `packed`."""
+    """Return Marlin's or Machete's tensors as our weight, on the same memory.
+
+    Machete's `packed` has the shape [K / 8, N], and that kernel ignores its strides.
+    """
+    if (weight := Int4Weight(packed, scales, offsets)).is_marlin:
+        return weight
     width = WORDS_PER_ROW * packed.shape[1]
     return Int4Weight(packed.as_strided((packed.numel() // width, width), (width, 1)), scales, offsets)
 
@@ -75,26 +84,34 @@ def int4_layer_key(weight: Int4Weight) -> LayerKey:
     return LayerKey((Op(op),), n, k, dims)
 
 
-def int4_gemm(name: str, original: Int4Gemm) -> EngineOp:
+def int4_gemm(name: str, original: Int4Gemm, *, permuted_bias: bool = False) -> EngineOp:
     """Define the op that replaces the engine's int4 GEMM `original`. Compiled graphs refer to the op by `name`."""
 
     def select(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None) -> Binding:
         weight = int4_weight(packed, scales, offsets)
-        handler, torch_wins = select_int4_for_engine(x, weight, bias, WORKER.are_constant(packed, scales, offsets))
+        chained = WORKER.are_constant(packed, scales, offsets)
+        handler, torch_wins = select_int4_for_engine(x, weight, bias, chained, permuted_bias)
         hit = hit_of(key := int4_layer_key(weight))
         if torch_wins:
-            return Binding(handler, _int4_by_torch, hit, hit)
+            return Binding(handler, partial(_int4_by_torch, permuted_bias), hit, hit)
         return Binding(handler, original, hit, [(WORKER.coverage.misses, key)])
 
-    def fake(x: Tensor, packed: Tensor, *_: Tensor | None) -> Tensor:
-        return x.new_empty((*x.shape[:-1], packed.shape[1]))
-
-    INT4_GEMMS[name] = EngineOp(f"{name}({INT4_SCHEMA}) -> Tensor", select, fake, INT4_OPERANDS, INT4_WEIGHTS)
+    if permuted_bias:
+        PERMUTED_BIAS_GEMMS.add(name)
+    INT4_GEMMS[name] = EngineOp(f"{name}({INT4_SCHEMA}) -> Tensor", select, fake_int4, INT4_OPERANDS, INT4_WEIGHTS)
     return INT4_GEMMS[name]
 
 
-def _int4_by_torch(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None) -> Tensor:
+def fake_int4(x: Tensor, packed: Tensor, scales: Tensor, *_: Tensor | None) -> Tensor:
+    """Return an empty output for the arguments of `INT4_SCHEMA`."""
+    return x.new_empty((*x.shape[:-1], scales.shape[1]))
+
+
+def _int4_by_torch(
+    permuted_bias: bool, x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None
+) -> Tensor:
     """Dequantise the weight and call torch, which is what a `torch` row has timed."""
+    bias = permute_channels(bias) if permuted_bias and bias is not None else bias
     return functional.linear(x, dequantize(int4_weight(packed, scales, offsets), x.dtype), bias)
 
 

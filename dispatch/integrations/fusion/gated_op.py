@@ -62,7 +62,7 @@ def _select_int4(gemm: str, *arguments: Any) -> Binding:
     x, *tensors, bias, activation = arguments
     weight, chained = gemm_ops.int4_weight(*tensors), WORKER.are_constant(*tensors)
     fused = elementwise_ops.fused_call(ScaleMode.NONE, "product", activation)
-    handler = select_gated_int4(x, weight, bias, Activation(activation), chained)
+    handler = select_gated_int4(x, weight, bias, Activation(activation), chained, gemm in gemm_ops.PERMUTED_BIAS_GEMMS)
     return Binding(handler, _unfused_int4, [*gemm_ops.hit_of(gemm_ops.int4_layer_key(weight)), *fused])
 
 
@@ -76,7 +76,7 @@ def _unfused_int4(gemm: str, *arguments: Any) -> Any:
 GATED_INT4 = EngineOp(
     f"engine_gated_int4(str gemm, {INT4_SCHEMA}, str activation) -> Tensor[]",
     _select_int4,
-    lambda gemm, x, packed, *_: [x.new_empty((x.shape[0], packed.shape[1] // 2))],
+    lambda gemm, x, packed, scales, *_: [x.new_empty((x.shape[0], scales.shape[1] // 2))],
     INT4_OPERANDS,
     INT4_WEIGHTS,
 )

@@ -18,7 +18,7 @@ from ..gemm_ops import FP8_BLOCK
 from ..layer_plans import LayerPlan, ServedLayer, cutlass_ops_on, find_dense_layers, plan_unquantized_linear
 from ..preconditions import gpu_skip_reason, require_parameters
 from ..worker import LayerKey, modules_of
-from . import gemm_replacements
+from . import gemm_replacements, int4_layers
 
 
 def plan_layers(model: torch.nn.Module) -> dict[Any, LayerPlan]:
@@ -54,6 +54,8 @@ def _plan(layer: Any) -> LayerPlan:
         if not (backend := unquant.get_bf16_gemm_backend()).is_auto():
             return f"--bf16-gemm-backend is {backend.value}"
         return plan_unquantized_linear(layer)
+    if int4_layers.runs_marlin(layer):
+        return int4_layers.plan_layer(layer, capability())
     scheme = getattr(layer, "scheme", None) or method
     weight = getattr(layer, "weight", None)
     if weight is None or weight.dtype != torch.float8_e4m3fn or weight.dim() != 2:

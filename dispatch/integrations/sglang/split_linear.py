@@ -17,6 +17,7 @@ from .. import gemm_ops
 from ..fusion import elementwise_ops, gated_op
 from ..fusion.module_forwards import is_token_matrix
 from ..layer_plans import ServedLayer
+from . import int4_layers
 from .gemm_replacements import GEMMS, OP_NAMES
 
 
@@ -38,6 +39,8 @@ class SglangLinear(NamedTuple):
             return None
         if ops in gemm_ops.HALF.values():
             return cls(layer)
+        if int4_layers.runs_marlin(layer):
+            return cls(layer, int4_layers.GEMM.name)
         method = getattr(layer, "scheme", None) or layer.quant_method
         known = type(method) in (Fp8LinearMethod, CompressedTensorsW8A8Fp8) and ops in GEMMS
         if not known or getattr(layer, "input_scale", None) is not None:
@@ -50,6 +53,10 @@ class SglangLinear(NamedTuple):
             return None
         return cls(layer, OP_NAMES[ops], (ScaleMode.TOKEN.value, False, 1, None), GEMMS[ops])
 
+    @property
+    def _is_int4(self) -> bool:
+        return self.op_name == int4_layers.GEMM.name
+
     def attach(self) -> None:
         """Patch the layer so that our kernel quantizes its input."""
         method = self.layer.quant_method
@@ -61,8 +68,13 @@ class SglangLinear(NamedTuple):
             return None
         return elementwise_ops.step(x, None, None, 0.0, None, *self.quantization, True) if self.fp8_gemm else [x]
 
-    def fuse_mlp(self, activation: str, down: "SglangLinear") -> Callable[[list[Tensor]], Tensor]:
+    def fuse_mlp(self, activation: str, down: "SglangLinear") -> Callable[[list[Tensor]], Tensor] | None:
         """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result."""
+        if self._is_int4:
+            if down.fp8_gemm:  # the gated op of an int4 weight does not quantize
+                return None
+            gated, layer = partial(gated_op.GATED_INT4.call, self.op_name), self.layer
+            return lambda quantized: down._gemm(gated(*quantized, *int4_layers.operands(layer), None, activation))
         options = (self.layer.params_dtype, None, activation, *down.quantization)
         return lambda quantized: down._gemm(gated_op.gated_gemm(self.op_name, *self._operands(quantized), *options))
 
@@ -77,6 +89,8 @@ class SglangLinear(NamedTuple):
         return quantized[0], layer.weight.t(), quantized[1], scales.t()
 
     def _gemm(self, quantized: list[Tensor], bias: Tensor | None = None) -> Tensor:
+        if self._is_int4:
+            return int4_layers.apply_weights(self.layer, quantized[0], bias)
         if self.fp8_gemm is None:
             return gemm_ops.linear(quantized[0], self.layer.weight, bias)
         if self.is_blockwise and bias is not None:

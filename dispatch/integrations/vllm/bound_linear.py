@@ -88,7 +88,7 @@ class BoundLinear:
         self._quant_key = self.kernel and getattr(self.kernel, "input_quant_key", lambda: None)()
         if self._int4_kernel:
             tensors = (*self._int4_operands(), plain_tensor(self._bias))
-            self._bound["gemm"] = int4_layers.GEMM.bind(..., *tensors)
+            self._bound["gemm"] = int4_layers.GEMMS[type(self._int4_kernel)].bind(..., *tensors)
         elif self.kernel is None:
             weight, bias = plain_tensor(layer.weight), plain_tensor(self._bias)
             self._bound["gemm"] = gemm_ops.LINEAR.bind(
@@ -193,7 +193,7 @@ class BoundLinear:
             return gated_op.GATED.bind(*arguments, on_miss=unfused)
         if quantization[0] != ScaleMode.NONE:
             return unfused
-        arguments = (int4_layers.GEMM.name, ..., *self._int4_operands(), None, activation)
+        arguments = (int4_layers.GEMMS[type(self._int4_kernel)].name, ..., *self._int4_operands(), None, activation)
         return gated_op.GATED_INT4.bind(*arguments, on_miss=unfused)
 
     def _apply(self, original: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Any:

@@ -50,7 +50,7 @@ class FusionPass(InductorPass):  # type: ignore[misc]
         above = self._host_bound_above
         if is_host_bound := above is not None and get_pass_context().compile_range.start > above:
             stock_gemms.restore_block_gemms(graph)
-            stock_gemms.restore_machete_gemms(graph)
+            stock_gemms.restore_int4_gemms(graph)
         if is_host_bound and not graph_passes.quantizes_blocks(graph):  # as it still does for our LoRA op
             graph_passes.decompose_steps(graph)
             stock_gemms.restore_cutlass_gemms(graph)

@@ -105,7 +105,7 @@ def _plan(layer: Any, config: Any) -> LayerPlan:
     if getattr(type(method), "apply", None) in _UNQUANTIZED:
         return _GEMM_COMMS if fused else _plan_unquantized(layer)
     if kernel := weight_only_kernel(layer):
-        return _chosen_backend(config, "mixed_precision") or int4_layers.plan_layer(layer, kernel)
+        return _chosen_backend(config, "mixed_precision") or int4_layers.plan_layer(layer, kernel, capability())
     kernel = fp8_kernel(layer)
     if type(kernel) not in (CUTLASS, *_BLOCK_KERNELS):
         return f"it runs {type(kernel or _scheme_or_method(layer)).__name__}"

@@ -1,62 +1,60 @@
-"""Serving the int4 layers that vLLM gives to Machete. Our kernel reads Machete's tensors, so they are not copied."""
+"""Serving the int4 layers that vLLM gives to Machete or Marlin. Our kernel reads their tensors, with no copy."""
 
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 from vllm import _custom_ops
-from vllm.model_executor.kernels.linear import MacheteLinearKernel
+from vllm.model_executor.kernels.linear import MacheteLinearKernel, MarlinLinearKernel
 
-from tuning_tables import InputError
-from tuning_tables.rivals import MACHETE, Rival
+from tuning_tables.rivals import MACHETE
 
-from ...formats.int4.packing import check_weight
+from ...formats.int4.packing import Int4Weight
 from .. import gemm_ops
-from ..engine_ops import plain_tensor
-from ..layer_plans import LayerPlan, ServedLayer
+from ..int4_plans import Int4Config, Int4Operands, plan_int4
+from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
 from . import machete
+from .marlin import MARLIN
 
-GEMM = gemm_ops.int4_gemm("vllm_machete_mm", machete.gemm)
-_gemm = GEMM.call
+MACHETE_GEMM = gemm_ops.int4_gemm("vllm_machete_mm", machete.gemm)
+MARLIN_GEMM = gemm_ops.int4_gemm("vllm_marlin_mm", MARLIN.gemm, permuted_bias=MARLIN.permuted_bias)
+GEMMS = {MacheteLinearKernel: MACHETE_GEMM, MarlinLinearKernel: MARLIN_GEMM}
+"""Our op for each class of vLLM's kernels."""
 
 
-def plan_layer(layer: Any, kernel: Any) -> LayerPlan:
+def plan_layer(layer: Any, kernel: Any, capability: Any) -> LayerPlan:
     """Return the plan for a layer that has this `MPLinearKernel`. Raise if the release is incompatible."""
-    if type(kernel) is not MacheteLinearKernel:
+    if type(kernel) not in GEMMS:
         return f"it runs {type(kernel).__name__}"
-    require_parameters(MacheteLinearKernel.apply_weights, "self layer x bias")
+    require_parameters(type(kernel).apply_weights, "self layer x bias")
+    config, attach = Int4Config.of(kernel.config), partial(_attach, layer, kernel)
+    plan = partial(plan_int4, config, operands(layer, kernel), capability=capability, attach=attach)
+    if type(kernel) is MarlinLinearKernel:
+        MARLIN.check_release()
+        return plan("vllm/marlin", MARLIN.has_our_layout)
     require_parameters(
         _custom_ops.machete_mm, "a b_q b_type out_type b_group_scales b_group_zeros b_group_size", more=True
     )
-    config = kernel.config
-    if config.weight_type != machete.CODE_TYPES[bool(config.zero_points)]:
-        return f"its weights have {config.weight_type.size_bits} bits"
-    if getattr(config, "has_g_idx", False):
-        return "its weights are in act-order"
-    if config.act_type not in gemm_ops.HALF:
-        return "its activations are not bf16 or fp16"
-    packed, scales, offsets = map(plain_tensor, operands(layer, kernel))
-    try:
-        weight = gemm_ops.int4_weight(packed, scales, offsets)
-        check_weight(weight)
-    except (InputError, RuntimeError) as error:
-        return f"our kernel cannot read its tensors: {error}"
-    group_size = weight.k if config.group_size == -1 else config.group_size
-    if (weight.k, weight.n) != tuple(config.partition_weight_shape) or group_size * len(scales) != weight.k:
-        return "its tensors do not have the shapes that its config gives"
-    if not machete.has_our_layout(config.act_type, weight.has_zero_points, packed.device):
-        return "this release's Machete orders its weights in another way than our kernel reads them"
-    attach = partial(setattr, kernel, "apply_weights", partial(_apply_weights, kernel))
-    return ServedLayer(gemm_ops.int4_layer_key(weight), config.act_type, attach, rivals=(Rival(MACHETE),))
+    return plan(MACHETE, _machete_has_our_layout)
 
 
-def operands(layer: Any, kernel: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return a Machete layer's packed codes, its scales, and its offsets or None."""
+def operands(layer: Any, kernel: Any) -> Int4Operands:
+    """Return the tensors that a layer's op takes."""
     packed, scales, offsets = kernel._get_weight_params(layer)[:3]
     return packed, scales, offsets if kernel.config.zero_points else None
 
 
-def _apply_weights(kernel: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    out: Tensor = _gemm(x, *operands(layer, kernel), bias)
+def _machete_has_our_layout(weight: Int4Weight) -> bool:
+    return not weight.is_marlin and machete.has_our_layout(weight.dtype, weight.has_zero_points, weight.codes.device)
+
+
+def _attach(layer: Any, kernel: Any) -> None:
+    if type(kernel) is MarlinLinearKernel:
+        MARLIN.use_workspace(operands(layer, kernel)[0], getattr(kernel, "workspace", None))
+    kernel.apply_weights = partial(_apply_weights, GEMMS[type(kernel)].call, kernel)
+
+
+def _apply_weights(gemm: Any, kernel: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    out: Tensor = gemm(x, *operands(layer, kernel), bias)
     return out

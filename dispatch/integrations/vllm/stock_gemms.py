@@ -17,8 +17,10 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...ops.library import TORCH_OPS
 from ..engine_ops import opaque_op
 from ..fusion import elementwise_ops, fx_nodes
+from ..gemm_ops import INT4_SCHEMA, fake_int4
 from . import int4_layers, machete
 from .gemm_replacements import BLOCK_REPLACEMENTS, CUTLASS_REPLACEMENTS
+from .marlin import MARLIN
 
 _CUTLASS_ALIGNMENT = 16
 
@@ -40,9 +42,11 @@ def _cutlass_gemm(dtype: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Te
     return auto_functionalized(op, **dict(zip(names, (out, a, b, scale_a, scale_b, bias), strict=True)))[1]
 
 
-def restore_machete_gemms(graph: fx.Graph) -> None:
-    """Have the compiled code call Machete directly, in place of our op for int4 weights."""
-    for node in fx_nodes.calls_of(graph, int4_layers.GEMM.overload):
+def restore_int4_gemms(graph: fx.Graph) -> None:
+    """Have the compiled code call Machete or Marlin with no lookup, in place of our ops for int4 weights."""
+    for node in fx_nodes.calls_of(graph, int4_layers.MARLIN_GEMM.overload):
+        fx_nodes.replace_call(node, TORCH_OPS.vllm_stock_marlin.default, node.args)
+    for node in fx_nodes.calls_of(graph, int4_layers.MACHETE_GEMM.overload):
         *operands, bias = node.args
         gemm = partial(machete.gemm, offsets=None) if operands[-1] is None else machete.gemm
         out = fx_nodes.traced(node, gemm, [each for each in operands if each is not None])
@@ -74,6 +78,7 @@ def _block_linear(
     return BLOCK_REPLACEMENTS[gemm].original(a, b, scale_a, scale_b, dtype, None)
 
 
+opaque_op(f"vllm_stock_marlin({INT4_SCHEMA}) -> Tensor", MARLIN.gemm, fake_int4)
 opaque_op(
     "vllm_block_linear(str gemm, Tensor x, Tensor b, Tensor scale_b, ScalarType dtype, bool power_of_two,"
     " bool is_padded) -> Tensor",

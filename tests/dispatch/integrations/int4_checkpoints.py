@@ -14,14 +14,17 @@ class Scheme(NamedTuple):
     zero_points: bool = False
     bits: int = 4
     act_order: bool = False
+    marlin: bool = False
 
     @property
     def op(self):
-        return "int4_fp16" if self.dtype == torch.float16 else "int4_bf16"
+        return "int4_" + "marlin_" * self.marlin + ("fp16" if self.dtype == torch.float16 else "bf16")
 
     @property
     def dims(self):
-        return canonical_dims({"group_size": 64 if self.group_size == 64 else None, "zero_points": +self.zero_points})
+        return canonical_dims(
+            {"group_size": self.group_size if self.group_size > 0 else None, "zero_points": +self.zero_points}
+        )
 
     @property
     def config(self):
@@ -73,8 +76,18 @@ SERVED = {
     "awq": Scheme("awq", torch.float16, 64, zero_points=True),
     "gptq": Scheme("gptq", torch.float16, -1),
 }
-SCHEMES = SERVED | {
-    "int8": Scheme("compressed-tensors", torch.bfloat16, 128, bits=8),
-    "groups-of-32": Scheme("compressed-tensors", torch.bfloat16, 32),
-    "act-order": Scheme("gptq", torch.float16, 128, act_order=True),
+IN_MARLIN = {f"{name}-marlin": each._replace(marlin=True) for name, each in SERVED.items()}
+"""The same checkpoints, where the engine gives them to Marlin."""
+GROUPS_OF_32 = {
+    "groups-of-32": Scheme("compressed-tensors", torch.bfloat16, 32, marlin=True),
+    "awq-32": Scheme("awq", torch.float16, 32, zero_points=True, marlin=True),
 }
+SCHEMES = (
+    SERVED
+    | IN_MARLIN
+    | GROUPS_OF_32
+    | {
+        "int8": Scheme("compressed-tensors", torch.bfloat16, 128, bits=8),
+        "act-order": Scheme("gptq", torch.float16, 128, act_order=True),
+    }
+)

@@ -50,8 +50,7 @@ def test_a_checkpoint_gives_its_grouping_and_the_op_of_its_dtype(tmp_path, schem
 @pytest.mark.parametrize(
     ("scheme", "options", "cause"),
     [
-        (AWQ, ("--engine", "sglang"), "sglang runs int4 layers in Marlin"),
-        (AWQ | {"group_size": 32}, (), "groups of 32 in Marlin"),
+        (GPTQ | {"desc_act": True}, ("--engine", "sglang"), "int4 act-order layers are not served"),
         (AWQ | {"version": "gemv"}, (), "AWQ layers are not served"),
         (GPTQ | {"desc_act": True}, (), "int4 act-order layers are not served"),
         (GPTQ | {"sym": False}, (), "asymmetric GPTQ layers are not served in vllm"),
@@ -73,12 +72,25 @@ def test_layers_that_stay_with_the_engine_are_named(cli, tmp_path, scheme, optio
 
 @pytest.mark.parametrize(
     ("device", "tp", "left", "cause"),
-    [("l40s", 1, ["qkv", "o", "gate_up", "down"], "any GPU but Hopper"), ("h100", 4, ["gate_up", "down"], "of 128")],
+    [("l40s", 1, ["qkv", "o", "gate_up", "down"], "any GPU but Hopper"), ("h100", 4, ["down"], "pads or refuses")],
 )
 def test_the_gpu_and_a_shards_shape_can_leave_layers_to_marlin(tmp_path, device, tp, left, cause):
     result = estimate(from_model(model(tmp_path, GPTQ | {"group_size": -1}), engine="vllm", tp=tp), [], device, [1])
     assert [each.label for each in result.layers if each.timings[0].status == "not served"] == left
     assert any(cause in note and "Marlin" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(("engine", "group_size"), [("sglang", 128), ("sglang", 32), ("vllm", 32)])
+def test_layers_that_the_engine_gives_to_marlin_are_swept_and_estimated_in_its_layout(tmp_path, engine, group_size):
+    folder, rival = model(tmp_path, AWQ | {"group_size": group_size}), f"{engine}/marlin"
+    keys = {key for key in planned_keys(folder, engine=engine) if key.op != "bf16"}
+    assert sorted(key.op for key in keys) == ["gated_int4_marlin_bf16", *["int4_marlin_bf16"] * 4]
+    for key in keys:
+        assert (raced_rivals(engine, key, 1), engine_calls(engine, key, 90)) == ([rival], True)
+        assert not engine_calls(engine, key, 89)
+    rows = table(row(1, 64, 512, 512, "int4_marlin_bf16", dims=next(iter(keys)).dims, rivals_us={rival: 25.0}))
+    result = estimate(from_model(folder, engine=engine), [Entry(rows, "user")], "h100", [64])
+    assert [each.timings[0].status for each in result.layers][:4] == ["untuned", "hit", "untuned", "untuned"]
 
 
 def test_ranks_must_hold_whole_groups_of_the_checkpoints_own_size(tmp_path):

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from tuning_tables import Problem
-from tuning_tables.rivals import MACHETE, OWN_KERNEL_OPS, STAND_IN
+from tuning_tables.rivals import OWN_KERNEL_OPS, STAND_IN
 
 from ..cases.base import Gemm
 from ..cases.dense.tensors import DenseTensors
@@ -35,18 +35,21 @@ def tensorwise(case: DenseTensors) -> Gemm:
 
 def engine_gemm(name: str, case: DenseTensors) -> Gemm | None:
     """Return the engine's GEMM kernel of that name as a contender, or None if it cannot run these tensors."""
-    if name == MACHETE:
-        return _machete(case)
     engine, kernel = name.split("/")
+    if case.problem.op.weight_format.repacked:
+        return _int4_gemm(engine, case)
     kernels = import_module(f"dispatch.integrations.{engine}.fp8_kernels")
     op, weight = case.problem.op, case.weights[0]
     gemm: Gemm | None = kernels.rival_gemm(op, case.a, weight, case.scale_a, case.scale_w, case.d.dtype, kernel)
     return gemm
 
 
-def _machete(case: DenseTensors) -> Gemm | None:
-    """Return Machete on our own tensors. So its check also proves that this release of vLLM has our layout."""
-    gemm = import_module("dispatch.integrations.vllm.machete").rival_gemm(case.a)
+def _int4_gemm(engine: str, case: DenseTensors) -> Gemm | None:
+    """Return Marlin or Machete on our own tensors. So its check also proves that this release has our layout."""
+    if case.problem.op.weight_format.marlin:
+        gemm = import_module(f"dispatch.integrations.{engine}.marlin").MARLIN.rival_gemm(case.a)
+    else:
+        gemm = import_module(f"dispatch.integrations.{engine}.machete").rival_gemm(case.a)
     return None if gemm is None else lambda codes: gemm(case.int4_weight(codes))
 
 

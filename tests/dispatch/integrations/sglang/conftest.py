@@ -1,8 +1,15 @@
 """Fixtures for the tests inside SGLang's Python. The project's Python reads this too, so they import it late."""
 
 import logging
+import sys
+from importlib.util import find_spec
 
 import pytest
+
+from tests.dispatch.integrations.sglang import scalar_type
+
+if find_spec("sglang") and not find_spec("sgl_kernel"):
+    sys.modules["sgl_kernel.scalar_type"] = scalar_type  # before any import of SGLang
 
 
 @pytest.fixture(autouse=True)

@@ -7,17 +7,25 @@ from sglang.srt.configs.device_config import DeviceConfig
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import parallel_state
+from sglang.srt.hardware_backend.gpu.quantization import awq_kernels, gptq_kernels
 from sglang.srt.layers import deep_gemm_wrapper
-from sglang.srt.layers.quantization import fp8, fp8_utils, utils
+from sglang.srt.layers.quantization import fp8, fp8_utils, marlin_utils, utils
+from sglang.srt.layers.quantization.awq import awq
+from sglang.srt.layers.quantization.compressed_tensors.schemes import compressed_tensors_wNa16
+from sglang.srt.layers.quantization.gptq import gptq
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_loader import get_model, loader
 from sglang.srt.models import llama
 from sglang.srt.server_args import ServerArgs
+from sglang.test import test_marlin_utils
 
 from dispatch.integrations.block_scales import tma_aligned
 from tests.dispatch.integrations import engine_kernels
 from tests.dispatch.integrations.checkpoints import FP8
+from tests.dispatch.integrations.marlin_kernels import MarlinOnCpu
+
+MARLIN = MarlinOnCpu(marlin_utils, test_marlin_utils)
 
 
 def fp8_scaled_mm(mat_a, mat_b, scales_a, scales_b, out_dtype, bias=None):
@@ -51,6 +59,15 @@ def quantize_rows(x, group_size):
 
 def deep_gemm(a, scale_a, weight, scale_w, out, *_):
     deep_gemm_wrapper.gemm_nt_f8f8bf16((a, scale_a), (weight, scale_w), out)
+
+
+def marlin_gemm(a, _, packed, scales, __, zero_points, g_idx, order, workspace, code_type, **sizes):
+    assert (g_idx.numel(), order.numel(), sizes["size_n"], sizes["size_k"]) == (0, 0, scales.shape[1], a.shape[1])
+    return MARLIN.gemm(a, packed, scales, zero_points, code_type.bias, workspace)
+
+
+def marlin_workspace(device):
+    return torch.zeros(132, dtype=torch.int32)
 
 
 class Llama(llama.LlamaForCausalLM):
@@ -103,3 +120,9 @@ fp8_utils.apply_fp8_linear.__defaults__ = tuple(
 fp8_utils.fp8_scaled_mm = fp8_scaled_mm
 fp8_utils.scaled_fp8_quant = fp8_utils.static_quant_fp8 = utils.scaled_fp8_quant = quantize
 fp8_utils.sglang_per_token_group_quant_fp8 = group_quantize
+marlin_utils.gptq_marlin_gemm, marlin_utils.get_device_capability = marlin_gemm, torch.cuda.get_device_capability
+marlin_utils._is_cuda = awq._is_cuda = gptq._is_cuda = True
+awq_kernels.awq_marlin_repack = MARLIN.awq_repack
+gptq_kernels.gptq_marlin_repack = compressed_tensors_wNa16.gptq_marlin_repack = MARLIN.gptq_repack
+for module in (marlin_utils, awq_kernels, gptq_kernels, compressed_tensors_wNa16):
+    module.marlin_make_workspace = marlin_workspace

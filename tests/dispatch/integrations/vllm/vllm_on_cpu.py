@@ -9,6 +9,7 @@ from vllm.platforms.interface import DeviceCapability, Platform, PlatformEnum
 from vllm.scalar_type import ScalarType
 
 from tests.dispatch.integrations import engine_kernels
+from tests.dispatch.integrations.marlin_kernels import MarlinOnCpu
 
 
 class StandInPlatform(Platform):
@@ -114,12 +115,12 @@ library.impl(
 
 # These choose their imports by platform, and would load CUDA's libraries.
 import vllm.compilation.backends
-from vllm import distributed
+from vllm import _custom_ops, distributed
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization import auto_awq
-from vllm.model_executor.layers.quantization.utils import fp8_utils
+from vllm.model_executor.layers.quantization.utils import fp8_utils, marlin_utils, marlin_utils_test
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import ModelRegistry, llama
 from vllm.utils import deep_gemm
@@ -141,6 +142,25 @@ fp8_kernels.cutlass.CUTLASS_BLOCK_FP8_SUPPORTED = True
 fp8_kernels.flashinfer.flashinfer_fp8_blockscale_gemm = vllm_flashinfer.flashinfer_fp8_blockscale_gemm = flashinfer
 for module in (fp8_utils, fp8_kernels.pytorch, auto_awq):
     module.current_platform = type("OnGpu", (StandInPlatform,), {"is_cuda_alike": lambda _: True})()
+
+
+MARLIN = MarlinOnCpu(marlin_utils, marlin_utils_test)
+_custom_ops.gptq_marlin_repack = MARLIN.gptq_repack
+marlin_utils.num_compute_units = lambda _: 132
+
+
+def marlin_gemm(a, _, packed, bias, scales, *others):
+    """Releases differ in the tensors for quantised activations and for act-order."""
+    at = next(at for at, each in enumerate(others) if isinstance(each, int))
+    zero_points, *act_order, workspace = (each for each in others[:at] if each is not None)
+    assert not any(each.numel() for each in act_order)
+    assert others[at + 1 : at + 4] == (len(a), scales.shape[1], a.shape[1])
+    return MARLIN.gemm(a, packed, scales, zero_points, ScalarType.from_id(others[at]).bias, workspace, bias)
+
+
+torch.ops._C.marlin_gemm = marlin_gemm
+if hasattr(marlin_utils, "_marlin_gemm"):
+    torch.library.register_kernel("vllm::marlin_gemm", "cpu", marlin_utils._marlin_gemm)
 
 
 class Worker(WorkerBase):
