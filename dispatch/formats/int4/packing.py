@@ -25,7 +25,15 @@ from torch import Tensor
 from tuning_tables import InputError, Op, WeightKey
 from tuning_tables.keys import DEFAULT_GROUP_SIZE, Dims, canonical_dims
 from tuning_tables.ops import marlin_op
-from tuning_tables.weight_formats import ATOM_K, ATOM_ROWS, GROUP_SIZES, INT4_BF16, INT4_MARLIN_BF16, MARLIN_K
+from tuning_tables.weight_formats import (
+    ATOM_K,
+    ATOM_ROWS,
+    GROUP_SIZES,
+    INT4_BF16,
+    INT4_MARLIN_BF16,
+    MARLIN_K,
+    MARLIN_ROWS,
+)
 
 from . import marlin
 
@@ -60,7 +68,7 @@ class Int4Weight(NamedTuple):
     @property
     def is_marlin(self) -> bool:
         """Whether it has Marlin's layout, and not Machete's."""
-        return self.codes.shape[1] == marlin.WORDS_PER_ROW * self.n
+        return self.codes.shape[1] == marlin.WORDS_PER_ROW * self.n and self.n % MARLIN_ROWS == 0
 
     @property
     def op(self) -> Op:
@@ -101,7 +109,7 @@ def check_weight(weight: object) -> None:
     if not all(isinstance(each, Tensor) and each.dim() == 2 for each in (codes, scales)):
         raise InputError("the codes and the scales of an Int4Weight are matrices")
     check_dtype(weight.dtype)
-    check_shape(n := weight.n, k := weight.k, weight.is_marlin)
+    check_shape(n := weight.n, k := weight.k)
     has_layout = weight.is_marlin or codes.shape[1] == WORDS_PER_ROW * n
     if codes.dtype != torch.int32 or not has_layout or codes.device != scales.device:
         raise InputError(f"with these scales, the codes must be int32 [K / 64, {WORDS_PER_ROW * n}] on {scales.device}")

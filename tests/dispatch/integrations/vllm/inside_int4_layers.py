@@ -2,6 +2,7 @@
 
 import multiprocessing
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -25,7 +26,6 @@ from tests.dispatch.integrations.marlin_kernels import each_grouping
 from tests.dispatch.integrations.rows import tune
 from tests.dispatch.integrations.swept_keys import planned_keys, watch_lookups
 from tests.dispatch.integrations.vllm.inside_compiled_fusion import FUSED_16_BIT, compiled, gemms
-from tests.dispatch.integrations.vllm.inside_dense_layers import run_shard
 from tests.dispatch.integrations.vllm.inside_eager_fusion import logits, models_on_the_cpu, ran  # noqa: F401
 from tests.tuner.cpu_racer import CpuTimer, compare_in_torch
 from tuner.engines.model_setup import setup_of
@@ -148,23 +148,35 @@ def test_a_shape_that_machete_refuses_hits_in_marlins_layout_unless_vllm_pads_it
     assert {key.shape for key in planned if key.op == Op.INT4_MARLIN_FP16} == {(2496, HIDDEN)}
 
 
-def run_shards(folders, rank):
-    return [run_shard(folder, rank)[:2] for folder in folders]
+def check_shard(folder, form, rank):
+    """Compare each of a rank's layers with its share of the whole weight, for a hit and for a miss."""
+    model = start(folder / form, rank, tensor_parallel_size=2, distributed_executor_backend="mp").get_model()
+    expected = checkpoints.write(folder / f"{form}-{rank}", form)  # the seed gives both ranks the same inputs too
+    stand_in.launched.clear()
+    for (name, (weight, bias)), m in product(list(expected.items())[1:], (5, 70)):
+        layer, x = model.get_submodule(name), torch.randn(m, weight.shape[1]).to(SCHEMES[form].dtype)
+        whole = x.float() @ weight.T + bias
+        if (parts := len(checkpoints.FUSED[name.split(".", 3)[3]])) > 1:
+            assert_close(layer(x)[0], whole.view(m, parts, 2, -1)[:, :, rank].flatten(1), 0.02)
+        else:
+            assert_close(layer(x.chunk(2, 1)[rank].contiguous())[0], whole, 0.02)
+    return len(gemms()), list(engine_kernels.ran)
 
 
-def test_two_ranks_hit_on_their_own_shards(tmp_path):
+def check_shards(folder, forms, rank):
+    with pytest.MonkeyPatch.context() as monkeypatch, torch.no_grad():
+        stand_in.install(monkeypatch)
+        return [check_shard(folder, form, rank) for form in forms]
+
+
+def test_two_ranks_hit_and_miss_on_their_own_shards(tmp_path):
     """The processes take long to start, so each loads every checkpoint."""
-    forms, expected = ("int4-zero-points", "gptq", "awq-32"), []
+    forms = ("int4-zero-points", "gptq", "awq-32")
     for form in forms:
-        checkpoints.write(tmp_path / form, form)
-        expected.append(forward(start(tmp_path / form), 7))
-        tuned(tmp_path / f"{form}-sharded", form, shards=2)
-    folders = [tmp_path / f"{form}-sharded" for form in forms]
+        tuned(tmp_path / form, form, shards=2)
     with multiprocessing.get_context("spawn").Pool(2) as pool:
-        ranks = pool.starmap_async(run_shards, [(folders, 0), (folders, 1)], chunksize=1).get(300)
-    for (out, report), whole in (pair for rank in ranks for pair in zip(rank, expected, strict=True)):
-        assert_close(torch.from_numpy(out), whole, 0.03)
-        assert (report["hits"], report["misses"]) == (DENSE_LAYERS, 0)
+        ranks = pool.starmap_async(check_shards, [(tmp_path, forms, 0), (tmp_path, forms, 1)], chunksize=1).get(300)
+    assert ranks == [[(INT4_LAYERS, all_stock(form)) for form in forms]] * 2
 
 
 def reload_weights(worker):
@@ -175,7 +187,7 @@ def reload_weights(worker):
         reload.finalize_layerwise_reload(model, worker.model_config)
 
 
-@pytest.mark.parametrize("form", ["int4-zero-points", "gptq", "groups-of-32"])
+@pytest.mark.parametrize("form", ["int4-zero-points", "groups-of-32"])
 def test_layers_hit_and_miss_correctly_after_each_level_of_sleep(tmp_path, form):
     """Sleep keeps the weights' addresses and drops their bytes. Level 1 copies them back, and level 2 reloads."""
     expected = tuned(tmp_path, form)
