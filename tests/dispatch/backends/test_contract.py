@@ -59,7 +59,7 @@ def test_a_space_is_legal_distinct_ordered_and_storable(name, limits, op):
         (5000, 28672, 4096),
         (256, 256, 524288),
         (32768, 32768, 128),
-        (3, 16 if op.weight_format.repacked else 8, 128),
+        (3, op.weight_format.n_multiple if op.weight_format.repacked else 8, 128),
     ]:
         problem = Problem(op, *size)
         space = backend.space(problem, limits)
@@ -127,7 +127,7 @@ def test_gemms_are_right(subject, op):
     backend, limits = subject
     ran = 0
     for at, (m, n, k) in enumerate(SIZES):
-        n -= n % 16 * op.weight_format.repacked
+        n -= n % op.weight_format.n_multiple * op.weight_format.repacked
         call = make_call(
             op, m, n, k - k % 128 * op.is_weight_only, pad=16 * (at % 2), half_out=at == 2 and op.is_fp8, bias=at > 0
         )

@@ -61,7 +61,7 @@ def test_pairing_cancels_drift_and_ignores_one_outlier():
 
 @pytest.mark.parametrize("op", tuple(ops_of(DENSE)))
 def test_the_reference_agrees_with_torchs_call(op):
-    problem = Problem(op, 20, 272, 384)
+    problem = Problem(op, 20, 320 if op.weight_format.marlin else 272, 384)
     case = TensorPool(PoolKey.of(problem), 1 << 18, "cpu").tensors(problem)
     reference = math.prod(case.final_scales(), start=case.accumulator)
     assert bool(case.final_scales()) == (op.is_fp8 and op is not Op.FP8_BLOCK)
@@ -81,7 +81,7 @@ def test_a_dense_kernel_races_and_its_public_call_is_benchmarked(racer, monkeypa
     dispatch.reload()
     (result,) = bench_case(racer, problem)
     assert (result.choice, result.fault) == (config.summary(), None)
-    half = "fp16" if op is Op.INT4_FP16 else "bf16"
+    half = "fp16" if op in (Op.INT4_FP16, Op.INT4_MARLIN_FP16) else "bf16"
     assert (half in result.ratios, "control" in result.ratios) == (op.is_weight_only, True)
 
 
