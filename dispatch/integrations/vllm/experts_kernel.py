@@ -24,7 +24,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.engine_moe.engine import replaced
 from ...formats.mx.swizzle import unpack_experts
 from ...ops.moe.fallback import ExpertWeights
-from .experts_mxfp4 import EXPERTS_CLASS
+from .experts_mxfp4 import EXPERTS_CLASS, choose_experts
 
 _MAX_BATCHED_TOKENS = 8192
 """The default of `vllm serve` on an H100, up to which it autotunes FlashInfer."""
@@ -79,6 +79,10 @@ class MonolithicLayer(NamedTuple):
         sink = {"routing_sink": None} if "routing_sink" in signature(apply).parameters else {}  # by release
         out: Tensor = apply(x, self.w13, self.w2, *routing, apply_router_weight_on_input=False, **sink)
         return out
+
+    def before_hit(self, router_logits: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> None:
+        """Run what the plugin does before our kernels when they take this layer's call. It fills the top-k tensors."""
+        choose_experts(self.kernel.fused_experts, router_logits, topk_weights, topk_ids)
 
 
 def load_layer(

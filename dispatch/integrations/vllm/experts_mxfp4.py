@@ -43,6 +43,11 @@ def plan_layer(layer: Any, experts: Any) -> LayerPlan:
     return plan_experts(weights, config.in_dtype, experts.topk, _OPTIONS, attach, (Rival("vllm/triton"),))
 
 
+def choose_experts(experts: Any, router_logits: Tensor, weights: Tensor, ids: Tensor) -> None:
+    """Run vLLM's top-k kernel, which fills `weights` and `ids`. A hit needs it, and `experts` does that work itself."""
+    _custom_ops.topk_softmax(weights, ids, torch.empty_like(ids), router_logits.contiguous(), experts.renormalize)
+
+
 @cache
 def _has_our_layout() -> bool:
     """Return whether vLLM swizzles a sample as `pack_experts` does. A layout's name would not show a change."""
@@ -106,11 +111,7 @@ def _try(experts: Any, key: LayerKey, given: dict[str, Any]) -> Tensor | None:
         return None
     x, shape = given["hidden_states"], (len(given["hidden_states"]), experts.topk)
     weights, ids = x.new_empty(shape, dtype=torch.float32), x.new_empty(shape, dtype=torch.int32)
-
-    def route() -> None:
-        logits = given["router_logits"].contiguous()
-        _custom_ops.topk_softmax(weights, ids, torch.empty_like(ids), logits, experts.renormalize)
-
+    route = partial(choose_experts, experts, given["router_logits"], weights, ids)
     tensors = _weights(experts, given["w1"], given["w2"])
     operands = MoeOperands(x, topk_weights=weights, topk_ids=ids, expert_map=given["expert_map"], **tensors)
     out = try_experts(key, operands, _OPTIONS._replace(global_num_experts=given["global_num_experts"]), route=route)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
-from typing import cast
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from dispatch.ops.moe.fallback import ExpertWeights
@@ -22,6 +24,8 @@ class EngineLayerCall:
     """Returns a draw's routing in the form that the engine's layer takes. This is not timed, for us or for it."""
     run: Callable[[Draw], Tensor]
     """Runs the layer on a draw whose routing is already in that form."""
+    before_hit: Callable[[], object] | None = None
+    """Runs the kernels that the plugin must add to ours to do all that this layer does. They count in our time."""
 
     def __call__(self, draw: Draw) -> Tensor:
         return self.run(Draw(draw.layer, self.inputs(draw)))
@@ -43,7 +47,15 @@ def engine_layer_call(name: str, x: Tensor, top_k: int, draws: Sequence[Draw]) -
             inputs[id(draw)] = (router_logits(layer.experts, topk_weights, topk_ids),)
         else:
             inputs[id(draw)] = (topk_weights, kernels.router_ids(layer.experts, topk_ids))
-    return EngineLayerCall(lambda draw: inputs[id(draw)], lambda draw: loaded[draw.layer](x, *draw.routed))
+    before_hit = _top_k_kernel(run, draws[0], *inputs[id(draws[0])]) if layer.experts.op.is_mx else None
+    return EngineLayerCall(lambda draw: inputs[id(draw)], lambda draw: loaded[draw.layer](x, *draw.routed), before_hit)
+
+
+def _top_k_kernel(engine_layer: Any, draw: Draw, logits: Tensor) -> Callable[[], object]:
+    """Return the plugin's choice of the top k, on outputs of its own. It has run once, so a fault drops the rival."""
+    choose = partial(engine_layer.before_hit, logits, *map(torch.empty_like, draw.routed))
+    choose()
+    return choose
 
 
 def router_logits(experts: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

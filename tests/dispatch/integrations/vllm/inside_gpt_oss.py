@@ -2,6 +2,7 @@
 
 import json
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from vllm.model_executor.layers.quantization.utils import mxfp4_utils
 from vllm.model_executor.models import ModelRegistry, gpt_oss
 
 import dispatch
+from dispatch.backends import best_guess
 from dispatch.integrations import coverage
 from dispatch.integrations.vllm import experts_mxfp4
 from dispatch.integrations.vllm.experts_kernel import load_layer
@@ -173,3 +175,16 @@ def test_the_kernel_races_only_if_it_passes_the_check(monkeypatch, routing):
     right = oai.triton_kernel_moe_forward
     monkeypatch.setattr(oai, "triton_kernel_moe_forward", lambda **given: right(**given | {"topk": 1}))
     assert rivals() == []
+
+
+@pytest.mark.parametrize(("engines", "kernels"), [({"vllm": ""}, ["top-k", "ours"]), ({}, ["ours"])])
+def test_a_race_against_the_kernel_times_the_top_k_that_a_hit_needs(monkeypatch, ran, engines, kernels):
+    monkeypatch.setattr(installed, "installed_engines", lambda: engines)
+    ours = SimpleNamespace(prepare=lambda *_: lambda *_, **__: ran.append("ours"))
+    monkeypatch.setattr("tuner.measure.racer.get_backend", lambda _: ours)
+    racer, problem = Racer(0, H100, CpuTimer()), Problem(OP, 3, N, K, ROUTING.dims)
+    case = racer._prepared(problem).case
+    timed = racer.gemm(case, best_guess(problem, H100))
+    ran.clear()
+    timed(case.first_step)
+    assert ran == kernels

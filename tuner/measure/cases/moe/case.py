@@ -88,14 +88,26 @@ class ExpertCase(Case):
 
 
 class MoeCase(ExpertCase):
+    _before_hit: Callable[[], object] | None = None
+    """The `before_hit` of a rival that has been made. A race makes its rivals before any other contender."""
+
+    def kernel_gemm(self, launch: Callable[..., None], stream: int) -> Gemm:
+        ours, before = super().kernel_gemm(launch, stream), self._before_hit
+        return ours if before is None else lambda draw: (before(), ours(draw))
+
     def public_call(self, step: Draw) -> Tensor:
         named = cast(MoeLayer, step.layer).experts.arguments()
         named["global_num_experts"] = self.problem.routing.global_experts
         return dispatch.moe(self.x, topk_weights=step.routed[0], topk_ids=step.routed[1], **named)
 
     def rival_makers(self) -> Mapping[str, Callable[[], Gemm | None]]:
-        top_k, draws = self.problem.routing.top_k, [draw for walk in self.walks.values() for draw in walk]
-        return {name: partial(engine_layer_call, name, self.x, top_k, draws) for name in rival_names(self.problem)}
+        return {name: partial(self._rival, name) for name in rival_names(self.problem)}
+
+    def _rival(self, name: str) -> EngineLayerCall | None:
+        draws = [draw for walk in self.walks.values() for draw in walk]
+        if (rival := engine_layer_call(name, self.x, self.problem.routing.top_k, draws)) and rival.before_hit:
+            self._before_hit = rival.before_hit
+        return rival
 
 
 class MoeCaseMaker(CaseMaker):
