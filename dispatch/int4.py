@@ -1,6 +1,7 @@
-"""`dispatch.int4`: making the weights that `int4_linear` takes. `formats/int4/packing.py` describes their layout."""
+"""`dispatch.int4`: making the weights that `int4_linear` and `moe` take. `formats/int4/` describes their layouts."""
 
 from .formats.int4.checkpoints import from_awq, from_compressed_tensors, from_gptq
+from .formats.int4.experts import pack_experts, unpack_experts
 from .formats.int4.packing import Int4Weight, concatenate, pack, unpack
 from .formats.int4.quantize import dequantize, dequantize_reference, quantize
 
@@ -13,6 +14,8 @@ __all__ = [
     "from_compressed_tensors",
     "from_gptq",
     "pack",
+    "pack_experts",
     "quantize",
     "unpack",
+    "unpack_experts",
 ]

@@ -38,7 +38,7 @@ GROUPS = {
     "FP8 per tensor": Group((Op.FP8_TENSOR_FAST,), _GEMM_TERMS),
     "FP8 per tensor, in torch": Group((Op.FP8_TENSOR,), _GEMM_TERMS),
     "FP8 in blocks": Group((Op.FP8_BLOCK,), _GEMM_TERMS),
-    "Experts": Group(tuple(op for op in ops_of(MOE) if not op.is_mx), ("launch", "roofline")),
+    "Experts": Group(tuple(op for op in ops_of(MOE) if not op.is_weight_only), ("launch", "roofline")),
     "LoRA": Group(tuple(ops_of(LORA)), ("launch", "roofline", "adapter_columns")),
 }
 

@@ -64,6 +64,8 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     MOE_FP8_ROW_FAST = MOE, formats.FP8_ROW_FAST
     MOE_FP8_BLOCK = MOE, formats.FP8_BLOCK
     MOE_MXFP4 = MOE, formats.MXFP4
+    MOE_INT4_BF16 = MOE, formats.INT4_BF16
+    MOE_INT4_FP16 = MOE, formats.INT4_FP16
     GROUPED_BF16 = GROUPED, formats.BF16
     GATED_BF16 = GATED, formats.BF16
     GATED_FP16 = GATED, formats.FP16
@@ -147,6 +149,10 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     @property
     def is_mx(self) -> bool:
         return (groups := self.weight_format.groups) is not None and groups.scale is DType.E8M0
+
+    @property
+    def is_int4(self) -> bool:
+        return self.weight_format.weight is DType.INT4
 
     @property
     def element_bytes(self) -> int:

@@ -17,9 +17,11 @@ from .weight_formats import SCALE_BLOCK
 
 MACHETE_OPS = frozenset({Op.INT4_BF16, Op.INT4_FP16, Op.GATED_INT4_BF16, Op.GATED_INT4_FP16})
 """The ops whose kernels read the weights of vLLM's Machete kernel. They can displace no other kernel."""
+HUMMING_OPS = frozenset({Op.MOE_INT4_BF16, Op.MOE_INT4_FP16})
+"""The ops whose kernels read the weights of vLLM's Humming kernel. They too can displace no other."""
 OWN_KERNEL_OPS = frozenset(
     {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
-).union(MACHETE_OPS, EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
+).union(MACHETE_OPS, HUMMING_OPS, EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
 """The ops for which the engines have kernels of their own."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """The ops for which the engines call torch, which every measured row has raced."""
@@ -31,10 +33,11 @@ STAND_IN = "tensorwise"
 FLASHINFER_UP_TO = 31
 """Where FlashInfer is present, vLLM gives it the block FP8 GEMMs of up to this many tokens, and DeepGEMM the rest."""
 MACHETE = "vllm/machete"
+HUMMING = "vllm/humming"
 _MACHETE_N, _MACHETE_K = 128, 64
 """Machete takes a weight whose N and K are multiples of these, and whose groups are no shorter than the second."""
 _HOPPER = 90
-_KERNEL_LIBRARIES = ("flashinfer", "deep_gemm")
+_KERNEL_LIBRARIES = ("flashinfer", "deep_gemm", "humming")
 
 
 class Rival(NamedTuple):
@@ -98,9 +101,18 @@ def why_not_machete(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | N
     return None
 
 
+def why_not_humming(engine: str, arch: int = _HOPPER) -> str | None:
+    """Return why an engine does not run int4 experts in Humming, or None if it does."""
+    if engine != "vllm":
+        return f"{engine} runs int4 experts in Marlin"
+    return None if arch == _HOPPER else "vllm runs int4 experts in Marlin on any GPU but Hopper"
+
+
 def engine_calls(engine: str, key: WeightKey, arch: int) -> bool:
     """Return whether an engine's plugin ever asks for the rows of this key, on a GPU of this architecture."""
     if key.op in MACHETE_OPS and why_not_machete(engine, key, arch):
+        return False
+    if key.op in HUMMING_OPS and why_not_humming(engine, arch):
         return False
     is_its_op = key.op in ENGINE_OPS or key.op in cutlass_ops(arch)
     return is_its_op and not key.batch_invariant and engine_of(key.dims) in (None, engine)
@@ -127,6 +139,8 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
     if key.op in MACHETE_OPS:
         return [] if why_not_machete(engine, key) else [MACHETE]
+    if key.op in HUMMING_OPS:
+        return [] if why_not_humming(engine) else [HUMMING]
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
     layer = layer_key(key)
     may_run_cutlass = engine == "vllm" and layer.op in (Op.FP8_BLOCK, Op.MOE_FP8_TENSOR_FAST)
@@ -137,6 +151,8 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
 def _usual_kernel(layer: WeightKey) -> str:
     """Return the kernel that both engines have for a layer on Hopper. A time under a bare engine name is its time."""
     op = Op(layer.op)
+    if op in HUMMING_OPS:
+        return "marlin"
     if op.family.engine_kernel:
         return op.family.engine_kernel
     if op in MACHETE_OPS:

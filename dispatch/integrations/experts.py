@@ -39,7 +39,8 @@ def plan_experts(
 ) -> LayerPlan:
     """Return the plan for an MoE layer. `weights` has the fields of `MoeOperands` that are the same in every call."""
     w13 = weights["w13"]
-    sizes = {"x": w13.shape[-1] // (2 if w13.dtype == torch.uint8 else 1), "topk_weights": top_k, "topk_ids": top_k}
+    k = 16 * w13.shape[1] if w13.dtype == torch.int32 else w13.shape[-1] // (2 if w13.dtype == torch.uint8 else 1)
+    sizes = {"x": k, "topk_weights": top_k, "topk_ids": top_k}
     dtypes = {"x": dtype, "topk_weights": torch.float32, "topk_ids": torch.int32}
     operands = MoeOperands(
         **weights, **{name: torch.empty(0, size, dtype=dtypes[name]) for name, size in sizes.items()}
@@ -49,7 +50,7 @@ def plan_experts(
     except InputError as error:
         return f"dispatch.moe does not take it: {error}"
     _, k, n = experts.sizes
-    key = LayerKey((experts.op,), n, k, operands.routing.dims)
+    key = LayerKey((experts.op,), n, k, operands.routing.dims_with(experts.grouping))
     family_args = MoeArgs(experts.activation, w13_order=options.w13_order)
     return ServedLayer(key, dtype, lambda: attach(key), experts=family_args, rivals=rivals)
 

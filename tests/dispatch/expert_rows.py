@@ -7,7 +7,7 @@ from dispatch.backends import best_guess
 from dispatch.cuda import driver
 from tests.builders import row, table
 from tests.dispatch import tensors
-from tests.dispatch.experts import make_experts, make_tokens
+from tests.dispatch.experts import make_experts, make_tokens, tokens_dtype
 from tuning_tables import Op, Problem, merge_table
 from tuning_tables.families import Routing
 from tuning_tables.files import user_tables_dir
@@ -27,6 +27,6 @@ def tune(op, dims=ROUTING.dims, n=N, k=K, *, config=None, invariant=False):
 
 
 def layer(op=Op.MOE_BF16, m=20, routing=ROUTING, dtype=torch.bfloat16, **options):
-    place = {"dtype": torch.float16 if op is Op.MOE_FP16 else dtype, "device": tensors.DEVICE}
+    place = {"dtype": tokens_dtype(op, dtype), "device": tensors.DEVICE}
     experts = make_experts(op, routing.experts, N, K, **place, **options)
     return experts, make_tokens(m, K, routing.global_experts, routing.top_k, **place)

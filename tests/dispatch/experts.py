@@ -17,10 +17,42 @@ class Routed(NamedTuple):
     topk_ids: torch.Tensor
 
 
-def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", **options):
+def tokens_dtype(op, otherwise=torch.bfloat16):
+    return torch.float16 if op in (Op.MOE_FP16, Op.MOE_INT4_FP16) else otherwise
+
+
+def int4_weights(count, n, k, dtype=torch.bfloat16, group_size=128, zero_points=False):
+    """Each expert's w13, and each one's w2. Every group has a size and a mean of its own."""
+    generator = torch.Generator().manual_seed(count + n + k)
+
+    def weight(rows, columns):
+        sizes, means = torch.rand(2, rows, columns // 32, generator=generator).repeat_interleave(32, 2)
+        values = (torch.randn(rows, columns, generator=generator) + 3 * means - 1.5) * 4**sizes / (3 * columns**0.5)
+        return dispatch.int4.quantize(values, group_size, zero_points=zero_points, dtype=dtype)
+
+    return [[weight(*shape) for _ in range(count)] for shape in ((2 * n, k), (k, n))]
+
+
+def dequantized(experts):
+    """An int4 layer with its weights in 16 bits, by way of the dense layout."""
+    w13, w2 = (
+        torch.stack([dispatch.int4.dequantize_reference(each) for each in dispatch.int4.unpack_experts(*packed)])
+        for packed in experts.int4_weights
+    )
+    return ExpertWeights(Op.MOE_BF16, w13, w2, activation=experts.activation, expert_map=experts.expert_map)
+
+
+def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", group_size=128, zero_points=False, **options):
     """Scales differ by up to 4 times, so that a wrong one shows."""
     generator = torch.Generator().manual_seed(count + n + k)
-    dtype = torch.float16 if op is Op.MOE_FP16 else dtype
+    dtype = tokens_dtype(op, dtype)
+    if op.is_int4:
+        first, second = (
+            [each if each is None else each.to(device) for each in dispatch.int4.pack_experts(weights)]
+            for weights in int4_weights(count, n, k, dtype, group_size, zero_points)
+        )
+        zeros = {"w13_zero_points": first[2], "w2_zero_points": second[2]}
+        return ExpertWeights(op, first[0], second[0], first[1], second[1], **zeros | options)
 
     def weight(rows, columns):
         values = torch.randn(count, rows, columns, generator=generator)
@@ -80,6 +112,7 @@ def gpt_oss_expert(experts, at, x, rounded=lambda gated: gated):
 
 def exact_moe(experts, routed):
     """With the weights as they are stored, and no rounding or quantising of anything else."""
+    experts = dequantized(experts) if experts.op.is_int4 else experts
 
     def wide(weights, scales, at):
         matrix = weights[at].cpu().double()

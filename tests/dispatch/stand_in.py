@@ -130,10 +130,21 @@ def swizzled(values, scales, count, rows, columns):
     return [packed(address, torch.uint8, count, *shape(rows, columns)) for address, shape in parts]
 
 
-def biases_at(addresses, count, n, k):
-    """An MoE launch's biases, by their names in `ExpertWeights`."""
-    sizes = {"w13_bias": ("bias_w", 2 * n), "w2_bias": ("bias_w2", k)}
-    return {field: packed(addresses.get(name), torch.float32, count, size) for field, (name, size) in sizes.items()}
+def int4_experts(call, codes, scales, rows, columns):
+    """int4 experts' codes and scales, from their addresses."""
+    count, dtype = call.problem.routing.experts, torch.float16 if call.half_out else torch.bfloat16
+    words = packed(codes, torch.int32, count, columns // 16, 2 * rows)
+    return words, packed(scales, dtype, count, columns // call.group_size, rows)
+
+
+def extras_at(addresses, call):
+    """An MoE launch's biases and zero points, by their names in `ExpertWeights`."""
+    found, count, n, k = {}, call.problem.routing.experts, call.n, call.k
+    for field, name, rows, columns in (("w13", "w", 2 * n, k), ("w2", "w2", k, n)):
+        found[f"{field}_bias"] = packed(addresses.get(f"bias_{name}"), torch.float32, count, rows)
+        if address := addresses.get(f"zero_points_{name}"):
+            found[f"{field}_zero_points"] = packed(address, torch.int32, count, columns // call.group_size, rows // 8)
+    return found
 
 
 def prepare_experts(config, call, index, limits):
@@ -149,6 +160,8 @@ def prepare_experts(config, call, index, limits):
     def weight(values, scales, rows, columns):
         if op.is_mx:
             return swizzled(values, scales, count, rows, columns)
+        if op.is_int4:
+            return int4_experts(call, values, scales, rows, columns)
         shape = (-(-rows // 128), -(-columns // 128)) if op.is_blockwise else (rows if op.is_rowwise else 1, 1)
         stored = torch.float8_e4m3fn if op.is_fp8 else dtype
         return packed(values, stored, count, rows, columns), packed(scales, torch.float32, count, *shape)
@@ -167,7 +180,7 @@ def prepare_experts(config, call, index, limits):
         scale_w2=0,
         scale_a=0,
         scale_a2=0,
-        **biases,
+        **extras,
     ):
         assert bool(scale_a) == bool(scale_a2)
         assert not (scale_a and op.is_blockwise)
@@ -187,7 +200,7 @@ def prepare_experts(config, call, index, limits):
             *fixed,
             call.family_args.activation,
             packed(expert_map, torch.int32, known),
-            **biases_at(biases, count, n, k),
+            **extras_at(extras, call),
         )
         x, weights = matrix(a, dtype, (m, k), (call.stride_a, 1)), packed(topk_weights, torch.float32, m, top_k)
         ids = packed(topk_ids, torch.int64 if call.family_args.wide_ids else torch.int32, m, top_k)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from dispatch.ops.moe.fallback import ExpertWeights
-from tests.dispatch.experts import gpt_oss_expert
-from tests.dispatch.stand_in import biases_at, matrix, swizzled
+from tests.dispatch.experts import dequantized, gpt_oss_expert
+from tests.dispatch.stand_in import extras_at, int4_experts, matrix, swizzled
 from tuner.measure.cases.comparison import Comparison
 from tuner.measure.cases.dense import case as dense_case
 from tuner.measure.racer import Racer
@@ -83,6 +83,7 @@ def widened(op, weights, scales):
 
 def moe_by_loop(x, experts, topk_weights, topk_ids):
     """It rounds at fewer steps than the fallback, so that their errors are not the same."""
+    experts = dequantized(experts) if experts.op.is_int4 else experts
     op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, places, *_ = experts
     ids, out = topk_ids if places is None else places[topk_ids], torch.zeros(x.shape)
     for at in set(ids.flatten().tolist()) - {-1}:
@@ -109,6 +110,8 @@ def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, ex
     def weight(address, name, rows, columns):
         if op.is_mx:
             return swizzled(address, scales[name], count, rows, columns)
+        if op.is_int4:
+            return int4_experts(call, address, scales[name], rows, columns)
         shape = (rows // 128, columns // 128) if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
         values = tensor(address, FP8 if op.is_fp8 else half, count, rows, columns)
         return values, tensor(scales.get(name), torch.float32, count, *shape)
@@ -123,7 +126,7 @@ def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, ex
         down_scale,
         *fixed,
         expert_map=tensor(expert_map, torch.int32, everywhere),
-        **biases_at(scales, count, n, k),
+        **extras_at(scales, call),
     )
     routed = tensor(topk_weights, torch.float32, m, top_k), tensor(topk_ids, torch.int32, m, top_k)
     compute(tensor(d, half, m + 1, k), tensor(a, half, m, k), experts, *routed)

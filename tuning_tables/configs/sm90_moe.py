@@ -8,7 +8,7 @@ from pydantic import Field
 from ..devices import DeviceLimits, shared_memory_fault
 from ..families import GROUPED, MOE
 from ..ops import Op, shape_fault
-from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, MXFP4, SCALE_BLOCK
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, INT4_FORMATS, MXFP4, SCALE_BLOCK
 from .base import Config, Count, Flag, Natural, kernel_ops
 from .sm90 import Sm90Config
 from .sm90_layout import SLICE_BYTES, Layout
@@ -20,6 +20,8 @@ GATED_ROWS = (32, 64, 128, 256)
 """The allowed rows of a gate-up tile. Half are gate and half up, and a power of two lanes share each token's half."""
 SWIZZLED_ROWS = (64, 128, 192, 256)
 """The allowed rows of any tile of MXFP4 weights."""
+INT4_WIDTHS = (64, 128, 256)
+"""The allowed output columns of a tile of int4 weights. A gate-up tile has twice as many rows."""
 
 
 class Tiling(NamedTuple):
@@ -73,9 +75,9 @@ def staging_offsets(layout: Layout, direct: bool, shared_limit: int) -> tuple[in
 def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> str | None:
     """Return why one GEMM of a config cannot have this tiling, or None."""
     if fault := dense_config(tiling, tile_m, swapped, op).illegal_reason(main_loop_op(op), limits):
-        return fault.replace(main_loop_op(op), op) if op.is_mx else fault
+        return fault.replace(main_loop_op(op), op) if op.is_weight_only else fault
     layout = tiling_layout(tiling, tile_m, swapped, op)
-    if op.is_mx and (tiling.ping_pong or layout.tile_p != layout.padded_p):
+    if op.is_weight_only and (tiling.ping_pong or layout.tile_p != layout.padded_p):
         return f"{op} needs a tile_n that is a multiple of 64 for each consumer, and no ping_pong"
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
         return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
@@ -92,7 +94,7 @@ class Sm90MoeConfig(Config):
     """
 
     backend = "sm90_moe"
-    ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, MXFP4])
+    ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, MXFP4, *INT4_FORMATS])
 
     tile_m: Count
     tile_n: Counts
@@ -140,6 +142,8 @@ class Sm90MoeConfig(Config):
             return f"each list needs {gemms} values for {op}"
         if op.is_mx and self.direct_store != (True, False):
             return f"{op} needs direct_store for gate-up, and none for down"
+        if op.is_int4 and (self.tile_n[0] / 2 not in INT4_WIDTHS or self.tile_n[1] not in INT4_WIDTHS):
+            return f"{op} needs a tile_n of 128 or 256 for gate-up, and of 64, 128 or 256 for down"
         if op.is_moe and not op.is_mx and self.tile_n[0] not in GATED_ROWS:
             return f"the first tile_n must be one of {', '.join(map(str, GATED_ROWS))}"
         faults = (tiling_fault(each, self.tile_m, self.swap_operands, op, limits) for each in self.tilings)
@@ -148,6 +152,9 @@ class Sm90MoeConfig(Config):
     def _problem_fault(self, op: Op, n: int, k: int) -> str | None:
         if op.is_mx:
             return shape_fault(op, n, k)
+        if op.is_int4:
+            is_ragged = k % self.tile_k[0] or n % self.tile_k[1]
+            return shape_fault(op, n, k) or (f"{op} needs each tile_k to divide its GEMM's K" if is_ragged else None)
         multiple = SLICE_BYTES if op.is_blockwise else 16 // op.element_bytes
         if n % multiple or k % multiple:
             return f"N and K must be multiples of {multiple} for {op}"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-from ..keys import Dims, WeightKey, engine_of
+from ..keys import Dims, WeightKey, dims_of, engine_of
 from .base import Family
 
 if TYPE_CHECKING:
@@ -12,6 +12,8 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 32
 SWIZZLED_MULTIPLE = 64
 """The swizzled layout of MXFP4 experts needs N and K to be multiples of this."""
+INT4_N_MULTIPLE, INT4_K_MULTIPLE = 128, 256
+"""int4 experts need N and K to be multiples of these. vLLM pads the weights of any other size."""
 
 
 class Routing(NamedTuple):
@@ -34,6 +36,10 @@ class Routing(NamedTuple):
     def dims(self) -> Dims:
         spread = (("global_experts", self.global_experts),) if self.global_experts != self.experts else ()
         return (("experts", self.experts), *spread, ("top_k", self.top_k))
+
+    def dims_with(self, grouping: Dims) -> Dims:
+        """Return the dimensions of a layer's key: these, and those that say how int4 weights are grouped."""
+        return tuple(sorted((*self.dims, *grouping)))
 
     @property
     def fault(self) -> str | None:
@@ -105,13 +111,15 @@ class Moe(_Experts):
         return None if given == routing.dims else needs
 
     def dims_fault(self, op: "Op", dims: Dims) -> str | None:
-        if op.is_mx and engine_of(dims):
+        if op.is_weight_only and engine_of(dims):
             return f"{op} has no engine, since their kernels for it take no config"
         return super().dims_fault(op, dims)
 
     def shape_fault(self, op: "Op", n: int, k: int) -> str | None:
         if op.is_mx and (n % SWIZZLED_MULTIPLE or k % SWIZZLED_MULTIPLE):
             return f"MXFP4 experts need N and K to be multiples of {SWIZZLED_MULTIPLE}"
+        if op.is_int4 and (n % INT4_N_MULTIPLE or k % INT4_K_MULTIPLE):
+            return f"int4 experts need N to be a multiple of {INT4_N_MULTIPLE}, and K of {INT4_K_MULTIPLE}"
         return None
 
     def output_width(self, n: int, k: int) -> int:
@@ -124,11 +132,14 @@ class Moe(_Experts):
         return 2 * problem.m * problem.k * problem.op.output_bytes
 
     def layer_key(self, op: "Op", key: WeightKey) -> WeightKey:
-        return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims)
+        grouping = dims_of(dict(key.dims), op.weight_format.dimensions)
+        return WeightKey(op, key.n, key.k, dims=Routing.of(key.dims).dims_with(grouping))
 
     def vllm_hopper_kernel(self, op: "Op", dims: Dims) -> str:
         if op.is_mx:
             return "triton"
+        if op.is_int4:
+            return "humming"
         if not op.is_fp8:
             return "flashinfer_cutedsl"
         if op.is_rowwise:

@@ -7,6 +7,7 @@ A launch takes `a`, which holds 16-bit tokens in every weight format; `w` (w13) 
 also takes `topk_ids` and the fp32 `topk_weights`, both contiguous [M, top_k], and optionally an int32 `expert_map`. FP8
 adds `scale_w` and `scale_w2`, and either both or neither of the fixed input scales `scale_a` and `scale_a2`.
 MXFP4 adds `scale_w` and `scale_w2`, swizzled as its weights are, and optionally the fp32 `bias_w` and `bias_w2`.
+int4 adds `scale_w` and `scale_w2`, and `zero_points_w` and `zero_points_w2` if its `dims` have zero points.
 """
 
 from collections.abc import Collection

@@ -63,7 +63,7 @@ def gemm_us(
     waves = slots / limits.sm_count
     waves = math.ceil(waves) if m == 1 else max(1, waves + 0.5)  # one token's tiles are known, and others' vary
     feed = min(_SM_BYTES_PER_US, _L2_BYTES_PER_US / min(slots, limits.sm_count))
-    weight_bytes = op.weight_format.stored_bytes(tiling.tile_n * slice_elements(main_loop_op(op)))
+    weight_bytes = problem.weight_format.stored_bytes(tiling.tile_n * slice_elements(main_loop_op(op)))
     slice_us = _soft_max(
         max(slice_cycles(layout)) / _CYCLES_PER_US,
         (tile_m * layout.widening * SLICE_BYTES + weight_bytes) / feed,
@@ -75,7 +75,7 @@ def gemm_us(
     epilogue_us += fused * (_FUSED_QUANTIZE_US if gated else _FUSED_SUM_US)
     tile_us = _soft_max(main_us, epilogue_us) if tiling.ping_pong else main_us + epilogue_us
     written = 2 * problem.routing.rows(m) * columns * (not gated)
-    read = op.weight_format.stored_bytes(columns * depth) * problem.routing.used_experts(m)
+    read = problem.weight_format.stored_bytes(columns * depth) * problem.routing.used_experts(m)
     memory_us = (read + written) / MEMORY_BYTES_PER_US
     return epilogue_us + _soft_max(waves * tile_us - epilogue_us, memory_us + _TAIL_SHARE * main_us)
 

@@ -22,7 +22,7 @@ class Sm90MoeLaunch:
     def __init__(self, binaries: Sequence[Binary], plan: MoePlan, op: Op, index: int, dependent: bool) -> None:
         self._plan, self._index, self._lock = plan, index, threading.Lock()
         self._gated_rows_at = plan.moe_params.h8_at if op.is_fp8 else plan.moe_params.h_at
-        self._is_swizzled = op.is_mx
+        self._maps_scales = op.is_weight_only
         self._replace = driver.api().cuTensorMapReplaceAddress
         self._maps: list[Any] = []
         self._launches = []
@@ -59,12 +59,16 @@ class Sm90MoeLaunch:
         scale_a2: int = 0,
         bias_w: int = 0,
         bias_w2: int = 0,
+        zero_points_w: int = 0,
+        zero_points_w2: int = 0,
     ) -> None:
         """Launch an MoE layer on the operands at these addresses. This is the backend's `MoeLaunch`."""
         memory = scratch.allocate(self._plan.scratch_bytes, self._index, stream)
         gated_rows = memory + self._gated_rows_at
         mapped: tuple[int, ...]
-        if self._is_swizzled:
+        if zero_points_w:
+            mapped, factors = (w, scale_w, zero_points_w, gated_rows, w2, scale_w2, zero_points_w2), (0, 0)
+        elif self._maps_scales:
             mapped, factors = (w, scale_w, gated_rows, w2, scale_w2), (bias_w, bias_w2)
         else:
             mapped, factors = (w, gated_rows, w2), (scale_w, scale_w2)

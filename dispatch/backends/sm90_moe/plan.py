@@ -10,7 +10,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING
 
 from ...cuda import ALIGNMENT
 from ...cuda.launcher import ceil_div
-from ...cuda.tensor_map import MapShape
+from ...cuda.tensor_map import GeneralMapShape, MapShape
 from ...errors import UnsupportedCallError
 from ...formats.mx.swizzled_shapes import SCALE_LINES, scales_shape, values_shape
 from ..call import Call
@@ -38,8 +38,8 @@ class KernelLaunch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     params: Params | None = None
-    maps: tuple[MapShape, ...] = ()
-    """The shapes of a GEMM's TMA tensor maps, for its tokens, its weights, and in MXFP4 their scales."""
+    maps: tuple[MapShape | GeneralMapShape, ...] = ()
+    """The shapes of a GEMM's TMA tensor maps, for its tokens, its weights, and any group scales and zero points."""
 
 
 class MoePlan(NamedTuple):
@@ -91,17 +91,22 @@ def _gemm_launch(
 
     Its pipeline stages are the dense kernel's for one tile of one expert. Its tensor maps cover all rows and experts.
     """
-    op, (tile_m, tile_n, _) = main_loop_op(call.op), base.block_tile_shape
+    op, (tile_m, tile_n, tile_k) = main_loop_op(call.op), base.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
-    one_tile, params_type = Call.contiguous(Problem(op, tile_m, n, k)), RepackedParams if call.op.is_mx else Params
+    one_tile = Call.contiguous(Problem(op, tile_m, n, k))
+    params_type = RepackedParams if call.op.is_weight_only else Params
     params, _, _, (tokens, weights, *_) = dense.plan(base, one_tile, limits, 1, params_type)
     params.staging_offset, shared_bytes = offsets
     rows = moe.experts * halves * n
+    maps: tuple[MapShape | GeneralMapShape, ...]
+    if call.op.is_weight_only:
+        tokens = MapShape(moe.max_rows, k, k, op.element_bytes, tile_m, SLICE_BYTES // op.element_bytes)
     if call.op.is_mx:
         params.q_offset = base.layout(op).q_offset  # unlike in int4, each slice has its tokens after its weights
-        tokens = MapShape(moe.max_rows, k, k, op.element_bytes, tile_m, SLICE_BYTES // op.element_bytes)
         maps = (tokens, *_swizzled_maps(moe.experts, halves * n, k, tile_n))
+    elif call.op.is_int4:
+        maps = (tokens, *_int4_maps(call.problem, halves * n, k, tile_n // halves, tile_k))
     else:
         if call.op.is_moe:
             tokens = tokens._replace(rows=moe.max_rows)
@@ -121,6 +126,21 @@ def _swizzled_maps(experts: int, rows: int, k: int, tile_n: int) -> tuple[MapSha
     """Return the tensor maps' shapes for the elements and the scales of MXFP4 experts that are each [rows, k]."""
     boxes = ((values_shape(rows, k), values_shape(tile_n, k)[0]), (scales_shape(rows, k), SCALE_LINES))
     return tuple(MapShape(experts * lines, width, width, 1, box, SLICE_BYTES) for (lines, width), box in boxes)
+
+
+def _int4_maps(problem: Problem, rows: int, k: int, width: int, tile_k: int) -> list[GeneralMapShape]:
+    """Return the tensor maps' shapes for the codes, scales and any zero points of int4 experts that are each [rows, k].
+
+    Each is a matrix whose lines run along the rows. A box covers `width` rows and `tile_k` of K.
+    """
+    groups, depth = problem.weight_format.groups, problem.routing.experts * k
+    assert groups
+
+    def lines(k_in_line: int, element_bytes: int, rows_in_element: int = 1) -> GeneralMapShape:
+        length, box = rows // rows_in_element, (width // rows_in_element, tile_k // k_in_line)
+        return GeneralMapShape((length, depth // k_in_line), (length,), element_bytes, box)
+
+    return [lines(16, 8), lines(groups.size, 2), *[lines(groups.size, 1, 2)] * bool(groups.zero_point)]
 
 
 def _moe_params(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
@@ -174,5 +194,7 @@ def _check(call: Call) -> None:
         raise UnsupportedCallError("the experts' weights must be contiguous")
     if call.op.is_mx and (call.half_out or call.family_args.w13_order):
         raise UnsupportedCallError("MXFP4 experts take bf16 tokens, and the gate's and up's rows in turn")
+    if call.op.is_int4 and call.family_args.w13_order:
+        raise UnsupportedCallError("int4 experts have the gate's rows first")
     if call.family_args.w13_order is W13Order.INTERLEAVED and (call.op.is_fp8 or call.n % INTERLEAVED_ROWS):
         raise UnsupportedCallError(f"interleaved gate and up rows must be 16-bit, in groups of {INTERLEAVED_ROWS}")

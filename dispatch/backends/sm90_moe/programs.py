@@ -37,7 +37,9 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
         return KernelSpec(name, tuple((values | macros).items()))
 
     def gemm(at: int, *, gated: bool, fused: bool) -> KernelSpec:
-        variant = dense.Variant.of(config.dense_configs(op)[at], main_loop_op(op), call.half_out, limits)
+        variant = dense.Variant.of(
+            config.dense_configs(op)[at], main_loop_op(op), call.half_out, limits, dims=call.dims
+        )
         if op.is_mx:
             variant = variant._replace(decoded_format=op.weight_format.name, repacked=False, group_size=0)
         if gated and op.is_blockwise:

@@ -8,6 +8,7 @@ from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, slice_elements
 from tuning_tables.configs.sm90_moe import (
     GATED_ROWS,
+    INT4_WIDTHS,
     SWIZZLED_ROWS,
     Sm90MoeConfig,
     Tiling,
@@ -27,7 +28,7 @@ _TOKEN_TILES = (
 )
 """The tile sizes along M, each with whether the operands are swapped."""
 _TILINGS_KEPT, _KEPT_FOR_EACH_TILE = 8, 80
-_SWIZZLED_KEPT = 12
+_WEIGHT_ONLY_KEPT = 12
 _MOST_STAGES = 12
 _SHARES_SM_UP_TO = 16
 _MAX_SLOWDOWN = 1.5
@@ -50,7 +51,7 @@ def candidates(problem: Problem, limits: DeviceLimits) -> Sequence[Candidate]:
 
     def fastest(size: tuple[int, bool]) -> list[Candidate]:
         configs = dict.fromkeys(_configs(*size, problem, limits))
-        kept = _SWIZZLED_KEPT**2 if op.is_mx else _KEPT_FOR_EACH_TILE
+        kept = _WEIGHT_ONLY_KEPT**2 if op.is_weight_only else _KEPT_FOR_EACH_TILE
         return sorted((assess(each, problem, limits) for each in configs), key=by_estimate)[:kept]
 
     found = sorted((each for size in sizes for each in fastest(size)), key=by_estimate)
@@ -68,7 +69,7 @@ def assess(config: Sm90MoeConfig, problem: Problem, limits: DeviceLimits) -> Can
 
 
 def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits) -> Iterator[Sm90MoeConfig]:
-    op, m, n, _ = problem
+    op, m, n, k = problem
 
     def best(gated: bool) -> list[Tiling]:
         """Return the few tilings with the best estimates, no two of them of one shape."""
@@ -76,8 +77,10 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
         def by_estimate(each: Tiling) -> float:
             return gemm_us(each, gated, False, tile_m, swapped, problem, limits)
 
-        if op.is_mx:  # it has so few shapes that their stages can be searched too
-            return sorted(_swizzled_tilings(tile_m, swapped, gated, op, limits), key=by_estimate)[:_SWIZZLED_KEPT]
+        if op.is_weight_only:  # these have so few shapes that their stages can be searched too
+            legal = _weight_only_tilings(tile_m, swapped, gated, op, limits)
+            fitting = [each for each in legal if op.is_mx or (k if gated else n) % each.tile_k == 0]
+            return sorted(fitting, key=by_estimate)[:_WEIGHT_ONLY_KEPT]
         legal = _tilings(tile_m, swapped, op, limits)
         fitting = [each for each in legal if not gated or (each.tile_n in GATED_ROWS and n % (each.tile_n // 2) == 0)]
         fitting.sort(key=by_estimate)
@@ -120,13 +123,14 @@ def _tilings(tile_m: int, swapped: bool, op: Op, limits: DeviceLimits) -> list[T
 
 
 @cache
-def _swizzled_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits: DeviceLimits) -> list[Tiling]:
-    """Return the legal tilings of one MXFP4 GEMM. For few tokens, some leave room for a block of the other GEMM."""
+def _weight_only_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits: DeviceLimits) -> list[Tiling]:
+    """Return the legal tilings of an MXFP4 or int4 GEMM. For few tokens, some leave room for the other's block."""
     half = (limits.shared_bytes - 1024) // 2  # CUDA keeps 1 KiB for each block
     rooms = (limits.shared_bytes, *[half] * (tile_m <= _SHARES_SM_UP_TO))
+    rows, step = SWIZZLED_ROWS if op.is_mx else INT4_WIDTHS[gated:], slice_elements(main_loop_op(op))
     tilings = (
-        Tiling(tile_n, slices * slice_elements(main_loop_op(op)), tile_m, 2, tile_n // 64 // bands, direct_store=gated)
-        for tile_n, bands, slices in product(SWIZZLED_ROWS, (1, 2), (1, 2, 4))
+        Tiling(tile_n, slices * step, tile_m, 2, tile_n // 64 // bands, direct_store=gated and op.is_mx)
+        for tile_n, bands, slices in product(rows, (1, 2), (1, 2, 4))
         if tile_n % (64 * bands) == 0
     )
     found = (_with_stages(each, tile_m, swapped, op, limits, room) for each, room in product(tilings, rooms))

@@ -27,7 +27,11 @@ def load_layer(
     The ids are those of `router_ids`. None means that SGLang cannot run the layer.
     """
     op = experts.op
-    if kernel != "triton" or op.is_mx or (op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:])):
+    if (
+        kernel != "triton"
+        or op.is_weight_only
+        or (op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:]))
+    ):
         return None
     try:
         runtime_context.get_exec()

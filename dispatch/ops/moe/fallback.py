@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from tuning_tables import Op
+from tuning_tables.keys import Dims
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import Activation
 from ...formats.fp8.quantize import quantize_reference
 from ...formats.fp8.scales import spread_groups
+from ...formats.int4 import experts as int4
 from ...formats.mx.swizzle import dequantize_packed
 from ...tensors.observers import needs_grad
 from ...tensors.rounding import rounded_to
@@ -36,7 +38,7 @@ class ExpertWeights(NamedTuple):
     w13: Tensor
     """[experts, 2 N, K]: each expert's gate rows, and then its up rows. In MXFP4 they alternate, and are swizzled."""
     w2: Tensor
-    """[experts, K, N]."""
+    """[experts, K, N]. In int4, both weights are packed by `pack_experts`."""
     w13_scale: Tensor | None = None
     w2_scale: Tensor | None = None
     a1_scale: Tensor | None = None
@@ -49,11 +51,26 @@ class ExpertWeights(NamedTuple):
     w13_bias: Tensor | None = None
     """[experts, 2 N]. Only MXFP4 has biases."""
     w2_bias: Tensor | None = None
+    w13_zero_points: Tensor | None = None
+    """Only int4 may have zero points."""
+    w2_zero_points: Tensor | None = None
+
+    @property
+    def int4_weights(self) -> tuple[int4.Int4Experts, int4.Int4Experts]:
+        """An int4 layer's w13 and w2, each with its scales and zero points."""
+        assert self.w13_scale is not None and self.w2_scale is not None
+        first = int4.Int4Experts(self.w13, self.w13_scale, self.w13_zero_points)
+        return first, int4.Int4Experts(self.w2, self.w2_scale, self.w2_zero_points)
+
+    @property
+    def grouping(self) -> Dims:
+        """The dimensions that the weights' format adds to a key."""
+        return self.int4_weights[0].dims if self.op.is_int4 else ()
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The number of experts, K and N."""
-        count, rows, columns = self.w2.shape
+        count, rows, columns = self.int4_weights[1].sizes if self.op.is_int4 else self.w2.shape
         return (count, 4 * rows, columns // 2) if self.op.is_mx else (count, rows, columns)
 
     @property
@@ -133,7 +150,7 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
 
 
 def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool) -> Tensor:
-    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map, w13_bias, w2_bias = experts
+    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map, w13_bias, w2_bias, *_ = experts
     count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
     dtype, x = x.dtype, x.float() if x.dtype == torch.float16 else x  # fp16 would overflow between the steps
     ids = local_ids(topk_ids, count, expert_map)
@@ -142,15 +159,20 @@ def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Te
     tokens, outputs = _as_quantised(op, inputs, a1_scale), []
     multiplied = wide if op.is_mx else x.dtype  # MXFP4's biases and gate apply to unrounded accumulators
 
-    def linear(rows: Tensor, weights: Tensor, scales: Tensor | None, bias: Tensor | None, chosen: Tensor) -> Tensor:
-        out = torch.bmm(rows.to(multiplied), dequantize_experts(op, weights, scales, chosen, multiplied).mT)
+    def linear(rows: Tensor, gemm: int, chosen: Tensor) -> Tensor:
+        weights, scales, bias = ((w13, w13_scale, w13_bias), (w2, w2_scale, w2_bias))[gemm]
+        if op.is_int4:
+            matrices = int4.dequantize_packed(experts.int4_weights[gemm].chosen(chosen)).to(multiplied)
+        else:
+            matrices = dequantize_experts(op, weights, scales, chosen, multiplied)
+        out = torch.bmm(rows.to(multiplied), matrices.mT)
         return out if bias is None else out + bias[chosen, None]
 
     for chosen, sources in _batches(blocks, w13):
-        first = linear(tokens[sources if weights_on_input else sources // top_k], w13, w13_scale, w13_bias, chosen)
+        first = linear(tokens[sources if weights_on_input else sources // top_k], 0, chosen)
         gated = rounded_to(experts.gated(first if op.is_mx else rounded_to(first, dtype).to(wide)), dtype)
         gated = _as_quantised(op, gated.flatten(0, 1), a2_scale).view(gated.shape)
-        outputs.append(rounded_to(linear(gated, w2, w2_scale, w2_bias, chosen), dtype))
+        outputs.append(rounded_to(linear(gated, 1, chosen), dtype))
     rows, places = torch.cat(outputs).flatten(0, 1), blocks.places.view(ids.shape)
     total = x.new_zeros(x.shape, dtype=wide)
     for slot in range(top_k):
@@ -187,5 +209,5 @@ def _sort(ids: Tensor, experts: int, global_experts: int) -> _Blocks:
 
 def _batches(blocks: _Blocks, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Split the blocks into batches. Each block gets a copy of its expert's weight, so this bounds the memory."""
-    step = max(1, _WEIGHTS_AT_ONCE // max(1, weights[0].numel()))
+    step = max(1, _WEIGHTS_AT_ONCE // max(1, weights[0].numel() * (8 if weights.dtype == torch.int32 else 1)))
     return zip(blocks.experts.split(step), blocks.sources.split(step), strict=True)

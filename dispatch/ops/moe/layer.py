@@ -1,7 +1,7 @@
 """`moe`: a whole layer of gated experts. A miss runs the PyTorch fallback in `fallback.py`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from .operands import MoeOperands, MoeOptions, experts_of
 _ID_TYPES = (torch.int32, torch.uint32, torch.int64)
 _LAUNCH_NAMES = ("a", "w", "w2", "topk_weights", "topk_ids", "scale_w", "scale_w2", "scale_a", "scale_a2", "expert_map")
 """What a launch calls the fields of `MoeOperands` before `out`."""
+_EXTRAS_AT: Final = 11
+"""Where the fields of `MoeOperands` after `out` start: the biases and the zero points."""
 
 
 def moe(
@@ -41,6 +43,8 @@ def moe(
     a2_scale: Tensor | None = None,
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
+    w13_zero_points: Tensor | None = None,
+    w2_zero_points: Tensor | None = None,
     activation: str = "silu",
     apply_router_weight_on_input: bool = False,
     global_num_experts: int = -1,
@@ -51,10 +55,11 @@ def moe(
     """Compute vLLM's `fused_experts`: for each token of `x` [M, K], the weighted sum of its experts' outputs.
 
     `w13` is [experts, 2 N, K] with the gate's rows first, and `w2` is [experts, K, N]. An id that names none of these
-    experts adds nothing. `out` may be `x`. docs/moe.md gives the formats, and the layout of MXFP4 weights.
+    experts adds nothing. `out` may be `x`. docs/moe.md gives the formats, and the layouts of 4-bit weights.
     """
     scales = (w13_scale, w2_scale, a1_scale, a2_scale)
-    operands = MoeOperands(x, w13, w2, topk_weights, topk_ids, *scales, expert_map, out, w13_bias, w2_bias)
+    extras = (w13_bias, w2_bias, w13_zero_points, w2_zero_points)
+    operands = MoeOperands(x, w13, w2, topk_weights, topk_ids, *scales, expert_map, out, *extras)
     name = getattr(activation, "value", activation)  # vLLM's is a member of an enumeration
     blocks = None if block_shape is None else tuple(block_shape)
     options = MoeOptions(name, apply_router_weight_on_input, global_num_experts, blocks)
@@ -68,7 +73,7 @@ def try_moe(
 
     The result is multiplied by `factor`. `route` fills the router's tensors, and is called only before a launch.
     """
-    x, w13, w2, weights, ids, *scales, expert_map, out, w13_bias, w2_bias = operands
+    x, w13, w2, weights, ids, *scales, expert_map, out = operands[:_EXTRAS_AT]
     try:
         key = (options, *[None if each is None else signature(each) for each in operands])
         selector: Selector | None = SELECTORS.get(key)
@@ -86,7 +91,7 @@ def try_moe(
     weights = (weights.float() if factor == 1 else weights.float() * factor).contiguous()
     ids = (ids if ids.dtype in _ID_TYPES else ids.long()).contiguous()
     expert_map = None if expert_map is None else expert_map.int().contiguous()
-    if not (outputs := handler.run(x, w13, w2, weights, ids, *scales, expert_map, out, w13_bias, w2_bias)):
+    if not (outputs := handler.run(x, w13, w2, weights, ids, *scales, expert_map, out, *operands[_EXTRAS_AT:])):
         return None
     return outputs[0] if out is None or outputs[0] is out else out.copy_(outputs[0])
 
@@ -117,9 +122,11 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
         flaw = "the weights are not contiguous"
     elif op.is_mx and x.dtype != torch.bfloat16:
         flaw = "MXFP4's kernels take only bf16 tokens"
+    elif op.is_int4 and x.dtype != experts.int4_weights[0].scales.dtype:
+        flaw = "the tokens do not have the dtype of the int4 weights' scales"
     elif (n | k) * 2 % ALIGNMENT:
         flaw = f"the rows of the weights are not a multiple of {ALIGNMENT} bytes apart"
-    problem = Problem(op, len(x), n, k, routing.dims)
+    problem = Problem(op, len(x), n, k, routing.dims_with(experts.grouping))
     return Request(problem.weight, len(x), x.device, flaw, call=_contiguous_call(problem, operands, options))
 
 
@@ -139,11 +146,14 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
     problem, x = selector.problem, operands.x
     scales = operands.scales_used_by(problem.op)
     biases = {"bias_w": operands.w13_bias, "bias_w2": operands.w2_bias}
-    kind, factors = ("biases", biases) if problem.op.is_mx else ("scales", scales)
+    zero_points = {"zero_points_w": operands.w13_zero_points, "zero_points_w2": operands.w2_zero_points}
+    kind, factors = ("biases", biases) if problem.op.is_weight_only else ("scales", scales)
     if any(each is not None and (each.dtype != torch.float32 or not each.is_contiguous()) for each in factors.values()):
         return f"the {kind} are not contiguous fp32"
     if not all(each.is_contiguous() for each in scales.values()):
         return "the scales are not contiguous"
+    if not all(each is None or each.is_contiguous() for each in zero_points.values()):
+        return "the zero points are not contiguous"
     if ("a1_scale" in scales) != ("a2_scale" in scales):
         return "only one of a1_scale and a2_scale is given"
     if options.weights_on_input:
@@ -154,8 +164,9 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
     tensors |= {"a": x, "scale_a": scales.get("a1_scale"), "scale_a2": scales.get("a2_scale")}
     tensors["d"] = None if options.writes_out_last and selector.may_write_output_early else operands.out
     as_wide_as_x = problem._replace(n=problem.k)
-    by_tma = ("w2", "scale_w", "scale_w2") if problem.op.is_mx else ("w2",)
-    target = target_of(as_wide_as_x, tensors | biases, stride_w=problem.k, dtype=x.dtype, also_aligned=by_tma)
+    by_tma = ("w2", "scale_w", "scale_w2", *zero_points) if problem.op.is_weight_only else ("w2",)
+    tensors |= biases | zero_points
+    target = target_of(as_wide_as_x, tensors, stride_w=problem.k, dtype=x.dtype, also_aligned=by_tma)
     if isinstance(target, str):
         return target
     call = _contiguous_call(problem, operands, options)
@@ -165,24 +176,25 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
 def _traced(operands: MoeOperands, options: MoeOptions) -> Tensor:
     if needs_grad(*operands):
         return _fallback(operands, options)
-    *tensors, out, w13_bias, w2_bias = operands
-    result: Tensor = TORCH_OPS.moe.default(*tensors, *options[:4], w13_bias, w2_bias)
+    *tensors, out = operands[:_EXTRAS_AT]
+    result: Tensor = TORCH_OPS.moe.default(*tensors, *options[:4], *operands[_EXTRAS_AT:])
     return result if out is None else out.copy_(result)
 
 
 def _op(*arguments: Any) -> Tensor:
     count = len(_LAUNCH_NAMES)
-    activation, weights_on_input, global_num_experts, block_shape, *biases = arguments[count:]
+    activation, weights_on_input, global_num_experts, block_shape, *extras = arguments[count:]
     blocks = None if block_shape is None else tuple(block_shape)
     options = MoeOptions(activation, weights_on_input, global_num_experts, blocks)
-    tensors: tuple[Any, ...] = (*arguments[:count], None, *biases)  # with no `out`
+    tensors: tuple[Any, ...] = (*arguments[:count], None, *extras)  # with no `out`
     return _eager(MoeOperands(*tensors), options).contiguous()
 
 
 define(
     "moe(Tensor x, Tensor w13, Tensor w2, Tensor topk_weights, Tensor topk_ids, Tensor? w13_scale, Tensor? w2_scale,"
     " Tensor? a1_scale, Tensor? a2_scale, Tensor? expert_map, str activation, bool weights_on_input,"
-    " int global_num_experts, int[]? block_shape, Tensor? w13_bias=None, Tensor? w2_bias=None) -> Tensor",
+    " int global_num_experts, int[]? block_shape, Tensor? w13_bias=None, Tensor? w2_bias=None,"
+    " Tensor? w13_zero_points=None, Tensor? w2_zero_points=None) -> Tensor",
     _op,
     lambda x, *_: x.new_empty(x.shape),
 )

@@ -13,6 +13,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.activations import parse_activation
 from ...backends.families.moe import W13Order
 from ...formats.fp8.scales import read_scales
+from ...formats.int4.experts import check_experts
 from ...formats.mx.swizzle import read_shape
 from ...tensors.layouts import FP8, dtype_name
 from .fallback import CLAMPED_SWIGLU, ExpertWeights
@@ -37,6 +38,8 @@ class MoeOperands(NamedTuple):
     out: Tensor | None = None
     w13_bias: Tensor | None = None
     w2_bias: Tensor | None = None
+    w13_zero_points: Tensor | None = None
+    w2_zero_points: Tensor | None = None
 
     @property
     def routing(self) -> Routing:
@@ -73,11 +76,16 @@ def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
             raise InputError(f"{name} must be a tensor, not {type(each).__name__}")
     _check_tokens(operands)
     _check_routing(operands, options.global_num_experts)
+    is_int4 = operands.w13.dtype == torch.int32
+    if not is_int4 and (operands.w13_zero_points is not None or operands.w2_zero_points is not None):
+        raise InputError(f"zero points are for int4 weights, and these are {_described(operands.w13)}")
     if operands.w13.dtype == torch.uint8:
         return _mxfp4_experts(operands, options)
-    _check_weights(operands)
     if operands.w13_bias is not None or operands.w2_bias is not None or options.activation == CLAMPED_SWIGLU:
         raise InputError(f"biases and {CLAMPED_SWIGLU} are for MXFP4 weights, and these are {_described(operands.w13)}")
+    if is_int4:
+        return _int4_experts(operands, options)
+    _check_weights(operands)
     op = _op_of(operands, options.block_shape)
     scales = {name: read_scales(each, name) for name, each in operands.scales_used_by(op).items()}
     fixed = (scales.get("a1_scale"), scales.get("a2_scale"))
@@ -92,21 +100,48 @@ def _mxfp4_experts(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
     x, w13, w2, w13_scale, w2_scale = operands.x, operands.w13, operands.w2, operands.w13_scale, operands.w2_scale
     if w13_scale is None or w2_scale is None or w2.dtype != w13.dtype:
         raise InputError("uint8 weights are MXFP4: w13 and w2 must both be so, and need w13_scale and w2_scale")
-    if any(each is not None for each in (operands.a1_scale, operands.a2_scale, options.block_shape)):
-        raise InputError("a1_scale, a2_scale and block_shape are for float8_e4m3fn weights, and these are MXFP4")
+    _refuse_fp8_arguments(operands, options, "MXFP4")
     if options.activation != CLAMPED_SWIGLU:
         raise InputError(f"MXFP4 experts need activation={CLAMPED_SWIGLU!r}, not {options.activation!r}")
     first, (count, k, n) = read_shape(w13, w13_scale), read_shape(w2, w2_scale)
-    if k != x.shape[1] or first != (count, 2 * n, k):
-        raise InputError(
-            f"for x {list(x.shape)}, w13 must be packed from [experts, 2 N, {x.shape[1]}] and w2 from"
-            f" [experts, {x.shape[1]}, N]: got {list(first)} and {[count, k, n]}"
-        )
+    _check_packed_sizes(x, first, (count, k, n))
     for name, bias, width in (("w13_bias", operands.w13_bias, 2 * n), ("w2_bias", operands.w2_bias, k)):
         if bias is not None and (bias.shape != (count, width) or bias.dtype not in _FLOATS):
             raise InputError(f"{name} must hold floats {[count, width]}, and is {_described(bias)}")
     experts = ExpertWeights(Op.MOE_MXFP4, w13, w2, w13_scale, w2_scale, expert_map=operands.expert_map)
     return experts._replace(w13_bias=operands.w13_bias, w2_bias=operands.w2_bias)
+
+
+def _int4_experts(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
+    if operands.w13_scale is None or operands.w2_scale is None:
+        raise InputError("int32 weights are int4, and need w13_scale and w2_scale")
+    _refuse_fp8_arguments(operands, options, "int4")
+    op = Op.MOE_INT4_FP16 if operands.w13_scale.dtype == torch.float16 else Op.MOE_INT4_BF16
+    names = ("w13", "w2", "w13_scale", "w2_scale", "w13_zero_points", "w2_zero_points", "expert_map")
+    tensors = {name: getattr(operands, name) for name in names}
+    experts = ExpertWeights(op, activation=parse_activation(options.activation), **tensors)
+    first, second = experts.int4_weights
+    check_experts(first)
+    check_experts(second)
+    _check_packed_sizes(operands.x, first.sizes, second.sizes)
+    if (first.dims, first.scales.dtype) != (second.dims, second.scales.dtype):
+        raise InputError("w13 and w2 must have the same group size and type of scales, and both or neither zero points")
+    return experts
+
+
+def _refuse_fp8_arguments(operands: MoeOperands, options: MoeOptions, title: str) -> None:
+    if any(each is not None for each in (operands.a1_scale, operands.a2_scale, options.block_shape)):
+        raise InputError(f"a1_scale, a2_scale and block_shape are for float8_e4m3fn weights, and these are {title}")
+
+
+def _check_packed_sizes(x: Tensor, first: tuple[int, int, int], second: tuple[int, int, int]) -> None:
+    """Raise InputError unless the sizes that w13 and w2 were packed from make a layer for `x`."""
+    count, k, n = second
+    if k != x.shape[1] or first != (count, 2 * n, k):
+        raise InputError(
+            f"for x {list(x.shape)}, w13 must be packed from [experts, 2 N, {x.shape[1]}] and w2 from"
+            f" [experts, {x.shape[1]}, N]: got {list(first)} and {list(second)}"
+        )
 
 
 def _check_tokens(operands: MoeOperands) -> None:

@@ -8,7 +8,11 @@ from tuning_tables import Bucket, Problem, WeightKey, standard_bucket
 from tuning_tables.rivals import layer_key, raced_rivals
 
 _ENGINES = {"vllm": ("vllm",), "sglang": ("sglang", "sglang-kernel")}
-_KERNEL_LIBRARIES = {"flashinfer": ("flashinfer-python",), "deep_gemm": ("deep-gemm", "sgl-deep-gemm")}
+_KERNEL_LIBRARIES = {
+    "flashinfer": ("flashinfer-python",),
+    "deep_gemm": ("deep-gemm", "sgl-deep-gemm"),
+    "humming": ("humming-kernels",),
+}
 _chosen: dict[tuple[WeightKey, Bucket], Sequence[str]] = {}
 
 

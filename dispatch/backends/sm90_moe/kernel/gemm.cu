@@ -9,11 +9,15 @@
 #include "mainloop.cuh"
 #include "prefetch.cuh"
 #if WEIGHT_ONLY
+#if REPACKED
+#define WEIGHT_READER "humming_weights.cuh"
+#else
 #define WEIGHT_READER "swizzled_weights.cuh"
+#endif
 #include "weight_only_mainloop.cuh"
 #endif
 
-#if GATED && WEIGHT_ONLY
+#if GATED && WEIGHT_ONLY && !REPACKED
 #include "clamped_swiglu_epilogue.cuh"
 using Tokens = GatheredTokens;
 using Epilogue = ClampedSwigluEpilogue;
@@ -35,11 +39,11 @@ static_assert(128 * (CONSUMERS * CONSUMER_REGISTERS + LOADER_REGISTERS) <= 65536
 static_assert(!SPLIT && !STORE_BUFFERS && K_SHARERS == 1, "a block accum all of K, and has a staging area of its own");
 static_assert(WEIGHT_ROWS % 16 == 0 && WEIGHT_ROWS <= TILE_N && TILE_M % 8 == 0, "boxes are whole swizzle atoms");
 static_assert(!BLOCK_SCALED || WIDTH % SPAN == 0, "gate and up do not share a scale");
-static_assert(!GATED || WEIGHT_ONLY || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
+static_assert(!GATED || HAS_BIASES || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
 static_assert(!WEIGHT_ONLY || !PING_PONG, "a consumer that decodes follows each of the scheduler's tiles");
 
 // For every warp, once the barriers that it sets up are ready.
-DEVICE void start(const Params& p, const MoeParams& l, const TensorMap& map_w, const TensorMap& map_scales, int warp) {
+DEVICE void start(const Params& p, const MoeParams& l, const TensorMap& map_w, const ScaleMaps& map_scales, int warp) {
   named_sync(1, BLOCK_THREADS);
   if (GATED && !warp && l.prefetch_slices) prefetch_first_tile(p, l, map_w, map_scales);
   if constexpr (GATED || GROUPED) grid_dependency_wait();
@@ -89,11 +93,20 @@ DEVICE void consume(const Params& p, const MoeParams& l, int warpgroup) {
 
 extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, 1)
     ENTRY(const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_w,
-#if WEIGHT_ONLY
+#if REPACKED
+          const __grid_constant__ TensorMap map_groups,
+#if ZERO_POINTS
+          const __grid_constant__ TensorMap map_zero_points,
+#endif
+#elif WEIGHT_ONLY
           const __grid_constant__ TensorMap map_scales,
 #endif
           const __grid_constant__ MoeParams l, const __grid_constant__ Params p) {
-#if !WEIGHT_ONLY
+#if ZERO_POINTS
+  const ScaleMaps map_scales{map_groups, map_zero_points};
+#elif REPACKED
+  const ScaleMaps map_scales{map_groups, map_groups};  // the second is never read
+#elif !WEIGHT_ONLY
   const TensorMap& map_scales = map_w;  // never read
 #endif
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);

@@ -2,20 +2,25 @@
 #pragma once
 #include "block_scales.cuh"
 #include "expert_scheduler.cuh"
+#if REPACKED
+#include "humming_loader.cuh"
+#else
+using ScaleMaps = TensorMap;
 #if WEIGHT_ONLY
 #include "swizzled_loader.cuh"
+#endif
 #endif
 
 constexpr int TOKEN_WARPS = GATED ? 2 : 1;
 constexpr int TOKEN_SLICES = SLICES * WIDENING;  // in a stage
 
 // For one thread.
-DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& map_w, const TensorMap& map_scales) {
+DEVICE void load_weights(const Params& p, const MoeParams& l, const TensorMap& map_w, const ScaleMaps& map_scales) {
   const Shared shared{p};
   PipelineState at{0, 1};
   for (ExpertScheduler scheduler{p, l}; scheduler.next();) {
 #if WEIGHT_ONLY
-    const SwizzledLoader loader(p, map_w, map_scales, scheduler.tile.expert, scheduler.tile.n);
+    const WeightLoader loader(p, map_w, map_scales, scheduler.tile.expert, scheduler.tile.n);
     ROLLED for (int k = 0; k < p.k_tiles_each; ++k, at.advance(p)) {
       shared.empty(at.stage).wait_or_trap(at.parity);
       loader.load(shared, at.stage, k);
@@ -54,6 +59,7 @@ struct Stage {
   int first_slice, lane;
 
   DEVICE u32 tokens(int s) const {
+    if constexpr (REPACKED) return shared.slice(at.stage, 0) + p.q_offset + s * TILE_M * SLICE_BYTES;
     return shared.slice(at.stage, s / WIDENING) + (SWAPPED ? p.q_offset : 0) + s % WIDENING * TILE_M * SLICE_BYTES;
   }
 

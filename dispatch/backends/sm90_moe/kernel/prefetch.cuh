@@ -4,7 +4,7 @@
 
 // For one whole warp, while the route kernel still sorts and memory would be idle. With few tokens each expert has one
 // tile of them, so the ids tell which expert this block starts on. An earlier kernel may still be writing them.
-DEVICE void prefetch_first_tile(const Params& p, const MoeParams& l, const TensorMap& map_w, const TensorMap& map_scales) {
+DEVICE void prefetch_first_tile(const Params& p, const MoeParams& l, const TensorMap& map_w, const ScaleMaps& map_scales) {
   constexpr int HELD = 16;
   const u32 lane = threadIdx.x % 32, pairs = l.m * l.top_k;
   u32 experts[HELD];
@@ -20,7 +20,7 @@ DEVICE void prefetch_first_tile(const Params& p, const MoeParams& l, const Tenso
     UNROLLED for (int distance = 1; distance < 32; distance *= 2) used |= __shfl_xor_sync(~0u, used, distance);
     if (used >> lane & 1 && __popc(used & (1u << lane) - 1) == before && first + lane < l.experts)
 #if WEIGHT_ONLY
-      SwizzledLoader(p, map_w, map_scales, first + lane, n).prefetch(l.prefetch_slices);
+      WeightLoader(p, map_w, map_scales, first + lane, n).prefetch(l.prefetch_slices);
 #else
       ROLLED for (int slice = 0; slice < l.prefetch_slices; ++slice)
         UNROLLED for (int box = 0; box < WEIGHT_ROWS / BOX_ROWS; ++box) {

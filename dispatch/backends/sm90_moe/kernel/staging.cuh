@@ -3,6 +3,9 @@
 #pragma once
 #include "epilogue.cuh"
 #include "expert_scheduler.cuh"
+#if REPACKED
+#include "humming_layout.cuh"
+#endif
 
 constexpr int TEAM_THREADS = 128 * TEAM;
 constexpr bool APPLIES_WEIGHTS = WEIGHTED_ROWS && !GATED && !GROUPED;
@@ -31,12 +34,19 @@ struct Staging {
   DEVICE void fill(const Accumulators& accum, int member) const {
     const int lane = threadIdx.x % 32;
     UNROLLED for (int index = 0; index < BANDS; ++index) {
-      const Band<WEIGHT_ONLY ? Apply::ALL : Apply::VECTOR_SCALES> band(p, member * BANDS + index);
+      const Band<HAS_BIASES ? Apply::ALL : Apply::VECTOR_SCALES> band(p, member * BANDS + index);
       UNROLLED for (int fragment = 0; fragment < FRAGMENTS; ++fragment) {
         const Rounded out = band.round(accum[index] + 8 * fragment, fragment);
+#if REPACKED  // Once transposed, each of a token's four lanes has the two rows that one quarter of the warp took.
+        const int column = band.row / 64 * 64 + 16 * atom_of(lane % 4) + lane % 4 * 2;
+        UNROLLED for (int j = 0; j < fragment_size(fragment) / 4; ++j)
+          UNROLLED for (int h = 0; h < 2; ++h)
+            store_shared_int(at(16 * fragment + 8 * j + lane / 4, column + 8 * h), transposed(out.matrices[j][h]));
+#else
         const int in_p = band.row + (lane & 8), in_q = 16 * fragment + lane / 16 * 8;
         stmatrix<SWAPPED>(at((SWAPPED ? in_q : in_p) + lane % 8, SWAPPED ? in_p : in_q), out.matrices[0][0],
                           out.matrices[0][1], out.matrices[1][0], out.matrices[1][1]);
+#endif
       }
     }
   }
@@ -74,7 +84,7 @@ DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
         of_tokens[i] = GATED ? l.x_scales()[l.row_tokens()[row]] : l.h_scales()[row];
       }
     }
-    if constexpr (WEIGHT_ONLY) {
+    if constexpr (HAS_BIASES) {
       const float* biases = GATED ? l.biases_w13() : l.biases_w2();
       const int rows = ExpertTile::expert_rows(p);
       UNROLLED for (int i = 0; i < OF_WEIGHTS; ++i)
@@ -84,8 +94,8 @@ DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
       UNROLLED for (int i = 0; i < OF_TOKENS; ++i)
         of_tokens[i] = (SCALED_AT_END ? of_tokens[i] : 1) * l.weight_of(tile.m + min(32 * i + lane, tile.rows - 1));
     shared.factors_empty().wait(~count & 1);
-    if constexpr (SCALED_AT_END || WEIGHT_ONLY)
-      fill<TILE_N>(WEIGHT_ONLY ? shared.biases() : shared.weight_scales(), lane,
+    if constexpr (SCALED_AT_END || HAS_BIASES)
+      fill<TILE_N>(HAS_BIASES ? shared.biases() : shared.weight_scales(), lane,
                    [&](int i) { return of_weights[(i - lane) / 32]; });
     if constexpr (SCALED_AT_END || APPLIES_WEIGHTS)
       fill<TILE_M>(shared.token_scales(), lane, [&](int i) { return of_tokens[(i - lane) / 32]; });

@@ -44,3 +44,5 @@ struct SwizzledLoader {
       });
   }
 };
+
+using WeightLoader = SwizzledLoader;

@@ -9,7 +9,7 @@ from tests.builders import H100
 from tests.dispatch.backends.gemms import guarded
 from tests.dispatch.experts import assert_right, in_order
 from tuning_tables import Problem
-from tuning_tables.configs.sm90_moe import GATED_ROWS, SWIZZLED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
+from tuning_tables.configs.sm90_moe import GATED_ROWS, INT4_WIDTHS, SWIZZLED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
 from tuning_tables.families import Routing
 
 BACKEND = get_backend("sm90_moe")
@@ -20,7 +20,7 @@ def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     (count, k, n), (m, top_k) = experts.sizes, routed.topk_ids.shape
     routing = Routing(count, top_k, count if experts.expert_map is None else len(experts.expert_map))
     call = Call.contiguous(
-        Problem(experts.op, m, n, k, routing.dims), half_out=routed.x.dtype == torch.float16
+        Problem(experts.op, m, n, k, routing.dims_with(experts.grouping)), half_out=routed.x.dtype == torch.float16
     )._replace(
         stride_a=routed.x.stride(0),
         stride_d=d.stride(0),
@@ -38,6 +38,7 @@ def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     operands |= {"scale_w": in_order(experts.w13_scale, order), "scale_w2": experts.w2_scale}
     operands |= {"scale_a": experts.a1_scale, "scale_a2": experts.a2_scale}
     operands |= {"bias_w": experts.w13_bias, "bias_w2": experts.w2_bias}
+    operands |= {"zero_points_w": experts.w13_zero_points, "zero_points_w2": experts.w2_zero_points}
     return BACKEND.prepare(config, call, 0, gpu.limits), operands
 
 
@@ -78,11 +79,12 @@ def random_config(rng, op, n, k):
         return drawn
 
     while True:
-        swapped = op.is_mx or rng.random() < 0.6
+        swapped = op.is_weight_only or rng.random() < 0.6
         tile_m = rng.choice([8, 8, 16, 24, 40, 64, 96] if swapped else [64, 128, 192])
         widths = [*[GATED_ROWS] * op.is_moe, (16, 48, 64, 96, 128, 192, 256)]
         flags = {"swap_operands": swapped, "fuse_quantize": rng.random() < 0.5, "fuse_sum": rng.random() < 0.5}
         flags["prefetch_bytes"] = rng.choice([0, 256, 4096])
+        widths = [INT4_WIDTHS[1:], INT4_WIDTHS] if op.is_int4 else widths
         tilings = [tiling(tile_m, swapped, SWIZZLED_ROWS if op.is_mx else each) for each in widths]
         if op.is_mx:
             tilings = [each._replace(direct_store=not at) for at, each in enumerate(tilings)]

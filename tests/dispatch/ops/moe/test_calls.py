@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import dispatch
 from tests.builders import row, table
-from tests.dispatch.experts import assert_right, call_moe, exact_moe, make_experts, make_tokens
+from tests.dispatch.experts import assert_right, call_moe, exact_moe, make_experts, make_tokens, tokens_dtype
 from tests.dispatch.tensors import counts
 from tuning_tables import Op, TorchConfig, merge_table
 from tuning_tables.families import MOE, Routing
@@ -22,7 +22,7 @@ MAP = torch.tensor([-1, 1, -1, 0, 2, 3], dtype=torch.int32)
 def test_the_op_is_told_from_the_tensors_and_a_miss_has_its_dims(op, caplog):
     caplog.set_level(logging.INFO, "dispatch")
     experts = make_experts(op, 4, 128, 256, expert_map=MAP)
-    routed = make_tokens(5, 256, 6, 2, dtype=torch.float16 if op is Op.MOE_FP16 else torch.bfloat16)
+    routed = make_tokens(5, 256, 6, 2, dtype=tokens_dtype(op))
     assert_right(call_moe(experts, routed, block_shape=None, global_num_experts=6), experts, routed)
     (miss,) = dispatch.stats().by_miss
     assert (miss.op, miss.m, miss.n, miss.k, miss.weight.dims) == (op, 5, 128, 256, Routing(4, 2, 6).dims)

@@ -3,7 +3,7 @@ import torch
 
 from dispatch.backends.activations import Activation
 from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
-from tests.dispatch.experts import assert_right, make_experts, make_tokens
+from tests.dispatch.experts import assert_right, make_experts, make_tokens, tokens_dtype
 from tuning_tables import Op
 from tuning_tables.families import MOE
 from tuning_tables.ops import ops_of
@@ -12,9 +12,9 @@ from tuning_tables.ops import ops_of
 @pytest.mark.parametrize("op", list(ops_of(MOE)))
 @pytest.mark.parametrize("m", [0, 1, 5, 70])
 def test_every_format_agrees_with_float64(op, m):
-    n, k = (192, 320) if op.is_mx else (144, 272)
+    n, k = (192, 320) if op.is_mx else (128, 256) if op.is_int4 else (144, 272)
     experts = make_experts(op, 6, n, k, activation=list(Activation)[m % 3])
-    routed = make_tokens(m, k, 6, 3, dtype=torch.float16 if op is Op.MOE_FP16 else torch.bfloat16)
+    routed = make_tokens(m, k, 6, 3, dtype=tokens_dtype(op))
     assert_right(moe_fallback(routed.x, experts, *routed[1:]), experts, routed)
 
 

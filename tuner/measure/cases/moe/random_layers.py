@@ -4,13 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dispatch.formats import format_of
 from dispatch.formats.base import Quantized
+from dispatch.formats.int4.experts import Int4Experts, dequantize_packed, words_of
 from dispatch.formats.mx.swizzle import pack_experts, unpack_experts
 from dispatch.ops.moe.fallback import ExpertWeights, local_ids, moe_fallback
 from tuning_tables import Op, Problem
@@ -22,6 +24,8 @@ from .routings import expert_map
 _FIXED_SCALES = (0.03, 0.3)
 """The static scales of the tokens and of the gated values, which most per-tensor checkpoints have."""
 _BIAS_SIZE = 0.3
+_INT4_SPREAD = 4.8
+"""About the standard deviation of a random int4 code less its zero point."""
 
 
 class ExpertLayer(ABC):
@@ -61,12 +65,14 @@ class MoeLayer(ExpertLayer):
     def __init__(self, problem: Problem, device: str) -> None:
         op, _, n, k = problem
         generator, count = torch.Generator(device).manual_seed(n + k), problem.routing.experts
-        w13, w13_scale = random_experts(op, count, 2 * n, k, generator)
-        w2, w2_scale = random_experts(op, count, k, n, generator)
+        draw = partial(_random_int4_experts, problem) if op.is_int4 else partial(random_experts, op, count)
+        weights = zip(draw(2 * n, k, generator), draw(k, n, generator), strict=True)
+        names = (("w13", "w2"), ("w13_scale", "w2_scale"), ("w13_zero_points", "w2_zero_points"))
+        named: dict[str, Any] = dict(zip(chain(*names), chain(*weights), strict=False))
         fixed = op.weight_format.scaling is Scaling.TENSOR
         a1_scale, a2_scale = (torch.tensor(scale, device=device) if fixed else None for scale in _FIXED_SCALES)
         places = expert_map(problem.routing, device)
-        self.experts = ExpertWeights(op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, expert_map=places)
+        self.experts = ExpertWeights(op, a1_scale=a1_scale, a2_scale=a2_scale, expert_map=places, **named)
         if op.is_mx:
             biases = (_BIAS_SIZE * torch.randn(count, rows, generator=generator, device=device) for rows in (2 * n, k))
             self.experts = self.experts._replace(w13_bias=next(biases), w2_bias=next(biases))
@@ -80,19 +86,25 @@ class MoeLayer(ExpertLayer):
         return topk_weights, topk_ids
 
     def addresses(self, *routed: Tensor) -> dict[str, int]:
-        _, w, w2, scale_w, scale_w2, scale_a, scale_a2, _, places, bias_w, bias_w2 = self.experts
+        _, w, w2, scale_w, scale_w2, scale_a, scale_a2, _, places, bias_w, bias_w2, zeros, zeros2 = self.experts
         tensors = {"w": w, "w2": w2, "topk_weights": routed[0], "topk_ids": routed[1], "expert_map": places}
         tensors |= {"scale_w": scale_w, "scale_w2": scale_w2, "scale_a": scale_a, "scale_a2": scale_a2}
-        return addresses(tensors | {"bias_w": bias_w, "bias_w2": bias_w2})
+        return addresses(
+            tensors | {"bias_w": bias_w, "bias_w2": bias_w2, "zero_points_w": zeros, "zero_points_w2": zeros2}
+        )
 
     def fallback(self, x: Tensor, *routed: Tensor) -> Tensor:
         return moe_fallback(x, self.experts, routed[0], routed[1])
 
     def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
-        op, w13, w2, w13_scale, w2_scale, _, _, _, places, w13_bias, w2_bias = self.experts
+        op, w13, w2, w13_scale, w2_scale, _, _, _, places, w13_bias, w2_bias, *_ = self.experts
         x, (topk_weights, topk_ids) = x.repeat(len(draws), 1), map(torch.cat, zip(*draws, strict=True))
 
-        def linear(rows: Tensor, values: Tensor, scales: Tensor | None, bias: Tensor | None, chosen: int) -> Tensor:
+        def linear(rows: Tensor, gemm: int, chosen: int) -> Tensor:
+            if op.is_int4:
+                packed = self.experts.int4_weights[gemm].chosen(slice(chosen, chosen + 1))
+                return rows @ dequantize_packed(packed)[0].double().T
+            values, scales, bias = ((w13, w13_scale, w13_bias), (w2, w2_scale, w2_bias))[gemm]
             weight = Quantized(values[chosen], None if scales is None else scales[chosen])
             if op.is_mx and scales is not None:
                 weight = Quantized(*(each[0] for each in unpack_experts(values[chosen, None], scales[chosen, None])))
@@ -100,8 +112,7 @@ class MoeLayer(ExpertLayer):
             return out if bias is None else out + bias[chosen]
 
         def expert(chosen: int, tokens: Tensor) -> Tensor:
-            gated = self.experts.gated(linear(tokens, w13, w13_scale, w13_bias, chosen))
-            return linear(gated, w2, w2_scale, w2_bias, chosen)
+            return linear(self.experts.gated(linear(tokens, 0, chosen)), 1, chosen)
 
         exact = sum_by_expert(x, topk_weights, local_ids(topk_ids, len(w13), places), len(w13), self.width, expert)
         return exact, self.fallback(x, topk_weights, topk_ids)
@@ -139,3 +150,14 @@ def _random_mxfp4_experts(experts: int, n: int, k: int, generator: torch.Generat
     draw = partial(torch.randint, generator=generator, device=generator.device, dtype=torch.uint8)
     smallest = 126 - round(math.log2(k) / 2)
     return pack_experts(draw(256, (experts, n, k // 2)), draw(smallest, smallest + 3, (experts, n, k // MX_BLOCK)))
+
+
+def _random_int4_experts(problem: Problem, n: int, k: int, generator: torch.Generator) -> Int4Experts:
+    """Return packed weights that preserve the input's magnitude. Values that are all drawn alike need no ordering."""
+    groups, count, device = problem.weight_format.groups, problem.routing.experts, generator.device
+    assert groups
+    draw = partial(torch.randint, generator=generator, device=device, dtype=torch.uint8)
+    codes = torch.stack([words_of(draw(1, 16, (k // 16, 16 * n))) for _ in range(count)])  # with a mean of 8
+    scales = 0.5 + torch.rand(shape := (count, k // groups.size, n), generator=generator, device=device)
+    zero_points = words_of(draw(5, 12, shape)) if groups.zero_point else None
+    return Int4Experts(codes, (scales / (_INT4_SPREAD * k**0.5)).to(format_of(problem.op).output_dtype), zero_points)
