@@ -20,6 +20,7 @@ from dispatch.ops.dense.fp8_input import quantize_activations
 from tests.builders import sm90
 from tests.dispatch.backends.real_gpu import RealGpu
 from tests.dispatch.backends.sm90 import test_chain, test_gated, test_lora
+from tests.dispatch.backends.sm90_moe import test_int4 as int4_experts
 from tests.dispatch.backends.sm90_moe.launches import mxfp4_config, prepare
 from tests.dispatch.experts import make_experts, make_tokens
 from tuning_tables import Config, Op, Problem
@@ -57,12 +58,15 @@ FAMILIES = [
     ("moe_mxfp4", mxfp4_config(8, (192, 3), (128, 2), slices=2, prefetch_bytes=256)),
     ("moe_mxfp4", mxfp4_config(64, (256, 2), (192, 3), fuse_sum=True)),
     ("gated_int4_bf16", sm90(16, 256, "int4_bf16", swap_operands=True, num_consumer=2)),
+    ("moe_int4_bf16", int4_experts.DECODE),
+    ("moe_int4_bf16", int4_experts.WIDE),
 ]
 
 
 def run_experts(op: Op, config: Sm90MoeConfig) -> None:
     """Run an MoE layer with an expert that gets no token, and with ids that are out of range."""
-    experts, routed = make_experts(op, 5, 256, 384, device="cuda"), make_tokens(150, 384, 4, 2, device="cuda")
+    k, grouping = (512, {"zero_points": True}) if op.is_int4 else (384, {})
+    experts, routed = make_experts(op, 5, 256, k, device="cuda", **grouping), make_tokens(150, k, 4, 2, device="cuda")
     routed.topk_ids[:2] = torch.tensor([[-1, 5], [2**31 - 1, -(2**31)]])
     launch, operands = prepare(card := RealGpu(), config, experts, routed, torch.empty_like(routed.x))
     card.run(launch, **operands)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from .devices import DeviceLimits
 from .families import LORA
 from .lora_workload import base_gemms
-from .rivals import MACHETE_OPS, as_precise_as_cutlass, why_not_machete
+from .rivals import HUMMING_OPS, MACHETE_OPS, as_precise_as_cutlass, why_not_humming, why_not_machete
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
 
@@ -71,6 +71,8 @@ def int4_fault(shape: Shape, engine: str | None, arch: int = _HOPPER) -> str:
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
     """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
+    if shape.op in HUMMING_OPS and not shape.not_served:
+        return replace(shape, not_served=why_not_humming(engine, limits.arch) or "")
     if shape.not_served or shape.experts:
         return shape
     if shape.op in MACHETE_OPS:

@@ -79,6 +79,8 @@ class Worker:
         """
         self.expert_layers: dict[tuple[object, ...], Any] = {}
         """SGLang's served MoE layers, by the shape and dtype of w13 and by top_k. A call does not name its layer."""
+        self.compiled_fallbacks: set[LayerKey] = set()
+        """The keys of the layers whose engine kernel, which compiles at its first call, has been run."""
         self._layers_by_weight: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
         self._weight_names: dict[int, str] = {}
         """The layer that owns each constant weight, and the weight's name there, by its address."""

@@ -1,6 +1,6 @@
 """Random values for an engine's AWQ, GPTQ and compressed-tensors weights, after it has repacked them for its kernel.
 
-Machete and Marlin only reorder the codes. Codes that are all drawn alike therefore need no knowledge of that order.
+Machete, Marlin and Humming only reorder codes. So codes that are all drawn alike need no knowledge of that order.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_NAMES = (("qweight", "scales", "qzeros"), ("weight_packed", "weight_scale", "weight_zero_point"))
+_NAMES = (
+    ("qweight", "scales", "qzeros"),
+    ("weight_packed", "weight_scale", "weight_zero_point"),
+    ("weight", "weight_scale", "zero_point"),  # Humming's, whatever the checkpoint was
+)
 _PREFIXES = ("", "w13_", "w2_")
 _WORD_BITS, _WORDS_AT_ONCE = 32, 1 << 21
 _DEVIATIONS = 3

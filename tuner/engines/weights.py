@@ -34,7 +34,7 @@ def fill_randomly(model: torch.nn.Module) -> None:
         size = _EMBEDDING_SIZE if kinds[owner] == "VocabParallelEmbedding" else _SIZE
         size *= damping if kinds[owner] == "RowParallelLinear" or own_name.startswith("w2_") else 1
         if own_name.startswith("w2_"):  # narrow experts must add as much as a dense MLP, or wrong ones go unseen
-            size *= max(1, _DENSE_MLP_WIDTH / getattr(model.get_submodule(owner), "w2_weight", data).shape[-1]) ** 0.5
+            size *= max(1, _DENSE_MLP_WIDTH / _width(getattr(model.get_submodule(owner), "w2_weight", data))) ** 0.5
         if id(parameter) in packed:
             fill_integer_weight(packed[id(parameter)], size, generator)
         elif "scale" in own_name:
@@ -68,6 +68,11 @@ def scale_output_projections(model: torch.nn.Module, factor: float) -> None:
             packed[0].multiply(factor)
         elif found := [each for each in (f"{name}_scale_inv", f"{name}_scale", name) if each in own]:
             own[found[0]].data.mul_(factor)
+
+
+def _width(w2: torch.Tensor) -> int:
+    """Return the experts' intermediate size. Humming and Marlin keep a line of int32 words for each 16 of it."""
+    return 16 * w2.shape[1] if w2.dtype == torch.int32 else w2.shape[-1]
 
 
 def _is(module: torch.nn.Module, kind: str) -> bool:

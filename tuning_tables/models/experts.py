@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from ..families import MOE, Routing
 from ..families.moe import SWIZZLED_MULTIPLE
-from ..ops import Op, ops_of
+from ..ops import Op, ops_of, shape_fault
+from ..rivals import why_not_humming
 from ..workload import EXPERTS, FEWER_EXPERTS, Shape
 from .config import ModelConfig
-from .quantisation import CheckpointFormat
+from .quantisation import WHOLE_CHANNEL, CheckpointFormat
 from .roles import LinearLayer
 from .sharding import Ranks
 from .shared_experts import fused_shared_experts
@@ -98,8 +99,22 @@ def _expert_layer(op: Op, parts: list[LinearLayer], shared: list[LinearLayer], r
     if routings[0].fault:
         return ExpertLayer((), routings[0].fault, parts)
     labelled = zip(routings, (EXPERTS, FEWER_EXPERTS), strict=False)
-    shapes = tuple(Shape(op, width, hidden, label=label, **dict(routing.dims)) for routing, label in labelled)
+    if op.is_int4 and (int4_fault := _int4_fault(op, parts, width, hidden, ranks.engine)):
+        return ExpertLayer((), fault or int4_fault, parts)
+    grouping = down.format.dims if op.is_int4 else ()
+    shapes = tuple(Shape(op, width, hidden, label=label, **dict(each.dims_with(grouping))) for each, label in labelled)
     return ExpertLayer(shapes, fault, parts + shared if joined else parts)
+
+
+def _int4_fault(op: Op, parts: Sequence[LinearLayer], n: int, k: int, engine: str | None) -> str | None:
+    """Return why our kernels cannot run a layer of int4 experts, or cannot read it as the engine keeps it."""
+    if len({layer.format.dims for layer in parts}) > 1:
+        return "their weights are grouped in different ways"
+    if engine and any(layer.format.group_size == WHOLE_CHANNEL for layer in parts):
+        return "they have one scale for each channel"
+    if engine and any(layer.format.marlin_experts for layer in parts):
+        return f"{engine} runs compressed-tensors experts with these groups and zero points in Marlin"
+    return (engine and why_not_humming(engine)) or shape_fault(op, n, k)
 
 
 def _weights_fault(op: Op | None, parts: Sequence[LinearLayer], gated: bool) -> str:

@@ -140,9 +140,11 @@ def _gpt_oss(experts: int, layers: int) -> dict[str, Any]:
 
 _QWEN3_30B = _qwen3_moe(2048, 6144, 768, 32, 48)
 _ONE_SCALE = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "static"}}
+_INT4_BUT_ROUTERS = {"quantization_config": _INT4 | {"ignore": ["lm_head", "re:.*mlp.gate$"]}}
 _WITH_EXPERTS = (
     Preset(_in_blocks(_QWEN3_30B), 1, (Op.FP8_BLOCK,), "qwen3-30b-a3b-fp8"),
     Preset(_QWEN3_30B, 1, (Op.BF16,), "qwen3-30b-a3b-bf16"),
+    Preset(_QWEN3_30B | _INT4_BUT_ROUTERS, 1, (Op.INT4_BF16,), "qwen3-30b-a3b-int4"),
     Preset(_in_blocks(_qwen3_moe(4096, 12288, 1536, 64, 94)), 4, (Op.FP8_BLOCK,), "qwen3-235b-fp8"),
     Preset(_in_blocks(_DEEPSEEK_V3), 8, (Op.FP8_BLOCK,), "deepseek-v3"),
     Preset(_MIXTRAL | _ONE_SCALE, 2, (Op.FP8_TENSOR, Op.FP8_TENSOR_FAST), "mixtral-8x7b-fp8"),

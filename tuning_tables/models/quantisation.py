@@ -31,6 +31,8 @@ class CheckpointFormat(NamedTuple):
     group_size: int | None = None
     """How many weights of a row share a scale, or `WHOLE_CHANNEL`, where the checkpoint chooses that."""
     zero_points: bool = False
+    marlin_experts: bool = False
+    """Whether vLLM gives experts in this format to Marlin even on Hopper."""
 
     @property
     def dims(self) -> Dims:
@@ -226,7 +228,8 @@ def _compressed(group: Mapping[str, Any]) -> CheckpointFormat | None:
     if kind == "int4" and not inputs:
         size = WHOLE_CHANNEL if weights.get("strategy") == "channel" else weights.get("group_size")
         reorders = weights.get("actorder") in (True, "group", "dynamic")  # the other kinds store no permutation
-        return _int4(size, zero_points=not weights.get("symmetric", True), act_order=reorders)
+        form = _int4(size, zero_points=not weights.get("symmetric", True), act_order=reorders)
+        return form._replace(marlin_experts=form.zero_points and size != 32)
     if kind == "int4":
         return CheckpointFormat("int4 with quantised activations")
     if kind != "float8":

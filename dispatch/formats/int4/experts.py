@@ -70,7 +70,7 @@ def pack_experts(weights: Sequence[Int4Weight]) -> Int4Experts:
     repeats = first.group_size // math.gcd(first.group_size, DEFAULT_GROUP_SIZE)
 
     def in_bands(values: Tensor) -> Tensor:
-        return values.t().repeat_interleave(repeats, 0).unflatten(1, (-1, 8, 8)).mT.flatten(1)
+        return torch.unflatten(values.t().repeat_interleave(repeats, 0), 1, (-1, 8, 8)).mT.flatten(1)
 
     def packed(weight: Int4Weight) -> tuple[Tensor, Tensor, Tensor]:
         codes, scales, zero_points = unpack(weight)

@@ -19,7 +19,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel, FusedMoEKernelModularImpl
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
-from tuning_tables.rivals import Rival
+from tuning_tables.rivals import HUMMING, Rival
 
 from ...backends.families.moe import W13Order
 from ...ops.moe.operands import MoeOperands, MoeOptions
@@ -27,7 +27,7 @@ from ..experts import BIASES, CLAMPED, UNCOMBINED, count_bypass, plan_experts, t
 from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
 from ..worker import WORKER, LayerKey, modules_of
-from . import RIVAL, experts_mxfp4
+from . import RIVAL, experts_int4, experts_mxfp4
 from .dense_layers import FP8_SWITCH, worker_skip_reason
 
 _original_apply = FusedMoEKernel.apply
@@ -37,6 +37,7 @@ _KERNELS = {
     TritonOrCutlassExperts.__name__: (Rival("vllm/cutlass"), W13Order.GATE_FIRST),  # on Hopper, always CUTLASS
     "FlashInferExperts": (Rival("vllm/flashinfer_cutlass"), W13Order.UP_FIRST),
     "FlashInferCuteDSLSm90Experts": (Rival("vllm/flashinfer_cutedsl"), W13Order.INTERLEAVED),
+    **dict.fromkeys(experts_int4.EXPERTS_CLASSES, (Rival(HUMMING), W13Order.GATE_FIRST)),
 }
 """By the name of its class: each kernel that a row may displace, and the order in which vLLM stores w13 for it."""
 
@@ -74,8 +75,9 @@ def _plan(layer: Any) -> LayerPlan:
     config, experts_class = kernel.moe_config, type(kernel.fused_experts)
     if kernel.fused_experts.quant_config.use_fp8_w8a8 and FP8_SWITCH in envs.VLLM_DISABLED_KERNELS:
         return f"VLLM_DISABLED_KERNELS names {FP8_SWITCH}"
-    tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map}
-    tensors |= zip(("w13_scale", "w2_scale", "a1_scale", "a2_scale"), _scales(kernel), strict=True)
+    if _is_humming(kernel) and (reason := experts_int4.layout_fault(kernel.fused_experts, layer.w13_weight.device)):
+        return reason
+    tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map, **_scales(kernel)}
     options = _options(kernel, layer.activation, layer.apply_router_weight_on_input)
     attach, rivals = partial(_attach, config, experts_class), _KERNELS[experts_class.__name__][:1]
     return plan_experts(tensors, config.in_dtype, config.experts_per_token, options, attach, rivals)
@@ -87,7 +89,9 @@ def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
     if type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular and not kernel.is_monolithic:
         return f"it exchanges tokens with other ranks, by {type(kernel.prepare_finalize).__name__}"
     if (name := type(experts).__name__) not in _KERNELS:
-        return f"it runs {name}, which no row races; rows can serve it with --moe-backend triton"
+        is_int4 = getattr(experts.quant_config, "use_int4_w4a16", False)
+        advice = "rows serve int4 experts only in Humming" if is_int4 else "rows can serve it with --moe-backend triton"
+        return f"it runs {name}, which no row races; {advice}"
     if type(experts) is not getattr(config, "gemm_dispatch_experts_class", type(experts)):
         return f"its kernel became {type(experts).__name__} after loading"
     if weights_on_input and type(experts) is not TritonExperts:
@@ -101,15 +105,23 @@ def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
         return CLAMPED
     if getattr(experts, "post_gemm2_hook", None) is not None or getattr(experts, "defer_finalize", False):
         return UNCOMBINED
+    if _is_humming(kernel):  # `layout_fault` checks its format, once
+        return None
     if not quantization.use_fp8_w8a8 and (quantization.quant_dtype or quantization.w1_scale is not None):
         return "its experts are neither 16-bit nor FP8 with FP8 inputs"
     return None
 
 
-def _scales(kernel: Any) -> tuple[Any, Any, Any, Any]:
-    """Return the scales of w13, w2 and their inputs, in the order of `MoeOperands`."""
+def _is_humming(kernel: Any) -> bool:
+    return type(kernel.fused_experts).__name__ in experts_int4.EXPERTS_CLASSES
+
+
+def _scales(kernel: Any) -> dict[str, Any]:
+    """Return the scales of w13, w2 and their inputs, and any zero points, by their names in `MoeOperands`."""
     given = kernel.fused_experts.quant_config
-    return given.w1_scale, given.w2_scale, given.a1_scale, given.a2_scale
+    scales = {"w13_scale": given.w1_scale, "w2_scale": given.w2_scale}
+    zero_points = {"w13_zero_points": given.w1_zp, "w2_zero_points": given.w2_zp}
+    return {"a1_scale": given.a1_scale, "a2_scale": given.a2_scale, **scales, **zero_points}
 
 
 def _options(kernel: Any, activation: Any, weights_on_input: bool) -> MoeOptions:
@@ -145,12 +157,16 @@ def _apply(
     if reason := _skip_reason(self, apply_router_weight_on_input):
         count_bypass(key, reason)
         return _original_apply(self, *arguments)
-    operands = MoeOperands(*tensors, *_scales(self), expert_map=expert_map)
+    operands = MoeOperands(*tensors, expert_map=expert_map, **_scales(self))
     options = _options(self, activation, apply_router_weight_on_input)._replace(global_num_experts=global_num_experts)
     if options.w13_order and import_module("flashinfer.autotuner").AutoTuner.get().is_tuning_mode:
         return _original_apply(self, *arguments)  # one call tunes FlashInfer for every M, and our misses need that
+    if must_compile := _is_humming(self) and key not in WORKER.compiled_fallbacks:
+        WORKER.compiled_fallbacks.add(key)
     if (out := try_experts(key, operands, options)) is not None:
         _reserve_workspace(self, operands, activation, global_num_experts)
+        if must_compile:
+            _original_apply(self, *arguments)  # Humming compiles at its first call, which must not wait for a miss
         return out
     if type(self.fused_experts) is not TritonExperts:
         WORKER.coverage.misses[key] += 1
@@ -167,7 +183,8 @@ def _reserve_workspace(kernel: Any, operands: MoeOperands, activation: Any, glob
     x, (m, top_k), (count, rows, k) = operands.x, operands.topk_ids.shape, operands.w13.shape
     total = count if global_num_experts == -1 else global_num_experts
     kernel.impl._allocate_buffers(x.dtype, x.device, m, m, rows, k, top_k, total, count, None, activation)
-    if type(kernel.fused_experts) is TritonOrCutlassExperts:
-        scratch = kernel.fused_experts.experts._get_permute_scratch()
+    is_cutlass = type(experts := kernel.fused_experts) is TritonOrCutlassExperts
+    if is_cutlass or type(experts).__name__ == experts_int4.GROUPED_CLASS:
+        scratch = (experts.experts if is_cutlass else experts)._get_permute_scratch()
         if hasattr(scratch, "reserve"):  # in older releases it has a fixed size
             scratch.reserve(m * top_k)

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, unquantized
@@ -24,6 +26,7 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.engine_moe.engine import replaced
 from ...formats.mx.swizzle import unpack_experts
 from ...ops.moe.fallback import ExpertWeights
+from . import experts_int4
 from .experts_mxfp4 import EXPERTS_CLASS, choose_experts
 
 _MAX_BATCHED_TOKENS = 8192
@@ -64,6 +67,14 @@ class LoadedLayer:
         return out
 
 
+class HummingLayer(LoadedLayer):
+    """A layer of int4 experts. Its kernel asks vLLM's forward context whether there is data parallelism."""
+
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        with override_forward_context(ForwardContext(no_compile_layers={}, attn_metadata={}, slot_mapping={})):
+            return super().__call__(x, topk_weights, topk_ids)
+
+
 class MonolithicLayer(NamedTuple):
     """A layer whose `FusedMoEKernel` takes the router's logits, and chooses each token's experts itself."""
 
@@ -97,6 +108,8 @@ def load_layer(
     config = _layer_config(experts, dtype, top_k, kernel)
     if experts.op.is_mx:
         return _mxfp4_layer(experts, config) if kernel == "triton" else None
+    if experts.op.is_int4:
+        return _int4_layer(experts, config) if kernel == "humming" else None
     try:
         backend, experts_class = _select_backend(experts, config)
     except ValueError:  # how vLLM refuses a backend that it lacks, or that does not take the layer
@@ -186,6 +199,14 @@ def _fp8_kernel(experts: ExpertWeights, layer: Any, backend: Any, experts_class:
         per_out_ch_quant=op.is_rowwise,
     )
     return fp8.make_fp8_moe_kernel(quantization, layer.moe_config, experts_class, backend), w13, w2
+
+
+def _int4_layer(experts: ExpertWeights, config: Any) -> HummingLayer | None:
+    """Return Humming on our own tensors. So its check also proves that this release has our layout."""
+    if not find_spec("humming"):
+        return None
+    kernel = experts_int4.engine_kernel(experts.int4_weights, config)
+    return HummingLayer(config.moe_backend, kernel, experts.w13, experts.w2, experts.expert_map)
 
 
 def _mxfp4_layer(experts: ExpertWeights, config: Any) -> MonolithicLayer | None:

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.experts import Routed, exact_moe
-from tests.dispatch.integrations.checkpoints import QUANTIZATION, layer_tensors
+from tests.dispatch.integrations.checkpoints import QUANTIZATION, dtype_of, layer_tensors
+from tests.dispatch.integrations.int4_checkpoints import SCHEMES
 from tuning_tables import Op
 from tuning_tables.families import Routing
 
@@ -43,7 +44,7 @@ class Block(NamedTuple):
 
 def write(folder, form, seed=0):
     torch.manual_seed(seed)
-    dtype = torch.float16 if form == "fp16" else torch.bfloat16
+    dtype = dtype_of(form)
     config = {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -63,8 +64,13 @@ def write(folder, form, seed=0):
         "tie_word_embeddings": False,
         "dtype": str(dtype).removeprefix("torch."),
     }
+    routers = [f"{BLOCK}.gate", f"{BLOCK}.shared_expert_gate", "lm_head"]
+    if form in SCHEMES:
+        scheme = SCHEMES[form].config
+        if SCHEMES[form].method == "gptq":
+            scheme |= {"modules_in_block_to_quantize": ["self_attn", "shared_expert.", "mlp.experts.0.down_proj"]}
+        config["quantization_config"] = scheme | {"ignore" if "ignore" in scheme else "modules_to_not_convert": routers}
     if form in QUANTIZATION:
-        routers = [f"{BLOCK}.gate", f"{BLOCK}.shared_expert_gate", "lm_head"]
         skipped = "ignore" if "ignore" in QUANTIZATION[form] else "ignored_layers"
         config["quantization_config"] = QUANTIZATION[form] | {skipped: routers}
     stored = {f"{name}.weight": torch.randn(128, K).to(dtype) for name in ("model.embed_tokens", "lm_head")}
@@ -96,9 +102,7 @@ def write(folder, form, seed=0):
 
 
 def tokens(m, form="bf16"):
-    return torch.randn(m, K, generator=torch.Generator().manual_seed(m)).to(
-        torch.float16 if form == "fp16" else torch.bfloat16
-    )
+    return torch.randn(m, K, generator=torch.Generator().manual_seed(m)).to(dtype_of(form))
 
 
 def expert_counts(report):

@@ -191,6 +191,20 @@ def test_gpt_osss_experts_are_padded_as_in_vllm_and_only_our_kernels_are_tuned_f
         for_backends(workload, ["vllm_moe"], KNOWN_LIMITS["l40s"])
 
 
+def test_int4_experts_are_a_layer_with_its_grouping_where_vllm_runs_humming_unpadded(tmp_path):
+    preset, awq = PRESETS["qwen3-30b-a3b-int4"].config, {"quant_method": "awq", "bits": 4, "group_size": 64}
+    assert layers(saved(tmp_path, **preset), engine="vllm") == {"moe_int4_bf16 N=768 K=2048 experts=128 top_k=8": 48}
+    model = saved(tmp_path, **preset | {"quantization_config": awq, "dtype": "float16"})
+    served = {"moe_int4_fp16 N=384 K=2048 experts=128 group_size=64 top_k=8 zero_points=1": 48}
+    assert layers(model, engine="vllm", tp=2) == served
+    for options, cause in (
+        ({"engine": "vllm", "tp": 4}, "N to be a multiple of 128"),
+        ({"engine": "sglang"}, "Marlin"),
+    ):
+        experts = [each for each in from_model(model, **options).shapes if each.experts]
+        assert experts and all(cause in each.not_served for each in experts)
+
+
 def test_with_no_engine_each_expert_is_still_listed_and_the_listing_reads_back(cli, tmp_path):
     model = saved(tmp_path, **EXPERTS)
     (listing := tmp_path / "shapes.json").write_text(cli("shapes", "--model", model, "--ep", 2, "--json").out)

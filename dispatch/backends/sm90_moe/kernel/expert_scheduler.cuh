@@ -5,7 +5,7 @@
 
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // of a tile's output
 constexpr int SLICE_ELEMENTS = FP8 ? 128 : 64;
-constexpr bool HAS_BIASES = WEIGHT_ONLY && !REPACKED;  // MXFP4 has them, and int4 has not
+#define HAS_BIASES (WEIGHT_ONLY && !REPACKED)  // MXFP4 has them, and int4 has not
 
 // The orders of the gate's and up's rows in an expert, as `W13Order` in `families/moe.py` describes them.
 enum { GATE_FIRST, UP_FIRST, INTERLEAVED };

@@ -17,7 +17,7 @@
 #include "weight_only_mainloop.cuh"
 #endif
 
-#if GATED && WEIGHT_ONLY && !REPACKED
+#if GATED && HAS_BIASES
 #include "clamped_swiglu_epilogue.cuh"
 using Tokens = GatheredTokens;
 using Epilogue = ClampedSwigluEpilogue;

@@ -101,8 +101,8 @@ def test_another_order_of_rows_is_refused():
         BACKEND.prepare(DECODE, Call.contiguous(qwen(1)).with_args(w13_order=W13Order.UP_FIRST), 0, H100)
 
 
-@pytest.mark.parametrize("problem", [qwen(1), qwen(4096, FP16, 32, True)], ids=str)
-def test_the_best_guess_compiles_with_no_spill(problem):
+def test_the_best_guess_for_the_costliest_decode_step_compiles_with_no_spill():
+    problem = qwen(4096, FP16, 32, True)
     assert BACKEND.build(BACKEND.space(problem, H100)[0].config, Call.contiguous(problem), H100).image
 
 

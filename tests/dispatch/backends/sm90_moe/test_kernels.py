@@ -15,7 +15,7 @@ from dispatch.errors import ResourceError, UnsupportedCallError
 from tests.builders import H100
 from tests.dispatch.backends.real_gpu import RealGpu, addresses
 from tests.dispatch.backends.sm90_moe.launches import BACKEND, prepare, random_config, run_layer
-from tests.dispatch.experts import assert_right, make_experts, make_tokens
+from tests.dispatch.experts import assert_right, make_experts, make_tokens, tokens_dtype
 from tuning_tables import KNOWN_LIMITS, Op, Problem
 from tuning_tables.configs import config_from_json
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
@@ -47,7 +47,8 @@ def layer(op, m, n, k, experts, top_k):
 
 @pytest.mark.parametrize("op", list(ops_of(MOE, GROUPED)))
 def test_a_space_is_legal_distinct_ordered_and_storable(op):
-    for sizes in [(1, 768, 2048, 128, 8), (100, 256, 7168, 256, 8), (9000, 7168, 4096, 8, 2), (3, 128, 128, 1, 1)]:
+    least_k = 256 if op.is_int4 else 128
+    for sizes in [(1, 768, 2048, 128, 8), (100, 256, 7168, 256, 8), (9000, 7168, 4096, 8, 2), (3, 128, least_k, 1, 1)]:
         problem = layer(op, *sizes)
         space = BACKEND.space(problem, H100)
         configs = [each.config for each in space]
@@ -164,9 +165,14 @@ def test_random_configs_are_right(hopper, case):
     op = list(ops_of(MOE))[case % len(ops_of(MOE))]
     n, k = (rng.choice([128, 256, 384] if op.is_blockwise else [48, 128, 160, 272]) for _ in "nk")
     n, k = (size + -size % 64 * op.is_mx for size in (n, k))
-    count, dtype = rng.choice([1, 2, 5]), torch.float16 if op is Op.MOE_FP16 else torch.bfloat16
+    grouping = {}
+    if op.is_int4:
+        n, k = n + -n % 128, k + -k % 256
+        grouping = {"group_size": rng.choice([32, 64, 128]), "zero_points": rng.random() < 0.5}
+    count, dtype = rng.choice([1, 2, 5]), tokens_dtype(op)
     dtype = rng.choice([torch.float16, dtype]) if op.is_fp8 else dtype
-    experts = make_experts(op, count, n, k, dtype=dtype, device=hopper.device, activation=rng.choice(list(Activation)))
+    activation = rng.choice(list(Activation))
+    experts = make_experts(op, count, n, k, dtype=dtype, device=hopper.device, activation=activation, **grouping)
     config = random_config(rng, op, n, k)
     m = rng.choice([1, config.tile_m - 1, config.tile_m + 5])
     routed = make_tokens(m, k, count, min(count, rng.choice([1, 3])), dtype=dtype, device=hopper.device)

@@ -16,19 +16,27 @@ from tuning_tables import Op, Problem
 from tuning_tables.families import MOE, Routing
 from tuning_tables.keys import with_dim
 from tuning_tables.ops import ops_of
-from tuning_tables.rivals import Rival, raced_rivals, stock_rivals
+from tuning_tables.rivals import Rival, engine_calls, layer_key, raced_rivals, stock_rivals
 
 SPLIT = Problem(Op.MOE_BF16, 5, 64, 128, Routing(4, 2, 8).dims)
 LAYERS = [
     Problem(op, 1, 512, 1024, each.dims) for op in ops_of(MOE) for each in (Routing(16, 4, 16), Routing(16, 4, 32))
 ]
+LAYERS += [each.with_dim("group_size", 32).with_dim("zero_points", 1) for each in LAYERS if each.op.is_int4]
 
 
 def test_sglang_and_ada_and_rows_for_the_engines_own_config_have_triton_as_their_rival():
-    for key in (each.weight for each in LAYERS):
+    for key in (each.weight for each in LAYERS if not each.op.is_int4):
         assert stock_rivals("sglang", key) == (Rival("sglang/triton"),)
         assert stock_rivals("vllm", key, 89) == (Rival("vllm/triton"),)
         assert stock_rivals("vllm", key._replace(dims=with_dim(key.dims, "engine", "vllm"))) == (Rival("vllm/triton"),)
+
+
+def test_int4_experts_race_only_vllms_humming_since_the_other_kernels_have_other_layouts():
+    key = Problem(Op.MOE_INT4_FP16, 1, 512, 1024, Routing(16, 4, 16).dims_with((("group_size", 32),))).weight
+    assert (stock_rivals("vllm", key), layer_key(key)) == ((Rival("vllm/humming"),), key)
+    assert [raced_rivals(engine, key, 1) for engine in ("vllm", "sglang")] == [["vllm/humming"], []]
+    assert [engine_calls(name, key, arch) for name, arch in (("vllm", 90), ("vllm", 89), ("sglang", 90))] == [1, 0, 0]
 
 
 def races(monkeypatch, spoil=lambda out, ids: out):
