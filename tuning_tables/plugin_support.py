@@ -21,6 +21,7 @@ from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
 _HOPPER = 90
 _DEEP_GEMM_N = 64
 _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
+_DENSE_HUMMING = "the newest vllm runs the int4 layers that Machete refuses in Humming, which the plugin leaves alone"
 
 
 def fusion_applies(arch: int, single_rank: bool) -> bool:
@@ -59,17 +60,20 @@ def as_served_on(workload: Workload, limits: DeviceLimits) -> Workload:
 
 
 def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
-    """Return `as_served_on`, with the experts that vLLM keeps under its default flags marked `not_served` too.
+    """Return `as_served_on`, with the layers that vLLM keeps under its default flags marked `not_served` too.
 
     Estimates use this. Sweeps still tune those layers, since other flags let the plugin serve them.
     """
     workload = as_served_on(workload, limits)
-    if workload.engine != "vllm" or not workload.data_parallel:
+    if workload.engine != "vllm":
         return workload
-    shapes = (
-        replace(each, not_served=_DATA_PARALLEL) if each.op.family.engine_kernel else each for each in workload.shapes
-    )
-    return replace(workload, shapes=tuple(shapes))
+
+    def by_default(shape: Shape) -> Shape:
+        if workload.data_parallel and shape.op.family.engine_kernel:
+            return replace(shape, not_served=_DATA_PARALLEL)
+        return replace(shape, not_served=shape.not_served or _DENSE_HUMMING) if shape.op in MARLIN_OPS else shape
+
+    return replace(workload, shapes=tuple(map(by_default, workload.shapes)))
 
 
 def in_engine_layout(shape: Shape, engine: str | None, arch: int = _HOPPER) -> Shape:

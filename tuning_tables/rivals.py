@@ -140,6 +140,8 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
     op, kernel = Op(layer.op), _usual_kernel(layer)
     if op in MACHETE_OPS and not why_not_machete(engine, layer, arch):
         return (Rival(MACHETE),)
+    if op in MARLIN_OPS and engine == "vllm" and arch == _HOPPER:  # older releases run Marlin
+        return (Rival(HUMMING),)
     if engine == "vllm" and arch == _HOPPER and kernel == "deep_gemm":
         return VLLM_FLASHINFER_THEN_DEEP_GEMM
     if engine == "vllm" and arch == _HOPPER and not engine_of(key.dims):
@@ -155,8 +157,8 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
     if key.op in MACHETE_OPS:
         return [] if why_not_machete(engine, key) else [MACHETE]
-    if key.op in MARLIN_OPS and marlin_fault(engine, key):
-        return []
+    if key.op in MARLIN_OPS:
+        return [] if marlin_fault(engine, key) else [f"{engine}/marlin"]
     if key.op in HUMMING_OPS:
         return [] if why_not_humming(engine) else [HUMMING]
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]

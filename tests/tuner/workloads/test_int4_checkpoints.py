@@ -90,7 +90,9 @@ def test_layers_that_the_engine_gives_to_marlin_are_swept_and_estimated_in_its_l
         assert not engine_calls(engine, key, 89)
     rows = table(row(1, 64, 512, 512, "int4_marlin_bf16", dims=next(iter(keys)).dims, rivals_us={rival: 25.0}))
     result = estimate(from_model(folder, engine=engine), [Entry(rows, "user")], "h100", [64])
-    assert [each.timings[0].status for each in result.layers][:4] == ["untuned", "hit", "untuned", "untuned"]
+    statuses = [each.timings[0].status for each in result.layers][:4]
+    assert statuses == (["not served"] * 4 if engine == "vllm" else ["untuned", "hit", "untuned", "untuned"])
+    assert any("Humming" in note for note in result.notes) == (engine == "vllm")  # which its newest release prefers
 
 
 def test_ranks_must_hold_whole_groups_of_the_checkpoints_own_size(tmp_path):
