@@ -72,9 +72,12 @@ def test_layers_that_stay_with_the_engine_are_named(cli, tmp_path, scheme, optio
 
 @pytest.mark.parametrize(
     ("device", "tp", "left", "cause"),
-    [("l40s", 1, ["qkv", "o", "gate_up", "down"], "any GPU but Hopper"), ("h100", 4, ["down"], "pads or refuses")],
+    [
+        ("l40s", 1, ["qkv", "o", "gate_up", "down"], "any GPU but Hopper"),
+        ("h100", 4, ["gate_up", "down"], "pads or refuses"),
+    ],
 )
-def test_the_gpu_and_a_shards_shape_can_leave_layers_to_marlin(tmp_path, device, tp, left, cause):
+def test_the_gpu_and_a_shards_shape_can_leave_layers_to_the_engine(tmp_path, device, tp, left, cause):
     result = estimate(from_model(model(tmp_path, GPTQ | {"group_size": -1}), engine="vllm", tp=tp), [], device, [1])
     assert [each.label for each in result.layers if each.timings[0].status == "not served"] == left
     assert any(cause in note and "Marlin" in note for note in result.notes)
