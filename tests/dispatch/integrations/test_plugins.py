@@ -19,6 +19,8 @@ FILES = [
     for engine in ("vllm", "sglang")
     for path in (*sorted(FOLDER.glob(f"{engine}/inside_*.py")), FOLDER / "engine_configs.py")
 ]
+NEWEST_ONLY = {"inside_int4_experts"}
+"""The files for a kernel that the oldest release does not choose."""
 
 
 @pytest.mark.timeout(1200)
@@ -26,6 +28,8 @@ FILES = [
 def test_inside_the_engine(engine, path, tmp_path, subtests):
     """The newest and the oldest release run the file side by side. Each case in each release is a subtest."""
     variables = {"newest": f"TEST_{engine.upper()}_PYTHON", "oldest": f"TEST_OLDEST_{engine.upper()}_PYTHON"}
+    if path.stem in NEWEST_ONLY:
+        del variables["oldest"]
     if not (pythons := {age: os.environ[name] for age, name in variables.items() if os.environ.get(name)}):
         pytest.skip(f"needs {' or '.join(variables.values())}")
     with ThreadPoolExecutor() as pool:

@@ -29,7 +29,7 @@ def test_replays_reach_sglangs_metrics_and_the_table_server(tmp_path, monkeypatc
 
 def test_a_fleet_that_is_switched_off_leaves_sglang_untouched():
     fleet_checks.check_switch(
-        "from tests.dispatch.integrations.sglang import sglang_on_cpu;"
+        "from tests.dispatch.integrations.sglang import conftest, sglang_on_cpu;"
         " from sglang.srt import plugins; plugins.load_plugins();"
         "print(hasattr(sglang_on_cpu.ModelRunner.load_model, '__wrapped__'))"
     )

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 sys.path.append(f"{sys.prefix}/humming")  # where .ci/engines puts it
-pytest.importorskip("humming")
 
 from tests.dispatch.integrations.vllm.moe_workers import kernel_of, start
 
