@@ -12,8 +12,8 @@ from .rivals import (
     MARLIN_OPS,
     as_precise_as_cutlass,
     marlin_fault,
+    runs_machete,
     why_not_humming,
-    why_not_machete,
 )
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
@@ -83,7 +83,7 @@ def in_engine_layout(shape: Shape, engine: str | None, arch: int = _HOPPER) -> S
     """
     if not engine or shape.not_served or shape.experts:
         return shape
-    if shape.op in MACHETE_OPS and why_not_machete(engine, shape.weight, arch):
+    if shape.op in MACHETE_OPS and not runs_machete(engine, shape.weight, arch):
         shape = replace(shape, op=marlin_op(shape.op))
     fault = shape.op in MARLIN_OPS and marlin_fault(engine, shape.weight, arch)
     return replace(shape, not_served=fault) if fault else shape

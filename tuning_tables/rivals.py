@@ -92,17 +92,10 @@ def cutlass_ops(arch: int) -> tuple[Op, Op]:
     return as_precise_as_cutlass(Op.FP8_ROW_FAST, arch), as_precise_as_cutlass(Op.FP8_TENSOR_FAST, arch)
 
 
-def why_not_machete(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | None:
-    """Return why an engine does not run a dense int4 weight in Machete, or None if it does."""
-    if engine != "vllm":
-        return f"{engine} runs int4 layers in Marlin"
-    if arch != _HOPPER:
-        return "vllm runs int4 layers in Marlin on any GPU but Hopper"
-    if (size := dict(key.dims).get("group_size", _MACHETE_K)) < _MACHETE_K:
-        return f"vllm runs int4 layers with groups of {size} in Marlin"
-    if key.n % _MACHETE_N or key.k % _MACHETE_K:
-        return f"vllm runs an int4 layer in Marlin unless N is a multiple of {_MACHETE_N} and K of {_MACHETE_K}"
-    return None
+def runs_machete(engine: str, key: WeightKey, arch: int = _HOPPER) -> bool:
+    """Return whether an engine runs a dense int4 weight in Machete."""
+    fits = key.n % _MACHETE_N == key.k % _MACHETE_K == 0 and dict(key.dims).get("group_size", _MACHETE_K) >= _MACHETE_K
+    return engine == "vllm" and arch == _HOPPER and fits
 
 
 def marlin_fault(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | None:
@@ -124,7 +117,7 @@ def why_not_humming(engine: str, arch: int = _HOPPER) -> str | None:
 
 def engine_calls(engine: str, key: WeightKey, arch: int) -> bool:
     """Return whether an engine's plugin ever asks for the rows of this key, on a GPU of this architecture."""
-    if key.op in MACHETE_OPS and why_not_machete(engine, key, arch):
+    if key.op in MACHETE_OPS and not runs_machete(engine, key, arch):
         return False
     if key.op in MARLIN_OPS and marlin_fault(engine, key, arch):
         return False
@@ -138,7 +131,7 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
     """Return the kernels that the engine's newest release runs for a weight, with default flags and a CUDA toolkit."""
     layer = layer_key(key)
     op, kernel = Op(layer.op), _usual_kernel(layer)
-    if op in MACHETE_OPS and not why_not_machete(engine, layer, arch):
+    if op in MACHETE_OPS and runs_machete(engine, layer, arch):
         return (Rival(MACHETE),)
     if op in MARLIN_OPS and engine == "vllm" and arch == _HOPPER:  # older releases run Marlin
         return (Rival(HUMMING),)
@@ -156,7 +149,7 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
 def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
     if key.op in MACHETE_OPS:
-        return [] if why_not_machete(engine, key) else [MACHETE]
+        return [MACHETE] if runs_machete(engine, key) else []
     if key.op in MARLIN_OPS:
         return [] if marlin_fault(engine, key) else [f"{engine}/marlin"]
     if key.op in HUMMING_OPS:

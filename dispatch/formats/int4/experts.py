@@ -21,7 +21,8 @@ from tuning_tables import InputError
 from tuning_tables.keys import DEFAULT_GROUP_SIZE, Dims
 from tuning_tables.weight_formats import GROUP_SIZES
 
-from .packing import LARGEST_CODE, MIDDLE_CODE, OPS_BY_DTYPE, Int4Weight, check_weight, grouping_dims, pack, unpack
+from .nibbles import values_of, words_of
+from .packing import MIDDLE_CODE, OPS_BY_DTYPE, Int4Weight, check_weight, grouping_dims, pack, unpack
 
 _BAND_ROWS, _STEP, _CODES_PER_WORD = 64, 16, 8
 
@@ -115,18 +116,6 @@ def check_experts(experts: Int4Experts) -> None:
     raise InputError(f"these are not from dispatch.int4.pack_experts: {given}")
 
 
-def words_of(values: Tensor) -> Tensor:
-    """Return int32 words that hold 4-bit values along the last dimension, lowest first."""
-    values = values.to(torch.uint8)
-    return (values[..., ::2] | values[..., 1::2] << 4).contiguous().view(torch.int32)
-
-
-def _values_of(words: Tensor) -> Tensor:
-    """Undo `words_of`."""
-    pairs = words.contiguous().view(torch.uint8)
-    return torch.stack((pairs & LARGEST_CODE, pairs >> 4), -1).flatten(-2)
-
-
 def _in_rows(experts: Int4Experts) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the codes [experts, rows, K], and the scales and any zero points [experts, rows, groups]."""
     (count, rows, k), (codes, scales, zero_points) = experts.sizes, experts
@@ -134,6 +123,6 @@ def _in_rows(experts: Int4Experts) -> tuple[Tensor, Tensor, Tensor | None]:
     def by_row(values: Tensor) -> Tensor:
         return values.reshape(count, -1, rows // _BAND_ROWS, 8, 8).mT.flatten(2).mT
 
-    steps = _values_of(codes).reshape(count, k // _STEP, -1, 8, 4, 4, 2, 2, 2)
+    steps = values_of(codes).reshape(count, k // _STEP, -1, 8, 4, 4, 2, 2, 2)
     matrices = steps.permute(0, 2, 5, 7, 3, 1, 8, 4, 6).reshape(count, rows, k)
-    return matrices, by_row(scales), None if zero_points is None else by_row(_values_of(zero_points))
+    return matrices, by_row(scales), None if zero_points is None else by_row(values_of(zero_points))

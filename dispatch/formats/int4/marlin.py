@@ -10,10 +10,11 @@ An atom is 64 rows by 16 of K. Its codes are [pair 8][lane 4][block 4][element 2
 up. A code's row is 16 * block + 8 * lower + pair, and its place along K is 8 * half + 2 * lane + element.
 """
 
-import torch
 from torch import Tensor
 
 from tuning_tables.weight_formats import MARLIN_K, MARLIN_ROWS
+
+from .nibbles import values_of, words_of
 
 PER_WORD = 8
 """The codes or zero points in an int32."""
@@ -27,16 +28,16 @@ def pack(codes: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[Ten
     atoms = codes.reshape(n // MARLIN_ROWS, 4, 2, 8, k // MARLIN_K, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5)
     scales = _permute_scales(scales)
     if zero_points is not None:
-        zero_points = _words(zero_points.reshape(-1, 4, 2, 8).transpose(1, 3).reshape(scales.shape))
-    return _words(atoms.reshape(k // MARLIN_K, -1)), scales, zero_points
+        zero_points = words_of(zero_points.reshape(-1, 4, 2, 8).transpose(1, 3).reshape(scales.shape))
+    return words_of(atoms.reshape(k // MARLIN_K, -1)), scales, zero_points
 
 
 def unpack(words: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the arguments of `pack` that give these tensors."""
-    atoms = _nibbles(words).reshape(len(words), -1, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5)
+    atoms = values_of(words).reshape(len(words), -1, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5)
     scales = _permute_scales(scales)
     if zero_points is not None:
-        zero_points = _nibbles(zero_points).reshape(-1, 8, 2, 4).transpose(1, 3).reshape(scales.shape)
+        zero_points = values_of(zero_points).reshape(-1, 8, 2, 4).transpose(1, 3).reshape(scales.shape)
     return atoms.reshape(scales.shape[1], -1), scales, zero_points
 
 
@@ -53,12 +54,3 @@ def _permute_scales(scales: Tensor) -> Tensor:
 def _transposed(values: Tensor, *shape: int) -> Tensor:
     """Return the values with the first two axes swapped in each run of this shape."""
     return values.reshape(-1, *shape).transpose(1, 2).reshape(values.shape)
-
-
-def _words(nibbles: Tensor) -> Tensor:
-    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).to(torch.uint8).contiguous().view(torch.int32)
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    pairs = words.contiguous().view(torch.uint8)
-    return torch.stack((pairs & 15, pairs >> 4), -1)

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from tuning_tables.families.moe import INT4_K_MULTIPLE, INT4_N_MULTIPLE
 from tuning_tables.weight_formats import GROUP_SIZES
 
-from ...formats.int4.experts import Int4Experts, pack_experts, words_of
+from ...formats.int4.experts import Int4Experts, pack_experts
+from ...formats.int4.nibbles import words_of
 from ...formats.int4.packing import LARGEST_CODE, OPS_BY_DTYPE, pack
 
 GROUPED_CLASS = "HummingGroupedExperts"

@@ -9,6 +9,7 @@ from vllm import _custom_ops
 from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
+from ...formats.int4.nibbles import words_of
 from ...formats.int4.packing import LARGEST_CODE, Int4Weight, pack
 
 CODE_TYPES = {False: scalar_types.uint4b8, True: scalar_types.uint4}
@@ -38,8 +39,7 @@ def gemm(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias
 def has_our_layout(dtype: torch.dtype, zero_points: bool, device: torch.device) -> bool:
     """Return whether the installed Machete orders a weight's codes as we do, by having it repack a small one."""
     codes = torch.randint(LARGEST_CODE + 1, _PROBE_SHAPE, generator=torch.Generator().manual_seed(0), device="cpu")
-    words = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8).view(torch.int32)
-    theirs = _custom_ops.machete_prepack_B(words.to(device).t(), dtype, CODE_TYPES[zero_points], dtype)
+    theirs = _custom_ops.machete_prepack_B(words_of(codes).to(device).t(), dtype, CODE_TYPES[zero_points], dtype)
     ours = pack(codes, codes.new_ones((len(codes), 1), dtype=dtype)).codes
     return torch.equal(theirs.as_strided(ours.shape, ours.stride()).cpu(), ours)
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from dispatch.formats import format_of
 from dispatch.formats.base import Quantized
-from dispatch.formats.int4.experts import Int4Experts, dequantize_packed, words_of
+from dispatch.formats.int4.experts import Int4Experts, dequantize_packed
+from dispatch.formats.int4.nibbles import words_of
 from dispatch.formats.mx.swizzle import pack_experts, unpack_experts
 from dispatch.ops.moe.fallback import ExpertWeights, local_ids, moe_fallback
 from tuning_tables import Op, Problem
