@@ -9,7 +9,8 @@ import zlib
 
 import torch
 
-from .integer_weights import fill_integer_weight, integer_weights
+from .integer_weights import IntegerWeight, fill_integer_weight, integer_weights
+from .swizzled_weights import SwizzledWeight, swizzled_weights
 
 _SIZE = 0.02
 _EMBEDDING_SIZE = 1.0
@@ -26,8 +27,12 @@ def fill_randomly(model: torch.nn.Module) -> None:
     damping = max(1, sum(type(module).__name__ == "RowParallelLinear" for module in model.modules())) ** -0.5
     packed = {id(each.codes): each for module in model.modules() for each in integer_weights(module)}
     of_groups = {id(tensor) for each in packed.values() for tensor in (each.scales, each.zero_points)}
+    for name, module in model.named_modules():
+        for weight in swizzled_weights(module):
+            size = _SIZE * (damping if weight.prefix == "w2_" else 1)
+            weight.fill(size, _generator_of(name + weight.prefix, weight.elements.device))
     for name, parameter in model.named_parameters():
-        data, generator = parameter.data, torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+        data, generator = parameter.data, _generator_of(name, parameter.device)
         if not (data.is_floating_point() or id(parameter) in packed) or not data.numel() or id(parameter) in of_groups:
             continue
         owner, _, own_name = name.rpartition(".")
@@ -64,10 +69,15 @@ def scale_output_projections(model: torch.nn.Module, factor: float) -> None:
     for layer in model.modules():
         own = dict(layer.named_parameters(recurse=False))
         name = "weight" if _is(layer, "RowParallelLinear") else "w2_weight"
-        if packed := [each for each in integer_weights(layer) if each.prefix == name.removesuffix("weight")]:
+        packed: list[IntegerWeight | SwizzledWeight] = [*integer_weights(layer), *swizzled_weights(layer)]
+        if packed := [each for each in packed if each.prefix == name.removesuffix("weight")]:
             packed[0].multiply(factor)
         elif found := [each for each in (f"{name}_scale_inv", f"{name}_scale", name) if each in own]:
             own[found[0]].data.mul_(factor)
+
+
+def _generator_of(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
 
 
 def _width(w2: torch.Tensor) -> int:

@@ -28,6 +28,8 @@ from tests.dispatch.integrations.checkpoints import assert_close
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, expert_counts
 from tests.dispatch.integrations.rows import tune_experts
 from tests.tuner.cpu_racer import CpuTimer, moe_by_loop
+from tuner.engines.swizzled_weights import swizzled_weights
+from tuner.engines.weights import fill_randomly, scale_output_projections
 from tuner.measure.racer import Racer
 from tuner.measure.rivals import installed
 from tuning_tables import Op, Problem
@@ -188,3 +190,18 @@ def test_a_race_against_the_kernel_times_the_top_k_that_a_hit_needs(monkeypatch,
     ran.clear()
     timed(case.first_step)
     assert ran == kernels
+
+
+def test_the_bench_seeds_the_swizzled_weights_around_zero(tmp_path):
+    write(tmp_path)
+    fill_randomly(model := start(tmp_path, load_format="dummy").get_model())
+
+    def values():
+        for each in swizzled_weights(model.get_submodule(BLOCK).experts.routed_experts):
+            elements, scales = dispatch.mx.unpack_experts(each.elements.mT, each.exponents.mT)
+            yield dispatch.mx.dequantize(elements.flatten(0, 1), scales.flatten(0, 1)).float()
+
+    w13, w2 = values()
+    assert (w13.std(), w13.mean()) == (pytest.approx(0.02, rel=0.2), pytest.approx(0, abs=2e-4))
+    scale_output_projections(model, 1.5)
+    assert all(map(torch.equal, values(), (w13, 2 * w2)))
