@@ -6,6 +6,7 @@ from tuning_tables import Op, Problem
 from tuning_tables.keys import Dims, is_chained
 from tuning_tables.weight_formats import SCALE_BLOCK, SCALE_PADDING, DType
 
+from ..formats.int4.orders import USUAL_ORDERS, Int4Orders
 from .families import calls_of
 
 
@@ -57,8 +58,8 @@ class Call(NamedTuple):
     """The fields that only the op's family has: a NamedTuple from its module in `families/`."""
     group_size: int = 0
     """How many elements of K share a scale in a repacked weight. It can exceed the size that `dims` gives."""
-    permuted_bias: bool = False
-    """Whether the bias has the order in which vLLM stores it for Marlin. Only a weight in Marlin's layout allows it."""
+    orders: Int4Orders = USUAL_ORDERS
+    """The orders of the bias and the zero points. Only a weight in Marlin's layout may have unusual ones."""
 
     @classmethod
     def contiguous(cls, problem: Problem, *, half_out: bool = False, bias: bool = False) -> "Call":

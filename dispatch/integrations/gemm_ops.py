@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from tuning_tables import Op
 
-from ..formats.int4.marlin import permute_channels
+from ..formats.int4.orders import USUAL_ORDERS, Int4Orders
 from ..formats.int4.packing import WORDS_PER_ROW, Int4Weight
 from ..formats.int4.quantize import dequantize
+from ..formats.int4.reordering import from_orders
 from ..ops.dense.half import select_linear
 from ..ops.dense.int4 import select_int4_for_engine
 from ..ops.dense.scaled import select_for_engine
@@ -36,8 +37,8 @@ INT4_OPERANDS, INT4_WEIGHTS = "x packed scales offsets bias", "packed scales off
 
 INT4_GEMMS: dict[str, EngineOp] = {}
 """Each int4 custom op, by its name."""
-PERMUTED_BIAS_GEMMS: set[str] = set()
-"""The names of those whose bias has the order in which vLLM stores it for Marlin."""
+INT4_ORDERS: dict[str, Int4Orders] = {}
+"""The orders in which each of those takes its bias and zero points."""
 
 
 def hit_of(key: LayerKey) -> Counts:
@@ -68,7 +69,7 @@ def scaled_gemm(name: str, ops: Ops, original: ScaledGemm) -> ScaledGemm:
 
 
 def int4_weight(packed: Tensor, scales: Tensor, offsets: Tensor | None) -> Int4Weight:
-    """Return Marlin's or Machete's tensors as our weight, on the same memory.
+    """Return Machete's, Marlin's or Humming's tensors as our weight, on the same memory.
 
     Machete's `packed` has the shape [K / 8, N], and that kernel ignores its strides.
     """
@@ -84,20 +85,19 @@ def int4_layer_key(weight: Int4Weight) -> LayerKey:
     return LayerKey((Op(op),), n, k, dims)
 
 
-def int4_gemm(name: str, original: Int4Gemm, *, permuted_bias: bool = False) -> EngineOp:
+def int4_gemm(name: str, original: Int4Gemm, orders: Int4Orders = USUAL_ORDERS) -> EngineOp:
     """Define the op that replaces the engine's int4 GEMM `original`. Compiled graphs refer to the op by `name`."""
 
     def select(x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None) -> Binding:
         weight = int4_weight(packed, scales, offsets)
         chained = WORKER.are_constant(packed, scales, offsets)
-        handler, torch_wins = select_int4_for_engine(x, weight, bias, chained, permuted_bias)
+        handler, torch_wins = select_int4_for_engine(x, weight, bias, chained, orders)
         hit = hit_of(key := int4_layer_key(weight))
         if torch_wins:
-            return Binding(handler, partial(_int4_by_torch, permuted_bias), hit, hit)
+            return Binding(handler, partial(_int4_by_torch, orders), hit, hit)
         return Binding(handler, original, hit, [(WORKER.coverage.misses, key)])
 
-    if permuted_bias:
-        PERMUTED_BIAS_GEMMS.add(name)
+    INT4_ORDERS[name] = orders
     INT4_GEMMS[name] = EngineOp(f"{name}({INT4_SCHEMA}) -> Tensor", select, fake_int4, INT4_OPERANDS, INT4_WEIGHTS)
     return INT4_GEMMS[name]
 
@@ -108,11 +108,11 @@ def fake_int4(x: Tensor, packed: Tensor, scales: Tensor, *_: Tensor | None) -> T
 
 
 def _int4_by_torch(
-    permuted_bias: bool, x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None
+    orders: Int4Orders, x: Tensor, packed: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     """Dequantise the weight and call torch, which is what a `torch` row has timed."""
-    bias = permute_channels(bias) if permuted_bias and bias is not None else bias
-    return functional.linear(x, dequantize(int4_weight(packed, scales, offsets), x.dtype), bias)
+    weight, bias = from_orders(orders, int4_weight(packed, scales, offsets), bias)
+    return functional.linear(x, dequantize(weight, x.dtype), bias)
 
 
 def _select_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Binding:

@@ -9,9 +9,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..formats.int4.marlin import permute_channels
+from ..formats.int4.orders import Int4Orders
 from ..formats.int4.packing import LARGEST_CODE, Int4Weight, pack, to_marlin
 from ..formats.int4.quantize import dequantize_reference
+from ..formats.int4.reordering import to_orders
 
 _NEEDED = frozenset({"input", "weight", "weight_scale", "weight_zp", "workspace", "wtype", "bias"})
 _PROBE_SIDE = 256
@@ -31,7 +32,7 @@ class Marlin:
     ) -> None:
         """`utils` is the engine's module `marlin_utils`. `permuted_bias` says how its layers store their bias."""
         self._utils, self._scalar_types, self._make_workspace = utils, scalar_types, make_workspace
-        self.permuted_bias = permuted_bias
+        self.orders = Int4Orders(permuted_bias)
         self._names = frozenset(inspect.signature(utils.apply_gptq_marlin_linear).parameters)
         self._workspaces: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         """Each layer's own workspace, by the address of its codes. Layers on two streams must not share one."""
@@ -103,6 +104,6 @@ def _probe(marlin: Marlin, dtype: torch.dtype, group_size: int, zero_points: boo
     zeros = integers(0, LARGEST_CODE, groups) if zero_points else None
     weight = to_marlin(pack(integers(0, LARGEST_CODE, _PROBE_SIDE), integers(1, 8, groups).to(dtype), zeros))
     bias = integers(-100, 100).to(dtype)
-    stored_bias = permute_channels(bias) if marlin.permuted_bias else bias
-    out = marlin.gemm(torch.eye(_PROBE_SIDE, dtype=dtype, device=device), *weight.to(device), stored_bias.to(device))
+    stored_bias = to_orders(marlin.orders, weight, bias.to(device))[1]
+    out = marlin.gemm(torch.eye(_PROBE_SIDE, dtype=dtype, device=device), *weight.to(device), stored_bias)
     return torch.allclose(out.cpu(), dequantize_reference(weight).t() + bias, rtol=0, atol=0.5)

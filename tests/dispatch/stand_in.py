@@ -18,6 +18,7 @@ from dispatch.cuda import driver
 from dispatch.formats import format_of
 from dispatch.formats.fp8.fallback import reference_scaled_mm
 from dispatch.formats.int4.marlin import permute_channels
+from dispatch.formats.int4.reordering import from_orders
 from dispatch.formats.mx.swizzled_shapes import scales_shape, values_shape
 from dispatch.ops import elementwise
 from dispatch.ops.lora.fallback import LoraInputs
@@ -60,7 +61,7 @@ def gemm(call, a, w, scale_a, scale_w, offset_w=0):
         offset_type, width = (torch.int32, n // 8) if op.weight_format.marlin else (dtype, n)
         of_groups = packed(scale_w, dtype, groups, n), packed(offset_w, offset_type, groups, width)
         weight = int4.Int4Weight(packed(w, torch.int32, k // atom_k, atom_k // 8 * n), *of_groups)
-        return a.float() @ int4.dequantize_reference(weight).float().T
+        return a.float() @ int4.dequantize_reference(from_orders(call.orders, weight)[0]).float().T
     if op.is_weight_only:
         weight_format = format_of(op)
         values, scales = weight_format.quantize_weight(torch.zeros(1, k))  # for their dtypes and widths
@@ -87,7 +88,7 @@ def prepare(config, call, index, limits):
             result = result + update(call, dtype, **adapters) if call.op.is_lora else result
         if call.bias:
             biases = matrix(bias, dtype, (call.n,), (1,))
-            result = result + (permute_channels(biases) if call.permuted_bias else biases)
+            result = result + (permute_channels(biases) if call.orders.permuted_bias else biases)
         if call.op.is_gated:
             fixed = call.family_args.quantization.scales is ScaleMode.FIXED
             work, scale = (

@@ -57,7 +57,7 @@ class RepackedParams(Params):
     _fields_ = host_fields(_REPACKED_GROUPS)
 
 
-_MARLIN_GROUPS = (("int", "whole_channels zero_point_step permuted_bias"),)
+_MARLIN_GROUPS = (("int", "whole_channels zero_point_step permuted_bias humming_zero_points"),)
 
 
 class MarlinParams(Params):

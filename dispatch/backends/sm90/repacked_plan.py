@@ -57,5 +57,5 @@ def plan_loads(
         offsets = GeneralMapShape((width, call.k // size), (width,), _WORD_BYTES, (box_width, box_groups))
         # Within one box the groups' zero points are dense. A box for each group starts where its scales' would.
         step = box_width * _WORD_BYTES if repeats == 1 else box_rows * _HALF_BYTES
-        fields |= {"whole_channels": size == call.k, "zero_point_step": step, "permuted_bias": call.permuted_bias}
+        fields |= {"whole_channels": size == call.k, "zero_point_step": step, **call.orders._asdict()}
     return fields, slice_bytes, (tokens, codes, scales, offsets)

@@ -62,7 +62,7 @@ def _select_int4(gemm: str, *arguments: Any) -> Binding:
     x, *tensors, bias, activation = arguments
     weight, chained = gemm_ops.int4_weight(*tensors), WORKER.are_constant(*tensors)
     fused = elementwise_ops.fused_call(ScaleMode.NONE, "product", activation)
-    handler = select_gated_int4(x, weight, bias, Activation(activation), chained, gemm in gemm_ops.PERMUTED_BIAS_GEMMS)
+    handler = select_gated_int4(x, weight, bias, Activation(activation), chained, gemm_ops.INT4_ORDERS[gemm])
     return Binding(handler, _unfused_int4, [*gemm_ops.hit_of(gemm_ops.int4_layer_key(weight)), *fused])
 
 

@@ -11,7 +11,7 @@ from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
 from .marlin import MARLIN
 
-GEMM = gemm_ops.int4_gemm("sglang_marlin_mm", MARLIN.gemm, permuted_bias=MARLIN.permuted_bias)
+GEMM = gemm_ops.int4_gemm("sglang_marlin_mm", MARLIN.gemm, MARLIN.orders)
 _gemm = GEMM.call
 _AWQ, _GPTQ, _COMPRESSED = "AWQMarlinLinearScheme", "GPTQMarlinLinearScheme", "CompressedTensorsWNA16"
 """SGLang's schemes that run Marlin. Subclasses are for other hardware, and have other names."""

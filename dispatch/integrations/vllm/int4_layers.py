@@ -1,31 +1,32 @@
-"""Serving the int4 layers that vLLM gives to Machete or Marlin. Our kernel reads their tensors, with no copy."""
+"""Serving the int4 layers that vLLM gives to Machete, Humming or Marlin. Our kernel reads their tensors."""
 
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 from vllm import _custom_ops
-from vllm.model_executor.kernels.linear import MacheteLinearKernel, MarlinLinearKernel
+from vllm.model_executor.kernels.linear import HummingLinearKernel, MacheteLinearKernel, MarlinLinearKernel
 
-from tuning_tables.rivals import MACHETE
+from tuning_tables.rivals import HUMMING, MACHETE
 
 from ...formats.int4.packing import Int4Weight
 from .. import gemm_ops
 from ..int4_plans import Int4Config, Int4Operands, plan_int4
 from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
-from . import machete
+from . import humming, machete
 from .marlin import MARLIN
 
 MACHETE_GEMM = gemm_ops.int4_gemm("vllm_machete_mm", machete.gemm)
-MARLIN_GEMM = gemm_ops.int4_gemm("vllm_marlin_mm", MARLIN.gemm, permuted_bias=MARLIN.permuted_bias)
-GEMMS = {MacheteLinearKernel: MACHETE_GEMM, MarlinLinearKernel: MARLIN_GEMM}
+MARLIN_GEMM = gemm_ops.int4_gemm("vllm_marlin_mm", MARLIN.gemm, MARLIN.orders)
+HUMMING_GEMM = gemm_ops.int4_gemm("vllm_humming_mm", humming.gemm, humming.ORDERS)
+GEMMS = {MacheteLinearKernel: MACHETE_GEMM, MarlinLinearKernel: MARLIN_GEMM, HummingLinearKernel: HUMMING_GEMM}
 """Our op for each class of vLLM's kernels."""
 
 
 def plan_layer(layer: Any, kernel: Any, capability: Any) -> LayerPlan:
     """Return the plan for a layer that has this `MPLinearKernel`. Raise if the release is incompatible."""
-    if type(kernel) not in GEMMS:
+    if type(kernel) not in GEMMS or (type(kernel) is HummingLinearKernel and not humming.is_installed()):
         return f"it runs {type(kernel).__name__}"
     require_parameters(type(kernel).apply_weights, "self layer x bias")
     config, attach = Int4Config.of(kernel.config), partial(_attach, layer, kernel)
@@ -33,6 +34,8 @@ def plan_layer(layer: Any, kernel: Any, capability: Any) -> LayerPlan:
     if type(kernel) is MarlinLinearKernel:
         MARLIN.check_release()
         return plan("vllm/marlin", MARLIN.has_our_layout)
+    if type(kernel) is HummingLinearKernel:
+        return plan(HUMMING, partial(humming.has_our_layout, kernel.layer_config))
     require_parameters(
         _custom_ops.machete_mm, "a b_q b_type out_type b_group_scales b_group_zeros b_group_size", more=True
     )
@@ -41,6 +44,8 @@ def plan_layer(layer: Any, kernel: Any, capability: Any) -> LayerPlan:
 
 def operands(layer: Any, kernel: Any) -> Int4Operands:
     """Return the tensors that a layer's op takes."""
+    if type(kernel) is HummingLinearKernel:  # which renames them
+        return layer.weight, layer.weight_scale, layer.zero_point if kernel.config.zero_points else None
     packed, scales, offsets = kernel._get_weight_params(layer)[:3]
     return packed, scales, offsets if kernel.config.zero_points else None
 
@@ -52,6 +57,8 @@ def _machete_has_our_layout(weight: Int4Weight) -> bool:
 def _attach(layer: Any, kernel: Any) -> None:
     if type(kernel) is MarlinLinearKernel:
         MARLIN.use_workspace(operands(layer, kernel)[0], getattr(kernel, "workspace", None))
+    if type(kernel) is HummingLinearKernel:
+        humming.use_locks(layer.weight, kernel.locks)
     kernel.apply_weights = partial(_apply_weights, GEMMS[type(kernel)].call, kernel)
 
 

@@ -18,7 +18,7 @@ from ...ops.library import TORCH_OPS
 from ..engine_ops import opaque_op
 from ..fusion import elementwise_ops, fx_nodes
 from ..gemm_ops import INT4_SCHEMA, fake_int4
-from . import int4_layers, machete
+from . import humming, int4_layers, machete
 from .gemm_replacements import BLOCK_REPLACEMENTS, CUTLASS_REPLACEMENTS
 from .marlin import MARLIN
 
@@ -43,9 +43,11 @@ def _cutlass_gemm(dtype: Any, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Te
 
 
 def restore_int4_gemms(graph: fx.Graph) -> None:
-    """Have the compiled code call Machete or Marlin with no lookup, in place of our ops for int4 weights."""
+    """Have the compiled code call vLLM's kernels with no lookup, in place of our ops for int4 weights."""
     for node in fx_nodes.calls_of(graph, int4_layers.MARLIN_GEMM.overload):
         fx_nodes.replace_call(node, TORCH_OPS.vllm_stock_marlin.default, node.args)
+    for node in fx_nodes.calls_of(graph, int4_layers.HUMMING_GEMM.overload):
+        fx_nodes.replace_call(node, TORCH_OPS.vllm_stock_humming.default, node.args)
     for node in fx_nodes.calls_of(graph, int4_layers.MACHETE_GEMM.overload):
         *operands, bias = node.args
         gemm = partial(machete.gemm, offsets=None) if operands[-1] is None else machete.gemm
@@ -79,6 +81,7 @@ def _block_linear(
 
 
 opaque_op(f"vllm_stock_marlin({INT4_SCHEMA}) -> Tensor", MARLIN.gemm, fake_int4)
+opaque_op(f"vllm_stock_humming({INT4_SCHEMA}) -> Tensor", humming.gemm, fake_int4)
 opaque_op(
     "vllm_block_linear(str gemm, Tensor x, Tensor b, Tensor scale_b, ScalarType dtype, bool power_of_two,"
     " bool is_padded) -> Tensor",

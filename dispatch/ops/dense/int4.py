@@ -9,6 +9,7 @@ from torch.nn.functional import linear as torch_linear
 
 from tuning_tables import Problem
 
+from ...formats.int4.orders import USUAL_ORDERS, Int4Orders
 from ...formats.int4.packing import Int4Weight, check_weight
 from ...formats.int4.quantize import dequantize, dequantize_reference
 from ...runtime.launch import UNCOUNTED, Handler
@@ -49,21 +50,26 @@ def select_int4_linear(
 
 
 def select_int4_for_engine(
-    x: Tensor, weight: Int4Weight, bias: Tensor | None, chained: bool, permuted_bias: bool
+    x: Tensor, weight: Int4Weight, bias: Tensor | None, chained: bool, orders: Int4Orders
 ) -> tuple[Handler, bool]:
     """Return the handler of an engine's call, and whether its row says that torch beat the engine's kernel."""
-    selector, handler = _select(x, weight, bias, chained, chained, permuted_bias)
+    selector, handler = _select(x, weight, bias, chained, chained, orders)
     return handler, bool(selector and selector.torch_wins)
 
 
 def _select(
-    x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, constant: bool, permuted_bias: bool = False
+    x: Tensor,
+    weight: Int4Weight,
+    bias: Tensor | None,
+    dependent: bool,
+    constant: bool,
+    orders: Int4Orders = USUAL_ORDERS,
 ) -> tuple[Selector | None, Handler]:
     try:
         of_offsets = None if weight.offsets is None else signature(weight.offsets)
         of_weight = (signature(weight.codes), signature(weight.scales), of_offsets)
         selector: Selector | None = SELECTORS.get(key := (Int4Weight, x.shape, x.dtype, x.device, of_weight, constant))
-        layout = (type(x), x.stride(), None if bias is None else signature(bias), dependent, permuted_bias)
+        layout = (type(x), x.stride(), None if bias is None else signature(bias), dependent, orders)
     except UNREADABLE:
         return None, UNCOUNTED
     selector = selector or add_selector(key, request_of(x, weight), constant)
@@ -72,7 +78,7 @@ def _select(
     if _is_any_autocast_enabled() and not autocast.agrees(x):
         return selector, selector.missed(autocast.OTHER_DTYPE)
     return selector, selector.handlers.get(layout) or selector.add(
-        layout, target_for(selector.problem, x, weight, bias, dependent, permuted_bias)
+        layout, target_for(selector.problem, x, weight, bias, dependent, orders)
     )
 
 
@@ -86,7 +92,7 @@ def request_of(x: Tensor, weight: Int4Weight) -> Request | None:
 
 
 def target_for(
-    problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, permuted_bias: bool
+    problem: Problem, x: Tensor, weight: Int4Weight, bias: Tensor | None, dependent: bool, orders: Int4Orders
 ) -> Target | str:
     """Return the launch target for these tensors, or why no kernel can run them."""
     if not all(each is None or each.is_contiguous() for each in weight):
@@ -98,7 +104,7 @@ def target_for(
     )
     if isinstance(target, str):
         return target
-    return target._replace(call=target.call._replace(group_size=weight.group_size, permuted_bias=permuted_bias))
+    return target._replace(call=target.call._replace(group_size=weight.group_size, orders=orders))
 
 
 define(

@@ -11,6 +11,7 @@ from ...backends.elementwise.program import ElementwiseSpec
 from ...backends.families.gated import GatedArgs
 from ...backends.quantization import UNQUANTIZED
 from ...errors import InputError
+from ...formats.int4.orders import USUAL_ORDERS, Int4Orders
 from ...formats.int4.packing import Int4Weight, check_weight
 from ...runtime import state
 from ...runtime.launch import UNCOUNTED, Handler
@@ -46,12 +47,12 @@ def select_gated_int4(
     bias: Tensor | None,
     activation: Activation,
     chained: bool = False,
-    permuted_bias: bool = False,
+    orders: Int4Orders = USUAL_ORDERS,
 ) -> Handler:
     """Return the handler of a call, which runs on the matrix `x`, the weight's three tensors and `bias`.
 
     `chained` asks for a dependent launch, and promises a constant weight. The fallback is `unfused_int4`.
-    `permuted_bias` is that of `Call`.
+    `orders` are those of `Call`.
     """
     try:
         layout = tuple(None if each is None else signature(each) for each in (x, *weight, bias))
@@ -61,8 +62,8 @@ def select_gated_int4(
     selector = selector or add_selector(key, gated_request(dense.request_of(x, weight)), chained)
     if selector.fallback or _is_any_autocast_enabled():
         return selector.fallback or selector.missed("autocast is on")
-    return selector.handlers.get(permuted_bias) or selector.add(
-        permuted_bias, _target(selector.problem, x, weight, bias, activation, chained, permuted_bias)
+    return selector.handlers.get(orders) or selector.add(
+        orders, _target(selector.problem, x, weight, bias, activation, chained, orders)
     )
 
 
@@ -80,9 +81,9 @@ def _target(
     bias: Tensor | None,
     activation: Activation,
     dependent: bool,
-    permuted_bias: bool,
+    orders: Int4Orders,
 ) -> Target | str:
-    if isinstance(target := dense.target_for(problem, x, weight, bias, dependent, permuted_bias), str):
+    if isinstance(target := dense.target_for(problem, x, weight, bias, dependent, orders), str):
         return target
     call = target.call._replace(stride_d=problem.output_width, family_args=GatedArgs(activation))
     (output,) = result_layouts(problem.m, problem.output_width, UNQUANTIZED, x.dtype).values()

@@ -19,7 +19,7 @@ FILES = [
     for engine in ("vllm", "sglang")
     for path in (*sorted(FOLDER.glob(f"{engine}/inside_*.py")), FOLDER / "engine_configs.py")
 ]
-NEWEST_ONLY = {"inside_int4_experts"}
+NEWEST_ONLY = {"inside_int4_experts", "inside_humming_layers"}
 """The files for a kernel that the oldest release does not choose."""
 
 

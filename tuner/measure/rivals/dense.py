@@ -7,6 +7,8 @@ from importlib.util import find_spec
 
 from torch import Tensor
 
+from dispatch.formats.int4.orders import USUAL_ORDERS
+from dispatch.formats.int4.reordering import to_orders
 from tuning_tables import Problem
 from tuning_tables.rivals import OWN_KERNEL_OPS, STAND_IN
 
@@ -37,20 +39,21 @@ def engine_gemm(name: str, case: DenseTensors) -> Gemm | None:
     """Return the engine's GEMM kernel of that name as a contender, or None if it cannot run these tensors."""
     engine, kernel = name.split("/")
     if case.problem.op.weight_format.repacked:
-        return _int4_gemm(engine, case)
+        return _int4_gemm(engine, kernel, case)
     kernels = import_module(f"dispatch.integrations.{engine}.fp8_kernels")
     op, weight = case.problem.op, case.weights[0]
     gemm: Gemm | None = kernels.rival_gemm(op, case.a, weight, case.scale_a, case.scale_w, case.d.dtype, kernel)
     return gemm
 
 
-def _int4_gemm(engine: str, case: DenseTensors) -> Gemm | None:
-    """Return Marlin or Machete on our own tensors. So its check also proves that this release has our layout."""
-    if case.problem.op.weight_format.marlin:
-        gemm = import_module(f"dispatch.integrations.{engine}.marlin").MARLIN.rival_gemm(case.a)
-    else:
-        gemm = import_module(f"dispatch.integrations.{engine}.machete").rival_gemm(case.a)
-    return None if gemm is None else lambda codes: gemm(case.int4_weight(codes))
+def _int4_gemm(engine: str, kernel: str, case: DenseTensors) -> Gemm | None:
+    """Return an int4 kernel on our own codes. So its check also proves that this release has our layout."""
+    module = import_module(f"dispatch.integrations.{engine}.{kernel}")
+    if not (gemm := getattr(module, "MARLIN", module).rival_gemm(case.a)):
+        return None
+    orders = getattr(module, "ORDERS", USUAL_ORDERS)
+    stored = {codes.data_ptr(): to_orders(orders, case.int4_weight(codes))[0] for codes in case.weights}
+    return lambda codes: gemm(stored[codes.data_ptr()])
 
 
 @cache

@@ -6,7 +6,7 @@
 struct MarlinPartReader {
   u32 first_codes, first_scales, first_zero_points;  // this thread's, in the first slice of its share of stage 0
   u32 scale_bytes;                                    // selects its two scales from the eight bytes that it loads
-  u32 zero_point_shift;
+  u32 upper_shift, lower_shift;                       // bring its two zero points to the low bits of their word
 
   DEVICE explicit MarlinPartReader(const Mainloop& loop) {
     const u32 lane = threadIdx.x % 32, pair = lane / 4, row = marlin_row(threadIdx.x % 128 / 32 * 16 + pair);
@@ -17,7 +17,8 @@ struct MarlinPartReader {
     first_scales = base + group * GROUP_BYTES + 2 * (ATOM_ROWS * atom + (upper & ~3));
     scale_bytes = (loop.p.whole_channels ? 0x5410 : 0x3210) + upper % 4 * 0x2222;
     first_zero_points = base + OFFSETS_AT + group * loop.p.zero_point_step + ATOM_ROWS / 2 * atom + 4 * pair;
-    zero_point_shift = 4 * block;
+    upper_shift = loop.p.humming_zero_points ? 8 * block : 4 * block;
+    lower_shift = upper_shift + (loop.p.humming_zero_points ? 4 : 16);
   }
 
   DEVICE PackedPart load(const Mainloop& loop, int turn) const {
@@ -34,8 +35,8 @@ struct MarlinPartReader {
         const u32 group = at.own * 64 / GROUP_SIZE + i;
         const float2 four = load_shared2(first_scales + scales + group * GROUP_BYTES);
         packed.scales[i] = __byte_perm(__float_as_uint(four.x), __float_as_uint(four.y), scale_bytes);
-        const u32 word = first_zero_points + zero_points + group * loop.p.zero_point_step;
-        packed.offsets[i] = ZERO_POINTS ? load_shared_bytes<4>(word) >> zero_point_shift : 0;
+        const u32 word = ZERO_POINTS ? load_shared_bytes<4>(first_zero_points + zero_points + group * loop.p.zero_point_step) : 0;
+        packed.offsets[i] = __byte_perm(word >> upper_shift, word >> lower_shift, 0x0400);
       }
     return packed;
   }

@@ -8,7 +8,9 @@ import torch
 import dispatch
 from dispatch import int4
 from dispatch.formats.int4.marlin import permute_channels
+from dispatch.formats.int4.orders import Int4Orders
 from dispatch.formats.int4.packing import grouping_dims
+from dispatch.formats.int4.reordering import to_orders
 from tests.builders import H100
 from tests.dispatch.backends.gemms import Gemm, make_call, relative_error
 from tests.dispatch.backends.sm90.test_int4 import (
@@ -50,14 +52,16 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(("at", "name"), list(enumerate(LAYOUTS)))
-def test_each_layout_is_right_at_the_edges_with_a_bias_in_either_order(hopper, at, name):
+def test_each_layout_is_right_at_the_edges_with_a_bias_and_zero_points_in_either_order(hopper, at, name):
     config, m, grouping = LAYOUTS[name]
     dims = with_dim(grouping_dims(*grouping), "chained", at // 2 or None)
     for seed, (n, k) in enumerate([(64, 64), (320, 704), (128, 640)]):
-        call = make_call(OPS[at % 2], m, n, k, dims=dims, pad=16 * seed, bias=bool(seed), permuted_bias=seed == 1)
-        gemm = Gemm(call, hopper.device)
-        plain = gemm.bias
-        gemm.bias = permute_channels(plain) if call.permuted_bias else plain
+        orders = Int4Orders(permuted_bias=seed == 1, humming_zero_points=seed == 1)
+        gemm = Gemm(
+            make_call(OPS[at % 2], m, n, k, dims=dims, pad=16 * seed, bias=bool(seed), orders=orders), hopper.device
+        )
+        plain, weight = gemm.bias, int4.Int4Weight(gemm.w, gemm.scale_w, gemm.offset_w)
+        (_, _, gemm.offset_w), gemm.bias = to_orders(orders, weight, plain)
         run(hopper, config, gemm, seed)
         gemm.bias = plain
         gemm.check(name)
@@ -75,7 +79,7 @@ def test_the_gated_form_joins_each_gate_with_its_up(hopper, op, config, m, group
         dims = grouping_dims(*grouping)
         gemm = Gemm(make_call(op.dense, m, n, k, dims=dims, bias=True), hopper.device)
         gemm.a /= 32
-        call = make_call(op, m, n, k, dims=dims, bias=True, stride_d=n // 2, permuted_bias=True)
+        call = make_call(op, m, n, k, dims=dims, bias=True, stride_d=n // 2, orders=Int4Orders(permuted_bias=True))
         out = gemm.a.new_full((m, n // 2), torch.nan)
         tensors = gemm.tensors | {"d": out, "bias": permute_channels(gemm.bias)}
         hopper.run(BACKEND.prepare(config, call, 0, hopper.limits), **tensors)

@@ -56,9 +56,11 @@ def tuned(folder, form, rival=None, shards=1, **race):
     return expected
 
 
-def tune_gate(form):
+def tune_gate(form, rival=None):
     op, n, k = checkpoints.weights_of(form)[3]
-    tune([(gated_op(Op(op)), n, k)], f"vllm/{kernel_of(form)}", dims=with_dim(SCHEMES[form].dims, "chained", 1))
+    tune(
+        [(gated_op(Op(op)), n, k)], rival or f"vllm/{kernel_of(form)}", dims=with_dim(SCHEMES[form].dims, "chained", 1)
+    )
 
 
 @pytest.mark.parametrize("form", [*SERVED, *GROUPS_OF_32])
