@@ -22,7 +22,7 @@ from tests.dispatch.backends.real_gpu import RealGpu
 from tests.dispatch.backends.sm90 import test_chain, test_gated, test_lora
 from tests.dispatch.backends.sm90_moe import test_int4 as int4_experts
 from tests.dispatch.backends.sm90_moe.launches import mxfp4_config, prepare
-from tests.dispatch.experts import make_experts, make_tokens
+from tests.dispatch.experts import make_experts, make_tokens, with_padded_swizzle
 from tuning_tables import Config, Op, Problem
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, Tiling
 from tuning_tables.configs.triton import TritonConfig
@@ -60,16 +60,27 @@ FAMILIES = [
     ("gated_int4_bf16", sm90(16, 256, "int4_bf16", swap_operands=True, num_consumer=2)),
     ("moe_int4_bf16", int4_experts.DECODE),
     ("moe_int4_bf16", int4_experts.WIDE),
+    ("moe_mxfp4_marlin", int4_experts.DECODE),
+    ("moe_mxfp4_marlin", int4_experts.ONE_CONSUMER),
+    ("moe_mxfp4_marlin", int4_experts.WIDE),
 ]
 
 
 def run_experts(op: Op, config: Sm90MoeConfig) -> None:
-    """Run an MoE layer with an expert that gets no token, and with ids that are out of range."""
-    k, grouping = (512, {"zero_points": True}) if op.is_int4 else (384, {})
+    """Run an MoE layer with an expert that gets no token, and with ids that are out of range.
+
+    int4 runs with Marlin's zero points too, and swizzled MXFP4 with padded elements.
+    """
+    k, grouping = 512 if op.has_tiled_experts else 384, {"zero_points": True} if op.is_int4 else {}
     experts, routed = make_experts(op, 5, 256, k, device="cuda", **grouping), make_tokens(150, k, 4, 2, device="cuda")
     routed.topk_ids[:2] = torch.tensor([[-1, 5], [2**31 - 1, -(2**31)]])
-    launch, operands = prepare(card := RealGpu(), config, experts, routed, torch.empty_like(routed.x))
-    card.run(launch, **operands)
+    layers = [(experts, False), *[(experts, True)] * op.is_int4]
+    if op.has_swizzled_experts:
+        layers.append((with_padded_swizzle(experts), False))
+    for layer, is_marlins in layers:
+        d = torch.empty_like(routed.x)
+        launch, operands = prepare(card := RealGpu(), config, layer, routed, d, marlin_zero_points=is_marlins)
+        card.run(launch, **operands)
 
 
 def run_dense(op: Op, config: Config) -> None:

@@ -66,6 +66,7 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     MOE_FP8_ROW_FAST = MOE, formats.FP8_ROW_FAST
     MOE_FP8_BLOCK = MOE, formats.FP8_BLOCK
     MOE_MXFP4 = MOE, formats.MXFP4
+    MOE_MXFP4_MARLIN = MOE, formats.MXFP4_MARLIN
     MOE_INT4_BF16 = MOE, formats.INT4_BF16
     MOE_INT4_FP16 = MOE, formats.INT4_FP16
     GROUPED_BF16 = GROUPED, formats.BF16
@@ -98,7 +99,7 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     @property
     def dense(self) -> "Op":
         """The op of one plain GEMM in this op's weight format, such as each GEMM inside a gated, LoRA or MoE op."""
-        return _OPS[self.weight_format.name]
+        return _OPS[(self.weight_format.in_rows or self.weight_format).name]
 
     @property
     def dimensions(self) -> tuple[str, ...]:
@@ -157,6 +158,16 @@ class Op(StrEnum, metaclass=_OpenEnumType):
     @property
     def is_int4(self) -> bool:
         return self.weight_format.weight is DType.INT4
+
+    @property
+    def has_swizzled_experts(self) -> bool:
+        """Whether its weights are MXFP4 experts in the layout of OpenAI's Triton kernels."""
+        return self is Op.MOE_MXFP4
+
+    @property
+    def has_tiled_experts(self) -> bool:
+        """Whether its weights are 4-bit experts in Marlin's tiles, which Humming has too."""
+        return self.has_experts and self.is_weight_only and not self.has_swizzled_experts
 
     @property
     def element_bytes(self) -> int:

@@ -7,13 +7,13 @@ from .families import LORA
 from .lora_workload import base_gemms
 from .ops import marlin_op
 from .rivals import (
-    HUMMING_OPS,
     MACHETE_OPS,
     MARLIN_OPS,
+    TILED_EXPERT_OPS,
     as_precise_as_cutlass,
     marlin_fault,
     runs_machete,
-    why_not_humming,
+    tiled_experts_fault,
 )
 from .weight_formats import SCALE_BLOCK
 from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
@@ -91,8 +91,8 @@ def in_engine_layout(shape: Shape, engine: str | None, arch: int = _HOPPER) -> S
 
 def _as_served(shape: Shape, engine: str, limits: DeviceLimits) -> Shape:
     """Return a shape with the op that the plugin would call on this GPU, or marked with why it is not served."""
-    if shape.op in HUMMING_OPS and not shape.not_served:
-        return replace(shape, not_served=why_not_humming(engine, limits.arch) or "")
+    if shape.op in TILED_EXPERT_OPS and not shape.not_served:
+        return replace(shape, not_served=tiled_experts_fault(engine, shape.op, limits.arch) or "")
     if shape.not_served or shape.experts:
         return shape
     if shape.op.weight_format.repacked:

@@ -19,11 +19,11 @@ MACHETE_OPS = frozenset({Op.INT4_BF16, Op.INT4_FP16, Op.GATED_INT4_BF16, Op.GATE
 """The ops whose kernels read the weights of vLLM's Machete kernel. They can displace no other kernel."""
 MARLIN_OPS = frozenset(map(marlin_op, MACHETE_OPS))
 """The same for the Marlin kernel, which both engines have."""
-HUMMING_OPS = frozenset({Op.MOE_INT4_BF16, Op.MOE_INT4_FP16})
-"""The ops whose kernels read the weights of vLLM's Humming kernel. They too can displace no other."""
+TILED_EXPERT_OPS = frozenset(op for op in Op if op.has_tiled_experts)
+"""The ops whose kernels read the experts of Marlin, and in int4 those of vLLM's Humming too."""
 OWN_KERNEL_OPS = frozenset(
     {Op.FP8_ROW_FAST, Op.FP8_TENSOR_FAST, Op.FP8_BLOCK, Op.GATED_FP8_ROW_FAST, Op.GATED_FP8_BLOCK}
-).union(MACHETE_OPS, MARLIN_OPS, HUMMING_OPS, EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
+).union(MACHETE_OPS, MARLIN_OPS, TILED_EXPERT_OPS, EngineMoeConfig.ops, ops_of(LORA), [Op.MOE_MXFP4])
 """The ops for which the engines have kernels of their own."""
 TORCH_OPS = frozenset({*HALF_OPS, Op.FP8_TENSOR, Op.GATED_BF16, Op.GATED_FP16})
 """The ops for which the engines call torch, which every measured row has raced."""
@@ -36,6 +36,7 @@ FLASHINFER_UP_TO = 31
 """Where FlashInfer is present, vLLM gives it the block FP8 GEMMs of up to this many tokens, and DeepGEMM the rest."""
 MACHETE = "vllm/machete"
 HUMMING = "vllm/humming"
+VLLM_MARLIN, SGLANG_MARLIN = "vllm/marlin", "sglang/marlin"
 _MACHETE_N, _MACHETE_K = 128, 64
 """Machete takes a weight whose N and K are multiples of these, and whose groups are no shorter than the second."""
 _MARLIN_SHAPES = {"vllm": ((64, 128), (128, 64)), "sglang": ((64, 128),)}
@@ -108,20 +109,28 @@ def marlin_fault(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | None
     return None
 
 
-def why_not_humming(engine: str, arch: int = _HOPPER) -> str | None:
-    """Return why an engine does not run int4 experts in Humming, or None if it does."""
-    if engine != "vllm":
-        return f"{engine} runs int4 experts in Marlin"
-    return None if arch == _HOPPER else "vllm runs int4 experts in Marlin on any GPU but Hopper"
+def tiled_experts_fault(engine: str, op: Op, arch: int = _HOPPER) -> str | None:
+    """Return why a plugin cannot serve the layers of one of `TILED_EXPERT_OPS`, or None."""
+    if arch != _HOPPER:
+        return f"{engine} keeps its 4-bit experts in Marlin on any GPU but Hopper"
+    return "vllm's plugin serves MXFP4 experts only as moe_mxfp4" if op.is_mx and engine == "vllm" else None
+
+
+def _kernels_sharing_weights(engine: str, key: WeightKey, arch: int = _HOPPER) -> list[str] | None:
+    """Return the engine's kernels whose repacked weights the op reads, or None if it needs no such kernel."""
+    if key.op in MACHETE_OPS:
+        return [MACHETE] if runs_machete(engine, key, arch) else []
+    if key.op in MARLIN_OPS:
+        return [] if marlin_fault(engine, key, arch) else [f"{engine}/marlin"]
+    if key.op in TILED_EXPERT_OPS:
+        kernels = [HUMMING, VLLM_MARLIN] if engine == "vllm" else [SGLANG_MARLIN]
+        return [] if tiled_experts_fault(engine, Op(key.op), arch) else kernels
+    return None
 
 
 def engine_calls(engine: str, key: WeightKey, arch: int) -> bool:
     """Return whether an engine's plugin ever asks for the rows of this key, on a GPU of this architecture."""
-    if key.op in MACHETE_OPS and not runs_machete(engine, key, arch):
-        return False
-    if key.op in MARLIN_OPS and marlin_fault(engine, key, arch):
-        return False
-    if key.op in HUMMING_OPS and why_not_humming(engine, arch):
+    if _kernels_sharing_weights(engine, key, arch) == []:
         return False
     is_its_op = key.op in ENGINE_OPS or key.op in cutlass_ops(arch)
     return is_its_op and not key.batch_invariant and engine_of(key.dims) in (None, engine)
@@ -148,12 +157,8 @@ def stock_rivals(engine: str, key: WeightKey, arch: int = _HOPPER) -> Rivals:
 
 def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
     """Return the names of the engine's kernels that a sweep races: the stock ones, and those of other installs."""
-    if key.op in MACHETE_OPS:
-        return [MACHETE] if runs_machete(engine, key) else []
-    if key.op in MARLIN_OPS:
-        return [] if marlin_fault(engine, key) else [f"{engine}/marlin"]
-    if key.op in HUMMING_OPS:
-        return [] if why_not_humming(engine) else [HUMMING]
+    if (sharing := _kernels_sharing_weights(engine, key)) is not None:
+        return sharing
     names = [each.name for each in stock_rivals(engine, key) if each.bucket.holds(m)]
     layer = layer_key(key)
     may_run_cutlass = engine == "vllm" and layer.op in (Op.FP8_BLOCK, Op.MOE_FP8_TENSOR_FAST)
@@ -164,12 +169,10 @@ def raced_rivals(engine: str, key: WeightKey, m: int) -> list[str]:
 def _usual_kernel(layer: WeightKey) -> str:
     """Return the kernel that both engines have for a layer on Hopper. A time under a bare engine name is its time."""
     op = Op(layer.op)
-    if op in HUMMING_OPS:
+    if op in MACHETE_OPS or op in MARLIN_OPS or op in TILED_EXPERT_OPS:
         return "marlin"
     if op.family.engine_kernel:
         return op.family.engine_kernel
-    if op in MACHETE_OPS or op in MARLIN_OPS:
-        return "marlin"
     if op.is_blockwise and layer.n % 64 == 0 and layer.k % SCALE_BLOCK == 0:
         return "deep_gemm"
     return "torch" if op in TORCH_OPS else "cutlass"

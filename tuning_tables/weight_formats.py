@@ -103,7 +103,9 @@ class WeightFormat:
     repacked: bool = False
     """Whether a weight is stored in atoms, and not in rows. Its key then says how it is grouped."""
     marlin: bool = False
-    """Whether a repacked weight has Marlin's layout, and not Machete's."""
+    """Whether a weight has Marlin's layout, and not Machete's or rows."""
+    in_rows: "WeightFormat | None" = None
+    """For a layout that only experts have, the format of a dense weight with the same values."""
 
     @property
     def dimensions(self) -> tuple[str, ...]:
@@ -180,6 +182,7 @@ MXFP8 = WeightFormat(
     k_multiple=MX_BLOCK,
 )
 MXFP4 = replace(MXFP8, name="mxfp4", weight=DType.E2M1)
+MXFP4_MARLIN = replace(MXFP4, name="mxfp4_marlin", marlin=True, in_rows=MXFP4)
 
 INT4_BF16, INT4_FP16 = (
     WeightFormat(

@@ -15,8 +15,8 @@ from tuning_tables.keys import with_dim
 from tuning_tables.rivals import Rivals
 
 from ..backends.engine_moe.backend import engine_backend
-from ..backends.families.moe import MoeArgs
-from ..ops.moe.layer import try_moe
+from ..ops.moe.fallback import ExpertWeights, stored_sizes
+from ..ops.moe.layer import Route, try_moe
 from ..ops.moe.operands import MoeOperands, MoeOptions, experts_of
 from ..runtime.selection import Request, add_selector
 from ..runtime.state import SELECTORS
@@ -24,8 +24,10 @@ from .engine_ops import plain_tensor
 from .layer_plans import LayerPlan, ServedLayer
 from .worker import WORKER, LayerKey
 
+ACT_ORDER = "it has act-order"
 BIASES = "its experts have biases"
 CLAMPED = "its gating is clamped"
+NOT_GPT_OSS = "it is MXFP4, with another activation than gpt-oss's"
 UNCOMBINED = "the model reads each expert's output"
 
 
@@ -36,10 +38,15 @@ def plan_experts(
     options: MoeOptions,
     attach: Callable[[LayerKey], None],
     rivals: Rivals = (),
+    layout_fault: Callable[[ExpertWeights], str | None] | None = None,
 ) -> LayerPlan:
-    """Return the plan for an MoE layer. `weights` has the fields of `MoeOperands` that are the same in every call."""
-    w13 = weights["w13"]
-    k = 16 * w13.shape[1] if w13.dtype == torch.int32 else w13.shape[-1] // (2 if w13.dtype == torch.uint8 else 1)
+    """Return the plan for an MoE layer. `weights` has the fields of `MoeOperands` that are the same in every call.
+
+    `layout_fault` returns why the engine's tensors do not mean what their shapes suggest, or None.
+    """
+    if weights["w13"].dim() != 3:
+        return "its experts are not a stack of matrices"
+    _, _, k = stored_sizes(weights["w13"])
     sizes = {"x": k, "topk_weights": top_k, "topk_ids": top_k}
     dtypes = {"x": dtype, "topk_weights": torch.float32, "topk_ids": torch.int32}
     operands = MoeOperands(
@@ -49,10 +56,11 @@ def plan_experts(
         experts = experts_of(operands, options)
     except InputError as error:
         return f"dispatch.moe does not take it: {error}"
+    if layout_fault and (reason := layout_fault(experts)):
+        return reason
     _, k, n = experts.sizes
     key = LayerKey((experts.op,), n, k, operands.routing.dims_with(experts.grouping))
-    family_args = MoeArgs(experts.activation, w13_order=options.w13_order)
-    return ServedLayer(key, dtype, lambda: attach(key), experts=family_args, rivals=rivals)
+    return ServedLayer(key, dtype, lambda: attach(key), experts=options.family_args(experts), rivals=rivals)
 
 
 def try_experts(
@@ -60,7 +68,7 @@ def try_experts(
     operands: MoeOperands,
     options: MoeOptions,
     factor: float = 1,
-    route: Callable[[], None] | None = None,
+    route: Route | None = None,
 ) -> Tensor | None:
     """Run an MoE call on our kernel if a row says so. None means that the caller must run it, and count it.
 
@@ -75,6 +83,16 @@ def try_experts(
         return None
     WORKER.coverage.hits[key] += out is not None
     return out
+
+
+def is_first_call(key: LayerKey) -> bool:
+    """Return True once for each key. An engine's kernel that compiles at its first call must run then, even on a hit.
+
+    Otherwise a request would wait for the compiler at the first miss.
+    """
+    is_first = key not in WORKER.compiled_fallbacks
+    WORKER.compiled_fallbacks.add(key)
+    return is_first
 
 
 def tuned_engine_config(engine: str, key: LayerKey, x: Tensor) -> AbstractContextManager[object]:

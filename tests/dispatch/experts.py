@@ -6,6 +6,8 @@ import torch
 
 import dispatch
 from dispatch.backends.families.moe import W13Order
+from dispatch.formats.int4.marlin import permute_channels
+from dispatch.formats.mx import marlin
 from dispatch.ops.elementwise import ACTIVATIONS
 from dispatch.ops.moe.fallback import ExpertWeights
 from tuning_tables import Op
@@ -46,6 +48,8 @@ def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", group_s
     """Scales differ by up to 4 times, so that a wrong one shows."""
     generator = torch.Generator().manual_seed(count + n + k)
     dtype = tokens_dtype(op, dtype)
+    if op is Op.MOE_MXFP4_MARLIN:
+        return in_marlins_layout(make_experts(Op.MOE_MXFP4, count, n, k, device=device))._replace(**options)
     if op.is_int4:
         first, second = (
             [each if each is None else each.to(device) for each in dispatch.int4.pack_experts(weights)]
@@ -73,6 +77,29 @@ def make_experts(op, count, n, k, *, dtype=torch.bfloat16, device="cpu", group_s
     return ExpertWeights(op, w13, w2, w13_scale, w2_scale, **options)
 
 
+def in_marlins_layout(experts):
+    """A swizzled MXFP4 layer with its biases in bf16, as SGLang prepares it for Marlin."""
+
+    def gate_first(rows):
+        return torch.cat([rows[:, ::2], rows[:, 1::2]], 1)
+
+    w13, w13_scale = marlin.pack_experts(*map(gate_first, dispatch.mx.unpack_experts(experts.w13, experts.w13_scale)))
+    w2, w2_scale = marlin.pack_experts(*dispatch.mx.unpack_experts(experts.w2, experts.w2_scale))
+    first, second = (permute_channels(each).bfloat16() for each in (gate_first(experts.w13_bias), experts.w2_bias))
+    return ExpertWeights(Op.MOE_MXFP4_MARLIN, w13, w2, w13_scale, w2_scale, w13_bias=first, w2_bias=second)
+
+
+def with_padded_swizzle(experts):
+    """A swizzled layer whose elements lie in padded tensors. No padding is zero, so that any use of it shows."""
+
+    def padded(values):
+        count, lines, width = values.shape
+        whole = values.new_full((count, lines + -lines % 64, width + -width % 256), 0x5A)
+        return whole[:, :lines, :width].copy_(values)
+
+    return experts._replace(w13=padded(experts.w13), w2=padded(experts.w2))
+
+
 def in_order(rows, order):
     """Gate-first rows of w13, or of its scales, in another order."""
     if order is W13Order.GATE_FIRST or rows is None or rows.numel() == len(rows):
@@ -95,7 +122,9 @@ def make_tokens(m, k, experts, top_k, *, dtype=torch.bfloat16, device="cpu", see
 
 def mxfp4_weight(values, scales):
     """One packed expert in float64."""
-    (pairs,), (exponents,) = dispatch.mx.unpack_experts(values[None].cpu(), scales[None].cpu())
+    (pairs,), (exponents,) = (marlin if values.dtype == torch.int32 else dispatch.mx).unpack_experts(
+        values[None].cpu(), scales[None].cpu()
+    )
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
     codes = torch.stack([pairs % 16, pairs // 16], 2).flatten(1).long()
     return torch.cat([sizes, -sizes])[codes] * (2 ** (exponents.double() - 127)).repeat_interleave(32, 1)
@@ -103,8 +132,9 @@ def mxfp4_weight(values, scales):
 
 def gpt_oss_expert(experts, at, x, rounded=lambda gated: gated):
     """One MXFP4 expert's output for float64 tokens."""
-    first, second = (0 if bias is None else bias[at].cpu() for bias in (experts.w13_bias, experts.w2_bias))
-    gate, up = (x @ mxfp4_weight(experts.w13[at], experts.w13_scale[at]).T + first).unflatten(1, (-1, 2)).unbind(2)
+    first, second = (0 if bias is None else bias[at].cpu() for bias in map(experts.bias, (0, 1)))
+    gate_up = x @ mxfp4_weight(experts.w13[at], experts.w13_scale[at]).T + first
+    gate, up = gate_up.chunk(2, 1) if experts.op.has_tiled_experts else gate_up.unflatten(1, (-1, 2)).unbind(2)
     gate, up = gate.minimum(torch.tensor(7)), up.minimum(torch.tensor(7)).maximum(torch.tensor(-7))
     gated = rounded((up + 1) * gate / (1 + torch.exp(-1.702 * gate)))
     return gated @ mxfp4_weight(experts.w2[at], experts.w2_scale[at]).T + second

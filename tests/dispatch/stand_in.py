@@ -18,6 +18,7 @@ from dispatch.cuda import driver
 from dispatch.formats import format_of
 from dispatch.formats.fp8.fallback import reference_scaled_mm
 from dispatch.formats.int4.marlin import permute_channels
+from dispatch.formats.int4.nibbles import values_of, words_of
 from dispatch.formats.mx.swizzled_shapes import scales_shape, values_shape
 from dispatch.ops import elementwise
 from dispatch.ops.lora.fallback import LoraInputs
@@ -129,26 +130,31 @@ def packed(address, dtype, *shape):
     return matrix(address, dtype, shape, torch.empty(shape, device="meta").stride()) if address else None
 
 
-def swizzled(values, scales, count, rows, columns):
+def swizzled(values, scales, count, rows, columns, padded=False):
     """MXFP4 experts' elements and scales, from their addresses."""
-    parts = ((values, values_shape), (scales, scales_shape))
-    return [packed(address, torch.uint8, count, *shape(rows, columns)) for address, shape in parts]
+    elements = packed(values, torch.uint8, count, *values_shape(rows, columns, padded=padded))
+    return elements[:, : rows // 4, : 2 * columns], packed(scales, torch.uint8, count, *scales_shape(rows, columns))
 
 
-def int4_experts(call, codes, scales, rows, columns):
-    """int4 experts' codes and scales, from their addresses."""
+def tiled_experts(call, codes, scales, rows, columns):
+    """The codes and scales of experts in Marlin's tiles, from their addresses."""
     count, dtype = call.problem.routing.experts, torch.float16 if call.half_out else torch.bfloat16
+    dtype, size = (torch.uint8, 32) if call.op.is_mx else (dtype, call.group_size)
     words = packed(codes, torch.int32, count, columns // 16, 2 * rows)
-    return words, packed(scales, dtype, count, columns // call.group_size, rows)
+    return words, packed(scales, dtype, count, columns // size, rows)
 
 
 def extras_at(addresses, call):
     """An MoE launch's biases and zero points, by their names in `ExpertWeights`."""
     found, count, n, k = {}, call.problem.routing.experts, call.n, call.k
+    bias_type = torch.bfloat16 if call.op.has_tiled_experts else torch.float32
     for field, name, rows, columns in (("w13", "w", 2 * n, k), ("w2", "w2", k, n)):
-        found[f"{field}_bias"] = packed(addresses.get(f"bias_{name}"), torch.float32, count, rows)
+        found[f"{field}_bias"] = packed(addresses.get(f"bias_{name}"), bias_type, count, rows)
         if address := addresses.get(f"zero_points_{name}"):
-            found[f"{field}_zero_points"] = packed(address, torch.int32, count, columns // call.group_size, rows // 8)
+            words = packed(address, torch.int32, count, columns // call.group_size, rows // 8)
+            if call.family_args.marlin_zero_points:
+                words = words_of(values_of(words).reshape(-1, 2, 4).mT.reshape(count, -1, rows))
+            found[f"{field}_zero_points"] = words
     return found
 
 
@@ -163,10 +169,10 @@ def prepare_experts(config, call, index, limits):
         matrix(d, dtype, (m, n), (call.stride_d, 1))[: ends[-1]] = result[: ends[-1]]
 
     def weight(values, scales, rows, columns):
-        if op.is_mx:
-            return swizzled(values, scales, count, rows, columns)
-        if op.is_int4:
-            return int4_experts(call, values, scales, rows, columns)
+        if op.has_swizzled_experts:
+            return swizzled(values, scales, count, rows, columns, call.family_args.padded_swizzle)
+        if op.has_tiled_experts:
+            return tiled_experts(call, values, scales, rows, columns)
         shape = (-(-rows // 128), -(-columns // 128)) if op.is_blockwise else (rows if op.is_rowwise else 1, 1)
         stored = torch.float8_e4m3fn if op.is_fp8 else dtype
         return packed(values, stored, count, rows, columns), packed(scales, torch.float32, count, *shape)

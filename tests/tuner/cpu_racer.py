@@ -9,7 +9,7 @@ import torch
 
 from dispatch.ops.moe.fallback import ExpertWeights
 from tests.dispatch.experts import dequantized, gpt_oss_expert
-from tests.dispatch.stand_in import extras_at, int4_experts, matrix, swizzled
+from tests.dispatch.stand_in import extras_at, matrix, swizzled, tiled_experts
 from tuner.measure.cases.comparison import Comparison
 from tuner.measure.cases.dense import case as dense_case
 from tuner.measure.racer import Racer
@@ -108,10 +108,10 @@ def moe_launch(call, compute, stream, *, a, w, w2, d, topk_ids, topk_weights, ex
     half = torch.float16 if call.half_out else torch.bfloat16
 
     def weight(address, name, rows, columns):
-        if op.is_mx:
+        if op.has_swizzled_experts:
             return swizzled(address, scales[name], count, rows, columns)
-        if op.is_int4:
-            return int4_experts(call, address, scales[name], rows, columns)
+        if op.has_tiled_experts:
+            return tiled_experts(call, address, scales[name], rows, columns)
         shape = (rows // 128, columns // 128) if op.is_blockwise else (rows, 1) if op.is_rowwise else ()
         values = tensor(address, FP8 if op.is_fp8 else half, count, rows, columns)
         return values, tensor(scales.get(name), torch.float32, count, *shape)

@@ -52,7 +52,9 @@ def assert_works_as_a_member(op):
     assert TypeAdapter(Op).validate_json(TypeAdapter(Op).dump_json(op)) is op
     assert (op.value, {name: 1}[op], name in TUNABLE_OPS, op in list(Op)) == (name, 1, True, True)
     assert pickle.loads(pickle.dumps(op.family)) is op.family
-    assert op.dense.in_family(op.family) is op
+    in_rows = op.weight_format.in_rows  # a layout that only experts have shares its dense op
+    assert op.dense.weight_format is (in_rows or op.weight_format)
+    assert (op if in_rows else op.dense).in_family(op.family) is op
 
 
 @pytest.mark.parametrize("op", Op)

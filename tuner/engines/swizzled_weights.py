@@ -1,11 +1,11 @@
-"""Random values for gpt-oss's MXFP4 experts, which vLLM keeps swizzled and outside the model's parameters.
+"""Random values for gpt-oss's MXFP4 experts, which the engines keep swizzled, and often outside their parameters.
 
-The swizzle only reorders bits, and every byte holds valid codes. So random bytes need no knowledge of that order.
+Each kernel's swizzle only reorders bits, and every byte holds valid codes. So random bytes need no knowledge of it.
 """
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 _CODES_RMS = 2.926
 """The RMS of the 16 e2m1 values."""
 _EXPONENT_BIAS = 127
+_MARLIN_DTYPES = (torch.int32, torch.float8_e8m0fnu)
 
 
 class SwizzledWeight(NamedTuple):
@@ -36,8 +37,17 @@ class SwizzledWeight(NamedTuple):
 
 
 def swizzled_weights(layer: torch.nn.Module) -> Iterator[SwizzledWeight]:
-    """Yield a layer's weights if they are tensors of OpenAI's Triton kernels."""
+    """Yield a layer's MXFP4 weights, if they are tensors of OpenAI's Triton kernels or repacked for Marlin."""
+    method = getattr(layer, "quant_method", None)
     for prefix in ("w13_", "w2_"):
-        if precision := getattr(getattr(layer, "quant_method", None), f"{prefix}precision_config", None):
-            weight = getattr(layer, f"{prefix}weight_triton", None) or getattr(layer, f"{prefix}weight")
-            yield SwizzledWeight(prefix, weight.storage.data, precision.weight_scale.storage.data)
+        weight, scales = (getattr(layer, prefix + name, None) for name in ("weight", "weight_scale"))
+        if precision := getattr(method, f"{prefix}precision_config", None):
+            wrapped = (
+                getattr(method, f"{prefix}weight_triton_tensor", None),
+                getattr(layer, f"{prefix}weight_triton", None),
+            )
+            elements: Any = next(filter(None, wrapped), weight)
+            exponents = getattr(precision, "b_mx_scale", None) or precision.weight_scale
+            yield SwizzledWeight(prefix, elements.storage.data, exponents.storage.data)
+        elif weight is not None and scales is not None and (weight.dtype, scales.dtype) == _MARLIN_DTYPES:
+            yield SwizzledWeight(prefix, weight.data.view(torch.uint8), scales.data.view(torch.uint8))

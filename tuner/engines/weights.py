@@ -9,6 +9,8 @@ import zlib
 
 import torch
 
+from dispatch.formats.int4.marlin import sizes_of
+
 from .integer_weights import IntegerWeight, fill_integer_weight, integer_weights
 from .swizzled_weights import SwizzledWeight, swizzled_weights
 
@@ -81,8 +83,8 @@ def _generator_of(name: str, device: torch.device) -> torch.Generator:
 
 
 def _width(w2: torch.Tensor) -> int:
-    """Return the experts' intermediate size. Humming and Marlin keep a line of int32 words for each 16 of it."""
-    return 16 * w2.shape[1] if w2.dtype == torch.int32 else w2.shape[-1]
+    """Return the experts' intermediate size."""
+    return sizes_of(w2)[2] if w2.dtype == torch.int32 else w2.shape[-1]
 
 
 def _is(module: torch.nn.Module, kind: str) -> bool:

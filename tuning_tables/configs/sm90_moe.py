@@ -8,7 +8,7 @@ from pydantic import Field
 from ..devices import DeviceLimits, shared_memory_fault
 from ..families import GROUPED, MOE
 from ..ops import Op, shape_fault
-from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, INT4_FORMATS, MXFP4, SCALE_BLOCK
+from ..weight_formats import FP8_BLOCK, FP8_FORMATS, HALF_FORMATS, INT4_FORMATS, MXFP4, MXFP4_MARLIN, SCALE_BLOCK
 from .base import Config, Count, Flag, Natural, kernel_ops
 from .sm90 import Sm90Config
 from .sm90_layout import SLICE_BYTES, Layout
@@ -19,9 +19,9 @@ Flags = Annotated[tuple[Flag, ...], Field(max_length=2)]
 GATED_ROWS = (32, 64, 128, 256)
 """The allowed rows of a gate-up tile. Half are gate and half up, and a power of two lanes share each token's half."""
 SWIZZLED_ROWS = (64, 128, 192, 256)
-"""The allowed rows of any tile of MXFP4 weights."""
-INT4_WIDTHS = (64, 128, 256)
-"""The allowed output columns of a tile of int4 weights. A gate-up tile has twice as many rows."""
+"""The allowed rows of any tile of swizzled MXFP4 weights."""
+TILED_WIDTHS = (64, 128, 256)
+"""The allowed output columns of a tile of weights in Marlin's layout. A gate-up tile has twice as many rows."""
 
 
 class Tiling(NamedTuple):
@@ -40,7 +40,7 @@ class Tiling(NamedTuple):
 def main_loop_op(op: Op) -> Op:
     """Return the dense op whose pipeline stages and main loop an op's GEMMs have.
 
-    Swizzled MXFP4 takes int4's sizes: its slices are 128 of K and have room for scales, unlike those of dense MXFP4.
+    MXFP4 experts take int4's sizes: their slices are 128 of K and have room for scales, unlike those of dense MXFP4.
     """
     return Op.INT4_BF16 if op.is_mx else op.dense
 
@@ -81,7 +81,7 @@ def tiling_fault(tiling: Tiling, tile_m: int, swapped: bool, op: Op, limits: Dev
         return f"{op} needs a tile_n that is a multiple of 64 for each consumer, and no ping_pong"
     if tiling.tile_n % 16 or not (swapped or layout.tile_p == layout.padded_p):
         return "tile_n must be a multiple of 16, and without swap_operands tile_m one of 64 for each consumer"
-    if tiling.direct_store and not op.is_mx and (swapped or tiling.tile_n % 64):
+    if tiling.direct_store and not op.has_swizzled_experts and (swapped or tiling.tile_n % 64):
         return "direct_store needs a tile_n that is a multiple of 64, and no swap_operands"
     _, end = staging_offsets(layout, tiling.direct_store, limits.shared_bytes)
     return shared_memory_fault(end, limits.shared_bytes)
@@ -94,7 +94,9 @@ class Sm90MoeConfig(Config):
     """
 
     backend = "sm90_moe"
-    ops = kernel_ops(backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, MXFP4, *INT4_FORMATS])
+    ops = kernel_ops(
+        backend, [MOE, GROUPED], [*HALF_FORMATS, *FP8_FORMATS, FP8_BLOCK, MXFP4, MXFP4_MARLIN, *INT4_FORMATS]
+    )
 
     tile_m: Count
     tile_n: Counts
@@ -140,19 +142,19 @@ class Sm90MoeConfig(Config):
         gemms = 1 + op.is_moe
         if any(len(getattr(self, name)) not in (0, gemms) for name in Tiling._fields):
             return f"each list needs {gemms} values for {op}"
-        if op.is_mx and self.direct_store != (True, False):
+        if op.has_swizzled_experts and self.direct_store != (True, False):
             return f"{op} needs direct_store for gate-up, and none for down"
-        if op.is_int4 and (self.tile_n[0] / 2 not in INT4_WIDTHS or self.tile_n[1] not in INT4_WIDTHS):
+        if op.has_tiled_experts and (self.tile_n[0] / 2 not in TILED_WIDTHS or self.tile_n[1] not in TILED_WIDTHS):
             return f"{op} needs a tile_n of 128 or 256 for gate-up, and of 64, 128 or 256 for down"
-        if op.is_moe and not op.is_mx and self.tile_n[0] not in GATED_ROWS:
+        if op.is_moe and not op.has_swizzled_experts and self.tile_n[0] not in GATED_ROWS:
             return f"the first tile_n must be one of {', '.join(map(str, GATED_ROWS))}"
         faults = (tiling_fault(each, self.tile_m, self.swap_operands, op, limits) for each in self.tilings)
         return next(filter(None, faults), None) or self._problem_fault(op, n or 0, k or 0)
 
     def _problem_fault(self, op: Op, n: int, k: int) -> str | None:
-        if op.is_mx:
+        if op.has_swizzled_experts:
             return shape_fault(op, n, k)
-        if op.is_int4:
+        if op.has_tiled_experts:
             is_ragged = k % self.tile_k[0] or n % self.tile_k[1]
             return shape_fault(op, n, k) or (f"{op} needs each tile_k to divide its GEMM's K" if is_ragged else None)
         multiple = SLICE_BYTES if op.is_blockwise else 16 // op.element_bytes

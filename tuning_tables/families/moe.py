@@ -12,8 +12,8 @@ MAX_EXPERTS = 4096
 MAX_TOP_K = 32
 SWIZZLED_MULTIPLE = 64
 """The swizzled layout of MXFP4 experts needs N and K to be multiples of this."""
-INT4_N_MULTIPLE, INT4_K_MULTIPLE = 128, 256
-"""int4 experts need N and K to be multiples of these. vLLM pads the weights of any other size."""
+TILED_N_MULTIPLE, TILED_K_MULTIPLE = 128, 256
+"""Experts in Marlin's tiles need N and K to be multiples of these. vLLM pads int4 to them, and SGLang MXFP4."""
 
 
 class Routing(NamedTuple):
@@ -116,10 +116,11 @@ class Moe(_Experts):
         return super().dims_fault(op, dims)
 
     def shape_fault(self, op: "Op", n: int, k: int) -> str | None:
-        if op.is_mx and (n % SWIZZLED_MULTIPLE or k % SWIZZLED_MULTIPLE):
+        if op.has_swizzled_experts and (n % SWIZZLED_MULTIPLE or k % SWIZZLED_MULTIPLE):
             return f"MXFP4 experts need N and K to be multiples of {SWIZZLED_MULTIPLE}"
-        if op.is_int4 and (n % INT4_N_MULTIPLE or k % INT4_K_MULTIPLE):
-            return f"int4 experts need N to be a multiple of {INT4_N_MULTIPLE}, and K of {INT4_K_MULTIPLE}"
+        if op.has_tiled_experts and (n % TILED_N_MULTIPLE or k % TILED_K_MULTIPLE):
+            kind = "int4" if op.is_int4 else "Marlin's MXFP4"
+            return f"{kind} experts need N to be a multiple of {TILED_N_MULTIPLE}, and K of {TILED_K_MULTIPLE}"
         return None
 
     def output_width(self, n: int, k: int) -> int:
@@ -137,7 +138,7 @@ class Moe(_Experts):
 
     def vllm_hopper_kernel(self, op: "Op", dims: Dims) -> str:
         if op.is_mx:
-            return "triton"
+            return "triton" if op.has_swizzled_experts else "marlin"
         if op.is_int4:
             return "humming"
         if not op.is_fp8:

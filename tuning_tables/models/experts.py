@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..families import MOE, Routing
-from ..families.moe import SWIZZLED_MULTIPLE
+from ..families.moe import SWIZZLED_MULTIPLE, TILED_K_MULTIPLE, TILED_N_MULTIPLE
 from ..ops import Op, ops_of, shape_fault
-from ..rivals import why_not_humming
 from ..workload import EXPERTS, FEWER_EXPERTS, Shape
 from .config import ModelConfig
 from .quantisation import WHOLE_CHANNEL, CheckpointFormat
@@ -38,15 +37,27 @@ def moe_op(form: CheckpointFormat) -> Op | None:
 
 
 def with_served_mxfp4(layers: Sequence[LinearLayer], config: ModelConfig, engine: str | None) -> list[LinearLayer]:
-    """Return the layers with an op for gpt-oss's MXFP4 experts under vLLM, whose plugin serves no other MX weight."""
-    is_served = engine == "vllm" and config.kind == "gpt_oss"
+    """Return the layers with an op for gpt-oss's MXFP4 experts in an engine, whose plugin serves no other MX weight.
 
-    def gets_op(layer: LinearLayer) -> bool:
-        return is_served and bool(layer.weight.experts) and moe_op(layer.format) is Op.MOE_MXFP4
+    Unless --op names a layout, it is that of the engine's newest release.
+    """
 
-    asked = (Op.MOE_MXFP4,)  # by --op, which leaves out the weights that are not experts
-    kept = (layer for layer in layers if layer.weight.experts or layer.format.own != asked)
-    return [layer._replace(ops=layer.format.own) if gets_op(layer) else layer for layer in kept]
+    def as_served(layer: LinearLayer) -> LinearLayer:
+        if not (engine and config.kind == "gpt_oss" and layer.weight.experts and _is_mxfp4(moe_op(layer.format))):
+            return layer
+        is_marlins = engine == "sglang" and layer.format.own == (Op.MXFP4,)
+        form = layer.format._replace(own=(Op.MOE_MXFP4_MARLIN,)) if is_marlins else layer.format
+        return layer._replace(format=form, ops=form.own)
+
+    def is_left_out(layer: LinearLayer) -> bool:
+        """Return whether --op names MXFP4 experts, and this weight is not theirs."""
+        return not layer.weight.experts and any(op.is_moe and op.is_mx for op in layer.format.own)
+
+    return [as_served(layer) for layer in layers if not is_left_out(layer)]
+
+
+def _is_mxfp4(op: Op | None) -> bool:
+    return op is not None and op.is_mx
 
 
 def expert_layers(layers: Sequence[LinearLayer], ranks: Ranks) -> Iterator[ExpertLayer]:
@@ -60,13 +71,13 @@ def expert_layers(layers: Sequence[LinearLayer], ranks: Ranks) -> Iterator[Exper
         by_op: dict[Op | None, list[LinearLayer]] = defaultdict(list)
         for layer in (layer for layer in siblings if layer.weight.experts):
             op = moe_op(layer.format)
-            by_op[None if op is Op.MOE_MXFP4 and not is_gpt_oss else op].append(layer)
+            by_op[None if _is_mxfp4(op) and not is_gpt_oss else op].append(layer)
         labels = {layer.role.label for parts in by_op.values() for layer in parts}
         gated = labels in _GATED
         block = parent.rpartition(".")[0]
         shared = by_parent.get(f"{block}.shared_experts") or by_parent.get(f"{block}.shared_expert", [])
         for op, parts in by_op.items():
-            is_clamped = op is not Op.MOE_MXFP4 and _is_clamped(clamps, parts[0].weight.layer)
+            is_clamped = not _is_mxfp4(op) and _is_clamped(clamps, parts[0].weight.layer)
             fault = (
                 _config_fault(ranks.config, op)
                 or "their SwiGLU is clamped" * is_clamped
@@ -91,7 +102,11 @@ def _in_format_of(op: Op, shared: Sequence[LinearLayer]) -> list[LinearLayer]:
 def _expert_layer(op: Op, parts: list[LinearLayer], shared: list[LinearLayer], ranks: Ranks, fault: str) -> ExpertLayer:
     down = next(layer for layer in parts if layer.role.label == "expert down")
     (hidden,), width = ranks.share(down.weight, down.role, (op,))
-    width += -width % SWIZZLED_MULTIPLE * op.is_mx  # as vLLM pads each rank's share
+    if op.is_mx:  # as the engines pad each rank's share
+        n_multiple, k_multiple = (
+            (SWIZZLED_MULTIPLE, 1) if op.has_swizzled_experts else (TILED_N_MULTIPLE, TILED_K_MULTIPLE)
+        )
+        width, hidden = width + -width % n_multiple, hidden + -hidden % k_multiple
     shared_width = next((each.weight.k for each in shared if each.role.label == "shared expert down"), 0)
     joined = fused_shared_experts(ranks, shared_width, down.weight.k)
     top_k, total = (ranks.config.top_k or 0) + joined, down.weight.experts + ranks.redundant_experts + joined
@@ -112,9 +127,10 @@ def _int4_fault(op: Op, parts: Sequence[LinearLayer], n: int, k: int, engine: st
         return "their weights are grouped in different ways"
     if engine and any(layer.format.group_size == WHOLE_CHANNEL for layer in parts):
         return "they have one scale for each channel"
-    if engine and any(layer.format.marlin_experts for layer in parts):
-        return f"{engine} runs compressed-tensors experts with these groups and zero points in Marlin"
-    return (engine and why_not_humming(engine)) or shape_fault(op, n, k)
+    in_marlin = engine == "sglang" or (engine and any(layer.format.marlin_experts for layer in parts))
+    if in_marlin and parts[0].format.group_size == n:
+        return "w2 has one scale for each channel, which Marlin keeps in another order"
+    return shape_fault(op, n, k)
 
 
 def _weights_fault(op: Op | None, parts: Sequence[LinearLayer], gated: bool) -> str:
@@ -126,7 +142,7 @@ def _weights_fault(op: Op | None, parts: Sequence[LinearLayer], gated: bool) -> 
 
 
 def _config_fault(config: ModelConfig, op: Op | None) -> str:
-    if config.kind == "gpt_oss" and op is not Op.MOE_MXFP4:
+    if config.kind == "gpt_oss" and not _is_mxfp4(op):
         return "they have biases and a clamped SwiGLU, and are not in MXFP4"
     activation = config.fields.get("hidden_activation") or config.fields.get("hidden_act") or "silu"
     if str(activation).lower() not in _ACTIVATIONS:

@@ -132,6 +132,7 @@ def _gpt_oss(experts: int, layers: int) -> dict[str, Any]:
         "num_local_experts": experts,
         "num_experts_per_tok": 4,
         "sliding_window": 128,
+        "swiglu_limit": 7.0,
         "layer_types": ["sliding_attention", "full_attention"] * (layers // 2),
         "vocab_size": 201088,
         "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": exempt},

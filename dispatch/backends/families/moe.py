@@ -6,7 +6,8 @@ are contiguous. `stride_a` and `stride_d` are those of the tokens and of the out
 A launch takes `a`, which holds 16-bit tokens in every weight format; `w` (w13) and `w2`; and `d`, which may be `a`. It
 also takes `topk_ids` and the fp32 `topk_weights`, both contiguous [M, top_k], and optionally an int32 `expert_map`. FP8
 adds `scale_w` and `scale_w2`, and either both or neither of the fixed input scales `scale_a` and `scale_a2`.
-MXFP4 adds `scale_w` and `scale_w2`, swizzled as its weights are, and optionally the fp32 `bias_w` and `bias_w2`.
+MXFP4 adds `scale_w` and `scale_w2` in its layout's order, and optionally `bias_w` and `bias_w2`. Those are fp32, or in
+Marlin's layout bf16 and permuted.
 int4 adds `scale_w` and `scale_w2`, and `zero_points_w` and `zero_points_w2` if its `dims` have zero points.
 """
 
@@ -42,6 +43,10 @@ class MoeArgs(NamedTuple):
     wide_ids: bool = False
     """Whether the expert ids are int64 rather than int32."""
     w13_order: W13Order = W13Order.GATE_FIRST
+    marlin_zero_points: bool = False
+    """Whether int4's zero points have Marlin's order, and not Humming's. Nothing else differs between those two."""
+    padded_swizzle: bool = False
+    """Whether swizzled elements have the padded `values_shape`."""
 
 
 class ExpertCalls(FamilyCalls):

@@ -94,27 +94,25 @@ def _gemm_launch(
     op, (tile_m, tile_n, tile_k) = main_loop_op(call.op), base.block_tile_shape
     halves = 1 + dict(kernel.macros)["GATED"]
     n, k = (call.k, call.n) if call.op.is_moe and halves == 1 else (call.n, call.k)
-    one_tile = Call.contiguous(Problem(op, tile_m, n, k))
     params_type = RepackedParams if call.op.is_weight_only else Params
-    params, _, _, (tokens, weights, *_) = dense.plan(base, one_tile, limits, 1, params_type)
+    params = dense.plan(base, Call.contiguous(Problem(op, tile_m, n, k)), limits, 1, params_type).params
     params.staging_offset, shared_bytes = offsets
     rows = moe.experts * halves * n
+
+    def matrix(count: int, stride: int, box_rows: int) -> MapShape:
+        return MapShape(count, k, stride, op.element_bytes, box_rows, SLICE_BYTES // op.element_bytes)
+
+    tokens = matrix(moe.max_rows, k, tile_m) if call.op.is_moe else matrix(call.m, call.stride_a, tile_m)
     maps: tuple[MapShape | GeneralMapShape, ...]
-    if call.op.is_weight_only:
-        tokens = MapShape(moe.max_rows, k, k, op.element_bytes, tile_m, SLICE_BYTES // op.element_bytes)
-    if call.op.is_mx:
+    if call.op.has_swizzled_experts:
         params.q_offset = base.layout(op).q_offset  # unlike in int4, each slice has its tokens after its weights
-        maps = (tokens, *_swizzled_maps(moe.experts, halves * n, k, tile_n))
-    elif call.op.is_int4:
-        maps = (tokens, *_int4_maps(call.problem, halves * n, k, tile_n // halves, tile_k))
+        maps = (tokens, *_swizzled_maps(moe.experts, halves * n, k, tile_n, call.family_args.padded_swizzle))
+    elif call.op.has_tiled_experts:
+        maps = (tokens, *_tiled_maps(call.problem, halves * n, k, tile_n // halves, tile_k))
     else:
-        if call.op.is_moe:
-            tokens = tokens._replace(rows=moe.max_rows)
-        else:
-            tokens, weights = tokens._replace(rows=call.m, stride=call.stride_a), weights._replace(stride=call.stride_w)
         is_interleaved = dict(kernel.macros)["W13_ORDER"] == W13Order.INTERLEAVED
         box_rows = min(tile_n // halves, INTERLEAVED_ROWS) if is_interleaved else tile_n // halves
-        maps = (tokens, weights._replace(rows=rows, box_rows=box_rows))
+        maps = (tokens, matrix(rows, k if call.op.is_moe else call.stride_w, box_rows))
     slots = moe.max_tiles * ceil_div(n, tile_n // halves)
     if max(slots, rows) > _MAX_COUNT:
         raise UnsupportedCallError("there are too many tiles or rows of weights")
@@ -122,14 +120,18 @@ def _gemm_launch(
     return KernelLaunch(kernel, blocks, threads, shared_bytes, params, maps)
 
 
-def _swizzled_maps(experts: int, rows: int, k: int, tile_n: int) -> tuple[MapShape, ...]:
+def _swizzled_maps(experts: int, rows: int, k: int, tile_n: int, padded: bool) -> tuple[MapShape, ...]:
     """Return the tensor maps' shapes for the elements and the scales of MXFP4 experts that are each [rows, k]."""
-    boxes = ((values_shape(rows, k), values_shape(tile_n, k)[0]), (scales_shape(rows, k), SCALE_LINES))
-    return tuple(MapShape(experts * lines, width, width, 1, box, SLICE_BYTES) for (lines, width), box in boxes)
+    (lines, width), (stored_lines, stride) = values_shape(rows, k), values_shape(rows, k, padded=padded)
+    scale_lines, scale_width = scales_shape(rows, k)
+    return (
+        MapShape((experts - 1) * stored_lines + lines, width, stride, 1, values_shape(tile_n, k)[0], SLICE_BYTES),
+        MapShape(experts * scale_lines, scale_width, scale_width, 1, SCALE_LINES, SLICE_BYTES),
+    )
 
 
-def _int4_maps(problem: Problem, rows: int, k: int, width: int, tile_k: int) -> list[GeneralMapShape]:
-    """Return the tensor maps' shapes for the codes, scales and any zero points of int4 experts that are each [rows, k].
+def _tiled_maps(problem: Problem, rows: int, k: int, width: int, tile_k: int) -> list[GeneralMapShape]:
+    """Return the tensor maps' shapes for the codes, scales and any zero points of experts [rows, k] in Marlin's tiles.
 
     Each is a matrix whose lines run along the rows. A box covers `width` rows and `tile_k` of K.
     """
@@ -140,7 +142,11 @@ def _int4_maps(problem: Problem, rows: int, k: int, width: int, tile_k: int) -> 
         length, box = rows // rows_in_element, (width // rows_in_element, tile_k // k_in_line)
         return GeneralMapShape((length, depth // k_in_line), (length,), element_bytes, box)
 
-    return [lines(16, 8), lines(groups.size, 2), *[lines(groups.size, 1, 2)] * bool(groups.zero_point)]
+    return [
+        lines(16, 8),
+        lines(groups.size, groups.scale.bits // 8),
+        *[lines(groups.size, 1, 2)] * bool(groups.zero_point),
+    ]
 
 
 def _moe_params(config: Sm90MoeConfig, call: Call) -> tuple[MoeParams, int]:
@@ -192,9 +198,11 @@ def _check(call: Call) -> None:
         raise UnsupportedCallError(f"rows must be a positive multiple of {ALIGNMENT} bytes apart")
     if call.op.is_moe and call.stride_w != call.k:
         raise UnsupportedCallError("the experts' weights must be contiguous")
-    if call.op.is_mx and (call.half_out or call.family_args.w13_order):
-        raise UnsupportedCallError("MXFP4 experts take bf16 tokens, and the gate's and up's rows in turn")
-    if call.op.is_int4 and call.family_args.w13_order:
-        raise UnsupportedCallError("int4 experts have the gate's rows first")
+    if call.op.is_mx and call.half_out:
+        raise UnsupportedCallError("MXFP4 experts take bf16 tokens")
+    if call.op.has_swizzled_experts and call.family_args.w13_order:
+        raise UnsupportedCallError("swizzled experts have the gate's and up's rows in turn")
+    if call.op.has_tiled_experts and call.family_args.w13_order:
+        raise UnsupportedCallError("experts in Marlin's tiles have the gate's rows first")
     if call.family_args.w13_order is W13Order.INTERLEAVED and (call.op.is_fp8 or call.n % INTERLEAVED_ROWS):
         raise UnsupportedCallError(f"interleaved gate and up rows must be 16-bit, in groups of {INTERLEAVED_ROWS}")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tuning_tables import DeviceLimits
 from tuning_tables.configs.sm90_moe import Sm90MoeConfig, main_loop_op
+from tuning_tables.weight_formats import MX_BLOCK
 
 from ...cuda.cache import digest
 from ...cuda.nvrtc import Program, read_sources, shared_headers, without_comments
@@ -17,6 +18,8 @@ from ..call import Call
 from ..families.moe import INTERLEAVED_ROWS
 from ..sm90 import program as dense
 from . import params
+
+_MARLIN_ROWS = "marlin_rows.cuh"
 
 
 class KernelSpec(NamedTuple):
@@ -41,12 +44,15 @@ def kernels(config: Sm90MoeConfig, call: Call, limits: DeviceLimits) -> tuple[Ke
             config.dense_configs(op)[at], main_loop_op(op), call.half_out, limits, dims=call.dims
         )
         if op.is_mx:
-            variant = variant._replace(decoded_format=op.weight_format.name, repacked=False, group_size=0)
+            is_tiled = op.has_tiled_experts
+            variant = variant._replace(decoded_format=op.dense.value, repacked=is_tiled, group_size=MX_BLOCK * is_tiled)
         if gated and op.is_blockwise:
             variant = variant._replace(scale_span=gcd(variant.scale_span, config.tile_n[at] // 2))
         macros = {"GATED": gated, "FUSED": fused, "GROUPED": not op.is_moe, "WEIGHT_ROWS": config.tile_n[at]}
         macros["DIRECT"] = config.tilings[at].direct_store
         macros |= {"W13_ORDER": int(call.family_args.w13_order) * gated, "INTERLEAVED_ROWS": INTERLEAVED_ROWS}
+        macros |= {"MXFP4": op.is_mx, "MARLIN_ZERO_POINTS": variant.zero_points and call.family_args.marlin_zero_points}
+        macros["PADDED_SWIZZLE"] = call.family_args.padded_swizzle
         activation = list(Activation).index(call.family_args.activation) if gated and not op.is_mx else 0
         return spec("gemm", ACTIVATION=activation, **macros)._replace(main_loop=variant)
 
@@ -73,6 +79,8 @@ def program(kernel: KernelSpec) -> Program:
     if kernel.main_loop is None:
         return built
     main_loop = dense.program(kernel.main_loop)
+    if kernel.main_loop.repacked:
+        headers[_MARLIN_ROWS] = dense.sources()[_MARLIN_ROWS]
     return replace(built, macros={**main_loop.macros, **built.macros}, headers={**main_loop.headers, **headers})
 
 

@@ -8,8 +8,8 @@ from tuning_tables import DeviceLimits, Op, Problem
 from tuning_tables.configs.sm90_layout import SLICE_BYTES, slice_elements
 from tuning_tables.configs.sm90_moe import (
     GATED_ROWS,
-    INT4_WIDTHS,
     SWIZZLED_ROWS,
+    TILED_WIDTHS,
     Sm90MoeConfig,
     Tiling,
     main_loop_op,
@@ -79,7 +79,7 @@ def _configs(tile_m: int, swapped: bool, problem: Problem, limits: DeviceLimits)
 
         if op.is_weight_only:  # these have so few shapes that their stages can be searched too
             legal = _weight_only_tilings(tile_m, swapped, gated, op, limits)
-            fitting = [each for each in legal if op.is_mx or (k if gated else n) % each.tile_k == 0]
+            fitting = [each for each in legal if op.has_swizzled_experts or (k if gated else n) % each.tile_k == 0]
             return sorted(fitting, key=by_estimate)[:_WEIGHT_ONLY_KEPT]
         legal = _tilings(tile_m, swapped, op, limits)
         fitting = [each for each in legal if not gated or (each.tile_n in GATED_ROWS and n % (each.tile_n // 2) == 0)]
@@ -127,9 +127,9 @@ def _weight_only_tilings(tile_m: int, swapped: bool, gated: bool, op: Op, limits
     """Return the legal tilings of an MXFP4 or int4 GEMM. For few tokens, some leave room for the other's block."""
     half = (limits.shared_bytes - 1024) // 2  # CUDA keeps 1 KiB for each block
     rooms = (limits.shared_bytes, *[half] * (tile_m <= _SHARES_SM_UP_TO))
-    rows, step = SWIZZLED_ROWS if op.is_mx else INT4_WIDTHS[gated:], slice_elements(main_loop_op(op))
+    rows, step = SWIZZLED_ROWS if op.has_swizzled_experts else TILED_WIDTHS[gated:], slice_elements(main_loop_op(op))
     tilings = (
-        Tiling(tile_n, slices * step, tile_m, 2, tile_n // 64 // bands, direct_store=gated and op.is_mx)
+        Tiling(tile_n, slices * step, tile_m, 2, tile_n // 64 // bands, direct_store=gated and op.has_swizzled_experts)
         for tile_n, bands, slices in product(rows, (1, 2), (1, 2, 4))
         if tile_n % (64 * bands) == 0
     )

@@ -1,13 +1,12 @@
 """The layout of int4 experts, which is the one that vLLM keeps for its Humming kernel with 16-bit activations.
 
-| Tensor | Shape | Order within each band of 64 rows |
+| Tensor | Shape | Order |
 |---|---|---|
-| `codes` | [experts, K / 16, 2 * rows] of int32 | [pair 8][lane 4][atom 4][element 2][lower 2][half 2] |
-| `scales` | [experts, groups, rows] | [pair 8][atom 4][lower 2] |
-| `zero_points` | [experts, groups, rows / 8] of int32, or None | The same |
+| `codes` | [experts, K / 16, 2 * rows] of int32 | Marlin's, which `marlin.py` describes |
+| `scales` | [experts, groups, rows] | Marlin's for groups, even if there is only one |
+| `zero_points` | [experts, groups, rows / 8] of int32, or None | That of the scales, with 4 bits each |
 
-Codes and zero points are 4 bits each, with the first in a byte's low half. A value's row in its band is
-16 * atom + 8 * lower + pair, and a code's place in its 16 of K is 8 * half + 2 * lane + element.
+So the experts that an engine keeps for Marlin differ only in their zero points, which `with_marlin_zero_points` orders.
 """
 
 import math
@@ -19,12 +18,11 @@ from torch import Tensor
 
 from tuning_tables import InputError
 from tuning_tables.keys import DEFAULT_GROUP_SIZE, Dims
-from tuning_tables.weight_formats import GROUP_SIZES
+from tuning_tables.weight_formats import GROUP_SIZES, MARLIN_ROWS
 
+from .marlin import PER_WORD, WORDS_PER_ROW, pack_codes, pack_zero_points, permute_groups, sizes_of, unpack_codes
 from .nibbles import values_of, words_of
 from .packing import MIDDLE_CODE, OPS_BY_DTYPE, Int4Weight, check_weight, grouping_dims, pack, unpack
-
-_BAND_ROWS, _STEP, _CODES_PER_WORD = 64, 16, 8
 
 
 class Int4Experts(NamedTuple):
@@ -37,8 +35,7 @@ class Int4Experts(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The number of experts, and the rows and columns of each one's weight."""
-        count, steps, words = self.codes.shape
-        return count, words * _CODES_PER_WORD // _STEP, steps * _STEP
+        return sizes_of(self.codes)
 
     @property
     def group_size(self) -> int:
@@ -54,6 +51,12 @@ class Int4Experts(NamedTuple):
         zero_points = None if self.zero_points is None else self.zero_points[experts]
         return Int4Experts(self.codes[experts], self.scales[experts], zero_points)
 
+    def with_marlin_zero_points(self) -> "Int4Experts":
+        """Return the experts as an engine keeps them for Marlin. Only the zero points are copied."""
+        if self.zero_points is None:
+            return self
+        return self._replace(zero_points=pack_zero_points(permute_groups(values_of(self.zero_points))))
+
 
 def pack_experts(weights: Sequence[Int4Weight]) -> Int4Experts:
     """Pack one weight of each expert. For w13, `concatenate` each expert's gate and up first.
@@ -66,18 +69,17 @@ def pack_experts(weights: Sequence[Int4Weight]) -> Int4Experts:
         check_weight(each)
     if len({(each.n, each.k, each.dtype, each.group_size, each.codes.device) for each in weights}) != 1:
         raise InputError("int4 experts must all have the same shape, dtype, group size and device")
-    if (first := weights[0]).n % _BAND_ROWS:
-        raise InputError(f"an int4 expert's rows must be a multiple of {_BAND_ROWS}, and are {first.n}")
+    if (first := weights[0]).n % MARLIN_ROWS:
+        raise InputError(f"an int4 expert's rows must be a multiple of {MARLIN_ROWS}, and are {first.n}")
     repeats = first.group_size // math.gcd(first.group_size, DEFAULT_GROUP_SIZE)
 
     def in_bands(values: Tensor) -> Tensor:
-        return torch.unflatten(values.t().repeat_interleave(repeats, 0), 1, (-1, 8, 8)).mT.flatten(1)
+        return permute_groups(values.t().repeat_interleave(repeats, 0))
 
     def packed(weight: Int4Weight) -> tuple[Tensor, Tensor, Tensor]:
         codes, scales, zero_points = unpack(weight)
-        steps = codes.reshape(-1, 4, 2, 8, weight.k // _STEP, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5).flatten(1)
         centres = codes.new_full(scales.shape, MIDDLE_CODE) if zero_points is None else zero_points
-        return words_of(steps), in_bands(scales), words_of(in_bands(centres))
+        return pack_codes(codes), in_bands(scales), words_of(in_bands(centres))
 
     codes, scales, zero_points = map(torch.stack, zip(*map(packed, weights), strict=True))
     return Int4Experts(codes, scales, zero_points if any(each.has_zero_points for each in weights) else None)
@@ -103,10 +105,10 @@ def check_experts(experts: Int4Experts) -> None:
     codes, scales, zero_points = experts
     if codes.dtype == torch.int32 and scales.dtype in OPS_BY_DTYPE and codes.dim() == scales.dim() == 3:
         (count, rows, k), groups = experts.sizes, scales.shape[1]
-        words = (count, groups, rows // _CODES_PER_WORD)
+        words = (count, groups, rows // PER_WORD)
         if (
             codes.numel()
-            and codes.shape[2] % (_BAND_ROWS * _STEP // _CODES_PER_WORD) == 0
+            and codes.shape[2] % (MARLIN_ROWS * WORDS_PER_ROW) == 0
             and scales.shape == (count, groups, rows)
             and any(groups * size == k for size in GROUP_SIZES)
             and (zero_points is None or (zero_points.dtype == torch.int32 and zero_points.shape == words))
@@ -118,11 +120,6 @@ def check_experts(experts: Int4Experts) -> None:
 
 def _in_rows(experts: Int4Experts) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the codes [experts, rows, K], and the scales and any zero points [experts, rows, groups]."""
-    (count, rows, k), (codes, scales, zero_points) = experts.sizes, experts
-
-    def by_row(values: Tensor) -> Tensor:
-        return values.reshape(count, -1, rows // _BAND_ROWS, 8, 8).mT.flatten(2).mT
-
-    steps = values_of(codes).reshape(count, k // _STEP, -1, 8, 4, 4, 2, 2, 2)
-    matrices = steps.permute(0, 2, 5, 7, 3, 1, 8, 4, 6).reshape(count, rows, k)
-    return matrices, by_row(scales), None if zero_points is None else by_row(values_of(zero_points))
+    codes, scales, zero_points = experts
+    centres = None if zero_points is None else permute_groups(values_of(zero_points)).mT
+    return unpack_codes(codes), permute_groups(scales).mT, centres

@@ -24,21 +24,48 @@ WORDS_PER_ROW = MARLIN_K // PER_WORD
 
 def pack(codes: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return Marlin's three tensors for codes [N, K], with scales and any zero points [groups, N]."""
-    n, k = codes.shape
-    atoms = codes.reshape(n // MARLIN_ROWS, 4, 2, 8, k // MARLIN_K, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5)
     scales = _permute_scales(scales)
     if zero_points is not None:
-        zero_points = words_of(zero_points.reshape(-1, 4, 2, 8).transpose(1, 3).reshape(scales.shape))
-    return words_of(atoms.reshape(k // MARLIN_K, -1)), scales, zero_points
+        zero_points = pack_zero_points(zero_points)
+    return pack_codes(codes), scales, zero_points
 
 
 def unpack(words: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the arguments of `pack` that give these tensors."""
-    atoms = values_of(words).reshape(len(words), -1, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5)
     scales = _permute_scales(scales)
     if zero_points is not None:
         zero_points = values_of(zero_points).reshape(-1, 8, 2, 4).transpose(1, 3).reshape(scales.shape)
-    return atoms.reshape(scales.shape[1], -1), scales, zero_points
+    return unpack_codes(words), scales, zero_points
+
+
+def pack_codes(codes: Tensor) -> Tensor:
+    """Return the words [K / 16, 2 * N] that hold 4-bit codes [N, K]."""
+    n, k = codes.shape
+    atoms = codes.reshape(n // MARLIN_ROWS, 4, 2, 8, k // MARLIN_K, 2, 4, 2).permute(4, 0, 3, 6, 1, 7, 2, 5)
+    return words_of(atoms.reshape(k // MARLIN_K, -1))
+
+
+def unpack_codes(words: Tensor) -> Tensor:
+    """Undo `pack_codes`, for one weight or for a stack of them."""
+    *stack, steps, width = words.shape
+    atoms = values_of(words).reshape(-1, steps, width // (WORDS_PER_ROW * MARLIN_ROWS), 8, 4, 4, 2, 2, 2)
+    return atoms.permute(0, 2, 5, 7, 3, 1, 8, 4, 6).reshape(*stack, -1, steps * MARLIN_K)
+
+
+def sizes_of(words: Tensor) -> tuple[int, int, int]:
+    """Return the number of weights in a stack from `pack_codes`, and the rows and columns of each."""
+    count, steps, width = words.shape
+    return count, width // WORDS_PER_ROW, steps * MARLIN_K
+
+
+def pack_zero_points(zero_points: Tensor) -> Tensor:
+    """Return the words [..., N / 8] that hold zero points [..., N]."""
+    return words_of(zero_points.reshape(-1, 4, 2, 8).transpose(1, 3).reshape(zero_points.shape))
+
+
+def permute_groups(values: Tensor) -> Tensor:
+    """Convert values [..., N] to or from the order of the scales of groups."""
+    return _transposed(values, 8, 8)
 
 
 def permute_channels(values: Tensor) -> Tensor:
@@ -48,7 +75,7 @@ def permute_channels(values: Tensor) -> Tensor:
 
 def _permute_scales(scales: Tensor) -> Tensor:
     """Convert scales [groups, N] to or from Marlin's order."""
-    return permute_channels(scales) if len(scales) == 1 else _transposed(scales, 8, 8)
+    return permute_channels(scales) if len(scales) == 1 else permute_groups(scales)
 
 
 def _transposed(values: Tensor, *shape: int) -> Tensor:

@@ -1,8 +1,8 @@
 """MXFP8 and MXFP4 weights with bf16 activations. `quantize.py` describes their layout."""
 
-from tuning_tables.weight_formats import MX_FORMATS
+from tuning_tables.weight_formats import MX_FORMATS, MXFP4_MARLIN
 
 from .. import register
 from .kernel import warmup_programs
 
-register(__name__, MX_FORMATS, warmup_programs)
+register(__name__, (*MX_FORMATS, MXFP4_MARLIN), warmup_programs)

@@ -91,6 +91,12 @@ def read_shape(values: Tensor, scales: Tensor) -> tuple[int, int, int]:
     )
 
 
+def is_padded(values: Tensor) -> bool:
+    """Return whether packed elements are a view of a tensor whose experts have the padded `values_shape`."""
+    lines, width = values_shape(4 * values.shape[1], values.shape[2] // 2, padded=True)
+    return values.stride() == (lines * width, width, 1)
+
+
 def _check_bytes(elements: Tensor, scales: Tensor) -> None:
     is_fp4 = elements.dtype in (torch.uint8, torch.float4_e2m1fn_x2)
     if not is_fp4 or scales.dtype not in SCALE_DTYPES or scales.dim() != 3:

@@ -1,12 +1,13 @@
 """Serving SGLang's MoE layers, by replacing `fused_experts_impl`, which its Triton runner calls inside its own ops.
 
 Routing, shared experts and the all-reduce lie outside that call. Adapters on the experts and the all-to-all backends
-reach the Triton kernels by other ways, and so never reach us.
+reach the Triton kernels by other ways, and so never reach us. `experts_marlin.py` and `experts_swizzled.py` serve
+4-bit layers.
 """
 
 import inspect
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -25,6 +26,7 @@ from ..worker import WORKER, LayerKey, modules_of
 from . import RIVAL
 from .dense_layers import engine_skip_reason
 from .experts_kernel import original_fused_experts
+from .served_experts import ServedExperts, local_expert_map
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(original_fused_experts).parameters.items()}
 _TENSORS = ("hidden_states", "w1", "w2", "topk_weights", "topk_ids", "w1_scale", "w2_scale", "a1_scale", "a2_scale")
@@ -39,15 +41,9 @@ _SUPPORTED = {
 }
 _IMPLIED = {"use_fp8_w8a8", "per_channel_quant", "filter_expert", "gate_up_interleaved"}
 """Arguments that we can ignore. The tensors imply the first three, and the last matters only with clamped gating."""
+_MARLIN, _OPENAI = "marlin", "triton_kernel"
+"""Values of --moe-runner-backend."""
 _LORA_NOTE = "adapters on the experts run SGLang's own kernels"
-
-
-class _ServedExperts(NamedTuple):
-    """What a call needs to know about the served MoE layers of one shape."""
-
-    key: LayerKey
-    expert_map: Tensor | None
-    """SGLang's expert ids are already local. This map changes no id, and only selects the rows for such a rank."""
 
 
 def plan_layers(model: torch.nn.Module) -> list[LayerPlan]:
@@ -58,11 +54,12 @@ def plan_layers(model: torch.nn.Module) -> list[LayerPlan]:
     if missing := _SUPPORTED - _DEFAULTS.keys():
         raise TypeError(f"fused_experts_impl no longer takes {min(missing)}")
     reason = engine_skip_reason() or _options_skip_reason()
-    return [reason or _plan(layer) for layer in layers]
+    blocks = {child: parent for parent in model.modules() for child in parent.children()}
+    return [reason or _plan(layer, blocks.get(layer)) for layer in layers]
 
 
 def _options_skip_reason() -> str | None:
-    if not ((backend := get_moe_runner_backend()).is_auto() or backend.is_triton()):
+    if (backend := get_moe_runner_backend()).value not in ("auto", "triton", _MARLIN, _OPENAI):
         return f"--moe-runner-backend is {backend.value}"
     if not (exchange := get_moe_a2a_backend()).is_none():
         return f"--moe-a2a-backend is {exchange.value}"
@@ -71,11 +68,28 @@ def _options_skip_reason() -> str | None:
     return "--enable-fused-moe-sum-all-reduce is set" if get_exec().moe.enable_fused_moe_sum_all_reduce else None
 
 
-def _plan(layer: Any) -> LayerPlan:
-    method, config = getattr(layer, "scheme", None) or layer.quant_method, layer.moe_runner_config
-    runs_triton = getattr(getattr(method, "runner", None), "fused_func", None) is fused_experts_none_to_triton
-    if not runs_triton or not hasattr(layer, "w13_weight"):
-        return f"it runs {type(method).__name__}, and not with the Triton kernel for 16-bit or FP8 experts"
+def _plan(layer: Any, block: Any) -> LayerPlan:
+    """Return the plan for a layer. The modules for 4-bit layers are imported late, since releases differ in those."""
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    runner = getattr(method, "runner", None) or getattr(getattr(method, "kernel", None), "runner", None)
+    backend = runner and runner.runner_backend.value
+    if getattr(runner, "fused_func", None) is fused_experts_none_to_triton and hasattr(layer, "w13_weight"):
+        plan = _plan_triton(layer, method)
+    elif backend == _MARLIN:
+        from . import experts_marlin
+
+        plan = experts_marlin.plan_layer(layer)
+    elif backend == _OPENAI:
+        from . import experts_swizzled
+
+        plan = experts_swizzled.plan_layer(layer, block)
+    else:
+        return f"it runs {type(method).__name__}, and neither Marlin nor the Triton kernel for 16-bit or FP8 experts"
+    return plan if isinstance(plan, str) or not get_lora().enable_lora else plan._replace(note=_LORA_NOTE)
+
+
+def _plan_triton(layer: Any, method: Any) -> LayerPlan:
+    config = layer.moe_runner_config
     if getattr(layer, "w13_weight_bias", None) is not None or getattr(layer, "w2_weight_bias", None) is not None:
         return BIASES
     if (config.gemm1_alpha, config.gemm1_clamp_limit, config.swiglu_limit) != (None, None, None):
@@ -84,22 +98,18 @@ def _plan(layer: Any) -> LayerPlan:
         return UNCOMBINED
     if getattr(method, "w13_swiglu_interleaved", False):
         return "SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED has reordered its weights"
-    w13, expert_map = layer.w13_weight, None
-    if config.num_experts != len(w13):
-        expert_map = torch.arange(config.num_experts, dtype=torch.int32, device=w13.device)
-        expert_map[len(w13) :] = -1
+    w13, expert_map = layer.w13_weight, local_expert_map(config, layer.w13_weight)
     tensors = {"w13": w13, "w2": layer.w2_weight, "expert_map": expert_map}
     for name in ("w13", "w2"):
         usual = getattr(layer, f"{name}_weight_scale", None)
         tensors[f"{name}_scale"] = getattr(layer, f"{name}_weight_scale_inv", usual)
     blocks = getattr(method, "weight_block_size", None)
     options = MoeOptions(config.activation, block_shape=blocks and tuple(blocks))
-    plan = plan_experts(tensors, config.params_dtype, config.top_k, options, partial(_attach, w13, expert_map))
-    return plan if isinstance(plan, str) or not get_lora().enable_lora else plan._replace(note=_LORA_NOTE)
+    return plan_experts(tensors, config.params_dtype, config.top_k, options, partial(_attach, w13, expert_map))
 
 
 def _attach(w13: Tensor, expert_map: Tensor | None, key: LayerKey) -> None:
-    WORKER.expert_layers.setdefault((w13.shape, w13.dtype, dict(key.dims)["top_k"]), _ServedExperts(key, expert_map))
+    WORKER.expert_layers.setdefault((w13.shape, w13.dtype, dict(key.dims)["top_k"]), ServedExperts(key, expert_map))
     fused_moe.fused_experts_impl = _fused_experts
 
 
@@ -119,10 +129,10 @@ def _fused_experts(*arguments: Any, **options: Any) -> Tensor:
         return original_fused_experts(*arguments, **options)
 
 
-def _served_experts(given: dict[str, Any]) -> _ServedExperts | None:
+def _served_experts(given: dict[str, Any]) -> ServedExperts | None:
     """Return the served layers that a call's arguments belong to, or None if SGLang must run the call."""
     w13 = given["w1"]
-    layers: _ServedExperts | None = WORKER.expert_layers.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
+    layers: ServedExperts | None = WORKER.expert_layers.get((w13.shape, w13.dtype, given["topk_ids"].shape[-1]))
     if layers is None or not len(given["hidden_states"]):
         return None
     for name, value in given.items():

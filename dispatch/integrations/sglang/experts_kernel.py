@@ -1,4 +1,4 @@
-"""SGLang's Triton MoE kernel, which a miss falls back on and the tuner races."""
+"""SGLang's Triton MoE kernel, which a miss falls back on and the tuner races, and the way to its other kernels."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,28 +15,33 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.engine_moe.engine import replaced
 from ...ops.moe.fallback import ExpertWeights, local_ids
+from ..marlin_experts import sizes_fault
 
 original_fused_experts: Callable[..., Tensor] = fused_moe.fused_experts_impl
 
 
-def load_layer(
-    experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str
-) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+def load_layer(experts: ExpertWeights, dtype: torch.dtype, top_k: int, kernel: str) -> Any:
     """Return SGLang's layer as a function of the tokens, the router's weights and its ids. No engine need be running.
 
-    The ids are those of `router_ids`. None means that SGLang cannot run the layer.
+    The ids are those of `router_ids`. A swizzled layer takes the router's logits in place of both. None means that
+    SGLang cannot run the layer.
     """
     op = experts.op
-    if (
-        kernel != "triton"
-        or op.is_weight_only
-        or (op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:]))
-    ):
-        return None
     try:
         runtime_context.get_exec()
     except ValueError:  # no engine has published its options
         runtime_context.get_context().override_server_args().install()
+    if op.has_tiled_experts:
+        from .experts_marlin_kernel import load_marlin
+
+        return None if kernel != "marlin" or sizes_fault(experts) else load_marlin(experts, dtype, top_k)
+    if op.has_swizzled_experts:
+        from .experts_swizzled_kernel import load_swizzled
+
+        return load_swizzled(experts, top_k)
+    is_ragged = op.is_blockwise and any(size % SCALE_BLOCK for size in experts.w2.shape[1:])
+    if kernel != "triton" or is_ragged:
+        return None
 
     def run(x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         with _on_one_rank():

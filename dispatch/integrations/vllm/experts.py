@@ -18,16 +18,28 @@ from vllm.model_executor.layers.fused_moe.experts.triton_cutlass_moe import Trit
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel, FusedMoEKernelModularImpl
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.platforms import current_platform
 
-from tuning_tables.rivals import HUMMING, Rival
+from tuning_tables.rivals import HUMMING, VLLM_MARLIN, Rival
 
 from ...backends.families.moe import W13Order
+from ...ops.moe.fallback import ExpertWeights
 from ...ops.moe.operands import MoeOperands, MoeOptions
-from ..experts import BIASES, CLAMPED, UNCOMBINED, count_bypass, plan_experts, try_experts, tuned_engine_config
+from ..experts import (
+    BIASES,
+    CLAMPED,
+    UNCOMBINED,
+    count_bypass,
+    is_first_call,
+    plan_experts,
+    try_experts,
+    tuned_engine_config,
+)
 from ..layer_plans import LayerPlan
+from ..marlin_experts import layout_fault
 from ..preconditions import require_parameters
 from ..worker import WORKER, LayerKey, modules_of
-from . import RIVAL, experts_int4, experts_mxfp4
+from . import RIVAL, experts_int4, experts_marlin, experts_mxfp4
 from .dense_layers import FP8_SWITCH, worker_skip_reason
 
 _original_apply = FusedMoEKernel.apply
@@ -38,6 +50,7 @@ _KERNELS = {
     "FlashInferExperts": (Rival("vllm/flashinfer_cutlass"), W13Order.UP_FIRST),
     "FlashInferCuteDSLSm90Experts": (Rival("vllm/flashinfer_cutedsl"), W13Order.INTERLEAVED),
     **dict.fromkeys(experts_int4.EXPERTS_CLASSES, (Rival(HUMMING), W13Order.GATE_FIRST)),
+    experts_marlin.EXPERTS_CLASS: (Rival(VLLM_MARLIN), W13Order.GATE_FIRST),
 }
 """By the name of its class: each kernel that a row may displace, and the order in which vLLM stores w13 for it."""
 
@@ -80,7 +93,14 @@ def _plan(layer: Any) -> LayerPlan:
     tensors = {"w13": layer.w13_weight, "w2": layer.w2_weight, "expert_map": layer.expert_map, **_scales(kernel)}
     options = _options(kernel, layer.activation, layer.apply_router_weight_on_input)
     attach, rivals = partial(_attach, config, experts_class), _KERNELS[experts_class.__name__][:1]
-    return plan_experts(tensors, config.in_dtype, config.experts_per_token, options, attach, rivals)
+    fault = _marlin_fault if _is_marlin(kernel) else None
+    return plan_experts(tensors, config.in_dtype, config.experts_per_token, options, attach, rivals, fault)
+
+
+def _marlin_fault(experts: ExpertWeights) -> str | None:
+    from .experts_kernel import load_marlin  # only here, since it imports much that other layers do not need
+
+    return layout_fault(RIVAL, current_platform.get_device_capability(), load_marlin, experts)
 
 
 def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
@@ -90,7 +110,11 @@ def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
         return f"it exchanges tokens with other ranks, by {type(kernel.prepare_finalize).__name__}"
     if (name := type(experts).__name__) not in _KERNELS:
         is_int4 = getattr(experts.quant_config, "use_int4_w4a16", False)
-        advice = "rows serve int4 experts only in Humming" if is_int4 else "rows can serve it with --moe-backend triton"
+        advice = (
+            "rows serve int4 experts only in Humming and Marlin"
+            if is_int4
+            else "rows can serve it with --moe-backend triton"
+        )
         return f"it runs {name}, which no row races; {advice}"
     if type(experts) is not getattr(config, "gemm_dispatch_experts_class", type(experts)):
         return f"its kernel became {type(experts).__name__} after loading"
@@ -107,6 +131,8 @@ def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
         return UNCOMBINED
     if _is_humming(kernel):  # `layout_fault` checks its format, once
         return None
+    if _is_marlin(kernel):
+        return experts_marlin.skip_reason(experts)
     if not quantization.use_fp8_w8a8 and (quantization.quant_dtype or quantization.w1_scale is not None):
         return "its experts are neither 16-bit nor FP8 with FP8 inputs"
     return None
@@ -114,6 +140,10 @@ def _skip_reason(kernel: Any, weights_on_input: bool) -> str | None:
 
 def _is_humming(kernel: Any) -> bool:
     return type(kernel.fused_experts).__name__ in experts_int4.EXPERTS_CLASSES
+
+
+def _is_marlin(kernel: Any) -> bool:
+    return type(kernel.fused_experts).__name__ == experts_marlin.EXPERTS_CLASS
 
 
 def _scales(kernel: Any) -> dict[str, Any]:
@@ -125,6 +155,8 @@ def _scales(kernel: Any) -> dict[str, Any]:
 
 
 def _options(kernel: Any, activation: Any, weights_on_input: bool) -> MoeOptions:
+    if _is_marlin(kernel):  # its block shape is only its group size
+        return MoeOptions(activation.value, weights_on_input, marlin_zero_points=True)
     blocks, (_, order) = kernel.fused_experts.quant_config.block_shape, _KERNELS[type(kernel.fused_experts).__name__]
     return MoeOptions(activation.value, weights_on_input, block_shape=blocks and tuple(blocks), w13_order=order)
 
@@ -161,12 +193,11 @@ def _apply(
     options = _options(self, activation, apply_router_weight_on_input)._replace(global_num_experts=global_num_experts)
     if options.w13_order and import_module("flashinfer.autotuner").AutoTuner.get().is_tuning_mode:
         return _original_apply(self, *arguments)  # one call tunes FlashInfer for every M, and our misses need that
-    if must_compile := _is_humming(self) and key not in WORKER.compiled_fallbacks:
-        WORKER.compiled_fallbacks.add(key)
+    must_compile = _is_humming(self) and is_first_call(key)
     if (out := try_experts(key, operands, options)) is not None:
         _reserve_workspace(self, operands, activation, global_num_experts)
         if must_compile:
-            _original_apply(self, *arguments)  # Humming compiles at its first call, which must not wait for a miss
+            _original_apply(self, *arguments)
         return out
     if type(self.fused_experts) is not TritonExperts:
         WORKER.coverage.misses[key] += 1
@@ -180,9 +211,12 @@ def _reserve_workspace(kernel: Any, operands: MoeOperands, activation: Any, glob
 
     vLLM sizes its workspace by the calls of its warm-up, and then locks it. A later miss must find it large enough.
     """
-    x, (m, top_k), (count, rows, k) = operands.x, operands.topk_ids.shape, operands.w13.shape
+    x, w13, w2, _, topk_ids, *_ = operands
+    count, m, rows, k, top_k = kernel.fused_experts.moe_problem_size(x, w13, w2, topk_ids)
     total = count if global_num_experts == -1 else global_num_experts
     kernel.impl._allocate_buffers(x.dtype, x.device, m, m, rows, k, top_k, total, count, None, activation)
+    if _is_marlin(kernel):
+        experts_marlin.reserve_locks(x.device)
     is_cutlass = type(experts := kernel.fused_experts) is TritonOrCutlassExperts
     if is_cutlass or type(experts).__name__ == experts_int4.GROUPED_CLASS:
         scratch = (experts.experts if is_cutlass else experts)._get_permute_scratch()

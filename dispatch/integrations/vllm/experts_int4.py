@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
-from tuning_tables.families.moe import INT4_K_MULTIPLE, INT4_N_MULTIPLE
+from tuning_tables.families.moe import TILED_K_MULTIPLE, TILED_N_MULTIPLE
 from tuning_tables.weight_formats import GROUP_SIZES
 
 from ...formats.int4.experts import Int4Experts, pack_experts
@@ -26,7 +26,7 @@ _PARAMETERS = ("weight", "weight_scale", "zero_point")
 """What a converted layer calls the fields of `Int4Experts`, after the GEMM's name."""
 _SIGN_AND_MAGNITUDE = "float4e0m3"
 _SIZES = ("shape_n", "shape_k", "num_experts")
-_PROBE_EXPERTS, _PROBE_N, _PROBE_K = 2, 2 * INT4_N_MULTIPLE, 2 * INT4_K_MULTIPLE
+_PROBE_EXPERTS, _PROBE_N, _PROBE_K = 2, 2 * TILED_N_MULTIPLE, 2 * TILED_K_MULTIPLE
 
 
 def layout_fault(experts: Any, device: torch.device) -> str | None:
@@ -46,7 +46,7 @@ def layout_fault(experts: Any, device: torch.device) -> str | None:
     if (size := first.weight_scale_group_size) not in GROUP_SIZES:
         return f"its int4 groups are {size or 'whole channels'}, and not 32, 64 or 128"
     if any(each.pad_shape_n or each.pad_shape_k for each in (first, second)):
-        return f"vLLM pads its weights, as N is not a multiple of {INT4_N_MULTIPLE} or K of {INT4_K_MULTIPLE}"
+        return f"vLLM pads its weights, as N is not a multiple of {TILED_N_MULTIPLE} or K of {TILED_K_MULTIPLE}"
     if max(given.w1_hadamard_block_size or 1, given.w2_hadamard_block_size or 1) > 1:
         return "its activations have a Hadamard transform"
     if isinstance(usual := _probe(dtype, size, bool(first.has_zero_point), device), str):

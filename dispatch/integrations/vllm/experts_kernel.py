@@ -26,7 +26,8 @@ from tuning_tables.weight_formats import SCALE_BLOCK
 from ...backends.engine_moe.engine import replaced
 from ...formats.mx.swizzle import unpack_experts
 from ...ops.moe.fallback import ExpertWeights
-from . import experts_int4
+from ..marlin_experts import sizes_fault
+from . import experts_int4, experts_marlin
 from .experts_mxfp4 import EXPERTS_CLASS, choose_experts
 
 _MAX_BATCHED_TOKENS = 8192
@@ -105,9 +106,11 @@ def load_layer(
     """
     if not _fits(experts, kernel):
         return None
+    if kernel == "marlin":
+        return load_marlin(experts, dtype, top_k) if experts.op.is_int4 and not sizes_fault(experts) else None
     config = _layer_config(experts, dtype, top_k, kernel)
     if experts.op.is_mx:
-        return _mxfp4_layer(experts, config) if kernel == "triton" else None
+        return _mxfp4_layer(experts, config) if kernel == "triton" and experts.op.has_swizzled_experts else None
     if experts.op.is_int4:
         return _int4_layer(experts, config) if kernel == "humming" else None
     try:
@@ -120,6 +123,12 @@ def load_layer(
     built, w13, w2 = build(experts, layer, backend, experts_class)
     built.fused_experts.process_weights_after_loading(layer)
     return LoadedLayer(kernel, built, w13, w2, experts.expert_map)
+
+
+def load_marlin(experts: ExpertWeights, dtype: torch.dtype, top_k: int) -> LoadedLayer:
+    """Return Marlin on our own int4 codes and scales. So its check also proves that this release has our layout."""
+    kernel = experts_marlin.engine_kernel(experts, _layer_config(experts, dtype, top_k, "marlin"))
+    return LoadedLayer("marlin", kernel, experts.w13, experts.w2, experts.expert_map)
 
 
 def router_ids(experts: ExpertWeights, topk_ids: Tensor) -> Tensor:

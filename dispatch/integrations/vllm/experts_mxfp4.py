@@ -15,12 +15,12 @@ from vllm.model_executor.layers.quantization.utils import mxfp4_utils
 
 from tuning_tables.rivals import Rival
 
-from ...formats.mx.swizzle import pack_experts
 from ...ops.moe.fallback import CLAMPED_SWIGLU
 from ...ops.moe.operands import MoeOperands, MoeOptions
 from ..experts import count_bypass, plan_experts, try_experts
 from ..layer_plans import LayerPlan
 from ..preconditions import require_parameters
+from ..swizzled_experts import OTHER_SWIZZLE, stored_bytes, stored_elements, swizzles_as_we_do
 from ..worker import WORKER, LayerKey
 
 EXPERTS_CLASS = "OAITritonMxfp4ExpertsMonolithic"
@@ -36,45 +36,32 @@ def plan_layer(layer: Any, experts: Any) -> LayerPlan:
     if layer.apply_router_weight_on_input:
         return _ON_INPUT
     if not _has_our_layout():
-        return "this release of triton_kernels swizzles its weights in another way on this GPU"
+        return OTHER_SWIZZLE
     w13, w2 = (getattr(layer, f"{name}_triton", None) or getattr(layer, name) for name in ("w13_weight", "w2_weight"))
     weights, config = _weights(experts, w13, w2) | {"expert_map": layer.expert_map}, experts.moe_config
     attach = partial(_attach, config, type(experts))
     return plan_experts(weights, config.in_dtype, experts.topk, _OPTIONS, attach, (Rival("vllm/triton"),))
 
 
-def choose_experts(experts: Any, router_logits: Tensor, weights: Tensor, ids: Tensor) -> None:
-    """Run vLLM's top-k kernel, which fills `weights` and `ids`. A hit needs it, and `experts` does that work itself."""
+def choose_experts(experts: Any, router_logits: Tensor, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Run vLLM's top-k kernel, and return the `weights` and `ids` that it fills. `experts` does that work itself."""
     _custom_ops.topk_softmax(weights, ids, torch.empty_like(ids), router_logits.contiguous(), experts.renormalize)
+    return weights, ids
 
 
 @cache
 def _has_our_layout() -> bool:
-    """Return whether vLLM swizzles a sample as `pack_experts` does. A layout's name would not show a change."""
-    generator = torch.Generator().manual_seed(0)
-    sample = [
-        torch.randint(256, (2, 320, size), dtype=torch.uint8, generator=generator, device="cpu") for size in (96, 6)
-    ]
-    values, _, scales = mxfp4_utils._swizzle_mxfp4(*sample)
-    return all(map(torch.equal, map(_bytes, (values, scales)), pack_experts(*sample)))
-
-
-def _bytes(wrapped: Any) -> Tensor:
-    """Return the memory of a triton_kernels tensor, which holds it transposed."""
-    data: Tensor = wrapped.storage.data
-    return data.mT
+    return swizzles_as_we_do(mxfp4_utils._swizzle_mxfp4)
 
 
 def _weights(experts: Any, w13: Any, w2: Any) -> dict[str, Any]:
     """Return a layer's tensors, by their names in `MoeOperands`. Each call reads them, since reloads move them."""
     given = experts.quant_config
-    wrapped = {
-        "w13": w13,
-        "w2": w2,
-        "w13_scale": given.w1_precision.weight_scale,
-        "w2_scale": given.w2_precision.weight_scale,
-    }
-    return {name: _bytes(each) for name, each in wrapped.items()} | {
+    return {
+        "w13": stored_elements(w13),
+        "w2": stored_elements(w2),
+        "w13_scale": stored_bytes(given.w1_precision.weight_scale),
+        "w2_scale": stored_bytes(given.w2_precision.weight_scale),
         "w13_bias": given.w1_bias,
         "w2_bias": given.w2_bias,
     }

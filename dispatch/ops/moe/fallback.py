@@ -19,14 +19,16 @@ from ...backends.activations import Activation
 from ...formats.fp8.quantize import quantize_reference
 from ...formats.fp8.scales import spread_groups
 from ...formats.int4 import experts as int4
-from ...formats.mx.swizzle import dequantize_packed
+from ...formats.int4.marlin import permute_channels, sizes_of
+from ...formats.mx.experts import layout_of
+from ...formats.mx.swizzle import is_padded
 from ...tensors.observers import needs_grad
 from ...tensors.rounding import rounded_to
 from ..elementwise import ACTIVATIONS
 
 CLAMPED_SWIGLU = "swigluoai"
 """vLLM's name for gpt-oss's activation, which MXFP4 experts always have."""
-_SWIGLU_ALPHA, _SWIGLU_LIMIT = 1.702, 7
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7
 _TOKENS_AT_ONCE = 8192
 _WEIGHTS_AT_ONCE = 1 << 26
 
@@ -36,9 +38,9 @@ class ExpertWeights(NamedTuple):
 
     op: Op
     w13: Tensor
-    """[experts, 2 N, K]: each expert's gate rows, and then its up rows. In MXFP4 they alternate, and are swizzled."""
+    """[experts, 2 N, K]: each expert's gate rows, and then its up rows. In swizzled MXFP4 they alternate."""
     w2: Tensor
-    """[experts, K, N]. In int4, both weights are packed by `pack_experts`."""
+    """[experts, K, N]. 4-bit weights are both packed, by their layout's `pack_experts`."""
     w13_scale: Tensor | None = None
     w2_scale: Tensor | None = None
     a1_scale: Tensor | None = None
@@ -49,7 +51,7 @@ class ExpertWeights(NamedTuple):
     expert_map: Tensor | None = None
     """For each id that the router gives, the expert's place on this rank, or -1."""
     w13_bias: Tensor | None = None
-    """[experts, 2 N]. Only MXFP4 has biases."""
+    """[experts, 2 N]. Only MXFP4 has biases. In Marlin's layout they are permuted."""
     w2_bias: Tensor | None = None
     w13_zero_points: Tensor | None = None
     """Only int4 may have zero points."""
@@ -70,8 +72,16 @@ class ExpertWeights(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The number of experts, K and N."""
-        count, rows, columns = self.int4_weights[1].sizes if self.op.is_int4 else self.w2.shape
-        return (count, 4 * rows, columns // 2) if self.op.is_mx else (count, rows, columns)
+        return stored_sizes(self.w2)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.w13.is_contiguous() and self.w2.is_contiguous()
+
+    @property
+    def has_padded_swizzle(self) -> bool:
+        """Whether its weights are swizzled MXFP4 with the gaps that triton_kernels leaves."""
+        return self.op.has_swizzled_experts and not self.is_contiguous and is_padded(self.w13) and is_padded(self.w2)
 
     @property
     def activation_name(self) -> str:
@@ -83,13 +93,18 @@ class ExpertWeights(NamedTuple):
         blocks = (SCALE_BLOCK, SCALE_BLOCK) if self.op.is_blockwise else None
         return named | {"activation": self.activation_name, "block_shape": blocks}
 
+    def bias(self, gemm: int) -> Tensor | None:
+        """Return any biases of the first or the second GEMM, in the order of its rows."""
+        stored = (self.w13_bias, self.w2_bias)[gemm]
+        return permute_channels(stored) if stored is not None and self.op.has_tiled_experts else stored
+
     def gated(self, gate_up: Tensor) -> Tensor:
         """Return the gated values [..., N] for the first GEMM's output [..., 2 N], in its dtype."""
+        gate, up = (gate_up[..., ::2], gate_up[..., 1::2]) if self.op.has_swizzled_experts else gate_up.chunk(2, -1)
         if not self.op.is_mx:
-            gate, up = gate_up.chunk(2, -1)
             return ACTIVATIONS[self.activation](gate) * up
-        gate, up = gate_up[..., ::2].clamp(max=_SWIGLU_LIMIT), gate_up[..., 1::2].clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT)
-        return gate * torch.sigmoid(_SWIGLU_ALPHA * gate) * (up + 1)
+        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
 
 
 class _Blocks(NamedTuple):
@@ -125,6 +140,14 @@ def grouped_mm_fallback(a: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     return torch.where((ids < groups)[:, None], torch.cat(outputs).flatten(0, 1)[blocks.places], 0)
 
 
+def stored_sizes(weights: Tensor) -> tuple[int, int, int]:
+    """Return the experts, rows and columns that w13 or w2 stands for. Its dtype tells how it is packed."""
+    if weights.dtype == torch.int32:
+        return sizes_of(weights)
+    count, rows, columns = weights.shape
+    return (count, 4 * rows, columns // 2) if weights.dtype == torch.uint8 else (count, rows, columns)
+
+
 def local_ids(topk_ids: Tensor, experts: int, expert_map: Tensor | None) -> Tensor:
     """Return each id's local expert number on this rank, or `experts` for an id that has none."""
     ids = topk_ids.long()
@@ -139,7 +162,7 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
     if scales is None:
         return weights[chosen].to(dtype)
     if op.is_mx:
-        return dequantize_packed(weights[chosen], scales.view(torch.uint8)[chosen]).to(dtype)
+        return layout_of(op).dequantize_packed(weights[chosen], scales.view(torch.uint8)[chosen]).to(dtype)
     values = weights.view(torch.uint8)[chosen].view(weights.dtype).to(torch.promote_types(dtype, torch.float32))
     _, n, k = values.shape
     if not op.is_blockwise:
@@ -150,17 +173,17 @@ def dequantize_experts(op: Op, weights: Tensor, scales: Tensor | None, chosen: T
 
 
 def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool) -> Tensor:
-    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map, w13_bias, w2_bias, *_ = experts
+    op, w13, w2, w13_scale, w2_scale, a1_scale, a2_scale, _, expert_map, *_ = experts
     count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
     dtype, x = x.dtype, x.float() if x.dtype == torch.float16 else x  # fp16 would overflow between the steps
     ids = local_ids(topk_ids, count, expert_map)
     blocks = _sort(ids.flatten(), count, count if expert_map is None else len(expert_map))
     inputs = rounded_to(x[:, None] * topk_weights[..., None], dtype).flatten(0, 1) if weights_on_input else x
     tokens, outputs = _as_quantised(op, inputs, a1_scale), []
-    multiplied = wide if op.is_mx else x.dtype  # MXFP4's biases and gate apply to unrounded accumulators
+    multiplied = wide if op.is_mx else x.dtype  # MXFP4's biases are added to unrounded accumulators
 
     def linear(rows: Tensor, gemm: int, chosen: Tensor) -> Tensor:
-        weights, scales, bias = ((w13, w13_scale, w13_bias), (w2, w2_scale, w2_bias))[gemm]
+        (weights, scales), bias = ((w13, w13_scale), (w2, w2_scale))[gemm], experts.bias(gemm)
         if op.is_int4:
             matrices = int4.dequantize_packed(experts.int4_weights[gemm].chosen(chosen)).to(multiplied)
         else:
@@ -170,7 +193,8 @@ def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Te
 
     for chosen, sources in _batches(blocks, w13):
         first = linear(tokens[sources if weights_on_input else sources // top_k], 0, chosen)
-        gated = rounded_to(experts.gated(first if op.is_mx else rounded_to(first, dtype).to(wide)), dtype)
+        first = first if op.has_swizzled_experts else rounded_to(first, dtype).to(wide)
+        gated = rounded_to(experts.gated(first), dtype)
         gated = _as_quantised(op, gated.flatten(0, 1), a2_scale).view(gated.shape)
         outputs.append(rounded_to(linear(gated, 1, chosen), dtype))
     rows, places = torch.cat(outputs).flatten(0, 1), blocks.places.view(ids.shape)

@@ -11,7 +11,6 @@ from tuning_tables import Problem, WeightKey
 from tuning_tables.ops import shape_fault
 
 from ...backends import Call
-from ...backends.families.moe import MoeArgs
 from ...cuda import ALIGNMENT
 from ...runtime.selection import Request, Selector, add_selector
 from ...runtime.state import SELECTORS
@@ -22,6 +21,9 @@ from ...tensors.observers import needs_grad
 from ..library import TORCH_OPS, define
 from .fallback import moe_fallback
 from .operands import MoeOperands, MoeOptions, experts_of
+
+Route = Callable[[], tuple[Tensor, Tensor]]
+"""Returns the top-k weights and ids, with the shapes and dtypes of those in the operands."""
 
 _ID_TYPES = (torch.int32, torch.uint32, torch.int64)
 _LAUNCH_NAMES = ("a", "w", "w2", "topk_weights", "topk_ids", "scale_w", "scale_w2", "scale_a", "scale_a2", "expert_map")
@@ -66,12 +68,10 @@ def moe(
     return _traced(operands, options) if is_dynamo_compiling() else _eager(operands, options)
 
 
-def try_moe(
-    operands: MoeOperands, options: MoeOptions, factor: float = 1, route: Callable[[], None] | None = None
-) -> Tensor | None:
+def try_moe(operands: MoeOperands, options: MoeOptions, factor: float = 1, route: Route | None = None) -> Tensor | None:
     """Count a call, and run it if a row has kernels for it. None means that the caller must run the fallback.
 
-    The result is multiplied by `factor`. `route` fills the router's tensors, and is called only before a launch.
+    The result is multiplied by `factor`. Any `route` is called only before a launch, and replaces the routing.
     """
     x, w13, w2, weights, ids, *scales, expert_map, out = operands[:_EXTRAS_AT]
     try:
@@ -85,7 +85,7 @@ def try_moe(
         handler.count()
         return None
     if route:
-        route()
+        weights, ids = route()
     if options.weights_on_input:
         x, weights = (x * weights).to(x.dtype).contiguous(), torch.ones_like(weights)
     weights = (weights.float() if factor == 1 else weights.float() * factor).contiguous()
@@ -118,7 +118,7 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
         weight = WeightKey(dtype_name(x.dtype), n, k, dims=routing.dims)
         return Request(weight, len(x), x.device, "the tokens are neither bf16 nor fp16")
     flaw = routing.fault or shape_fault(op, n, k)
-    if not (experts.w13.is_contiguous() and experts.w2.is_contiguous()):
+    if not (experts.is_contiguous or experts.has_padded_swizzle):
         flaw = "the weights are not contiguous"
     elif op.is_mx and x.dtype != torch.bfloat16:
         flaw = "MXFP4's kernels take only bf16 tokens"
@@ -133,7 +133,7 @@ def _request(operands: MoeOperands, options: MoeOptions) -> Request | None:
 def _contiguous_call(problem: Problem, operands: MoeOperands, options: MoeOptions) -> Call:
     """Return the `Call` that these arguments would make if the tokens and the output were contiguous."""
     call = Call.contiguous(problem, half_out=operands.x.dtype == torch.float16)
-    args = MoeArgs(experts_of(operands, options).activation, operands.topk_ids.element_size() != 4, options.w13_order)
+    args = options.family_args(experts_of(operands, options), wide_ids=operands.topk_ids.element_size() != 4)
     return call._replace(dependent=options.dependent, family_args=args)
 
 
@@ -148,8 +148,9 @@ def _target(selector: Selector, operands: MoeOperands, options: MoeOptions) -> T
     biases = {"bias_w": operands.w13_bias, "bias_w2": operands.w2_bias}
     zero_points = {"zero_points_w": operands.w13_zero_points, "zero_points_w2": operands.w2_zero_points}
     kind, factors = ("biases", biases) if problem.op.is_weight_only else ("scales", scales)
-    if any(each is not None and (each.dtype != torch.float32 or not each.is_contiguous()) for each in factors.values()):
-        return f"the {kind} are not contiguous fp32"
+    dtype, name = (torch.bfloat16, "bf16") if problem.op.has_tiled_experts else (torch.float32, "fp32")
+    if any(each is not None and (each.dtype != dtype or not each.is_contiguous()) for each in factors.values()):
+        return f"the {kind} are not contiguous {name}"
     if not all(each.is_contiguous() for each in scales.values()):
         return "the scales are not contiguous"
     if not all(each is None or each.is_contiguous() for each in zero_points.values()):

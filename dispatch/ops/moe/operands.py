@@ -11,14 +11,16 @@ from tuning_tables.families import Routing
 from tuning_tables.weight_formats import SCALE_BLOCK
 
 from ...backends.activations import parse_activation
-from ...backends.families.moe import W13Order
+from ...backends.families.moe import MoeArgs, W13Order
 from ...formats.fp8.scales import read_scales
 from ...formats.int4.experts import check_experts
-from ...formats.mx.swizzle import read_shape
+from ...formats.mx.experts import layout_of
+from ...formats.mx.quantize import SCALE_DTYPES
 from ...tensors.layouts import FP8, dtype_name
 from .fallback import CLAMPED_SWIGLU, ExpertWeights
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_MXFP4_OPS = {torch.uint8: Op.MOE_MXFP4, torch.int32: Op.MOE_MXFP4_MARLIN}
 _BLOCK = (SCALE_BLOCK, SCALE_BLOCK)
 
 
@@ -66,7 +68,13 @@ class MoeOptions(NamedTuple):
     writes_out_last: bool = False
     """Whether only the call's last kernel, after both GEMMs, may write `out`. Another stream may be reading it."""
     w13_order: W13Order = W13Order.GATE_FIRST
-    """Only `try_moe` takes another order, for an engine, whose own kernel is then the fallback."""
+    marlin_zero_points: bool = False
+    """Only `try_moe` takes these two other orders, for an engine, whose own kernel is then the fallback."""
+
+    def family_args(self, experts: ExpertWeights, *, wide_ids: bool = False) -> MoeArgs:
+        """Return the `Call.family_args` of a call with these options."""
+        has_marlins = self.marlin_zero_points and experts.w13_zero_points is not None
+        return MoeArgs(experts.activation, wide_ids, self.w13_order, has_marlins, experts.has_padded_swizzle)
 
 
 def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
@@ -76,10 +84,11 @@ def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
             raise InputError(f"{name} must be a tensor, not {type(each).__name__}")
     _check_tokens(operands)
     _check_routing(operands, options.global_num_experts)
-    is_int4 = operands.w13.dtype == torch.int32
+    has_mx_scales = operands.w13_scale is not None and operands.w13_scale.dtype in SCALE_DTYPES
+    is_int4 = operands.w13.dtype == torch.int32 and not has_mx_scales
     if not is_int4 and (operands.w13_zero_points is not None or operands.w2_zero_points is not None):
         raise InputError(f"zero points are for int4 weights, and these are {_described(operands.w13)}")
-    if operands.w13.dtype == torch.uint8:
+    if operands.w13.dtype in _MXFP4_OPS and not is_int4:
         return _mxfp4_experts(operands, options)
     if operands.w13_bias is not None or operands.w2_bias is not None or options.activation == CLAMPED_SWIGLU:
         raise InputError(f"biases and {CLAMPED_SWIGLU} are for MXFP4 weights, and these are {_described(operands.w13)}")
@@ -99,16 +108,19 @@ def experts_of(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
 def _mxfp4_experts(operands: MoeOperands, options: MoeOptions) -> ExpertWeights:
     x, w13, w2, w13_scale, w2_scale = operands.x, operands.w13, operands.w2, operands.w13_scale, operands.w2_scale
     if w13_scale is None or w2_scale is None or w2.dtype != w13.dtype:
-        raise InputError("uint8 weights are MXFP4: w13 and w2 must both be so, and need w13_scale and w2_scale")
+        raise InputError(
+            f"{dtype_name(w13.dtype)} weights are MXFP4: w13 and w2 must both be so, and need w13_scale and w2_scale"
+        )
     _refuse_fp8_arguments(operands, options, "MXFP4")
     if options.activation != CLAMPED_SWIGLU:
         raise InputError(f"MXFP4 experts need activation={CLAMPED_SWIGLU!r}, not {options.activation!r}")
+    read_shape = layout_of(op := _MXFP4_OPS[w13.dtype]).read_shape
     first, (count, k, n) = read_shape(w13, w13_scale), read_shape(w2, w2_scale)
     _check_packed_sizes(x, first, (count, k, n))
     for name, bias, width in (("w13_bias", operands.w13_bias, 2 * n), ("w2_bias", operands.w2_bias, k)):
         if bias is not None and (bias.shape != (count, width) or bias.dtype not in _FLOATS):
             raise InputError(f"{name} must hold floats {[count, width]}, and is {_described(bias)}")
-    experts = ExpertWeights(Op.MOE_MXFP4, w13, w2, w13_scale, w2_scale, expert_map=operands.expert_map)
+    experts = ExpertWeights(op, w13, w2, w13_scale, w2_scale, expert_map=operands.expert_map)
     return experts._replace(w13_bias=operands.w13_bias, w2_bias=operands.w2_bias)
 
 

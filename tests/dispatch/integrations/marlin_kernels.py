@@ -59,6 +59,15 @@ class MarlinOnCpu:
         out = a.float() @ ((codes - code_bias) * spread(scales, k, n).float()).to(a.dtype).float()
         return (out if bias is None else out + bias[self.utils.marlin_permute_bias(columns)[0].argsort()]).to(a.dtype)
 
+    def experts_gemm(self, a, out, ids, topk_weights, given, multiply):
+        """`ids` is each pair's expert, and `multiply` takes an expert and its rows. A layer counts as one call."""
+        calls, rows = len(engine_kernels.ran), a.repeat_interleave(given["top_k"], 0)
+        out.zero_()
+        for at in set(ids.tolist()) - {-1}:
+            out[ids == at] = multiply(at, rows[ids == at])
+        engine_kernels.ran[calls:] = ["marlin"] * given["mul_topk_weights"]
+        return out.mul_(topk_weights.view(-1, 1)) if given["mul_topk_weights"] else out
+
     def check_our_bytes(self, group_size, n=192, k=384):
         """`to_marlin` writes what the engine's packers write."""
         groups = k // group_size if group_size > 0 else 1

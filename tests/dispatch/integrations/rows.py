@@ -14,8 +14,9 @@ def tune(weights, engine, *, lost=False, **fields):
     dispatch.reload()
 
 
-def tune_experts(op, n, k, routing, engine, *, lost=False, m=8, **settings):
-    config, race = best_guess(Problem(op, m, n, k, routing.dims), H100), {engine: 5.0 if lost else 20.0}
-    config = config.model_copy(update=settings)
-    merge_table(table(row(1, m, n, k, op, config, dims=routing.dims, rivals_us=race)), user_tables_dir())
+def tune_experts(op, n, k, routing, engine, *, lost=False, m=8, grouping=(), **settings):
+    problem, race = Problem(op, m, n, k, routing.dims_with(grouping)), {engine: 5.0 if lost else 20.0}
+    config = best_guess(problem, H100).model_copy(update=settings)
+    merge_table(table(row(1, m, n, k, op, config, dims=problem.dims, rivals_us=race)), user_tables_dir())
     dispatch.reload()
+    return problem.weight

@@ -180,10 +180,12 @@ def test_experts_that_cannot_be_served_are_named(cli, tmp_path, config, cause, e
     assert cause in err
 
 
-def test_gpt_osss_experts_are_padded_as_in_vllm_and_only_our_kernels_are_tuned_for_them(tmp_path):
+def test_gpt_osss_experts_are_padded_as_in_each_engine_and_only_our_kernels_are_tuned_for_them(tmp_path):
     model = saved(tmp_path, **PRESETS["gpt-oss-20b"].config | {"swiglu_limit": 7.0, "num_key_value_heads": 8})
     assert layers(model, engine="vllm", tp=2) == {"moe_mxfp4 N=1472 K=2880 experts=32 top_k=4": 24}
-    assert layers(model, engine="sglang") == {}
+    assert layers(model, engine="sglang") == {"moe_mxfp4_marlin N=2944 K=3072 experts=32 top_k=4": 24}
+    assert layers(model, engine="sglang", tp=4) == {"moe_mxfp4_marlin N=768 K=3072 experts=32 top_k=4": 24}
+    assert layers(model, engine="sglang", ops=[Op.MOE_MXFP4]) == {"moe_mxfp4 N=2880 K=2880 experts=32 top_k=4": 24}
     workload = from_model(model, engine="vllm", ops=[Op.MOE_MXFP4])
     assert (len(workload.shapes), dict(workload.skipped)) == (1, {})
     assert for_backends(workload, [], KNOWN_LIMITS["l40s"]).shapes == workload.shapes
@@ -191,15 +193,15 @@ def test_gpt_osss_experts_are_padded_as_in_vllm_and_only_our_kernels_are_tuned_f
         for_backends(workload, ["vllm_moe"], KNOWN_LIMITS["l40s"])
 
 
-def test_int4_experts_are_a_layer_with_its_grouping_where_vllm_runs_humming_unpadded(tmp_path):
+def test_int4_experts_are_a_layer_with_its_grouping_where_our_kernels_read_the_engines_tensors(tmp_path):
     preset, awq = PRESETS["qwen3-30b-a3b-int4"].config, {"quant_method": "awq", "bits": 4, "group_size": 64}
     assert layers(saved(tmp_path, **preset), engine="vllm") == {"moe_int4_bf16 N=768 K=2048 experts=128 top_k=8": 48}
     model = saved(tmp_path, **preset | {"quantization_config": awq, "dtype": "float16"})
     served = {"moe_int4_fp16 N=384 K=2048 experts=128 group_size=64 top_k=8 zero_points=1": 48}
-    assert layers(model, engine="vllm", tp=2) == served
+    assert layers(model, engine="vllm", tp=2) == layers(model, engine="sglang", tp=2) == served
     for options, cause in (
         ({"engine": "vllm", "tp": 4}, "N to be a multiple of 128"),
-        ({"engine": "sglang"}, "Marlin"),
+        ({"engine": "sglang", "tp": 4}, "N to be a multiple of 128"),
     ):
         experts = [each for each in from_model(model, **options).shapes if each.experts]
         assert experts and all(cause in each.not_served for each in experts)

@@ -43,11 +43,11 @@ def engine_layer_call(name: str, x: Tensor, top_k: int, draws: Sequence[Draw]) -
         if not (run := layer.in_engines[name]):
             return None
         loaded[draw.layer] = run
-        if layer.experts.op.is_mx:
+        if layer.experts.op.has_swizzled_experts:
             inputs[id(draw)] = (router_logits(layer.experts, topk_weights, topk_ids),)
         else:
             inputs[id(draw)] = (topk_weights, kernels.router_ids(layer.experts, topk_ids))
-    before_hit = _top_k_kernel(run, draws[0], *inputs[id(draws[0])]) if layer.experts.op.is_mx else None
+    before_hit = _top_k_kernel(run, draws[0], *inputs[id(draws[0])]) if layer.experts.op.has_swizzled_experts else None
     return EngineLayerCall(lambda draw: inputs[id(draw)], lambda draw: loaded[draw.layer](x, *draw.routed), before_hit)
 
 

@@ -1,16 +1,9 @@
-// Gate-up for MXFP4: the biases and gpt-oss's clamped SwiGLU, in fp32, from the accumulators to global memory.
+// Gate-up for swizzled MXFP4: the biases and gpt-oss's clamped SwiGLU, in fp32, from the accumulators to global memory.
 //
 // The gate's and up's rows alternate, so a warp's 16 rows give 8 columns, and lanes 4 apart hold a gate and its up.
 // The lane with the gates takes the upper 8 rows' column, and the other the lower 8 rows'.
 #pragma once
 #include "expert_epilogues.cuh"
-
-DEVICE float clamped_swiglu(float gate, float up) {
-  constexpr float ALPHA = 1.702f, LIMIT = 7;
-  gate = gate > LIMIT ? LIMIT : gate;  // unlike fminf, these keep NaN
-  up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
-  return __fdividef(gate, 1 + __expf(-ALPHA * gate)) * (up + 1);
-}
 
 struct ClampedSwigluEpilogue : Team {
   DEVICE void store(const Accumulators& accum, const ExpertTile& tile) const {

@@ -36,10 +36,19 @@ struct Team {
   }
 };
 
+DEVICE float clamped_swiglu(float gate, float up) {
+  constexpr float ALPHA = 1.702f, LIMIT = 7;
+  gate = gate > LIMIT ? LIMIT : gate;  // unlike fminf, these keep NaN
+  up = up > LIMIT ? LIMIT : up < -LIMIT ? -LIMIT : up;
+  return __fdividef(gate, 1 + __expf(-ALPHA * gate)) * (up + 1);
+}
+
 DEVICE uint4 gate(uint4 gates, uint4 ups) {
   Vector8 gated(gates);
   const Vector8 up(ups);
-  UNROLLED for (int i = 0; i < 8; ++i) gated.values[i] = activated<ACTIVATION>(gated.values[i]) * up.values[i];
+  UNROLLED for (int i = 0; i < 8; ++i)
+    gated.values[i] = MXFP4 ? clamped_swiglu(gated.values[i], up.values[i])
+                            : activated<ACTIVATION>(gated.values[i]) * up.values[i];
   return gated.as_16_bits();
 }
 

@@ -5,7 +5,8 @@
 
 constexpr int WIDTH = GATED ? WEIGHT_ROWS / 2 : WEIGHT_ROWS;  // of a tile's output
 constexpr int SLICE_ELEMENTS = FP8 ? 128 : 64;
-#define HAS_BIASES (WEIGHT_ONLY && !REPACKED)  // MXFP4 has them, and int4 has not
+#define HAS_BIASES MXFP4  // as gpt-oss has, with a clamped SwiGLU
+#define SWIZZLED (MXFP4 && !REPACKED)
 
 // The orders of the gate's and up's rows in an expert, as `W13Order` in `families/moe.py` describes them.
 enum { GATE_FIRST, UP_FIRST, INTERLEAVED };

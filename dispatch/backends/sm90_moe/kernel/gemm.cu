@@ -10,14 +10,14 @@
 #include "prefetch.cuh"
 #if WEIGHT_ONLY
 #if REPACKED
-#define WEIGHT_READER "humming_weights.cuh"
+#define WEIGHT_READER "marlin_weights.cuh"
 #else
 #define WEIGHT_READER "swizzled_weights.cuh"
 #endif
 #include "weight_only_mainloop.cuh"
 #endif
 
-#if GATED && HAS_BIASES
+#if GATED && SWIZZLED
 #include "clamped_swiglu_epilogue.cuh"
 using Tokens = GatheredTokens;
 using Epilogue = ClampedSwigluEpilogue;
@@ -39,7 +39,7 @@ static_assert(128 * (CONSUMERS * CONSUMER_REGISTERS + LOADER_REGISTERS) <= 65536
 static_assert(!SPLIT && !STORE_BUFFERS && K_SHARERS == 1, "a block accum all of K, and has a staging area of its own");
 static_assert(WEIGHT_ROWS % 16 == 0 && WEIGHT_ROWS <= TILE_N && TILE_M % 8 == 0, "boxes are whole swizzle atoms");
 static_assert(!BLOCK_SCALED || WIDTH % SPAN == 0, "gate and up do not share a scale");
-static_assert(!GATED || HAS_BIASES || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
+static_assert(!GATED || SWIZZLED || 32 % (WIDTH / 8) == 0, "a token's lanes lie in one warp");
 static_assert(!WEIGHT_ONLY || !PING_PONG, "a consumer that decodes follows each of the scheduler's tiles");
 
 // For every warp, once the barriers that it sets up are ready.

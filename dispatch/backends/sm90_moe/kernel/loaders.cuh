@@ -3,7 +3,7 @@
 #include "block_scales.cuh"
 #include "expert_scheduler.cuh"
 #if REPACKED
-#include "humming_loader.cuh"
+#include "marlin_loader.cuh"
 #else
 using ScaleMaps = TensorMap;
 #if WEIGHT_ONLY

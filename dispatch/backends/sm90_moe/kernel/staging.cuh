@@ -4,7 +4,8 @@
 #include "epilogue.cuh"
 #include "expert_scheduler.cuh"
 #if REPACKED
-#include "humming_layout.cuh"
+#include "marlin_layout.cuh"
+#include "marlin_rows.cuh"  // from the dense kernel
 #endif
 
 constexpr int TEAM_THREADS = 128 * TEAM;
@@ -87,8 +88,14 @@ DEVICE void announce_tiles(const Params& p, const MoeParams& l) {
     if constexpr (HAS_BIASES) {
       const float* biases = GATED ? l.biases_w13() : l.biases_w2();
       const int rows = ExpertTile::expert_rows(p);
-      UNROLLED for (int i = 0; i < OF_WEIGHTS; ++i)
+      UNROLLED for (int i = 0; i < OF_WEIGHTS; ++i) {
+#if REPACKED  // Marlin's biases are bf16, in an order of their own.
+        const int place = tile.expert * rows + marlin_channel_place(tile.weight_row(p, marlin_row(32 * i + lane)));
+        of_weights[i] = biases ? widen<false>(reinterpret_cast<const u16*>(biases)[place]) : 0;
+#else
         of_weights[i] = biases ? biases[tile.expert * rows + min((tile.n << GATED) + 32 * i + lane, rows - 1)] : 0;
+#endif
+      }
     }
     if constexpr (APPLIES_WEIGHTS)
       UNROLLED for (int i = 0; i < OF_TOKENS; ++i)

@@ -12,7 +12,7 @@ struct SwizzledLoader {
   DEVICE SwizzledLoader(const Params& p, const TensorMap& map_w, const TensorMap& map_scales, u32 expert, u32 n)
       : p(p), map_w(map_w), map_scales(map_scales) {
     const u32 rows = ExpertTile::expert_rows(p), row = n << GATED;
-    line = (expert * rows + row) / ROWS_IN_LINE;
+    line = (expert * (PADDED_SWIZZLE ? rows + -rows % SCALE_ROWS : rows) + row) / ROWS_IN_LINE;
     scale_line = (expert * ((rows + SCALE_ROWS - 1) / SCALE_ROWS) + row / SCALE_ROWS) * SCALE_LINES;
     boxes = scale_boxes(row);
   }

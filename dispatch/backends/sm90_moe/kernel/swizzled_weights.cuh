@@ -1,16 +1,8 @@
 // The weight-only main loop's reader of swizzled MXFP4 weights. One 16-byte load gives a thread its elements for four
 // wgmmas, and one word their scales.
-//
-// Shifts and masks put an e2m1 at the low end of a bf16's exponent, where it is 2^126 too small. One multiplication
-// applies its scale and 2^62, and the accumulators make up the other 2^64. So a weight is exact if its scale is from
-// 2^-60 to 2^65. A larger scale, and the one for NaN, gives an infinite factor, so that the result is not finite.
 #pragma once
+#include "e2m1.cuh"
 #include "swizzled_layout.cuh"
-
-constexpr u32 BOTH_HALVES = 0x10001;
-constexpr u32 SIGNS = 0x8000 * BOTH_HALVES, EXPONENTS = 0x7f80 * BOTH_HALVES, CODES = 0x81c0 * BOTH_HALVES;
-constexpr u32 SCALE_BOOST = (127 + 62 << 7) * BOTH_HALVES;
-constexpr float DECODED_TO_TRUE = 0x1p64f;
 
 // Pair `i` of a word, as `_FIELDS` in swizzle.py places it.
 DEVICE u32 pair_of(u32 word, int i) {
@@ -48,8 +40,7 @@ struct WeightReader {
     const u32 words[STEPS] = {loaded.x, loaded.y, loaded.z, loaded.w};
     // The low half is for the first 32 of K. In each half, the upper row's scale is the low byte.
     const u32 scales = load_shared_bytes<4>(slice + (scales_at[at.band] ^ 64 * at.index));
-    const u32 factors[2] = {mul_bf16x2(scales << 7 & EXPONENTS, SCALE_BOOST),
-                            mul_bf16x2(scales >> 1 & EXPONENTS, SCALE_BOOST)};
+    const u32 factors[2] = {factors_of(scales << 7), factors_of(scales >> 1)};
     UNROLLED for (int step = 0; step < STEPS; ++step)
       UNROLLED for (int i = 0; i < 4; ++i)
         part[step][i] = mul_bf16x2(pair_of(words[step], i), broadcast_half(factors[i % 2], step / 2));

@@ -9,13 +9,13 @@ from tests.builders import H100
 from tests.dispatch.backends.gemms import guarded
 from tests.dispatch.experts import assert_right, in_order
 from tuning_tables import Problem
-from tuning_tables.configs.sm90_moe import GATED_ROWS, INT4_WIDTHS, SWIZZLED_ROWS, Sm90MoeConfig, Tiling, tiling_fault
+from tuning_tables.configs.sm90_moe import GATED_ROWS, SWIZZLED_ROWS, TILED_WIDTHS, Sm90MoeConfig, Tiling, tiling_fault
 from tuning_tables.families import Routing
 
 BACKEND = get_backend("sm90_moe")
 
 
-def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
+def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST, marlin_zero_points=False):
     """The launch, and its operands by name."""
     (count, k, n), (m, top_k) = experts.sizes, routed.topk_ids.shape
     routing = Routing(count, top_k, count if experts.expert_map is None else len(experts.expert_map))
@@ -24,7 +24,13 @@ def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     )._replace(
         stride_a=routed.x.stride(0),
         stride_d=d.stride(0),
-        family_args=MoeArgs(experts.activation, routed.topk_ids.dtype == torch.int64, order),
+        family_args=MoeArgs(
+            experts.activation,
+            routed.topk_ids.dtype == torch.int64,
+            order,
+            marlin_zero_points,
+            experts.has_padded_swizzle,
+        ),
         dependent=True,
     )
     operands = {
@@ -38,7 +44,11 @@ def prepare(gpu, config, experts, routed, d, order=W13Order.GATE_FIRST):
     operands |= {"scale_w": in_order(experts.w13_scale, order), "scale_w2": experts.w2_scale}
     operands |= {"scale_a": experts.a1_scale, "scale_a2": experts.a2_scale}
     operands |= {"bias_w": experts.w13_bias, "bias_w2": experts.w2_bias}
-    operands |= {"zero_points_w": experts.w13_zero_points, "zero_points_w2": experts.w2_zero_points}
+    if experts.op.is_int4:
+        first, second = (
+            each.with_marlin_zero_points() if marlin_zero_points else each for each in experts.int4_weights
+        )
+        operands |= {"zero_points_w": first.zero_points, "zero_points_w2": second.zero_points}
     return BACKEND.prepare(config, call, 0, gpu.limits), operands
 
 
@@ -84,9 +94,9 @@ def random_config(rng, op, n, k):
         widths = [*[GATED_ROWS] * op.is_moe, (16, 48, 64, 96, 128, 192, 256)]
         flags = {"swap_operands": swapped, "fuse_quantize": rng.random() < 0.5, "fuse_sum": rng.random() < 0.5}
         flags["prefetch_bytes"] = rng.choice([0, 256, 4096])
-        widths = [INT4_WIDTHS[1:], INT4_WIDTHS] if op.is_int4 else widths
-        tilings = [tiling(tile_m, swapped, SWIZZLED_ROWS if op.is_mx else each) for each in widths]
-        if op.is_mx:
+        widths = [TILED_WIDTHS[1:], TILED_WIDTHS] if op.has_tiled_experts else widths
+        tilings = [tiling(tile_m, swapped, SWIZZLED_ROWS if op.has_swizzled_experts else each) for each in widths]
+        if op.has_swizzled_experts:
             tilings = [each._replace(direct_store=not at) for at, each in enumerate(tilings)]
         config = Sm90MoeConfig.of(tile_m, *tilings, **flags)
         if not config.illegal_reason(op, H100, n, k):

@@ -47,7 +47,7 @@ def layer(op, m, n, k, experts, top_k):
 
 @pytest.mark.parametrize("op", list(ops_of(MOE, GROUPED)))
 def test_a_space_is_legal_distinct_ordered_and_storable(op):
-    least_k = 256 if op.is_int4 else 128
+    least_k = 256 if op.has_tiled_experts else 128
     for sizes in [(1, 768, 2048, 128, 8), (100, 256, 7168, 256, 8), (9000, 7168, 4096, 8, 2), (3, 128, least_k, 1, 1)]:
         problem = layer(op, *sizes)
         space = BACKEND.space(problem, H100)
@@ -166,7 +166,7 @@ def test_random_configs_are_right(hopper, case):
     n, k = (rng.choice([128, 256, 384] if op.is_blockwise else [48, 128, 160, 272]) for _ in "nk")
     n, k = (size + -size % 64 * op.is_mx for size in (n, k))
     grouping = {}
-    if op.is_int4:
+    if op.has_tiled_experts:
         n, k = n + -n % 128, k + -k % 256
         grouping = {"group_size": rng.choice([32, 64, 128]), "zero_points": rng.random() < 0.5}
     count, dtype = rng.choice([1, 2, 5]), tokens_dtype(op)

@@ -11,7 +11,7 @@ from dispatch.errors import UnsupportedCallError
 from tests.builders import H100
 from tests.dispatch.backends.real_gpu import RealGpu
 from tests.dispatch.backends.sm90_moe.launches import BACKEND, mxfp4_config, prepare, run_layer
-from tests.dispatch.experts import Routed, make_experts, make_tokens, mxfp4_weight
+from tests.dispatch.experts import Routed, make_experts, make_tokens, mxfp4_weight, with_padded_swizzle
 from tuning_tables import Op, Problem
 from tuning_tables.configs.sm90_moe import SWIZZLED_ROWS
 from tuning_tables.families import Routing
@@ -37,6 +37,15 @@ def test_every_config_gives_the_same_bits_where_tiles_pass_each_edge(hopper):
     assert all(torch.equal(first.nan_to_num(), other.nan_to_num()) for other in others)
     assert first.isnan().any(1).nonzero().tolist() == [[4]]
     assert torch.equal(run_layer(hopper, DECODE, experts, Routed(*(each[5:6] for each in routed))), first[5:6])
+
+
+def test_padded_elements_give_the_same_bits(hopper):
+    experts, routed = (
+        make_experts(OP, 3, 192, 320, device=hopper.device),
+        make_tokens(5, 320, 3, 2, device=hopper.device),
+    )
+    padded = run_layer(hopper, DECODE, with_padded_swizzle(experts), routed)
+    assert torch.equal(padded, run_layer(hopper, DECODE, experts, routed))
 
 
 @pytest.mark.parametrize("absent", ["w13_bias", "w2_bias"])

@@ -66,8 +66,8 @@ def marlin_gemm(a, _, packed, scales, __, zero_points, g_idx, order, workspace, 
     return MARLIN.gemm(a, packed, scales, zero_points, code_type.bias, workspace)
 
 
-def marlin_workspace(device):
-    return torch.zeros(132, dtype=torch.int32)
+def marlin_workspace(device, max_blocks_per_sm=1):
+    return torch.zeros(132 * max_blocks_per_sm, dtype=torch.int32)
 
 
 class Llama(llama.LlamaForCausalLM):

@@ -1,12 +1,10 @@
 """gpt-oss's MXFP4 experts in vLLM: the layout of its weights, racing its kernel, and taking its layers."""
 
-import json
 from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from tests.dispatch.integrations.vllm.moe_workers import kernel_of, run_block, start
 
@@ -23,8 +21,8 @@ from dispatch.integrations.vllm import experts_mxfp4
 from dispatch.integrations.vllm.experts_kernel import load_layer
 from dispatch.ops.moe.fallback import ExpertWeights
 from tests.builders import H100
-from tests.dispatch.experts import Routed, exact_moe, make_experts
 from tests.dispatch.integrations.checkpoints import assert_close
+from tests.dispatch.integrations.gpt_oss_checkpoints import OP, ROUTING, K, N, tokens, top_k, write
 from tests.dispatch.integrations.moe_checkpoints import BLOCK, expert_counts
 from tests.dispatch.integrations.rows import tune_experts
 from tests.tuner.cpu_racer import CpuTimer, moe_by_loop
@@ -32,17 +30,11 @@ from tuner.engines.swizzled_weights import swizzled_weights
 from tuner.engines.weights import fill_randomly, scale_output_projections
 from tuner.measure.racer import Racer
 from tuner.measure.rivals import installed
-from tuning_tables import Op, Problem
+from tuning_tables import Problem
 from tuning_tables.families import Routing
 from tuning_tables.rivals import Rival, stock_rivals
 
-OP, N, K, ROUTING = Op.MOE_MXFP4, 192, 320, Routing(4, 2, 4)
 ModelRegistry.register_model("GptOssForCausalLM", gpt_oss.GptOssForCausalLM)
-
-
-def top_k(logits, count):
-    chosen, ids = logits.float().topk(count)
-    return chosen.softmax(1), ids
 
 
 @pytest.fixture(autouse=True)
@@ -77,32 +69,6 @@ def ran(monkeypatch):
     monkeypatch.setattr(_custom_ops, "topk_softmax", topk_softmax)
     experts_mxfp4._has_our_layout.cache_clear()
     return calls
-
-
-def write(folder):
-    """Write a gpt-oss of one layer. Return its experts, and a function that computes its block in float64."""
-    config = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "dtype": "bfloat16", "vocab_size": 128}
-    config |= {"hidden_size": K, "intermediate_size": N, "num_local_experts": 4, "num_experts_per_tok": 2}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
-    config |= {"layer_types": ["full_attention"], "quantization_config": {"quant_method": "mxfp4"}}
-    generator, experts = torch.Generator().manual_seed(0), make_experts(OP, 4, N, K)
-    experts = experts._replace(**{name: getattr(experts, name).bfloat16() for name in ("w13_bias", "w2_bias")})
-    router = (torch.randn(4, K, generator=generator) / 16).bfloat16()
-    stored = {f"{BLOCK}.router.weight": router, f"{BLOCK}.router.bias": torch.zeros(4).bfloat16()}
-    for name, parts in (
-        ("gate_up_proj", (experts.w13, experts.w13_scale, experts.w13_bias)),
-        ("down_proj", (experts.w2, experts.w2_scale, experts.w2_bias)),
-    ):
-        elements, scales = dispatch.mx.unpack_experts(*parts[:2])
-        tensors = {"blocks": elements.unflatten(2, (-1, 16)), "scales": scales, "bias": parts[2]}
-        stored |= {f"{BLOCK}.experts.{name}_{kind}": each for kind, each in tensors.items()}
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(stored, folder / "model.safetensors")
-    return experts, lambda x: exact_moe(experts, Routed(x, *top_k(x @ router.T, 2)))
-
-
-def tokens(m):
-    return torch.randn(m, K, generator=torch.Generator().manual_seed(m)).bfloat16()
 
 
 @pytest.mark.parametrize(("rows", "k"), [(64, 64), (320, 448), (5760, 2880)])

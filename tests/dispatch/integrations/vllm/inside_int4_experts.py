@@ -7,15 +7,13 @@ import torch
 
 sys.path.append(f"{sys.prefix}/humming")  # where .ci/engines puts it
 
-from tests.dispatch.integrations.vllm.moe_workers import kernel_of, start
+from tests.dispatch.integrations.vllm.moe_workers import kernel_of, run_experts, start
 
 # isort: split
 import vllm.utils.humming
 from humming import ops
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.linear import HummingLinearKernel
 from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe
-from vllm.model_executor.layers.fused_moe.oracle import int_wna16
 
 import dispatch
 from dispatch.backends import best_guess
@@ -32,7 +30,7 @@ from tests.dispatch.integrations.checkpoints import assert_close
 from tests.dispatch.integrations.int4_checkpoints import SCHEMES, Scheme
 from tests.dispatch.integrations.moe_checkpoints import ROUTING, K, N, expert_counts, tokens, write
 from tests.dispatch.integrations.swept_keys import planned_keys
-from tests.dispatch.integrations.vllm import humming_on_cpu
+from tests.dispatch.integrations.vllm import humming_on_cpu, marlin_experts_on_cpu
 from tests.dispatch.integrations.vllm.workers import forward
 from tests.tuner.cpu_racer import CpuTimer, moe_by_loop
 from tuner.engines.weights import fill_randomly, scale_output_projections
@@ -68,6 +66,7 @@ def ran(monkeypatch, repack_weight):
         output.copy_(moe_by_loop(hidden_states, experts_in(self, w1, w2, expert_map), topk_weights, topk_ids))
 
     humming_on_cpu.install(monkeypatch, repack_weight)
+    marlin_experts_on_cpu.install(monkeypatch)
     monkeypatch.setattr(vllm.utils.humming, "get_heuristics_config", lambda **_: [])
     monkeypatch.setattr(fused_humming_moe, "create_humming_locks", lambda _: None)
     for name in experts_int4.EXPERTS_CLASSES:
@@ -86,15 +85,6 @@ def tune(form, rival_us=20.0):
     merge_table(table(row(1, 8, N, K, problem.op, best_guess(problem, H100), **race)), user_tables_dir())
     dispatch.reload()
     return problem.weight
-
-
-def run_experts(worker, block, x):
-    """Check the routed experts alone, since the shared one may be in a dense kernel that has no plain form."""
-    layer = worker.get_model().get_submodule(moe_checkpoints.BLOCK).experts.routed_experts
-    weights, ids = torch.rand(len(x), ROUTING.experts).topk(ROUTING.top_k)
-    with set_forward_context(None, worker.vllm_config, num_tokens=len(x)):
-        out = layer.quant_method.apply(layer, x, weights, ids.int(), None, None)
-    assert_close(out, block.routed(x, (weights, ids)), 0.01)
 
 
 @pytest.mark.parametrize("form", ["int4", "zero-points-32", "awq", "gptq-128"])
@@ -131,12 +121,11 @@ def test_another_layout_of_the_same_shape_leaves_the_layer_to_humming(tmp_path, 
     ("form", "n", "reason"),
     [
         ("awq", 64, "vLLM pads its weights"),
-        ("int4-zero-points", N, "it runs MarlinExperts, which no row races; rows serve int4 experts only in Humming"),
+        ("int4-zero-points", N, "one scale for each channel"),
     ],
 )
 def test_an_unusual_layer_stays_with_vllm_and_the_log_says_why(tmp_path, monkeypatch, caplog, form, n, reason):
     monkeypatch.setattr(moe_checkpoints, "N", n)
-    monkeypatch.setattr(int_wna16, "_process_weights_marlin", lambda *_, **__: None)
     write(tmp_path, form)
     start(tmp_path).compile_or_warm_up_model()
     assert left_because(reason) and reason in caplog.text

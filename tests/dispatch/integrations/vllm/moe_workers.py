@@ -16,7 +16,8 @@ from vllm.model_executor.layers.fused_moe.experts import triton_moe
 from vllm.model_executor.models import ModelRegistry, qwen3_moe
 from vllm.v1.worker import workspace
 
-from tests.dispatch.integrations.moe_checkpoints import BLOCK
+from tests.dispatch.integrations.checkpoints import assert_close
+from tests.dispatch.integrations.moe_checkpoints import BLOCK, ROUTING
 from tests.dispatch.integrations.vllm.workers import start as start_worker
 
 
@@ -52,3 +53,12 @@ def run_block(worker, x):
 
 def kernel_of(worker):
     return worker.get_model().get_submodule(BLOCK).experts.routed_experts.quant_method.moe_kernel
+
+
+def run_experts(worker, block, x):
+    """Check the routed experts alone, since the shared one may be in a dense kernel that has no plain form."""
+    layer = worker.get_model().get_submodule(BLOCK).experts.routed_experts
+    weights, ids = torch.rand(len(x), ROUTING.experts).topk(ROUTING.top_k)
+    with set_forward_context(None, worker.vllm_config, num_tokens=len(x)):
+        out = layer.quant_method.apply(layer, x, weights, ids.int(), None, None)
+    assert_close(out, block.routed(x, (weights, ids)), 0.01)

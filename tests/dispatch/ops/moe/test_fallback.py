@@ -12,7 +12,7 @@ from tuning_tables.ops import ops_of
 @pytest.mark.parametrize("op", list(ops_of(MOE)))
 @pytest.mark.parametrize("m", [0, 1, 5, 70])
 def test_every_format_agrees_with_float64(op, m):
-    n, k = (192, 320) if op.is_mx else (128, 256) if op.is_int4 else (144, 272)
+    n, k = (192, 320) if op.has_swizzled_experts else (128, 256) if op.has_tiled_experts else (144, 272)
     experts = make_experts(op, 6, n, k, activation=list(Activation)[m % 3])
     routed = make_tokens(m, k, 6, 3, dtype=tokens_dtype(op))
     assert_right(moe_fallback(routed.x, experts, *routed[1:]), experts, routed)

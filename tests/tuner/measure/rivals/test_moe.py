@@ -14,9 +14,9 @@ from tuner.measure.rivals import installed
 from tuner.measure.rivals import moe as rivals
 from tuning_tables import Op, Problem
 from tuning_tables.families import MOE, Routing
-from tuning_tables.keys import with_dim
+from tuning_tables.keys import ENGINES, with_dim
 from tuning_tables.ops import ops_of
-from tuning_tables.rivals import Rival, engine_calls, layer_key, raced_rivals, stock_rivals
+from tuning_tables.rivals import Rival, engine_calls, engine_in, layer_key, raced_rivals, stock_rivals
 
 SPLIT = Problem(Op.MOE_BF16, 5, 64, 128, Routing(4, 2, 8).dims)
 LAYERS = [
@@ -26,17 +26,27 @@ LAYERS += [each.with_dim("group_size", 32).with_dim("zero_points", 1) for each i
 
 
 def test_sglang_and_ada_and_rows_for_the_engines_own_config_have_triton_as_their_rival():
-    for key in (each.weight for each in LAYERS if not each.op.is_int4):
+    for key in (each.weight for each in LAYERS if not each.op.has_tiled_experts):
         assert stock_rivals("sglang", key) == (Rival("sglang/triton"),)
         assert stock_rivals("vllm", key, 89) == (Rival("vllm/triton"),)
         assert stock_rivals("vllm", key._replace(dims=with_dim(key.dims, "engine", "vllm"))) == (Rival("vllm/triton"),)
 
 
-def test_int4_experts_race_only_vllms_humming_since_the_other_kernels_have_other_layouts():
+def test_int4_experts_race_the_kernels_whose_tensors_they_read():
     key = Problem(Op.MOE_INT4_FP16, 1, 512, 1024, Routing(16, 4, 16).dims_with((("group_size", 32),))).weight
     assert (stock_rivals("vllm", key), layer_key(key)) == ((Rival("vllm/humming"),), key)
-    assert [raced_rivals(engine, key, 1) for engine in ("vllm", "sglang")] == [["vllm/humming"], []]
-    assert [engine_calls(name, key, arch) for name, arch in (("vllm", 90), ("vllm", 89), ("sglang", 90))] == [1, 0, 0]
+    assert [raced_rivals(engine, key, 1) for engine in ("vllm", "sglang")] == [
+        ["vllm/humming", "vllm/marlin"],
+        ["sglang/marlin"],
+    ]
+    assert stock_rivals("sglang", key) == (Rival("sglang/marlin"),)
+    assert [engine_calls(name, key, arch) for name, arch in (("vllm", 90), ("vllm", 89), ("sglang", 90))] == [1, 0, 1]
+
+
+def test_mxfp4_in_marlins_layout_is_only_sglangs():
+    key = Problem(Op.MOE_MXFP4_MARLIN, 1, 512, 1024, Routing(16, 4, 16).dims).weight
+    assert [raced_rivals(engine, key, 1) for engine in ("vllm", "sglang")] == [[], ["sglang/marlin"]]
+    assert [engine_calls(name, key, arch) for name, arch in (("vllm", 90), ("sglang", 89), ("sglang", 90))] == [0, 0, 1]
 
 
 def races(monkeypatch, spoil=lambda out, ids: out):
@@ -71,15 +81,15 @@ def test_a_rival_that_is_wrong_for_one_expert_does_not_race(monkeypatch, factor)
 @pytest.mark.parametrize("m", [1, 300])
 @pytest.mark.parametrize(
     ("name", "layer"),
-    [(name, each) for each in LAYERS for name in raced_rivals("vllm", each.weight, 1)],
+    [(name, each) for each in LAYERS for engine in ENGINES for name in raced_rivals(engine, each.weight, 1)],
     ids=lambda each: each if isinstance(each, str) else f"{each.op}-of-{each.routing.global_experts}",
 )
-def test_each_of_vllms_kernels_passes_the_check(monkeypatch, caplog, name, layer, m):
-    pytest.importorskip("vllm")
+def test_each_of_the_engines_kernels_passes_the_check(monkeypatch, caplog, name, layer, m):
+    pytest.importorskip(engine_in(name))
     racer = Racer(0)
     case = racer.case(layer._replace(m=m))
     make = case.rival_makers()[name]
-    if not make() and name != "vllm/triton":
+    if not make() and name not in ("vllm/triton", "sglang/marlin"):
         pytest.skip("this install or this GPU lacks the kernel")
     monkeypatch.setattr(case, "rival_makers", lambda: {name: make})
     assert list(racer.rivals(case)) == [name], caplog.text

@@ -14,7 +14,7 @@ from dispatch.formats import format_of
 from dispatch.formats.base import Quantized
 from dispatch.formats.int4.experts import Int4Experts, dequantize_packed
 from dispatch.formats.int4.nibbles import words_of
-from dispatch.formats.mx.swizzle import pack_experts, unpack_experts
+from dispatch.formats.mx.experts import layout_of
 from dispatch.ops.moe.fallback import ExpertWeights, local_ids, moe_fallback
 from tuning_tables import Op, Problem
 from tuning_tables.weight_formats import MX_BLOCK, Scaling
@@ -76,6 +76,7 @@ class MoeLayer(ExpertLayer):
         self.experts = ExpertWeights(op, a1_scale=a1_scale, a2_scale=a2_scale, expert_map=places, **named)
         if op.is_mx:
             biases = (_BIAS_SIZE * torch.randn(count, rows, generator=generator, device=device) for rows in (2 * n, k))
+            biases = (each.bfloat16() if op.has_tiled_experts else each for each in biases)
             self.experts = self.experts._replace(w13_bias=next(biases), w2_bias=next(biases))
         self.width = k
         self.in_engines: dict[str, Callable[..., Tensor] | None] = {}
@@ -98,17 +99,18 @@ class MoeLayer(ExpertLayer):
         return moe_fallback(x, self.experts, routed[0], routed[1])
 
     def results(self, x: Tensor, draws: Sequence[tuple[Tensor, ...]]) -> tuple[Tensor, Tensor]:
-        op, w13, w2, w13_scale, w2_scale, _, _, _, places, w13_bias, w2_bias, *_ = self.experts
+        op, w13, w2, w13_scale, w2_scale, _, _, _, places, *_ = self.experts
         x, (topk_weights, topk_ids) = x.repeat(len(draws), 1), map(torch.cat, zip(*draws, strict=True))
 
         def linear(rows: Tensor, gemm: int, chosen: int) -> Tensor:
             if op.is_int4:
                 packed = self.experts.int4_weights[gemm].chosen(slice(chosen, chosen + 1))
                 return rows @ dequantize_packed(packed)[0].double().T
-            values, scales, bias = ((w13, w13_scale, w13_bias), (w2, w2_scale, w2_bias))[gemm]
+            (values, scales), bias = ((w13, w13_scale), (w2, w2_scale))[gemm], self.experts.bias(gemm)
             weight = Quantized(values[chosen], None if scales is None else scales[chosen])
             if op.is_mx and scales is not None:
-                weight = Quantized(*(each[0] for each in unpack_experts(values[chosen, None], scales[chosen, None])))
+                in_rows = layout_of(op).unpack_experts(values[chosen, None], scales[chosen, None])
+                weight = Quantized(*(each[0] for each in in_rows))
             out = rows @ format_of(op).weight_reference(weight).T
             return out if bias is None else out + bias[chosen]
 
@@ -136,7 +138,7 @@ def sum_by_expert(
 def random_experts(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor | None]:
     """Return random weights that preserve the input's magnitude, and scales that differ enough to show a wrong one."""
     if op.is_mx:
-        return _random_mxfp4_experts(experts, n, k, generator)
+        return _random_mxfp4_experts(op, experts, n, k, generator)
     weights, scales = torch.empty(0), []
     for at in range(experts):
         values, scale = format_of(op).random_weight(n, k, generator)
@@ -146,11 +148,12 @@ def random_experts(op: Op, experts: int, n: int, k: int, generator: torch.Genera
     return weights, (stacked := torch.stack(scales)) / (stacked.mean() * k**0.5) if scales else None
 
 
-def _random_mxfp4_experts(experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return swizzled weights that make the input a few times larger, so that the SwiGLU clamps some of its values."""
+def _random_mxfp4_experts(op: Op, experts: int, n: int, k: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return packed weights that make the input a few times larger, so that the SwiGLU clamps some of its values."""
     draw = partial(torch.randint, generator=generator, device=generator.device, dtype=torch.uint8)
     smallest = 126 - round(math.log2(k) / 2)
-    return pack_experts(draw(256, (experts, n, k // 2)), draw(smallest, smallest + 3, (experts, n, k // MX_BLOCK)))
+    elements, scales = draw(256, (experts, n, k // 2)), draw(smallest, smallest + 3, (experts, n, k // MX_BLOCK))
+    return layout_of(op).pack_experts(elements, scales)
 
 
 def _random_int4_experts(problem: Problem, n: int, k: int, generator: torch.Generator) -> Int4Experts:

@@ -1,6 +1,6 @@
-// Loading int4 experts' codes, scales and zero points by TMA. Tiles divide both of a weight's sizes.
+// Loading the codes, scales and zero points of experts in Marlin's tiles by TMA. Our tiles divide both of a weight's sizes.
 #pragma once
-#include "humming_layout.cuh"
+#include "marlin_layout.cuh"
 
 struct ScaleMaps {
   const TensorMap &scales, &zero_points;
@@ -11,14 +11,14 @@ DEVICE void prefetch_tensor_map(const ScaleMaps& maps) {
   if (ZERO_POINTS) prefetch_tensor_map(maps.zero_points);
 }
 
-struct HummingLoader {
+struct MarlinLoader {
   const Params& p;
   const TensorMap& map_w;
   const ScaleMaps& maps;
   u32 first_k_tile, n;  // the first is counted through all experts
 
   // For the tile of an expert whose output starts at column `n`.
-  DEVICE HummingLoader(const Params& p, const TensorMap& map_w, const ScaleMaps& maps, u32 expert, u32 n)
+  DEVICE MarlinLoader(const Params& p, const TensorMap& map_w, const ScaleMaps& maps, u32 expert, u32 n)
       : p(p), map_w(map_w), maps(maps), first_k_tile(expert * p.k_tiles_each), n(n) {}
 
   // Calls visit(offset in the stage, tensor map, column, line, L2 policy) for each box of a stage.
@@ -50,4 +50,4 @@ struct HummingLoader {
   }
 };
 
-using WeightLoader = HummingLoader;
+using WeightLoader = MarlinLoader;

@@ -1,23 +1,21 @@
-// The weight-only main loop's reader of int4 experts. It feeds the dense kernel's decode step.
-//
-// That step expects a byte to hold two rows' codes for one half of a wgmma's K. Here a byte holds one row's codes for
-// both halves. So each row has a decoder of its own, which is given that row's scale twice. The compiler drops the
-// half of each decoder's work that is for the other row's bytes.
+// The weight-only main loop's reader of experts in Marlin's tiles. Each format's header defines:
+//   PART_GROUPS, starts_group(index)   How many groups a part has, and whether it has scales of its own.
+//   RowsDecoder                        Its decode(part, stored, index) gets each slice's two parts in order.
+//   DECODED_TO_TRUE                    A power of two by which the decoded weights are too small.
 #pragma once
-#include "humming_layout.cuh"
-#include "decode.cuh"  // from dispatch/formats/int4/
+#include "marlin_layout.cuh"
+#if MXFP4
+#include "marlin_mxfp4.cuh"
+#else
+#include "marlin_int4.cuh"
+#endif
 
 // As in repacked_weights.cuh: larger blocks lack the registers, and have enough warps to hide the latency.
 constexpr bool LOADS_AHEAD = CONSUMERS <= 2 && BANDS * TILE_Q <= 128;
 
-// Returns -scale * zero point for both rows, as the decode step takes them. `byte` has the two zero points.
-DEVICE u32 offsets_of(u32 scales, u32 byte) {
-  constexpr u32 UNITS = twice(two_to_the(FP16 ? 10 : 7));  // the last bit of this float counts 1
-  return multiply(scales, multiply_add(byte * 0x1001 & twice(15) | UNITS, twice(MINUS | two_to_the(0)), UNITS));
-}
-
 struct WeightReader {
   static constexpr bool READS_DEVICE_MEMORY = false;
+  static constexpr int ZERO_POINT_BYTES = MARLIN_ZERO_POINTS ? 4 : 1;  // that a thread loads for a group
 
   struct Stored {
     u32 codes[STEPS], scales[PART_GROUPS], zero_points[PART_GROUPS];
@@ -25,7 +23,7 @@ struct WeightReader {
 
   struct Held {
     Stored next;
-    PartDecoder decoders[BANDS][2];
+    RowsDecoder decoders[BANDS];
   };
 
   u32 first_codes, first_scales, first_zero_points;  // this thread's, in the first stage
@@ -38,8 +36,8 @@ struct WeightReader {
   DEVICE WeightReader(const Mainloop& loop, int) {
     const u32 lane = threadIdx.x % 32, atom = atom_of(lane / 8), band = loop.member * BANDS, base = loop.shared.base;
     first_codes = base + CODES_AT + band_at(band, CODE_BOX_BYTES, 512) + 4 * (4 * lane + atom);
-    first_scales = base + band_at(band, SCALE_BOX_BYTES, 128) + 4 * (lane / 4 * 4 + atom);
-    first_zero_points = base + OFFSETS_AT + band_at(band, SCALE_BOX_BYTES, 32) + lane / 4 * 4 + atom;
+    first_scales = base + band_at(band, SCALE_BOX_BYTES, 64 * SCALE_BYTES) + 4 * (lane / 4 * 4 + atom >> MXFP4);
+    first_zero_points = base + OFFSETS_AT + band_at(band, SCALE_BOX_BYTES, 32) + lane / 4 * 4 + atom * !MARLIN_ZERO_POINTS;
   }
 
   DEVICE static void before_stage() {}
@@ -54,11 +52,11 @@ struct WeightReader {
     if (starts_group(at.index))
       UNROLLED for (int i = 0; i < PART_GROUPS; ++i) {
         const u32 group = at.own * 64 / GROUP_SIZE + i;
-        stored.scales[i] =
-            load_shared_bytes<4>(first_scales + stage + band_at(at.band, SCALE_BOX_BYTES, 128) + group * GROUP_BYTES);
+        stored.scales[i] = load_shared_bytes<4>(first_scales + stage + band_at(at.band, SCALE_BOX_BYTES, 64 * SCALE_BYTES) +
+                                                group * GROUP_BYTES);
         if (ZERO_POINTS)
-          stored.zero_points[i] = load_shared_bytes<1>(first_zero_points + stage + band_at(at.band, SCALE_BOX_BYTES, 32) +
-                                                       group * ZERO_POINT_GROUP_BYTES);
+          stored.zero_points[i] = load_shared_bytes<ZERO_POINT_BYTES>(
+              first_zero_points + stage + band_at(at.band, SCALE_BOX_BYTES, 32) + group * ZERO_POINT_GROUP_BYTES);
       }
     return stored;
   }
@@ -66,18 +64,7 @@ struct WeightReader {
   DEVICE void decode(Part& part, Held& held, const Mainloop& loop, int, PartCoord at) const {
     const Stored stored = LOADS_AHEAD && at.turn ? held.next : load(loop, at.turn);
     if (LOADS_AHEAD && at.turn + 1 < TURNS) held.next = load(loop, at.turn + 1);
-    UNROLLED for (int row = 0; row < 2; ++row) {
-      PackedPart packed;
-      UNROLLED for (int step = 0; step < STEPS; ++step) packed.codes[step] = stored.codes[step];
-      UNROLLED for (int i = 0; i < PART_GROUPS; ++i) {
-        packed.scales[i] = broadcast_half(stored.scales[i], row);
-        packed.offsets[i] = ZERO_POINTS ? broadcast_half(offsets_of(stored.scales[i], stored.zero_points[i]), row) : 0;
-      }
-      Part decoded;
-      held.decoders[at.band][row].decode(decoded, packed, at.index);
-      UNROLLED for (int step = 0; step < STEPS; ++step)
-        UNROLLED for (int half = 0; half < 2; ++half) part[step][2 * half + row] = decoded[step][2 * row + half];
-    }
+    held.decoders[at.band].decode(part, stored, at.index);
   }
 
   DEVICE static void finish(Accumulators& accum) {
