@@ -7,10 +7,13 @@ from .families import LORA
 from .lora_workload import base_gemms
 from .ops import marlin_op
 from .rivals import (
+    HUMMING_K,
+    HUMMING_N,
     MACHETE_OPS,
     MARLIN_OPS,
     TILED_EXPERT_OPS,
     as_precise_as_cutlass,
+    humming_pads,
     marlin_fault,
     runs_machete,
     tiled_experts_fault,
@@ -21,7 +24,7 @@ from .workload import Shape, Workload, distinct, fused_shapes, is_chainable
 _HOPPER = 90
 _DEEP_GEMM_N = 64
 _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange tokens, as with data parallelism"
-_DENSE_HUMMING = "the newest vllm runs the int4 layers that Machete refuses in Humming, which the plugin leaves alone"
+_PADDED = f"the newest vllm pads an int4 weight for Humming unless N and K are multiples of {HUMMING_N} and {HUMMING_K}"
 
 
 def fusion_applies(arch: int, single_rank: bool) -> bool:
@@ -71,7 +74,8 @@ def as_served_by_default(workload: Workload, limits: DeviceLimits) -> Workload:
     def by_default(shape: Shape) -> Shape:
         if workload.data_parallel and shape.op.family.engine_kernel:
             return replace(shape, not_served=_DATA_PARALLEL)
-        return replace(shape, not_served=shape.not_served or _DENSE_HUMMING) if shape.op in MARLIN_OPS else shape
+        is_padded = shape.op in MARLIN_OPS and humming_pads(shape.weight)
+        return replace(shape, not_served=shape.not_served or _PADDED) if is_padded else shape
 
     return replace(workload, shapes=tuple(map(by_default, workload.shapes)))
 

@@ -18,7 +18,7 @@ from .weight_formats import SCALE_BLOCK
 MACHETE_OPS = frozenset({Op.INT4_BF16, Op.INT4_FP16, Op.GATED_INT4_BF16, Op.GATED_INT4_FP16})
 """The ops whose kernels read the weights of vLLM's Machete kernel. They can displace no other kernel."""
 MARLIN_OPS = frozenset(map(marlin_op, MACHETE_OPS))
-"""The same for the Marlin kernel, which both engines have."""
+"""The same for the Marlin kernel, which both engines have, and for vLLM's Humming."""
 TILED_EXPERT_OPS = frozenset(op for op in Op if op.has_tiled_experts)
 """The ops whose kernels read the experts of Marlin, and in int4 those of vLLM's Humming too."""
 OWN_KERNEL_OPS = frozenset(
@@ -41,6 +41,8 @@ _MACHETE_N, _MACHETE_K = 128, 64
 """Machete takes a weight whose N and K are multiples of these, and whose groups are no shorter than the second."""
 _MARLIN_SHAPES = {"vllm": ((64, 128), (128, 64)), "sglang": ((64, 128),)}
 """An engine's Marlin takes a weight as it is if N and K are multiples of one of these pairs."""
+HUMMING_N, HUMMING_K = 256, 128
+"""vLLM pads a dense weight for Humming until its N and K are multiples of these."""
 _HOPPER = 90
 _KERNEL_LIBRARIES = ("flashinfer", "deep_gemm", "humming")
 
@@ -109,6 +111,11 @@ def marlin_fault(engine: str, key: WeightKey, arch: int = _HOPPER) -> str | None
     return None
 
 
+def humming_pads(key: WeightKey) -> bool:
+    """Return whether vLLM pads a dense int4 weight that it gives to Humming. Our kernel cannot read it then."""
+    return bool(key.n % HUMMING_N or key.k % HUMMING_K)
+
+
 def tiled_experts_fault(engine: str, op: Op, arch: int = _HOPPER) -> str | None:
     """Return why a plugin cannot serve the layers of one of `TILED_EXPERT_OPS`, or None."""
     if arch != _HOPPER:
@@ -121,7 +128,8 @@ def _kernels_sharing_weights(engine: str, key: WeightKey, arch: int = _HOPPER) -
     if key.op in MACHETE_OPS:
         return [MACHETE] if runs_machete(engine, key, arch) else []
     if key.op in MARLIN_OPS:
-        return [] if marlin_fault(engine, key, arch) else [f"{engine}/marlin"]
+        humming = [HUMMING] if engine == "vllm" and not humming_pads(key) else []
+        return [] if marlin_fault(engine, key, arch) else [*humming, f"{engine}/marlin"]
     if key.op in TILED_EXPERT_OPS:
         kernels = [HUMMING, VLLM_MARLIN] if engine == "vllm" else [SGLANG_MARLIN]
         return [] if tiled_experts_fault(engine, Op(key.op), arch) else kernels

@@ -11,7 +11,7 @@ from tuner.workloads import from_model
 from tuning_tables import Entry, InputError, Op, WeightKey
 from tuning_tables.estimate import estimate
 from tuning_tables.keys import CHAINED
-from tuning_tables.rivals import MACHETE, engine_calls, raced_rivals
+from tuning_tables.rivals import HUMMING, MACHETE, engine_calls, raced_rivals
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
@@ -85,17 +85,24 @@ def test_the_gpu_and_a_shards_shape_can_leave_layers_to_the_engine(tmp_path, dev
 
 @pytest.mark.parametrize(("engine", "group_size"), [("sglang", 128), ("sglang", 32), ("vllm", 32)])
 def test_layers_that_the_engine_gives_to_marlin_are_swept_and_estimated_in_its_layout(tmp_path, engine, group_size):
-    folder, rival = model(tmp_path, AWQ | {"group_size": group_size}), f"{engine}/marlin"
+    folder = model(tmp_path, AWQ | {"group_size": group_size})
+    rival, *_ = rivals = [HUMMING, "vllm/marlin"] if engine == "vllm" else ["sglang/marlin"]
     keys = {key for key in planned_keys(folder, engine=engine) if key.op != "bf16"}
     assert sorted(key.op for key in keys) == ["gated_int4_marlin_bf16", *["int4_marlin_bf16"] * 4]
     for key in keys:
-        assert (raced_rivals(engine, key, 1), engine_calls(engine, key, 90)) == ([rival], True)
+        assert (raced_rivals(engine, key, 1), engine_calls(engine, key, 90)) == (rivals, True)
         assert not engine_calls(engine, key, 89)
     rows = table(row(1, 64, 512, 512, "int4_marlin_bf16", dims=next(iter(keys)).dims, rivals_us={rival: 25.0}))
     result = estimate(from_model(folder, engine=engine), [Entry(rows, "user")], "h100", [64])
     statuses = [each.timings[0].status for each in result.layers][:4]
-    assert statuses == (["not served"] * 4 if engine == "vllm" else ["untuned", "hit", "untuned", "untuned"])
-    assert any("Humming" in note for note in result.notes) == (engine == "vllm")  # which its newest release prefers
+    assert statuses == ["untuned", "hit", "untuned", "untuned"]
+
+
+def test_an_estimate_leaves_out_the_weights_that_vllm_pads_for_humming(tmp_path):
+    folder = model(tmp_path, AWQ | {"group_size": 32}, intermediate_size=704)
+    result = estimate(from_model(folder, engine="vllm"), [], "h100", [1])
+    assert [each.label for each in result.layers if each.timings[0].status == "not served"] == ["gate_up", "down"]
+    assert any("Humming" in note for note in result.notes)
 
 
 def test_ranks_must_hold_whole_groups_of_the_checkpoints_own_size(tmp_path):
