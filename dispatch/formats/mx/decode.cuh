@@ -6,10 +6,17 @@ constexpr u32 TWO_EXPONENTS = 0x00800080;  // the lowest exponent bit of both ha
 // 2^(byte - 127), twice in bf16. Byte 0 is a subnormal and byte 255 is NaN, and the same mantissa bit makes both.
 DEVICE u32 powers(u32 byte) { return byte * TWO_EXPONENTS | ((byte + 1) & 0xfe ? 0 : TWO_EXPONENTS / 2); }
 
-// Two neighbouring elements in bf16. An e2m1's exponent and mantissa go to the low end of bf16's exponent, so it
-// comes out 2^126 too small.
+// Two e2m1 elements in bf16, from one byte. An exponent goes to the low end of bf16's, so each is 2^126 too small.
+DEVICE u32 decode_e2m1_pair(u32 byte) {
+  // The multiplication puts the first element in bits 6 to 9, and the second in bits 22 to 25. The addition carries
+  // the second's sign from bit 25 to bit 31. The first's sign has the second element above it, so it needs a shift.
+  const u32 all_but_first_sign = byte * 0x00040040 + 0x7e000000;
+  return (all_but_first_sign | byte << 12) & 0x81c081c0;
+}
+
+// Two neighbouring elements in bf16.
 DEVICE u32 decode_pair(u32 packed) {
-  if constexpr (WIDENING == 4) return (packed * 0x00040040 & 0x01c001c0) | (packed * 0x01001000 & 0x80008000);
+  if constexpr (WIDENING == 4) return decode_e2m1_pair(packed);
   u32 halves;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(packed)));
   return pack<false>(widen<true>(halves), widen<true>(halves >> 16));
