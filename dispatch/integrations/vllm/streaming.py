@@ -2,7 +2,8 @@
 
 One thread sends an event for each token of each reply, and also reads the new requests. A faster engine can fill that
 thread, and every first token then waits. vLLM merges a reply's tokens into one event once the thread has fallen
-behind. Here they are merged before it does, by waking a reply's sender a few milliseconds late.
+behind. Here they are merged before it does, by waking a reply's sender a few milliseconds late. A reply that goes
+through a tool-call or reasoning parser is never held.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from functools import wraps
 from typing import Any
 
 from ..preconditions import require_parameters
+from .reply_parsers import ParserWatch
 
 _WINDOW_SECONDS = 0.1
 _BUSY_SHARE, _EASY_SHARE = 0.7, 0.5
@@ -58,12 +60,17 @@ def hold_when_busy(collector_class: Any, hold: StreamHold) -> None:
     put = collector_class.put
     require_parameters(put, "self output")
     require_parameters(collector_class.get_nowait, "self")
+    require_parameters(collector_class.__init__, "self output_kind request_id", more=True)
+    parsers = ParserWatch()
+
+    def may_hold(collector: Any) -> bool:
+        return type(collector) is collector_class and parsers.is_plain_text(getattr(collector, "request_id", ""))
 
     @wraps(put)
     def put_or_hold(collector: Any, output: Any) -> None:
         seconds = hold.for_next_output()
         is_midway = getattr(collector, _STARTED, False) and not getattr(output, "finished", True)
-        if is_midway and seconds and collector.output is None and type(collector) is collector_class:
+        if is_midway and seconds and collector.output is None and may_hold(collector):
             collector.output = output  # vLLM's `put` merges later outputs into it
             asyncio.get_running_loop().call_later(seconds, _wake, collector)
             return
