@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import sqlalchemy as sa
 
@@ -37,7 +37,7 @@ class Labels(NamedTuple):
 
 
 class _ReadMiss(NamedTuple):
-    """A stored miss, with the two properties that ranking would otherwise work out on every request."""
+    """A stored miss as `ranked` uses it, with the two properties that it would otherwise work out on every request."""
 
     miss: Miss
     key: tuple[object, ...]
@@ -46,6 +46,12 @@ class _ReadMiss(NamedTuple):
     @classmethod
     def of(cls, miss: Miss) -> "_ReadMiss":
         return cls(miss, miss.key, miss.cost_us)
+
+    def plus(self, other: "_ReadMiss") -> "_ReadMiss":
+        return self.of(self.miss.plus(other.miss))
+
+
+_ranked_reads = cast(Callable[[list[_ReadMiss]], list[_ReadMiss]], ranked)
 
 
 class ReportStore:
@@ -78,12 +84,10 @@ class ReportStore:
         query = sa.select(sa.cast(misses.c.miss, sa.Text)).where(misses.c.last_seen > time.time() - _KEPT_SECONDS)
         with self._database.engine.connect() as connection:
             texts = connection.scalars(query).all()
-        known, by_key = self._read, dict[tuple[object, ...], _ReadMiss]()
+        known = self._read
         read = [known.get(text) or _ReadMiss.of(Miss.model_validate(json.loads(text))) for text in texts]
         self._read = dict(zip(texts, read, strict=True))
-        for each in read:  # an earlier release may have stored one miss under a shorter key
-            by_key[each.key] = _ReadMiss.of(by_key[each.key].miss.plus(each.miss)) if each.key in by_key else each
-        return [each.miss for each in sorted(by_key.values(), key=lambda each: -each.cost_us)]
+        return [each.miss for each in _ranked_reads(read)]  # an earlier release may have stored one under two keys
 
     def hosts(self, since: float = 0) -> list[Host]:
         with self._database.engine.connect() as connection:
