@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Protocol, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -174,9 +174,24 @@ def _is_dimension(name: str, value: object) -> bool:
     return plain and name not in _DERIVED and len(name) <= 60 and name.isidentifier()
 
 
-def ranked(misses: Iterable[Miss]) -> list[Miss]:
+class Rankable(Protocol):
+    """What `ranked` needs of a miss. The server has a form that keeps both properties once they are worked out."""
+
+    @property
+    def key(self) -> tuple[object, ...]: ...
+
+    @property
+    def cost_us(self) -> float: ...
+
+    def plus(self, other: Self) -> Self: ...
+
+
+_Ranked = TypeVar("_Ranked", bound=Rankable)
+
+
+def ranked(misses: Iterable[_Ranked]) -> list[_Ranked]:
     """Return the misses added up by key, costliest first."""
-    totals: dict[tuple[object, ...], Miss] = {}
+    totals: dict[tuple[object, ...], _Ranked] = {}
     for miss in misses:
         key = miss.key
         totals[key] = totals[key].plus(miss) if key in totals else miss

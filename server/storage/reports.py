@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -51,9 +51,6 @@ class _ReadMiss(NamedTuple):
         return self.of(self.miss.plus(other.miss))
 
 
-_ranked_reads = cast(Callable[[list[_ReadMiss]], list[_ReadMiss]], ranked)
-
-
 class ReportStore:
     def __init__(self, database: Database, max_misses: int, max_hosts: int) -> None:
         self._database, self._max_misses, self._max_hosts = database, max_misses, max_hosts
@@ -87,7 +84,7 @@ class ReportStore:
         known = self._read
         read = [known.get(text) or _ReadMiss.of(Miss.model_validate(json.loads(text))) for text in texts]
         self._read = dict(zip(texts, read, strict=True))
-        return [each.miss for each in _ranked_reads(read)]  # an earlier release may have stored one under two keys
+        return [each.miss for each in ranked(read)]  # an earlier release may have stored one under two keys
 
     def hosts(self, since: float = 0) -> list[Host]:
         with self._database.engine.connect() as connection:

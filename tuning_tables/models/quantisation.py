@@ -1,5 +1,6 @@
 """The format of each weight of a checkpoint, and the ops that it is multiplied in."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,11 @@ class CheckpointFormat(NamedTuple):
         """The dimensions that its grouping adds to a weight's key."""
         size = None if self.group_size == WHOLE_CHANNEL else self.group_size
         return canonical_dims({"group_size": size, "zero_points": int(self.zero_points)})
+
+    def stored_for(self, k: int) -> "CheckpointFormat":
+        """Return the format in which `dispatch.int4` stores a weight. A short last group makes all groups smaller."""
+        size = self.group_size and self.group_size != WHOLE_CHANNEL and math.gcd(self.group_size, k)
+        return self._replace(group_size=size) if size in GROUP_SIZES else self
 
     @property
     def bits(self) -> int:

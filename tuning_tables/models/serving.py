@@ -222,7 +222,7 @@ def _shapes(config: ModelConfig, layers: Sequence[LinearLayer], serving: Serving
             skipped[cause] += 1
     shapes = [
         replace(
-            in_engine_layout(replace(shape, not_served=faults.get(parts[0]) or ""), engine),
+            in_engine_layout(replace(shape, not_served=faults.get(parts[0]) or shape.not_served), engine),
             takes_adapters=takes_adapters(parts, serving.lora_targets),
             fuses_gate=fuses_gate(parts[0], engine),
         )
@@ -247,8 +247,11 @@ def _gemm_shapes(parts: Sequence[LinearLayer], ranks: Ranks) -> Iterator[Shape]:
     n, k = sum(size for share in shares for size in share.parts), shares[0].k
     label = first.role.fused if len(parts) > 1 and first.role.fused else first.role.label
     experts = (held := ranks.held(first.weight.experts))[0]
+    stored = first.format.stored_for(k)
+    fault = "its last group of scales is short, which the plugins do not read" if stored != first.format else ""
     for op in first.ops:
-        grouping = dict(first.format.dims if op.weight_format.dimensions else ())
+        grouping: dict[str, Any] = dict(stored.dims if op.weight_format.dimensions else ())
+        grouping |= {"not_served": fault} if ranks.engine and op.weight_format.dimensions else {}
         if op.has_experts:  # a grouped GEMM is one call for all of them
             yield from (Shape(op, n, k, None, 1, label, each) for each in held)
         else:

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import torch
 
+from dispatch import int4
 from tests.builders import H100, row, table
 from tests.dispatch.integrations.swept_keys import planned_keys
 from tests.tuner.workloads.model_configs import EXPERTS, saved
@@ -103,6 +105,13 @@ def test_an_estimate_leaves_out_the_weights_that_vllm_pads_for_humming(tmp_path)
     result = estimate(from_model(folder, engine="vllm"), [], "h100", [1])
     assert [each.label for each in result.layers if each.timings[0].status == "not served"] == ["gate_up", "down"]
     assert any("Humming" in note for note in result.notes)
+
+
+def test_a_short_last_group_gets_the_key_of_the_weight_that_is_read(tmp_path):
+    folder = model(tmp_path, GPTQ, intermediate_size=576)
+    down = from_model(folder).shapes[3]
+    assert down.weight == int4.quantize(torch.randn(down.n, down.k), 128).key
+    assert [each.label for each in from_model(folder, engine="vllm").shapes if each.not_served] == ["down"]
 
 
 def test_ranks_must_hold_whole_groups_of_the_checkpoints_own_size(tmp_path):
