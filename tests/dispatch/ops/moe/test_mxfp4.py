@@ -4,8 +4,17 @@ import pytest
 import torch
 
 import dispatch
-from tests.dispatch.expert_rows import layer, tune
-from tests.dispatch.experts import assert_right, call_moe, exact_moe, make_experts, make_tokens
+from tests.dispatch import tensors
+from tests.dispatch.expert_rows import ROUTING, layer, tune
+from tests.dispatch.experts import (
+    assert_right,
+    call_moe,
+    exact_moe,
+    in_marlins_layout,
+    make_experts,
+    make_tokens,
+    with_padded_swizzle,
+)
 from tests.dispatch.tensors import counts
 from tuning_tables import Op
 from tuning_tables.ops import dims_fault
@@ -43,7 +52,7 @@ def test_unpacking_undoes_packing(rows, k):
 
 
 @pytest.mark.parametrize(
-    ("tensors", "message"),
+    ("parts", "message"),
     [
         (checkpoint(96, 64), "multiples of 64, and are 96 and 64"),
         (checkpoint(64, 96), "multiples of 64, and are 64 and 96"),
@@ -52,9 +61,9 @@ def test_unpacking_undoes_packing(rows, k):
         ([each[0] for each in checkpoint(64, 64)], "three dimensions"),
     ],
 )
-def test_what_cannot_be_packed_gets_a_clear_error(tensors, message):
+def test_what_cannot_be_packed_gets_a_clear_error(parts, message):
     with pytest.raises(dispatch.InputError, match=message):
-        dispatch.mx.pack_experts(*tensors)
+        dispatch.mx.pack_experts(*parts)
 
 
 @pytest.mark.parametrize(
@@ -107,3 +116,27 @@ def test_a_call_hits_without_biases_and_misses_with_what_the_kernel_cannot_read(
         assert_right(call_moe(changed, routed), changed, routed)
     assert_right(call_moe(experts, routed._replace(x=routed.x.half())), experts, routed)
     assert counts() == (1, 5)
+
+
+def test_views_of_padded_elements_hit_only_if_both_weights_are_padded(hopper_or_stand_in):
+    tune(OP, n=192, k=320)
+    experts = make_experts(OP, ROUTING.experts, 192, 320, device=tensors.DEVICE)
+    routed, padded = (
+        make_tokens(5, 320, ROUTING.experts, ROUTING.top_k, device=tensors.DEVICE),
+        with_padded_swizzle(experts),
+    )
+    assert_right(call_moe(padded, routed), experts, routed)
+    assert counts() == (1, 0)
+    assert_right(call_moe(padded._replace(w2=experts.w2), routed), experts, routed)
+    assert counts() == (1, 1)
+
+
+def test_marlins_layout_holds_the_same_layer_and_hits_only_with_bf16_biases(hopper_or_stand_in):
+    tune(Op.MOE_MXFP4_MARLIN)
+    swizzled, routed = layer(OP)
+    experts = in_marlins_layout(swizzled)
+    assert_right(call_moe(experts, routed), swizzled, routed)
+    assert_right(call_moe(experts._replace(w2_bias=experts.w2_bias.float()), routed), swizzled, routed)
+    assert counts() == (1, 1)
+    with pytest.raises(dispatch.InputError, match="not in Marlin's layout"):
+        call_moe(experts._replace(w2_scale=experts.w2_scale[:, 1:]), routed)
