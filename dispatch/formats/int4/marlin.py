@@ -34,7 +34,7 @@ def unpack(words: Tensor, scales: Tensor, zero_points: Tensor | None) -> tuple[T
     """Return the arguments of `pack` that give these tensors."""
     scales = _permute_scales(scales)
     if zero_points is not None:
-        zero_points = values_of(zero_points).reshape(-1, 8, 2, 4).transpose(1, 3).reshape(scales.shape)
+        zero_points = unpack_zero_points(zero_points)
     return unpack_codes(words), scales, zero_points
 
 
@@ -61,6 +61,11 @@ def sizes_of(words: Tensor) -> tuple[int, int, int]:
 def pack_zero_points(zero_points: Tensor) -> Tensor:
     """Return the words [..., N / 8] that hold zero points [..., N]."""
     return words_of(zero_points.reshape(-1, 4, 2, 8).transpose(1, 3).reshape(zero_points.shape))
+
+
+def unpack_zero_points(words: Tensor) -> Tensor:
+    """Undo `pack_zero_points`."""
+    return values_of(words).reshape(-1, 8, 2, 4).transpose(1, 3).reshape(*words.shape[:-1], -1)
 
 
 def permute_groups(values: Tensor) -> Tensor:
