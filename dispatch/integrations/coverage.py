@@ -31,7 +31,7 @@ def take_over(
     """Patch the planned layers. Return the plans of the served dense layers, and those of the served MoE layers."""
     if "on_miss" not in dispatch.configure(rival=engine).model_fields_set:
         dispatch.configure(on_miss="guarded")
-    if not WORKER.is_single_rank:  # fusion cannot run, so do not build its kernels
+    if not WORKER.may_overlap:  # fusion cannot run, so do not build its kernels
         dispatch.configure(fusion=False)
     counts, rivals = WORKER.coverage, set()
     for plans, left in ((dense_plans.values(), counts.left), (expert_plans, counts.experts_left)):

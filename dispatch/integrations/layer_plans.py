@@ -49,9 +49,9 @@ ServedLayers = Mapping[Any, ServedLayer]
 
 
 def should_fuse(capability: Iterable[int] | None) -> bool:
-    """Return whether fusion is on and supported, which needs a Hopper GPU and a single rank."""
+    """Return whether fusion is on and supported, which needs a Hopper GPU and no unknown collective."""
     major, minor = capability or (0, 0)
-    return wants_fusion(runtime.current().settings) and fusion_applies(10 * major + minor, WORKER.is_single_rank)
+    return wants_fusion(runtime.current().settings) and fusion_applies(10 * major + minor, WORKER.may_overlap)
 
 
 def cutlass_ops_on(capability: Iterable[int]) -> Ops:

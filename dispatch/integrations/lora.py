@@ -71,7 +71,7 @@ def serve_lora(plans: Collection[LoraPlan], models: Iterable[torch.nn.Module], l
 def try_fused(ops: Ops, operands: GemmOperands, lora: LoraInputs, ranks: Tensor | None = None) -> Tensor | None:
     """Run a GEMM with its adapters, or return None on a miss. A hit also counts for the base layer of these `ops`."""
     operands = GemmOperands(*map(plain_tensor, operands))
-    out = try_lora(operands, lora, ops[0].is_fast, ranks=ranks, dependent=WORKER.is_single_rank)
+    out = try_lora(operands, lora, ops[0].is_fast, ranks=ranks, dependent=WORKER.may_overlap)
     WORKER.coverage.lora["misses" if out is None else "hits"] += 1
     if out is not None:
         k, n = operands.b.shape

@@ -81,18 +81,21 @@ class Worker:
         """SGLang's served MoE layers, by the shape and dtype of w13 and by top_k. A call does not name its layer."""
         self.compiled_fallbacks: set[LayerKey] = set()
         """The keys of the layers whose engine kernel, which compiles at its first call, has been run."""
+        self.unknown_collectives: set[str] | None = None
+        """With several ranks, the collectives that are not known to be safe beside our kernels. None until checked."""
         self._layers_by_weight: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
         self._weight_names: dict[int, str] = {}
         """The layer that owns each constant weight, and the weight's name there, by its address."""
 
     @cached_property
     def is_single_rank(self) -> bool:
-        """Whether the engine has a single rank. Only then do our kernels use programmatic dependent launch.
-
-        An engine's fused all-reduce reads its residual before it waits for the previous kernel, so no kernel before it
-        may let it start early.
-        """
+        """Whether the engine has a single rank."""
         return not torch.distributed.is_initialized() or torch.distributed.get_world_size() == 1
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether our kernels may use programmatic dependent launch: with one rank, or with only known collectives."""
+        return self.is_single_rank or self.unknown_collectives == set()
 
     def declare_constant_weights(self, models: Iterable[torch.nn.Module]) -> None:
         """Record the models' weights as constant, so that a GEMM may load them before the previous kernel ends.

@@ -49,6 +49,7 @@ class Runtime:
         self.layer_rivals: dict[WeightKey, Rivals] = dict(earlier.layer_rivals) if earlier else {}
         """The kernels that an engine in this process chose for its layers."""
         self._added: dict[tuple[str, str], Entry] = dict(earlier._added) if earlier else {}
+        self._replaced_shapes: frozenset[tuple[int, int]] = earlier._replaced_shapes if earlier else frozenset()
         self._library: Library | None = None
         self.writer: MissWriter | None = None
         self.fleets: dict[str, Fleet] = {}
@@ -110,13 +111,15 @@ class Runtime:
                 self.layer_rivals[key] = tuple(dict.fromkeys((*self.layer_rivals.get(key, ()), *rivals)))
             self.add_tables(())
 
-    def add_tables(self, entries: Iterable[Entry]) -> None:
+    def add_tables(self, entries: Iterable[Entry], replaced_shapes: Iterable[tuple[int, int]] = ()) -> None:
         """Use tables that only this process holds, and read all others again at the next lookup.
 
-        Each replaces any that was added with its location and name.
+        Each replaces any that was added with its location and name. The user's folder no longer gives rows for the
+        N and K in `replaced_shapes`.
         """
         with self.lock:
             self._added |= {(each.location, each.table.name): each for each in entries}
+            self._replaced_shapes |= frozenset(replaced_shapes)
             self._library = None
             forget_selections()
 
@@ -148,7 +151,11 @@ class Runtime:
     def _load(self) -> Library:
         fleets, added = self.fleets, list(self._added.values())
         return Library(
-            self.settings, lambda url: fleets[url].tables() if url in fleets else (), self.layer_rivals, added
+            self.settings,
+            lambda url: fleets[url].tables() if url in fleets else (),
+            self.layer_rivals,
+            added,
+            self._replaced_shapes,
         )
 
 

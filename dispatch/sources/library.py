@@ -1,9 +1,10 @@
 """The loaded tables, with a lookup index for each device."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from tuning_tables import Catalog, DeviceLimits, Entry, Index, Table, device_slug, load_catalog
-from tuning_tables.catalog import Fetcher
+from tuning_tables.catalog import Fetcher, Tier
 from tuning_tables.rivals import LayerRivals
 
 from ..backends.staleness import kernel_changes
@@ -17,10 +18,17 @@ class Library:
     """One load of the tables. A reload makes a new one."""
 
     def __init__(
-        self, settings: Settings, fetch: Fetcher | None, layer_rivals: LayerRivals, added: Iterable[Entry] = ()
+        self,
+        settings: Settings,
+        fetch: Fetcher | None,
+        layer_rivals: LayerRivals,
+        added: Iterable[Entry] = (),
+        replaced_shapes: Collection[tuple[int, int]] = (),
     ) -> None:
-        """`added` has tables that no source holds."""
+        """`added` has tables that no source holds. They stand in for the user's rows for `replaced_shapes`."""
         self.catalog: Catalog = load_catalog(settings.tables, fetch)
+        if replaced_shapes:
+            self.catalog.entries = [_without_users_rows(each, replaced_shapes) for each in self.catalog.entries]
         self.catalog.entries += added
         self._settings, self._layer_rivals = settings, layer_rivals
         self._indexes: dict[tuple[str, DeviceLimits | None], Index] = {}
@@ -45,6 +53,14 @@ class Library:
                 kernel_changes=kernel_changes if gpu else None,
             )
         return self._indexes[key]
+
+
+def _without_users_rows(entry: Entry, shapes: Collection[tuple[int, int]]) -> Entry:
+    """Return an entry from the user's folder without its rows for these shapes, and any other entry as it is."""
+    if entry.tier is not Tier.USER:
+        return entry
+    rows = tuple(row for row in entry.table.rows if row.key.shape not in shapes)
+    return replace(entry, table=replace(entry.table, rows=rows))
 
 
 def _present(slug: str) -> driver.Gpu | None:

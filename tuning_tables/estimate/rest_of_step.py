@@ -19,7 +19,8 @@ _ROUTING_US = 4.0
 """The choice of a layer's top-k experts."""
 _KV_BYTES, _KV_SHARE = 2, 0.85
 """The size of a value in the KV cache, and the share of the memory bandwidth at which attention reads it."""
-_ALL_REDUCE_US, _LINK_BYTES_PER_US = 8.0, 2e5
+ALL_REDUCES_PER_LAYER = 2
+ALL_REDUCE_START_US, LINK_BYTES_PER_US = 8.0, 2e5
 """The start of an all-reduce, and its rate. Both are assumed, since no step has been timed on several GPUs."""
 _HOST_US, _HOST_REQUEST_US = 1600.0, 20.0
 """The CPU's time to schedule a step and to take its output; and what each request adds. The GPU works meanwhile."""
@@ -36,9 +37,14 @@ def rest_of_step_us(workload: Workload, m: int, context: int, peaks: Peaks) -> f
     layers, hidden = sum(count for _, count in outputs), outputs[0][0].n
     routers = sum(count for _, count in _labelled(shapes, "router"))
     attention_us = m * context * _kv_values(shapes) * _KV_BYTES / (peaks.bytes_per_us * _KV_SHARE)
-    all_reduces = 2 * layers * (workload.tp > 1 or workload.data_parallel)
-    communication_us = all_reduces * (_ALL_REDUCE_US + 2 * m * hidden / _LINK_BYTES_PER_US)
+    all_reduces = ALL_REDUCES_PER_LAYER * layers * (workload.tp > 1 or workload.data_parallel)
+    communication_us = all_reduces * all_reduce_us(m, hidden)
     return _STEP_US + m * _REQUEST_US + layers * _LAYER_US + routers * _ROUTING_US + attention_us + communication_us
+
+
+def all_reduce_us(m: int, hidden: int, start_us: float = ALL_REDUCE_START_US) -> float:
+    """Return the assumed time of one all-reduce of `m` tokens that are `hidden` 16-bit values wide."""
+    return start_us + 2 * m * hidden / LINK_BYTES_PER_US
 
 
 def whole_step_us(gpu_us: float, m: int) -> float:

@@ -24,7 +24,10 @@ class SplitLinear(Protocol):
         """Return the input as the GEMM takes it, or None if the engine's own code must run this call."""
 
     def fuse_mlp(self, activation: str, down: Any) -> Callable[[list[Tensor]], Tensor] | None:
-        """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result."""
+        """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result.
+
+        With several ranks the function ends in the `forward` of `down`, so any all-reduce there stays the engine's.
+        """
 
 
 def fused_forward(
@@ -116,7 +119,7 @@ def _forward(
         if given and not has_options and is_unchanged():
             if (quantized := quantize(x)) is not None:
                 out = fused_mlp(quantized)
-                return out if expert_gate is None else _output_of(expert_gate, x).sigmoid() * out
+                return out if expert_gate is None else output_of(expert_gate, x).sigmoid() * out
             if is_batch(x):
                 return forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
         return original(*given, **named)
@@ -124,6 +127,7 @@ def _forward(
     return forward
 
 
-def _output_of(layer: Module, x: Tensor) -> Tensor:
+def output_of(layer: Module, x: Any) -> Tensor:
+    """Call an engine's linear layer, and return its output without the bias that it may return too."""
     out: Tensor | tuple[Tensor, Any] = layer(x)
     return out[0] if isinstance(out, tuple) else out

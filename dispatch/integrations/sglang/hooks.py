@@ -37,6 +37,7 @@ def install() -> None:
 def _serve(_: object, runner: Any) -> None:
     """Take over the layers of a runner's loaded model. A part that does not fit this release stays with SGLang."""
     from .. import coverage, traffic
+    from ..collectives import check_collectives
     from ..layer_plans import should_fuse
     from ..startup.tuning import tune_missing
     from ..worker import WORKER
@@ -57,6 +58,7 @@ def _serve(_: object, runner: Any) -> None:
         expert_plans = experts.plan_layers(runner.model)
     with warn_if_incompatible(_log, "its /metrics"):
         traffic.start_counting(RIVAL, runner.server_args.served_model_name or runner.server_args.model_path)
+    check_collectives([runner.model], partial(_unknown_collectives, runner), _log)
     served, served_experts = coverage.take_over(RIVAL, plans, expert_plans)
     tune_missing(lambda: _needs(runner.model, served, served_experts), _log)
     coverage.warm_up([*served.values(), *served_experts])
@@ -70,6 +72,12 @@ def _serve(_: object, runner: Any) -> None:
         patch()
     if hasattr(runner, "init_lora_manager"):
         runner.init_lora_manager = partial(_serve_lora, runner, served)
+
+
+def _unknown_collectives(runner: Any) -> Any:
+    from .collectives import find_unknown
+
+    return find_unknown(runner.server_args)
 
 
 def _needs(model: Any, served: Any, served_experts: Any) -> Any:

@@ -15,10 +15,19 @@ from tuning_tables.weight_formats import SCALE_PADDING
 from ...backends.quantization import ScaleMode
 from .. import gemm_ops
 from ..fusion import elementwise_ops, gated_op
+from ..fusion.mlp import output_of
 from ..fusion.module_forwards import is_token_matrix
 from ..layer_plans import ServedLayer
+from ..worker import WORKER
 from . import int4_layers
 from .gemm_replacements import GEMMS, OP_NAMES
+
+
+class _Quantized(NamedTuple):
+    """An input that our gated GEMM has quantized, on its way through a layer's own `forward`."""
+
+    values: Tensor
+    scales: Tensor
 
 
 class SglangLinear(NamedTuple):
@@ -57,6 +66,11 @@ class SglangLinear(NamedTuple):
     def _is_int4(self) -> bool:
         return self.op_name == int4_layers.GEMM.name
 
+    @property
+    def _keeps_shards(self) -> bool:
+        """Whether the layer neither gathers its output from all ranks nor splits its input among them."""
+        return not getattr(self.layer, "gather_output", False) and getattr(self.layer, "input_is_parallel", True)
+
     def attach(self) -> None:
         """Patch the layer so that our kernel quantizes its input."""
         method = self.layer.quant_method
@@ -70,13 +84,16 @@ class SglangLinear(NamedTuple):
 
     def fuse_mlp(self, activation: str, down: "SglangLinear") -> Callable[[list[Tensor]], Tensor] | None:
         """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result."""
+        finish = down._gemm if WORKER.is_single_rank else down._gemm_and_reduce
+        if not WORKER.is_single_rank and not (self._keeps_shards and down._keeps_shards):
+            return None
         if self._is_int4:
             if down.fp8_gemm:  # the gated op of an int4 weight does not quantize
                 return None
             gated, layer = partial(gated_op.GATED_INT4.call, self.op_name), self.layer
-            return lambda quantized: down._gemm(gated(*quantized, *int4_layers.operands(layer), None, activation))
+            return lambda quantized: finish(gated(*quantized, *int4_layers.operands(layer), None, activation))
         options = (self.layer.params_dtype, None, activation, *down.quantization)
-        return lambda quantized: down._gemm(gated_op.gated_gemm(self.op_name, *self._operands(quantized), *options))
+        return lambda quantized: finish(gated_op.gated_gemm(self.op_name, *self._operands(quantized), *options))
 
     def _operands(self, quantized: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """Return the input, the weight and their scales, in the layout that the layer's op takes."""
@@ -97,7 +114,13 @@ class SglangLinear(NamedTuple):
             return self._gemm(quantized).add_(bias)
         return self.fp8_gemm(*self._operands(quantized), self.layer.params_dtype, bias)
 
+    def _gemm_and_reduce(self, quantized: list[Tensor]) -> Tensor:
+        """Run the GEMM from inside the layer's own `forward`, which decides in each step whether to all-reduce."""
+        return output_of(self.layer, _Quantized(*quantized) if self.fp8_gemm else quantized[0])
+
     def _apply(self, original: Callable[..., Tensor], layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        if layer is self.layer and type(x) is _Quantized:
+            return self._gemm([*x], bias)
         if layer is self.layer and (quantized := self.quantize(x)) is not None:
             return self._gemm(quantized, bias)
         return original(layer, x, bias)

@@ -50,9 +50,8 @@ def tune_missing(needs_of: Callable[[], Needs], log: logging.Logger) -> None:
     try:
         if not (needs := needs_of()):
             return
-        if not (reason := _skip_reason()):
-            _Tuning(needs, log, started).run()
-        elif misses := missing_buckets(_index(), needs):
+        _Tuning(needs, log, started).run(tunes=not (reason := _skip_reason()))
+        if reason and (misses := missing_buckets(_index(), needs)):
             log.info("gemm-dispatch does not tune the %d buckets that lack rows, since %s", len(misses), reason)
     except Exception as error:  # the engine must start all the same
         log.warning("gemm-dispatch could not tune, so the engine keeps its kernels where rows are missing: %s", error)
@@ -94,9 +93,10 @@ class _Tuning:
         self._deadline = started + self._budget - WORKER.tuning_seconds
         self._longest_wait = self._budget + LONGEST_RIVAL_BUILD_SECONDS
 
-    def run(self) -> None:
-        shapes = {need.weight.shape for need in self._needs}
-        once_among_ranks(self._name, self._once_among_replicas, shapes, 2 * self._longest_wait)
+    def run(self, *, tunes: bool) -> None:
+        """Tune if `tunes`. In either case all ranks then have the same rows."""
+        tune = self._once_among_replicas if tunes else lambda: None
+        once_among_ranks(self._name, tune, self._needs, 2 * self._longest_wait, self._log)
 
     def _once_among_replicas(self) -> None:
         """Tune under a lock that the replicas of this model share. One that waited finds the other's rows."""

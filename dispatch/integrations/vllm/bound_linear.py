@@ -23,6 +23,7 @@ from ...backends.quantization import Quantization, ScaleMode
 from .. import gemm_ops
 from ..engine_ops import ENGINE_OPS, plain_tensor
 from ..fusion import elementwise_ops, gated_op
+from ..fusion.mlp import output_of
 from ..fusion.module_forwards import is_batch, is_token_matrix
 from ..layer_plans import ServedLayers
 from . import int4_layers
@@ -81,7 +82,11 @@ class BoundLinear:
         self._bound: dict[str, Callable[..., Any]] = {}
         """The bound ops. Nothing else here keeps the weights' memory alive."""
         self._skips_bias = layer.skip_bias_add
-        self._bias = None if layer.skip_bias_add else layer.bias
+        self._has_usual_forward = type(layer).forward in _FORWARDS and "forward" not in vars(layer)
+        has_collective = isinstance(layer, RowParallelLinear) or getattr(layer, "gather_output", False)
+        self._may_communicate: bool = has_collective and layer.tp_size > 1
+        is_later_shard = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0  # only the first adds the bias
+        self._bias = None if layer.skip_bias_add or is_later_shard else layer.bias
         self.quantization: tuple[Any, ...] | None = elementwise_ops.NOT_QUANTIZED
         """The arguments of `QUANTIZATION_SCHEMA` for the layer's input. None if only vLLM can quantize it."""
         self._fixed_scale: list[Tensor] = []
@@ -128,8 +133,12 @@ class BoundLinear:
     @property
     def is_gemm_only(self) -> bool:
         """Whether the layer's `forward` is its GEMM alone, with no communication and no code of the model's."""
-        layer = self.layer
-        return type(layer).forward in _FORWARDS and "forward" not in vars(layer) and getattr(layer, "tp_size", 1) == 1
+        return self._has_usual_forward and not self._may_communicate
+
+    @property
+    def takes_own_shard(self) -> bool:
+        """Whether the layer's `forward` is its GEMM on the input as given, and then at most an all-reduce."""
+        return self.is_gemm_only or (self._has_usual_forward and getattr(self.layer, "input_is_parallel", False))
 
     def attach(self) -> None:
         """Patch the layer so that its calls go through the binding."""
@@ -166,20 +175,28 @@ class BoundLinear:
 
     def fuse_mlp(self, activation: str, down: "BoundLinear") -> Callable[[list[Tensor]], Tensor] | None:
         """Return this layer's GEMM, the activation and the layer `down`, as a function of `quantize`'s result."""
-        if down.quantization is None or down.dtype != self.dtype:
+        if down.quantization is None or down.dtype != self.dtype or self._may_communicate:
             return None
-        bound = self._bound
+        bound, reduces = self._bound, down._may_communicate
         bound["gated"] = self._bind_gated(activation, down.quantization)
 
         def run(quantized: list[Tensor]) -> Tensor:
             if down._is_bound():
-                out = down._bound["gemm"](*bound["gated"](*quantized), *down._fixed_scale)
+                gemm = down._gemm_and_reduce if reduces else down._bound["gemm"]
+                out = gemm(*bound["gated"](*quantized), *down._fixed_scale)
             else:
                 activated = elementwise_ops.gate(activation, bound["gemm"](*quantized))
-                out = down.layer.quant_method.apply(down.layer, activated, None)
+                layer = down.layer
+                out = output_of(layer, activated) if reduces else layer.quant_method.apply(layer, activated, None)
             return cast(Tensor, out)
 
         return run
+
+    def _gemm_and_reduce(self, values: Tensor, scales: Tensor | None = None) -> Tensor:
+        """Run the GEMM from inside the layer's own `forward`, which has the all-reduce."""
+        if scales is None:
+            return output_of(self.layer, values)
+        return output_of(self.layer, QuantizedActivation(values, scales, self.dtype, values.shape, self._quant_key))
 
     def _bind_gated(self, activation: str, quantization: tuple[Any, ...]) -> Callable[..., Any]:
         """Return this layer's GEMM, the activation and any quantization of the result, as one function."""

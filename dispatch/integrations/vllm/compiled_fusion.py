@@ -15,6 +15,7 @@ from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.config import CompilationMode
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
+from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 
 from ...backends.activations import Activation
@@ -34,6 +35,8 @@ from .quantizers import quantization_of
 _NORM_ARGUMENTS = ("weight", "epsilon", "variance_size")
 _FUSES = "gemm_dispatch_fuses"
 """The attribute of `CompilationConfig` that asks for our pass. It is not a field, so vLLM does not hash it."""
+_KEEPS_NORMS = "gemm_dispatch_keeps_norms"
+"""A second such attribute, which tells our pass to leave the norms to vLLM."""
 
 
 class FusionPass(InductorPass):  # type: ignore[misc]
@@ -41,10 +44,12 @@ class FusionPass(InductorPass):  # type: ignore[misc]
 
     Steps of more than `host_bound_above` tokens run outside CUDA graphs, where our launches cost the CPU more than our
     kernels save. The pass gives those steps back to Inductor's and vLLM's kernels.
+
+    A norm that vLLM has fused into an all-reduce is no longer in the graph. With `keeps_norms`, the others stay too.
     """
 
-    def __init__(self, host_bound_above: int | None) -> None:
-        self._host_bound_above = host_bound_above
+    def __init__(self, host_bound_above: int | None, keeps_norms: bool = False) -> None:
+        self._host_bound_above, self._keeps_norms = host_bound_above, keeps_norms
 
     def __call__(self, graph: fx.Graph) -> None:
         above = self._host_bound_above
@@ -55,10 +60,10 @@ class FusionPass(InductorPass):  # type: ignore[misc]
             graph_passes.decompose_steps(graph)
             stock_gemms.restore_cutlass_gemms(graph)
         else:
-            graph_passes.fuse_steps(graph, _norms())
+            graph_passes.fuse_steps(graph, () if self._keeps_norms else _norms())
 
     def uuid(self) -> str:
-        return f"{version()} {self._host_bound_above}"
+        return f"{version()} {self._host_bound_above} {self._keeps_norms}"
 
 
 class _Silu(SiluAndMul):  # type: ignore[misc]
@@ -96,12 +101,26 @@ def plan_patches(models: Iterable[torch.nn.Module], served: ServedLayers, config
             raise TypeError(f"{norm} now takes ({', '.join(found)})")
     require_parameters(VllmBackend.configure_post_pass, "self")
     patches: list[Patch] = [_hook_compiler, partial(setattr, compilation, _FUSES, True)]
-    for kernel in filter(None, map(fp8_kernel, served)):
+    kept = _quantized_in_all_reduce(served, config)
+    patches.append(partial(setattr, compilation, _KEEPS_NORMS, bool(kept)))
+    for kernel in filter(None, (fp8_kernel(layer) for layer in served if layer not in kept)):
         if form := quantization_of(kernel.quant_fp8):
             patches.append(partial(setattr, kernel, "quant_fp8", partial(_quantize, kernel.quant_fp8, form)))
     gates = {gate: activation for _, gate, activation in find_gates(models, served, SiluAndMul, GeluAndMul)}
     patches += [partial(setattr, each, "__class__", _GATES[type(each)]) for each in gates]
     return [*patches, partial(coverage.warm_up_gated, served, gates.values())]
+
+
+def _quantized_in_all_reduce(served: ServedLayers, config: Any) -> set[Any]:
+    """Return the layers whose input vLLM may all-reduce, normalize and quantize in one kernel, with a fixed scale.
+
+    vLLM's pass finds that only with its own quantizer. In steps too large for that kernel, its compiler fuses the norm
+    with the quantizer, so it keeps the norms too.
+    """
+    if config.parallel_config.tensor_parallel_size == 1 or not config.compilation_config.pass_config.fuse_allreduce_rms:
+        return set()
+    after_norms = (layer for layer in served if not isinstance(layer, RowParallelLinear))
+    return {layer for layer in after_norms if (kernel := fp8_kernel(layer)) and kernel.quant_fp8.static}
 
 
 @cache
@@ -111,8 +130,8 @@ def _hook_compiler() -> None:
 
 
 def _add_pass(backend: Any) -> None:
-    if getattr(backend.compilation_config, _FUSES, False):
-        backend.pass_manager.add(FusionPass(host_bound_above(backend.compilation_config)))
+    if getattr(compilation := backend.compilation_config, _FUSES, False):
+        backend.pass_manager.add(FusionPass(host_bound_above(compilation), getattr(compilation, _KEEPS_NORMS)))
 
 
 def _norms() -> tuple[Any, Any]:

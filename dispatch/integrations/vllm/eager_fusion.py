@@ -21,7 +21,7 @@ from .. import coverage
 from ..fusion import mlp, module_forwards
 from ..layer_plans import Patch, ServedLayers
 from ..preconditions import require_parameters
-from ..worker import modules_of
+from ..worker import WORKER, modules_of
 from .bound_linear import BoundLinear, bind_linears
 
 _NORM_METHODS = ("forward_cuda", "forward_native")
@@ -44,8 +44,9 @@ def plan_patches(models: Sequence[Module], served: ServedLayers, config: Any, fu
     require_parameters(RMSNorm.forward_native, "self x residual")
     patches += _patch_norms(models, module_forwards.norm_widths(served))
     gates = list(module_forwards.find_gates(models, served, SiluAndMul, GeluAndMul))
-    patches += _patch_mlps(gates, {layer: linear for layer, linear in linears.items() if linear.is_gemm_only})
-    if config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE and not config.lora_config:
+    patches += _patch_mlps(gates, {layer: linear for layer, linear in linears.items() if linear.takes_own_shard})
+    has_graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    if has_graphs and not config.lora_config and WORKER.is_single_rank:
         patches += _accept_quantized_inputs(linears)
     return [*patches, partial(coverage.warm_up_gated, served, [activation for _, _, activation in gates])]
 
@@ -78,7 +79,8 @@ def _accept_quantized_inputs(linears: Mapping[Any, BoundLinear]) -> Iterator[Pat
     """Yield patches that let the model's fused kernels quantize for block FP8 layers, as they do for CUTLASS's.
 
     That saves a launch after each Gemma-style norm, which our kernel cannot do. Those kernels are in Triton, whose
-    launch costs the host more than the two that it replaces, so this is only for models in CUDA graphs.
+    launch costs the host more than the two that it replaces, so this is only for models in CUDA graphs. With several
+    ranks the model fuses that norm into the all-reduce instead, so there is no launch to save.
     """
     for linear in linears.values():
         if (

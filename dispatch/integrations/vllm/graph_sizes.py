@@ -110,8 +110,7 @@ def _widen(config: Any, settings: Settings) -> None:
 def _split_compile_range(config: Any, settings: Settings) -> None:
     """Have vLLM compile steps outside its graphs separately, so that our pass can leave those to Inductor."""
     compilation = config.compilation_config
-    may_fuse = is_enabled() and wants_fusion(settings) and config.parallel_config.world_size == 1
-    if may_fuse and (largest := host_bound_above(compilation)):
+    if is_enabled() and wants_fusion(settings) and (largest := host_bound_above(compilation)):
         compilation.compile_ranges_endpoints = [*(compilation.compile_ranges_endpoints or ()), largest]
 
 

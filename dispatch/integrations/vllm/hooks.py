@@ -75,6 +75,7 @@ def _hook_worker(worker_class: Any) -> None:
 def _serve(worker: Any) -> None:
     """Take over the layers of a worker's loaded models. A part that does not fit this release stays with vLLM."""
     from .. import coverage, traffic
+    from ..collectives import check_collectives
     from ..startup.tuning import tune_missing
     from ..worker import WORKER
 
@@ -95,6 +96,7 @@ def _serve(worker: Any) -> None:
         expert_plans = experts.plan_layers(models)
     with warn_if_incompatible(_log, "its /metrics"):
         traffic.start_counting(RIVAL, config.model_config.served_model_name)
+    check_collectives(models, lambda: _unknown_collectives(models, config), _log)
     served, served_experts = coverage.take_over(RIVAL, plans, expert_plans)
     lora_plans = _plan_lora(models, served) if config.lora_config else None
     tune_missing(lambda: _needs(models, served, served_experts, lora_plans, config), _log)
@@ -103,6 +105,12 @@ def _serve(worker: Any) -> None:
         factor = str(sorted({plan.key for plan in served.values()})) + _fuse(models, served, config)
         factor += "" if lora_plans is None else _serve_lora(models, lora_plans, config)
         cache_factors["DISPATCH_ENABLE"] = lambda: factor  # a graph with our ops must not be taken for one without
+
+
+def _unknown_collectives(models: Any, config: Any) -> Any:
+    from .collectives import find_unknown
+
+    return find_unknown(models, config)
 
 
 def _fuse(models: Any, served: Any, config: Any) -> str:

@@ -101,9 +101,17 @@ def test_fusions_rows_come_first_as_in_an_engine():
     assert gate_up_timing(FAST, [plain, chained, gated], fusion=False) == (False, 1)
 
 
-@pytest.mark.parametrize(("tp", "fused"), [(None, False), (1, True)])
-def test_fusions_rows_do_not_count_for_a_preset_that_has_several_ranks(tp, fused):
-    workload = preset_workload(find_preset("llama-405b-fp8"), Serving(tp, engine="vllm"))
+@pytest.mark.parametrize(
+    ("model", "tp", "ep", "fused"),
+    [
+        ("llama-405b-fp8", None, None, True),
+        ("llama-405b-fp8", 1, None, True),
+        ("qwen3-30b-a3b-fp8", 2, 2, True),
+        ("qwen3-30b-a3b-fp8", 1, 2, False),
+    ],
+)
+def test_fusions_rows_count_with_several_ranks_unless_they_exchange_tokens(model, tp, ep, fused):
+    workload = preset_workload(find_preset(model), Serving(tp, ep, engine="vllm"))
     first = workload.shapes[0]
     chained = row(op=first.op, n=first.n, k=first.k, dims=(CHAINED,), rivals_us={"vllm": 12.0})
     assert estimate(workload, [Entry(table(chained), "user")], "h100", [64]).layers[0].timings[0].fused == fused

@@ -160,7 +160,7 @@ def test_two_models_in_one_process_keep_their_own_adapter_ids(tmp_path, options)
 
 
 @pytest.mark.parametrize("alone", [True, False])
-def test_the_kernels_use_dependent_launch_only_with_one_rank(tmp_path, monkeypatch, alone):
+def test_the_kernels_use_dependent_launch_only_where_the_collectives_are_known(tmp_path, monkeypatch, alone):
     monkeypatch.setattr("dispatch.integrations.lora.WORKER.is_single_rank", alone)
     checkpoints.write(tmp_path, "row")
     tune_adapters("row")
