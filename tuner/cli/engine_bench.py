@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import dispatch
+from dispatch.cuda import driver
 from dispatch.integrations import FUSED_ADAPTERS, remarks
 from tuning_tables import InputError
 from tuning_tables.files import data_dir, expanded
@@ -63,6 +64,17 @@ def check_flags(engine: str, flags: Sequence[str]) -> tuple[str, ...]:
     if taken := _OWN_FLAGS.intersection(name.replace("_", "-") for name in names):
         raise InputError(f"the bench starts a private server on 127.0.0.1, so leave out --{min(taken)}")
     return tuple(flags)
+
+
+def has_too_few_gpus(tp: int) -> bool:
+    """Return whether this host has a GPU, but not one for each of `tp` ranks."""
+    return tp > 1 and 0 < driver.gpu_count() < tp
+
+
+def check_all_reduce_time(start_us: float | None, simulates: bool) -> None:
+    """Raise unless --all-reduce-us is absent, or the run is simulated."""
+    if start_us is not None and not simulates:
+        raise InputError("--all-reduce-us is for a --tp above the number of GPUs")
 
 
 def run_engines(
@@ -127,7 +139,11 @@ def _timed_notes() -> Callable[[str], None]:
 
 def print_report(report: dict[str, Any]) -> None:
     say("{model} in {engine} {version} on {card}, with {weights} weights:".format_map(report))
+    if simulated := report.get("simulated"):
+        say("Simulated: one rank's share at TP {tp}, on one GPU and with no communication.".format_map(simulated))
     (_print_serving if report["mode"] == "serving" else _print_steps)(report["loads"])
+    if simulated:
+        _print_with_all_reduces(simulated, report["loads"])
     if report["agreement"]:
         say("\nDifferences of log-probabilities from the stock engine's:")
         _print_agreement(report["agreement"])
@@ -162,6 +178,14 @@ def _print_steps(loads: Sequence[dict[str, Any]]) -> None:
     print_grid(("step", "ms without", "ms with", "speed-up"), cells)
 
 
+def _print_with_all_reduces(assumed: dict[str, Any], loads: Sequence[dict[str, Any]]) -> None:
+    heading = "\nSimulated, with {all_reduces} all-reduces added to each step. "
+    say((heading + "Each is assumed to take {start_us:g} µs, and its bytes at {gb_per_s:g} GB/s:").format_map(assumed))
+    steps = ((load["load"], load["with_all_reduces"]) for load in loads)
+    cells = ((name, own["each_us"], own["without_ms"], own["with_ms"], f"{own['speedup']:.3f}") for name, own in steps)
+    print_grid(("step", "µs per all-reduce", "ms without", "ms with", "speed-up"), cells)
+
+
 def _print_agreement(found: dict[str, Any]) -> None:
     def row(each: dict[str, Any]) -> list[object]:
         sizes = (each[name] for name in ("rms", "worst", "rounding_rms", "rounding_worst"))
@@ -185,7 +209,7 @@ def _print_hits(report: dict[str, Any]) -> None:
         say(f"  {line}")
     lora, named = first.get("lora"), ("engine", "model", "tp", "quantization")
     if report.get("fusion") and not first.get("fused", {}).keys() - {FUSED_ADAPTERS}:
-        say("Fusion is on, but no step was fused. That needs Hopper and one rank.")
+        say("Fusion is on, but no step was fused. That needs Hopper, and with several ranks a known all-reduce.")
     if "loras" in report and (not lora or lora["misses"] or lora["layers_served"] < lora["layers"]):
         cure = _sweep(report, *named, "lora_rank", "loras")
         say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}")

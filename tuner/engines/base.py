@@ -86,6 +86,8 @@ class Setup(NamedTuple):
     """The user's own flags for the engine."""
     context: int = 0
     """The longest request to allow where engines share the GPU. 0 leaves room for the loads of step timing."""
+    simulated_tp: int = 0
+    """If not 0, the folder has one rank's share of a model that is split among this many ranks."""
 
     def loading_options(self) -> dict[str, Any]:
         """Return the arguments for loading the model that both engines name alike."""

@@ -14,16 +14,28 @@ from tuning_tables.models.presets import find_preset
 from ..workloads.model_folder import CONFIG
 from ..workloads.models import MODELOPT, locate
 from .base import Setup
+from .one_rank import one_ranks_config
 
 _LEAST_CONTEXT = 4096
 _LEAST_TEXT_TOKENS, _MOST_CHARACTERS = 2000, 1 << 20
 _GPTQ_MODULES = "modules_in_block_to_quantize"
 
 
-def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequence[int] = (), prefill: int = 0) -> Setup:
-    """Return a model's setup. A folder with weights is used as it is; any other model gets a folder with its config."""
+def setup_of(
+    model: str,
+    *,
+    tp: int | None,
+    layers: int | None,
+    batches: Sequence[int] = (),
+    prefill: int = 0,
+    simulated_in: str | None = None,
+) -> Setup:
+    """Return a model's setup. A folder with weights is used as it is; any other model gets a folder with its config.
+
+    With an engine in `simulated_in`, the setup is one rank's share of the model in that engine, with random weights.
+    """
     folder, files = expanded(model).absolute(), {}
-    has_weights = layers is None and any(folder.glob("*.safetensors"))
+    has_weights = layers is None and not simulated_in and any(folder.glob("*.safetensors"))
     if preset := find_preset(model):
         whole, tp = dict(preset.config), tp or preset.tp
     else:
@@ -33,6 +45,9 @@ def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequenc
             files[MODELOPT] = quantisation
     if layers is not None:
         whole = _with_layers(whole, layers)
+    simulated_tp = 0
+    if simulated_in and tp:
+        whole, simulated_tp, tp = one_ranks_config(whole, tp, simulated_in), tp, 1
     config = ModelConfig(whole)
     vocabulary, kv_bytes = config.size("vocab_size"), _kv_bytes(config, tp or 1)
     if not has_weights:
@@ -41,7 +56,7 @@ def setup_of(model: str, *, tp: int | None, layers: int | None, batches: Sequenc
         folder = cache_dir() / "models" / hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
         for name, content in files.items():
             write_atomically(folder / name, content, durable=False)
-    return Setup(folder, has_weights, tp or 1, vocabulary, tuple(batches), prefill, kv_bytes)
+    return Setup(folder, has_weights, tp or 1, vocabulary, tuple(batches), prefill, kv_bytes, simulated_tp=simulated_tp)
 
 
 def context_for(setup: Setup, longest: int) -> int:

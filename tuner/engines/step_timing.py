@@ -52,7 +52,9 @@ def compare_steps(module: str, setup: Setup, check: Check, logs: Path, tell: Cal
             tell("Timing, as soon as no other bench is starting or timing.")
             wait_until_alone()
             for load in prompts:
-                results.append({"load": str(load), **_race(engines, load, prompts[load])})
+                results.append(
+                    {"load": str(load), "tokens": load.prefill or load.batch, **_race(engines, load, prompts[load])}
+                )
             if setup.prefill:  # last, since a profiler that has run may slow later launches
                 results[-1] |= _race_busy(engines, prompts[Load(prefill=setup.prefill)])
             workers = engines[1].on_workers("report")

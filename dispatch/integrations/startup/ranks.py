@@ -30,7 +30,7 @@ def once_among_ranks(name: str, tune: Callable[[], None], needs: Needs, seconds:
     """
     if WORKER.is_single_rank:
         return tune()
-    store, key = distributed.distributed_c10d._get_default_store(), f"gemm-dispatch/{name}"
+    store, key = _store(), f"gemm-dispatch/{name}"
     shapes = {need.weight.shape for need in needs}
     if store.add(f"{key}/ranks", 1) > 1:
         store.wait([key], timedelta(seconds=seconds))
@@ -51,6 +51,10 @@ def once_among_ranks(name: str, tune: Callable[[], None], needs: Needs, seconds:
     finally:
         store.set(key, json.dumps(shared))
     return None
+
+
+def _store() -> distributed.Store:
+    return distributed.distributed_c10d._get_default_store()
 
 
 def _adopt(texts: Collection[str], key: str, shapes: Collection[tuple[int, int]]) -> None:

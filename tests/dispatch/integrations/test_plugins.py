@@ -19,8 +19,8 @@ FILES = [
     for engine in ("vllm", "sglang")
     for path in (*sorted(FOLDER.glob(f"{engine}/inside_*.py")), FOLDER / "engine_configs.py")
 ]
-NEWEST_ONLY = {"inside_int4_experts"}
-"""The files for a kernel that the oldest release does not choose."""
+NEWEST_ONLY = {"inside_int4_experts", "inside_two_ranks"}
+"""The files for a kernel that the oldest release does not choose, and the rehearsal of a GPU test."""
 
 
 @pytest.mark.timeout(1200)

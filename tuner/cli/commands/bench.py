@@ -65,6 +65,12 @@ def command(
     prefill: Annotated[
         int | None, typer.Option(min=0, max=1 << 15, help="The prefill's tokens, 2048 by default. Implies --steps.")
     ] = None,
+    all_reduce_us: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1e4, help="With fewer GPUs than --tp: the µs that an all-reduce takes to start, 8 by default."
+        ),
+    ] = None,
     agreement_text: Annotated[
         Path | None, typer.Option(help="Check agreement on this text, in place of random tokens.")
     ] = None,
@@ -87,13 +93,15 @@ def command(
 
     With --engine and --model it starts that engine's server without the plugin and with it, and loads each with the
     same requests. It compares tokens a second, TTFT, time per output token and log-probabilities. Flags after -- go to
-    the engine. A model with no checkpoint here gets random weights.
+    the engine. A model with no checkpoint here gets random weights. With fewer GPUs than --tp, it simulates: it times
+    the steps of one rank's share, without communication.
 
     \b
     Examples:
       tuner bench --engine vllm --model llama-8b-fp8
       tuner bench --engine vllm --model llama-8b-fp8 --together --load 16x8000x100 -- --enforce-eager
       tuner bench --engine vllm --model llama-8b-fp8 --steps --lora-rank 16 --loras 8
+      tuner bench --engine vllm --model llama-405b-fp8 --tp 8 --layers 16
       tuner bench
       tuner bench --model llama-8b-bf16 --off-edge 8
       tuner bench --model qwen3-30b-a3b-fp8
@@ -123,21 +131,28 @@ def command(
     }
     for_serving |= {"--work": work, "--together": together, "--same-graphs": same_graphs}
     if engine and model and not kernels:
+        from tuning_tables.estimate.rest_of_step import ALL_REDUCE_START_US
+
         from ...engines.agreement import Check
         from ...engines.model_setup import setup_of, tokenize
+        from ...engines.one_rank import with_all_reduces
         from ...engines.serving import Experiment
         from .. import engine_bench as live
 
         for_kernels = {"--op": op, "--ep": ep, "--unfused": unfused, "--off-edge": off_edge, "--table": table}
         _refuse(for_kernels | {"--heuristic": heuristic, "--device": device}, "needs --kernels, not a live engine")
         counts = sorted({*ms, *options.parse_ms(clients, "--clients")})
-        setup = setup_of(model, tp=tp, layers=layers)._replace(
+        if simulates := live.has_too_few_gpus(workload.tp):
+            reason = f"needs {workload.tp} GPUs. With fewer, only the steps of one rank's share are timed"
+            _refuse(for_serving | {"--lora": lora, "--agreement-text": agreement_text}, reason)
+        live.check_all_reduce_time(all_reduce_us, simulates)
+        setup = setup_of(model, tp=tp, layers=layers, simulated_in=engine if simulates else None)._replace(
             adapters=adapters,
             adapter_folders=tuple(expanded(each).resolve() for each in lora or ()),
             quantization=quantization,
             flags=live.check_flags(engine, engine_flags or ()),
         )
-        if steps or prefill is not None:
+        if steps or simulates or prefill is not None:
             _refuse(for_serving, "is for a server under load, and does not go with --steps or --prefill")
             prefill = 2048 if prefill is None else prefill
             setup = setup._replace(batches=tuple(live.batch_sizes(counts)), prefill=prefill)
@@ -150,10 +165,13 @@ def command(
         text = tokenize(setup, expanded(agreement_text)) if agreement_text else ()
         check = Check(setup.vocabulary, text, live.parse_scales(plant_scale))
         found = live.run_engines(engine, model, setup, experiment, check, live.logs_folder(logs, engine, workload.name))
+        if simulates:
+            found = with_all_reduces(found, setup, ALL_REDUCE_START_US if all_reduce_us is None else all_reduce_us)
         print_json(found | {"tp": tp}) if as_json else live.print_report(found | {"tp": tp})
         raise typer.Exit(0 if live.succeeded(found) else 1)
     for_engines = {"--layers": layers, "--clients": clients, "--steps": steps, "--agreement-text": agreement_text}
     for_engines |= {"--plant-scale": plant_scale, "--logs": logs, f"{(engine_flags or [''])[0]!r:.40}": engine_flags}
+    for_engines |= {"--all-reduce-us": all_reduce_us is not None}
     _refuse(for_engines | for_serving, "goes with --engine and --model")
     if any(shape.engine for shape in workload.shapes):
         raise InputError("bench races our own kernels; `tuner verify TABLE` races the configs of an engine's kernel")

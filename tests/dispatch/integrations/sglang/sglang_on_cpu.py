@@ -90,14 +90,15 @@ def start(folder, **options):
     return start_runner(folder, **options).model
 
 
-def start_runner(folder, **options):
+def start_runner(folder, rank=0, **options):
     runner = ModelRunner.__new__(ModelRunner)
     runner.server_args, runner.is_draft_worker = ServerArgs(str(folder), device="cpu", **options), False
-    place = {"ranks": runtime_context.SpawnRanks(world_rank=0)} if hasattr(runtime_context, "SpawnRanks") else {}
+    place = {"ranks": runtime_context.SpawnRanks(world_rank=rank)} if hasattr(runtime_context, "SpawnRanks") else {}
     runtime_context.publish(runner.server_args, role="scheduler", **place)
     if not parallel_state.model_parallel_is_initialized():
-        parallel_state.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-        parallel_state.initialize_model_parallel()
+        size = runner.server_args.tp_size
+        parallel_state.init_distributed_environment(size, rank, f"file://{folder}/store", 0, "gloo")
+        parallel_state.initialize_model_parallel(*() if place else (size,))  # newer releases read what was published
     runner.load_model()
     engine_kernels.ran.clear()
     return runner

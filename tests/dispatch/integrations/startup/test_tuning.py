@@ -16,12 +16,12 @@ from dispatch import runtime
 from dispatch.integrations.startup import process, tuning
 from dispatch.integrations.startup.needs import Need, missing_buckets
 from dispatch.integrations.worker import WORKER
-from tests.builders import L40S
+from tests.builders import L40S, row, table
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import first_start
 from tests.dispatch.integrations.rows import tune
 from tests.waiting import wait_until
-from tuning_tables import Index, Op, WeightKey
+from tuning_tables import Index, Op, WeightKey, merge_table
 from tuning_tables.files import user_tables_dir
 from tuning_tables.rivals import VLLM_FLASHINFER_THEN_DEEP_GEMM, Rival
 from tuning_tables.store import read_table
@@ -190,6 +190,36 @@ def test_workers_that_start_together_tune_once_and_use_the_same_rows(starts, tmp
     for each in workers:
         each.join()
     assert (first == second, len(first), len(starts())) == (True, 16, 1)
+
+
+def untuned_rank(folder, rank):
+    """Return the M at which a rank hits, and its warnings, where each host has other rows and tuning is off."""
+    found = []
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        stand_in.install(monkeypatch)
+        monkeypatch.setenv("DISPATCH_TUNE", "0")
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        monkeypatch.setenv("DISPATCH_HOME", str(folder / f"home-{rank}"))
+        monkeypatch.setattr(LOG, "warning", lambda message, *_: found.append(message))
+        torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+        rows = row(1 + 2 * rank, 4 + 4 * rank, *WEIGHT.shape, WEIGHT.op, rivals_us={"vllm": 20.0})
+        merge_table(table(rows), user_tables_dir())
+        for needs in (NEEDS, {Need(WEIGHT, 1, 12): 1}):
+            for turn in range(2):
+                if turn == rank:
+                    found.append(start(needs))
+                torch.distributed.barrier()
+            if rank:  # for the second start, a source that only this host has
+                monkeypatch.setenv("DISPATCH_TABLES", str(user_tables_dir()))
+    return found
+
+
+def test_ranks_that_do_not_tune_take_the_first_ones_rows_and_warn_of_other_sources(tmp_path):
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        first, second = pool.starmap_async(untuned_rank, [(tmp_path, 0), (tmp_path, 1)], chunksize=1).get(200)
+    assert first == [[1, 2, 3, 4]] * 2
+    same, warning, other = second
+    assert (same, "chooses other rows" in warning, other) == ([1, 2, 3, 4], True, [*range(1, 9)])
 
 
 def test_the_tuner_dies_with_its_engine(starts, monkeypatch, tmp_path):

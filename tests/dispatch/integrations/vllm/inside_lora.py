@@ -9,10 +9,7 @@ from tests.dispatch.integrations.vllm import vllm_on_cpu  # before vLLM chooses 
 # isort: split
 from vllm import envs
 from vllm.lora.layers import LoRAMapping
-from vllm.lora.ops.triton_ops import lora_shrink_op
-from vllm.lora.punica_wrapper import punica_gpu
 from vllm.lora.request import LoRARequest
-from vllm.utils import torch_utils
 
 import dispatch
 from dispatch.integrations import FUSED_ADAPTERS
@@ -21,6 +18,7 @@ from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints, first_start
 from tests.dispatch.integrations.checkpoints import LAYERS, assert_close
 from tests.dispatch.integrations.rows import tune
+from tests.dispatch.integrations.vllm import lora_on_cpu
 from tests.dispatch.integrations.vllm.workers import COMPILED, forward, start
 from tests.tuner.cpu_racer import CpuTimer
 from tuner.engines import adapters
@@ -36,15 +34,8 @@ FUSED_LAYERS = LAYERS * len(checkpoints.FUSED)
 
 @pytest.fixture(autouse=True)
 def with_lora(monkeypatch):
-    wrapper = f"{punica_gpu.__name__}.PunicaWrapperGPU"
-    monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "get_punica_wrapper", lambda _: wrapper)
+    lora_on_cpu.install(monkeypatch)
     monkeypatch.setattr(vllm_on_cpu.Worker, "with_lora_layers", True)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-    monkeypatch.setattr(torch_utils, "PIN_MEMORY", False)
-    configs = lora_shrink_op.get_lora_op_configs  # the interpreter would take seconds over 64 splits of K
-    monkeypatch.setattr(
-        lora_shrink_op, "get_lora_op_configs", lambda *given, **named: configs(*given, **named) | {"split_k": 1}
-    )
     monkeypatch.setattr(adapters, "_SIZE", 0.1)
 
 
@@ -159,15 +150,16 @@ def test_two_models_in_one_process_keep_their_own_adapter_ids(tmp_path, options)
     assert sum(call.op.is_lora for call in stand_in.launched[launches:]) == FUSED_LAYERS
 
 
-@pytest.mark.parametrize("alone", [True, False])
-def test_the_kernels_use_dependent_launch_only_where_the_collectives_are_known(tmp_path, monkeypatch, alone):
-    monkeypatch.setattr("dispatch.integrations.lora.WORKER.is_single_rank", alone)
+@pytest.mark.parametrize("known", [True, False])
+def test_the_kernels_use_dependent_launch_only_where_the_collectives_are_known(tmp_path, monkeypatch, known):
+    monkeypatch.setattr("dispatch.integrations.lora.WORKER.is_single_rank", False)
+    monkeypatch.setattr("dispatch.integrations.lora.WORKER.unknown_collectives", set() if known else {"a new one"})
     checkpoints.write(tmp_path, "row")
     tune_adapters("row")
     worker = start(tmp_path, **OPTIONS)
     assign(worker, tmp_path, [1, 0, 2])
     forward(worker, 3)
-    assert [call.dependent for call in stand_in.launched if call.op.is_lora] == [alone] * FUSED_LAYERS
+    assert [call.dependent for call in stand_in.launched if call.op.is_lora] == [known] * FUSED_LAYERS
 
 
 @pytest.mark.parametrize("op", [Op.LORA_BF16, Op.LORA_FP8_ROW_FAST])

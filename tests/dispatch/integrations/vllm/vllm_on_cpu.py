@@ -50,6 +50,10 @@ class StandInPlatform(Platform):
     def opaque_attention_op(cls):
         return True
 
+    @classmethod
+    def use_custom_op_collectives(cls):
+        return True
+
     def is_cuda_alike(self):
         """It would make vLLM put tensors on a GPU."""
         return False

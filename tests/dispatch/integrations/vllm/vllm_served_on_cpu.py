@@ -96,9 +96,9 @@ def picked(rows, tokens):
     return LogprobsTensors(tokens[:, None].int(), rows.gather(1, tokens[:, None]), torch.ones(len(tokens), dtype=int))
 
 
-def install(monkeypatch):
+def install(monkeypatch, worker="tests.dispatch.integrations.vllm.vllm_served_on_cpu.Worker"):
     def configure(config):
-        config.parallel_config.worker_cls = "tests.dispatch.integrations.vllm.vllm_served_on_cpu.Worker"
+        config.parallel_config.worker_cls = worker
 
     monkeypatch.setattr(vllm_on_cpu.StandInPlatform, "check_and_update_config", staticmethod(configure))
 
