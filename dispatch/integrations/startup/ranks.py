@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from datetime import timedelta
+from typing import Any
 
 from torch import distributed
 
@@ -53,7 +54,7 @@ def once_among_ranks(name: str, tune: Callable[[], None], needs: Needs, seconds:
     return None
 
 
-def _store() -> distributed.Store:
+def _store() -> Any:
     return distributed.distributed_c10d._get_default_store()
 
 

@@ -16,6 +16,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 import dispatch
 from dispatch.backends import Call
 from dispatch.integrations import coverage
+from dispatch.integrations.startup import tuning
 from dispatch.integrations.vllm import graph_sizes, hooks
 from tests.dispatch import stand_in
 from tests.dispatch.integrations import checkpoints
@@ -51,7 +52,8 @@ def run_rank(rank, monkeypatch, folder, compilation, change=None):
     monkeypatch.setattr(TritonAttentionImpl, "forward", attention)
     monkeypatch.setattr(graph_sizes, "_HOST_BOUND_BELOW", 0)
     monkeypatch.setattr(hooks._log, "info", lambda message, *values: logged.append(message % values))
-    logged = []
+    monkeypatch.setattr(tuning, "missing_buckets", lambda _, needs: needed.update(need.weight for need in needs))
+    logged, needed = [], set()
     if change:
         change(monkeypatch)
     torch._dynamo.reset()
@@ -68,7 +70,9 @@ def run_rank(rank, monkeypatch, folder, compilation, change=None):
         forward(worker, 1)
     overlaps = [each.dependent and each.constant_weights for each in gemms]
     fused = report.get("fused")
-    return SimpleNamespace(logits=logits, fused=fused, overlaps=overlaps, asked=asked, logged=logged, patterns=patterns)
+    return SimpleNamespace(
+        logits=logits, fused=fused, overlaps=overlaps, asked=asked, needed=needed, logged=logged, patterns=patterns
+    )
 
 
 @pytest.mark.parametrize("form", ["bf16", "tensor", "block"])
@@ -79,7 +83,7 @@ def test_a_sharded_mlp_is_fused_and_keeps_vllms_all_reduce(tmp_path, monkeypatch
         assert_close(torch.from_numpy(rank.logits), expected, 0.02 if form == "bf16" else 0.1)
         assert rank.fused == {"norm": 1, "add+norm": 2 * LAYERS, **gated}
         assert rank.overlaps == [True] * DENSE_LAYERS
-        assert rank.asked <= keys
+        assert rank.asked == keys == rank.needed  # what runs, what a sweep tunes, and what a first start tunes
 
 
 @pytest.mark.parametrize(

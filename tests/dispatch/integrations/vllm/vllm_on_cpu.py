@@ -122,6 +122,7 @@ import vllm.compilation.backends
 from vllm import _custom_ops, distributed
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.config import set_current_vllm_config
+from vllm.distributed.device_communicators.base_device_communicator import DeviceCommunicatorBase
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization import auto_awq
 from vllm.model_executor.layers.quantization.utils import fp8_utils, marlin_utils, marlin_utils_test
@@ -135,6 +136,8 @@ StandInPlatform._enum = PlatformEnum.CUDA
 ModelRegistry.register_model("LlamaForCausalLM", llama.LlamaForCausalLM)  # or a new process would inspect it
 FixFunctionalizationPass.__call__ = lambda *_: None  # it names CUDA ops that are not here
 torch._inductor.config.cpp.vec_isa_ok = False  # vector code takes minutes to compile
+# As on a GPU, the result is a new tensor. The compiler relies on that, and reuses the input's memory.
+DeviceCommunicatorBase.all_reduce = lambda self, x, reduce=DeviceCommunicatorBase.all_reduce: reduce(self, x.clone())
 deep_gemm.has_deep_gemm = lambda: True
 deep_gemm._import_deep_gemm = lambda: SimpleNamespace(
     fp8_gemm_nt=engine_kernels.deep_gemm,
