@@ -67,7 +67,7 @@ def run_rank(rank, monkeypatch, folder, compilation, change=None):
         logits = forward(worker, 7).float().numpy()
         report, gemms = coverage.report(), [each for each in stand_in.launched if isinstance(each, Call)]
         patterns = list(flashinfer_on_cpu.ran)
-        forward(worker, 1)
+        forward(worker, 70)  # no row covers this, so the gate-up asks for its plain GEMM too
     overlaps = [each.dependent and each.constant_weights for each in gemms]
     fused = report.get("fused")
     return SimpleNamespace(
