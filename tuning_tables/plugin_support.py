@@ -27,9 +27,9 @@ _DATA_PARALLEL = "the plugin leaves experts to vllm when its ranks exchange toke
 _PADDED = f"the newest vllm pads an int4 weight for Humming unless N and K are multiples of {HUMMING_N} and {HUMMING_K}"
 
 
-def fusion_applies(arch: int, single_rank: bool) -> bool:
-    """Return whether a plugin can use fusion, which needs a Hopper GPU and a single rank. `arch` is as in sm_90."""
-    return arch == _HOPPER and single_rank
+def fusion_applies(arch: int, may_overlap: bool) -> bool:
+    """Return whether a plugin can use fusion, which needs Hopper and only known collectives. `arch` is as in sm_90."""
+    return arch == _HOPPER and may_overlap
 
 
 def as_looked_up_on(workload: Workload, limits: DeviceLimits, *, fusion: bool = True) -> Workload:
@@ -45,7 +45,7 @@ def as_looked_up_on(workload: Workload, limits: DeviceLimits, *, fusion: bool = 
     if workload.without_adapters:
         bases = (_as_served(shape, engine, limits) for shape in base_gemms(workload))
         shapes = [*bases, *(shape for shape in shapes if shape.loras)]
-    if fusion and fusion_applies(limits.arch, workload.tp == 1 and not workload.data_parallel):
+    if fusion and fusion_applies(limits.arch, not workload.data_parallel):
         shapes = [*fused_shapes(shapes), *(shape for shape in shapes if not is_chainable(shape))]
     return replace(served, shapes=distinct(shapes, engine))
 

@@ -76,7 +76,7 @@ def try_experts(
     """
     try:
         out = try_moe(
-            MoeOperands(*map(plain_tensor, operands)), options._replace(dependent=WORKER.is_single_rank), factor, route
+            MoeOperands(*map(plain_tensor, operands)), options._replace(dependent=WORKER.may_overlap), factor, route
         )
     except InputError as error:
         WORKER.coverage.bypass_reasons[key] = f"dispatch.moe does not take it: {error}"
