@@ -45,7 +45,7 @@ def as_looked_up_on(workload: Workload, limits: DeviceLimits, *, fusion: bool = 
     if workload.without_adapters:
         bases = (_as_served(shape, engine, limits) for shape in base_gemms(workload))
         shapes = [*bases, *(shape for shape in shapes if shape.loras)]
-    if fusion and fusion_applies(limits.arch, not workload.data_parallel):
+    if fusion and fusion_applies(limits.arch, workload.tp == 1 and not workload.data_parallel):
         shapes = [*fused_shapes(shapes), *(shape for shape in shapes if not is_chainable(shape))]
     return replace(served, shapes=distinct(shapes, engine))
 

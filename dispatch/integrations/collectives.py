@@ -2,6 +2,7 @@
 
 That is safe only beside collectives whose use of programmatic dependent launch is known. docs/fusion.md lists those,
 with what each assumes of the kernels around it. Any other turns off fusion and dependent launch in the whole worker.
+Overlap with several ranks has not run on a GPU, so the user must also ask for it.
 """
 
 import logging
@@ -9,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 
+from .. import runtime
 from .worker import WORKER, modules_of
 
 _MODELS_WITH_OWN_COLLECTIVES = (
@@ -32,6 +34,9 @@ def check_collectives(
 ) -> None:
     """Record whether a worker's collectives are known. `find_unknown` names those of its engine that are not."""
     if WORKER.is_single_rank:
+        return
+    if not ((settings := runtime.current().settings).fusion and "fusion" in settings.model_fields_set):
+        log.info("gemm-dispatch leaves fusion and dependent launch off with several ranks, unless DISPATCH_FUSION=1")
         return
     try:
         unknown = {*find_unknown(), *_own_collectives(models)}

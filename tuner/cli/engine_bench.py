@@ -209,7 +209,7 @@ def _print_hits(report: dict[str, Any]) -> None:
         say(f"  {line}")
     lora, named = first.get("lora"), ("engine", "model", "tp", "quantization")
     if report.get("fusion") and not first.get("fused", {}).keys() - {FUSED_ADAPTERS}:
-        say("Fusion is on, but no step was fused. That needs Hopper, and with several ranks a known all-reduce.")
+        say("Fusion is on, but no step was fused. That needs Hopper, and with several ranks DISPATCH_FUSION=1.")
     if "loras" in report and (not lora or lora["misses"] or lora["layers_served"] < lora["layers"]):
         cure = _sweep(report, *named, "lora_rank", "loras")
         say(f"The engine's own kernels ran some or all of the adapters. To tune ours: {cure}")

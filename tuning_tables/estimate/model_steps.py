@@ -36,8 +36,8 @@ def estimate(
 ) -> Estimate:
     """Return what our kernels would save on a workload once it is tuned. The workload must name its engine.
 
-    `model_options` are the arguments that name the model to `tuner sweep`. With `fusion`, on Hopper and without data
-    parallelism, calls are chained and gate-up layers may run as gated ops, as in an engine. `context` is each request's
+    `model_options` are the arguments that name the model to `tuner sweep`. With `fusion`, on Hopper and with a single
+    rank, calls are chained and gate-up layers may run as gated ops, as in an engine. `context` is each request's
     tokens in the KV cache, and `forecast` replaces the shipped one.
     """
     if (device := device_slug(device)) not in KNOWN_PEAKS:
@@ -50,7 +50,7 @@ def estimate(
         raise InputError(fault)
     ms, engine = sorted(set(ms)), workload.engine
     workload = as_served_by_default(workload, KNOWN_LIMITS[device])
-    fusion = fusion and fusion_applies(KNOWN_LIMITS[device].arch, ep <= workload.tp and not workload.data_parallel)
+    fusion = fusion and fusion_applies(KNOWN_LIMITS[device].arch, workload.tp == ep == 1)
     forecast = forecast or shipped_forecast()
     has_forecast = forecast.applies_to(device)
     timer = LayerTimer(tuple(entries), device, engine, ep, fusion, forecast if has_forecast else None)

@@ -104,13 +104,13 @@ def test_fusions_rows_come_first_as_in_an_engine():
 @pytest.mark.parametrize(
     ("model", "tp", "ep", "fused"),
     [
-        ("llama-405b-fp8", None, None, True),
+        ("llama-405b-fp8", None, None, False),
         ("llama-405b-fp8", 1, None, True),
-        ("qwen3-30b-a3b-fp8", 2, 2, True),
+        ("qwen3-30b-a3b-fp8", 2, 2, False),
         ("qwen3-30b-a3b-fp8", 1, 2, False),
     ],
 )
-def test_fusions_rows_count_with_several_ranks_unless_they_exchange_tokens(model, tp, ep, fused):
+def test_fusions_rows_count_only_with_one_rank(model, tp, ep, fused):
     workload = preset_workload(find_preset(model), Serving(tp, ep, engine="vllm"))
     first = workload.shapes[0]
     chained = row(op=first.op, n=first.n, k=first.k, dims=(CHAINED,), rivals_us={"vllm": 12.0})
@@ -134,11 +134,11 @@ def small_kernels_us(op=FAST, m=2048, engine="vllm", tp=1, device="h100-sxm", th
 
 def test_small_kernels_save_by_their_bytes_and_by_overlap_with_few_tokens():
     assert small_kernels_us(m=4096) == pytest.approx(2 * small_kernels_us(m=2048), abs=0.2)
-    assert small_kernels_us("fp8_block") > small_kernels_us() == small_kernels_us(tp=2) > 0
+    assert small_kernels_us("fp8_block") > small_kernels_us() > 0
     assert small_kernels_us(m=16) - small_kernels_us(m=17) == pytest.approx(1000, abs=1)
 
 
-@pytest.mark.parametrize("case", [{"fusion": False}, {"ep": 2}, {"device": "l40s"}, {"theirs": 9.0}])
+@pytest.mark.parametrize("case", [{"fusion": False}, {"tp": 2}, {"ep": 2}, {"device": "l40s"}, {"theirs": 9.0}])
 def test_small_kernels_count_only_before_our_gemm_with_fusion(case):
     assert small_kernels_us(**case) == small_kernels_us(m=1, **case) == 0
 

@@ -137,3 +137,17 @@ def test_an_unknown_collective_gets_no_fusion_and_no_overlap(tmp_path, monkeypat
         assert_close(torch.from_numpy(rank.logits), expected, 0.1)
         assert (rank.fused, rank.overlaps) == (None, [False] * DENSE_LAYERS)
         assert sum(line.endswith(f"not known to be safe with {cause}") for line in rank.logged) == 1
+
+
+def without_asking_for_fusion(monkeypatch):
+    monkeypatch.delenv("DISPATCH_FUSION")
+    dispatch.configure()
+
+
+def test_two_ranks_get_no_fusion_and_no_overlap_unless_the_user_asks(tmp_path, monkeypatch, on_ranks):
+    _, expected = prepare(tmp_path, "row", monkeypatch)
+    tune(checkpoints.weights_of("row", shards=2), "vllm")
+    for rank in on_ranks(run_rank, tmp_path, EAGER, without_asking_for_fusion):
+        assert_close(torch.from_numpy(rank.logits), expected, 0.1)
+        assert (rank.fused, rank.overlaps) == (None, [False] * DENSE_LAYERS)
+        assert rank.needed == planned_keys(tmp_path, engine="vllm", tp=2)
