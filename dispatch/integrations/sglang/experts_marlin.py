@@ -110,8 +110,8 @@ def _skip_reason(given: Arguments) -> str | None:
     gating = (given["gemm1_alpha"], given["clamp_limit"])
     if not _is_mxfp4(given):
         return None if gating == (None, None) else CLAMPED
-    is_gpt_osss = (given["activation"], *gating) == ("silu", SWIGLU_ALPHA, SWIGLU_LIMIT)
-    return None if is_gpt_osss else NOT_GPT_OSS
+    is_gpt_oss = (given["activation"], *gating) == ("silu", SWIGLU_ALPHA, SWIGLU_LIMIT)
+    return None if is_gpt_oss else NOT_GPT_OSS
 
 
 def _is_mxfp4(given: Arguments) -> bool:

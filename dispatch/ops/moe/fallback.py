@@ -1,10 +1,9 @@
-"""The MoE fallback in PyTorch. Every shape follows from the operands' shapes, so it never synchronises.
+"""The MoE fallback in PyTorch. It never waits for a GPU.
 
-Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied as a batch. Values are rounded
+Rows are sorted into blocks that each belong to one expert, and the blocks are multiplied in batches. Values are rounded
 to 16 bits and quantised at the same steps as in the kernels.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +24,12 @@ from ...formats.mx.swizzle import is_padded
 from ...tensors.observers import needs_grad
 from ...tensors.rounding import rounded_to
 from ..elementwise import ACTIVATIONS
+from .sorting import sort_rows
 
 CLAMPED_SWIGLU = "swigluoai"
 """vLLM's name for gpt-oss's activation, which MXFP4 experts always have."""
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7
 _TOKENS_AT_ONCE = 8192
-_WEIGHTS_AT_ONCE = 1 << 26
 
 
 class ExpertWeights(NamedTuple):
@@ -107,17 +106,6 @@ class ExpertWeights(NamedTuple):
         return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
 
 
-class _Blocks(NamedTuple):
-    """Rows sorted into blocks of equal size, each of which belongs to one expert."""
-
-    experts: Tensor
-    """The expert of each block."""
-    sources: Tensor
-    """[blocks, rows]: the row that fills each place. Unused places hold row 0."""
-    places: Tensor
-    """The place of each row, counted through all blocks. A row with no expert gets place 0."""
-
-
 def moe_fallback(
     x: Tensor, experts: ExpertWeights, topk_weights: Tensor, topk_ids: Tensor, weights_on_input: bool = False
 ) -> Tensor:
@@ -135,9 +123,9 @@ def grouped_mm_fallback(a: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     if not len(a) or not groups:
         return a.new_zeros((len(a), n))
     ids = torch.searchsorted(offsets.long().cummax(0).values, torch.arange(len(a), device=a.device), right=True)
-    blocks = _sort(ids, groups, groups)
-    outputs = [torch.bmm(a[sources], weights[chosen].mT) for chosen, sources in _batches(blocks, weights)]
-    return torch.where((ids < groups)[:, None], torch.cat(outputs).flatten(0, 1)[blocks.places], 0)
+    blocks = sort_rows(ids, weights, groups)
+    outputs = [torch.bmm(a[sources], weights[chosen].mT).flatten(0, 1) for chosen, sources in blocks.batches]
+    return torch.where((ids < groups)[:, None], torch.cat(outputs)[blocks.places], 0)
 
 
 def stored_sizes(weights: Tensor) -> tuple[int, int, int]:
@@ -177,7 +165,7 @@ def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Te
     count, top_k, wide = len(w13), topk_ids.shape[1], torch.promote_types(x.dtype, torch.float32)
     dtype, x = x.dtype, x.float() if x.dtype == torch.float16 else x  # fp16 would overflow between the steps
     ids = local_ids(topk_ids, count, expert_map)
-    blocks = _sort(ids.flatten(), count, count if expert_map is None else len(expert_map))
+    blocks = sort_rows(ids.flatten(), w13, count if expert_map is None else len(expert_map))
     inputs = rounded_to(x[:, None] * topk_weights[..., None], dtype).flatten(0, 1) if weights_on_input else x
     tokens, outputs = _as_quantised(op, inputs, a1_scale), []
     multiplied = wide if op.is_mx else x.dtype  # MXFP4's biases are added to unrounded accumulators
@@ -191,13 +179,13 @@ def _layer(experts: ExpertWeights, x: Tensor, topk_weights: Tensor, topk_ids: Te
         out = torch.bmm(rows.to(multiplied), matrices.mT)
         return out if bias is None else out + bias[chosen, None]
 
-    for chosen, sources in _batches(blocks, w13):
+    for chosen, sources in blocks.batches:
         first = linear(tokens[sources if weights_on_input else sources // top_k], 0, chosen)
         first = first if op.has_swizzled_experts else rounded_to(first, dtype).to(wide)
         gated = rounded_to(experts.gated(first), dtype)
         gated = _as_quantised(op, gated.flatten(0, 1), a2_scale).view(gated.shape)
-        outputs.append(rounded_to(linear(gated, 1, chosen), dtype))
-    rows, places = torch.cat(outputs).flatten(0, 1), blocks.places.view(ids.shape)
+        outputs.append(rounded_to(linear(gated, 1, chosen), dtype).flatten(0, 1))
+    rows, places = torch.cat(outputs), blocks.places.view(ids.shape)
     total = x.new_zeros(x.shape, dtype=wide)
     for slot in range(top_k):
         share = rows[places[:, slot]].to(wide) * (1 if weights_on_input else topk_weights[:, slot, None])
@@ -213,25 +201,3 @@ def _as_quantised(op: Op, matrix: Tensor, scale: Tensor | None) -> Tensor:
     dequantized = (values.float() * (spread_groups(scales, matrix) if op.is_blockwise else scales)).to(matrix.dtype)
     # Autograd would quantise the gradient to e4m3 too, where it is mostly zero. So it passes straight through.
     return dequantized.detach() + (matrix - matrix.detach()) if needs_grad(matrix, scale) else dequantized
-
-
-def _sort(ids: Tensor, experts: int, global_experts: int) -> _Blocks:
-    """Sort rows into as many blocks as any routing could need. `ids` has each row's expert, or `experts` for none."""
-    rows = len(ids)
-    size = max(1, rows // global_experts)
-    count = min(rows, (rows + experts * (size - 1)) // size)
-    by_expert, order = ids.sort(stable=True)
-    starts = torch.searchsorted(by_expert, torch.arange(experts + 1, device=ids.device))
-    block_ends = ((starts.diff() + size - 1) // size).cumsum(0)
-    first_places = functional.pad(block_ends, (1, 0)) * size
-    sorted_places = first_places[by_expert] + torch.arange(rows, device=ids.device) - starts[by_expert]
-    places = torch.empty_like(ids).scatter(0, order, torch.where(by_expert < experts, sorted_places, count * size))
-    sources = ids.new_zeros(count * size + 1).scatter(0, places, torch.arange(rows, device=ids.device))
-    owners = torch.searchsorted(block_ends, torch.arange(count, device=ids.device), right=True).clamp(max=experts - 1)
-    return _Blocks(owners, sources[:-1].view(count, size), places % (count * size))
-
-
-def _batches(blocks: _Blocks, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Split the blocks into batches. Each block gets a copy of its expert's weight, so this bounds the memory."""
-    step = max(1, _WEIGHTS_AT_ONCE // max(1, weights[0].numel() * (8 if weights.dtype == torch.int32 else 1)))
-    return zip(blocks.experts.split(step), blocks.sources.split(step), strict=True)

@@ -2,11 +2,18 @@ import pytest
 import torch
 
 from dispatch.backends.activations import Activation
+from dispatch.ops.moe import sorting
 from dispatch.ops.moe.fallback import ExpertWeights, grouped_mm_fallback, moe_fallback
 from tests.dispatch.experts import assert_right, make_experts, make_tokens, tokens_dtype
 from tuning_tables import Op
 from tuning_tables.families import MOE
 from tuning_tables.ops import ops_of
+
+
+@pytest.fixture(autouse=True, params=["this routing", "any routing"])
+def each_way_of_sorting(request, monkeypatch):
+    """The second is what runs on a GPU and under a tracer."""
+    monkeypatch.setattr(sorting, "is_traced", lambda: request.param == "any routing")
 
 
 @pytest.mark.parametrize("op", list(ops_of(MOE)))
@@ -27,6 +34,11 @@ def test_ids_of_other_ranks_or_out_of_range_add_nothing_and_nan_stays_in_its_tok
     result = moe_fallback(routed.x, experts, *routed[1:])
     assert_right(result, experts, routed)
     assert (result[0].isnan().all(), result[1:3].count_nonzero()) == (True, 0)
+
+
+def test_a_rank_that_no_token_goes_to_gives_zeros():
+    experts, routed = make_experts(Op.MOE_BF16, 2, 64, 128), make_tokens(3, 128, 2, 2)
+    assert moe_fallback(routed.x, experts, routed.topk_weights, routed.topk_ids + 2).equal(torch.zeros_like(routed.x))
 
 
 def test_the_fallback_needs_no_values_so_it_never_waits_for_a_gpu():
