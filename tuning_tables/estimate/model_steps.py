@@ -50,7 +50,7 @@ def estimate(
         raise InputError(fault)
     ms, engine = sorted(set(ms)), workload.engine
     workload = as_served_by_default(workload, KNOWN_LIMITS[device])
-    fusion = fusion and fusion_applies(KNOWN_LIMITS[device].arch, workload.tp == ep == 1)
+    fusion = fusion and fusion_applies(KNOWN_LIMITS[device].arch, workload.tp == ep == 1 and not workload.data_parallel)
     forecast = forecast or shipped_forecast()
     has_forecast = forecast.applies_to(device)
     timer = LayerTimer(tuple(entries), device, engine, ep, fusion, forecast if has_forecast else None)

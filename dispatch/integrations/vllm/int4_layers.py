@@ -1,5 +1,6 @@
 """Serving the int4 layers that vLLM gives to Machete, Humming or Marlin. Our kernel reads their tensors."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,13 +30,19 @@ def plan_layer(layer: Any, kernel: Any, capability: Any) -> LayerPlan:
     if type(kernel) not in GEMMS or (type(kernel) is HummingLinearKernel and not humming.is_installed()):
         return f"it runs {type(kernel).__name__}"
     require_parameters(type(kernel).apply_weights, "self layer x bias")
-    config, attach = Int4Config.of(kernel.config), partial(_attach, layer, kernel)
-    plan = partial(plan_int4, config, operands(layer, kernel), capability=capability, attach=attach)
+
+    def plan(rival: str, has_our_layout: Callable[[Int4Weight], bool]) -> LayerPlan:
+        config, attach = Int4Config.of(kernel.config), partial(_attach, layer, kernel)
+        return plan_int4(config, operands(layer, kernel), rival, has_our_layout, capability=capability, attach=attach)
+
     if type(kernel) is MarlinLinearKernel:
         MARLIN.check_release()
         return plan("vllm/marlin", MARLIN.has_our_layout)
     if type(kernel) is HummingLinearKernel:
-        return plan(HUMMING, partial(humming.has_our_layout, kernel.layer_config))
+        try:
+            return plan(HUMMING, partial(humming.has_our_layout, kernel.layer_config))
+        except Exception as error:  # Humming has releases of its own, and a fault in it must not cost the other layers
+            return f"Humming's layout could not be checked: {error!r:.200}"
     require_parameters(
         _custom_ops.machete_mm, "a b_q b_type out_type b_group_scales b_group_zeros b_group_size", more=True
     )

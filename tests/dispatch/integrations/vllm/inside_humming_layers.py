@@ -112,6 +112,15 @@ def test_a_release_that_orders_its_scales_otherwise_keeps_its_layers(tmp_path, m
     assert [count for why, count in coverage.report()["reasons"].items() if "Humming orders" in why] == [INT4_LAYERS]
 
 
+def test_a_humming_that_fails_in_the_check_costs_only_its_own_layers(tmp_path, monkeypatch):
+    tuned(tmp_path, "groups-of-32", HUMMING)
+    monkeypatch.setattr(ops, "humming_gemm", None)
+    start(tmp_path)
+    report = coverage.report()
+    assert [count for why, count in report["reasons"].items() if "could not be checked" in why] == [INT4_LAYERS]
+    assert [each["ops"] for each in report["weights"]] == [["bf16"]]
+
+
 def test_fusion_gates_the_gate_up_on_the_rows_that_a_sweep_plans(tmp_path, monkeypatch):
     tuned(tmp_path, "awq-32", HUMMING), tune_gate("awq-32", HUMMING)
     dispatch.configure(fusion=True)
