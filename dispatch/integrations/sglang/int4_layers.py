@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from tuning_tables.rivals import SGLANG_MARLIN
+
 from .. import gemm_ops
 from ..int4_plans import Int4Config, Int4Operands, plan_int4
 from ..layer_plans import LayerPlan
@@ -35,7 +37,7 @@ def plan_layer(layer: Any, capability: Any) -> LayerPlan:
         config = Int4Config.of(owner.kernel_config)
     attach = partial(_attach, layer, owner.workspace)
     tensors = operands(layer)
-    return plan_int4(config, tensors, "sglang/marlin", MARLIN.has_our_layout, capability=capability, attach=attach)
+    return plan_int4(config, tensors, SGLANG_MARLIN, MARLIN.has_our_layout, capability=capability, attach=attach)
 
 
 def operands(layer: Any) -> Int4Operands:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm import _custom_ops
 from vllm.model_executor.kernels.linear import HummingLinearKernel, MacheteLinearKernel, MarlinLinearKernel
 
-from tuning_tables.rivals import HUMMING, MACHETE
+from tuning_tables.rivals import HUMMING, MACHETE, VLLM_MARLIN
 
 from ...formats.int4.packing import Int4Weight
 from .. import gemm_ops
@@ -37,7 +37,7 @@ def plan_layer(layer: Any, kernel: Any, capability: Any) -> LayerPlan:
 
     if type(kernel) is MarlinLinearKernel:
         MARLIN.check_release()
-        return plan("vllm/marlin", MARLIN.has_our_layout)
+        return plan(VLLM_MARLIN, MARLIN.has_our_layout)
     if type(kernel) is HummingLinearKernel:
         try:
             return plan(HUMMING, partial(humming.has_our_layout, kernel.layer_config))

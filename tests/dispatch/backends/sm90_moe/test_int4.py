@@ -36,8 +36,8 @@ def qwen(m, op=BF16, group_size=128, zero_points=False):
     return Problem(op, m, 768, 2048, Routing(128, 8, 128).dims_with(grouping_dims(group_size, zero_points)))
 
 
-def test_every_config_gives_the_same_bits_whatever_the_other_tokens_are(hopper):
-    experts = make_experts(BF16, 3, 256, 512, device=hopper.device, group_size=64, zero_points=True)
+def check_same_bits(hopper, experts):
+    """Check that three configs agree bit for bit, and that NaN stays in its token. Return the tokens and the output."""
     routed = make_tokens(19, 512, 3, 2, device=hopper.device)
     routed.x[4] = torch.nan
     routed.topk_ids[7] = torch.tensor([-1, 3])
@@ -45,6 +45,12 @@ def test_every_config_gives_the_same_bits_whatever_the_other_tokens_are(hopper):
     first, *others = (run_layer(hopper, each, experts, routed, seed) for seed, each in configs)
     assert all(torch.equal(first.nan_to_num(), other.nan_to_num()) for other in others)
     assert first.isnan().any(1).nonzero().tolist() == [[4]]
+    return routed, first
+
+
+def test_every_config_gives_the_same_bits_whatever_the_other_tokens_are(hopper):
+    experts = make_experts(BF16, 3, 256, 512, device=hopper.device, group_size=64, zero_points=True)
+    routed, first = check_same_bits(hopper, experts)
     assert torch.equal(run_layer(hopper, DECODE, experts, Routed(*(each[5:6] for each in routed))), first[5:6])
 
 

@@ -9,7 +9,7 @@ from dispatch.formats.mx import marlin
 from tests.builders import H100
 from tests.dispatch.backends.real_gpu import RealGpu
 from tests.dispatch.backends.sm90_moe.launches import BACKEND, prepare, run_layer
-from tests.dispatch.backends.sm90_moe.test_int4 import BF16, DECODE, FP16, ONE_CONSUMER, WIDE, qwen
+from tests.dispatch.backends.sm90_moe.test_int4 import BF16, DECODE, FP16, WIDE, check_same_bits, qwen
 from tests.dispatch.experts import Routed, make_experts, make_tokens, mxfp4_weight, tokens_dtype
 from tuning_tables import Op, Problem
 from tuning_tables.families import Routing
@@ -38,13 +38,7 @@ def test_marlins_zero_points_give_the_same_bits_as_hummings(hopper, op, group_si
 
 def test_every_mxfp4_config_gives_the_same_bits_whatever_the_other_tokens_are(hopper):
     experts = make_experts(MXFP4, 3, 256, 512, device=hopper.device)
-    routed = make_tokens(19, 512, 3, 2, device=hopper.device)
-    routed.x[4] = torch.nan
-    routed.topk_ids[7] = torch.tensor([-1, 3])
-    configs = enumerate([DECODE, ONE_CONSUMER, WIDE])
-    first, *others = (run_layer(hopper, each, experts, routed, seed) for seed, each in configs)
-    assert all(torch.equal(first.nan_to_num(), other.nan_to_num()) for other in others)
-    assert first.isnan().any(1).nonzero().tolist() == [[4]]
+    check_same_bits(hopper, experts)
 
 
 def test_mxfp4_weights_are_exact_over_the_range_of_scales_and_not_finite_above_it(hopper):
